@@ -1,0 +1,1 @@
+"""The command line, the cluster file, and the Ray actors that run it all."""

@@ -1,0 +1,1 @@
+"""The decode worker: it receives KV caches and writes answers."""

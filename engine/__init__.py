@@ -1,0 +1,1 @@
+"""What both roles use: messages, blocks, scheduling, models and backends."""

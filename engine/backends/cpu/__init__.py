@@ -1,0 +1,1 @@
+"""The `cpu` backend: native kernels, and a step replayed by one native call."""

@@ -1,0 +1,145 @@
+"""The backend interface on the native kernels.
+
+Each method lays its arguments out as its kernel's struct in csrc/ has them. Outside a capture the
+call runs at once; inside one it joins a list that a single native call replays.
+"""
+
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from engine.backends.cpu import _kernels
+from engine.backends.cpu.memory import HugePageArena
+from engine.backends.cpu.native import choose_instruction_set
+from engine.backends.interface import Backend, BackendOptions, Batch, KVSpec, LayerCache, Sampling
+
+_PANEL = 64
+_STORAGES = (torch.float32, torch.bfloat16, torch.float16)
+_Argument = Tensor | int | float | None
+
+
+@dataclass
+class _Recording:
+    team: object
+    program: bytes = b""
+    # The program holds bare addresses, so it must keep their tensors alive.
+    arguments: list[tuple[_Argument, ...]] = field(default_factory=list)
+
+    def __call__(self) -> None:
+        _kernels.run(self.team, self.program)
+
+
+def _cache_arguments(cache: LayerCache) -> tuple[_Argument, ...]:
+    return cache.keys, cache.values, cache.spec.heads, cache.spec.head_size, cache.block_size
+
+
+class CpuBackend(Backend):
+    def __init__(self, options: BackendOptions) -> None:
+        super().__init__(options)
+        self.activation_dtype = torch.float32
+        self.can_capture = True
+        instruction_set = choose_instruction_set()
+        self._step_team = _kernels.make_team(instruction_set, options.threads)
+        self._copy_team = _kernels.make_team(instruction_set, 1)
+        self._kernel_numbers = {name: n for n, name in enumerate(_kernels.kernel_names())}
+        self._storage = _STORAGES.index(options.dtype)
+        self._pack = 2 if options.dtype == torch.bfloat16 else 1
+        self._memory = HugePageArena()
+        self._recording: _Recording | None = None
+
+    def capture(self, step: Callable[[], None]) -> Callable[[], None]:
+        self._recording = recording = _Recording(self._step_team)
+        try:
+            step()
+        finally:
+            self._recording = None
+        return recording
+
+    def prepare_weight(self, weight: Tensor) -> Any:
+        padding = (0, -weight.shape[1] % self._pack, 0, -weight.shape[0] % _PANEL)
+        weight = functional.pad(weight, padding) if any(padding) else weight.contiguous()
+        if self._pack == 2:
+            weight = weight.view(torch.int32)
+        panels = weight.unflatten(0, (-1, _PANEL)).transpose(1, 2)
+        return self._memory.zeros(tuple(panels.shape), panels.dtype).copy_(panels)
+
+    def allocate_cache(self, spec: KVSpec, blocks: int, block_size: int) -> LayerCache:
+        shape = (blocks, spec.heads * spec.head_size * block_size)
+        keys, values = (self._memory.zeros(shape, self.options.dtype) for _ in range(2))
+        return LayerCache(spec, block_size, keys, values)
+
+    def read_cache(self, out: Tensor, cache: LayerCache, slots: Tensor) -> None:
+        self._copy(cache, out, slots, into_cache=False)
+
+    def write_cache(self, cache: LayerCache, slots: Tensor, data: Tensor) -> None:
+        self._copy(cache, data, slots, into_cache=True)
+
+    def feed_tokens(self, token_ids: Tensor, feed_rows: Tensor, sampled: Tensor) -> None:
+        self._call("feed_tokens", token_ids, feed_rows, sampled, len(token_ids))
+
+    def embed(self, out: Tensor, weight: Any, token_ids: Tensor) -> None:
+        self._call("embed", out, token_ids, weight, *out.shape)
+
+    def add_norm(
+        self, out: Tensor, residual: Tensor, delta: Tensor | None, gain: Tensor, epsilon: float
+    ) -> None:
+        self._call("add_norm", out, residual, delta, gain, *out.shape, float(epsilon))
+
+    def linear(self, out: Tensor, x: Tensor, weight: Any, bias: Tensor | None) -> None:
+        self._call("linear", out, x, weight, bias, *out.shape, x.shape[1])
+
+    def rotary_write(
+        self,
+        qkv: Tensor,
+        cos_sin: Tensor,
+        head_gains: tuple[Tensor, Tensor] | None,
+        epsilon: float,
+        cache: LayerCache,
+        batch: Batch,
+    ) -> None:
+        tokens, width = qkv.shape
+        query_heads = width // cache.spec.head_size - 2 * cache.spec.heads
+        tensors = (qkv, cos_sin, batch.positions, batch.slots, *(head_gains or (None, None)))
+        scalars = (tokens, query_heads, float(epsilon))
+        self._call("rotary_write", *_cache_arguments(cache), *tensors, *scalars)
+
+    def attention(
+        self, out: Tensor, qkv: Tensor, cache: LayerCache, batch: Batch, scale: float
+    ) -> None:
+        tensors = (out, qkv, batch.query_starts, batch.lengths, batch.block_tables)
+        scalars = (*batch.block_tables.shape, out.shape[1] // cache.spec.head_size, float(scale))
+        self._call("attention", *_cache_arguments(cache), *tensors, *scalars)
+
+    def gated_activation(self, out: Tensor, gate_up: Tensor) -> None:
+        self._call("gated_activation", out, gate_up, *out.shape)
+
+    def select_rows(self, out: Tensor, x: Tensor, indices: Tensor) -> None:
+        self._call("select_rows", out, x, indices, *out.shape)
+
+    def sample(self, out: Tensor, logits: Tensor, sampling: Sampling) -> None:
+        rules = (sampling.temperatures, sampling.top_ks, sampling.top_ps, sampling.noise_keys)
+        self._call("sample", out, logits, *rules, *logits.shape)
+
+    def _copy(self, cache: LayerCache, flat: Tensor, slots: Tensor, into_cache: bool) -> None:
+        arguments = (*_cache_arguments(cache), flat, slots, len(slots), int(into_cache))
+        _kernels.run(self._copy_team, self._encode("copy_cache", arguments))
+
+    def _call(self, kernel: str, *arguments: _Argument) -> None:
+        call = self._encode(kernel, arguments)
+        if self._recording is None:
+            _kernels.run(self._step_team, call)
+        else:
+            self._recording.program += call
+            self._recording.arguments.append(arguments)
+
+    def _encode(self, kernel: str, arguments: tuple[_Argument, ...]) -> bytes:
+        layout = "".join("d" if isinstance(argument, float) else "q" for argument in arguments)
+        words = [a.data_ptr() if isinstance(a, Tensor) else a or 0 for a in arguments]
+        unused_bytes = 8 * (_kernels.CALL_WORDS - len(words))
+        number = self._kernel_numbers[kernel]
+        return struct.pack(f"=qq{layout}{unused_bytes}x", number, self._storage, *words)

@@ -1,0 +1,123 @@
+// The layout of one layer's paged cache, and the kernels that write it and copy it.
+#pragma once
+
+#include "formats.h"
+#include "rowwise.h"
+
+namespace kvbaton {
+namespace {
+
+// Keys are packed with a block's tokens as the columns, so that scoring them is a matrix product.
+struct Cache {
+  void* keys;    // [blocks, heads, head_size / kPack, block_size, kPack]
+  void* values;  // [blocks, heads, block_size, head_size]
+  int64_t heads, head_size, block_size;
+
+  int64_t page(int64_t block, int64_t head) const {
+    return (block * heads + head) * head_size * block_size;
+  }
+  // The token's first pack; the next is block_size packs further on.
+  template <class Format>
+  typename Format::Item* key(int64_t block, int64_t offset, int64_t head) const {
+    return static_cast<typename Format::Item*>(keys) + page(block, head) + offset * Format::kPack;
+  }
+  template <class Format>
+  typename Format::Item* value(int64_t block, int64_t offset, int64_t head) const {
+    return static_cast<typename Format::Item*>(values) + page(block, head) + offset * head_size;
+  }
+};
+
+// Copies one token's key between matrices of `to_columns` and `from_columns` columns.
+template <class Format>
+KVBATON_INLINE void copy_key(typename Format::Item* to, int64_t to_columns,
+                             const typename Format::Item* from, int64_t from_columns,
+                             int64_t head_size) {
+  for (int64_t d = 0; d < head_size; d += Format::kPack)
+    __builtin_memcpy(to + d * to_columns, from + d * from_columns, Format::kPack * sizeof *to);
+}
+
+constexpr int kMaxHeadSize = 256;
+
+struct RotaryWriteArgs {
+  Cache cache;
+  float* qkv;            // [tokens, (query_heads + 2 * cache.heads) * head_size]
+  const float* cos_sin;  // [positions, 2, head_size / 2]
+  const int32_t* positions;
+  const int32_t* slots;
+  const float* query_gain;  // [head_size], or null
+  const float* key_gain;
+  int64_t tokens, query_heads;
+  double epsilon;
+};
+
+inline void rotate(float* head, const float* gain, const float* cos_sin, int64_t size, float epsilon) {
+  if (gain) rms_norm(head, head, gain, size, epsilon);
+  const int64_t half = size / 2;
+  for (int64_t i = 0; i < half; i += kLanes) {
+    const Floats low = load<Floats>(head + i), high = load<Floats>(head + half + i);
+    const Floats cos = load<Floats>(cos_sin + i), sin = load<Floats>(cos_sin + half + i);
+    store(head + i, low * cos - high * sin);
+    store(head + half + i, high * cos + low * sin);
+  }
+}
+
+template <class Format>
+void rotary_write(const RotaryWriteArgs& args, const Thread& thread) {
+  const Cache& cache = args.cache;
+  const int64_t size = cache.head_size;
+  const Share tokens(args.tokens, thread);
+  for (int64_t token = tokens.begin; token < tokens.end; ++token) {
+    float* query = args.qkv + token * (args.query_heads + 2 * cache.heads) * size;
+    const float* cos_sin = args.cos_sin + args.positions[token] * size;
+    for (int64_t head = 0; head < args.query_heads; ++head)
+      rotate(query + head * size, args.query_gain, cos_sin, size, args.epsilon);
+    const int64_t block = args.slots[token] / cache.block_size;
+    const int64_t offset = args.slots[token] % cache.block_size;
+    for (int64_t head = 0; head < cache.heads; ++head) {
+      float* key = query + (args.query_heads + head) * size;
+      const float* value = key + cache.heads * size;
+      rotate(key, args.key_gain, cos_sin, size, args.epsilon);
+      typename Format::Item narrowed[kMaxHeadSize];
+      for (int64_t d = 0; d < size; ++d) narrowed[d] = Format::narrow(key[d]);
+      copy_key<Format>(cache.key<Format>(block, offset, head), cache.block_size, narrowed, 1, size);
+      auto* to = cache.value<Format>(block, offset, head);
+      for (int64_t d = 0; d < size; ++d) to[d] = Format::narrow(value[d]);
+    }
+  }
+}
+
+struct CopyCacheArgs {
+  Cache cache;
+  void* flat;  // [2, tokens, heads, head_size]: keys, then values
+  const int32_t* slots;
+  int64_t tokens;
+  int64_t into_cache;
+};
+
+template <class Format>
+void copy_cache(const CopyCacheArgs& args, const Thread& thread) {
+  using Item = typename Format::Item;
+  const Cache cache = args.cache;
+  const int64_t size = cache.head_size;
+  const Share tokens(args.tokens, thread);
+  for (int64_t token = tokens.begin; token < tokens.end; ++token) {
+    const int64_t block = args.slots[token] / cache.block_size;
+    const int64_t offset = args.slots[token] % cache.block_size;
+    for (int64_t head = 0; head < cache.heads; ++head) {
+      Item* flat_key = static_cast<Item*>(args.flat) + (token * cache.heads + head) * size;
+      Item* flat_value = flat_key + args.tokens * cache.heads * size;
+      Item* key = cache.key<Format>(block, offset, head);
+      Item* value = cache.value<Format>(block, offset, head);
+      if (args.into_cache) {
+        copy_key<Format>(key, cache.block_size, flat_key, 1, size);
+        __builtin_memcpy(value, flat_value, size * sizeof(Item));
+      } else {
+        copy_key<Format>(flat_key, 1, key, cache.block_size, size);
+        __builtin_memcpy(flat_value, value, size * sizeof(Item));
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace kvbaton

@@ -1,0 +1,30 @@
+// One instruction set's kernel table. The build compiles this file once for each set.
+#include "attention.h"
+#include "cache.h"
+#include "linear.h"
+#include "rowwise.h"
+#include "sample.h"
+
+namespace kvbaton {
+namespace {
+
+template <class Args>
+void invoke(void (*kernel)(const Args&, const Thread&), const Call& call, const Thread& thread) {
+  static_assert(sizeof(Args) <= sizeof call.words);
+  kernel(load<Args>(call.words), thread);
+}
+
+}  // namespace
+
+#define KVBATON_ENTRY(name)                                                      \
+  [](const Call& call, const Thread& thread) {                                   \
+    invoke(call.storage == kBfloat16  ? &name<Bfloat16>                          \
+           : call.storage == kFloat16 ? &name<Float16>                           \
+                                      : &name<Float32>,                          \
+           call, thread);                                                        \
+  },
+
+// Constant-initialised: none of this set's code may run before the CPU has been asked.
+constexpr Kernel KVBATON_TABLE[] = {KVBATON_KERNELS(KVBATON_ENTRY)};
+
+}  // namespace kvbaton

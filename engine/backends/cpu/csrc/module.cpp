@@ -1,0 +1,106 @@
+// The Python module: which instruction sets this CPU runs, and running calls without the GIL.
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include "team.h"
+
+#if defined(KVBATON_HAS_AVX2)
+#include <cpuid.h>
+#endif
+
+namespace kvbaton {
+namespace {
+
+struct InstructionSet {
+  const char* name;
+  const Kernel* kernels;
+};
+
+// Fastest first.
+std::vector<InstructionSet> usable_sets() {
+  std::vector<InstructionSet> sets{{"portable", kernels_portable}};
+#if defined(KVBATON_HAS_AVX2)
+  unsigned a, b, c, d;
+  const bool f16c = __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
+  if (!(f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))) return sets;
+  sets.insert(sets.begin(), {"avx2", kernels_avx2});
+#if defined(KVBATON_HAS_AVX512)
+  if (!(__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")))
+    return sets;
+  sets.insert(sets.begin(), {"avx512", kernels_avx512});
+#if defined(KVBATON_HAS_AVX512_BF16)
+  if (__builtin_cpu_supports("avx512bf16"))
+    sets.insert(sets.begin(), {"avx512_bf16", kernels_avx512_bf16});
+#endif
+#endif
+#endif
+  return sets;
+}
+
+PyObject* to_tuple(const std::vector<const char*>& names) {
+  PyObject* tuple = PyTuple_New(names.size());
+  for (size_t i = 0; tuple && i < names.size(); ++i)
+    if (PyObject* name = PyUnicode_FromString(names[i])) PyTuple_SetItem(tuple, i, name);
+    else Py_CLEAR(tuple);
+  return tuple;
+}
+
+PyObject* instruction_sets(PyObject*, PyObject*) {
+  std::vector<const char*> names;
+  for (const InstructionSet& set : usable_sets()) names.push_back(set.name);
+  return to_tuple(names);
+}
+
+PyObject* kernel_names(PyObject*, PyObject*) {
+#define KVBATON_NAME(name) #name,
+  return to_tuple({KVBATON_KERNELS(KVBATON_NAME)});
+}
+
+constexpr const char* kTeam = "kvbaton.Team";
+
+PyObject* make_team(PyObject*, PyObject* args) {
+  const char* name;
+  int threads;
+  if (!PyArg_ParseTuple(args, "si", &name, &threads)) return nullptr;
+  if (threads < 1) return PyErr_Format(PyExc_ValueError, "a team needs at least one thread");
+  for (const InstructionSet& set : usable_sets())
+    if (std::strcmp(set.name, name) == 0)
+      return PyCapsule_New(new Team(set.kernels, threads), kTeam, [](PyObject* capsule) {
+        delete static_cast<Team*>(PyCapsule_GetPointer(capsule, kTeam));
+      });
+  return PyErr_Format(PyExc_ValueError, "this CPU cannot run the %s kernels", name);
+}
+
+PyObject* run(PyObject*, PyObject* args) {
+  PyObject* capsule;
+  const char* program;
+  Py_ssize_t size;
+  if (!PyArg_ParseTuple(args, "Oy#", &capsule, &program, &size)) return nullptr;
+  auto* team = static_cast<Team*>(PyCapsule_GetPointer(capsule, kTeam));
+  if (!team) return nullptr;
+  if (size % sizeof(Call)) return PyErr_Format(PyExc_ValueError, "the program ends inside a call");
+  Py_BEGIN_ALLOW_THREADS
+  team->run(program, size / sizeof(Call));
+  Py_END_ALLOW_THREADS
+  Py_RETURN_NONE;
+}
+
+PyMethodDef methods[] = {
+    {"instruction_sets", instruction_sets, METH_NOARGS, nullptr},
+    {"kernel_names", kernel_names, METH_NOARGS, nullptr},
+    {"make_team", make_team, METH_VARARGS, nullptr},
+    {"run", run, METH_VARARGS, nullptr},
+    {nullptr, nullptr, 0, nullptr},
+};
+
+PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_kernels", nullptr, 0, methods};
+
+}  // namespace
+}  // namespace kvbaton
+
+PyMODINIT_FUNC PyInit__kernels() {
+  PyObject* module = PyModule_Create(&kvbaton::definition);
+  if (module && PyModule_AddIntConstant(module, "CALL_WORDS", kvbaton::kCallWords)) Py_CLEAR(module);
+  return module;
+}

@@ -1,0 +1,141 @@
+// Vectors of the widest kind that this translation unit is compiled for, and maths on them.
+//
+// Everything in the kernels has internal linkage and uses no standard template. Otherwise the
+// linker could pick one instruction set's copy of a function for all of them.
+#pragma once
+
+#include "call.h"
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#define KVBATON_INLINE inline __attribute__((always_inline))
+#define KVBATON_UNROLL _Pragma("GCC unroll 16")
+
+namespace kvbaton {
+namespace {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16, kRegisters = 32;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kRegisters = 16;
+#elif defined(__aarch64__)
+constexpr int kLanes = 4, kRegisters = 32;
+#else
+constexpr int kLanes = 4, kRegisters = 16;
+#endif
+
+typedef float Floats __attribute__((vector_size(4 * kLanes)));
+typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
+typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
+typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
+
+constexpr float kInfinity = __builtin_inff();
+
+constexpr int64_t lesser(int64_t a, int64_t b) { return a < b ? a : b; }
+constexpr int64_t round_up(int64_t n, int64_t unit) { return (n + unit - 1) / unit * unit; }
+
+// This thread's share of `total` items.
+struct Share {
+  int64_t begin, end;
+  Share(int64_t total, const Thread& thread)
+      : begin(total * thread.index / thread.count), end(total * (thread.index + 1) / thread.count) {}
+};
+
+template <class T>
+KVBATON_INLINE T load(const void* from) {
+  T value;
+  __builtin_memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class To, class From>
+KVBATON_INLINE To reinterpret(From value) {
+  static_assert(sizeof(To) == sizeof(From));
+  return load<To>(&value);
+}
+
+KVBATON_INLINE Floats splat(float value) { return value - Floats{}; }
+
+// Lanes from `count` on read as `fill`, and their memory is not touched.
+KVBATON_INLINE Floats load_some(const float* from, int64_t count, float fill = 0) {
+  if (count >= kLanes) return load<Floats>(from);
+  Floats value = splat(fill);
+  for (int lane = 0; lane < count; ++lane) value[lane] = from[lane];
+  return value;
+}
+
+KVBATON_INLINE void store(float* to, Floats value) { __builtin_memcpy(to, &value, sizeof value); }
+
+KVBATON_INLINE void store_some(float* to, Floats value, int64_t count) {
+  if (count >= kLanes) return store(to, value);
+  for (int lane = 0; lane < count; ++lane) to[lane] = value[lane];
+}
+
+KVBATON_INLINE Ints lane_numbers() {
+  Ints numbers{};
+  for (int lane = 0; lane < kLanes; ++lane) numbers[lane] = lane;
+  return numbers;
+}
+
+KVBATON_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(__aarch64__)
+  return vfmaq_f32(c, a, b);
+#else
+  return a * b + c;
+#endif
+}
+
+KVBATON_INLINE Floats greater(Floats a, Floats b) { return a > b ? a : b; }
+
+KVBATON_INLINE float sum_lanes(Floats value) {
+  float sum = 0;
+  for (int lane = 0; lane < kLanes; ++lane) sum += value[lane];
+  return sum;
+}
+
+KVBATON_INLINE float max_lane(Floats value) {
+  float most = value[0];
+  for (int lane = 1; lane < kLanes; ++lane) most = value[lane] > most ? value[lane] : most;
+  return most;
+}
+
+// e^x. Below e^-60 it is exactly 0, which keeps slow denormal numbers out of later products.
+KVBATON_INLINE Floats exponential(Floats x) {
+  const Floats rounder = splat(12582912.0f);  // Adding 1.5 * 2^23 rounds to an integer.
+  x = x > 80.0f ? splat(80.0f) : x;
+  const Floats shifted = multiply_add(x, splat(1.44269504f), rounder);
+  const Floats power = shifted - rounder;
+  Floats rest = multiply_add(power, splat(-0.693359375f), x);
+  rest = multiply_add(power, splat(2.12194440e-4f), rest);
+  constexpr float kTaylor[] = {1 / 720.f, 1 / 120.f, 1 / 24.f, 1 / 6.f, 1 / 2.f, 1, 1};
+  Floats series = splat(1 / 5040.f);
+  KVBATON_UNROLL
+  for (float term : kTaylor) series = multiply_add(series, rest, splat(term));
+  const Floats scale = reinterpret<Floats>((reinterpret<Bits>(shifted) + 127) << 23);
+  return x < -60.0f ? Floats{} : series * scale;
+}
+
+// ln x for a positive normal x, from the series of 2 atanh((m - 1) / (m + 1)) on its mantissa.
+KVBATON_INLINE Floats logarithm(Floats x) {
+  constexpr int32_t kRootHalf = 0x3f3504f3;
+  const Ints offset = reinterpret<Ints>(x) - kRootHalf;
+  const Floats mantissa = reinterpret<Floats>((offset & 0x7fffff) + kRootHalf);
+  const Floats ratio = (mantissa - 1.0f) / (mantissa + 1.0f);
+  constexpr float kTerms[] = {2 / 7.f, 2 / 5.f, 2 / 3.f, 2};
+  Floats series = splat(2 / 9.f);
+  KVBATON_UNROLL
+  for (float term : kTerms) series = multiply_add(series, ratio * ratio, splat(term));
+  const Floats power = __builtin_convertvector(offset >> 23, Floats);
+  return multiply_add(power, splat(0.693147181f), series * ratio);
+}
+
+}  // namespace
+}  // namespace kvbaton

@@ -1,0 +1,129 @@
+"""What the router and the workers say to each other."""
+
+from typing import Literal
+
+import msgspec
+
+from engine.address import Address
+
+Role = Literal["prefill", "decode"]
+FinishReason = Literal["stop", "length"]
+
+
+class SamplingParams(msgspec.Struct, frozen=True):
+    max_tokens: int
+    temperature: float = 0.0  # 0 is greedy.
+    top_k: int = 0  # 0 keeps every token.
+    top_p: float = 1.0
+    seed: int = 0
+    stop_token_ids: tuple[int, ...] = ()  # With the model's EOS ids, unless they are ignored.
+
+
+class ResumeRecord(msgspec.Struct, frozen=True):
+    """All that it takes to go on with a choice on any worker."""
+
+    prompt_ids: tuple[int, ...]
+    params: SamplingParams
+    output_ids: tuple[int, ...] = ()
+    cache_salt: str = ""
+
+    def finish_reason(self, position: int, token_id: int) -> FinishReason | None:
+        """The one finish test. It runs after every token, whichever worker sampled it."""
+        if token_id in self.params.stop_token_ids:
+            return "stop"
+        return "length" if position + 1 >= self.params.max_tokens else None
+
+
+class AttemptId(msgspec.Struct, frozen=True, array_like=True):
+    """One try at one choice of a request. It also names that try's handoff."""
+
+    request_id: str
+    attempt: int = 0
+    choice: int = 0
+
+
+class Token(msgspec.Struct, frozen=True, array_like=True):
+    key: AttemptId
+    position: int  # Within the output.
+    token_id: int
+    finish_reason: FinishReason | None = None
+    cached_tokens: int = 0  # Prompt tokens that its sampler did not have to compute.
+
+
+class Message(msgspec.Struct, frozen=True, tag=True):
+    """Anything that is sent on its own."""
+
+
+class Source(msgspec.Struct, frozen=True):
+    """The prefill worker that a KV cache comes from."""
+
+    address: Address
+    epoch: str
+
+
+class Prefill(Message, frozen=True):
+    key: AttemptId
+    record: ResumeRecord
+    hand_off: bool  # False when the first token is known to be the last.
+
+
+class Decode(Message, frozen=True):
+    key: AttemptId
+    record: ResumeRecord
+    source: Source | None  # Without one, the decode worker prefills.
+
+
+class Cancel(Message, frozen=True):
+    key: AttemptId
+
+
+class Poll(Message, frozen=True):
+    """Asks for a Report. Whoever polls a worker is its router."""
+
+
+class Tokens(Message, frozen=True):
+    tokens: list[Token]
+
+
+class Returned(Message, frozen=True):
+    """The worker has let go of an unfinished attempt."""
+
+    key: AttemptId
+    cause: Literal["preempted", "handoff", "error"]
+    detail: str = ""
+
+
+class Capacity(msgspec.Struct, frozen=True):
+    blocks: int
+    block_size: int
+    max_num_seqs: int
+
+    @property
+    def tokens(self) -> int:
+        return self.blocks * self.block_size
+
+    def blocks_for(self, tokens: int) -> int:
+        return -(-tokens // self.block_size)
+
+
+class Counters(msgspec.Struct):
+    """A worker's totals since it started."""
+
+    prefill_tokens: int = 0
+    prefix_hit_tokens: int = 0
+    graph_steps: int = 0
+    eager_steps: int = 0
+    padding_rows: int = 0
+    preemptions: int = 0
+    transfer_bytes: int = 0
+    transfer_failures: int = 0
+    rejected_messages: int = 0
+
+
+class Report(Message, frozen=True):
+    epoch: str
+    capacity: Capacity
+    counters: Counters
+    blocks_held: int = 0
+    transfers_open: int = 0
+    graphs: int = 0

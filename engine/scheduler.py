@@ -1,0 +1,175 @@
+"""What both roles' schedulers share: sequences, their blocks, prefill chunks and step results.
+
+A step may be in flight while the next is planned. So a sequence that ends keeps its blocks until
+every step that names it has been recorded.
+"""
+
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Iterator
+
+from engine.blocks import BlockPool, chain_hash, root_hash
+from engine.messages import AttemptId, Counters, ResumeRecord, Returned, Token
+from engine.plan import Row, StepPlan
+from engine.settings import EngineSettings
+
+
+class Sequence:
+    """One attempt, as a worker holds it."""
+
+    def __init__(self, key: AttemptId, record: ResumeRecord, hands_over: bool, root: bytes) -> None:
+        self.key = key
+        self.record = record
+        self.hands_over = hands_over  # Its KV cache is yet to be sent, or yet to arrive.
+        self.tokens = [*record.prompt_ids, *record.output_ids]
+        self.prefill_end = len(self.tokens)
+        self.blocks: tuple[int, ...] = ()
+        self.hashes = [root]  # hashes[n] names the first n blocks.
+        self.published = 0  # Leading blocks that the prefix cache has been offered.
+        self.cached = 0  # Tokens found in the prefix cache.
+        self.planned = 0  # Tokens whose KV is written, or will be by a step in flight.
+        self.steps_in_flight = 0
+        self.feed_row = -1  # Its place among the samples of its latest step.
+
+    def output_position(self, token_index: int) -> int:
+        return token_index - len(self.record.prompt_ids)
+
+
+class Scheduler(ABC):
+    def __init__(self, settings: EngineSettings, pool: BlockPool, counters: Counters) -> None:
+        self._settings = settings
+        self._capacity = settings.capacity
+        self._pool = pool
+        self._counters = counters
+        self.waiting: dict[AttemptId, Sequence] = {}
+        self.running: dict[AttemptId, Sequence] = {}  # Oldest first.
+        self._leaving: set[Sequence] = set()
+        self._in_flight: deque[list[tuple[Sequence, Row]]] = deque()
+        self._outbox: list[Token | Returned] = []
+
+    @abstractmethod
+    def _choose(self) -> list[tuple[Sequence, int]]:
+        """The next step's sequences, each with its number of tokens."""
+
+    @property
+    def steps_in_flight(self) -> int:
+        return len(self._in_flight)
+
+    def add(self, key: AttemptId, record: ResumeRecord, hands_over: bool) -> None:
+        root = root_hash(self._settings.model.identity, record.cache_salt)
+        self.waiting[key] = Sequence(key, record, hands_over, root)
+
+    def end(self, key: AttemptId) -> None:
+        """Lets go of an attempt, if it is still here."""
+        self.waiting.pop(key, None)
+        if sequence := self.running.pop(key, None):
+            self._leaving.add(sequence)
+            self._release_if_unused(sequence)
+
+    def give_back(self, returned: Returned) -> None:
+        self.end(returned.key)
+        self._outbox.append(returned)
+
+    def drain(self) -> list[Token | Returned]:
+        """What the router has yet to hear."""
+        outbox, self._outbox = self._outbox, []
+        return outbox
+
+    def schedule(self) -> StepPlan | None:
+        step = []
+        samples = 0
+        for sequence, count in self._choose():
+            row = self._row(sequence, count)
+            step.append((sequence, row))
+            sequence.planned = row.end
+            sequence.steps_in_flight += 1
+            if row.samples is not None:
+                sequence.feed_row = samples
+                samples += 1
+        if not step:
+            return None
+        self._in_flight.append(step)
+        return StepPlan(tuple(row for _, row in step))
+
+    def record(self, sampled: list[int]) -> None:
+        """Takes the result of the oldest step in flight: a token for each row that samples."""
+        token_ids = iter(sampled)
+        for sequence, row in self._in_flight.popleft():
+            token_id = None if row.samples is None else next(token_ids)
+            sequence.steps_in_flight -= 1
+            if row.is_prefill:
+                self._counters.prefill_tokens += len(row.token_ids)
+            if sequence in self._leaving:
+                self._release_if_unused(sequence)
+            elif token_id is not None and token_id < 0:
+                self.give_back(Returned(row.key, "error", "the model's logits are not finite"))
+            else:
+                self._publish(sequence, row.end)
+                if token_id is not None:
+                    self._append(sequence, token_id, sequence.cached if row.is_prefill else 0)
+
+    def _row(self, sequence: Sequence, count: int) -> Row:
+        start, end = sequence.planned, sequence.planned + count
+        known = start < len(sequence.tokens)
+        return Row(
+            key=sequence.key,
+            start=start,
+            token_ids=sequence.tokens[start:end] if known else [0],
+            blocks=sequence.blocks,
+            is_prefill=start < sequence.prefill_end,
+            params=sequence.record.params,
+            samples=sequence.output_position(end) if end >= sequence.prefill_end else None,
+            feed_row=-1 if known else sequence.feed_row,
+        )
+
+    def _append(self, sequence: Sequence, token_id: int, cached_tokens: int) -> Token:
+        position = sequence.output_position(len(sequence.tokens))
+        finish_reason = sequence.record.finish_reason(position, token_id)
+        token = Token(sequence.key, position, token_id, finish_reason, cached_tokens)
+        sequence.tokens.append(token_id)
+        self._outbox.append(token)
+        if finish_reason:
+            self.end(sequence.key)
+        return token
+
+    def _admit(self, sequence: Sequence, tokens: int) -> bool:
+        """Gives a waiting sequence blocks for `tokens`, cached ones where there are any."""
+        if len(self.running) >= self._capacity.max_num_seqs:
+            return False
+        # The last token is always computed, for its logits.
+        reusable = (sequence.prefill_end - 1) // self._capacity.block_size
+        prefix = (self._hash(sequence, index) for index in range(reusable))
+        claimed = self._pool.claim(self._capacity.blocks_for(tokens), prefix)
+        if claimed is None:
+            return False
+        blocks, sequence.published = claimed
+        sequence.blocks = tuple(blocks)
+        sequence.cached = sequence.planned = sequence.published * self._capacity.block_size
+        self._counters.prefix_hit_tokens += sequence.cached
+        self.running[sequence.key] = self.waiting.pop(sequence.key)
+        return True
+
+    @staticmethod
+    def _chunks(sequences: list[Sequence], budget: int) -> Iterator[tuple[Sequence, int]]:
+        for sequence in sequences:
+            count = min(sequence.prefill_end - sequence.planned, budget)
+            if count > 0:
+                budget -= count
+                yield sequence, count
+
+    def _hash(self, sequence: Sequence, index: int) -> bytes:
+        size, hashes = self._capacity.block_size, sequence.hashes
+        for block in range(len(hashes) - 1, index + 1):
+            hashes.append(chain_hash(hashes[-1], sequence.tokens[block * size : (block + 1) * size]))
+        return hashes[index + 1]
+
+    def _publish(self, sequence: Sequence, computed: int) -> None:
+        if self._settings.enable_prefix_caching:
+            for index in range(sequence.published, computed // self._capacity.block_size):
+                self._pool.publish(sequence.blocks[index], self._hash(sequence, index))
+                sequence.published = index + 1
+
+    def _release_if_unused(self, sequence: Sequence) -> None:
+        if sequence.steps_in_flight == 0:
+            self._leaving.remove(sequence)
+            self._pool.release(sequence.blocks)

@@ -1,0 +1,47 @@
+"""Everything that one worker is told at its start."""
+
+from typing import Literal
+
+import msgspec
+
+from engine.address import Address
+from engine.messages import Capacity, Role
+from engine.models.spec import ModelSpec
+
+
+class EngineSettings(msgspec.Struct, frozen=True):
+    model: ModelSpec
+    backend: str
+    capacity: Capacity
+    max_model_len: int
+    max_num_batched_tokens: int
+    threads: int = 1
+    capture_sizes: tuple[int, ...] = ()  # Empty: every step runs eagerly.
+    enable_prefix_caching: bool = True
+    async_scheduling: bool = False
+    poison_free_blocks: bool = False
+
+    @property
+    def max_step_tokens(self) -> int:
+        return max(self.max_num_batched_tokens, self.capacity.max_num_seqs)
+
+
+class MooncakeSettings(msgspec.Struct, frozen=True):
+    first_port: int
+    last_port: int
+    protocol: Literal["tcp", "rdma"] = "tcp"
+    device: str = ""
+
+
+class TransferSettings(msgspec.Struct, frozen=True):
+    peers: int  # Workers of the other role.
+    timeout_s: float = 15.0
+    mooncake: MooncakeSettings | None = None  # None: the zmq transport.
+
+
+class WorkerSettings(msgspec.Struct, frozen=True):
+    engine_id: str
+    role: Role
+    address: Address
+    engine: EngineSettings
+    transfer: TransferSettings

@@ -1,0 +1,1 @@
+"""How a frame's bytes travel."""

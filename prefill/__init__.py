@@ -1,0 +1,1 @@
+"""The prefill worker: it reads prompts and hands their KV cache over."""

@@ -1,0 +1,1 @@
+"""The HTTP API, and each request's way through the workers."""
