@@ -55,9 +55,10 @@ class Scheduler(ABC):
     def steps_in_flight(self) -> int:
         return len(self._in_flight)
 
-    def add(self, key: AttemptId, record: ResumeRecord, hands_over: bool) -> None:
+    def add(self, key: AttemptId, record: ResumeRecord, hands_over: bool) -> Sequence:
         root = root_hash(self._settings.model.identity, record.cache_salt)
         self.waiting[key] = Sequence(key, record, hands_over, root)
+        return self.waiting[key]
 
     def end(self, key: AttemptId) -> None:
         """Lets go of an attempt, if it is still here."""

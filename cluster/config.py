@@ -1,0 +1,80 @@
+"""The cluster file's keys, their defaults and how each is read. None means "work it out"."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from cluster import units
+from cluster.units import PortRange, choice, integer, or_auto
+from engine.models.spec import Dtype
+
+FORMAT_VERSION = 1
+
+_dtype = choice(
+    "bfloat16", "float16", "float32",
+    bf16="bfloat16", fp16="float16", half="float16", fp32="float32", float="float32",
+)  # fmt: skip
+_Text = Annotated[str | None, units.text]
+
+
+class RouterConfig(msgspec.Struct, frozen=True):
+    host: Annotated[str, units.host] = "127.0.0.1"
+    port: Annotated[int, integer(1, 65535)] = 8000
+    api_key: _Text = None
+    max_queued_requests: Annotated[int, integer(1, 1_000_000)] = 1024
+    keep_alive_s: Annotated[int, integer(1, 86_400)] = 120
+    drain_timeout_s: Annotated[float, units.seconds] = 30.0
+
+
+class TransferConfig(msgspec.Struct, frozen=True):
+    transport: Annotated[str, choice("auto", "mooncake", "zmq")] = "auto"
+    host: Annotated[str | None, or_auto(units.host)] = None
+    protocol: Annotated[Literal["tcp", "rdma"], choice("tcp", "rdma")] = "tcp"
+    device: Annotated[str, str] = ""
+    reserved_ports: Annotated[tuple[PortRange, ...], units.port_range] = ()
+    timeout_s: Annotated[float, units.seconds] = 15.0
+
+
+class RoleConfig(msgspec.Struct, frozen=True):
+    replicas: Annotated[int, integer(1, 512)] = 1
+    kv_port: Annotated[PortRange | int | None, or_auto(units.kv_port)] = None
+    max_num_seqs: Annotated[int, integer(1, 4096)] = 64
+    max_num_batched_tokens: Annotated[int, integer(1, 1 << 20)] = 256
+    block_size: Annotated[int, integer(1, 1024)] = 16
+    kv_cache_memory_bytes: Annotated[int | None, or_auto(units.size_bytes)] = None
+    tensor_parallel_size: Annotated[int, integer(1, 64)] = 1
+    threads: Annotated[int | None, or_auto(integer(1, 1024))] = None
+    async_scheduling: Annotated[bool, units.flag] = False
+    env: Annotated[dict[str, str], str] = {}
+
+
+class PrefillConfig(RoleConfig, frozen=True):
+    replicas: Annotated[int, integer(0, 512)] = 1
+    max_num_seqs: Annotated[int, integer(1, 4096)] = 16
+    max_num_batched_tokens: Annotated[int, integer(1, 1 << 20)] = 512
+
+
+class DecodeConfig(RoleConfig, frozen=True):
+    cudagraph_mode: Annotated[str, choice("FULL_DECODE_ONLY", "NONE")] = "FULL_DECODE_ONLY"
+    cudagraph_capture_sizes: Annotated[tuple[int, ...] | None, integer(1, 4096)] = None
+
+
+class ClusterConfig(msgspec.Struct, frozen=True):
+    model: Annotated[str, units.text]
+    version: Annotated[int, integer(1, 1_000_000)] = FORMAT_VERSION
+    name: Annotated[str, units.name] = "default"
+    served_model_name: Annotated[tuple[str, ...], units.text] = ()
+    revision: _Text = None
+    tokenizer: _Text = None
+    chat_template: _Text = None
+    hf_overrides: dict[str, Any] = {}
+    load_format: Annotated[str, choice("auto", "safetensors", "dummy")] = "auto"
+    dtype: Annotated[Dtype | None, or_auto(_dtype)] = None
+    backend: Annotated[str | None, or_auto(units.text)] = None
+    max_model_len: Annotated[int | None, or_auto(integer(2, 1 << 24))] = None
+    enable_prefix_caching: Annotated[bool, units.flag] = True
+    poison_free_blocks: Annotated[bool, units.flag] = False
+    router: RouterConfig = RouterConfig()
+    kv_transfer: TransferConfig = TransferConfig()
+    prefill: PrefillConfig = msgspec.field(default_factory=PrefillConfig)
+    decode: DecodeConfig = msgspec.field(default_factory=DecodeConfig)

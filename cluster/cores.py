@@ -1,0 +1,73 @@
+"""Which cores each process runs on. Decode gets its own, so that prefill cannot slow it."""
+
+import contextlib
+import os
+from collections.abc import Sequence
+
+import msgspec
+import psutil
+
+from cluster.config import ClusterConfig, RoleConfig
+from cluster.machine import Core
+from engine.errors import ConfigError
+
+
+class Seat(msgspec.Struct, frozen=True):
+    threads: int
+    cpus: tuple[int, ...]
+
+
+class CorePlan(msgspec.Struct, frozen=True):
+    prefill: list[Seat]
+    decode: list[Seat]
+    shared: tuple[int, ...]  # The CPUs of the router and of Ray.
+    warning: str | None
+
+
+def plan_cores(config: ClusterConfig, cores: Sequence[Core]) -> CorePlan:
+    prefill, decode = config.prefill, config.decode
+    for role, section in (("prefill", prefill), ("decode", decode)):
+        if section.threads and section.threads > len(_cpus(cores)):
+            raise ConfigError(
+                f"{role}.threads: {section.threads} is more than this machine's"
+                f" {len(_cpus(cores))} CPUs. Write `threads: auto`"
+            )
+    if decode.threads:
+        wanted = decode.threads * decode.replicas
+    elif prefill.threads or not prefill.replicas:
+        wanted = len(cores) - (prefill.threads or 0) * prefill.replicas
+    else:
+        wanted = max(len(cores) // 2, decode.replicas)
+    # With `auto`, decode leaves prefill at least one core.
+    most = len(cores) - 1 if prefill.replicas and not decode.threads else len(cores)
+    count = max(1, min(wanted, most))
+    own, rest = cores[-count:], cores[:-count] or cores
+    plan = CorePlan(_seats(prefill, rest, cores), _seats(decode, own, cores), _cpus(rest), None)
+    if any(set(seat.cpus) & set(other.cpus) for seat in plan.prefill for other in plan.decode):
+        warning = f"threads: prefill and decode share CPUs here ({len(cores)} cores), so prefill slows decode"
+        return msgspec.structs.replace(plan, warning=warning)
+    return plan
+
+
+def _seats(role: RoleConfig, cores: Sequence[Core], everything: Sequence[Core]) -> list[Seat]:
+    threads = role.threads or max(1, len(cores) // max(1, role.replicas))
+    if threads * role.replicas <= len(cores):
+        return [Seat(threads, _cpus(cores[i * threads :][:threads])) for i in range(role.replicas)]
+    return [Seat(threads, _cpus(cores if threads <= len(cores) else everything))] * role.replicas
+
+
+def _cpus(cores: Sequence[Core]) -> tuple[int, ...]:
+    return tuple(sorted(cpu for core in cores for cpu in core))
+
+
+def pin(pid: int, cpus: Sequence[int], niceness: int = 0) -> None:
+    """Pins every thread of a process, on systems that can. Later threads inherit it."""
+    if not hasattr(os, "sched_setaffinity"):
+        return
+    with contextlib.suppress(psutil.Error):
+        for thread in psutil.Process(pid).threads():
+            with contextlib.suppress(OSError):  # It has ended meanwhile.
+                os.sched_setaffinity(thread.id, cpus)
+                if niceness:
+                    current = os.getpriority(os.PRIO_PROCESS, thread.id)
+                    os.setpriority(os.PRIO_PROCESS, thread.id, current + niceness)

@@ -1,0 +1,179 @@
+"""The port plan: which ports each worker owns, and whether this machine will let it have them."""
+
+import errno
+import ipaddress
+import socket
+from pathlib import Path
+
+import msgspec
+
+from cluster.config import ClusterConfig, RoleConfig
+from cluster.units import PortRange
+from engine.address import Address
+from engine.errors import ConfigError
+from engine.messages import Role
+from kvtransfer.transports.mooncake_setup import IGNORED_PORTS, MIN_PORTS, PORTS_PER_START
+
+PORTS_PER_WORKER = 100
+_DEFAULT_BASE, _DEFAULT_PORTS = 28000, 400
+_FIRST_UNPRIVILEGED = 1024
+
+
+class WorkerPorts(msgspec.Struct, frozen=True):
+    engine_id: str
+    role: Role
+    share: PortRange
+    ranks: tuple[int, ...]  # Each rank's kv_port.
+    mooncake: PortRange | None
+
+
+class _RolePorts:
+    def __init__(self, role: Role, config: RoleConfig, default: PortRange) -> None:
+        self.role = role
+        self.config = config
+        self.key = f"{role}.kv_port"
+        given = config.kv_port
+        if isinstance(given, int):
+            given = PortRange(given, min(given + PORTS_PER_WORKER * config.replicas - 1, 65535))
+        self.range = given or default
+        self.share_size = min(PORTS_PER_WORKER, len(self.range.ports) // config.replicas)
+
+    def owner(self, port: int) -> str:
+        index = (port - self.range.first) // self.share_size
+        name = f"{self.role}-{index}"
+        return name if index < self.config.replicas else f"{name}, if there were one"
+
+    def refuse(self, port: int, problem: str, fix: str = "Move the range") -> ConfigError:
+        return ConfigError(
+            f"{self.key}: port {port} of {self.range} belongs to {self.owner(port)}, but {problem}. {fix}"
+        )
+
+    def first_shared(self, other: PortRange) -> int | None:
+        first = max(self.range.first, other.first)
+        return first if first <= min(self.range.last, other.last) else None
+
+
+def worker_host(config: ClusterConfig) -> str:
+    """Workers stay on loopback unless told otherwise, in the router's address family."""
+    host = config.kv_transfer.host or ("::1" if ":" in config.router.host else "127.0.0.1")
+    if ipaddress.ip_address(host).is_unspecified:
+        raise ConfigError(
+            f"kv_transfer.host: workers give this address to their peers, so it cannot be {host}."
+            " Write one address of this machine, such as 127.0.0.1"
+        )
+    return host
+
+
+def plan_ports(config: ClusterConfig, mooncake: bool) -> list[WorkerPorts]:
+    roles: list[_RolePorts] = []
+    sections: list[tuple[Role, RoleConfig]] = [("prefill", config.prefill), ("decode", config.decode)]
+    first = _DEFAULT_BASE
+    for role, section in sections:
+        default = PortRange(first, first + _DEFAULT_PORTS - 1)
+        first += _DEFAULT_PORTS
+        if section.replicas:
+            roles.append(_RolePorts(role, section, default))
+            _check_size(roles[-1], mooncake)
+    for ports in roles:
+        _check_conflicts(ports, config, roles[0])
+    return [worker for ports in roles for worker in _divide(ports, mooncake)]
+
+
+def _check_size(ports: _RolePorts, mooncake: bool) -> None:
+    ranks, replicas = ports.config.tensor_parallel_size, ports.config.replicas
+    needed = ranks + (MIN_PORTS if mooncake else 0)
+    if ports.share_size < needed:
+        left_out = len(ports.range.ports) // needed
+        first = min(ports.range.first, 65536 - PORTS_PER_WORKER * replicas)
+        raise ConfigError(
+            f"{ports.key}: {ports.range} is too small: {ports.role}-{left_out} does not fit after"
+            f" port {ports.range.first + left_out * needed - 1}. Each worker needs {needed}"
+            f" ({ranks} for its ranks{f', {MIN_PORTS} for Mooncake' if mooncake else ''})."
+            f" Write `kv_port: {first}-{first + PORTS_PER_WORKER * replicas - 1}`"
+        )
+
+
+def _check_conflicts(ports: _RolePorts, config: ClusterConfig, other: _RolePorts) -> None:
+    if ports.range.first < _FIRST_UNPRIVILEGED:
+        raise ports.refuse(ports.range.first, "ports below 1024 are reserved for the system")
+    if other is not ports and (port := ports.first_shared(other.range)):
+        problem = f"it overlaps {other.key} ({other.range}), where it belongs to {other.owner(port)}"
+        raise ports.refuse(port, problem, "Give each role a range of its own")
+    if port := ports.first_shared(PortRange(config.router.port, config.router.port)):
+        raise ports.refuse(port, "it is also router.port", "Move one of them")
+    for reserved in config.kv_transfer.reserved_ports:
+        if port := ports.first_shared(reserved):
+            raise ports.refuse(port, f"it is reserved (kv_transfer.reserved_ports has {reserved})")
+
+
+def _divide(ports: _RolePorts, mooncake: bool) -> list[WorkerPorts]:
+    workers = []
+    for index in range(ports.config.replicas):
+        first = ports.range.first + index * ports.share_size
+        share = PortRange(first, first + ports.share_size - 1)
+        ranks = tuple(share.ports[: ports.config.tensor_parallel_size])
+        rest = PortRange(ranks[-1] + 1, share.last) if mooncake else None
+        if rest and (ignored := [port for port in (rest.first, rest.last) if port in IGNORED_PORTS]):
+            base = _DEFAULT_BASE + (_DEFAULT_PORTS if ports.role == "decode" else 0)
+            raise ports.refuse(
+                ignored[0],
+                f"Mooncake ignores a range with an end in {IGNORED_PORTS[0]}-{IGNORED_PORTS[-1]}",
+                f"Write `kv_port: {base}-{base + _DEFAULT_PORTS - 1}`, or use `transport: zmq`",
+            )
+        workers.append(WorkerPorts(f"{ports.role}-{index}", ports.role, share, ranks, rest))
+    return workers
+
+
+def ephemeral_warnings(workers: list[WorkerPorts]) -> list[str]:
+    try:
+        first, last = map(int, Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split())
+    except OSError:
+        first, last = 49152, 65535  # IANA's, which macOS and the BSDs use.
+    return [
+        f"{worker.role}.kv_port: {worker.engine_id}'s ports {worker.share} reach into this system's"
+        f" ephemeral range ({first}-{last}), where any outgoing connection can take one."
+        f" Ports below {first} are safer"
+        for worker in workers
+        if worker.share.first <= last and first <= worker.share.last
+    ]
+
+
+def check_free(router: Address, host: str, workers: list[WorkerPorts]) -> None:
+    """An early, friendly test. Each process still binds, and keeps, its own ports."""
+    if problem := _bind_problem(router, "router.host"):
+        raise ConfigError(
+            f"router.port: port {router.port} is {problem}. Free it, or choose another, as in"
+            f" `--set router.port={router.port + 1}`"
+        )
+    for worker in workers:
+        key = f"{worker.role}.kv_port"
+        for port in worker.ranks:
+            if problem := _bind_problem(Address(host, port), "kv_transfer.host"):
+                raise ConfigError(
+                    f"{key}: {worker.engine_id}'s port {port} is {problem}. Free it, or move the range"
+                )
+        if worker.mooncake:
+            # As Mooncake binds: on every interface, and not while a port is in TIME_WAIT.
+            anywhere = (Address("::" if ":" in host else "0.0.0.0", p) for p in worker.mooncake.ports)
+            if sum(not _bind_problem(at, key, reuse=False) for at in anywhere) < PORTS_PER_START:
+                raise ConfigError(
+                    f"{key}: {worker.engine_id}'s Mooncake ports {worker.mooncake} are in use, or"
+                    " were within the last minute. Wait, or widen the range"
+                )
+
+
+def _bind_problem(address: Address, host_key: str, reuse: bool = True) -> str | None:
+    try:
+        with socket.socket(socket.AF_INET6 if address.is_ipv6 else socket.AF_INET) as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, reuse)
+            probe.bind((address.host, address.port))
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            return "in use"
+        if error.errno == errno.EACCES:
+            return "not permitted to this user"
+        raise ConfigError(
+            f"{host_key}: cannot listen on {address.host} ({error.strerror})."
+            " Write an address of this machine"
+        ) from error
+    return None

@@ -1,0 +1,120 @@
+"""Reading the values of a cluster file, as people write them. Each reader takes a scalar's text."""
+
+import ipaddress
+import re
+from collections.abc import Callable
+from fractions import Fraction
+from typing import Any
+
+import msgspec
+
+
+class BadValue(Exception):
+    """Its message says what was expected."""
+
+
+class PortRange(msgspec.Struct, frozen=True, array_like=True):
+    first: int
+    last: int
+
+    @property
+    def ports(self) -> range:
+        return range(self.first, self.last + 1)
+
+    def __str__(self) -> str:
+        return str(self.first) if self.first == self.last else f"{self.first}-{self.last}"
+
+
+def text(value: str) -> str:
+    if not value:
+        raise BadValue("some text")
+    return value
+
+
+def name(value: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}", value):
+        raise BadValue("up to 64 letters, digits, dots, dashes and underscores, such as `my-cluster`")
+    return value
+
+
+def flag(value: str) -> bool:
+    if value.lower() not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+        raise BadValue("true or false")
+    return value.lower() in ("true", "yes", "on", "1")
+
+
+def integer(least: int, most: int) -> Callable[[str], int]:
+    def read(value: str) -> int:
+        whole = re.fullmatch(r"\+?([0-9][0-9_]{0,30})(\.0{1,2})?", value)
+        if not whole or not least <= (number := int(whole[1].replace("_", ""))) <= most:
+            raise BadValue(f"a whole number from {least} to {most}")
+        return number
+
+    return read
+
+
+def seconds(value: str) -> float:
+    number = re.fullmatch(r"([0-9]{1,6}(\.[0-9]*)?|\.[0-9]+) *s?", value)
+    if not number or float(number[1]) <= 0:
+        raise BadValue("a number of seconds above 0")
+    return float(number[1])
+
+
+def choice(*options: str, **aliases: str) -> Callable[[str], str]:
+    known = {option.lower(): option for option in options} | aliases
+
+    def read(value: str) -> str:
+        if (found := known.get(value.lower().replace("-", "_"))) is None:
+            raise BadValue(f"one of: {', '.join(options)}")
+        return found
+
+    return read
+
+
+def or_auto(read: Callable[[str], Any]) -> Callable[[str], Any]:
+    def read_or_auto(value: str) -> Any:
+        try:
+            return None if value.lower() == "auto" else read(value)
+        except BadValue as error:
+            raise BadValue(f"auto, or {error}") from None
+
+    return read_or_auto
+
+
+def size_bytes(value: str) -> int:
+    pattern = r"([0-9]{1,20}(?:\.[0-9]{1,20})?(?:e\+?[0-9]{1,2})?) *(?:([kmgt])(i)?)?b?"
+    size = re.fullmatch(pattern, value.lower().replace("_", ""))
+    if not size:
+        raise BadValue("a size, such as 536870912, 512MiB or 2GB")
+    return int(Fraction(size[1]) * (1024 if size[3] else 1000) ** " kmgt".index(size[2] or " "))
+
+
+def format_bytes(count: int) -> str:
+    for unit, size in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
+        if count >= size:
+            return f"{count / size:.1f}".removesuffix(".0") + f" {unit}"
+    return f"{count} bytes"
+
+
+def port_range(value: str) -> PortRange:
+    # Word processors turn the dash into an en dash.
+    ends = re.fullmatch(r"([0-9]{1,5})(?: *(?:-|\u2013|\.\.|:) *([0-9]{1,5}))?", value)
+    if not ends or not 1 <= int(ends[1]) <= int(ends[2] or ends[1]) <= 65535:
+        raise BadValue("a port or a rising range of ports up to 65535, such as 28000-28399")
+    return PortRange(int(ends[1]), int(ends[2] or ends[1]))
+
+
+def kv_port(value: str) -> PortRange | int:
+    """A lone port is a base, from which the role takes what it needs."""
+    ports = port_range(value)
+    return ports.first if value.isdigit() else ports
+
+
+def host(value: str) -> str:
+    value = value.removeprefix("[").removesuffix("]")
+    if value.lower() == "localhost":
+        return "127.0.0.1"
+    try:
+        return str(ipaddress.ip_address(value))
+    except ValueError:
+        raise BadValue("an IP address of this machine, such as 127.0.0.1 or ::1") from None

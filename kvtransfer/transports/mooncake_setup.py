@@ -1,0 +1,64 @@
+"""What Mooncake needs from the machine and from the port plan, and starting its engine."""
+
+import importlib
+import os
+from pathlib import Path
+from typing import Any
+
+from engine.address import Address
+from engine.errors import ConfigError
+from engine.settings import MooncakeSettings
+
+# A range with an end in here is silently replaced by Mooncake's default of 15000-17000.
+IGNORED_PORTS = range(32768, 61000)
+# An engine listens on two ports, and cannot take either again for about a minute after it ends.
+PORTS_PER_START = 2
+MIN_PORTS = 4 * PORTS_PER_START
+
+
+def missing_reason() -> str | None:
+    """Why Mooncake cannot be loaded, with the fix. None if it can."""
+    try:
+        importlib.import_module("mooncake.engine")
+    except ImportError as error:
+        if "libibverbs" in str(error):
+            fix = "Install libibverbs (on Debian and Ubuntu: apt-get install libibverbs1)"
+        elif "libcuda" in str(error):
+            fix = "Without CUDA, replace kvbaton's `mooncake` extra with `mooncake-cpu`"
+        else:
+            fix = "On Linux, install kvbaton's `mooncake-cpu` extra (with CUDA: `mooncake`)"
+        return f"Mooncake does not load ({error}). {fix}"
+    return None
+
+
+def rdma_devices() -> list[str]:
+    return sorted(path.name for path in Path("/sys/class/infiniband").glob("*"))
+
+
+def start_engine(host: str, settings: MooncakeSettings) -> tuple[Any, Address]:
+    """Returns the engine and its handshake address.
+
+    Mooncake reads its settings from the environment, once: a process gets one port range.
+    """
+    os.environ["MC_MIN_RPC_PORT"] = str(settings.first_port)
+    os.environ["MC_MAX_RPC_PORT"] = str(settings.last_port)
+    os.environ.setdefault("MC_TCP_ENABLE_CONNECTION_POOL", "1")
+    # It tests these for presence. The `protocol` argument alone does not choose the transport.
+    for name, wanted in (("MC_FORCE_TCP", settings.protocol == "tcp"), ("MC_USE_IPV6", ":" in host)):
+        os.environ.pop(name, None)
+        if wanted:
+            os.environ[name] = "1"
+    if reason := missing_reason():
+        raise ConfigError(f"kv_transfer.transport: {reason}")
+    engine = importlib.import_module("mooncake.engine").TransferEngine()
+    ports = f"{settings.first_port}-{settings.last_port}"
+    name = str(Address(host, settings.first_port))
+    if engine.initialize(name, "P2PHANDSHAKE", settings.protocol, settings.device):
+        raise ConfigError(
+            f"kv_transfer: Mooncake did not start over {settings.protocol} on ports {ports}."
+            " Its reason is in this worker's log"
+        )
+    port = engine.get_rpc_port()
+    if not settings.first_port <= port <= settings.last_port:
+        raise ConfigError(f"kv_port: Mooncake took port {port}, outside {ports}. Move the range")
+    return engine, Address(host, port)

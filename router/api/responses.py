@@ -1,0 +1,81 @@
+"""Writing replies to the connection, and noticing when the client hangs up."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator
+from typing import Any
+
+import msgspec
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from router.answer import Piece
+from router.api.replies import ReplyFormat
+from router.errors import ApiError
+
+_STREAM_HEADERS = (
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+)
+
+
+def json_response(content: Any, status: int = 200) -> Response:
+    return Response(msgspec.json.encode(content), status, media_type="application/json")
+
+
+def error_response(error: ApiError) -> Response:
+    response = json_response(error.body(), error.status)
+    if error.status in (429, 503):
+        response.headers["Retry-After"] = "1"
+    return response
+
+
+def _event(content: Any) -> bytes:
+    return b"data: " + msgspec.json.encode(content) + b"\n\n"
+
+
+class AnswerResponse(Response):
+    """Races the answer against the client's hang-up, whether it is streamed or not."""
+
+    def __init__(self, pieces: AsyncGenerator[Piece, None], reply: ReplyFormat, stream: bool) -> None:
+        super().__init__()
+        self._pieces = pieces
+        self._reply = reply
+        self._stream = stream
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def cancel_on_hang_up() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+            writing.cancel()
+
+        async with asyncio.TaskGroup() as tasks:
+            writing = tasks.create_task(self._write(scope, receive, send))
+            listening = tasks.create_task(cancel_on_hang_up())
+            writing.add_done_callback(lambda _: listening.cancel())
+
+    async def _write(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with contextlib.aclosing(self._pieces) as pieces:
+            try:
+                # No headers before the first token, so that an early failure gets a real status.
+                first = await anext(pieces)
+                if self._stream:
+                    return await self._write_stream(first, send)
+                response = json_response(self._reply.whole([first] + [p async for p in pieces]))
+            except ApiError as error:
+                response = error_response(error)
+        await response(scope, receive, send)
+
+    async def _write_stream(self, piece: Piece, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
+        try:
+            while not piece.finish_reason:
+                body = b"".join(map(_event, self._reply.chunks(piece)))
+                await send({"type": "http.response.body", "body": body, "more_body": True})
+                piece = await anext(self._pieces)
+            ending = b"".join(map(_event, self._reply.chunks(piece)))
+        except ApiError as error:
+            ending = _event(error.body())
+        await self._pieces.aclose()  # A slow reader must not keep the workers busy.
+        await send({"type": "http.response.body", "body": ending + b"data: [DONE]\n\n"})

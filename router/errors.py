@@ -1,0 +1,24 @@
+"""A request's failure, as the client is told of it."""
+
+from typing import Any
+
+
+class ApiError(Exception):
+    def __init__(
+        self, status: int, message: str, param: str | None = None, code: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.param = param
+        self.code = code
+
+    def body(self) -> dict[str, Any]:
+        kinds = {401: "authentication_error", 429: "rate_limit_error"}
+        kind = kinds.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
+
+def too_long(limit: int, detail: str, param: str) -> ApiError:
+    # Clients match on the code, and on the words "maximum context length".
+    message = f"This model's maximum context length is {limit} tokens. However, {detail}."
+    return ApiError(400, message, param, "context_length_exceeded")

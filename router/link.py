@@ -1,0 +1,80 @@
+"""The router's connection to one worker, and how it notices that the worker is gone."""
+
+import asyncio
+import logging
+import secrets
+from collections.abc import Callable
+
+import zmq
+import zmq.asyncio
+
+from engine import wire
+from engine.address import Address
+from engine.messages import Message, Poll, Report, Returned, Tokens
+from engine.sockets import open_socket
+
+log = logging.getLogger(__name__)
+
+_POLL_INTERVAL_S = 0.25
+# Counted in polls, not seconds: a router that was itself held up must not blame its workers.
+_SILENT_POLLS = 32
+
+
+class WorkerLink:
+    def __init__(
+        self,
+        context: zmq.asyncio.Context,
+        address: Address,
+        on_message: Callable[[Message], None],
+        on_loss: Callable[[str], None],
+    ) -> None:
+        self._address = address
+        self._on_message = on_message
+        self._on_loss = on_loss
+        self._decoder = wire.Decoder(Tokens | Returned | Report)
+        self._unanswered = 0
+        self._socket = open_socket(context, zmq.DEALER, address)
+        self._socket.setsockopt(zmq.ROUTING_ID, f"router-{secrets.token_hex(8)}".encode())
+        self._monitor = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
+        self._socket.connect(f"tcp://{address}")
+
+    def send(self, message: Message) -> None:
+        self._socket.send(wire.encode(message))
+
+    async def run(self) -> None:
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                for watch in (self._read, self._poll, self._watch_connection):
+                    tasks.create_task(watch())
+        finally:
+            self._socket.disable_monitor()
+            self._monitor.close()
+            self._socket.close()
+
+    async def _read(self) -> None:
+        while True:
+            try:
+                message = self._decoder.decode(await self._socket.recv())
+            except wire.WireError as error:
+                # It may have held tokens, so the worker's requests have to start again.
+                log.warning("dropped a message from %s: %s", self._address, error)
+                self._on_loss(f"it sent a broken message ({error})")
+            else:
+                self._unanswered = 0
+                self._on_message(message)
+
+    async def _poll(self) -> None:
+        while True:
+            self._unanswered += 1
+            if self._unanswered == _SILENT_POLLS:
+                self._on_loss(f"it has been silent for {_SILENT_POLLS * _POLL_INTERVAL_S:g} s")
+            # Polls queue up for a worker that is away, so it gets few of them.
+            if self._unanswered == 1 or self._unanswered % (_SILENT_POLLS // 2) == 0:
+                self.send(Poll())
+            await asyncio.sleep(_POLL_INTERVAL_S)
+
+    async def _watch_connection(self) -> None:
+        while True:
+            await self._monitor.recv_multipart()
+            self._on_loss("its connection closed")
+            self.send(Poll())

@@ -1,0 +1,79 @@
+"""The router as a process: its socket, its event loop, its start and its drain."""
+
+import asyncio
+import logging
+import socket
+from concurrent.futures import Future
+
+import uvicorn
+import uvloop
+
+from engine.errors import ConfigError
+from router.answer import Answerer
+from router.api.app import build_app
+from router.fleet import Fleet
+from router.metrics import Metrics
+from router.settings import RouterSettings
+from router.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+
+class Router:
+    def __init__(self, settings: RouterSettings) -> None:
+        self._settings = settings
+        tokenizer = Tokenizer(settings.tokenizer_folder, settings.chat_template)
+        address = settings.address
+        family = socket.AF_INET6 if address.is_ipv6 else socket.AF_INET
+        try:
+            self._socket = socket.create_server((address.host, address.port), family=family, backlog=2048)
+        except OSError as error:
+            raise ConfigError(f"router.port: cannot listen on {address} ({error.strerror})") from error
+        self._fleet = Fleet(settings)
+        metrics = Metrics(settings, self._fleet.dispatcher)
+        answerer = Answerer(settings, tokenizer, self._fleet, metrics)
+        self._config = uvicorn.Config(
+            build_app(settings, answerer, self._fleet, metrics),
+            http="httptools",
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            timeout_keep_alive=settings.keep_alive_s,
+            timeout_graceful_shutdown=2,
+        )
+        # Futures of the threading kind, because other threads wait for one and set the other.
+        self.ready: Future[None] = Future()
+        self._stopping: Future[None] = Future()
+
+    def serve(self) -> None:
+        """Returns after `stop`, once the running requests have ended."""
+        try:
+            uvloop.run(self._serve())
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from errors
+        finally:
+            self.ready.cancel()
+
+    def stop(self) -> None:
+        """May be called from any thread."""
+        if not self._stopping.done():
+            self._stopping.set_result(None)
+
+    async def _serve(self) -> None:
+        server = uvicorn.Server(self._config)
+        async with asyncio.TaskGroup() as tasks:
+            links = tasks.create_task(self._fleet.run())
+            http = tasks.create_task(server.serve([self._socket]))
+            opening = tasks.create_task(self._open())
+            await asyncio.wrap_future(self._stopping)
+            opening.cancel()
+            await self._fleet.drain(self._settings.drain_timeout_s)
+            server.should_exit = True
+            await http
+            links.cancel()
+
+    async def _open(self) -> None:
+        await self._fleet.open()
+        log.info("ready on http://%s", self._settings.address)
+        self.ready.set_result(None)
