@@ -1,6 +1,7 @@
 """Builds the CPU kernels once per instruction set. A failed build leaves its reason behind."""
 
 import platform
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -41,9 +42,13 @@ class BuildKernels(build_ext):
             self.warn(f"the CPU kernels were not built: {error}")
 
     def _add_x86_kernels(self, ext: Extension) -> None:
-        for name, flags in X86_SETS.items():
+        with ThreadPoolExecutor() as pool:
+            jobs = {
+                name: pool.submit(self._compile_kernels, name, X86_SETS[name]) for name in X86_SETS
+            }
+        for name, job in jobs.items():
             try:
-                ext.extra_objects += self._compile_kernels(name, flags)
+                ext.extra_objects += job.result()
             except CCompilerError:
                 self.warn(f"this compiler cannot build the {name} kernels")
             else:

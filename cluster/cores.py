@@ -44,7 +44,7 @@ def plan_cores(config: ClusterConfig, cores: Sequence[Core]) -> CorePlan:
     own, rest = cores[-count:], cores[:-count] or cores
     plan = CorePlan(_seats(prefill, rest, cores), _seats(decode, own, cores), _cpus(rest), None)
     if any(set(seat.cpus) & set(other.cpus) for seat in plan.prefill for other in plan.decode):
-        warning = f"threads: prefill and decode share CPUs here ({len(cores)} cores), so prefill slows decode"
+        warning = "threads: prefill and decode have to share CPUs, so prefill will slow decode"
         return msgspec.structs.replace(plan, warning=warning)
     return plan
 

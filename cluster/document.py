@@ -113,10 +113,14 @@ class _Converter:
             else:
                 own[key] = value
         overridden = set(map(normal_key, own))
-        return Value({k: v for k, v in merged.items() if normal_key(k) not in overridden} | own, where)
+        return Value(
+            {k: v for k, v in merged.items() if normal_key(k) not in overridden} | own, where
+        )
 
     def _where(self, node: yaml.Node) -> str:
-        return f"{self._source}, line {node.start_mark.line + 1}" if self._numbered else self._source
+        return (
+            f"{self._source}, line {node.start_mark.line + 1}" if self._numbered else self._source
+        )
 
 
 def duplicate(path: str, first: Value, second: Value) -> ConfigError:

@@ -36,7 +36,7 @@ _UNSUPPORTED: Mapping[str, str] = MappingProxyType(
         "ray": "A cluster runs on one host, on a Ray of its own",
         "resources": "A cluster runs on one host, on a Ray of its own",
         "gpus": "Workers run on the CPU",
-        "gpu_memory_utilization": "Workers run on the CPU, where `kv_cache_memory_bytes` sizes the pool",
+        "gpu_memory_utilization": "On the CPU, `kv_cache_memory_bytes` sizes the pool",
         "kv_pool": "Each worker has only its own prefix cache",
         "speculative_config": "There is no speculative decoding",
         "tool_call_parser": "There are no tool calls",
@@ -55,7 +55,9 @@ def explain_unknown(key: str, nested: Iterable[str], section: str, known: Sequen
     if homes := [path.rpartition(".")[0] for path in known if path.rpartition(".")[2] == key]:
         places = " or ".join(f"under `{home}:`" if home else "at the top level" for home in homes)
         return f"unknown key here. It belongs {places}"
-    siblings = [name for home, _, name in (path.rpartition(".") for path in known) if home == section]
+    siblings = [
+        name for home, _, name in (path.rpartition(".") for path in known) if home == section
+    ]
     if close := difflib.get_close_matches(key, siblings, 1):
         return f"unknown key. Did you mean `{close[0]}`?"
     return f"unknown key. The keys here are: {', '.join(siblings)}"

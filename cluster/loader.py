@@ -27,7 +27,9 @@ def load_config(target: str, overrides: Sequence[str] = ()) -> ClusterConfig:
     else:
         root, name, folders = Value({"model": Value(target, target)}, target), path.name, [Path()]
     if not isinstance(root.content, dict | None):
-        raise ConfigError(f"{target}: a cluster file holds `key: value` lines, such as `model: NAME`")
+        raise ConfigError(
+            f"{target}: a cluster file holds `key: value` lines, such as `model: NAME`"
+        )
     root.where = target
     overridden = {_override(root, override) for override in overrides}
     given = _entries(root, "")
@@ -61,9 +63,13 @@ def _locate(key: str, name: str | None, folders: list[Path]) -> str | None:
         if os.path.isfile(path) if wants_file else os.path.isdir(path):
             return str(path.resolve())
     if wants_file:
-        raise ConfigError(f"{key}: there is no file {name}. Give a file, or the Jinja template itself")
+        raise ConfigError(
+            f"{key}: there is no file {name}. Give a file, or the Jinja template itself"
+        )
     if name.startswith(("/", ".", "~")) or name.count("/") > 1:
-        raise ConfigError(f"{key}: there is no folder {name}. Give a folder, or a hub name (org/name)")
+        raise ConfigError(
+            f"{key}: there is no folder {name}. Give a folder, or a hub name (org/name)"
+        )
     return None
 
 
@@ -72,7 +78,9 @@ def _override(root: Value, override: str) -> str:
     dotted, equals, text = override.partition("=")
     where, keys = f"--set {dotted}", dotted.split(".")
     if not equals or not all(keys):
-        raise ConfigError(f"--set {override}: expected KEY=VALUE, such as `--set decode.replicas=2`")
+        raise ConfigError(
+            f"--set {override}: expected KEY=VALUE, such as `--set decode.replicas=2`"
+        )
     node, free_form = root, False
     for key in keys:
         if not isinstance(node.content, dict | None):
@@ -126,7 +134,9 @@ def _entries(section: Value, prefix: str) -> dict[str, Value]:
 def _section(kind: type, section: Value, path: str) -> Any:
     fields, prefix = _fields(kind), f"{path}." if path else ""
     if not isinstance(section.content, dict | None):
-        raise _expected(section, path, f"keys below it, such as `{path}: {{{next(iter(fields))}: ...}}`")
+        raise _expected(
+            section, path, f"keys below it, such as `{path}: {{{next(iter(fields))}: ...}}`"
+        )
     values = {}
     for key, value in _entries(section, prefix).items():
         if key not in fields:
@@ -190,6 +200,10 @@ def _free_form(value: Value) -> Any:
     if isinstance(content, list):
         return [_free_form(item) for item in content]
     try:
-        return json.loads(content.lower()) if content and value.plain and content[0] != '"' else content
+        return (
+            json.loads(content.lower())
+            if content and value.plain and content[0] != '"'
+            else content
+        )
     except ValueError:
         return content

@@ -15,7 +15,9 @@ _WORKER_PROCESS_BYTES = 350 << 20
 _SHARED_PROCESS_BYTES = 800 << 20
 
 
-def pool_capacity(role: Role, section: RoleConfig, model: ModelSpec, max_model_len: int) -> Capacity:
+def pool_capacity(
+    role: Role, section: RoleConfig, model: ModelSpec, max_model_len: int
+) -> Capacity:
     block_bytes = section.block_size * model.kv_token_bytes
     if section.kv_cache_memory_bytes is None:
         longest = -(-max_model_len // section.block_size)
@@ -27,7 +29,7 @@ def pool_capacity(role: Role, section: RoleConfig, model: ModelSpec, max_model_l
     if capacity.tokens < 3:  # The trial request at the start needs that many.
         raise ConfigError(
             f"{role}.kv_cache_memory_bytes: {format_bytes(section.kv_cache_memory_bytes or 0)} is"
-            f" too little, as one block takes {format_bytes(block_bytes)}. Give a unit, as in 512MiB"
+            f" too little: a block takes {format_bytes(block_bytes)}. Give a unit, as in 512MiB"
         )
     return capacity
 

@@ -70,7 +70,8 @@ class Plan(msgspec.Struct, frozen=True):
 
 
 def make_outline(config: ClusterConfig, machine: Machine) -> Outline:
-    host, warnings = worker_host(config), []
+    host = worker_host(config)
+    warnings: list[str] = []
     backend, backend_note = _choose_backend(config, warnings)
     transport, transport_note = _choose_transport(config)
     ports = plan_ports(config, mooncake=transport == "mooncake")
@@ -85,7 +86,10 @@ def make_outline(config: ClusterConfig, machine: Machine) -> Outline:
     cores = plan_cores(config, machine.cores)
     warnings += ephemeral_warnings(ports) + ([cores.warning] if cores.warning else [])
     if not ipaddress.ip_address(config.router.host).is_loopback and not config.router.api_key:
-        warnings.append(f"router.host: anyone who reaches {config.router.host} can use the model. Set router.api_key")
+        warnings.append(
+            f"router.host: anyone who reaches {config.router.host} can use the model."
+            " Set router.api_key"
+        )
     if not ipaddress.ip_address(host).is_loopback:
         warnings.append(f"kv_transfer.host: workers accept anyone who reaches {host}")
     return Outline(
@@ -126,7 +130,9 @@ def _choose_backend(config: ClusterConfig, warnings: list[str]) -> tuple[str, st
 def _choose_transport(config: ClusterConfig) -> tuple[str, str]:
     transfer = config.kv_transfer
     if transfer.transport != "mooncake" and (transfer.protocol != "tcp" or transfer.device):
-        raise ConfigError("kv_transfer: `protocol` and `device` are Mooncake's. Add `transport: mooncake`")
+        raise ConfigError(
+            "kv_transfer: `protocol` and `device` are Mooncake's. Add `transport: mooncake`"
+        )
     if not config.prefill.replicas:
         return "zmq", "unused: decode workers prefill for themselves"
     if transfer.transport == "auto":
@@ -138,10 +144,17 @@ def _choose_transport(config: ClusterConfig) -> tuple[str, str]:
     if transfer.protocol == "rdma":
         devices = mooncake_setup.rdma_devices()
         if not devices:
-            raise ConfigError("kv_transfer.protocol: this machine has no RDMA device. Write `protocol: tcp`")
+            raise ConfigError(
+                "kv_transfer.protocol: this machine has no RDMA device. Write `protocol: tcp`"
+            )
         if unknown := [name for name in transfer.device.split(",") if name and name not in devices]:
-            raise ConfigError(f"kv_transfer.device: there is no {unknown[0]}. Use: {', '.join(devices)}")
-    return "mooncake", f"over {transfer.protocol}; it listens on every interface, without authentication"
+            raise ConfigError(
+                f"kv_transfer.device: there is no {unknown[0]}. Use: {', '.join(devices)}"
+            )
+    return (
+        "mooncake",
+        f"over {transfer.protocol}; it listens on every interface, without authentication",
+    )
 
 
 def _worker_settings(
@@ -161,8 +174,9 @@ def _worker_settings(
         async_scheduling=section.async_scheduling,
         poison_free_blocks=config.poison_free_blocks,
     )
-    own = ports.mooncake
-    mooncake = own and MooncakeSettings(own.first, own.last, transfer.protocol, transfer.device)
+    mooncake = None
+    if own := ports.mooncake:
+        mooncake = MooncakeSettings(own.first, own.last, transfer.protocol, transfer.device)
     peers = sum(other.role != ports.role for other in outline.ports)
     address = Address(outline.host, ports.ranks[0])
     handoff = TransferSettings(peers, transfer.timeout_s, mooncake)
@@ -178,7 +192,9 @@ def _capture_sizes(decode: DecodeConfig) -> tuple[int, ...]:
     return tuple(sorted({min(size, decode.max_num_seqs) for size in sizes}))
 
 
-def _router_settings(outline: Outline, workers: list[WorkerSettings], folder: Path) -> RouterSettings:
+def _router_settings(
+    outline: Outline, workers: list[WorkerSettings], folder: Path
+) -> RouterSettings:
     config, engine = outline.config, workers[0].engine
     revision = None if config.tokenizer else config.revision
     return RouterSettings(

@@ -45,7 +45,8 @@ class _RolePorts:
 
     def refuse(self, port: int, problem: str, fix: str = "Move the range") -> ConfigError:
         return ConfigError(
-            f"{self.key}: port {port} of {self.range} belongs to {self.owner(port)}, but {problem}. {fix}"
+            f"{self.key}: port {port} of {self.range} belongs to {self.owner(port)},"
+            f" but {problem}. {fix}"
         )
 
     def first_shared(self, other: PortRange) -> int | None:
@@ -66,7 +67,10 @@ def worker_host(config: ClusterConfig) -> str:
 
 def plan_ports(config: ClusterConfig, mooncake: bool) -> list[WorkerPorts]:
     roles: list[_RolePorts] = []
-    sections: list[tuple[Role, RoleConfig]] = [("prefill", config.prefill), ("decode", config.decode)]
+    sections: list[tuple[Role, RoleConfig]] = [
+        ("prefill", config.prefill),
+        ("decode", config.decode),
+    ]
     first = _DEFAULT_BASE
     for role, section in sections:
         default = PortRange(first, first + _DEFAULT_PORTS - 1)
@@ -97,7 +101,9 @@ def _check_conflicts(ports: _RolePorts, config: ClusterConfig, other: _RolePorts
     if ports.range.first < _FIRST_UNPRIVILEGED:
         raise ports.refuse(ports.range.first, "ports below 1024 are reserved for the system")
     if other is not ports and (port := ports.first_shared(other.range)):
-        problem = f"it overlaps {other.key} ({other.range}), where it belongs to {other.owner(port)}"
+        problem = (
+            f"it overlaps {other.key} ({other.range}), where it belongs to {other.owner(port)}"
+        )
         raise ports.refuse(port, problem, "Give each role a range of its own")
     if port := ports.first_shared(PortRange(config.router.port, config.router.port)):
         raise ports.refuse(port, "it is also router.port", "Move one of them")
@@ -113,7 +119,9 @@ def _divide(ports: _RolePorts, mooncake: bool) -> list[WorkerPorts]:
         share = PortRange(first, first + ports.share_size - 1)
         ranks = tuple(share.ports[: ports.config.tensor_parallel_size])
         rest = PortRange(ranks[-1] + 1, share.last) if mooncake else None
-        if rest and (ignored := [port for port in (rest.first, rest.last) if port in IGNORED_PORTS]):
+        if rest and (
+            ignored := [port for port in (rest.first, rest.last) if port in IGNORED_PORTS]
+        ):
             base = _DEFAULT_BASE + (_DEFAULT_PORTS if ports.role == "decode" else 0)
             raise ports.refuse(
                 ignored[0],
@@ -150,11 +158,14 @@ def check_free(router: Address, host: str, workers: list[WorkerPorts]) -> None:
         for port in worker.ranks:
             if problem := _bind_problem(Address(host, port), "kv_transfer.host"):
                 raise ConfigError(
-                    f"{key}: {worker.engine_id}'s port {port} is {problem}. Free it, or move the range"
+                    f"{key}: {worker.engine_id}'s port {port} is {problem}."
+                    " Free it, or move the range"
                 )
         if worker.mooncake:
             # As Mooncake binds: on every interface, and not while a port is in TIME_WAIT.
-            anywhere = (Address("::" if ":" in host else "0.0.0.0", p) for p in worker.mooncake.ports)
+            anywhere = (
+                Address("::" if ":" in host else "0.0.0.0", p) for p in worker.mooncake.ports
+            )
             if sum(not _bind_problem(at, key, reuse=False) for at in anywhere) < PORTS_PER_START:
                 raise ConfigError(
                     f"{key}: {worker.engine_id}'s Mooncake ports {worker.mooncake} are in use, or"

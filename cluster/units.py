@@ -33,7 +33,9 @@ def text(value: str) -> str:
 
 def name(value: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}", value):
-        raise BadValue("up to 64 letters, digits, dots, dashes and underscores, such as `my-cluster`")
+        raise BadValue(
+            "up to 64 letters, digits, dots, dashes and underscores, such as `my-cluster`"
+        )
     return value
 
 

@@ -1,7 +1,7 @@
 """A decode worker as a plain process, without Ray."""
 
-from engine.worker import run_as_process
 from decode.worker import DecodeWorker
+from engine.worker import run_as_process
 
 if __name__ == "__main__":
     run_as_process(DecodeWorker)

@@ -9,7 +9,9 @@ from engine.runner import ModelRunner
 
 
 class GraphRunner:
-    def __init__(self, runner: ModelRunner, capture_sizes: Iterable[int], counters: Counters) -> None:
+    def __init__(
+        self, runner: ModelRunner, capture_sizes: Iterable[int], counters: Counters
+    ) -> None:
         self._runner = runner
         self._counters = counters
         # By (rows, tokens per row).

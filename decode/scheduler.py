@@ -36,7 +36,9 @@ class DecodeScheduler(Scheduler):
             if self._decodes(sequence) and self._grow(sequence)
         ]
         local = [sequence for sequence in self.running.values() if not sequence.hands_over]
-        return chosen + list(self._chunks(local, self._settings.max_num_batched_tokens - len(chosen)))
+        return chosen + list(
+            self._chunks(local, self._settings.max_num_batched_tokens - len(chosen))
+        )
 
     def _decodes(self, sequence: Sequence) -> bool:
         return (

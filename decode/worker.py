@@ -66,7 +66,9 @@ class DecodeWorker(Worker[DecodeScheduler]):
     def _hand_off(self, now: float) -> None:
         for sequence in self.scheduler.admit():
             if source := self._sources.pop(sequence.key, None):
-                self._receiver.open(sequence.key, source, sequence.cached, sequence.prefill_end, now)
+                self._receiver.open(
+                    sequence.key, source, sequence.cached, sequence.prefill_end, now
+                )
         for action in self._receiver.poll(now):
             match action:
                 case Send(peer, message):

@@ -161,7 +161,9 @@ class Scheduler(ABC):
     def _hash(self, sequence: Sequence, index: int) -> bytes:
         size, hashes = self._capacity.block_size, sequence.hashes
         for block in range(len(hashes) - 1, index + 1):
-            hashes.append(chain_hash(hashes[-1], sequence.tokens[block * size : (block + 1) * size]))
+            hashes.append(
+                chain_hash(hashes[-1], sequence.tokens[block * size : (block + 1) * size])
+            )
         return hashes[index + 1]
 
     def _publish(self, sequence: Sequence, computed: int) -> None:

@@ -25,7 +25,17 @@ from engine.address import Address
 from engine.blocks import BlockPool
 from engine.errors import ConfigError
 from engine.mailbox import Mailbox
-from engine.messages import AttemptId, Cancel, Counters, Message, Poll, Report, Returned, Token, Tokens
+from engine.messages import (
+    AttemptId,
+    Cancel,
+    Counters,
+    Message,
+    Poll,
+    Report,
+    Returned,
+    Token,
+    Tokens,
+)
 from engine.plan import StepPlan
 from engine.runner import ModelRunner
 from engine.scheduler import Scheduler
@@ -39,7 +49,9 @@ _TICK_MS = 250  # How late a deadline may be noticed.
 
 
 class Worker(ABC, Generic[SchedulerT]):
-    def __init__(self, settings: WorkerSettings, scheduler: type[SchedulerT], accepted: Any) -> None:
+    def __init__(
+        self, settings: WorkerSettings, scheduler: type[SchedulerT], accepted: Any
+    ) -> None:
         """`accepted` is the union of the messages that this role takes on its kv_port."""
         self.settings = settings
         self.epoch = secrets.token_hex(8)
@@ -90,7 +102,9 @@ class Worker(ABC, Generic[SchedulerT]):
         """Returns after `stop`."""
         steps = self.mailbox.start_thread("step", self._run_steps)
         depth = 2 if self.settings.engine.async_scheduling else 1
-        log.info("%s serves on %s, epoch %s", self.settings.engine_id, self.settings.address, self.epoch)
+        log.info(
+            "%s serves on %s, epoch %s", self.settings.engine_id, self.settings.address, self.epoch
+        )
         try:
             while not self._stopping:
                 self._receive()
@@ -98,7 +112,9 @@ class Worker(ABC, Generic[SchedulerT]):
                     call()
                 self._tell_router()
                 self._hand_off(time.monotonic())
-                while self.scheduler.steps_in_flight < depth and (plan := self.scheduler.schedule()):
+                while self.scheduler.steps_in_flight < depth and (
+                    plan := self.scheduler.schedule()
+                ):
                     self._plans.put(plan)
                 self._tell_router()
         finally:

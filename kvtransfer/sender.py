@@ -141,7 +141,9 @@ class Sender:
         credits = CREDITS_PER_PEER - sum(loan.peer == peer for loan in self._loans.values())
         for index, group in enumerate(self.layout.groups):
             while transfer.packed[index] < transfer.ready[index] and credits and self._free_slots:
-                extent = self.layout.next_extent(group, transfer.packed[index], transfer.ready[index])
+                extent = self.layout.next_extent(
+                    group, transfer.packed[index], transfer.ready[index]
+                )
                 transfer.packed[index] = extent.end
                 credits -= 1
                 self._serial += 1

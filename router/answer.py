@@ -78,7 +78,9 @@ class Answerer:
                             text = stops.add(text, is_last=finish_reason is not None)
                             outcome = reason = "stop" if stops.matched else finish_reason
                             count = position + 1
-                            yield Piece(token_id, text, reason, record.prompt_ids, count, cached_tokens)
+                            yield Piece(
+                                token_id, text, reason, record.prompt_ids, count, cached_tokens
+                            )
             finally:
                 log.info("%s ended: %s", request_id, timer.end(outcome or "abort"))
 

@@ -45,7 +45,9 @@ class Fleet:
 
     def pool_tokens(self, role: str) -> int | None:
         """The longest sequence that any of a role's workers can hold."""
-        return max((report.capacity.tokens for report in self.dispatcher.reports(role)), default=None)
+        return max(
+            (report.capacity.tokens for report in self.dispatcher.reports(role)), default=None
+        )
 
     @contextlib.contextmanager
     def generate(
@@ -66,7 +68,7 @@ class Fleet:
         """Waits for every worker, and admits requests once each link has carried a real handoff."""
         while len(self.dispatcher.alive) < len(self._workers):
             await asyncio.sleep(0.02)
-        prefills = [(w.engine_id,) for w in self._workers if w.role == "prefill"]
+        prefills: list[tuple[str, ...]] = [(w.engine_id,) for w in self._workers if w.role == "prefill"]
         for decode in (w.engine_id for w in self._workers if w.role == "decode"):
             await asyncio.gather(*(self._probe((*prefill, decode)) for prefill in prefills or [()]))
         self._closed_because = None
@@ -86,7 +88,9 @@ class Fleet:
             while True:
                 match await events.get():
                     case Failed(error=error):
-                        raise RuntimeError(f"a trial request on {' and '.join(workers)} failed. {error}")
+                        raise RuntimeError(
+                            f"a trial request on {' and '.join(workers)} failed. {error}"
+                        )
                     case Token(finish_reason="length"):
                         return
 

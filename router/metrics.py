@@ -31,11 +31,15 @@ class Metrics:
 
         def histogram(name: str, text: str) -> Histogram:
             buckets = _TOKENS if name.endswith("_tokens") else _SECONDS
-            return Histogram(f"vllm:{name}", text, label, registry=registry, buckets=buckets).labels(model)
+            return Histogram(
+                f"vllm:{name}", text, label, registry=registry, buckets=buckets
+            ).labels(model)
 
         def cache_use() -> float:
             reports = dispatcher.reports("decode")
-            return sum(r.blocks_held for r in reports) / (sum(r.capacity.blocks for r in reports) or 1)
+            return sum(r.blocks_held for r in reports) / (
+                sum(r.capacity.blocks for r in reports) or 1
+            )
 
         gauge("num_requests_running", "Requests on a worker.", lambda: dispatcher.running)
         gauge("num_requests_waiting", "Requests in the queue.", lambda: dispatcher.queued)
@@ -43,20 +47,27 @@ class Metrics:
         self.prompt_tokens = counter("vllm:prompt_tokens", "Prompt tokens, cached ones included.")
         self.generation_tokens = counter("vllm:generation_tokens", "Tokens generated.")
         finished = Counter(
-            "vllm:request_success", "Requests finished.", [*label, "finished_reason"], registry=registry
+            "vllm:request_success",
+            "Requests finished.",
+            [*label, "finished_reason"],
+            registry=registry,
         )
         self.outcomes = {
             "stop": finished.labels(model, "stop"),
             "length": finished.labels(model, "length"),
             "abort": counter("kvbaton_requests_aborted", "Requests whose client hung up."),
-            "error": counter("kvbaton_requests_failed", "Admitted requests that ended in an error."),
+            "error": counter(
+                "kvbaton_requests_failed", "Admitted requests that ended in an error."
+            ),
         }
         self.first_token = histogram("time_to_first_token_seconds", "From arrival to first token.")
         self.gap = histogram("inter_token_latency_seconds", "Between two tokens of a request.")
         self.latency = histogram("e2e_request_latency_seconds", "From arrival to last token.")
         self.mean_gap = histogram("request_time_per_output_token_seconds", "A request's mean gap.")
         self.queue_time = histogram("request_queue_time_seconds", "From arrival to dispatch.")
-        self.prefill_time = histogram("request_prefill_time_seconds", "From dispatch to first token.")
+        self.prefill_time = histogram(
+            "request_prefill_time_seconds", "From dispatch to first token."
+        )
         self.decode_time = histogram("request_decode_time_seconds", "From first token to last.")
         self.prompt_size = histogram("request_prompt_tokens", "A request's prompt tokens.")
         self.output_size = histogram("request_generation_tokens", "A request's generated tokens.")
@@ -116,8 +127,8 @@ class _WorkerCollector(Collector):
         families: dict[str, Metric] = {}
         for worker in self._settings.workers:
             report = self._dispatcher.alive.get(worker.engine_id)
-            samples = [("worker_up", "1 while the worker answers.", {}, int(report is not None))]
-            samples += self._samples(report, worker.role) if report else []
+            samples = self._samples(report, worker.role) if report else []
+            samples.append(("worker_up", "1 while the worker answers.", {}, int(bool(report))))
             for short_name, text, extra, value in samples:
                 name = f"kvbaton_{short_name}"
                 kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
@@ -133,7 +144,12 @@ class _WorkerCollector(Collector):
             ("kv_transfers_open", "Handoffs under way.", {}, report.transfers_open),
             ("kv_transfer_failures_total", "Failed handoffs.", via, counts.transfer_failures),
             ("prefill_tokens_total", "Prompt tokens computed.", {}, counts.prefill_tokens),
-            ("prefix_hit_tokens_total", "Cache hits.", {"source": "local"}, counts.prefix_hit_tokens),
+            (
+                "prefix_hit_tokens_total",
+                "Cache hits.",
+                {"source": "local"},
+                counts.prefix_hit_tokens,
+            ),
             ("rejected_messages_total", "Malformed messages.", {}, counts.rejected_messages),
         ]
         if role == "decode":
@@ -142,8 +158,23 @@ class _WorkerCollector(Collector):
                 ("kv_transfer_bytes_total", "KV bytes landed.", via, counts.transfer_bytes),
                 ("decode_steps_total", steps, {"mode": "graph"}, counts.graph_steps),
                 ("decode_steps_total", steps, {"mode": "eager"}, counts.eager_steps),
-                ("decode_graphs", "Captured graphs. With 0, every step is eager.", {}, report.graphs),
-                ("decode_padding_rows_total", "Rows that filled a bucket.", {}, counts.padding_rows),
-                ("preemptions_total", "Requests returned for lack of room.", {}, counts.preemptions),
+                (
+                    "decode_graphs",
+                    "Captured graphs. With 0, every step is eager.",
+                    {},
+                    report.graphs,
+                ),
+                (
+                    "decode_padding_rows_total",
+                    "Rows that filled a bucket.",
+                    {},
+                    counts.padding_rows,
+                ),
+                (
+                    "preemptions_total",
+                    "Requests returned for lack of room.",
+                    {},
+                    counts.preemptions,
+                ),
             ]
         return samples

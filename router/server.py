@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import socket
+import threading
 from concurrent.futures import Future
 
 import uvicorn
@@ -26,9 +27,13 @@ class Router:
         address = settings.address
         family = socket.AF_INET6 if address.is_ipv6 else socket.AF_INET
         try:
-            self._socket = socket.create_server((address.host, address.port), family=family, backlog=2048)
+            self._socket = socket.create_server(
+                (address.host, address.port), family=family, backlog=2048
+            )
         except OSError as error:
-            raise ConfigError(f"router.port: cannot listen on {address} ({error.strerror})") from error
+            raise ConfigError(
+                f"router.port: cannot listen on {address} ({error.strerror})"
+            ) from error
         self._fleet = Fleet(settings)
         metrics = Metrics(settings, self._fleet.dispatcher)
         answerer = Answerer(settings, tokenizer, self._fleet, metrics)
@@ -42,9 +47,8 @@ class Router:
             timeout_keep_alive=settings.keep_alive_s,
             timeout_graceful_shutdown=2,
         )
-        # Futures of the threading kind, because other threads wait for one and set the other.
-        self.ready: Future[None] = Future()
-        self._stopping: Future[None] = Future()
+        self.ready = threading.Event()
+        self._stopping: Future[None] = Future()  # Another thread sets it.
 
     def serve(self) -> None:
         """Returns after `stop`, once the running requests have ended."""
@@ -52,8 +56,6 @@ class Router:
             uvloop.run(self._serve())
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from errors
-        finally:
-            self.ready.cancel()
 
     def stop(self) -> None:
         """May be called from any thread."""
@@ -76,4 +78,4 @@ class Router:
     async def _open(self) -> None:
         await self._fleet.open()
         log.info("ready on http://%s", self._settings.address)
-        self.ready.set_result(None)
+        self.ready.set()

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from transformers import AutoTokenizer
+
 from engine.errors import ConfigError
 from router.errors import ApiError, too_long
 
@@ -21,8 +23,6 @@ _RESERVED_KWARGS = frozenset(
 
 class Tokenizer:
     def __init__(self, folder: str, chat_template: str | None) -> None:
-        from transformers import AutoTokenizer  # Seconds to import.
-
         try:
             self._tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             self._backend = self._tokenizer.backend_tokenizer

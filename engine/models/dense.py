@@ -46,7 +46,7 @@ class DenseModel:
         self._cos_sin = cos_sin_table(spec.rope, spec.head_size, positions).to(backend.device)
 
         # Every step works in these buffers, so a captured step's addresses stay valid.
-        def buffer(rows: int, width: int, dtype: torch.dtype = backend.activation_dtype) -> Any:
+        def buffer(rows: int, width: int, dtype: torch.dtype = backend.activation_dtype) -> torch.Tensor:
             return torch.empty(rows, width, dtype=dtype, device=backend.device)
 
         widths = [hidden, hidden, hidden, spec.qkv_width, spec.query_width]
@@ -99,9 +99,13 @@ class DenseModel:
             attention_gain=self._vector(prefix + "input_layernorm.weight", hidden),
             qkv=self._linear(attention, qkv, hidden, traits.qkv_bias),
             head_gains=head_gains,
-            output=self._linear(attention, {"o_proj": hidden}, spec.query_width, traits.output_bias),
+            output=self._linear(
+                attention, {"o_proj": hidden}, spec.query_width, traits.output_bias
+            ),
             mlp_gain=self._vector(prefix + "post_attention_layernorm.weight", hidden),
-            gate_up=self._linear(mlp, {"gate_proj": inner, "up_proj": inner}, hidden, traits.mlp_bias),
+            gate_up=self._linear(
+                mlp, {"gate_proj": inner, "up_proj": inner}, hidden, traits.mlp_bias
+            ),
             down=self._linear(mlp, {"down_proj": hidden}, inner, traits.mlp_bias),
         )
 

@@ -37,7 +37,9 @@ def describe_model(
     """With no `dtype`, the checkpoint's own is used."""
     raw = _read_config(folder, overrides or {})
     config = _parse_config(raw)
-    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    head_size = (
+        getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    )
     _refuse_unsupported(config, head_size)
     rope = _rope(config)
     stored = str(raw.get("dtype") or raw.get("torch_dtype"))
@@ -113,7 +115,9 @@ def _parse_config(raw: dict[str, Any]) -> Any:
         return AutoConfig.for_model(**raw)
     except Exception as error:  # Its validators raise many types.
         reason = " ".join(str(error).split())
-        raise ConfigError(f"model: config.json, with hf_overrides, is not valid: {reason}") from error
+        raise ConfigError(
+            f"model: config.json, with hf_overrides, is not valid: {reason}"
+        ) from error
 
 
 def _refuse_unsupported(config: Any, head_size: int) -> None:

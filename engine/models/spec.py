@@ -91,5 +91,7 @@ class ModelSpec(msgspec.Struct, frozen=True):
         return (self.layers * layer + tables) * self.hidden_size * item_bytes(self.dtype)
 
     def activation_bytes(self, tokens: int, rows: int) -> int:
-        token = 3 * self.hidden_size + self.qkv_width + self.query_width + 3 * self.intermediate_size
+        token = (
+            3 * self.hidden_size + self.qkv_width + self.query_width + 3 * self.intermediate_size
+        )
         return 4 * (tokens * token + rows * (self.hidden_size + self.vocab_size))

@@ -50,7 +50,9 @@ class _Checkpoint:
         with safe_open(self._file_of[stored], "pt") as file:
             tensor: torch.Tensor = file.get_tensor(stored)
         if tensor.dtype not in (torch.bfloat16, torch.float16, torch.float32, torch.float64):
-            raise ConfigError(f"model: {name} is quantised ({tensor.dtype}), which is not supported")
+            raise ConfigError(
+                f"model: {name} is quantised ({tensor.dtype}), which is not supported"
+            )
         if tensor.shape != shape:
             raise ConfigError(
                 f"model: {name} has the shape {tuple(tensor.shape)}, but config.json (with"

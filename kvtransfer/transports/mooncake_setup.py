@@ -44,7 +44,10 @@ def start_engine(host: str, settings: MooncakeSettings) -> tuple[Any, Address]:
     os.environ["MC_MAX_RPC_PORT"] = str(settings.last_port)
     os.environ.setdefault("MC_TCP_ENABLE_CONNECTION_POOL", "1")
     # It tests these for presence. The `protocol` argument alone does not choose the transport.
-    for name, wanted in (("MC_FORCE_TCP", settings.protocol == "tcp"), ("MC_USE_IPV6", ":" in host)):
+    for name, wanted in (
+        ("MC_FORCE_TCP", settings.protocol == "tcp"),
+        ("MC_USE_IPV6", ":" in host),
+    ):
         os.environ.pop(name, None)
         if wanted:
             os.environ[name] = "1"

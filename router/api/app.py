@@ -27,9 +27,13 @@ _MAX_BODY_BYTES = 16 << 20
 _OPEN_PATHS = ("/health", "/ready", "/metrics")
 
 
-def build_app(settings: RouterSettings, answerer: Answerer, fleet: Fleet, metrics: Metrics) -> ASGIApp:
+def build_app(
+    settings: RouterSettings, answerer: Answerer, fleet: Fleet, metrics: Metrics
+) -> ASGIApp:
     card = {"object": "model", "created": int(time.time()), "owned_by": "kvbaton"}
-    cards = {n: {"id": n, **card, "max_model_len": settings.max_model_len} for n in settings.model_names}
+    cards = {
+        n: {"id": n, **card, "max_model_len": settings.max_model_len} for n in settings.model_names
+    }
 
     def generate(request: Request, body: ChatBody | CompletionBody) -> Response:
         request_id = request.scope["request_id"]
@@ -104,7 +108,9 @@ class _Gate:
 
         app = self._app
         if not self._may_pass(scope):
-            app = error_response(ApiError(401, "The API key is missing or wrong.", None, "invalid_api_key"))
+            app = error_response(
+                ApiError(401, "The API key is missing or wrong.", None, "invalid_api_key")
+            )
         await app(scope, receive, send_with_id)
 
     def _may_pass(self, scope: Scope) -> bool:

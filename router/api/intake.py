@@ -48,7 +48,9 @@ def make_record(
         raise ApiError(400, "The prompt is empty.", field)
     limit = min(settings.max_model_len, decode_tokens or settings.max_model_len)
     if size >= limit:
-        raise too_long(limit, f"your prompt has {size} tokens, which leaves none to answer in", field)
+        raise too_long(
+            limit, f"your prompt has {size} tokens, which leaves none to answer in", field
+        )
     if prefill_tokens and size > prefill_tokens:
         detail = f"your prompt has {size} tokens, more than a prefill worker's KV cache holds"
         raise too_long(prefill_tokens, detail, field)

@@ -22,15 +22,19 @@ class ReplyFormat:
 
     def whole(self, pieces: list[Piece]) -> dict[str, Any]:
         last, text = pieces[-1], "".join(piece.text for piece in pieces)
-        content = {"message": {"role": "assistant", "content": text}} if self._is_chat else {"text": text}
+        content = (
+            {"message": {"role": "assistant", "content": text}} if self._is_chat else {"text": text}
+        )
         reply = self._reply(content, pieces, is_first=True)
         return reply | {"usage": _usage(last)}
 
     def chunks(self, piece: Piece) -> Iterator[dict[str, Any]]:
-        """A chunk for every token, even one that releases no text, so that clients can time them."""
+        """A chunk for every token, even one without text, so that clients can time them."""
         is_first, options = piece.completion_tokens == 1, self._body.stream_options
         role = {"role": "assistant"} if is_first else {}
-        content = {"delta": role | {"content": piece.text}} if self._is_chat else {"text": piece.text}
+        content = (
+            {"delta": role | {"content": piece.text}} if self._is_chat else {"text": piece.text}
+        )
         chunk = self._reply(content, [piece], is_first)
         if options.include_usage:
             chunk["usage"] = _usage(piece) if options.continuous_usage_stats else None
@@ -38,7 +42,9 @@ class ReplyFormat:
         if options.include_usage and piece.finish_reason:
             yield self._head | {"choices": [], "usage": _usage(piece)}
 
-    def _reply(self, content: dict[str, Any], pieces: list[Piece], is_first: bool) -> dict[str, Any]:
+    def _reply(
+        self, content: dict[str, Any], pieces: list[Piece], is_first: bool
+    ) -> dict[str, Any]:
         last = pieces[-1]
         choice = {"index": 0, **content, "logprobs": None, "finish_reason": last.finish_reason}
         reply = self._head | {"choices": [choice]}

@@ -38,7 +38,9 @@ def _event(content: Any) -> bytes:
 class AnswerResponse(Response):
     """Races the answer against the client's hang-up, whether it is streamed or not."""
 
-    def __init__(self, pieces: AsyncGenerator[Piece, None], reply: ReplyFormat, stream: bool) -> None:
+    def __init__(
+        self, pieces: AsyncGenerator[Piece, None], reply: ReplyFormat, stream: bool
+    ) -> None:
         super().__init__()
         self._pieces = pieces
         self._reply = reply

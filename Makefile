@@ -1,0 +1,36 @@
+PYTHON ?= python3
+VENV ?= .venv
+FILE ?= deploy/2p1d.yaml
+# A package index to take torch from, for a CPU-only build. See README.md.
+TORCH_INDEX ?=
+
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --constraint constraints.txt
+INSTALLED := $(VENV)/.installed
+
+.PHONY: up down install test lint
+
+up: $(INSTALLED)
+	@exec $(BIN)/cluster up $(FILE) $(ARGS)
+
+down: $(INSTALLED)
+	@$(BIN)/cluster down $(ARGS)
+
+install: $(INSTALLED)
+
+test: $(INSTALLED)
+	$(BIN)/pytest $(ARGS)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(INSTALLED): pyproject.toml setup.py constraints.txt $(wildcard engine/backends/cpu/csrc/*)
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
+		"kvbaton needs Python 3.11 or newer. Name one, as in: make up PYTHON=python3.12")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(if $(TORCH_INDEX),$(PIP) --no-deps --index-url $(TORCH_INDEX) torch)
+	$(PIP) --editable '.[mooncake-cpu,dev]'
+	touch $@

@@ -1,0 +1,81 @@
+"""A one-row decode step against transformers' eager step, side by side on one core.
+
+Usage: python benchmarks/decode_step.py [MODEL]
+"""
+
+import os
+import statistics
+import sys
+import time
+from collections.abc import Callable
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from decode.graphs import GraphRunner
+from engine.backends.cpu.native import choose_instruction_set
+from engine.messages import AttemptId, Capacity, Counters, SamplingParams
+from engine.models.describe import describe_model
+from engine.models.files import fetch_weights, find_model
+from engine.plan import Row, StepPlan
+from engine.runner import ModelRunner
+from engine.settings import EngineSettings
+
+PROMPT = list(range(100, 356))
+ROUNDS, STEPS = 5, 12
+
+
+def our_step(name: str) -> tuple[Callable[[], object], int]:
+    folder = find_model(name, None)
+    fetch_weights(name, folder)
+    spec = describe_model(folder, "bfloat16")
+    settings = EngineSettings(spec, "cpu", Capacity(32, 16, 1), 512, len(PROMPT))
+    graphs = GraphRunner(ModelRunner(settings), [1], Counters())
+    tokens, blocks = list(PROMPT), tuple(range(1, 33))
+
+    def step(start: int = -1) -> None:
+        start %= len(tokens)
+        row = Row(AttemptId(""), start, tokens[start:], blocks, start == 0, SamplingParams(1), 0)
+        tokens.extend(graphs.run(StepPlan((row,))))
+
+    step(0)
+    return step, spec.weight_bytes
+
+
+def transformers_step(name: str) -> Callable[[], object]:
+    model = AutoModelForCausalLM.from_pretrained(find_model(name, None), dtype=torch.bfloat16)
+    output = model(torch.tensor([PROMPT]))
+
+    def step() -> None:
+        nonlocal output
+        token = output.logits[:, -1:].argmax(-1)
+        output = model(token, past_key_values=output.past_key_values)
+
+    return step
+
+
+@torch.inference_mode()
+def main() -> None:
+    name = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct"
+    os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
+    torch.set_num_threads(1)
+    ours, weight_bytes = our_step(name)
+    steps: dict[str, Callable[[], object]] = {
+        f"kvbaton ({choose_instruction_set()})": ours,
+        "transformers": transformers_step(name),
+        "torch.sum over as many bytes as the weights": torch.ones(weight_bytes // 4).sum,
+    }
+    times_ms: dict[str, list[float]] = {label: [] for label in steps}
+    for _ in range(ROUNDS):  # In turns, so that a noisy neighbour hits all alike.
+        for label, step in steps.items():
+            for _ in range(STEPS):
+                started = time.perf_counter()
+                step()
+                times_ms[label].append(1000 * (time.perf_counter() - started))
+    medians = {label: statistics.median(times) for label, times in times_ms.items()}
+    for label, median in medians.items():
+        print(f"{median:7.1f} ms  {median / next(iter(medians.values())):5.2f}x  {label}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,164 @@
+"""The `cluster` command. Exit status: 0 done, 2 a bad file or usage, 1 anything else."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import typer
+
+from cluster import display, launcher
+from cluster.loader import load_config
+from cluster.logs import show_logs
+from cluster.machine import Machine
+from cluster.plan import make_outline, make_plan
+from cluster.startup import keep_torch_from_transformers
+from cluster.state import ClusterError, State, StateFolder
+from cluster.up import run_up
+from engine.errors import ConfigError
+from engine.models.files import fetch_weights
+
+app = typer.Typer(
+    help="Serve a language model from separate prefill and decode workers.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+Target = Annotated[str, typer.Argument(metavar="FILE", help="A cluster file, or a model's name.")]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Overrides a key, as in decode.replicas=2."),
+]
+Name = Annotated[str | None, typer.Argument(help="May be left out when one cluster runs.")]
+
+
+@app.command()
+def up(
+    target: Target,
+    overrides: Overrides = None,
+    detach: Annotated[
+        bool, typer.Option("--detach", "-d", help="Return once it is ready.")
+    ] = False,
+) -> None:
+    """Start a cluster."""
+    run_up(load_config(target, overrides or ()), detach)
+
+
+@app.command()
+def check(target: Target, overrides: Overrides = None) -> None:
+    """Validate a cluster file, and print its port and memory plan. Starts nothing."""
+    config, machine = load_config(target, overrides or ()), Machine.probe()
+    outline = make_outline(config, machine)
+    if StateFolder.named(config.name).running():
+        display.warn([f"{config.name} is running, so its ports were not tested"])
+    else:
+        outline.check_ports_free()
+    plan = make_plan(outline, machine)
+    if Path(config.model).is_absolute() and config.load_format != "dummy":
+        fetch_weights(config.model, Path(plan.model_folder))  # For a folder, this only looks.
+    from router.tokenizer import Tokenizer  # Seconds to import.
+
+    Tokenizer(plan.router.tokenizer_folder, plan.router.chat_template)
+    display.show_outline(outline)
+    display.warn(plan.warnings)
+    display.show_plan(outline, plan, machine.memory_bytes)
+    display.say(f"{config.name} is valid.", "green")
+
+
+@app.command()
+def status(
+    name: Name = None, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False
+) -> None:
+    """Show a cluster's workers."""
+    state = _running(name)
+    if as_json:
+        shown = {
+            key: getattr(state, key) for key in ("name", "url", "model", "backend", "transport")
+        }
+        workers = msgspec.to_builtins(state.workers)
+        print(json.dumps(shown | {"state": state.phase, "workers": workers}, indent=2))
+    else:
+        display.say(f"{state.name} is {state.phase} at {state.url}", "bold")
+        display.say(f"model {state.model}, backend {state.backend}, transport {state.transport}")
+        display.show_workers(state)
+
+
+@app.command()
+def down(name: Name = None) -> None:
+    """Finish the running requests, then stop a cluster."""
+    folders = StateFolder.all()
+    # One whose supervisor was killed may still have processes to clean up.
+    started = [f for f in folders if f.running()] or [f for f in folders if f.read()]
+    folder = _choose(name, started)
+    if folder and (state := folder.read()):
+        launcher.stop(folder, state, drain=True)
+        display.say(f"{state.name} is down.")
+    else:
+        display.say(f"Nothing to do: {_not_running(name)}.")
+
+
+@app.command()
+def logs(
+    name: Name = None,
+    worker: Annotated[
+        str | None, typer.Option("--worker", "-w", help="An engine id, router or supervisor.")
+    ] = None,
+    lines: Annotated[int, typer.Option("--lines", "-n", min=0, help="From each log's end.")] = 100,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing.")] = False,
+) -> None:
+    """Print a cluster's logs. They stay until it starts again."""
+    folders = StateFolder.all()
+    latest = sorted(folders, key=lambda folder: folder.logs.stat().st_mtime)[-1:]
+    folder = _choose(name, [folder for folder in folders if folder.running()] or latest)
+    if folder is None or not folder.logs.is_dir():
+        raise ClusterError(f"there are no logs{f' of {name}' if name else ''}")
+    show_logs(folder, worker, lines, follow)
+
+
+@app.command()
+def chat(
+    name: Name = None,
+    message: Annotated[str | None, typer.Option("--message", "-m", help="Ask once.")] = None,
+    system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    temperature: Annotated[float | None, typer.Option(min=0, help="0 is greedy.")] = None,
+    max_tokens: Annotated[int | None, typer.Option(min=1, help="For each answer.")] = None,
+) -> None:
+    """Chat with a cluster's model."""
+    from cluster.chat import run_chat  # Its HTTP client would slow every other command's start.
+
+    run_chat(
+        _running(name), message, system, {"temperature": temperature, "max_tokens": max_tokens}
+    )
+
+
+def _choose(name: str | None, candidates: list[StateFolder]) -> StateFolder | None:
+    if name is not None:
+        return StateFolder.named(name)
+    if len(candidates) > 1:
+        names = ", ".join(folder.name for folder in candidates)
+        raise ConfigError(f"there are several clusters. Name one of: {names}")
+    return next(iter(candidates), None)
+
+
+def _running(name: str | None) -> State:
+    folder = _choose(name, [folder for folder in StateFolder.all() if folder.running()])
+    if folder and (state := folder.running()):
+        return state
+    last = folder and folder.read()
+    cause = f" It ended because {last.error}" if last and last.error else ""
+    raise ClusterError(f"{_not_running(name)}. Start one with `cluster up FILE`.{cause}")
+
+
+def _not_running(name: str | None) -> str:
+    return f"no cluster named {name} is running" if name else "no cluster is running"
+
+
+def main() -> None:
+    keep_torch_from_transformers()
+    try:
+        app()
+    except (ConfigError, ClusterError) as error:
+        display.error(str(error))
+        sys.exit(2 if isinstance(error, ConfigError) else 1)

@@ -1,0 +1,120 @@
+"""What the commands print. Text from users and models is never read as markup."""
+
+import json
+import re
+import shlex
+from collections.abc import Iterable, Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from cluster import memory
+from cluster.plan import Outline, Plan
+from cluster.state import State
+from cluster.units import format_bytes
+
+
+def console(stderr: bool = False) -> Console:
+    # Unwrapped, so that a message stays one line and a command can be copied.
+    made = Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    if not made.is_terminal:
+        made.width = 200
+    return made
+
+
+def printable(text: str) -> str:
+    """Without the control characters that would drive a terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", text)
+
+
+def say(text: str = "", style: str | None = None) -> None:
+    console().print(printable(text), style=style)
+
+
+def warn(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        console(stderr=True).print(printable(f"warning: {warning}"), style="yellow")
+
+
+def error(text: str) -> None:
+    console(stderr=True).print(printable(f"error: {text}"), style="red")
+
+
+def show_outline(outline: Outline) -> None:
+    say(f"model      {outline.config.model}")
+    for label, name, note in (
+        ("backend", outline.backend, outline.backend_note),
+        ("transport", outline.transport, outline.transport_note),
+    ):
+        say(f"{label:<10} {name}" + (f" ({note})" if note else ""))
+    warn(outline.warnings)
+
+
+def show_plan(outline: Outline, plan: Plan, available_bytes: int) -> None:
+    engine = plan.workers[0].engine
+    model = engine.model
+    say(f"engine     {model.family}, {model.dtype}, max_model_len {engine.max_model_len}")
+    say(f"graphs     {', '.join(map(str, plan.workers[-1].engine.capture_sizes)) or 'none'}")
+    say(f"router     {outline.url}")
+    rows = [
+        {
+            "worker": ports.engine_id,
+            "ports": ports.share,
+            "kv_port": ports.ranks[0],
+            **({"Mooncake": ports.mooncake} if ports.mooncake else {}),
+            "CPUs": _cpu_list(seat.cpus),
+            "threads": seat.threads,
+            "weights": format_bytes(model.weight_bytes),
+            "KV cache": format_bytes(memory.pool_bytes(worker)),
+            "tokens": worker.engine.capacity.tokens,
+        }
+        for ports, seat, worker in zip(outline.ports, outline.seats, plan.workers, strict=True)
+    ]
+    _table(list(rows[0]), [row.values() for row in rows])
+    needed, available = format_bytes(plan.memory_bytes), format_bytes(available_bytes)
+    say(f"memory     up to {needed} of the {available} available")
+
+
+def show_workers(state: State) -> None:
+    _table(
+        ["worker", "role", "state", "host", "pid", "kv_port", "CPUs"],
+        [
+            (w.engine_id, w.role, w.state, w.host, w.pid or "", w.kv_port, _cpu_list(w.cpus))
+            for w in state.workers
+        ],
+    )
+    for worker in state.workers:
+        if worker.detail:
+            say(worker.detail, "red")
+
+
+def show_ready(state: State, elapsed_s: float) -> None:
+    say(f"\n{state.name} is ready at {state.url} (started in {elapsed_s:.1f} s)", "bold green")
+    show_workers(state)
+    body = {
+        "model": state.model,
+        "messages": [{"role": "user", "content": "Hello!"}],
+        "max_tokens": 64,
+    }
+    command = ["curl", *(["-g"] if "[" in state.url else []), f"{state.url}/v1/chat/completions"]
+    key = ' -H "Authorization: Bearer $API_KEY"' if state.api_key else ""
+    say("Try it:")
+    data = ["-H", "Content-Type: application/json", "-d", json.dumps(body)]
+    say(f"  {shlex.join(command)}{key} {shlex.join(data)}")
+    say(f"  cluster chat {state.name}\n")
+
+
+def _table(columns: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, padding=(0, 1, 0, 0))
+    for column in columns:
+        table.add_column(column, overflow="fold")
+    for row in rows:
+        table.add_row(*map(str, row))
+    console().print(table)
+
+
+def _cpu_list(cpus: Sequence[int]) -> str:
+    firsts = [cpu for cpu in cpus if cpu - 1 not in cpus]
+    lasts = [cpu for cpu in cpus if cpu + 1 not in cpus]
+    return ",".join(f"{a}-{b}" if a < b else str(a) for a, b in zip(firsts, lasts, strict=True))

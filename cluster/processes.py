@@ -1,0 +1,72 @@
+"""Naming and ending the processes that a cluster started, and no others."""
+
+import contextlib
+import time
+from collections.abc import Iterable
+
+import msgspec
+import psutil
+
+
+class ProcessId(msgspec.Struct, frozen=True, array_like=True):
+    """A pid can be used again, so it counts only together with the start time."""
+
+    pid: int
+    started_s: float
+
+    @classmethod
+    def of(cls, process: psutil.Process) -> "ProcessId":
+        # On Linux the start time is kept since boot, and moves when the wall clock is set.
+        origin = psutil.boot_time() if psutil.LINUX else 0
+        return cls(process.pid, process.create_time() - origin)
+
+    def find(self) -> psutil.Process | None:
+        """The process, if it is still alive."""
+        with contextlib.suppress(psutil.Error):
+            process = psutil.Process(self.pid)
+            if abs(self.of(process).started_s - self.started_s) < 0.005 and not _has_ended(process):
+                return process
+        return None
+
+
+def _has_ended(process: psutil.Process) -> bool:
+    # A zombie's other threads hold its sockets until the last of them has gone.
+    return process.status() == psutil.STATUS_ZOMBIE and process.num_threads() <= 1
+
+
+def descendants(process: psutil.Process) -> list[ProcessId]:
+    found = []
+    with contextlib.suppress(psutil.Error):
+        for child in process.children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                found.append(ProcessId.of(child))
+    return found
+
+
+def wait_for_exit(processes: Iterable[ProcessId], timeout_s: float) -> list[ProcessId]:
+    """Returns those that are still alive."""
+    deadline, alive = time.monotonic() + timeout_s, list(processes)
+    while (
+        alive := [process for process in alive if process.find()]
+    ) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return alive
+
+
+def kill_trees(roots: Iterable[ProcessId]) -> list[ProcessId]:
+    """Kills processes with their descendants. Returns any that would not die."""
+    stopped: dict[int, ProcessId] = {}
+    pending = list(roots)
+    # Stopped first, so that none starts a child, or orphans one, after we have looked.
+    while pending:
+        identity = pending.pop(0)
+        if identity.pid not in stopped and (process := identity.find()):
+            stopped[identity.pid] = identity
+            with contextlib.suppress(psutil.Error):
+                process.suspend()
+            pending += descendants(process)
+    for identity in stopped.values():
+        if process := identity.find():
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+    return wait_for_exit(stopped.values(), 10)

@@ -1,0 +1,112 @@
+"""A cluster's private folder: its lock, its logs, and the state that its supervisor publishes."""
+
+import fcntl
+import os
+from pathlib import Path
+from typing import IO, Literal
+
+import msgspec
+
+from cluster import units
+from cluster.processes import ProcessId
+from engine.errors import ConfigError
+from engine.messages import Role
+
+
+class ClusterError(Exception):
+    """A command failed, and not because of what the user wrote."""
+
+
+class WorkerStatus(msgspec.Struct):
+    engine_id: str
+    role: Role
+    host: str
+    kv_port: int
+    cpus: tuple[int, ...]
+    state: Literal["starting", "ready", "draining", "restarting", "failed"] = "starting"
+    pid: int | None = None
+    rank_pids: list[int] = []
+    detail: str = ""
+
+
+class State(msgspec.Struct):
+    name: str
+    url: str
+    model: str
+    backend: str
+    transport: str
+    workers: list[WorkerStatus]
+    api_key: str | None
+    drain_timeout_s: float
+    supervisor: ProcessId
+    ray_folder: str
+    processes: list[ProcessId] = []
+    phase: Literal["starting", "ready", "draining", "failed"] = "starting"
+    progress: str = "Starting Ray"
+    warnings: list[str] = []
+    error: str = ""
+    error_is_config: bool = False
+
+
+def state_root() -> Path:
+    if home := os.environ.get("KVBATON_HOME"):
+        return Path(home).expanduser().absolute()
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "kvbaton"
+
+
+class StateFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.name = path.name
+        self.logs = path / "logs"
+        self._file = path / "state.json"
+
+    @classmethod
+    def named(cls, name: str) -> "StateFolder":
+        try:
+            return cls(state_root() / units.name(name))
+        except units.BadValue as error:
+            raise ConfigError(f"{name!r} is not a cluster's name: expected {error}") from None
+
+    @classmethod
+    def all(cls) -> list["StateFolder"]:
+        return [cls(logs.parent) for logs in sorted(state_root().glob("*/logs"))]
+
+    def lock(self) -> IO[bytes]:
+        """Claims the name, for as long as any process keeps the returned file open."""
+        try:
+            self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self.logs.mkdir(exist_ok=True)
+            file = (self.path / "lock").open("wb")
+        except OSError as error:
+            raise ClusterError(
+                f"cannot write {self.path} ({error.strerror}). Point KVBATON_HOME elsewhere"
+            ) from error
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            file.close()
+            raise ClusterError(
+                f"a cluster named {self.name} is already running. Stop it with"
+                f" `cluster down {self.name}`, or add `--set name=OTHER` and other ports"
+            ) from None
+        return file
+
+    def read(self) -> State | None:
+        try:
+            return msgspec.json.decode(self._file.read_bytes(), type=State)
+        except (FileNotFoundError, msgspec.DecodeError):
+            return None
+
+    def running(self) -> State | None:
+        state = self.read()
+        return state if state and state.supervisor.find() else None
+
+    def write(self, state: State) -> None:
+        draft = self._file.with_suffix(".new")
+        with open(draft, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+            file.write(msgspec.json.encode(state))
+        draft.replace(self._file)
+
+    def forget(self) -> None:
+        self._file.unlink(missing_ok=True)
