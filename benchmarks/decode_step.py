@@ -49,7 +49,7 @@ def transformers_step(name: str) -> Callable[[], object]:
     def step() -> None:
         nonlocal output
         token = output.logits[:, -1:].argmax(-1)
-        output = model(token, past_key_values=output.past_key_values)
+        output = model(token, cache=output.past_key_values)
 
     return step
 

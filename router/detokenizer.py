@@ -11,9 +11,9 @@ class Detokenizer:
 
     def __init__(self, decode: Callable[[list[int]], str], context: Sequence[int] = ()) -> None:
         self._decode = decode
-        self._window = list(context[-_CONTEXT_TOKENS:])
-        if decode(self._window).endswith(_INCOMPLETE):
-            self._window = []  # Or the output would complete, and repeat, the prompt's last bytes.
+        # Whole characters only, or the output would complete, and repeat, the prompt's last bytes.
+        tails = (list(context[-size:]) for size in range(_CONTEXT_TOKENS, 0, -1))
+        self._window = next((tail for tail in tails if _INCOMPLETE not in decode(tail)), [])
         self._context = len(self._window)
         self._emitted = len(decode(self._window))
 

@@ -68,7 +68,9 @@ class Fleet:
         """Waits for every worker, and admits requests once each link has carried a real handoff."""
         while len(self.dispatcher.alive) < len(self._workers):
             await asyncio.sleep(0.02)
-        prefills: list[tuple[str, ...]] = [(w.engine_id,) for w in self._workers if w.role == "prefill"]
+        prefills: list[tuple[str, ...]] = [
+            (w.engine_id,) for w in self._workers if w.role == "prefill"
+        ]
         for decode in (w.engine_id for w in self._workers if w.role == "decode"):
             await asyncio.gather(*(self._probe((*prefill, decode)) for prefill in prefills or [()]))
         self._closed_because = None

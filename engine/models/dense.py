@@ -46,7 +46,9 @@ class DenseModel:
         self._cos_sin = cos_sin_table(spec.rope, spec.head_size, positions).to(backend.device)
 
         # Every step works in these buffers, so a captured step's addresses stay valid.
-        def buffer(rows: int, width: int, dtype: torch.dtype = backend.activation_dtype) -> torch.Tensor:
+        def buffer(
+            rows: int, width: int, dtype: torch.dtype = backend.activation_dtype
+        ) -> torch.Tensor:
             return torch.empty(rows, width, dtype=dtype, device=backend.device)
 
         widths = [hidden, hidden, hidden, spec.qkv_width, spec.query_width]

@@ -1,0 +1,187 @@
+"""Starting and stopping, and what is left when something goes wrong."""
+
+import ipaddress
+import json
+import os
+import re
+import shutil
+import signal
+import socket
+from pathlib import Path
+
+import openai
+import psutil
+import pytest
+
+from tests.support import needs
+from tests.support.clusters import COMMAND, ROOT, Cluster, eventually, is_free
+from tests.support.models import random_prompt
+
+FILE = ROOT / "deploy/2p1d.yaml"
+
+
+@pytest.fixture
+def cluster(tiny, tmp_path):
+    cluster = Cluster(
+        tmp_path, FILE, {"model": tiny, "served_model_name": "tiny", "prefill.replicas": 1}
+    )
+    yield cluster
+    cluster.run("down")
+
+
+def processes(cluster):
+    """Found by their working folder, and not through the cluster's own records."""
+    folder = str(cluster.home / "2p1d")
+    return [p for p in psutil.process_iter(["cwd"]) if p.info["cwd"] == folder]
+
+
+def state(cluster):
+    path = cluster.home / "2p1d/state.json"
+    return json.loads(path.read_text()) if path.exists() else {}
+
+
+def assert_nothing_is_left(cluster):
+    assert processes(cluster) == []
+    assert all(is_free(port) for port in range(cluster.base, cluster.base + 100))
+    assert cluster.run("status", check=False).returncode == 1
+
+
+def start_in_foreground(cluster):
+    launcher = cluster.spawn("up", *cluster.arguments)
+    assert any("Ctrl-C stops it" in line for line in launcher.stdout)
+    assert len(processes(cluster)) >= 6
+    return launcher
+
+
+def long_stream(cluster, max_tokens=3000):
+    options = {"extra_body": {"ignore_eos": True}, "stream": True, "temperature": 0}
+    return iter(
+        cluster.client.completions.create(
+            model="tiny", prompt="a", max_tokens=max_tokens, **options
+        )
+    )
+
+
+def test_ctrl_c_finishes_the_running_stream_and_cleans_up(cluster):
+    launcher = start_in_foreground(cluster)
+    ray_folder = Path(state(cluster)["ray_folder"])
+    assert ray_folder.is_dir()
+    again = cluster.run("up", *cluster.arguments, check=False)
+    assert (again.returncode, "already running" in again.stderr) == (1, True)
+    with cluster.connected():
+        stream = long_stream(cluster)
+        launcher.send_signal(signal.SIGINT)
+        eventually(lambda: cluster.http.get("/ready").status_code == 503)
+        assert len(list(stream)) == 3000
+    output, _ = launcher.communicate(timeout=60)
+    assert (launcher.returncode, output.splitlines()[-1]) == (0, "2p1d is down.")
+    assert_nothing_is_left(cluster)
+    assert not ray_folder.exists()
+    assert "Draining" in cluster.run("logs").stdout
+
+
+@pytest.mark.parametrize("progress", ["Starting Ray", "Starting the workers"])
+def test_ctrl_c_during_the_start_cleans_up(cluster, progress):
+    launcher = cluster.spawn("up", *cluster.arguments)
+    eventually(
+        lambda: state(cluster).get("progress") == progress and len(processes(cluster)) > 1, 90
+    )
+    launcher.send_signal(signal.SIGINT)
+    output, _ = launcher.communicate(timeout=60)
+    assert "Traceback" not in output
+    assert_nothing_is_left(cluster)
+
+
+def test_after_the_launcher_or_the_supervisor_is_killed_down_cleans_up_and_up_works(cluster):
+    launcher = start_in_foreground(cluster)
+    launcher.kill()
+    launcher.communicate()
+    cluster.run("down")
+    assert_nothing_is_left(cluster)
+    with cluster.up():
+        assert len(cluster.tokens("a", 3)) == 3
+        os.kill(state(cluster)["supervisor"][0], signal.SIGKILL)
+    assert_nothing_is_left(cluster)
+
+
+@pytest.mark.parametrize("transport", ["zmq", "mooncake"])
+def test_dead_workers_cost_a_detour_or_a_clear_error(tiny, oracle, tmp_path, transport):
+    if transport == "mooncake":
+        needs.mooncake()
+    settings = {
+        "model": tiny,
+        "served_model_name": "tiny",
+        "decode.replicas": 2,
+        "kv_transfer.transport": transport,
+    }
+    with Cluster(tmp_path, FILE, settings).up() as cluster:
+        pids = {worker["engine_id"]: worker["pid"] for worker in cluster.status()["workers"]}
+        requests = [(random_prompt(40, i), 10) for i in range(4)]
+        os.kill(pids["prefill-0"], signal.SIGSTOP)
+        os.kill(pids["prefill-1"], signal.SIGKILL)
+        assert cluster.tokens_at_once(requests) == [oracle.greedy(*r) for r in requests]
+        os.kill(pids["prefill-0"], signal.SIGCONT)
+        eventually(lambda: cluster.metric("kvbaton_worker_up") == 3)
+
+        expected = cluster.complete("a", 1500)["choices"][0]["text"]
+        streams = [long_stream(cluster, 1500), long_stream(cluster, 1500)]
+        os.kill(pids["decode-0"], signal.SIGKILL)
+        assert ["".join(chunk.choices[0].text for chunk in s) for s in streams] == [expected] * 2
+
+        stream = long_stream(cluster)
+        os.kill(pids["decode-1"], signal.SIGKILL)
+        with pytest.raises(openai.APIError, match="No decode worker"):
+            list(stream)
+        assert [cluster.http.get(p).status_code for p in ("/health", "/ready")] == [200, 503]
+        states = ["ready", "failed", "failed", "failed"]
+        eventually(lambda: [w["state"] for w in cluster.status()["workers"]] == states)
+    assert_nothing_is_left(cluster)
+
+
+@pytest.mark.parametrize("fault", ["key", "port", "model", "weights"])
+def test_a_failed_start_gives_one_message_and_leaves_nothing(cluster, tiny, fault):
+    broken = shutil.copytree(tiny, cluster.home / "broken")
+    (broken / "model.safetensors").write_bytes(b"version https://git-lfs.github.com/spec/v1")
+    override, message = {
+        "key": ("decode.kv_role=kv_consumer", "`kv_role` is a vLLM setting"),
+        "port": (
+            f"decode.kv_port={cluster.base + 5}-{cluster.base + 6}",
+            f"decode-0's port {cluster.base + 5} is in use",
+        ),
+        "model": ("hf_overrides.model_type=gpt2", "'gpt2' is not supported"),
+        "weights": ("model=broken", "cannot read"),
+    }[fault]
+    with socket.create_server(("127.0.0.1", cluster.base + 5)):
+        result = cluster.run("up", *cluster.arguments, "--set", override, check=False)
+    [line] = result.stderr.splitlines()
+    assert (result.returncode, line.startswith("error: "), message in line) == (2, True, True), line
+    assert_nothing_is_left(cluster)
+
+
+def test_check_prints_the_plan_and_starts_nothing(cluster):
+    printed = cluster.run("check", *cluster.arguments).stdout
+    assert re.search(rf"decode-0 +{cluster.base + 70}-{cluster.base + 99} .* MiB", printed)
+    assert "memory     up to" in printed
+    assert list(cluster.home.iterdir()) == []
+    broken = cluster.run(
+        "check", *cluster.arguments, "--set", "chat_template='{% if %}'", check=False
+    )
+    assert (broken.returncode, broken.stderr.startswith("error: chat_template: ")) == (2, True)
+
+
+def test_a_cluster_talks_to_loopback_alone_from_an_awkward_folder(tiny, tmp_path):
+    """The folder has packages named like ours, and the temporary folder's path is long."""
+    needs.program("strace")
+    for name in ("engine", "router", "cluster", "decode"):
+        (tmp_path / f"{name}.py").write_text("raise SystemExit('the wrong module')")
+    (temporary := tmp_path / ("t" * 150)).mkdir()
+    settings = {"model": tiny, "prefill.replicas": 1}
+    script = '"$0" up --detach "$@" && "$0" chat -m hi --max-tokens 3; s=$?; "$0" down; exit $s'
+    trace = ["strace", "-f", "-qq", "--seccomp-bpf", "-e", "trace=connect,sendto", "-o", "trace"]
+    command = [*trace, "sh", "-c", script, COMMAND]
+    cluster = Cluster(tmp_path, FILE, settings, command, {"TMPDIR": str(temporary)})
+    cluster.run(*cluster.arguments)
+    addresses = re.findall(r'(?:inet_addr\(|AF_INET6, )"([^"]+)"', (tmp_path / "trace").read_text())
+    reached = {address.removeprefix("::ffff:") for address in addresses}
+    assert reached
+    assert all(ipaddress.ip_address(address).is_loopback for address in reached), reached

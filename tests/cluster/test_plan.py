@@ -1,0 +1,191 @@
+"""Ports, cores and memory, planned for machines that we describe."""
+
+import socket
+import sys
+
+import pytest
+
+from cluster.cores import plan_cores
+from cluster.loader import load_config
+from cluster.machine import Machine
+from cluster.plan import make_outline, make_plan
+from cluster.ports import ephemeral_warnings, plan_ports
+from engine.errors import ConfigError
+from kvtransfer.transports import mooncake_setup
+from tests.support import needs
+from tests.support.clusters import ROOT, free_ports
+
+TWO_CORES = Machine(((0,), (1,)), 8 << 30)
+
+
+def config(*overrides):
+    return load_config(str(ROOT / "deploy/2p1d.yaml"), overrides)
+
+
+def plan(*overrides, machine=TWO_CORES):
+    return make_plan(make_outline(config(*overrides), machine), machine)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "shares"),
+    [
+        ([], ["28000-28099", "28100-28199", "28400-28499"]),
+        (['prefill.kv_port="36000"'], ["36000-36099", "36100-36199", "28400-28499"]),
+        (["prefill.kv_port=28000-28020"], ["28000-28009", "28010-28019", "28400-28499"]),
+        (["prefill.kv_port=28000-28001"], ["28000", "28001", "28400-28499"]),
+        (["prefill.replicas=0", "decode.kv_port=28000"], ["28000-28099"]),
+    ],
+)
+def test_each_worker_takes_a_hundred_ports_or_an_equal_share(overrides, shares):
+    assert [str(w.share) for w in plan_ports(config(*overrides), mooncake=False)] == shares
+
+
+def test_ranks_come_first_in_a_share_and_mooncake_has_the_rest():
+    second = plan_ports(config("prefill.tensor_parallel_size=2"), mooncake=True)[1]
+    assert (second.engine_id, second.ranks, str(second.mooncake)) == (
+        "prefill-1",
+        (28100, 28101),
+        "28102-28199",
+    )
+
+
+@pytest.mark.parametrize(
+    ("override", "mooncake", "message"),
+    [
+        ("decode.kv_port=28150-28300", False, "port 28150 .* decode-0, .*overlaps .* prefill-1"),
+        ("decode.kv_port=27950", False, "port 28000 .* decode-0, .*overlaps .* prefill-0"),
+        ("decode.kv_port=28300", False, "port 28300 .* decode-0, .*overlaps"),
+        ("prefill.kv_port=28000-28000", False, "too small: prefill-1 .* port 28000"),
+        ("prefill.kv_port=28000-28011", True, "too small: prefill-1 .* 8 for Mooncake"),
+        ("prefill.kv_port=65535", False, "too small: prefill-1 .*65336-65535"),
+        ("prefill.kv_port=1000", False, "port 1000 .* prefill-0, .* reserved for the system"),
+        (
+            "kv_transfer.reserved_ports=[80, 28120-28130]",
+            False,
+            "port 28120 .* prefill-1, .*reserved",
+        ),
+        ("kv_transfer.reserved_ports=28400", False, "port 28400 .* decode-0, .*reserved"),
+        ("router.port=28450", False, "port 28450 .* decode-0, .*router.port"),
+        ("decode.kv_port=36000", True, "port 36001 .* decode-0, .*ignores.*`kv_port: 28400-28799`"),
+        ("prefill.kv_port=32600", True, "port 32799 .* prefill-1, .*Mooncake ignores"),
+    ],
+)
+def test_a_bad_range_is_refused_with_the_worker_and_the_port(override, mooncake, message):
+    with pytest.raises(ConfigError, match=message):
+        plan_ports(config(override), mooncake)
+
+
+def test_the_ephemeral_range_gets_a_warning():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    assert ephemeral_warnings(plan_ports(config(), False)) == []
+    [warning] = ephemeral_warnings(plan_ports(config(f"decode.kv_port={port}"), False))
+    assert "decode-0" in warning
+    assert "ephemeral" in warning
+
+
+@pytest.mark.parametrize(
+    ("offsets", "message"),
+    [
+        ([0], "router.port: port {} is in use"),
+        ([20], "prefill-1's port {} is in use"),
+        (range(31, 39), "decode-0's Mooncake ports {}-"),
+    ],
+)
+def test_ports_in_use_are_named(offsets, message):
+    needs.mooncake()
+    base = free_ports()
+    ports = [f"router.port={base}", f"prefill.kv_port={base + 10}-{base + 29}"]
+    ports += [f"decode.kv_port={base + 30}-{base + 39}", "kv_transfer.transport=mooncake"]
+    outline = make_outline(config(*ports), TWO_CORES)
+    outline.check_ports_free()
+    held = [socket.create_server(("127.0.0.1", base + offset)) for offset in offsets]
+    with pytest.raises(ConfigError, match=message.format(base + offsets[0])):
+        outline.check_ports_free()
+    for listener in held:
+        listener.close()
+
+
+@pytest.mark.parametrize(
+    ("cores", "overrides", "prefill", "decode"),
+    [
+        (2, [], [(1, (0,)), (1, (0,))], [(1, (1,))]),
+        (8, [], [(2, (0, 1)), (2, (2, 3))], [(4, (4, 5, 6, 7))]),
+        (4, ["decode.threads=1"], [(1, (0,)), (1, (1,))], [(1, (3,))]),
+        (
+            4,
+            ["prefill.threads=1", "decode.replicas=2"],
+            [(1, (0,)), (1, (1,))],
+            [(1, (2,)), (1, (3,))],
+        ),
+        (2, ["decode.replicas=2"], [(1, (0,)), (1, (0,))], [(1, (1,)), (1, (1,))]),
+        (2, ["prefill.replicas=0"], [], [(2, (0, 1))]),
+    ],
+)
+def test_decode_gets_cores_of_its_own(cores, overrides, prefill, decode):
+    seats = plan_cores(config(*overrides), [(cpu,) for cpu in range(cores)])
+    assert [(seat.threads, seat.cpus) for seat in seats.prefill] == prefill
+    assert [(seat.threads, seat.cpus) for seat in seats.decode] == decode
+    assert seats.warning is None
+
+
+def test_hyperthreads_stay_with_their_core_and_sharing_gets_a_warning():
+    seats = plan_cores(config(), [(0, 2), (1, 3)])
+    assert (seats.shared, seats.decode[0].cpus, seats.decode[0].threads) == ((0, 2), (1, 3), 1)
+    assert "share" in plan_cores(config(), [(0,)]).warning
+    assert "share" in plan_cores(config("decode.threads=2"), [(0,), (1,)]).warning
+
+
+def test_the_shipped_cluster_is_planned_within_4_gb(smollm):
+    assert plan().memory_bytes < 4e9
+
+
+@pytest.mark.parametrize(
+    ("overrides", "sizes"),
+    [
+        (["decode.cudagraph_mode=none"], ()),
+        (["decode.max_num_seqs=6"], (1, 2, 4, 6)),
+        (["decode.cudagraph_capture_sizes=null", "decode.max_num_seqs=20"], (1, 2, 4, 8, 16, 20)),
+    ],
+)
+def test_capture_sizes_end_at_the_largest_batch(tiny, overrides, sizes):
+    assert plan(f"model={tiny}", *overrides).workers[-1].engine.capture_sizes == sizes
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        (
+            "decode.kv_cache_memory_bytes=64GiB",
+            r"decode.kv_cache_memory_bytes: .* needs 6\d.* GiB.* 8 GiB is av",
+        ),
+        ("hf_overrides.vocab_size=100000000", "model: the plan needs .* smaller model"),
+        ("prefill.kv_cache_memory_bytes=512", "512 bytes is too little"),
+        ("max_model_len=5000", "Write `max_model_len: 4096`"),
+        ("hf_overrides.model_type=bert", "'bert' is not supported"),
+        ("backend=cuda", "no backend named 'cuda'.* auto, cpu, reference"),
+        ("decode.threads=3", "decode.threads: 3 is more than"),
+        ("decode.tensor_parallel_size=2", "only 1 is supported"),
+        ("kv_transfer.host=0.0.0.0", "kv_transfer.host: .* cannot be 0.0.0.0"),
+        ("kv_transfer.protocol=rdma", "Add `transport: mooncake`"),
+    ],
+)
+def test_a_plan_that_cannot_work_is_refused(tiny, override, message):
+    with pytest.raises(ConfigError, match=message):
+        plan(f"model={tiny}", override)
+
+
+def test_a_named_transport_never_falls_back(monkeypatch):
+    needs.mooncake()
+    monkeypatch.setattr(mooncake_setup, "rdma_devices", list)
+    with pytest.raises(ConfigError, match="no RDMA device"):
+        plan("kv_transfer={transport: mooncake, protocol: rdma}")
+    monkeypatch.setitem(sys.modules, "mooncake.engine", None)
+    with pytest.raises(ConfigError, match=r"Mooncake does not load.*mooncake-cpu"):
+        plan("kv_transfer.transport=mooncake")
+
+
+def test_an_open_router_gets_a_warning_and_workers_stay_on_loopback():
+    outline = make_outline(config("router.host=0.0.0.0"), TWO_CORES)
+    assert (outline.host, outline.url) == ("127.0.0.1", "http://127.0.0.1:8000")
+    assert "router.api_key" in outline.warnings[0]

@@ -1,0 +1,31 @@
+import pytest
+import torch
+
+from engine.models.files import fetch_weights, find_model
+from tests.support.models import SMOLLM, Oracle, write_checkpoint
+
+pytest.register_assert_rewrite("tests.support.clusters", "tests.support.stepping")
+torch.set_num_threads(1)  # Clusters run beside the tests.
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A tiny Llama's folder."""
+    return write_checkpoint(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def oracle(tiny):
+    return Oracle(tiny)
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    folder = find_model(SMOLLM, None)
+    fetch_weights(SMOLLM, folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def smollm_oracle(smollm):
+    return Oracle(smollm)

@@ -1,0 +1,121 @@
+"""Continuous batching on the real model and graphs, with every free block poisoned."""
+
+import pytest
+
+from engine.backends.cpu import _kernels
+from engine.messages import AttemptId, Capacity, ResumeRecord, Returned, SamplingParams
+from tests.support.models import engine_settings, random_prompt
+from tests.support.stepping import Stepper
+
+ROOMY = Capacity(64, 16, 12)
+
+
+@pytest.fixture(params=[False, True], ids=["in turn", "overlapped"])
+def stepper(request, tiny):
+    def make(capacity=ROOMY, **overrides):
+        options = {"capture_sizes": (1, 4, 8), "async_scheduling": request.param} | overrides
+        return Stepper(engine_settings(tiny, capacity, **options))
+
+    return make
+
+
+def add(engine, prompt, max_tokens, name="a"):
+    record = ResumeRecord(tuple(prompt), SamplingParams(max_tokens))
+    engine.scheduler.add(AttemptId(name), record, hands_over=False)
+    engine.scheduler.admit()
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_a_batch_shrinks_through_every_bucket(stepper, oracle, backend):
+    requests = [(random_prompt(3 + i, 1), 10 + 3 * i) for i in range(10)]
+    engine = stepper(backend=backend)
+    assert engine.generate(requests) == [oracle.greedy(*request) for request in requests]
+    assert engine.counters.eager_steps > 0  # Ten rows are more than the largest bucket.
+    replayed = (engine.counters.graph_steps > 0, engine.counters.padding_rows > 0)
+    assert replayed == (backend == "cpu", backend == "cpu")
+
+
+def test_padding_rows_spare_a_pool_that_is_full_to_its_last_block(stepper, oracle):
+    requests = [(random_prompt(16, i), 16 - i) for i in range(5)]
+    engine = stepper(Capacity(10, 16, 8), max_num_batched_tokens=128)
+    assert engine.generate(requests) == [oracle.greedy(*request) for request in requests]
+    assert engine.counters.preemptions == 0
+
+
+def test_a_one_token_prompt_is_prefill_and_a_decode_step_is_one_native_call(stepper, monkeypatch):
+    engine, calls, run = stepper(), [], _kernels.run
+    monkeypatch.setattr(_kernels, "run", lambda *arguments: calls.append(run(*arguments)))
+    engine.generate([([5], 1)], temperature=0.8, top_k=20, top_p=0.9)
+    eager_calls = len(calls)
+    assert (engine.counters.graph_steps, engine.counters.eager_steps) == (0, 0)
+    engine.generate([([5], 7)], temperature=0.8, top_k=20, top_p=0.9)
+    assert (engine.counters.graph_steps, len(calls)) == (6, 2 * eager_calls + 6)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_preemption_and_neighbours_change_no_seeded_answer(stepper, dtype):
+    requests, sampling = (
+        [(random_prompt(20, i), 60) for i in range(6)],
+        {"temperature": 1.0, "seed": 7},
+    )
+    alone = stepper(dtype=dtype, capture_sizes=(), max_num_batched_tokens=7)
+    tight = stepper(Capacity(10, 16, 8), dtype=dtype, threads=2)
+    expected = [alone.generate([request], **sampling)[0] for request in requests]
+    assert tight.generate(requests, **sampling) == expected
+    assert tight.counters.preemptions > 0
+    assert alone.generate(requests[:1], temperature=1.0, seed=8)[0] != expected[0]
+
+
+def test_the_longest_sequence_fits_the_captured_block_table(stepper, oracle):
+    request = (random_prompt(62, 0), 2)
+    assert stepper(Capacity(4, 16, 2), max_model_len=64, capture_sizes=(2,)).generate(
+        [request]
+    ) == [oracle.greedy(*request)]
+
+
+@pytest.mark.parametrize(("caching", "hits"), [(True, 48), (False, 0)])
+def test_a_chats_next_turn_reuses_the_generated_blocks(stepper, oracle, caching, hits):
+    engine, prompt = stepper(enable_prefix_caching=caching), random_prompt(20, 0)
+    next_turn = [*prompt, *engine.generate([(prompt, 30)])[0], 1, 2, 3]
+    assert engine.generate([(next_turn, 5)]) == [oracle.greedy(next_turn, 5)]
+    assert engine.counters.prefix_hit_tokens == hits
+    assert engine.counters.prefill_tokens == 20 + 53 - hits
+
+
+def test_a_stop_token_ends_a_sequence_whose_next_step_is_already_planned(stepper, oracle):
+    prompt = random_prompt(9, 3)
+    expected = oracle.greedy(prompt, 20)
+    stopped = stepper().generate([(prompt, 20)], stop_token_ids=(expected[6],))
+    assert stopped == [expected[: expected.index(expected[6]) + 1]]
+
+
+def test_cancelled_blocks_stay_held_while_a_step_names_them(stepper):
+    engine = stepper()
+    add(engine, range(20), 5)
+    plan = engine.scheduler.schedule()
+    engine.scheduler.end(AttemptId("a"))
+    assert engine.pool.held == 2
+    engine.scheduler.record(engine.graphs.run(plan))
+    assert (engine.pool.held, engine.scheduler.drain()) == (0, [])
+
+
+def test_reading_a_poisoned_block_is_an_error_and_not_a_token(stepper):
+    engine = stepper()
+    add(engine, range(20), 5)
+    first = engine.scheduler.schedule()
+    engine.scheduler.record(engine.graphs.run(first))
+    engine.runner.cache.poison(first.rows[0].blocks[0])
+    engine.scheduler.record(engine.graphs.run(engine.scheduler.schedule()))
+    assert engine.scheduler.drain()[1:] == [
+        Returned(AttemptId("a"), "error", "the model's logits are not finite")
+    ]
+
+
+def test_a_long_prompt_is_chunked_around_the_decoding_rows(stepper):
+    engine = stepper()
+    add(engine, [1], 50)
+    engine.scheduler.record(engine.graphs.run(engine.scheduler.schedule()))
+    add(engine, range(100), 5, "b")
+    plan = engine.scheduler.schedule()
+    assert [(len(row.token_ids), row.samples) for row in plan.rows] == [(1, 1), (31, None)]
+    assert not plan.decode_only

@@ -1,0 +1,311 @@
+"""Every native kernel against `reference`, on each instruction set that this machine runs."""
+
+import itertools
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from engine.backends.cpu import _kernels
+from engine.backends.cpu.backend import CpuBackend
+from engine.backends.cpu.native import ISA_VARIABLE
+from engine.backends.interface import BackendOptions, Batch, KVSpec, Sampling
+from engine.backends.reference import ReferenceBackend
+from engine.errors import ConfigError
+from engine.inputs import noise_key
+from engine.models.spec import HEAD_SIZES
+
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+# The oracle works in float32 on values that the storage type holds exactly.
+REFERENCE = ReferenceBackend(BackendOptions(torch.float32))
+CLOSE = {"rtol": 2e-5, "atol": 2e-5}
+
+
+@pytest.fixture(params=_kernels.instruction_sets(), autouse=True)
+def instruction_set(request, monkeypatch):
+    monkeypatch.setenv(ISA_VARIABLE, request.param)
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=[1, 3], ids=["1 thread", "3 threads"])
+def threads(request):
+    return request.param
+
+
+def cpu(dtype=torch.float32, threads=1):
+    return CpuBackend(BackendOptions(dtype, threads))
+
+
+def randn(*shape, dtype=torch.float32):
+    return torch.randn(shape).to(dtype).float()
+
+
+def ints(values):
+    return torch.tensor(list(values), dtype=torch.int32)
+
+
+def output(backend, kernel, shape, *arguments, dtype=torch.float32):
+    """Runs a kernel into a buffer with a guard behind it."""
+    size = torch.Size(shape).numel()
+    buffer = torch.full((size + 64,), -7, dtype=dtype)
+    getattr(backend, kernel)(buffer[:size].view(shape), *arguments)
+    assert (buffer[size:] == -7).all()
+    return buffer[:size].view(shape)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("outputs", "depth"), [(64, 32), (1, 1), (200, 77), (130, 576), (70, 1100)]
+)
+def test_linear(dtype, outputs, depth, threads):
+    backend, weight = cpu(dtype, threads), randn(outputs, depth, dtype=dtype)
+    packed = backend.prepare_weight(weight.to(dtype))
+    for rows, bias in itertools.product([*range(1, 14), 97, 300], [None, randn(outputs)]):
+        x = (torch.randn(rows, depth) / depth**0.5).to(dtype).float()
+        expected = output(REFERENCE, "linear", (rows, outputs), x, weight, bias)
+        assert_close(output(backend, "linear", (rows, outputs), x, packed, bias), expected, **CLOSE)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_rows_product_does_not_depend_on_its_batch_or_the_threads(dtype):
+    one, three, x = cpu(dtype), cpu(dtype, 3), randn(110, 1100)
+    weight = one.prepare_weight(randn(200, 1100).to(dtype))
+    alone = torch.cat([output(one, "linear", (1, 200), row[None], weight, None) for row in x])
+    for rows in (2, 3, 4, 5, 6, 7, 110):
+        assert output(three, "linear", (rows, 200), x[:rows], weight, None).equal(alone[:rows])
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_embed(dtype, threads):
+    backend, table, ids = (
+        cpu(dtype, threads),
+        randn(150, 37, dtype=dtype),
+        ints([0, 149, 64, 63, 7]),
+    )
+    embedded = output(backend, "embed", (5, 37), backend.prepare_weight(table.to(dtype)), ids)
+    assert embedded.equal(output(REFERENCE, "embed", (5, 37), table, ids))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_every_16_bit_value_widens_exactly(dtype):
+    backend, table = cpu(dtype), torch.arange(1 << 16).to(torch.int16).view(dtype).view(64, 1024)
+    widened = output(backend, "embed", (64, 1024), backend.prepare_weight(table), ints(range(64)))
+    assert_close(widened, table.float(), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("width", [5, 64, 100])
+@pytest.mark.parametrize("adds", [False, True])
+def test_add_norm(width, adds, threads):
+    residual, delta, gain = randn(7, width), randn(7, width) if adds else None, randn(width)
+    ours, theirs = residual.clone(), residual.clone()
+    expected = output(REFERENCE, "add_norm", (7, width), theirs, delta, gain, 0.01)
+    actual = output(cpu(threads=threads), "add_norm", (7, width), ours, delta, gain, 0.01)
+    assert_close(actual, expected, **CLOSE)
+    assert ours.equal(theirs)
+
+
+@pytest.mark.parametrize("width", [5, 64, 100])
+def test_gated_activation(width, threads):
+    gate_up = randn(7, 2 * width) * 5
+    gate_up[0, :4] = torch.tensor([-1000, -70, 100, 1000])
+    expected = output(REFERENCE, "gated_activation", (7, width), gate_up)
+    actual = output(cpu(threads=threads), "gated_activation", (7, width), gate_up)
+    assert_close(actual, expected, **CLOSE)
+
+
+def test_select_rows(threads):
+    x, indices = randn(9, 21), ints([8, 0, 3, 3])
+    expected = output(REFERENCE, "select_rows", (4, 21), x, indices)
+    assert output(cpu(threads=threads), "select_rows", (4, 21), x, indices).equal(expected)
+
+
+def test_feed_tokens(threads):
+    for backend in (cpu(threads=threads), REFERENCE):
+        token_ids = ints([10, 11, 12, 13])
+        backend.feed_tokens(token_ids, ints([-1, 2, 0, 1]), ints([20, -1, 22]))
+        assert token_ids.tolist() == [10, 22, 20, 0]
+
+
+class Paged:
+    """Rows of (cached, new) tokens over shuffled blocks. Every other slot holds NaN."""
+
+    def __init__(self, rows, block_size, heads, head_size):
+        self.spec, self.block_size = KVSpec(heads, head_size, "float32"), block_size
+        width = max(-(-sum(row) // block_size) for row in rows) + 1
+        self.blocks = len(rows) * width
+        tables = torch.randperm(self.blocks).view(len(rows), width).int()
+
+        def slots(spans):
+            places = [(row, p) for row, span in enumerate(spans) for p in span]
+            return ints(
+                int(tables[r, p // block_size]) * block_size + p % block_size for r, p in places
+            )
+
+        new = [range(cached, cached + count) for cached, count in rows]
+        self.all_slots = slots(range(sum(row)) for row in rows)
+        self.batch = Batch(
+            token_ids=None,
+            feed_rows=None,
+            positions=ints(itertools.chain(*new)),
+            slots=slots(new),
+            query_starts=ints(itertools.accumulate(map(len, new), initial=0)),
+            lengths=ints(map(sum, rows)),
+            block_tables=tables,
+            logit_tokens=None,
+        )
+
+    def cache(self, backend, data=None):
+        cache = backend.allocate_cache(self.spec, self.blocks, self.block_size)
+        cache.keys.fill_(torch.nan)
+        cache.values.fill_(torch.nan)
+        if data is not None:
+            backend.write_cache(cache, self.all_slots, data.to(backend.options.dtype))
+        return cache
+
+    def read(self, backend, cache, slots):
+        shape = (2, len(slots), self.spec.heads, self.spec.head_size)
+        return output(backend, "read_cache", shape, cache, slots, dtype=backend.options.dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("head_size", HEAD_SIZES)
+@pytest.mark.parametrize("normed", [False, True])
+def test_rotary_write(dtype, head_size, normed, threads):
+    paged = Paged([(0, 20), (33, 1), (5, 3)], 16, 2, head_size)
+    qkv, cos_sin = randn(24, 10 * head_size), randn(40, head_size)
+    gains = (randn(head_size), randn(head_size)) if normed else None
+    results = []
+    for backend in (cpu(dtype, threads), REFERENCE):
+        cache, rotated = paged.cache(backend), qkv.clone()
+        backend.rotary_write(rotated, cos_sin, gains, 0.01, cache, paged.batch)
+        results.append((rotated, paged.read(backend, cache, paged.batch.slots)))
+        assert (~cache.keys.isnan()).sum() == (~cache.values.isnan()).sum() == 24 * 2 * head_size
+    (rotated, cached), (expected, _) = results
+    assert_close(rotated, expected, **CLOSE)
+    keys_values = rotated.view(24, 10, head_size)[:, 6:].unflatten(1, (2, 2)).transpose(0, 1)
+    assert cached.equal(keys_values.to(dtype))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_cache_rounds_as_torch_does(dtype):
+    backend, paged = cpu(dtype), Paged([(0, 512)], 16, 1, 256)
+    ties = (torch.arange(1 << 16, dtype=torch.int32) << 16) | 0x8000
+    values = torch.cat([ties, ties | 0x1000]).view(torch.float32).view(512, 256)
+    cache, qkv = paged.cache(backend), torch.cat([torch.zeros(512, 512), values], dim=1)
+    backend.rotary_write(qkv, torch.ones(512, 256), None, 0, cache, paged.batch)
+    stored = paged.read(backend, cache, paged.batch.slots)[1, :, 0]
+    assert_close(stored, values.to(dtype), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("block_size", [1, 12, 16, 32])
+def test_cache_copies_keep_every_token(dtype, block_size):
+    paged, data = Paged([(0, 50), (0, 3)], block_size, 3, 64), randn(2, 53, 3, 64, dtype=dtype)
+    for backend in (cpu(dtype), REFERENCE):
+        read = paged.read(backend, paged.cache(backend, data), paged.all_slots.flip(0))
+        assert read.float().equal(data.flip(1))
+
+
+def attend(backend, paged, data, qkv):
+    width = qkv.shape[1] - 2 * paged.spec.heads * paged.spec.head_size
+    cache = paged.cache(backend, data)
+    return output(backend, "attention", (len(qkv), width), qkv, cache, paged.batch, 0.17)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("head_size", HEAD_SIZES)
+@pytest.mark.parametrize(("block_size", "group"), [(16, 3), (32, 1), (4, 7), (12, 2), (128, 4)])
+def test_attention(dtype, head_size, block_size, group, threads):
+    paged = Paged([(0, 1), (0, 70), (63, 1), (64, 1), (15, 2), (200, 5)], block_size, 2, head_size)
+    data = randn(2, len(paged.all_slots), 2, head_size, dtype=dtype)
+    qkv = randn(80, (2 * group + 4) * head_size)
+    expected = attend(REFERENCE, paged, data, qkv)
+    assert_close(attend(cpu(dtype, threads), paged, data, qkv), expected, **CLOSE)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_attention_does_not_depend_on_chunks_block_size_or_threads(dtype):
+    data, qkv = randn(2, 150, 2, 64, dtype=dtype), randn(150, 10 * 64)
+    whole = attend(cpu(dtype), Paged([(0, 150)], 16, 2, 64), data, qkv)
+    for start, end, block_size in [(149, 150, 16), (64, 65, 5), (3, 80, 32), (0, 1, 1)]:
+        paged = Paged([(start, end - start)], block_size, 2, 64)
+        part = attend(cpu(dtype, 2), paged, data[:, :end].contiguous(), qkv[start:end])
+        assert part.equal(whole[start:end])
+
+
+def sample(backend, logits, temperature=1.0, top_k=0, top_p=1.0):
+    rows = len(logits)
+    sampling = Sampling(
+        torch.full((rows,), float(temperature)),
+        ints([top_k] * rows),
+        torch.full((rows,), float(top_p)),
+        ints(noise_key(7, 0, position) for position in range(rows)),
+    )
+    return output(backend, "sample", (rows,), logits.contiguous(), sampling, dtype=torch.int32)
+
+
+@pytest.mark.parametrize("vocab", [3, 1001])
+@pytest.mark.parametrize(
+    "rule",
+    [
+        (0, 0, 1),
+        (1, 0, 1),
+        (0.3, 0, 1),
+        (1.5, 2, 1),
+        (1, 0, 0.6),
+        (2, 40, 0.9),
+        (1, 0, 0),
+        (1e-5, 0, 1),
+    ],
+)
+def test_sample(vocab, rule, threads):
+    logits = randn(60, vocab) * 2
+    logits[::5, 1] = -torch.inf
+    assert sample(cpu(threads=threads), logits, *rule).equal(sample(REFERENCE, logits, *rule))
+
+
+@pytest.mark.parametrize(
+    ("rule", "weights"),
+    [
+        ((1, 0, 1), [1, 8, 2, 4, 5]),
+        ((0.5, 0, 1), [1, 64, 4, 16, 25]),
+        ((1, 3, 1), [0, 8, 0, 4, 5]),
+        ((1, 0, 0.6), [0, 8, 0, 0, 5]),
+        ((1, 2, 0.6), [0, 1, 0, 0, 0]),  # Top-p applies to what top-k has left.
+    ],
+)
+def test_samples_follow_the_distribution(rule, weights):
+    logits = torch.tensor([1.0, 8, 2, 4, 5]).log().expand(20_000, 5)
+    seen = sample(cpu(), logits, *rule).bincount(minlength=5) / len(logits)
+    expected = torch.tensor(weights) / sum(weights)
+    assert_close(seen, expected, rtol=0, atol=0.015)
+    assert (seen == 0).equal(expected == 0)
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_broken_logits_give_no_token(temperature):
+    logits = randn(3, 100)
+    logits[0, 99], logits[1, 5], logits[2] = torch.nan, torch.inf, -torch.inf
+    for backend in (cpu(), REFERENCE):
+        assert sample(backend, logits, temperature).tolist() == [-1, -1, -1]
+
+
+def test_greedy_takes_the_first_of_equal_maxima():
+    logits = torch.zeros(1, 100)
+    logits[0, [37, 19, 83]] = 1
+    assert sample(cpu(), logits, 0).tolist() == sample(REFERENCE, logits, 0).tolist() == [19]
+
+
+def test_a_capture_runs_nothing_and_its_replay_reads_the_buffers_anew(threads):
+    backend, x, out = cpu(threads=threads), randn(4, 8), torch.zeros(2, 8)
+    replay = backend.capture(lambda: backend.select_rows(out, x, ints([3, 1])))
+    assert not out.any()
+    x.neg_()
+    replay()
+    assert out.equal(x[[3, 1]])
+
+
+def test_an_unknown_instruction_set_is_refused(monkeypatch):
+    monkeypatch.setenv(ISA_VARIABLE, "mmx")
+    with pytest.raises(ConfigError, match=r"cannot run 'mmx'.*portable"):
+        cpu()

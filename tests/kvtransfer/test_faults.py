@@ -1,0 +1,159 @@
+"""Real workers as plain processes, the real dispatcher, and a relay on the KV path."""
+
+import asyncio
+import contextlib
+import socket
+import subprocess
+import sys
+
+import msgspec
+import pytest
+import zmq
+
+from engine import wire
+from engine.address import Address
+from engine.messages import Capacity, Poll, ResumeRecord, SamplingParams, Token
+from engine.models.describe import GenerationDefaults
+from engine.settings import TransferSettings, WorkerSettings
+from router.dispatcher import Failed
+from router.errors import ApiError
+from router.fleet import Fleet
+from router.settings import RouterSettings, WorkerEntry
+from tests.support.clusters import eventually, free_ports, is_free
+from tests.support.models import engine_settings, random_prompt
+from tests.support.relay import Relay
+
+
+@pytest.fixture(scope="module")
+def base(tiny, tmp_path_factory):
+    """Prefill listens on this port, and decode on the next. Decode has room for one request."""
+    base, folder, processes = free_ports(), tmp_path_factory.mktemp("workers"), []
+    for offset, (role, capacity) in enumerate(
+        [("prefill", Capacity(32, 16, 4)), ("decode", Capacity(10, 8, 4))]
+    ):
+        engine = engine_settings(tiny, capacity, capture_sizes=(1, 2))
+        address = Address("127.0.0.1", base + offset)
+        settings = WorkerSettings(f"{role}-0", role, address, engine, TransferSettings(1, 3))
+        (folder / role).write_bytes(msgspec.json.encode(settings))
+        processes.append(subprocess.Popen([sys.executable, "-P", "-m", role, folder / role]))
+    try:
+        eventually(lambda: not is_free(base) and not is_free(base + 1), timeout_s=120)
+        yield base
+    finally:
+        for process in processes:
+            process.terminate()
+        assert [process.wait(30) for process in processes] == [0, 0]
+
+
+@contextlib.asynccontextmanager
+async def fleet_behind_relay(base):
+    relay, listener = Relay(base), socket.create_server(("127.0.0.1", 0))
+    server = await asyncio.start_server(relay.serve, sock=listener)
+    workers = (
+        WorkerEntry("prefill-0", "prefill", Address(*listener.getsockname())),
+        WorkerEntry("decode-0", "decode", Address("127.0.0.1", base + 1)),
+    )
+    fleet = Fleet(RouterSettings(None, workers, "zmq", ("m",), 300, 512, GenerationDefaults(), ""))
+    async with asyncio.timeout(120), asyncio.TaskGroup() as tasks:
+        links = tasks.create_task(fleet.run())
+        await fleet.open()
+        yield fleet, relay
+        await asyncio.sleep(0.6)
+        reports = fleet.dispatcher.alive.values()
+        assert [(report.blocks_held, report.transfers_open) for report in reports] == [(0, 0)] * 2
+        links.cancel()
+        server.close()
+
+
+async def generate(fleet, prompt, count=8):
+    tokens = []
+    with fleet.generate(
+        str(hash(tuple(prompt))), ResumeRecord(tuple(prompt), SamplingParams(count))
+    ) as events:
+        while len(tokens) < count:
+            match await events.get():
+                case Token(token_id=token_id):
+                    tokens.append(token_id)
+                case Failed(error=error):
+                    raise error
+    return tokens
+
+
+def counted(fleet, counter, worker="decode-0"):
+    return getattr(fleet.dispatcher.alive[worker].counters, counter)
+
+
+def test_a_flipped_byte_costs_a_retry_and_no_wrong_token(base, oracle):
+    async def scenario():
+        async with fleet_behind_relay(base) as (fleet, relay):
+            before, relay.corruptions = counted(fleet, "transfer_failures"), 1
+            prompt = random_prompt(60, "flip")
+            assert await generate(fleet, prompt) == oracle.greedy(prompt, 8)
+        assert counted(fleet, "transfer_failures") == before + 1
+
+    asyncio.run(scenario())
+
+
+def test_a_link_that_always_corrupts_gives_an_error(base):
+    async def scenario():
+        async with fleet_behind_relay(base) as (fleet, relay):
+            relay.corruptions = 1000
+            with pytest.raises(ApiError, match="failed its checksum"):
+                await generate(fleet, random_prompt(60, "always"))
+
+    asyncio.run(scenario())
+
+
+def test_a_cancelled_requests_late_frames_do_not_reach_the_next_owner_of_its_blocks(base, oracle):
+    async def scenario():
+        async with fleet_behind_relay(base) as (fleet, relay):
+            for round_ in range(25):
+                relay.flowing.clear()
+                relay.held.clear()
+                cancelled = asyncio.create_task(generate(fleet, random_prompt(60, -1 - round_)))
+                await relay.held.wait()
+                cancelled.cancel()
+                prompt = random_prompt(60, round_)
+                successor = asyncio.create_task(generate(fleet, prompt))
+                await asyncio.sleep(0.02)
+                relay.flowing.set()
+                assert await successor == oracle.greedy(prompt, 8)
+
+    asyncio.run(scenario())
+
+
+def test_a_stall_past_the_deadline_is_recomputed(base, oracle):
+    async def scenario():
+        async with fleet_behind_relay(base) as (fleet, relay):
+            relay.flowing.clear()
+            before, prompt = (
+                counted(fleet, "transfer_failures", "prefill-0"),
+                random_prompt(60, "stall"),
+            )
+            answer = asyncio.create_task(generate(fleet, prompt))
+            while counted(fleet, "transfer_failures", "prefill-0") == before and not answer.done():
+                await asyncio.sleep(0.05)
+            relay.flowing.set()
+            assert await answer == oracle.greedy(prompt, 8)
+
+    asyncio.run(scenario())
+
+
+def test_malformed_messages_are_counted_and_do_no_harm(base, oracle):
+    async def scenario():
+        async with fleet_behind_relay(base) as (fleet, _):
+            with zmq.Context() as context:
+                for port in (base, base + 1):
+                    with context.socket(zmq.DEALER) as stranger:
+                        stranger.connect(f"tcp://127.0.0.1:{port}")
+                        poll = wire.encode(Poll())
+                        for data in (b"", poll[:-1], b"\x02" + poll[1:]):
+                            stranger.send(data)
+            prompt = random_prompt(20, "malformed")
+            assert await generate(fleet, prompt) == oracle.greedy(prompt, 8)
+        assert [counted(fleet, "rejected_messages", name) for name in fleet.dispatcher.alive] == [
+            3,
+            3,
+        ]
+
+    asyncio.run(scenario())

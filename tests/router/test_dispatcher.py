@@ -1,0 +1,166 @@
+import pytest
+
+from engine.address import Address
+from engine.messages import (
+    AttemptId,
+    Cancel,
+    Capacity,
+    Counters,
+    Decode,
+    Prefill,
+    Report,
+    ResumeRecord,
+    Returned,
+    SamplingParams,
+    Token,
+)
+from router.dispatcher import Dispatcher, Failed, Send, Started
+from router.errors import ApiError
+from router.settings import WorkerEntry
+
+ROOMY = Capacity(100, 16, 8)
+A, A_AGAIN = AttemptId("a"), AttemptId("a", 1)
+
+
+def make(decode=ROOMY, prefill=ROOMY, max_queued=10):
+    roles = {"p0": "prefill", "p1": "prefill", "d": "decode"}
+    entries = [WorkerEntry(name, role, Address(name, 1)) for name, role in roles.items()]
+    dispatcher = Dispatcher(entries, max_queued)
+    for name in roles:
+        dispatcher.report(name, Report("epoch", decode if name == "d" else prefill, Counters()))
+    return dispatcher
+
+
+def submit(dispatcher, name, size=20, max_tokens=9):
+    dispatcher.submit(name, ResumeRecord((1,) * size, SamplingParams(max_tokens)))
+    return dispatcher.poll()
+
+
+def sent(actions, kind=(Prefill, Decode)):
+    return {
+        a.engine_id: a.message
+        for a in actions
+        if isinstance(a, Send) and isinstance(a.message, kind)
+    }
+
+
+def test_both_workers_are_told_at_once():
+    messages = sent(submit(make(), "a"))
+    assert messages["p0"].hand_off
+    assert messages["d"].source.address == Address("p0", 1)
+
+
+def test_a_one_token_answer_needs_no_decode_worker():
+    [(name, message)] = sent(submit(make(), "a", max_tokens=1)).items()
+    assert (name, message.hand_off) == ("p0", False)
+
+
+def test_idle_prefill_workers_take_turns_and_a_busy_one_is_avoided():
+    dispatcher, picks = make(), []
+    for name in "abcd":
+        picks += sent(submit(dispatcher, name), Prefill)
+        dispatcher.cancel(name)
+    for name, size in zip("efg", [500, 20, 20], strict=True):
+        picks += sent(submit(dispatcher, name, size), Prefill)
+    assert picks == ["p0", "p1", "p0", "p1", "p0", "p1", "p1"]
+
+
+def test_only_the_current_attempts_next_position_is_accepted():
+    dispatcher = make()
+    submit(dispatcher, "a")
+    first, second = Token(A, 0, 5), Token(A, 1, 6)
+    for name, token in [("d", first), ("d", second), ("p0", first), ("d", Token(A_AGAIN, 2, 7))]:
+        dispatcher.token(name, token)
+    assert dispatcher.poll() == [first, second]
+
+
+def test_a_first_token_that_ends_the_answer_cancels_the_handoff():
+    dispatcher = make()
+    submit(dispatcher, "a")
+    dispatcher.token("p0", Token(A, 0, 2, "stop"))
+    assert sent(dispatcher.poll(), Cancel)["d"] == Cancel(A)
+    assert dispatcher.running == 0
+
+
+@pytest.mark.parametrize("decode", [Capacity(3, 16, 8), Capacity(100, 16, 1)])
+def test_a_request_waits_in_the_router_until_decode_has_room(decode):
+    dispatcher = make(decode)
+    submit(dispatcher, "a")
+    assert submit(dispatcher, "b") == submit(dispatcher, "short", size=1) == []
+    dispatcher.cancel("a")
+    assert [a.request_id for a in dispatcher.poll() if isinstance(a, Started)][:1] == ["b"]
+
+
+def test_a_prefill_worker_is_free_again_only_after_the_handoff():
+    dispatcher = make(prefill=Capacity(100, 16, 1))
+    assert [len(sent(submit(dispatcher, name))) for name in "abc"] == [2, 2, 0]
+    dispatcher.token("p0", Token(A, 0, 5))
+    assert sent(dispatcher.poll()) == {}
+    dispatcher.token("d", Token(A, 0, 5))
+    assert sent(dispatcher.poll())["p0"].key == AttemptId("c")
+
+
+def test_a_full_queue_refuses_and_a_cancel_makes_room():
+    dispatcher = make(Capacity(100, 16, 1), max_queued=1)
+    submit(dispatcher, "a")
+    submit(dispatcher, "b")
+    with pytest.raises(ApiError) as refusal:
+        submit(dispatcher, "c")
+    assert refusal.value.status == 429
+    dispatcher.cancel("b")
+    submit(dispatcher, "c")
+    assert (dispatcher.running, dispatcher.queued) == (1, 1)
+
+
+def test_a_preempted_request_resumes_through_a_prefill_worker_however_often():
+    dispatcher = make()
+    submit(dispatcher, "a")
+    for attempt in range(6):
+        dispatcher.token("d", Token(AttemptId("a", attempt), attempt, 50 + attempt))
+        dispatcher.returned("d", Returned(AttemptId("a", attempt), "preempted"))
+        [message] = sent(dispatcher.poll(), Prefill).values()
+        assert message.key.attempt == attempt + 1
+        assert message.record.output_ids == tuple(range(50, 51 + attempt))
+
+
+def test_a_resumed_request_too_long_for_prefill_is_prefilled_by_decode():
+    dispatcher = make(prefill=Capacity(1, 20, 8))
+    submit(dispatcher, "a")
+    dispatcher.token("d", Token(A, 0, 5))
+    dispatcher.returned("d", Returned(A, "preempted"))
+    [(name, message)] = sent(dispatcher.poll()).items()
+    assert (name, message.source) == ("d", None)
+
+
+def test_both_ends_reporting_one_failure_cost_one_attempt_and_three_fail_the_request():
+    dispatcher, failed = make(), []
+    messages = sent(submit(dispatcher, "a"))
+    for _ in range(3):
+        assert failed == []
+        for name, message in messages.items():
+            dispatcher.returned(name, Returned(message.key, "handoff", "cut"))
+        actions = dispatcher.poll()
+        messages, failed = sent(actions), [a for a in actions if isinstance(a, Failed)]
+    assert (failed[0].error.status, messages, dispatcher.running) == (503, {}, 0)
+
+
+def test_lost_workers_are_routed_around_until_no_decode_worker_is_left():
+    dispatcher = make()
+    submit(dispatcher, "a")
+    dispatcher.lose("p0", "gone")
+    assert sent(dispatcher.poll()).keys() == {"p1", "d"}
+    dispatcher.lose("p1", "gone")
+    assert sent(dispatcher.poll())["d"].source is None
+    submit(dispatcher, "b")
+    dispatcher.lose("d", "gone")
+    assert {a.request_id: a.error.status for a in dispatcher.poll() if isinstance(a, Failed)} == {
+        "a": 503,
+        "b": 503,
+    }
+
+
+def test_a_new_epoch_means_that_the_worker_has_forgotten_its_requests():
+    dispatcher = make()
+    submit(dispatcher, "a")
+    dispatcher.report("d", Report("new", ROOMY, Counters()))
+    assert sent(dispatcher.poll())["d"].key == A_AGAIN

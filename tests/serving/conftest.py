@@ -1,0 +1,36 @@
+import pytest
+
+from tests.support import needs
+from tests.support.clusters import ROOT, Cluster
+
+# Small chunks and pools, and a different block size on each side.
+TIGHT = {
+    "max_model_len": 512,
+    "poison_free_blocks": True,
+    "prefill.max_num_batched_tokens": 32,
+    "decode.block_size": 8,
+    "decode.cudagraph_capture_sizes": [1, 4, 8],
+    "decode.kv_cache_memory_bytes": 768 * 1536,  # 768 tokens
+}
+DEPLOYMENTS = {
+    "zmq": ("2p1d.yaml", {}),
+    "mooncake": (
+        "2p1d-mooncake.yaml",
+        {"decode.async_scheduling": True, "prefill.async_scheduling": True},
+    ),
+}
+
+
+@pytest.fixture(scope="package", params=DEPLOYMENTS)
+def cluster(request, tiny, tmp_path_factory):
+    """The shipped 2P1D files, on the tiny Llama."""
+    if request.param == "mooncake":
+        needs.mooncake()
+    file, settings = DEPLOYMENTS[request.param]
+    settings = TIGHT | settings | {"model": tiny, "served_model_name": ["tiny", "alias"]}
+    with Cluster(tmp_path_factory.mktemp("home"), ROOT / "deploy" / file, settings).up() as cluster:
+        cluster.transport = request.param
+        yield cluster
+        cluster.wait_until_clean()
+        assert cluster.metric("kvbaton_worker_up") == 3
+        assert cluster.metric("kvbaton_kv_transfer_failures_total") == 0

@@ -1,0 +1,116 @@
+"""Other models and other shapes of cluster, each started as a user would."""
+
+import psutil
+import pytest
+
+from tests.support import needs
+from tests.support.clusters import ROOT, Cluster
+from tests.support.models import SMOLLM, Oracle, random_prompt, write_checkpoint
+
+DEPLOY = ROOT / "deploy"
+
+
+def test_the_shipped_cluster_streams_a_real_answer_to_the_official_client(smollm, tmp_path):
+    with Cluster(tmp_path, DEPLOY / "2p1d.yaml").up() as cluster:
+        graph_steps = cluster.settled("kvbaton_decode_steps_total", mode="graph")
+        question = [{"role": "user", "content": "What is the capital of France?"}]
+        stream = cluster.client.chat.completions.create(
+            model=SMOLLM, messages=question, temperature=0, stream=True
+        )
+        choices = [chunk.choices[0] for chunk in stream]
+        assert "".join(c.delta.content for c in choices) == "The capital of France is Paris."
+        assert choices[-1].finish_reason == "stop"
+        steps = cluster.settled("kvbaton_decode_steps_total", mode="graph") - graph_steps
+        assert steps == len(choices) - 1
+        assert cluster.metric("kvbaton_prefill_tokens_total", role="decode") == 0
+        assert cluster.metric("kvbaton_kv_transfer_bytes_total", transport="zmq") > 30 * 23040
+        for shown in (cluster.url, "prefill-1", "decode-0", f"curl {cluster.url}/v1/chat"):
+            assert shown in cluster.started.stdout
+        # Tokenizing is the router's job alone, and it does so without torch.
+        raylet = psutil.Process(cluster.status()["workers"][0]["pid"]).parent()
+        loaded = [" ".join(m.path for m in p.memory_maps()) for p in raylet.children()]
+        assert sorted(
+            ("libtorch" in paths, "tokenizers" in paths) for paths in loaded if "zmq" in paths
+        ) == [
+            (False, True),
+            *[(True, False)] * 3,
+        ]
+
+
+@pytest.mark.parametrize("file", ["2p1d.yaml", "2p1d-mooncake.yaml"])
+def test_the_real_model_in_float32_gives_transformers_tokens(file, smollm_oracle, tmp_path):
+    if "mooncake" in file:
+        needs.mooncake()
+    settings = {
+        "dtype": "float32",
+        "poison_free_blocks": True,
+        "prefill.max_num_batched_tokens": 64,
+    }
+    requests = [
+        (random_prompt(size, "real", 49152), 12 - i)
+        for i, size in enumerate([15, 16, 17, 63, 64, 65, 129])
+    ]
+    with Cluster(tmp_path, DEPLOY / file, settings).up() as cluster:
+        for _ in ("cold", "warm"):
+            assert cluster.tokens_at_once(requests) == [smollm_oracle.greedy(*r) for r in requests]
+        assert cluster.settled("kvbaton_prefix_hit_tokens_total", role="decode") > 0
+
+
+@pytest.mark.parametrize(("family", "transport"), [("qwen2", "zmq"), ("qwen3", "mooncake")])
+def test_qwen_over_ipv6_from_a_models_folder(family, transport, tmp_path):
+    needs.ipv6()
+    if transport == "mooncake":
+        needs.mooncake()
+    folder = write_checkpoint(tmp_path / family, family, shard_size="200KB", head_dim=64)
+    settings = {
+        "router.host": "::1",
+        "kv_transfer.transport": transport,
+        "poison_free_blocks": True,
+    }
+    oracle = Oracle(folder)
+    requests = [(random_prompt(size, 0), 20) for size in (1, 15, 16, 17, 511, 512, 513, 1025)]
+    with Cluster(tmp_path, folder, settings).up() as cluster:
+        status = cluster.status()
+        assert (status["name"], status["url"]) == (family, f"http://[::1]:{cluster.base}")
+        assert [(w["role"], w["host"]) for w in status["workers"]] == [
+            ("prefill", "::1"),
+            ("decode", "::1"),
+        ]
+        for _ in ("cold", "warm"):
+            assert cluster.tokens_at_once(requests) == [oracle.greedy(*r) for r in requests]
+        assert cluster.settled("kvbaton_kv_transfer_bytes_total", transport=transport) > 0
+
+
+def test_colocated_behind_an_api_key_with_a_pool_smaller_than_the_context(tiny, oracle, tmp_path):
+    settings = {
+        "model": tiny,
+        "router.api_key": "s3cret",
+        "decode.kv_cache_memory_bytes": 160 * 1536,
+    }
+    with Cluster(tmp_path, DEPLOY / "colocated.yaml", settings).up() as cluster:
+        assert "the pool holds 160 tokens" in cluster.started.stderr
+        requests = [(random_prompt(size, 0), 30) for size in (66, 98, 130, 1)]
+        assert cluster.tokens_at_once(requests) == [oracle.greedy(*r) for r in requests]
+        assert cluster.settled("kvbaton_kv_transfer_bytes_total") == 0
+        too_long = cluster.http.post(
+            "/v1/completions", json={"prompt": [1] * 131, "max_tokens": 30}
+        )
+        assert too_long.json()["error"]["code"] == "context_length_exceeded"
+
+        paths, wrong = (
+            ("/v1/models", "/health", "/ready", "/metrics"),
+            {"Authorization": "Bearer s3cre"},
+        )
+        assert [cluster.http.get(p, headers=wrong).status_code for p in paths] == [
+            401,
+            200,
+            200,
+            200,
+        ]
+        printed = (
+            cluster.started.stdout
+            + cluster.run("status", "--json").stdout
+            + cluster.run("logs").stdout
+        )
+        assert "s3cret" not in printed
+        cluster.run("chat", "-m", "hi", "--max-tokens", "2")

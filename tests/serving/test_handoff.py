@@ -1,0 +1,112 @@
+"""Greedy float32 tokens through 2P1D equal transformers', with free blocks poisoned."""
+
+import psutil
+import pytest
+
+from tests.support.models import random_prompt
+
+TOKEN_BYTES = 1536
+# Around both block sizes, and around one to four chunks.
+SIZES = [1, 2, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 95, 96, 97, 127, 128, 129]
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_cold_warm_and_part_warm_prompts(cluster, oracle, size):
+    prompt, cached = random_prompt(size, "edge"), []
+    for _ in range(3):  # The third is back on the first prefill worker.
+        reply = cluster.complete(prompt, 12)
+        assert reply["choices"][0]["token_ids"] == oracle.greedy(prompt, 12)
+        cached.append(reply["usage"]["prompt_tokens_details"]["cached_tokens"])
+    assert cached == [0, 0, (size - 1) // 16 * 16]
+    for other in (prompt + random_prompt(9, size), prompt[: size // 2] + random_prompt(5, size)):
+        assert cluster.tokens(other, 12) == oracle.greedy(other, 12)
+
+
+def test_only_what_decode_lacks_is_sent_and_decode_computes_none_of_it(cluster):
+    def moved():
+        return cluster.settled("kvbaton_kv_transfer_bytes_total", transport=cluster.transport)
+
+    prompt, before = random_prompt(100, "bytes"), moved()
+    cluster.tokens(prompt, 1)
+    assert moved() == before
+    cluster.tokens(prompt, 2)
+    assert moved() - before == 100 * TOKEN_BYTES
+    computed = cluster.metric("kvbaton_prefill_tokens_total", role="decode")
+    cluster.tokens(prompt, 2)
+    assert moved() - before == 104 * TOKEN_BYTES
+    assert cluster.metric("kvbaton_prefill_tokens_total", role="decode") == computed
+
+
+def test_a_batch_shrinks_from_above_the_largest_bucket(cluster, oracle):
+    def steps():
+        cluster.wait_until_clean()
+        return [cluster.settled("kvbaton_decode_steps_total", mode=m) for m in ("graph", "eager")]
+
+    before = steps()
+    cluster.tokens([1], 10)
+    assert steps() == [before[0] + 9, before[1]]
+    requests = [(random_prompt(2, i), 40 + 2 * i) for i in range(24)]
+    assert cluster.tokens_at_once(requests) == [oracle.greedy(*request) for request in requests]
+    graph, eager = steps()
+    assert (graph > before[0] + 9, eager > before[1]) == (True, True)
+
+
+def test_preempted_requests_resume_with_the_same_tokens(cluster, oracle):
+    before = cluster.settled("kvbaton_preemptions_total")
+    requests = [(random_prompt(30, i), 300) for i in range(6)]
+    assert cluster.tokens_at_once(requests) == [oracle.greedy(*request) for request in requests]
+    assert cluster.settled("kvbaton_preemptions_total") > before
+
+
+def test_a_seed_gives_one_answer_alone_in_a_crowd_and_through_preemption(cluster):
+    requests = [(random_prompt(30, i), 300) for i in range(6)]
+    sampling = {"temperature": 0.9, "top_k": 50, "top_p": 0.95, "seed": 7}
+    alone = [cluster.tokens(*request, **sampling) for request in requests]
+    assert cluster.tokens_at_once(requests, **sampling) == alone
+    assert cluster.tokens(*requests[0], **sampling | {"seed": 8}) != alone[0]
+    assert len({tuple(cluster.tokens([1], 20, temperature=1)) for _ in range(3)}) == 3
+
+
+def test_the_longest_request_fits(cluster, oracle):
+    prompt = random_prompt(510, 0)
+    assert cluster.tokens(prompt, 2) == oracle.greedy(prompt, 2)
+
+
+def test_a_cache_salt_keeps_prefixes_apart(cluster):
+    prompt = random_prompt(40, "salt")
+    usages = [cluster.complete(prompt, 2, cache_salt=salt)["usage"] for salt in "aaab"]
+    assert [usage["prompt_tokens_details"]["cached_tokens"] for usage in usages] == [0, 0, 32, 0]
+
+
+def test_each_worker_listens_within_its_own_share(cluster):
+    status = cluster.status()
+    assert (status["backend"], status["transport"]) == ("cpu", cluster.transport)
+    assert [
+        (w["engine_id"], w["state"], w["kv_port"] - cluster.base) for w in status["workers"]
+    ] == [
+        ("prefill-0", "ready", 10),
+        ("prefill-1", "ready", 40),
+        ("decode-0", "ready", 70),
+    ]
+    for worker in status["workers"]:
+        sockets = psutil.Process(worker["pid"]).net_connections()
+        listening = {s.laddr for s in sockets if s.status == psutil.CONN_LISTEN}
+        own = {address for address in listening if 0 <= address.port - worker["kv_port"] < 30}
+        assert len(own) == (3 if cluster.transport == "mooncake" else 1)
+        [rays] = listening - own
+        assert rays.ip.endswith("127.0.0.1")
+
+
+@pytest.mark.skipif(
+    not psutil.LINUX or len(psutil.Process().cpu_affinity()) < 2, reason="cannot pin"
+)
+def test_decode_has_its_cores_to_itself(cluster):
+    decode = psutil.Process(cluster.status()["workers"][-1]["pid"])
+    supervisor = decode.parent().parent()
+
+    def cpus(process):
+        return {cpu for t in process.threads() for cpu in psutil.Process(t.id).cpu_affinity()}
+
+    others = [p for p in [supervisor, *supervisor.children(recursive=True)] if p != decode]
+    assert len(others) >= 6
+    assert cpus(decode).isdisjoint(set().union(*map(cpus, others)))

@@ -1,0 +1,99 @@
+"""Tiny random checkpoints, written by transformers, and transformers' answers as the oracle."""
+
+import functools
+import random
+
+import tokenizers
+import torch
+import transformers
+
+from engine.models.describe import describe_model
+from engine.settings import EngineSettings
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VOCAB = 300
+BOS, EOS, SECOND_EOS = 256, 257, 258
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]{{ greeting or '' }}{% endif %}"
+)
+
+
+def byte_tokenizer():
+    """One token per byte, so that most characters span several tokens. It adds a BOS."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    backend = tokenizers.Tokenizer(
+        tokenizers.models.BPE({c: i for i, c in enumerate(alphabet)}, [])
+    )
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    backend.add_special_tokens(["<s>", "</s>", "<end>"])
+    backend.post_processor = tokenizers.processors.TemplateProcessing(
+        single="<s> $A", special_tokens=[("<s>", BOS)]
+    )
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE
+    )
+
+
+def write_checkpoint(folder, family="llama", shard_size="1GB", dtype=torch.float32, **overrides):
+    """Every parameter is random, and large enough that a wrong cache changes the tokens."""
+    sizes = {
+        "vocab_size": VOCAB,
+        "hidden_size": 96,
+        "intermediate_size": 136,
+        "num_hidden_layers": 3,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 32,
+        "max_position_embeddings": 4096,
+        "tie_word_embeddings": False,
+        "bos_token_id": BOS,
+        "eos_token_id": EOS,
+    }
+    config = transformers.AutoConfig.for_model(family, **sizes | overrides)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    generator = torch.Generator().manual_seed(1)
+    for name, parameter in model.named_parameters():
+        noise = torch.randn(parameter.shape, generator=generator)
+        if "norm" in name:
+            parameter.data = 1 + 0.3 * noise
+        else:
+            parameter.data = noise * (0.3 if "bias" in name else 1.5 / parameter.shape[1] ** 0.5)
+    model.generation_config.eos_token_id = [EOS, SECOND_EOS]
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    byte_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def engine_settings(folder, capacity, dtype=None, backend="cpu", **overrides):
+    defaults = {"max_model_len": 512, "max_num_batched_tokens": 32, "poison_free_blocks": True}
+    return EngineSettings(describe_model(folder, dtype), backend, capacity, **defaults | overrides)
+
+
+def random_prompt(size, seed, vocab=256):
+    generator = random.Random(f"{size} {seed}")
+    return [generator.randrange(vocab) for _ in range(size)]
+
+
+class Oracle:
+    def __init__(self, folder, dtype=torch.float32):
+        self._model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+        self._greedy = functools.cache(self._generate)
+
+    @torch.inference_mode()
+    def logits(self, token_ids):
+        return self._model(torch.tensor([token_ids])).logits[0].float()
+
+    def greedy(self, prompt, count):
+        """Ignores EOS."""
+        return list(self._greedy(tuple(prompt), count))
+
+    @torch.inference_mode()
+    def _generate(self, prompt, count):
+        tokens, cache, step = [], None, list(prompt)
+        for _ in range(count):
+            output = self._model(torch.tensor([step]), cache=cache)
+            cache, step = output.past_key_values, [int(output.logits[0, -1].argmax())]
+            tokens += step
+        return tokens

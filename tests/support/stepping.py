@@ -1,0 +1,52 @@
+"""A decode scheduler and its model, stepped by hand without sockets or threads."""
+
+from collections import deque
+
+from decode.graphs import GraphRunner
+from decode.scheduler import DecodeScheduler
+from engine.blocks import BlockPool
+from engine.messages import AttemptId, Counters, ResumeRecord, Returned, SamplingParams
+from engine.runner import ModelRunner
+
+
+class Stepper:
+    def __init__(self, settings):
+        self.runner = ModelRunner(settings)
+        self.runner.cache.poison(slice(None))
+        self.counters = Counters()
+        self.graphs = GraphRunner(self.runner, settings.capture_sizes, self.counters)
+        self.pool = BlockPool(settings.capacity.blocks, self.runner.cache.poison)
+        self.scheduler = DecodeScheduler(settings, self.pool, self.counters)
+        self._depth = 2 if settings.async_scheduling else 1
+
+    def generate(self, requests, **sampling):
+        """`requests` are (prompt, max_tokens). Preempted ones resume when another has ended."""
+        outputs = [[] for _ in requests]
+        queued, live, plans, attempt = list(range(len(requests))), 0, deque(), 0
+        has_room = True
+        while queued or live or plans:
+            while queued and (has_room or not live):
+                index, attempt, live = queued.pop(0), attempt + 1, live + 1
+                prompt, max_tokens = requests[index]
+                params = SamplingParams(max_tokens, **sampling)
+                record = ResumeRecord(tuple(prompt), params, tuple(outputs[index]))
+                self.scheduler.add(AttemptId(str(index), attempt), record, hands_over=False)
+            has_room = False
+            self.scheduler.admit()
+            while len(plans) < self._depth and (plan := self.scheduler.schedule()):
+                plans.append(plan)
+            if plans:
+                self.scheduler.record(self.graphs.run(plans.popleft()))
+            for news in self.scheduler.drain():
+                index = int(news.key.request_id)
+                if isinstance(news, Returned):
+                    assert news.cause == "preempted", news
+                    queued.append(index)
+                    live -= 1
+                else:
+                    assert news.position == len(outputs[index])
+                    outputs[index].append(news.token_id)
+                    if news.finish_reason:
+                        live, has_room = live - 1, True
+        assert self.pool.held == 0
+        return outputs
