@@ -57,7 +57,7 @@ def test_a_chat_streams_the_text_that_it_returns_whole(cluster, oracle):
 def test_the_sdks_stream_helper_builds_the_same_message(cluster):
     completions = cluster.client.chat.completions
     with completions.stream(messages=HELLO, max_tokens=20, **GREEDY) as stream:
-        streamed = stream.get_final_completion().choices[0].message.content
+        streamed = stream.until_done().current_completion_snapshot.choices[0].message.content
     assert (
         streamed
         == completions.create(messages=HELLO, max_tokens=20, **GREEDY).choices[0].message.content
