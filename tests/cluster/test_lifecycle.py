@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from tests.support import needs
-from tests.support.clusters import COMMAND, ROOT, Cluster, eventually, is_free
+from tests.support.clusters import COMMAND, ROOT, Cluster, eventually
 from tests.support.models import random_prompt
 
 FILE = ROOT / "deploy/2p1d.yaml"
@@ -42,7 +42,8 @@ def state(cluster):
 
 def assert_nothing_is_left(cluster):
     assert processes(cluster) == []
-    assert all(is_free(port) for port in range(cluster.base, cluster.base + 100))
+    listening = {s.laddr.port for s in psutil.net_connections() if s.status == psutil.CONN_LISTEN}
+    assert listening.isdisjoint(range(cluster.base, cluster.base + 100))
     assert cluster.run("status", check=False).returncode == 1
 
 
