@@ -10,9 +10,9 @@ from engine.models.spec import ModelSpec
 from engine.settings import WorkerSettings
 from kvtransfer.transports.factory import slot_shape
 
-# Resident sizes, rounded up: Python with torch and Ray's client; and Ray with the router.
+# Resident sizes, rounded up: Python with torch and Ray's client; and Ray, router and launcher.
 _WORKER_PROCESS_BYTES = 350 << 20
-_SHARED_PROCESS_BYTES = 800 << 20
+_SHARED_PROCESS_BYTES = 870 << 20
 
 
 def pool_capacity(
@@ -21,7 +21,7 @@ def pool_capacity(
     block_bytes = section.block_size * model.kv_token_bytes
     if section.kv_cache_memory_bytes is None:
         longest = -(-max_model_len // section.block_size)
-        budget = (512 << 20 if role == "decode" else 256 << 20) // block_bytes
+        budget = (512 << 20 if role == "decode" else 192 << 20) // block_bytes
         blocks = max(longest, min(budget, longest * section.max_num_seqs))
     else:
         blocks = section.kv_cache_memory_bytes // block_bytes

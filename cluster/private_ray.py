@@ -27,6 +27,7 @@ def start_private_ray(state_folder: Path, ray_folder: str, actors: int) -> None:
         RAY_AUTH_TOKEN_PATH=str(home / "auth_token"),
         # The memory plan has been checked. Ray's monitor would kill workers for others' use.
         RAY_memory_monitor_refresh_ms="0",
+        RAY_worker_niceness="0",  # By default, Ray's actors yield to every other process.
     )
     import ray
 

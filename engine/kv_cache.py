@@ -29,10 +29,13 @@ class KVCache:
         for cache, part in self._parts(data, layers, len(tokens)):
             self._backend.write_cache(cache, slots, part)
 
-    def poison(self, blocks: int | slice) -> None:
-        """A test mode: whatever reads these blocks before writing them gets NaN."""
+    def fill(self, value: float, blocks: int | slice = slice(None)) -> None:
         for cache in self.layers:
-            cache.keys[blocks] = cache.values[blocks] = torch.nan
+            cache.keys[blocks] = cache.values[blocks] = value
+
+    def poison(self, block: int) -> None:
+        """A test mode: whatever reads this block before writing it gets NaN."""
+        self.fill(torch.nan, block)
 
     def _slots(self, blocks: Sequence[int], tokens: range) -> torch.Tensor:
         slots = slots_of(np.array(blocks), np.arange(tokens.start, tokens.stop), self._block_size)

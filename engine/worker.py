@@ -72,7 +72,9 @@ class Worker(ABC, Generic[SchedulerT]):
         self.runner = ModelRunner(engine)
         poison = self.runner.cache.poison if engine.poison_free_blocks else None
         if poison:
-            poison(slice(None))
+            self.runner.cache.fill(torch.nan)
+        elif settings.role == "decode":
+            self.runner.cache.fill(0)  # Or the first touch of its pages would stall the streams.
         self._pool = BlockPool(engine.capacity.blocks, poison)
         self.scheduler = scheduler(engine, self._pool, self.counters)
 

@@ -52,7 +52,7 @@ VARIANTS = {
 def our_logits(settings, token_ids, ends):
     """Feeds the tokens in chunks, and returns the logits at each chunk's end."""
     runner, logits, blocks = ModelRunner(settings), [], tuple(range(16, 0, -1))
-    runner.cache.poison(slice(None))
+    runner.cache.fill(float("nan"))
     for start, end in zip([0, *ends], ends, strict=False):
         row = Row(AttemptId(""), start, token_ids[start:end], blocks, True, SamplingParams(1), 0)
         batch, _ = runner.inputs.views(*runner.inputs.fill(StepPlan((row,))))

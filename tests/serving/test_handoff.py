@@ -109,4 +109,6 @@ def test_decode_has_its_cores_to_itself(cluster):
 
     others = [p for p in [supervisor, *supervisor.children(recursive=True)] if p != decode]
     assert len(others) >= 6
+    prefill = psutil.Process(cluster.status()["workers"][0]["pid"])
+    assert psutil.Process().nice() == decode.nice() < prefill.nice()
     assert cpus(decode).isdisjoint(set().union(*map(cpus, others)))

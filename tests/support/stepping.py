@@ -12,7 +12,7 @@ from engine.runner import ModelRunner
 class Stepper:
     def __init__(self, settings):
         self.runner = ModelRunner(settings)
-        self.runner.cache.poison(slice(None))
+        self.runner.cache.fill(float("nan"))
         self.counters = Counters()
         self.graphs = GraphRunner(self.runner, settings.capture_sizes, self.counters)
         self.pool = BlockPool(settings.capacity.blocks, self.runner.cache.poison)

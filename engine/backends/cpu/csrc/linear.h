@@ -78,6 +78,10 @@ __attribute__((noinline)) void linear_panel(const LinearArgs& args, const Operan
   const int64_t packs = operand.packs, stride = operand.stride;
   const Item* panel = static_cast<const Item*>(args.weight) + first * packs * kPack;
   for (int offset = 0; offset < kPanel && first + offset < args.outputs; offset += kWidth) {
+    // A tile's output rows lie too far apart for the CPU to see them coming.
+    for (int row = 0; row < Rows; ++row)
+      for (int column = offset; column < offset + kWidth; column += 16)
+        __builtin_prefetch(out + row * args.outputs + first + column, 1, 2);
     Tile<Rows, kVectors> tile;
     const Item* weights = panel + offset * kPack;
     for (int64_t pack = 0; pack < packs; ++pack, weights += kPanel * kPack) {
