@@ -1,5 +1,6 @@
 """`cluster chat`: a conversation with a running cluster, in the terminal."""
 
+import io
 import json
 import sys
 from collections.abc import Iterator
@@ -43,6 +44,8 @@ def run_chat(
 def _turns(interactive: bool) -> Iterator[str]:
     if interactive:
         import readline  # noqa: F401  Gives `input` its line editing.
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="replace")
     while True:
         try:
             if turn := input("> " if interactive else "").strip():

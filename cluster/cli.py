@@ -78,9 +78,9 @@ def status(
             key: getattr(state, key) for key in ("name", "url", "model", "backend", "transport")
         }
         workers = msgspec.to_builtins(state.workers)
-        print(json.dumps(shown | {"state": state.phase, "workers": workers}, indent=2))
+        print(json.dumps(shown | {"state": state.condition, "workers": workers}, indent=2))
     else:
-        display.say(f"{state.name} is {state.phase} at {state.url}", "bold")
+        display.say(f"{state.name} is {state.condition} at {state.url}", "bold")
         display.say(f"model {state.model}, backend {state.backend}, transport {state.transport}")
         display.show_workers(state)
 

@@ -30,7 +30,7 @@ class TransferConfig(msgspec.Struct, frozen=True):
     transport: Annotated[str, choice("auto", "mooncake", "zmq")] = "auto"
     host: Annotated[str | None, or_auto(units.host)] = None
     protocol: Annotated[Literal["tcp", "rdma"], choice("tcp", "rdma")] = "tcp"
-    device: Annotated[str, str] = ""
+    device: Annotated[str, units.text_or_empty] = ""
     reserved_ports: Annotated[tuple[PortRange, ...], units.port_range] = ()
     timeout_s: Annotated[float, units.seconds] = 15.0
 
@@ -45,7 +45,7 @@ class RoleConfig(msgspec.Struct, frozen=True):
     tensor_parallel_size: Annotated[int, integer(1, 64)] = 1
     threads: Annotated[int | None, or_auto(integer(1, 1024))] = None
     async_scheduling: Annotated[bool, units.flag] = False
-    env: Annotated[dict[str, str], str] = {}
+    env: Annotated[dict[str, str], units.text_or_empty] = {}
 
 
 class PrefillConfig(RoleConfig, frozen=True):

@@ -5,6 +5,7 @@ Scalars stay text until their key's reader sees them. YAML's own guesses would t
 """
 
 import codecs
+import contextlib
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -54,21 +55,31 @@ def read_text(path: Path) -> str:
 
 
 def read_document(path: Path) -> Value:
-    # Tabs, and the no-break spaces that come with text copied from a web page, indent like spaces.
-    text = re.sub(
-        r"(?m)^[ \t\xa0]+(?:[\w-]+:[\t\xa0]+)?|^[\w-]+:[\t\xa0]+|[ \t\xa0]+(?=#|$)",
-        lambda blank: blank[0].replace("\xa0", " ").replace("\t", "    "),
-        read_text(path).removesuffix("\x1a"),
+    text = read_text(path)
+    # As written first: inside a chat template, a tab is content. YAML takes a no-break space for
+    # part of a word, so an indentation of those would be misread and not refused.
+    if not re.search(r"(?m)^ *([\w-]+:)?\xa0", text):
+        with contextlib.suppress(ConfigError):
+            return parse(text, str(path), numbered=True)
+    return parse(_repaired(text), str(path), numbered=True)
+
+
+def _repaired(text: str) -> str:
+    """Undoes what editors and web pages do: tabs, no-break spaces, and a Markdown fence."""
+    level = min(re.findall(r"(?m)^( +)[\w-]", text), key=len, default="  ")
+    return re.sub(
+        r"(?m)^[ \t\xa0]*[\w-]+:[\t\xa0]+|^[ \t\xa0]+|[ \t\xa0]+(?=#|$)",
+        lambda blank: blank[0].replace("\xa0", " ").replace("\t", level),
+        re.sub(r"(?m)^```\w*$", "", text.removesuffix("\x1a")),
     )
-    return parse(text, str(path), numbered=True)
 
 
 def parse(text: str, source: str, numbered: bool = False) -> Value:
     try:
-        nodes = [node for node in yaml.compose_all(text, yaml.SafeLoader) if node.value]
+        nodes = [node for node in yaml.compose_all(text, yaml.SafeLoader) if not _is_null(node)]
         if len(nodes) > 1:
             raise ConfigError(f"{source} holds several YAML documents. Keep one cluster in a file")
-        return _Converter(source, numbered).convert(nodes[0], "") if nodes else _empty(text, source)
+        return _Converter(source, numbered).convert(nodes[0], "") if nodes else Value(None, source)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if numbered and error.problem_mark else ""
         raise ConfigError(
@@ -78,8 +89,8 @@ def parse(text: str, source: str, numbered: bool = False) -> Value:
         raise ConfigError(f"{source}: not valid YAML: {' '.join(str(error).split())}") from error
 
 
-def _empty(text: str, source: str) -> Value:
-    return Value([] if text.strip() == "[]" else None, source)
+def _is_null(node: yaml.Node) -> bool:
+    return node.tag.endswith(":null")
 
 
 class _Converter:
@@ -96,7 +107,7 @@ class _Converter:
         if isinstance(node, yaml.SequenceNode):
             return Value([self.convert(item, path, depth + 1) for item in node.value], where)
         if isinstance(node, yaml.ScalarNode):
-            return Value(None if node.tag.endswith(":null") else node.value, where, not node.style)
+            return Value(None if _is_null(node) else node.value, where, not node.style)
         merged: dict[str, Value] = {}
         own: dict[str, Value] = {}
         for key_node, value_node in node.value:

@@ -32,6 +32,7 @@ class Launch:
             outline.check_ports_free()
             for log in self.folder.logs.glob("*.log"):
                 log.unlink()
+            self.folder.stop_marker.unlink(missing_ok=True)
             self._process = _spawn_supervisor(self.folder, lock)
         self.state = _first_state(outline, psutil.Process(self._process.pid))
         self.folder.write(self.state)
@@ -56,7 +57,7 @@ class Launch:
                 raise (ConfigError if self.state.error_is_config else ClusterError)(
                     self.state.error
                 )
-            if status == 0:
+            if status == 0 or (status and self.folder.stop_marker.exists()):
                 return False
             if status is not None:
                 raise ClusterError(
@@ -80,6 +81,8 @@ class Launch:
 
 def stop(folder: StateFolder, state: State, drain: bool) -> None:
     """Leaves nothing of a cluster but its logs, whatever condition it is in."""
+    if state.supervisor.find():
+        folder.stop_marker.touch()
     if drain and state.phase in ("ready", "draining") and (supervisor := state.supervisor.find()):
         with contextlib.suppress(psutil.Error):
             supervisor.terminate()

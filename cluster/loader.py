@@ -143,6 +143,8 @@ def _section(kind: type, section: Value, path: str) -> Any:
             nested = re.findall(r"\w+", repr(_free_form(value)))
             hint = explain_unknown(key, nested, path, list(_known_keys()))
             raise ConfigError(f"{value.where}: {prefix}{key}: {hint}")
+        if value.content is None and key == "api_key":  # The default would let everyone in.
+            raise _expected(value, prefix + key, "a key, in quotes if it starts with # or &")
         if value.content is not None:
             values[key] = _read(fields[key], value, prefix + key)
     if kind is ClusterConfig and "model" not in values:

@@ -1,5 +1,6 @@
 """`cluster logs`: the log files of a cluster's processes, each line marked with its source."""
 
+import contextlib
 import time
 from collections import deque
 from pathlib import Path
@@ -25,9 +26,10 @@ def show_logs(folder: StateFolder, worker: str | None, lines: int, follow: bool)
 
 
 def _print_from(path: Path, offset: int, last_lines: int | None) -> int:
-    with path.open("rb") as file:
+    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:  # A new start removes it.
         file.seek(offset)
         for line in deque(file, last_lines):
             text = display.printable(line.decode(errors="replace").rstrip())
             print(f"{path.stem:<10} | {text}", flush=True)
         return file.tell()
+    return 0

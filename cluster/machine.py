@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,7 +21,10 @@ class Machine:
 
     @classmethod
     def probe(cls) -> "Machine":
-        return cls(_cores(), _available_memory())
+        membership = _read(Path("/proc/self/cgroup"))
+        cores = _cores()[: min(cpu_limits(_CGROUP, membership), default=None)]
+        memory = min([psutil.virtual_memory().available, *memory_limits(_CGROUP, membership)])
+        return cls(cores, memory)
 
 
 def _read(path: Path) -> str:
@@ -38,15 +42,30 @@ def _cores() -> tuple[Core, ...]:
         siblings = _read(Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"))
         by_core[siblings or str(cpu)] = (*by_core.get(siblings, ()), cpu)
     # Two threads of one core still keep the roles apart better than one shared run queue.
-    cores = tuple(by_core.values()) if len(by_core) > 1 else tuple((cpu,) for cpu in cpus)
-    quota, _, period = _read(_CGROUP / "cpu.max").partition(" ")
-    return cores[: math.ceil(int(quota) / int(period))] if quota.isdigit() else cores
+    return tuple(by_core.values()) if len(by_core) > 1 else tuple((cpu,) for cpu in cpus)
 
 
-def _available_memory() -> int:
-    available = int(psutil.virtual_memory().available)
-    limit = _read(_CGROUP / "memory.max")
-    if limit.isdigit():
-        stat = dict(line.split() for line in _read(_CGROUP / "memory.stat").splitlines())
-        available = min(available, int(limit) - int(stat.get("anon", 0)))
-    return available
+def _groups(root: Path, membership: str, controller: str) -> Iterator[Path]:
+    """This process's cgroups and their ancestors, in both versions' hierarchies."""
+    for line in membership.splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            group = Path(path.lstrip("/"))
+            yield from (root / controllers / level for level in (group, *group.parents))
+
+
+def cpu_limits(root: Path, membership: str) -> Iterator[int]:
+    for group in _groups(root, membership, "cpu"):
+        old = f"{_read(group / 'cpu.cfs_quota_us')} {_read(group / 'cpu.cfs_period_us')}"
+        quota, _, period = (_read(group / "cpu.max") or old).partition(" ")
+        if quota.isdigit():
+            yield math.ceil(int(quota) / int(period))
+
+
+def memory_limits(root: Path, membership: str) -> Iterator[int]:
+    """What is left under each limit. Cached files do not count as used."""
+    for group in _groups(root, membership, "memory"):
+        limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
+        if limit.isdigit():
+            stat = dict(line.split()[:2] for line in _read(group / "memory.stat").splitlines())
+            yield int(limit) - int(stat.get("anon") or stat.get("total_rss") or 0)

@@ -187,6 +187,11 @@ def _capture_sizes(decode: DecodeConfig) -> tuple[int, ...]:
     if decode.cudagraph_mode == "NONE":
         return ()
     sizes = decode.cudagraph_capture_sizes
+    if sizes == ():
+        raise ConfigError(
+            "decode.cudagraph_capture_sizes: the list is empty. For no graphs, write"
+            " `cudagraph_mode: NONE`"
+        )
     if sizes is None:
         sizes = (1, 2, 4, *range(8, decode.max_num_seqs + 8, 8))
     return tuple(sorted({min(size, decode.max_num_seqs) for size in sizes}))
@@ -196,7 +201,9 @@ def _router_settings(
     outline: Outline, workers: list[WorkerSettings], folder: Path
 ) -> RouterSettings:
     config, engine = outline.config, workers[0].engine
-    revision = None if config.tokenizer else config.revision
+    tokenizer = find_tokenizer(
+        config.tokenizer or config.model, None if config.tokenizer else config.revision
+    )
     return RouterSettings(
         address=outline.router_address,
         workers=tuple(WorkerEntry(w.engine_id, w.role, w.address) for w in workers),
@@ -205,7 +212,7 @@ def _router_settings(
         vocab_size=engine.model.vocab_size,
         max_model_len=engine.max_model_len,
         defaults=generation_defaults(folder, config.hf_overrides),
-        tokenizer_folder=str(find_tokenizer(config.tokenizer or config.model, revision)),
+        tokenizer_folder=str(tokenizer),
         chat_template=config.chat_template,
         api_key=config.router.api_key,
         max_queued_requests=config.router.max_queued_requests,

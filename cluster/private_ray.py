@@ -3,6 +3,7 @@
 import logging
 import os
 import secrets
+import site
 from pathlib import Path
 
 _OBJECT_STORE_BYTES = 80 << 20  # About Ray's least. Tokens and KV never pass through it.
@@ -18,6 +19,7 @@ def start_private_ray(state_folder: Path, ray_folder: str, actors: int) -> None:
     (home / "auth_token").write_text(secrets.token_hex(32))
     for name in [name for name in os.environ if name.startswith("RAY_")]:
         del os.environ[name]  # They were meant for some other Ray.
+    os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())  # It would follow HOME.
     os.environ.update(
         HOME=str(home),
         RAY_USAGE_STATS_ENABLED="0",

@@ -47,6 +47,11 @@ class State(msgspec.Struct):
     error: str = ""
     error_is_config: bool = False
 
+    @property
+    def condition(self) -> str:
+        has_failures = any(worker.state == "failed" for worker in self.workers)
+        return "degraded" if self.phase == "ready" and has_failures else self.phase
+
 
 def state_root() -> Path:
     if home := os.environ.get("KVBATON_HOME"):
@@ -59,6 +64,8 @@ class StateFolder:
         self.path = path
         self.name = path.name
         self.logs = path / "logs"
+        # Tells a launcher that its supervisor was killed on purpose.
+        self.stop_marker = path / "stopped"
         self._file = path / "state.json"
 
     @classmethod
@@ -95,7 +102,7 @@ class StateFolder:
     def read(self) -> State | None:
         try:
             return msgspec.json.decode(self._file.read_bytes(), type=State)
-        except (FileNotFoundError, msgspec.DecodeError):
+        except (OSError, msgspec.DecodeError):
             return None
 
     def running(self) -> State | None:

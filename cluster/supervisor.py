@@ -46,7 +46,7 @@ class Supervisor:
         self._workers = {worker.engine_id: worker for worker in state.workers}
         self._actors: dict[str, Any] = {}
         self._serving: dict[str, Any] = {}  # Each actor's `serve` call.
-        self._plans: queue.SimpleQueue[Plan] = queue.SimpleQueue()
+        self._plans: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._stopping = False
 
     def run(self) -> None:
@@ -72,7 +72,7 @@ class Supervisor:
         for line in sys.stdin.buffer:
             if line == DETACH:
                 return
-            self._plans.put(msgspec.json.decode(line, type=Plan))
+            self._plans.put(line)
         self._stopping = True
 
     def _start_actors(self) -> None:
@@ -100,7 +100,7 @@ class Supervisor:
     def _load(self) -> None:
         while self._plans.empty():
             self._pause()
-        plan = self._plans.get()
+        plan = msgspec.json.decode(self._plans.get(), type=Plan)
         settings: dict[str, Any] = {w.engine_id: w for w in plan.workers} | {_ROUTER: plan.router}
         calls = {name: actor.load.remote(settings[name]) for name, actor in self._actors.items()}
         self._publish("Loading the model")

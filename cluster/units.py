@@ -26,9 +26,13 @@ class PortRange(msgspec.Struct, frozen=True, array_like=True):
 
 
 def text(value: str) -> str:
-    if not value:
+    if not value or re.search("[\0\ud800-\udfff]", value):
         raise BadValue("some text")
     return value
+
+
+def text_or_empty(value: str) -> str:
+    return value and text(value)
 
 
 def name(value: str) -> str:

@@ -2,9 +2,10 @@
 
 import hashlib
 from collections.abc import Callable, Mapping
+from difflib import get_close_matches
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, get_args
+from typing import Annotated, Any, get_args
 
 import msgspec
 
@@ -26,6 +27,33 @@ class GenerationDefaults(msgspec.Struct, frozen=True):
     temperature: float = 1.0
     top_k: int = 0
     top_p: float = 1.0
+
+
+_ALSO_READ = ("eos_token_id", "quantization_config", "use_sliding_window")
+_Size = Annotated[int, msgspec.Meta(ge=1)]
+_Positive = Annotated[float, msgspec.Meta(gt=0, le=1e30)]
+
+
+class _Checked(msgspec.Struct, frozen=True):
+    """The types in config.json that we compute with. Not every transformers checks them."""
+
+    vocab_size: _Size = 1
+    hidden_size: _Size = 1
+    intermediate_size: _Size = 1
+    num_hidden_layers: _Size = 1
+    num_attention_heads: _Size = 1
+    num_key_value_heads: _Size | None = None
+    head_dim: _Size | None = None
+    max_position_embeddings: _Size = 1
+    rms_norm_eps: _Positive = 1.0
+    rope_theta: _Positive = 1.0
+    rope_scaling: dict[str, Any] | None = None
+    rope_parameters: dict[str, Any] | None = None
+    architectures: list[str] | None = None
+    layer_types: list[str] | None = None
+    tie_word_embeddings: bool = False
+    attention_bias: bool = False
+    mlp_bias: bool = False
 
 
 def describe_model(
@@ -70,7 +98,7 @@ def describe_model(
 def generation_defaults(folder: Path, overrides: Mapping[str, Any]) -> GenerationDefaults:
     path = folder / "generation_config.json"
     generation = read_json(path) if path.is_file() else {}
-    eos = generation.get("eos_token_id")
+    eos = overrides.get("eos_token_id", generation.get("eos_token_id"))
     if eos is None:
         eos = _read_config(folder, overrides).get("eos_token_id")
     given = {name: value for name, value in generation.items() if value is not None}
@@ -84,13 +112,21 @@ def generation_defaults(folder: Path, overrides: Mapping[str, Any]) -> Generatio
 def _read_config(folder: Path, overrides: Mapping[str, Any]) -> dict[str, Any]:
     if not (folder / "config.json").is_file():
         raise ConfigError(f"model: {folder} has no config.json. Give the checkpoint's own folder")
-    return _with_flat_rope(read_json(folder / "config.json")) | _with_flat_rope(overrides)
+    stored = _with_flat_rope(read_json(folder / "config.json"))
+    known = [*stored, *_Checked.__struct_fields__, *_ALSO_READ]
+    if unknown := [key for key in overrides if key not in known]:
+        close = "".join(f" Did you mean `{k}`?" for k in get_close_matches(unknown[0], known, 1))
+        raise ConfigError(f"hf_overrides.{unknown[0]}: config.json has no such key.{close}")
+    if "num_hidden_layers" in overrides:
+        stored.pop("layer_types", None)  # transformers derives it anew.
+    return stored | _with_flat_rope(overrides)
 
 
 def _with_flat_rope(config: Mapping[str, Any]) -> dict[str, Any]:
     """Spells rope the older way, so that an override of the scaling keeps the model's theta."""
     flat = dict(config)
-    if isinstance(rope := flat.pop("rope_parameters", None), dict):
+    if isinstance(rope := flat.get("rope_parameters"), dict):
+        del flat["rope_parameters"]
         flat["rope_scaling"] = {name: value for name, value in rope.items() if name != "rope_theta"}
         if "rope_theta" in rope:
             flat["rope_theta"] = rope["rope_theta"]
@@ -112,6 +148,7 @@ def _parse_config(raw: dict[str, Any]) -> Any:
     from transformers import AutoConfig  # Seconds to import, and workers never need it.
 
     try:
+        msgspec.convert(raw, _Checked)
         return AutoConfig.for_model(**raw)
     except Exception as error:  # Its validators raise many types.
         reason = " ".join(str(error).split())
@@ -123,10 +160,7 @@ def _parse_config(raw: dict[str, Any]) -> Any:
 def _refuse_unsupported(config: Any, head_size: int) -> None:
     heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
     architectures = config.architectures or ["ForCausalLM"]
-    sizes = (config.vocab_size, config.hidden_size, config.intermediate_size, heads, kv_heads)
-    if min(*sizes, config.num_hidden_layers) < 1:
-        problem = "a config.json with a size below 1"
-    elif not any(name.endswith("ForCausalLM") for name in architectures):
+    if not any(name.endswith("ForCausalLM") for name in architectures):
         problem = f"{architectures[0]}, which does not generate text,"
     elif head_size not in HEAD_SIZES:
         problem = f"a head size of {head_size} (not one of {', '.join(map(str, HEAD_SIZES))})"
@@ -152,6 +186,8 @@ def _rope(config: Any) -> RopeSpec:
             f"model: rope scaling of type {kind!r} is not supported. Use one of:"
             f" {', '.join(supported)}"
         )
+    if kind == "default" and given.get("factor", 1) != 1:
+        raise ConfigError("model: the rope scaling has a factor but no type. Add `rope_type: yarn`")
     original = given.setdefault("original_max_position_embeddings", config.max_position_embeddings)
     try:
         given.setdefault("factor", config.max_position_embeddings / original)

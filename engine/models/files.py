@@ -1,7 +1,7 @@
 """Finding a checkpoint's files, in a folder or on the Hugging Face hub."""
 
+import contextlib
 import json
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,8 @@ from huggingface_hub import errors as hub_errors
 from engine.errors import ConfigError
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 
 
@@ -26,32 +28,29 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def weight_files(folder: Path) -> list[Path]:
     """The files that the weights should be in. They need not exist."""
-    if not (folder / _INDEX).is_file() or (folder / "model.safetensors").is_file():
-        return [folder / "model.safetensors"]
+    if _has(folder, _WEIGHTS) or not _has(folder, _INDEX):
+        return [folder / _WEIGHTS]
     shards = read_json(folder / _INDEX).get("weight_map")
     if not isinstance(shards, dict):
         raise ConfigError(f"model: {folder / _INDEX} has no weight_map")
     return [folder / name for name in sorted({str(name) for name in shards.values()})]
 
 
-def has_tokenizer(folder: Path) -> bool:
-    return any(
-        (folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")
-    )
-
-
 def find_model(name: str, revision: str | None) -> Path:
     """The folder with a model's config. From the hub, only the small files are fetched."""
-    return _find("model", name, revision, _SMALL_FILES, lambda at: (at / "config.json").is_file())
+    # A cached start needs no network, and never changes the model unasked. But another program
+    # may have cached only some files, and without generation_config.json, EOS ids would be lost.
+    cached = _cached_snapshot(name, revision, "config.json")
+    if cached and _has(cached, "generation_config.json") and _has(cached, _WEIGHTS, _INDEX):
+        return cached
+    return _download("model", name, cached.name if cached else revision, _SMALL_FILES)
 
 
 def find_tokenizer(name: str, revision: str | None) -> Path:
-    def complete(folder: Path) -> bool:
-        is_local = folder == Path(name)
-        return has_tokenizer(folder) and (is_local or (folder / "tokenizer_config.json").is_file())
-
-    folder = _find("tokenizer", name, revision, _SMALL_FILES, complete)
-    if not has_tokenizer(folder):
+    folder = _cached_snapshot(name, revision, "tokenizer_config.json")
+    if not (folder and _has(folder, *_VOCABULARIES)):
+        folder = _download("tokenizer", name, folder.name if folder else revision, _SMALL_FILES)
+    if not _has(folder, *_VOCABULARIES):
         raise ConfigError(
             f"tokenizer: {name} has no tokenizer.json. Set `tokenizer` to a folder or hub name"
             " that has one"
@@ -62,46 +61,42 @@ def find_tokenizer(name: str, revision: str | None) -> Path:
 def fetch_weights(name: str, folder: Path) -> None:
     """Completes the folder that `find_model` gave."""
 
-    def missing(at: Path) -> list[str]:
-        return [str(path.relative_to(at)) for path in weight_files(at) if not path.is_file()]
+    def missing() -> list[str]:
+        return [str(p.relative_to(folder)) for p in weight_files(folder) if not p.is_file()]
 
-    if missing(folder):
+    if missing():
         # A snapshot's folder is named after its commit, so the weights match the config.
-        _find("model", name, folder.name, missing(folder), lambda at: not missing(at))
-    if absent := missing(folder):
+        # With the config among them, the hub's client has no empty selection to complain of.
+        _download("model", name, folder.name, ["config.json", *missing()])
+    if absent := missing():
         raise ConfigError(
             f"model: {name} has no {absent[0]}. Only safetensors weights are read;"
             " `load_format: dummy` runs without any"
         )
 
 
-def _find(
-    key: str, name: str, revision: str | None, patterns: list[str], complete: Callable[[Path], bool]
-) -> Path:
+def _has(folder: Path, *names: str) -> bool:
+    return any((folder / name).is_file() for name in names)
+
+
+def _cached_snapshot(name: str, revision: str | None, file: str) -> Path | None:
+    if not Path(name).is_absolute():
+        with contextlib.suppress(ValueError):  # Not a hub name: the download will say so.
+            path = huggingface_hub.try_to_load_from_cache(name, file, revision=revision)
+            return Path(path).parent if isinstance(path, str) else None
+    return None
+
+
+def _download(key: str, name: str, revision: str | None, patterns: list[str]) -> Path:
+    """Without a network, the hub's client gives what its cache has."""
     if Path(name).is_absolute():
         return Path(name)
-
-    def snapshot(local_files_only: bool) -> Path:
+    try:
         return Path(
             huggingface_hub.snapshot_download(
-                name,
-                revision=revision,
-                allow_patterns=patterns,
-                ignore_patterns=["*/*"],
-                local_files_only=local_files_only,
+                name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]
             )
         )
-
-    # The cache comes first: a start should need no network, and never change the model unasked.
-    try:
-        if complete(folder := snapshot(local_files_only=True)):
-            return folder
-    except (OSError, ValueError):
-        pass
-    try:
-        return snapshot(local_files_only=False)
-    except hub_errors.RevisionNotFoundError as error:
-        raise ConfigError(f"revision: {name} has no revision {revision!r}") from error
     except hub_errors.GatedRepoError as error:
         raise ConfigError(
             f"{key}: {name} is gated. Accept its terms on huggingface.co, then run `hf auth login`"
@@ -110,5 +105,5 @@ def _find(
         reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
         raise ConfigError(
             f"{key}: {name!r} is not a folder, and could not be fetched from the Hugging Face hub."
-            f" Check the name and the network ({reason})"
+            f" Check the name{', the revision' if revision else ''} and the network ({reason})"
         ) from error

@@ -22,6 +22,8 @@ def require_model(name: str, settings: RouterSettings) -> None:
 def tokenize(body: ChatBody | CompletionBody, tokenizer: Tokenizer, limit: int) -> list[int]:
     prompt: str | list[int]
     if isinstance(body, ChatBody):
+        if len(body.messages) > limit:  # Rendering them all would take seconds.
+            raise too_long(limit, f"your chat has {len(body.messages)} messages", "messages")
         prompt = tokenizer.render_chat(
             [message.for_template() for message in body.messages],
             body.add_generation_prompt and not body.continue_final_message,

@@ -10,7 +10,7 @@ from msgspec import Meta
 
 from router.errors import ApiError
 
-_Count = Annotated[int, Meta(ge=1)]
+_Count = Annotated[int, Meta(ge=1, le=2**62)]
 _Stop = Annotated[str, Meta(max_length=1024)]
 
 # Ignoring these would give a wrong answer in silence. The values are those that ask for nothing.

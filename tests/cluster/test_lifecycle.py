@@ -93,6 +93,15 @@ def test_ctrl_c_during_the_start_cleans_up(cluster, progress):
     assert_nothing_is_left(cluster)
 
 
+def test_down_during_the_start_is_no_error(cluster):
+    launcher = cluster.spawn("up", *cluster.arguments)
+    eventually(lambda: len(processes(cluster)) > 1, 90)
+    cluster.run("down")
+    output, _ = launcher.communicate(timeout=60)
+    assert (launcher.returncode, output.splitlines()[-1]) == (0, "2p1d is down.")
+    assert_nothing_is_left(cluster)
+
+
 def test_after_the_launcher_or_the_supervisor_is_killed_down_cleans_up_and_up_works(cluster):
     launcher = start_in_foreground(cluster)
     launcher.kill()
@@ -136,6 +145,7 @@ def test_dead_workers_cost_a_detour_or_a_clear_error(tiny, oracle, tmp_path, tra
         assert [cluster.http.get(p).status_code for p in ("/health", "/ready")] == [200, 503]
         states = ["ready", "failed", "failed", "failed"]
         eventually(lambda: [w["state"] for w in cluster.status()["workers"]] == states)
+        assert cluster.status()["state"] == "degraded"
     assert_nothing_is_left(cluster)
 
 
@@ -170,13 +180,13 @@ def test_check_prints_the_plan_and_starts_nothing(cluster):
     assert (broken.returncode, broken.stderr.startswith("error: chat_template: ")) == (2, True)
 
 
-def test_a_cluster_talks_to_loopback_alone_from_an_awkward_folder(tiny, tmp_path):
+def test_a_cluster_talks_to_loopback_alone_from_an_awkward_folder(smollm, tmp_path):
     """The folder has packages named like ours, and the temporary folder's path is long."""
     needs.program("strace")
     for name in ("engine", "router", "cluster", "decode"):
         (tmp_path / f"{name}.py").write_text("raise SystemExit('the wrong module')")
     (temporary := tmp_path / ("t" * 150)).mkdir()
-    settings = {"model": tiny, "prefill.replicas": 1}
+    settings = {"prefill.replicas": 1}  # With the hub's model, which is in the cache.
     script = '"$0" up --detach "$@" && "$0" chat -m hi --max-tokens 3; s=$?; "$0" down; exit $s'
     trace = ["strace", "-f", "-qq", "--seccomp-bpf", "-e", "trace=connect,sendto", "-o", "trace"]
     command = [*trace, "sh", "-c", script, COMMAND]

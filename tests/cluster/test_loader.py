@@ -30,6 +30,8 @@ def load(tmp_path):
         lambda text: f"# café\n{text}".encode("cp1252"),
         lambda text: text.replace("\n  ", "\n\t").replace(": ", ":\t"),
         lambda text: text.replace(" ", "\xa0"),
+        lambda text: text.replace("\n  host", "\n\thost"),
+        lambda text: f"```yaml\n{text}```\n",
         lambda text: f"---\n{text}\n---\n",
         lambda text: text.replace("FULL_DECODE_ONLY", "full_decode_only"),
         lambda text: text.replace("max_model_len: 4096", 'max-model-len: "4096"'),
@@ -105,6 +107,11 @@ def test_a_merged_anchor_may_be_overridden(load):
     assert (config.decode.block_size, config.decode.threads) == (8, 1)
 
 
+def test_tabs_in_a_template_stay_tabs(load):
+    config = load("model: a/b\nchat_template: |\n  {{ a }}:\t# b\n  \tc\n")
+    assert config.chat_template == "{{ a }}:\t# b\n\tc\n"
+
+
 def test_paths_are_relative_to_the_file(load, tmp_path):
     (tmp_path / "weights").mkdir()
     (tmp_path / "chat.jinja").write_bytes(codecs.BOM_UTF8 + b"{{ messages }}\r\n")
@@ -163,6 +170,11 @@ def test_a_mistake_gets_one_line_with_the_key_and_the_fix(load, content, message
         ("", [], "model: this key is required"),
         ("- model", [], "holds `key: value` lines"),
         (b"\x89PNG\r\n\x1a\n\0\0", [], "not valid YAML"),
+        ("model: a/b\nrouter:\n  api_key: #Xk29", [], "router.api_key: expected a key, in quotes"),
+        *[
+            ("model: a/b", [f"router.api_key={key}"], "router.api_key: expected")
+            for key in ("", "''", "#a", "!a", "&a", '"\\ud800"')
+        ],
         ("model: a/b", ["dtype"], "expected KEY=VALUE"),
         ("model: a/b", ["model.x=1"], "inside a plain value"),
         ("model: a/b", ["decode.replica=1"], "--set decode.replica: decode.replica: unknown"),

@@ -7,7 +7,7 @@ import pytest
 
 from cluster.cores import plan_cores
 from cluster.loader import load_config
-from cluster.machine import Machine
+from cluster.machine import Machine, cpu_limits, memory_limits
 from cluster.plan import make_outline, make_plan
 from cluster.ports import ephemeral_warnings, plan_ports
 from engine.errors import ConfigError
@@ -136,6 +136,31 @@ def test_hyperthreads_stay_with_their_core_and_sharing_gets_a_warning():
     assert "share" in plan_cores(config("decode.threads=2"), [(0,), (1,)]).warning
 
 
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        (
+            "0::/pod/app",
+            {"pod/cpu.max": "150000 100000", "pod/app/cpu.max": "max 100000"}
+            | {"pod/memory.max": "1000", "pod/memory.stat": "anon 100\nfile 800"},
+        ),
+        (
+            "4:memory:/pod\n3:cpu,cpuacct:/pod\n0::/",
+            {"cpu,cpuacct/cpu.cfs_quota_us": "150000", "cpu,cpuacct/cpu.cfs_period_us": "100000"}
+            | {
+                "memory/pod/memory.limit_in_bytes": "1000",
+                "memory/pod/memory.stat": "total_rss 100",
+            },
+        ),
+    ],
+)
+def test_a_containers_limits_count(tmp_path, membership, files):
+    for name, content in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(content)
+    assert (*cpu_limits(tmp_path, membership), *memory_limits(tmp_path, membership)) == (2, 900)
+
+
 def test_the_shipped_cluster_is_planned_within_4_gb(smollm):
     assert plan().memory_bytes < 4e9
 
@@ -164,6 +189,7 @@ def test_capture_sizes_end_at_the_largest_batch(tiny, overrides, sizes):
         ("max_model_len=5000", "Write `max_model_len: 4096`"),
         ("hf_overrides.model_type=bert", "'bert' is not supported"),
         ("backend=cuda", "no backend named 'cuda'.* auto, cpu, reference"),
+        ("decode.cudagraph_capture_sizes=[]", "write `cudagraph_mode: NONE`"),
         ("decode.threads=3", "decode.threads: 3 is more than"),
         ("decode.tensor_parallel_size=2", "only 1 is supported"),
         ("kv_transfer.host=0.0.0.0", "kv_transfer.host: .* cannot be 0.0.0.0"),

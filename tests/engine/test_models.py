@@ -2,7 +2,9 @@
 
 import json
 import shutil
+from pathlib import Path
 
+import huggingface_hub
 import pytest
 import safetensors.torch
 import torch
@@ -11,13 +13,14 @@ from torch.testing import assert_close
 from engine.errors import ConfigError
 from engine.messages import AttemptId, Capacity, SamplingParams
 from engine.models.describe import describe_model, generation_defaults
-from engine.models.files import fetch_weights
+from engine.models.files import fetch_weights, find_model
 from engine.plan import Row, StepPlan
 from engine.runner import ModelRunner
 from engine.settings import EngineSettings
 from tests.support.models import (
     EOS,
     SECOND_EOS,
+    SMOLLM,
     Oracle,
     engine_settings,
     random_prompt,
@@ -119,6 +122,23 @@ def test_an_override_of_the_rope_scaling_keeps_the_models_theta(tiny, tmp_path):
         )
 
 
+def test_an_override_takes_effect_or_is_refused(tmp_path):
+    folder = write_checkpoint(tmp_path, "qwen2")
+    assert describe_model(folder, overrides={"num_hidden_layers": 2}).layers == 2
+    assert generation_defaults(folder, {"eos_token_id": 5}).eos_token_ids == (5,)
+    with pytest.raises(ConfigError, match="Did you mean `num_hidden_layers`"):
+        describe_model(folder, overrides={"num_hiden_layers": 2})
+
+
+def test_a_hub_cache_that_another_program_filled_in_part_is_completed(monkeypatch, tmp_path):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    folder = Path(huggingface_hub.hf_hub_download(SMOLLM, "config.json")).parent
+    assert [path.name for path in folder.iterdir()] == ["config.json"]
+    assert find_model(SMOLLM, None) == folder
+    assert (folder / "generation_config.json").is_file()
+    assert not (folder / "model.safetensors").exists()
+
+
 def test_every_eos_id_and_the_sampling_defaults_come_from_the_generation_config(tiny, tmp_path):
     assert generation_defaults(tiny, {}).eos_token_ids == (EOS, SECOND_EOS)
     folder = edited(tiny, tmp_path)
@@ -157,8 +177,12 @@ def test_the_identity_changes_with_whatever_changes_the_cache(tiny, tmp_path):
         ({"head_dim": 48}, "head size of 48"),
         ({"head_dim": 512}, "head size of 512"),
         ({"num_key_value_heads": 3}, "4 attention heads over 3"),
-        ({"num_hidden_layers": 0}, "size below 1"),
+        ({"num_hidden_layers": 0}, "num_hidden_layers"),
         ({"hidden_size": "wide"}, "hidden_size"),
+        ({"architectures": [1]}, "architectures"),
+        ({"rope_parameters": "yarn"}, "rope_parameters"),
+        ({"rope_parameters": {"factor": 4.0}}, "a factor but no type"),
+        ({"rope_parameters": {"rope_theta": 1e999}}, "config.json"),
         ({"hidden_act": "gelu"}, "gelu"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "does not generate text"),
         ({"quantization_config": {"quant_method": "awq"}}, "awq"),

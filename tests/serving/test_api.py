@@ -145,6 +145,7 @@ def test_fields_that_ask_for_nothing_and_unknown_ones_pass(cluster):
         ({"prompt": [1, "b"]}, "prompt"),
         ({"stop_token_ids": [VOCAB]}, "stop_token_ids"),
         ({"seed": 2**70}, "seed"),
+        ({"max_tokens": 10**4299}, "max_tokens"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"max_tokens": "5"}, "max_tokens"),
         ({"temperature": -1}, "temperature"),
@@ -195,6 +196,11 @@ def test_too_long_a_request_gets_the_customary_error(cluster, prompt, max_tokens
     with pytest.raises(openai.BadRequestError, match="maximum context length is 512") as refusal:
         cluster.client.completions.create(model="tiny", prompt=prompt, max_tokens=max_tokens)
     assert refusal.value.code == "context_length_exceeded"
+
+
+def test_an_endless_chat_is_refused_without_being_rendered(cluster):
+    response = cluster.http.post("/v1/chat/completions", json={"messages": HELLO * 513})
+    assert "your chat has 513 messages" in response.json()["error"]["message"]
 
 
 def test_models_health_and_unknown_routes(cluster):
