@@ -1,6 +1,7 @@
 """Finding a checkpoint's files, in a folder or on the Hugging Face hub."""
 
 import contextlib
+import gc
 import json
 from pathlib import Path
 from typing import Any
@@ -107,3 +108,5 @@ def _download(key: str, name: str, revision: str | None, patterns: list[str]) ->
             f"{key}: {name!r} is not a folder, and could not be fetched from the Hugging Face hub."
             f" Check the name{', the revision' if revision else ''} and the network ({reason})"
         ) from error
+    finally:
+        gc.collect()  # The client's progress bars stay on the screen until they are collected.
