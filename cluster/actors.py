@@ -1,9 +1,12 @@
 """The Ray actor that hosts a worker or the router. Ray only starts, watches and stops it."""
 
+import contextlib
 import gc
-import importlib
 import logging
 import os
+import pkgutil
+from collections.abc import Iterator
+from types import MappingProxyType
 from typing import Any
 
 from cluster.startup import keep_torch_from_transformers, start_logging
@@ -13,11 +16,23 @@ from router.settings import RouterSettings
 
 log = logging.getLogger(__name__)
 
-_SERVICES = (
-    ("prefill", "prefill.worker", "PrefillWorker"),
-    ("decode", "decode.worker", "DecodeWorker"),
-    ("router", "router.server", "Router"),
+_SERVICES = MappingProxyType(
+    {
+        "prefill": "prefill.worker:PrefillWorker",
+        "decode": "decode.worker:DecodeWorker",
+        "router": "router.server:Router",
+    }
 )
+
+
+@contextlib.contextmanager
+def _logged() -> Iterator[None]:
+    """Ray hands the error to the supervisor. Its traceback belongs in this process's log."""
+    try:
+        yield
+    except Exception:
+        log.exception("failed")
+        raise
 
 
 class Host:
@@ -29,34 +44,31 @@ class Host:
         for stream in (1, 2):  # Native libraries write there too.
             os.dup2(log_file, stream)
         start_logging()
-        # Imports and loading make long-lived objects by the million, and no garbage to speak of.
-        gc.disable()
-        if role == "router":
-            keep_torch_from_transformers()
-        module, name = next(service[1:] for service in _SERVICES if service[0] == role)
-        self._make_service = getattr(importlib.import_module(module), name)
+        self._role = role
+        self._make_service: Any = None
         self._service: Any = None
 
-    def pid(self) -> int:
+    def prepare(self) -> int:
+        """Imports the role's code, which needs no plan yet. Returns the process id."""
+        # Imports and loading make long-lived objects by the million, and no garbage to speak of.
+        gc.disable()
+        if self._role == "router":
+            keep_torch_from_transformers()
+        with _logged():
+            self._make_service = pkgutil.resolve_name(_SERVICES[self._role])
         return os.getpid()
 
     def load(self, settings: WorkerSettings | RouterSettings) -> Report | None:
-        try:
+        with _logged():
             self._service = self._make_service(settings)
-        except Exception:
-            log.exception("the start failed")
-            raise
         # A full collection would otherwise walk them all, in the middle of someone's stream.
         gc.freeze()
         gc.enable()
         return self._service.report() if isinstance(settings, WorkerSettings) else None
 
     def serve(self) -> None:
-        try:
+        with _logged():
             self._service.serve()
-        except Exception:
-            log.exception("serving failed")
-            raise
 
     def wait_until_ready(self) -> None:
         """For the router. If it fails first, `serve` says why."""

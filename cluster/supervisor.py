@@ -91,7 +91,7 @@ class Supervisor:
             log_path = str(self._folder.logs / f"{name}.log")
             actor_class: Any = ray.remote(Host).options(**options)
             self._actors[name] = actor_class.remote(role, log_path, {"HOME": home} | env)
-        calls = {name: actor.pid.remote() for name, actor in self._actors.items()}
+        calls = {name: actor.prepare.remote() for name, actor in self._actors.items()}
         for name, pid in self._results(calls, _ACTOR_START_TIMEOUT_S):
             if worker := self._workers.get(name):
                 worker.pid, worker.rank_pids = pid, [pid]

@@ -1,8 +1,8 @@
 """Finding a checkpoint's files, in a folder or on the Hugging Face hub."""
 
 import contextlib
-import gc
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -44,13 +44,13 @@ def find_model(name: str, revision: str | None) -> Path:
     cached = _cached_snapshot(name, revision, "config.json")
     if cached and _has(cached, "generation_config.json") and _has(cached, _WEIGHTS, _INDEX):
         return cached
-    return _download("model", name, cached.name if cached else revision, _SMALL_FILES)
+    return _small_files("model", name, cached.name if cached else revision)
 
 
 def find_tokenizer(name: str, revision: str | None) -> Path:
     folder = _cached_snapshot(name, revision, "tokenizer_config.json")
     if not (folder and _has(folder, *_VOCABULARIES)):
-        folder = _download("tokenizer", name, folder.name if folder else revision, _SMALL_FILES)
+        folder = _small_files("tokenizer", name, folder.name if folder else revision)
     if not _has(folder, *_VOCABULARIES):
         raise ConfigError(
             f"tokenizer: {name} has no tokenizer.json. Set `tokenizer` to a folder or hub name"
@@ -61,19 +61,19 @@ def find_tokenizer(name: str, revision: str | None) -> Path:
 
 def fetch_weights(name: str, folder: Path) -> None:
     """Completes the folder that `find_model` gave."""
-
-    def missing() -> list[str]:
-        return [str(p.relative_to(folder)) for p in weight_files(folder) if not p.is_file()]
-
-    if missing():
-        # A snapshot's folder is named after its commit, so the weights match the config.
-        # With the config among them, the hub's client has no empty selection to complain of.
-        _download("model", name, folder.name, ["config.json", *missing()])
-    if absent := missing():
-        raise ConfigError(
-            f"model: {name} has no {absent[0]}. Only safetensors weights are read;"
-            " `load_format: dummy` runs without any"
-        )
+    for path in weight_files(folder):
+        file = path.relative_to(folder).as_posix()
+        if not path.is_file() and not Path(name).is_absolute():
+            # A snapshot's folder is named after its commit, so the weights match the config.
+            # One by one on this thread: a snapshot's download would not stop for Ctrl-C.
+            absent = contextlib.suppress(hub_errors.RemoteEntryNotFoundError)
+            with _hub_errors("model", name), absent:
+                huggingface_hub.hf_hub_download(name, file, revision=folder.name)
+        if not path.is_file():
+            raise ConfigError(
+                f"model: {name} has no {file}. Only safetensors weights are read;"
+                " `load_format: dummy` runs without any"
+            )
 
 
 def _has(folder: Path, *names: str) -> bool:
@@ -88,16 +88,22 @@ def _cached_snapshot(name: str, revision: str | None, file: str) -> Path | None:
     return None
 
 
-def _download(key: str, name: str, revision: str | None, patterns: list[str]) -> Path:
+def _small_files(key: str, name: str, revision: str | None) -> Path:
     """Without a network, the hub's client gives what its cache has."""
     if Path(name).is_absolute():
         return Path(name)
-    try:
+    with _hub_errors(key, name):
         return Path(
             huggingface_hub.snapshot_download(
-                name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]
+                name, revision=revision, allow_patterns=_SMALL_FILES, ignore_patterns=["*/*"]
             )
         )
+
+
+@contextlib.contextmanager
+def _hub_errors(key: str, name: str) -> Iterator[None]:
+    try:
+        yield
     except hub_errors.GatedRepoError as error:
         raise ConfigError(
             f"{key}: {name} is gated. Accept its terms on huggingface.co, then run `hf auth login`"
@@ -106,7 +112,5 @@ def _download(key: str, name: str, revision: str | None, patterns: list[str]) ->
         reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
         raise ConfigError(
             f"{key}: {name!r} is not a folder, and could not be fetched from the Hugging Face hub."
-            f" Check the name{', the revision' if revision else ''} and the network ({reason})"
+            f" Check the name, the revision and the network ({reason})"
         ) from error
-    finally:
-        gc.collect()  # The client's progress bars stay on the screen until they are collected.

@@ -169,6 +169,14 @@ def test_a_failed_start_gives_one_message_and_leaves_nothing(cluster, tiny, faul
     assert_nothing_is_left(cluster)
 
 
+def test_a_worker_that_cannot_import_says_why(cluster):
+    (cluster.home / "torch.py").write_text("raise ImportError('libfoo is missing')")
+    broken = f"decode.env.PYTHONPATH={cluster.home}"
+    result = cluster.run("up", *cluster.arguments, "--set", broken, check=False)
+    assert (result.returncode, "decode-0 failed: libfoo is missing" in result.stderr) == (1, True)
+    assert_nothing_is_left(cluster)
+
+
 def test_check_prints_the_plan_and_starts_nothing(cluster):
     printed = cluster.run("check", *cluster.arguments).stdout
     assert re.search(rf"decode-0 +{cluster.base + 70}-{cluster.base + 99} .* MiB", printed)
