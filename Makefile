@@ -5,7 +5,7 @@ FILE ?= deploy/2p1d.yaml
 TORCH_INDEX ?=
 
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip install --constraint constraints.txt
+PIP := $(BIN)/python -m pip install --no-compile --constraint constraints.txt
 INSTALLED := $(VENV)/.installed
 
 .PHONY: up down install test lint
@@ -33,4 +33,6 @@ $(INSTALLED): pyproject.toml setup.py constraints.txt $(wildcard engine/backends
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(if $(TORCH_INDEX),$(PIP) --no-deps --index-url $(TORCH_INDEX) torch)
 	$(PIP) --editable '.[mooncake-cpu,dev]'
-	touch $@
+	@# Unlike pip, on every core. Some packages ship files for newer Pythons, which do not compile.
+	@$(BIN)/python -m compileall -qq -j 0 $(VENV)/lib cluster decode engine kvtransfer prefill router || true
+	@touch $@

@@ -79,7 +79,7 @@ def test_a_git_url_installs_without_a_compiler_and_says_why_it_is_slow(
 ):
     missing = ["CC=/missing/cc", "CXX=/missing/c++"]
     commands = install(tmp_path / "environment", f"git+{source.as_uri()}", variables=missing)
-    with Cluster(tmp_path, tiny, command=[commands / "cluster"]).up() as cluster:
+    with Cluster(tmp_path, tiny, {"prefill.replicas": 0}, [commands / "cluster"]).up() as cluster:
         assert cluster.status()["backend"] == "reference"
         for said in ("slow `reference` backend", "/missing/c", "Install a C++ compiler"):
             assert said in cluster.started.stderr

@@ -39,8 +39,8 @@ def test_only_what_decode_lacks_is_sent_and_decode_computes_none_of_it(cluster):
 
 def test_a_batch_shrinks_from_above_the_largest_bucket(cluster, oracle):
     def steps():
-        cluster.wait_until_clean()
-        return [cluster.settled("kvbaton_decode_steps_total", mode=m) for m in ("graph", "eager")]
+        name = "kvbaton_decode_steps_total"
+        return [cluster.settled(name, mode="graph"), cluster.metric(name, mode="eager")]
 
     before = steps()
     cluster.tokens([1], 10)
