@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from tests.support import needs
-from tests.support.clusters import COMMAND, ROOT, Cluster, eventually
+from tests.support.clusters import COMMAND, ROOT, Cluster, eventually, paused
 from tests.support.models import random_prompt
 
 FILE = ROOT / "deploy/2p1d.yaml"
@@ -70,9 +70,10 @@ def test_ctrl_c_finishes_the_running_stream_and_cleans_up(cluster):
     again = cluster.run("up", *cluster.arguments, check=False)
     assert (again.returncode, "already running" in again.stderr) == (1, True)
     with cluster.connected():
-        stream = long_stream(cluster)
-        launcher.send_signal(signal.SIGINT)
-        eventually(lambda: cluster.http.get("/ready").status_code == 503)
+        with paused(cluster.decode_pid()):
+            stream = long_stream(cluster)  # Its first token comes from the prefill worker.
+            launcher.send_signal(signal.SIGINT)
+            eventually(lambda: cluster.http.get("/ready").status_code == 503)
         assert len(list(stream)) == 3000
     output, _ = launcher.communicate(timeout=60)
     assert (launcher.returncode, output.splitlines()[-1]) == (0, "2p1d is down.")

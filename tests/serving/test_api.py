@@ -246,9 +246,12 @@ def hang_up(cluster, delay_s, stream, seed):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_hang_ups_at_any_moment_end_the_work_and_free_both_workers(cluster, oracle, stream):
+    started = time.monotonic()
+    cluster.tokens(random_prompt(200, f"whole {stream}"), 300)
+    latest_s = (time.monotonic() - started) / 3
     chance, finished = random.Random(0), cluster.metric("vllm:request_success_total")
     aborted = cluster.metric("kvbaton_requests_aborted_total")
-    delays = [None if stream and i % 4 == 0 else chance.uniform(0, 0.05) for i in range(100)]
+    delays = [None if stream and i % 4 == 0 else chance.uniform(0, latest_s) for i in range(100)]
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda i: hang_up(cluster, delays[i], stream, i), range(100)))
     cluster.wait_until_clean()

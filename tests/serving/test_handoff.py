@@ -1,8 +1,11 @@
 """Greedy float32 tokens through 2P1D equal transformers', with free blocks poisoned."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import psutil
 import pytest
 
+from tests.support.clusters import eventually, paused
 from tests.support.models import random_prompt
 
 TOKEN_BYTES = 1536
@@ -46,7 +49,10 @@ def test_a_batch_shrinks_from_above_the_largest_bucket(cluster, oracle):
     cluster.tokens([1], 10)
     assert steps() == [before[0] + 9, before[1]]
     requests = [(random_prompt(2, i), 40 + 2 * i) for i in range(24)]
-    assert cluster.tokens_at_once(requests) == [oracle.greedy(*request) for request in requests]
+    with ThreadPoolExecutor(1) as pool, paused(cluster.decode_pid()):
+        answers = pool.submit(cluster.tokens_at_once, requests)
+        eventually(lambda: cluster.metric("vllm:num_requests_running") == len(requests))
+    assert answers.result() == [oracle.greedy(*request) for request in requests]
     graph, eager = steps()
     assert (graph > before[0] + 9, eager > before[1]) == (True, True)
 
@@ -101,7 +107,7 @@ def test_each_worker_listens_within_its_own_share(cluster):
     not psutil.LINUX or len(psutil.Process().cpu_affinity()) < 2, reason="cannot pin"
 )
 def test_decode_has_its_cores_to_itself(cluster):
-    decode = psutil.Process(cluster.status()["workers"][-1]["pid"])
+    decode = psutil.Process(cluster.decode_pid())
     supervisor = decode.parent().parent()
 
     def cpus(process):

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -41,6 +42,16 @@ def eventually(condition, timeout_s=30):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.05)
     return result
+
+
+@contextlib.contextmanager
+def paused(pid):
+    """Holds a worker still, so that a test does not depend on how fast it runs."""
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)
 
 
 class Cluster:
@@ -91,6 +102,9 @@ class Cluster:
 
     def status(self):
         return json.loads(self.run("status", "--json").stdout)
+
+    def decode_pid(self):
+        return self.status()["workers"][-1]["pid"]
 
     def complete(self, prompt, max_tokens, **fields):
         body = {"prompt": prompt, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True}
