@@ -81,9 +81,9 @@ class Launch:
 
 def stop(folder: StateFolder, state: State, drain: bool) -> None:
     """Leaves nothing of a cluster but its logs, whatever condition it is in."""
-    if state.supervisor.find():
+    if supervisor := state.supervisor.find():
         folder.stop_marker.touch()
-    if drain and state.phase in ("ready", "draining") and (supervisor := state.supervisor.find()):
+    if supervisor and drain and state.phase in ("ready", "draining"):
         with contextlib.suppress(psutil.Error):
             supervisor.terminate()
         wait_for_exit([state.supervisor], state.drain_timeout_s + 10)

@@ -1,7 +1,6 @@
 """The decode worker: joins its scheduler and its graphs to the receiving end of the handoff."""
 
 import functools
-import logging
 import time
 
 import msgspec
@@ -21,8 +20,6 @@ from engine.worker import Worker
 from kvtransfer.protocol import Abort, Commit, Ended, Fingerprint, Frame, KeepAlive, ToReceiver
 from kvtransfer.receiver import Receiver, Send
 from kvtransfer.transports.factory import open_transport
-
-log = logging.getLogger(__name__)
 
 
 class DecodeWorker(Worker[DecodeScheduler]):
@@ -76,9 +73,7 @@ class DecodeWorker(Worker[DecodeScheduler]):
                 case Ended(key, first=Token() as first):
                     self.scheduler.join(key, first)
                 case Ended(key, str(failure)):
-                    log.warning("the handoff of %s failed: %s", key.request_id, failure)
-                    self.counters.transfer_failures += 1
-                    self.scheduler.give_back(Returned(key, "handoff", failure))
+                    self._handoff_failed(key, failure)
 
     def _link(self, peer: Address) -> "zmq.Socket[bytes]":
         """The one connection to a prefill worker."""

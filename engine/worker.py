@@ -141,6 +141,11 @@ class Worker(ABC, Generic[SchedulerT]):
         self._handlers[socket] = handle
         self._poller.register(socket, zmq.POLLIN)
 
+    def _handoff_failed(self, key: AttemptId, reason: str) -> None:
+        log.warning("the handoff of %s failed: %s", key.request_id, reason)
+        self.counters.transfer_failures += 1
+        self.scheduler.give_back(Returned(key, "handoff", reason))
+
     def _listen(self, address: Address) -> "zmq.Socket[bytes]":
         socket = open_socket(self.context, zmq.ROUTER, address)
         socket.setsockopt(zmq.ROUTER_HANDOVER, 1)

@@ -1,7 +1,6 @@
 """The prefill worker: joins its scheduler and its model to the sending end of the handoff."""
 
 import functools
-import logging
 
 import msgspec
 import xxhash
@@ -14,8 +13,6 @@ from kvtransfer.protocol import Ended, Fingerprint, Frame, ToSender
 from kvtransfer.sender import Pack, Send, Sender
 from kvtransfer.transports.factory import open_transport
 from prefill.scheduler import PrefillScheduler
-
-log = logging.getLogger(__name__)
 
 
 class PrefillWorker(Worker[PrefillScheduler]):
@@ -69,9 +66,7 @@ class PrefillWorker(Worker[PrefillScheduler]):
                 case Ended(key, None):
                     self.scheduler.end(key)
                 case Ended(key, str(failure)):
-                    log.warning("the handoff of %s failed: %s", key.request_id, failure)
-                    self.counters.transfer_failures += 1
-                    self.scheduler.give_back(Returned(key, "handoff", failure))
+                    self._handoff_failed(key, failure)
 
     def _pack(self, pack: Pack) -> None:
         extent = pack.extent

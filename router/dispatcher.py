@@ -22,7 +22,7 @@ from engine.messages import (
     Source,
     Token,
 )
-from router.errors import ApiError
+from router.errors import ApiError, no_decode_worker
 from router.policy import LeastLoaded, Load
 from router.settings import WorkerEntry
 
@@ -160,7 +160,7 @@ class Dispatcher:
             for name, report in self.alive.items()
         }
         if not any(load.decodes for load in loads.values()):
-            self.fail_all(ApiError(503, "No decode worker is available. See `cluster status`."))
+            self.fail_all(no_decode_worker())
         for request in self._requests.values():
             for name in filter(None, (request.prefill, request.decode)):
                 loads[name].add(request.tokens)

@@ -22,6 +22,10 @@ class ApiError(Exception):
         }
 
 
+def no_decode_worker() -> ApiError:
+    return ApiError(503, "No decode worker is available. See `cluster status`.")
+
+
 def too_long(limit: int, detail: str, param: str) -> ApiError:
     # Clients match on the code, and on the words "maximum context length".
     message = f"This model's maximum context length is {limit} tokens. However, {detail}."

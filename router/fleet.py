@@ -10,7 +10,7 @@ import zmq.asyncio
 
 from engine.messages import Message, Report, ResumeRecord, Returned, SamplingParams, Token, Tokens
 from router.dispatcher import Dispatcher, Failed, Send, Started
-from router.errors import ApiError
+from router.errors import ApiError, no_decode_worker
 from router.link import WorkerLink
 from router.settings import RouterSettings
 
@@ -41,7 +41,7 @@ class Fleet:
         if self._closed_because:
             raise ApiError(503, self._closed_because)
         if not self.dispatcher.reports("decode"):
-            raise ApiError(503, "No decode worker is available. See `cluster status`.")
+            raise no_decode_worker()
 
     def pool_tokens(self, role: str) -> int | None:
         """The longest sequence that any of a role's workers can hold."""

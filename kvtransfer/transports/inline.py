@@ -15,5 +15,7 @@ class InlineTransport(Transport):
     def fetch(
         self, remote: Remote | None, inline: memoryview | None, size_bytes: int, landed: Landed
     ) -> None:
-        whole = inline is not None and inline.nbytes == size_bytes
-        landed(np.frombuffer(inline, np.uint8) if inline is not None and whole else None)
+        if inline is None or inline.nbytes != size_bytes:
+            landed(None)
+        else:
+            landed(np.frombuffer(inline, np.uint8))
