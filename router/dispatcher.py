@@ -88,7 +88,7 @@ class Dispatcher:
 
     def submit(self, request_id: str, record: ResumeRecord, only: Iterable[str] = ()) -> None:
         """`only` names the workers to use, for a test of their link. It gets one attempt."""
-        if len(self._queue) >= self._max_queued:
+        if not only and len(self._queue) >= self._max_queued:
             raise ApiError(429, "The server's queue is full. Try again shortly.")
         request = _Request(AttemptId(request_id), record, frozenset(only) or None)
         self._requests[request_id] = request

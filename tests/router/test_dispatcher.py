@@ -112,6 +112,14 @@ def test_a_full_queue_refuses_and_a_cancel_makes_room():
     assert (dispatcher.running, dispatcher.queued) == (1, 1)
 
 
+def test_the_starts_trial_requests_pass_a_full_queue():
+    dispatcher = make(Capacity(100, 16, 1), max_queued=1)
+    for name in "abc":
+        dispatcher.submit(name, ResumeRecord((0,), SamplingParams(2)), only=("p0", "d"))
+        dispatcher.poll()
+    assert (dispatcher.running, dispatcher.queued) == (1, 2)
+
+
 def test_a_preempted_request_resumes_through_a_prefill_worker_however_often():
     dispatcher = make()
     submit(dispatcher, "a")
