@@ -4,6 +4,7 @@ It queues a request until a prefill and a decode worker both have room, accepts 
 attempt's next token, and starts a new attempt from the resume record when one is lost.
 """
 
+from array import array
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -48,15 +49,16 @@ class Failed(msgspec.Struct, frozen=True):
 Action = Send | Started | Token | Failed
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class _Request:
     key: AttemptId
     record: ResumeRecord  # As submitted; `output` has what came since.
     only: frozenset[str] | None
-    output: list[int] = field(default_factory=list)
+    output: "array[int]" = field(default_factory=lambda: array("q"))
     # The workers that hold blocks for the current attempt.
     prefill: str | None = None
     decode: str | None = None
+    held_output: int = 0  # The length up to which `output` needs no further block on either.
     failures: int = 0
 
     @property
@@ -69,6 +71,7 @@ class Dispatcher:
         self._workers = {worker.engine_id: worker for worker in workers}
         self._max_queued = max_queued
         self.alive: dict[str, Report] = {}
+        self._loads: dict[str, Load] = {}  # Of the same workers.
         self._requests: dict[str, _Request] = {}
         self._queue: deque[_Request] = deque()
         self._policy = LeastLoaded()
@@ -108,7 +111,10 @@ class Dispatcher:
     def report(self, engine_id: str, report: Report) -> None:
         if engine_id in self.alive and self.alive[engine_id].epoch != report.epoch:
             self.lose(engine_id, "it restarted")
-        self._room_changed |= engine_id not in self.alive
+        if engine_id not in self.alive:
+            decodes = self._workers[engine_id].role == "decode"
+            self._loads[engine_id] = Load(engine_id, report.capacity, decodes)
+            self._room_changed = True
         self.alive[engine_id] = report
 
     def lose(self, engine_id: str, reason: str) -> None:
@@ -117,12 +123,14 @@ class Dispatcher:
         for request in reversed(list(self._requests.values())):
             if engine_id in (request.prefill, request.decode):
                 self._retry(request, f"{engine_id} was lost: {reason}")
+        self._loads.pop(engine_id, None)
 
     def token(self, engine_id: str, token: Token) -> None:
         if not (request := self._current(token.key)):
             return
-        if request.prefill and engine_id == request.decode:
-            request.prefill = None  # The handoff is over.
+        if request.prefill and engine_id == request.decode:  # The handoff is over.
+            self._loads[request.prefill].release(token.key.request_id)
+            request.prefill = None
             self._room_changed = True
         # The first token comes twice: from its sampler, and again from the decode worker.
         if token.position == len(request.output):
@@ -130,6 +138,8 @@ class Dispatcher:
             self._actions.append(token)
             if token.finish_reason:
                 self.cancel(token.key.request_id)
+            elif token.position >= request.held_output:
+                self._hold(request)
 
     def returned(self, engine_id: str, returned: Returned) -> None:
         if not (request := self._current(returned.key)):
@@ -155,17 +165,11 @@ class Dispatcher:
         return request if request and request.key == key else None
 
     def _dispatch(self) -> None:
-        loads = {
-            name: Load(name, report.capacity, self._workers[name].role == "decode")
-            for name, report in self.alive.items()
-        }
-        if not any(load.decodes for load in loads.values()):
+        loads = list(self._loads.values())
+        if not any(load.decodes for load in loads):
             self.fail_all(no_decode_worker())
-        for request in self._requests.values():
-            for name in filter(None, (request.prefill, request.decode)):
-                loads[name].add(request.tokens)
         # Strictly in order, so that a long prompt cannot be overtaken forever.
-        while self._queue and self._place(self._queue[0], list(loads.values())):
+        while self._queue and self._place(self._queue[0], loads):
             self._queue.popleft()
 
     def _place(self, request: _Request, loads: list[Load]) -> bool:
@@ -182,7 +186,6 @@ class Dispatcher:
         record = msgspec.structs.replace(request.record, output_ids=tuple(request.output))
         source = None
         for load in map(self._policy.pick, pools):
-            load.add(tokens)
             name = load.engine_id
             if load.decodes:
                 request.decode = name
@@ -191,9 +194,17 @@ class Dispatcher:
                 request.prefill = name
                 source = Source(self._workers[name].address, self.alive[name].epoch)
                 self._actions.append(Send(name, Prefill(request.key, record, len(pools) == 2)))
+        self._hold(request)
         if request.key.attempt == 0:
             self._actions.append(Started(request.key.request_id))
         return True
+
+    def _hold(self, request: _Request) -> None:
+        spare_tokens = [
+            self._loads[name].hold(request.key.request_id, request.tokens)
+            for name in filter(None, (request.prefill, request.decode))
+        ]
+        request.held_output = len(request.output) + min(spare_tokens, default=0)
 
     def _retry(self, request: _Request, failure: str | None) -> None:
         request.failures += failure is not None
@@ -210,6 +221,7 @@ class Dispatcher:
 
     def _withdraw(self, request: _Request) -> None:
         for name in filter(None, (request.prefill, request.decode)):
+            self._loads[name].release(request.key.request_id)
             self._actions.append(Send(name, Cancel(request.key)))
         request.prefill = request.decode = None
         self._room_changed = True

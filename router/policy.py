@@ -1,7 +1,7 @@
 """What each worker is loaded with, and which of those that have room gets the next request."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from engine.messages import Capacity
 
@@ -11,21 +11,28 @@ _UNSEEN_TOKENS = 2
 
 @dataclass
 class Load:
-    """Summed anew from the live requests for each round of dispatch, so that it cannot drift."""
+    """Summed from an entry for each live request, so that a repeated update cannot skew it."""
 
     engine_id: str
     capacity: Capacity
     decodes: bool
-    requests: int = 0
-    blocks: int = 0
+    _held: dict[str, int] = field(default_factory=dict)  # Blocks, by request id.
 
-    def add(self, tokens: int) -> None:
-        self.requests += 1
-        self.blocks += self._blocks_for(tokens)
+    @property
+    def blocks(self) -> int:
+        return sum(self._held.values())
+
+    def hold(self, request_id: str, tokens: int) -> int:
+        """Returns how many tokens the request can gain before it has to be held anew."""
+        blocks = self._held[request_id] = self._blocks_for(tokens)
+        return blocks * self.capacity.block_size - tokens - (_UNSEEN_TOKENS if self.decodes else 0)
+
+    def release(self, request_id: str) -> None:
+        self._held.pop(request_id, None)
 
     def has_room(self, tokens: int) -> bool:
         return (
-            self.requests < self.capacity.max_num_seqs
+            len(self._held) < self.capacity.max_num_seqs
             and self.blocks + self._blocks_for(tokens) <= self.capacity.blocks
         )
 

@@ -1,3 +1,5 @@
+import random
+
 import pytest
 
 from engine.address import Address
@@ -89,6 +91,40 @@ def test_a_request_waits_in_the_router_until_decode_has_room(decode):
     assert submit(dispatcher, "b") == submit(dispatcher, "short", size=1) == []
     dispatcher.cancel("a")
     assert [a.request_id for a in dispatcher.poll() if isinstance(a, Started)][:1] == ["b"]
+
+
+@pytest.mark.parametrize("generated", range(40))
+def test_a_running_answer_takes_up_room_as_it_grows(generated):
+    blocks = ROOMY.blocks_for(20 + generated + 2) + 1
+    for spare, starts in [(0, True), (-1, False)]:
+        dispatcher = make(Capacity(blocks + spare, 16, 8), Capacity(100, 7, 8))
+        submit(dispatcher, "a", max_tokens=99)
+        for position in range(generated):
+            dispatcher.token("d" if position else "p0", Token(A, position, 5))
+        assert (Started("b") in submit(dispatcher, "b", size=1)) == starts
+
+
+def test_no_load_is_left_however_requests_end():
+    dispatcher, chance, keys = make(Capacity(9, 16, 3)), random.Random(0), [A]
+    for index in range(2000):
+        key, name = chance.choice(keys[-6:]), chance.choice(["p0", "p1", "d"])
+        match chance.randrange(6):
+            case 0 if dispatcher.queued < 10:
+                dispatcher.submit(str(index), ResumeRecord((1,) * 13, SamplingParams(9)))
+            case 1:
+                dispatcher.cancel(key.request_id)
+            case 2:
+                dispatcher.returned(name, Returned(key, chance.choice(["preempted", "handoff"])))
+            case 3:
+                dispatcher.report(name, Report(str(index // 50), Capacity(9, 16, 3), Counters()))
+            case _:
+                dispatcher.token(name, Token(key, chance.randrange(2), 5))
+        keys += [message.key for message in sent(dispatcher.poll()).values()]
+    assert len(set(keys)) > 100
+    dispatcher.fail_all(ApiError(503, "over"))
+    dispatcher.poll()
+    assert Started("whole pool") in submit(dispatcher, "whole pool", size=9 * 16)
+    assert list(sent(submit(dispatcher, "other", size=9 * 16, max_tokens=1))) in (["p0"], ["p1"])
 
 
 def test_a_prefill_worker_is_free_again_only_after_the_handoff():
