@@ -1,7 +1,6 @@
 """One request's life, from its parsed body to the pieces of its answer."""
 
 import asyncio
-import functools
 import logging
 from collections.abc import AsyncGenerator
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +11,7 @@ from engine.messages import FinishReason, ResumeRecord, Token
 from router.api import intake
 from router.api.schema import ChatBody, CompletionBody
 from router.detokenizer import Detokenizer, StopMatcher
-from router.dispatcher import Failed, Started
+from router.dispatcher import Started
 from router.fleet import Fleet
 from router.metrics import Metrics
 from router.settings import RouterSettings
@@ -21,7 +20,7 @@ from router.tokenizer import Tokenizer
 log = logging.getLogger(__name__)
 
 
-class Piece(msgspec.Struct, frozen=True):
+class Piece(msgspec.Struct, frozen=True, gc=False):
     """One token of an answer, and the text that it released."""
 
     token_id: int
@@ -52,42 +51,44 @@ class Answerer:
         record = await self._admit(body)
         # A completion continues its prompt's text. A chat's answer starts afresh.
         detokenizer = Detokenizer(
-            functools.partial(self._tokenizer.decode, skip_special_tokens=body.skip_special_tokens),
+            self._tokenizer.vocabulary(body.skip_special_tokens),
             context=record.prompt_ids if isinstance(body, CompletionBody) else (),
         )
         stops = StopMatcher(body.stops, body.include_stop_str_in_output)
-        cached_tokens = 0
+        prompt_ids, cached_tokens = record.prompt_ids, 0
         outcome: str | None = None
         with self._fleet.generate(request_id, record) as events:
             try:
                 while outcome is None:
-                    match await events.get():
-                        case Started():
-                            timer.started()
-                        case Failed(error=error):
-                            outcome = "error"
-                            raise error
-                        case Token(_, position, token_id, finish_reason) as token:
-                            timer.token(len(record.prompt_ids))
-                            if position == 0:
-                                cached_tokens = token.cached_tokens
-                            shown = finish_reason != "stop" or body.include_stop_str_in_output
-                            text = detokenizer.add(token_id) if shown else ""
-                            if finish_reason:
-                                text += detokenizer.flush()
-                            text = stops.add(text, is_last=finish_reason is not None)
-                            outcome = reason = "stop" if stops.matched else finish_reason
-                            count = position + 1
-                            yield Piece(
-                                token_id, text, reason, record.prompt_ids, count, cached_tokens
-                            )
+                    event = await events.get()
+                    if isinstance(event, Token):
+                        timer.token(len(prompt_ids))
+                        token_id, reason = event.token_id, event.finish_reason
+                        if event.position == 0:
+                            cached_tokens = event.cached_tokens
+                        shown = reason != "stop" or body.include_stop_str_in_output
+                        text = detokenizer.add(token_id) if shown else ""
+                        if reason:
+                            text += detokenizer.flush()
+                        text = stops.add(text, reason is not None)
+                        outcome = reason = "stop" if stops.matched else reason
+                        count = event.position + 1
+                        yield Piece(token_id, text, reason, prompt_ids, count, cached_tokens)
+                    elif isinstance(event, Started):
+                        timer.started()
+                    else:
+                        outcome = "error"
+                        raise event.error
             finally:
                 log.info("%s ended: %s", request_id, timer.end(outcome or "abort"))
 
     async def _admit(self, body: ChatBody | CompletionBody) -> ResumeRecord:
-        prompt_ids = await asyncio.get_running_loop().run_in_executor(
-            self._tokenizing, intake.tokenize, body, self._tokenizer, self._settings.max_model_len
-        )
+        prompt = body.single_prompt() if isinstance(body, CompletionBody) else None
+        if not isinstance(prompt, list):
+            limit = self._settings.max_model_len
+            prompt = await asyncio.get_running_loop().run_in_executor(
+                self._tokenizing, intake.tokenize, body, self._tokenizer, limit
+            )
         self._fleet.require_ready()
         pools = self._fleet.pool_tokens("prefill"), self._fleet.pool_tokens("decode")
-        return intake.make_record(body, prompt_ids, self._settings, *pools)
+        return intake.make_record(body, prompt, self._settings, *pools)

@@ -1,49 +1,90 @@
 """From a choice's tokens to text that is safe to stream: whole characters, and no stop string."""
 
+import functools
 from collections.abc import Callable, Sequence
+
+import tokenizers
 
 _INCOMPLETE = "\ufffd"
 _CONTEXT_TOKENS = 4
 
 
-class Detokenizer:
-    """A token's text depends on its neighbours, so it is decoded behind the piece before it."""
+class Vocabulary:
+    """A tokenizer's way from ids to text, shared by every stream."""
 
-    def __init__(self, decode: Callable[[list[int]], str], context: Sequence[int] = ()) -> None:
-        self._decode = decode
+    def __init__(self, backend: tokenizers.Tokenizer, skip_special_tokens: bool) -> None:
+        self.decode: Callable[[list[int]], str] = functools.partial(
+            backend.decode, skip_special_tokens=skip_special_tokens
+        )
+        # Other decoders may add or strip a space, depending on a token's neighbours.
+        self.joins_bytes = isinstance(backend.decoder, tokenizers.decoders.ByteLevel)
+        self._texts: list[str | None] = [None] * backend.get_vocab_size()
+
+    def alone(self, token_id: int) -> str:
+        if token_id >= len(self._texts):  # A model may have more ids than its tokenizer.
+            return self.decode([token_id])
+        if (text := self._texts[token_id]) is None:
+            text = self._texts[token_id] = self.decode([token_id])
+        return text
+
+
+class Detokenizer:
+    """A token's text depends on its neighbours, so it is decoded behind the piece before it.
+
+    Where tokens are only bytes to be joined, no more than an unfinished character is kept.
+    """
+
+    __slots__ = ("_context", "_emitted", "_vocabulary", "_window")
+
+    def __init__(self, vocabulary: Vocabulary, context: Sequence[int] = ()) -> None:
+        self._vocabulary = vocabulary
         # Whole characters only, or the output would complete, and repeat, the prompt's last bytes.
         tails = (list(context[-size:]) for size in range(_CONTEXT_TOKENS, 0, -1))
-        self._window = next((tail for tail in tails if _INCOMPLETE not in decode(tail)), [])
-        self._context = len(self._window)
-        self._emitted = len(decode(self._window))
+        whole = (tail for tail in tails if _INCOMPLETE not in vocabulary.decode(tail))
+        self._start_behind([] if vocabulary.joins_bytes else next(whole, []))
 
     def add(self, token_id: int) -> str:
+        vocabulary = self._vocabulary
+        if vocabulary.joins_bytes and not self._window:
+            text = vocabulary.alone(token_id)
+            if _INCOMPLETE not in text:
+                return text
         self._window.append(token_id)
-        text = self._decode(self._window)
+        text = vocabulary.decode(self._window)
         whole = text.rstrip(_INCOMPLETE)
         piece = whole[self._emitted :]
         self._emitted += len(piece)
         if piece and whole == text:
-            self._window = self._window[self._context :]
-            self._context = len(self._window)
-            self._emitted = len(self._decode(self._window))
+            self._start_behind([] if vocabulary.joins_bytes else self._window[self._context :])
         return piece
 
     def flush(self) -> str:
         """What is left at the end: bytes that never became a character."""
-        return self._decode(self._window)[self._emitted :]
+        return self._vocabulary.decode(self._window)[self._emitted :] if self._window else ""
+
+    def _start_behind(self, context: list[int]) -> None:
+        self._window, self._context = context, len(context)
+        if len(context) == 1:
+            self._emitted = len(self._vocabulary.alone(context[0]))
+        else:
+            self._emitted = len(self._vocabulary.decode(context)) if context else 0
 
 
 class StopMatcher:
     """Holds back text for as long as it could be the start of a stop string."""
 
+    __slots__ = ("_held", "_include_stop", "_initials", "_stops", "matched")
+
     def __init__(self, stops: Sequence[str], include_stop: bool) -> None:
         self._stops = stops
+        self._initials = frozenset(stop[0] for stop in stops)
         self._include_stop = include_stop
         self._held = ""
         self.matched = False
 
     def add(self, text: str, is_last: bool) -> str:
+        if not self._held and (not self._stops or self._initials.isdisjoint(text)):
+            return text
         text, self._held = self._held + text, ""
         # The match that ends first, so that the result does not depend on how text is cut up.
         found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
@@ -51,9 +92,11 @@ class StopMatcher:
             self.matched = True
             end, start = min(found)
             return text[: end if self._include_stop else start]
-        if self._stops and not is_last:
-            for start in range(len(text)):
-                if any(stop.startswith(text[start:]) for stop in self._stops):
+        if not is_last:
+            for start, initial in enumerate(text):
+                if initial in self._initials and any(
+                    stop.startswith(text[start:]) for stop in self._stops
+                ):
                     text, self._held = text[:start], text[start:]
                     break
         return text

@@ -4,9 +4,10 @@ import asyncio
 import contextlib
 import functools
 import logging
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Awaitable, Iterable, Iterator
 
-import zmq.asyncio
+import zmq
 
 from engine.messages import Message, Report, ResumeRecord, Returned, SamplingParams, Token, Tokens
 from router.dispatcher import Dispatcher, Failed, Send, Started
@@ -16,7 +17,31 @@ from router.settings import RouterSettings
 
 log = logging.getLogger(__name__)
 
-Events = asyncio.Queue[Started | Token | Failed]
+Event = Started | Token | Failed
+
+
+class Events:
+    """A request's events, for its one reader. An asyncio.Queue costs several times as much."""
+
+    __slots__ = ("_backlog", "_loop", "_next")
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._backlog: deque[Event] = deque()  # Grows while the client does not read.
+        self._next: asyncio.Future[Event] | None = None
+
+    def put(self, event: Event) -> None:
+        if self._next is None or self._next.done():
+            self._backlog.append(event)
+        else:
+            self._next.set_result(event)
+
+    def get(self) -> Awaitable[Event]:
+        """A reader that is cancelled here may miss an event, so it must not read on."""
+        self._next = self._loop.create_future()
+        if self._backlog:
+            self._next.set_result(self._backlog.popleft())
+        return self._next
 
 
 class Fleet:
@@ -28,7 +53,7 @@ class Fleet:
         self._closed_because: str | None = "The cluster is still starting."
 
     async def run(self) -> None:
-        with zmq.asyncio.Context() as context:
+        with zmq.Context() as context:
             async with asyncio.TaskGroup() as tasks:
                 for worker in self._workers:
                     take = functools.partial(self._take, worker.engine_id)
@@ -121,4 +146,4 @@ class Fleet:
             else:
                 request_id = (action.key if isinstance(action, Token) else action).request_id
                 if events := self._events.get(request_id):
-                    events.put_nowait(action)
+                    events.put(action)

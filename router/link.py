@@ -4,6 +4,7 @@ import asyncio
 import logging
 import secrets
 from collections.abc import Callable
+from typing import cast
 
 import zmq
 import zmq.asyncio
@@ -18,12 +19,13 @@ log = logging.getLogger(__name__)
 _POLL_INTERVAL_S = 0.25
 # Counted in polls, not seconds: a router that was itself held up must not blame its workers.
 _SILENT_POLLS = 32
+_READABLE = int(zmq.POLLIN)  # Arithmetic on the enum is slow.
 
 
 class WorkerLink:
     def __init__(
         self,
-        context: zmq.asyncio.Context,
+        context: "zmq.Context[zmq.Socket[bytes]]",
         address: Address,
         on_message: Callable[[Message], None],
         on_loss: Callable[[str], None],
@@ -35,33 +37,51 @@ class WorkerLink:
         self._unanswered = 0
         self._socket = open_socket(context, zmq.DEALER, address)
         self._socket.setsockopt(zmq.ROUTING_ID, f"router-{secrets.token_hex(8)}".encode())
-        self._monitor = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
+        self._monitor = zmq.asyncio.Socket.from_socket(
+            self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
+        )
+        # Watched by hand, because zmq.asyncio costs more for a message than its tokens do.
+        self._may_have_input = asyncio.Event()
         self._socket.connect(f"tcp://{address}")
 
     def send(self, message: Message) -> None:
         self._socket.send(wire.encode(message))
+        self._may_have_input.set()  # ZMQ signals input only once, and a send can use that up.
 
     async def run(self) -> None:
+        loop, signal = asyncio.get_running_loop(), self._socket.fileno()
+        loop.add_reader(signal, self._may_have_input.set)
         try:
             async with asyncio.TaskGroup() as tasks:
                 for watch in (self._read, self._poll, self._watch_connection):
                     tasks.create_task(watch())
         finally:
+            loop.remove_reader(signal)
             self._socket.disable_monitor()
             self._monitor.close()
             self._socket.close()
 
     async def _read(self) -> None:
         while True:
-            try:
-                message = self._decoder.decode(await self._socket.recv())
-            except wire.WireError as error:
-                # It may have held tokens, so the worker's requests have to start again.
-                log.warning("dropped a message from %s: %s", self._address, error)
-                self._on_loss(f"it sent a broken message ({error})")
-            else:
-                self._unanswered = 0
-                self._on_message(message)
+            await self._may_have_input.wait()
+            self._may_have_input.clear()
+            while self._take_message():
+                await asyncio.sleep(0)  # Its tokens go out before the next message is read.
+
+    def _take_message(self) -> bool:
+        """False if none was waiting."""
+        if not cast(int, self._socket.get(zmq.EVENTS)) & _READABLE:
+            return False
+        try:
+            message = self._decoder.decode(self._socket.recv())
+        except wire.WireError as error:
+            # It may have held tokens, so the worker's requests have to start again.
+            log.warning("dropped a message from %s: %s", self._address, error)
+            self._on_loss(f"it sent a broken message ({error})")
+        else:
+            self._unanswered = 0
+            self._on_message(message)
+        return True
 
     async def _poll(self) -> None:
         while True:
@@ -76,5 +96,7 @@ class WorkerLink:
     async def _watch_connection(self) -> None:
         while True:
             await self._monitor.recv_multipart()
+            while self._take_message():  # A report read after the loss would revive the worker.
+                pass
             self._on_loss("its connection closed")
             self.send(Poll())

@@ -1,7 +1,9 @@
 """The whole cluster's Prometheus metrics: requests as the router saw them, and workers' reports."""
 
+import bisect
+import itertools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -29,11 +31,10 @@ class Metrics:
         def counter(name: str, text: str) -> Counter:
             return Counter(name, text, label, registry=registry).labels(model)
 
-        def histogram(name: str, text: str) -> Histogram:
+        def histogram(name: str, text: str) -> _Histogram:
             buckets = _TOKENS if name.endswith("_tokens") else _SECONDS
-            return Histogram(
-                f"vllm:{name}", text, label, registry=registry, buckets=buckets
-            ).labels(model)
+            registry.register(made := _Histogram(f"vllm:{name}", text, model, buckets))
+            return made
 
         def cache_use() -> float:
             reports = dispatcher.reports("decode")
@@ -45,7 +46,8 @@ class Metrics:
         gauge("num_requests_waiting", "Requests in the queue.", lambda: dispatcher.queued)
         gauge("kv_cache_usage_perc", "The decode pool's use, from 0 to 1.", cache_use)
         self.prompt_tokens = counter("vllm:prompt_tokens", "Prompt tokens, cached ones included.")
-        self.generation_tokens = counter("vllm:generation_tokens", "Tokens generated.")
+        self._generation_tokens = counter("vllm:generation_tokens", "Tokens generated.")
+        self.tokens_since_scrape = 0  # Spares each token the counter's lock.
         finished = Counter(
             "vllm:request_success",
             "Requests finished.",
@@ -77,6 +79,8 @@ class Metrics:
         return RequestTimer(self)
 
     def render(self) -> bytes:
+        self._generation_tokens.inc(self.tokens_since_scrape)
+        self.tokens_since_scrape = 0
         return generate_latest(self._registry)
 
 
@@ -99,7 +103,7 @@ class RequestTimer:
             metrics.first_token.observe(now - self._arrived)
             metrics.prefill_time.observe(now - self._started)
             metrics.prompt_tokens.inc(prompt_tokens)
-        metrics.generation_tokens.inc()
+        metrics.tokens_since_scrape += 1
         self._tokens += 1
         self._last = now
 
@@ -116,6 +120,35 @@ class RequestTimer:
             if self._tokens > 1:
                 metrics.mean_gap.observe(decode_s / (self._tokens - 1))
         return f"{outcome}, {self._tokens} tokens in {time.monotonic() - self._arrived:.3f} s"
+
+
+class _Histogram(Collector):
+    """For one thread. The library's own takes two locks and a linear search for each value."""
+
+    def __init__(self, name: str, text: str, model: str, bounds: Sequence[float]) -> None:
+        # It stays empty, and supplies the samples' names and labels.
+        self._blank = Histogram(name, text, ["model_name"], registry=None, buckets=bounds)
+        self._blank.labels(model)
+        self._bounds = [float(bound) for bound in bounds]
+        self._counts = [0] * (len(bounds) + 1)
+        self._sum = 0.0
+
+    def observe(self, value: float) -> None:
+        self._counts[bisect.bisect_left(self._bounds, value)] += 1
+        self._sum += value
+
+    def collect(self) -> Iterator[Metric]:
+        [family] = self._blank.collect()
+        values: dict[str, Iterator[float]] = {
+            f"{family.name}_bucket": itertools.accumulate(self._counts),
+            f"{family.name}_count": iter([sum(self._counts)]),
+            f"{family.name}_sum": iter([self._sum]),
+        }
+        family.samples = [
+            sample._replace(value=next(values[sample.name])) if sample.name in values else sample
+            for sample in family.samples
+        ]
+        yield family
 
 
 class _WorkerCollector(Collector):

@@ -5,6 +5,7 @@ from typing import Any
 from transformers import AutoTokenizer
 
 from engine.errors import ConfigError
+from router.detokenizer import Vocabulary
 from router.errors import ApiError, too_long
 
 # Arguments of transformers' own function. Through them a client could run its own template.
@@ -32,6 +33,7 @@ class Tokenizer:
         self._backend.no_truncation()
         self._backend.no_padding()
         self._longest_token = max(map(len, self._backend.get_vocab()))
+        self._vocabularies = {skip: Vocabulary(self._backend, skip) for skip in (False, True)}
         if chat_template:
             self._tokenizer.chat_template = chat_template
             self._check_template()
@@ -43,8 +45,8 @@ class Tokenizer:
         encodings = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encodings[0].ids)
 
-    def decode(self, token_ids: list[int], skip_special_tokens: bool) -> str:
-        return str(self._backend.decode(token_ids, skip_special_tokens=skip_special_tokens))
+    def vocabulary(self, skip_special_tokens: bool) -> Vocabulary:
+        return self._vocabularies[skip_special_tokens]
 
     def render_chat(
         self,

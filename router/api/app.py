@@ -100,6 +100,8 @@ class _Gate:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request_id = scope["request_id"] = secrets.token_hex(16)
+        # Four wrappers of `send` look only at a response's start, so a stream's body skips them.
+        scope["send_body"] = send
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":

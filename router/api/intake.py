@@ -1,6 +1,10 @@
 """From a parsed body to a resume record. Every id and limit is checked here, before any worker."""
 
 import secrets
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import msgspec
 
 from engine.messages import ResumeRecord, SamplingParams
 from router.api.schema import ChatBody, CompletionBody
@@ -65,10 +69,9 @@ def make_record(
             f" ({size} in the prompt, {max_tokens} for the completion)"
         )
         raise too_long(limit, detail, field)
-    for name, token_ids in ((field, prompt_ids), ("stop_token_ids", body.stop_token_ids)):
-        if wrong := [token_id for token_id in token_ids if not 0 <= token_id < settings.vocab_size]:
-            message = f"Token id {wrong[0]} is outside the vocabulary of {settings.vocab_size}."
-            raise ApiError(400, message, name)
+    _require_known(prompt_ids, settings.vocab_size, field)
+    if body.stop_token_ids:
+        _require_known(body.stop_token_ids, settings.vocab_size, "stop_token_ids")
 
     defaults = settings.defaults
     temperature = defaults.temperature if body.temperature is None else body.temperature
@@ -82,6 +85,16 @@ def make_record(
         stop_token_ids=body.stop_token_ids + (() if body.ignore_eos else defaults.eos_token_ids),
     )
     return ResumeRecord(tuple(prompt_ids), params, cache_salt=body.cache_salt)
+
+
+def _require_known(token_ids: Sequence[int], vocab_size: int, field: str) -> None:
+    known: Any = Annotated[int, msgspec.Meta(ge=0, lt=vocab_size)]
+    try:
+        msgspec.convert(token_ids, list[known])  # Several times as fast as a loop.
+    except msgspec.ValidationError:
+        wrong = next(token_id for token_id in token_ids if not 0 <= token_id < vocab_size)
+        message = f"Token id {wrong} is outside the vocabulary of {vocab_size}."
+        raise ApiError(400, message, field) from None
 
 
 def _prompt_field(body: ChatBody | CompletionBody) -> str:

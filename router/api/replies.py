@@ -1,11 +1,19 @@
-"""An answer's pieces in OpenAI's shapes, whole or as stream chunks."""
+"""An answer's pieces in OpenAI's shapes, whole or as a stream's events."""
 
 import time
 from collections.abc import Iterator
 from typing import Any
 
+import msgspec
+
 from router.answer import Piece
 from router.api.schema import ChatBody, CompletionBody
+
+_TEXT_MARK = "<text>"
+
+
+def event(content: Any) -> bytes:
+    return b"data: " + msgspec.json.encode(content) + b"\n\n"
 
 
 class ReplyFormat:
@@ -19,6 +27,14 @@ class ReplyFormat:
             "created": int(time.time()),
             "model": model,
         }
+        # Between the first and the last, chunks differ only in their text, unless asked for more.
+        self._around_text: tuple[bytes, bytes] | None = None
+        if body.stream and not (
+            body.return_token_ids or body.stream_options.continuous_usage_stats
+        ):
+            [chunk] = self._chunks(Piece(0, _TEXT_MARK, None, (), 2, 0))
+            before, _, after = event(chunk).rpartition(msgspec.json.encode(_TEXT_MARK))
+            self._around_text = before, after
 
     def whole(self, pieces: list[Piece]) -> dict[str, Any]:
         last, text = pieces[-1], "".join(piece.text for piece in pieces)
@@ -28,8 +44,13 @@ class ReplyFormat:
         reply = self._reply(content, pieces, is_first=True)
         return reply | {"usage": _usage(last)}
 
-    def chunks(self, piece: Piece) -> Iterator[dict[str, Any]]:
-        """A chunk for every token, even one without text, so that clients can time them."""
+    def events(self, piece: Piece) -> bytes:
+        """An event for every token, even one without text, so that clients can time them."""
+        if self._around_text and piece.completion_tokens > 1 and not piece.finish_reason:
+            return msgspec.json.encode(piece.text).join(self._around_text)
+        return b"".join(map(event, self._chunks(piece)))
+
+    def _chunks(self, piece: Piece) -> Iterator[dict[str, Any]]:
         is_first, options = piece.completion_tokens == 1, self._body.stream_options
         role = {"role": "assistant"} if is_first else {}
         content = (

@@ -10,7 +10,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from router.answer import Piece
-from router.api.replies import ReplyFormat
+from router.api.replies import ReplyFormat, event
 from router.errors import ApiError
 
 _STREAM_HEADERS = (
@@ -29,10 +29,6 @@ def error_response(error: ApiError) -> Response:
     if error.status in (429, 503):
         response.headers["Retry-After"] = "1"
     return response
-
-
-def _event(content: Any) -> bytes:
-    return b"data: " + msgspec.json.encode(content) + b"\n\n"
 
 
 class AnswerResponse(Response):
@@ -63,21 +59,21 @@ class AnswerResponse(Response):
                 # No headers before the first token, so that an early failure gets a real status.
                 first = await anext(pieces)
                 if self._stream:
-                    return await self._write_stream(first, send)
+                    return await self._write_stream(first, send, scope["send_body"])
                 response = json_response(self._reply.whole([first] + [p async for p in pieces]))
             except ApiError as error:
                 response = error_response(error)
         await response(scope, receive, send)
 
-    async def _write_stream(self, piece: Piece, send: Send) -> None:
+    async def _write_stream(self, piece: Piece, send: Send, send_body: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
         try:
             while not piece.finish_reason:
-                body = b"".join(map(_event, self._reply.chunks(piece)))
-                await send({"type": "http.response.body", "body": body, "more_body": True})
+                body = self._reply.events(piece)
+                await send_body({"type": "http.response.body", "body": body, "more_body": True})
                 piece = await anext(self._pieces)
-            ending = b"".join(map(_event, self._reply.chunks(piece)))
+            ending = self._reply.events(piece)
         except ApiError as error:
-            ending = _event(error.body())
+            ending = event(error.body())
         await self._pieces.aclose()  # A slow reader must not keep the workers busy.
-        await send({"type": "http.response.body", "body": ending + b"data: [DONE]\n\n"})
+        await send_body({"type": "http.response.body", "body": ending + b"data: [DONE]\n\n"})

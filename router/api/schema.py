@@ -1,5 +1,6 @@
 """Request bodies: their fields, their ranges, and the fields that are refused by name."""
 
+import contextlib
 import re
 from collections.abc import Mapping
 from types import MappingProxyType
@@ -86,9 +87,8 @@ class CompletionBody(GenerationBody, frozen=True, kw_only=True):
     def single_prompt(self) -> str | list[int]:
         if isinstance(self.prompt, str):
             return self.prompt
-        token_ids = [item for item in self.prompt if isinstance(item, int)]
-        if len(token_ids) == len(self.prompt):
-            return token_ids
+        with contextlib.suppress(msgspec.ValidationError):
+            return msgspec.convert(self.prompt, list[int])
         if len(self.prompt) == 1 and not isinstance(self.prompt[0], int):
             return self.prompt[0]
         raise ApiError(400, "Several prompts in one request are not supported.", "prompt")

@@ -4,7 +4,7 @@ import random
 import pytest
 import tokenizers
 
-from router.detokenizer import Detokenizer, StopMatcher
+from router.detokenizer import Detokenizer, StopMatcher, Vocabulary
 from tests.support.models import byte_tokenizer
 
 TEXT = "🦀 naïve 漢字  and 👩‍👩‍👧\n done"
@@ -31,16 +31,17 @@ def tokenizer(request, smollm):
     return byte_tokenizer().backend_tokenizer if request.param == "bytes" else sentencepiece_style()
 
 
-def stream(tokenizer, token_ids, context=()):
-    detokenizer = Detokenizer(tokenizer.decode, context)
+def stream(vocabulary, token_ids, context=()):
+    detokenizer = Detokenizer(vocabulary, context)
     return "".join(map(detokenizer.add, token_ids)) + detokenizer.flush()
 
 
 def test_the_output_continues_the_prompt_wherever_a_character_ends(tokenizer):
+    vocabulary = Vocabulary(tokenizer, True)
     token_ids, cuts = tokenizer.encode(TEXT, add_special_tokens=False).ids, 0
     for cut in range(len(token_ids)):
         if "\ufffd" not in (prompt := tokenizer.decode(token_ids[:cut])):
-            assert prompt + stream(tokenizer, token_ids[cut:], token_ids[:cut]) == TEXT
+            assert prompt + stream(vocabulary, token_ids[cut:], token_ids[:cut]) == TEXT
             cuts += 1
     assert cuts > 10
 
@@ -48,20 +49,34 @@ def test_the_output_continues_the_prompt_wherever_a_character_ends(tokenizer):
 def test_a_prompt_that_ends_inside_a_character_is_not_echoed():
     tokenizer = byte_tokenizer().backend_tokenizer
     token_ids = tokenizer.encode("a🦀b", add_special_tokens=False).ids
-    assert stream(tokenizer, token_ids[3:], token_ids[:3]) == "\ufffd\ufffdb"
+    assert stream(Vocabulary(tokenizer, True), token_ids[3:], token_ids[:3]) == "\ufffd\ufffdb"
 
 
 def test_a_skipped_special_token_does_not_swallow_the_next_space():
     tokenizer = sentencepiece_style()
     word, special = tokenizer.token_to_id("▁and"), tokenizer.token_to_id("<s>")
-    assert stream(tokenizer, [word, special, special, word]) == "and and"
+    assert stream(Vocabulary(tokenizer, True), [word, special, special, word]) == "and and"
 
 
-def test_any_bytes_stream_as_they_decode_whole():
+@pytest.mark.parametrize("skip", [False, True])
+def test_any_bytes_stream_as_they_decode_whole(skip):
     tokenizer, chance = byte_tokenizer().backend_tokenizer, random.Random(0)
+    vocabulary = Vocabulary(tokenizer, skip)
     for _ in range(300):
         token_ids = [chance.randrange(300) for _ in range(40)]
-        assert stream(tokenizer, token_ids) == tokenizer.decode(token_ids)
+        assert stream(vocabulary, token_ids) == tokenizer.decode(token_ids, skip)
+
+
+@pytest.mark.parametrize("skip", [False, True])
+def test_joining_bytes_releases_text_at_the_same_tokens_as_decoding_in_context(smollm, skip):
+    tokenizer = tokenizers.Tokenizer.from_file(str(smollm / "tokenizer.json"))
+    joining, in_context = Vocabulary(tokenizer, skip), Vocabulary(tokenizer, skip)
+    assert joining.joins_bytes
+    in_context.joins_bytes = False
+    chance = random.Random(0)
+    token_ids = [chance.randrange(chance.choice([20, 300, 50_000])) for _ in range(5000)]
+    pieces = [list(map(Detokenizer(v).add, token_ids)) for v in (joining, in_context)]
+    assert pieces[0] == pieces[1]
 
 
 @pytest.mark.parametrize(

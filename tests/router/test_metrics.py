@@ -1,0 +1,35 @@
+from prometheus_client import CollectorRegistry, Histogram, generate_latest
+
+from engine.models.describe import GenerationDefaults
+from router.dispatcher import Dispatcher
+from router.metrics import Metrics
+from router.settings import RouterSettings
+
+
+def make():
+    settings = RouterSettings(None, (), "zmq", ("m",), 300, 512, GenerationDefaults(), "")
+    return Metrics(settings, Dispatcher((), 1))
+
+
+def lines(exposition, name):
+    named = [line for line in exposition.decode().splitlines() if name in line]
+    return [line.split()[0] if line.startswith(f"{name}_created") else line for line in named]
+
+
+def test_a_histogram_reads_as_the_librarys_own():
+    metrics, registry, name = make(), CollectorRegistry(), "vllm:request_prompt_tokens"
+    buckets = [m * 10**e for e in range(6) for m in (1, 2, 5)]
+    text = "A request's prompt tokens."
+    theirs = Histogram(name, text, ["model_name"], registry=registry, buckets=buckets).labels("m")
+    for value in (0, 1, 2, 2, 3, 499, 500, 501, 500_000, 10**7):
+        metrics.prompt_size.observe(value)
+        theirs.observe(value)
+        assert lines(metrics.render(), name) == lines(generate_latest(registry), name)
+
+
+def test_every_scrape_counts_each_token_of_a_running_request_once():
+    metrics = make()
+    timer = metrics.timer()
+    for count in (1, 2, 3):
+        timer.token(5)
+        assert b'vllm:generation_tokens_total{model_name="m"} %d.0' % count in metrics.render()
