@@ -133,6 +133,107 @@ def chat(
     )
 
 
+@app.command()
+def bench(
+    context: typer.Context,
+    servers: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[SERVER]...",
+            help="A URL, LABEL=URL or a cluster's name. May be left out when one cluster runs.",
+        ),
+    ] = None,
+    workload: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME",
+            help="single, batch, mixed or poisson. Repeatable. The default is the first three.",
+        ),
+    ] = None,
+    trace: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Replay Mooncake JSONL or Azure CSV.")
+    ] = None,
+    prompt_tokens: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="In mixed, of the long prompts.")
+    ] = None,
+    output_tokens: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="In mixed, of the chats.")
+    ] = None,
+    requests: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="In a run. In mixed, long prompts.")
+    ] = None,
+    rate: Annotated[
+        list[float] | None,
+        typer.Option(metavar="R", help="Mean requests/s of poisson or a trace. Repeatable."),
+    ] = None,
+    length_scale: Annotated[
+        float | None, typer.Option(metavar="X", help="Multiplies a trace's lengths.")
+    ] = None,
+    time_scale: Annotated[
+        float | None, typer.Option(metavar="X", help="Multiplies a trace's arrival times.")
+    ] = None,
+    seed: Annotated[int, typer.Option(min=0, metavar="N", help="Of poisson's arrivals.")] = 0,
+    sweep: Annotated[
+        bool, typer.Option("--sweep", help="Find the highest rate with 90% attainment.")
+    ] = False,
+    repeat: Annotated[int, typer.Option(min=1, metavar="N", help="Report medians of N runs.")] = 1,
+    ttft: Annotated[str, typer.Option(metavar="TIME", help="Limit on the first token.")] = "2s",
+    itl: Annotated[
+        str, typer.Option(metavar="TIME", help="Limit on each request's p99 gap.")
+    ] = "50ms",
+    timeout: Annotated[
+        str, typer.Option(metavar="TIME", help="A request fails after this long with no token.")
+    ] = "300s",
+    model: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The default is each server's first.")
+    ] = None,
+    api_key: Annotated[
+        str | None, typer.Option(metavar="KEY", help="For the servers given by URL.")
+    ] = None,
+    text_prompts: Annotated[
+        bool, typer.Option("--text-prompts", help="Send words, for servers that refuse token ids.")
+    ] = False,
+    json_path: Annotated[
+        Path | None, typer.Option("--json", metavar="FILE", help="Save the result.")
+    ] = None,
+    plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw a PNG or SVG.")] = None,
+    show: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Show a saved result. Measures nothing.")
+    ] = None,
+) -> None:
+    """Measure OpenAI-compatible servers, side by side."""
+    # Its HTTP client would slow every other command's start.
+    from cluster.bench.command import run_bench, show_saved
+    from cluster.bench.options import read_duration
+    from cluster.bench.results import Settings
+
+    if show:
+        sources = {name: context.get_parameter_source(name) for name in context.params}
+        given = {name for name, source in sources.items() if source and source.name != "DEFAULT"}
+        if given - {"show", "plot"}:
+            raise ConfigError("--show measures nothing, and takes only --plot")
+        show_saved(show, plot)
+        return
+    settings = Settings(
+        workloads=tuple(workload or ()),
+        trace=trace,
+        prompt_tokens=prompt_tokens,
+        output_tokens=output_tokens,
+        requests=requests,
+        rates=tuple(rate or ()),
+        length_scale=length_scale,
+        time_scale=time_scale,
+        seed=seed,
+        text_prompts=text_prompts,
+        ttft_s=read_duration("--ttft", ttft),
+        itl_s=read_duration("--itl", itl),
+        timeout_s=read_duration("--timeout", timeout),
+        repeat=repeat,
+        sweep=sweep,
+    )
+    run_bench(servers or (), _running, api_key, model, settings, json_path, plot)
+
+
 def _choose(name: str | None, candidates: list[StateFolder]) -> StateFolder | None:
     if name is not None:
         return StateFolder.named(name)

@@ -14,7 +14,6 @@ import yaml
 
 from engine.errors import ConfigError
 
-_MAX_FILE_BYTES = 1 << 20
 _MAX_DEPTH = 20
 _MAX_VALUES = 100_000
 
@@ -30,15 +29,15 @@ def normal_key(key: str) -> str:
     return key.strip().lstrip("-").lower().replace("-", "_")
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, max_mib: int = 1) -> str:
     """A text file, however its editor encoded it."""
     try:
         with path.open("rb") as file:
-            data = file.read(_MAX_FILE_BYTES + 1)
+            data = file.read((max_mib << 20) + 1)
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}") from error
-    if len(data) > _MAX_FILE_BYTES:
-        raise ConfigError(f"{path} is larger than 1 MiB. Is it the right file?")
+    if len(data) > max_mib << 20:
+        raise ConfigError(f"{path} is larger than {max_mib} MiB. Is it the right file?")
     if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
         encoding = "utf-32"
     elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):

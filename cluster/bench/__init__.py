@@ -1,0 +1,1 @@
+"""`cluster bench`: measures OpenAI-compatible servers. `command.run_bench` is the outline."""

@@ -1,0 +1,188 @@
+"""A result as a picture: latency against rate, and a timeline of tokens for each server."""
+
+import itertools
+from collections.abc import Callable, Sequence
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
+from matplotlib.figure import Figure, SubFigure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
+
+from cluster.bench.results import Figures, Result, Run, Settings
+from cluster.bench.sweep import TARGET_PERCENT
+from cluster.bench.table import point_name
+from cluster.display import printable
+
+_SERVER_COLORS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#000000")
+_TOKEN, _WAIT, _LATE, _STALL = "#1f4e79", "#c4c9cf", "#f0b03f", "#d7301f"
+_STYLE = {
+    "text.parse_math": False,  # Labels are the user's text.
+    "text.usetex": False,
+    "font.size": 9,
+    "axes.titlesize": 10,
+    "axes.titlelocation": "left",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+}
+_RATES_INCHES = 3.2
+_TIMELINE_INCHES = 2.3
+# Beyond this, an SVG holds the token marks as one image.
+_MAX_VECTOR_MARKS = 5000
+
+
+def draw(result: Result) -> Figure:
+    workloads = list(dict.fromkeys(run.workload for run in result.runs))
+    swept = [
+        workload
+        for workload in workloads
+        if len({run.rate_per_s for run in result.runs if run.workload == workload}) > 1
+    ]
+    heights = [_RATES_INCHES] * len(swept) + [_TIMELINE_INCHES * len(workloads) + 0.5]
+    width = max(11, 4.5 * len(result.servers))
+    with matplotlib.rc_context(_STYLE):
+        figure = Figure(figsize=(width, sum(heights)), dpi=130, layout="constrained")
+        parts = figure.subfigures(len(heights), squeeze=False, height_ratios=heights)[:, 0]
+        for part, workload in zip(parts, swept, strict=False):
+            _draw_rates(part, result, workload)
+        _draw_timelines(parts[-1], result, workloads)
+    return figure
+
+
+def _draw_rates(part: SubFigure, result: Result, workload: str) -> None:
+    settings = result.settings
+    panels: list[tuple[str, float, Callable[[Figures], float | None]]] = [
+        ("first token, p99 (ms)", settings.ttft_s * 1e3, lambda f: f.ttft_s and f.ttft_s.p99 * 1e3),
+        ("gap, p99 (ms)", settings.itl_s * 1e3, lambda f: f.gap_s and f.gap_s.p99 * 1e3),
+        ("requests within both limits (%)", TARGET_PERCENT, lambda f: f.attainment * 100),
+    ]
+    colors = dict(zip((s.label for s in result.servers), itertools.cycle(_SERVER_COLORS)))
+    summaries = [summary for summary in result.summaries if summary.workload == workload]
+    summaries.sort(key=lambda summary: summary.rate_per_s or 0)
+    all_axes = part.subplots(1, 3, sharex=True, squeeze=False)[0]
+    for axes, (title, limit, value) in zip(all_axes, panels, strict=True):
+        for label, color in colors.items():
+            points = [
+                (each.rate_per_s, y, "white" if each.stopped_early else color)
+                for each in summaries
+                if each.server == label and (y := value(each.figures)) is not None
+            ]
+            if points:
+                rates, values, faces = zip(*points, strict=True)
+                axes.plot(rates, values, color=color)
+                axes.scatter(rates, values, 24, facecolors=faces, edgecolors=color, zorder=3)
+        axes.axhline(limit, color="gray", linestyle="--", linewidth=1)
+        axes.set(title=title, xlabel=f"{workload}: requests/s offered")
+        axes.set_xlim(left=0, auto=True)
+        axes.grid(alpha=0.25)
+    for axes in all_axes[:2]:
+        axes.set_yscale("log")
+        low, high = axes.get_ylim()
+        axes.set_ylim(low / 1.3, high * 1.3)
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 300 * low else (1,)))
+        axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+        axes.yaxis.set_minor_formatter(NullFormatter())
+    all_axes[2].set_ylim(-4, 104)
+    keys = [(label, Line2D([], [], color=color, marker="o")) for label, color in colors.items()]
+    keys.append(("limit", Line2D([], [], color="gray", linestyle="--", linewidth=1)))
+    if any(summary.stopped_early for summary in summaries):
+        hollow = Line2D([], [], color="gray", marker="o", markerfacecolor="white", linestyle="")
+        keys.append(("stopped early", hollow))
+    _legend(part, keys)
+
+
+def _draw_timelines(part: SubFigure, result: Result, workloads: Sequence[str]) -> None:
+    grid = part.subplots(
+        len(workloads), len(result.servers), sharex="row", sharey="row", squeeze=False
+    )
+    for row, workload in zip(grid, workloads, strict=True):
+        runs = _runs_to_show(result, workload)
+        for axes, server in zip(row, result.servers, strict=True):
+            if run := runs.get(server.label):
+                _draw_timeline(
+                    axes, run, result.settings, max(len(r.requests) for r in runs.values())
+                )
+            else:
+                axes.set_title(_short(f"{server.label}: {workload} was not run"))
+        end_s = max(record.end_s for run in runs.values() for record in run.requests)
+        row[0].set(xlim=(0, end_s * 1.02), ylabel="request")
+    settings = result.settings
+    stall, late = f"gap over {settings.itl_s * 1e3:g} ms", f"waiting over {settings.ttft_s:g} s"
+    _legend(
+        part,
+        [
+            ("token", Line2D([], [], color=_TOKEN, marker="|", linestyle="")),
+            (stall, Line2D([], [], color=_STALL, linewidth=5)),
+            ("waiting for the first token", Line2D([], [], color=_WAIT, linewidth=3)),
+            (late, Line2D([], [], color=_LATE, linewidth=3)),
+            ("failed", Line2D([], [], color="black", marker="x", linestyle="")),
+        ],
+    )
+
+
+def _runs_to_show(result: Result, workload: str) -> dict[str, Run]:
+    """At one rate for all, the highest that most finished: each one's run of median p99 gap."""
+    runs = [run for run in result.runs if run.workload == workload]
+
+    def merit(rate_per_s: float | None) -> tuple[int, bool, float]:
+        there = [run for run in runs if run.rate_per_s == rate_per_s]
+        finished = any(not run.stopped_early for run in there)
+        return len({run.server for run in there}), finished, rate_per_s or 0
+
+    rate_per_s = max({run.rate_per_s for run in runs}, key=merit)
+    runs.sort(key=lambda run: run.figures.gap_s.p99 if run.figures.gap_s else 0)
+    shown = {}
+    for server in result.servers:
+        if own := [r for r in runs if r.server == server.label and r.rate_per_s == rate_per_s]:
+            shown[server.label] = own[len(own) // 2]
+    return shown
+
+
+def _draw_timeline(axes: Axes, run: Run, settings: Settings, lanes: int) -> None:
+    waits, late, stalls, tokens = [], [], [], []
+    thickness = min(max(80 / lanes, 0.6), 9)  # In points.
+    for lane, record in enumerate(run.requests, 1):
+        times_s = record.token_times_s
+        first_s = times_s[0] if times_s else record.end_s
+        due_s = min(first_s, record.arrival_s + settings.ttft_s)
+        waits.append([(record.arrival_s, lane), (due_s, lane)])
+        late.append([(due_s, lane), (first_s, lane)])
+        tokens += [(at_s, lane) for at_s in times_s]
+        # The silence that ended in a failure is a stall too.
+        edges_s = [*times_s, record.end_s] if record.error else times_s
+        stalls += [
+            [(before_s, lane), (after_s, lane)]
+            for before_s, after_s in itertools.pairwise(edges_s)
+            if after_s - before_s > settings.itl_s
+        ]
+        if record.error:
+            axes.plot(record.end_s, lane, "x", color="black", markersize=5, zorder=4)
+    for lines, color, share in ((waits, _WAIT, 0.5), (late, _LATE, 0.5), (stalls, _STALL, 1)):
+        width = max(thickness * share, 0.6)
+        axes.add_collection(LineCollection(lines, colors=color, linewidths=width, capstyle="butt"))
+    if tokens:
+        axes.plot(
+            *zip(*tokens, strict=True),
+            "|",
+            color=_TOKEN,
+            markersize=thickness,
+            markeredgewidth=0.6,
+            rasterized=len(tokens) > _MAX_VECTOR_MARKS,
+        )
+    note = ", stopped early" if run.stopped_early else ""
+    axes.set_title(f"{_short(run.server)}: {point_name(run.workload, run.rate_per_s)}{note}")
+    margin = max(0.7, lanes / 40)
+    axes.set(xlabel="seconds", ylim=(lanes + margin, 1 - margin))
+    axes.yaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
+
+
+def _legend(part: SubFigure, keys: Sequence[tuple[str, Line2D]]) -> None:
+    labels, handles = [_short(label) for label, _ in keys], [handle for _, handle in keys]
+    part.legend(handles, labels, loc="outside upper center", ncols=min(len(keys), 6))
+
+
+def _short(text: str) -> str:
+    text = printable(text)
+    return text if len(text) <= 40 else f"{text[:39]}\u2026"

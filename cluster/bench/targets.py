@@ -1,0 +1,73 @@
+"""Which servers the command line names, and which key and proxy each one gets."""
+
+import ipaddress
+import re
+import urllib.request
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from urllib.parse import urlsplit
+
+from cluster.display import printable
+from cluster.state import State
+from engine.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class Target:
+    label: str
+    url: str  # Without /v1.
+    api_key: str | None = field(default=None, repr=False)
+    proxy: str | None = field(default=None, repr=False)
+
+
+def find_targets(
+    arguments: Sequence[str], api_key: str | None, running: Callable[[str | None], State]
+) -> list[Target]:
+    if api_key and not api_key.isprintable():
+        raise ConfigError("--api-key holds a line break or another control character")
+    targets = [_target(argument, api_key, running) for argument in arguments]
+    for index, target in enumerate(targets):
+        for earlier in targets[:index]:
+            if earlier.url == target.url:
+                raise ConfigError(
+                    f"{target.url} is named twice. Its second turn would hit the first one's cache"
+                )
+            if earlier.label == target.label:
+                raise ConfigError(f"two servers are called {target.label}. Write LABEL=URL")
+    return targets or [_cluster("", running(None))]
+
+
+def _target(argument: str, api_key: str | None, running: Callable[[str | None], State]) -> Target:
+    labelled = re.fullmatch(r"((?:(?!://).)*)=(.*)", argument.strip(), re.DOTALL)
+    label, place = labelled.groups() if labelled else ("", argument.strip())
+    label = " ".join(printable(label).encode(errors="replace").decode().split())
+    if not re.search("[:/]", place):
+        return _cluster(label, running(place))
+    try:
+        parts = urlsplit(place if "://" in place else f"http://{place}")
+        valid = parts.scheme in ("http", "https") and parts.port != 0 and place.isprintable()
+    except ValueError:
+        valid = False
+    if "@" in place or "?" in place:  # Either may hold a secret, so the URL is not repeated.
+        raise ConfigError("a server's URL may hold no user, password or query. Use --api-key")
+    if not valid or not parts.hostname:
+        raise ConfigError(f"{place!r} is not a URL such as http://127.0.0.1:8000")
+    path = re.sub(r"/v1(/models|/completions|/chat/completions)?$", "", parts.path.rstrip("/"))
+    url = f"{parts.scheme}://{parts.netloc}{path}"
+    return Target(label or parts.netloc, url, api_key, _proxy(parts.scheme, parts.hostname))
+
+
+def _cluster(label: str, state: State) -> Target:
+    return Target(label or state.name, state.url, state.api_key)
+
+
+def _proxy(scheme: str, host: str) -> str | None:
+    try:
+        address = ipaddress.ip_address(host)
+        local = address.is_loopback or address.is_unspecified
+    except ValueError:
+        local = host.rstrip(".").rpartition(".")[2] == "localhost"
+    proxy = urllib.request.getproxies().get(scheme)
+    if local or not proxy or urllib.request.proxy_bypass(host):
+        return None
+    return proxy if "://" in proxy else f"http://{proxy}"
