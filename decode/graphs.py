@@ -33,7 +33,7 @@ class GraphRunner:
             self._counters.eager_steps += 1
             return self._runner.run(plan)
         self._runner.inputs.fill(plan, bucket)
-        self._graphs[bucket, 1]()
+        self._runner.backend.replay(self._graphs[bucket, 1], count)
         self._counters.graph_steps += 1
         self._counters.padding_rows += bucket - count
         return self._runner.sampled(count)

@@ -68,6 +68,14 @@ class Backend(ABC):
         """Records the kernels that `step` calls, and returns what runs them again."""
         raise NotImplementedError(f"{type(self).__name__} cannot capture a step")
 
+    def replay(self, graph: Callable[[], None], live_rows: int) -> None:
+        """Runs a captured step of one token per row.
+
+        The rows from `live_rows` on are padding: nothing reads their results, so they may be left
+        out.
+        """
+        graph()
+
     @abstractmethod
     def prepare_weight(self, weight: Tensor) -> Any:
         """Copies an [outputs, depth] matrix into the form that `linear` and `embed` read."""

@@ -5,6 +5,7 @@ call runs at once; inside one it joins a list that a single native call replays.
 """
 
 import struct
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,7 +19,7 @@ from engine.backends.cpu.memory import HugePageArena
 from engine.backends.cpu.native import choose_instruction_set
 from engine.backends.interface import Backend, BackendOptions, Batch, KVSpec, LayerCache, Sampling
 
-_PANEL = 64
+_STRIPE = 64
 _STORAGES = (torch.float32, torch.bfloat16, torch.float16)
 _Argument = Tensor | int | float | None
 
@@ -30,8 +31,8 @@ class _Recording:
     # The program holds bare addresses, so it must keep their tensors alive.
     arguments: list[tuple[_Argument, ...]] = field(default_factory=list)
 
-    def __call__(self) -> None:
-        _kernels.run(self.team, self.program)
+    def __call__(self, live_rows: int = sys.maxsize) -> None:
+        _kernels.run(self.team, self.program, live_rows)
 
 
 def _cache_arguments(cache: LayerCache) -> tuple[_Argument, ...]:
@@ -60,12 +61,16 @@ class CpuBackend(Backend):
             self._recording = None
         return recording
 
+    def replay(self, graph: Callable[[], None], live_rows: int) -> None:
+        assert isinstance(graph, _Recording)
+        graph(live_rows)
+
     def prepare_weight(self, weight: Tensor) -> Any:
-        padding = (0, -weight.shape[1] % self._pack, 0, -weight.shape[0] % _PANEL)
+        padding = (0, -weight.shape[1] % self._pack, 0, -weight.shape[0] % _STRIPE)
         weight = functional.pad(weight, padding) if any(padding) else weight.contiguous()
         if self._pack == 2:
             weight = weight.view(torch.int32)
-        panels = weight.unflatten(0, (-1, _PANEL)).transpose(1, 2)
+        panels = weight.unflatten(0, (-1, _kernels.panel_columns(self._step_team))).transpose(1, 2)
         return self._memory.zeros(tuple(panels.shape), panels.dtype).copy_(panels)
 
     def allocate_cache(self, spec: KVSpec, blocks: int, block_size: int) -> LayerCache:

@@ -1,7 +1,8 @@
 // Causal attention over the paged cache, for prefill and decode alike.
 //
-// A tile holds up to kTileRows queries that share a KV head. Sums run in the order of absolute
-// positions, so the block size does not change a result either.
+// A block of queries that share a KV head passes over the context one span at a time, keeping a
+// running softmax. Spans start at fixed positions and sums run in the order of positions, so
+// neither the chunking nor the block size changes a result.
 #pragma once
 
 #include "cache.h"
@@ -10,7 +11,9 @@
 namespace kvbaton {
 namespace {
 
-constexpr int kKeySpan = 64;
+constexpr int kSpan = 128;
+constexpr int kSpanVectors = kSpan / kLanes;
+constexpr int kQueryBlock = 8 * kTileRows;
 
 struct AttentionArgs {
   Cache cache;
@@ -23,139 +26,224 @@ struct AttentionArgs {
   double scale;
 };
 
-// One KV head of one sequence, up to the last position that the tile's queries see.
-struct Context {
-  const Cache& cache;
-  const int32_t* table;
-  int64_t head, length;
-  bool cold;  // No earlier tile has brought it into the CPU's caches.
+// Where a span of one KV head lies, kLanes positions at a time. Past its end, the last repeats.
+template <class Format>
+struct Span {
+  using Item = typename Format::Item;
+  const Item* keys[kSpanVectors];
+  const Item* values[kSpanVectors];
+  // The keys' pages, cut into as many contiguous parts. For prefetching.
+  const Item* key_parts[kSpanVectors];
+  int64_t key_columns;
 
-  template <class Format>
-  const typename Format::Item* key(int64_t position) const {
-    const uint32_t at = position, size = cache.block_size;
-    return cache.key<Format>(table[at / size], at % size, head);
+  void locate(const Cache& cache, const int32_t* table, int64_t head, int64_t start, int64_t end,
+              Item* spare) {
+    const int64_t size = cache.head_size, last = (lesser(end - start, kSpan) - 1) / kLanes;
+    if (cache.block_size % kLanes) return gather(cache, table, head, start, end, spare);
+    key_columns = cache.block_size;
+    int64_t block = start / cache.block_size, offset = start % cache.block_size;
+    for (int v = 0; v < kSpanVectors; ++v) {
+      keys[v] = cache.key<Format>(table[block], offset, head);
+      values[v] = cache.value<Format>(table[block], offset, head);
+      key_parts[v] = cache.key<Format>(table[block], 0, head) + offset * size;
+      if (v < last && (offset += kLanes) == cache.block_size) ++block, offset = 0;
+    }
+  }
+
+  // For block sizes that would split a vector: a copy in `spare`.
+  void gather(const Cache& cache, const int32_t* table, int64_t head, int64_t start, int64_t end,
+              Item* spare) {
+    const int64_t size = cache.head_size;
+    key_columns = kSpan;
+    Item* spare_values = spare + kSpan * size;
+    for (int64_t i = 0; i < lesser(end - start, kSpan); ++i) {
+      const int64_t block = table[(start + i) / cache.block_size];
+      const int64_t offset = (start + i) % cache.block_size;
+      copy_key<Format>(spare + i * Format::kPack, kSpan, cache.key<Format>(block, offset, head),
+                       cache.block_size, size);
+      __builtin_memcpy(spare_values + i * size, cache.value<Format>(block, offset, head),
+                       size * sizeof(Item));
+    }
+    for (int v = 0; v < kSpanVectors; ++v) {
+      keys[v] = key_parts[v] = spare + v * kLanes * Format::kPack;
+      values[v] = spare_values + v * kLanes * size;
+    }
   }
 };
 
-// scores[row][position] = queries[row] . key[position]. Entries past the context are garbage.
+// One query on its way through the context. Scores are in units of log 2.
+struct Query {
+  float scaled[kMaxHeadSize];
+  float mixed[kMaxHeadSize];  // Weighted values, in the order that `Format::unpack` gives them.
+  float weights[kSpan];       // The current span's: first its scores.
+  Floats totals;              // Of all weights so far, by lane.
+  float top;                  // The score that has weight 1.
+  float decay;                // What the current span's new top does to older weights.
+  int64_t visible;
+  float* out;
+};
+constexpr int64_t kQueryStride = sizeof(Query) / sizeof(float);
+
+template <class Item>
+KVBATON_INLINE void prefetch(const Item* from, int items) {
+  KVBATON_UNROLL
+  for (size_t line = 0; line < items * sizeof(Item); line += 64)
+    __builtin_prefetch(reinterpret_cast<const char*>(from) + line, 0, 2);
+}
+
+// Scores the span's first `length` keys. Entries past them are garbage. Prefetches its values.
 template <class Format, int Rows>
-__attribute__((noinline)) void score_keys(const Context& context, const float* queries,
-                                          float* scores, int64_t stride,
-                                          typename Format::Item* gathered) {
-  using Item = typename Format::Item;
-  constexpr int kVectors = tile_vectors(Rows, kKeySpan), kWidth = kVectors * kLanes;
-  const int64_t size = context.cache.head_size, block_size = context.cache.block_size;
-  const int64_t last_vector = (context.length - 1) / kLanes * kLanes;
-  const bool in_place = block_size % kLanes == 0;
-  const int64_t columns = in_place ? block_size : kWidth;
-  for (int64_t first = 0; first < context.length; first += kWidth) {
-    const Item* keys[kVectors];
-    const Item* next_keys[kVectors];
-    for (int v = 0; v < kVectors; ++v) {
-      const int64_t position = first + v * kLanes;
-      keys[v] = in_place ? context.key<Format>(lesser(position, last_vector))
-                         : gathered + v * kLanes * Format::kPack;
-      next_keys[v] = context.key<Format>(lesser(position + kWidth, last_vector));
-    }
-    for (int64_t i = 0; !in_place && i < lesser(kWidth, context.length - first); ++i)
-      copy_key<Format>(gathered + i * Format::kPack, kWidth, context.key<Format>(first + i),
-                       block_size, size);
+__attribute__((noinline)) void score_keys(Query* queries, const Span<Format>& span, int64_t length,
+                                          int64_t size, bool cold) {
+  constexpr int kVectors = tile_vectors(Rows, 64);
+  const int64_t columns = span.key_columns;
+  for (int64_t first = 0; first * kLanes < length; first += kVectors) {
+    const typename Format::Item* keys[kVectors];
+    for (int v = 0; v < kVectors; ++v) keys[v] = span.keys[first + v];
     Tile<Rows, kVectors> tile;
     for (int64_t d = 0; d < size; d += Format::kPack) {
-      if (context.cold)
-        for (int v = 0; v < kVectors; ++v) __builtin_prefetch(next_keys[v] + d * block_size, 0, 2);
-      tile.template add_packed<Format>(queries + d, kMaxHeadSize,
+      if (cold)
+        for (int v = 0; v < kVectors; ++v)
+          prefetch(span.values[first + v] + d * kLanes, kLanes * Format::kPack);
+      tile.template add_packed<Format>(queries->scaled + d, kQueryStride,
                                        [&](int v) { return keys[v] + d * columns; });
     }
-    tile.each([&](int row, int at, Floats sum) { store(scores + row * stride + first + at, sum); });
+    tile.each([&](int row, int at, Floats sum) {
+      store(queries[row].weights + first * kLanes + at, sum);
+    });
   }
 }
 
-// Turns the first `visible` scores into unnormalised weights, zeroes the rest, returns their sum.
-inline float soften(float* scores, int64_t visible, int64_t length) {
-  const Ints lanes = lane_numbers();
-  const auto masked = [&](int64_t at) {
-    return lanes < int32_t(visible - at) ? load<Floats>(scores + at) : splat(-kInfinity);
-  };
-  Floats most = splat(-kInfinity), total{};
-  for (int64_t at = 0; at < visible; at += kLanes) most = greater(masked(at), most);
-  const float top = max_lane(most);
-  for (int64_t at = 0; at < length; at += kLanes) {
-    const Floats weight = exponential(masked(at) - top);
+// Turns the first `visible` of `length` scores into weights, and the others into zeros.
+KVBATON_INLINE void soften(Query& query, int64_t visible, int64_t length) {
+  float* scores = query.weights;
+  const int64_t end = round_up(length, 2 * kLanes);
+  for (int64_t at = greatest(visible, 0) / kLanes * kLanes; visible < end && at < end; at += kLanes)
+    store(scores + at,
+          lane_numbers() < int32_t(visible - at) ? load<Floats>(scores + at) : splat(-kInfinity));
+  Floats even = splat(query.top), odd = even;
+  for (int64_t at = 0; at < end; at += 2 * kLanes) {
+    even = greater(load<Floats>(scores + at), even);
+    odd = greater(load<Floats>(scores + at + kLanes), odd);
+  }
+  const float top = max_lane(greater(even, odd));
+  query.decay = power_of_two(splat(query.top - top))[0];
+  query.top = top;
+  Floats totals = query.totals * query.decay;
+  for (int64_t at = 0; at < end; at += kLanes) {
+    const Floats weight = power_of_two(load<Floats>(scores + at) - top);
     store(scores + at, weight);
-    total += weight;
+    totals += weight;
   }
-  return sum_lanes(total);
+  query.totals = totals;
 }
 
-// outs[row] = weights[row] . values / totals[row]
-template <class Format, int Rows, int Span>
-__attribute__((noinline)) void mix_values(const Context& context, const float* weights,
-                                          int64_t stride, const float* totals, float* const* outs) {
-  constexpr int kVectors = tile_vectors(Rows, Span);
-  const Cache& cache = context.cache;
-  const int64_t size = cache.head_size, block_size = cache.block_size;
-  const int64_t last_block = (context.length - 1) / block_size;
-  for (int64_t first = 0; first < size; first += kVectors * kLanes) {
+// Adds the span's first `length` values to the queries' sums. Prefetches the keys of `next`.
+template <class Format, int Rows, int Columns>
+__attribute__((noinline)) void mix_values(Query* queries, const Span<Format>& span, int64_t length,
+                                          int64_t size, const Span<Format>* next) {
+  constexpr int kVectors = tile_vectors(Rows, Columns), kWidth = kVectors * kLanes;
+  constexpr int kPack = Format::kPack;
+  for (int64_t first = 0; first < size; first += kWidth) {
     Tile<Rows, kVectors> tile;
-    for (int64_t block = 0; block <= last_block; ++block) {
-      const int64_t ahead = context.table[lesser(block + 2, last_block)];
-      const auto* value = cache.value<Format>(context.table[block], 0, context.head) + first;
-      const auto* next = cache.value<Format>(ahead, 0, context.head) + first;
-      const int64_t end = lesser((block + 1) * block_size, context.length);
-      for (int64_t at = block * block_size; at < end; ++at, value += size, next += size) {
-        if (context.cold)
-          for (size_t line = 0; line < kVectors * kLanes * sizeof *next; line += 64)
-            __builtin_prefetch((const char*)next + line, 0, 2);
-        tile.add(weights + at, stride, [&](int v) { return Format::widen(value + v * kLanes); });
+    tile.each([&](int row, int at, Floats& sum) {
+      sum = load<Floats>(queries[row].mixed + first + at) * queries[row].decay;
+    });
+    for (int64_t start = 0; start < length; start += kLanes) {
+      const auto* value = span.values[start / kLanes] + first;
+      const auto* ahead = next ? next->key_parts[start / kLanes] + first * kLanes : value;
+      const float* weight = queries->weights + start;
+      for (const float* end = weight + lesser(kLanes, length - start); weight < end;
+           ++weight, value += size, ahead += kWidth) {
+        prefetch(ahead, kWidth);
+        tile.add(weight, kQueryStride, [&](int v) {
+          return Format::unpack(value + v / kPack * kPack * kLanes, v % kPack);
+        });
       }
     }
-    tile.each([&](int row, int at, Floats sum) { store(outs[row] + first + at, sum / totals[row]); });
+    tile.each([&](int row, int at, Floats sum) { store(queries[row].mixed + first + at, sum); });
   }
 }
 
-// Queries [first, first + Rows) of one row and KV head, counted token by token, then head by head.
-template <class Format, int Rows>
-void attend(const AttentionArgs& args, int64_t row, int64_t kv_head, int64_t first,
+template <class Format>
+void finish(const Query& query, int64_t size) {
+  constexpr int kPack = Format::kPack;
+  const float share = 1 / sum_lanes(query.totals);
+  float* __restrict out = query.out;
+  for (int64_t first = 0; first < size; first += kPack * kLanes)
+    for (int lane = 0; lane < kLanes; ++lane)
+      for (int half = 0; half < kPack; ++half)
+        out[first + lane * kPack + half] = query.mixed[first + half * kLanes + lane] * share;
+}
+
+// Queries [first, first + count) of one row and KV head, counted token by token, then head by head.
+template <class Format>
+void attend(const AttentionArgs& args, int64_t row, int64_t kv_head, int64_t first, int64_t count,
             const Thread& thread) {
   using Item = typename Format::Item;
-  const int64_t size = args.cache.head_size, group = args.query_heads / args.cache.heads;
-  const int64_t start = args.query_starts[row];
-  const int64_t computed = args.lengths[row] - (args.query_starts[row + 1] - start);
-  const Context context{args.cache, args.block_tables + row * args.table_width, kv_head,
-                        computed + (first + Rows - 1) / group + 1, first == 0};
-  // The extra cache line keeps the rows out of one cache set.
-  const int64_t stride = round_up(context.length, kKeySpan) + 16;
-  auto* scores = static_cast<float*>(
-      thread.scratch(Rows * stride * sizeof(float) + kKeySpan * size * sizeof(Item)));
+  const Cache& cache = args.cache;
+  const int64_t size = cache.head_size, group = args.query_heads / cache.heads;
+  const int64_t computed = args.lengths[row] - args.query_starts[row + 1];
+  auto* queries = static_cast<Query*>(
+      thread.scratch(kQueryBlock * sizeof(Query) + 2 * kSpan * size * sizeof(Item)));
+  auto* spare = reinterpret_cast<Item*>(queries + kQueryBlock);
 
-  float queries[Rows][kMaxHeadSize], totals[Rows];
-  float* outs[Rows];
-  for (int i = 0; i < Rows; ++i) {
-    const int64_t token = start + (first + i) / group, head = kv_head * group + (first + i) % group;
-    const float* query = args.qkv + (token * (args.query_heads + 2 * args.cache.heads) + head) * size;
-    for (int64_t d = 0; d < size; ++d) queries[i][d] = query[d] * float(args.scale);
-    outs[i] = args.out + (token * args.query_heads + head) * size;
+  for (int64_t i = 0; i < count; ++i) {
+    const int64_t token = args.query_starts[row] + (first + i) / group;
+    const int64_t head = kv_head * group + (first + i) % group;
+    const float* from = args.qkv + (token * (args.query_heads + 2 * cache.heads) + head) * size;
+    Query& query = queries[i];
+    for (int64_t d = 0; d < size; d += kLanes) {
+      store(query.scaled + d, load<Floats>(from + d) * float(args.scale * kLog2E));
+      store(query.mixed + d, Floats{});
+    }
+    query.totals = Floats{};
+    query.top = -kInfinity;
+    query.visible = computed + token + 1;
+    query.out = args.out + (token * args.query_heads + head) * size;
   }
-  score_keys<Format, Rows>(context, queries[0], scores, stride, (Item*)(scores + Rows * stride));
-  for (int i = 0; i < Rows; ++i)
-    totals[i] = soften(scores + i * stride, computed + (first + i) / group + 1, context.length);
-  if (size == 32) return mix_values<Format, Rows, 32>(context, scores, stride, totals, outs);
-  mix_values<Format, Rows, 64>(context, scores, stride, totals, outs);
+
+  const int32_t* table = args.block_tables + row * args.table_width;
+  const int64_t end = queries[count - 1].visible;
+  for (int64_t start = 0; start < end; start += kSpan) {
+    Span<Format> span, next;
+    span.locate(cache, table, kv_head, start, end, spare);
+    // What this thread will probably read next: more of this head, or else the next head.
+    const bool goes_on = start + kSpan < end;
+    const bool looks_ahead =
+        cache.block_size % kLanes == 0 && (goes_on || kv_head + 1 < cache.heads);
+    if (looks_ahead)
+      next.locate(cache, table, kv_head + !goes_on, goes_on ? start + kSpan : 0, end, spare);
+    for (int64_t i = 0; i < count; i += kTileRows) {
+      with_rows(lesser(kTileRows, count - i), [&](auto constant) {
+        constexpr int kRows = decltype(constant)::value;
+        Query* tile = queries + i;
+        const int64_t length = lesser(tile[kRows - 1].visible - start, kSpan);
+        if (length <= 0) return;
+        score_keys<Format, kRows>(tile, span, length, size, i == 0);
+        for (int r = 0; r < kRows; ++r) soften(tile[r], tile[r].visible - start, length);
+        const Span<Format>* ahead = looks_ahead && i == 0 ? &next : nullptr;
+        if (size == 32) return mix_values<Format, kRows, 32>(tile, span, length, size, ahead);
+        mix_values<Format, kRows, 64>(tile, span, length, size, ahead);
+      });
+    }
+  }
+  for (int64_t i = 0; i < count; ++i) finish<Format>(queries[i], size);
 }
 
 template <class Format>
 void attention(const AttentionArgs& args, const Thread& thread) {
   const int64_t group = args.query_heads / args.cache.heads;
-  int64_t turn = 0;  // Later tiles cost more, so threads take turns instead of ranges.
-  for (int64_t row = 0; row < args.rows; ++row) {
+  // The number of items is not worth counting first: a turn past the last one finds no work.
+  Turns turns(INT64_MAX, thread, 1);
+  int64_t item = 0;
+  for (int64_t row = 0; row < lesser(args.rows, thread.live_rows); ++row) {
     const int64_t queries = (args.query_starts[row + 1] - args.query_starts[row]) * group;
     for (int64_t kv_head = 0; kv_head < args.cache.heads; ++kv_head) {
-      for (int64_t first = 0; first < queries; first += kTileRows) {
-        if (turn++ % thread.count != thread.index) continue;
-        with_rows(lesser(kTileRows, queries - first), [&](auto count) {
-          attend<Format, decltype(count)::value>(args, row, kv_head, first, thread);
-        });
+      for (int64_t first = 0; first < queries; first += kQueryBlock) {
+        if (item++ != *turns) continue;
+        attend<Format>(args, row, kv_head, first, lesser(kQueryBlock, queries - first), thread);
+        ++turns;
       }
     }
   }

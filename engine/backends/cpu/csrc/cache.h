@@ -65,8 +65,7 @@ template <class Format>
 void rotary_write(const RotaryWriteArgs& args, const Thread& thread) {
   const Cache& cache = args.cache;
   const int64_t size = cache.head_size;
-  const Share tokens(args.tokens, thread);
-  for (int64_t token = tokens.begin; token < tokens.end; ++token) {
+  for (const int64_t token : row_turns(args.tokens, thread)) {
     float* query = args.qkv + token * (args.query_heads + 2 * cache.heads) * size;
     const float* cos_sin = args.cos_sin + args.positions[token] * size;
     for (int64_t head = 0; head < args.query_heads; ++head)
@@ -99,8 +98,7 @@ void copy_cache(const CopyCacheArgs& args, const Thread& thread) {
   using Item = typename Format::Item;
   const Cache cache = args.cache;
   const int64_t size = cache.head_size;
-  const Share tokens(args.tokens, thread);
-  for (int64_t token = tokens.begin; token < tokens.end; ++token) {
+  for (const int64_t token : row_turns(args.tokens, thread)) {
     const int64_t block = args.slots[token] / cache.block_size;
     const int64_t offset = args.slots[token] % cache.block_size;
     for (int64_t head = 0; head < cache.heads; ++head) {

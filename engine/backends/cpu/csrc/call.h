@@ -22,19 +22,24 @@ struct Call {
   int64_t words[kCallWords];
 };
 
-// Every thread of a team runs each call, and takes its own share of the work.
+// Any of a team's threads may join a call. They divide its items among them: see Turns.
 struct Thread {
-  int64_t index;
   int64_t count;
+  int64_t* claimed;  // How many of the call's items have been taken. Shared, and atomic.
+  // A call works on no more rows than this: the others are a replayed graph's padding.
+  int64_t live_rows;
   // This thread's 64-byte aligned working memory, valid until it asks again.
   void* (*scratch)(size_t size_bytes);
 };
 
 using Kernel = void (*)(const Call&, const Thread&);
 
-extern const Kernel kernels_portable[];
-extern const Kernel kernels_avx2[];
-extern const Kernel kernels_avx512[];
-extern const Kernel kernels_avx512_bf16[];
+#define KVBATON_ONE(name) +1
+struct KernelSet {
+  int64_t panel_columns;  // Of its packed weights: see linear.h.
+  Kernel kernels[KVBATON_KERNELS(KVBATON_ONE)];
+};
+
+extern const KernelSet kernels_portable, kernels_avx2, kernels_avx512, kernels_avx512_bf16;
 
 }  // namespace kvbaton

@@ -25,6 +25,6 @@ void invoke(void (*kernel)(const Args&, const Thread&), const Call& call, const 
   },
 
 // Constant-initialised: none of this set's code may run before the CPU has been asked.
-constexpr Kernel KVBATON_TABLE[] = {KVBATON_KERNELS(KVBATON_ENTRY)};
+constexpr KernelSet KVBATON_TABLE = {kPanel, {KVBATON_KERNELS(KVBATON_ENTRY)}};
 
 }  // namespace kvbaton

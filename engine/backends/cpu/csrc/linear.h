@@ -1,15 +1,24 @@
-// Kernels over packed weights, stored [outputs / 64][depth / kPack][64][kPack] and zero-padded.
+// Kernels over packed weights, stored [outputs / kPanel][depth / kPack][kPanel][kPack] and
+// zero-padded to whole stripes.
 #pragma once
 
 #include "tile.h"
+#include "turns.h"
 
 namespace kvbaton {
 namespace {
 
-constexpr int kPanel = 64;
-// Rows that pass over the weights together. They stay in the L2 cache meanwhile.
-constexpr int64_t kRowBlock = 16 * kTileRows;
-constexpr int kPrefetchBytes = 4096;
+// The columns that a thread takes at a time, and the most that a tile takes.
+constexpr int kStripe = 64;
+// As wide as the tallest tile, which therefore reads the weights in order. A tile of one or two
+// rows reads several panels side by side, and several streams come faster from memory than one.
+constexpr int kPanel = tile_vectors(kTileRows, kStripe) * kLanes;
+static_assert(tile_vectors(kTileRows / 2, kStripe) * kLanes == kPanel,
+              "tiles that share the weights must be equally wide");
+// The rows of x that pass over the weights together. They stay in the L2 cache meanwhile.
+constexpr int64_t kBlockBytes = 192 << 10;
+// Measured best: 2 KB with AVX2, and 4 KB with AVX-512. Panels read side by side divide it.
+constexpr int kPrefetchBytes = 256 * greatest(kLanes, 8);
 
 struct LinearArgs {
   float* out;      // [rows, outputs]
@@ -47,11 +56,16 @@ constexpr bool kDotsPairs = false;
 template <class Format>
 struct Operand {
   static constexpr int step = kDotsPairs<Format> ? 1 : Format::kPack;
-  const float* words;
-  int64_t packs, stride;
+  const int64_t depth, packs, stride;
+  const float* words = nullptr;
+  int64_t rows = 0;
 
-  Operand(const float* x, int64_t rows, int64_t depth, const Thread& thread)
-      : words(x), packs(round_up(depth, Format::kPack) / Format::kPack), stride(packs * step) {
+  explicit Operand(int64_t depth)
+      : depth(depth), packs(round_up(depth, Format::kPack) / Format::kPack), stride(packs * step) {}
+
+  void load(const float* x, int64_t count, const Thread& thread) {
+    words = x;
+    rows = count;
     if (!kDotsPairs<Format> && stride == depth) return;
     void* copy = thread.scratch(rows * stride * sizeof(float));
     for (int64_t row = 0; row < rows; ++row) {
@@ -68,63 +82,97 @@ struct Operand {
   }
 };
 
-// `Rows` rows of the output, for the panel that starts at column `first`.
+// `Rows` rows of the output, for the columns from `first` on that fit in registers.
+//
+// Meanwhile it prefetches from `ahead`, `step` bytes further for each pack.
 template <class Format, int Rows>
-__attribute__((noinline)) void linear_panel(const LinearArgs& args, const Operand<Format>& operand,
-                                            const float* x, float* out, int64_t first) {
+__attribute__((noinline)) void linear_tile(const LinearArgs& args, const Operand<Format>& operand,
+                                           const float* x, float* out, int64_t first,
+                                           const char* ahead, int64_t step) {
   using Item = typename Format::Item;
-  constexpr int kVectors = tile_vectors(Rows, kPanel), kWidth = kVectors * kLanes;
-  constexpr int kPack = Format::kPack;
+  constexpr int kVectors = tile_vectors(Rows, kStripe), kWidth = kVectors * kLanes;
+  constexpr int kPack = Format::kPack, kPanelVectors = kPanel / kLanes;
   const int64_t packs = operand.packs, stride = operand.stride;
-  const Item* panel = static_cast<const Item*>(args.weight) + first * packs * kPack;
-  for (int offset = 0; offset < kPanel && first + offset < args.outputs; offset += kWidth) {
-    // A tile's output rows lie too far apart for the CPU to see them coming.
-    for (int row = 0; row < Rows; ++row)
-      for (int column = offset; column < offset + kWidth; column += 16)
-        __builtin_prefetch(out + row * args.outputs + first + column, 1, 2);
-    Tile<Rows, kVectors> tile;
-    const Item* weights = panel + offset * kPack;
-    for (int64_t pack = 0; pack < packs; ++pack, weights += kPanel * kPack) {
+  const int64_t panel_items = packs * kPack * kPanel;
+  // A tile's output rows lie too far apart for the CPU to see them coming.
+  for (int row = 0; row < Rows; ++row)
+    for (int column = 0; column < kWidth; column += 16)
+      __builtin_prefetch(out + row * args.outputs + first + column, 1, 2);
+  Tile<Rows, kVectors> tile;
+  const Item* weights = static_cast<const Item*>(args.weight) + first * packs * kPack;
+  for (const Item* end = weights + panel_items; weights < end;
+       weights += kPanel * kPack, x += operand.step, ahead += step) {
+    KVBATON_UNROLL
+    for (int panel = 0; panel < kWidth / kPanel; ++panel) {
       KVBATON_UNROLL
-      for (size_t line = 0; line < kWidth * kPack * sizeof(Item); line += 64)
-        __builtin_prefetch((const char*)weights + kPrefetchBytes + line, 0, 2);
-#if defined(__AVX512BF16__)
-      if constexpr (kDotsPairs<Format>) {
-        dot_pairs(tile, x + pack, stride, weights);
-        continue;
-      }
-#endif
-      tile.template add_packed<Format>(x + pack * kPack, stride,
-                                       [&](int v) { return weights + v * kLanes * kPack; });
+      for (size_t line = 0; line < kPanel * kPack * sizeof(Item); line += 64)
+        __builtin_prefetch(ahead + panel * panel_items * sizeof(Item) + line, 0, 2);
     }
-    float sums[Rows][kWidth];
-    tile.each([&](int row, int column, Floats sum) { store(&sums[row][column], sum); });
-    for (int column = 0; column < kWidth; column += kLanes) {
-      const int64_t at = first + offset + column, left = args.outputs - at;
-      const Floats bias = args.bias ? load_some(args.bias + at, left) : Floats{};
-      for (int row = 0; row < Rows; ++row)
-        store_some(out + row * args.outputs + at, load<Floats>(&sums[row][column]) + bias, left);
+#if defined(__AVX512BF16__)
+    if constexpr (kDotsPairs<Format>) {
+      dot_pairs(tile, x, stride, weights);
+      continue;
+    }
+#endif
+    tile.template add_packed<Format>(x, stride, [&](int v) {
+      return weights + v / kPanelVectors * panel_items + v % kPanelVectors * kLanes * kPack;
+    });
+  }
+  if (!args.bias && first + kWidth <= args.outputs)
+    return tile.each([&](int row, int column, Floats sum) {
+      store(out + row * args.outputs + first + column, sum);
+    });
+  float sums[Rows][kWidth];
+  tile.each([&](int row, int column, Floats sum) { store(&sums[row][column], sum); });
+  for (int column = 0; column < kWidth; column += kLanes) {
+    const int64_t at = first + column, left = args.outputs - at;
+    const Floats bias = args.bias ? load_some(args.bias + at, left) : Floats{};
+    for (int row = 0; row < Rows; ++row)
+      store_some(out + row * args.outputs + at, load<Floats>(&sums[row][column]) + bias, left);
+  }
+}
+
+// All of the operand's rows, for the stripe that starts at column `start`.
+template <class Format>
+void linear_stripe(const LinearArgs& args, const Operand<Format>& operand, float* out,
+                   int64_t start) {
+  constexpr int64_t kPackBytes = Format::kPack * sizeof(typename Format::Item);
+  const int64_t rows = operand.rows, tiles = round_up(rows, kTileRows) / kTileRows;
+  const int64_t width = tile_vectors(rows / tiles, kStripe) * kLanes;
+  const int64_t column_bytes = operand.packs * kPackBytes;
+  for (int64_t first = start; first < lesser(start + kStripe, args.outputs); first += width) {
+    const char* weights = static_cast<const char*>(args.weight) + first * column_bytes;
+    for (int64_t tile = 0, row = 0; tile < tiles; ++tile) {
+      const int64_t count = rows / tiles + (tile < rows % tiles);
+      // One tile waits for memory, and looks a little ahead. Several share the fetching of the
+      // next panel, so that memory stays busy while each of them computes.
+      const int64_t step = (kPanel * kPackBytes + tiles - 1) / tiles;
+      const int64_t ahead = tiles == 1 ? kPrefetchBytes * kPanel / width
+                                       : width * column_bytes + tile * step * operand.packs;
+      with_rows(count, [&](auto constant) {
+        linear_tile<Format, decltype(constant)::value>(
+            args, operand, operand.words + row * operand.stride, out + row * args.outputs, first,
+            weights + ahead, step);
+      });
+      row += count;
     }
   }
 }
 
 template <class Format>
 void linear(const LinearArgs& args, const Thread& thread) {
-  const Share panels(round_up(args.outputs, kPanel) / kPanel, thread);
-  for (int64_t block = 0; block < args.rows; block += kRowBlock) {
-    const int64_t rows = lesser(kRowBlock, args.rows - block);
-    const int64_t tiles = round_up(rows, kTileRows) / kTileRows;
-    const Operand<Format> operand(args.x + block * args.depth, rows, args.depth, thread);
-    for (int64_t panel = panels.begin; panel < panels.end; ++panel) {
-      for (int64_t tile = 0; tile < tiles; ++tile) {
-        const int64_t row = rows * tile / tiles;
-        with_rows(rows * (tile + 1) / tiles - row, [&](auto count) {
-          linear_panel<Format, decltype(count)::value>(
-              args, operand, operand.words + row * operand.stride,
-              args.out + (block + row) * args.outputs, panel * kPanel);
-        });
-      }
-    }
+  const int64_t rows = lesser(args.rows, thread.live_rows);
+  const int64_t stripes = round_up(args.outputs, kStripe) / kStripe;
+  const int64_t most_rows = greatest(kBlockBytes / (4 * args.depth) / kTileRows, 4) * kTileRows;
+  const int64_t blocks = (rows + most_rows - 1) / most_rows;
+  Operand<Format> operand(args.depth);
+  int64_t loaded = -1;
+  for (const int64_t item : Turns(blocks * stripes, thread)) {
+    const int64_t block = item / stripes, row = rows * block / blocks;
+    if (block != loaded)
+      operand.load(args.x + row * args.depth, rows * (block + 1) / blocks - row, thread);
+    loaded = block;
+    linear_stripe(args, operand, args.out + row * args.outputs, item % stripes * kStripe);
   }
 }
 
@@ -139,8 +187,7 @@ struct EmbedArgs {
 template <class Format>
 void embed(const EmbedArgs& args, const Thread& thread) {
   using Item = typename Format::Item;
-  const Share tokens(args.tokens, thread);
-  for (int64_t token = tokens.begin; token < tokens.end; ++token) {
+  for (const int64_t token : row_turns(args.tokens, thread)) {
     const int64_t id = args.token_ids[token], column = id % kPanel;
     const Item* panel =
         static_cast<const Item*>(args.weight) + (id - column) * round_up(args.depth, Format::kPack);

@@ -13,25 +13,25 @@ namespace {
 
 struct InstructionSet {
   const char* name;
-  const Kernel* kernels;
+  const KernelSet* kernels;
 };
 
 // Fastest first.
 std::vector<InstructionSet> usable_sets() {
-  std::vector<InstructionSet> sets{{"portable", kernels_portable}};
+  std::vector<InstructionSet> sets{{"portable", &kernels_portable}};
 #if defined(KVBATON_HAS_AVX2)
   unsigned a, b, c, d;
   const bool f16c = __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
   if (!(f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))) return sets;
-  sets.insert(sets.begin(), {"avx2", kernels_avx2});
+  sets.insert(sets.begin(), {"avx2", &kernels_avx2});
 #if defined(KVBATON_HAS_AVX512)
   if (!(__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")))
     return sets;
-  sets.insert(sets.begin(), {"avx512", kernels_avx512});
+  sets.insert(sets.begin(), {"avx512", &kernels_avx512});
 #if defined(KVBATON_HAS_AVX512_BF16)
   if (__builtin_cpu_supports("avx512bf16"))
-    sets.insert(sets.begin(), {"avx512_bf16", kernels_avx512_bf16});
+    sets.insert(sets.begin(), {"avx512_bf16", &kernels_avx512_bf16});
 #endif
 #endif
 #endif
@@ -66,22 +66,28 @@ PyObject* make_team(PyObject*, PyObject* args) {
   if (threads < 1) return PyErr_Format(PyExc_ValueError, "a team needs at least one thread");
   for (const InstructionSet& set : usable_sets())
     if (std::strcmp(set.name, name) == 0)
-      return PyCapsule_New(new Team(set.kernels, threads), kTeam, [](PyObject* capsule) {
+      return PyCapsule_New(new Team(*set.kernels, threads), kTeam, [](PyObject* capsule) {
         delete static_cast<Team*>(PyCapsule_GetPointer(capsule, kTeam));
       });
   return PyErr_Format(PyExc_ValueError, "this CPU cannot run the %s kernels", name);
+}
+
+PyObject* panel_columns(PyObject*, PyObject* capsule) {
+  auto* team = static_cast<Team*>(PyCapsule_GetPointer(capsule, kTeam));
+  return team ? PyLong_FromLongLong(team->set().panel_columns) : nullptr;
 }
 
 PyObject* run(PyObject*, PyObject* args) {
   PyObject* capsule;
   const char* program;
   Py_ssize_t size;
-  if (!PyArg_ParseTuple(args, "Oy#", &capsule, &program, &size)) return nullptr;
+  long long live_rows = INT64_MAX;
+  if (!PyArg_ParseTuple(args, "Oy#|L", &capsule, &program, &size, &live_rows)) return nullptr;
   auto* team = static_cast<Team*>(PyCapsule_GetPointer(capsule, kTeam));
   if (!team) return nullptr;
   if (size % sizeof(Call)) return PyErr_Format(PyExc_ValueError, "the program ends inside a call");
   Py_BEGIN_ALLOW_THREADS
-  team->run(program, size / sizeof(Call));
+  team->run(program, size / sizeof(Call), live_rows);
   Py_END_ALLOW_THREADS
   Py_RETURN_NONE;
 }
@@ -90,6 +96,7 @@ PyMethodDef methods[] = {
     {"instruction_sets", instruction_sets, METH_NOARGS, nullptr},
     {"kernel_names", kernel_names, METH_NOARGS, nullptr},
     {"make_team", make_team, METH_VARARGS, nullptr},
+    {"panel_columns", panel_columns, METH_O, nullptr},
     {"run", run, METH_VARARGS, nullptr},
     {nullptr, nullptr, 0, nullptr},
 };

@@ -1,7 +1,7 @@
 // Kernels that treat each token's row alone. They read no weights, so they ignore the format.
 #pragma once
 
-#include "simd.h"
+#include "turns.h"
 
 namespace kvbaton {
 namespace {
@@ -28,9 +28,9 @@ struct AddNormArgs {
 
 template <class>
 void add_norm(const AddNormArgs& args, const Thread& thread) {
-  const Share rows(args.rows, thread);
   const int64_t width = args.width;
-  for (int64_t at = rows.begin * width; at < rows.end * width; at += width) {
+  for (const int64_t row : row_turns(args.rows, thread)) {
+    const int64_t at = row * width;
     if (args.delta)
       for (int64_t i = at; i < at + width; ++i) args.residual[i] += args.delta[i];
     rms_norm(args.out + at, args.residual + at, args.gain, width, args.epsilon);
@@ -45,9 +45,8 @@ struct GatedActivationArgs {
 
 template <class>
 void gated_activation(const GatedActivationArgs& args, const Thread& thread) {
-  const Share rows(args.rows, thread);
   const int64_t width = args.width;
-  for (int64_t row = rows.begin; row < rows.end; ++row) {
+  for (const int64_t row : row_turns(args.rows, thread)) {
     const float* from = args.gate_up + 2 * row * width;
     for (int64_t i = 0; i < width; i += kLanes) {
       const Floats gate = load_some(from + i, width - i), up = load_some(from + width + i, width - i);
@@ -65,8 +64,7 @@ struct SelectRowsArgs {
 
 template <class>
 void select_rows(const SelectRowsArgs& args, const Thread& thread) {
-  const Share rows(args.rows, thread);
-  for (int64_t row = rows.begin; row < rows.end; ++row)
+  for (const int64_t row : row_turns(args.rows, thread))
     __builtin_memcpy(args.out + row * args.width, args.x + args.indices[row] * args.width,
                      args.width * sizeof(float));
 }
@@ -80,8 +78,7 @@ struct FeedTokensArgs {
 
 template <class>
 void feed_tokens(const FeedTokensArgs& args, const Thread& thread) {
-  const Share tokens(args.tokens, thread);
-  for (int64_t token = tokens.begin; token < tokens.end; ++token) {
+  for (const int64_t token : row_turns(args.tokens, thread)) {
     if (args.feed_rows[token] < 0) continue;
     const int32_t id = args.sampled[args.feed_rows[token]];
     args.token_ids[token] = id < 0 ? 0 : id;

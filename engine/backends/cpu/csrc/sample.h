@@ -1,7 +1,7 @@
 // Seeded sampling without a sort. Backend.sample states the rule that this follows.
 #pragma once
 
-#include "simd.h"
+#include "turns.h"
 
 namespace kvbaton {
 namespace {
@@ -98,8 +98,7 @@ inline int32_t sample_row(const SampleArgs& args, int64_t row, const Thread& thr
 
 template <class>
 void sample(const SampleArgs& args, const Thread& thread) {
-  const Share rows(args.rows, thread);
-  for (int64_t row = rows.begin; row < rows.end; ++row) args.out[row] = sample_row(args, row, thread);
+  for (const int64_t row : row_turns(args.rows, thread)) args.out[row] = sample_row(args, row, thread);
 }
 
 }  // namespace

@@ -36,14 +36,8 @@ typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
 constexpr float kInfinity = __builtin_inff();
 
 constexpr int64_t lesser(int64_t a, int64_t b) { return a < b ? a : b; }
+constexpr int64_t greatest(int64_t a, int64_t b) { return a > b ? a : b; }
 constexpr int64_t round_up(int64_t n, int64_t unit) { return (n + unit - 1) / unit * unit; }
-
-// This thread's share of `total` items.
-struct Share {
-  int64_t begin, end;
-  Share(int64_t total, const Thread& thread)
-      : begin(total * thread.index / thread.count), end(total * (thread.index + 1) / thread.count) {}
-};
 
 template <class T>
 KVBATON_INLINE T load(const void* from) {
@@ -95,32 +89,42 @@ KVBATON_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 
 KVBATON_INLINE Floats greater(Floats a, Floats b) { return a > b ? a : b; }
 
+// Combines the lanes pairwise, in halves.
+template <int Half = kLanes / 2, class Combine>
+KVBATON_INLINE float fold_lanes(Floats value, Combine combine) {
+  Floats other;
+  KVBATON_UNROLL
+  for (int lane = 0; lane < kLanes; ++lane) other[lane] = value[lane ^ Half];
+  value = combine(value, other);
+  if constexpr (Half > 1) return fold_lanes<Half / 2>(value, combine);
+  return value[0];
+}
+
 KVBATON_INLINE float sum_lanes(Floats value) {
-  float sum = 0;
-  for (int lane = 0; lane < kLanes; ++lane) sum += value[lane];
-  return sum;
+  return fold_lanes(value, [](Floats a, Floats b) { return a + b; });
 }
 
 KVBATON_INLINE float max_lane(Floats value) {
-  float most = value[0];
-  for (int lane = 1; lane < kLanes; ++lane) most = value[lane] > most ? value[lane] : most;
-  return most;
+  return fold_lanes(value, [](Floats a, Floats b) { return greater(a, b); });
 }
 
-// e^x. Below e^-60 it is exactly 0, which keeps slow denormal numbers out of later products.
-KVBATON_INLINE Floats exponential(Floats x) {
-  const Floats rounder = splat(12582912.0f);  // Adding 1.5 * 2^23 rounds to an integer.
-  x = x > 80.0f ? splat(80.0f) : x;
-  const Floats shifted = multiply_add(x, splat(1.44269504f), rounder);
-  const Floats power = shifted - rounder;
-  Floats rest = multiply_add(power, splat(-0.693359375f), x);
-  rest = multiply_add(power, splat(2.12194440e-4f), rest);
-  constexpr float kTaylor[] = {1 / 720.f, 1 / 120.f, 1 / 24.f, 1 / 6.f, 1 / 2.f, 1, 1};
-  Floats series = splat(1 / 5040.f);
+constexpr float kLog2E = 1.44269504f;
+
+// 2^x for x up to 127. Below 2^-86 it is exactly 0, which keeps slow denormal numbers out of
+// later products. The polynomial is a minimax fit on [-1/2, 1/2], with a relative error of 1e-7.
+KVBATON_INLINE Floats power_of_two(Floats x) {
+  // Adding 1.5 * 2^23 rounds to an integer, and 127 more makes that a float's exponent.
+  const Floats rounder = splat(12582912.0f + 127);
+  const Floats shifted = x + rounder, rest = x - (shifted - rounder);
+  constexpr float kTerms[] = {0.00967151754f, 0.0555073377f, 0.24022242f, 0.693146978f, 1};
+  Floats series = splat(0.00132647352f);
   KVBATON_UNROLL
-  for (float term : kTaylor) series = multiply_add(series, rest, splat(term));
-  const Floats scale = reinterpret<Floats>((reinterpret<Bits>(shifted) + 127) << 23);
-  return x < -60.0f ? Floats{} : series * scale;
+  for (float term : kTerms) series = multiply_add(series, rest, splat(term));
+  return x < -86.0f ? Floats{} : series * reinterpret<Floats>(reinterpret<Bits>(shifted) << 23);
+}
+
+KVBATON_INLINE Floats exponential(Floats x) {
+  return power_of_two((x > 80.0f ? splat(80.0f) : x) * kLog2E);
 }
 
 // ln x for a positive normal x, from the series of 2 atanh((m - 1) / (m + 1)) on its mantissa.

@@ -18,6 +18,18 @@ constexpr int tile_vectors(int rows, int columns) {
   return vectors;
 }
 
+KVBATON_INLINE void accumulate(Floats& sum, Floats a, Floats b) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  // A tile needs all 16 registers. Free to pick the instruction's form, compilers move the sums
+  // between them and spill some, which costs a third of the speed.
+  Floats held = sum;
+  asm("vfmadd231ps %2, %1, %0" : "+x"(held) : "x"(a), "x"(b));
+  sum = held;
+#else
+  sum = multiply_add(a, b, sum);
+#endif
+}
+
 template <int Rows, int Vectors>
 struct Tile {
   Floats sums[Rows][Vectors] = {};
@@ -32,7 +44,7 @@ struct Tile {
     for (int row = 0; row < Rows; ++row) {
       const Floats factor = splat(x[row * stride]);
       KVBATON_UNROLL
-      for (int v = 0; v < Vectors; ++v) sums[row][v] = multiply_add(factor, loaded[v], sums[row][v]);
+      for (int v = 0; v < Vectors; ++v) accumulate(sums[row][v], factor, loaded[v]);
     }
   }
 
@@ -48,7 +60,7 @@ struct Tile {
   }
 
   template <class Visit>
-  KVBATON_INLINE void each(Visit visit) const {
+  KVBATON_INLINE void each(Visit visit) {
     KVBATON_UNROLL
     for (int row = 0; row < Rows; ++row) {
       KVBATON_UNROLL
