@@ -124,11 +124,11 @@ def _report(result: Result, json_path: Path | None, plot_path: Path | None) -> N
         show_result(result)
         display.say(f"\n{cache_line(result)}")
         display.warn(caveats(result))
-    if plot_path:
-        from cluster.bench.plot import draw  # Most of a second to import.
+    if plot_path and result.runs:
+        from cluster.bench.plot import save_plot  # Most of a second to import.
 
         with _writing(plot_path):
-            draw(result).savefig(plot_path)
+            save_plot(result, plot_path)
 
 
 @contextlib.contextmanager

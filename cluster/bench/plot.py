@@ -2,24 +2,26 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
 
-import matplotlib
+import matplotlib.style
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure, SubFigure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
-from cluster.bench.results import Figures, Result, Run, Settings
+from cluster.bench.results import Figures, Result, Run, Settings, Spread
 from cluster.bench.sweep import TARGET_PERCENT
 from cluster.bench.table import point_name
 from cluster.display import printable
 
 _SERVER_COLORS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#000000")
 _TOKEN, _WAIT, _LATE, _STALL = "#1f4e79", "#c4c9cf", "#f0b03f", "#d7301f"
-_STYLE = {
+_STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # Labels are the user's text.
-    "text.usetex": False,
     "font.size": 9,
     "axes.titlesize": 10,
     "axes.titlelocation": "left",
@@ -28,34 +30,36 @@ _STYLE = {
     "legend.frameon": False,
 }
 _RATES_INCHES = 3.2
-_TIMELINE_INCHES = 2.3
+_MARGIN_INCHES = 0.7  # A timeline's title and axis.
 # Beyond this, an SVG holds the token marks as one image.
 _MAX_VECTOR_MARKS = 5000
 
 
-def draw(result: Result) -> Figure:
+def save_plot(result: Result, path: Path) -> None:
     workloads = list(dict.fromkeys(run.workload for run in result.runs))
     swept = [
         workload
         for workload in workloads
         if len({run.rate_per_s for run in result.runs if run.workload == workload}) > 1
     ]
-    heights = [_RATES_INCHES] * len(swept) + [_TIMELINE_INCHES * len(workloads) + 0.5]
+    timelines = [_runs_to_show(result, workload) for workload in workloads]
+    heights = [_RATES_INCHES] * len(swept)
+    heights.append(sum(_lanes_inches(runs) + _MARGIN_INCHES for runs in timelines) + 0.4)
     width = max(11, 4.5 * len(result.servers))
-    with matplotlib.rc_context(_STYLE):
+    with matplotlib.style.context(["default", _STYLE]):
         figure = Figure(figsize=(width, sum(heights)), dpi=130, layout="constrained")
         parts = figure.subfigures(len(heights), squeeze=False, height_ratios=heights)[:, 0]
         for part, workload in zip(parts, swept, strict=False):
             _draw_rates(part, result, workload)
-        _draw_timelines(parts[-1], result, workloads)
-    return figure
+        _draw_timelines(parts[-1], result, timelines)
+        figure.savefig(path)
 
 
 def _draw_rates(part: SubFigure, result: Result, workload: str) -> None:
     settings = result.settings
     panels: list[tuple[str, float, Callable[[Figures], float | None]]] = [
-        ("first token, p99 (ms)", settings.ttft_s * 1e3, lambda f: f.ttft_s and f.ttft_s.p99 * 1e3),
-        ("gap, p99 (ms)", settings.itl_s * 1e3, lambda f: f.gap_s and f.gap_s.p99 * 1e3),
+        ("first token, p99 (ms)", settings.ttft_s * 1e3, lambda f: _p99_ms(f.ttft_s)),
+        ("gap, p99 (ms)", settings.itl_s * 1e3, lambda f: _p99_ms(f.gap_s)),
         ("requests within both limits (%)", TARGET_PERCENT, lambda f: f.attainment * 100),
     ]
     colors = dict(zip((s.label for s in result.servers), itertools.cycle(_SERVER_COLORS)))
@@ -75,15 +79,14 @@ def _draw_rates(part: SubFigure, result: Result, workload: str) -> None:
                 axes.scatter(rates, values, 24, facecolors=faces, edgecolors=color, zorder=3)
         axes.axhline(limit, color="gray", linestyle="--", linewidth=1)
         axes.set(title=title, xlabel=f"{workload}: requests/s offered")
-        axes.set_xlim(left=0, auto=True)
         axes.grid(alpha=0.25)
     for axes in all_axes[:2]:
         axes.set_yscale("log")
         low, high = axes.get_ylim()
         axes.set_ylim(low / 1.3, high * 1.3)
-        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 300 * low else (1,)))
-        axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
-        axes.yaxis.set_minor_formatter(NullFormatter())
+        _label_plainly(axes.yaxis, low, high)
+    all_axes[0].set_xscale("log")
+    _label_plainly(all_axes[0].xaxis, *all_axes[0].get_xlim())
     all_axes[2].set_ylim(-4, 104)
     keys = [(label, Line2D([], [], color=color, marker="o")) for label, color in colors.items()]
     keys.append(("limit", Line2D([], [], color="gray", linestyle="--", linewidth=1)))
@@ -93,21 +96,39 @@ def _draw_rates(part: SubFigure, result: Result, workload: str) -> None:
     _legend(part, keys)
 
 
-def _draw_timelines(part: SubFigure, result: Result, workloads: Sequence[str]) -> None:
+def _p99_ms(spread: Spread | None) -> float | None:
+    return spread.p99 * 1e3 if spread else None
+
+
+def _label_plainly(axis: Axis, low: float, high: float) -> None:
+    """A logarithmic axis, with numbers in place of powers of ten."""
+    steps = (1, 1.5, 2, 3, 5, 7) if high < 12 * low else (1, 2, 5) if high < 300 * low else (1,)
+    axis.set_major_locator(LogLocator(subs=steps))
+    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+    axis.set_minor_locator(NullLocator())
+
+
+def _draw_timelines(part: SubFigure, result: Result, timelines: Sequence[dict[str, Run]]) -> None:
     grid = part.subplots(
-        len(workloads), len(result.servers), sharex="row", sharey="row", squeeze=False
+        len(timelines),
+        len(result.servers),
+        sharex="row",
+        sharey="row",
+        squeeze=False,
+        height_ratios=list(map(_lanes_inches, timelines)),
     )
-    for row, workload in zip(grid, workloads, strict=True):
-        runs = _runs_to_show(result, workload)
+    for row, runs in zip(grid, timelines, strict=True):
+        lanes = _lanes(runs)
+        thickness = min(max(0.7 * 72 * _lanes_inches(runs) / lanes, 0.6), 10)  # In points.
         for axes, server in zip(row, result.servers, strict=True):
             if run := runs.get(server.label):
-                _draw_timeline(
-                    axes, run, result.settings, max(len(r.requests) for r in runs.values())
-                )
+                _draw_timeline(axes, run, result.settings, thickness)
             else:
-                axes.set_title(_short(f"{server.label}: {workload} was not run"))
+                axes.set_title(f"{_short(server.label)}: not run")
         end_s = max(record.end_s for run in runs.values() for record in run.requests)
-        row[0].set(xlim=(0, end_s * 1.02), ylabel="request")
+        margin = max(0.7, lanes / 40)
+        row[0].set(xlim=(0, end_s * 1.02), ylim=(lanes + margin, 1 - margin), ylabel="request")
+        row[0].yaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
     settings = result.settings
     stall, late = f"gap over {settings.itl_s * 1e3:g} ms", f"waiting over {settings.ttft_s:g} s"
     _legend(
@@ -140,9 +161,8 @@ def _runs_to_show(result: Result, workload: str) -> dict[str, Run]:
     return shown
 
 
-def _draw_timeline(axes: Axes, run: Run, settings: Settings, lanes: int) -> None:
+def _draw_timeline(axes: Axes, run: Run, settings: Settings, thickness: float) -> None:
     waits, late, stalls, tokens = [], [], [], []
-    thickness = min(max(80 / lanes, 0.6), 9)  # In points.
     for lane, record in enumerate(run.requests, 1):
         times_s = record.token_times_s
         first_s = times_s[0] if times_s else record.end_s
@@ -163,19 +183,22 @@ def _draw_timeline(axes: Axes, run: Run, settings: Settings, lanes: int) -> None
         width = max(thickness * share, 0.6)
         axes.add_collection(LineCollection(lines, colors=color, linewidths=width, capstyle="butt"))
     if tokens:
-        axes.plot(
-            *zip(*tokens, strict=True),
-            "|",
-            color=_TOKEN,
-            markersize=thickness,
-            markeredgewidth=0.6,
-            rasterized=len(tokens) > _MAX_VECTOR_MARKS,
-        )
+        seconds, lanes = zip(*tokens, strict=True)
+        marks = axes.scatter(seconds, lanes, s=thickness**2, marker="|", zorder=3)
+        # Marks of one colour are snapped to pixels, and the rounding would look like stalls.
+        marks.set(color=[_TOKEN] * 2, linewidth=0.6, snap=False)
+        marks.set_rasterized(len(tokens) > _MAX_VECTOR_MARKS)
     note = ", stopped early" if run.stopped_early else ""
     axes.set_title(f"{_short(run.server)}: {point_name(run.workload, run.rate_per_s)}{note}")
-    margin = max(0.7, lanes / 40)
-    axes.set(xlabel="seconds", ylim=(lanes + margin, 1 - margin))
-    axes.yaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
+    axes.set_xlabel("seconds")
+
+
+def _lanes(runs: dict[str, Run]) -> int:
+    return max(len(run.requests) for run in runs.values())
+
+
+def _lanes_inches(runs: dict[str, Run]) -> float:
+    return min(0.4 + 0.1 * _lanes(runs), 3.5)
 
 
 def _legend(part: SubFigure, keys: Sequence[tuple[str, Line2D]]) -> None:

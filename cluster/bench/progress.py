@@ -4,7 +4,7 @@ import rich.progress
 
 from cluster import display
 from cluster.bench.results import Run
-from cluster.bench.table import point_name
+from cluster.bench.table import percent, point_name
 from cluster.bench.workloads import Workload
 
 
@@ -56,7 +56,10 @@ class Progress:
 
     def end_turn(self, run: Run) -> None:
         figures = run.figures
-        facts = [f"{figures.tokens_per_s:.1f} tokens/s", f"{figures.attainment:.0%} met the limits"]
+        facts = [
+            f"{figures.tokens_per_s:.1f} tokens/s",
+            f"{percent(figures.attainment)} met the limits",
+        ]
         if figures.errors:
             facts.append(f"{sum(figures.errors.values())} failed")
         if run.stopped_early:

@@ -89,16 +89,19 @@ class Stream:
 
         Usage tells which. Without usage, only text counts.
         """
-        times_s, blank, tokens = self.times_s, self._blank, self.usage.completion_tokens or 0
-        closing = self._finished and len(times_s) - 1 in blank
-        if tokens in (len(times_s), len(times_s) - closing) and tokens:
+        times_s, tokens = self.times_s, self.usage.completion_tokens
+        if not tokens:
+            return self.text_times_s()
+        end = len(times_s) - (self._finished and len(times_s) - 1 in self._blank)
+        if tokens in (end, len(times_s)):
             return times_s[:tokens]
-        with_text = [index for index in range(len(times_s)) if index not in blank]
-        if with_text and len(inner := times_s[with_text[0] : len(times_s) - closing]) <= tokens:
-            return inner
-        if not with_text and tokens:
+        start = next((index for index in range(len(times_s)) if index not in self._blank), None)
+        if start is None:
             return times_s[-tokens:]
-        return [times_s[index] for index in with_text]
+        return times_s[start:end] if end - start <= tokens else self.text_times_s()
+
+    def text_times_s(self) -> list[float]:
+        return [at_s for index, at_s in enumerate(self.times_s) if index not in self._blank]
 
     def _take(self, data: bytes, now_s: float) -> None:
         if self._in_error_event:

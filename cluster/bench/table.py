@@ -11,7 +11,7 @@ from cluster.bench.results import Figures, Result, Spread, Summary, Sweep
 from cluster.bench.sweep import TARGET_PERCENT
 
 _WIDTH = 100
-# Each heading, and whether less is better. None has no ratio.
+# Each heading, and whether less is better.
 _COLUMNS = (
     ("ttft\np50", True),
     ("ttft\np99", True),
@@ -26,6 +26,11 @@ _COLUMNS = (
 
 def point_name(workload: str, rate_per_s: float | None) -> str:
     return f"{workload} at {rate_per_s:.3g} req/s" if rate_per_s else workload
+
+
+def percent(share: float) -> str:
+    """Rounded down, so that 89.6% does not read as a pass."""
+    return f"{int(share * 100 + 1e-9)}%"
 
 
 def show_result(result: Result) -> None:
@@ -104,9 +109,8 @@ def _values(figures: Figures) -> list[float | None]:
 
 def _row(name: str, summary: Summary) -> list[str]:
     figures = summary.figures
-    # Rounded down, so that 89.6% does not read as a pass.
-    met = f"{int(figures.attainment * 100 + 1e-9)}%"
-    return [name, *map(_number, _values(figures)), met, str(sum(figures.errors.values()))]
+    errors = sum(figures.errors.values())
+    return [name, *map(_number, _values(figures)), percent(figures.attainment), str(errors)]
 
 
 def _number(value: float | None) -> str:

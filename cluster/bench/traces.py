@@ -5,6 +5,7 @@ import io
 import itertools
 import json
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -57,6 +58,7 @@ class _Row:
 def read_trace(path: Path) -> tuple[list[Request], list[str]]:
     """The requests in order of arrival, and warnings."""
     text = read_text(path, MAX_FILE_MIB).replace("\ufeff", "").rstrip("\x1a")
+    text = re.sub(r"(?m)^```\w*$", "", text)
     is_json = re.match(r'(\s*(#|//).*\n)*\s*"?[{\[]', text)
     rows = list(_json_rows(text, path) if is_json else _table_rows(text, path))
     if not rows:
@@ -128,7 +130,7 @@ def _table_rows(text: str, path: Path) -> Iterator[_Row]:
 
 def _cell(text: str) -> str:
     """Without the marks that make a spreadsheet keep a cell as text."""
-    return text.strip().removeprefix("=").strip("\"'\u200b").strip()
+    return unicodedata.normalize("NFKC", text).strip().removeprefix("=").strip("\"'\u200b").strip()
 
 
 def _find_header(lines: Sequence[str], path: Path) -> tuple[int, str, list[str]]:

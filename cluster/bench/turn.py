@@ -108,22 +108,29 @@ class Turn:
                 self._end(index, Failure("timeout", f"no token for {timeout_s:g} s"))
 
     def _certain_misses(self) -> int:
-        so_far = (self._record(flight, None, cancelled=True) for flight in self._flights.values())
-        return self._missed + sum(has_missed(record, self._settings) for record in so_far)
+        return self._missed + sum(map(self._is_sure_to_miss, self._flights.values()))
+
+    def _is_sure_to_miss(self, flight: _Flight) -> bool:
+        """Whether or not its blank chunks turn out to be tokens, which only its usage can tell."""
+        return all(
+            has_missed(self._record(flight, times_s, None, cancelled=True), self._settings)
+            for times_s in (flight.stream.times_s, flight.stream.text_times_s())
+        )
 
     def _end(self, index: int, failure: Failure | None = None, cancelled: bool = False) -> None:
         if flight := self._flights.pop(index, None):
-            record = self._records[index] = self._record(flight, failure, cancelled)
+            times_s = flight.stream.times_s if cancelled else flight.stream.token_times_s()
+            record = self._records[index] = self._record(flight, times_s, failure, cancelled)
             self._missed += has_missed(record, self._settings)
             self._tokens_ended += record.asked_tokens
         if len(self._records) == len(self._workload.requests):
             self._ended.set()
 
-    def _record(self, flight: _Flight, failure: Failure | None, cancelled: bool) -> Record:
-        request, stream = flight.request, flight.stream
-        usage, details = stream.usage, stream.usage.prompt_tokens_details
-        # No usage has come to explain a running request's blank chunks: it gets the benefit.
-        times_s = stream.times_s if cancelled else stream.token_times_s()
+    def _record(
+        self, flight: _Flight, times_s: list[float], failure: Failure | None, cancelled: bool
+    ) -> Record:
+        request, usage = flight.request, flight.stream.usage
+        details = usage.prompt_tokens_details
         return Record(
             arrival_s=round(request.arrival_s, 6),
             sent_s=round(flight.sent_s, 6),

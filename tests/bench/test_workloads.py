@@ -1,0 +1,127 @@
+"""Built-in workloads, and traces in the forms that people save them in."""
+
+import pytest
+
+from cluster.bench.prompts import make_prompt
+from cluster.bench.results import Settings
+from cluster.bench.traces import read_trace
+from cluster.bench.workloads import Request, built_in, replay
+from engine.errors import ConfigError
+
+HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
+AZURE = f"{HEADER}2024-03-14 23:59:58.5000000,1200,30\n2024-03-15 00:00:01.0000000,70,5\n"
+MOONCAKE = (
+    '{"timestamp": 1000, "input_length": 1200, "output_length": 30, "hash_ids": [4, 5, 6]}\n'
+    '{"timestamp": 3500, "input_length": 70, "output_length": 5, "hash_ids": [4]}\n'
+)
+
+
+def shapes(requests):
+    return [(round(r.arrival_s, 2), r.prompt_tokens, r.output_tokens) for r in requests]
+
+
+def at(first, second):
+    return f'{HEADER}"{first}",1200,30\n"{second}",70,5\n'
+
+
+@pytest.fixture
+def read(tmp_path):
+    def write_and_read(content):
+        path = tmp_path / "trace"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return read_trace(path)
+
+    return write_and_read
+
+
+def test_the_built_in_workloads():
+    assert shapes(built_in("batch", Settings()).requests) == [(0, 256, 128)] * 16
+    mixed = built_in("mixed", Settings(prompt_tokens=4096)).requests
+    long_prompts = [(at_s, 4096, 16) for at_s in (0.7, 1.4, 2.1, 2.8, 3.5, 4.2)]
+    assert shapes(mixed) == [(0, 64, 256)] * 4 + long_prompts
+    assert [request.measures for request in mixed] == ["gaps"] * 4 + ["first_token"] * 6
+
+
+def test_poisson_arrivals_follow_the_seed_and_have_the_exact_rate():
+    one, same, other = (built_in("poisson", Settings(seed=s, requests=21)) for s in (1, 1, 2))
+    assert one == same != other
+    assert one.at_rate(4).span_s == pytest.approx(5)
+
+
+@pytest.mark.parametrize(("scale", "shared"), [(1, 1024), (0.25, 256), (0.1, 102)])
+def test_shared_prefixes_scale_with_the_lengths(scale, shared):
+    rows = [Request(0, 1400, 9, hash_ids=(1, 2, 3)), Request(8, 1500, 1, hash_ids=(1, 2, 4))]
+    workload = replay(rows, Settings(length_scale=scale, time_scale=0.5))
+    a, b = (make_prompt(r, "salt", i, False) for i, r in enumerate(workload.requests))
+    assert (len(a), len(b), workload.span_s) == (1400 * scale, 1500 * scale, 4)
+    assert a[:shared] == b[:shared] and a[shared] != b[shared]
+    assert max(a) < 256 and workload.requests[1].output_tokens == 1
+    assert make_prompt(workload.requests[0], "pepper", 0, False)[:8] != a[:8]
+
+
+def test_a_burst_has_no_rate_to_change():
+    rows = [Request(0, 5, 5), Request(0, 5, 5), Request(1, 5, 5)]
+    with pytest.raises(ConfigError, match="first 2 requests of the trace arrive together"):
+        replay(rows, Settings(requests=2)).at_rate(1)
+
+
+SAVED_FORMS = {
+    "azure": AZURE,
+    "bom, crlf, blank rows": f"\ufeff{AZURE},,\n\n".replace("\n", "\r\n"),
+    "utf-16, tabs": AZURE.replace(",", "\t").encode("utf-16"),
+    "german": "sep=;\ntimestamp;Context Tokens;GENERATEDTOKENS\n"
+    "14.03.2024 23:59:58,5;1.200;30,00\n15.03.2024 00:00:01,0;70;5,00\n",
+    "thousands": AZURE.replace("1200", '"1,200"'),
+    "spaced thousands": AZURE.replace("1200", "1\u202f200"),
+    "three decimals": AZURE.replace(",30\n", ",30.000\n").replace(",5\n", ",5.000\n"),
+    "unsorted": HEADER + "".join(reversed(AZURE.splitlines(keepends=True)[1:])),
+    "us dates": at("3/14/24 11:59:58.5 PM", "3/15/24 12:00:01 AM"),
+    "named months": at("Mar 14, 2024 23:59:58.5", "15-Mar-2024 00:00:01"),
+    "zones": at("2024-03-14T23:59:58.5Z", "2024-03-15T01:00:01+01:00"),
+    "ambiguous but harmless": at("01/02/2024 10:00:00", "01/02/2024 10:00:02.5"),
+    "excel's mm:ss.0": at("59:58.5", "00:01.0"),
+    "no date": at("23:59:58.5", "0:00:01"),
+    "serial days": at("45365.99998264", "45366.00001157"),
+    "seconds": at("0,25", "2,750"),
+    "mooncake": MOONCAKE,
+    "mooncake in cells": "".join(
+        '"{}"\r\n'.format(line.replace('"', '""')) for line in MOONCAKE.splitlines()
+    ),
+    "mooncake in columns": "timestamp;input_length;output_length;hash_ids\n"
+    "1.000;1200;30;[4, 5, 6]\n3.500;70;5;[4]\n",
+}
+
+
+@pytest.mark.parametrize("form", SAVED_FORMS)
+def test_a_trace_loads_however_it_was_saved(read, form):
+    rows, warnings = read(SAVED_FORMS[form])
+    assert (shapes(rows), warnings) == ([(0, 1200, 30), (2.5, 70, 5)], [])
+    assert [row.hash_ids for row in rows] == ([(4, 5, 6), (4,)] if "mooncake" in form else [(), ()])
+
+
+def test_times_that_lost_their_seconds_are_spread_with_a_warning(read):
+    rows, [warning] = read(at("3/14/2024 9:05", "3/14/2024 9:05") + "3/14/2024 9:06,1,1\n")
+    assert [row.arrival_s for row in rows] == [0, 30, 60] and "no seconds" in warning
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (AZURE.replace(",70,", ",n/a,"), "line 3: ContextTokens is 'n/a'"),
+        (AZURE.replace(",70,", ",-70,"), "line 3: ContextTokens is '-70'"),
+        (AZURE.replace(",5\n", ",5.5\n"), "line 3: GeneratedTokens is '5.5'"),
+        ("Title\n\n" + AZURE.replace(",5\n", "\n"), "line 5: GeneratedTokens is missing"),
+        (AZURE.replace("1200", "1,200"), "line 2: 4 cells under 3 headings"),
+        (AZURE.replace("1200", '"1200'), "line 2: .*Check the quotes"),
+        (AZURE.replace("03-15", "02-30"), "line 3: TIMESTAMP .* a date that exists"),
+        (at("01/02/2024 23:59:59", "02/02/2024 00:00:01"), "line 3: .* day or the month first"),
+        (MOONCAKE[:-9], "line 2: not valid JSON"),
+        (MOONCAKE.replace("70", "7.125"), "line 2: input_length"),
+        (MOONCAKE.replace("[4]", '["x"]'), "line 2: hash_ids"),
+        (HEADER, "holds no requests"),
+        ("a,b\n1,2\n", "neither a CSV file with the headings"),
+    ],
+)
+def test_a_broken_row_is_named(read, content, message):
+    with pytest.raises(ConfigError, match=message):
+        read(content)
