@@ -51,7 +51,7 @@ class RoleConfig(msgspec.Struct, frozen=True):
 class PrefillConfig(RoleConfig, frozen=True):
     replicas: Annotated[int, integer(0, 512)] = 1
     max_num_seqs: Annotated[int, integer(1, 4096)] = 16
-    max_num_batched_tokens: Annotated[int, integer(1, 1 << 20)] = 512
+    max_num_batched_tokens: Annotated[int, integer(1, 1 << 20)] = 128
 
 
 class DecodeConfig(RoleConfig, frozen=True):

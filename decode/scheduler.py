@@ -35,10 +35,12 @@ class DecodeScheduler(Scheduler):
             for sequence in list(self.running.values())
             if self._decodes(sequence) and self._grow(sequence)
         ]
-        local = [sequence for sequence in self.running.values() if not sequence.hands_over]
-        return chosen + list(
-            self._chunks(local, self._settings.max_num_batched_tokens - len(chosen))
-        )
+        room = self._settings.max_num_batched_tokens - len(chosen)
+        for sequence in self._short_first(s for s in self.running.values() if not s.hands_over):
+            if (count := min(sequence.prefill_end - sequence.planned, room)) > 0:
+                chosen.append((sequence, count))
+                room -= count
+        return chosen
 
     def _decodes(self, sequence: Sequence) -> bool:
         return (

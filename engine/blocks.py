@@ -33,13 +33,18 @@ class BlockPool:
     def held(self) -> int:
         return len(self._holders)
 
-    def claim(self, total: int, prefix: Iterable[bytes] = ()) -> tuple[list[int], int] | None:
-        """Takes `total` blocks or none. Returns them, and how many of `prefix` were cached."""
+    def find(self, prefix: Iterable[bytes]) -> list[int]:
+        """The cached blocks that `prefix` starts with."""
         blocks = []
         for block_hash in prefix:
             if (block := self._block_of.get(block_hash)) is None:
                 break
             blocks.append(block)
+        return blocks
+
+    def claim(self, total: int, prefix: Iterable[bytes] = ()) -> tuple[list[int], int] | None:
+        """Takes `total` blocks or none. Returns them, and how many of `prefix` were cached."""
+        blocks = self.find(prefix)
         hits = len(blocks)
         if total - sum(block in self._holders for block in blocks) > self._size - self.held:
             return None

@@ -6,12 +6,15 @@ every step that names it has been recorded.
 
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from engine.blocks import BlockPool, chain_hash, root_hash
 from engine.messages import AttemptId, Counters, ResumeRecord, Returned, Token
 from engine.plan import Row, StepPlan
 from engine.settings import EngineSettings
+
+# A prompt lets shorter ones go first until the worker has prefilled this many times its length.
+_PATIENCE = 4
 
 
 class Sequence:
@@ -30,6 +33,7 @@ class Sequence:
         self.planned = 0  # Tokens whose KV is written, or will be by a step in flight.
         self.steps_in_flight = 0
         self.feed_row = -1  # Its place among the samples of its latest step.
+        self.arrived = 0  # The worker's count of prefilled tokens then: a clock for ageing.
 
     def output_position(self, token_index: int) -> int:
         return token_index - len(self.record.prompt_ids)
@@ -57,8 +61,9 @@ class Scheduler(ABC):
 
     def add(self, key: AttemptId, record: ResumeRecord, hands_over: bool) -> Sequence:
         root = root_hash(self._settings.model.identity, record.cache_salt)
-        self.waiting[key] = Sequence(key, record, hands_over, root)
-        return self.waiting[key]
+        sequence = self.waiting[key] = Sequence(key, record, hands_over, root)
+        sequence.arrived = self._counters.prefill_tokens
+        return sequence
 
     def end(self, key: AttemptId) -> None:
         """Lets go of an attempt, if it is still here."""
@@ -137,10 +142,7 @@ class Scheduler(ABC):
         """Gives a waiting sequence blocks for `tokens`, cached ones where there are any."""
         if len(self.running) >= self._capacity.max_num_seqs:
             return False
-        # The last token is always computed, for its logits.
-        reusable = (sequence.prefill_end - 1) // self._capacity.block_size
-        prefix = (self._hash(sequence, index) for index in range(reusable))
-        claimed = self._pool.claim(self._capacity.blocks_for(tokens), prefix)
+        claimed = self._pool.claim(self._capacity.blocks_for(tokens), self._prefix(sequence))
         if claimed is None:
             return False
         blocks, sequence.published = claimed
@@ -150,13 +152,21 @@ class Scheduler(ABC):
         self.running[sequence.key] = self.waiting.pop(sequence.key)
         return True
 
-    @staticmethod
-    def _chunks(sequences: list[Sequence], budget: int) -> Iterator[tuple[Sequence, int]]:
-        for sequence in sequences:
-            count = min(sequence.prefill_end - sequence.planned, budget)
-            if count > 0:
-                budget -= count
-                yield sequence, count
+    def _short_first(self, sequences: Iterable[Sequence]) -> list[Sequence]:
+        """Those with a prompt left to compute, in the order to do it."""
+
+        def due(sequence: Sequence) -> int:
+            done = sequence.planned
+            if sequence.key in self.waiting:
+                done = len(self._pool.find(self._prefix(sequence))) * self._capacity.block_size
+            return sequence.arrived + _PATIENCE * (sequence.prefill_end - done)
+
+        return sorted((s for s in sequences if s.planned < s.prefill_end), key=due)
+
+    def _prefix(self, sequence: Sequence) -> Iterator[bytes]:
+        # The last token is always computed, for its logits.
+        reusable = (sequence.prefill_end - 1) // self._capacity.block_size
+        return (self._hash(sequence, index) for index in range(reusable))
 
     def _hash(self, sequence: Sequence, index: int) -> bytes:
         size, hashes = self._capacity.block_size, sequence.hashes

@@ -1,4 +1,4 @@
-"""Prefill in order of arrival, in chunks. A sequence keeps its blocks until its handoff ends."""
+"""Prefill in chunks, short prompts first. A sequence keeps its blocks until its handoff ends."""
 
 from engine.messages import Token
 from engine.scheduler import Scheduler, Sequence
@@ -6,14 +6,24 @@ from engine.scheduler import Scheduler, Sequence
 
 class PrefillScheduler(Scheduler):
     def _choose(self) -> list[tuple[Sequence, int]]:
-        budget = self._settings.max_num_batched_tokens
-        backlog = sum(s.prefill_end - s.planned for s in self.running.values())
-        # As late as possible: a prompt may start with what the one before it is about to cache.
-        for sequence in list(self.waiting.values()):
-            if backlog >= budget or not self._admit(sequence, sequence.prefill_end):
+        chosen: list[tuple[Sequence, int]] = []
+        budget = room = self._settings.max_num_batched_tokens
+        admitting = True
+        for sequence in self._short_first([*self.running.values(), *self.waiting.values()]):
+            # As late as possible: a prompt may start with what the one before is about to cache.
+            if sequence.key in self.waiting:
+                # None passes one that lacks blocks, or small prompts could keep it out forever.
+                admitting = admitting and self._admit(sequence, sequence.prefill_end)
+                if not admitting:
+                    continue
+            count = min(sequence.prefill_end - sequence.planned, room)
+            chosen.append((sequence, count))
+            # A first token now waits for this step, so more is added only while the step is too
+            # small to be worth its reading of the weights.
+            room = budget // 4 - sum(count for _, count in chosen)
+            if room <= 0:
                 break
-            backlog += sequence.prefill_end - sequence.planned
-        return list(self._chunks(list(self.running.values()), budget))
+        return chosen
 
     def _append(self, sequence: Sequence, token_id: int, cached_tokens: int) -> Token:
         token = super()._append(sequence, token_id, cached_tokens)

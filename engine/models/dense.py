@@ -54,7 +54,7 @@ class DenseModel:
         widths = [hidden, hidden, hidden, spec.qkv_width, spec.query_width]
         widths += [2 * spec.intermediate_size, spec.intermediate_size]
         self._token_buffers = [buffer(max_tokens, width) for width in widths]
-        self._last_hidden = buffer(max_rows, hidden)
+        self._row_buffers = [buffer(max_rows, width) for width in (hidden, spec.query_width)]
         self._logits = buffer(max_rows, spec.vocab_size, torch.float32)
 
     def forward(
@@ -71,19 +71,25 @@ class DenseModel:
             ops.linear(qkv, x, layer.qkv.weight, layer.qkv.bias)
             ops.rotary_write(qkv, self._cos_sin, layer.head_gains, epsilon, cache, batch)
             layer_cached(index)
+            is_last = layer is self._layers[-1]
+            if is_last and not rows:
+                return self._logits[:0]
             ops.attention(mixed, qkv, cache, batch, self._spec.head_size**-0.5)
+            if is_last:  # From here on, nothing is cached: only the tokens that sample matter.
+                kept_residual, kept_mixed = (b[:rows] for b in self._row_buffers)
+                ops.select_rows(kept_residual, residual, batch.logit_tokens)
+                ops.select_rows(kept_mixed, mixed, batch.logit_tokens)
+                residual, mixed = kept_residual, kept_mixed
+                x, delta, gate_up, gated = x[:rows], delta[:rows], gate_up[:rows], gated[:rows]
             ops.linear(delta, mixed, layer.output.weight, layer.output.bias)
             ops.add_norm(x, residual, delta, layer.mlp_gain, epsilon)
             ops.linear(gate_up, x, layer.gate_up.weight, layer.gate_up.bias)
             ops.gated_activation(gated, gate_up)
             ops.linear(delta, gated, layer.down.weight, layer.down.bias)
 
-        last_hidden, logits = self._last_hidden[:rows], self._logits[:rows]
-        if rows:
-            ops.add_norm(x, residual, delta, self._final_gain, epsilon)
-            ops.select_rows(last_hidden, x, batch.logit_tokens)
-            ops.linear(logits, last_hidden, self._head, None)
-        return logits
+        ops.add_norm(x, residual, delta, self._final_gain, epsilon)
+        ops.linear(self._logits[:rows], x, self._head, None)
+        return self._logits[:rows]
 
     def _load_layer(self, prefix: str) -> _Layer:
         spec, traits = self._spec, self._spec.traits

@@ -94,4 +94,5 @@ class ModelSpec(msgspec.Struct, frozen=True):
         token = (
             3 * self.hidden_size + self.qkv_width + self.query_width + 3 * self.intermediate_size
         )
-        return 4 * (tokens * token + rows * (self.hidden_size + self.vocab_size))
+        row = self.hidden_size + self.query_width + self.vocab_size
+        return 4 * (tokens * token + rows * row)

@@ -111,6 +111,14 @@ def test_reading_a_poisoned_block_is_an_error_and_not_a_token(stepper):
     ]
 
 
+def test_a_short_prompt_passes_a_long_one_that_a_decode_worker_prefills(stepper):
+    engine = stepper()
+    add(engine, range(100), 5, "long")
+    add(engine, range(100, 110), 5, "short")
+    rows = engine.scheduler.schedule().rows
+    assert [(r.key.request_id, len(r.token_ids)) for r in rows] == [("short", 10), ("long", 22)]
+
+
 def test_a_long_prompt_is_chunked_around_the_decoding_rows(stepper):
     engine = stepper()
     add(engine, [1], 50)

@@ -225,12 +225,23 @@ def test_attention(dtype, head_size, block_size, group, threads):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_attention_does_not_depend_on_chunks_block_size_or_threads(dtype):
-    data, qkv = randn(2, 150, 2, 64, dtype=dtype), randn(150, 10 * 64)
-    whole = attend(cpu(dtype), Paged([(0, 150)], 16, 2, 64), data, qkv)
-    for start, end, block_size in [(149, 150, 16), (64, 65, 5), (3, 80, 32), (0, 1, 1)]:
+    data, qkv = randn(2, 300, 2, 64, dtype=dtype), randn(300, 10 * 64)
+    whole = attend(cpu(dtype), Paged([(0, 300)], 16, 2, 64), data, qkv)
+    parts = [(299, 300, 16), (64, 65, 5), (3, 80, 32), (0, 1, 1), (128, 129, 16)]
+    # The softmax runs over spans of 128 positions: these tiles and blocks straddle them.
+    for start, end, block_size in [*parts, (127, 258, 48), (125, 290, 7), (255, 257, 256)]:
         paged = Paged([(start, end - start)], block_size, 2, 64)
         part = attend(cpu(dtype, 2), paged, data[:, :end].contiguous(), qkv[start:end])
         assert part.equal(whole[start:end])
+
+
+def test_attention_follows_scores_that_leap_from_span_to_span():
+    paged = Paged([(380, 20), (399, 1)], 16, 1, 64)
+    data, qkv = randn(2, 800, 1, 64), torch.ones(21, 3 * 64)
+    leaps = torch.tensor([-15.0, 15, -15, 15.1]).repeat_interleave(128)[:400].repeat(2)
+    data[0] = data[0] / 8 + leaps[:, None, None]
+    expected = attend(REFERENCE, paged, data, qkv)
+    assert_close(attend(cpu(), paged, data, qkv), expected, rtol=1e-4, atol=1e-4)
 
 
 def sample(backend, logits, temperature=1.0, top_k=0, top_p=1.0):
@@ -244,7 +255,7 @@ def sample(backend, logits, temperature=1.0, top_k=0, top_p=1.0):
     return output(backend, "sample", (rows,), logits.contiguous(), sampling, dtype=torch.int32)
 
 
-@pytest.mark.parametrize("vocab", [3, 1001])
+@pytest.mark.parametrize(("vocab", "spread"), [(3, 2), (1001, 2), (1001, 0.01), (1001, 300)])
 @pytest.mark.parametrize(
     "rule",
     [
@@ -258,8 +269,8 @@ def sample(backend, logits, temperature=1.0, top_k=0, top_p=1.0):
         (1e-5, 0, 1),
     ],
 )
-def test_sample(vocab, rule, threads):
-    logits = randn(60, vocab) * 2
+def test_sample(vocab, spread, rule, threads):
+    logits = randn(60, vocab) * spread
     logits[::5, 1] = -torch.inf
     assert sample(cpu(threads=threads), logits, *rule).equal(sample(REFERENCE, logits, *rule))
 
@@ -303,6 +314,25 @@ def test_a_capture_runs_nothing_and_its_replay_reads_the_buffers_anew(threads):
     x.neg_()
     replay()
     assert out.equal(x[[3, 1]])
+
+
+def test_a_replay_leaves_its_padding_rows_out(threads):
+    backend, x, weight, out = cpu(threads=threads), randn(8, 40), randn(70, 40), torch.zeros(8, 70)
+    graph = backend.capture(lambda: backend.linear(out, x, backend.prepare_weight(weight), None))
+    backend.replay(graph, 5)
+    assert_close(out[:5], x[:5] @ weight.T, **CLOSE)
+    assert not out[5:].any()
+
+
+def test_a_team_with_more_threads_than_cores_does_each_item_once():
+    backend, residual, ones = cpu(threads=8), torch.zeros(50, 64), torch.ones(50, 64)
+    out, gain = torch.empty(50, 64), torch.ones(64)
+    graph = backend.capture(
+        lambda: [backend.add_norm(out, residual, ones, gain, 0) for _ in range(100)]
+    )
+    for _ in range(100):
+        graph()
+    assert (residual == 10_000).all()
 
 
 def test_an_unknown_instruction_set_is_refused(monkeypatch):

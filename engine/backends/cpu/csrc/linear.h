@@ -163,14 +163,15 @@ template <class Format>
 void linear(const LinearArgs& args, const Thread& thread) {
   const int64_t rows = lesser(args.rows, thread.live_rows);
   const int64_t stripes = round_up(args.outputs, kStripe) / kStripe;
-  const int64_t most_rows = greatest(kBlockBytes / (4 * args.depth) / kTileRows, 4) * kTileRows;
-  const int64_t blocks = (rows + most_rows - 1) / most_rows;
+  const int64_t tiles = round_up(rows, kTileRows) / kTileRows;
+  const int64_t most_tiles = greatest(kBlockBytes / (kTileRows * args.depth * sizeof(float)), 4);
+  const int64_t blocks = (tiles + most_tiles - 1) / most_tiles;
+  const auto first_row = [&](int64_t block) { return lesser(tiles * block / blocks * kTileRows, rows); };
   Operand<Format> operand(args.depth);
   int64_t loaded = -1;
   for (const int64_t item : Turns(blocks * stripes, thread)) {
-    const int64_t block = item / stripes, row = rows * block / blocks;
-    if (block != loaded)
-      operand.load(args.x + row * args.depth, rows * (block + 1) / blocks - row, thread);
+    const int64_t block = item / stripes, row = first_row(block);
+    if (block != loaded) operand.load(args.x + row * args.depth, first_row(block + 1) - row, thread);
     loaded = block;
     linear_stripe(args, operand, args.out + row * args.outputs, item % stripes * kStripe);
   }

@@ -28,35 +28,61 @@ KVBATON_INLINE Floats gumbel_noise(Ints token_ids, const uint32_t* key) {
   return -logarithm(-logarithm((steps + 0.5f) * 0x1p-23f));
 }
 
-// The total weight of the tokens whose gap is at most `limit`. Without weights, their number.
-inline float weigh(const float* gaps, const float* weights, int64_t size, float limit) {
-  Floats total{};
-  for (int64_t i = 0; i < size; i += kLanes) {
-    const Floats weight = weights ? load<Floats>(weights + i) : splat(1);
-    total += load<Floats>(gaps + i) <= limit ? weight : Floats{};
-  }
-  return sum_lanes(total);
-}
+// The tokens that may still be drawn, in order of id, padded with infinite gaps to whole vectors.
+struct Candidates {
+  int32_t* ids;
+  float* gaps;     // How far each log-probability lies below the likeliest token's.
+  float* weights;  // Null: each weighs 1.
+  int64_t size;
 
-// The least limit that weighs `wanted`. Positive floats are ordered as their bits are.
-inline float least_limit(const float* gaps, const float* weights, int64_t size, float limit,
-                         float wanted) {
-  uint32_t low = 0, high = reinterpret<uint32_t>(limit);
-  while (low < high) {
-    const uint32_t middle = low + (high - low) / 2;
-    if (weigh(gaps, weights, size, reinterpret<float>(middle)) >= wanted) high = middle;
-    else low = middle + 1;
+  float weigh(float limit) const {
+    Floats total{};
+    for (int64_t i = 0; i < size; i += kLanes) {
+      const Floats weight = weights ? load<Floats>(weights + i) : splat(1);
+      total += load<Floats>(gaps + i) <= limit ? weight : Floats{};
+    }
+    return sum_lanes(total);
   }
-  return reinterpret<float>(low);
-}
 
-// The first token with the highest score(token_ids, offset), or -1 if a score is NaN or none is finite.
+  void keep_within(float limit) {
+    int64_t kept = 0;
+    for (int64_t first = 0; first < size; first += kLanes) {
+      if (-max_lane(-load<Floats>(gaps + first)) > limit) continue;
+      for (int64_t i = first; i < first + kLanes; ++i) {
+        const bool keeps = gaps[i] <= limit;
+        ids[kept] = ids[i], gaps[kept] = gaps[i];
+        if (weights) weights[kept] = weights[i];
+        kept += keeps;
+      }
+    }
+    for (; kept % kLanes; ++kept) gaps[kept] = kInfinity;
+    size = kept;
+  }
+
+  // Keeps the fewest likeliest tokens that weigh `wanted`, with their ties.
+  void keep_likeliest(float wanted) {
+    // A rough limit first: it usually leaves so few that the exact search costs nothing.
+    float rough = 2;
+    while (rough < 64 && weigh(rough) < wanted) rough *= 1.5f;
+    if (rough < 64) keep_within(rough);
+    // Positive floats are ordered as their bits are.
+    uint32_t low = 0, high = reinterpret<uint32_t>(__FLT_MAX__);
+    while (low < high) {
+      const uint32_t middle = low + (high - low) / 2;
+      if (weigh(reinterpret<float>(middle)) >= wanted) high = middle;
+      else low = middle + 1;
+    }
+    keep_within(reinterpret<float>(low));
+  }
+};
+
+// Where the highest score first is, or -1 if a score is NaN or the highest is not finite.
 template <class Score>
-KVBATON_INLINE int32_t best_token(int64_t size, Score score) {
+KVBATON_INLINE int32_t first_best(int64_t size, Score score) {
   Floats best = splat(-kInfinity);
   Ints best_ids{}, broken{}, ids = lane_numbers();
   for (int64_t i = 0; i < size; i += kLanes, ids += kLanes) {
-    const Floats value = score(ids, i);
+    const Floats value = score(i);
     broken |= value != value;
     best_ids = value > best ? ids : best_ids;
     best = greater(value, best);
@@ -73,27 +99,28 @@ KVBATON_INLINE int32_t best_token(int64_t size, Score score) {
 inline int32_t sample_row(const SampleArgs& args, int64_t row, const Thread& thread) {
   const int64_t size = args.vocabulary, padded = round_up(size, kLanes);
   const float* logits = args.logits + row * size;
-  const auto logits_at = [&](Ints, int64_t i) { return load_some(logits + i, size - i, -kInfinity); };
-  const int32_t greedy = best_token(size, logits_at);
+  const auto logits_at = [&](int64_t i) { return load_some(logits + i, size - i, -kInfinity); };
+  const int32_t greedy = first_best(size, logits_at);
   const float temperature = args.temperatures[row];
   if (greedy < 0 || temperature == 0) return greedy;
 
-  // A token's gap is how far its log-probability lies below the likeliest token's.
-  auto* gaps = static_cast<float*>(thread.scratch(2 * padded * sizeof(float)));
-  for (int64_t i = 0; i < size; i += kLanes)
-    store(gaps + i, (logits[greedy] - logits_at(Ints{}, i)) / temperature);
-  float limit = __FLT_MAX__;
-  if (args.top_ks[row] > 0) limit = least_limit(gaps, nullptr, padded, limit, args.top_ks[row]);
-  if (args.top_ps[row] < 1) {
-    float* weights = gaps + padded;
-    for (int64_t i = 0; i < size; i += kLanes) store(weights + i, exponential(-load<Floats>(gaps + i)));
-    const float wanted = args.top_ps[row] * weigh(gaps, weights, padded, limit);
-    limit = least_limit(gaps, weights, padded, limit, wanted);
+  auto* gaps = static_cast<float*>(thread.scratch(3 * padded * sizeof(float)));
+  Candidates left{reinterpret_cast<int32_t*>(gaps + padded), gaps, nullptr, padded};
+  for (int64_t i = 0; i < size; i += kLanes) {
+    store(gaps + i, (logits[greedy] - logits_at(i)) / temperature);
+    const Ints ids = lane_numbers() + int32_t(i);
+    __builtin_memcpy(left.ids + i, &ids, sizeof ids);
   }
-  return best_token(size, [&](Ints ids, int64_t i) {
-    const Floats gap = load<Floats>(gaps + i);
-    return gap <= limit ? gumbel_noise(ids, args.noise_keys + 2 * row) - gap : splat(-kInfinity);
-  });
+  if (args.top_ks[row] > 0) left.keep_likeliest(args.top_ks[row]);
+  if (args.top_ps[row] < 1) {
+    left.weights = gaps + 2 * padded;
+    for (int64_t i = 0; i < left.size; i += kLanes)
+      store(left.weights + i, exponential(-load<Floats>(gaps + i)));
+    left.keep_likeliest(args.top_ps[row] * left.weigh(__FLT_MAX__));
+  }
+  return left.ids[first_best(left.size, [&](int64_t i) {
+    return gumbel_noise(load<Ints>(left.ids + i), args.noise_keys + 2 * row) - load<Floats>(gaps + i);
+  })];
 }
 
 template <class>

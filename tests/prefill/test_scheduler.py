@@ -1,0 +1,92 @@
+"""The order in which a prefill worker computes its prompts. No model runs."""
+
+from engine.blocks import BlockPool
+from engine.messages import AttemptId, Capacity, Counters, ResumeRecord, SamplingParams
+from prefill.scheduler import PrefillScheduler
+from tests.support.models import engine_settings, random_prompt
+
+
+class Worker:
+    def __init__(self, model, blocks=200):
+        settings = engine_settings(model, Capacity(blocks, 16, 16), max_num_batched_tokens=64)
+        self.scheduler = PrefillScheduler(settings, BlockPool(blocks), Counters())
+
+    def add(self, name, size, prefix=()):
+        record = ResumeRecord((*prefix, *random_prompt(size, name)), SamplingParams(1))
+        self.scheduler.add(AttemptId(name), record, hands_over=False)
+
+    def step(self):
+        """The tokens that it computed of each prompt."""
+        if not (plan := self.scheduler.schedule()):
+            return {}
+        self.scheduler.record([0] * sum(row.samples is not None for row in plan.rows))
+        return {row.key.request_id: len(row.token_ids) for row in plan.rows}
+
+    def steps(self):
+        return list(iter(self.step, {}))
+
+
+def test_a_short_prompt_interrupts_a_long_one_and_does_not_wait_for_its_chunk(tiny):
+    worker = Worker(tiny)
+    worker.add("long", 200)
+    assert worker.step() == {"long": 64}
+    worker.add("short", 20)
+    assert worker.steps() == [{"short": 20}, {"long": 64}, {"long": 64}, {"long": 8}]
+
+
+def test_a_prompt_that_is_nearly_done_is_not_interrupted(tiny):
+    worker = Worker(tiny)
+    worker.add("long", 150)
+    worker.step()
+    worker.step()
+    worker.add("short", 30)
+    assert worker.steps() == [{"long": 22}, {"short": 30}]
+
+
+def test_equal_prompts_keep_their_order(tiny):
+    worker = Worker(tiny)
+    for name in "abc":
+        worker.add(name, 40)
+    assert worker.steps() == [{"a": 40}, {"b": 40}, {"c": 40}]
+
+
+def test_tiny_prompts_share_a_step(tiny):
+    worker = Worker(tiny)
+    for name, size in {"long": 100, "a": 3, "b": 5}.items():
+        worker.add(name, size)
+    assert worker.step() == {"a": 3, "b": 5, "long": 8}
+
+
+def test_endless_short_prompts_delay_a_long_one_by_at_most_four_times_its_length(tiny):
+    worker, passed = Worker(tiny), 0
+    worker.add("long", 320)
+    for number in range(100):
+        worker.add(str(number), 32)
+        passed += worker.step().get(str(number), 0)
+        if any(token.key.request_id == "long" for token in worker.scheduler.drain()):
+            break
+    assert 3 * 320 < passed <= 4 * 320
+
+
+def test_only_the_tokens_that_are_not_cached_count_as_length(tiny):
+    worker, history = Worker(tiny), random_prompt(320, 0)
+    worker.add("turn", 1, history)
+    worker.steps()
+    worker.add("other", 60)
+    worker.add("next turn", 20, history)
+    assert worker.steps() == [{"next turn": 20}, {"other": 60}]
+
+
+def test_prompts_that_arrive_together_compute_their_common_prefix_once(tiny):
+    worker, common = Worker(tiny), random_prompt(128, 0)
+    worker.add("a", 30, common)
+    worker.add("b", 30, common)
+    assert worker.steps() == [{"a": 64}, {"a": 64}, {"a": 30}, {"b": 30}]
+
+
+def test_a_short_prompt_without_blocks_lets_the_running_one_finish(tiny):
+    worker = Worker(tiny, blocks=13)
+    worker.add("long", 200)
+    worker.step()
+    worker.add("short", 20)
+    assert worker.steps() == [{"long": 64}, {"long": 64}, {"long": 8}, {"short": 20}]
