@@ -84,7 +84,7 @@ class Answerer:
 
     async def _admit(self, body: ChatBody | CompletionBody) -> ResumeRecord:
         prompt = body.single_prompt() if isinstance(body, CompletionBody) else None
-        if not isinstance(prompt, list):
+        if not isinstance(prompt, list):  # Token ids are spared the trip to the other thread.
             limit = self._settings.max_model_len
             prompt = await asyncio.get_running_loop().run_in_executor(
                 self._tokenizing, intake.tokenize, body, self._tokenizer, limit

@@ -85,6 +85,8 @@ class Metrics:
 
 
 class RequestTimer:
+    __slots__ = ("_arrived", "_first", "_last", "_metrics", "_prompt_tokens", "_started", "_tokens")
+
     def __init__(self, metrics: Metrics) -> None:
         self._metrics = metrics
         self._arrived = self._started = self._first = self._last = time.monotonic()

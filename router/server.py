@@ -1,6 +1,7 @@
 """The router as a process: its socket, its event loop, its start and its drain."""
 
 import asyncio
+import gc
 import logging
 import socket
 import threading
@@ -18,6 +19,11 @@ from router.settings import RouterSettings
 from router.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
+
+# One step of a thousand streams makes thousands of objects that the next step frees. At Python's
+# threshold of 700, they alone set off full collections, which stall every stream. The other two
+# are lowered, so that real garbage waits about as long as it does by default.
+_GC_THRESHOLDS = (10_000, 2, 2)
 
 
 class Router:
@@ -52,6 +58,7 @@ class Router:
 
     def serve(self) -> None:
         """Returns after `stop`, once the running requests have ended."""
+        gc.set_threshold(*_GC_THRESHOLDS)
         try:
             uvloop.run(self._serve())
         except ExceptionGroup as errors:

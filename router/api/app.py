@@ -99,9 +99,10 @@ class _Gate:
         self._api_key = api_key
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request_id = scope["request_id"] = secrets.token_hex(16)
+        request_id = secrets.token_hex(16)
         # Four wrappers of `send` look only at a response's start, so a stream's body skips them.
-        scope["send_body"] = send
+        # In a copy: the server's own scope would form a reference cycle with its `send`.
+        scope = {**scope, "request_id": request_id, "send_body": send}
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":

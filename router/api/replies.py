@@ -17,6 +17,8 @@ def event(content: Any) -> bytes:
 
 
 class ReplyFormat:
+    __slots__ = ("_around_text", "_body", "_head", "_is_chat")
+
     def __init__(self, request_id: str, model: str, body: ChatBody | CompletionBody) -> None:
         self._body = body
         self._is_chat = isinstance(body, ChatBody)

@@ -67,13 +67,14 @@ class AnswerResponse(Response):
 
     async def _write_stream(self, piece: Piece, send: Send, send_body: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
+        pieces, reply = self._pieces, self._reply
         try:
             while not piece.finish_reason:
-                body = self._reply.events(piece)
+                body = reply.events(piece)
                 await send_body({"type": "http.response.body", "body": body, "more_body": True})
-                piece = await anext(self._pieces)
-            ending = self._reply.events(piece)
+                piece = await anext(pieces)
+            ending = reply.events(piece)
         except ApiError as error:
             ending = event(error.body())
-        await self._pieces.aclose()  # A slow reader must not keep the workers busy.
+        await pieces.aclose()  # A slow reader must not keep the workers busy.
         await send_body({"type": "http.response.body", "body": ending + b"data: [DONE]\n\n"})

@@ -1,0 +1,45 @@
+import asyncio
+
+import zmq
+import zmq.asyncio
+
+from engine import wire
+from engine.address import Address
+from engine.messages import Tokens
+from router.link import WorkerLink
+
+MESSAGES = 200
+
+
+async def burst_then_close():
+    """What a link passes on, and a "turn" whenever the event loop has run after a message."""
+    seen, lost, loop = [], asyncio.Event(), asyncio.get_running_loop()
+
+    def take(message):
+        seen.append("message")
+        loop.call_soon(seen.append, "turn")
+
+    def lose(reason):
+        seen.append("loss")
+        lost.set()
+
+    with zmq.Context() as context, zmq.asyncio.Context() as workers_context:
+        worker = workers_context.socket(zmq.ROUTER)
+        address = Address("127.0.0.1", worker.bind_to_random_port("tcp://127.0.0.1"))
+        running = asyncio.create_task(WorkerLink(context, address, take, lose).run())
+        router, _ = await worker.recv_multipart()
+        for _ in range(MESSAGES):
+            await worker.send_multipart([router, wire.encode(Tokens([]))])
+        while len(seen) < 10:
+            await asyncio.sleep(0)
+        worker.close(linger=10_000)
+        await lost.wait()
+        running.cancel()
+        await asyncio.wait([running])
+    return seen
+
+
+def test_streams_run_between_messages_and_a_loss_comes_after_the_last():
+    seen = asyncio.run(burst_then_close())
+    assert seen[:10] == ["message", "turn"] * 5
+    assert [item for item in seen if item != "turn"] == ["message"] * MESSAGES + ["loss"]
