@@ -1,4 +1,4 @@
-"""A one-row decode step against transformers' eager step, side by side on one core.
+"""A one-row decode step against transformers' eager step and the memory's limit, on one core.
 
 Usage: python benchmarks/decode_step.py [MODEL]
 """
@@ -13,6 +13,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from decode.graphs import GraphRunner
+from engine.backends.cpu.memory import HugePageArena
 from engine.backends.cpu.native import choose_instruction_set
 from engine.messages import AttemptId, Capacity, Counters, SamplingParams
 from engine.models.describe import describe_model
@@ -54,6 +55,17 @@ def transformers_step(name: str) -> Callable[[], object]:
     return step
 
 
+def memory_reads(size_bytes: int) -> dict[str, Callable[[], object]]:
+    """Ways to read that many bytes, on huge pages as the weights are. CPUs differ in the best."""
+    memory = HugePageArena().zeros((size_bytes // 4 // 8192, 8192), torch.float32).fill_(1)
+    halves, vector = memory.view(2, -1), torch.ones(8192)
+    return {
+        "reading the weights' bytes: one stream (torch.sum)": memory.sum,
+        "reading the weights' bytes: two streams (torch.dot)": lambda: halves[0] @ halves[1],
+        "reading the weights' bytes: several streams (torch.mv)": lambda: memory @ vector,
+    }
+
+
 @torch.inference_mode()
 def main() -> None:
     name = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -63,7 +75,7 @@ def main() -> None:
     steps: dict[str, Callable[[], object]] = {
         f"kvbaton ({choose_instruction_set()})": ours,
         "transformers": transformers_step(name),
-        "torch.sum over as many bytes as the weights": torch.ones(weight_bytes // 4).sum,
+        **memory_reads(weight_bytes),
     }
     times_ms: dict[str, list[float]] = {label: [] for label in steps}
     for _ in range(ROUNDS):  # In turns, so that a noisy neighbour hits all alike.

@@ -70,6 +70,10 @@ class Host:
         with _logged():
             self._service.serve()
 
+    def compute_threads(self) -> list[int]:
+        """For a worker that serves."""
+        return list(self._service.compute_threads)
+
     def wait_until_ready(self) -> None:
         """For the router. If it fails first, `serve` says why."""
         self._service.ready.wait()

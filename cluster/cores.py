@@ -1,4 +1,4 @@
-"""Which cores each process runs on. Decode gets its own, so that prefill cannot slow it."""
+"""Which cores each process runs on. Decode comes first on its own, so prefill cannot stall it."""
 
 import contextlib
 import os
@@ -11,10 +11,15 @@ from cluster.config import ClusterConfig, RoleConfig
 from cluster.machine import Core
 from engine.errors import ConfigError
 
+# Against a thread of normal priority, it gets about 3% of a core.
+_PREFILL_NICENESS = 15
+
 
 class Seat(msgspec.Struct, frozen=True):
     threads: int
     cpus: tuple[int, ...]
+    # Where its steps may run as well. Its low priority leaves them only what decode does not use.
+    spare_cpus: tuple[int, ...] = ()
 
 
 class CorePlan(msgspec.Struct, frozen=True):
@@ -46,6 +51,9 @@ def plan_cores(config: ClusterConfig, cores: Sequence[Core]) -> CorePlan:
     if any(set(seat.cpus) & set(other.cpus) for seat in plan.prefill for other in plan.decode):
         warning = "threads: prefill and decode have to share CPUs, so prefill will slow decode"
         return msgspec.structs.replace(plan, warning=warning)
+    if not prefill.threads and prefill.replicas > len(rest):
+        lent = [msgspec.structs.replace(seat, spare_cpus=_cpus(own)) for seat in plan.prefill]
+        return msgspec.structs.replace(plan, prefill=lent)
     return plan
 
 
@@ -60,7 +68,7 @@ def _cpus(cores: Sequence[Core]) -> tuple[int, ...]:
     return tuple(sorted(cpu for core in cores for cpu in core))
 
 
-def pin(pid: int, cpus: Sequence[int], niceness: int = 0) -> None:
+def pin(pid: int, cpus: Sequence[int]) -> None:
     """Pins every thread of a process, on systems that can. Later threads inherit it."""
     if not hasattr(os, "sched_setaffinity"):
         return
@@ -68,6 +76,17 @@ def pin(pid: int, cpus: Sequence[int], niceness: int = 0) -> None:
         for thread in psutil.Process(pid).threads():
             with contextlib.suppress(OSError):  # It has ended meanwhile.
                 os.sched_setaffinity(thread.id, cpus)
-                if niceness:
-                    current = os.getpriority(os.PRIO_PROCESS, thread.id)
-                    os.setpriority(os.PRIO_PROCESS, thread.id, current + niceness)
+
+
+def give_way(compute_threads: Sequence[int], seat: Seat) -> None:
+    """Has a pinned prefill worker's steps yield to the router, to decode and to every handoff.
+
+    Its other threads keep their priority and their CPUs, so that frames do not wait for a step.
+    """
+    if not hasattr(os, "sched_setaffinity"):
+        return
+    for thread_id in compute_threads:
+        with contextlib.suppress(OSError):
+            niceness = os.getpriority(os.PRIO_PROCESS, thread_id)
+            os.setpriority(os.PRIO_PROCESS, thread_id, niceness + _PREFILL_NICENESS)
+            os.sched_setaffinity(thread_id, seat.cpus + seat.spare_cpus)

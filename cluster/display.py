@@ -63,7 +63,8 @@ def show_plan(outline: Outline, plan: Plan, available_bytes: int) -> None:
             "ports": ports.share,
             "kv_port": ports.ranks[0],
             **({"Mooncake": ports.mooncake} if ports.mooncake else {}),
-            "CPUs": _cpu_list(seat.cpus),
+            "CPUs": _cpu_list(seat.cpus)
+            + (f" (+{_cpu_list(seat.spare_cpus)} if idle)" if seat.spare_cpus else ""),
             "threads": seat.threads,
             "weights": format_bytes(model.weight_bytes),
             "KV cache": format_bytes(memory.pool_bytes(worker)),

@@ -16,7 +16,7 @@ import msgspec
 import psutil
 
 from cluster.actors import Host
-from cluster.cores import pin
+from cluster.cores import give_way, pin
 from cluster.orders import DETACH
 from cluster.plan import Outline, Plan
 from cluster.private_ray import start_private_ray
@@ -30,8 +30,6 @@ log = logging.getLogger("cluster.supervisor")
 _ROUTER = "router"
 _TICK_S = 0.05
 _ACTOR_START_TIMEOUT_S = 300
-# Prefill shares its cores with the router, which has to win: it is sending everyone's tokens.
-_PREFILL_NICENESS = 15
 
 
 class _Stopped(Exception):
@@ -124,9 +122,12 @@ class Supervisor:
             if all(process.pid != worker.pid for worker in self._state.workers):
                 pin(process.pid, self._outline.cores.shared)
         pin(os.getpid(), self._outline.cores.shared)
-        for worker in self._state.workers:
+        for worker, seat in zip(self._state.workers, self._outline.seats, strict=True):
             assert worker.pid is not None
-            pin(worker.pid, worker.cpus, _PREFILL_NICENESS if worker.role == "prefill" else 0)
+            pin(worker.pid, seat.cpus)
+            if worker.role == "prefill":
+                call = self._actors[worker.engine_id].compute_threads.remote()
+                give_way(self._result(worker.engine_id, call), seat)
             worker.state = "ready"
         self._state.phase = "ready"
         self._publish("Serving")

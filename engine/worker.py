@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import msgspec
+import psutil
 import torch
 import zmq
 
@@ -68,8 +69,11 @@ class Worker(ABC, Generic[SchedulerT]):
         self._stopping = False
 
         engine = settings.engine
+        others = _thread_ids()
         torch.set_num_threads(engine.threads)
         self.runner = ModelRunner(engine)
+        # The system's ids of the threads that run steps: the backend's, and later the step thread.
+        self.compute_threads = _thread_ids() - others
         poison = self.runner.cache.poison if engine.poison_free_blocks else None
         if poison:
             self.runner.cache.fill(torch.nan)
@@ -103,6 +107,7 @@ class Worker(ABC, Generic[SchedulerT]):
     def serve(self) -> None:
         """Returns after `stop`."""
         steps = self.mailbox.start_thread("step", self._run_steps)
+        self.compute_threads |= {steps.native_id or 0}
         depth = 2 if self.settings.engine.async_scheduling else 1
         log.info(
             "%s serves on %s, epoch %s", self.settings.engine_id, self.settings.address, self.epoch
@@ -195,6 +200,10 @@ class Worker(ABC, Generic[SchedulerT]):
     def _run_steps(self) -> None:
         while plan := self._plans.get():
             self.mailbox.post(functools.partial(self.scheduler.record, self._step(plan)))
+
+
+def _thread_ids() -> set[int]:
+    return {thread.id for thread in psutil.Process().threads()} if psutil.LINUX else set()
 
 
 def run_as_process(make_worker: Callable[[WorkerSettings], Worker[Any]]) -> None:

@@ -129,6 +129,23 @@ def test_decode_gets_cores_of_its_own(cores, overrides, prefill, decode):
     assert seats.warning is None
 
 
+@pytest.mark.parametrize(
+    ("cores", "overrides", "spare"),
+    [
+        (2, [], (1,)),
+        (4, ["prefill.replicas=3"], (2, 3)),
+        (4, [], ()),
+        (2, ["prefill.replicas=1"], ()),
+        (2, ["prefill.threads=1"], ()),
+        (1, [], ()),
+    ],
+)
+def test_prefill_workers_that_outnumber_their_cores_may_use_decodes(cores, overrides, spare):
+    seats = plan_cores(config(*overrides), [(cpu,) for cpu in range(cores)])
+    assert {seat.spare_cpus for seat in seats.prefill} == {spare}
+    assert {seat.spare_cpus for seat in seats.decode} == {()}
+
+
 def test_hyperthreads_stay_with_their_core_and_sharing_gets_a_warning():
     seats = plan_cores(config(), [(0, 2), (1, 3)])
     assert (seats.shared, seats.decode[0].cpus, seats.decode[0].threads) == ((0, 2), (1, 3), 1)

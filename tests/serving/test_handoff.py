@@ -106,15 +106,26 @@ def test_each_worker_listens_within_its_own_share(cluster):
 @pytest.mark.skipif(
     not psutil.LINUX or len(psutil.Process().cpu_affinity()) < 2, reason="cannot pin"
 )
-def test_decode_has_its_cores_to_itself(cluster):
-    decode = psutil.Process(cluster.decode_pid())
-    supervisor = decode.parent().parent()
-
-    def cpus(process):
-        return {cpu for t in process.threads() for cpu in psutil.Process(t.id).cpu_affinity()}
-
-    others = [p for p in [supervisor, *supervisor.children(recursive=True)] if p != decode]
+def test_only_low_priority_prefill_steps_may_visit_decodes_cores(cluster):
+    *prefills, decode = workers = cluster.status()["workers"]
+    supervisor = psutil.Process(decode["pid"]).parent().parent()
+    others = [
+        p for p in [supervisor, *supervisor.children(recursive=True)] if p.pid != decode["pid"]
+    ]
     assert len(others) >= 6
-    prefill = psutil.Process(cluster.status()["workers"][0]["pid"])
-    assert psutil.Process().nice() == decode.nice() < prefill.nice()
-    assert cpus(decode).isdisjoint(set().union(*map(cpus, others)))
+
+    def threads(process):
+        return [psutil.Process(thread.id) for thread in process.threads()]
+
+    for thread in threads(psutil.Process(decode["pid"])):
+        assert (thread.cpu_affinity(), thread.nice()) == (decode["cpus"], psutil.Process().nice())
+    everyone = [thread for process in others for thread in threads(process)]
+    visitors = {t.pid for t in everyone if set(t.cpu_affinity()) & set(decode["cpus"])}
+    stepping = set()
+    for prefill in prefills:
+        main, *rest = threads(psutil.Process(prefill["pid"]))
+        lowered = {thread.pid for thread in rest if thread.nice() > main.nice()}
+        assert 0 < len(lowered) < len(rest)
+        stepping |= lowered
+    crowded = workers[0]["cpus"] == workers[1]["cpus"]
+    assert visitors == (stepping if crowded else set())

@@ -19,11 +19,11 @@ constexpr int tile_vectors(int rows, int columns) {
 }
 
 KVBATON_INLINE void accumulate(Floats& sum, Floats a, Floats b) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
-  // A tile needs all 16 registers. Free to pick the instruction's form, compilers move the sums
-  // between them and spill some, which costs a third of the speed.
+#if defined(__AVX2__)
+  // A tile needs nearly every register. Free to pick the instruction's form, compilers move the sums
+  // between them and spill some, which can cost a third of the speed.
   Floats held = sum;
-  asm("vfmadd231ps %2, %1, %0" : "+x"(held) : "x"(a), "x"(b));
+  asm("vfmadd231ps %2, %1, %0" : "+v"(held) : "v"(a), "v"(b));
   sum = held;
 #else
   sum = multiply_add(a, b, sum);

@@ -1,0 +1,129 @@
+"""How much of a KV cache has landed when its prefill ends, on each transport.
+
+One prefill and one decode worker of deploy/2p1d.yaml run as plain processes on their planned
+cores. This script stands in for the router. Usage: python benchmarks/handoff.py [PROMPT_TOKENS]
+"""
+
+import multiprocessing
+import random
+import statistics
+import sys
+import time
+from collections.abc import Iterator
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import numpy as np
+import zmq
+
+from cluster.cores import pin
+from cluster.loader import load_config
+from cluster.machine import Machine
+from cluster.plan import make_outline, make_plan
+from decode.worker import DecodeWorker
+from engine import wire
+from engine.address import Address
+from engine.messages import (
+    AttemptId,
+    Decode,
+    Poll,
+    Prefill,
+    Report,
+    ResumeRecord,
+    SamplingParams,
+    Source,
+    Tokens,
+)
+from engine.models.files import fetch_weights
+from engine.plan import StepPlan
+from engine.settings import WorkerSettings
+from engine.sockets import open_socket
+from kvtransfer.protocol import Frame
+from prefill.worker import PrefillWorker
+
+RUNS = 5
+
+
+def serve(settings: WorkerSettings, cpus: tuple[int, ...], log: Connection) -> None:
+    """Logs each prefill step's start and end, or each frame's landing time and size."""
+
+    class TimedPrefill(PrefillWorker):
+        def _step(self, plan: StepPlan) -> list[int]:
+            started, sampled = time.monotonic(), super()._step(plan)
+            log.send((started, time.monotonic()))
+            return sampled
+
+    class TimedDecode(DecodeWorker):
+        def _unpack(self, peer: Address, frame: Frame, data: np.ndarray | None) -> None:
+            super()._unpack(peer, frame, data)
+            log.send((time.monotonic(), 0 if data is None else data.nbytes))
+
+    worker = (TimedPrefill if settings.role == "prefill" else TimedDecode)(settings)
+    pin(multiprocessing.current_process().pid or 0, cpus)
+    worker.serve()
+
+
+class Remote:
+    def __init__(self, settings: WorkerSettings, cpus: tuple[int, ...]) -> None:
+        spawn = multiprocessing.get_context("spawn")
+        self._log, log = spawn.Pipe(duplex=False)
+        self.process = spawn.Process(target=serve, args=(settings, cpus, log), daemon=True)
+        self.process.start()
+        self.socket = open_socket(
+            zmq.Context[zmq.Socket[bytes]].instance(), zmq.DEALER, settings.address
+        )
+        self.socket.setsockopt(zmq.RCVTIMEO, 120_000)
+        self.socket.connect(f"tcp://{settings.address}")
+        self.socket.send(wire.encode(Poll()))
+        report = wire.Decoder(Report).decode(self.socket.recv())
+        assert isinstance(report, Report)
+        self.source = Source(settings.address, report.epoch)
+
+    def wait_for_last_token(self) -> None:
+        while True:
+            message = wire.Decoder(Tokens).decode(self.socket.recv())
+            if isinstance(message, Tokens) and message.tokens[-1].finish_reason:
+                return
+
+    def logged(self) -> Iterator[tuple[float, float]]:
+        while self._log.poll():
+            yield self._log.recv()
+
+
+def hand_off(prefill: Remote, decode: Remote, tokens: int) -> tuple[float, float, float]:
+    """The prefill's time, the share of bytes landed at its end, and the time that the rest took."""
+    key = AttemptId(random.randbytes(8).hex())
+    record = ResumeRecord(tuple(random.choices(range(100, 40_000), k=tokens)), SamplingParams(2))
+    prefill.socket.send(wire.encode(Prefill(key, record, hand_off=True)))
+    decode.socket.send(wire.encode(Decode(key, record, prefill.source)))
+    decode.wait_for_last_token()
+    steps, frames = list(prefill.logged()), list(decode.logged())
+    started, ended = steps[0][0], steps[-1][1]
+    landed = sum(size for at, size in frames if at <= ended) / sum(size for _, size in frames)
+    return ended - started, landed, max(0, frames[-1][0] - ended)
+
+
+def main() -> None:
+    tokens = int(sys.argv[1]) if len(sys.argv) > 1 else 1024
+    target, machine = str(Path(__file__).parents[1] / "deploy/2p1d.yaml"), Machine.probe()
+    for transport in ("zmq", "mooncake"):
+        config = load_config(target, [f"kv_transfer.transport={transport}", "prefill.replicas=1"])
+        outline = make_outline(config, machine)
+        outline.check_ports_free()
+        plan = make_plan(outline, machine)
+        fetch_weights(config.model, Path(plan.model_folder))
+        prefill, decode = map(Remote, plan.workers, (seat.cpus for seat in outline.seats))
+        hand_off(prefill, decode, 16)  # Connects the two.
+        runs = [hand_off(prefill, decode, tokens) for _ in range(RUNS)]
+        for worker in (prefill, decode):
+            worker.process.kill()
+            worker.process.join()
+        prefill_s, landed, rest_s = map(statistics.median, zip(*runs, strict=True))
+        print(
+            f"{transport:8}  prefill {prefill_s:.2f} s  landed at its end {landed:.1%}"
+            f"  the rest {1000 * rest_s:.1f} ms ({rest_s / prefill_s:.2%} of the prefill)"
+        )
+
+
+if __name__ == "__main__":
+    main()
