@@ -169,7 +169,11 @@ def _draw_timeline(axes: Axes, run: Run, settings: Settings, thickness: float) -
         due_s = min(first_s, record.arrival_s + settings.ttft_s)
         waits.append([(record.arrival_s, lane), (due_s, lane)])
         late.append([(due_s, lane), (first_s, lane)])
-        tokens += [(at_s, lane) for at_s in times_s]
+        # A token that ends a stall is drawn short, or a row of them would hide their stalls.
+        tokens += [
+            (at_s, lane, 0.3 if at_s - before_s > settings.itl_s else 1)
+            for before_s, at_s in itertools.pairwise([*times_s[:1], *times_s])
+        ]
         # The silence that ended in a failure is a stall too.
         edges_s = [*times_s, record.end_s] if record.error else times_s
         stalls += [
@@ -183,8 +187,9 @@ def _draw_timeline(axes: Axes, run: Run, settings: Settings, thickness: float) -
         width = max(thickness * share, 0.6)
         axes.add_collection(LineCollection(lines, colors=color, linewidths=width, capstyle="butt"))
     if tokens:
-        seconds, lanes = zip(*tokens, strict=True)
-        marks = axes.scatter(seconds, lanes, s=thickness**2, marker="|", zorder=3)
+        seconds, lanes, heights = zip(*tokens, strict=True)
+        sizes = [(thickness * height) ** 2 for height in heights]
+        marks = axes.scatter(seconds, lanes, s=sizes, marker="|", zorder=3)
         # Marks of one colour are snapped to pixels, and the rounding would look like stalls.
         marks.set(color=[_TOKEN] * 2, linewidth=0.6, snap=False)
         marks.set_rasterized(len(tokens) > _MAX_VECTOR_MARKS)

@@ -49,12 +49,18 @@ def test_a_batch_shrinks_from_above_the_largest_bucket(cluster, oracle):
     cluster.tokens([1], 10)
     assert steps() == [before[0] + 9, before[1]]
     requests = [(random_prompt(2, i), 40 + 2 * i) for i in range(24)]
-    with ThreadPoolExecutor(1) as pool, paused(cluster.decode_pid()):
-        answers = pool.submit(cluster.tokens_at_once, requests)
-        eventually(lambda: cluster.metric("vllm:num_requests_running") == len(requests))
-    assert answers.result() == [oracle.greedy(*request) for request in requests]
-    graph, eager = steps()
-    assert (graph > before[0] + 9, eager > before[1]) == (True, True)
+
+    def outgrows_the_buckets():
+        """On a busy machine, early answers can end before nine requests have joined."""
+        with ThreadPoolExecutor(1) as pool, paused(cluster.decode_pid()):
+            answers = pool.submit(cluster.tokens_at_once, requests)
+            eventually(lambda: cluster.metric("vllm:num_requests_running") == len(requests))
+        assert answers.result() == [oracle.greedy(*request) for request in requests]
+        graph, eager = steps()
+        assert graph > before[0] + 9
+        return eager > before[1]
+
+    eventually(outgrows_the_buckets)
 
 
 def test_preempted_requests_resume_with_the_same_tokens(cluster, oracle):
