@@ -8,7 +8,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --no-compile --constraint constraints.txt
 INSTALLED := $(VENV)/.installed
 
-.PHONY: up down install test lint
+.PHONY: up down install test lint gpu-check
 
 up: $(INSTALLED)
 	@exec $(BIN)/cluster up $(FILE) $(ARGS)
@@ -20,6 +20,10 @@ install: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(BIN)/pytest $(ARGS)
+
+# It installs nothing, so that it runs on a machine without a network.
+gpu-check:
+	@$(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON)) -m gpucheck $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -9,12 +9,12 @@ import random
 import statistics
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-import numpy as np
 import zmq
+from torch import Tensor
 
 from cluster.cores import pin
 from cluster.loader import load_config
@@ -36,6 +36,7 @@ from engine.messages import (
 )
 from engine.models.files import fetch_weights
 from engine.plan import StepPlan
+from engine.runner import Sampled
 from engine.settings import WorkerSettings
 from engine.sockets import open_socket
 from kvtransfer.protocol import Frame
@@ -48,14 +49,16 @@ def serve(settings: WorkerSettings, cpus: tuple[int, ...], log: Connection) -> N
     """Logs each prefill step's start and end, or each frame's landing time and size."""
 
     class TimedPrefill(PrefillWorker):
-        def _step(self, plan: StepPlan) -> list[int]:
+        def _step(self, plan: StepPlan) -> Sampled:
             started, sampled = time.monotonic(), super()._step(plan)
             log.send((started, time.monotonic()))
             return sampled
 
     class TimedDecode(DecodeWorker):
-        def _unpack(self, peer: Address, frame: Frame, data: np.ndarray | None) -> None:
-            super()._unpack(peer, frame, data)
+        def _unpack(
+            self, peer: Address, frame: Frame, data: Tensor | None, release: Callable[[], None]
+        ) -> None:
+            super()._unpack(peer, frame, data, release)
             log.send((time.monotonic(), 0 if data is None else data.nbytes))
 
     worker = (TimedPrefill if settings.role == "prefill" else TimedDecode)(settings)

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from types import MappingProxyType
 from typing import Any
 
+from cluster.cards import VISIBLE_VARIABLE
 from cluster.startup import keep_torch_from_transformers, start_logging
 from engine.messages import Report
 from engine.settings import WorkerSettings
@@ -47,6 +48,10 @@ class Host:
         self._role = role
         self._make_service: Any = None
         self._service: Any = None
+
+    def card(self) -> str:
+        """The one that Ray has assigned."""
+        return os.environ[VISIBLE_VARIABLE]
 
     def prepare(self) -> int:
         """Imports the role's code, which needs no plan yet. Returns the process id."""

@@ -9,6 +9,8 @@ import msgspec
 import typer
 
 from cluster import display, launcher
+from cluster.config import ClusterConfig
+from cluster.doctor import run_doctor
 from cluster.loader import load_config
 from cluster.logs import show_logs
 from cluster.machine import Machine
@@ -65,6 +67,23 @@ def check(target: Target, overrides: Overrides = None) -> None:
     display.warn(plan.warnings)
     display.show_plan(outline, plan, machine.memory_bytes)
     display.say(f"{config.name} is valid.", "green")
+
+
+@app.command()
+def doctor(
+    target: Annotated[
+        str | None, typer.Argument(metavar="[FILE]", help="A cluster file whose needs to check.")
+    ] = None,
+    overrides: Overrides = None,
+) -> None:
+    """Check the CPU kernels, GPUs, Mooncake, RDMA devices and ports, and say how to fix each."""
+    if overrides and not target:
+        raise ConfigError(
+            "--set changes a cluster file. Name one, as in `cluster doctor FILE --set`"
+        )
+    config = load_config(target, overrides or ()) if target else ClusterConfig(model="")
+    if not run_doctor(config):
+        raise typer.Exit(1)
 
 
 @app.command()

@@ -38,20 +38,20 @@ class TransferConfig(msgspec.Struct, frozen=True):
 class RoleConfig(msgspec.Struct, frozen=True):
     replicas: Annotated[int, integer(1, 512)] = 1
     kv_port: Annotated[PortRange | int | None, or_auto(units.kv_port)] = None
-    max_num_seqs: Annotated[int, integer(1, 4096)] = 64
-    max_num_batched_tokens: Annotated[int, integer(1, 1 << 20)] = 256
+    max_num_seqs: Annotated[int | None, or_auto(integer(1, 4096))] = None
+    max_num_batched_tokens: Annotated[int | None, or_auto(integer(1, 1 << 20))] = None
     block_size: Annotated[int, integer(1, 1024)] = 16
     kv_cache_memory_bytes: Annotated[int | None, or_auto(units.size_bytes)] = None
     tensor_parallel_size: Annotated[int, integer(1, 64)] = 1
     threads: Annotated[int | None, or_auto(integer(1, 1024))] = None
-    async_scheduling: Annotated[bool, units.flag] = False
+    gpus: Annotated[float | None, or_auto(units.share)] = None
+    gpu_memory_utilization: Annotated[float | None, or_auto(units.share)] = None
+    async_scheduling: Annotated[bool | None, or_auto(units.flag)] = None
     env: Annotated[dict[str, str], units.text_or_empty] = {}
 
 
 class PrefillConfig(RoleConfig, frozen=True):
     replicas: Annotated[int, integer(0, 512)] = 1
-    max_num_seqs: Annotated[int, integer(1, 4096)] = 16
-    max_num_batched_tokens: Annotated[int, integer(1, 1 << 20)] = 128
 
 
 class DecodeConfig(RoleConfig, frozen=True):

@@ -72,16 +72,23 @@ def show_plan(outline: Outline, plan: Plan, available_bytes: int) -> None:
         }
         for ports, seat, worker in zip(outline.ports, outline.seats, plan.workers, strict=True)
     ]
+    if outline.gpus:
+        for row, seat, worker in zip(rows, outline.gpus.seats, plan.workers, strict=True):
+            row["CPUs"], row["GPU"] = str(row["CPUs"]).split()[0], _gpu(seat.card.id, seat.share)
+            if worker.engine.pool_budget:  # The worker measures it.
+                row["KV cache"] = f"about {row['KV cache']}"
     _table(list(rows[0]), [row.values() for row in rows])
     needed, available = format_bytes(plan.memory_bytes), format_bytes(available_bytes)
     say(f"memory     up to {needed} of the {available} available")
 
 
 def show_workers(state: State) -> None:
+    on_gpu = any(worker.gpu for worker in state.workers)
     _table(
-        ["worker", "role", "state", "host", "pid", "kv_port", "CPUs"],
+        ["worker", "role", "state", "host", "pid", "kv_port", "CPUs", *["GPU"] * on_gpu],
         [
-            (w.engine_id, w.role, w.state, w.host, w.pid or "", w.kv_port, _cpu_list(w.cpus))
+            [w.engine_id, w.role, w.state, w.host, w.pid or "", w.kv_port, _cpu_list(w.cpus)]
+            + [_gpu(w.gpu, w.gpu_share)] * on_gpu
             for w in state.workers
         ],
     )
@@ -113,6 +120,10 @@ def _table(columns: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
     for row in rows:
         table.add_row(*map(str, row))
     console().print(table)
+
+
+def _gpu(card: str | None, share: float) -> str:
+    return "" if card is None else card if share == 1 else f"{card} ({share:.0%})"
 
 
 def _cpu_list(cpus: Sequence[int]) -> str:

@@ -35,8 +35,6 @@ _UNSUPPORTED: Mapping[str, str] = MappingProxyType(
     {
         "ray": "A cluster runs on one host, on a Ray of its own",
         "resources": "A cluster runs on one host, on a Ray of its own",
-        "gpus": "Workers run on the CPU",
-        "gpu_memory_utilization": "On the CPU, `kv_cache_memory_bytes` sizes the pool",
         "kv_pool": "Each worker has only its own prefix cache",
         "speculative_config": "There is no speculative decoding",
         "tool_call_parser": "There are no tool calls",

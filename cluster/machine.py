@@ -1,12 +1,15 @@
-"""What this machine, or the container on it, has to give: cores and memory."""
+"""What this machine, or the container on it, has to give: cores, memory and GPUs."""
 
+import functools
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+
+from cluster.cards import Cards, find_cards
 
 _CGROUP = Path("/sys/fs/cgroup")
 
@@ -18,13 +21,14 @@ Core = tuple[int, ...]
 class Machine:
     cores: tuple[Core, ...]
     memory_bytes: int  # Available now.
+    find_cards: Callable[[], Cards] = Cards  # Starting the driver can take seconds.
 
     @classmethod
     def probe(cls) -> "Machine":
         membership = _read(Path("/proc/self/cgroup"))
         cores = _cores()[: min(cpu_limits(_CGROUP, membership), default=None)]
         memory = min([psutil.virtual_memory().available, *memory_limits(_CGROUP, membership)])
-        return cls(cores, memory)
+        return cls(cores, memory, functools.cache(find_cards))
 
 
 def _read(path: Path) -> str:

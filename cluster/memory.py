@@ -8,24 +8,25 @@ from engine.errors import ConfigError
 from engine.messages import Capacity, Role
 from engine.models.spec import ModelSpec
 from engine.settings import WorkerSettings
-from kvtransfer.transports.factory import slot_shape
+from kvtransfer.protocol import slot_shape
 
 # Resident sizes, rounded up: Python with torch and Ray's client; and Ray, router and launcher.
 _WORKER_PROCESS_BYTES = 350 << 20
 _SHARED_PROCESS_BYTES = 870 << 20
+_GPU_PROCESS_BYTES = 3 << 29  # An allowance: CUDA's libraries and Triton's compiler come on top.
 
 
 def pool_capacity(
-    role: Role, section: RoleConfig, model: ModelSpec, max_model_len: int
+    role: Role, section: RoleConfig, model: ModelSpec, max_model_len: int, max_num_seqs: int
 ) -> Capacity:
     block_bytes = section.block_size * model.kv_token_bytes
     if section.kv_cache_memory_bytes is None:
         longest = -(-max_model_len // section.block_size)
         budget = (512 << 20 if role == "decode" else 192 << 20) // block_bytes
-        blocks = max(longest, min(budget, longest * section.max_num_seqs))
+        blocks = max(longest, min(budget, longest * max_num_seqs))
     else:
         blocks = section.kv_cache_memory_bytes // block_bytes
-    capacity = Capacity(blocks, section.block_size, section.max_num_seqs)
+    capacity = Capacity(blocks, section.block_size, max_num_seqs)
     if capacity.tokens < 3:  # The trial request at the start needs that many.
         raise ConfigError(
             f"{role}.kv_cache_memory_bytes: {format_bytes(section.kv_cache_memory_bytes or 0)} is"
@@ -43,6 +44,17 @@ def worker_bytes(worker: WorkerSettings) -> int:
     buffers = engine.model.activation_bytes(engine.max_step_tokens, engine.capacity.max_num_seqs)
     buffers += math.prod(slot_shape(worker)) + 4 * engine.max_model_len * engine.model.head_size
     return engine.model.weight_bytes + pool_bytes(worker) + buffers + _WORKER_PROCESS_BYTES
+
+
+def require_host_fit(workers: list[WorkerSettings], available_bytes: int) -> int:
+    """For workers on GPUs, whose weights and pools are not in the host's memory."""
+    needed = sum(math.prod(slot_shape(worker)) + _GPU_PROCESS_BYTES for worker in workers)
+    if (needed := needed + _SHARED_PROCESS_BYTES) > available_bytes:
+        raise ConfigError(
+            f"replicas: {len(workers)} workers need {format_bytes(needed)} of the host's memory,"
+            f" but {format_bytes(available_bytes)} is available. Use fewer"
+        )
+    return needed
 
 
 def require_fit(workers: list[WorkerSettings], available_bytes: int) -> int:

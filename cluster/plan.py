@@ -6,17 +6,19 @@ the model is looked up for the plan. No weights load before both are done.
 
 import ipaddress
 from pathlib import Path
+from types import MappingProxyType
 
 import msgspec
 
-from cluster import memory
+from cluster import gpu_memory, memory
+from cluster.backend_choice import choose_backend
+from cluster.cards import VISIBLE_VARIABLE
 from cluster.config import ClusterConfig, DecodeConfig, RoleConfig
 from cluster.cores import CorePlan, Seat, plan_cores
+from cluster.gpus import GpuPlan
 from cluster.machine import Machine
 from cluster.ports import WorkerPorts, check_free, ephemeral_warnings, plan_ports, worker_host
 from engine.address import Address
-from engine.backends.cpu import native
-from engine.backends.registry import find_backend
 from engine.errors import ConfigError
 from engine.models.describe import describe_model, generation_defaults
 from engine.models.files import find_model, find_tokenizer
@@ -26,6 +28,15 @@ from kvtransfer.transports import mooncake_setup
 from router.settings import RouterSettings, WorkerEntry
 
 _DEFAULT_MAX_MODEL_LEN = 8192
+# max_num_seqs and max_num_batched_tokens, by role and by whether it is on a GPU.
+_DEFAULT_BATCHES = MappingProxyType(
+    {
+        ("prefill", False): (16, 128),
+        ("decode", False): (64, 256),
+        ("prefill", True): (64, 4096),
+        ("decode", True): (256, 2048),
+    }
+)
 
 
 class Outline(msgspec.Struct, frozen=True):
@@ -37,6 +48,7 @@ class Outline(msgspec.Struct, frozen=True):
     transport_note: str
     ports: list[WorkerPorts]
     cores: CorePlan
+    gpus: GpuPlan | None
     warnings: list[str]
 
     @property
@@ -72,17 +84,22 @@ class Plan(msgspec.Struct, frozen=True):
 def make_outline(config: ClusterConfig, machine: Machine) -> Outline:
     host = worker_host(config)
     warnings: list[str] = []
-    backend, backend_note = _choose_backend(config, warnings)
-    transport, transport_note = _choose_transport(config)
+    backend = choose_backend(config, machine, warnings)
+    transport, transport_note = _choose_transport(config, on_gpu=backend.gpus is not None)
     ports = plan_ports(config, mooncake=transport == "mooncake")
     for role, section in (("prefill", config.prefill), ("decode", config.decode)):
         if section.tensor_parallel_size > 1:
             raise ConfigError(
                 f"{role}.tensor_parallel_size: only 1 is supported in this release."
-                " Use `threads` to give a worker more cores"
+                " A worker has one card at most, or as many cores as its `threads`"
             )
         if bad := [name for name in section.env if not name or "=" in name]:
             raise ConfigError(f"{role}.env: {bad[0]!r} cannot name a variable. Write `NAME: value`")
+        if backend.gpus and VISIBLE_VARIABLE in section.env:
+            raise ConfigError(
+                f"{role}.env: Ray sets each worker's {VISIBLE_VARIABLE}. To choose among the cards,"
+                " set it for `cluster up`"
+            )
     cores = plan_cores(config, machine.cores)
     warnings += ephemeral_warnings(ports) + ([cores.warning] if cores.warning else [])
     if not ipaddress.ip_address(config.router.host).is_loopback and not config.router.api_key:
@@ -93,7 +110,16 @@ def make_outline(config: ClusterConfig, machine: Machine) -> Outline:
     if not ipaddress.ip_address(host).is_loopback:
         warnings.append(f"kv_transfer.host: workers accept anyone who reaches {host}")
     return Outline(
-        config, host, backend, backend_note, transport, transport_note, ports, cores, warnings
+        config=config,
+        host=host,
+        backend=backend.name,
+        backend_note=backend.note,
+        transport=transport,
+        transport_note=transport_note,
+        ports=ports,
+        cores=cores,
+        gpus=backend.gpus,
+        warnings=warnings,
     )
 
 
@@ -111,23 +137,27 @@ def make_plan(outline: Outline, machine: Machine) -> Plan:
         _worker_settings(outline, ports, seat, model, max_model_len)
         for ports, seat in zip(outline.ports, outline.seats, strict=True)
     ]
-    memory_bytes = memory.require_fit(workers, machine.memory_bytes)
+    if outline.gpus:
+        workers = _fit_to_cards(outline, outline.gpus, workers)
+        memory_bytes = memory.require_host_fit(workers, machine.memory_bytes)
+    else:
+        memory_bytes = memory.require_fit(workers, machine.memory_bytes)
     router = _router_settings(outline, workers, folder)
     return Plan(workers, router, str(folder), memory_bytes, memory.small_pool_warnings(workers))
 
 
-def _choose_backend(config: ClusterConfig, warnings: list[str]) -> tuple[str, str]:
-    if config.backend not in (None, "cpu"):
-        return find_backend(config.backend or "").name, ""
-    if (reason := native.missing_reason()) is None:
-        return "cpu", f"{native.choose_instruction_set()} kernels"
-    if config.backend:
-        raise ConfigError(f"backend: {reason}. Or write `backend: reference`, which is slow")
-    warnings.append(f"backend: running the slow `reference` backend, because {reason}")
-    return "reference", "slow"
+def _fit_to_cards(
+    outline: Outline, gpus: GpuPlan, workers: list[WorkerSettings]
+) -> list[WorkerSettings]:
+    fitted = [
+        (gpu_memory.fit_to_card(worker, outline.section(ports), seat), seat)
+        for worker, ports, seat in zip(workers, outline.ports, gpus.seats, strict=True)
+    ]
+    gpu_memory.require_length([(w, gpu_memory.longest_estimate(w, seat)) for w, seat in fitted])
+    return [worker for worker, _ in fitted]
 
 
-def _choose_transport(config: ClusterConfig) -> tuple[str, str]:
+def _choose_transport(config: ClusterConfig, on_gpu: bool) -> tuple[str, str]:
     transfer = config.kv_transfer
     if transfer.transport != "mooncake" and (transfer.protocol != "tcp" or transfer.device):
         raise ConfigError(
@@ -151,6 +181,8 @@ def _choose_transport(config: ClusterConfig) -> tuple[str, str]:
             raise ConfigError(
                 f"kv_transfer.device: there is no {unknown[0]}. Use: {', '.join(devices)}"
             )
+        if on_gpu and (reason := mooncake_setup.gpu_missing_reason()):
+            raise ConfigError(f"kv_transfer.protocol: {reason}. Or write `protocol: tcp`")
     return (
         "mooncake",
         f"over {transfer.protocol}; it listens on every interface, without authentication",
@@ -162,16 +194,18 @@ def _worker_settings(
 ) -> WorkerSettings:
     config, section = outline.config, outline.section(ports)
     transfer = config.kv_transfer
+    rows, tokens = _DEFAULT_BATCHES[ports.role, outline.gpus is not None]
+    rows, overlaps = section.max_num_seqs or rows, section.async_scheduling
     engine = EngineSettings(
         model=model,
         backend=outline.backend,
-        capacity=memory.pool_capacity(ports.role, section, model, max_model_len),
+        capacity=memory.pool_capacity(ports.role, section, model, max_model_len, rows),
         max_model_len=max_model_len,
-        max_num_batched_tokens=section.max_num_batched_tokens,
+        max_num_batched_tokens=section.max_num_batched_tokens or tokens,
         threads=seat.threads,
-        capture_sizes=_capture_sizes(section) if isinstance(section, DecodeConfig) else (),
+        capture_sizes=_capture_sizes(section, rows) if isinstance(section, DecodeConfig) else (),
         enable_prefix_caching=config.enable_prefix_caching,
-        async_scheduling=section.async_scheduling,
+        async_scheduling=outline.backend == "triton" if overlaps is None else overlaps,
         poison_free_blocks=config.poison_free_blocks,
     )
     mooncake = None
@@ -183,7 +217,7 @@ def _worker_settings(
     return WorkerSettings(ports.engine_id, ports.role, address, engine, handoff)
 
 
-def _capture_sizes(decode: DecodeConfig) -> tuple[int, ...]:
+def _capture_sizes(decode: DecodeConfig, max_num_seqs: int) -> tuple[int, ...]:
     if decode.cudagraph_mode == "NONE":
         return ()
     sizes = decode.cudagraph_capture_sizes
@@ -193,8 +227,8 @@ def _capture_sizes(decode: DecodeConfig) -> tuple[int, ...]:
             " `cudagraph_mode: NONE`"
         )
     if sizes is None:
-        sizes = (1, 2, 4, *range(8, decode.max_num_seqs + 8, 8))
-    return tuple(sorted({min(size, decode.max_num_seqs) for size in sizes}))
+        sizes = (1, 2, 4, *range(8, max_num_seqs + 8, 8))
+    return tuple(sorted({min(size, max_num_seqs) for size in sizes}))
 
 
 def _router_settings(

@@ -4,12 +4,17 @@ import logging
 import os
 import secrets
 import site
+from collections.abc import Sequence
 from pathlib import Path
+
+from cluster.cards import VISIBLE_VARIABLE, Card
 
 _OBJECT_STORE_BYTES = 80 << 20  # About Ray's least. Tokens and KV never pass through it.
 
 
-def start_private_ray(state_folder: Path, ray_folder: str, actors: int) -> None:
+def start_private_ray(
+    state_folder: Path, ray_folder: str, actors: int, cards: Sequence[Card]
+) -> None:
     """Ray reads its environment on import, so this must come before anything imports it."""
     home = state_folder / "ray-home"
     home.mkdir(exist_ok=True)
@@ -31,12 +36,14 @@ def start_private_ray(state_folder: Path, ray_folder: str, actors: int) -> None:
         RAY_memory_monitor_refresh_ms="0",
         RAY_worker_niceness="0",  # By default, Ray's actors yield to every other process.
     )
+    if cards:  # Ray hands out the entries of this list.
+        os.environ[VISIBLE_VARIABLE] = ",".join(card.id for card in cards)
     import ray
 
     ray.init(
         address="local",
         num_cpus=actors,  # Ray starts this many processes ahead. The core plan does the pinning.
-        num_gpus=0,
+        num_gpus=len(cards),
         resources={"TPU": 0},  # Ray would ask a metadata address about any TPU that it found.
         object_store_memory=_OBJECT_STORE_BYTES,
         include_dashboard=False,

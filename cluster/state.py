@@ -27,6 +27,8 @@ class WorkerStatus(msgspec.Struct):
     pid: int | None = None
     rank_pids: list[int] = []
     detail: str = ""
+    gpu: str | None = None
+    gpu_share: float = 0.0
 
 
 class State(msgspec.Struct):

@@ -17,6 +17,8 @@ import psutil
 
 from cluster.actors import Host
 from cluster.cores import give_way, pin
+from cluster.gpu_memory import require_length
+from cluster.gpus import start_order
 from cluster.orders import DETACH
 from cluster.plan import Outline, Plan
 from cluster.private_ray import start_private_ray
@@ -46,6 +48,7 @@ class Supervisor:
         self._serving: dict[str, Any] = {}  # Each actor's `serve` call.
         self._plans: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._stopping = False
+        self._home = os.path.expanduser("~")  # Ray gets another.
 
     def run(self) -> None:
         threading.Thread(target=self._take_orders, daemon=True).start()
@@ -74,26 +77,37 @@ class Supervisor:
         self._stopping = True
 
     def _start_actors(self) -> None:
-        outline, home = self._outline, os.path.expanduser("~")
-        start_private_ray(self._folder.path, self._state.ray_folder, len(outline.ports) + 1)
+        outline, gpus = self._outline, self._outline.gpus
+        actors, cards = len(outline.ports) + 1, gpus.cards if gpus else ()
+        start_private_ray(self._folder.path, self._state.ray_folder, actors, cards)
         # After Ray, which sets a handler of its own.
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_stopping", True))
-        import ray
-
         self._publish("Starting the workers")
-        roles = [(w.engine_id, w.role, outline.section(w).env) for w in outline.ports]
-        for name, role, env in [*roles, (_ROUTER, _ROUTER, {})]:
-            options: dict[str, Any] = {"num_cpus": 0.5, "max_concurrency": 3}
-            if env:  # Some variables count only at a process's start.
-                options["runtime_env"] = {"env_vars": env}
-            log_path = str(self._folder.logs / f"{name}.log")
-            actor_class: Any = ray.remote(Host).options(**options)
-            self._actors[name] = actor_class.remote(role, log_path, {"HOME": home} | env)
+        shares = [seat.share for seat in gpus.seats] if gpus else [0.0] * len(outline.ports)
+        for index in start_order(shares):
+            ports = outline.ports[index]
+            self._start_actor(
+                ports.engine_id, ports.role, outline.section(ports).env, shares[index]
+            )
+        self._start_actor(_ROUTER, _ROUTER, {}, 0)
         calls = {name: actor.prepare.remote() for name, actor in self._actors.items()}
         for name, pid in self._results(calls, _ACTOR_START_TIMEOUT_S):
             if worker := self._workers.get(name):
                 worker.pid, worker.rank_pids = pid, [pid]
             self._publish()
+
+    def _start_actor(self, name: str, role: str, env: dict[str, str], gpus: float) -> None:
+        import ray
+
+        options: dict[str, Any] = {"num_cpus": 0.5, "num_gpus": gpus, "max_concurrency": 3}
+        if env:  # Some variables count only at a process's start.
+            options["runtime_env"] = {"env_vars": env}
+        log_path = str(self._folder.logs / f"{name}.log")
+        actor_class: Any = ray.remote(Host).options(**options)
+        actor = self._actors[name] = actor_class.remote(role, log_path, {"HOME": self._home} | env)
+        if gpus:  # One at a time, so that Ray fills the cards in the planned order.
+            for _, card in self._results({name: actor.card.remote()}, _ACTOR_START_TIMEOUT_S):
+                self._workers[name].gpu, self._workers[name].gpu_share = card, gpus
 
     def _load(self) -> None:
         while self._plans.empty():
@@ -102,9 +116,11 @@ class Supervisor:
         settings: dict[str, Any] = {w.engine_id: w for w in plan.workers} | {_ROUTER: plan.router}
         calls = {name: actor.load.remote(settings[name]) for name, actor in self._actors.items()}
         self._publish("Loading the model")
+        pools = []
         for name, report in self._results(calls):
             self._serving[name] = self._actors[name].serve.remote()
             if report:
+                pools.append((settings[name], report.capacity.tokens))
                 if settings[name].engine.capture_sizes and not report.graphs:
                     self._state.warnings.append(
                         f"backend: {self._outline.backend} cannot capture graphs, so {name} runs"
@@ -112,6 +128,7 @@ class Supervisor:
                     )
                 loaded = len(self._serving.keys() - {_ROUTER})
                 self._publish(f"Loading the model ({loaded} of {len(self._workers)} workers done)")
+        require_length(pools)
 
     def _open(self) -> None:
         self._publish("Trying a request")
@@ -125,7 +142,7 @@ class Supervisor:
         for worker, seat in zip(self._state.workers, self._outline.seats, strict=True):
             assert worker.pid is not None
             pin(worker.pid, seat.cpus)
-            if worker.role == "prefill":
+            if worker.role == "prefill" and not self._outline.gpus:
                 call = self._actors[worker.engine_id].compute_threads.remote()
                 give_way(self._result(worker.engine_id, call), seat)
             worker.state = "ready"

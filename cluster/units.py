@@ -66,6 +66,17 @@ def seconds(value: str) -> float:
     return float(number[1])
 
 
+def share(value: str) -> float:
+    number = re.fullmatch(
+        r"([0-9]{1,4}\.?[0-9]{0,20}|\.[0-9]{1,20}) *(%|/ *[1-9][0-9]{0,3})?", value
+    )
+    if number:
+        divisor = 100 if number[2] == "%" else int((number[2] or "/1")[1:])
+        if 0.001 <= (part := float(number[1]) / divisor) <= 1:
+            return part
+    raise BadValue("a share of one card, above 0 and up to 1, such as 0.5")
+
+
 def choice(*options: str, **aliases: str) -> Callable[[str], str]:
     known = {option.lower(): option for option in options} | aliases
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 
 from engine.messages import Counters
 from engine.plan import StepPlan
-from engine.runner import ModelRunner
+from engine.runner import ModelRunner, Sampled
 
 
 class GraphRunner:
@@ -20,18 +20,19 @@ class GraphRunner:
             # Largest first, so that the smaller graphs fit in the memory that it has claimed.
             for rows in sorted(set(capture_sizes), reverse=True):
                 self._capture(rows)
+            runner.streams.mark()()
 
     def __len__(self) -> int:
         return len(self._graphs)
 
-    def run(self, plan: StepPlan) -> list[int]:
+    def start(self, plan: StepPlan) -> Sampled:
         if not plan.decode_only:
-            return self._runner.run(plan)
+            return self._runner.start(plan)
         count = len(plan.rows)
         bucket = min((rows for rows, _ in self._graphs if rows >= count), default=None)
         if bucket is None:
             self._counters.eager_steps += 1
-            return self._runner.run(plan)
+            return self._runner.start(plan)
         self._runner.inputs.fill(plan, bucket)
         self._runner.backend.replay(self._graphs[bucket, 1], count)
         self._counters.graph_steps += 1

@@ -16,7 +16,7 @@ class DecodeScheduler(Scheduler):
             if self._admit(sequence, sequence.prefill_end + 1):
                 admitted.append(sequence)
             elif self._leaving:
-                break  # Blocks come free when the step in flight ends.
+                break  # Blocks come free when the step or copy in flight ends.
             else:
                 self._preempt(sequence)
         return admitted

@@ -2,11 +2,11 @@
 
 import functools
 import time
+from collections.abc import Callable
 
 import msgspec
-import numpy as np
-import xxhash
 import zmq
+from torch import Tensor
 
 from decode.graphs import GraphRunner
 from decode.scheduler import DecodeScheduler
@@ -14,9 +14,11 @@ from engine import wire
 from engine.address import Address
 from engine.messages import AttemptId, Decode, Message, Report, Returned, Source, Token
 from engine.plan import StepPlan
+from engine.runner import Sampled
 from engine.settings import WorkerSettings
 from engine.sockets import open_socket
 from engine.worker import Worker
+from kvtransfer.copiers import make_copier
 from kvtransfer.protocol import Abort, Commit, Ended, Fingerprint, Frame, KeepAlive, ToReceiver
 from kvtransfer.receiver import Receiver, Send
 from kvtransfer.transports.factory import open_transport
@@ -27,8 +29,10 @@ class DecodeWorker(Worker[DecodeScheduler]):
         super().__init__(settings, DecodeScheduler, Decode)
         # Before the transport: nothing else may touch the device during a capture.
         self._graphs = GraphRunner(self.runner, settings.engine.capture_sizes, self.counters)
-        self._transport = open_transport(settings, self.mailbox)
-        fingerprint = Fingerprint.of(settings.engine.model, self._transport.name)
+        self._copier = make_copier(self.runner, settings)
+        self._transport = open_transport(settings, self._copier.slots, self.mailbox)
+        names = self._transport.name, self._copier.checksum_name
+        fingerprint = Fingerprint.of(settings.engine.model, *names)
         self._receiver = Receiver(fingerprint, settings.transfer.timeout_s)
         self._sources: dict[AttemptId, Source] = {}  # Of the sequences that wait for blocks.
         self._links: dict[Address, zmq.Socket[bytes]] = {}
@@ -57,8 +61,8 @@ class DecodeWorker(Worker[DecodeScheduler]):
         self._sources.pop(key, None)
         self._receiver.cancel(key)
 
-    def _step(self, plan: StepPlan) -> list[int]:
-        return self._graphs.run(plan)
+    def _step(self, plan: StepPlan) -> Sampled:
+        return self._graphs.start(plan)
 
     def _hand_off(self, now: float) -> None:
         for sequence in self.scheduler.admit():
@@ -97,15 +101,23 @@ class DecodeWorker(Worker[DecodeScheduler]):
             case KeepAlive() | Commit() | Abort():
                 self._receiver.receive(peer, message, now)
 
-    def _unpack(self, peer: Address, frame: Frame, data: np.ndarray | None) -> None:
-        if data is None:
+    def _unpack(
+        self, peer: Address, frame: Frame, data: Tensor | None, release: Callable[[], None]
+    ) -> None:
+        if data is None or frame.key not in self._receiver:
+            release()
             self._receiver.landed(peer, frame, "a frame's bytes did not arrive")
-        elif xxhash.xxh3_64_intdigest(data.data) != frame.checksum:
-            self._receiver.landed(peer, frame, "a frame failed its checksum")
-        elif self._receiver.landed(peer, frame, None):
-            blocks = self.scheduler.running[frame.key].blocks
-            self.runner.cache.unpack(data, blocks, frame.extent.layers, frame.extent.tokens)
-            self.counters.transfer_bytes += data.nbytes
+            return
+        sequence = self.scheduler.hold(frame.key)
+
+        def unpacked(is_intact: bool) -> None:
+            release()
+            self.scheduler.let_go(sequence)
+            self._receiver.landed(peer, frame, None if is_intact else "a frame failed its checksum")
+            self.counters.transfer_bytes += len(data) if is_intact else 0
+
+        arguments = (data, frame.checksum, sequence.blocks, frame.extent)
+        self.copies.submit(functools.partial(self._copier.unpack, *arguments), unpacked)
 
     def close(self) -> None:
         self._transport.close()

@@ -1,18 +1,28 @@
 """The one builder of a step's tensors. Eager steps, captures and replays all use its buffers."""
 
+import itertools
+import math
 import struct
+from collections import deque
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 import xxhash
 
 from engine.backends.interface import Batch, Sampling
+from engine.backends.streams import Streams, Wait
 from engine.blocks import SCRATCH_BLOCK
 from engine.messages import AttemptId, SamplingParams
 from engine.plan import Row, StepPlan
 from engine.settings import EngineSettings
 
-_PADDING = Row(AttemptId(""), 0, [0], (SCRATCH_BLOCK,), False, SamplingParams(1), samples=0)
+_ALIGNMENT_WORDS = 16  # Triton compiles another kernel for a pointer that is not aligned.
+
+
+def scratch_row(tokens: int = 1) -> Row:
+    """A row of padding or of a warm-up. All of its positions fall in the scratch block."""
+    return Row(AttemptId(""), 0, [0] * tokens, (), False, SamplingParams(1), samples=0)
 
 
 def noise_key(seed: int, choice: int, position: int) -> tuple[int, ...]:
@@ -20,89 +30,113 @@ def noise_key(seed: int, choice: int, position: int) -> tuple[int, ...]:
     return struct.unpack("<ii", xxhash.xxh3_64_digest(struct.pack("<qqq", seed, choice, position)))
 
 
-class _Buffer:
-    """A device tensor, and the host array that it is filled through. On a CPU they are one."""
-
-    def __init__(self, device: torch.device, dtype: torch.dtype, *shape: int) -> None:
-        self._host = torch.zeros(shape, dtype=dtype)
-        self.array = self._host.numpy()
-        self.tensor = self._host.to(device)
-
-    def upload(self) -> None:
-        if self.tensor is not self._host:
-            self.tensor.copy_(self._host)
+@dataclass
+class _HostCopy:
+    words: torch.Tensor
+    arrays: dict[str, np.ndarray]
+    uploaded: Wait = lambda: None
 
 
 class StepInputs:
-    def __init__(self, settings: EngineSettings, device: torch.device) -> None:
+    """The inputs share one buffer, so that one copy takes them to a device."""
+
+    def __init__(self, settings: EngineSettings, device: torch.device, streams: Streams) -> None:
         tokens, rows = settings.max_step_tokens, settings.capacity.max_num_seqs
         self._block_size = settings.capacity.block_size
-        self._buffers: list[_Buffer] = []
+        self._streams = streams
+        shapes: dict[str, tuple[int, ...]] = {
+            **dict.fromkeys(("token_ids", "feed_rows", "positions", "slots"), (tokens,)),
+            **dict.fromkeys(("lengths", "logit_tokens", "temperatures", "top_ks"), (rows,)),
+            "top_ps": (rows,),
+            "query_starts": (rows + 1,),
+            "noise_keys": (rows, 2),
+            # Last, so that the copy can stop after the rows in use.
+            "block_tables": (rows, settings.capacity.blocks_for(settings.max_model_len)),
+        }
+        sizes = (
+            math.prod(shape) + -math.prod(shape) % _ALIGNMENT_WORDS for shape in shapes.values()
+        )
+        *starts, size = itertools.accumulate(sizes, initial=0)
+        self._tables_start = starts[-1]
 
-        def buffer(*shape: int, dtype: torch.dtype = torch.int32) -> _Buffer:
-            self._buffers.append(_Buffer(device, dtype, *shape))
-            return self._buffers[-1]
+        def fields(words: torch.Tensor) -> dict[str, torch.Tensor]:
+            named = {
+                name: words[start : start + math.prod(shape)].view(shape)
+                for (name, shape), start in zip(shapes.items(), starts, strict=True)
+            }
+            return named | {n: named[n].view(torch.float32) for n in ("temperatures", "top_ps")}
 
-        self._token_ids, self._feed_rows = buffer(tokens), buffer(tokens)
-        self._positions, self._slots = buffer(tokens), buffer(tokens)
-        self._query_starts, self._lengths = buffer(rows + 1), buffer(rows)
-        self._block_tables = buffer(rows, settings.capacity.blocks_for(settings.max_model_len))
-        self._logit_tokens, self._top_ks = buffer(rows), buffer(rows)
-        self._temperatures = buffer(rows, dtype=torch.float32)
-        self._top_ps = buffer(rows, dtype=torch.float32)
-        self._noise_keys = buffer(rows, 2)
+        self._words = torch.zeros(size, dtype=torch.int32, device=device)
+        self._tensors = fields(self._words)
+        hosts = [self._words]
+        if streams.queues or device.type != "cpu":
+            # Two, so that a step is filled while the copy for the one before still waits its turn.
+            hosts = [streams.host_tensor((size,), torch.int32).zero_() for _ in range(2)]
+        self._hosts = deque(
+            _HostCopy(words, {name: field.numpy() for name, field in fields(words).items()})
+            for words in hosts
+        )
 
     def fill(self, plan: StepPlan, padded_rows: int = 0) -> tuple[int, int, int]:
         """Rewrites every row in use, padding too. Returns the counts that `views` takes."""
-        rows = plan.rows + (_PADDING,) * (padded_rows - len(plan.rows))
+        self._hosts.rotate()
+        host = self._hosts[0]
+        host.uploaded()
+        arrays = host.arrays
+        rows = plan.rows + (scratch_row(),) * (padded_rows - len(plan.rows))
         tokens = samples = 0
         for index, row in enumerate(rows):
-            self._fill_row(index, row, tokens)
+            self._fill_row(arrays, index, row, tokens)
             tokens += len(row.token_ids)
             if row.samples is not None:
-                self._logit_tokens.array[samples] = tokens - 1
-                self._temperatures.array[samples] = row.params.temperature
-                self._top_ks.array[samples] = row.params.top_k
-                self._top_ps.array[samples] = row.params.top_p
+                arrays["logit_tokens"][samples] = tokens - 1
+                arrays["temperatures"][samples] = row.params.temperature
+                arrays["top_ks"][samples] = row.params.top_k
+                arrays["top_ps"][samples] = row.params.top_p
                 key = noise_key(row.params.seed, row.key.choice, row.samples)
-                self._noise_keys.array[samples] = key
+                arrays["noise_keys"][samples] = key
                 samples += 1
-        for buffer in self._buffers:
-            buffer.upload()
+        if host.words is not self._words:
+            used = self._tables_start + arrays["block_tables"][: len(rows)].size
+            self._streams.copy(self._words[:used], host.words[:used])
+            host.uploaded = self._streams.mark()
         return len(rows), tokens, samples
 
     def views(self, rows: int, tokens: int, samples: int) -> tuple[Batch, Sampling]:
+        tensors = self._tensors
         batch = Batch(
-            token_ids=self._token_ids.tensor[:tokens],
-            feed_rows=self._feed_rows.tensor[:tokens],
-            positions=self._positions.tensor[:tokens],
-            slots=self._slots.tensor[:tokens],
-            query_starts=self._query_starts.tensor[: rows + 1],
-            lengths=self._lengths.tensor[:rows],
-            block_tables=self._block_tables.tensor[:rows],
-            logit_tokens=self._logit_tokens.tensor[:samples],
+            token_ids=tensors["token_ids"][:tokens],
+            feed_rows=tensors["feed_rows"][:tokens],
+            positions=tensors["positions"][:tokens],
+            slots=tensors["slots"][:tokens],
+            query_starts=tensors["query_starts"][: rows + 1],
+            lengths=tensors["lengths"][:rows],
+            block_tables=tensors["block_tables"][:rows],
+            logit_tokens=tensors["logit_tokens"][:samples],
         )
         sampling = Sampling(
-            temperatures=self._temperatures.tensor[:samples],
-            top_ks=self._top_ks.tensor[:samples],
-            top_ps=self._top_ps.tensor[:samples],
-            noise_keys=self._noise_keys.tensor[:samples],
+            temperatures=tensors["temperatures"][:samples],
+            top_ks=tensors["top_ks"][:samples],
+            top_ps=tensors["top_ps"][:samples],
+            noise_keys=tensors["noise_keys"][:samples],
         )
         return batch, sampling
 
-    def _fill_row(self, index: int, row: Row, first_token: int) -> None:
+    def _fill_row(
+        self, arrays: dict[str, np.ndarray], index: int, row: Row, first_token: int
+    ) -> None:
         tokens = slice(first_token, first_token + len(row.token_ids))
-        table = self._block_tables.array[index]
+        table = arrays["block_tables"][index]
         table[: len(row.blocks)] = row.blocks
         table[len(row.blocks) :] = SCRATCH_BLOCK
-        self._token_ids.array[tokens] = row.token_ids
-        self._feed_rows.array[tokens] = row.feed_row
+        arrays["token_ids"][tokens] = row.token_ids
+        arrays["feed_rows"][tokens] = row.feed_row
         # Arrays cost microseconds each, which a decode row does not need to pay.
         positions = row.start if len(row.token_ids) == 1 else np.arange(row.start, row.end)
-        self._positions.array[tokens] = positions
-        self._slots.array[tokens] = slots_of(table, positions, self._block_size)
-        self._query_starts.array[index + 1] = tokens.stop
-        self._lengths.array[index] = row.end
+        arrays["positions"][tokens] = positions
+        arrays["slots"][tokens] = slots_of(table, positions, self._block_size)
+        arrays["query_starts"][index + 1] = tokens.stop
+        arrays["lengths"][index] = row.end
 
 
 def slots_of(table: np.ndarray, positions: np.ndarray | int, block_size: int) -> np.ndarray:

@@ -1,7 +1,7 @@
 """What both roles' schedulers share: sequences, their blocks, prefill chunks and step results.
 
 A step may be in flight while the next is planned. So a sequence that ends keeps its blocks until
-every step that names it has been recorded.
+every step that names it has been recorded, and every copy to or from them is done.
 """
 
 from abc import ABC, abstractmethod
@@ -31,7 +31,7 @@ class Sequence:
         self.published = 0  # Leading blocks that the prefix cache has been offered.
         self.cached = 0  # Tokens found in the prefix cache.
         self.planned = 0  # Tokens whose KV is written, or will be by a step in flight.
-        self.steps_in_flight = 0
+        self.users = 0  # Steps in flight and frame copies that name its blocks.
         self.feed_row = -1  # Its place among the samples of its latest step.
         self.arrived = 0  # The worker's count of prefilled tokens then: a clock for ageing.
 
@@ -72,6 +72,17 @@ class Scheduler(ABC):
             self._leaving.add(sequence)
             self._release_if_unused(sequence)
 
+    def hold(self, key: AttemptId) -> Sequence:
+        """Keeps a running sequence's blocks from any other until `let_go`, even if it ends."""
+        sequence = self.running[key]
+        sequence.users += 1
+        return sequence
+
+    def let_go(self, sequence: Sequence) -> None:
+        sequence.users -= 1
+        if sequence in self._leaving:
+            self._release_if_unused(sequence)
+
     def give_back(self, returned: Returned) -> None:
         self.end(returned.key)
         self._outbox.append(returned)
@@ -88,7 +99,7 @@ class Scheduler(ABC):
             row = self._row(sequence, count)
             step.append((sequence, row))
             sequence.planned = row.end
-            sequence.steps_in_flight += 1
+            sequence.users += 1
             if row.samples is not None:
                 sequence.feed_row = samples
                 samples += 1
@@ -102,7 +113,7 @@ class Scheduler(ABC):
         token_ids = iter(sampled)
         for sequence, row in self._in_flight.popleft():
             token_id = None if row.samples is None else next(token_ids)
-            sequence.steps_in_flight -= 1
+            sequence.users -= 1
             if row.is_prefill:
                 self._counters.prefill_tokens += len(row.token_ids)
             if sequence in self._leaving:
@@ -183,6 +194,6 @@ class Scheduler(ABC):
                 sequence.published = index + 1
 
     def _release_if_unused(self, sequence: Sequence) -> None:
-        if sequence.steps_in_flight == 0:
+        if sequence.users == 0:
             self._leaving.remove(sequence)
             self._pool.release(sequence.blocks)

@@ -9,6 +9,13 @@ from engine.messages import Capacity, Role
 from engine.models.spec import ModelSpec
 
 
+class PoolBudget(msgspec.Struct, frozen=True):
+    """For a worker that sizes its own pool, once it has seen what the rest takes."""
+
+    card_share: float  # Of the card's memory, for all of this worker's needs.
+    reserved_bytes: int  # For what that measurement misses: the driver, graphs and frames.
+
+
 class EngineSettings(msgspec.Struct, frozen=True):
     model: ModelSpec
     backend: str
@@ -20,6 +27,7 @@ class EngineSettings(msgspec.Struct, frozen=True):
     enable_prefix_caching: bool = True
     async_scheduling: bool = False
     poison_free_blocks: bool = False
+    pool_budget: PoolBudget | None = None  # With one, `capacity.blocks` is only an estimate.
 
     @property
     def max_step_tokens(self) -> int:
@@ -37,6 +45,10 @@ class TransferSettings(msgspec.Struct, frozen=True):
     peers: int  # Workers of the other role.
     timeout_s: float = 15.0
     mooncake: MooncakeSettings | None = None  # None: the zmq transport.
+
+    @property
+    def uses_rdma(self) -> bool:
+        return self.mooncake is not None and self.mooncake.protocol == "rdma"
 
 
 class WorkerSettings(msgspec.Struct, frozen=True):

@@ -1,16 +1,17 @@
 """The loop that both workers run: take messages, record, schedule, run, send.
 
 This thread owns the sockets and the state machines. Steps run on a second thread, so messages and
-frames keep moving during a step, and a step never waits on the network.
+frames keep moving during a step, and a step never waits on the network. With a GPU, that thread
+only queues steps, and two more wait for the card: one for steps' results, and one for frames.
 """
 
-import functools
 import logging
 import queue
 import secrets
 import signal
 import sys
 import time
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from pathlib import Path
@@ -24,6 +25,7 @@ import zmq
 from engine import wire
 from engine.address import Address
 from engine.blocks import BlockPool
+from engine.errands import Errands
 from engine.errors import ConfigError
 from engine.mailbox import Mailbox
 from engine.messages import (
@@ -38,7 +40,7 @@ from engine.messages import (
     Tokens,
 )
 from engine.plan import StepPlan
-from engine.runner import ModelRunner
+from engine.runner import ModelRunner, Sampled
 from engine.scheduler import Scheduler
 from engine.settings import WorkerSettings
 from engine.sockets import open_socket
@@ -71,7 +73,8 @@ class Worker(ABC, Generic[SchedulerT]):
         engine = settings.engine
         others = _thread_ids()
         torch.set_num_threads(engine.threads)
-        self.runner = ModelRunner(engine)
+        self.runner = _load(settings)
+        engine = msgspec.structs.replace(engine, capacity=self.runner.capacity)
         # The system's ids of the threads that run steps: the backend's, and later the step thread.
         self.compute_threads = _thread_ids() - others
         poison = self.runner.cache.poison if engine.poison_free_blocks else None
@@ -81,6 +84,8 @@ class Worker(ABC, Generic[SchedulerT]):
             self.runner.cache.fill(0)  # Or the first touch of its pages would stall the streams.
         self._pool = BlockPool(engine.capacity.blocks, poison)
         self.scheduler = scheduler(engine, self._pool, self.counters)
+        self.results = Errands("results", self.mailbox, self.runner.streams.queues)
+        self.copies = Errands("frames", self.mailbox, self.runner.streams.queues)
 
     @abstractmethod
     def _handle(self, peer: bytes, message: Message, now: float) -> None:
@@ -94,15 +99,15 @@ class Worker(ABC, Generic[SchedulerT]):
         """Carries out what this role's end of the handoff wants done."""
 
     @abstractmethod
-    def _step(self, plan: StepPlan) -> list[int]:
-        """Runs on the step thread."""
+    def _step(self, plan: StepPlan) -> Sampled:
+        """Queues a step. Runs on the step thread."""
 
     @abstractmethod
     def _told(self, news: Token | Returned, now: float) -> None:
         """Passes on to the handoff what the scheduler has told the router."""
 
     def report(self) -> Report:
-        return Report(self.epoch, self.settings.engine.capacity, self.counters, self._pool.held)
+        return Report(self.epoch, self.runner.capacity, self.counters, self._pool.held)
 
     def serve(self) -> None:
         """Returns after `stop`."""
@@ -127,6 +132,8 @@ class Worker(ABC, Generic[SchedulerT]):
         finally:
             self._plans.put(None)
             steps.join()
+            self.results.close()
+            self.copies.close()
             self.close()
 
     def stop(self) -> None:
@@ -161,6 +168,8 @@ class Worker(ABC, Generic[SchedulerT]):
                 f"{self.settings.role}.kv_port: {self.settings.engine_id} cannot listen on port"
                 f" {address.port} ({error.strerror}). Free it, or move the range"
             ) from error
+        # After a failed start nothing calls `close`, and the context would wait for this socket.
+        weakref.finalize(self, socket.close)
         self.watch(socket, self._take)
         return socket
 
@@ -199,7 +208,18 @@ class Worker(ABC, Generic[SchedulerT]):
 
     def _run_steps(self) -> None:
         while plan := self._plans.get():
-            self.mailbox.post(functools.partial(self.scheduler.record, self._step(plan)))
+            self.results.submit(self._step(plan), self.scheduler.record)
+
+
+def _load(settings: WorkerSettings) -> ModelRunner:
+    try:
+        return ModelRunner(settings.engine)
+    except torch.OutOfMemoryError as error:
+        key = "gpu_memory_utilization" if settings.engine.pool_budget else "kv_cache_memory_bytes"
+        raise ConfigError(
+            f"{settings.role}.{key}: {settings.engine_id}'s card ran out of memory while it loaded."
+            " Lower it, or stop the other programs that nvidia-smi lists"
+        ) from error
 
 
 def _thread_ids() -> set[int]:

@@ -14,6 +14,7 @@ import msgspec
 
 from engine.messages import AttemptId, Message, Token
 from engine.models.spec import KVSpec, ModelSpec
+from engine.settings import WorkerSettings
 from engine.wire import PROTOCOL_VERSION
 
 CREDITS_PER_PEER = 4
@@ -27,10 +28,12 @@ class Fingerprint(msgspec.Struct, frozen=True):
     cache: tuple[KVSpec, ...]
     transport: str
     model: str
+    checksum: str = "xxh3"
 
     @classmethod
-    def of(cls, model: ModelSpec, transport: str) -> "Fingerprint":
-        return cls(PROTOCOL_VERSION, model.dtype, model.cache_specs, transport, model.identity)
+    def of(cls, model: ModelSpec, transport: str, checksum: str) -> "Fingerprint":
+        specs = model.cache_specs
+        return cls(PROTOCOL_VERSION, model.dtype, specs, transport, model.identity, checksum)
 
     def difference(self, decode: "Fingerprint") -> str | None:
         for field in self.__struct_fields__:
@@ -78,6 +81,13 @@ class Layout:
 
     def _token_bytes(self, layers: range) -> int:
         return sum(self._specs[layer].token_bytes for layer in layers)
+
+
+def slot_shape(settings: WorkerSettings) -> tuple[int, int]:
+    """A worker's frame slots, and the bytes in each. ZMQ lands frames in buffers of its own."""
+    lands_inline = settings.role == "decode" and settings.transfer.mooncake is None
+    slots = 0 if lands_inline else CREDITS_PER_PEER * settings.transfer.peers
+    return slots, Layout(settings.engine.model.cache_specs).frame_bytes
 
 
 class Remote(msgspec.Struct, frozen=True, array_like=True):

@@ -49,6 +49,9 @@ class Receiver:
     def __len__(self) -> int:
         return len(self._transfers)
 
+    def __contains__(self, key: AttemptId) -> bool:
+        return key in self._transfers
+
     def open(self, key: AttemptId, source: Source, start: int, end: int, now: float) -> None:
         offered = dict.fromkeys(self.layout.groups, start)
         self._transfers[key] = _Transfer(source, end, offered, now + self._timeout_s)
@@ -77,17 +80,13 @@ class Receiver:
         self._actions.append(Send(peer, Credit(frame.serial)))
         return False
 
-    def landed(self, peer: Address, frame: Frame, failure: str | None) -> bool:
-        """Whether to copy a fetched frame into the pool. The copy must precede the next `poll`."""
+    def landed(self, peer: Address, frame: Frame, failure: str | None) -> None:
+        """A fetched frame is in the pool, has failed, or came after its transfer's end."""
         self._actions.append(Send(peer, Credit(frame.serial)))
-        transfer = self._transfers.get(frame.key)
-        if transfer is None:
-            return False
-        if failure:
-            self._fail(frame.key, failure)
-            return False
-        transfer.fetching.discard(frame.serial)
-        return True
+        if transfer := self._transfers.get(frame.key):
+            transfer.fetching.discard(frame.serial)
+            if failure:
+                self._fail(frame.key, failure)
 
     def receive(self, peer: Address, message: KeepAlive | Commit | Abort, now: float) -> None:
         if not (transfer := self._heard(peer, message.key, now)):

@@ -115,7 +115,7 @@ class Sender:
                 self.cancel(key, now)
 
     def poll(self, now: float) -> list[Action]:
-        """What to do now, in order. Each Pack must be done before any other call."""
+        """What to do, in order: a Send goes out after the frames of the Packs before it."""
         self._expire(now)
         for key, transfer in self._transfers.items():
             if transfer.peer is not None and not transfer.committed:

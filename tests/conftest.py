@@ -1,10 +1,16 @@
+import os
+
 import pytest
 import torch
 
 from engine.models.files import fetch_weights, find_model
 from tests.support.models import SMOLLM, Oracle, write_checkpoint
 
-pytest.register_assert_rewrite("tests.support.clusters", "tests.support.stepping")
+pytest.register_assert_rewrite(
+    "gpucheck", "tests.support.clusters", "tests.support.fleets", "tests.support.stepping"
+)
+# The tests run alike on every machine. Triton reads its variable when it is first imported.
+os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
 torch.set_num_threads(1)  # Clusters run beside the tests.
 
 

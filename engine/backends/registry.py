@@ -8,6 +8,7 @@ from engine.errors import ConfigError
 GROUP = "kvbaton.backends"
 _BUILT_IN = (
     EntryPoint("cpu", "engine.backends.cpu.backend:CpuBackend", GROUP),
+    EntryPoint("triton", "engine.backends.triton.backend:TritonBackend", GROUP),
     EntryPoint("reference", "engine.backends.reference:ReferenceBackend", GROUP),
 )
 

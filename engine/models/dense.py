@@ -35,7 +35,7 @@ class DenseModel:
     ) -> None:
         self._spec = spec
         self._backend = backend
-        self._read = weight_reader(spec)
+        self._read = weight_reader(spec, backend.device)
         hidden, table = spec.hidden_size, (spec.vocab_size, spec.hidden_size)
         self._embedding = backend.prepare_weight(self._read("model.embed_tokens.weight", table))
         self._layers = [self._load_layer(f"model.layers.{i}.") for i in range(spec.layers)]
@@ -55,7 +55,7 @@ class DenseModel:
         widths += [2 * spec.intermediate_size, spec.intermediate_size]
         self._token_buffers = [buffer(max_tokens, width) for width in widths]
         self._row_buffers = [buffer(max_rows, width) for width in (hidden, spec.query_width)]
-        self._logits = buffer(max_rows, spec.vocab_size, torch.float32)
+        self.logits = buffer(max_rows, spec.vocab_size, torch.float32)
 
     def forward(
         self, batch: Batch, caches: Sequence[LayerCache], layer_cached: Callable[[int], None]
@@ -73,7 +73,7 @@ class DenseModel:
             layer_cached(index)
             is_last = layer is self._layers[-1]
             if is_last and not rows:
-                return self._logits[:0]
+                return self.logits[:0]
             ops.attention(mixed, qkv, cache, batch, self._spec.head_size**-0.5)
             if is_last:  # From here on, nothing is cached: only the tokens that sample matter.
                 kept_residual, kept_mixed = (b[:rows] for b in self._row_buffers)
@@ -88,8 +88,8 @@ class DenseModel:
             ops.linear(delta, gated, layer.down.weight, layer.down.bias)
 
         ops.add_norm(x, residual, delta, self._final_gain, epsilon)
-        ops.linear(self._logits[:rows], x, self._head, None)
-        return self._logits[:rows]
+        ops.linear(self.logits[:rows], x, self._head, None)
+        return self.logits[:rows]
 
     def _load_layer(self, prefix: str) -> _Layer:
         spec, traits = self._spec, self._spec.traits

@@ -90,9 +90,9 @@ class ModelSpec(msgspec.Struct, frozen=True):
         tables = self.vocab_size * (1 if self.tied_embeddings else 2)
         return (self.layers * layer + tables) * self.hidden_size * item_bytes(self.dtype)
 
-    def activation_bytes(self, tokens: int, rows: int) -> int:
+    def activation_bytes(self, tokens: int, rows: int, value_bytes: int = 4) -> int:
         token = (
             3 * self.hidden_size + self.qkv_width + self.query_width + 3 * self.intermediate_size
         )
-        row = self.hidden_size + self.query_width + self.vocab_size
-        return 4 * (tokens * token + rows * row)
+        row = self.hidden_size + self.query_width
+        return value_bytes * (tokens * token + rows * row) + 4 * rows * self.vocab_size

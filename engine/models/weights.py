@@ -1,5 +1,6 @@
 """Reading a model's tensors by name, from safetensors files or from a seeded generator."""
 
+import math
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -13,18 +14,29 @@ from engine.models.spec import ModelSpec
 
 # (name, shape) -> the tensor, in the model's dtype
 ReadWeight = Callable[[str, tuple[int, ...]], torch.Tensor]
+_DUMMY_PERIOD = 1_048_573  # A prime, so that a matrix's rows differ.
 
 
-def weight_reader(spec: ModelSpec) -> ReadWeight:
-    read = _Checkpoint(Path(spec.folder)).read if spec.folder else _dummy
-    return lambda name, shape: read(name, shape).to(getattr(torch, spec.dtype))
+def weight_reader(spec: ModelSpec, device: torch.device) -> ReadWeight:
+    """A checkpoint's tensors stay on the host. Dummy ones are made on `device`."""
+    dtype = getattr(torch, spec.dtype)
+    if spec.folder is None:
+        return lambda name, shape: _dummy(name, shape, dtype, device)
+    checkpoint = _Checkpoint(Path(spec.folder))
+    return lambda name, shape: checkpoint.read(name, shape).to(dtype)
 
 
-def _dummy(name: str, shape: tuple[int, ...]) -> torch.Tensor:
-    """Seeded by name, because every worker must hold the same model."""
-    generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
-    noise = torch.empty(shape).uniform_(-1, 1, generator=generator)
-    return 1 + noise / 10 if name.endswith("norm.weight") else noise * shape[-1] ** -0.5
+def _dummy(
+    name: str, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> torch.Tensor:
+    """Seeded by name, on the host, because every worker must hold the same model.
+
+    A large tensor repeats its noise: drawing eight billion numbers would take a minute.
+    """
+    generator, size = torch.Generator().manual_seed(zlib.crc32(name.encode())), math.prod(shape)
+    noise = torch.empty(min(size, _DUMMY_PERIOD)).uniform_(-1, 1, generator=generator)
+    noise = 1 + noise / 10 if name.endswith("norm.weight") else noise * shape[-1] ** -0.5
+    return noise.to(device, dtype).repeat(-(-size // len(noise)))[:size].view(shape)
 
 
 class _Checkpoint:

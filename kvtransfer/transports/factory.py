@@ -1,20 +1,15 @@
 """Opening the transport that a worker's settings name."""
 
+from torch import Tensor
+
 from engine.mailbox import Mailbox
 from engine.settings import WorkerSettings
-from kvtransfer.protocol import CREDITS_PER_PEER, Layout
 from kvtransfer.transports.inline import InlineTransport
 from kvtransfer.transports.interface import Transport
 from kvtransfer.transports.mooncake import MooncakeTransport
 
 
-def slot_shape(settings: WorkerSettings) -> tuple[int, int]:
-    """A worker's frame slots, and the bytes in each."""
-    layout = Layout(settings.engine.model.cache_specs)
-    return CREDITS_PER_PEER * settings.transfer.peers, layout.frame_bytes
-
-
-def open_transport(settings: WorkerSettings, mailbox: Mailbox) -> Transport:
+def open_transport(settings: WorkerSettings, slots: Tensor, mailbox: Mailbox) -> Transport:
     if mooncake := settings.transfer.mooncake:
-        return MooncakeTransport(*slot_shape(settings), settings.address.host, mooncake, mailbox)
-    return InlineTransport(*slot_shape(settings))
+        return MooncakeTransport(slots, settings.address.host, mooncake, mailbox)
+    return InlineTransport()

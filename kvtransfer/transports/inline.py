@@ -1,6 +1,6 @@
 """The `zmq` transport: a frame's bytes follow its header in the same message."""
 
-import numpy as np
+import torch
 
 from kvtransfer.protocol import Remote
 from kvtransfer.transports.interface import Landed, Transport
@@ -9,13 +9,13 @@ from kvtransfer.transports.interface import Landed, Transport
 class InlineTransport(Transport):
     name = "zmq"
 
-    def expose(self, data: np.ndarray) -> Remote | None:
+    def expose(self, data: torch.Tensor) -> Remote | None:
         return None
 
     def fetch(
         self, remote: Remote | None, inline: memoryview | None, size_bytes: int, landed: Landed
     ) -> None:
         if inline is None or inline.nbytes != size_bytes:
-            landed(None)
+            landed(None, lambda: None)
         else:
-            landed(np.frombuffer(inline, np.uint8))
+            landed(torch.frombuffer(inline, dtype=torch.uint8), lambda: None)

@@ -3,25 +3,21 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
-import numpy as np
+from torch import Tensor
 
 from kvtransfer.protocol import Remote
 
-# Called on the worker's loop with the bytes, which are valid only during the call; or with None.
-Landed = Callable[[np.ndarray | None], None]
+# Called on the worker's loop with the bytes, or None, and with what to call there once they have
+# been used.
+Landed = Callable[[Tensor | None, Callable[[], None]], None]
 
 
 class Transport(ABC):
-    """Both roles have `slots`: staging on the prefill side, landing on the decode side."""
-
     name: str
 
-    def __init__(self, slots: int, slot_bytes: int) -> None:
-        self.slots = np.empty((slots, slot_bytes), np.uint8)
-
     @abstractmethod
-    def expose(self, data: np.ndarray) -> Remote | None:
-        """Where the peer can read a part of `slots`. None: send the bytes behind the header."""
+    def expose(self, data: Tensor) -> Remote | None:
+        """Where the peer can read a part of a slot. None: send the bytes behind the header."""
 
     @abstractmethod
     def fetch(

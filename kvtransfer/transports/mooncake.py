@@ -6,14 +6,14 @@ import time
 from collections import deque
 from dataclasses import dataclass
 
-import numpy as np
+from torch import Tensor
 
 from engine.errors import ConfigError
 from engine.mailbox import Mailbox
 from engine.settings import MooncakeSettings
 from kvtransfer.protocol import Remote
 from kvtransfer.transports.interface import Landed, Transport
-from kvtransfer.transports.mooncake_setup import start_engine
+from kvtransfer.transports.mooncake_setup import GPU_DIRECT_FIX, start_engine
 
 _DONE, _FAILED = 1, -1
 _POLL_S, _STALLED_POLL_S = 0.0002, 0.01
@@ -30,30 +30,30 @@ class MooncakeTransport(Transport):
     name = "mooncake"
 
     def __init__(
-        self, slots: int, slot_bytes: int, host: str, settings: MooncakeSettings, mailbox: Mailbox
+        self, slots: Tensor, host: str, settings: MooncakeSettings, mailbox: Mailbox
     ) -> None:
-        super().__init__(slots, slot_bytes)
-        self.slots.fill(0)  # Reads into untouched pages are several times slower.
+        self._slots = slots
+        if slots.is_cpu:
+            slots.zero_()  # Reads into untouched pages are several times slower.
         self._engine, self._address = start_engine(host, settings)
-        if self._engine.register_memory(self.slots.ctypes.data, self.slots.nbytes):
-            raise ConfigError(
-                "kv_transfer: Mooncake could not register memory. For RDMA, raise `ulimit -l`"
-            )
+        if self._engine.register_memory(slots.data_ptr(), slots.nbytes):
+            fix = "For RDMA, raise `ulimit -l`" if slots.is_cpu else GPU_DIRECT_FIX
+            raise ConfigError(f"kv_transfer: Mooncake could not register memory. {fix}")
         self._mailbox = mailbox
-        self._free_slots = list(range(slots))
+        self._free_slots = list(range(len(slots)))
         self._backlog: deque[_Read] = deque()
         self._submitted: queue.SimpleQueue[tuple[_Read, int] | None] = queue.SimpleQueue()
         # First contact with a peer blocks, for a minute if that peer is frozen.
         mailbox.start_thread("mooncake", self._run_reads)
 
-    def expose(self, data: np.ndarray) -> Remote | None:
-        return Remote(str(self._address), data.ctypes.data)
+    def expose(self, data: Tensor) -> Remote | None:
+        return Remote(str(self._address), data.data_ptr())
 
     def fetch(
         self, remote: Remote | None, inline: memoryview | None, size_bytes: int, landed: Landed
     ) -> None:
         if remote is None:
-            landed(None)
+            landed(None, lambda: None)
         else:
             self._backlog.append(_Read(remote, size_bytes, landed))
             self._submit()
@@ -66,7 +66,10 @@ class MooncakeTransport(Transport):
             self._submitted.put((self._backlog.popleft(), self._free_slots.pop()))
 
     def _finish(self, read: _Read, slot: int, succeeded: bool) -> None:
-        read.landed(self.slots[slot, : read.size_bytes] if succeeded else None)
+        data = self._slots[slot, : read.size_bytes] if succeeded else None
+        read.landed(data, functools.partial(self._release, slot))
+
+    def _release(self, slot: int) -> None:
         self._free_slots.append(slot)
         self._submit()
 
@@ -94,7 +97,7 @@ class MooncakeTransport(Transport):
 
     def _start(self, read: _Read, slot: int) -> int:
         """The batch id, or 0 if the read could not start."""
-        to, source = self.slots[slot].ctypes.data, read.remote
+        to, source = self._slots[slot].data_ptr(), read.remote
         return int(
             self._engine.batch_transfer_async_read(
                 source.segment, [to], [source.address], [read.size_bytes]

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,11 @@ IGNORED_PORTS = range(32768, 61000)
 # An engine listens on two ports, and cannot take either again for about a minute after it ends.
 PORTS_PER_START = 2
 MIN_PORTS = 4 * PORTS_PER_START
+RDMA_FOLDER = Path("/sys/class/infiniband")
+GPU_DIRECT_FIX = (
+    "For RDMA to a GPU, run `modprobe nvidia-peermem`, or set WITH_NVIDIA_PEERMEM=0 to use DMA-BUF."
+    " Or write `protocol: tcp`"
+)
 
 
 def missing_reason() -> str | None:
@@ -23,6 +29,11 @@ def missing_reason() -> str | None:
     except ImportError as error:
         if "libibverbs" in str(error):
             fix = "Install libibverbs (on Debian and Ubuntu: apt-get install libibverbs1)"
+        elif "libcudart" in str(error):
+            fix = (
+                "Its wheel must match the CUDA runtime: mooncake-transfer-engine for CUDA 12, and"
+                " mooncake-transfer-engine-cuda13 for 13. For TCP, the `mooncake-cpu` extra will do"
+            )
         elif "libcuda" in str(error):
             fix = "Without CUDA, replace kvbaton's `mooncake` extra with `mooncake-cpu`"
         else:
@@ -31,8 +42,23 @@ def missing_reason() -> str | None:
     return None
 
 
+def gpu_missing_reason() -> str | None:
+    """Why Mooncake cannot register a GPU's memory, with the fix. None if it may."""
+    if any(metadata.distributions(name="mooncake-transfer-engine-non-cuda")):
+        return (
+            "this Mooncake is built without CUDA, and cannot reach a GPU over RDMA. Uninstall"
+            " mooncake-transfer-engine-non-cuda, and install kvbaton's `mooncake` extra"
+        )
+    return None
+
+
 def rdma_devices() -> list[str]:
-    return sorted(path.name for path in Path("/sys/class/infiniband").glob("*"))
+    return sorted(path.name for path in RDMA_FOLDER.glob("*"))
+
+
+def is_active(device: str) -> bool:
+    states = (RDMA_FOLDER / device).glob("ports/*/state")
+    return any(state.read_text().split()[-1:] == ["ACTIVE"] for state in states)
 
 
 def start_engine(host: str, settings: MooncakeSettings) -> tuple[Any, Address]:

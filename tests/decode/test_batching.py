@@ -95,7 +95,7 @@ def test_cancelled_blocks_stay_held_while_a_step_names_them(stepper):
     plan = engine.scheduler.schedule()
     engine.scheduler.end(AttemptId("a"))
     assert engine.pool.held == 2
-    engine.scheduler.record(engine.graphs.run(plan))
+    engine.scheduler.record(engine.graphs.start(plan)())
     assert (engine.pool.held, engine.scheduler.drain()) == (0, [])
 
 
@@ -103,9 +103,9 @@ def test_reading_a_poisoned_block_is_an_error_and_not_a_token(stepper):
     engine = stepper()
     add(engine, range(20), 5)
     first = engine.scheduler.schedule()
-    engine.scheduler.record(engine.graphs.run(first))
+    engine.scheduler.record(engine.graphs.start(first)())
     engine.runner.cache.poison(first.rows[0].blocks[0])
-    engine.scheduler.record(engine.graphs.run(engine.scheduler.schedule()))
+    engine.scheduler.record(engine.graphs.start(engine.scheduler.schedule())())
     assert engine.scheduler.drain()[1:] == [
         Returned(AttemptId("a"), "error", "the model's logits are not finite")
     ]
@@ -122,7 +122,7 @@ def test_a_short_prompt_passes_a_long_one_that_a_decode_worker_prefills(stepper)
 def test_a_long_prompt_is_chunked_around_the_decoding_rows(stepper):
     engine = stepper()
     add(engine, [1], 50)
-    engine.scheduler.record(engine.graphs.run(engine.scheduler.schedule()))
+    engine.scheduler.record(engine.graphs.start(engine.scheduler.schedule())())
     add(engine, range(100), 5, "b")
     plan = engine.scheduler.schedule()
     assert [(len(row.token_ids), row.samples) for row in plan.rows] == [(1, 1), (31, None)]

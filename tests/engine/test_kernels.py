@@ -9,11 +9,12 @@ from torch.testing import assert_close
 from engine.backends.cpu import _kernels
 from engine.backends.cpu.backend import CpuBackend
 from engine.backends.cpu.native import ISA_VARIABLE
-from engine.backends.interface import BackendOptions, Batch, KVSpec, Sampling
+from engine.backends.interface import BackendOptions, Sampling
 from engine.backends.reference import ReferenceBackend
 from engine.errors import ConfigError
 from engine.inputs import noise_key
 from engine.models.spec import HEAD_SIZES
+from gpucheck.paged import Paged, ints
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 # The oracle works in float32 on values that the storage type holds exactly.
@@ -38,10 +39,6 @@ def cpu(dtype=torch.float32, threads=1):
 
 def randn(*shape, dtype=torch.float32):
     return torch.randn(shape).to(dtype).float()
-
-
-def ints(values):
-    return torch.tensor(list(values), dtype=torch.int32)
 
 
 def output(backend, kernel, shape, *arguments, dtype=torch.float32):
@@ -126,45 +123,9 @@ def test_feed_tokens(threads):
         assert token_ids.tolist() == [10, 22, 20, 0]
 
 
-class Paged:
-    """Rows of (cached, new) tokens over shuffled blocks. Every other slot holds NaN."""
-
-    def __init__(self, rows, block_size, heads, head_size):
-        self.spec, self.block_size = KVSpec(heads, head_size, "float32"), block_size
-        width = max(-(-sum(row) // block_size) for row in rows) + 1
-        self.blocks = len(rows) * width
-        tables = torch.randperm(self.blocks).view(len(rows), width).int()
-
-        def slots(spans):
-            places = [(row, p) for row, span in enumerate(spans) for p in span]
-            return ints(
-                int(tables[r, p // block_size]) * block_size + p % block_size for r, p in places
-            )
-
-        new = [range(cached, cached + count) for cached, count in rows]
-        self.all_slots = slots(range(sum(row)) for row in rows)
-        self.batch = Batch(
-            token_ids=None,
-            feed_rows=None,
-            positions=ints(itertools.chain(*new)),
-            slots=slots(new),
-            query_starts=ints(itertools.accumulate(map(len, new), initial=0)),
-            lengths=ints(map(sum, rows)),
-            block_tables=tables,
-            logit_tokens=None,
-        )
-
-    def cache(self, backend, data=None):
-        cache = backend.allocate_cache(self.spec, self.blocks, self.block_size)
-        cache.keys.fill_(torch.nan)
-        cache.values.fill_(torch.nan)
-        if data is not None:
-            backend.write_cache(cache, self.all_slots, data.to(backend.options.dtype))
-        return cache
-
-    def read(self, backend, cache, slots):
-        shape = (2, len(slots), self.spec.heads, self.spec.head_size)
-        return output(backend, "read_cache", shape, cache, slots, dtype=backend.options.dtype)
+def read(backend, cache, slots):
+    shape = (2, len(slots), cache.spec.heads, cache.spec.head_size)
+    return output(backend, "read_cache", shape, cache, slots, dtype=backend.options.dtype)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -177,8 +138,8 @@ def test_rotary_write(dtype, head_size, normed, threads):
     results = []
     for backend in (cpu(dtype, threads), REFERENCE):
         cache, rotated = paged.cache(backend), qkv.clone()
-        backend.rotary_write(rotated, cos_sin, gains, 0.01, cache, paged.batch)
-        results.append((rotated, paged.read(backend, cache, paged.batch.slots)))
+        backend.rotary_write(rotated, cos_sin, gains, 0.01, cache, paged.batch(backend))
+        results.append((rotated, read(backend, cache, paged.batch(backend).slots)))
         assert (~cache.keys.isnan()).sum() == (~cache.values.isnan()).sum() == 24 * 2 * head_size
     (rotated, cached), (expected, _) = results
     assert_close(rotated, expected, **CLOSE)
@@ -192,8 +153,8 @@ def test_the_cache_rounds_as_torch_does(dtype):
     ties = (torch.arange(1 << 16, dtype=torch.int32) << 16) | 0x8000
     values = torch.cat([ties, ties | 0x1000]).view(torch.float32).view(512, 256)
     cache, qkv = paged.cache(backend), torch.cat([torch.zeros(512, 512), values], dim=1)
-    backend.rotary_write(qkv, torch.ones(512, 256), None, 0, cache, paged.batch)
-    stored = paged.read(backend, cache, paged.batch.slots)[1, :, 0]
+    backend.rotary_write(qkv, torch.ones(512, 256), None, 0, cache, paged.batch(backend))
+    stored = read(backend, cache, paged.batch(backend).slots)[1, :, 0]
     assert_close(stored, values.to(dtype), rtol=0, atol=0, equal_nan=True)
 
 
@@ -202,14 +163,14 @@ def test_the_cache_rounds_as_torch_does(dtype):
 def test_cache_copies_keep_every_token(dtype, block_size):
     paged, data = Paged([(0, 50), (0, 3)], block_size, 3, 64), randn(2, 53, 3, 64, dtype=dtype)
     for backend in (cpu(dtype), REFERENCE):
-        read = paged.read(backend, paged.cache(backend, data), paged.all_slots.flip(0))
-        assert read.float().equal(data.flip(1))
+        copied = read(backend, paged.cache(backend, data), paged.all_slots.flip(0))
+        assert copied.float().equal(data.flip(1))
 
 
 def attend(backend, paged, data, qkv):
-    width = qkv.shape[1] - 2 * paged.spec.heads * paged.spec.head_size
+    width = qkv.shape[1] - 2 * paged.heads * paged.head_size
     cache = paged.cache(backend, data)
-    return output(backend, "attention", (len(qkv), width), qkv, cache, paged.batch, 0.17)
+    return output(backend, "attention", (len(qkv), width), qkv, cache, paged.batch(backend), 0.17)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -12,14 +12,11 @@ import zmq
 
 from engine import wire
 from engine.address import Address
-from engine.messages import Capacity, Poll, ResumeRecord, SamplingParams, Token
-from engine.models.describe import GenerationDefaults
+from engine.messages import Capacity, Poll
 from engine.settings import TransferSettings, WorkerSettings
-from router.dispatcher import Failed
 from router.errors import ApiError
-from router.fleet import Fleet
-from router.settings import RouterSettings, WorkerEntry
 from tests.support.clusters import eventually, free_ports, is_free
+from tests.support.fleets import fleet_of, generate
 from tests.support.models import engine_settings, random_prompt
 from tests.support.relay import Relay
 
@@ -49,34 +46,10 @@ def base(tiny, tmp_path_factory):
 async def fleet_behind_relay(base):
     relay, listener = Relay(base), socket.create_server(("127.0.0.1", 0))
     server = await asyncio.start_server(relay.serve, sock=listener)
-    workers = (
-        WorkerEntry("prefill-0", "prefill", Address(*listener.getsockname())),
-        WorkerEntry("decode-0", "decode", Address("127.0.0.1", base + 1)),
-    )
-    fleet = Fleet(RouterSettings(None, workers, "zmq", ("m",), 300, 512, GenerationDefaults(), ""))
-    async with asyncio.timeout(120), asyncio.TaskGroup() as tasks:
-        links = tasks.create_task(fleet.run())
-        await fleet.open()
+    addresses = Address(*listener.getsockname()), Address("127.0.0.1", base + 1)
+    async with fleet_of(*addresses) as fleet:
         yield fleet, relay
-        await asyncio.sleep(0.6)
-        reports = fleet.dispatcher.alive.values()
-        assert [(report.blocks_held, report.transfers_open) for report in reports] == [(0, 0)] * 2
-        links.cancel()
-        server.close()
-
-
-async def generate(fleet, prompt, count=8):
-    tokens = []
-    with fleet.generate(
-        str(hash(tuple(prompt))), ResumeRecord(tuple(prompt), SamplingParams(count))
-    ) as events:
-        while len(tokens) < count:
-            match await events.get():
-                case Token(token_id=token_id):
-                    tokens.append(token_id)
-                case Failed(error=error):
-                    raise error
-    return tokens
+    server.close()
 
 
 def counted(fleet, counter, worker="decode-0"):

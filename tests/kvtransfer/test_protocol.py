@@ -68,8 +68,9 @@ class Link:
             self.receiver.receive(PREFILL, message, self.now)
 
     def land(self, frame, failure=None):
-        if self.receiver.landed(PREFILL, frame, failure):
+        if frame.key in self.receiver and not failure:
             self.written += [(n, t) for n in frame.extent.layers for t in frame.extent.tokens]
+        self.receiver.landed(PREFILL, frame, failure)
 
     def run(self, turns=12, seconds_each=0.0, **options):
         for _ in range(turns):

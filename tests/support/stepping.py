@@ -10,8 +10,8 @@ from engine.runner import ModelRunner
 
 
 class Stepper:
-    def __init__(self, settings):
-        self.runner = ModelRunner(settings)
+    def __init__(self, settings, backend=None):
+        self.runner = ModelRunner(settings, backend)
         self.runner.cache.fill(float("nan"))
         self.counters = Counters()
         self.graphs = GraphRunner(self.runner, settings.capture_sizes, self.counters)
@@ -34,9 +34,9 @@ class Stepper:
             has_room = False
             self.scheduler.admit()
             while len(plans) < self._depth and (plan := self.scheduler.schedule()):
-                plans.append(plan)
+                plans.append(self.graphs.start(plan))
             if plans:
-                self.scheduler.record(self.graphs.run(plans.popleft()))
+                self.scheduler.record(plans.popleft()())
             for news in self.scheduler.drain():
                 index = int(news.key.request_id)
                 if isinstance(news, Returned):

@@ -1,0 +1,96 @@
+"""The NVIDIA cards that workers could use, from the CUDA driver: torch takes seconds to load.
+
+Unlike nvidia-smi, the driver honours CUDA_VISIBLE_DEVICES and numbers cards as the workers will.
+"""
+
+import ctypes
+import os
+
+import msgspec
+
+from cluster.units import format_bytes
+from engine.backends.triton import availability
+
+VISIBLE_VARIABLE = "CUDA_VISIBLE_DEVICES"
+_OLDEST = (8, 0)  # Ampere: the first with bfloat16, and the oldest that Triton supports.
+_NO_DEVICE = 100
+_CAPABILITY_ATTRIBUTES = (75, 76)
+
+
+class Card(msgspec.Struct, frozen=True):
+    id: str  # As CUDA_VISIBLE_DEVICES names it.
+    name: str
+    memory_bytes: int
+    capability: tuple[int, int]
+
+    def __str__(self) -> str:
+        return f"{self.name}, {format_bytes(self.memory_bytes)}"
+
+
+class Cards(msgspec.Struct, frozen=True):
+    usable: tuple[Card, ...] = ()
+    # Why none is usable, with the fix.
+    reason: str = "there is no NVIDIA driver. Install one, or start the container with `--gpus all`"
+    is_fault: bool = False  # There is a card or a driver, so somebody probably wants it used.
+
+
+class _DriverError(Exception):
+    pass
+
+
+def find_cards() -> Cards:
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return Cards()
+    visible = os.environ.get(VISIBLE_VARIABLE)
+    try:
+        cards = _list_cards(driver, visible)
+        version = _ask(driver, "cuDriverGetVersion")
+    except _DriverError as error:
+        fix = "See whether nvidia-smi works. After a driver's upgrade, reboot"
+        return Cards((), f"the NVIDIA driver fails ({error}). {fix}", is_fault=True)
+    if not cards and visible is not None:
+        return Cards((), f"{VISIBLE_VARIABLE}={visible!r} names no card. Unset it, or correct it")
+    if not cards:
+        return Cards((), "the NVIDIA driver finds no card. See whether nvidia-smi lists one")
+    if not (usable := tuple(card for card in cards if card.capability >= _OLDEST)):
+        capability = ".".join(map(str, cards[0].capability))
+        reason = f"{cards[0].name} has compute capability {capability}. Use a card with 8.0 or more"
+        return Cards((), reason, is_fault=True)
+    if missing := availability.missing_reason(version // 1000):
+        return Cards((), f"{usable[0].name} is there, but {missing}", is_fault=True)
+    return Cards(usable, "")
+
+
+def _list_cards(driver: ctypes.CDLL, visible: str | None) -> list[Card]:
+    if (status := driver.cuInit(0)) == _NO_DEVICE:
+        return []
+    _require(driver, "cuInit", status)
+    cards = []
+    for index in range(_ask(driver, "cuDeviceGetCount")):
+        device = _ask(driver, "cuDeviceGet", index)
+        name, size = ctypes.create_string_buffer(256), ctypes.c_size_t()
+        _require(driver, "cuDeviceGetName", driver.cuDeviceGetName(name, len(name), device))
+        _require(driver, "cuDeviceTotalMem", driver.cuDeviceTotalMem_v2(ctypes.byref(size), device))
+        major, minor = (
+            _ask(driver, "cuDeviceGetAttribute", number, device)
+            for number in _CAPABILITY_ATTRIBUTES
+        )
+        card_id = visible.split(",")[index].strip() if visible else str(index)
+        cards.append(Card(card_id, name.value.decode(errors="replace"), size.value, (major, minor)))
+    return cards
+
+
+def _ask(driver: ctypes.CDLL, function: str, *arguments: int) -> int:
+    """Calls a function whose first argument takes its answer, an int."""
+    answer = ctypes.c_int()
+    _require(driver, function, getattr(driver, function)(ctypes.byref(answer), *arguments))
+    return answer.value
+
+
+def _require(driver: ctypes.CDLL, function: str, status: int) -> None:
+    if status:
+        name = ctypes.c_char_p()
+        driver.cuGetErrorName(status, ctypes.byref(name))
+        raise _DriverError(f"{function}: {name.value.decode() if name.value else status}")

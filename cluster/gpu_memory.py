@@ -1,0 +1,99 @@
+"""The memory plan for a worker on a card.
+
+It is an estimate, so that a plan that cannot work is refused before any weights are fetched. Each
+worker then sizes its pool from what a profiling run has really taken.
+"""
+
+import bisect
+import math
+
+from msgspec.structs import replace
+
+from cluster.config import RoleConfig
+from cluster.gpus import GpuSeat
+from cluster.units import format_bytes
+from engine.errors import ConfigError
+from engine.models.spec import item_bytes
+from engine.pool_size import blocks_within
+from engine.settings import PoolBudget, WorkerSettings
+from kvtransfer.protocol import slot_shape
+
+_DEFAULT_UTILIZATION = 0.9
+# Allowances for what torch does not count: the CUDA context with its libraries' code, and a graph.
+_CONTEXT_BYTES = 1 << 30
+_GRAPH_BYTES = 4 << 20
+# For attention's and cuBLAS's workspaces, and the allocator's rounding.
+_WORKSPACE_BYTES = 192 << 20
+_FIXES = "raise gpu_memory_utilization or gpus, or lower max_num_batched_tokens or max_num_seqs"
+
+
+def fit_to_card(worker: WorkerSettings, section: RoleConfig, seat: GpuSeat) -> WorkerSettings:
+    """The worker with its pool's budget and estimated size, unless the file gives a size."""
+    engine, (slots, frame_bytes) = worker.engine, slot_shape(worker)
+    frames = 1 + (slots if worker.transfer.uses_rdma else 0)
+    reserved = _CONTEXT_BYTES + _GRAPH_BYTES * len(engine.capture_sizes) + frames * frame_bytes
+    is_given = section.kv_cache_memory_bytes is not None
+    utilization = 1 if is_given else section.gpu_memory_utilization or _DEFAULT_UTILIZATION
+    budget = PoolBudget(seat.share * utilization, reserved)
+    blocks = _estimate_blocks(worker, budget, seat, engine.max_model_len)
+    if not _estimate_blocks(worker, budget, seat, 0):
+        raise ConfigError(
+            f"{worker.role}.gpus: {worker.engine_id} has"
+            f" {format_bytes(int(budget.card_share * seat.card.memory_bytes))} of its card"
+            f" ({seat.card}), but needs {format_bytes(_held_bytes(worker, 0) + reserved)} before"
+            f" any KV cache, {format_bytes(engine.model.weight_bytes)} of it for weights. Use fewer"
+            f" replicas or a smaller model, {_FIXES}"
+        )
+    if not is_given:
+        capacity = replace(engine.capacity, blocks=blocks)
+        return replace(worker, engine=replace(engine, capacity=capacity, pool_budget=budget))
+    if engine.capacity.blocks > blocks:
+        most_bytes = blocks * engine.capacity.block_size * engine.model.kv_token_bytes
+        raise ConfigError(
+            f"{worker.role}.kv_cache_memory_bytes: {worker.engine_id}'s share of its card"
+            f" ({seat.card}) has room for {most_bytes >> 20}MiB at most. Lower it, or remove it"
+        )
+    return worker
+
+
+def longest_estimate(worker: WorkerSettings, seat: GpuSeat) -> int:
+    """The largest max_model_len that fits, up to the one asked for. Its tables take memory too."""
+    budget, capacity = worker.engine.pool_budget, worker.engine.capacity
+    lengths = range(1, worker.engine.max_model_len + 1)
+    if budget is None:
+        return len(lengths)
+    return bisect.bisect(
+        lengths,
+        False,
+        key=lambda n: capacity.blocks_for(n) > _estimate_blocks(worker, budget, seat, n),
+    )
+
+
+def require_length(longest: list[tuple[WorkerSettings, int]]) -> None:
+    """Takes the tokens that each worker can hold. A pool whose size the file gives may be small."""
+    sized = [(worker, tokens) for worker, tokens in longest if worker.engine.pool_budget]
+    worker, tokens = min(sized, key=lambda pair: pair[1], default=(None, math.inf))
+    if worker and tokens < worker.engine.max_model_len:
+        fix = f"Write `max_model_len: {tokens}`, or" if tokens > 2 else "Use a smaller model, or"
+        raise ConfigError(
+            f"max_model_len: {worker.engine.max_model_len} tokens do not fit in the KV cache that"
+            f" {worker.engine_id}'s card has room for. {fix} under `{worker.role}:` {_FIXES}"
+        )
+
+
+def _estimate_blocks(worker: WorkerSettings, budget: PoolBudget, seat: GpuSeat, length: int) -> int:
+    engine, held_bytes = worker.engine, _held_bytes(worker, length)
+    return blocks_within(
+        budget, engine.model, engine.capacity.block_size, seat.card.memory_bytes, held_bytes
+    )
+
+
+def _held_bytes(worker: WorkerSettings, max_model_len: int) -> int:
+    engine = worker.engine
+    model, rows = engine.model, engine.capacity.max_num_seqs
+    activations = model.activation_bytes(engine.max_step_tokens, rows, item_bytes(model.dtype))
+    sampling = rows * model.vocab_size * (4 + item_bytes(model.dtype))
+    tables = 4 * (
+        max_model_len * model.head_size + rows * engine.capacity.blocks_for(max_model_len)
+    )
+    return model.weight_bytes + activations + sampling + tables + _WORKSPACE_BYTES

@@ -1,0 +1,89 @@
+"""Which card each worker gets, and how much of it.
+
+Ray makes the assignment. It gives a fraction the fullest card that has room, and leaves an actor
+waiting for ever if none has. So the plan plays that rule through first, largest share first, and
+the supervisor starts the actors in the same order.
+"""
+
+from collections.abc import Sequence
+
+import msgspec
+
+from cluster.cards import Card
+from cluster.config import ClusterConfig
+from engine.errors import ConfigError
+
+_WHOLE = 10_000  # Ray counts resources in these parts.
+
+
+class GpuSeat(msgspec.Struct, frozen=True):
+    card: Card
+    share: float
+
+
+class GpuPlan(msgspec.Struct, frozen=True):
+    cards: tuple[Card, ...]
+    seats: list[GpuSeat]  # Prefill's workers, then decode's.
+    warning: str | None
+
+
+def plan_gpus(config: ClusterConfig, cards: tuple[Card, ...]) -> GpuPlan:
+    prefills, decodes, count = config.prefill.replicas, config.decode.replicas, len(cards)
+    prefill, decode = (
+        None if section.gpus is None else int(section.gpus * _WHOLE + 1e-6)
+        for section in (config.prefill, config.decode)
+    )
+    if not prefills:
+        prefill = 0
+    if prefill is None and decode is None:
+        # Decode comes first, with cards of its own, as long as that leaves prefill one.
+        decode = _WHOLE if count > decodes else _WHOLE // -(-(prefills + decodes) // count)
+    if decode is None:
+        decode = _largest_share(decodes, [prefill or 0] * prefills, count)
+    if prefill is None:
+        prefill = _largest_share(prefills, [decode] * decodes, count)
+    shares = [prefill] * prefills + [decode] * decodes
+    if not all(shares) or (places := _place(shares, count)) is None:
+        raise _shortfall(config, count)
+    warning = None
+    if set(places[:prefills]) & set(places[prefills:]):
+        warning = "gpus: prefill and decode take turns on one card, so prefill will slow decode"
+    seats = [GpuSeat(cards[at], share / _WHOLE) for at, share in zip(places, shares, strict=True)]
+    return GpuPlan(cards, seats, warning)
+
+
+def start_order(shares: Sequence[float]) -> list[int]:
+    return sorted(range(len(shares)), key=lambda worker: -shares[worker])
+
+
+def _place(shares: Sequence[int], cards: int) -> list[int] | None:
+    """Each worker's card."""
+    free, places = [_WHOLE] * cards, [0] * len(shares)
+    for worker in start_order(shares):
+        if not (roomy := [card for card in range(cards) if free[card] >= shares[worker]]):
+            return None
+        places[worker] = min(roomy, key=free.__getitem__)
+        free[places[worker]] -= shares[worker]
+    return places
+
+
+def _largest_share(workers: int, others: list[int], cards: int) -> int:
+    """Of `workers` equal ones that fit beside the others, which are equal too. 0 if none does."""
+    rooms = {_WHOLE - sum(others[:beside]) for beside in range(len(others) + 1)}
+    shares = {room // sharers for room in rooms if room > 0 for sharers in range(1, workers + 1)}
+    fitting = (s for s in sorted(shares, reverse=True) if _place([s] * workers + others, cards))
+    return next(fitting, 0)
+
+
+def _shortfall(config: ClusterConfig, cards: int) -> ConfigError:
+    sections = {"prefill": config.prefill, "decode": config.decode}
+    roles = {role: section for role, section in sections.items() if section.replicas}
+    asked = " and ".join(
+        f"{section.replicas} {role} with {f'{section.gpus:g}' if section.gpus else 'a share'} each"
+        for role, section in roles.items()
+    )
+    key = max(roles, key=lambda role: roles[role].replicas * (roles[role].gpus or 0))
+    return ConfigError(
+        f"{key}.gpus: the workers ({asked}) do not fit on this machine's {cards}"
+        f" card{'s' if cards > 1 else ''}, and none can span two. Lower it, or write `gpus: auto`"
+    )

@@ -1,0 +1,1 @@
+"""The GPU backend: Triton kernels, torch for matrix products, and CUDA graphs."""

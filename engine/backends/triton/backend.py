@@ -1,0 +1,196 @@
+"""The backend interface on the Triton kernels. Each method works out a grid from shapes alone."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from engine.backends.interface import BackendOptions, Batch, KVSpec, LayerCache, Sampling
+from engine.backends.streams import StreamedBackend
+from engine.backends.triton.availability import is_interpreted
+from engine.backends.triton.devices import Card, Device, Interpreter
+from engine.backends.triton.kernels import attention, frames, rowwise, sample
+from engine.backends.triton.tiling import MAX_SPLITS, tile_attention
+
+_BLOCK = 1024  # Elements for a program of four warps: 16 bytes a thread in 16 bits.
+_SAMPLE_LANES = 4096
+
+
+class TritonBackend(StreamedBackend):
+    """The pool is [blocks, block_size, heads, head_size]. Activations have the model's dtype."""
+
+    streams: Device
+
+    def __init__(self, options: BackendOptions, device: Device | None = None) -> None:
+        super().__init__(options)
+        self.streams = device or (Interpreter() if is_interpreted() else Card())
+        self.device = self.streams.device
+        self.can_capture = True
+        # Triton is changing its default, and warns until one is chosen.
+        self._launch = functools.partial(self.streams.launch, enable_fp_fusion=True)
+        self._workspaces: dict[str, list[Tensor]] = {}
+
+    def capture(self, step: Callable[[], None]) -> Callable[[], None]:
+        return self.streams.capture(step)
+
+    def prepare_weight(self, weight: Tensor) -> Any:
+        return weight.to(self.device, copy=True, memory_format=torch.contiguous_format)
+
+    def allocate_cache(self, spec: KVSpec, blocks: int, block_size: int) -> LayerCache:
+        shape = (2, blocks, block_size, spec.heads, spec.head_size)
+        keys, values = torch.empty(shape, dtype=self.options.dtype, device=self.device)
+        return LayerCache(spec, block_size, keys, values)
+
+    def read_cache(self, out: Tensor, cache: LayerCache, slots: Tensor) -> None:
+        self._copy_tokens(out, cache, slots, into_cache=False)
+
+    def write_cache(self, cache: LayerCache, slots: Tensor, data: Tensor) -> None:
+        self._copy_tokens(data, cache, slots, into_cache=True)
+
+    def checksum(self, out: Tensor, data: Tensor) -> None:
+        words = data.view(torch.int64)
+        out.zero_()
+        self._launch(frames.checksum, (cdiv(len(words), 4096),), out, words, len(words), BLOCK=4096)
+
+    def feed_tokens(self, token_ids: Tensor, feed_rows: Tensor, sampled: Tensor) -> None:
+        tokens = len(token_ids)
+        arguments = (token_ids, feed_rows, sampled, tokens)
+        self._launch(rowwise.feed_tokens, (cdiv(tokens, 128),), *arguments, BLOCK=128)
+
+    def embed(self, out: Tensor, weight: Any, token_ids: Tensor) -> None:
+        self.select_rows(out, weight, token_ids)
+
+    def select_rows(self, out: Tensor, x: Tensor, indices: Tensor) -> None:
+        torch.index_select(x, 0, indices, out=out)
+
+    def add_norm(
+        self, out: Tensor, residual: Tensor, delta: Tensor | None, gain: Tensor, epsilon: float
+    ) -> None:
+        tokens, width = out.shape
+        block = next_power_of_2(width)
+        self._launch(
+            rowwise.add_norm,
+            (tokens,),
+            *(out, residual, delta, gain, float(epsilon)),
+            WIDTH=width,
+            BLOCK=block,
+            num_warps=max(1, min(16, block // 512)),
+        )
+
+    def linear(self, out: Tensor, x: Tensor, weight: Any, bias: Tensor | None) -> None:
+        product = out
+        if out.dtype != x.dtype:
+            product = self._workspace("logits", out.numel(), x.dtype).view(out.shape)
+        if bias is None:
+            torch.mm(x, weight.t(), out=product)
+        else:
+            torch.addmm(bias, x, weight.t(), out=product)
+        if product is not out:
+            out.copy_(product)
+
+    def rotary_write(
+        self,
+        qkv: Tensor,
+        cos_sin: Tensor,
+        head_gains: tuple[Tensor, Tensor] | None,
+        epsilon: float,
+        cache: LayerCache,
+        batch: Batch,
+    ) -> None:
+        spec = cache.spec
+        all_heads, block = qkv.shape[1] // spec.head_size, 2 * _BLOCK // spec.head_size
+        self._launch(
+            rowwise.rotary_write,
+            (len(qkv), cdiv(all_heads, block)),
+            *(qkv, cache.keys, cache.values, cos_sin, batch.positions, batch.slots),
+            *(head_gains or (None, None)),
+            float(epsilon),
+            HEADS=all_heads - 2 * spec.heads,
+            KV_HEADS=spec.heads,
+            HEAD_SIZE=spec.head_size,
+            BLOCK=block,
+        )
+
+    def attention(
+        self, out: Tensor, qkv: Tensor, cache: LayerCache, batch: Batch, scale: float
+    ) -> None:
+        spec, tokens = cache.spec, len(out)
+        heads = out.shape[1] // spec.head_size
+        rows, table_width = batch.block_tables.shape
+        tiling = tile_attention(spec, heads // spec.heads, rows, tokens, self.streams.processors)
+        partials = self._workspace("partials", tiling.most_partials * spec.head_size)
+        statistics = self._workspace("statistics", tiling.most_partials * 2)
+        dtype = qkv.dtype
+        self._launch(
+            attention.paged_attention,
+            (tiling.tiles * spec.heads, tiling.splits),
+            *(out, partials, statistics, qkv, cache.keys, cache.values),
+            *(batch.query_starts, batch.lengths, batch.block_tables, rows, table_width),
+            scale * math.log2(math.e),
+            KV_HEADS=spec.heads,
+            GROUP=heads // spec.heads,
+            HEAD_SIZE=spec.head_size,
+            BLOCK_SIZE=cache.block_size,
+            QUERIES=tiling.queries,
+            KEYS=tiling.keys,
+            WIDEN=dtype == torch.float32
+            or (dtype == torch.bfloat16 and not self.streams.multiplies_bfloat16),
+            num_warps=tiling.warps,
+            num_stages=tiling.stages,
+        )
+        if tiling.splits > 1:
+            self._launch(
+                attention.merge_splits,
+                (tokens * heads,),
+                *(out, partials, statistics, tiling.splits),
+                HEAD_SIZE=spec.head_size,
+                MAX_SPLITS=MAX_SPLITS,
+            )
+
+    def gated_activation(self, out: Tensor, gate_up: Tensor) -> None:
+        tokens, width = out.shape
+        grid = (tokens, cdiv(width, _BLOCK))
+        self._launch(rowwise.gated_activation, grid, out, gate_up, WIDTH=width, BLOCK=_BLOCK)
+
+    def sample(self, out: Tensor, logits: Tensor, sampling: Sampling) -> None:
+        rows, vocab = logits.shape
+        lanes = min(_SAMPLE_LANES, next_power_of_2(max(vocab, 512)))
+        self._launch(
+            sample.sample,
+            (rows,),
+            *(out, logits, self._workspace("gaps", rows * (vocab + lanes))),
+            *(sampling.temperatures, sampling.top_ks, sampling.top_ps, sampling.noise_keys),
+            VOCAB=vocab,
+            LANES=lanes,
+            num_warps=lanes // 256,
+        )
+
+    def _copy_tokens(
+        self, flat: Tensor, cache: LayerCache, slots: Tensor, into_cache: bool
+    ) -> None:
+        width = cache.spec.heads * cache.spec.head_size
+        columns = min(_BLOCK, next_power_of_2(width))
+        per_program = 2 * _BLOCK // columns
+        self._launch(
+            frames.copy_tokens,
+            (cdiv(len(slots), per_program), cdiv(width, columns)),
+            *(flat, cache.keys, cache.values, slots, len(slots)),
+            INTO_CACHE=into_cache,
+            WIDTH=width,
+            TOKENS=per_program,
+            COLUMNS=columns,
+        )
+
+    def _workspace(self, name: str, size: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        """Memory for a step's own use. The warm-up brings each to its full size.
+
+        One that is outgrown is kept, because a graph may hold its address.
+        """
+        made = self._workspaces.setdefault(name, [])
+        if not made or len(made[-1]) < size:
+            made.append(torch.empty(size, dtype=dtype, device=self.device))
+        return made[-1][:size]

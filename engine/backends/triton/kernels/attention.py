@@ -1,0 +1,147 @@
+"""Causal attention over a paged cache, for decode and for prefill over a cached prefix.
+
+A program takes one tile of one row's new tokens, with every query head of one KV head, over one
+split of that row's context. It finds all three in the device's metadata, so the grid depends only
+on the counts of rows and tokens. The phases differ in their tiling alone: see `tiling.py`.
+"""
+
+import triton
+import triton.language as tl
+
+# The running maximum starts here rather than at -inf, which would give NaN when a split is empty.
+_FLOOR = tl.constexpr(-1e30)
+_ROW_SCAN = tl.constexpr(128)
+
+
+@triton.jit
+def _first_tile(query_start: tl.tensor, row: tl.tensor, TILE_TOKENS: tl.constexpr) -> tl.tensor:
+    """Each row has one tile for its first token, and room for the rest without a prefix sum."""
+    return row + (query_start - row) // TILE_TOKENS
+
+
+@triton.jit
+def _row_of(
+    tile: tl.tensor, query_starts: tl.tensor, rows: tl.tensor, TILE_TOKENS: tl.constexpr
+) -> tl.tensor:
+    begun = tl.zeros([_ROW_SCAN], tl.int32)
+    for first in range(0, rows, _ROW_SCAN):
+        row = first + tl.arange(0, _ROW_SCAN)
+        start = tl.load(query_starts + row, row < rows, 0)
+        begun += ((row < rows) & (_first_tile(start, row, TILE_TOKENS) <= tile)).to(tl.int32)
+    return tl.sum(begun, 0) - 1
+
+
+@triton.jit
+def _product(a: tl.tensor, b: tl.tensor, onto: tl.tensor, WIDEN: tl.constexpr) -> tl.tensor:
+    if WIDEN:
+        result = tl.dot(a.to(tl.float32), b.to(tl.float32), onto, input_precision="ieee")
+    else:
+        result = tl.dot(a, b, onto)
+    return result
+
+
+@triton.jit(do_not_specialize=["rows", "table_width"])
+def paged_attention(
+    out: tl.tensor,  # [tokens, heads, HEAD_SIZE]. Written if there is one split.
+    partials: tl.tensor,  # [tokens, heads, splits, HEAD_SIZE], not normalised. Written otherwise...
+    statistics: tl.tensor,  # ...with [tokens, heads, splits, 2]: the largest score and the mass.
+    qkv: tl.tensor,
+    keys: tl.tensor,  # [slots, KV_HEADS, HEAD_SIZE]
+    values: tl.tensor,
+    query_starts: tl.tensor,
+    lengths: tl.tensor,
+    block_tables: tl.tensor,
+    rows: tl.int32,
+    table_width: tl.int32,
+    log2_scale: tl.float32,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,  # Query heads for each KV head.
+    HEAD_SIZE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    QUERIES: tl.constexpr,  # (token, head) pairs in a tile.
+    KEYS: tl.constexpr,  # Positions in a turn of the loop.
+    WIDEN: tl.constexpr,  # Multiply in float32.
+) -> None:
+    TILE_TOKENS: tl.constexpr = QUERIES // GROUP
+    # Last first: a prompt's later tiles take longest, and should not be left to run alone.
+    tile = (tl.num_programs(0) - 1 - tl.program_id(0)) // KV_HEADS
+    kv_head = tl.program_id(0) % KV_HEADS
+    split = tl.program_id(1)
+    splits = tl.num_programs(1)
+
+    row = _row_of(tile, query_starts, rows, TILE_TOKENS)
+    row_start = tl.load(query_starts + row)
+    row_end = tl.load(query_starts + row + 1)
+    length = tl.load(lengths + row)
+    first_token = row_start + (tile - _first_tile(row_start, row, TILE_TOKENS)) * TILE_TOKENS
+    if first_token >= row_end:
+        return
+    end_token = tl.minimum(first_token + TILE_TOKENS, row_end)
+
+    token = first_token + tl.arange(0, QUERIES) // GROUP
+    head = kv_head * GROUP + tl.arange(0, QUERIES) % GROUP
+    is_query = token < end_token
+    position = length - row_end + token
+    depth = tl.arange(0, HEAD_SIZE)
+    query_at = (token.to(tl.int64) * ((GROUP + 2) * KV_HEADS) + head) * HEAD_SIZE
+    query = tl.load(qkv + query_at[:, None] + depth[None, :], is_query[:, None], 0.0)
+
+    context = length - row_end + end_token
+    span = tl.cdiv(context, splits * KEYS) * KEYS
+    start = split * span
+    end = tl.minimum(start + span, context)
+    table = block_tables + row.to(tl.int64) * table_width
+
+    top = tl.full([QUERIES], _FLOOR, tl.float32)
+    mass = tl.zeros([QUERIES], tl.float32)
+    mixed = tl.zeros([QUERIES, HEAD_SIZE], tl.float32)
+    # From 0: in a loop from `start`, Triton 3.9 loads the cache two bytes at a time.
+    for turn in range(tl.cdiv(tl.maximum(end - start, 0), KEYS)):
+        seen = start + turn * KEYS + tl.arange(0, KEYS)
+        is_cached = seen < end  # Beyond it, a slot may hold NaN, which no weight of 0 would cancel.
+        block = tl.load(table + seen // BLOCK_SIZE, is_cached, 0)
+        slot = block.to(tl.int64) * BLOCK_SIZE + seen % BLOCK_SIZE
+        at = (slot * KV_HEADS + kv_head)[:, None] * HEAD_SIZE
+        key = tl.load(keys + at + depth[None, :], is_cached[:, None], 0.0)
+        value = tl.load(values + at + depth[None, :], is_cached[:, None], 0.0)
+
+        scores = _product(query, tl.trans(key), tl.zeros([QUERIES, KEYS], tl.float32), WIDEN)
+        scores = tl.where(seen[None, :] <= position[:, None], scores * log2_scale, float("-inf"))
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        weights = tl.exp2(scores - new_top[:, None])
+        fade = tl.exp2(top - new_top)
+        mass = mass * fade + tl.sum(weights, 1)
+        mixed = _product(weights.to(value.dtype), value, mixed * fade[:, None], WIDEN)
+        top = new_top
+
+    place = token.to(tl.int64) * (GROUP * KV_HEADS) + head
+    if splits == 1:
+        result = (mixed / mass[:, None]).to(out.dtype.element_ty)
+        tl.store(out + place[:, None] * HEAD_SIZE + depth[None, :], result, is_query[:, None])
+    else:
+        part = place * splits + split
+        tl.store(partials + part[:, None] * HEAD_SIZE + depth[None, :], mixed, is_query[:, None])
+        tl.store(statistics + 2 * part, top, is_query)
+        tl.store(statistics + 2 * part + 1, mass, is_query)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def merge_splits(
+    out: tl.tensor,
+    partials: tl.tensor,
+    statistics: tl.tensor,
+    splits: tl.int32,
+    HEAD_SIZE: tl.constexpr,
+    MAX_SPLITS: tl.constexpr,
+) -> None:
+    """A program for each token and head."""
+    place = tl.program_id(0).to(tl.int64)
+    depth = tl.arange(0, HEAD_SIZE)
+    is_split = tl.arange(0, MAX_SPLITS) < splits
+    part = place * splits + tl.arange(0, MAX_SPLITS)
+    top = tl.load(statistics + 2 * part, is_split, _FLOOR)
+    mass = tl.load(statistics + 2 * part + 1, is_split, 0.0)
+    mixed = tl.load(partials + part[:, None] * HEAD_SIZE + depth[None, :], is_split[:, None], 0.0)
+    weight = tl.exp2(top - tl.max(top, 0))
+    result = tl.sum(mixed * weight[:, None], 0) / tl.sum(mass * weight, 0)
+    tl.store(out + place * HEAD_SIZE + depth, result.to(out.dtype.element_ty))

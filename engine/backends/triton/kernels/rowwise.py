@@ -1,0 +1,116 @@
+"""The kernels that treat each token alone.
+
+Those that write in place have a barrier before the write: several warps may hold one element, and
+one could otherwise load what another has already stored.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def feed_tokens(
+    token_ids: tl.tensor,
+    feed_rows: tl.tensor,
+    sampled: tl.tensor,
+    tokens: tl.int32,
+    BLOCK: tl.constexpr,
+) -> None:
+    token = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    row = tl.load(feed_rows + token, token < tokens, -1)
+    tl.store(token_ids + token, tl.maximum(tl.load(sampled + row, row >= 0, 0), 0), row >= 0)
+
+
+@triton.jit
+def add_norm(
+    out: tl.tensor,
+    residual: tl.tensor,
+    delta: tl.tensor,  # Or None.
+    gain: tl.tensor,
+    epsilon: tl.float32,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,  # At least WIDTH.
+) -> None:
+    column = tl.arange(0, BLOCK)
+    inside = column < WIDTH
+    at = tl.program_id(0).to(tl.int64) * WIDTH + column
+    scale = tl.load(gain + column, inside, 0.0).to(tl.float32)
+    stored = tl.load(residual + at, inside, 0.0)
+    if delta is not None:
+        added = stored.to(tl.float32) + tl.load(delta + at, inside, 0.0).to(tl.float32)
+        stored = added.to(residual.dtype.element_ty)
+        tl.debug_barrier()
+        tl.store(residual + at, stored, inside)
+    x = stored.to(tl.float32)
+    normed = x * tl.rsqrt(tl.sum(x * x, 0) / WIDTH + epsilon) * scale
+    tl.store(out + at, normed.to(out.dtype.element_ty), inside)
+
+
+@triton.jit
+def gated_activation(
+    out: tl.tensor, gate_up: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = column < WIDTH
+    gate = tl.load(gate_up + 2 * token * WIDTH + column, inside, 0.0).to(tl.float32)
+    up = tl.load(gate_up + (2 * token + 1) * WIDTH + column, inside, 0.0).to(tl.float32)
+    gated = gate / (1 + tl.exp(tl.minimum(-gate, 80.0))) * up
+    tl.store(out + token * WIDTH + column, gated.to(out.dtype.element_ty), inside)
+
+
+@triton.jit
+def rotary_write(
+    qkv: tl.tensor,
+    keys: tl.tensor,  # [slots, KV_HEADS, HEAD_SIZE]
+    values: tl.tensor,
+    cos_sin: tl.tensor,
+    positions: tl.tensor,
+    slots: tl.tensor,
+    query_gain: tl.tensor,  # Both or neither may be None.
+    key_gain: tl.tensor,
+    epsilon: tl.float32,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,  # A program's share of one token's query, key and value heads.
+) -> None:
+    HALF: tl.constexpr = HEAD_SIZE // 2
+    token = tl.program_id(0).to(tl.int64)
+    head = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[:, None]
+    pair = tl.arange(0, HALF)[None, :]
+    inside = head < HEADS + 2 * KV_HEADS
+    rotates = head < HEADS + KV_HEADS
+    at = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * HEAD_SIZE + pair
+    plain_low = tl.load(at, inside, 0.0)
+    plain_high = tl.load(at + HALF, inside, 0.0)
+
+    low = plain_low.to(tl.float32)
+    high = plain_high.to(tl.float32)
+    if query_gain is not None:
+        shrink = tl.rsqrt(tl.sum(low * low + high * high, 1) / HEAD_SIZE + epsilon)[:, None]
+        low *= shrink * _gains(query_gain + pair, key_gain + pair, head < HEADS)
+        high *= shrink * _gains(query_gain + HALF + pair, key_gain + HALF + pair, head < HEADS)
+    angles = cos_sin + tl.load(positions + token).to(tl.int64) * HEAD_SIZE + pair
+    cos = tl.load(angles)
+    sin = tl.load(angles + HALF)
+    turned_low = (low * cos - high * sin).to(qkv.dtype.element_ty)
+    turned_high = (high * cos + low * sin).to(qkv.dtype.element_ty)
+    tl.debug_barrier()
+    tl.store(at, turned_low, rotates)
+    tl.store(at + HALF, turned_high, rotates)
+
+    slot = tl.load(slots + token).to(tl.int64)
+    key_at = keys + (slot * KV_HEADS + head - HEADS) * HEAD_SIZE + pair
+    is_key = rotates & (head >= HEADS)
+    tl.store(key_at, turned_low, is_key)
+    tl.store(key_at + HALF, turned_high, is_key)
+    value_at = values + (slot * KV_HEADS + head - HEADS - KV_HEADS) * HEAD_SIZE + pair
+    is_value = inside & (head >= HEADS + KV_HEADS)
+    tl.store(value_at, plain_low, is_value)
+    tl.store(value_at + HALF, plain_high, is_value)
+
+
+@triton.jit
+def _gains(of_queries: tl.tensor, of_keys: tl.tensor, is_query: tl.tensor) -> tl.tensor:
+    return tl.where(is_query, tl.load(of_queries).to(tl.float32), tl.load(of_keys).to(tl.float32))

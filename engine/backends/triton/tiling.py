@@ -1,0 +1,50 @@
+"""How attention is cut into programs. It follows from a step's shape, never from its lengths."""
+
+from dataclasses import dataclass
+
+from engine.models.spec import KVSpec, item_bytes
+
+MAX_SPLITS = 32
+# Up to this many new tokens a row, a step is bound by reading the cache.
+_DECODE_TOKENS = 8
+# Of keys in one turn of the loop. It keeps every tiling within the 99 KiB of shared memory that
+# the smallest cards allow a program (compute capability 8.6 and 8.9).
+_TURN_BYTES = 16 << 10
+
+
+@dataclass(frozen=True)
+class Tiling:
+    queries: int  # (token, head) pairs in a tile.
+    keys: int
+    warps: int
+    stages: int
+    tiles: int
+    splits: int
+    most_partials: int  # Of any step with this kind of tile, whatever its rows and tokens.
+
+
+def tile_attention(spec: KVSpec, group: int, rows: int, tokens: int, processors: int) -> Tiling:
+    head_bytes = spec.head_size * item_bytes(spec.dtype)
+    if tokens <= _DECODE_TOKENS * rows:
+        # The least tile that tensor cores take, and many short programs: rows differ in length.
+        # Several share a processor, so one computes while the others load.
+        queries, programs, stages = 16, 16 * processors, 3
+    else:
+        # One program fills a processor. The block table takes half of its stages, and the rest
+        # keep two turns' keys and values in flight.
+        queries, programs, stages = 128, 2 * processors, 5
+        if spec.dtype == "float32":  # It has no tensor cores, and keeps its operands in registers.
+            queries, stages = 16, 3
+        elif spec.head_size > 128:
+            queries, stages = 64, 3
+    queries = max(queries, 1 << (group - 1).bit_length())
+    tiles = rows + (tokens - rows) // (queries // group)
+    return Tiling(
+        queries=queries,
+        keys=min(64, _TURN_BYTES // head_bytes),
+        warps=8 if queries >= 64 else 4,
+        stages=stages,
+        tiles=tiles,
+        splits=max(1, min(MAX_SPLITS, programs // (tiles * spec.heads))),
+        most_partials=programs * queries,
+    )

@@ -1,0 +1,176 @@
+"""Compiles, with no card, every kernel that Qwen3-8B's workers launch, and reports what each takes.
+
+The engine itself runs, on tensors without data, and Triton specialises each launch as it would on
+a card. Usage: python -m gpucheck.compile [--json] [--every-head] [CAPABILITY]...
+"""
+
+import argparse
+import json
+import re
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
+from types import MappingProxyType
+from typing import Any
+
+import torch
+import triton
+from msgspec.structs import replace
+from torch import Tensor
+from triton.backends.compiler import GPUTarget
+
+from decode.graphs import GraphRunner
+from engine.address import Address
+from engine.backends.interface import BackendOptions
+from engine.backends.triton.availability import INTERPRET_VARIABLE, is_interpreted
+from engine.backends.triton.backend import TritonBackend
+from engine.backends.triton.devices import Device
+from engine.inputs import scratch_row
+from engine.messages import Counters
+from engine.models.spec import HEAD_SIZES, ModelSpec
+from engine.plan import StepPlan
+from engine.runner import ModelRunner
+from engine.settings import TransferSettings, WorkerSettings
+from gpucheck.kernels import DTYPES
+from gpucheck.shapes import ON_A_CARD, QWEN3_8B
+from kvtransfer.copiers import make_copier
+from kvtransfer.protocol import Layout
+
+# By compute capability: a card's multiprocessors, and the shared memory that one program may have.
+CARDS = MappingProxyType(
+    {
+        80: (108, 163 << 10),
+        86: (72, 99 << 10),
+        89: (58, 99 << 10),
+        90: (132, 227 << 10),
+        100: (148, 227 << 10),
+        120: (170, 99 << 10),
+    }
+)
+
+
+@dataclass(frozen=True)
+class Usage:
+    capability: int
+    kernel: str
+    constants: dict[str, Any]
+    registers: int
+    spilled_bytes: int  # Of each thread.
+    shared_bytes: int
+    shared_limit_bytes: int
+    narrow_loads: int  # Instructions that load two bytes, where a thread could load sixteen.
+    is_pipelined: bool  # It copies to shared memory while it computes.
+    while_serving: bool  # The worker's start did not compile it, so a request would wait.
+
+
+class _Compiler(Device):
+    """A card that only compiles. It is also the driver that Triton asks for its target."""
+
+    device = torch.device("meta")
+
+    def __init__(self, capability: int) -> None:
+        self._capability = capability
+        self.processors, self._shared_limit_bytes = CARDS[capability]
+        self.is_serving = False
+        self.usages: dict[str, Usage] = {}
+
+    def get_current_device(self) -> int:
+        return self._capability  # Triton keeps its kernels by this number.
+
+    def get_current_stream(self, device: int) -> int:
+        return 0
+
+    def get_current_target(self) -> GPUTarget:
+        return GPUTarget("cuda", self._capability, 32)
+
+    def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
+        assert 0 < grid[0] < 2**31 and all(0 < size < 2**16 for size in grid[1:]), grid
+        compiled = kernel.run(*arguments, grid=grid, warmup=True, **options)
+        if compiled.hash not in self.usages:
+            self.usages[compiled.hash] = Usage(
+                self._capability,
+                compiled.name,
+                options,
+                *_registers_and_spills(compiled.asm["cubin"]),
+                compiled.metadata.shared,
+                self._shared_limit_bytes,
+                len(re.findall(r"ld\.global[.\w:]*(?<!v\d)\.b16", compiled.asm["ptx"])),
+                "cp.async.cg" in compiled.asm["ptx"],
+                self.is_serving,
+            )
+
+    def copy(self, to: Tensor, source: Tensor) -> None:
+        assert (to.shape, to.dtype) == (source.shape, source.dtype)
+
+    def capture(self, step: Callable[[], None]) -> Callable[[], None]:
+        return step
+
+
+def _registers_and_spills(cubin: bytes) -> tuple[int, int]:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+        found = re.search(r"REG:(\d+) STACK:(\d+)", subprocess.check_output(command, text=True))
+    assert found, "cuobjdump reported no registers"
+    return int(found[1]), int(found[2])
+
+
+def compile_model(model: ModelSpec, capability: int) -> Iterator[Usage]:
+    compiler = _Compiler(capability)
+    triton.runtime.driver.set_active(compiler)
+    # A third layer launches nothing that the first two do not.
+    engine = ON_A_CARD.engine(
+        1 << 18, model=replace(model, layers=2), max_model_len=32_768, max_num_batched_tokens=4096
+    )
+    runner = ModelRunner(
+        engine, TritonBackend(BackendOptions(getattr(torch, model.dtype)), compiler)
+    )
+    settings = WorkerSettings("", "prefill", Address("", 0), engine, TransferSettings(1))
+    copier, layout = make_copier(runner, settings), Layout(engine.model.cache_specs)
+
+    compiler.is_serving = True
+    graphs = GraphRunner(runner, engine.capture_sizes, Counters())
+    for rows, tokens in ((1, 2), (1, 9), (1, 16), (3, 1), (16, 4), (17, 33), (128, 1), (2, 2048)):
+        plan = StepPlan((scratch_row(tokens),) * rows)
+        runner.start(plan)
+        if tokens == 1:
+            graphs.start(plan)
+    for tokens in (1, 16, 17, 100_000):
+        extent = layout.next_extent(layout.groups[-1], 0, tokens)
+        data, blocks = copier.slots[1, : layout.size_bytes(extent)], range(tokens)
+        assert copier.unpack(data, copier.pack(data, blocks, extent), blocks, extent)
+    yield from compiler.usages.values()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("capabilities", nargs="*", type=int, metavar="CAPABILITY", default=[80, 90])
+    parser.add_argument("--every-head", action="store_true", help="every head size and dtype")
+    parser.add_argument("--json", action="store_true")
+    options = parser.parse_args()
+    if not set(options.capabilities) <= set(CARDS):
+        parser.error(f"the capabilities are {', '.join(map(str, CARDS))}")
+    if is_interpreted():
+        parser.error(f"unset {INTERPRET_VARIABLE}")
+    models = [QWEN3_8B]
+    if options.every_head:
+        models = [replace(QWEN3_8B, head_size=s, dtype=d) for d in DTYPES for s in HEAD_SIZES]
+    usages = [u for cc in options.capabilities for m in models for u in compile_model(m, cc)]
+    if options.json:
+        print(json.dumps([asdict(usage) for usage in usages]))
+        return
+    print(
+        f"{'target':7}{'kernel':18}registers  spilled bytes  shared bytes  narrow loads  constants"
+    )
+    for u in usages:
+        constants = " ".join(
+            f"{name}={value}" for name, value in u.constants.items() if name.isupper()
+        )
+        figures = f"{u.registers:9}{u.spilled_bytes:15}{u.shared_bytes:14}{u.narrow_loads:14}"
+        print(f"sm_{u.capability:<4}{u.kernel:18}{figures}  {constants}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,63 @@
+"""Made-up batches over a paged cache, for any backend's kernels."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from engine.backends.interface import Backend, Batch, KVSpec, LayerCache
+from engine.models.spec import Dtype
+
+
+def ints(values: Iterable[object]) -> Tensor:
+    return torch.tensor(list(values), dtype=torch.int32)
+
+
+class Paged:
+    """Rows of (cached, new) tokens over shuffled blocks. Every other slot holds NaN."""
+
+    def __init__(
+        self,
+        rows: Sequence[tuple[int, int]],
+        block_size: int,
+        heads: int,
+        head_size: int,
+        first_block: int = 0,
+    ) -> None:
+        self._rows, self._first_block = rows, first_block
+        self.heads, self.head_size, self.block_size = heads, head_size, block_size
+        width = max(-(-sum(row) // block_size) for row in rows) + 1
+        self._tables = first_block + torch.randperm(len(rows) * width).view(len(rows), width).int()
+        self.all_slots = self._slots([range(sum(row)) for row in rows])
+
+    def batch(self, backend: Backend) -> Batch:
+        new = [range(cached, cached + count) for cached, count in self._rows]
+        tensors = {
+            "positions": ints(itertools.chain(*new)),
+            "slots": self._slots(new),
+            "query_starts": ints(itertools.accumulate(map(len, new), initial=0)),
+            "lengths": ints(map(sum, self._rows)),
+            "block_tables": self._tables,
+            **dict.fromkeys(("token_ids", "feed_rows", "logit_tokens"), ints([])),
+        }
+        return Batch(**{name: tensor.to(backend.device) for name, tensor in tensors.items()})
+
+    def cache(self, backend: Backend, data: Tensor | None = None) -> LayerCache:
+        """`data` is [2, every row's tokens, heads, head_size]."""
+        dtype: Dtype = str(backend.options.dtype).removeprefix("torch.")  # type: ignore[assignment]
+        blocks = self._first_block + self._tables.numel()
+        spec = KVSpec(self.heads, self.head_size, dtype)
+        cache = backend.allocate_cache(spec, blocks, self.block_size)
+        for pool in (cache.keys, cache.values):
+            pool[self._first_block :] = torch.nan
+        if data is not None:
+            slots = self.all_slots.to(backend.device)
+            backend.write_cache(cache, slots, data.to(backend.device, backend.options.dtype))
+        return cache
+
+    def _slots(self, spans: Sequence[range]) -> Tensor:
+        size = self.block_size
+        positions = (torch.arange(span.start, span.stop) for span in spans)
+        rows = zip(self._tables, positions, strict=True)
+        return torch.cat([table[at // size] * size + at % size for table, at in rows]).int()

@@ -1,0 +1,72 @@
+"""One part of the check, in a process of its own: a fault on the card ends that process alone."""
+
+import json
+import sys
+import traceback
+from pathlib import Path
+from typing import Any
+
+import torch
+import triton
+
+from engine.backends.interface import BackendOptions
+from engine.backends.triton.availability import is_interpreted
+from engine.backends.triton.backend import TritonBackend
+from gpucheck import kernels
+from gpucheck.graphs import check_graphs
+from gpucheck.handoff import check_handoff
+from gpucheck.shapes import ON_A_CARD, REHEARSAL
+from gpucheck.speed import measure_speed
+
+
+def check_kernels(dtype: str) -> dict[str, Any]:
+    backend, failures = TritonBackend(BackendOptions(getattr(torch, dtype))), {}
+    cases = list(kernels.cases(dtype))
+    if is_interpreted():
+        cases = cases[1:2]
+    else:
+        vocab = ON_A_CARD.model.vocab_size
+        cases.append((f"sample vocab={vocab}", lambda backend: kernels.sample(backend, vocab)))
+    for name, case in cases:
+        try:
+            kernels.run(backend, case)
+        except Exception as error:
+            traceback.print_exc()
+            failures[name] = f"{type(error).__name__}: {error}"
+    return {"passed": not failures, "cases": len(cases), "failures": failures}
+
+
+def describe_machine() -> dict[str, Any]:
+    backend = TritonBackend(BackendOptions(torch.float32))
+    return {
+        "card": None if is_interpreted() else torch.cuda.get_device_name(),
+        "card_bytes": memory.total_bytes if (memory := backend.streams.memory()) else 0,
+        "processors": backend.streams.processors,
+        "python": sys.version.split()[0],
+        "torch": torch.__version__,
+        "triton": triton.__version__,
+    }
+
+
+def run_part(name: str) -> dict[str, Any]:
+    shapes = REHEARSAL if is_interpreted() else ON_A_CARD
+    match name.split():
+        case ["machine"]:
+            return describe_machine()
+        case ["kernels", dtype]:
+            return check_kernels(dtype)
+        case ["graphs"]:
+            return check_graphs(shapes)
+        case ["handoff"]:
+            return check_handoff(shapes, describe_machine()["card_bytes"])
+        case _:
+            return measure_speed(shapes)
+
+
+if __name__ == "__main__":
+    try:
+        result = {"passed": True} | run_part(sys.argv[1])
+    except Exception as error:
+        traceback.print_exc()
+        result = {"passed": False, "error": f"{type(error).__name__}: {error}"}
+    Path(sys.argv[2]).write_text(json.dumps(result))

@@ -1,0 +1,110 @@
+"""A step that a CUDA graph can hold: no waiting for the card, and the same launches every time."""
+
+import contextlib
+from unittest import mock
+
+import pytest
+import torch
+from msgspec.structs import replace
+
+from decode.graphs import GraphRunner
+from engine.backends.interface import BackendOptions
+from engine.backends.triton.backend import TritonBackend
+from engine.backends.triton.devices import Card
+from engine.errors import ConfigError
+from engine.messages import Capacity, Counters
+from engine.runner import ModelRunner
+from gpucheck.graphs import decode_plan
+from gpucheck.shapes import REHEARSAL
+from tests.support.capturing import NotCapturable, WatchedDevice
+
+BUCKETS = (1, 4, 16)
+
+
+def captured(plant=lambda batch, scale: scale):
+    class Planted(TritonBackend):
+        def attention(self, out, qkv, cache, batch, scale):
+            super().attention(out, qkv, cache, batch, plant(batch, scale))
+
+    device, model = WatchedDevice(), replace(REHEARSAL.model, layers=2)
+    settings = REHEARSAL.engine(0, model=model, capacity=Capacity(4096, 16, 16), max_model_len=4096)
+    runner = ModelRunner(settings, Planted(BackendOptions(torch.bfloat16), device))
+    return device, GraphRunner(runner, BUCKETS, Counters())
+
+
+def replays(device, graphs, batches):
+    for contexts in batches:
+        graphs.start(decode_plan(contexts, 256, 300))
+    return device.runs[-len(batches) :]
+
+
+@pytest.mark.parametrize(
+    ("bucket", "batches"),
+    [
+        (1, [[1], [16], [4095]]),
+        (4, [[1, 1], [4095, 15, 16], [700, 3000, 64, 65]]),
+        (16, [[9] * 5, [4095] * 16, range(0, 4000, 300)]),
+    ],
+)
+def test_a_step_launches_what_its_capture_did_whatever_the_lengths(bucket, batches):
+    device, graphs = captured()
+    at_capture = device.runs[sorted(BUCKETS, reverse=True).index(bucket)]
+    names = {launch[0] for launch in at_capture}
+    assert names >= {"feed_tokens", "paged_attention", "merge_splits", "aten.mm.out", "sample"}
+    assert replays(device, graphs, batches) == [at_capture] * len(batches)
+
+
+@pytest.mark.parametrize(
+    ("plant", "message"),
+    [
+        (lambda batch: batch.lengths.max().item(), "a host sync: aten._local_scalar_dense"),
+        (lambda batch: bool(batch.lengths[0]), "a host sync"),
+        (lambda batch: batch.lengths.tolist(), "a host sync: tolist"),
+        (lambda batch: batch.lengths.cpu(), "a host sync: cpu"),
+        (lambda batch: batch.lengths.nonzero(), "a data-dependent shape"),
+        (lambda batch: batch.slots[batch.slots > 0], "a data-dependent shape"),
+        (lambda batch: torch.tensor([1, 2]), "from the host's data"),
+    ],
+)
+def test_the_check_catches_a_planted_fault(plant, message):
+    with pytest.raises(NotCapturable, match=message):
+        captured(lambda batch, scale: [plant(batch), scale][1])
+
+
+def test_the_check_catches_a_scalar_that_follows_the_lengths():
+    mirror = {"length": 1}
+    device, graphs = captured(lambda batch, scale: scale * mirror["length"])
+    mirror["length"] = 9
+    assert replays(device, graphs, [[8]]) != [device.runs[2]]
+
+
+def test_a_card_warms_each_step_up_on_the_stream_that_captures_it_into_one_pool():
+    """torch.cuda is a stand-in with torch's own signatures: this checks the order of the calls."""
+    cuda, events = mock.create_autospec(torch.cuda), []
+
+    @contextlib.contextmanager
+    def within(*what):
+        events.append(what)
+        yield
+        events.append("end")
+
+    cuda.current_device.return_value = 0
+    cuda.Stream.side_effect = lambda priority=0: f"stream {priority}"
+    cuda.stream.side_effect = within
+    cuda.graph.side_effect = lambda graph, pool, stream: within("capture", pool, stream)
+    cuda.graph_pool_handle.side_effect = ["pool", "another pool"]
+    cuda.synchronize.side_effect = lambda: events.append("wait")
+    with mock.patch("torch.cuda", cuda):
+        card = Card()
+        graphs = [card.capture(lambda: events.append("step")) for _ in range(2)]
+    warm_up, capture = (
+        [("stream 0",), "step", "end"],
+        [("capture", "pool", "stream 0"), "step", "end"],
+    )
+    assert events == ["wait", *warm_up, *capture] * 2
+    assert graphs == [cuda.CUDAGraph.return_value.replay] * 2
+
+
+def test_a_worker_without_a_card_says_so():
+    with pytest.raises(ConfigError, match=r"needs a GPU, but torch .* finds none"):
+        Card()

@@ -1,0 +1,157 @@
+"""The engine on a device that runs behind the host, where a missing wait gives wrong tokens."""
+
+import asyncio
+import threading
+
+import pytest
+import torch
+
+from decode.worker import DecodeWorker
+from engine.address import Address
+from engine.backends.interface import BackendOptions
+from engine.backends.streams import DeviceMemory
+from engine.errors import ConfigError
+from engine.messages import AttemptId, Capacity, SamplingParams
+from engine.plan import Row, StepPlan
+from engine.runner import ModelRunner
+from engine.settings import MooncakeSettings, PoolBudget, TransferSettings, WorkerSettings
+from kvtransfer.copiers import make_copier
+from kvtransfer.protocol import Layout
+from prefill.worker import PrefillWorker
+from tests.support.clusters import eventually, free_ports
+from tests.support.fleets import fleet_of, generate
+from tests.support.lagging import LaggingBackend
+from tests.support.models import engine_settings, random_prompt
+from tests.support.stepping import Stepper
+
+OPTIONS = BackendOptions(torch.float32)
+BLOCK_BYTES = 16 * 1536
+
+
+def settings(tiny, **overrides):
+    options = {"capture_sizes": (1, 4), "async_scheduling": True} | overrides
+    return engine_settings(tiny, Capacity(32, 16, 6), **options)
+
+
+def test_overlapped_steps_give_the_right_tokens(tiny, oracle):
+    requests = [(random_prompt(3 + 9 * i, 1), 4 + 2 * i) for i in range(6)]
+    engine = Stepper(settings(tiny), LaggingBackend(OPTIONS))
+    assert engine.generate(requests) == [oracle.greedy(*request) for request in requests]
+
+
+def test_two_steps_are_queued_at_once_and_a_third_waits_for_its_buffer(tiny, oracle):
+    backend = LaggingBackend(OPTIONS)
+    runner, stream = ModelRunner(settings(tiny), backend), backend.streams.steps
+
+    def start(token):
+        row = Row(AttemptId(""), 0, [token], (token,), True, SamplingParams(1), 0)
+        return runner.start(StepPlan((row,)))
+
+    stream.waited_for.clear()
+    queued = [start(1), start(2)]
+    assert not stream.waited_for.is_set()
+    queued += [start(3), start(4)]
+    assert [read() for read in queued] == [oracle.greedy([token], 1) for token in (1, 2, 3, 4)]
+
+
+@pytest.mark.parametrize("protocol", ["tcp", "rdma"])
+def test_frames_are_on_the_device_for_rdma_and_pinned_otherwise(tiny, protocol):
+    runner = ModelRunner(settings(tiny), LaggingBackend(OPTIONS))
+    transfer = TransferSettings(1, mooncake=MooncakeSettings(0, 0, protocol))
+    copier = make_copier(runner, WorkerSettings("", "decode", None, settings(tiny), transfer))
+    assert runner.streams.is_pinned(copier.slots) == (protocol == "tcp")
+    layout, keys = Layout(settings(tiny).model.cache_specs), runner.cache.layers[1].keys.normal_()
+    extent, before = layout.next_extent(range(1, 2), 0, 32), keys.clone()
+    data = copier.slots[2, : layout.size_bytes(extent)]
+    checksum = copier.pack(data, [5, 3], extent)
+    data[77] ^= 1
+    assert not copier.unpack(data, checksum, [7, 8], extent)
+    runner.streams.side.run_until(runner.streams.side.total)
+    assert keys.equal(before)
+    data[77] ^= 1
+    assert copier.unpack(data, checksum, [7, 8], extent)
+    assert keys[[7, 8]].equal(before[[5, 3]])
+
+
+def test_the_pool_takes_what_the_profiling_run_leaves_of_the_share(tiny):
+    def blocks(free):
+        memory = DeviceMemory(1000 * BLOCK_BYTES, free * BLOCK_BYTES, held_bytes=100 * BLOCK_BYTES)
+        budget = PoolBudget(card_share=0.5, reserved_bytes=30 * BLOCK_BYTES)
+        runner = ModelRunner(settings(tiny, pool_budget=budget), LaggingBackend(OPTIONS, memory))
+        return runner.capacity.blocks, len(runner.cache.layers[0].keys)
+
+    assert blocks(free=900) == (369, 370)
+    with pytest.raises(ConfigError, match=r"gpu_memory_utilization: .* of the card is free"):
+        blocks(free=300)
+
+
+def test_a_card_that_runs_out_of_memory_at_the_start_names_the_key(tiny, monkeypatch):
+    class Full(LaggingBackend):
+        def prepare_weight(self, weight):
+            raise torch.OutOfMemoryError
+
+    monkeypatch.setattr("engine.runner.load_backend", lambda name: Full)
+    engine, address = (
+        settings(tiny, pool_budget=PoolBudget(1, 0)),
+        Address("127.0.0.1", free_ports()),
+    )
+    with pytest.raises(ConfigError, match=r"decode\.gpu_memory_utilization: d's card ran out"):
+        DecodeWorker(WorkerSettings("d", "decode", address, engine, TransferSettings(1)))
+
+
+@pytest.fixture
+def workers(tiny, monkeypatch):
+    monkeypatch.setattr("engine.runner.load_backend", lambda name: LaggingBackend)
+    base, workers = free_ports(), {}
+    for port, (role, kind) in enumerate(
+        [("prefill", PrefillWorker), ("decode", DecodeWorker)], base
+    ):
+        address = Address("127.0.0.1", port)
+        workers[role] = kind(
+            WorkerSettings(role, role, address, settings(tiny), TransferSettings(1))
+        )
+    threads = [threading.Thread(target=worker.serve, daemon=True) for worker in workers.values()]
+    for thread in threads:
+        thread.start()
+    yield workers
+    for worker, thread in zip(workers.values(), threads, strict=True):
+        worker.runner.streams.side.running.set()
+        worker.stop()
+        thread.join()
+
+
+def fleet_for(workers):
+    return fleet_of(*(worker.settings.address for worker in workers.values()))
+
+
+def test_prompts_of_one_to_four_chunks_are_packed_only_once_written(workers, oracle):
+    prompts = [random_prompt(32 * chunks + by, 0) for chunks in (1, 2, 3, 4) for by in (-1, 0, 1)]
+
+    async def scenario():
+        async with fleet_for(workers) as fleet:
+            return await asyncio.gather(*(generate(fleet, prompt, 4) for prompt in prompts))
+
+    assert asyncio.run(scenario()) == [oracle.greedy(prompt, 4) for prompt in prompts]
+    assert [worker.counters.transfer_failures for worker in workers.values()] == [0, 0]
+
+
+@pytest.mark.parametrize("role", ["prefill", "decode"])
+def test_a_cancelled_requests_blocks_stay_held_while_a_copy_names_them(workers, role):
+    worker = workers[role]
+    side = worker.runner.streams.side
+
+    async def scenario():
+        async with fleet_for(workers) as fleet:
+            await asyncio.to_thread(eventually, lambda: not worker.report().blocks_held)
+            side.running.clear()
+            side.waited_for.clear()
+            request = asyncio.create_task(generate(fleet, random_prompt(30, role)))
+            await asyncio.to_thread(side.waited_for.wait, 30)
+            request.cancel()
+            scheduler = worker.scheduler
+            await asyncio.to_thread(eventually, lambda: not scheduler.running)
+            await asyncio.to_thread(eventually, lambda: not scheduler.steps_in_flight)
+            assert worker.report().blocks_held == 2
+            side.running.set()
+
+    asyncio.run(scenario())

@@ -1,0 +1,225 @@
+"""Finding cards, sharing them out, and what fits on them."""
+
+import ctypes
+import json
+import re
+from importlib import metadata
+
+import pytest
+
+from cluster import memory
+from cluster.cards import Card, Cards, find_cards
+from cluster.gpu_memory import require_length
+from cluster.loader import load_config
+from cluster.machine import Machine
+from cluster.plan import make_outline, make_plan
+from engine.backends.triton import availability
+from engine.errors import ConfigError
+from gpucheck.shapes import QWEN3_8B
+from kvtransfer.transports import mooncake_setup
+from tests.support.clusters import ROOT
+from tests.support.models import byte_tokenizer
+
+H100_MIB, L4_MIB = 81_079, 22_563
+
+
+@pytest.fixture(autouse=True)
+def not_interpreted(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET")
+
+
+@pytest.fixture(scope="module")
+def qwen3_8b(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("qwen3-8b")
+    config = {
+        "model_type": "qwen3",
+        "torch_dtype": "bfloat16",
+        "vocab_size": 151_936,
+        "hidden_size": 4096,
+        "intermediate_size": 12_288,
+        "num_hidden_layers": 36,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "max_position_embeddings": 40_960,
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    byte_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def machine(count, mebibytes=H100_MIB):
+    cards = tuple(Card(str(index), "H100", mebibytes << 20, (9, 0)) for index in range(count))
+    found = Cards(cards, "") if count else Cards()
+    return Machine(tuple((cpu,) for cpu in range(8)), 16 << 30, lambda: found)
+
+
+def outline(on, *overrides, file="2p1d-gpu.yaml"):
+    return make_outline(load_config(str(ROOT / "deploy" / file), overrides), on)
+
+
+def plan(model, on, *overrides):
+    return make_plan(outline(on, f"model={model}", "load_format=dummy", *overrides), on)
+
+
+@pytest.mark.parametrize(
+    ("count", "overrides", "seats"),
+    [
+        (1, [], "0:0.3333 0:0.3333 0:0.3333"),
+        (2, [], "1:0.5 1:0.5 0:1"),
+        (8, [], "0:1 1:1 2:1"),
+        (1, ["decode.gpus=50%"], "0:0.25 0:0.25 0:0.5"),
+        (1, ["prefill.gpus=0.29"], "0:0.29 0:0.29 0:0.42"),
+        (1, ["prefill.gpus=1/3", "decode.gpus=1/3"], "0:0.3333 0:0.3333 0:0.3333"),
+        (2, ["decode.replicas=2"], "0:0.5 0:0.5 1:0.5 1:0.5"),
+        # In the workers' own order, both small shares would take one card and leave no room.
+        (
+            2,
+            ["decode.replicas=2", "prefill.gpus=0.4", "decode.gpus=0.6"],
+            "0:0.4 1:0.4 0:0.6 1:0.6",
+        ),
+        (2, ["prefill.replicas=0", "decode.replicas=2"], "0:1 1:1"),
+        (1, ["prefill.replicas=0", "decode.replicas=2", "prefill.gpus=1"], "0:0.5 0:0.5"),
+    ],
+)
+def test_cards_are_shared_out(count, overrides, seats):
+    gpus = outline(machine(count), *overrides).gpus
+    assert " ".join(f"{seat.card.id}:{seat.share:g}" for seat in gpus.seats) == seats
+
+
+def test_auto_takes_a_card_if_there_is_one_and_says_when_the_roles_share_it():
+    shared, apart, none = (outline(machine(count), file="2p1d.yaml") for count in (1, 2, 0))
+    assert (shared.backend, shared.backend_note) == ("triton", "1 x H100, 79.2 GiB")
+    assert "take turns on one card" in shared.warnings[0]
+    assert (apart.backend, apart.warnings) == ("triton", [])
+    assert (none.backend, none.gpus, none.warnings) == ("cpu", None, [])
+    assert outline(machine(1), "backend=cpu").gpus is None
+
+
+def test_a_card_that_cannot_be_used_is_not_passed_over_in_silence():
+    faulty = Machine(((0,), (1,)), 8 << 30, lambda: Cards((), "torch lacks CUDA", is_fault=True))
+    assert outline(faulty, file="2p1d.yaml").warnings == [
+        "backend: running on the CPU, because torch lacks CUDA"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("count", "overrides", "message"),
+    [
+        (0, [], "triton needs a GPU, but there is no NVIDIA driver.*`backend: cpu`"),
+        (0, ["backend=auto", "decode.gpus=1"], "decode.gpus: no GPU can be used"),
+        (1, ["backend=cpu", "prefill.gpus=0.5"], "prefill.gpus: only the `triton` backend"),
+        (2, ["prefill.gpus=1"], r"prefill.gpus: .*2 prefill with 1 each.* 2 cards"),
+        (2, ["prefill.gpus=0.6", "decode.gpus=0.6"], "do not fit on this machine's 2 cards"),
+        (1, ["decode.gpus=1"], "decode.gpus: .* do not fit on this machine's 1 card,"),
+        (4, ["decode.gpus=2"], "decode.gpus: expected auto, or a share of one card"),
+        (1, ["decode.gpus=0"], "above 0"),
+        (1, ["decode.gpu_memory_utilization=90"], "up to 1, such as 0.5, but found '90'"),
+        (1, ["decode.env.CUDA_VISIBLE_DEVICES=0"], "Ray sets each worker's"),
+    ],
+)
+def test_what_cannot_be_placed_is_refused(count, overrides, message):
+    with pytest.raises(ConfigError, match=message):
+        outline(machine(count), *overrides)
+
+
+def test_rdma_to_a_card_needs_mooncakes_cuda_build(monkeypatch, tmp_path):
+    monkeypatch.setattr(mooncake_setup, "missing_reason", lambda: None)
+    monkeypatch.setattr(mooncake_setup, "rdma_devices", lambda: ["mlx5_0"])
+    installed = tmp_path / "mooncake_transfer_engine_non_cuda-0.3.dist-info"
+    installed.mkdir()
+    (installed / "METADATA").write_text("Name: mooncake-transfer-engine-non-cuda")
+    monkeypatch.syspath_prepend(tmp_path)
+    rdma = ["kv_transfer.transport=mooncake", "kv_transfer.protocol=rdma"]
+    with pytest.raises(ConfigError, match="built without CUDA"):
+        outline(machine(1), *rdma)
+    assert outline(machine(1), *rdma, "backend=cpu").transport == "mooncake"
+
+
+@pytest.mark.parametrize(("count", "mebibytes"), [(1, H100_MIB), (3, L4_MIB)])
+def test_the_shipped_file_fits_the_cards_that_it_names(qwen3_8b, count, mebibytes):
+    workers = plan(qwen3_8b, machine(count, mebibytes)).workers
+    assert workers[0].engine.model.weight_bytes == QWEN3_8B.weight_bytes
+    for worker in workers:
+        taken = memory.pool_bytes(worker) + QWEN3_8B.weight_bytes
+        budget = 0.9 * count / 3 * (mebibytes << 20)
+        assert budget - (2 << 30) < taken < budget - (1 << 30)
+        assert worker.engine.async_scheduling
+
+
+def test_a_length_that_cannot_fit_is_refused_with_the_largest_that_can(qwen3_8b):
+    def planned(length):
+        return plan(qwen3_8b, machine(1), "prefill.gpus=0.27", f"max_model_len={length}")
+
+    with pytest.raises(ConfigError, match=r"40960 tokens do not fit .* prefill-0") as refusal:
+        planned(40_960)
+    largest = int(re.search(r"`max_model_len: (\d+)`", str(refusal.value))[1])
+    workers = planned(largest).workers
+    with pytest.raises(ConfigError, match=f"`max_model_len: {largest}`"):
+        planned(largest + 1)
+    # The same goes for what the workers then measure.
+    with pytest.raises(ConfigError, match=r"decode-0's card .* `max_model_len: 1600`"):
+        require_length(list(zip(workers, (largest, 3200, 1600), strict=True)))
+
+
+def test_weights_that_do_not_fit_a_share_are_refused(qwen3_8b):
+    with pytest.raises(ConfigError, match=r"prefill-0 has 6.6 GiB .* 15.3 GiB of it for weights"):
+        plan(qwen3_8b, machine(1, L4_MIB))
+
+
+def test_a_given_pool_size_replaces_the_measured_one(qwen3_8b):
+    decode = plan(qwen3_8b, machine(1), "decode.kv_cache_memory_bytes=2304MiB").workers[-1].engine
+    assert (decode.capacity.tokens, decode.pool_budget) == (16_384, None)
+    with pytest.raises(ConfigError, match=r"kv_cache_memory_bytes: .* room for \d+MiB at most"):
+        plan(qwen3_8b, machine(1), "decode.kv_cache_memory_bytes=20GiB")
+
+
+@pytest.fixture
+def found(stub_driver, monkeypatch, tmp_path):
+    """What `find_cards` makes of a driver, an environment and a torch built for some CUDA."""
+    load, describe = ctypes.CDLL, metadata.distribution
+    monkeypatch.setattr(ctypes, "CDLL", lambda name: load(stub_driver / name))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    torch = describe("torch")
+    monkeypatch.setattr(torch, "locate_file", lambda name: tmp_path / "version.py")
+    monkeypatch.setattr(metadata, "distribution", lambda n: torch if n == "torch" else describe(n))
+
+    def find(cuda="12.8", **environment):
+        (tmp_path / "version.py").write_text(f"cuda: str | None = {cuda!r}")
+        for name, value in ({"STUB_CARDS": "2 81079 90"} | environment).items():
+            monkeypatch.setenv(name, value)
+        return find_cards()
+
+    return find
+
+
+def test_cards_are_named_as_the_workers_will_see_them(found):
+    assert found().usable == tuple(Card(id, "Stub 90", 81_079 << 20, (9, 0)) for id in "01")
+    assert [card.id for card in found(CUDA_VISIBLE_DEVICES="GPU-8f, 3").usable] == ["GPU-8f", "3"]
+
+
+@pytest.mark.parametrize(
+    ("conditions", "message", "is_fault"),
+    [
+        ({"STUB_CARDS": "0 0 0"}, "finds no card", False),
+        ({"STUB_CARDS": "0 0 0", "CUDA_VISIBLE_DEVICES": ""}, "DEVICES='' names no card", False),
+        ({"STUB_CARDS": "1 15360 75"}, "compute capability 7.5", True),
+        ({"STUB_INIT": "803"}, "cuInit: CUDA_ERROR_SYSTEM_DRIVER_MISMATCH", True),
+        ({"STUB_INIT": "12345"}, "cuInit: 12345", True),
+        ({"cuda": None}, "built without CUDA", True),
+        ({"cuda": "13.0"}, "built for CUDA 13.0, but the driver runs only CUDA 12", True),
+        ({"PATH": "", "CC": ""}, "needs a C compiler", True),
+    ],
+)
+def test_why_no_card_can_be_used(found, conditions, message, is_fault):
+    cards = found(**conditions)
+    assert (cards.usable, cards.is_fault) == ((), is_fault)
+    assert message in cards.reason
+
+
+@pytest.mark.parametrize("value", ["1", "0", "true", "ON", "y", "Yes", "no", "2", ""])
+def test_we_read_the_interpreters_variable_as_triton_does(value, monkeypatch):
+    from triton import knobs
+
+    monkeypatch.setenv("TRITON_INTERPRET", value)
+    assert availability.is_interpreted() == knobs.runtime.interpret

@@ -1,0 +1,19 @@
+"""The cases that `make gpu-check` runs on a card, here in Triton's interpreter."""
+
+import pytest
+import torch
+
+from engine.backends.interface import BackendOptions
+from engine.backends.triton.backend import TritonBackend
+from gpucheck import kernels
+
+CASES = [
+    pytest.param(dtype, case, id=name)
+    for dtype in kernels.DTYPES
+    for name, case in kernels.cases(dtype)
+]
+
+
+@pytest.mark.parametrize(("dtype", "case"), CASES)
+def test_a_kernel_equals_the_reference(dtype, case):
+    kernels.run(TritonBackend(BackendOptions(getattr(torch, dtype))), case)

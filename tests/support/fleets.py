@@ -1,0 +1,42 @@
+"""The real dispatcher in front of workers that a test has started."""
+
+import asyncio
+import contextlib
+
+from engine.messages import ResumeRecord, SamplingParams, Token
+from engine.models.describe import GenerationDefaults
+from router.dispatcher import Failed
+from router.fleet import Fleet
+from router.settings import RouterSettings, WorkerEntry
+
+
+@contextlib.asynccontextmanager
+async def fleet_of(prefill, decode):
+    """Takes the two workers' addresses. At the end, neither may hold anything."""
+    workers = (
+        WorkerEntry("prefill-0", "prefill", prefill),
+        WorkerEntry("decode-0", "decode", decode),
+    )
+    fleet = Fleet(RouterSettings(None, workers, "zmq", ("m",), 300, 512, GenerationDefaults(), ""))
+    async with asyncio.timeout(120), asyncio.TaskGroup() as tasks:
+        links = tasks.create_task(fleet.run())
+        await fleet.open()
+        yield fleet
+        await asyncio.sleep(0.6)
+        reports = fleet.dispatcher.alive.values()
+        assert [(report.blocks_held, report.transfers_open) for report in reports] == [(0, 0)] * 2
+        links.cancel()
+
+
+async def generate(fleet, prompt, count=8):
+    tokens = []
+    with fleet.generate(
+        str(hash(tuple(prompt))), ResumeRecord(tuple(prompt), SamplingParams(count))
+    ) as events:
+        while len(tokens) < count:
+            match await events.get():
+                case Token(token_id=token_id):
+                    tokens.append(token_id)
+                case Failed(error=error):
+                    raise error
+    return tokens

@@ -1,0 +1,39 @@
+// The calls of the CUDA driver that find cards, checked by the compiler against NVIDIA's header.
+// STUB_CARDS holds "count memory_MiB capability", and STUB_INIT any status for cuInit.
+#include <cuda.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+static int count, mebibytes, capability;
+
+CUresult cuInit(unsigned flags) {
+  if (getenv("STUB_INIT")) return atoi(getenv("STUB_INIT"));
+  sscanf(getenv("STUB_CARDS"), "%d %d %d", &count, &mebibytes, &capability);
+  return count ? CUDA_SUCCESS : CUDA_ERROR_NO_DEVICE;
+}
+
+CUresult cuDriverGetVersion(int* version) { return *version = 12080, CUDA_SUCCESS; }
+
+CUresult cuDeviceGetCount(int* answer) { return *answer = count, CUDA_SUCCESS; }
+
+CUresult cuDeviceGet(CUdevice* device, int index) { return *device = index, CUDA_SUCCESS; }
+
+CUresult cuDeviceGetName(char* name, int size, CUdevice device) {
+  return snprintf(name, size, "Stub %d", capability), CUDA_SUCCESS;
+}
+
+CUresult cuDeviceTotalMem(size_t* bytes, CUdevice device) {
+  return *bytes = (size_t)mebibytes << 20, CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice device) {
+  if (attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) *value = capability / 10;
+  else if (attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR) *value = capability % 10;
+  else return CUDA_ERROR_INVALID_VALUE;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuGetErrorName(CUresult status, const char** name) {
+  if (status != CUDA_ERROR_SYSTEM_DRIVER_MISMATCH) return *name = NULL, CUDA_ERROR_INVALID_VALUE;
+  return *name = "CUDA_ERROR_SYSTEM_DRIVER_MISMATCH", CUDA_SUCCESS;
+}
