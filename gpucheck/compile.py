@@ -161,13 +161,9 @@ def main() -> None:
     if options.json:
         print(json.dumps([asdict(usage) for usage in usages]))
         return
-    print(
-        f"{'target':7}{'kernel':18}registers  spilled bytes  shared bytes  narrow loads  constants"
-    )
+    print("target kernel            registers  spilled bytes  shared bytes  narrow loads")
     for u in usages:
-        constants = " ".join(
-            f"{name}={value}" for name, value in u.constants.items() if name.isupper()
-        )
+        constants = " ".join(f"{k}={v}" for k, v in u.constants.items() if k.isupper())
         figures = f"{u.registers:9}{u.spilled_bytes:15}{u.shared_bytes:14}{u.narrow_loads:14}"
         print(f"sm_{u.capability:<4}{u.kernel:18}{figures}  {constants}")
 

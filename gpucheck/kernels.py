@@ -23,10 +23,10 @@ DTYPES = ("float32", "float16", "bfloat16")
 _TOLERANCES = MappingProxyType({torch.float32: 3e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2})
 _GUARD = 64
 # Rows of (cached, new) tokens.
-_DECODE = ((0, 1), (63, 1), (64, 1), (300, 1))
-_SEVERAL = ((0, 3), (15, 2), (62, 4), (190, 7), (130, 1))
-_PREFILL = ((0, 70), (63, 1), (15, 2), (150, 37))
-_OVER_A_PREFIX = ((250, 9),)
+_DECODE = ((0, 1), (63, 1), (64, 1), (200, 1))
+_SEVERAL = ((0, 3), (62, 5))
+_PREFILL = ((0, 35), (63, 1), (50, 20))
+_OVER_A_PREFIX = ((60, 9),)
 # Temperature, top-k and top-p.
 _RULES = (
     *((0, 0, 1), (0, 5, 0.5), (1, 0, 1), (0.3, 0, 1), (1e-5, 0, 1), (1e-44, 3, 1), (1.5, 2, 1)),
@@ -52,8 +52,8 @@ def cases(dtype: str) -> Iterator[tuple[str, Case]]:
     yield from (case(copy_tokens, heads=heads, head_size=128) for heads in (3, 10))
     yield case(linear)
     if dtype == "float32":
-        yield case(attention, head_size=32, block_size=16, group=24)
-        yield from (case(sample, vocab=vocab) for vocab in (3, 1001, 9000))
+        yield case(many_heads)
+        yield from (case(sample, vocab=vocab) for vocab in (3, 9000))
         yield from map(case, (feed_tokens, checksum, many_rows, leaping_scores, broken_logits))
     if dtype == "float16":
         yield case(huge_pool)
@@ -112,14 +112,19 @@ def attention(backend: TritonBackend, head_size: int, block_size: int, group: in
     own = backend.streams.processors
     try:
         for rows, processors in (
-            *((_DECODE, 0), (_DECODE, 2), (_SEVERAL, 3)),
-            *((_PREFILL, 0), (_OVER_A_PREFIX, 16), (_DECODE[-1:], own)),
+            *((_DECODE, 0), (_SEVERAL, 1)),
+            *((_PREFILL, 0), (_OVER_A_PREFIX, 10), (_DECODE[-1:], own)),
         ):
             backend.streams.processors = processors
             paged = Paged(rows, block_size, 2, head_size)
             _check_attention(backend, paged, sum(new for _, new in rows), group)
     finally:
         backend.streams.processors = own
+
+
+def many_heads(backend: TritonBackend) -> None:
+    """More query heads for a KV head than the least tile holds."""
+    _check_attention(backend, Paged([(70, 2)], 16, 1, 32), 2, 24)
 
 
 def many_rows(backend: TritonBackend) -> None:

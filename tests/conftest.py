@@ -14,6 +14,17 @@ os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
 torch.set_num_threads(1)  # Clusters run beside the tests.
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """With `-n`, the tests that share a cluster or a module's fixture go to one process."""
+    for item in items:
+        scopes = {name: defs[-1].scope for name, defs in item._fixtureinfo.name2fixturedefs.items()}
+        if scopes.get("cluster") == "package":
+            item.add_marker(pytest.mark.xdist_group(item.callspec.params["cluster"]))
+        elif "module" in scopes.values():
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """A tiny Llama's folder."""

@@ -42,13 +42,7 @@ def usages(request, compilers):
     return json.loads(printed)
 
 
-def test_every_kernel_fits_the_card_and_spills_nothing(usages, capsys):
-    with capsys.disabled():
-        for usage in usages:
-            line = (
-                "\nsm_{capability} {kernel}: {registers} registers, {spilled_bytes} bytes spilled,"
-            )
-            print((line + " {shared_bytes} shared").format(**usage), end=" ")
+def test_every_kernel_fits_the_card_and_spills_nothing(usages):
     assert sorted(usage["kernel"] for usage in usages) == KERNELS
     for usage in usages:
         assert usage["shared_bytes"] <= usage["shared_limit_bytes"], usage

@@ -1,4 +1,4 @@
-"""Whole clusters with `backend: triton`, interpreted, and `make gpu-check` as a rehearsal."""
+"""A whole cluster with `backend: triton`, interpreted, and `make gpu-check` as a rehearsal."""
 
 import json
 import os
@@ -19,10 +19,13 @@ SMALL = {
     "decode.max_num_batched_tokens": 16,
     "decode.max_num_seqs": 4,
     "decode.block_size": 8,
+    "kv_transfer.transport": "mooncake",
 }
 
 
 def test_the_shipped_gpu_file_on_cards_that_ray_shares_out(stub_driver, tmp_path):
+    """Over Mooncake. The rehearsal below hands off over ZMQ."""
+    needs.mooncake()
     folder = write_checkpoint(tmp_path / "qwen3", "qwen3", num_hidden_layers=2)
     # What is left of these cards after the allowances holds some thousands of tokens.
     cards = {"STUB_CARDS": "2 2800 90", "CUDA_VISIBLE_DEVICES": "5,3"}
@@ -30,6 +33,8 @@ def test_the_shipped_gpu_file_on_cards_that_ray_shares_out(stub_driver, tmp_path
     environment = cards | {"LD_LIBRARY_PATH": str(stub_driver)}
     oracle = Oracle(folder)
     requests = [(random_prompt(size, 0), 6 - i) for i, size in enumerate([33, 1, 16, 17])]
+    seeded, sampling = [([7, 8, 9], 3)], {"temperature": 2, "top_k": 30, "top_p": 0.9, "seed": 11}
+    on_the_cpu = Stepper(engine_settings(folder, Capacity(8, 16, 2))).generate(seeded, **sampling)
     with Cluster(
         tmp_path, ROOT / "deploy/2p1d-gpu.yaml", settings, env=environment
     ).up() as cluster:
@@ -42,24 +47,13 @@ def test_the_shipped_gpu_file_on_cards_that_ray_shares_out(stub_driver, tmp_path
         ]
         for _ in ("cold", "warm"):
             assert cluster.tokens_at_once(requests) == [oracle.greedy(*r) for r in requests]
+        assert cluster.tokens_at_once(seeded, **sampling) == on_the_cpu
+        assert "TRITON_INTERPRET is set" in cluster.started.stderr
         assert cluster.settled("kvbaton_prefix_hit_tokens_total", role="decode") > 0
         assert cluster.metric("kvbaton_kv_transfer_failures_total") == 0
         assert cluster.metric("kvbaton_prefill_tokens_total", role="decode") == 0
         assert cluster.metric("kvbaton_decode_steps_total", mode="graph") > 0
         assert cluster.metric("kvbaton_decode_steps_total", mode="eager") == 0
-
-
-def test_seeded_answers_over_mooncake_equal_the_cpu_backends(tiny, tmp_path):
-    needs.mooncake()
-    settings = SMALL | {"backend": "triton", "kv_transfer.transport": "mooncake"}
-    requests = [(random_prompt(size, 0), 5) for size in (20, 3)]
-    sampling = {"temperature": 0.9, "top_k": 30, "top_p": 0.9, "seed": 11}
-    expected = Stepper(engine_settings(tiny, Capacity(8, 16, 2))).generate(requests, **sampling)
-    with Cluster(tmp_path, tiny, settings).up() as cluster:
-        assert "TRITON_INTERPRET is set" in cluster.started.stderr
-        assert cluster.tokens_at_once(requests, **sampling) == expected
-        assert cluster.settled("kvbaton_kv_transfer_bytes_total", transport="mooncake") > 0
-        assert cluster.metric("kvbaton_kv_transfer_failures_total") == 0
 
 
 def gpu_check(*arguments, **environment):

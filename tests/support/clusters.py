@@ -18,7 +18,10 @@ from prometheus_client.parser import text_string_to_metric_families
 
 ROOT = Path(__file__).parents[2]
 COMMAND = Path(sys.executable).with_name("cluster")
-_bases = itertools.cycle(range(20000, 27000, 100))
+# Each of pytest-xdist's processes has bases of its own.
+_PROCESS = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+_PROCESSES = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
+_bases = itertools.cycle(range(20000, 27000, 100)[_PROCESS::_PROCESSES])
 
 
 def is_free(port):
