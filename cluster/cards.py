@@ -14,7 +14,8 @@ from engine.backends.triton import availability
 VISIBLE_VARIABLE = "CUDA_VISIBLE_DEVICES"
 _OLDEST = (8, 0)  # Ampere: the first with bfloat16, and the oldest that Triton supports.
 _NO_DEVICE = 100
-_CAPABILITY_ATTRIBUTES = (75, 76)
+_ATTRIBUTES = (75, 76, 20)  # The capability's two numbers, and the compute mode.
+_EXCLUSIVE_MODE = 3
 
 
 class Card(msgspec.Struct, frozen=True):
@@ -22,6 +23,7 @@ class Card(msgspec.Struct, frozen=True):
     name: str
     memory_bytes: int
     capability: tuple[int, int]
+    is_exclusive: bool = False  # It takes one process at a time.
 
     def __str__(self) -> str:
         return f"{self.name}, {format_bytes(self.memory_bytes)}"
@@ -73,12 +75,12 @@ def _list_cards(driver: ctypes.CDLL, visible: str | None) -> list[Card]:
         name, size = ctypes.create_string_buffer(256), ctypes.c_size_t()
         _require(driver, "cuDeviceGetName", driver.cuDeviceGetName(name, len(name), device))
         _require(driver, "cuDeviceTotalMem", driver.cuDeviceTotalMem_v2(ctypes.byref(size), device))
-        major, minor = (
-            _ask(driver, "cuDeviceGetAttribute", number, device)
-            for number in _CAPABILITY_ATTRIBUTES
+        major, minor, mode = (
+            _ask(driver, "cuDeviceGetAttribute", number, device) for number in _ATTRIBUTES
         )
         card_id = visible.split(",")[index].strip() if visible else str(index)
-        cards.append(Card(card_id, name.value.decode(errors="replace"), size.value, (major, minor)))
+        label = name.value.decode(errors="replace")
+        cards.append(Card(card_id, label, size.value, (major, minor), mode == _EXCLUSIVE_MODE))
     return cards
 
 

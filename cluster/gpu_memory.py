@@ -96,4 +96,6 @@ def _held_bytes(worker: WorkerSettings, max_model_len: int) -> int:
     tables = 4 * (
         max_model_len * model.head_size + rows * engine.capacity.blocks_for(max_model_len)
     )
-    return model.weight_bytes + activations + sampling + tables + _WORKSPACE_BYTES
+    # Dummy weights are put together on the card, which leaves holes between them.
+    weights = model.weight_bytes + (0 if model.folder else model.weight_bytes // 16)
+    return weights + activations + sampling + tables + _WORKSPACE_BYTES

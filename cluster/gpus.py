@@ -45,6 +45,11 @@ def plan_gpus(config: ClusterConfig, cards: tuple[Card, ...]) -> GpuPlan:
     shares = [prefill] * prefills + [decode] * decodes
     if not all(shares) or (places := _place(shares, count)) is None:
         raise _shortfall(config, count)
+    if shared := [cards[at] for at in places if cards[at].is_exclusive and places.count(at) > 1]:
+        raise ConfigError(
+            f"gpus: card {shared[0].id} takes one process at a time, so workers cannot share it."
+            " Run `nvidia-smi --compute-mode=DEFAULT`, or give each worker a card"
+        )
     warning = None
     if set(places[:prefills]) & set(places[prefills:]):
         warning = "gpus: prefill and decode take turns on one card, so prefill will slow decode"

@@ -97,7 +97,8 @@ class ModelRunner:
             f"{size / 2**30:.1f} GiB" for size in (memory.held_bytes, pool_bytes, memory.free_bytes)
         )
         log.info("weights and buffers take %s, which leaves %s for the KV cache", held, pool)
-        if pool_bytes > memory.free_bytes:
+        # The context has taken its part of the reserve. Graphs and frames have yet to take theirs.
+        if pool_bytes + budget.reserved_bytes // 2 > memory.free_bytes:
             raise ConfigError(
                 f"gpu_memory_utilization: it leaves {pool} for a worker's KV cache, but only {free}"
                 " of the card is free. Lower it, or stop the other programs that nvidia-smi lists"

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import importlib.util
 import json
 import os
 import signal
@@ -16,6 +17,17 @@ from typing import Any
 
 from engine.backends.triton.availability import INTERPRET_VARIABLE
 
+_MODULES = (
+    "torch",
+    "triton",
+    "numpy",
+    "zmq",
+    "msgspec",
+    "xxhash",
+    "psutil",
+    "safetensors",
+    "huggingface_hub",
+)
 _LIMIT_S = 460
 # The parts of a stage run at once, and may take that many seconds: mostly Triton's compiling.
 _STAGES = (
@@ -76,6 +88,12 @@ def main() -> None:
     options = parser.parse_args()
     if options.json.is_dir() or not os.access(options.json.parent, os.W_OK):
         parser.error(f"--json: cannot write {options.json}")
+    if missing := [name for name in _MODULES if not importlib.util.find_spec(name)]:
+        packages = " ".join(missing).replace("zmq", "pyzmq")
+        sys.exit(f"Nothing was checked. First run `{sys.executable} -m pip install {packages}`.")
+    os.environ.pop(
+        "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", None
+    )  # Some images round float32 by default.
     os.environ[INTERPRET_VARIABLE] = str(int(options.rehearse))
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     parts: dict[str, dict[str, Any]] = {}
@@ -92,7 +110,7 @@ def main() -> None:
             parts[name] = result
             show(name, result, options.rehearse)
         if not parts["machine"]["passed"]:
-            sys.exit("Nothing was checked. Without a card, `make gpu-check ARGS=--rehearse` runs.")
+            sys.exit("Nothing was checked or written. ARGS=--rehearse runs without a card.")
         report["passed"] = stage == len(_STAGES) and all(part["passed"] for part in parts.values())
         options.json.write_text(json.dumps(report, indent=2) + "\n")
     caveat = " It is a rehearsal: no card ran, and its times mean nothing." * options.rehearse

@@ -1,5 +1,6 @@
 """One part of the check, in a process of its own: a fault on the card ends that process alone."""
 
+import dataclasses
 import json
 import sys
 import traceback
@@ -49,7 +50,12 @@ def describe_machine() -> dict[str, Any]:
 
 
 def run_part(name: str) -> dict[str, Any]:
-    shapes = REHEARSAL if is_interpreted() else ON_A_CARD
+    shapes, card_bytes = (
+        REHEARSAL if is_interpreted() else ON_A_CARD,
+        describe_machine()["card_bytes"],
+    )
+    if 0 < card_bytes < 32 << 30:  # Beside the weights, 128 full contexts would barely fit.
+        shapes = dataclasses.replace(shapes, chunk_tokens=shapes.chunk_tokens // 2)
     match name.split():
         case ["machine"]:
             return describe_machine()
@@ -58,7 +64,7 @@ def run_part(name: str) -> dict[str, Any]:
         case ["graphs"]:
             return check_graphs(shapes)
         case ["handoff"]:
-            return check_handoff(shapes, describe_machine()["card_bytes"])
+            return check_handoff(shapes, card_bytes)
         case _:
             return measure_speed(shapes)
 

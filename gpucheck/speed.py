@@ -116,6 +116,7 @@ def measure_speed(shapes: Shapes) -> dict[str, Any]:
         "reading_the_weights_s": weights_s,
         "decode_attention": decode,
         "prefill_attention": prefill,
+        "step_context_tokens": shapes.chunk_tokens,
         "steps_by_rows": steps,
         "targets": [
             dict(zip(("figure", "measured", "target", "met"), t, strict=True)) for t in targets

@@ -44,6 +44,7 @@ def qwen3_8b(tmp_path_factory):
         "max_position_embeddings": 40_960,
     }
     (folder / "config.json").write_text(json.dumps(config))
+    (folder / "model.safetensors").touch()
     byte_tokenizer().save_pretrained(folder)
     return folder
 
@@ -59,7 +60,7 @@ def outline(on, *overrides, file="2p1d-gpu.yaml"):
 
 
 def plan(model, on, *overrides):
-    return make_plan(outline(on, f"model={model}", "load_format=dummy", *overrides), on)
+    return make_plan(outline(on, f"model={model}", *overrides), on)
 
 
 @pytest.mark.parametrize(
@@ -94,6 +95,14 @@ def test_auto_takes_a_card_if_there_is_one_and_says_when_the_roles_share_it():
     assert (apart.backend, apart.warnings) == ("triton", [])
     assert (none.backend, none.gpus, none.warnings) == ("cpu", None, [])
     assert outline(machine(1), "backend=cpu").gpus is None
+
+
+def test_a_card_that_takes_one_process_is_not_shared():
+    card = Card("0", "H100", 80 << 30, (9, 0), is_exclusive=True)
+    exclusive = Machine(((0,), (1,)), 8 << 30, lambda: Cards((card,), ""))
+    with pytest.raises(ConfigError, match="card 0 takes one process at a time"):
+        outline(exclusive)
+    assert outline(exclusive, "prefill.replicas=0").gpus.seats[0].card == card
 
 
 def test_a_card_that_cannot_be_used_is_not_passed_over_in_silence():
@@ -196,6 +205,8 @@ def found(stub_driver, monkeypatch, tmp_path):
 def test_cards_are_named_as_the_workers_will_see_them(found):
     assert found().usable == tuple(Card(id, "Stub 90", 81_079 << 20, (9, 0)) for id in "01")
     assert [card.id for card in found(CUDA_VISIBLE_DEVICES="GPU-8f, 3").usable] == ["GPU-8f", "3"]
+    three = found(STUB_CARDS="3 81079 90", CUDA_VISIBLE_DEVICES="0,1,2").usable
+    assert [card.is_exclusive for card in three] == [False, False, True]
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Whether the `triton` backend can run here. Imports neither torch nor Triton."""
 
+import importlib.util
 import os
 import runpy
 import shutil
@@ -20,11 +21,12 @@ def missing_reason(driver_cuda: int) -> str | None:
 
     `driver_cuda` is the newest major version of CUDA that the driver runs.
     """
+    if not importlib.util.find_spec("triton"):  # Its package has several names.
+        return "Triton is not installed. On Linux, run `pip install triton`"
     try:
-        metadata.version("triton")
         torch = metadata.distribution("torch")
-    except metadata.PackageNotFoundError as error:
-        return f"{error.name} is not installed. On Linux, run `pip install {error.name}`"
+    except metadata.PackageNotFoundError:
+        return "torch is not installed. Run `pip install torch`"
     if is_interpreted():
         return None
     # An editable torch has no such file here. Its workers will say whether it has CUDA.

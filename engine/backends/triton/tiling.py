@@ -42,7 +42,7 @@ def tile_attention(spec: KVSpec, group: int, rows: int, tokens: int, processors:
     return Tiling(
         queries=queries,
         keys=min(64, _TURN_BYTES // head_bytes),
-        warps=8 if queries >= 64 else 4,
+        warps=8 if queries >= 128 else 4,
         stages=stages,
         tiles=tiles,
         splits=max(1, min(MAX_SPLITS, programs // (tiles * spec.heads))),
