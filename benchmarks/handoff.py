@@ -9,7 +9,7 @@ import random
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -22,7 +22,6 @@ from cluster.machine import Machine
 from cluster.plan import make_outline, make_plan
 from decode.worker import DecodeWorker
 from engine import wire
-from engine.address import Address
 from engine.messages import (
     AttemptId,
     Decode,
@@ -55,11 +54,11 @@ def serve(settings: WorkerSettings, cpus: tuple[int, ...], log: Connection) -> N
             return sampled
 
     class TimedDecode(DecodeWorker):
-        def _unpack(
-            self, peer: Address, frame: Frame, data: Tensor | None, release: Callable[[], None]
+        def unpack(
+            self, data: Tensor, frame: Frame, blocks: Sequence[int], then: Callable[[bool], None]
         ) -> None:
-            super()._unpack(peer, frame, data, release)
-            log.send((time.monotonic(), 0 if data is None else data.nbytes))
+            super().unpack(data, frame, blocks, then)
+            log.send((time.monotonic(), data.nbytes))
 
     worker = (TimedPrefill if settings.role == "prefill" else TimedDecode)(settings)
     pin(multiprocessing.current_process().pid or 0, cpus)

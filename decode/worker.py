@@ -1,123 +1,87 @@
-"""The decode worker: joins its scheduler and its graphs to the receiving end of the handoff."""
+"""The decode worker's process: its graphs, its links to prefill, and the unpacking of frames."""
 
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
-import msgspec
 import zmq
 from torch import Tensor
 
 from decode.graphs import GraphRunner
-from decode.scheduler import DecodeScheduler
+from decode.role import DecodeRole
 from engine import wire
 from engine.address import Address
-from engine.messages import AttemptId, Decode, Message, Report, Returned, Source, Token
+from engine.messages import Decode, Message
 from engine.plan import StepPlan
 from engine.runner import Sampled
 from engine.settings import WorkerSettings
-from engine.sockets import open_socket
+from engine.sockets import dial
 from engine.worker import Worker
 from kvtransfer.copiers import make_copier
-from kvtransfer.protocol import Abort, Commit, Ended, Fingerprint, Frame, KeepAlive, ToReceiver
-from kvtransfer.receiver import Receiver, Send
+from kvtransfer.protocol import Fingerprint, Frame, ToReceiver
 from kvtransfer.transports.factory import open_transport
+from kvtransfer.transports.interface import Landed
+
+# In handoff timeouts. A link that is unused for so long may lead to a worker that is gone for good.
+_IDLE_TIMEOUTS = 40
 
 
-class DecodeWorker(Worker[DecodeScheduler]):
+@dataclass
+class _Link:
+    socket: "zmq.Socket[bytes]"
+    used_at: float = 0.0
+
+
+class DecodeWorker(Worker):
+    role: DecodeRole
+
     def __init__(self, settings: WorkerSettings) -> None:
-        super().__init__(settings, DecodeScheduler, Decode)
+        super().__init__(settings, Decode)
         # Before the transport: nothing else may touch the device during a capture.
         self._graphs = GraphRunner(self.runner, settings.engine.capture_sizes, self.counters)
         self._copier = make_copier(self.runner, settings)
         self._transport = open_transport(settings, self._copier.slots, self.mailbox)
         names = self._transport.name, self._copier.checksum_name
         fingerprint = Fingerprint.of(settings.engine.model, *names)
-        self._receiver = Receiver(fingerprint, settings.transfer.timeout_s)
-        self._sources: dict[AttemptId, Source] = {}  # Of the sequences that wait for blocks.
-        self._links: dict[Address, zmq.Socket[bytes]] = {}
-        self._link_decoder = wire.Decoder(ToReceiver)
+        self.role = DecodeRole(self, fingerprint, len(self._graphs))
+        self._links: dict[Address, _Link] = {}
+        self._link_decoder = wire.Decoder(ToReceiver, settings.secret)
 
-    def report(self) -> Report:
-        return msgspec.structs.replace(
-            super().report(), transfers_open=len(self._receiver), graphs=len(self._graphs)
-        )
+    def send_to(self, source: Address, message: Message) -> None:
+        """Over the one connection to that prefill worker."""
+        if source not in self._links:
+            # Named, so that the prefill worker still knows us after a reconnect.
+            self._links[source] = _Link(dial(self.context, source, self.epoch))
+            self.watch(self._links[source].socket, functools.partial(self._take_from, source))
+        link = self._links[source]
+        link.used_at = time.monotonic()
+        link.socket.send(wire.encode(message, self.settings.secret))
 
-    def _handle(self, peer: bytes, message: Message, now: float) -> None:
-        assert isinstance(message, Decode)
-        self.scheduler.add(message.key, message.record, message.source is not None)
-        if message.source:
-            self._sources[message.key] = message.source
+    def fetch(
+        self, frame: Frame, inline: memoryview | None, size_bytes: int, landed: Landed
+    ) -> None:
+        self._transport.fetch(frame, inline, size_bytes, landed)
 
-    def _cancel(self, key: AttemptId, now: float) -> None:
-        self._close_transfer(key)
-        self.scheduler.end(key)
-
-    def _told(self, news: Token | Returned, now: float) -> None:
-        if isinstance(news, Returned):
-            self._close_transfer(news.key)
-
-    def _close_transfer(self, key: AttemptId) -> None:
-        self._sources.pop(key, None)
-        self._receiver.cancel(key)
+    def unpack(
+        self, data: Tensor, frame: Frame, blocks: Sequence[int], then: Callable[[bool], None]
+    ) -> None:
+        arguments = (data, frame.checksum, blocks, frame.extent)
+        self.copies.submit(functools.partial(self._copier.unpack, *arguments), then)
 
     def _step(self, plan: StepPlan) -> Sampled:
         return self._graphs.start(plan)
 
-    def _hand_off(self, now: float) -> None:
-        for sequence in self.scheduler.admit():
-            if source := self._sources.pop(sequence.key, None):
-                self._receiver.open(
-                    sequence.key, source, sequence.cached, sequence.prefill_end, now
-                )
-        for action in self._receiver.poll(now):
-            match action:
-                case Send(peer, message):
-                    self._link(peer).send(wire.encode(message))
-                case Ended(key, first=Token() as first):
-                    self.scheduler.join(key, first)
-                case Ended(key, str(failure)):
-                    self._handoff_failed(key, failure)
+    def _take_from(self, source: Address, parts: list[zmq.Frame]) -> None:
+        now = self._links[source].used_at = time.monotonic()
+        if message := self.read(self._link_decoder, parts[0].bytes, None):
+            self.role.take_from(source, message, parts[1].buffer if len(parts) > 1 else None, now)
 
-    def _link(self, peer: Address) -> "zmq.Socket[bytes]":
-        """The one connection to a prefill worker."""
-        if peer not in self._links:
-            socket = self._links[peer] = open_socket(self.context, zmq.DEALER, peer)
-            # Named, so that the prefill worker still knows us after a reconnect.
-            socket.setsockopt(zmq.ROUTING_ID, self.epoch.encode())
-            socket.connect(f"tcp://{peer}")
-            self.watch(socket, functools.partial(self._take_from, peer))
-        return self._links[peer]
-
-    def _take_from(self, peer: Address, parts: list[zmq.Frame]) -> None:
-        message = self._link_decoder.decode(parts[0].bytes)
-        now = time.monotonic()
-        match message:
-            case Frame() if self._receiver.offered(peer, message, now):
-                inline = parts[1].buffer if len(parts) > 1 else None
-                size_bytes = self._receiver.layout.size_bytes(message.extent)
-                landed = functools.partial(self._unpack, peer, message)
-                self._transport.fetch(message.remote, inline, size_bytes, landed)
-            case KeepAlive() | Commit() | Abort():
-                self._receiver.receive(peer, message, now)
-
-    def _unpack(
-        self, peer: Address, frame: Frame, data: Tensor | None, release: Callable[[], None]
-    ) -> None:
-        if data is None or frame.key not in self._receiver:
-            release()
-            self._receiver.landed(peer, frame, "a frame's bytes did not arrive")
-            return
-        sequence = self.scheduler.hold(frame.key)
-
-        def unpacked(is_intact: bool) -> None:
-            release()
-            self.scheduler.let_go(sequence)
-            self._receiver.landed(peer, frame, None if is_intact else "a frame failed its checksum")
-            self.counters.transfer_bytes += len(data) if is_intact else 0
-
-        arguments = (data, frame.checksum, sequence.blocks, frame.extent)
-        self.copies.submit(functools.partial(self._copier.unpack, *arguments), unpacked)
+    def _tend(self, now: float) -> None:
+        super()._tend(now)
+        for source, link in list(self._links.items()):
+            if now - link.used_at > _IDLE_TIMEOUTS * self.settings.transfer.timeout_s:
+                self.forget(self._links.pop(source).socket)
 
     def close(self) -> None:
         self._transport.close()

@@ -41,6 +41,10 @@ class AttemptId(msgspec.Struct, frozen=True, array_like=True):
     attempt: int = 0
     choice: int = 0
 
+    def __str__(self) -> str:
+        """As logs name it. `cluster logs --request` looks for the first part."""
+        return f"request {self.request_id}" + (f" (try {self.attempt + 1})" if self.attempt else "")
+
 
 class Token(msgspec.Struct, frozen=True, array_like=True):
     key: AttemptId
@@ -79,6 +83,9 @@ class Cancel(Message, frozen=True):
 
 class Poll(Message, frozen=True):
     """Asks for a Report. Whoever polls a worker is its router."""
+
+    # How often the router has given the worker up. Orders may have been lost each time.
+    losses: int = 0
 
 
 class Tokens(Message, frozen=True):
@@ -127,3 +134,4 @@ class Report(Message, frozen=True):
     blocks_held: int = 0
     transfers_open: int = 0
     graphs: int = 0
+    session: int = 0  # It rises whenever the worker drops all of its requests.

@@ -59,6 +59,9 @@ class Scheduler(ABC):
     def steps_in_flight(self) -> int:
         return len(self._in_flight)
 
+    def has(self, key: AttemptId) -> bool:
+        return key in self.waiting or key in self.running
+
     def add(self, key: AttemptId, record: ResumeRecord, hands_over: bool) -> Sequence:
         root = root_hash(self._settings.model.identity, record.cache_salt)
         sequence = self.waiting[key] = Sequence(key, record, hands_over, root)

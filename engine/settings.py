@@ -57,3 +57,7 @@ class WorkerSettings(msgspec.Struct, frozen=True):
     address: Address
     engine: EngineSettings
     transfer: TransferSettings
+    secret: str = ""  # The cluster's. It signs every message.
+    router_timeout_s: float | None = None  # After this long a silence, it drops its requests.
+    step_timeout_s: float | None = None  # After this long in one step, it ends itself.
+    log_steps: bool = False

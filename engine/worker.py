@@ -1,11 +1,12 @@
-"""The loop that both workers run: take messages, record, schedule, run, send.
+"""The process around either role: its socket, its model, its threads and its loop.
 
-This thread owns the sockets and the state machines. Steps run on a second thread, so messages and
-frames keep moving during a step, and a step never waits on the network. With a GPU, that thread
-only queues steps, and two more wait for the card: one for steps' results, and one for frames.
+This thread owns the sockets and the role. Steps run on a second thread, so messages and frames keep
+moving during a step, and a step never waits on the network. With a GPU, that thread only queues
+steps, and two more wait for the card: one for steps' results, and one for frames.
 """
 
 import logging
+import os
 import queue
 import secrets
 import signal
@@ -13,9 +14,10 @@ import sys
 import time
 import weakref
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import msgspec
 import psutil
@@ -24,37 +26,29 @@ import zmq
 
 from engine import wire
 from engine.address import Address
-from engine.blocks import BlockPool
 from engine.errands import Errands
 from engine.errors import ConfigError
 from engine.mailbox import Mailbox
-from engine.messages import (
-    AttemptId,
-    Cancel,
-    Counters,
-    Message,
-    Poll,
-    Report,
-    Returned,
-    Token,
-    Tokens,
-)
+from engine.messages import Cancel, Counters, Message, Poll, Report
 from engine.plan import StepPlan
+from engine.role import Role
 from engine.runner import ModelRunner, Sampled
-from engine.scheduler import Scheduler
 from engine.settings import WorkerSettings
 from engine.sockets import open_socket
 
 log = logging.getLogger(__name__)
 
-SchedulerT = TypeVar("SchedulerT", bound=Scheduler)
 _TICK_MS = 250  # How late a deadline may be noticed.
+# A flood on one socket must not keep the loop from its steps.
+_MESSAGES_A_TURN = 256
+# Beside the token ids of an order. ZMQ hangs up on whoever sends more.
+_MESSAGE_BYTES = 1 << 20
 
 
-class Worker(ABC, Generic[SchedulerT]):
-    def __init__(
-        self, settings: WorkerSettings, scheduler: type[SchedulerT], accepted: Any
-    ) -> None:
+class Worker(ABC):
+    role: Role[Any]  # A subclass makes it last.
+
+    def __init__(self, settings: WorkerSettings, accepted: Any) -> None:
         """`accepted` is the union of the messages that this role takes on its kv_port."""
         self.settings = settings
         self.epoch = secrets.token_hex(8)
@@ -65,76 +59,56 @@ class Worker(ABC, Generic[SchedulerT]):
         self._poller.register(self.mailbox.fileno(), zmq.POLLIN)
         self._handlers: dict[zmq.Socket[bytes], Callable[[list[zmq.Frame]], None]] = {}
         self._listener = self._listen(settings.address)  # Before the weights: it may fail.
-        self._decoder = wire.Decoder(accepted | Poll | Cancel)
-        self._router: bytes | None = None
-        self._plans: queue.SimpleQueue[StepPlan | None] = queue.SimpleQueue()
+        self._decoder = wire.Decoder(accepted | Poll | Cancel, settings.secret)
+        self._steps: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._steps_queued_at: deque[float] = deque()
+        self._step_ended_at = 0.0
         self._stopping = False
 
-        engine = settings.engine
         others = _thread_ids()
-        torch.set_num_threads(engine.threads)
+        torch.set_num_threads(settings.engine.threads)
         self.runner = _load(settings)
-        engine = msgspec.structs.replace(engine, capacity=self.runner.capacity)
+        engine = msgspec.structs.replace(settings.engine, capacity=self.runner.capacity)
+        self.settings = msgspec.structs.replace(settings, engine=engine)
         # The system's ids of the threads that run steps: the backend's, and later the step thread.
         self.compute_threads = _thread_ids() - others
-        poison = self.runner.cache.poison if engine.poison_free_blocks else None
-        if poison:
+        self.scrub: Callable[[int], None] | None = None
+        if engine.poison_free_blocks:
+            self.scrub = self.runner.cache.poison
             self.runner.cache.fill(torch.nan)
         elif settings.role == "decode":
             self.runner.cache.fill(0)  # Or the first touch of its pages would stall the streams.
-        self._pool = BlockPool(engine.capacity.blocks, poison)
-        self.scheduler = scheduler(engine, self._pool, self.counters)
         self.results = Errands("results", self.mailbox, self.runner.streams.queues)
         self.copies = Errands("frames", self.mailbox, self.runner.streams.queues)
-
-    @abstractmethod
-    def _handle(self, peer: bytes, message: Message, now: float) -> None:
-        """Takes one of this role's own messages."""
-
-    @abstractmethod
-    def _cancel(self, key: AttemptId, now: float) -> None: ...
-
-    @abstractmethod
-    def _hand_off(self, now: float) -> None:
-        """Carries out what this role's end of the handoff wants done."""
+        self._step_thread = self.mailbox.start_thread("step", self._run_steps)
+        self.compute_threads.add(self._step_thread.native_id or 0)
 
     @abstractmethod
     def _step(self, plan: StepPlan) -> Sampled:
         """Queues a step. Runs on the step thread."""
 
-    @abstractmethod
-    def _told(self, news: Token | Returned, now: float) -> None:
-        """Passes on to the handoff what the scheduler has told the router."""
-
     def report(self) -> Report:
-        return Report(self.epoch, self.runner.capacity, self.counters, self._pool.held)
+        return self.role.report()
 
     def serve(self) -> None:
-        """Returns after `stop`."""
-        steps = self.mailbox.start_thread("step", self._run_steps)
-        self.compute_threads |= {steps.native_id or 0}
-        depth = 2 if self.settings.engine.async_scheduling else 1
+        """Returns after `stop`. After an error the process has to end: a thread may be stuck."""
         log.info(
             "%s serves on %s, epoch %s", self.settings.engine_id, self.settings.address, self.epoch
         )
-        try:
-            while not self._stopping:
-                self._receive()
-                for call in self.mailbox.take():
-                    call()
-                self._tell_router()
-                self._hand_off(time.monotonic())
-                while self.scheduler.steps_in_flight < depth and (
-                    plan := self.scheduler.schedule()
-                ):
-                    self._plans.put(plan)
-                self._tell_router()
-        finally:
-            self._plans.put(None)
-            steps.join()
-            self.results.close()
-            self.copies.close()
-            self.close()
+        tend_at = 0.0
+        while not self._stopping:
+            self._receive()
+            for call in self.mailbox.take():
+                call()
+            self.role.turn(now := time.monotonic())
+            if now >= tend_at:
+                tend_at = now + 1
+                self._tend(now)
+        self._steps.put(None)
+        self._step_thread.join()
+        self.results.close()
+        self.copies.close()
+        self.close()
 
     def stop(self) -> None:
         """May be called from any thread."""
@@ -144,26 +118,58 @@ class Worker(ABC, Generic[SchedulerT]):
         self.context.destroy()
         self.mailbox.close()
 
+    def run(self, plan: StepPlan, then: Callable[[list[int]], None]) -> None:
+        def ended(sampled: list[int]) -> None:
+            started_at = max(self._steps_queued_at.popleft(), self._step_ended_at)
+            self._step_ended_at = time.monotonic()
+            if self.settings.log_steps:
+                self._log_step(plan, self._step_ended_at - started_at)
+            then(sampled)
+
+        self._steps_queued_at.append(time.monotonic())
+        self._steps.put(lambda: self.results.submit(self._step(plan), ended))
+
     def send(self, peer: bytes, message: Message, payload: memoryview | None = None) -> None:
         """Never blocks, and does not copy `payload`. A peer that has gone misses the message."""
-        parts = [peer, wire.encode(message)] + ([] if payload is None else [payload])
-        self._listener.send_multipart(parts, copy=payload is None)
+        head = [peer, wire.encode(message, self.settings.secret)]
+        self._listener.send_multipart(
+            head + ([] if payload is None else [payload]), copy=payload is None
+        )
+
+    def read(self, decoder: wire.Decoder, data: bytes, peer: bytes | None) -> Message | None:
+        """None, once counted, for bytes that are no message of this cluster's."""
+        try:
+            return decoder.decode(data)
+        except wire.WireError as error:
+            self.role.reject(peer, time.monotonic())
+            count = self.counters.rejected_messages
+            if count.bit_count() == 1:  # Ever more rarely, so that a flood cannot fill the disk.
+                log.warning("dropped a message (%d so far): %s", count, error)
+            return None
 
     def watch(self, socket: "zmq.Socket[bytes]", handle: Callable[[list[zmq.Frame]], None]) -> None:
         self._handlers[socket] = handle
         self._poller.register(socket, zmq.POLLIN)
 
-    def _handoff_failed(self, key: AttemptId, reason: str) -> None:
-        log.warning("the handoff of %s failed: %s", key.request_id, reason)
-        self.counters.transfer_failures += 1
-        self.scheduler.give_back(Returned(key, "handoff", reason))
+    def forget(self, socket: "zmq.Socket[bytes]") -> None:
+        del self._handlers[socket]
+        self._poller.unregister(socket)
+        socket.close()
+
+    def _tend(self, now: float) -> None:
+        """Once a second."""
+        limit_s, queued_at = self.settings.step_timeout_s, self._steps_queued_at
+        if limit_s and queued_at and now - max(queued_at[0], self._step_ended_at) > limit_s:
+            raise TimeoutError(f"a step has not ended in {limit_s:g} s (step_timeout_s)")
 
     def _listen(self, address: Address) -> "zmq.Socket[bytes]":
         socket = open_socket(self.context, zmq.ROUTER, address)
         socket.setsockopt(zmq.ROUTER_HANDOVER, 1)
+        socket.setsockopt(zmq.MAXMSGSIZE, _MESSAGE_BYTES + 5 * self.settings.engine.max_model_len)
         try:
             socket.bind(f"tcp://{address}")
         except zmq.ZMQError as error:
+            socket.close()
             raise ConfigError(
                 f"{self.settings.role}.kv_port: {self.settings.engine_id} cannot listen on port"
                 f" {address.port} ({error.strerror}). Free it, or move the range"
@@ -175,40 +181,27 @@ class Worker(ABC, Generic[SchedulerT]):
 
     def _receive(self) -> None:
         for socket, _ in self._poller.poll(_TICK_MS):
-            while socket in self._handlers and socket.getsockopt(zmq.EVENTS) & zmq.POLLIN:
-                try:
-                    self._handlers[socket](socket.recv_multipart(copy=False))
-                except wire.WireError as error:
-                    self.counters.rejected_messages += 1
-                    log.warning("dropped a message: %s", error)
+            for _ in range(_MESSAGES_A_TURN if socket in self._handlers else 0):
+                if not socket.getsockopt(zmq.EVENTS) & zmq.POLLIN:
+                    break
+                self._handlers[socket](socket.recv_multipart(copy=False))
 
     def _take(self, parts: list[zmq.Frame]) -> None:
-        peer, message = parts[0].bytes, self._decoder.decode(parts[1].bytes)
-        now = time.monotonic()
-        if isinstance(message, Poll):
-            self._router = peer
-            self.send(peer, self.report())
-        elif isinstance(message, Cancel):
-            self._cancel(message.key, now)
-        else:
-            self._handle(peer, message, now)
-
-    def _tell_router(self) -> None:
-        if not (news := self.scheduler.drain()):
-            return
-        tokens = [item for item in news if isinstance(item, Token)]
-        returned = [item for item in news if isinstance(item, Message)]
-        # Tokens first: a returned attempt resumes after the last one that the router has.
-        for message in [Tokens(tokens), *returned] if tokens else returned:
-            if self._router:
-                self.send(self._router, message)
-        now = time.monotonic()
-        for item in news:
-            self._told(item, now)
+        peer = parts[0].bytes
+        if message := self.read(self._decoder, parts[1].bytes, peer):
+            self.role.take(peer, message, time.monotonic())
 
     def _run_steps(self) -> None:
-        while plan := self._plans.get():
-            self.results.submit(self._step(plan), self.scheduler.record)
+        while step := self._steps.get():
+            step()
+
+    def _log_step(self, plan: StepPlan, elapsed_s: float) -> None:
+        prefills = [len(row.token_ids) for row in plan.rows if row.is_prefill]
+        log.info(
+            "step: %d decode rows, %d prefill tokens in %d rows, %d blocks held, %.2f ms",
+            *(len(plan.rows) - len(prefills), sum(prefills), len(prefills)),
+            *(self.role.pool.held, 1000 * elapsed_s),
+        )
 
 
 def _load(settings: WorkerSettings) -> ModelRunner:
@@ -226,7 +219,7 @@ def _thread_ids() -> set[int]:
     return {thread.id for thread in psutil.Process().threads()} if psutil.LINUX else set()
 
 
-def run_as_process(make_worker: Callable[[WorkerSettings], Worker[Any]]) -> None:
+def run_as_process(make_worker: Callable[[WorkerSettings], Worker]) -> None:
     """A worker without Ray. The one argument is a file with its WorkerSettings as JSON."""
     if len(sys.argv) != 2:
         sys.exit("usage: python -P -m {prefill,decode} SETTINGS.json")
@@ -234,4 +227,8 @@ def run_as_process(make_worker: Callable[[WorkerSettings], Worker[Any]]) -> None
     worker = make_worker(msgspec.json.decode(Path(sys.argv[1]).read_bytes(), type=WorkerSettings))
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: worker.stop())
-    worker.serve()
+    try:
+        worker.serve()
+    except Exception:
+        log.exception("failed")
+        os._exit(1)

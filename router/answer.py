@@ -57,6 +57,7 @@ class Answerer:
         stops = StopMatcher(body.stops, body.include_stop_str_in_output)
         prompt_ids, cached_tokens = record.prompt_ids, 0
         outcome: str | None = None
+        log.info("request %s arrived, with %d prompt tokens", request_id, len(prompt_ids))
         with self._fleet.generate(request_id, record) as events:
             try:
                 while outcome is None:
@@ -80,15 +81,16 @@ class Answerer:
                         outcome = "error"
                         raise event.error
             finally:
-                log.info("%s ended: %s", request_id, timer.end(outcome or "abort"))
+                log.info("request %s ended: %s", request_id, timer.end(outcome or "abort"))
 
     async def _admit(self, body: ChatBody | CompletionBody) -> ResumeRecord:
+        self._fleet.dispatcher.require_room()  # Before the work of tokenizing it.
         prompt = body.single_prompt() if isinstance(body, CompletionBody) else None
         if not isinstance(prompt, list):  # Token ids are spared the trip to the other thread.
             limit = self._settings.max_model_len
             prompt = await asyncio.get_running_loop().run_in_executor(
                 self._tokenizing, intake.tokenize, body, self._tokenizer, limit
             )
-        self._fleet.require_ready()
-        pools = self._fleet.pool_tokens("prefill"), self._fleet.pool_tokens("decode")
+        self._fleet.require_open()
+        pools = self._fleet.roster.pool_tokens("prefill"), self._fleet.roster.pool_tokens("decode")
         return intake.make_record(body, prompt, self._settings, *pools)

@@ -1,9 +1,10 @@
-"""The table of live requests, as a state machine: events in, actions out.
+"""The table of live requests, as a state machine: events and the time in, actions out.
 
 It queues a request until a prefill and a decode worker both have room, accepts only the current
 attempt's next token, and starts a new attempt from the resume record when one is lost.
 """
 
+import logging
 from array import array
 from collections import deque
 from collections.abc import Iterable
@@ -25,9 +26,15 @@ from engine.messages import (
 )
 from router.errors import ApiError, no_decode_worker
 from router.policy import LeastLoaded, Load
-from router.settings import WorkerEntry
+from router.roster import Roster
 
-_MAX_FAILURES = 3
+log = logging.getLogger(__name__)
+
+# After this many failed handoffs in a row, a decode worker prefills the request itself.
+_MAX_FAILED_HANDOFFS = 2
+# An attempt that has yielded this many tokens has been through a prefill and two decode steps.
+_HARMLESS_TOKENS = 3
+_MAX_STRIKES = 2
 
 
 class Send(msgspec.Struct, frozen=True):
@@ -59,7 +66,12 @@ class _Request:
     prefill: str | None = None
     decode: str | None = None
     held_output: int = 0  # The length up to which `output` needs no further block on either.
-    failures: int = 0
+    resumed_at: int = 0  # The length of `output` when the current attempt began.
+    # Both since it last proved harmless. A strike is a worker's death that it may have caused.
+    failed_handoffs: int = 0
+    strikes: int = 0
+    struck_at: int = 0  # The roster's count of reports then.
+    stranded_at: float | None = None  # Since when no decode worker could have taken it.
 
     @property
     def tokens(self) -> int:
@@ -67,69 +79,97 @@ class _Request:
 
 
 class Dispatcher:
-    def __init__(self, workers: Iterable[WorkerEntry], max_queued: int) -> None:
-        self._workers = {worker.engine_id: worker for worker in workers}
+    def __init__(self, roster: Roster, max_queued: int, wait_s: float = 0) -> None:
+        """A request waits up to `wait_s` for a decode worker to come back."""
+        self.roster = roster
         self._max_queued = max_queued
-        self.alive: dict[str, Report] = {}
-        self._loads: dict[str, Load] = {}  # Of the same workers.
+        self._wait_s = wait_s
         self._requests: dict[str, _Request] = {}
         self._queue: deque[_Request] = deque()
+        self._paused: set[_Request] = set()
+        self._suspects: set[_Request] = set()  # Those with a strike that are on a worker.
         self._policy = LeastLoaded()
         self._actions: list[Action] = []
         self._room_changed = False
 
     @property
     def queued(self) -> int:
-        return len(self._queue)
+        return len(self._queue) + len(self._paused)
 
     @property
     def running(self) -> int:
-        return len(self._requests) - len(self._queue)
+        return len(self._requests) - self.queued
 
-    def reports(self, role: str) -> list[Report]:
-        return [report for name, report in self.alive.items() if self._workers[name].role == role]
+    def require_room(self) -> None:
+        if self.queued >= self._max_queued:
+            raise ApiError(429, "The server's queue is full. Try again shortly.")
 
     def submit(self, request_id: str, record: ResumeRecord, only: Iterable[str] = ()) -> None:
         """`only` names the workers to use, for a test of their link. It gets one attempt."""
-        if not only and len(self._queue) >= self._max_queued:
-            raise ApiError(429, "The server's queue is full. Try again shortly.")
+        if not only:
+            self.require_room()
         request = _Request(AttemptId(request_id), record, frozenset(only) or None)
         self._requests[request_id] = request
-        self._queue.append(request)
+        (self._queue.appendleft if only else self._queue.append)(request)
         self._room_changed = True
 
     def cancel(self, request_id: str) -> None:
         if request := self._requests.pop(request_id, None):
-            if request.prefill is None and request.decode is None:
+            if request in self._paused:
+                self._paused.remove(request)
+            elif request.prefill is None and request.decode is None:
                 self._queue.remove(request)
             self._withdraw(request)
+
+    def pause(self, request_id: str) -> None:
+        """Takes a running request off its workers until `resume`."""
+        if (request := self._requests.get(request_id)) and (request.prefill or request.decode):
+            self._end_attempt(request, "paused: its client is not reading")
+            self._paused.add(request)
+
+    def resume(self, request_id: str) -> None:
+        if (request := self._requests.get(request_id)) in self._paused:
+            self._paused.remove(request)
+            self._queue.append(request)
+            self._room_changed = True
 
     def fail_all(self, error: ApiError) -> None:
         for request in list(self._requests.values()):
             self._fail(request, error)
 
-    def report(self, engine_id: str, report: Report) -> None:
-        if engine_id in self.alive and self.alive[engine_id].epoch != report.epoch:
-            self.lose(engine_id, "it restarted")
-        if engine_id not in self.alive:
-            decodes = self._workers[engine_id].role == "decode"
-            self._loads[engine_id] = Load(engine_id, report.capacity, decodes)
-            self._room_changed = True
-        self.alive[engine_id] = report
-
-    def lose(self, engine_id: str, reason: str) -> None:
-        self.alive.pop(engine_id, None)
+    def review(self) -> None:
+        """Follows a change to the roster, and comes several times a second for the deadlines."""
         self._room_changed = True
-        for request in reversed(list(self._requests.values())):
-            if engine_id in (request.prefill, request.decode):
-                self._retry(request, f"{engine_id} was lost: {reason}")
-        self._loads.pop(engine_id, None)
+        for engine_id in self.roster.leaving():
+            self.lose(engine_id, "it is being stopped", has_died=False)
+
+    def report(self, engine_id: str, report: Report) -> None:
+        if last := self.roster.alive.get(engine_id):
+            if last.epoch != report.epoch:
+                self.lose(engine_id, "it restarted")
+            elif last.session != report.session:
+                self.lose(engine_id, "it dropped its requests", has_died=False)
+        self.roster.hear(engine_id, report)
+        self._room_changed = True
+
+    def lose(self, engine_id: str, reason: str, has_died: bool = True) -> None:
+        if engine_id not in self.roster.alive:
+            return
+        log.warning("%s was lost: %s", engine_id, reason)
+        held = [r for r in self._requests.values() if engine_id in (r.prefill, r.decode)]
+        for request in reversed(held):
+            if has_died and self._may_have_killed(request, engine_id, alone=len(held) == 1):
+                request.strikes += 1
+                request.struck_at = self.roster.reports_heard
+            self._retry(request, f"{engine_id} was lost: {reason}")
+        self.roster.drop(engine_id)
+        self._room_changed = True
 
     def token(self, engine_id: str, token: Token) -> None:
         if not (request := self._current(token.key)):
             return
         if request.prefill and engine_id == request.decode:  # The handoff is over.
-            self._loads[request.prefill].release(token.key.request_id)
+            self.roster.loads[request.prefill].release(token.key.request_id)
             request.prefill = None
             self._room_changed = True
         # The first token comes twice: from its sampler, and again from the decode worker.
@@ -138,8 +178,11 @@ class Dispatcher:
             self._actions.append(token)
             if token.finish_reason:
                 self.cancel(token.key.request_id)
-            elif token.position >= request.held_output:
+                return
+            if token.position >= request.held_output:
                 self._hold(request)
+            if token.position + 1 == request.resumed_at + _HARMLESS_TOKENS:
+                self._clear(request)
 
     def returned(self, engine_id: str, returned: Returned) -> None:
         if not (request := self._current(returned.key)):
@@ -149,13 +192,17 @@ class Dispatcher:
         if returned.cause == "error":
             self._fail(request, ApiError(500, f"{engine_id} failed: {returned.detail}."))
         elif returned.cause == "preempted":
-            self._retry(request, None)
+            self._end_attempt(request, f"preempted on {engine_id}")
+            self._queue.appendleft(request)
         else:
+            request.failed_handoffs += 1
+            if request.prefill and request.decode and not request.only:
+                self.roster.doubted.add((request.prefill, request.decode))
             self._retry(request, f"{engine_id} reports a failed handoff: {returned.detail}")
 
-    def poll(self) -> list[Action]:
+    def poll(self, now: float = 0) -> list[Action]:
         if self._room_changed and self._queue:
-            self._dispatch()
+            self._dispatch(now)
         self._room_changed = False
         actions, self._actions = self._actions, []
         return actions
@@ -164,64 +211,139 @@ class Dispatcher:
         request = self._requests.get(key.request_id)
         return request if request and request.key == key else None
 
-    def _dispatch(self) -> None:
-        loads = list(self._loads.values())
-        if not any(load.decodes for load in loads):
-            self.fail_all(no_decode_worker())
-        # Strictly in order, so that a long prompt cannot be overtaken forever.
-        while self._queue and self._place(self._queue[0], loads):
-            self._queue.popleft()
+    def _may_have_killed(self, request: _Request, engine_id: str, alone: bool) -> bool:
+        """Blames what was new to the worker, so that a long answer can outlive many deaths."""
+        made = len(request.output) - request.resumed_at
+        if engine_id == request.decode and request.prefill and not made:
+            return False  # It was still waiting for its KV.
+        return alone or made < _HARMLESS_TOKENS
 
-    def _place(self, request: _Request, loads: list[Load]) -> bool:
-        tokens = request.tokens
-        loads = [load for load in loads if not request.only or load.engine_id in request.only]
-        prefills = [load for load in loads if not load.decodes and tokens <= load.capacity.tokens]
-        pools = [prefills] if prefills else []  # With none that could hold it, decode prefills.
-        if not prefills or len(request.output) + 1 < request.record.params.max_tokens:
-            pools.append([load for load in loads if load.decodes])
-        pools = [[load for load in pool if load.has_room(tokens)] for pool in pools]
-        if not all(pools):
+    def _clear(self, request: _Request) -> None:
+        request.failed_handoffs = request.strikes = 0
+        if request in self._suspects:
+            self._suspects.remove(request)
+            self._room_changed = True
+
+    def _dispatch(self, now: float) -> None:
+        """In order, so that a long prompt cannot be overtaken forever.
+
+        Only a request that waits for something other than room is passed.
+        """
+        passed: list[_Request] = []
+        failures: list[tuple[_Request, ApiError]] = []
+        while self._queue:
+            request = self._queue[0]
+            routes = self._routes(request)
+            if not routes:
+                if error := self._give_up(request, now):
+                    failures.append((request, error))
+            elif self._place(request, routes):
+                self._queue.popleft()
+                continue
+            elif (not request.only and not request.strikes) or (
+                request.strikes and self._apart(request, routes)
+            ):
+                break
+            passed.append(self._queue.popleft())
+        self._queue.extendleft(reversed(passed))
+        for request, error in failures:
+            self._fail(request, error)
+
+    def _routes(self, request: _Request) -> list[tuple[Load, ...]]:
+        """The ways that it could take if there were room."""
+        record = request.record
+        return self.roster.routes(
+            request.tokens,
+            len(record.prompt_ids) + record.params.max_tokens,
+            hands_off=request.failed_handoffs < _MAX_FAILED_HANDOFFS,
+            only=request.only,
+        )
+
+    def _apart(self, request: _Request, routes: list[tuple[Load, ...]]) -> list[tuple[Load, ...]]:
+        """A suspect meets no other, and no worker that may have died before it came.
+
+        So if that worker dies, the second strike is its own.
+        """
+        taken = {name for other in self._suspects for name in (other.prefill, other.decode)}
+        return [
+            route
+            for route in routes
+            if all(
+                load.engine_id not in taken and load.heard_at > request.struck_at for load in route
+            )
+        ]
+
+    def _give_up(self, request: _Request, now: float) -> ApiError | None:
+        if request.stranded_at is None:
+            request.stranded_at = now
+        if request.only or not self._wait_s or not self.roster.expects_decode:
+            return no_decode_worker()
+        if now - request.stranded_at >= self._wait_s:
+            return ApiError(503, f"No decode worker came back in {self._wait_s:g} s.")
+        return None
+
+    def _place(self, request: _Request, routes: list[tuple[Load, ...]]) -> bool:
+        request.stranded_at, tokens = None, request.tokens
+        if request.strikes:
+            routes = self._apart(request, routes)
+        roomy = {load for load in {load for r in routes for load in r} if load.has_room(tokens)}
+        if not (routes := [route for route in routes if roomy.issuperset(route)]):
             return False
+        last = self._policy.pick([route[-1] for route in routes])
+        firsts = [route[0] for route in routes if route[-1] is last and len(route) == 2]
+        route = [self._policy.pick(firsts), last] if firsts else [last]
 
         record = msgspec.structs.replace(request.record, output_ids=tuple(request.output))
         source = None
-        for load in map(self._policy.pick, pools):
+        for load in route:
             name = load.engine_id
             if load.decodes:
                 request.decode = name
                 self._actions.append(Send(name, Decode(request.key, record, source)))
             else:
                 request.prefill = name
-                source = Source(self._workers[name].address, self.alive[name].epoch)
-                self._actions.append(Send(name, Prefill(request.key, record, len(pools) == 2)))
+                source = Source(self.roster.entries[name].address, self.roster.alive[name].epoch)
+                self._actions.append(Send(name, Prefill(request.key, record, len(route) == 2)))
+        log.info("%s sent to %s", request.key, " and ".join(load.engine_id for load in route))
+        request.resumed_at = len(request.output)
         self._hold(request)
+        if request.strikes:
+            self._suspects.add(request)
         if request.key.attempt == 0:
             self._actions.append(Started(request.key.request_id))
         return True
 
     def _hold(self, request: _Request) -> None:
         spare_tokens = [
-            self._loads[name].hold(request.key.request_id, request.tokens)
+            self.roster.loads[name].hold(request.key.request_id, request.tokens)
             for name in filter(None, (request.prefill, request.decode))
         ]
         request.held_output = len(request.output) + min(spare_tokens, default=0)
 
-    def _retry(self, request: _Request, failure: str | None) -> None:
-        request.failures += failure is not None
-        if request.failures >= (1 if request.only else _MAX_FAILURES):
-            self._fail(request, ApiError(503, f"The request could not be finished: {failure}."))
-            return
+    def _retry(self, request: _Request, failure: str) -> None:
+        if request.only:
+            self._fail(request, ApiError(503, f"{failure}."))
+        elif request.strikes >= _MAX_STRIKES:
+            message = "Two workers died as they took up this request, so it is not tried again"
+            self._fail(request, ApiError(500, f"{message} ({failure}).", code="worker_killed"))
+        else:
+            self._end_attempt(request, failure)
+            self._queue.appendleft(request)
+
+    def _end_attempt(self, request: _Request, reason: str) -> None:
+        log.info("%s stopped after %d tokens: %s", request.key, len(request.output), reason)
         self._withdraw(request)
         request.key = msgspec.structs.replace(request.key, attempt=request.key.attempt + 1)
-        self._queue.appendleft(request)
 
     def _fail(self, request: _Request, error: ApiError) -> None:
+        log.info("%s failed: %s", request.key, error)
         self.cancel(request.key.request_id)
         self._actions.append(Failed(request.key.request_id, error))
 
     def _withdraw(self, request: _Request) -> None:
         for name in filter(None, (request.prefill, request.decode)):
-            self._loads[name].release(request.key.request_id)
+            self.roster.loads[name].release(request.key.request_id)
             self._actions.append(Send(name, Cancel(request.key)))
         request.prefill = request.decode = None
+        self._suspects.discard(request)
         self._room_changed = True

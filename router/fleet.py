@@ -3,76 +3,114 @@
 import asyncio
 import contextlib
 import functools
-import logging
+import secrets
+import time
 from collections import deque
-from collections.abc import Awaitable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 
 import zmq
 
-from engine.messages import Message, Report, ResumeRecord, Returned, SamplingParams, Token, Tokens
+from engine.messages import Message, Report, ResumeRecord, Returned, Token, Tokens
 from router.dispatcher import Dispatcher, Failed, Send, Started
 from router.errors import ApiError, no_decode_worker
 from router.link import WorkerLink
-from router.settings import RouterSettings
-
-log = logging.getLogger(__name__)
+from router.prober import Prober
+from router.roster import Roster
+from router.settings import FleetView, RouterSettings, WorkerEntry
 
 Event = Started | Token | Failed
+
+_TICK_S = 0.25
+# Tokens that wait for a client before its request is taken off the workers.
+MAX_BACKLOG = 1024
+# How long a router that has a decode worker waits for the others before it opens.
+_OPENING_S = 10
 
 
 class Events:
     """A request's events, for its one reader. An asyncio.Queue costs several times as much."""
 
-    __slots__ = ("_backlog", "_loop", "_next")
+    __slots__ = ("_loop", "_next", "backlog", "on_drained")
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._backlog: deque[Event] = deque()  # Grows while the client does not read.
         self._next: asyncio.Future[Event] | None = None
+        self.backlog: deque[Event] = deque()
+        self.on_drained: Callable[[], None] | None = None  # Called once.
 
     def put(self, event: Event) -> None:
         if self._next is None or self._next.done():
-            self._backlog.append(event)
+            self.backlog.append(event)
         else:
             self._next.set_result(event)
 
     def get(self) -> Awaitable[Event]:
         """A reader that is cancelled here may miss an event, so it must not read on."""
         self._next = self._loop.create_future()
-        if self._backlog:
-            self._next.set_result(self._backlog.popleft())
+        if self.backlog:
+            self._next.set_result(self.backlog.popleft())
+        elif self.on_drained:
+            on_drained, self.on_drained = self.on_drained, None
+            on_drained()
         return self._next
 
 
 class Fleet:
     def __init__(self, settings: RouterSettings) -> None:
-        self._workers = settings.workers
-        self.dispatcher = Dispatcher(settings.workers, settings.max_queued_requests)
-        self._links: dict[str, WorkerLink] = {}
+        self._secret = settings.secret
+        self.roster = Roster(settings.workers)
+        self.dispatcher = Dispatcher(
+            self.roster, settings.max_queued_requests, settings.failover_timeout_s
+        )
+        self._prober = Prober(self.dispatcher)
+        self._links: dict[str, tuple[WorkerEntry, WorkerLink, asyncio.Task[None]]] = {}
         self._events: dict[str, Events] = {}
         self._closed_because: str | None = "The cluster is still starting."
+        self._tasks: asyncio.TaskGroup | None = None
 
     async def run(self) -> None:
-        with zmq.Context() as context:
-            async with asyncio.TaskGroup() as tasks:
-                for worker in self._workers:
-                    take = functools.partial(self._take, worker.engine_id)
-                    lose = functools.partial(self._lose, worker.engine_id)
-                    link = WorkerLink(context, worker.address, take, lose)
-                    self._links[worker.engine_id] = link
-                    tasks.create_task(link.run())
+        with zmq.Context() as self._context:
+            async with asyncio.TaskGroup() as self._tasks:
+                self.update(self.roster.entries.values())
+                while True:
+                    await asyncio.sleep(_TICK_S)
+                    self._act()
 
-    def require_ready(self) -> None:
+    def update(self, entries: Iterable[WorkerEntry]) -> FleetView:
+        """Takes the supervisor's list of workers, and says what the router sees of them."""
+        self.roster.replace(entries)
+        serving = {n: entry for n, entry in self.roster.entries.items() if entry.state == "serving"}
+        for name, (entry, _, task) in list(self._links.items()):
+            if serving.get(name) != entry:
+                # The supervisor may know of a death before the link does.
+                is_planned = name not in self.roster.entries or self.roster.entries[name].is_leaving
+                self.dispatcher.lose(name, "the supervisor has stopped it", has_died=not is_planned)
+                self._act()
+                del self._links[name]
+                task.cancel()
+        for name in serving.keys() - self._links.keys() if self._tasks else ():
+            take, lose = functools.partial(self._take, name), functools.partial(self._lose, name)
+            link = WorkerLink(self._context, serving[name].address, take, lose, self._secret)
+            assert self._tasks is not None
+            self._links[name] = serving[name], link, self._tasks.create_task(link.run())
+        self.dispatcher.review()
+        self._act()
+        return FleetView(
+            is_open=self._closed_because is None,
+            alive=list(self.roster.alive),
+            tried=[name for name in self.roster.alive if self._prober.has_verdicts(name)],
+            silent=[name for name, (_, link, _) in self._links.items() if link.is_silent],
+            failures=self._prober.failures(),
+        )
+
+    def require_open(self) -> None:
         if self._closed_because:
             raise ApiError(503, self._closed_because)
-        if not self.dispatcher.reports("decode"):
-            raise no_decode_worker()
 
-    def pool_tokens(self, role: str) -> int | None:
-        """The longest sequence that any of a role's workers can hold."""
-        return max(
-            (report.capacity.tokens for report in self.dispatcher.reports(role)), default=None
-        )
+    def require_ready(self) -> None:
+        self.require_open()
+        if not self.roster.has_decode:
+            raise no_decode_worker()
 
     @contextlib.contextmanager
     def generate(
@@ -89,15 +127,20 @@ class Fleet:
             self.dispatcher.cancel(request_id)
             self._act()
 
+    async def complete(self, record: ResumeRecord, only: Iterable[str]) -> None:
+        """Runs a request of the router's own to its end."""
+        with self.generate(f"trial-{secrets.token_hex(4)}", record, only) as events:
+            while not (isinstance(event := await events.get(), Token) and event.finish_reason):
+                if isinstance(event, Failed):
+                    raise event.error
+
     async def open(self) -> None:
-        """Waits for every worker, and admits requests once each link has carried a real handoff."""
-        while len(self.dispatcher.alive) < len(self._workers):
+        """Admits requests once each link has had its trial, or a missing worker its time."""
+        while not self.roster.has_decode:
             await asyncio.sleep(0.02)
-        prefills: list[tuple[str, ...]] = [
-            (w.engine_id,) for w in self._workers if w.role == "prefill"
-        ]
-        for decode in (w.engine_id for w in self._workers if w.role == "decode"):
-            await asyncio.gather(*(self._probe((*prefill, decode)) for prefill in prefills or [()]))
+        deadline = time.monotonic() + _OPENING_S
+        while time.monotonic() < deadline and not all(map(self._prober.has_verdicts, self._links)):
+            await asyncio.sleep(0.02)
         self._closed_because = None
 
     async def drain(self, timeout_s: float) -> None:
@@ -109,41 +152,38 @@ class Fleet:
         self.dispatcher.fail_all(ApiError(503, "The cluster shut down before the answer ended."))
         self._act()
 
-    async def _probe(self, workers: tuple[str, ...]) -> None:
-        record = ResumeRecord((0,), SamplingParams(max_tokens=2))
-        with self.generate("probe-" + "-".join(workers), record, workers) as events:
-            while True:
-                match await events.get():
-                    case Failed(error=error):
-                        raise RuntimeError(
-                            f"a trial request on {' and '.join(workers)} failed. {error}"
-                        )
-                    case Token(finish_reason="length"):
-                        return
-
     def _take(self, engine_id: str, message: Message) -> None:
         match message:
             case Tokens(tokens):
                 for token in tokens:
                     self.dispatcher.token(engine_id, token)
             case Returned():
-                log.info("%s returned %s", engine_id, message)
                 self.dispatcher.returned(engine_id, message)
             case Report():
                 self.dispatcher.report(engine_id, message)
         self._act()
 
     def _lose(self, engine_id: str, reason: str) -> None:
-        if engine_id in self.dispatcher.alive:
-            log.warning("%s was lost: %s", engine_id, reason)
+        if engine_id in self.roster.alive:
             self.dispatcher.lose(engine_id, reason)
             self._act()
+            for name in self.roster.alive:  # Its requests may wait for a sign of life from these.
+                self._links[name][1].poll()
+
+    def _resume(self, request_id: str) -> None:
+        self.dispatcher.resume(request_id)
+        self._act()
 
     def _act(self) -> None:
-        for action in self.dispatcher.poll():
-            if isinstance(action, Send):
-                self._links[action.engine_id].send(action.message)
-            else:
+        now = time.monotonic()
+        while actions := self._prober.poll(now):
+            for action in actions:
+                if isinstance(action, Send):
+                    self._links[action.engine_id][1].send(action.message)
+                    continue
                 request_id = (action.key if isinstance(action, Token) else action).request_id
                 if events := self._events.get(request_id):
                     events.put(action)
+                    if len(events.backlog) >= MAX_BACKLOG:
+                        events.on_drained = functools.partial(self._resume, request_id)
+                        self.dispatcher.pause(request_id)

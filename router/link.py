@@ -12,7 +12,7 @@ import zmq.asyncio
 from engine import wire
 from engine.address import Address
 from engine.messages import Message, Poll, Report, Returned, Tokens
-from engine.sockets import open_socket
+from engine.sockets import dial
 
 log = logging.getLogger(__name__)
 
@@ -29,26 +29,38 @@ class WorkerLink:
         address: Address,
         on_message: Callable[[Message], None],
         on_loss: Callable[[str], None],
+        secret: str = "",
     ) -> None:
-        self._address = address
+        self._context, self._address, self._secret = context, address, secret
         self._on_message = on_message
         self._on_loss = on_loss
-        self._decoder = wire.Decoder(Tokens | Returned | Report)
-        self._unanswered = 0
-        self._socket = open_socket(context, zmq.DEALER, address)
-        self._socket.setsockopt(zmq.ROUTING_ID, f"router-{secrets.token_hex(8)}".encode())
+        self._decoder = wire.Decoder(Tokens | Returned | Report, secret)
+        self._unanswered = self._losses = 0
+        # Watched by hand, because zmq.asyncio costs more for a message than its tokens do.
+        self._may_have_input = asyncio.Event()
+
+    @property
+    def is_silent(self) -> bool:
+        return self._unanswered >= _SILENT_POLLS
+
+    def send(self, message: Message) -> None:
+        """For a worker that has answered."""
+        self._socket.send(wire.encode(message, self._secret))
+        self._may_have_input.set()  # ZMQ signals input only once, and a send can use that up.
+
+    def poll(self) -> None:
+        self.send(Poll(self._losses))
+
+    def _lose(self, reason: str) -> None:
+        self._on_loss(reason)
+        self._losses += 1  # If it lives, it drops whatever it holds.
+        self.poll()
+
+    async def run(self) -> None:
+        self._socket = dial(self._context, self._address, f"router-{secrets.token_hex(8)}")
         self._monitor = zmq.asyncio.Socket.from_socket(
             self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
         )
-        # Watched by hand, because zmq.asyncio costs more for a message than its tokens do.
-        self._may_have_input = asyncio.Event()
-        self._socket.connect(f"tcp://{address}")
-
-    def send(self, message: Message) -> None:
-        self._socket.send(wire.encode(message))
-        self._may_have_input.set()  # ZMQ signals input only once, and a send can use that up.
-
-    async def run(self) -> None:
         loop, signal = asyncio.get_running_loop(), self._socket.fileno()
         loop.add_reader(signal, self._may_have_input.set)
         try:
@@ -77,7 +89,7 @@ class WorkerLink:
         except wire.WireError as error:
             # It may have held tokens, so the worker's requests have to start again.
             log.warning("dropped a message from %s: %s", self._address, error)
-            self._on_loss(f"it sent a broken message ({error})")
+            self._lose(f"it sent a broken message ({error})")
         else:
             self._unanswered = 0
             self._on_message(message)
@@ -87,10 +99,10 @@ class WorkerLink:
         while True:
             self._unanswered += 1
             if self._unanswered == _SILENT_POLLS:
-                self._on_loss(f"it has been silent for {_SILENT_POLLS * _POLL_INTERVAL_S:g} s")
+                self._lose(f"it has been silent for {_SILENT_POLLS * _POLL_INTERVAL_S:g} s")
             # Polls queue up for a worker that is away, so it gets few of them.
             if self._unanswered == 1 or self._unanswered % (_SILENT_POLLS // 2) == 0:
-                self.send(Poll())
+                self.poll()
             await asyncio.sleep(_POLL_INTERVAL_S)
 
     async def _watch_connection(self) -> None:
@@ -98,5 +110,4 @@ class WorkerLink:
             await self._monitor.recv_multipart()
             while self._take_message():  # A report read after the loss would revive the worker.
                 pass
-            self._on_loss("its connection closed")
-            self.send(Poll())
+            self._lose("its connection closed")

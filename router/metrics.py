@@ -37,7 +37,7 @@ class Metrics:
             return made
 
         def cache_use() -> float:
-            reports = dispatcher.reports("decode")
+            reports = dispatcher.roster.reports("decode")
             return sum(r.blocks_held for r in reports) / (
                 sum(r.capacity.blocks for r in reports) or 1
             )
@@ -121,7 +121,13 @@ class RequestTimer:
             metrics.longest_choice.observe(self._tokens)
             if self._tokens > 1:
                 metrics.mean_gap.observe(decode_s / (self._tokens - 1))
-        return f"{outcome}, {self._tokens} tokens in {time.monotonic() - self._arrived:.3f} s"
+        summary = f"{outcome}, {self._tokens} tokens in {time.monotonic() - self._arrived:.3f} s"
+        if not self._tokens:
+            return summary
+        return (
+            f"{summary} (queue {self._started - self._arrived:.3f} s, first token"
+            f" {self._first - self._started:.3f} s, the rest {decode_s:.3f} s)"
+        )
 
 
 class _Histogram(Collector):
@@ -160,8 +166,8 @@ class _WorkerCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         families: dict[str, Metric] = {}
-        for worker in self._settings.workers:
-            report = self._dispatcher.alive.get(worker.engine_id)
+        for worker in self._dispatcher.roster.entries.values():
+            report = self._dispatcher.roster.alive.get(worker.engine_id)
             samples = self._samples(report, worker.role) if report else []
             samples.append(("worker_up", "1 while the worker answers.", {}, int(bool(report))))
             for short_name, text, extra, value in samples:

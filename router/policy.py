@@ -9,13 +9,14 @@ from engine.messages import Capacity
 _UNSEEN_TOKENS = 2
 
 
-@dataclass
+@dataclass(eq=False)
 class Load:
     """Summed from an entry for each live request, so that a repeated update cannot skew it."""
 
     engine_id: str
     capacity: Capacity
     decodes: bool
+    heard_at: int = 0  # The roster's count of reports at its last one.
     _held: dict[str, int] = field(default_factory=dict)  # Blocks, by request id.
 
     @property

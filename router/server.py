@@ -14,8 +14,9 @@ from engine.errors import ConfigError
 from router.answer import Answerer
 from router.api.app import build_app
 from router.fleet import Fleet
+from router.link_timing import time_links
 from router.metrics import Metrics
-from router.settings import RouterSettings
+from router.settings import FleetView, LinkTime, RouterSettings, WorkerEntry
 from router.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -24,6 +25,8 @@ log = logging.getLogger(__name__)
 # threshold of 700, they alone set off full collections, which stall every stream. The other two
 # are lowered, so that real garbage waits about as long as it does by default.
 _GC_THRESHOLDS = (10_000, 2, 2)
+# The system hangs up on a client that has taken none of its waiting bytes for this long.
+_STALLED_CLIENT_MS = 300_000
 
 
 class Router:
@@ -40,6 +43,8 @@ class Router:
             raise ConfigError(
                 f"router.port: cannot listen on {address} ({error.strerror})"
             ) from error
+        if hasattr(socket, "TCP_USER_TIMEOUT"):  # Connections inherit it.
+            self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _STALLED_CLIENT_MS)
         self._fleet = Fleet(settings)
         metrics = Metrics(settings, self._fleet.dispatcher)
         answerer = Answerer(settings, tokenizer, self._fleet, metrics)
@@ -55,6 +60,7 @@ class Router:
         )
         self.ready = threading.Event()
         self._stopping: Future[None] = Future()  # Another thread sets it.
+        self._loop: Future[asyncio.AbstractEventLoop] = Future()
 
     def serve(self) -> None:
         """Returns after `stop`, once the running requests have ended."""
@@ -69,7 +75,21 @@ class Router:
         if not self._stopping.done():
             self._stopping.set_result(None)
 
+    def update(self, workers: list[WorkerEntry]) -> FleetView:
+        """May be called from any thread. An answer shows that the event loop runs."""
+
+        async def on_the_loop() -> FleetView:
+            return self._fleet.update(workers)
+
+        return asyncio.run_coroutine_threadsafe(on_the_loop(), self._loop.result()).result()
+
+    def time_links(self) -> list[LinkTime]:
+        """May be called from any thread."""
+        timing = time_links(self._fleet, self._settings.max_model_len)
+        return asyncio.run_coroutine_threadsafe(timing, self._loop.result()).result()
+
     async def _serve(self) -> None:
+        self._loop.set_result(asyncio.get_running_loop())
         server = uvicorn.Server(self._config)
         async with asyncio.TaskGroup() as tasks:
             links = tasks.create_task(self._fleet.run())

@@ -1,4 +1,6 @@
-"""Everything that the router is told at its start."""
+"""What the router is told, at its start and later by the supervisor, and what it answers."""
+
+from typing import Literal
 
 import msgspec
 
@@ -11,6 +13,28 @@ class WorkerEntry(msgspec.Struct, frozen=True):
     engine_id: str
     role: Role
     address: Address
+    state: Literal["starting", "serving", "draining", "failed"] = "serving"
+    starts: int = 0  # So that a restart shows, however quick.
+
+    @property
+    def is_leaving(self) -> bool:
+        return self.state == "draining"
+
+
+class FleetView(msgspec.Struct, frozen=True):
+    is_open: bool
+    alive: list[str]
+    tried: list[str]  # Each of their links has passed or failed a trial.
+    silent: list[str]
+    failures: list[str]  # Of the links that are broken now.
+
+
+class LinkTime(msgspec.Struct, frozen=True):
+    prefill: str
+    decode: str
+    tokens: int = 0
+    elapsed_s: float = 0.0
+    failure: str = ""
 
 
 class RouterSettings(msgspec.Struct, frozen=True):
@@ -27,3 +51,5 @@ class RouterSettings(msgspec.Struct, frozen=True):
     max_queued_requests: int = 1024
     keep_alive_s: int = 120
     drain_timeout_s: float = 30.0
+    failover_timeout_s: float = 0.0  # How long a request waits for a decode worker's restart.
+    secret: str = ""

@@ -2,7 +2,7 @@
 
 import torch
 
-from kvtransfer.protocol import Remote
+from kvtransfer.protocol import Frame, Remote
 from kvtransfer.transports.interface import Landed, Transport
 
 
@@ -13,7 +13,7 @@ class InlineTransport(Transport):
         return None
 
     def fetch(
-        self, remote: Remote | None, inline: memoryview | None, size_bytes: int, landed: Landed
+        self, frame: Frame, inline: memoryview | None, size_bytes: int, landed: Landed
     ) -> None:
         if inline is None or inline.nbytes != size_bytes:
             landed(None, lambda: None)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from kvtransfer.protocol import Remote
+from kvtransfer.protocol import Frame, Remote
 
 # Called on the worker's loop with the bytes, or None, and with what to call there once they have
 # been used.
@@ -21,7 +21,7 @@ class Transport(ABC):
 
     @abstractmethod
     def fetch(
-        self, remote: Remote | None, inline: memoryview | None, size_bytes: int, landed: Landed
+        self, frame: Frame, inline: memoryview | None, size_bytes: int, landed: Landed
     ) -> None:
         """Gets a frame's bytes without blocking, and calls `landed` once."""
 

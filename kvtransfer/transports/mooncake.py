@@ -1,19 +1,23 @@
 """The `mooncake` transport: the decode worker reads a frame out of the prefill worker's arena."""
 
 import functools
+import logging
 import queue
 import time
 from collections import deque
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
 from engine.errors import ConfigError
 from engine.mailbox import Mailbox
 from engine.settings import MooncakeSettings
-from kvtransfer.protocol import Remote
+from kvtransfer.protocol import Frame, Remote
 from kvtransfer.transports.interface import Landed, Transport
 from kvtransfer.transports.mooncake_setup import GPU_DIRECT_FIX, start_engine
+
+log = logging.getLogger(__name__)
 
 _DONE, _FAILED = 1, -1
 _POLL_S, _STALLED_POLL_S = 0.0002, 0.01
@@ -22,6 +26,7 @@ _POLL_S, _STALLED_POLL_S = 0.0002, 0.01
 @dataclass(frozen=True)
 class _Read:
     remote: Remote
+    epoch: str
     size_bytes: int
     landed: Landed
 
@@ -32,13 +37,10 @@ class MooncakeTransport(Transport):
     def __init__(
         self, slots: Tensor, host: str, settings: MooncakeSettings, mailbox: Mailbox
     ) -> None:
-        self._slots = slots
+        self._slots, self._host, self._settings = slots, host, settings
         if slots.is_cpu:
             slots.zero_()  # Reads into untouched pages are several times slower.
-        self._engine, self._address = start_engine(host, settings)
-        if self._engine.register_memory(slots.data_ptr(), slots.nbytes):
-            fix = "For RDMA, raise `ulimit -l`" if slots.is_cpu else GPU_DIRECT_FIX
-            raise ConfigError(f"kv_transfer: Mooncake could not register memory. {fix}")
+        self._start_engine()
         self._mailbox = mailbox
         self._free_slots = list(range(len(slots)))
         self._backlog: deque[_Read] = deque()
@@ -46,16 +48,24 @@ class MooncakeTransport(Transport):
         # First contact with a peer blocks, for a minute if that peer is frozen.
         mailbox.start_thread("mooncake", self._run_reads)
 
+    def _start_engine(self) -> None:
+        engine, address = start_engine(self._host, self._settings)
+        if engine.register_memory(self._slots.data_ptr(), self._slots.nbytes):
+            fix = "For RDMA, raise `ulimit -l`" if self._slots.is_cpu else GPU_DIRECT_FIX
+            raise ConfigError(f"kv_transfer: Mooncake could not register memory. {fix}")
+        self._engine, self._address = engine, address
+        self._epochs: dict[str, str] = {}  # Of the peers that this engine has met, by segment.
+
     def expose(self, data: Tensor) -> Remote | None:
         return Remote(str(self._address), data.data_ptr())
 
     def fetch(
-        self, remote: Remote | None, inline: memoryview | None, size_bytes: int, landed: Landed
+        self, frame: Frame, inline: memoryview | None, size_bytes: int, landed: Landed
     ) -> None:
-        if remote is None:
+        if frame.remote is None:
             landed(None, lambda: None)
         else:
-            self._backlog.append(_Read(remote, size_bytes, landed))
+            self._backlog.append(_Read(frame.remote, frame.epoch, size_bytes, landed))
             self._submit()
 
     def close(self) -> None:
@@ -75,7 +85,8 @@ class MooncakeTransport(Transport):
 
     def _run_reads(self) -> None:
         """A read cannot be cancelled, so its slot stays taken until Mooncake says it has ended."""
-        active: dict[int, tuple[_Read, int]] = {}  # By Mooncake's batch id.
+        # By Mooncake's batch id. Each keeps the engine that it began on alive.
+        active: dict[int, tuple[Any, _Read, int]] = {}
         started = 0.0
         while True:
             pause_s = _POLL_S if time.monotonic() < started + 1 else _STALLED_POLL_S
@@ -87,17 +98,26 @@ class MooncakeTransport(Transport):
             else:
                 started = time.monotonic()
                 if batch := self._start(*job):
-                    active[batch] = job
+                    active[batch] = (self._engine, *job)
                 else:
                     self._mailbox.post(functools.partial(self._finish, *job, False))
             for batch in list(active):
-                if (status := self._engine.transfer_check_status(batch)) in (_DONE, _FAILED):
-                    done = functools.partial(self._finish, *active.pop(batch), status == _DONE)
+                if (status := active[batch][0].transfer_check_status(batch)) in (_DONE, _FAILED):
+                    done = functools.partial(self._finish, *active.pop(batch)[1:], status == _DONE)
                     self._mailbox.post(done)
 
     def _start(self, read: _Read, slot: int) -> int:
         """The batch id, or 0 if the read could not start."""
         to, source = self._slots[slot].data_ptr(), read.remote
+        if self._epochs.get(source.segment, read.epoch) != read.epoch:
+            # An engine never forgets a peer, and so cannot reach a new one on an old one's port.
+            log.info("another worker now has %s, so Mooncake starts anew", source.segment)
+            try:
+                self._start_engine()
+            except ConfigError as error:  # Its ports come free within a minute.
+                log.warning("%s", error)
+                return 0
+        self._epochs[source.segment] = read.epoch
         return int(
             self._engine.batch_transfer_async_read(
                 source.segment, [to], [source.address], [read.size_bytes]

@@ -148,7 +148,7 @@ def test_a_cancelled_requests_blocks_stay_held_while_a_copy_names_them(workers, 
             request = asyncio.create_task(generate(fleet, random_prompt(30, role)))
             await asyncio.to_thread(side.waited_for.wait, 30)
             request.cancel()
-            scheduler = worker.scheduler
+            scheduler = worker.role.scheduler
             await asyncio.to_thread(eventually, lambda: not scheduler.running)
             await asyncio.to_thread(eventually, lambda: not scheduler.steps_in_flight)
             assert worker.report().blocks_held == 2

@@ -14,7 +14,6 @@ from engine import wire
 from engine.address import Address
 from engine.messages import Capacity, Poll
 from engine.settings import TransferSettings, WorkerSettings
-from router.errors import ApiError
 from tests.support.clusters import eventually, free_ports, is_free
 from tests.support.fleets import fleet_of, generate
 from tests.support.models import engine_settings, random_prompt
@@ -53,7 +52,7 @@ async def fleet_behind_relay(base):
 
 
 def counted(fleet, counter, worker="decode-0"):
-    return getattr(fleet.dispatcher.alive[worker].counters, counter)
+    return getattr(fleet.roster.alive[worker].counters, counter)
 
 
 def test_a_flipped_byte_costs_a_retry_and_no_wrong_token(base, oracle):
@@ -67,12 +66,13 @@ def test_a_flipped_byte_costs_a_retry_and_no_wrong_token(base, oracle):
     asyncio.run(scenario())
 
 
-def test_a_link_that_always_corrupts_gives_an_error(base):
+def test_over_a_link_that_always_corrupts_decode_prefills_for_itself(base, oracle):
     async def scenario():
         async with fleet_behind_relay(base) as (fleet, relay):
-            relay.corruptions = 1000
-            with pytest.raises(ApiError, match="failed its checksum"):
-                await generate(fleet, random_prompt(60, "always"))
+            before, relay.corruptions = counted(fleet, "prefill_tokens"), 1000
+            prompt = random_prompt(60, "always")
+            assert await generate(fleet, prompt) == oracle.greedy(prompt, 8)
+        assert counted(fleet, "prefill_tokens") > before
 
     asyncio.run(scenario())
 
@@ -120,11 +120,11 @@ def test_malformed_messages_are_counted_and_do_no_harm(base, oracle):
                     with context.socket(zmq.DEALER) as stranger:
                         stranger.connect(f"tcp://127.0.0.1:{port}")
                         poll = wire.encode(Poll())
-                        for data in (b"", poll[:-1], b"\x02" + poll[1:]):
+                        for data in (b"", poll[:-1], b"\x09" + poll[1:]):
                             stranger.send(data)
             prompt = random_prompt(20, "malformed")
             assert await generate(fleet, prompt) == oracle.greedy(prompt, 8)
-        assert [counted(fleet, "rejected_messages", name) for name in fleet.dispatcher.alive] == [
+        assert [counted(fleet, "rejected_messages", name) for name in fleet.roster.alive] == [
             3,
             3,
         ]

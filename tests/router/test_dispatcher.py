@@ -18,16 +18,17 @@ from engine.messages import (
 )
 from router.dispatcher import Dispatcher, Failed, Send, Started
 from router.errors import ApiError
+from router.roster import Roster
 from router.settings import WorkerEntry
 
 ROOMY = Capacity(100, 16, 8)
-A, A_AGAIN = AttemptId("a"), AttemptId("a", 1)
+A, A_AGAIN, B = AttemptId("a"), AttemptId("a", 1), AttemptId("b")
 
 
-def make(decode=ROOMY, prefill=ROOMY, max_queued=10):
+def make(decode=ROOMY, prefill=ROOMY, max_queued=10, wait_s=0):
     roles = {"p0": "prefill", "p1": "prefill", "d": "decode"}
     entries = [WorkerEntry(name, role, Address(name, 1)) for name, role in roles.items()]
-    dispatcher = Dispatcher(entries, max_queued)
+    dispatcher = Dispatcher(Roster(entries), max_queued, wait_s)
     for name in roles:
         dispatcher.report(name, Report("epoch", decode if name == "d" else prefill, Counters()))
     return dispatcher
@@ -44,6 +45,20 @@ def sent(actions, kind=(Prefill, Decode)):
         for a in actions
         if isinstance(a, Send) and isinstance(a.message, kind)
     }
+
+
+def failed(actions):
+    return {a.request_id: a.error.status for a in actions if isinstance(a, Failed)}
+
+
+def hear(dispatcher, *names, epoch="epoch"):
+    for name in names:
+        dispatcher.report(name, Report(epoch, ROOMY, Counters()))
+
+
+def advance(dispatcher, key, positions):
+    for position in positions:
+        dispatcher.token("d", Token(key, position, 5))
 
 
 def test_both_workers_are_told_at_once():
@@ -98,7 +113,7 @@ def test_a_running_answer_takes_up_room_as_it_grows(generated):
     blocks = ROOMY.blocks_for(20 + generated + 2) + 1
     for spare, starts in [(0, True), (-1, False)]:
         dispatcher = make(Capacity(blocks + spare, 16, 8), Capacity(100, 7, 8))
-        submit(dispatcher, "a", max_tokens=99)
+        submit(dispatcher, "a", max_tokens=generated + 2)
         for position in range(generated):
             dispatcher.token("d" if position else "p0", Token(A, position, 5))
         assert (Started("b") in submit(dispatcher, "b", size=1)) == starts
@@ -123,7 +138,7 @@ def test_no_load_is_left_however_requests_end():
     assert len(set(keys)) > 100
     dispatcher.fail_all(ApiError(503, "over"))
     dispatcher.poll()
-    assert Started("whole pool") in submit(dispatcher, "whole pool", size=9 * 16)
+    assert Started("whole pool") in submit(dispatcher, "whole pool", size=9 * 16 - 2, max_tokens=2)
     assert list(sent(submit(dispatcher, "other", size=9 * 16, max_tokens=1))) in (["p0"], ["p1"])
 
 
@@ -176,31 +191,89 @@ def test_a_resumed_request_too_long_for_prefill_is_prefilled_by_decode():
     assert (name, message.source) == ("d", None)
 
 
-def test_both_ends_reporting_one_failure_cost_one_attempt_and_three_fail_the_request():
-    dispatcher, failed = make(), []
+def test_both_ends_report_one_failed_handoff_and_after_two_decode_prefills():
+    dispatcher = make()
     messages = sent(submit(dispatcher, "a"))
-    for _ in range(3):
-        assert failed == []
+    for attempt in (1, 2):
+        assert len(messages) == 2
         for name, message in messages.items():
             dispatcher.returned(name, Returned(message.key, "handoff", "cut"))
-        actions = dispatcher.poll()
-        messages, failed = sent(actions), [a for a in actions if isinstance(a, Failed)]
-    assert (failed[0].error.status, messages, dispatcher.running) == (503, {}, 0)
+        messages = sent(dispatcher.poll())
+        assert messages["d"].key.attempt == attempt
+    assert (list(messages), messages["d"].source) == (["d"], None)
 
 
 def test_lost_workers_are_routed_around_until_no_decode_worker_is_left():
     dispatcher = make()
-    submit(dispatcher, "a")
     dispatcher.lose("p0", "gone")
-    assert sent(dispatcher.poll()).keys() == {"p1", "d"}
+    assert sent(submit(dispatcher, "a")).keys() == {"p1", "d"}
     dispatcher.lose("p1", "gone")
+    hear(dispatcher, "d")
     assert sent(dispatcher.poll())["d"].source is None
+    advance(dispatcher, A_AGAIN, range(3))
     submit(dispatcher, "b")
     dispatcher.lose("d", "gone")
-    assert {a.request_id: a.error.status for a in dispatcher.poll() if isinstance(a, Failed)} == {
-        "a": 503,
-        "b": 503,
-    }
+    assert failed(dispatcher.poll()) == {"a": 503, "b": 503}
+
+
+def test_requests_wait_for_a_decode_workers_restart_but_not_forever():
+    dispatcher = make(wait_s=60)
+    submit(dispatcher, "a")
+    dispatcher.lose("d", "gone")
+    assert failed(submit(dispatcher, "b")) == {}
+    dispatcher.review()
+    assert dispatcher.poll(59) == []
+    hear(dispatcher, "d", epoch="new")
+    assert {a.message.key for a in dispatcher.poll(59) if isinstance(a, Send)} == {A_AGAIN, B}
+    dispatcher.lose("d", "gone")
+    assert failed(dispatcher.poll(100)) == {}
+    dispatcher.review()
+    assert failed(dispatcher.poll(160)) == {"a": 503, "b": 503}
+
+
+def test_nothing_waits_for_a_worker_that_the_supervisor_has_given_up():
+    dispatcher = make(wait_s=60)
+    submit(dispatcher, "a")
+    dispatcher.roster.replace([WorkerEntry("d", "decode", Address("d", 1), "failed")])
+    dispatcher.review()
+    assert failed(dispatcher.poll()) == {"a": 503}
+
+
+def test_a_request_that_kills_two_workers_is_failed_and_its_neighbour_is_not():
+    dispatcher = make(wait_s=60)
+    dispatcher.lose("p1", "gone")
+    submit(dispatcher, "a")
+    submit(dispatcher, "b")
+    dispatcher.lose("p0", "gone")
+    assert sent(dispatcher.poll()) == {}  # Decode may have died too: it has yet to answer.
+    hear(dispatcher, "d")
+    assert [a.message.key for a in dispatcher.poll()] == [A_AGAIN]
+    dispatcher.lose("d", "gone")
+    assert failed(dispatcher.poll()) == {"a": 500}
+    hear(dispatcher, "d", epoch="new")
+    assert sent(dispatcher.poll())["d"].key.request_id == "b"
+
+
+def test_an_answer_that_gets_on_outlives_any_number_of_deaths():
+    dispatcher = make(wait_s=60)
+    key = sent(submit(dispatcher, "a", max_tokens=99))["d"].key
+    for death in range(20):
+        advance(dispatcher, key, range(3 * death, 3 * death + 3))
+        dispatcher.lose("d", "gone")
+        hear(dispatcher, "p0", "p1", "d")
+        key = sent(dispatcher.poll())["d"].key
+
+
+def test_a_paused_request_leaves_its_workers_and_counts_as_queued():
+    dispatcher = make(max_queued=1)
+    submit(dispatcher, "a")
+    advance(dispatcher, A, range(4))
+    dispatcher.pause("a")
+    assert sent(dispatcher.poll(), Cancel) == {"d": Cancel(A)}
+    with pytest.raises(ApiError, match="queue is full"):
+        submit(dispatcher, "b")
+    dispatcher.resume("a")
+    assert sent(dispatcher.poll())["d"].record.output_ids == (5,) * 4
 
 
 def test_a_new_epoch_means_that_the_worker_has_forgotten_its_requests():

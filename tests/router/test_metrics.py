@@ -3,12 +3,13 @@ from prometheus_client import CollectorRegistry, Histogram, generate_latest
 from engine.models.describe import GenerationDefaults
 from router.dispatcher import Dispatcher
 from router.metrics import Metrics
+from router.roster import Roster
 from router.settings import RouterSettings
 
 
 def make():
     settings = RouterSettings(None, (), "zmq", ("m",), 300, 512, GenerationDefaults(), "")
-    return Metrics(settings, Dispatcher((), 1))
+    return Metrics(settings, Dispatcher(Roster(()), 1))
 
 
 def lines(exposition, name):

@@ -23,7 +23,7 @@ async def fleet_of(prefill, decode):
         await fleet.open()
         yield fleet
         await asyncio.sleep(0.6)
-        reports = fleet.dispatcher.alive.values()
+        reports = fleet.roster.alive.values()
         assert [(report.blocks_held, report.transfers_open) for report in reports] == [(0, 0)] * 2
         links.cancel()
 

@@ -1,0 +1,91 @@
+"""The workers as the router knows them: which should be there, which answer, and their links."""
+
+from collections.abc import Iterable
+
+from engine.messages import Report, Role
+from router.policy import Load
+from router.settings import WorkerEntry
+
+# A prefill and a decode worker.
+Pair = tuple[str, str]
+
+
+class Roster:
+    def __init__(self, entries: Iterable[WorkerEntry]) -> None:
+        self.entries = {entry.engine_id: entry for entry in entries}
+        self.alive: dict[str, Report] = {}
+        self.loads: dict[str, Load] = {}  # Of the same workers.
+        self.reports_heard = 0
+        self.changes = 0  # How often a worker has come or gone.
+        # The prober keeps the first two, and empties the third.
+        self.untried: set[str] = set()  # Decode workers whose first handoff is under way.
+        self.broken: set[Pair] = set()  # Or not yet proven.
+        self.doubted: set[Pair] = set()  # A handoff has failed since the last trial.
+        self._pool_tokens: dict[Role, int] = {}
+
+    @property
+    def expects_decode(self) -> bool:
+        return any(e.role == "decode" and e.state != "failed" for e in self.entries.values())
+
+    @property
+    def has_decode(self) -> bool:
+        return any(load.decodes and name not in self.untried for name, load in self.loads.items())
+
+    def reports(self, role: Role) -> list[Report]:
+        loads = self.loads.items()
+        return [self.alive[name] for name, load in loads if load.decodes == (role == "decode")]
+
+    def pool_tokens(self, role: Role) -> int | None:
+        """The longest sequence that one of a role's workers can hold, or could before they left."""
+        if reports := self.reports(role):
+            return max(report.capacity.tokens for report in reports)
+        return self._pool_tokens.get(role) if role == "decode" else None
+
+    def replace(self, entries: Iterable[WorkerEntry]) -> None:
+        """The dispatcher's `review` must follow."""
+        self.entries = {entry.engine_id: entry for entry in entries}
+
+    def leaving(self) -> list[str]:
+        return [name for name in self.alive if not self._serves(name)]
+
+    def hear(self, engine_id: str, report: Report) -> None:
+        if not self._serves(engine_id):
+            return
+        self.reports_heard += 1
+        if engine_id not in self.alive:
+            role = self.entries[engine_id].role
+            self.loads[engine_id] = Load(engine_id, report.capacity, role == "decode")
+            self._pool_tokens[role] = report.capacity.tokens
+            self.changes += 1
+        self.alive[engine_id] = report
+        self.loads[engine_id].heard_at = self.reports_heard
+
+    def drop(self, engine_id: str) -> None:
+        del self.alive[engine_id], self.loads[engine_id]
+        self.changes += 1
+
+    def routes(
+        self, tokens: int, final_tokens: int, hands_off: bool, only: frozenset[str] | None
+    ) -> list[tuple[Load, ...]]:
+        """The pairs or single workers that could take a request, if they were not busy."""
+        loads = [
+            load
+            for name, load in self.loads.items()
+            if (name in only if only else name not in self.untried)
+        ]
+        if only and len(loads) < len(only):
+            return []
+        prefills = [load for load in loads if not load.decodes and tokens <= load.capacity.tokens]
+        if prefills and tokens + 1 >= final_tokens:  # Its next token is its last.
+            return [(load,) for load in prefills]
+        decodes = [load for load in loads if load.decodes and final_tokens <= load.capacity.tokens]
+        pairs: list[tuple[Load, ...]] = [
+            (prefill, decode)
+            for decode in decodes
+            for prefill in (prefills if hands_off else ())
+            if only or (prefill.engine_id, decode.engine_id) not in self.broken
+        ]
+        return pairs or [(load,) for load in decodes]  # Decode then prefills.
+
+    def _serves(self, engine_id: str) -> bool:
+        return engine_id in self.entries and self.entries[engine_id].state == "serving"
