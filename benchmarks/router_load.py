@@ -42,14 +42,13 @@ def host_router(settings: RouterSettings, cpu: int, log_path: str, pipe: Connect
     """As the router's actor, without Ray. It answers each True with its CPU time so far."""
     os.sched_setaffinity(0, [cpu])
     host = Host("router", log_path, {})
-    host.prepare()
     host.load(settings)
-    serving = threading.Thread(target=host.serve, daemon=True)
+    serving = threading.Thread(target=host.call, args=["serve"], daemon=True)
     serving.start()
-    host.wait_until_ready()
+    host.call("ready").wait()
     while pipe.recv():
         pipe.send(time.process_time())
-    host.stop()
+    host.call("stop")
     serving.join()
 
 

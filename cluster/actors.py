@@ -1,5 +1,6 @@
-"""The Ray actor that hosts a worker or the router. Ray only starts, watches and stops it."""
+"""The Ray actor that hosts a worker, the router or a host's agent, and the handle to one."""
 
+import asyncio
 import contextlib
 import gc
 import logging
@@ -10,10 +11,9 @@ from types import MappingProxyType
 from typing import Any
 
 from cluster.cards import VISIBLE_VARIABLE
-from cluster.startup import keep_torch_from_transformers, start_logging
-from engine.messages import Report
-from engine.settings import WorkerSettings
-from router.settings import RouterSettings
+from cluster.startup import USERS_HOME_VARIABLE, keep_torch_from_transformers, start_logging
+from cluster.state import ClusterError
+from engine.errors import ConfigError
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +22,7 @@ _SERVICES = MappingProxyType(
         "prefill": "prefill.worker:PrefillWorker",
         "decode": "decode.worker:DecodeWorker",
         "router": "router.server:Router",
+        "agent": "cluster.agent:Agent",
     }
 )
 
@@ -37,51 +38,93 @@ def _logged() -> Iterator[None]:
 
 
 class Host:
-    """`serve` blocks, so the actor needs a second thread for the calls that come during it."""
+    """`serve` blocks, so the actor needs more threads for the calls that come during it."""
 
-    def __init__(self, role: str, log_path: str, environment: dict[str, str]) -> None:
+    def __init__(self, role: str, log_path: str | None, environment: dict[str, str]) -> None:
+        if home := os.environ.get(USERS_HOME_VARIABLE):  # For the model cache.
+            os.environ["HOME"] = home
         os.environ.update(environment)
-        log_file = os.open(log_path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-        for stream in (1, 2):  # Native libraries write there too.
-            os.dup2(log_file, stream)
+        if log_path:
+            log_file = os.open(log_path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+            for stream in (1, 2):  # Native libraries write there too.
+                os.dup2(log_file, stream)
         start_logging()
         self._role = role
-        self._make_service: Any = None
         self._service: Any = None
 
-    def card(self) -> str:
-        """The one that Ray has assigned."""
-        return os.environ[VISIBLE_VARIABLE]
+    def identify(self) -> tuple[int, str | None]:
+        """The process id, and the cards that Ray has assigned."""
+        return os.getpid(), os.environ.get(VISIBLE_VARIABLE)
 
-    def prepare(self) -> int:
-        """Imports the role's code, which needs no plan yet. Returns the process id."""
+    def load(self, *settings: Any) -> None:
         # Imports and loading make long-lived objects by the million, and no garbage to speak of.
         gc.disable()
-        if self._role == "router":
+        if self._role not in ("prefill", "decode"):
             keep_torch_from_transformers()
         with _logged():
-            self._make_service = pkgutil.resolve_name(_SERVICES[self._role])
-        return os.getpid()
-
-    def load(self, settings: WorkerSettings | RouterSettings) -> Report | None:
-        with _logged():
-            self._service = self._make_service(settings)
+            self._service = pkgutil.resolve_name(_SERVICES[self._role])(*settings)
         # A full collection would otherwise walk them all, in the middle of someone's stream.
         gc.freeze()
         gc.enable()
-        return self._service.report() if isinstance(settings, WorkerSettings) else None
 
-    def serve(self) -> None:
+    def call(self, name: str, *arguments: Any) -> Any:
+        """One of the service's methods or attributes."""
         with _logged():
-            self._service.serve()
+            member = getattr(self._service, name)
+            return member(*arguments) if callable(member) else member
 
-    def compute_threads(self) -> list[int]:
-        """For a worker that serves."""
-        return list(self._service.compute_threads)
 
-    def wait_until_ready(self) -> None:
-        """For the router. If it fails first, `serve` says why."""
-        self._service.ready.wait()
+class ProcessDied(ClusterError):
+    pass
 
-    def stop(self) -> None:
-        self._service.stop()
+
+class Actor:
+    """The supervisor's end. Ray's errors come out as ConfigError or ClusterError."""
+
+    def __init__(
+        self,
+        name: str,
+        role: str,
+        node_id: str,
+        log_path: str | None = None,
+        environment: dict[str, str] | None = None,
+        **options: Any,
+    ) -> None:
+        import ray
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+        self._name = name
+        options = {"num_cpus": 0, "max_concurrency": 4} | options
+        if environment:  # Some variables count only at a process's start.
+            options["runtime_env"] = {"env_vars": environment}
+        on_node = NodeAffinitySchedulingStrategy(node_id, soft=False)
+        actor_class: Any = ray.remote(Host).options(scheduling_strategy=on_node, **options)
+        self._handle = actor_class.remote(role, log_path, environment or {})
+
+    async def identify(self) -> tuple[int, str | None]:
+        found: tuple[int, str | None] = await self._result(self._handle.identify.remote())
+        return found
+
+    async def load(self, *settings: Any) -> None:
+        await self._result(self._handle.load.remote(*settings))
+
+    async def call(self, name: str, *arguments: Any) -> Any:
+        return await self._result(self._handle.call.remote(name, *arguments))
+
+    async def kill(self) -> None:
+        import ray
+
+        await asyncio.to_thread(ray.kill, self._handle)
+
+    async def _result(self, reference: Any) -> Any:
+        import ray
+
+        try:
+            return await reference
+        except ray.exceptions.RayTaskError as error:
+            if isinstance(error.cause, ConfigError):
+                raise ConfigError(str(error.cause)) from None
+            raise ClusterError(f"{self._name} failed: {str(error.cause).rstrip('.')}") from error
+        except ray.exceptions.RayError as error:
+            log.info("Ray says of %s: %s", self._name, error)
+            raise ProcessDied(f"{self._name}'s process died") from error

@@ -8,11 +8,12 @@ from typing import Annotated
 import msgspec
 import typer
 
-from cluster import display, launcher
+from cluster import control, display, launcher
 from cluster.config import ClusterConfig
 from cluster.doctor import run_doctor
+from cluster.join import run_join
 from cluster.loader import load_config
-from cluster.logs import show_logs
+from cluster.logs import show_logs, show_request
 from cluster.machine import Machine
 from cluster.plan import make_outline, make_plan
 from cluster.startup import keep_torch_from_transformers
@@ -72,17 +73,26 @@ def check(target: Target, overrides: Overrides = None) -> None:
 @app.command()
 def doctor(
     target: Annotated[
-        str | None, typer.Argument(metavar="[FILE]", help="A cluster file whose needs to check.")
+        str | None,
+        typer.Argument(
+            metavar="[FILE]",
+            help="A cluster file whose needs to check, or a running cluster's name.",
+        ),
     ] = None,
     overrides: Overrides = None,
 ) -> None:
-    """Check the CPU kernels, GPUs, Mooncake, RDMA devices and ports, and say how to fix each."""
+    """Check the CPU kernels, GPUs, Mooncake, RDMA devices, ports and a running cluster's links."""
+    running = [s for folder in StateFolder.all() if (s := folder.running()) and not s.is_node]
+    if named := [state for state in running if state.name == target]:
+        target, running = None, named
     if overrides and not target:
         raise ConfigError(
             "--set changes a cluster file. Name one, as in `cluster doctor FILE --set`"
         )
     config = load_config(target, overrides or ()) if target else ClusterConfig(model="")
-    if not run_doctor(config):
+    if not run_doctor(
+        config, [state for state in running if not target or state.name == config.name]
+    ):
         raise typer.Exit(1)
 
 
@@ -91,17 +101,65 @@ def status(
     name: Name = None, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False
 ) -> None:
     """Show a cluster's workers."""
-    state = _running(name)
+    state = _running(name, or_node=True)
+    for worker in state.workers:
+        if (state.phase, worker.state) == ("draining", "ready"):
+            worker.state = "draining"
     if as_json:
         shown = {
             key: getattr(state, key) for key in ("name", "url", "model", "backend", "transport")
         }
-        workers = msgspec.to_builtins(state.workers)
-        print(json.dumps(shown | {"state": state.condition, "workers": workers}, indent=2))
+        processes = msgspec.to_builtins({"workers": state.workers, "router": state.router})
+        print(json.dumps(shown | {"state": state.condition} | processes, indent=2))
+    elif state.is_node:
+        display.say(f"This host is a node of the cluster at {state.url}, and is {state.phase}.")
     else:
         display.say(f"{state.name} is {state.condition} at {state.url}", "bold")
         display.say(f"model {state.model}, backend {state.backend}, transport {state.transport}")
         display.show_workers(state)
+
+
+@app.command()
+def scale(
+    name: Name = None,
+    prefill: Annotated[int | None, typer.Option(min=0, max=512, metavar="N")] = None,
+    decode: Annotated[int | None, typer.Option(min=1, max=512, metavar="N")] = None,
+) -> None:
+    """Change the number of workers while a cluster serves. It lasts until `down`."""
+    if prefill is None and decode is None:
+        raise ConfigError("give --prefill N, --decode N, or both")
+    state = _running(name)
+    control.ask(state, control.Scale(prefill, decode))
+    display.show_workers(_running(state.name))
+
+
+@app.command()
+def drain(
+    worker: Annotated[str, typer.Option("--worker", "-w", metavar="ENGINE_ID")], name: Name = None
+) -> None:
+    """Move a worker's requests away, and restart it."""
+    control.ask(_running(name), control.Drain(worker))
+    display.say(f"{worker} has been restarted, and is ready.")
+
+
+@app.command()
+def join(
+    address: Annotated[str, typer.Argument(help="The cluster's ray.host and ray.port.")],
+    token_file: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Or set KVBATON_JOIN_TOKEN.")
+    ] = None,
+    host: Annotated[
+        str | None, typer.Option(help="This host's address. The default reaches the cluster.")
+    ] = None,
+    resources: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=AMOUNT", help="What this host offers.")
+    ] = None,
+    detach: Annotated[
+        bool, typer.Option("--detach", "-d", help="Return once it has joined.")
+    ] = False,
+) -> None:
+    """Add this host to a cluster's Ray."""
+    run_join(address, token_file, host, resources or (), detach)
 
 
 @app.command()
@@ -126,6 +184,9 @@ def logs(
     ] = None,
     lines: Annotated[int, typer.Option("--lines", "-n", min=0, help="From each log's end.")] = 100,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing.")] = False,
+    request: Annotated[
+        str | None, typer.Option(metavar="ID", help="One request's stages, from every log.")
+    ] = None,
 ) -> None:
     """Print a cluster's logs. They stay until it starts again."""
     folders = StateFolder.all()
@@ -133,7 +194,12 @@ def logs(
     folder = _choose(name, [folder for folder in folders if folder.running()] or latest)
     if folder is None or not folder.logs.is_dir():
         raise ClusterError(f"there are no logs{f' of {name}' if name else ''}")
-    show_logs(folder, worker, lines, follow)
+    if request is None:
+        show_logs(folder, worker, lines, follow)
+    elif worker or follow:
+        raise ConfigError("--request reads every log once, so it takes no --worker or --follow")
+    else:
+        show_request(folder, request)
 
 
 @app.command()
@@ -262,9 +328,13 @@ def _choose(name: str | None, candidates: list[StateFolder]) -> StateFolder | No
     return next(iter(candidates), None)
 
 
-def _running(name: str | None) -> State:
-    folder = _choose(name, [folder for folder in StateFolder.all() if folder.running()])
+def _running(name: str | None, or_node: bool = False) -> State:
+    states = [(folder, state) for folder in StateFolder.all() if (state := folder.running())]
+    clusters = [folder for folder, state in states if not state.is_node]
+    folder = _choose(name, clusters or [folder for folder, _ in states])
     if folder and (state := folder.running()):
+        if state.is_node and not or_node:
+            raise ClusterError(f"this host has only joined {state.url}. Run the command there")
         return state
     last = folder and folder.read()
     cause = f" It ended because {last.error}" if last and last.error else ""

@@ -6,6 +6,7 @@ import msgspec
 
 from cluster import units
 from cluster.units import PortRange, choice, integer, or_auto
+from engine.address import Address
 from engine.models.spec import Dtype
 
 FORMAT_VERSION = 1
@@ -24,11 +25,32 @@ class RouterConfig(msgspec.Struct, frozen=True):
     max_queued_requests: Annotated[int, integer(1, 1_000_000)] = 1024
     keep_alive_s: Annotated[int, integer(1, 86_400)] = 120
     drain_timeout_s: Annotated[float, units.seconds] = 30.0
+    failover_timeout_s: Annotated[float, units.seconds] = 300.0
+
+
+class RayConfig(msgspec.Struct, frozen=True):
+    address: Annotated[Address | None, units.address] = None
+    host: Annotated[str | None, units.own_host] = None
+    port: Annotated[int, integer(1024, 65535)] = units.RAY_PORT
+    resources: Annotated[dict[str, float], units.amount] = {}
+    min_hosts: Annotated[int, integer(1, 512)] = 1
+    wait_s: Annotated[float | None, or_auto(units.seconds)] = None
+
+    @property
+    def patience_s(self) -> float:
+        """Someone may have to log in to the other hosts and type `cluster join`."""
+        return self.wait_s or (600 if self.host else 20 if self.address else 0)
+
+    @property
+    def spans_hosts(self) -> bool:
+        """Whether it may: which hosts there are is known only once Ray runs."""
+        return bool(self.address or self.host)
 
 
 class TransferConfig(msgspec.Struct, frozen=True):
     transport: Annotated[str, choice("auto", "mooncake", "zmq")] = "auto"
     host: Annotated[str | None, or_auto(units.host)] = None
+    advertise_host: Annotated[str | None, or_auto(units.own_host)] = None
     protocol: Annotated[Literal["tcp", "rdma"], choice("tcp", "rdma")] = "tcp"
     device: Annotated[str, units.text_or_empty] = ""
     reserved_ports: Annotated[tuple[PortRange, ...], units.port_range] = ()
@@ -48,6 +70,9 @@ class RoleConfig(msgspec.Struct, frozen=True):
     gpu_memory_utilization: Annotated[float | None, or_auto(units.share)] = None
     async_scheduling: Annotated[bool | None, or_auto(units.flag)] = None
     env: Annotated[dict[str, str], units.text_or_empty] = {}
+    resources: Annotated[dict[str, float], units.amount] = {}
+    step_timeout_s: Annotated[float, units.seconds] = 300.0
+    log_steps: Annotated[bool, units.flag] = False
 
 
 class PrefillConfig(RoleConfig, frozen=True):
@@ -74,6 +99,8 @@ class ClusterConfig(msgspec.Struct, frozen=True):
     max_model_len: Annotated[int | None, or_auto(integer(2, 1 << 24))] = None
     enable_prefix_caching: Annotated[bool, units.flag] = True
     poison_free_blocks: Annotated[bool, units.flag] = False
+    failover: Annotated[bool, units.flag] = True
+    ray: RayConfig = msgspec.field(default_factory=RayConfig)
     router: RouterConfig = RouterConfig()
     kv_transfer: TransferConfig = TransferConfig()
     prefill: PrefillConfig = msgspec.field(default_factory=PrefillConfig)

@@ -37,6 +37,8 @@ def plan_cores(config: ClusterConfig, cores: Sequence[Core]) -> CorePlan:
                 f"{role}.threads: {section.threads} is more than this machine's"
                 f" {len(_cpus(cores))} CPUs. Write `threads: auto`"
             )
+    if not decode.replicas:  # On one of several hosts.
+        return CorePlan(_seats(prefill, cores, cores), [], _cpus(cores), None)
     if decode.threads:
         wanted = decode.threads * decode.replicas
     elif prefill.threads or not prefill.replicas:
@@ -78,7 +80,7 @@ def pin(pid: int, cpus: Sequence[int]) -> None:
                 os.sched_setaffinity(thread.id, cpus)
 
 
-def give_way(compute_threads: Sequence[int], seat: Seat) -> None:
+def give_way(pid: int, compute_threads: Sequence[int], seat: Seat) -> None:
     """Has a pinned prefill worker's steps yield to the router, to decode and to every handoff.
 
     Its other threads keep their priority and their CPUs, so that frames do not wait for a step.
@@ -87,6 +89,6 @@ def give_way(compute_threads: Sequence[int], seat: Seat) -> None:
         return
     for thread_id in compute_threads:
         with contextlib.suppress(OSError):
-            niceness = os.getpriority(os.PRIO_PROCESS, thread_id)
+            niceness = os.getpriority(os.PRIO_PROCESS, pid)
             os.setpriority(os.PRIO_PROCESS, thread_id, niceness + _PREFILL_NICENESS)
             os.sched_setaffinity(thread_id, seat.cpus + seat.spare_cpus)

@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 from rich import box
 from rich.console import Console
@@ -13,6 +14,7 @@ from cluster import memory
 from cluster.plan import Outline, Plan
 from cluster.state import State
 from cluster.units import format_bytes
+from engine.address import Address
 
 
 def console(stderr: bool = False) -> Console:
@@ -52,9 +54,11 @@ def show_outline(outline: Outline) -> None:
 
 
 def show_plan(outline: Outline, plan: Plan, available_bytes: int) -> None:
-    engine = plan.workers[0].engine
-    model = engine.model
-    say(f"engine     {model.family}, {model.dtype}, max_model_len {engine.max_model_len}")
+    model = plan.model
+    say(f"engine     {model.family}, {model.dtype}, max_model_len {plan.router.max_model_len}")
+    if not plan.workers:
+        say("workers    are planned at the start, on the hosts that are there then")
+        return
     say(f"graphs     {', '.join(map(str, plan.workers[-1].engine.capture_sizes)) or 'none'}")
     say(f"router     {outline.url}")
     rows = [
@@ -82,19 +86,39 @@ def show_plan(outline: Outline, plan: Plan, available_bytes: int) -> None:
     say(f"memory     up to {needed} of the {available} available")
 
 
+def show_join(head: Address, token: Path) -> None:
+    say(f"To add a host, copy {token} to it, and run there:")
+    say(f"  cluster join {shlex.quote(str(head))} --token-file {token.name}")
+
+
 def show_workers(state: State) -> None:
     on_gpu = any(worker.gpu for worker in state.workers)
     _table(
-        ["worker", "role", "state", "host", "pid", "kv_port", "CPUs", *["GPU"] * on_gpu],
+        [
+            "worker",
+            "role",
+            "state",
+            "host",
+            "pid",
+            "kv_port",
+            "CPUs",
+            *["GPU"] * on_gpu,
+            "restarts",
+        ],
         [
             [w.engine_id, w.role, w.state, w.host, w.pid or "", w.kv_port, _cpu_list(w.cpus)]
             + [_gpu(w.gpu, w.gpu_share)] * on_gpu
+            + [w.restarts]
             for w in state.workers
         ],
     )
-    for worker in state.workers:
-        if worker.detail:
-            say(worker.detail, "red")
+    for process in (*state.workers, state.router):
+        if process.detail:
+            has_recovered = process.state == "ready"
+            say(
+                f"Earlier, {process.detail}" if has_recovered else process.detail,
+                None if has_recovered else "red",
+            )
 
 
 def show_ready(state: State, elapsed_s: float) -> None:

@@ -1,14 +1,16 @@
 """`cluster doctor`: what this machine offers a cluster, and how to get what it lacks."""
 
 import resource
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from cluster import display
+from cluster import control, display
 from cluster.config import ClusterConfig
 from cluster.machine import Machine
 from cluster.plan import make_outline
 from cluster.ports import check_free, ephemeral_warnings, plan_ports, worker_host
-from cluster.state import StateFolder
+from cluster.state import ClusterError, State, StateFolder
+from cluster.units import format_bytes
 from engine.address import Address
 from engine.backends.cpu import native
 from engine.backends.triton import availability
@@ -25,9 +27,10 @@ class Finding:
     detail: str
 
 
-def run_doctor(config: ClusterConfig) -> bool:
+def run_doctor(config: ClusterConfig, running: list[State]) -> bool:
     """Prints the findings. False if one is a problem."""
     findings = examine(config, Machine.probe())
+    findings += [finding for state in running for finding in _links(state)]
     styles = {"ok": "green", "absent": None, "problem": "red"}
     for finding in findings:
         line = f"{finding.subject:<12} {finding.verdict:<8} {finding.detail}"
@@ -52,6 +55,23 @@ def examine(config: ClusterConfig, machine: Machine) -> list[Finding]:
         except ConfigError as error:
             findings.append(Finding("plan", "problem", str(error)))
     return findings
+
+
+def _links(state: State) -> Iterator[Finding]:
+    try:
+        reply = control.ask(state, control.TimeLinks())
+    except ClusterError as error:
+        yield Finding("link", "problem", str(error))
+        return
+    for link in reply.links:
+        name = f"{state.name}: {link.prefill} to {link.decode} over {state.transport}"
+        if link.failure:
+            fix = "See `cluster status`, and that the hosts reach each other's kv_port ranges"
+            yield Finding("link", "problem", f"{name}: {link.failure.rstrip('.')}. {fix}")
+        else:
+            size_bytes = link.tokens * reply.kv_token_bytes
+            speed = f"{1000 * link.elapsed_s:.0f} ms ({size_bytes / link.elapsed_s / 1e6:.0f} MB/s)"
+            yield Finding("link", "ok", f"{name}: {format_bytes(size_bytes)} in {speed}")
 
 
 def _lacking(subject: str, needed: bool, reason: str) -> Finding:
@@ -113,9 +133,13 @@ def _ports(config: ClusterConfig, mooncake: bool) -> Finding:
     router = Address(config.router.host, config.router.port)
     running = [state for folder in StateFolder.all() if (state := folder.running())]
     try:
-        workers = plan_ports(config, mooncake)
+        workers = [] if config.ray.spans_hosts else plan_ports(config, mooncake)
         ports = {worker.ranks[0] for worker in workers}
-        owners = [s.name for s in running if ports & {worker.kv_port for worker in s.workers}]
+        owners = [
+            s.name
+            for s in running
+            if ports & {worker.kv_port for worker in s.workers} or s.url.endswith(f":{router.port}")
+        ]
         if owners:
             detail = (
                 f"held by the running cluster {owners[0]}: `cluster down {owners[0]}` frees them"

@@ -35,6 +35,8 @@ def plan_gpus(config: ClusterConfig, cards: tuple[Card, ...]) -> GpuPlan:
     )
     if not prefills:
         prefill = 0
+    if not decodes:  # On one of several hosts.
+        decode = 0
     if prefill is None and decode is None:
         # Decode comes first, with cards of its own, as long as that leaves prefill one.
         decode = _WHOLE if count > decodes else _WHOLE // -(-(prefills + decodes) // count)
@@ -57,14 +59,10 @@ def plan_gpus(config: ClusterConfig, cards: tuple[Card, ...]) -> GpuPlan:
     return GpuPlan(cards, seats, warning)
 
 
-def start_order(shares: Sequence[float]) -> list[int]:
-    return sorted(range(len(shares)), key=lambda worker: -shares[worker])
-
-
 def _place(shares: Sequence[int], cards: int) -> list[int] | None:
     """Each worker's card."""
     free, places = [_WHOLE] * cards, [0] * len(shares)
-    for worker in start_order(shares):
+    for worker in sorted(range(len(shares)), key=lambda worker: -shares[worker]):
         if not (roomy := [card for card in range(cards) if free[card] >= shares[worker]]):
             return None
         places[worker] = min(roomy, key=free.__getitem__)

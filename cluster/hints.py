@@ -33,8 +33,6 @@ _FROM_VLLM: Mapping[str, str] = MappingProxyType(
 
 _UNSUPPORTED: Mapping[str, str] = MappingProxyType(
     {
-        "ray": "A cluster runs on one host, on a Ray of its own",
-        "resources": "A cluster runs on one host, on a Ray of its own",
         "kv_pool": "Each worker has only its own prefix cache",
         "speculative_config": "There is no speculative decoding",
         "tool_call_parser": "There are no tool calls",

@@ -3,43 +3,56 @@
 import contextlib
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import msgspec
 import psutil
 
 from cluster.orders import DETACH
-from cluster.plan import Outline, Plan
 from cluster.processes import ProcessId, kill_trees, wait_for_exit
-from cluster.state import ClusterError, State, StateFolder, WorkerStatus
+from cluster.state import ClusterError, State, StateFolder
 from engine.errors import ConfigError
 
 
 class Launch:
-    """A supervisor that this process started. It starts Ray at once, and loads after `load`."""
+    """A supervisor that this process started."""
 
-    def __init__(self, outline: Outline) -> None:
-        self.folder = StateFolder.named(outline.config.name)
+    def __init__(
+        self,
+        name: str,
+        module: str,
+        first_order: msgspec.Struct,
+        check: Callable[[], None] = lambda: None,
+        **facts: Any,
+    ) -> None:
+        """`check` runs once the name is claimed, and `facts` are the first state's."""
+        self.folder = StateFolder.named(name)
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            # SIGHUP stays ignored under nohup. A shell ignores SIGINT for any background job.
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, signal.default_int_handler)
         with self.folder.lock() as lock:
             if leftover := self.folder.read():
                 stop(self.folder, leftover, drain=False)
-            outline.check_ports_free()
+            check()
             for log in self.folder.logs.glob("*.log"):
                 log.unlink()
             self.folder.stop_marker.unlink(missing_ok=True)
-            self._process = _spawn_supervisor(self.folder, lock)
-        self.state = _first_state(outline, psutil.Process(self._process.pid))
+            self._process = _spawn_supervisor(self.folder, lock, module)
+        supervisor = ProcessId.of(psutil.Process(self._process.pid))
+        self.state = State(name, supervisor, _make_ray_folder(), **facts)
         self.folder.write(self.state)
-        self._order(msgspec.json.encode(outline) + b"\n")
+        self.order(first_order)
 
-    def load(self, plan: Plan) -> None:
-        self._order(msgspec.json.encode(plan) + b"\n")
+    def order(self, order: msgspec.Struct) -> None:
+        self._order(msgspec.json.encode(order) + b"\n")
 
     def detach(self) -> None:
         self._order(DETACH)
@@ -79,6 +92,16 @@ class Launch:
             self._process.stdin.flush()
 
 
+@contextlib.contextmanager
+def interruptible(launch: Launch) -> Iterator[None]:
+    """An error or Ctrl-C within it leaves nothing running."""
+    try:
+        yield
+    except BaseException:
+        launch.stop(drain=False)
+        raise
+
+
 def stop(folder: StateFolder, state: State, drain: bool) -> None:
     """Leaves nothing of a cluster but its logs, whatever condition it is in."""
     if supervisor := state.supervisor.find():
@@ -95,14 +118,17 @@ def stop(folder: StateFolder, state: State, drain: bool) -> None:
         folder.forget()
 
 
-def _spawn_supervisor(folder: StateFolder, lock: IO[bytes]) -> "subprocess.Popen[bytes]":
+def _spawn_supervisor(
+    folder: StateFolder, lock: IO[bytes], module: str
+) -> "subprocess.Popen[bytes]":
     environment = dict(os.environ)
     if paths := environment.get("PYTHONPATH"):  # It runs in another folder.
         absolute = (os.path.abspath(path) for path in paths.split(os.pathsep) if path)
         environment["PYTHONPATH"] = os.pathsep.join(absolute)
+    (folder.logs / "supervisor.log").touch(0o600)
     with (folder.logs / "supervisor.log").open("ab") as log:
         return subprocess.Popen(
-            [sys.executable, "-P", "-m", "cluster.supervisor"],
+            [sys.executable, "-P", "-m", module],
             stdin=subprocess.PIPE,
             stdout=log,
             stderr=log,
@@ -113,22 +139,7 @@ def _spawn_supervisor(folder: StateFolder, lock: IO[bytes]) -> "subprocess.Popen
         )
 
 
-def _first_state(outline: Outline, supervisor: psutil.Process) -> State:
-    config = outline.config
+def _make_ray_folder() -> str:
     # Ray's socket paths must fit in about 100 bytes, and it adds some 70 of its own.
     short_temp = len(os.fsencode(tempfile.gettempdir())) <= 16 or not Path("/tmp").is_dir()
-    return State(
-        name=config.name,
-        url=outline.url,
-        model=config.served_model_name[0],
-        backend=outline.backend,
-        transport=outline.transport,
-        workers=[
-            WorkerStatus(ports.engine_id, ports.role, outline.host, ports.ranks[0], seat.cpus)
-            for ports, seat in zip(outline.ports, outline.seats, strict=True)
-        ],
-        api_key=config.router.api_key,
-        drain_timeout_s=config.router.drain_timeout_s,
-        supervisor=ProcessId.of(supervisor),
-        ray_folder=tempfile.mkdtemp(prefix="kvbaton-", dir=None if short_temp else "/tmp"),
-    )
+    return tempfile.mkdtemp(prefix="kvbaton-", dir=None if short_temp else "/tmp")

@@ -16,7 +16,12 @@ from cluster.hints import explain_unknown
 from cluster.units import BadValue
 from engine.errors import ConfigError
 
-_FREE_FORM = ("hf_overrides", "env")  # Their keys are not ours, so they keep their spelling.
+API_KEY_VARIABLE = "KVBATON_API_KEY"
+_FREE_FORM = (
+    "hf_overrides",
+    "env",
+    "resources",
+)  # Their keys are not ours, so they keep their spelling.
 
 
 def load_config(target: str, overrides: Sequence[str] = ()) -> ClusterConfig:
@@ -41,6 +46,7 @@ def load_config(target: str, overrides: Sequence[str] = ()) -> ClusterConfig:
         return _locate(key, getattr(config, key), [Path()] if key in overridden else folders)
 
     default_name = re.sub(r"[^A-Za-z0-9._-]+", "-", name).strip("._-")[:64] or config.name
+    api_key = config.router.api_key or os.environ.get(API_KEY_VARIABLE, "").strip() or None
     template = config.chat_template
     if template and "{" not in template:
         template = read_text(Path(locate("chat_template") or template))
@@ -50,6 +56,7 @@ def load_config(target: str, overrides: Sequence[str] = ()) -> ClusterConfig:
         model=locate("model") or config.model,
         tokenizer=locate("tokenizer") or config.tokenizer,
         chat_template=template,
+        router=msgspec.structs.replace(config.router, api_key=api_key),
         served_model_name=config.served_model_name or (config.model,),
     )
 

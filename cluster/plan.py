@@ -9,25 +9,35 @@ from pathlib import Path
 from types import MappingProxyType
 
 import msgspec
+from msgspec.structs import replace
 
-from cluster import gpu_memory, memory
-from cluster.backend_choice import choose_backend
+from cluster import gpu_memory, memory, units
+from cluster.backend_choice import BackendChoice, choose_backend
 from cluster.cards import VISIBLE_VARIABLE
 from cluster.config import ClusterConfig, DecodeConfig, RoleConfig
 from cluster.cores import CorePlan, Seat, plan_cores
 from cluster.gpus import GpuPlan
 from cluster.machine import Machine
-from cluster.ports import WorkerPorts, check_free, ephemeral_warnings, plan_ports, worker_host
+from cluster.ports import (
+    WorkerPorts,
+    check_free,
+    check_ray_free,
+    ephemeral_warnings,
+    plan_ports,
+    worker_host,
+)
 from engine.address import Address
+from engine.backends.registry import find_backend
 from engine.errors import ConfigError
 from engine.models.describe import describe_model, generation_defaults
 from engine.models.files import find_model, find_tokenizer
 from engine.models.spec import ModelSpec
 from engine.settings import EngineSettings, MooncakeSettings, TransferSettings, WorkerSettings
 from kvtransfer.transports import mooncake_setup
-from router.settings import RouterSettings, WorkerEntry
+from router.settings import RouterSettings
 
 _DEFAULT_MAX_MODEL_LEN = 8192
+_ROUTER_TIMEOUT_S = 10.0
 # max_num_seqs and max_num_batched_tokens, by role and by whether it is on a GPU.
 _DEFAULT_BATCHES = MappingProxyType(
     {
@@ -71,44 +81,43 @@ class Outline(msgspec.Struct, frozen=True):
 
     def check_ports_free(self) -> None:
         check_free(self.router_address, self.host, self.ports)
+        if self.config.ray.host:
+            check_ray_free(Address(self.config.ray.host, self.config.ray.port))
 
 
 class Plan(msgspec.Struct, frozen=True):
     workers: list[WorkerSettings]  # In the order of the outline's `ports`.
-    router: RouterSettings
+    router: RouterSettings  # The supervisor tells it of the workers.
+    model: ModelSpec
     model_folder: str
     memory_bytes: int
     warnings: list[str]
 
 
-def make_outline(config: ClusterConfig, machine: Machine) -> Outline:
+def make_outline(config: ClusterConfig, machine: Machine, transport: str | None = None) -> Outline:
+    """With a `transport`, it plans one host of a cluster whose outline has chosen that one."""
+    warnings = [] if transport else _check_whole(config)
     host = worker_host(config)
-    warnings: list[str] = []
-    backend = choose_backend(config, machine, warnings)
-    transport, transport_note = _choose_transport(config, on_gpu=backend.gpus is not None)
-    ports = plan_ports(config, mooncake=transport == "mooncake")
+    transport, transport_note = (transport, "") if transport else _choose_transport(config)
+    mooncake = transport == "mooncake"
+    if config.ray.spans_hosts and not config.kv_transfer.host:  # Each host is planned later.
+        one_each = {
+            role: replace(getattr(config, role), replicas=1) for role in ("prefill", "decode")
+        }
+        plan_ports(replace(config, **one_each), mooncake)
+        name = find_backend(config.backend).name if config.backend else "auto"
+        backend, ports, cores = BackendChoice(name), [], CorePlan([], [], (), None)
+    else:
+        backend = choose_backend(config, machine, warnings)
+        if mooncake:
+            _require_mooncake(config, on_gpu=backend.gpus is not None)
+        ports, cores = plan_ports(config, mooncake), plan_cores(config, machine.cores)
     for role, section in (("prefill", config.prefill), ("decode", config.decode)):
-        if section.tensor_parallel_size > 1:
-            raise ConfigError(
-                f"{role}.tensor_parallel_size: only 1 is supported in this release."
-                " A worker has one card at most, or as many cores as its `threads`"
-            )
-        if bad := [name for name in section.env if not name or "=" in name]:
-            raise ConfigError(f"{role}.env: {bad[0]!r} cannot name a variable. Write `NAME: value`")
         if backend.gpus and VISIBLE_VARIABLE in section.env:
             raise ConfigError(
                 f"{role}.env: Ray sets each worker's {VISIBLE_VARIABLE}. To choose among the cards,"
                 " set it for `cluster up`"
             )
-    cores = plan_cores(config, machine.cores)
-    warnings += ephemeral_warnings(ports) + ([cores.warning] if cores.warning else [])
-    if not ipaddress.ip_address(config.router.host).is_loopback and not config.router.api_key:
-        warnings.append(
-            f"router.host: anyone who reaches {config.router.host} can use the model."
-            " Set router.api_key"
-        )
-    if not ipaddress.ip_address(host).is_loopback:
-        warnings.append(f"kv_transfer.host: workers accept anyone who reaches {host}")
     return Outline(
         config=config,
         host=host,
@@ -119,8 +128,50 @@ def make_outline(config: ClusterConfig, machine: Machine) -> Outline:
         ports=ports,
         cores=cores,
         gpus=backend.gpus,
-        warnings=warnings,
+        warnings=warnings + ephemeral_warnings(ports) + ([cores.warning] if cores.warning else []),
     )
+
+
+def _check_whole(config: ClusterConfig) -> list[str]:
+    """Refuses what no host could run. Returns the warnings about what the cluster exposes."""
+    ray, transfer = config.ray, config.kv_transfer
+    for role, section in (("prefill", config.prefill), ("decode", config.decode)):
+        if section.tensor_parallel_size > 1:
+            raise ConfigError(
+                f"{role}.tensor_parallel_size: only 1 is supported in this release."
+                " A worker has one card at most, or as many cores as its `threads`"
+            )
+        if bad := [name for name in section.env if not name or "=" in name]:
+            raise ConfigError(f"{role}.env: {bad[0]!r} cannot name a variable. Write `NAME: value`")
+    for key in ("prefill", "decode", "ray"):
+        for name in getattr(config, key).resources:
+            try:
+                units.resource_name(name)
+            except units.BadValue as error:
+                raise ConfigError(f"{key}.resources: expected {error}, not {name!r}") from None
+    if ray.address and (ray.host or ray.resources):
+        raise ConfigError(
+            "ray: `host` and `resources` start a Ray, and `address` uses one. Pick one"
+        )
+    if ray.min_hosts > 1 and not ray.spans_hosts:
+        raise ConfigError("ray.min_hosts: for others to join, set `ray.host` to this one's address")
+    if ray.spans_hosts and (transfer.host or transfer.advertise_host):
+        raise ConfigError(
+            "kv_transfer: on several hosts, each worker has its Ray node's address."
+            " Remove `host` and `advertise_host`"
+        )
+    warnings = []
+    if not ipaddress.ip_address(config.router.host).is_loopback and not config.router.api_key:
+        warnings.append(
+            f"router.host: anyone who reaches {config.router.host} can use the model."
+            " Set router.api_key, or KVBATON_API_KEY"
+        )
+    if ray.spans_hosts or not ipaddress.ip_address(worker_host(config)).is_loopback:
+        warnings.append(
+            f"{'ray' if ray.spans_hosts else 'kv_transfer.host'}: prompts and KV cross the network"
+            " unencrypted. Keep it a trusted one"
+        )
+    return warnings
 
 
 def make_plan(outline: Outline, machine: Machine) -> Plan:
@@ -133,17 +184,24 @@ def make_plan(outline: Outline, machine: Machine) -> Plan:
             f"max_model_len: {max_model_len} is more than the model's {model.max_positions}"
             f" positions. Write `max_model_len: {model.max_positions}`"
         )
+    workers, memory_bytes = plan_workers(outline, machine, model, max_model_len)
+    router = _router_settings(outline, model, max_model_len, folder)
+    warnings = memory.small_pool_warnings(workers)
+    return Plan(workers, router, model, str(folder), memory_bytes, warnings)
+
+
+def plan_workers(
+    outline: Outline, machine: Machine, model: ModelSpec, max_model_len: int
+) -> tuple[list[WorkerSettings], int]:
+    """With the host's memory that they need."""
     workers = [
         _worker_settings(outline, ports, seat, model, max_model_len)
         for ports, seat in zip(outline.ports, outline.seats, strict=True)
     ]
     if outline.gpus:
         workers = _fit_to_cards(outline, outline.gpus, workers)
-        memory_bytes = memory.require_host_fit(workers, machine.memory_bytes)
-    else:
-        memory_bytes = memory.require_fit(workers, machine.memory_bytes)
-    router = _router_settings(outline, workers, folder)
-    return Plan(workers, router, str(folder), memory_bytes, memory.small_pool_warnings(workers))
+    fit = memory.require_host_fit if outline.gpus or not workers else memory.require_fit
+    return workers, fit(workers, machine.memory_bytes)
 
 
 def _fit_to_cards(
@@ -157,36 +215,42 @@ def _fit_to_cards(
     return [worker for worker, _ in fitted]
 
 
-def _choose_transport(config: ClusterConfig, on_gpu: bool) -> tuple[str, str]:
+def _choose_transport(config: ClusterConfig) -> tuple[str, str]:
     transfer = config.kv_transfer
+    exposure = "it listens on every interface, without authentication"
     if transfer.transport != "mooncake" and (transfer.protocol != "tcp" or transfer.device):
         raise ConfigError(
             "kv_transfer: `protocol` and `device` are Mooncake's. Add `transport: mooncake`"
         )
     if not config.prefill.replicas:
         return "zmq", "unused: decode workers prefill for themselves"
-    if transfer.transport == "auto":
-        return "zmq", "the cluster is on one host, and Mooncake would listen on every interface"
+    if transfer.transport == "mooncake":
+        return "mooncake", f"over {transfer.protocol}; {exposure}"
     if transfer.transport == "zmq":
         return "zmq", ""
+    if not config.ray.spans_hosts:
+        return "zmq", "the cluster is on one host, and Mooncake would listen on every interface"
+    if reason := mooncake_setup.missing_reason():
+        return "zmq", reason
+    return "mooncake", f"over tcp, because the cluster spans hosts; {exposure}"
+
+
+def _require_mooncake(config: ClusterConfig, on_gpu: bool) -> None:
+    transfer = config.kv_transfer
     if reason := mooncake_setup.missing_reason():
         raise ConfigError(f"kv_transfer.transport: {reason}. Or write `transport: zmq`")
-    if transfer.protocol == "rdma":
-        devices = mooncake_setup.rdma_devices()
-        if not devices:
-            raise ConfigError(
-                "kv_transfer.protocol: this machine has no RDMA device. Write `protocol: tcp`"
-            )
-        if unknown := [name for name in transfer.device.split(",") if name and name not in devices]:
-            raise ConfigError(
-                f"kv_transfer.device: there is no {unknown[0]}. Use: {', '.join(devices)}"
-            )
-        if on_gpu and (reason := mooncake_setup.gpu_missing_reason()):
-            raise ConfigError(f"kv_transfer.protocol: {reason}. Or write `protocol: tcp`")
-    return (
-        "mooncake",
-        f"over {transfer.protocol}; it listens on every interface, without authentication",
-    )
+    if transfer.protocol != "rdma":
+        return
+    if not (devices := mooncake_setup.rdma_devices()):
+        raise ConfigError(
+            "kv_transfer.protocol: this machine has no RDMA device. Write `protocol: tcp`"
+        )
+    if unknown := [name for name in transfer.device.split(",") if name and name not in devices]:
+        raise ConfigError(
+            f"kv_transfer.device: there is no {unknown[0]}. Use: {', '.join(devices)}"
+        )
+    if on_gpu and (reason := mooncake_setup.gpu_missing_reason()):
+        raise ConfigError(f"kv_transfer.protocol: {reason}. Or write `protocol: tcp`")
 
 
 def _worker_settings(
@@ -214,7 +278,12 @@ def _worker_settings(
     peers = sum(other.role != ports.role for other in outline.ports)
     address = Address(outline.host, ports.ranks[0])
     handoff = TransferSettings(peers, transfer.timeout_s, mooncake)
-    return WorkerSettings(ports.engine_id, ports.role, address, engine, handoff)
+    return WorkerSettings(
+        *(ports.engine_id, ports.role, address, engine, handoff),
+        router_timeout_s=_ROUTER_TIMEOUT_S,
+        step_timeout_s=section.step_timeout_s,
+        log_steps=section.log_steps,
+    )
 
 
 def _capture_sizes(decode: DecodeConfig, max_num_seqs: int) -> tuple[int, ...]:
@@ -232,19 +301,19 @@ def _capture_sizes(decode: DecodeConfig, max_num_seqs: int) -> tuple[int, ...]:
 
 
 def _router_settings(
-    outline: Outline, workers: list[WorkerSettings], folder: Path
+    outline: Outline, model: ModelSpec, max_model_len: int, folder: Path
 ) -> RouterSettings:
-    config, engine = outline.config, workers[0].engine
+    config = outline.config
     tokenizer = find_tokenizer(
         config.tokenizer or config.model, None if config.tokenizer else config.revision
     )
     return RouterSettings(
         address=outline.router_address,
-        workers=tuple(WorkerEntry(w.engine_id, w.role, w.address) for w in workers),
+        workers=(),
         transport=outline.transport,
         model_names=config.served_model_name,
-        vocab_size=engine.model.vocab_size,
-        max_model_len=engine.max_model_len,
+        vocab_size=model.vocab_size,
+        max_model_len=max_model_len,
         defaults=generation_defaults(folder, config.hf_overrides),
         tokenizer_folder=str(tokenizer),
         chat_template=config.chat_template,
@@ -252,4 +321,5 @@ def _router_settings(
         max_queued_requests=config.router.max_queued_requests,
         keep_alive_s=config.router.keep_alive_s,
         drain_timeout_s=config.router.drain_timeout_s,
+        failover_timeout_s=config.router.failover_timeout_s,
     )

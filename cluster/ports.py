@@ -28,14 +28,15 @@ class WorkerPorts(msgspec.Struct, frozen=True):
 
 
 class _RolePorts:
-    def __init__(self, role: Role, config: RoleConfig, default: PortRange) -> None:
+    def __init__(self, role: Role, config: RoleConfig) -> None:
         self.role = role
         self.config = config
         self.key = f"{role}.kv_port"
         given = config.kv_port
         if isinstance(given, int):
             given = PortRange(given, min(given + PORTS_PER_WORKER * config.replicas - 1, 65535))
-        self.range = given or default
+        first = _DEFAULT_BASE + (_DEFAULT_PORTS if role == "decode" else 0)
+        self.range = given or PortRange(first, first + _DEFAULT_PORTS - 1)
         self.share_size = min(PORTS_PER_WORKER, len(self.range.ports) // config.replicas)
 
     def owner(self, port: int) -> str:
@@ -66,21 +67,24 @@ def worker_host(config: ClusterConfig) -> str:
 
 
 def plan_ports(config: ClusterConfig, mooncake: bool) -> list[WorkerPorts]:
-    roles: list[_RolePorts] = []
-    sections: list[tuple[Role, RoleConfig]] = [
-        ("prefill", config.prefill),
-        ("decode", config.decode),
-    ]
-    first = _DEFAULT_BASE
-    for role, section in sections:
-        default = PortRange(first, first + _DEFAULT_PORTS - 1)
-        first += _DEFAULT_PORTS
-        if section.replicas:
-            roles.append(_RolePorts(role, section, default))
-            _check_size(roles[-1], mooncake)
+    sections: dict[Role, RoleConfig] = {"prefill": config.prefill, "decode": config.decode}
+    roles = [_RolePorts(role, section) for role, section in sections.items() if section.replicas]
+    for ports in roles:
+        _check_size(ports, mooncake)
     for ports in roles:
         _check_conflicts(ports, config, roles[0])
     return [worker for ports in roles for worker in _divide(ports, mooncake)]
+
+
+def ports_for_more(role: Role, config: RoleConfig, share_size: int) -> PortRange:
+    """The part of a role's range that gives each worker as many ports as the running ones have."""
+    whole = _RolePorts(role, config).range
+    if (most := len(whole.ports) // share_size) < config.replicas:
+        raise ConfigError(
+            f"{role}.kv_port: the range {whole} is full with {most} worker{'s' * (most > 1)} of"
+            f" {share_size} ports each on a host. Start the cluster with a wider one"
+        )
+    return PortRange(whole.first, whole.first + share_size * config.replicas - 1)
 
 
 def _check_size(ports: _RolePorts, mooncake: bool) -> None:
@@ -107,6 +111,10 @@ def _check_conflicts(ports: _RolePorts, config: ClusterConfig, other: _RolePorts
         raise ports.refuse(port, problem, "Give each role a range of its own")
     if port := ports.first_shared(PortRange(config.router.port, config.router.port)):
         raise ports.refuse(port, "it is also router.port", "Move one of them")
+    if config.ray.host and (
+        port := ports.first_shared(PortRange(config.ray.port, config.ray.port))
+    ):
+        raise ports.refuse(port, "it is also ray.port", "Move one of them")
     for reserved in config.kv_transfer.reserved_ports:
         if port := ports.first_shared(reserved):
             raise ports.refuse(port, f"it is reserved (kv_transfer.reserved_ports has {reserved})")
@@ -153,6 +161,15 @@ def check_free(router: Address, host: str, workers: list[WorkerPorts]) -> None:
             f"router.port: port {router.port} is {problem}. Free it, or choose another, as in"
             f" `--set router.port={router.port + 1}`"
         )
+    check_workers_free(host, workers)
+
+
+def check_ray_free(head: Address) -> None:
+    if problem := _bind_problem(head, "ray.host"):
+        raise ConfigError(f"ray.port: port {head.port} is {problem}. Free it, or choose another")
+
+
+def check_workers_free(host: str, workers: list[WorkerPorts]) -> None:
     for worker in workers:
         key = f"{worker.role}.kv_port"
         for port in worker.ranks:

@@ -4,6 +4,9 @@ import logging
 import os
 import sys
 
+# Ray runs with a HOME of its own. This holds the real one for its actors.
+USERS_HOME_VARIABLE = "KVBATON_USERS_HOME"
+
 
 def start_logging() -> None:
     line = "%(asctime)s %(levelname)s %(name)s: %(message)s"

@@ -17,31 +17,37 @@ class ClusterError(Exception):
     """A command failed, and not because of what the user wrote."""
 
 
-class WorkerStatus(msgspec.Struct):
-    engine_id: str
-    role: Role
-    host: str
-    kv_port: int
-    cpus: tuple[int, ...]
+class ProcessStatus(msgspec.Struct, kw_only=True):
     state: Literal["starting", "ready", "draining", "restarting", "failed"] = "starting"
     pid: int | None = None
+    restarts: int = 0
+    detail: str = ""  # Why it last died.
+
+
+class WorkerStatus(ProcessStatus, kw_only=True):
+    engine_id: str
+    role: Role
+    host: str = ""
+    kv_port: int = 0
+    cpus: tuple[int, ...] = ()
     rank_pids: list[int] = []
-    detail: str = ""
     gpu: str | None = None
     gpu_share: float = 0.0
 
 
 class State(msgspec.Struct):
     name: str
-    url: str
-    model: str
-    backend: str
-    transport: str
-    workers: list[WorkerStatus]
-    api_key: str | None
-    drain_timeout_s: float
     supervisor: ProcessId
     ray_folder: str
+    url: str
+    model: str = ""
+    backend: str = ""
+    transport: str = ""
+    workers: list[WorkerStatus] = []
+    router: ProcessStatus = msgspec.field(default_factory=ProcessStatus)
+    api_key: str | None = None
+    drain_timeout_s: float = 0.0
+    is_node: bool = False  # Not a cluster, but this host's part in the one at `url`.
     processes: list[ProcessId] = []
     phase: Literal["starting", "ready", "draining", "failed"] = "starting"
     progress: str = "Starting Ray"
@@ -51,7 +57,9 @@ class State(msgspec.Struct):
 
     @property
     def condition(self) -> str:
-        has_failures = any(worker.state == "failed" for worker in self.workers)
+        has_failures = any(
+            p.state in ("failed", "restarting") for p in (*self.workers, self.router)
+        )
         return "degraded" if self.phase == "ready" and has_failures else self.phase
 
 
@@ -85,7 +93,9 @@ class StateFolder:
         """Claims the name, for as long as any process keeps the returned file open."""
         try:
             self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self.logs.mkdir(exist_ok=True)
+            self.path.chmod(0o700)
+            self.logs.mkdir(mode=0o700, exist_ok=True)
+            (self.path / "lock").touch(0o600)
             file = (self.path / "lock").open("wb")
         except OSError as error:
             raise ClusterError(

@@ -1,37 +1,35 @@
-"""The process that owns a cluster: its private Ray, its actors, and the state that it publishes."""
+"""The process that owns a cluster: its Ray, its phases, and the state that it publishes."""
 
+import asyncio
+import contextlib
 import logging
 import os
-import queue
 import shutil
 import signal
-import sys
-import threading
 import time
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-import msgspec
 import psutil
+from msgspec.structs import replace
 
-from cluster.actors import Host
-from cluster.cores import give_way, pin
-from cluster.gpu_memory import require_length
-from cluster.gpus import start_order
-from cluster.orders import DETACH
+from cluster import control
+from cluster.agent import Agent, ModelOrder, sample_weights
+from cluster.crew import Crew
+from cluster.machine import Machine
+from cluster.orders import Orders
+from cluster.placement import ROLES, Placement
 from cluster.plan import Outline, Plan
-from cluster.private_ray import start_private_ray
-from cluster.processes import descendants, kill_trees
+from cluster.private_ray import attach_to_ray, start_private_ray
+from cluster.processes import ProcessId, descendants, kill_trees
+from cluster.sites import Sites
 from cluster.startup import start_logging
 from cluster.state import ClusterError, State, StateFolder
 from engine.errors import ConfigError
+from engine.messages import Role
 
 log = logging.getLogger("cluster.supervisor")
 
-_ROUTER = "router"
 _TICK_S = 0.05
-_ACTOR_START_TIMEOUT_S = 300
 
 
 class _Stopped(Exception):
@@ -39,198 +37,162 @@ class _Stopped(Exception):
 
 
 class Supervisor:
-    def __init__(self, folder: StateFolder, state: State, outline: Outline) -> None:
-        self._folder = folder
-        self._state = state
-        self._outline = outline
-        self._workers = {worker.engine_id: worker for worker in state.workers}
-        self._actors: dict[str, Any] = {}
-        self._serving: dict[str, Any] = {}  # Each actor's `serve` call.
-        self._plans: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-        self._stopping = False
-        self._home = os.path.expanduser("~")  # Ray gets another.
+    def __init__(self, folder: StateFolder, state: State, outline: Outline, orders: Orders) -> None:
+        self._folder, self._state, self._orders = folder, state, orders
+        self._outline, self._config = outline, outline.config
+        self._is_signalled = False
 
     def run(self) -> None:
-        threading.Thread(target=self._take_orders, daemon=True).start()
         try:
-            self._start_actors()
-            self._load()
-            self._open()
-            self._watch()
-            self._drain()
-        except _Stopped:
-            pass
-        except Exception as error:
-            log.exception("the cluster failed")
-            self._state.phase, self._state.error = "failed", str(error)
-            self._state.error_is_config = isinstance(error, ConfigError)
-            self._publish()
+            agent = self._start_ray()
+            # After Ray, which sets a handler of its own.
+            signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_is_signalled", True))
+            # Not asyncio.run, which would wait for calls that are under way.
+            asyncio.new_event_loop().run_until_complete(self._supervise(agent))
+        except Exception as raised:
+            error: BaseException = raised
+            while isinstance(error, ExceptionGroup):
+                error = error.exceptions[0]
+            if not isinstance(error, _Stopped):
+                log.exception("the cluster failed")
+                see = (
+                    ""
+                    if isinstance(error, ConfigError)
+                    else f". See `cluster logs {self._state.name}`"
+                )
+                self._state.phase, self._state.error = "failed", f"{error}{see}"
+                self._state.error_is_config = isinstance(error, ConfigError)
+                self._publish()
         finally:
             kill_trees([*self._state.processes, *descendants(psutil.Process())])
             shutil.rmtree(self._state.ray_folder, ignore_errors=True)
 
-    def _take_orders(self) -> None:
-        for line in sys.stdin.buffer:
-            if line == DETACH:
-                return
-            self._plans.put(line)
-        self._stopping = True
+    def _start_ray(self) -> Agent:
+        config, machine = self._config, Machine.probe()
+        cards = machine.find_cards().usable if self._outline.backend in ("auto", "triton") else ()
+        if config.ray.address:
+            attach_to_ray(self._folder.path, config.ray.address)
+        else:
+            actors = max(2, len(self._outline.ports) + 1)
+            start_private_ray(self._folder.path, self._state.ray_folder, config.ray, actors, cards)
+        return Agent(self._folder.logs, machine)
 
-    def _start_actors(self) -> None:
-        outline, gpus = self._outline, self._outline.gpus
-        actors, cards = len(outline.ports) + 1, gpus.cards if gpus else ()
-        start_private_ray(self._folder.path, self._state.ray_folder, actors, cards)
-        # After Ray, which sets a handler of its own.
-        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_stopping", True))
+    async def _supervise(self, agent: Agent) -> None:
+        self._sites = Sites(agent, self._folder.logs)
+        await self._sites.refresh()
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._tend())
+                starting = tasks.create_task(self._start(tasks))
+                while not (self._is_signalled or self._orders.is_abandoned):
+                    await asyncio.sleep(_TICK_S if self._state.phase == "starting" else 0.2)
+                if starting.done():
+                    self._state.phase = "draining"
+                    self._publish("Draining")
+                    await self._crew.router.finish_requests()
+                raise _Stopped
+        finally:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._sites.tend(), 2)
+            await self._sites.end_all()
+
+    async def _start(self, tasks: asyncio.TaskGroup) -> None:
+        while not self._orders.has_next or self._orders.is_abandoned:
+            await asyncio.sleep(_TICK_S)
+        plan = self._orders.take(Plan)
+        self._model = model = _model_order(self._config.model, plan)
+        placement = Placement(self._config, self._outline.transport, model)
+        await self._gather_hosts(placement)
         self._publish("Starting the workers")
-        shares = [seat.share for seat in gpus.seats] if gpus else [0.0] * len(outline.ports)
-        for index in start_order(shares):
-            ports = outline.ports[index]
-            self._start_actor(
-                ports.engine_id, ports.role, outline.section(ports).env, shares[index]
-            )
-        self._start_actor(_ROUTER, _ROUTER, {}, 0)
-        calls = {name: actor.prepare.remote() for name, actor in self._actors.items()}
-        for name, pid in self._results(calls, _ACTOR_START_TIMEOUT_S):
-            if worker := self._workers.get(name):
-                worker.pid, worker.rank_pids = pid, [pid]
-            self._publish()
-
-    def _start_actor(self, name: str, role: str, env: dict[str, str], gpus: float) -> None:
-        import ray
-
-        options: dict[str, Any] = {"num_cpus": 0.5, "num_gpus": gpus, "max_concurrency": 3}
-        if env:  # Some variables count only at a process's start.
-            options["runtime_env"] = {"env_vars": env}
-        log_path = str(self._folder.logs / f"{name}.log")
-        actor_class: Any = ray.remote(Host).options(**options)
-        actor = self._actors[name] = actor_class.remote(role, log_path, {"HOME": self._home} | env)
-        if gpus:  # One at a time, so that Ray fills the cards in the planned order.
-            for _, card in self._results({name: actor.card.remote()}, _ACTOR_START_TIMEOUT_S):
-                self._workers[name].gpu, self._workers[name].gpu_share = card, gpus
-
-    def _load(self) -> None:
-        while self._plans.empty():
-            self._pause()
-        plan = msgspec.json.decode(self._plans.get(), type=Plan)
-        settings: dict[str, Any] = {w.engine_id: w for w in plan.workers} | {_ROUTER: plan.router}
-        calls = {name: actor.load.remote(settings[name]) for name, actor in self._actors.items()}
-        self._publish("Loading the model")
-        pools = []
-        for name, report in self._results(calls):
-            self._serving[name] = self._actors[name].serve.remote()
-            if report:
-                pools.append((settings[name], report.capacity.tokens))
-                if settings[name].engine.capture_sizes and not report.graphs:
-                    self._state.warnings.append(
-                        f"backend: {self._outline.backend} cannot capture graphs, so {name} runs"
-                        " every step eagerly"
-                    )
-                loaded = len(self._serving.keys() - {_ROUTER})
-                self._publish(f"Loading the model ({loaded} of {len(self._workers)} workers done)")
-        require_length(pools)
-
-    def _open(self) -> None:
-        self._publish("Trying a request")
-        calls = self._serving | {"": self._actors[_ROUTER].wait_until_ready.remote()}
-        next(self._results(calls, _ACTOR_START_TIMEOUT_S))
-        # Only now: loading should have every core.
-        for process in self._state.processes:
-            if all(process.pid != worker.pid for worker in self._state.workers):
-                pin(process.pid, self._outline.cores.shared)
-        pin(os.getpid(), self._outline.cores.shared)
-        for worker, seat in zip(self._state.workers, self._outline.seats, strict=True):
-            assert worker.pid is not None
-            pin(worker.pid, seat.cpus)
-            if worker.role == "prefill" and not self._outline.gpus:
-                call = self._actors[worker.engine_id].compute_threads.remote()
-                give_way(self._result(worker.engine_id, call), seat)
-            worker.state = "ready"
+        parts = placement, self._sites, model, plan.router, self._state
+        self._crew = Crew(*parts, self._publish, tasks)
+        await self._crew.start()
+        if self._config.ray.spans_hosts:
+            self._state.warnings += placement.warnings()
+        self._control = await control.listen(self._state, self._carry_out)
         self._state.phase = "ready"
         self._publish("Serving")
 
-    def _watch(self) -> None:
-        import ray
+    async def _gather_hosts(self, placement: Placement) -> None:
+        """Waits for enough hosts to join, and settles `backend: auto` for all of them."""
+        ray, started = self._config.ray, time.monotonic()
+        while True:
+            sites = await self._sites.refresh()
+            lacks = [placement.shortfall(role, sites) for role in ROLES]
+            if len(sites) < ray.min_hosts:
+                lacks.append(
+                    f"ray.min_hosts: only {len(sites)} of {ray.min_hosts} hosts have joined"
+                )
+            if not any(lacks):
+                break
+            if time.monotonic() - started >= ray.patience_s:
+                raise ConfigError(next(filter(None, lacks)))
+            if (
+                progress := f"Waiting for more hosts ({len(sites)} so far)"
+            ) != self._state.progress:
+                self._publish(progress)
+            await asyncio.sleep(0.25)
+        if (backend := self._outline.backend) == "auto":
+            has_cards = [await site.call("has_cards") for site in sites if "GPU" in site.resources]
+            backend = "triton" if any(has_cards) else "cpu"
+        self._state.backend = backend
+        placement.config = replace(self._config, backend=backend)
 
-        while not self._stopping:
-            ray.wait(list(self._serving.values()), timeout=0.25)
-            for name in self._finished(self._serving):
-                try:
-                    self._result(name, self._serving.pop(name))
-                except ClusterError as error:
-                    if name == _ROUTER:
-                        raise
-                    log.error("%s", error)
-                    self._workers[name].state, self._workers[name].detail = "failed", str(error)
-                    ray.kill(self._actors[name])
-                    self._publish()
+    async def _tend(self) -> None:
+        while True:
+            await asyncio.sleep(1)
+            await self._sites.tend()
+            if self._config.ray.spans_hosts or self._state.condition == "degraded":
+                await self._sites.refresh()
+                if not self._sites.local.is_alive:
+                    raise ClusterError("this host's Ray node has died")
 
-    def _drain(self) -> None:
-        import ray
-
-        self._state.phase = "draining"
-        for name in self._serving.keys() - {_ROUTER}:
-            self._workers[name].state = "draining"
-        self._publish("Draining")
-        self._actors[_ROUTER].stop.remote()
-        ray.wait([self._serving[_ROUTER]], timeout=self._state.drain_timeout_s + 5)
-
-    def _results(
-        self, calls: dict[str, Any], timeout_s: float = float("inf")
-    ) -> Iterator[tuple[str, Any]]:
-        """Each call's result as it comes. The first failure is raised."""
-        pending, deadline = dict(calls), time.monotonic() + timeout_s
-        while pending:
-            if time.monotonic() > deadline:
-                raise ClusterError(f"{self._state.progress} took more than {timeout_s:g} s")
-            self._pause()
-            for name in self._finished(pending):
-                yield name, self._result(name or _ROUTER, pending.pop(name))
-
-    @staticmethod
-    def _finished(calls: dict[str, Any]) -> list[str]:
-        import ray
-
-        done, _ = ray.wait(list(calls.values()), num_returns=len(calls), timeout=0)
-        return [name for name, call in calls.items() if call in done]
-
-    def _result(self, name: str, call: Any) -> Any:
-        import ray
-
-        see = f"See `cluster logs {self._state.name} --worker {name}`"
-        try:
-            return ray.get(call)
-        except ray.exceptions.RayTaskError as error:
-            if isinstance(error.cause, ConfigError):
-                raise error.cause from None
-            raise ClusterError(f"{name} failed: {str(error.cause).rstrip('.')}. {see}") from error
-        except ray.exceptions.RayError as error:
-            raise ClusterError(f"{name}'s process died. {see}") from error
-
-    def _pause(self) -> None:
-        if self._stopping:
-            raise _Stopped
-        time.sleep(_TICK_S)
+    async def _carry_out(self, command: control.Command) -> control.Reply:
+        log.info("carrying out %s", command)
+        match command:
+            case control.Scale(prefill, decode):
+                asked: dict[Role, int | None] = {"prefill": prefill, "decode": decode}
+                given = {role: count for role, count in asked.items() if count is not None}
+                await self._crew.scale(self._crew.counts() | given)
+            case control.Drain(engine_id):
+                await self._crew.drain(engine_id)
+            case control.TimeLinks():
+                if not (router := self._crew.router).actor or not router.is_serving:
+                    raise ClusterError("the router is restarting. Try again once it is ready")
+                links = await router.actor.call("time_links")
+                return control.Reply(links=links, kv_token_bytes=self._model.spec.kv_token_bytes)
+        return control.Reply()
 
     def _publish(self, progress: str | None = None) -> None:
+        state = self._state
         if progress:
-            self._state.progress = progress
+            state.progress = progress
             log.info("%s", progress)
-        # Kept after their parents die, when they can no longer be found as descendants.
-        known = {process.pid: process for process in self._state.processes if process.find()}
-        known |= {process.pid: process for process in descendants(psutil.Process())}
-        self._state.processes = list(known.values())
-        self._folder.write(self._state)
+        # Kept after their parents die, when they can no longer be found as descendants. On
+        # somebody else's Ray, the workers never were any.
+        found: list[ProcessId] = [*state.processes, *descendants(psutil.Process())]
+        if sites := getattr(self, "_sites", None):
+            found += sites.local_processes()
+        state.processes = list(
+            {process.pid: process for process in found if process.find()}.values()
+        )
+        self._folder.write(state)
+
+
+def _model_order(name: str, plan: Plan) -> ModelOrder:
+    folder, is_local = Path(plan.model_folder), Path(name).is_absolute()
+    digest = sample_weights(folder) if is_local and plan.model.folder else None
+    commit = None if is_local else folder.name
+    return ModelOrder(name, plan.model, plan.router.max_model_len, commit, digest)
 
 
 def main() -> None:
     """Runs in the cluster's state folder."""
     start_logging()
-    folder = StateFolder(Path.cwd())
-    outline = msgspec.json.decode(sys.stdin.buffer.readline(), type=Outline)
-    state = folder.read()
+    folder, orders = StateFolder(Path.cwd()), Orders()
+    outline, state = orders.take(Outline), folder.read()
     assert state is not None
-    Supervisor(folder, state, outline).run()
+    Supervisor(folder, state, outline, orders).run()
     # Ray is gone, and its exit handlers would wait for it.
     os._exit(1 if state.error else 0)
 

@@ -8,6 +8,10 @@ from typing import Any
 
 import msgspec
 
+from engine.address import Address
+
+RAY_PORT = 6379
+
 
 class BadValue(Exception):
     """Its message says what was expected."""
@@ -135,3 +139,33 @@ def host(value: str) -> str:
         return str(ipaddress.ip_address(value))
     except ValueError:
         raise BadValue("an IP address of this machine, such as 127.0.0.1 or ::1") from None
+
+
+def own_host(value: str) -> str:
+    """An address that peers can be given."""
+    if ipaddress.ip_address(value := host(value)).is_unspecified:
+        raise BadValue("one address of this machine, which other hosts can reach")
+    return value
+
+
+def address(value: str) -> Address:
+    parts = re.fullmatch(
+        r"(?:\[([0-9A-Fa-f:.]+)\]|([A-Za-z0-9_.-]{1,253}))(?::([0-9]{1,5}))?", value
+    )
+    if not parts or value == "auto" or not 1 <= int(parts[3] or RAY_PORT) <= 65535:
+        raise BadValue(f"a host and a port, such as 10.0.0.1:{RAY_PORT}")
+    return Address(parts[1] or parts[2], int(parts[3] or RAY_PORT))
+
+
+def amount(value: str) -> float:
+    if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]{0,20})?|\.[0-9]{1,20}", value) or float(value) < 0.001:
+        raise BadValue("a number above 0")
+    return float(value)
+
+
+def resource_name(value: str) -> str:
+    if value in ("CPU", "GPU", "TPU", "memory", "object_store_memory"):
+        raise BadValue("a resource of your own naming (see `threads` and `gpus` for Ray's own)")
+    if not re.fullmatch(r"[\w.:/-]{1,100}", value):
+        raise BadValue("a resource's name, such as `decode`")
+    return value

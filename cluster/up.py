@@ -1,6 +1,5 @@
 """`cluster up`: plan, start, report, and in the foreground, stay until the cluster ends."""
 
-import signal
 import time
 from pathlib import Path
 
@@ -8,31 +7,37 @@ import psutil
 
 from cluster import display
 from cluster.config import ClusterConfig
-from cluster.launcher import Launch
+from cluster.launcher import Launch, interruptible
 from cluster.machine import Machine
 from cluster.plan import Outline, make_outline, make_plan
+from cluster.private_ray import token_path
 from cluster.state import State
+from engine.address import Address
 from engine.models.files import fetch_weights
 
 
 def run_up(config: ClusterConfig, detach: bool) -> None:
     machine = Machine.probe()
     outline = make_outline(config, machine)
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        # SIGHUP stays ignored under nohup. A shell ignores SIGINT for any job in the background.
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, signal.default_int_handler)
-    launch = Launch(outline)
-    try:
+    launch = Launch(
+        config.name,
+        "cluster.supervisor",
+        outline,
+        outline.check_ports_free,
+        url=outline.url,
+        model=config.served_model_name[0],
+        backend=outline.backend,
+        transport=outline.transport,
+        api_key=config.router.api_key,
+        drain_timeout_s=config.router.drain_timeout_s,
+    )
+    with interruptible(launch):
         if _start(launch, outline, machine):
             if detach:
                 display.say(f"Stop it with `cluster down {config.name}`.")
                 launch.detach()
                 return
             _stay(launch)
-    except BaseException:
-        launch.stop(drain=False)
-        raise
     launch.stop(drain=False)
     display.say(f"{config.name} is down.")
 
@@ -43,9 +48,13 @@ def _start(launch: Launch, outline: Outline, machine: Machine) -> bool:
     display.say("Reading the model's files", "dim")
     plan = make_plan(outline, machine)
     display.warn(plan.warnings)
-    if outline.config.load_format != "dummy":
-        fetch_weights(outline.config.model, Path(plan.model_folder))
-    launch.load(plan)
+    config = outline.config
+    # On several hosts, each fetches a hub model's weights for itself.
+    if config.load_format != "dummy" and (outline.ports or Path(config.model).is_absolute()):
+        fetch_weights(config.model, Path(plan.model_folder))
+    if config.ray.host:
+        display.show_join(Address(config.ray.host, config.ray.port), token_path(launch.folder.path))
+    launch.order(plan)
 
     console, shown = display.console(), ""
     with console.status("") as spinner:
@@ -65,12 +74,21 @@ def _start(launch: Launch, outline: Outline, machine: Machine) -> bool:
 
 
 def _stay(launch: Launch) -> None:
-    failed: set[str] = set()
+    seen: dict[str, tuple[str, int]] = {}
 
     def report_failures(state: State) -> bool:
-        details = {worker.detail for worker in state.workers if worker.state == "failed"}
-        display.warn(sorted(details - failed))
-        failed.update(details)
+        processes = {worker.engine_id: worker for worker in state.workers} | {
+            "router": state.router
+        }
+        for name, process in processes.items():
+            if process.detail and seen.get(name) != (process.state, process.restarts):
+                seen[name] = process.state, process.restarts
+                if process.state == "ready":
+                    display.say(f"{name} is ready again.")
+                elif process.state in ("restarting", "failed") and not process.pid:
+                    display.warn([f"{process.detail} ({process.state})"])
+                else:
+                    del seen[name]
         return False
 
     try:

@@ -12,12 +12,15 @@ from router.api import intake
 from router.api.schema import ChatBody, CompletionBody
 from router.detokenizer import Detokenizer, StopMatcher
 from router.dispatcher import Started
+from router.errors import ApiError
 from router.fleet import Fleet
 from router.metrics import Metrics
 from router.settings import RouterSettings
 from router.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
+
+_MOST_AWAITING_TOKENS = 1024  # Or max_queued_requests, if that is more.
 
 
 class Piece(msgspec.Struct, frozen=True, gc=False):
@@ -41,6 +44,7 @@ class Answerer:
         self._metrics = metrics
         # Off the event loop, so that a long prompt does not hold up the running streams.
         self._tokenizing = ThreadPoolExecutor(1, "tokenize")
+        self._awaiting_tokens = 0
 
     async def answer(
         self, request_id: str, body: ChatBody | CompletionBody
@@ -87,10 +91,19 @@ class Answerer:
         self._fleet.dispatcher.require_room()  # Before the work of tokenizing it.
         prompt = body.single_prompt() if isinstance(body, CompletionBody) else None
         if not isinstance(prompt, list):  # Token ids are spared the trip to the other thread.
-            limit = self._settings.max_model_len
-            prompt = await asyncio.get_running_loop().run_in_executor(
-                self._tokenizing, intake.tokenize, body, self._tokenizer, limit
-            )
+            prompt = await self._tokenize(body)
         self._fleet.require_open()
         pools = self._fleet.roster.pool_tokens("prefill"), self._fleet.roster.pool_tokens("decode")
         return intake.make_record(body, prompt, self._settings, *pools)
+
+    async def _tokenize(self, body: ChatBody | CompletionBody) -> list[int]:
+        settings = self._settings
+        if self._awaiting_tokens >= max(_MOST_AWAITING_TOKENS, settings.max_queued_requests):
+            raise ApiError(429, "Too many prompts wait to be tokenized. Try again shortly.")
+        self._awaiting_tokens += 1
+        try:
+            return await asyncio.get_running_loop().run_in_executor(
+                self._tokenizing, intake.tokenize, body, self._tokenizer, settings.max_model_len
+            )
+        finally:
+            self._awaiting_tokens -= 1

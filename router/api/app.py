@@ -1,5 +1,6 @@
 """The routes, and what every request passes first: its id and the API key."""
 
+import asyncio
 import hmac
 import secrets
 import time
@@ -24,6 +25,7 @@ from router.metrics import Metrics
 from router.settings import RouterSettings
 
 _MAX_BODY_BYTES = 16 << 20
+_BODY_TIMEOUT_S = 120
 _OPEN_PATHS = ("/health", "/ready", "/metrics")
 
 
@@ -75,11 +77,18 @@ def build_app(
 
 
 async def _read_body(request: Request) -> bytes:
+    too_large = ApiError(413, f"The body is larger than {_MAX_BODY_BYTES >> 20} MiB.")
+    if int(request.headers.get("content-length", 0)) > _MAX_BODY_BYTES:
+        raise too_large
     body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > _MAX_BODY_BYTES:
-            raise ApiError(413, f"The body is larger than {_MAX_BODY_BYTES >> 20} MiB.")
+    try:
+        async with asyncio.timeout(_BODY_TIMEOUT_S):
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > _MAX_BODY_BYTES:
+                    raise too_large
+    except TimeoutError:
+        raise ApiError(408, f"The body did not arrive within {_BODY_TIMEOUT_S} s.") from None
     return bytes(body)
 
 

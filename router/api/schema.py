@@ -11,6 +11,7 @@ from msgspec import Meta
 
 from router.errors import ApiError
 
+_MAX_DEPTH = 64
 _Count = Annotated[int, Meta(ge=1, le=2**62)]
 _Stop = Annotated[str, Meta(max_length=1024)]
 
@@ -130,8 +131,12 @@ BodyT = TypeVar("BodyT", bound=GenerationBody)
 def parse_body(data: bytes, kind: type[BodyT]) -> BodyT:
     try:
         fields = msgspec.json.decode(data.removeprefix(b"\xef\xbb\xbf"), type=dict[str, Any])
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+    except RecursionError:
+        raise _too_deep() from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise ApiError(400, f"The body is not a JSON object: {error}") from error
+    if data.count(b"[") + data.count(b"{") > _MAX_DEPTH:
+        _require_shallow(fields)
     fields = {name: value for name, value in fields.items() if value is not None}
     for name in fields:
         # By type too: `logprobs: 0` asks for something, and `logprobs: false` does not.
@@ -144,3 +149,18 @@ def parse_body(data: bytes, kind: type[BodyT]) -> BodyT:
     except msgspec.ValidationError as error:
         named = re.search(r"at `\$\.(\w+)", str(error)) or re.search(r"field `(\w+)`", str(error))
         raise ApiError(400, str(error).replace("`$.", "`"), named and named[1]) from error
+
+
+def _require_shallow(fields: dict[str, Any]) -> None:
+    """A template could otherwise run out of stack on what the parser had just room for."""
+    level: list[Any] = [fields]
+    for _ in range(_MAX_DEPTH):
+        items = (node.values() if isinstance(node, dict) else node for node in level)
+        level = [item for values in items for item in values if type(item) in (dict, list)]
+        if not level:
+            return
+    raise _too_deep()
+
+
+def _too_deep() -> ApiError:
+    return ApiError(400, f"The body is nested more than {_MAX_DEPTH} levels deep.")

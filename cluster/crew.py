@@ -1,0 +1,256 @@
+"""A cluster's workers and router: starting them, keeping them, and changing their number."""
+
+import asyncio
+import contextlib
+import logging
+import secrets
+import time
+from collections.abc import Callable, Coroutine, Iterable
+from typing import Any
+
+from msgspec.structs import replace
+
+from cluster.agent import ModelOrder
+from cluster.cores import Seat, pin
+from cluster.gpu_memory import require_length
+from cluster.keeper import Keeper
+from cluster.placement import ROLES, Placement
+from cluster.router_keeper import RouterKeeper
+from cluster.sites import Sites, Unreachable
+from cluster.state import ClusterError, ProcessStatus, State
+from cluster.worker_keeper import Surroundings, WorkerKeeper
+from engine.errors import ConfigError
+from engine.messages import Role
+from router.settings import FleetView, RouterSettings, WorkerEntry
+
+log = logging.getLogger(__name__)
+
+_UPDATE_S, _QUICK_UPDATE_S = 0.5, 0.05
+# A worker whose trials have found no room by then counts as ready: the cluster is busy, not broken.
+_TRIAL_S = 20
+
+
+class Crew:
+    def __init__(
+        self,
+        placement: Placement,
+        sites: Sites,
+        model: ModelOrder,
+        router: RouterSettings,
+        state: State,
+        publish: Callable[[str | None], None],
+        tasks: asyncio.TaskGroup,
+    ) -> None:
+        self._placement, self._sites, self._state = placement, sites, state
+        self._publish, self._tasks = publish, tasks
+        self._config, secret = placement.config, secrets.token_hex(32)
+        self._has_changed = asyncio.Event()
+        self._around = Surroundings(
+            self._config,
+            model,
+            secret,
+            self._changed,
+            self._tell_router,
+            self._move,
+            asyncio.Lock(),
+        )
+        settings = replace(router, workers=(), secret=secret)
+        self.router = RouterKeeper(settings, sites.local, state.router, self._changed)
+        self._workers: dict[str, WorkerKeeper] = {}
+        self._keeping: dict[Keeper, asyncio.Task[None]] = {}
+        self._planning = asyncio.Lock()
+        self._view: FleetView | None = None
+
+    async def start(self) -> None:
+        """Returns once a real handoff has passed over every link. Any trouble fails the start."""
+        counts = {role: getattr(self._config, role).replicas for role in ROLES}
+        added = await self._place(counts)
+        await _all([self._load(added), self.router.start()])
+        self._tasks.create_task(self._follow_router())
+        for keeper in (*added, self.router):
+            self._keep(keeper)
+        self._publish("Trying a request")
+        await self._until_ready([*added, self.router])
+        if self._view and self._view.failures:
+            raise ClusterError(self._view.failures[0].rstrip("."))
+        await self._pin()  # Only now: loading should have every core.
+
+    async def scale(self, counts: dict[Role, int]) -> None:
+        """New workers come first, so that a role can grow while the other shrinks."""
+        added = await self._place(counts)
+        try:
+            await self._load(added)
+        except (ClusterError, ConfigError):
+            await self._remove(added)
+            raise
+        for worker in added:
+            self._keep(worker)
+        await self._until_ready(added)
+        await self._remove([w for role in ROLES for w in self._of(role)[counts[role] :]])
+
+    async def drain(self, name: str) -> None:
+        if not (worker := self._workers.get(name)):
+            known = ", ".join(self._workers)
+            raise ConfigError(f"--worker: {self._state.name} has no {name!r}. Use one of: {known}")
+        if worker.status.state in ("ready", "failed"):  # Otherwise it is starting already.
+            worker.status.state = "draining"
+            worker.report(None)
+        await self._until_ready([worker])
+
+    def counts(self) -> dict[Role, int]:
+        return {role: len(self._of(role)) for role in ROLES}
+
+    def _of(self, role: Role) -> list[WorkerKeeper]:
+        return [worker for worker in self._workers.values() if worker.status.role == role]
+
+    async def _place(self, counts: dict[Role, int]) -> list[WorkerKeeper]:
+        names = {r: [f"{r}-{i}" for i in range(len(self._of(r)), counts[r])] for r in ROLES}
+        async with self._planning:
+            assignments = await self._placement.assign(names, counts, await self._sites.refresh())
+        added = [WorkerKeeper(assignments[n], self._around) for r in ROLES for n in names[r]]
+        self._workers |= {worker.name: worker for worker in added}
+        self._changed()
+        return added
+
+    async def _load(self, workers: list[WorkerKeeper]) -> None:
+        loaded = []
+
+        async def load(worker: WorkerKeeper) -> None:
+            await worker.start()
+            loaded.append(worker)
+            if self._state.phase == "starting":
+                self._publish(f"Loading the model ({len(loaded)} of {len(workers)} workers done)")
+
+        await _all(map(load, sorted(workers, key=lambda worker: -worker.assignment.gpu_share)))
+        reports = [(w.assignment.settings, w.report_at_start) for w in workers]
+        require_length([(settings, r.capacity.tokens) for settings, r in reports if r])
+        self._state.warnings += [
+            f"backend: {settings.engine.backend} cannot capture graphs, so {settings.engine_id}"
+            " runs every step eagerly"
+            for settings, report in reports
+            if settings.engine.capture_sizes and report and not report.graphs
+        ]
+
+    def _keep(self, keeper: Keeper) -> None:
+        def may_restart() -> bool:
+            stopping = keeper is self.router and self._state.phase == "draining"
+            return self._config.failover and self._state.phase != "starting" and not stopping
+
+        keeper.serve()
+        self._keeping[keeper] = self._tasks.create_task(keeper.keep(may_restart))
+
+    async def _until_ready(self, keepers: list[Keeper] | list[WorkerKeeper]) -> None:
+        while any(keeper.status.state != "ready" for keeper in keepers):
+            if failed := [keeper for keeper in keepers if keeper.status.state == "failed"]:
+                raise ClusterError(failed[0].status.detail)
+            if self._state.phase == "starting" and self._view and self._view.failures:
+                return
+            await asyncio.sleep(_QUICK_UPDATE_S)
+
+    async def _remove(self, workers: list[WorkerKeeper]) -> None:
+        for worker in workers:
+            if keeping := self._keeping.pop(worker, None):
+                keeping.cancel()
+            worker.status.state = "draining"  # All at once, or requests would move twice.
+        for worker in workers:
+            await worker.retire()
+            await worker.end()
+            del self._workers[worker.name]
+        async with self._planning:
+            for worker in workers:
+                self._placement.release(worker.site, worker.name)
+            for site in {worker.site for worker in workers}:
+                with contextlib.suppress(Unreachable):
+                    await self._placement.replan(site)
+        await self._tell_router()
+        await self._pin()
+
+    async def _move(self, worker: WorkerKeeper) -> None:
+        """To another host that has room. With none, it stays, and waits for its own."""
+        async with self._planning:
+            others = [s for s in await self._sites.refresh() if s.answers and s is not worker.site]
+            wanted = {role: [worker.name] * (role == worker.status.role) for role in ROLES}
+            with contextlib.suppress(ConfigError):
+                assignments = await self._placement.assign(wanted, self.counts(), others)
+                self._placement.release(worker.site, worker.name)
+                worker.move(assignments[worker.name])
+                log.info("%s moves to %s", worker.name, worker.site.address)
+        if not worker.site.is_alive:
+            raise Unreachable(f"its host {worker.site.address} is gone, and no other has room")
+
+    def _changed(self) -> None:
+        self._has_changed.set()
+        workers = [worker.status for role in ROLES for worker in self._of(role)]
+        for status in workers:
+            status.rank_pids = [status.pid] if status.pid else []
+        self._state.workers = workers
+        self._publish(None)
+
+    async def _tell_router(self) -> None:
+        told: list[WorkerEntry] = []
+
+        def entries() -> list[WorkerEntry]:
+            told.extend(worker.entry for worker in self._workers.values())
+            return told
+
+        if not (view := await self.router.update(entries)):
+            return
+        self._view, now = view, time.monotonic()
+        became_ready: list[ProcessStatus] = []
+        for entry in told:
+            worker = self._workers.get(entry.engine_id)
+            if not worker or worker.entry != entry or entry.state != "serving":
+                continue
+            if worker.name in view.silent and (self._config.failover or not worker.answers_since):
+                worker.report(f"{worker.name} froze or was cut off: it was silent for 8 s")
+            elif worker.name in view.alive and worker.status.state != "ready":
+                worker.answers_since = worker.answers_since or now
+                if worker.name in view.tried or now - worker.answers_since > _TRIAL_S:
+                    became_ready.append(worker.status)
+        if self.router.status.state != "ready" and view.is_open:
+            became_ready.append(self.router.status)
+        for status in became_ready:
+            status.state = "ready"
+        if became_ready:
+            if self._state.phase != "starting":
+                await self._pin()
+            self._changed()
+
+    async def _follow_router(self) -> None:
+        while True:
+            self._has_changed.clear()
+            await self._tell_router()
+            if self.router.status.state == "failed" and self._state.phase == "ready":
+                raise ClusterError(self.router.status.detail)
+            keepers = (self.router, *self._workers.values())
+            is_trying = any(k.is_serving and k.status.state != "ready" for k in keepers)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_QUICK_UPDATE_S if is_trying else _UPDATE_S):
+                    await self._has_changed.wait()
+
+    async def _pin(self) -> None:
+        if outline := self._placement.outline(self._sites.local):
+            workers = {w.status.pid for w in self._workers.values() if w.site is self._sites.local}
+            for process in (self._state.supervisor, *self._state.processes):
+                if process.pid not in workers and process.find():
+                    pin(process.pid, outline.cores.shared)
+        for worker in list(self._workers.values()):
+            if worker.is_serving and worker.site.answers:
+                await self._pin_worker(worker, self._placement.seat(worker.site, worker.name))
+        self._publish(None)
+
+    async def _pin_worker(self, worker: WorkerKeeper, seat: Seat) -> None:
+        gives_way = worker.status.role == "prefill" and not worker.assignment.gpu_share
+        worker.status.cpus = seat.cpus
+        with contextlib.suppress(Unreachable):
+            await worker.site.call("pin", worker.name, seat, worker.compute_threads * gives_way)
+
+
+async def _all(calls: Iterable[Coroutine[Any, Any, None]]) -> None:
+    """Raises the first failure by itself, once the others have been cancelled."""
+    try:
+        async with asyncio.TaskGroup() as tasks:
+            for call in calls:
+                tasks.create_task(call)
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None

@@ -1,0 +1,178 @@
+"""Which host each worker runs on, and its settings there.
+
+A host is planned as if it were a cluster of its own workers alone, so ports, cores, cards and
+memory are all per host. A running worker's ports and share of a card never change.
+"""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from cluster.agent import ModelOrder
+from cluster.config import ClusterConfig, RoleConfig
+from cluster.cores import Seat
+from cluster.plan import Outline
+from cluster.ports import WorkerPorts, ports_for_more
+from cluster.sites import Site, Unreachable
+from engine.errors import ConfigError
+from engine.messages import Role
+from engine.settings import WorkerSettings
+
+ROLES: tuple[Role, ...] = ("prefill", "decode")
+# What a worker asks Ray for. It keeps workers off nodes with no CPUs, such as KubeRay's heads.
+WORKER_CPUS = 0.01
+# A worker would rather join this many more of its own role than one of the other.
+_MIXING_COST = 1.5
+
+
+@dataclass(frozen=True)
+class Assignment:
+    site: Site
+    settings: WorkerSettings
+    ports: WorkerPorts
+    gpu_share: float
+
+
+@dataclass
+class _HostPlan:
+    # A worker's place in its list is its place in the host's plan. None: one has left that place.
+    slots: dict[Role, list[str | None]] = field(default_factory=lambda: {r: [] for r in ROLES})
+    outline: Outline | None = None
+    workers: dict[str, WorkerSettings] = field(default_factory=dict)
+
+    def count(self, role: Role) -> int:
+        return sum(name is not None for name in self.slots[role])
+
+    def index(self, name: str) -> int:
+        return [*self.slots["prefill"], *self.slots["decode"]].index(name)
+
+
+class Placement:
+    def __init__(self, config: ClusterConfig, transport: str, model: ModelOrder) -> None:
+        self.config = config
+        self._transport, self._model = transport, model
+        self._hosts: dict[Site, _HostPlan] = {}
+        # The ports and the share of a card that each worker of a role has on a host.
+        self._fixed: dict[tuple[Site, Role], tuple[int, float | None]] = {}
+
+    def outline(self, site: Site) -> Outline | None:
+        return self._hosts[site].outline if site in self._hosts else None
+
+    def warnings(self) -> list[str]:
+        outlines = [(site, host.outline) for site, host in self._hosts.items() if host.outline]
+        return [f"{text} (on {s.address})" for s, outline in outlines for text in outline.warnings]
+
+    def seat(self, site: Site, name: str) -> Seat:
+        host = self._hosts[site]
+        assert host.outline is not None
+        return host.outline.seats[host.index(name)]
+
+    async def assign(
+        self, wanted: dict[Role, list[str]], totals: dict[Role, int], sites: Sequence[Site]
+    ) -> dict[str, Assignment]:
+        """Places all of the wanted workers, or none. `totals` are the replicas with them."""
+        hosts, chosen = dict(self._hosts), {}
+        # In turns, so that the roles take different hosts.
+        turns = itertools.zip_longest(*([(r, name) for name in wanted[r]] for r in reversed(ROLES)))
+        for role, name in filter(None, itertools.chain(*turns)):
+            site, hosts[site] = await self._choose(role, name, hosts, sites)
+            chosen[name] = site
+        self._hosts = hosts
+        return {name: self._settle(name, site, totals) for name, site in chosen.items()}
+
+    def release(self, site: Site, name: str) -> None:
+        """Its place stays free for the next worker, and its cores stay idle until then."""
+        host = self._hosts[site]
+        for role, slots in host.slots.items():
+            slots[:] = [None if other == name else other for other in slots]
+            if not host.count(role):
+                self._fixed.pop((site, role), None)
+
+    async def replan(self, site: Site) -> None:
+        """After workers have left, the others get their cores."""
+        host = self._hosts[site]
+        if any(map(host.count, ROLES)):
+            self._hosts[site] = await self._plan(site, host.slots)
+
+    def shortfall(self, role: Role, sites: Sequence[Site]) -> str | None:
+        """Why these hosts' resources cannot hold the file's workers of a role."""
+        section = self._section(role)
+        needs = section.resources | {"CPU": WORKER_CPUS}
+        room = sum(
+            min(int(s.resources.get(n, 0) / x + 1e-6) for n, x in needs.items()) for s in sites
+        )
+        return self._lack(role, sites) if room < section.replicas else None
+
+    async def _choose(
+        self, role: Role, name: str, hosts: dict[Site, _HostPlan], sites: Sequence[Site]
+    ) -> tuple[Site, _HostPlan]:
+        def crowding(site: Site) -> float:
+            host = hosts.get(site, _HostPlan())
+            workers = sum(map(host.count, ROLES))
+            return workers + (_MIXING_COST if workers > host.count(role) else 0)
+
+        refusals = []
+        for site in sorted(sites, key=crowding):
+            slots = {r: list(names) for r, names in hosts.get(site, _HostPlan()).slots.items()}
+            place = [*slots[role], None].index(None)
+            slots[role][place : place + 1] = [name]
+            if self._has_resources(site, slots):
+                try:
+                    return site, await self._plan(site, slots)
+                except (ConfigError, Unreachable) as error:
+                    refusals.append(
+                        f"{error} (on {site.address})" if len(sites) > 1 else str(error)
+                    )
+        raise ConfigError(refusals[0] if refusals else self._lack(role, sites))
+
+    def _has_resources(self, site: Site, slots: dict[Role, list[str | None]]) -> bool:
+        left = dict(site.resources)
+        for role, names in slots.items():
+            for name, amount in (self._section(role).resources | {"CPU": WORKER_CPUS}).items():
+                left[name] = left.get(name, 0) - amount * len(list(filter(None, names)))
+        return min(left.values()) > -1e-6
+
+    def _lack(self, role: Role, sites: Sequence[Site]) -> str:
+        needs = self._section(role).resources or {"CPU": WORKER_CPUS}
+        wanted = ", ".join(f"{amount:g} of {name}" for name, amount in needs.items())
+        offered = ", ".join(f"{sum(s.resources.get(n, 0) for s in sites):g} of {n}" for n in needs)
+        return (
+            f"{role}.resources: each worker needs {wanted}, and no host has room for another."
+            f" The cluster's {len(sites)} host{'s have' if len(sites) > 1 else ' has'} {offered}."
+            " Add a host with `cluster join --resources`, or lower it"
+        )
+
+    async def _plan(self, site: Site, slots: dict[Role, list[str | None]]) -> _HostPlan:
+        config, host = self.config, _HostPlan({role: list(slots[role]) for role in ROLES})
+        for role, names in host.slots.items():
+            while names and names[-1] is None:
+                names.pop()
+            section = replace(self._section(role), replicas=len(names))
+            if (fixed := self._fixed.get((site, role))) and names:
+                kv_port = ports_for_more(role, section, share_size=fixed[0])
+                section = replace(section, kv_port=kv_port, gpus=fixed[1])
+            config = replace(config, **{role: section})
+        if config.ray.spans_hosts:
+            config = replace(config, kv_transfer=replace(config.kv_transfer, host=site.address))
+        arguments = config, self._transport, self._model
+        host.outline, workers = await site.call("plan", *arguments, timeout_s=60)
+        names = [*host.slots["prefill"], *host.slots["decode"]]
+        host.workers = {name: worker for name, worker in zip(names, workers, strict=True) if name}
+        return host
+
+    def _settle(self, name: str, site: Site, totals: dict[Role, int]) -> Assignment:
+        host = self._hosts[site]
+        outline, worker = host.outline, host.workers[name]
+        assert outline is not None
+        ports = outline.ports[host.index(name)]
+        share = outline.gpus.seats[host.index(name)].share if outline.gpus else None
+        self._fixed[site, worker.role] = len(ports.share.ports), share
+        # At least one, because `cluster scale` may add some later.
+        peers = max(1, sum(totals.values()) - totals[worker.role])
+        worker = replace(worker, engine_id=name, transfer=replace(worker.transfer, peers=peers))
+        return Assignment(site, worker, ports, share or 0)
+
+    def _section(self, role: Role) -> RoleConfig:
+        return self.config.prefill if role == "prefill" else self.config.decode

@@ -1,0 +1,104 @@
+"""The hosts of a cluster's Ray, and the agent on each."""
+
+import asyncio
+import contextlib
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from cluster.actors import Actor, ProcessDied
+from cluster.agent import Agent
+from cluster.processes import ProcessId
+from cluster.state import ClusterError
+
+_ANSWER_S = 10.0
+
+
+class Unreachable(ClusterError):
+    pass
+
+
+@dataclass(eq=False)
+class Site:
+    node_id: str
+    address: str
+    resources: dict[str, float]
+    local_agent: Agent | None = None
+    is_alive: bool = True  # As Ray sees it. It takes about a minute to give a host up.
+    answers: bool = True
+    _actor: Actor | None = None
+    _starting: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+    async def call(self, method: str, *arguments: Any, timeout_s: float | None = _ANSWER_S) -> Any:
+        """Calls its agent, which is started if need be."""
+        if self.local_agent:
+            return await asyncio.to_thread(getattr(self.local_agent, method), *arguments)
+        try:
+            async with self._starting, asyncio.timeout(60):
+                if self._actor is None:
+                    actor = Actor(f"the agent on {self.address}", "agent", self.node_id)
+                    await actor.load()
+                    self._actor = actor
+            async with asyncio.timeout(timeout_s):
+                result = await self._actor.call(method, *arguments)
+        except (TimeoutError, ProcessDied) as error:
+            self.answers = False
+            if isinstance(error, ProcessDied):
+                self._actor = None
+            raise Unreachable(f"the host {self.address} does not answer") from error
+        self.answers = True
+        return result
+
+    @property
+    def has_agent(self) -> bool:
+        return bool(self.local_agent or self._actor)
+
+
+class Sites:
+    def __init__(self, local_agent: Agent, logs: Path) -> None:
+        import ray
+
+        self._local_id = ray.get_runtime_context().get_node_id()
+        self._local_agent, self._logs = local_agent, logs
+        self._known: dict[str, Site] = {}
+
+    @property
+    def local(self) -> Site:
+        return self._known[self._local_id]
+
+    def local_processes(self) -> list[ProcessId]:
+        return self._local_agent.processes()
+
+    async def refresh(self) -> list[Site]:
+        """Those that are alive, this one first."""
+        import ray
+
+        for node in await asyncio.to_thread(ray.nodes):
+            node_id = node["NodeID"]
+            if node_id not in self._known:
+                agent = self._local_agent if node_id == self._local_id else None
+                self._known[node_id] = Site(
+                    node_id, node["NodeManagerAddress"], node["Resources"], agent
+                )
+            self._known[node_id].is_alive = node["Alive"]
+        alive = [site for site in self._known.values() if site.is_alive]
+        return sorted(alive, key=lambda site: (site.node_id != self._local_id, site.address))
+
+    async def tend(self) -> None:
+        """Brings the other hosts' logs here, where they outlast those hosts."""
+
+        async def tend_one(site: Site) -> None:
+            with contextlib.suppress(Unreachable):
+                for name, data in (await site.call("tend", not site.local_agent)).items():
+                    (path := self._logs / Path(name).name).touch(0o600)
+                    with path.open("ab") as file:
+                        file.write(data)
+
+        await asyncio.gather(*map(tend_one, self._in_use()))
+
+    async def end_all(self) -> None:
+        ends = (site.call("end_all", timeout_s=3) for site in self._in_use())
+        await asyncio.gather(*ends, return_exceptions=True)
+
+    def _in_use(self) -> list[Site]:
+        return [site for site in self._known.values() if site.is_alive and site.has_agent]
