@@ -156,6 +156,7 @@ class Crew:
             await worker.retire()
             await worker.end()
             del self._workers[worker.name]
+            self._changed()
         async with self._planning:
             for worker in workers:
                 self._placement.release(worker.site, worker.name)

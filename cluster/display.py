@@ -114,7 +114,7 @@ def show_workers(state: State) -> None:
     )
     for process in (*state.workers, state.router):
         if process.detail:
-            has_recovered = process.state == "ready"
+            has_recovered = process.state not in ("restarting", "failed")
             say(
                 f"Earlier, {process.detail}" if has_recovered else process.detail,
                 None if has_recovered else "red",

@@ -142,4 +142,4 @@ def _spawn_supervisor(
 def _make_ray_folder() -> str:
     # Ray's socket paths must fit in about 100 bytes, and it adds some 70 of its own.
     short_temp = len(os.fsencode(tempfile.gettempdir())) <= 16 or not Path("/tmp").is_dir()
-    return tempfile.mkdtemp(prefix="kvbaton-", dir=None if short_temp else "/tmp")
+    return tempfile.mkdtemp(prefix="kvb-", dir=None if short_temp else "/tmp")

@@ -19,7 +19,7 @@ import psutil
 from cluster.agent import LOGS_VARIABLE
 from cluster.cards import find_cards
 from cluster.orders import Orders
-from cluster.private_ray import NO_TPU, OBJECT_STORE_BYTES, isolate
+from cluster.private_ray import NO_TPU, OBJECT_STORE_BYTES, folder_for_ray, isolate
 from cluster.processes import descendants, kill_trees
 from cluster.startup import start_logging
 from cluster.state import State, StateFolder
@@ -40,21 +40,18 @@ class NodeOrder(msgspec.Struct, frozen=True):
 def _start_node(folder: StateFolder, state: State, order: NodeOrder) -> "subprocess.Popen[bytes]":
     cards = find_cards().usable
     isolate(folder.path, order.token, cards)
-    # Ray joins nothing without this. It is given its address, so it has none to look for.
-    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "1"
     os.environ[LOGS_VARIABLE] = state.ray_folder
     options = {
         "address": order.head,
-        "node-ip-address": order.host,
         "num-cpus": 2,
         "num-gpus": len(cards),
         "resources": json.dumps(order.resources | NO_TPU),
         "object-store-memory": OBJECT_STORE_BYTES,
-        "temp-dir": state.ray_folder,
+        "temp-dir": folder_for_ray(state.ray_folder),
         "min-worker-port": 0,  # Any free one, as on the head.
         "max-worker-port": 0,
     }
-    command = [sys.executable, "-P", "-u", "-m", "ray.scripts.scripts", "start", "--block"]
+    command = [sys.executable, "-P", "-u", "-m", "cluster.ray_start", order.host]
     with (folder.logs / "ray.log").open("wb") as output:
         return subprocess.Popen(
             [*command, *(f"--{name}={value}" for name, value in options.items())],

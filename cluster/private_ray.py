@@ -26,6 +26,11 @@ def token_path(state_folder: Path) -> Path:
     return state_folder / "ray-home" / "auth_token"
 
 
+def folder_for_ray(ray_folder: str) -> str:
+    """One level down, because Ray opens its own folder to every user."""
+    return os.path.join(ray_folder, "r")
+
+
 def isolate(state_folder: Path, token: str | None, cards: Sequence[Card]) -> None:
     """Sets this process's environment. With no `token`, the user's Ray credentials are kept."""
     home, users_home = token_path(state_folder).parent, Path.home()
@@ -76,7 +81,7 @@ def start_private_ray(
         include_dashboard=False,
         log_to_driver=False,
         logging_level=logging.WARNING,
-        _temp_dir=ray_folder,
+        _temp_dir=folder_for_ray(ray_folder),
         _node_ip_address=config.host,
     )
 

@@ -70,7 +70,7 @@ def test_ctrl_c_finishes_the_running_stream_and_cleans_up(cluster):
     again = cluster.run("up", *cluster.arguments, check=False)
     assert (again.returncode, "already running" in again.stderr) == (1, True)
     with cluster.connected():
-        with paused(cluster.decode_pid()):
+        with paused(cluster.pid("decode-0")):
             stream = long_stream(cluster)  # Its first token comes from the prefill worker.
             launcher.send_signal(signal.SIGINT)
             eventually(lambda: cluster.http.get("/ready").status_code == 503)
@@ -115,37 +115,28 @@ def test_after_the_launcher_or_the_supervisor_is_killed_down_cleans_up_and_up_wo
     assert_nothing_is_left(cluster)
 
 
-@pytest.mark.parametrize("transport", ["zmq", "mooncake"])
-def test_dead_workers_cost_a_detour_or_a_clear_error(tiny, oracle, tmp_path, transport):
-    if transport == "mooncake":
-        needs.mooncake()
+def test_without_failover_dead_workers_cost_a_detour_or_a_clear_error(tiny, oracle, tmp_path):
     settings = {
         "model": tiny,
         "served_model_name": "tiny",
-        "decode.replicas": 2,
-        "kv_transfer.transport": transport,
+        "prefill.replicas": 1,
+        "failover": False,
     }
     with Cluster(tmp_path, FILE, settings).up() as cluster:
-        pids = {worker["engine_id"]: worker["pid"] for worker in cluster.status()["workers"]}
         requests = [(random_prompt(40, i), 10) for i in range(4)]
-        os.kill(pids["prefill-0"], signal.SIGSTOP)
-        os.kill(pids["prefill-1"], signal.SIGKILL)
+        with paused(cluster.pid("decode-0")):
+            stream = long_stream(cluster)
+            os.kill(cluster.pid("prefill-0"), signal.SIGKILL)
+        assert len(list(stream)) == 3000
         assert cluster.tokens_at_once(requests) == [oracle.greedy(*r) for r in requests]
-        os.kill(pids["prefill-0"], signal.SIGCONT)
-        eventually(lambda: cluster.metric("kvbaton_worker_up") == 3)
 
-        expected = cluster.complete("a", 1500)["choices"][0]["text"]
-        streams = [long_stream(cluster, 1500), long_stream(cluster, 1500)]
-        os.kill(pids["decode-0"], signal.SIGKILL)
-        assert ["".join(chunk.choices[0].text for chunk in s) for s in streams] == [expected] * 2
-
-        stream = long_stream(cluster)
-        os.kill(pids["decode-1"], signal.SIGKILL)
+        pid, stream = cluster.pid("decode-0"), long_stream(cluster)
+        os.kill(pid, signal.SIGKILL)
         with pytest.raises(openai.APIError, match="No decode worker"):
             list(stream)
         assert [cluster.http.get(p).status_code for p in ("/health", "/ready")] == [200, 503]
-        states = ["ready", "failed", "failed", "failed"]
-        eventually(lambda: [w["state"] for w in cluster.status()["workers"]] == states)
+        assert cluster.http.post("/v1/completions", json={"prompt": "a"}).status_code == 503
+        eventually(lambda: [w["state"] for w in cluster.status()["workers"]] == ["failed"] * 2)
         assert cluster.status()["state"] == "degraded"
     assert_nothing_is_left(cluster)
 

@@ -52,7 +52,7 @@ def test_a_batch_shrinks_from_above_the_largest_bucket(cluster, oracle):
 
     def outgrows_the_buckets():
         """On a busy machine, early answers can end before nine requests have joined."""
-        with ThreadPoolExecutor(1) as pool, paused(cluster.decode_pid()):
+        with ThreadPoolExecutor(1) as pool, paused(cluster.pid("decode-0")):
             answers = pool.submit(cluster.tokens_at_once, requests)
             eventually(lambda: cluster.metric("vllm:num_requests_running") == len(requests))
         assert answers.result() == [oracle.greedy(*request) for request in requests]

@@ -24,11 +24,11 @@ _PROCESSES = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
 _bases = itertools.cycle(range(20000, 27000, 100)[_PROCESS::_PROCESSES])
 
 
-def is_free(port):
+def is_free(port, host="127.0.0.1"):
     with socket.socket() as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
-            probe.bind(("127.0.0.1", port))
+            probe.bind((host, port))
         except OSError:
             return False
     return True
@@ -57,6 +57,10 @@ def paused(pid):
         os.kill(pid, signal.SIGCONT)
 
 
+class Refused(Exception):
+    """With the HTTP status and the error's message."""
+
+
 class Cluster:
     def __init__(self, home, target, settings=None, command=(COMMAND,), env=None):
         self.home = home
@@ -71,7 +75,9 @@ class Cluster:
             self.arguments += ["--set", f"{key}={json.dumps(value, default=str)}"]
         self._command = list(map(str, command))
         self._options = {"env": os.environ | {"KVBATON_HOME": str(home)} | (env or {}), "cwd": home}
-        self._key = (settings or {}).get("router.api_key", "none")
+        self._key = (settings or {}).get(
+            "router.api_key", (env or {}).get("KVBATON_API_KEY", "none")
+        )
 
     def run(self, *arguments, check=True, **options):
         result = subprocess.run(
@@ -106,8 +112,39 @@ class Cluster:
     def status(self):
         return json.loads(self.run("status", "--json").stdout)
 
-    def decode_pid(self):
-        return self.status()["workers"][-1]["pid"]
+    def state(self):
+        """From the file, because `status` takes half a second."""
+        [path] = self.home.glob("*/state.json")
+        return json.loads(path.read_text())
+
+    def process(self, name):
+        state = self.state()
+        return ({w["engine_id"]: w for w in state["workers"]} | {"router": state["router"]})[name]
+
+    def pid(self, name):
+        return self.process(name)["pid"]
+
+    def wait_for_restart(self, name, old_pid):
+        def is_back():
+            process = self.process(name)
+            return process["state"] == "ready" and process["pid"] != old_pid and process
+
+        return eventually(is_back, 120)
+
+    def stream(self, prompt, max_tokens, **fields):
+        """Yields token ids. An error, before or within the stream, is raised."""
+        body = {"prompt": prompt, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True}
+        body |= {"stream": True, "return_token_ids": True} | fields
+        with self.http.stream("POST", "/v1/completions", json=body) as response:
+            self.last_request_id = response.headers["x-request-id"]
+            if response.status_code != 200:
+                raise Refused(response.status_code, json.loads(response.read())["error"]["message"])
+            for line in filter(None, response.iter_lines()):
+                if line == "data: [DONE]":
+                    return
+                if "error" in (event := json.loads(line.removeprefix("data: "))):
+                    raise Refused(200, event["error"]["message"])
+                yield from event["choices"][0]["token_ids"]
 
     def complete(self, prompt, max_tokens, **fields):
         body = {"prompt": prompt, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True}
@@ -141,8 +178,8 @@ class Cluster:
         time.sleep(1)
         return self.metric(name, **labels)
 
-    def wait_until_clean(self):
+    def wait_until_clean(self, timeout_s=8):
         gauges = ["vllm:num_requests_running", "vllm:num_requests_waiting"]
         gauges += ["kvbaton_kv_blocks_held", "kvbaton_kv_transfers_open"]
         # Shorter than the handoff's timeout, so that no deadline can have done the cleaning.
-        eventually(lambda: not any(map(self.metric, gauges)), timeout_s=8)
+        eventually(lambda: not any(map(self.metric, gauges)), timeout_s)

@@ -23,6 +23,13 @@ def program(name):
         _lacking(f"{name} is not installed")
 
 
+def namespaces():
+    program("ip")
+    program("tc")
+    if os.geteuid() != 0:
+        _lacking("network namespaces need root")
+
+
 def ipv6():
     try:
         socket.create_server(("::1", 0), family=socket.AF_INET6).close()

@@ -1,0 +1,172 @@
+"""One soak: 2P2D on a tiny model, with clients that check every token."""
+
+import collections
+import contextlib
+import itertools
+import os
+import random
+import signal
+import threading
+import time
+
+import httpx
+import psutil
+
+from engine.messages import Capacity
+from tests.soak.noise import HOST, NoisyRelays
+from tests.support.clusters import ROOT, Cluster, Refused, eventually, paused
+from tests.support.models import engine_settings, random_prompt
+from tests.support.stepping import Stepper
+
+# The other two workers and the router live through the soak, so that a leak in them would show.
+SURVIVORS = ("router", "prefill-0", "decode-0")
+FAULTS = [
+    (fault, name)
+    for fault in ("kill", "freeze", "kill", "stall")
+    for name in ("decode-1", "prefill-1")
+]
+SETTINGS = {
+    "max_model_len": 512,
+    "poison_free_blocks": True,
+    "kv_transfer.advertise_host": HOST,
+    "kv_transfer.timeout_s": 4,
+    "prefill.max_num_batched_tokens": 32,
+    "decode.replicas": 2,
+    "decode.block_size": 8,
+    "decode.kv_cache_memory_bytes": 600 * 1536,  # Few enough tokens that requests are preempted.
+}
+
+
+def make_cases(folder, chance, count=60):
+    """Half are sampled, and many share a prefix. Their answers come from one undisturbed engine."""
+    engine, cases = Stepper(engine_settings(folder, Capacity(40, 16, 1))), []
+    for index in range(count):
+        prompt = random_prompt(48, index % 4)[: chance.randrange(49)]
+        prompt += random_prompt(chance.randrange(1, 120), index)
+        sampling = {"temperature": 0.9, "top_p": 0.95, "seed": index} if index % 2 else {}
+        length = chance.choice([1, 2, 10, 40, 150, 300])
+        cases.append((prompt, engine.generate([(prompt, length)], **sampling)[0], sampling))
+    return cases
+
+
+class Load:
+    def __init__(self, cluster, cases, seed, clients=6):
+        self._cluster, self._cases, self._seeds = cluster, cases, itertools.count(1000 * seed)
+        self._clients, self._outcomes = clients, []
+
+    @property
+    def outcomes(self):
+        return collections.Counter(self._outcomes)
+
+    @contextlib.contextmanager
+    def running(self):
+        stopping = threading.Event()
+
+        def client(chance):
+            while not stopping.is_set():
+                self._outcomes.append(self._ask(chance))
+
+        chances = [random.Random(next(self._seeds)) for _ in range(self._clients)]
+        threads = [threading.Thread(target=client, args=[chance]) for chance in chances]
+        for thread in threads:
+            thread.start()
+        try:
+            yield
+        finally:
+            stopping.set()
+            for thread in threads:
+                thread.join()
+
+    def wait_for(self, requests):
+        eventually(lambda: len(self._outcomes) >= requests, 900)
+
+    def _ask(self, chance):
+        prompt, expected, sampling = chance.choice(self._cases)
+        wanted = chance.randrange(len(expected)) + 1 if chance.random() < 0.1 else None
+        tokens = []
+        try:
+            with contextlib.closing(
+                self._cluster.stream(prompt, len(expected), **sampling)
+            ) as stream:
+                tokens.extend(itertools.islice(stream, wanted))
+        except Refused as error:
+            return f"error: {error}" if tokens == expected[: len(tokens)] else "wrong"
+        except httpx.TimeoutException:
+            return "hang"
+        except httpx.HTTPError as error:
+            return f"broken: {error!r}"
+        return "wrong" if tokens != expected[:wanted] else "hung up" if wanted else "right"
+
+
+def inject(cluster, fault, name):
+    pid = cluster.pid(name)
+    if fault == "stall":  # Too short to count as frozen.
+        with paused(pid):
+            time.sleep(2)
+    else:
+        os.kill(pid, signal.SIGKILL if fault == "kill" else signal.SIGSTOP)
+        cluster.wait_for_restart(name, pid)
+
+
+def footprint(cluster):
+    """Each survivor's pid, resident MB and sockets, once every link has carried a request again."""
+    eventually(lambda: cluster.metric("kvbaton_worker_up") == 4)
+    eventually(
+        lambda: cluster.run("doctor", "2p1d", check=False).stdout.count("link         ok") == 4
+    )
+    cluster.wait_until_clean(timeout_s=15)
+    processes = {name: psutil.Process(cluster.pid(name)) for name in SURVIVORS}
+    processes["supervisor"] = psutil.Process(cluster.state()["supervisor"][0])
+    return {
+        name: {
+            "pid": process.pid,
+            "mb": round(process.memory_info().rss / 1e6),
+            "sockets": sum(c.laddr.port != cluster.base for c in process.net_connections()),
+        }
+        for name, process in processes.items()
+    }
+
+
+def soak(folder, home, transport, requests, faults, seed=0, bytes_per_flip=10e6):
+    settings = SETTINGS | {"model": folder, "kv_transfer.transport": transport}
+    cluster, started = Cluster(home, ROOT / "deploy/2p1d.yaml", settings), time.monotonic()
+    cases = make_cases(folder, random.Random(seed))
+    ports = [cluster.base + offset for offset in (10, 40, 70, 85)]
+    with NoisyRelays(ports, seed) as relays, cluster.up():
+        load = Load(cluster, cases, seed)
+        with load.running():
+            load.wait_for(requests // 5)
+        before, relays.bytes_per_flip = footprint(cluster), bytes_per_flip
+        with load.running():
+            for fault in itertools.islice(itertools.cycle(FAULTS), faults):
+                inject(cluster, *fault)
+            load.wait_for(requests)
+            relays.bytes_per_flip = None
+        return {
+            "outcomes": load.outcomes,
+            "before": before,
+            "after": footprint(cluster),
+            "blocks_held": cluster.metric("kvbaton_kv_blocks_held"),
+            "restarts": sum(worker["restarts"] for worker in cluster.status()["workers"]),
+            "flipped_bits": relays.flips,
+            "survivors_failed_handoffs": cluster.metric("kvbaton_kv_transfer_failures_total"),
+            "survivors_preemptions": cluster.metric("kvbaton_preemptions_total"),
+            "elapsed_s": round(time.monotonic() - started),
+        }
+
+
+def complaints(result):
+    """A clear error is within the promise, but more than one in a hundred is not."""
+    outcomes = result["outcomes"]
+    found = [name for name in outcomes if name.startswith(("wrong", "hang", "broken"))]
+    if outcomes["right"] + outcomes["hung up"] < 0.99 * outcomes.total():
+        found.append("too many errors")
+    if result["blocks_held"]:
+        found.append("blocks are held")
+    for name, before in result["before"].items():
+        after = result["after"][name]
+        if after["pid"] != before["pid"]:
+            found.append(f"{name} was restarted")
+        if after["mb"] > before["mb"] + 25 or after["sockets"] > before["sockets"] + 6:
+            found.append(f"{name} grew")
+    return found
