@@ -35,6 +35,9 @@ _MAX_FAILED_HANDOFFS = 2
 # An attempt that has yielded this many tokens has been through a prefill and two decode steps.
 _HARMLESS_TOKENS = 3
 _MAX_STRIKES = 2
+# A lost worker may only have lost its connection. It has this long to say so before the last
+# strike counts.
+_APPEAL_S = 1.0
 
 
 class Send(msgspec.Struct, frozen=True):
@@ -67,15 +70,22 @@ class _Request:
     decode: str | None = None
     held_output: int = 0  # The length up to which `output` needs no further block on either.
     resumed_at: int = 0  # The length of `output` when the current attempt began.
-    # Both since it last proved harmless. A strike is a worker's death that it may have caused.
+    # All three since it last proved harmless.
     failed_handoffs: int = 0
-    strikes: int = 0
-    struck_at: int = 0  # The roster's count of reports then.
-    stranded_at: float | None = None  # Since when no decode worker could have taken it.
+    saw_death: bool = False
+    # The deaths that it may have caused, as (engine id, epoch).
+    strikes: tuple[tuple[str, str], ...] = ()
+    struck_at: int = 0  # The roster's count of reports at the last.
 
     @property
     def tokens(self) -> int:
         return len(self.record.prompt_ids) + len(self.output)
+
+
+@dataclass(slots=True)
+class _Verdict:
+    error: ApiError
+    due_at: float | None = None  # Set by the next poll, which knows the time.
 
 
 class Dispatcher:
@@ -87,14 +97,16 @@ class Dispatcher:
         self._requests: dict[str, _Request] = {}
         self._queue: deque[_Request] = deque()
         self._paused: set[_Request] = set()
-        self._suspects: set[_Request] = set()  # Those with a strike that are on a worker.
+        self._accused: dict[_Request, _Verdict] = {}  # Those with their last strike.
+        self._watched: set[_Request] = set()  # Those that saw a death and are on a worker.
+        self._stranded: dict[_Request, float] = {}  # Since when no worker could have taken each.
         self._policy = LeastLoaded()
         self._actions: list[Action] = []
         self._room_changed = False
 
     @property
     def queued(self) -> int:
-        return len(self._queue) + len(self._paused)
+        return len(self._queue) + len(self._paused) + len(self._accused)
 
     @property
     def running(self) -> int:
@@ -117,8 +129,11 @@ class Dispatcher:
         if request := self._requests.pop(request_id, None):
             if request in self._paused:
                 self._paused.remove(request)
+            elif request in self._accused:
+                del self._accused[request]
             elif request.prefill is None and request.decode is None:
                 self._queue.remove(request)
+            self._stranded.pop(request, None)
             self._withdraw(request)
 
     def pause(self, request_id: str) -> None:
@@ -149,6 +164,8 @@ class Dispatcher:
                 self.lose(engine_id, "it restarted")
             elif last.session != report.session:
                 self.lose(engine_id, "it dropped its requests", has_died=False)
+        else:
+            self._pardon((engine_id, report.epoch))
         self.roster.hear(engine_id, report)
         self._room_changed = True
 
@@ -158,8 +175,9 @@ class Dispatcher:
         log.warning("%s was lost: %s", engine_id, reason)
         held = [r for r in self._requests.values() if engine_id in (r.prefill, r.decode)]
         for request in reversed(held):
+            request.saw_death |= has_died
             if has_died and self._may_have_killed(request, engine_id, alone=len(held) == 1):
-                request.strikes += 1
+                request.strikes += ((engine_id, self.roster.alive[engine_id].epoch),)
                 request.struck_at = self.roster.reports_heard
             self._retry(request, f"{engine_id} was lost: {reason}")
         self.roster.drop(engine_id)
@@ -201,6 +219,8 @@ class Dispatcher:
             self._retry(request, f"{engine_id} reports a failed handoff: {returned.detail}")
 
     def poll(self, now: float = 0) -> list[Action]:
+        if self._accused:
+            self._sentence(now)
         if self._room_changed and self._queue:
             self._dispatch(now)
         self._room_changed = False
@@ -219,10 +239,25 @@ class Dispatcher:
         return alone or made < _HARMLESS_TOKENS
 
     def _clear(self, request: _Request) -> None:
-        request.failed_handoffs = request.strikes = 0
-        if request in self._suspects:
-            self._suspects.remove(request)
+        request.failed_handoffs, request.saw_death, request.strikes = 0, False, ()
+        if request in self._watched:
+            self._watched.remove(request)
             self._room_changed = True
+
+    def _pardon(self, survivor: tuple[str, str]) -> None:
+        """A worker that was lost answers again, so nothing killed it."""
+        for request in reversed(self._requests.values()):
+            if survivor in request.strikes:
+                request.strikes = tuple(death for death in request.strikes if death != survivor)
+                if self._accused.pop(request, None):
+                    self._queue.appendleft(request)
+
+    def _sentence(self, now: float) -> None:
+        for request, verdict in list(self._accused.items()):
+            if verdict.due_at is None:
+                verdict.due_at = now + _APPEAL_S
+            elif now >= verdict.due_at:
+                self._fail(request, verdict.error)
 
     def _dispatch(self, now: float) -> None:
         """In order, so that a long prompt cannot be overtaken forever.
@@ -231,19 +266,20 @@ class Dispatcher:
         """
         passed: list[_Request] = []
         failures: list[tuple[_Request, ApiError]] = []
+        # Made anew, so that a wait ends even for a request that this pass does not reach.
+        stranded, self._stranded = self._stranded, {}
         while self._queue:
             request = self._queue[0]
-            routes = self._routes(request)
-            if not routes:
-                if error := self._give_up(request, now):
+            if not (routes := self._routes(request)):
+                since = self._stranded[request] = stranded.get(request, now)
+                if error := self._give_up(request, now - since):
                     failures.append((request, error))
-            elif self._place(request, routes):
-                self._queue.popleft()
-                continue
-            elif (not request.only and not request.strikes) or (
-                request.strikes and self._apart(request, routes)
-            ):
-                break
+            elif routes := self._apart(request, routes):
+                if self._place(request, routes):
+                    self._queue.popleft()
+                    continue
+                if not request.only:
+                    break
             passed.append(self._queue.popleft())
         self._queue.extendleft(reversed(passed))
         for request, error in failures:
@@ -260,32 +296,31 @@ class Dispatcher:
         )
 
     def _apart(self, request: _Request, routes: list[tuple[Load, ...]]) -> list[tuple[Load, ...]]:
-        """A suspect meets no other, and no worker that may have died before it came.
+        """A request with a strike meets no other that saw a death, for the killer may be one that
+        was not blamed. Nor does it meet a worker that may have died before it came.
 
-        So if that worker dies, the second strike is its own.
+        So if its worker dies, the second strike is its own.
         """
-        taken = {name for other in self._suspects for name in (other.prefill, other.decode)}
+        if not request.saw_death:
+            return routes
+        others = [other for other in self._watched if request.strikes or other.strikes]
+        taken = {name for other in others for name in (other.prefill, other.decode)}
+        struck_at = request.struck_at if request.strikes else 0
         return [
             route
             for route in routes
-            if all(
-                load.engine_id not in taken and load.heard_at > request.struck_at for load in route
-            )
+            if all(load.engine_id not in taken and load.heard_at > struck_at for load in route)
         ]
 
-    def _give_up(self, request: _Request, now: float) -> ApiError | None:
-        if request.stranded_at is None:
-            request.stranded_at = now
+    def _give_up(self, request: _Request, waited_s: float) -> ApiError | None:
         if request.only or not self._wait_s or not self.roster.expects_decode:
             return no_decode_worker()
-        if now - request.stranded_at >= self._wait_s:
+        if waited_s >= self._wait_s:
             return ApiError(503, f"No decode worker came back in {self._wait_s:g} s.")
         return None
 
     def _place(self, request: _Request, routes: list[tuple[Load, ...]]) -> bool:
-        request.stranded_at, tokens = None, request.tokens
-        if request.strikes:
-            routes = self._apart(request, routes)
+        tokens = request.tokens
         roomy = {load for load in {load for r in routes for load in r} if load.has_room(tokens)}
         if not (routes := [route for route in routes if roomy.issuperset(route)]):
             return False
@@ -307,8 +342,8 @@ class Dispatcher:
         log.info("%s sent to %s", request.key, " and ".join(load.engine_id for load in route))
         request.resumed_at = len(request.output)
         self._hold(request)
-        if request.strikes:
-            self._suspects.add(request)
+        if request.saw_death:
+            self._watched.add(request)
         if request.key.attempt == 0:
             self._actions.append(Started(request.key.request_id))
         return True
@@ -323,11 +358,13 @@ class Dispatcher:
     def _retry(self, request: _Request, failure: str) -> None:
         if request.only:
             self._fail(request, ApiError(503, f"{failure}."))
-        elif request.strikes >= _MAX_STRIKES:
+            return
+        self._end_attempt(request, failure)
+        if len(request.strikes) >= _MAX_STRIKES:
             message = "Two workers died as they took up this request, so it is not tried again"
-            self._fail(request, ApiError(500, f"{message} ({failure}).", code="worker_killed"))
+            error = ApiError(500, f"{message} ({failure}).", code="worker_killed")
+            self._accused[request] = _Verdict(error)
         else:
-            self._end_attempt(request, failure)
             self._queue.appendleft(request)
 
     def _end_attempt(self, request: _Request, reason: str) -> None:
@@ -345,5 +382,5 @@ class Dispatcher:
             self.roster.loads[name].release(request.key.request_id)
             self._actions.append(Send(name, Cancel(request.key)))
         request.prefill = request.decode = None
-        self._suspects.discard(request)
+        self._watched.discard(request)
         self._room_changed = True

@@ -231,6 +231,18 @@ def test_requests_wait_for_a_decode_workers_restart_but_not_forever():
     assert failed(dispatcher.poll(160)) == {"a": 503, "b": 503}
 
 
+def test_each_outage_gives_a_request_the_whole_wait_wherever_it_is_in_the_queue():
+    narrow = Capacity(100, 16, 1)
+    dispatcher = make(narrow, wait_s=60)
+    dispatcher.lose("d", "gone")
+    for name in "abc":
+        submit(dispatcher, name)
+    dispatcher.report("d", Report("new", narrow, Counters()))
+    assert sent(dispatcher.poll(1))["d"].key == A
+    dispatcher.lose("d", "gone")
+    assert failed(dispatcher.poll(100)) == {}
+
+
 def test_nothing_waits_for_a_worker_that_the_supervisor_has_given_up():
     dispatcher = make(wait_s=60)
     submit(dispatcher, "a")
@@ -249,9 +261,47 @@ def test_a_request_that_kills_two_workers_is_failed_and_its_neighbour_is_not():
     hear(dispatcher, "d")
     assert [a.message.key for a in dispatcher.poll()] == [A_AGAIN]
     dispatcher.lose("d", "gone")
-    assert failed(dispatcher.poll()) == {"a": 500}
     hear(dispatcher, "d", epoch="new")
-    assert sent(dispatcher.poll())["d"].key.request_id == "b"
+    assert [m.key.request_id for m in sent(dispatcher.poll()).values()] == ["b"]
+    assert failed(dispatcher.poll(1)) == {"a": 500}
+
+
+def test_a_worker_that_answers_again_was_not_killed():
+    dispatcher = make(wait_s=60)
+    submit(dispatcher, "a")
+    dispatcher.lose("p0", "it died")
+    for now in range(0, 50, 10):
+        hear(dispatcher, "p1", "d")
+        assert sent(dispatcher.poll(now)).keys() == {"p1", "d"}
+        dispatcher.lose("p1", "its connection closed")
+        assert failed(dispatcher.poll(now) + dispatcher.poll(now + 0.9)) == {}
+    assert failed(dispatcher.poll(41)) == {"a": 500}
+    assert dispatcher.running == dispatcher.queued == 0
+
+
+def test_a_suspect_is_kept_from_a_killer_that_was_not_blamed():
+    dispatcher = make(wait_s=60)
+    submit(dispatcher, "a")
+    submit(dispatcher, "b")
+    advance(dispatcher, A, range(4))
+    advance(dispatcher, B, range(1))
+    dispatcher.lose("d", "a's fifth token killed it")
+    hear(dispatcher, "p0", "p1")
+    hear(dispatcher, "d", epoch="new")
+    assert {order.key for order in sent(dispatcher.poll()).values()} == {A_AGAIN}
+    advance(dispatcher, A_AGAIN, range(4, 7))
+    assert sent(dispatcher.poll())["d"].key == AttemptId("b", 1)
+
+
+def test_answers_that_were_not_blamed_resume_together():
+    dispatcher = make(wait_s=60)
+    for key in (A, B):
+        submit(dispatcher, key.request_id)
+        advance(dispatcher, key, range(4))
+    dispatcher.lose("d", "gone")
+    hear(dispatcher, "d", epoch="new")
+    dispatcher.poll()
+    assert dispatcher.running == 2
 
 
 def test_an_answer_that_gets_on_outlives_any_number_of_deaths():
@@ -260,7 +310,8 @@ def test_an_answer_that_gets_on_outlives_any_number_of_deaths():
     for death in range(20):
         advance(dispatcher, key, range(3 * death, 3 * death + 3))
         dispatcher.lose("d", "gone")
-        hear(dispatcher, "p0", "p1", "d")
+        hear(dispatcher, "p0", "p1")
+        hear(dispatcher, "d", epoch=str(death))
         key = sent(dispatcher.poll())["d"].key
 
 
