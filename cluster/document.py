@@ -84,7 +84,8 @@ def parse(text: str, source: str, numbered: bool = False) -> Value:
         raise ConfigError(
             f"{source}{line}: not valid YAML: {error.problem}. Check the indentation and quotes"
         ) from error
-    except (yaml.YAMLError, RecursionError) as error:
+    # PyYAML lets Python's own errors out, for an escape or a number that is too large.
+    except (yaml.YAMLError, RecursionError, ValueError, OverflowError) as error:
         raise ConfigError(f"{source}: not valid YAML: {' '.join(str(error).split())}") from error
 
 
