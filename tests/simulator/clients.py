@@ -1,0 +1,142 @@
+"""The requests of a seed. Each client knows its right answer, and judges all that it is told."""
+
+from engine.messages import ResumeRecord, SamplingParams, Token
+from router.dispatcher import Failed
+from router.errors import ApiError
+from tests.simulator.model import oracle
+from tests.simulator.world import require
+
+_RETRY_S = 0.2
+
+
+class Client:
+    def __init__(self, world, shape, supervisor, prompt_ids, max_tokens, stops_at=None, only=()):
+        self._world, self._shape, self._supervisor = world, shape, supervisor
+        self.name, seed = world.name("client"), world.chance.randrange(3)
+        self.answer = oracle(prompt_ids, seed, max_tokens, shape.layers)
+        stops = () if stops_at is None else (self.answer[stops_at],)
+        self._reason = "stop" if stops else "length"
+        if stops:
+            del self.answer[self.answer.index(stops[0]) + 1 :]
+        params = SamplingParams(max_tokens, seed=seed, stop_token_ids=stops)
+        self._record, self._only = ResumeRecord(tuple(prompt_ids), params), only
+        self.received = 0
+        self.outcome = self.router = self.curse = None
+        self.workers = {}  # The attempt that each holds.
+        self.lost_epochs = set()  # Of the workers that were lost with it, and never heard again.
+        self._has_started = False
+        self._backlog = None  # A count while it is not reading.
+
+    def submit(self):
+        router = self._supervisor.router
+        if router and router.is_open and self._world.now >= router.frozen_until:
+            router.post(self._enter, router)
+        # Also if that router dies before it reads the request.
+        self._world.after(_RETRY_S, lambda: self.router or self.submit())
+
+    def hang_up(self):
+        self.router.post(lambda: self.outcome or self.end("hung up"))
+
+    def stall(self, duration_s):
+        if self._backlog is None:
+            self._backlog = 0
+            self._world.after(duration_s, self.router.post, self._read_on)
+
+    def put(self, event):
+        if isinstance(event, Token):
+            self._check_token(event)
+        elif isinstance(event, Failed):
+            self.end(self._excuse(event.error))
+        else:
+            require(not self._has_started, f"{self.name} started twice")
+            self._has_started = True
+
+    def end(self, outcome):
+        self._world.note(self.name, "ends:", outcome)
+        self._world.totals["outcomes", outcome] += 1
+        self.outcome = outcome
+        del self.router.clients[self.name]
+        self.router.post(self._leave)
+
+    def _enter(self, router):
+        if self.router:
+            return
+        self._world.note(self.name, "submits", self._record)
+        self.router, router.clients[self.name] = router, self
+        try:
+            router.dispatcher.submit(self.name, self._record, self._only)
+        except ApiError as error:
+            self.end(self._excuse(error))
+        router.act()
+
+    def _leave(self):
+        self.router.dispatcher.cancel(self.name)
+        self.router.act()
+
+    def _read_on(self):
+        self._backlog = None
+        self.router.dispatcher.resume(self.name)
+        self.router.act()
+
+    def _check_token(self, token):
+        is_last = self.received + 1 == len(self.answer)
+        right = self.received, self.answer[self.received], self._reason if is_last else None
+        got = token.position, token.token_id, token.finish_reason
+        require(got == right, f"wrong token: {self.name} got {got}, not {right}")
+        require(self._has_started, f"{self.name} got a token before it had started")
+        self.received += 1
+        if is_last:
+            self.end("answered")
+        elif self._backlog is not None:
+            self._backlog += 1
+            if self._backlog >= self._shape.max_backlog:
+                self._world.totals["returned", "paused"] += 1
+                self.router.dispatcher.pause(self.name)
+
+    def _excuse(self, error):
+        """The cause of an error, if the design allows it."""
+        router, shape, text = self.router, self._shape, str(error)
+        lost, killed = self.lost_epochs, self.lost_epochs & self._supervisor.poisoned_epochs
+        if error.status == 429:
+            cause, trials = "429, queue full", len(router.prober._trials)
+            is_fair = len(router.clients) - 1 + trials >= shape.max_queued
+        elif error.code == "worker_killed" and self.curse == "poison":
+            # A poison that acts late is not blamed at first, so it may kill more.
+            is_prompt = (self.name, 0) in self._supervisor.curses
+            cause, is_fair = "500, poison", len(lost) >= 2 and (len(killed) <= 2 or not is_prompt)
+        elif error.code == "worker_killed":
+            # One poison request must not take another with it, however often it kills.
+            cause, is_fair = "500, lost two workers", len(lost) >= 2 and lost != killed
+        elif "not finite" in text:
+            cause, is_fair = "500, logits not finite", self.curse == "nan"
+        elif "came back" in text:
+            cause = "503, no decode worker in time"
+            is_fair = self._world.now - router.had_decode_at >= shape.wait_s
+        else:
+            states = {e.state for e in router.roster.entries.values() if e.role == "decode"}
+            cause = "503, no decode worker to wait for"
+            is_fair = "No decode worker" in text and not router.roster.has_decode
+            is_fair &= not shape.wait_s or states <= {"failed"}
+        deaths = f"Lost with it: {sorted(lost)}; by poison: {sorted(killed)}"
+        require(is_fair, f"unfair error: {self.name} got {error.status}: {text} {deaths}")
+        return cause
+
+
+def draw_clients(world, shape, supervisor):
+    """Prompts share prefixes, and sizes reach the limits that the API enforces."""
+    chance, clients = world.chance, []
+    stems = [[chance.randrange(1, 99) for _ in range(40)] for _ in range(2)]
+    limit = shape.pool_tokens("decode")
+    for _ in range(chance.randint(6, 20)):
+        longest = min(limit - 1, shape.pool_tokens("prefill"), chance.choice([6, 16, 16, 40]))
+        prompt = chance.choice(stems)[: chance.randint(1, longest)]
+        if chance.random() < 0.5:
+            prompt[chance.randrange(len(prompt))] = chance.randrange(100, 999)
+        max_tokens = min(chance.choice([1, 2, 3, 6, 10, 16, 24]), limit - len(prompt))
+        stops_at = chance.randrange(max_tokens) if chance.random() < 0.2 else None
+        clients.append(Client(world, shape, supervisor, prompt, max_tokens, stops_at))
+    for curse, client in zip(("poison", "nan"), chance.sample(clients, 2), strict=True):
+        if chance.random() < 0.2:
+            position = chance.choice([0, chance.randrange(len(client.answer))])
+            client.curse = supervisor.curses[client.name, position] = curse
+    return clients

@@ -1,0 +1,156 @@
+"""What stands in for router/fleet.py and router/link.py, around the real dispatcher and prober."""
+
+from engine.messages import Cancel, Poll, Report, Returned, Token, Tokens
+from router.dispatcher import Dispatcher, Send
+from router.prober import Prober
+from router.roster import Roster
+from tests.simulator.network import DAMAGED
+from tests.simulator.process import Process
+
+_SILENT_POLLS = 32
+
+
+class Router(Process):
+    def __init__(self, world, network, shape, entries, on_silent):
+        super().__init__(world, network)
+        self.roster = Roster(entries)
+        self.dispatcher = Dispatcher(self.roster, shape.max_queued, shape.wait_s)
+        self.prober = Prober(self.dispatcher)
+        self.links = {}
+        self.clients = {}
+        self.is_open = False
+        self.had_decode_at = 0.0
+        self._has_decode = False
+        self._on_silent = on_silent
+        self.update(entries)
+
+    def update(self, entries):
+        self.roster.replace(entries)
+        serving = {entry.engine_id: entry for entry in entries if entry.state == "serving"}
+        for name, link in list(self.links.items()):
+            if serving.get(name) != link.entry:
+                is_planned = name not in self.roster.entries or self.roster.entries[name].is_leaving
+                self._lose(name, "the supervisor has stopped it", has_died=not is_planned)
+                self.links.pop(name).close()
+        for name, entry in serving.items():
+            if name not in self.links:
+                self.links[name] = WorkerLink(self, entry)
+        self.dispatcher.review()
+        self.act()
+
+    def tick(self):
+        for name, link in list(self.links.items()):
+            link.tick()
+            if link.unanswered >= _SILENT_POLLS:
+                self.world.after(0, self._on_silent, name, link.entry.starts)
+        self.act()
+
+    def take(self, engine_id, message):
+        self.world.note("router <-", engine_id, message)
+        match message:
+            case Tokens(tokens):
+                for token in tokens:
+                    self._follow(engine_id, token.key)
+                    self.dispatcher.token(engine_id, token)
+            case Returned():
+                self.world.totals["returned", message.cause] += 1
+                self.dispatcher.returned(engine_id, message)
+            case Report():
+                last = self.roster.alive.get(engine_id)
+                if last and last.epoch != message.epoch:
+                    self._witness(engine_id)
+                elif not last:
+                    for client in self.clients.values():
+                        client.lost_epochs.discard(message.epoch)
+                self.dispatcher.report(engine_id, message)
+        self.act()
+
+    def lose(self, engine_id, reason):
+        if engine_id in self.roster.alive:
+            self._lose(engine_id, reason, has_died=True)
+            for name in self.roster.alive:
+                self.links[name].poll()
+
+    def act(self):
+        now = self.world.now
+        if self._has_decode:
+            self.had_decode_at = now
+        while actions := self.prober.poll(now):
+            for action in actions:
+                if isinstance(action, Send):
+                    self._send(action.engine_id, action.message)
+                    continue
+                request_id = (action.key if isinstance(action, Token) else action).request_id
+                if client := self.clients.get(request_id):
+                    client.put(action)
+        self._has_decode = self.roster.has_decode
+        self.is_open |= self._has_decode
+
+    def _send(self, engine_id, message):
+        self.links[engine_id].send(message)
+        if client := self.clients.get(message.key.request_id):
+            if isinstance(message, Cancel):
+                client.workers.pop(engine_id, None)
+            else:
+                client.workers[engine_id] = message.key
+
+    def _follow(self, engine_id, key):
+        """A decode worker's token shows that the prefill worker's part is over."""
+        client = self.clients.get(key.request_id)
+        if client and client.workers.get(engine_id) == key and self.roster.loads[engine_id].decodes:
+            client.workers = {engine_id: key}
+
+    def _lose(self, engine_id, reason, has_died):
+        if has_died:
+            self._witness(engine_id)
+        self.dispatcher.lose(engine_id, reason, has_died)
+        self.act()
+
+    def _witness(self, engine_id):
+        """Keeps a record of its own, to judge the dispatcher's blame by."""
+        for client in self.clients.values():
+            if engine_id in client.workers:
+                client.lost_epochs.add(self.roster.alive[engine_id].epoch)
+
+
+class WorkerLink:
+    def __init__(self, router, entry):
+        self._router, self.entry = router, entry
+        self.unanswered = self._losses = 0
+        self._is_closed = False
+        name = router.world.name("router")
+        self._link = router.dial(name, entry.address, self._take, self._disconnected)
+        self.send = self._link.send
+        self.tick()
+
+    def poll(self):
+        self.send(Poll(self._losses))
+
+    def tick(self):
+        self.unanswered += 1
+        if self.unanswered == _SILENT_POLLS:
+            self._lose("it has been silent")
+        if self.unanswered == 1 or self.unanswered % (_SILENT_POLLS // 2) == 0:
+            self.poll()
+
+    def close(self):
+        self._is_closed = True
+        self._link.close()
+
+    def _take(self, message, _):
+        if self._is_closed:
+            return
+        if message is DAMAGED:
+            self._lose("it sent a broken message")
+        else:
+            self.unanswered = 0
+            self._router.take(self.entry.engine_id, message)
+
+    def _disconnected(self):
+        if not self._is_closed:
+            self._lose("its connection closed")
+
+    def _lose(self, reason):
+        self._router.lose(self.entry.engine_id, reason)
+        self._losses += 1
+        self.poll()

@@ -1,0 +1,55 @@
+"""The cluster that a seed describes. Pools are small, so that they fill."""
+
+from engine.address import Address
+from engine.messages import Capacity
+from engine.models.spec import ModelSpec, RopeSpec, Traits
+from engine.settings import EngineSettings, MooncakeSettings, TransferSettings, WorkerSettings
+from tests.simulator.model import VOCABULARY
+
+
+class Shape:
+    def __init__(self, chance):
+        pick = chance.choice
+        self.replicas = {"prefill": pick([0, 1, 1, 1, 2, 2, 2, 3]), "decode": pick([1, 1, 2, 2])}
+        self.layers = pick([1, 2, 2, 3])
+        self.step_s = pick([0.004, 0.02, 0.05])
+        self.copy_s = pick([0.0005, 0.005, 0.03])
+        self.latency_s = pick([0.0002, 0.003, 0.02])
+        self.max_queued = pick([6, 100, 100, 100])
+        self.wait_s = pick([0, 1.5, 1.5, 120, 120, 120])
+        self.max_backlog = pick([2, 5])
+        self.router_timeout_s = pick([None, 6, 30])
+        self._timeout_s = pick([1, 1, 2, 4])
+        self._mooncake = pick([None, MooncakeSettings(1, 2)])
+        # Heads so many that a frame holds 4, 16 or 64 tokens.
+        heads = pick([4096, 1024, 256])
+        model = ModelSpec(
+            *("stand-in", "stand-in", None, "float32", VOCABULARY, 1, 1, self.layers),
+            *(heads, heads, 32, 1e-5, 4096, False, RopeSpec(1.0), Traits()),
+        )
+        self.engines = {role: _engine(chance, model) for role in self.replicas}
+
+    def pool_tokens(self, role):
+        return self.engines[role].capacity.tokens
+
+    def settings(self, engine_id, role):
+        peers = max(1, self.replicas["decode" if role == "prefill" else "prefill"])
+        transfer = TransferSettings(peers, self._timeout_s, self._mooncake)
+        return WorkerSettings(
+            *(engine_id, role, Address(engine_id, 1), self.engines[role], transfer),
+            router_timeout_s=self.router_timeout_s,
+        )
+
+
+def _engine(chance, model):
+    pick = chance.choice
+    block_size, tokens = pick([1, 2, 3, 4, 8, 16]), pick([24, 32, 48, 96])
+    return EngineSettings(
+        model,
+        "stand-in",
+        Capacity(-(-tokens // block_size), block_size, pick([1, 2, 4, 8, 8])),
+        max_model_len=4096,
+        max_num_batched_tokens=pick([4, 9, 16, 64]),
+        enable_prefix_caching=chance.random() < 0.8,
+        async_scheduling=chance.random() < 0.5,
+    )

@@ -1,0 +1,61 @@
+import os
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from tests.simulator import planted
+from tests.simulator.run import SeedFailed, run_seed
+
+SEEDS = range(300)
+
+
+def test_every_promise_holds_under_every_kind_of_fault():
+    totals = sum(map(run_seed, SEEDS), Counter())
+    # A kind that is no longer reached would pass unnoticed.
+    kinds = Counter(group for group, _ in totals)
+    assert kinds == {"faults": 22, "mishaps": 11, "outcomes": 9, "returned": 4, "run": 1}, totals
+    assert totals["outcomes", "answered"] > 10 * len(SEEDS)
+
+
+@pytest.mark.parametrize(
+    ("plant", "symptom"),
+    [
+        (planted.copies_do_not_hold_blocks, "wrong token"),
+        (planted.a_cancel_waits_for_the_handoff, "has blocks left"),
+        (planted.a_damaged_order_is_only_counted, "hangs"),
+    ],
+)
+def test_a_planted_bug_is_caught_and_its_seed_replays_it(plant, symptom, monkeypatch):
+    plant(monkeypatch)
+    failures = ((seed, failure_of(seed)) for seed in SEEDS)
+    seed, failure = next(((seed, text) for seed, text in failures if symptom in text), (None, ""))
+    assert f"python -m tests.simulator --seed {seed} --trace" in failure
+    assert failure_of(seed) == failure
+    monkeypatch.undo()
+    assert failure_of(seed) == ""
+
+
+def failure_of(seed):
+    try:
+        run_seed(seed)
+    except SeedFailed as failure:
+        return str(failure)
+    return ""
+
+
+def test_a_trace_is_the_same_in_any_process():
+    first, second = (
+        subprocess.run(
+            [sys.executable, "-m", "tests.simulator", "--seeds", "12", "--trace"],
+            cwd=Path(__file__).parents[2],
+            env=os.environ | {"PYTHONHASHSEED": hash_seed},
+            capture_output=True,
+            check=True,
+        ).stdout.splitlines()
+        for hash_seed in ("1", "2")
+    )
+    assert len(first) > 1000
+    assert first == second
