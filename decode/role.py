@@ -92,10 +92,19 @@ class DecodeRole(Role[DecodeScheduler]):
                 case Send(peer, message):
                     self._process.send_to(peer, message)
                 case Ended(key, first=Token() as first):
-                    log.info("%s has its KV, and decodes", key)
-                    self.scheduler.join(key, first)
+                    self._join(key, first)
                 case Ended(key, str(failure)):
                     self._handoff_failed(key, failure)
+
+    def _join(self, key: AttemptId, first: Token) -> None:
+        # The next step uses it as an index, and a wrong one would end every answer on this worker.
+        if 0 <= first.token_id < self._settings.engine.model.vocab_size:
+            log.info("%s has its KV, and decodes", key)
+            self.scheduler.join(key, first)
+        else:
+            self._handoff_failed(
+                key, f"its first token, {first.token_id}, is not in the vocabulary"
+            )
 
     def _unpack(
         self, source: Address, frame: Frame, size_bytes: int, data: Any, release: Callable[[], None]

@@ -13,6 +13,7 @@ from kvtransfer.protocol import (
     Commit,
     Credit,
     Ended,
+    Extent,
     Fingerprint,
     Frame,
     KeepAlive,
@@ -34,7 +35,8 @@ class _Transfer:
     end: int
     offered: dict[range, int]  # For each layer group, where its next frame must start.
     deadline: float
-    fetching: set[int] = field(default_factory=set)  # Serials.
+    # Not by serial: only an extent is checked to come once.
+    fetching: set[Extent] = field(default_factory=set)
     first: Token | None = None
 
 
@@ -75,7 +77,7 @@ class Receiver:
                 self._fail(frame.key, "a frame was lost, repeated or out of range")
             else:
                 transfer.offered[extent.layers] = extent.end
-                transfer.fetching.add(frame.serial)
+                transfer.fetching.add(extent)
                 return True
         self._actions.append(Send(peer, Credit(frame.serial)))
         return False
@@ -84,7 +86,7 @@ class Receiver:
         """A fetched frame is in the pool, has failed, or came after its transfer's end."""
         self._actions.append(Send(peer, Credit(frame.serial)))
         if transfer := self._transfers.get(frame.key):
-            transfer.fetching.discard(frame.serial)
+            transfer.fetching.discard(frame.extent)
             if failure:
                 self._fail(frame.key, failure)
 
