@@ -73,8 +73,8 @@ class StandIns:
         tokens = []
         for seed in seeds:
             order, position = self.running[seed]
-            if position == 1:  # As a real decode worker does when a handoff ends.
-                tokens.append(self._token(order.key, order.record, 0))
+            if position == len(order.record.output_ids) + 1:  # As a real one, after a handoff.
+                tokens.append(self._token(order.key, order.record, position - 1))
             tokens.append(self._token(order.key, order.record, position))
             self.running[seed] = order, position + 1
         self._send(self._decode, Tokens(tokens))
@@ -107,11 +107,11 @@ class StandIns:
             case Poll():
                 self._send(listener, Report("stand-in", _CAPACITY, Counters()))
             case Prefill(key, record):
-                self._send(listener, Tokens([self._token(key, record, 0)]))
+                self._send(listener, Tokens([self._token(key, record, len(record.output_ids))]))
                 self._first_tokens += 1
             case Decode(key, record):
                 self._seeds[key] = record.params.seed
-                self.running[record.params.seed] = message, 1
+                self.running[record.params.seed] = message, len(record.output_ids) + 1
             case Cancel(key) if listener is self._decode:
                 del self.running[self._seeds.pop(key)]
 

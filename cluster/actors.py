@@ -126,5 +126,5 @@ class Actor:
                 raise ConfigError(str(error.cause)) from None
             raise ClusterError(f"{self._name} failed: {str(error.cause).rstrip('.')}") from error
         except ray.exceptions.RayError as error:
-            log.info("Ray says of %s: %s", self._name, error)
+            log.info("Ray says of %s: %s", self._name, str(error).splitlines()[-1][:200])
             raise ProcessDied(f"{self._name}'s process died") from error

@@ -25,7 +25,7 @@ def restart_delay_s(deaths: int, failed_starts: int) -> float:
     """Both are counted in a row. A process that gets to serve at all waits only seconds."""
     if failed_starts:
         return float(min(2 ** (failed_starts - 1), 30))
-    return 0.0 if deaths <= 1 else min(0.25 * 2 ** (deaths - 2), 4.0)
+    return 0.0 if deaths <= 1 else 0.25 * 2.0 ** min(deaths - 2, 4)
 
 
 class Keeper(ABC):

@@ -3,14 +3,17 @@
 Ray reads its environment on import, so these must come before anything imports it.
 """
 
+import ipaddress
 import logging
 import os
 import secrets
 import site
 import socket
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from cluster import units
 from cluster.cards import VISIBLE_VARIABLE, Card
 from cluster.config import RayConfig
 from cluster.startup import USERS_HOME_VARIABLE
@@ -87,7 +90,11 @@ def start_private_ray(
 
 
 def attach_to_ray(state_folder: Path, address: Address) -> None:
-    own = own_address_towards(address, "ray.address")
+    if address.host == "auto":
+        address = _find_ray()
+    own: str | None = own_address_towards(address, "ray.address")
+    if ipaddress.ip_address(str(own)).is_loopback:
+        own = None  # Its node may have another address, which Ray then looks up in its head.
     isolate(state_folder, None, ())
     import ray
 
@@ -100,6 +107,20 @@ def attach_to_ray(state_folder: Path, address: Address) -> None:
             f"ray.address: cannot attach to {address} ({' '.join(str(error).split())[:300]})."
             " Run `cluster up` on one of that Ray's nodes, with its RAY_AUTH variables"
         ) from error
+
+
+def _find_ray() -> Address:
+    """Where `ray start` leaves its head's address."""
+    folder = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
+    try:
+        return units.address(
+            os.environ.get("RAY_ADDRESS")
+            or Path(folder, "ray/ray_current_cluster").read_text().strip()
+        )
+    except (OSError, units.BadValue):
+        raise ConfigError(
+            "ray.address: `auto` finds no Ray, in RAY_ADDRESS or on this host. Write HOST:PORT"
+        ) from None
 
 
 def own_address_towards(address: Address, key: str) -> str:

@@ -152,7 +152,7 @@ def address(value: str) -> Address:
     parts = re.fullmatch(
         r"(?:\[([0-9A-Fa-f:.]+)\]|([A-Za-z0-9_.-]{1,253}))(?::([0-9]{1,5}))?", value
     )
-    if not parts or value == "auto" or not 1 <= int(parts[3] or RAY_PORT) <= 65535:
+    if not parts or not 1 <= int(parts[3] or RAY_PORT) <= 65535:
         raise BadValue(f"a host and a port, such as 10.0.0.1:{RAY_PORT}")
     return Address(parts[1] or parts[2], int(parts[3] or RAY_PORT))
 

@@ -35,6 +35,7 @@ class GraphRunner:
             return self._runner.start(plan)
         self._runner.inputs.fill(plan, bucket)
         self._runner.backend.replay(self._graphs[bucket, 1], count)
+        self._runner.apply_penalties(plan)
         self._counters.graph_steps += 1
         self._counters.padding_rows += bucket - count
         return self._runner.sampled(count)

@@ -17,6 +17,13 @@ class SamplingParams(msgspec.Struct, frozen=True):
     top_p: float = 1.0
     seed: int = 0
     stop_token_ids: tuple[int, ...] = ()  # With the model's EOS ids, unless they are ignored.
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+
+    @property
+    def has_penalty(self) -> bool:
+        return bool(self.frequency_penalty or self.presence_penalty or self.repetition_penalty != 1)
 
 
 class ResumeRecord(msgspec.Struct, frozen=True):

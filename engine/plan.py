@@ -16,6 +16,8 @@ class Row(msgspec.Struct, frozen=True):
     samples: int | None
     # If not negative, the row's one token is not known yet: it is this sample of the step before.
     feed_row: int = -1
+    # For a row with a penalty: the sequence's tokens before the row's last.
+    history: list[int] | None = None
 
     @property
     def end(self) -> int:

@@ -1,5 +1,6 @@
 """A model, its KV pool and its input buffers: turns a step plan into sampled tokens."""
 
+import itertools
 import logging
 from collections.abc import Callable
 
@@ -14,6 +15,7 @@ from engine.inputs import StepInputs, scratch_row
 from engine.kv_cache import KVCache
 from engine.messages import Capacity
 from engine.models.dense import DenseModel
+from engine.penalties import penalise
 from engine.plan import StepPlan
 from engine.pool_size import blocks_within
 from engine.settings import EngineSettings
@@ -45,6 +47,7 @@ class ModelRunner:
         """Queues one eager step. `layer_cached` hears of each layer once its K and V are queued."""
         rows, tokens, samples = self.inputs.fill(plan)
         self.launch(rows, tokens, samples, layer_cached)
+        self.apply_penalties(plan)
         return self.sampled(samples)
 
     def launch(
@@ -60,6 +63,22 @@ class ModelRunner:
         logits = self.model.forward(batch, self.cache.layers, layer_cached)
         if samples:
             self.backend.sample(self._sampled[:samples], logits, sampling)
+
+    def apply_penalties(self, plan: StepPlan) -> None:
+        """Samples the last step again if it has any, so that its graph need not know of them."""
+        if all(row.history is None for row in plan.rows):
+            return
+        ends = list(itertools.accumulate(len(row.token_ids) for row in plan.rows))
+        sampling_rows = [
+            (r, end) for r, end in zip(plan.rows, ends, strict=True) if r.samples is not None
+        ]
+        batch, sampling = self.inputs.views(len(plan.rows), ends[-1], len(sampling_rows))
+        logits = self.model.logits[: len(sampling_rows)]
+        for index, (row, end) in enumerate(sampling_rows):
+            if row.history is not None:
+                penalise(logits[index], row, batch.token_ids[end - 1 : end], self.streams)
+        if sampling_rows:
+            self.backend.sample(self._sampled[: len(logits)], logits, sampling)
 
     def sampled(self, count: int) -> Sampled:
         """Queues a copy of the last step's tokens, ahead of the step that will overwrite them."""

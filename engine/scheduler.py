@@ -140,6 +140,7 @@ class Scheduler(ABC):
             params=sequence.record.params,
             samples=sequence.output_position(end) if end >= sequence.prefill_end else None,
             feed_row=-1 if known else sequence.feed_row,
+            history=sequence.tokens[: end - 1] if sequence.record.params.has_penalty else None,
         )
 
     def _append(self, sequence: Sequence, token_id: int, cached_tokens: int) -> Token:

@@ -104,6 +104,9 @@ def _graph_against_eager(
 
 def _check_overlap(graphs: GraphRunner, first: StepPlan, steps: int = 4) -> None:
     """Steps that are all queued before any is read give what steps in turn give."""
+    # The first row has penalties, which are applied outside the graph.
+    params = SamplingParams(1, repetition_penalty=1.3, frequency_penalty=-1, presence_penalty=0.5)
+    first = StepPlan((replace(first.rows[0], params=params, history=[5, 6, 5]), *first.rows[1:]))
 
     def later(step: int, **changes: Sequence[Any]) -> StepPlan:
         return StepPlan(

@@ -13,7 +13,7 @@ from torch import Tensor
 from engine.errors import ConfigError
 from engine.mailbox import Mailbox
 from engine.settings import MooncakeSettings
-from kvtransfer.protocol import Frame, Remote
+from kvtransfer.protocol import CREDITS_PER_PEER, Frame, Remote
 from kvtransfer.transports.interface import Landed, Transport
 from kvtransfer.transports.mooncake_setup import GPU_DIRECT_FIX, start_engine
 
@@ -21,14 +21,18 @@ log = logging.getLogger(__name__)
 
 _DONE, _FAILED = 1, -1
 _POLL_S, _STALLED_POLL_S = 0.0002, 0.01
+# Pooled connections outlive their peer, and each fails one read from the next peer on that port.
+_TRIES, _RETRY_WITHIN_S = 2 + CREDITS_PER_PEER, 1.0
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Read:
     remote: Remote
     epoch: str
     size_bytes: int
     landed: Landed
+    tries: int = 0
+    started_at: float = 0.0
 
 
 class MooncakeTransport(Transport):
@@ -76,6 +80,9 @@ class MooncakeTransport(Transport):
             self._submitted.put((self._backlog.popleft(), self._free_slots.pop()))
 
     def _finish(self, read: _Read, slot: int, succeeded: bool) -> None:
+        is_recent = time.monotonic() - read.started_at < _RETRY_WITHIN_S
+        if not succeeded and is_recent and read.tries < _TRIES:
+            return self._submitted.put((read, slot))
         data = self._slots[slot, : read.size_bytes] if succeeded else None
         read.landed(data, functools.partial(self._release, slot))
 
@@ -109,6 +116,7 @@ class MooncakeTransport(Transport):
     def _start(self, read: _Read, slot: int) -> int:
         """The batch id, or 0 if the read could not start."""
         to, source = self._slots[slot].data_ptr(), read.remote
+        read.tries, read.started_at = read.tries + 1, time.monotonic()
         if self._epochs.get(source.segment, read.epoch) != read.epoch:
             # An engine never forgets a peer, and so cannot reach a new one on an old one's port.
             log.info("another worker now has %s, so Mooncake starts anew", source.segment)

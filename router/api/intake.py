@@ -83,6 +83,9 @@ def make_record(
         top_p=defaults.top_p if body.top_p is None else body.top_p,
         seed=secrets.randbits(63) if body.seed is None else body.seed,
         stop_token_ids=body.stop_token_ids + (() if body.ignore_eos else defaults.eos_token_ids),
+        repetition_penalty=body.repetition_penalty,
+        frequency_penalty=body.frequency_penalty,
+        presence_penalty=body.presence_penalty,
     )
     return ResumeRecord(tuple(prompt_ids), params, cache_salt=body.cache_salt)
 

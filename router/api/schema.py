@@ -29,9 +29,6 @@ _UNSUPPORTED: Mapping[str, tuple[Any, ...]] = MappingProxyType(
         "logit_bias": ({},),
         "allowed_token_ids": (),
         "bad_words": ([],),
-        "presence_penalty": (0, 0.0),
-        "frequency_penalty": (0, 0.0),
-        "repetition_penalty": (1, 1.0),
         "min_p": (0, 0.0),
         "min_tokens": (0,),
         "truncate_prompt_tokens": (),
@@ -65,6 +62,9 @@ class GenerationBody(msgspec.Struct, frozen=True, kw_only=True):
     temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
     top_k: Annotated[int, Meta(ge=-1)] | None = None
     top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    presence_penalty: Annotated[float, Meta(ge=-2, le=2)] = 0.0
+    frequency_penalty: Annotated[float, Meta(ge=-2, le=2)] = 0.0
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] = 1.0
     seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
     stop: _Stop | Annotated[tuple[_Stop, ...], Meta(max_length=64)] = ()
     stop_token_ids: Annotated[tuple[int, ...], Meta(max_length=256)] = ()

@@ -66,6 +66,33 @@ def test_preemption_and_neighbours_change_no_seeded_answer(stepper, dtype):
     assert alone.generate(requests[:1], temperature=1.0, seed=8)[0] != expected[0]
 
 
+@pytest.mark.parametrize("penalties", [(1.7, 0, 0), (1, 0.4, 0), (1, 0, -1.5), (0.8, 2, 0.5)])
+def test_penalties_follow_the_ids_through_chunks_graphs_and_preemption(stepper, oracle, penalties):
+    repetition, frequency, presence = penalties
+
+    def expected(prompt, count):
+        output = []
+        while len(output) < count:
+            logits = oracle.logits(prompt + output)[-1].clone()
+            for token in set(prompt + output):
+                logits[token] *= repetition if logits[token] < 0 else 1 / repetition
+                logits[token] -= frequency * output.count(token) + presence * (token in output)
+            output.append(int(logits.argmax()))
+        return output
+
+    requests = [(random_prompt(size, "penalty"), 30) for size in (40, 1, 20)]
+    engine = stepper(Capacity(7, 16, 8))
+    answers = engine.generate(
+        requests,
+        repetition_penalty=repetition,
+        frequency_penalty=frequency,
+        presence_penalty=presence,
+    )
+    assert answers == [expected(*request) for request in requests]
+    assert answers != [oracle.greedy(*request) for request in requests]
+    assert (engine.counters.preemptions > 0, engine.counters.eager_steps) == (True, 0)
+
+
 def test_the_longest_sequence_fits_the_captured_block_table(stepper, oracle):
     request = (random_prompt(62, 0), 2)
     assert stepper(Capacity(4, 16, 2), max_model_len=64, capture_sizes=(2,)).generate(

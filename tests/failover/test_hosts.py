@@ -77,8 +77,8 @@ def test_a_cut_link_costs_no_answer(hosts, tiny, oracle, tmp_path, transport, ra
             settings |= {"ray.host": head.address, "ray.resources.decode": 1}
             settings["kv_transfer.transport"] = "zmq"
         else:  # `auto` takes Mooncake here.
-            settings |= {"ray.address": address, "ray.wait_s": 120}
-            environment |= stack.enter_context(users_ray(head, tmp_path))
+            settings |= {"ray.address": "auto", "ray.wait_s": 120}
+            environment |= {"RAY_ADDRESS": address} | stack.enter_context(users_ray(head, tmp_path))
         cluster = Cluster(tmp_path, tiny, settings, env=environment)
         traced = [*other.prefix, *TRACE, tmp_path / "trace", COMMAND]
         node = Cluster(tmp_path / "other", "", command=traced, env={"KVBATON_JOIN_TOKEN": TOKEN})

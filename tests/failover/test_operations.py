@@ -20,7 +20,13 @@ from tests.soak.run import Load, make_cases
 from tests.support.clusters import ROOT, Cluster, Refused, eventually, paused
 from tests.support.models import random_prompt
 
-SEEDED = {"temperature": 1, "top_k": 50, "seed": 5}
+SEEDED = {
+    "temperature": 1,
+    "top_k": 50,
+    "seed": 5,
+    "frequency_penalty": 0.1,
+    "repetition_penalty": 1.2,
+}
 BACKEND = """
 import os, time
 from engine.backends.cpu.backend import CpuBackend

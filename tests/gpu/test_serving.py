@@ -33,7 +33,10 @@ def test_the_shipped_gpu_file_on_cards_that_ray_shares_out(stub_driver, tmp_path
     environment = cards | {"LD_LIBRARY_PATH": str(stub_driver)}
     oracle = Oracle(folder)
     requests = [(random_prompt(size, 0), 6 - i) for i, size in enumerate([33, 1, 16, 17])]
-    seeded, sampling = [([7, 8, 9], 3)], {"temperature": 2, "top_k": 30, "top_p": 0.9, "seed": 11}
+    seeded, sampling = (
+        [([7, 8, 9], 3)],
+        {"temperature": 2, "top_k": 30, "top_p": 0.9, "seed": 11, "presence_penalty": -2},
+    )
     on_the_cpu = Stepper(engine_settings(folder, Capacity(8, 16, 2))).generate(seeded, **sampling)
     with Cluster(
         tmp_path, ROOT / "deploy/2p1d-gpu.yaml", settings, env=environment

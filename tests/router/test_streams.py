@@ -3,10 +3,13 @@
 import contextlib
 import json
 import random
+import socket
 import threading
+from concurrent.futures import ThreadPoolExecutor, as_completed
 
 import httpx
 import pytest
+from msgspec.structs import replace
 
 from benchmarks.stand_in import StandIns, Streams
 from engine.address import Address
@@ -25,8 +28,11 @@ def served(tmp_path_factory):
     TOKENIZER.save_pretrained(folder)
     address, script = Address("127.0.0.1", base), random.Random(0).choices(range(VOCAB), k=999)
     with contextlib.closing(StandIns(base + 1, script)) as workers:
-        model = ("m",), VOCAB, 512, GenerationDefaults(), str(folder)
-        router = Router(RouterSettings(address, workers.entries, "zmq", *model, drain_timeout_s=0))
+        model = ("m",), VOCAB, 1 << 17, GenerationDefaults(), str(folder)
+        limits = {"max_queued_requests": 2, "drain_timeout_s": 0, "failover_timeout_s": 60}
+        router = workers.router = Router(
+            RouterSettings(address, workers.entries, "zmq", *model, **limits)
+        )
         serving = threading.Thread(target=router.serve)
         serving.start()
         try:
@@ -82,3 +88,72 @@ def test_a_hang_up_cancels_the_request_on_its_worker(served):
     streams.step()
     streams.close()
     assert not workers.running
+
+
+def test_a_client_that_stops_reading_is_taken_off_the_workers_and_loses_nothing(served):
+    address, workers = served
+    body = {"prompt": [1], "max_tokens": 100_000, "seed": 1, "stream": True}
+    with httpx.Client(timeout=60, trust_env=False) as client, ThreadPoolExecutor() as pool:
+        url, body = f"http://{address}/v1/completions", body | {"return_token_ids": True}
+        opening = pool.submit(
+            client.send, client.build_request("POST", url, json=body), stream=True
+        )
+        workers.admit([1])
+        response, made = opening.result(), 1
+        while 1 in workers.running:  # The sockets' buffers fill first.
+            workers.step([1])
+            made += 1
+        assert made < 99_000
+
+        def read():
+            events = (line.removeprefix("data: ") for line in response.iter_lines() if line)
+            for event in events:
+                tokens.extend(json.loads(event)["choices"][0]["token_ids"])
+                if 1 in workers.running and len(tokens) > len(
+                    workers.running[1][0].record.output_ids
+                ):
+                    return
+
+        tokens = []
+        reading = pool.submit(read)
+        workers.admit([1])
+        while not reading.done():
+            workers.serve(10)
+            if 1 in workers.running:
+                workers.step([1])
+        reading.result()
+        assert tokens == workers.answer(1, len(tokens))
+    workers.serve_until(lambda: not workers.running)
+
+
+def test_beyond_the_queue_requests_get_429_and_those_in_it_wait_for_a_restart(served):
+    address, workers = served
+    url, body = f"http://{address}/v1/completions", {"prompt": [1], "max_tokens": 2}
+    workers.router.update([replace(entry, state="starting") for entry in workers.entries])
+    with ThreadPoolExecutor() as pool:
+        replies = [
+            pool.submit(httpx.post, url, json=body | {"seed": s}, timeout=60) for s in (1, 2, 3)
+        ]
+        refused = next(as_completed(replies)).result()
+        assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
+        workers.router.update(list(workers.entries))
+        while not all(reply.done() for reply in replies):
+            workers.serve(10)
+            workers.step([seed for seed, (_, position) in workers.running.items() if position == 1])
+    assert sorted(reply.result().status_code for reply in replies) == [200, 200, 429]
+    workers.serve_until(lambda: not workers.running)
+
+
+@pytest.mark.parametrize(
+    ("depth", "message"), [(63, "does not exist"), (64, "nested more"), (10**5, "nested more")]
+)
+def test_a_body_may_be_nested_64_deep(served, depth, message):
+    content = f'{{"model": "other", "prompt": "a", "x": {"[" * depth}{"]" * depth}}}'
+    assert message in httpx.post(f"http://{served[0]}/v1/completions", content=content).text
+
+
+def test_a_body_that_says_it_is_too_large_is_refused_unread(served):
+    address, _ = served
+    with socket.create_connection((address.host, address.port), 30) as connection:
+        connection.sendall(b"POST /v1/completions HTTP/1.1\r\nContent-Length: 99999999\r\n\r\n")
+        assert connection.recv(12) == b"HTTP/1.1 413"

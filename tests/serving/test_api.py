@@ -153,7 +153,7 @@ def test_fields_that_ask_for_nothing_and_unknown_ones_pass(cluster):
         ({"stop": [1]}, "stop"),
         ({"n": 2}, "n"),
         ({"logprobs": 0}, "logprobs"),
-        ({"frequency_penalty": 0.5}, "frequency_penalty"),
+        ({"frequency_penalty": 2.5}, "frequency_penalty"),
         ({"response_format": {"type": "json_object"}}, "response_format"),
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "pilot", "content": "x"}]}, "messages"),

@@ -44,6 +44,7 @@ def make_cases(folder, chance, count=60):
         prompt = random_prompt(48, index % 4)[: chance.randrange(49)]
         prompt += random_prompt(chance.randrange(1, 120), index)
         sampling = {"temperature": 0.9, "top_p": 0.95, "seed": index} if index % 2 else {}
+        sampling |= {} if index % 5 else {"frequency_penalty": 0.5, "repetition_penalty": 1.1}
         length = chance.choice([1, 2, 10, 40, 150, 300])
         cases.append((prompt, engine.generate([(prompt, length)], **sampling)[0], sampling))
     return cases
