@@ -17,6 +17,7 @@ from engine.errors import ConfigError
 
 log = logging.getLogger(__name__)
 
+_LOADING_SILENCE_S = 60  # An import of torch from a slow disk holds the GIL for long.
 _SERVICES = MappingProxyType(
     {
         "prefill": "prefill.worker:PrefillWorker",
@@ -106,7 +107,16 @@ class Actor:
         return found
 
     async def load(self, *settings: Any) -> None:
-        await self._result(self._handle.load.remote(*settings))
+        """It may take any time, as long as the process answers meanwhile."""
+        loading = asyncio.ensure_future(self._result(self._handle.load.remote(*settings)))
+        try:
+            while not (await asyncio.wait([loading], timeout=2))[0]:
+                await asyncio.wait_for(self.identify(), _LOADING_SILENCE_S)
+            loading.result()
+        except TimeoutError:
+            raise ClusterError(f"{self._name} froze as it loaded") from None
+        finally:
+            loading.cancel()
 
     async def call(self, name: str, *arguments: Any) -> Any:
         return await self._result(self._handle.call.remote(name, *arguments))

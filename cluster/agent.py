@@ -63,7 +63,6 @@ class Agent:
         self._logs = logs or Path(tempfile.mkdtemp("", "logs-", os.environ.get(LOGS_VARIABLE)))
         self._processes: dict[str, ProcessId] = {}
         self._log_starts: dict[str, int] = {}
-        self._logs_sent: dict[Path, int] = {}
         self._memory_kills, self._memory_kill_at = _count_memory_kills(), -float("inf")
 
     def has_cards(self) -> bool:
@@ -128,17 +127,15 @@ class Agent:
             pin(process.pid, seat.cpus)
             give_way(process.pid, yielding_threads, seat)
 
-    def tend(self, wants_logs: bool) -> dict[str, bytes]:
-        """Comes every second. Returns the whole lines that the logs have gained."""
+    def tend(self, sent_bytes: dict[str, int] | None) -> dict[str, bytes]:
+        """Comes every second. Returns the whole lines that the logs hold beyond `sent_bytes`."""
         self._watch_memory()
         gained = {}
-        for path in self._logs.glob("*.log") if wants_logs else ():
+        for path in () if sent_bytes is None else self._logs.glob("*.log"):
             with path.open("rb") as file:
-                file.seek(self._logs_sent.get(path, 0))
+                file.seek((sent_bytes or {}).get(path.name, 0))
                 data = file.read(_LOG_BYTES)
-            data = data if len(data) == _LOG_BYTES else data[: data.rfind(b"\n") + 1]
-            self._logs_sent[path] = self._logs_sent.get(path, 0) + len(data)
-            gained[path.name] = data
+            gained[path.name] = data if len(data) == _LOG_BYTES else data[: data.rfind(b"\n") + 1]
         return gained
 
     def _watch_memory(self) -> None:

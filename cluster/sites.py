@@ -26,6 +26,7 @@ class Site:
     local_agent: Agent | None = None
     is_alive: bool = True  # As Ray sees it. It takes about a minute to give a host up.
     answers: bool = True
+    log_bytes: dict[str, int] = field(default_factory=dict)  # Fetched from its agent so far.
     _actor: Actor | None = None
     _starting: asyncio.Lock = field(default_factory=asyncio.Lock)
 
@@ -44,7 +45,7 @@ class Site:
         except (TimeoutError, ProcessDied) as error:
             self.answers = False
             if isinstance(error, ProcessDied):
-                self._actor = None
+                self._actor, self.log_bytes = None, {}
             raise Unreachable(f"the host {self.address} does not answer") from error
         self.answers = True
         return result
@@ -89,7 +90,9 @@ class Sites:
 
         async def tend_one(site: Site) -> None:
             with contextlib.suppress(Unreachable):
-                for name, data in (await site.call("tend", not site.local_agent)).items():
+                sent_bytes = None if site.local_agent else site.log_bytes
+                for name, data in (await site.call("tend", sent_bytes)).items():
+                    site.log_bytes[name] = site.log_bytes.get(name, 0) + len(data)
                     (path := self._logs / Path(name).name).touch(0o600)
                     with path.open("ab") as file:
                         file.write(data)
