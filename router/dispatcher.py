@@ -38,6 +38,8 @@ _MAX_STRIKES = 2
 # A lost worker may only have lost its connection. It has this long to say so before the last
 # strike counts.
 _APPEAL_S = 1.0
+# A step that names a withdrawn attempt may still kill its worker. It gets about a second to do so.
+_SETTLING_REPORTS = 4
 
 
 class Send(msgspec.Struct, frozen=True):
@@ -70,7 +72,8 @@ class _Request:
     decode: str | None = None
     held_output: int = 0  # The length up to which `output` needs no further block on either.
     resumed_at: int = 0  # The length of `output` when the current attempt began.
-    # All three since it last proved harmless.
+    # All four since it last proved harmless.
+    left: tuple[str | None, ...] = ()  # Its last attempt's workers, where a step may yet name it.
     failed_handoffs: int = 0
     saw_death: bool = False
     # The deaths that it may have caused, as (engine id, epoch).
@@ -174,8 +177,12 @@ class Dispatcher:
             return
         log.warning("%s was lost: %s", engine_id, reason)
         held = [r for r in self._requests.values() if engine_id in (r.prefill, r.decode)]
+        for request in self._requests.values() if has_died else ():
+            if engine_id in (request.prefill, request.decode, *request.left):
+                request.saw_death = True
+                if engine_id in request.left and (request.prefill or request.decode):
+                    self._watched.add(request)
         for request in reversed(held):
-            request.saw_death |= has_died
             if has_died and self._may_have_killed(request, engine_id, alone=len(held) == 1):
                 request.strikes += ((engine_id, self.roster.alive[engine_id].epoch),)
                 request.struck_at = self.roster.reports_heard
@@ -195,6 +202,7 @@ class Dispatcher:
             request.output.append(token.token_id)
             self._actions.append(token)
             if token.finish_reason:
+                self._clear(request)
                 self.cancel(token.key.request_id)
                 return
             if token.position >= request.held_output:
@@ -240,6 +248,7 @@ class Dispatcher:
 
     def _clear(self, request: _Request) -> None:
         request.failed_handoffs, request.saw_death, request.strikes = 0, False, ()
+        request.left = ()
         if request in self._watched:
             self._watched.remove(request)
             self._room_changed = True
@@ -305,6 +314,9 @@ class Dispatcher:
             return routes
         others = [other for other in self._watched if request.strikes or other.strikes]
         taken = {name for other in others for name in (other.prefill, other.decode)}
+        if request.strikes:
+            own, loads = {request.key.request_id}, self.roster.loads.items()
+            taken |= {name for name, load in loads if load.unsettled.keys() - own}
         struck_at = request.struck_at if request.strikes else 0
         return [
             route
@@ -369,6 +381,7 @@ class Dispatcher:
 
     def _end_attempt(self, request: _Request, reason: str) -> None:
         log.info("%s stopped after %d tokens: %s", request.key, len(request.output), reason)
+        request.left = request.prefill, request.decode
         self._withdraw(request)
         request.key = msgspec.structs.replace(request.key, attempt=request.key.attempt + 1)
 
@@ -380,6 +393,8 @@ class Dispatcher:
     def _withdraw(self, request: _Request) -> None:
         for name in filter(None, (request.prefill, request.decode)):
             self.roster.loads[name].release(request.key.request_id)
+            if request in self._watched:
+                self.roster.loads[name].unsettled[request.key.request_id] = _SETTLING_REPORTS
             self._actions.append(Send(name, Cancel(request.key)))
         request.prefill = request.decode = None
         self._watched.discard(request)

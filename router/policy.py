@@ -17,6 +17,8 @@ class Load:
     capacity: Capacity
     decodes: bool
     heard_at: int = 0  # The roster's count of reports at its last one.
+    # By request id: the reports until one that it was relieved of can no longer harm it.
+    unsettled: dict[str, int] = field(default_factory=dict)
     _held: dict[str, int] = field(default_factory=dict)  # Blocks, by request id.
 
     @property

@@ -58,7 +58,9 @@ class Roster:
             self._pool_tokens[role] = report.capacity.tokens
             self.changes += 1
         self.alive[engine_id] = report
-        self.loads[engine_id].heard_at = self.reports_heard
+        load = self.loads[engine_id]
+        load.heard_at = self.reports_heard
+        load.unsettled = {name: left - 1 for name, left in load.unsettled.items() if left > 1}
 
     def drop(self, engine_id: str) -> None:
         del self.alive[engine_id], self.loads[engine_id]
