@@ -11,7 +11,7 @@ from types import MappingProxyType
 from typing import Any
 
 from cluster.cards import VISIBLE_VARIABLE
-from cluster.startup import USERS_HOME_VARIABLE, keep_torch_from_transformers, start_logging
+from cluster.startup import keep_torch_from_transformers, return_home, start_logging
 from cluster.state import ClusterError
 from engine.errors import ConfigError
 
@@ -42,8 +42,7 @@ class Host:
     """`serve` blocks, so the actor needs more threads for the calls that come during it."""
 
     def __init__(self, role: str, log_path: str | None, environment: dict[str, str]) -> None:
-        if home := os.environ.get(USERS_HOME_VARIABLE):  # For the model cache.
-            os.environ["HOME"] = home
+        return_home()
         os.environ.update(environment)
         if log_path:
             log_file = os.open(log_path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)

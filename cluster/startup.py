@@ -4,8 +4,14 @@ import logging
 import os
 import sys
 
-# Ray runs with a HOME of its own. This holds the real one for its actors.
+# Ray runs with a HOME of its own. This holds the real one for ours.
 USERS_HOME_VARIABLE = "KVBATON_USERS_HOME"
+
+
+def return_home() -> None:
+    """Back to the user's HOME, where the model cache is."""
+    if home := os.environ.get(USERS_HOME_VARIABLE):
+        os.environ["HOME"] = home
 
 
 def start_logging() -> None:

@@ -22,7 +22,7 @@ from cluster.plan import Outline, Plan
 from cluster.private_ray import attach_to_ray, start_private_ray
 from cluster.processes import ProcessId, descendants, kill_trees
 from cluster.sites import Sites
-from cluster.startup import start_logging
+from cluster.startup import return_home, start_logging
 from cluster.state import ClusterError, State, StateFolder
 from engine.errors import ConfigError
 from engine.messages import Role
@@ -75,6 +75,7 @@ class Supervisor:
         else:
             actors = max(2, len(self._outline.ports) + 1)
             start_private_ray(self._folder.path, self._state.ray_folder, config.ray, actors, cards)
+        return_home()  # Ray's processes have theirs by now.
         return Agent(self._folder.logs, machine)
 
     async def _supervise(self, agent: Agent) -> None:

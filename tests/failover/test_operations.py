@@ -17,6 +17,7 @@ import zmq
 from engine import wire
 from engine.messages import Poll
 from tests.soak.run import Load, make_cases
+from tests.support import needs
 from tests.support.clusters import ROOT, Cluster, Refused, eventually, paused
 from tests.support.models import random_prompt
 
@@ -46,6 +47,7 @@ class Fragile(CpuBackend):
 @pytest.fixture(scope="module")
 def cluster(tiny, tmp_path_factory):
     """1P1D with room for two of each, on a backend that some prompts break."""
+    needs.mooncake()
     home = tmp_path_factory.mktemp("home")
     (plugin := home / "plugin/fragile-1.dist-info").mkdir(parents=True)
     (plugin / "METADATA").write_text("Name: fragile\nVersion: 1")
@@ -55,6 +57,7 @@ def cluster(tiny, tmp_path_factory):
     settings = {
         "model": shutil.copytree(tiny, home / "model"),
         "backend": "fragile",
+        "kv_transfer.transport": "mooncake",
         "prefill.replicas": 1,
         "prefill.kv_port": "27000-27199",
         "prefill.step_timeout_s": 4,
@@ -124,7 +127,7 @@ def test_scaling_and_draining_under_load_fail_no_request(cluster, tiny):
     def workers():
         return [(w["engine_id"], w["kv_port"], w["state"]) for w in cluster.status()["workers"]]
 
-    load, first = Load(cluster, make_cases(tiny, random.Random(0), 20), 0), workers()
+    load, first = Load(cluster, make_cases(tiny, random.Random(0), 20), 0, clients=3), workers()
     with load.running():
         cluster.run("scale", "--prefill", "2", "--decode", "2")
         added = [("prefill-1", 27100, "ready"), ("decode-1", 27300, "ready")]

@@ -24,7 +24,7 @@ KERNELS = [
 
 @pytest.fixture(scope="module")
 def compilers(tmp_path_factory):
-    cache = str(tmp_path_factory.mktemp("triton"))
+    cache = os.environ.get("TRITON_CACHE_DIR") or str(tmp_path_factory.mktemp("triton"))
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": cache}
     command = [sys.executable, "-m", "gpucheck.compile", "--json"]
     return {
