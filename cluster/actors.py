@@ -110,7 +110,8 @@ class Actor:
         loading = asyncio.ensure_future(self._result(self._handle.load.remote(*settings)))
         try:
             while not (await asyncio.wait([loading], timeout=2))[0]:
-                await asyncio.wait_for(self.identify(), _LOADING_SILENCE_S)
+                async with asyncio.timeout(_LOADING_SILENCE_S):
+                    await self.identify()
             loading.result()
         except TimeoutError:
             raise ClusterError(f"{self._name} froze as it loaded") from None

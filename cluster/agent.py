@@ -7,6 +7,7 @@ import contextlib
 import hashlib
 import os
 import re
+import shutil
 import tempfile
 import time
 from pathlib import Path
@@ -60,6 +61,7 @@ class Agent:
     def __init__(self, logs: Path | None = None, machine: Machine | None = None) -> None:
         # What is available now is the budget for every later plan too.
         self._machine = machine or Machine.probe()
+        self._owns_logs = logs is None
         self._logs = logs or Path(tempfile.mkdtemp("", "logs-", os.environ.get(LOGS_VARIABLE)))
         self._processes: dict[str, ProcessId] = {}
         self._log_starts: dict[str, int] = {}
@@ -99,9 +101,14 @@ class Agent:
     def processes(self) -> list[ProcessId]:
         return list(self._processes.values())
 
-    def adopt(self, name: str, pid: int) -> None:
+    def adopt(self, name: str, pid: int) -> ProcessId | None:
         with contextlib.suppress(psutil.Error):
             self._processes[name] = ProcessId.of(psutil.Process(pid))
+        return self._processes.get(name)
+
+    def inherit(self, processes: dict[str, ProcessId | None]) -> None:
+        """From an agent that has died."""
+        self._processes |= {name: process for name, process in processes.items() if process}
 
     def end(self, name: str) -> None:
         """Ray alone cannot be relied on to end a frozen process."""
@@ -110,12 +117,16 @@ class Agent:
 
     def end_all(self) -> None:
         kill_trees(self.processes())
+        if self._owns_logs:
+            shutil.rmtree(self._logs, ignore_errors=True)
 
     def cause_of_death(self, name: str) -> str:
         """Its exit status went to Ray, which does not pass it on."""
         self._watch_memory()
         with contextlib.suppress(OSError), (self._logs / f"{name}.log").open("rb") as file:
-            file.seek(max(self._log_starts[name], os.fstat(file.fileno()).st_size - (64 << 10)))
+            file.seek(
+                max(self._log_starts.get(name, 0), os.fstat(file.fileno()).st_size - (64 << 10))
+            )
             if crash := re.search(rb"Fatal Python error: ([\w -]+)", file.read()):
                 return f"it crashed ({crash[1].decode().lower()})"
         if time.monotonic() - self._memory_kill_at < 5:

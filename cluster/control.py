@@ -64,7 +64,7 @@ async def listen(state: State, carry_out: Callable[[Command], Awaitable[Reply]])
     async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         try:
             command = decoder.decode(await reader.readline())
-            async with one_at_a_time:
+            async with asyncio.Lock() if isinstance(command, TimeLinks) else one_at_a_time:
                 reply = await carry_out(command)
         except (ClusterError, ConfigError, msgspec.DecodeError) as error:
             reply = Reply(str(error), isinstance(error, ConfigError))

@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 _UPDATE_S, _QUICK_UPDATE_S = 0.5, 0.05
 # A worker whose trials have found no room by then counts as ready: the cluster is busy, not broken.
 _TRIAL_S = 20
+_PATIENCE_STARTS = 3  # A command waits for a worker through this many.
 
 
 class Crew:
@@ -77,15 +78,22 @@ class Crew:
 
     async def scale(self, counts: dict[Role, int]) -> None:
         """New workers come first, so that a role can grow while the other shrinks."""
+        decodes = self._of("decode")
+        kept = decodes[: counts["decode"]]
+        if kept != decodes and all(worker.status.state != "ready" for worker in kept):
+            raise ClusterError(
+                f"that would leave no decode worker that is ready: {kept[0].name} is"
+                f" {kept[0].status.state}. Wait for it, or revive it with `cluster drain`"
+            )
         added = await self._place(counts)
         try:
             await self._load(added)
+            for worker in added:
+                self._keep(worker)
+            await self._until_ready(added)
         except (ClusterError, ConfigError):
             await self._remove(added)
             raise
-        for worker in added:
-            self._keep(worker)
-        await self._until_ready(added)
         await self._remove([w for role in ROLES for w in self._of(role)[counts[role] :]])
 
     async def drain(self, name: str) -> None:
@@ -140,17 +148,21 @@ class Crew:
         self._keeping[keeper] = self._tasks.create_task(keeper.keep(may_restart))
 
     async def _until_ready(self, keepers: list[Keeper] | list[WorkerKeeper]) -> None:
-        while any(keeper.status.state != "ready" for keeper in keepers):
-            if failed := [keeper for keeper in keepers if keeper.status.state == "failed"]:
-                raise ClusterError(failed[0].status.detail)
+        most_starts = {keeper: keeper.starts + _PATIENCE_STARTS for keeper in keepers}
+        while waiting := [keeper for keeper in keepers if keeper.status.state != "ready"]:
+            for keeper in waiting:
+                if keeper.status.state == "failed" or keeper.starts > most_starts[keeper]:
+                    raise ClusterError(keeper.status.detail)
             if self._state.phase == "starting" and self._view and self._view.failures:
                 return
             await asyncio.sleep(_QUICK_UPDATE_S)
 
     async def _remove(self, workers: list[WorkerKeeper]) -> None:
+        keepings = [self._keeping.pop(worker) for worker in workers if worker in self._keeping]
+        for keeping in keepings:
+            keeping.cancel()
+        await asyncio.gather(*keepings, return_exceptions=True)
         for worker in workers:
-            if keeping := self._keeping.pop(worker, None):
-                keeping.cancel()
             worker.status.state = "draining"  # All at once, or requests would move twice.
         for worker in workers:
             await worker.retire()
@@ -161,7 +173,7 @@ class Crew:
             for worker in workers:
                 self._placement.release(worker.site, worker.name)
             for site in {worker.site for worker in workers}:
-                with contextlib.suppress(Unreachable):
+                with contextlib.suppress(ClusterError, ConfigError):
                     await self._placement.replan(site)
         await self._tell_router()
         await self._pin()
@@ -194,7 +206,7 @@ class Crew:
             told.extend(worker.entry for worker in self._workers.values())
             return told
 
-        if not (view := await self.router.update(entries)):
+        if not (view := await self.router.update(entries, self._config.failover)):
             return
         self._view, now = view, time.monotonic()
         became_ready: list[ProcessStatus] = []
@@ -243,7 +255,7 @@ class Crew:
     async def _pin_worker(self, worker: WorkerKeeper, seat: Seat) -> None:
         gives_way = worker.status.role == "prefill" and not worker.assignment.gpu_share
         worker.status.cpus = seat.cpus
-        with contextlib.suppress(Unreachable):
+        with contextlib.suppress(ClusterError):
             await worker.site.call("pin", worker.name, seat, worker.compute_threads * gives_way)
 
 

@@ -107,7 +107,8 @@ class Keeper(ABC):
         self._changed()
         if actor:
             await actor.kill()  # It frees the actor's resources too.
-            with contextlib.suppress(Unreachable):
+        if self.site.is_alive:
+            with contextlib.suppress(ClusterError):
                 await self.site.call("end", self.name, timeout_s=3)
 
     async def _restart(self, deaths: int) -> None:
@@ -143,14 +144,14 @@ class Keeper(ABC):
                 f"Ray found no room for {self.name} on {self.site.address} in {_PLACING_S} s."
                 " See what else holds that host's GPUs or resources"
             ) from None
-        await self.site.call("adopt", self.name, self.status.pid)
+        self.site.processes[self.name] = await self.site.call("adopt", self.name, self.status.pid)
         self._changed()
         return cards
 
     async def _cause(self) -> str:
         try:
             return str(await self.site.call("cause_of_death", self.name, timeout_s=3))
-        except Unreachable as error:
+        except ClusterError as error:
             return str(error)
 
     def _become(self, state: Any) -> None:

@@ -96,14 +96,22 @@ class Placement:
         if any(map(host.count, ROLES)):
             self._hosts[site] = await self._plan(site, host.slots)
 
-    def shortfall(self, role: Role, sites: Sequence[Site]) -> str | None:
-        """Why these hosts' resources cannot hold the file's workers of a role."""
-        section = self._section(role)
-        needs = section.resources | {"CPU": WORKER_CPUS}
-        room = sum(
-            min(int(s.resources.get(n, 0) / x + 1e-6) for n, x in needs.items()) for s in sites
-        )
-        return self._lack(role, sites) if room < section.replicas else None
+    def shortfall(self, sites: Sequence[Site]) -> str | None:
+        """Why these hosts' resources cannot hold the file's workers."""
+        taken: dict[str, float] = {}  # The roles may ask for the same resource.
+        for role in ROLES:
+            section = self._section(role)
+            needs = section.resources | {"CPU": WORKER_CPUS}
+            room = sum(
+                min(int(s.resources.get(n, 0) / x + 1e-6) for n, x in needs.items()) for s in sites
+            )
+            taken |= {n: taken.get(n, 0) + x * section.replicas for n, x in needs.items()}
+            is_overdrawn = any(
+                x - 1e-6 > sum(s.resources.get(n, 0) for s in sites) for n, x in taken.items()
+            )
+            if room < section.replicas or is_overdrawn:
+                return self._lack(role, sites)
+        return None
 
     async def _choose(
         self, role: Role, name: str, hosts: dict[Site, _HostPlan], sites: Sequence[Site]

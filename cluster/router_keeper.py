@@ -28,7 +28,9 @@ class RouterKeeper(Keeper):
         self._settings = settings
         self._updating = asyncio.Lock()
 
-    async def update(self, entries: Callable[[], list[WorkerEntry]]) -> FleetView | None:
+    async def update(
+        self, entries: Callable[[], list[WorkerEntry]], may_restart: bool
+    ) -> FleetView | None:
         """None if there is no router to answer. One call at a time, so that none overtakes."""
         async with self._updating:
             if not (self.actor and self.is_serving):
@@ -41,7 +43,8 @@ class RouterKeeper(Keeper):
                         return view
                     return None
             call.cancel()
-            self.report(f"the router froze: it was silent for {_SILENT_WAITS * _WAIT_S:g} s")
+            if may_restart:
+                self.report(f"the router froze: it was silent for {_SILENT_WAITS * _WAIT_S:g} s")
             return None
 
     async def finish_requests(self) -> None:

@@ -27,18 +27,25 @@ class Site:
     is_alive: bool = True  # As Ray sees it. It takes about a minute to give a host up.
     answers: bool = True
     log_bytes: dict[str, int] = field(default_factory=dict)  # Fetched from its agent so far.
+    processes: dict[str, ProcessId | None] = field(default_factory=dict)  # For a new agent.
+    # A download takes one of the agent's few threads for long, and one is enough.
+    fetching: asyncio.Lock = field(default_factory=asyncio.Lock)
     _actor: Actor | None = None
     _starting: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     async def call(self, method: str, *arguments: Any, timeout_s: float | None = _ANSWER_S) -> Any:
         """Calls its agent, which is started if need be."""
         if self.local_agent:
-            return await asyncio.to_thread(getattr(self.local_agent, method), *arguments)
+            try:
+                return await asyncio.to_thread(getattr(self.local_agent, method), *arguments)
+            except OSError as error:
+                raise ClusterError(f"this host failed: {error}") from error
         try:
             async with self._starting, asyncio.timeout(60):
                 if self._actor is None:
                     actor = Actor(f"the agent on {self.address}", "agent", self.node_id)
                     await actor.load()
+                    await actor.call("inherit", self.processes)
                     self._actor = actor
             async with asyncio.timeout(timeout_s):
                 result = await self._actor.call(method, *arguments)
@@ -51,8 +58,8 @@ class Site:
         return result
 
     @property
-    def has_agent(self) -> bool:
-        return bool(self.local_agent or self._actor)
+    def is_in_use(self) -> bool:
+        return self.is_alive and bool(self.local_agent or self._actor or self.processes)
 
 
 class Sites:
@@ -89,7 +96,7 @@ class Sites:
         """Brings the other hosts' logs here, where they outlast those hosts."""
 
         async def tend_one(site: Site) -> None:
-            with contextlib.suppress(Unreachable):
+            with contextlib.suppress(ClusterError, OSError):  # Logs are not worth the cluster.
                 sent_bytes = None if site.local_agent else site.log_bytes
                 for name, data in (await site.call("tend", sent_bytes)).items():
                     site.log_bytes[name] = site.log_bytes.get(name, 0) + len(data)
@@ -104,4 +111,4 @@ class Sites:
         await asyncio.gather(*ends, return_exceptions=True)
 
     def _in_use(self) -> list[Site]:
-        return [site for site in self._known.values() if site.is_alive and site.has_agent]
+        return [site for site in self._known.values() if site.is_in_use]

@@ -17,7 +17,7 @@ from cluster.agent import Agent, ModelOrder, sample_weights
 from cluster.crew import Crew
 from cluster.machine import Machine
 from cluster.orders import Orders
-from cluster.placement import ROLES, Placement
+from cluster.placement import Placement
 from cluster.plan import Outline, Plan
 from cluster.private_ray import attach_to_ray, start_private_ray
 from cluster.processes import ProcessId, descendants, kill_trees
@@ -119,7 +119,7 @@ class Supervisor:
         ray, started = self._config.ray, time.monotonic()
         while True:
             sites = await self._sites.refresh()
-            lacks = [placement.shortfall(role, sites) for role in ROLES]
+            lacks = [placement.shortfall(sites)]
             if len(sites) < ray.min_hosts:
                 lacks.append(
                     f"ray.min_hosts: only {len(sites)} of {ray.min_hosts} hosts have joined"
@@ -177,7 +177,12 @@ class Supervisor:
         state.processes = list(
             {process.pid: process for process in found if process.find()}.values()
         )
-        self._folder.write(state)
+        try:
+            self._folder.write(state)
+        except OSError as error:  # A full disk must not end a cluster that serves.
+            if state.phase == "starting":
+                raise
+            log.error("cannot write the cluster's state: %s", error)
 
 
 def _model_order(name: str, plan: Plan) -> ModelOrder:

@@ -72,7 +72,8 @@ class WorkerKeeper(Keeper):
             cards = await self._adopt(actor)
         self.status.gpu, self.status.gpu_share = cards if share else None, share
         folder = settings.engine.model.folder
-        await site.call("require_weights", around.model, folder, timeout_s=None)
+        async with site.fetching:
+            await site.call("require_weights", around.model, folder, timeout_s=None)
         await actor.load(replace(settings, secret=around.secret))
         self.report_at_start = await actor.call("report")
         self.compute_threads = list(await actor.call("compute_threads"))

@@ -64,9 +64,13 @@ def test_resources_place_the_roles_and_a_shortfall_is_named(tiny, tmp_path):
         tiny, tmp_path, [{"CPU": 0, "Big": 9}, {"fast": 1}, {"Big": 1}], SPANS, *needs
     )
     assert "prefill.resources: each worker needs 1 of Big" in planner.placement.shortfall(
-        "prefill", planner.sites
+        planner.sites
     )
-    assert planner.placement.shortfall("decode", planner.sites) is None
+    shared = Planner(
+        tiny, tmp_path, [{"a": 2}, {"a": 1}], "prefill.resources.a=1", "decode.resources.a=1"
+    )
+    assert "decode.resources" in shared.placement.shortfall(shared.sites[:1])
+    assert shared.placement.shortfall(shared.sites) is None
     with pytest.raises(ConfigError, match=r"decode.resources: each worker needs 0.5 of fast"):
         planner.add(prefill=1, decode=3)
     assert list(planner.add(prefill=1, decode=2).values()) == [

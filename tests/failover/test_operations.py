@@ -14,6 +14,8 @@ import psutil
 import pytest
 import zmq
 
+from cluster import control
+from cluster.state import ClusterError, StateFolder
 from engine import wire
 from engine.messages import Poll
 from tests.soak.run import Load, make_cases
@@ -137,6 +139,11 @@ def test_scaling_and_draining_under_load_fail_no_request(cluster, tiny):
         )
         full = cluster.run("scale", "--decode", "3", check=False)
         assert (full.returncode, "27200-27399 is full" in full.stderr) == (2, True)
+        os.kill(pid := cluster.pid("decode-0"), signal.SIGKILL)
+        eventually(lambda: cluster.process("decode-0")["state"] == "restarting")
+        with pytest.raises(ClusterError, match="would leave no decode worker that is ready"):
+            control.ask(StateFolder(cluster.home / "2p1d").read(), control.Scale(None, 1))
+        cluster.wait_for_restart("decode-0", pid)
         pids = [cluster.pid(name) for name in ("prefill-0", "prefill-1", "decode-1")]
         cluster.run("scale", "--prefill", "0", "--decode", "1")
         assert workers() == first[1:]
@@ -158,6 +165,9 @@ def test_a_worker_does_not_restart_on_other_weights(cluster):
     eventually(
         lambda: "not those that the cluster started" in cluster.process("prefill-0")["detail"]
     )
+    refused = cluster.run("scale", "--prefill", "2", check=False)
+    assert (refused.returncode, "not those that" in refused.stderr) == (2, True)
+    assert len(cluster.status()["workers"]) == 2
     path.write_bytes(weights)
     cluster.wait_for_restart("prefill-0", pid)
 
