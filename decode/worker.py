@@ -31,6 +31,7 @@ _IDLE_TIMEOUTS = 40
 class _Link:
     socket: "zmq.Socket[bytes]"
     used_at: float = 0.0
+    epoch: str | None = None  # Of its last frame.
 
 
 class DecodeWorker(Worker):
@@ -73,8 +74,13 @@ class DecodeWorker(Worker):
         return self._graphs.start(plan)
 
     def _take_from(self, source: Address, parts: list[zmq.Frame]) -> None:
-        now = self._links[source].used_at = time.monotonic()
+        link = self._links[source]
+        now = link.used_at = time.monotonic()
         if message := self.read(self._link_decoder, parts[0].bytes, None):
+            if isinstance(message, Frame):
+                if link.epoch not in (None, message.epoch):
+                    self._transport.lose_peer()
+                link.epoch = message.epoch
             self.role.take_from(source, message, parts[1].buffer if len(parts) > 1 else None, now)
 
     def _tend(self, now: float) -> None:

@@ -25,6 +25,10 @@ class Transport(ABC):
     ) -> None:
         """Gets a frame's bytes without blocking, and calls `landed` once."""
 
+    def lose_peer(self) -> None:
+        """A worker that frames came from has been replaced."""
+        return
+
     def close(self) -> None:
         """Stops whatever runs in the background."""
         return

@@ -1,15 +1,20 @@
 """The `mooncake` transport: the decode worker reads a frame out of the prefill worker's arena."""
 
+import contextlib
 import functools
 import logging
+import os
 import queue
+import socket
 import time
 from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
+import psutil
 from torch import Tensor
 
+from engine.address import Address
 from engine.errors import ConfigError
 from engine.mailbox import Mailbox
 from engine.settings import MooncakeSettings
@@ -35,6 +40,22 @@ class _Read:
     started_at: float = 0.0
 
 
+@dataclass
+class _Engine:
+    native: Any
+    address: Address
+
+    def __del__(self) -> None:
+        """Mooncake's destructor holds the GIL until its listener wakes, for up to a second."""
+        with contextlib.suppress(OSError, psutil.Error):
+            for listener in psutil.Process().net_connections("tcp"):
+                if listener.status == psutil.CONN_LISTEN and listener.laddr[1:] == (
+                    self.address.port,
+                ):
+                    with socket.socket(fileno=os.dup(listener.fd)) as duplicate:
+                        duplicate.shutdown(socket.SHUT_RDWR)
+
+
 class MooncakeTransport(Transport):
     name = "mooncake"
 
@@ -57,11 +78,11 @@ class MooncakeTransport(Transport):
         if engine.register_memory(self._slots.data_ptr(), self._slots.nbytes):
             fix = "For RDMA, raise `ulimit -l`" if self._slots.is_cpu else GPU_DIRECT_FIX
             raise ConfigError(f"kv_transfer: Mooncake could not register memory. {fix}")
-        self._engine, self._address = engine, address
+        self._engine, self._has_lost_peer = _Engine(engine, address), False
         self._epochs: dict[str, str] = {}  # Of the peers that this engine has met, by segment.
 
     def expose(self, data: Tensor) -> Remote | None:
-        return Remote(str(self._address), data.data_ptr())
+        return Remote(str(self._engine.address), data.data_ptr())
 
     def fetch(
         self, frame: Frame, inline: memoryview | None, size_bytes: int, landed: Landed
@@ -71,6 +92,9 @@ class MooncakeTransport(Transport):
         else:
             self._backlog.append(_Read(frame.remote, frame.epoch, size_bytes, landed))
             self._submit()
+
+    def lose_peer(self) -> None:
+        self._has_lost_peer = True
 
     def close(self) -> None:
         self._submitted.put(None)
@@ -93,7 +117,7 @@ class MooncakeTransport(Transport):
     def _run_reads(self) -> None:
         """A read cannot be cancelled, so its slot stays taken until Mooncake says it has ended."""
         # By Mooncake's batch id. Each keeps the engine that it began on alive.
-        active: dict[int, tuple[Any, _Read, int]] = {}
+        active: dict[int, tuple[_Engine, _Read, int]] = {}
         started = 0.0
         while True:
             pause_s = _POLL_S if time.monotonic() < started + 1 else _STALLED_POLL_S
@@ -109,7 +133,10 @@ class MooncakeTransport(Transport):
                 else:
                     self._mailbox.post(functools.partial(self._finish, *job, False))
             for batch in list(active):
-                if (status := active[batch][0].transfer_check_status(batch)) in (_DONE, _FAILED):
+                if (status := active[batch][0].native.transfer_check_status(batch)) in (
+                    _DONE,
+                    _FAILED,
+                ):
                     done = functools.partial(self._finish, *active.pop(batch)[1:], status == _DONE)
                     self._mailbox.post(done)
 
@@ -117,17 +144,21 @@ class MooncakeTransport(Transport):
         """The batch id, or 0 if the read could not start."""
         to, source = self._slots[slot].data_ptr(), read.remote
         read.tries, read.started_at = read.tries + 1, time.monotonic()
-        if self._epochs.get(source.segment, read.epoch) != read.epoch:
-            # An engine never forgets a peer, and so cannot reach a new one on an old one's port.
-            log.info("another worker now has %s, so Mooncake starts anew", source.segment)
+        # An engine never forgets a peer. It keeps the sockets to one that has died, and cannot
+        # reach a new one on the same port.
+        is_reused = self._epochs.get(source.segment, read.epoch) != read.epoch
+        if is_reused or self._has_lost_peer:
+            log.info("a prefill worker has been replaced, so Mooncake starts anew")
+            self._has_lost_peer = False
             try:
                 self._start_engine()
             except ConfigError as error:  # Its ports come free within a minute.
                 log.warning("%s", error)
-                return 0
+                if is_reused:
+                    return 0
         self._epochs[source.segment] = read.epoch
         return int(
-            self._engine.batch_transfer_async_read(
+            self._engine.native.batch_transfer_async_read(
                 source.segment, [to], [source.address], [read.size_bytes]
             )
         )

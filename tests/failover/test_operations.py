@@ -158,6 +158,10 @@ def test_scaling_and_draining_under_load_fail_no_request(cluster, tiny):
 
 
 def test_a_worker_does_not_restart_on_other_weights(cluster):
+    def decodes_dead_sockets():
+        connections = psutil.Process(cluster.pid("decode-0")).net_connections()
+        return [c for c in connections if c.status in (psutil.CONN_CLOSE_WAIT, psutil.CONN_CLOSE)]
+
     path, pid = cluster.home / "model/model.safetensors", cluster.pid("prefill-0")
     weights = path.read_bytes()
     path.write_bytes(weights[:-4] + b"\0\0\0\0")
@@ -168,8 +172,10 @@ def test_a_worker_does_not_restart_on_other_weights(cluster):
     refused = cluster.run("scale", "--prefill", "2", check=False)
     assert (refused.returncode, "not those that" in refused.stderr) == (2, True)
     assert len(cluster.status()["workers"]) == 2
+    assert decodes_dead_sockets()  # Mooncake's, which only a new engine gets rid of.
     path.write_bytes(weights)
     cluster.wait_for_restart("prefill-0", pid)
+    eventually(lambda: not decodes_dead_sockets())
 
 
 def test_a_worker_takes_no_orders_without_the_clusters_secret(cluster, oracle):
