@@ -72,6 +72,7 @@ def test_over_a_link_that_always_corrupts_decode_prefills_for_itself(base, oracl
             before, relay.corruptions = counted(fleet, "prefill_tokens"), 1000
             prompt = random_prompt(60, "always")
             assert await generate(fleet, prompt) == oracle.greedy(prompt, 8)
+            relay.corruptions = 0
         assert counted(fleet, "prefill_tokens") > before
 
     asyncio.run(scenario())
@@ -115,6 +116,9 @@ def test_a_stall_past_the_deadline_is_recomputed(base, oracle):
 def test_malformed_messages_are_counted_and_do_no_harm(base, oracle):
     async def scenario():
         async with fleet_behind_relay(base) as (fleet, _):
+            before = {
+                name: counted(fleet, "rejected_messages", name) for name in fleet.roster.alive
+            }
             with zmq.Context() as context:
                 for port in (base, base + 1):
                     with context.socket(zmq.DEALER) as stranger:
@@ -124,9 +128,6 @@ def test_malformed_messages_are_counted_and_do_no_harm(base, oracle):
                             stranger.send(data)
             prompt = random_prompt(20, "malformed")
             assert await generate(fleet, prompt) == oracle.greedy(prompt, 8)
-        assert [counted(fleet, "rejected_messages", name) for name in fleet.roster.alive] == [
-            3,
-            3,
-        ]
+        assert [counted(fleet, "rejected_messages", n) - old for n, old in before.items()] == [3, 3]
 
     asyncio.run(scenario())

@@ -22,6 +22,9 @@ async def fleet_of(prefill, decode):
         links = tasks.create_task(fleet.run())
         await fleet.open()
         yield fleet
+        # After a failed handoff, the link gets a trial request.
+        while fleet.dispatcher.running or fleet.dispatcher.queued or fleet.roster.broken:
+            await asyncio.sleep(0.02)
         await asyncio.sleep(0.6)
         reports = fleet.roster.alive.values()
         assert [(report.blocks_held, report.transfers_open) for report in reports] == [(0, 0)] * 2
