@@ -14,6 +14,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 import zmq
+from msgspec.structs import replace
 from torch import Tensor
 
 from cluster.cores import pin
@@ -67,6 +68,7 @@ def serve(settings: WorkerSettings, cpus: tuple[int, ...], log: Connection) -> N
 
 class Remote:
     def __init__(self, settings: WorkerSettings, cpus: tuple[int, ...]) -> None:
+        settings = replace(settings, router_timeout_s=None)  # This router polls only once.
         spawn = multiprocessing.get_context("spawn")
         self._log, log = spawn.Pipe(duplex=False)
         self.process = spawn.Process(target=serve, args=(settings, cpus, log), daemon=True)
