@@ -37,7 +37,7 @@ def our_step(name: str) -> tuple[Callable[[], object], int]:
     def step(start: int = -1) -> None:
         start %= len(tokens)
         row = Row(AttemptId(""), start, tokens[start:], blocks, start == 0, SamplingParams(1), 0)
-        tokens.extend(graphs.start(StepPlan((row,)))())
+        tokens.extend(graphs.start(StepPlan((row,)))().token_ids)
 
     step(0)
     return step, spec.weight_bytes

@@ -27,8 +27,15 @@ def run_chat(
     with httpx.Client(base_url=state.url, headers=headers, timeout=None, trust_env=False) as client:
         for turn in _turns(interactive) if message is None else [message]:
             asked, answer = [*history, {"role": "user", "content": turn}], ""
+            has_reasoned = False
             try:
-                for text in _stream(client, {"messages": asked, "stream": True, **options}):
+                for reasoning, text in _stream(
+                    client, {"messages": asked, "stream": True, **options}
+                ):
+                    # Reasoning goes to the other stream, so that a pipe gets only the answer.
+                    has_reasoned |= bool(reasoning)
+                    gap = "\n\n" if has_reasoned and text and not answer else ""
+                    print(display.printable(reasoning), end=gap, file=sys.stderr, flush=True)
                     answer += text
                     print(display.printable(text), end="", flush=True)
             except (ClusterError, KeyboardInterrupt) as error:
@@ -54,7 +61,7 @@ def _turns(interactive: bool) -> Iterator[str]:
             return
 
 
-def _stream(client: httpx.Client, body: dict[str, Any]) -> Iterator[str]:
+def _stream(client: httpx.Client, body: dict[str, Any]) -> Iterator[tuple[str, str]]:
     try:
         with client.stream("POST", "/v1/chat/completions", content=json.dumps(body)) as response:
             # Not iter_lines, which also breaks at Unicode's line separators inside a chunk.
@@ -70,8 +77,9 @@ def _stream(client: httpx.Client, body: dict[str, Any]) -> Iterator[str]:
         raise ClusterError(f"the router at {client.base_url} did not answer: {error}") from error
 
 
-def _content(data: bytes) -> str:
+def _content(data: bytes) -> tuple[str, str]:
     chunk = json.loads(data)
     if "error" in chunk:
         raise ClusterError(chunk["error"]["message"])
-    return str(chunk["choices"][0]["delta"]["content"])
+    delta = chunk["choices"][0]["delta"]
+    return delta.get("reasoning", ""), delta["content"]

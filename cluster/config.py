@@ -7,7 +7,10 @@ import msgspec
 from cluster import units
 from cluster.units import PortRange, choice, integer, or_auto
 from engine.address import Address
+from engine.messages import Role
 from engine.models.spec import Dtype
+from router.chat.reasoning import REASONING_FORMATS
+from router.chat.tool_formats import TOOL_FORMATS
 
 FORMAT_VERSION = 1
 
@@ -26,6 +29,7 @@ class RouterConfig(msgspec.Struct, frozen=True):
     keep_alive_s: Annotated[int, integer(1, 86_400)] = 120
     drain_timeout_s: Annotated[float, units.seconds] = 30.0
     failover_timeout_s: Annotated[float, units.seconds] = 300.0
+    allowed_origins: Annotated[tuple[str, ...], units.origin] = ()
 
 
 class RayConfig(msgspec.Struct, frozen=True):
@@ -92,6 +96,8 @@ class ClusterConfig(msgspec.Struct, frozen=True):
     revision: _Text = None
     tokenizer: _Text = None
     chat_template: _Text = None
+    tool_call_parser: Annotated[str | None, or_auto(choice(*TOOL_FORMATS))] = None
+    reasoning_parser: Annotated[str | None, or_auto(choice("none", *REASONING_FORMATS))] = None
     hf_overrides: dict[str, Any] = {}
     load_format: Annotated[str, choice("auto", "safetensors", "dummy")] = "auto"
     dtype: Annotated[Dtype | None, or_auto(_dtype)] = None
@@ -105,3 +111,6 @@ class ClusterConfig(msgspec.Struct, frozen=True):
     kv_transfer: TransferConfig = TransferConfig()
     prefill: PrefillConfig = msgspec.field(default_factory=PrefillConfig)
     decode: DecodeConfig = msgspec.field(default_factory=DecodeConfig)
+
+    def section(self, role: Role) -> RoleConfig:
+        return self.prefill if role == "prefill" else self.decode

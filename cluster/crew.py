@@ -22,6 +22,7 @@ from cluster.worker_keeper import Surroundings, WorkerKeeper
 from engine.errors import ConfigError
 from engine.messages import Role
 from router.settings import FleetView, RouterSettings, WorkerEntry
+from router.structured.source import tokenizer_source
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +51,7 @@ class Crew:
             self._config,
             model,
             secret,
+            tokenizer_source(router),
             self._changed,
             self._tell_router,
             self._move,

@@ -134,7 +134,8 @@ def show_ready(state: State, elapsed_s: float) -> None:
     say("Try it:")
     data = ["-H", "Content-Type: application/json", "-d", json.dumps(body)]
     say(f"  {shlex.join(command)}{key} {shlex.join(data)}")
-    say(f"  cluster chat {state.name}\n")
+    say(f"  cluster chat {state.name}")
+    say(f"Watch it at {state.url}/dashboard\n")
 
 
 def _table(columns: Sequence[str], rows: Iterable[Iterable[object]]) -> None:

@@ -22,6 +22,7 @@ _DEFAULT_UTILIZATION = 0.9
 # Allowances for what torch does not count: the CUDA context with its libraries' code, and a graph.
 _CONTEXT_BYTES = 1 << 30
 _GRAPH_BYTES = 4 << 20
+_LOGIT_COPIES = 3
 # For attention's and cuBLAS's workspaces, and the allocator's rounding.
 _WORKSPACE_BYTES = 192 << 20
 _FIXES = "raise gpu_memory_utilization or gpus, or lower max_num_batched_tokens or max_num_seqs"
@@ -32,6 +33,8 @@ def fit_to_card(worker: WorkerSettings, section: RoleConfig, seat: GpuSeat) -> W
     engine, (slots, frame_bytes) = worker.engine, slot_shape(worker)
     frames = 1 + (slots if worker.transfer.uses_rdma else 0)
     reserved = _CONTEXT_BYTES + _GRAPH_BYTES * len(engine.capture_sizes) + frames * frame_bytes
+    # Steering and log-probabilities work on copies of the logits, which the profile does not see.
+    reserved += _LOGIT_COPIES * 4 * engine.capacity.max_num_seqs * engine.model.vocab_size
     is_given = section.kv_cache_memory_bytes is not None
     utilization = 1 if is_given else section.gpu_memory_utilization or _DEFAULT_UTILIZATION
     budget = PoolBudget(seat.share * utilization, reserved)

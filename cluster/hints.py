@@ -27,6 +27,8 @@ _FROM_VLLM: Mapping[str, str] = MappingProxyType(
         "enforce_eager": "Write `cudagraph_mode: NONE` under `decode:`",
         "enable_chunked_prefill": "Prefill is always chunked: set the size with"
         " `max_num_batched_tokens` under `prefill:`",
+        "enable_auto_tool_choice": "Tool calls are always on: remove it",
+        "structured_outputs_config": "Structured output is always on, with llguidance: remove it",
         "trust_remote_code": "A checkpoint's own code is never run: remove it",
     }
 )
@@ -35,8 +37,6 @@ _UNSUPPORTED: Mapping[str, str] = MappingProxyType(
     {
         "kv_pool": "Each worker has only its own prefix cache",
         "speculative_config": "There is no speculative decoding",
-        "tool_call_parser": "There are no tool calls",
-        "reasoning_parser": "Reasoning is not split from content",
     }
 )
 

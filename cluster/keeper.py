@@ -35,12 +35,16 @@ class Keeper(ABC):
         self.name = name
         self.status = status
         self.actor: Actor | None = None
-        self.is_serving = False  # It has loaded. It is ready once the router says so.
         self.starts = 0
         self._changed = changed
         self._serving: asyncio.Task[Any] | None = None
         # Why it has to be restarted. None: because the user asked.
         self._trouble: asyncio.Queue[str | None] = asyncio.Queue()
+
+    @property
+    def is_serving(self) -> bool:
+        """It has loaded. It is ready once the router says so."""
+        return self._serving is not None
 
     @abstractmethod
     async def _load(self) -> None:
@@ -70,7 +74,7 @@ class Keeper(ABC):
             except (ClusterError, ConfigError) as error:
                 trouble.put_nowait(str(error))
 
-        self._serving, self.is_serving = asyncio.create_task(watch(self.actor)), True
+        self._serving = asyncio.create_task(watch(self.actor))
         self._changed()
 
     def report(self, trouble: str | None) -> None:
@@ -101,7 +105,7 @@ class Keeper(ABC):
     async def end(self) -> None:
         if self._serving:
             self._serving.cancel()
-        actor, self.actor, self._serving, self.is_serving = self.actor, None, None, False
+        actor, self.actor, self._serving = self.actor, None, None
         self._trouble = asyncio.Queue()
         self.status.pid = None
         self._changed()
@@ -113,6 +117,7 @@ class Keeper(ABC):
 
     async def _restart(self, deaths: int) -> None:
         failed_starts = waits = 0
+        cause = self.status.detail
         while failed_starts < MAX_FAILED_STARTS:
             await asyncio.sleep(restart_delay_s(deaths, failed_starts or min(waits, 3)))
             try:
@@ -122,14 +127,13 @@ class Keeper(ABC):
                 # A host may be away for any time, and waiting for it costs nothing.
                 waits += isinstance(error, Unreachable)
                 failed_starts += not isinstance(error, Unreachable)
-                cause = self.status.detail.partition(". Its restart")[0]
                 self.status.detail = (
                     f"{cause or self.name + ' was drained'}. Its restart failed: {error}"
                 )
                 await self.end()
             else:
                 self.status.restarts += 1
-                self.status.detail = self.status.detail.partition(". Its restart")[0]
+                self.status.detail = cause
                 return self.serve()
         self._become("failed")
 

@@ -31,7 +31,7 @@ def show_logs(folder: StateFolder, worker: str | None, lines: int, follow: bool)
 
 def show_request(folder: StateFolder, request_id: str) -> None:
     """Takes the X-Request-Id, or the id in the reply's body. Times are each host's own."""
-    found = re.fullmatch(r"(?:[a-z]+-)?([0-9a-f]{32})", request_id.strip().lower())
+    found = re.fullmatch(r"(?:[a-z]+[-_])?([0-9a-f]{32})", request_id.strip().lower())
     if not found:
         raise ConfigError("--request: expected a reply's X-Request-Id, which has 32 hex digits")
     marker, stages = f": request {found[1]} ".encode(), []

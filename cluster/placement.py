@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from cluster.agent import ModelOrder
-from cluster.config import ClusterConfig, RoleConfig
+from cluster.config import ClusterConfig
 from cluster.cores import Seat
 from cluster.plan import Outline
 from cluster.ports import WorkerPorts, ports_for_more
@@ -100,7 +100,7 @@ class Placement:
         """Why these hosts' resources cannot hold the file's workers."""
         taken: dict[str, float] = {}  # The roles may ask for the same resource.
         for role in ROLES:
-            section = self._section(role)
+            section = self.config.section(role)
             needs = section.resources | {"CPU": WORKER_CPUS}
             room = sum(
                 min(int(s.resources.get(n, 0) / x + 1e-6) for n, x in needs.items()) for s in sites
@@ -138,12 +138,14 @@ class Placement:
     def _has_resources(self, site: Site, slots: dict[Role, list[str | None]]) -> bool:
         left = dict(site.resources)
         for role, names in slots.items():
-            for name, amount in (self._section(role).resources | {"CPU": WORKER_CPUS}).items():
+            for name, amount in (
+                self.config.section(role).resources | {"CPU": WORKER_CPUS}
+            ).items():
                 left[name] = left.get(name, 0) - amount * len(list(filter(None, names)))
         return min(left.values()) > -1e-6
 
     def _lack(self, role: Role, sites: Sequence[Site]) -> str:
-        needs = self._section(role).resources or {"CPU": WORKER_CPUS}
+        needs = self.config.section(role).resources or {"CPU": WORKER_CPUS}
         wanted = ", ".join(f"{amount:g} of {name}" for name, amount in needs.items())
         offered = ", ".join(f"{sum(s.resources.get(n, 0) for s in sites):g} of {n}" for n in needs)
         return (
@@ -157,7 +159,7 @@ class Placement:
         for role, names in host.slots.items():
             while names and names[-1] is None:
                 names.pop()
-            section = replace(self._section(role), replicas=len(names))
+            section = replace(self.config.section(role), replicas=len(names))
             if (fixed := self._fixed.get((site, role))) and names:
                 kv_port = ports_for_more(role, section, share_size=fixed[0])
                 section = replace(section, kv_port=kv_port, gpus=fixed[1])
@@ -181,6 +183,3 @@ class Placement:
         peers = max(1, sum(totals.values()) - totals[worker.role])
         worker = replace(worker, engine_id=name, transfer=replace(worker.transfer, peers=peers))
         return Assignment(site, worker, ports, share or 0)
-
-    def _section(self, role: Role) -> RoleConfig:
-        return self.config.prefill if role == "prefill" else self.config.decode

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from cluster import gpu_memory, memory, units
 from cluster.backend_choice import BackendChoice, choose_backend
 from cluster.cards import VISIBLE_VARIABLE
-from cluster.config import ClusterConfig, DecodeConfig, RoleConfig
+from cluster.config import ClusterConfig, DecodeConfig
 from cluster.cores import CorePlan, Seat, plan_cores
 from cluster.gpus import GpuPlan
 from cluster.machine import Machine
@@ -75,9 +75,6 @@ class Outline(msgspec.Struct, frozen=True):
     def seats(self) -> list[Seat]:
         """In the order of `ports`."""
         return self.cores.prefill + self.cores.decode
-
-    def section(self, worker: WorkerPorts) -> RoleConfig:
-        return self.config.prefill if worker.role == "prefill" else self.config.decode
 
     def check_ports_free(self) -> None:
         check_free(self.router_address, self.host, self.ports)
@@ -208,8 +205,8 @@ def _fit_to_cards(
     outline: Outline, gpus: GpuPlan, workers: list[WorkerSettings]
 ) -> list[WorkerSettings]:
     fitted = [
-        (gpu_memory.fit_to_card(worker, outline.section(ports), seat), seat)
-        for worker, ports, seat in zip(workers, outline.ports, gpus.seats, strict=True)
+        (gpu_memory.fit_to_card(worker, outline.config.section(worker.role), seat), seat)
+        for worker, seat in zip(workers, gpus.seats, strict=True)
     ]
     gpu_memory.require_length([(w, gpu_memory.longest_estimate(w, seat)) for w, seat in fitted])
     return [worker for worker, _ in fitted]
@@ -256,7 +253,7 @@ def _require_mooncake(config: ClusterConfig, on_gpu: bool) -> None:
 def _worker_settings(
     outline: Outline, ports: WorkerPorts, seat: Seat, model: ModelSpec, max_model_len: int
 ) -> WorkerSettings:
-    config, section = outline.config, outline.section(ports)
+    config, section = outline.config, outline.config.section(ports.role)
     transfer = config.kv_transfer
     rows, tokens = _DEFAULT_BATCHES[ports.role, outline.gpus is not None]
     rows, overlaps = section.max_num_seqs or rows, section.async_scheduling
@@ -322,4 +319,8 @@ def _router_settings(
         keep_alive_s=config.router.keep_alive_s,
         drain_timeout_s=config.router.drain_timeout_s,
         failover_timeout_s=config.router.failover_timeout_s,
+        tool_call_parser=config.tool_call_parser,
+        reasoning_parser=config.reasoning_parser,
+        allowed_origins=config.router.allowed_origins,
+        cluster_name=config.name,
     )

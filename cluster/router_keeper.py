@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from cluster.actors import Actor
 from cluster.keeper import Keeper
 from cluster.sites import Site
@@ -58,4 +60,5 @@ class RouterKeeper(Keeper):
     async def _load(self) -> None:
         log_path = await self.site.call("prepare", self.name)
         await self._adopt(actor := Actor(self.name, "router", self.site.node_id, log_path))
-        await actor.load(self._settings)
+        restarts = self.status.restarts + (self.starts > 1)
+        await actor.load(replace(self._settings, restarts=restarts))

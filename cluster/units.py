@@ -157,6 +157,14 @@ def address(value: str) -> Address:
     return Address(parts[1] or parts[2], int(parts[3] or RAY_PORT))
 
 
+def origin(value: str) -> str:
+    """As a browser sends it."""
+    found = re.fullmatch(r"\*|([a-z][a-z0-9+.-]*://[a-z0-9._:\[\]-]+)/?", value.lower())
+    if not found:
+        raise BadValue('an origin, such as `https://chat.example.com`, or "*" for any')
+    return re.sub(r"^(http:.*):80$|^(https:.*):443$", r"\1\2", found[1] or "*")
+
+
 def amount(value: str) -> float:
     if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]{0,20})?|\.[0-9]{1,20}", value) or float(value) < 0.001:
         raise BadValue("a number above 0")

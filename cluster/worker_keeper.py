@@ -15,6 +15,7 @@ from cluster.sites import Site
 from cluster.state import WorkerStatus
 from engine.address import Address
 from engine.messages import Report
+from engine.settings import TokenizerSource
 from router.settings import WorkerEntry
 
 
@@ -23,6 +24,7 @@ class Surroundings:
     config: ClusterConfig
     model: ModelOrder
     secret: str
+    tokenizer: TokenizerSource
     changed: Callable[[], None]
     tell_router: Callable[[], Awaitable[object]]
     relocate: Callable[["WorkerKeeper"], Awaitable[None]]
@@ -46,7 +48,9 @@ class WorkerKeeper(Keeper):
     def entry(self) -> WorkerEntry:
         status, transfer = self.status, self._around.config.kv_transfer
         address = Address(transfer.advertise_host or status.host, status.kv_port)
-        entry = WorkerEntry(self.name, status.role, address, "starting", self.starts)
+        entry = WorkerEntry(
+            self.name, status.role, address, "starting", self.starts, status.restarts
+        )
         if status.state in ("draining", "failed"):
             return replace(entry, state=status.state)
         return replace(entry, state="serving") if self.is_serving else entry
@@ -62,7 +66,7 @@ class WorkerKeeper(Keeper):
         if not (self.site.is_alive and self.site.answers):
             await around.relocate(self)
         site, settings, share = self.site, self.assignment.settings, self.assignment.gpu_share
-        section = around.config.prefill if settings.role == "prefill" else around.config.decode
+        section = around.config.section(settings.role)
         async with around.placing if share else asyncio.Lock():
             log_path = await site.call(
                 "prepare", self.name, self.status.host, self.assignment.ports
@@ -74,7 +78,7 @@ class WorkerKeeper(Keeper):
         folder = settings.engine.model.folder
         async with site.fetching:
             await site.call("require_weights", around.model, folder, timeout_s=None)
-        await actor.load(replace(settings, secret=around.secret))
+        await actor.load(replace(settings, secret=around.secret, tokenizer=around.tokenizer))
         self.report_at_start = await actor.call("report")
         self.compute_threads = list(await actor.call("compute_threads"))
 

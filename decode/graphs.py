@@ -29,16 +29,16 @@ class GraphRunner:
         if not plan.decode_only:
             return self._runner.start(plan)
         count = len(plan.rows)
+        self._counters.decode_rows += count
         bucket = min((rows for rows, _ in self._graphs if rows >= count), default=None)
         if bucket is None:
             self._counters.eager_steps += 1
             return self._runner.start(plan)
         self._runner.inputs.fill(plan, bucket)
         self._runner.backend.replay(self._graphs[bucket, 1], count)
-        self._runner.apply_penalties(plan)
         self._counters.graph_steps += 1
         self._counters.padding_rows += bucket - count
-        return self._runner.sampled(count)
+        return self._runner.finish(plan)
 
     def _capture(self, rows: int) -> None:
         counts = self._runner.inputs.fill(StepPlan(()), rows)

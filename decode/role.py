@@ -63,7 +63,7 @@ class DecodeRole(Role[DecodeScheduler]):
 
     def _handle(self, peer: bytes, message: Message, now: float) -> None:
         assert isinstance(message, Decode)
-        self.scheduler.add(message.key, message.record, message.source is not None)
+        self._add(message.key, message.record, message.source is not None)
         if message.source:
             self._sources[message.key] = message.source
         else:
@@ -120,6 +120,8 @@ class DecodeRole(Role[DecodeScheduler]):
             self.scheduler.let_go(sequence)
             failure = None if is_intact else "a frame failed its checksum"
             self._receiver.landed(source, frame, failure)
-            self.counters.transfer_bytes += size_bytes if is_intact else 0
+            if is_intact:
+                landed = self.counters.transfer_bytes_from
+                landed[str(source)] = landed.get(str(source), 0) + size_bytes
 
         self._process.unpack(data, frame, sequence.blocks, unpacked)

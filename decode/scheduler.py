@@ -4,6 +4,8 @@ When blocks run out, the youngest sequence goes back to the router. Its resume r
 again by a prefill worker, so the recompute does not stall the others.
 """
 
+from msgspec.structs import replace
+
 from engine.messages import AttemptId, Returned, Token
 from engine.scheduler import Scheduler, Sequence
 
@@ -27,7 +29,12 @@ class DecodeScheduler(Scheduler):
         sequence.hands_over = False
         sequence.planned = sequence.prefill_end
         self._publish(sequence, sequence.prefill_end)
-        self._append(sequence, first.token_id, first.cached_tokens)
+        position = sequence.output_position(sequence.prefill_end)
+        reason = sequence.record.finish_reason(position, first.token_id)
+        self._append(sequence, replace(first, key=key, position=position, finish_reason=reason))
+
+    def _computes_prompt(self, sequence: Sequence) -> bool:
+        return not sequence.hands_over
 
     def _choose(self) -> list[tuple[Sequence, int]]:
         chosen = [
@@ -46,6 +53,7 @@ class DecodeScheduler(Scheduler):
         return (
             sequence.key in self.running
             and sequence.planned >= sequence.prefill_end
+            and not sequence.lacks_guide
             and sequence.output_position(sequence.planned + 1) < sequence.record.params.max_tokens
         )
 

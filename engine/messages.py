@@ -20,10 +20,27 @@ class SamplingParams(msgspec.Struct, frozen=True):
     repetition_penalty: float = 1.0
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
+    min_p: float = 0.0
+    min_tokens: int = 0  # Until then, no stop token is drawn.
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    grammar: str = ""  # In llguidance's Lark syntax.
+    # The alternatives to give with each token's log-probability. None: no log-probabilities.
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
 
     @property
     def has_penalty(self) -> bool:
         return bool(self.frequency_penalty or self.presence_penalty or self.repetition_penalty != 1)
+
+    def steers(self, position: int) -> bool:
+        """Whether the logits of this output position are changed before they are sampled."""
+        return bool(
+            self.grammar
+            or self.logit_bias
+            or self.has_penalty
+            or (self.min_p and self.temperature)
+            or (position < self.min_tokens and self.stop_token_ids)
+        )
 
 
 class ResumeRecord(msgspec.Struct, frozen=True):
@@ -33,6 +50,13 @@ class ResumeRecord(msgspec.Struct, frozen=True):
     params: SamplingParams
     output_ids: tuple[int, ...] = ()
     cache_salt: str = ""
+    # Names the choices of one prompt. They share its blocks, even with prefix caching off.
+    family: str = ""
+
+    @property
+    def scores_prompt(self) -> bool:
+        """The scores travel with the first token, so a resumed choice has had them."""
+        return self.params.prompt_logprobs is not None and not self.output_ids
 
     def finish_reason(self, position: int, token_id: int) -> FinishReason | None:
         """The one finish test. It runs after every token, whichever worker sampled it."""
@@ -44,13 +68,19 @@ class ResumeRecord(msgspec.Struct, frozen=True):
 class AttemptId(msgspec.Struct, frozen=True, array_like=True):
     """One try at one choice of a request. It also names that try's handoff."""
 
-    request_id: str
+    request_id: str  # A request's further choices add a suffix to it.
     attempt: int = 0
-    choice: int = 0
+    choice: int = 0  # Among those of its prompt. It goes into the sampling noise.
 
     def __str__(self) -> str:
         """As logs name it. `cluster logs --request` looks for the first part."""
         return f"request {self.request_id}" + (f" (try {self.attempt + 1})" if self.attempt else "")
+
+
+class Logprob(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    value: float
+    top_ids: list[int]  # The likeliest first.
+    top_values: list[float]
 
 
 class Token(msgspec.Struct, frozen=True, array_like=True):
@@ -59,6 +89,8 @@ class Token(msgspec.Struct, frozen=True, array_like=True):
     token_id: int
     finish_reason: FinishReason | None = None
     cached_tokens: int = 0  # Prompt tokens that its sampler did not have to compute.
+    logprob: Logprob | None = None
+    prompt_logprobs: list[Logprob] | None = None  # For each prompt token but the first.
 
 
 class Message(msgspec.Struct, frozen=True, tag=True):
@@ -103,7 +135,7 @@ class Returned(Message, frozen=True):
     """The worker has let go of an unfinished attempt."""
 
     key: AttemptId
-    cause: Literal["preempted", "handoff", "error"]
+    cause: Literal["preempted", "handoff", "grammar", "error"]
     detail: str = ""
 
 
@@ -127,11 +159,17 @@ class Counters(msgspec.Struct):
     prefix_hit_tokens: int = 0
     graph_steps: int = 0
     eager_steps: int = 0
+    decode_rows: int = 0
     padding_rows: int = 0
+    step_s: float = 0.0
     preemptions: int = 0
-    transfer_bytes: int = 0
+    transfer_bytes_from: dict[str, int] = {}  # By the prefill worker's address.
     transfer_failures: int = 0
     rejected_messages: int = 0
+
+    @property
+    def transfer_bytes(self) -> int:
+        return sum(self.transfer_bytes_from.values())
 
 
 class Report(Message, frozen=True):

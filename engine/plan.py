@@ -1,8 +1,20 @@
-"""What a scheduler asks the model runner to do in one step."""
+"""What a scheduler asks the model runner to do in one step, and what comes of it."""
+
+from collections.abc import Sequence
+from typing import Protocol
 
 import msgspec
 
-from engine.messages import AttemptId, SamplingParams
+from engine.messages import AttemptId, Logprob, SamplingParams
+
+
+class Guide(Protocol):
+    """See engine/grammars.py. A scheduler only hands it to the steps of its sequence."""
+
+    @property
+    def is_complete(self) -> bool: ...
+
+    def mask(self, position: int, previous_id: int) -> bytes: ...
 
 
 class Row(msgspec.Struct, frozen=True):
@@ -17,7 +29,10 @@ class Row(msgspec.Struct, frozen=True):
     # If not negative, the row's one token is not known yet: it is this sample of the step before.
     feed_row: int = -1
     # For a row with a penalty: the sequence's tokens before the row's last.
-    history: list[int] | None = None
+    history: Sequence[int] = ()
+    guide: Guide | None = None
+    # For a row that scores its prompt: the prompt token that follows each of its own, if any does.
+    targets: Sequence[int] = ()
 
     @property
     def end(self) -> int:
@@ -31,3 +46,10 @@ class StepPlan(msgspec.Struct, frozen=True):
     def decode_only(self) -> bool:
         """By phase, not by shape: a one-token prompt is still prefill."""
         return not any(row.is_prefill for row in self.rows)
+
+
+class StepResult(msgspec.Struct, frozen=True):
+    token_ids: list[int]  # One for each row that samples.
+    logprobs: dict[AttemptId, Logprob] = {}
+    prompt_logprobs: dict[AttemptId, list[Logprob]] = {}  # One for each of a row's targets.
+    grammar_failures: dict[AttemptId, str] = {}

@@ -18,12 +18,13 @@ from engine.messages import (
     Poll,
     Prefill,
     Report,
+    ResumeRecord,
     Returned,
     Token,
     Tokens,
 )
-from engine.plan import StepPlan
-from engine.scheduler import Scheduler
+from engine.plan import Guide, StepPlan, StepResult
+from engine.scheduler import Scheduler, Sequence
 from engine.settings import WorkerSettings
 
 log = logging.getLogger(__name__)
@@ -42,8 +43,11 @@ class Process(Protocol):
     def send(self, peer: bytes, message: Message) -> None:
         """To a peer that has connected to this worker. One that has gone misses the message."""
 
-    def run(self, plan: StepPlan, then: Callable[[list[int]], None]) -> None:
-        """Steps run in order, and `then` gets each one's samples."""
+    def run(self, plan: StepPlan, then: Callable[[StepResult], None]) -> None:
+        """Steps run in order, and `then` gets each one's result."""
+
+    def compile(self, record: ResumeRecord, then: Callable[[Guide | str], None]) -> None:
+        """Makes the guide for a record's grammar beside the steps, or says why it cannot."""
 
 
 class Role(ABC, Generic[SchedulerT]):
@@ -113,6 +117,19 @@ class Role(ABC, Generic[SchedulerT]):
         while self.scheduler.steps_in_flight < depth and (plan := self.scheduler.schedule()):
             self._process.run(plan, self.scheduler.record)
         self._tell_router(now)
+
+    def _add(self, key: AttemptId, record: ResumeRecord, hands_over: bool) -> Sequence:
+        sequence = self.scheduler.add(key, record, hands_over)
+
+        def compiled(guide: Guide | str) -> None:
+            if not isinstance(guide, str):
+                sequence.guide = guide
+            elif self.scheduler.has(key):
+                self.scheduler.give_back(Returned(key, "grammar", guide))
+
+        if record.params.grammar:
+            self._process.compile(record, compiled)
+        return sequence
 
     def _drop_requests(self, reason: str, now: float) -> None:
         """Starts a new session, in which the router knows that this worker holds nothing."""

@@ -1,11 +1,11 @@
 """A model, its KV pool and its input buffers: turns a step plan into sampled tokens."""
 
-import itertools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 
 import msgspec
 import torch
+from torch import Tensor
 
 from engine.backends.interface import Backend, BackendOptions
 from engine.backends.registry import load_backend
@@ -13,17 +13,19 @@ from engine.backends.streams import streams_of
 from engine.errors import ConfigError
 from engine.inputs import StepInputs, scratch_row
 from engine.kv_cache import KVCache
-from engine.messages import Capacity
+from engine.messages import AttemptId, Capacity, Logprob
 from engine.models.dense import DenseModel
-from engine.penalties import penalise
-from engine.plan import StepPlan
+from engine.plan import StepPlan, StepResult
 from engine.pool_size import blocks_within
+from engine.scoring import queue_scores
 from engine.settings import EngineSettings
+from engine.steering import Steering
 
 log = logging.getLogger(__name__)
 
-# Waits for a queued step, and returns a token for each of its rows that samples.
-Sampled = Callable[[], list[int]]
+# Waits for a queued step, and returns its result.
+Sampled = Callable[[], StepResult]
+_PromptScores = tuple[AttemptId, Callable[[], list[Logprob]]]
 
 
 class ModelRunner:
@@ -38,6 +40,7 @@ class ModelRunner:
         self.inputs = StepInputs(settings, self.backend.device, self.streams)
         # It outlives a step: the next one may take its input tokens from here.
         self._sampled = torch.zeros(rows, dtype=torch.int32, device=self.backend.device)
+        self._last_sampled: Callable[[], list[int]] = list
         self.capacity = self._profile(settings) if self.streams.queues else settings.capacity
         self.cache = KVCache(self.backend, spec.cache_specs, self.capacity)
 
@@ -45,10 +48,14 @@ class ModelRunner:
         self, plan: StepPlan, layer_cached: Callable[[int], None] = lambda layer: None
     ) -> Sampled:
         """Queues one eager step. `layer_cached` hears of each layer once its K and V are queued."""
-        rows, tokens, samples = self.inputs.fill(plan)
-        self.launch(rows, tokens, samples, layer_cached)
-        self.apply_penalties(plan)
-        return self.sampled(samples)
+        scores: list[_PromptScores] = []
+
+        def score(states: Tensor) -> None:
+            scores.extend(self._score_prompts(plan, states))
+
+        is_scored = any(row.targets for row in plan.rows)
+        self.launch(*self.inputs.fill(plan), layer_cached, score if is_scored else None)
+        return self.finish(plan, scores)
 
     def launch(
         self,
@@ -56,42 +63,69 @@ class ModelRunner:
         tokens: int,
         samples: int,
         layer_cached: Callable[[int], None] = lambda layer: None,
+        score: Callable[[Tensor], None] | None = None,
     ) -> None:
         """A whole step's kernels over the filled inputs. This is what a graph captures."""
         batch, sampling = self.inputs.views(rows, tokens, samples)
         self.backend.feed_tokens(batch.token_ids, batch.feed_rows, self._sampled)
-        logits = self.model.forward(batch, self.cache.layers, layer_cached)
+        logits = self.model.forward(batch, self.cache.layers, layer_cached, score)
         if samples:
             self.backend.sample(self._sampled[:samples], logits, sampling)
 
-    def apply_penalties(self, plan: StepPlan) -> None:
-        """Samples the last step again if it has any, so that its graph need not know of them."""
-        if all(row.history is None for row in plan.rows):
-            return
-        ends = list(itertools.accumulate(len(row.token_ids) for row in plan.rows))
-        sampling_rows = [
-            (r, end) for r, end in zip(plan.rows, ends, strict=True) if r.samples is not None
-        ]
-        batch, sampling = self.inputs.views(len(plan.rows), ends[-1], len(sampling_rows))
-        logits = self.model.logits[: len(sampling_rows)]
-        for index, (row, end) in enumerate(sampling_rows):
-            if row.history is not None:
-                penalise(logits[index], row, batch.token_ids[end - 1 : end], self.streams)
-        if sampling_rows:
-            self.backend.sample(self._sampled[: len(logits)], logits, sampling)
+    def finish(self, plan: StepPlan, prompt_scores: Sequence[_PromptScores] = ()) -> Sampled:
+        """Follows a step's kernels or its graph, and queues copies of all that the host needs.
 
-    def sampled(self, count: int) -> Sampled:
-        """Queues a copy of the last step's tokens, ahead of the step that will overwrite them."""
-        # Always of one size, so that torch's cache of pinned memory always has one.
-        host = self.streams.host_tensor((len(self._sampled),), torch.int32)
-        self.streams.copy(host, self._sampled)
-        wait = self.streams.mark()
+        If any row's logits have to change, the step is sampled again. So its graph need not know.
+        """
+        rows = [row for row in plan.rows if row.samples is not None]
+        counts = {i: n for i, row in enumerate(rows) if (n := row.params.logprobs) is not None}
+        is_steered = any(row.params.steers(row.samples or 0) for row in rows)
+        failures: dict[AttemptId, str] = {}
+        read_scores: Callable[[], list[Logprob]] = list
+        if is_steered or counts:
+            logits = self.model.logits[: len(rows)]
+            steering = Steering(logits, rows, self.streams)
+            failures = steering.follow_grammars(self._last_sampled)
+            if counts:  # Before biases, penalties and temperature, as vLLM's are.
+                scored = self.streams.upload(list(counts), torch.int64, logits.device)
+                logprobs = logits[scored].log_softmax(1)
+            if is_steered:
+                tokens = sum(len(row.token_ids) for row in plan.rows)
+                batch, sampling = self.inputs.views(len(plan.rows), tokens, len(rows))
+                steering.adjust(batch.token_ids[batch.logit_tokens])
+                self.backend.sample(self._sampled[: len(rows)], logits, sampling)
+            if counts:
+                chosen, alternatives = self._sampled[scored], list(counts.values())
+                read_scores = queue_scores(logprobs, chosen, alternatives, self.streams)
+        # All of them, so that torch's cache of pinned memory always has a piece of this size.
+        host, wait = self.streams.download(self._sampled), self.streams.mark()
 
-        def read() -> list[int]:
+        def sampled() -> list[int]:
             wait()
-            return host[:count].tolist()
+            return host[: len(rows)].tolist()
 
-        return read
+        def result() -> StepResult:
+            token_ids = sampled()
+            prompts: dict[AttemptId, list[Logprob]] = {}
+            for key, read in prompt_scores:
+                prompts.setdefault(key, []).extend(read())
+            scores = dict(zip((rows[index].key for index in counts), read_scores(), strict=True))
+            return StepResult(token_ids, scores, prompts, failures)
+
+        self._last_sampled = sampled
+        return result
+
+    def _score_prompts(self, plan: StepPlan, states: Tensor) -> Iterator[_PromptScores]:
+        """A few tokens at a time, since a whole chunk's logits could take gigabytes."""
+        first, size = 0, len(self.model.logits)
+        for row in plan.rows:
+            for at in range(0, len(row.targets), size):
+                targets = row.targets[at : at + size]
+                logits = self.model.head(states[first + at : first + at + len(targets)])
+                chosen = self.streams.upload(targets, torch.int64, logits.device)
+                counts = [row.params.prompt_logprobs or 0] * len(targets)
+                yield row.key, queue_scores(logits.log_softmax(1), chosen, counts, self.streams)
+            first += len(row.token_ids)
 
     def _profile(self, settings: EngineSettings) -> Capacity:
         """Runs the extreme steps on the scratch block alone, and sizes the pool from what is left.

@@ -5,12 +5,13 @@ every step that names it has been recorded, and every copy to or from them is do
 """
 
 from abc import ABC, abstractmethod
+from array import array
 from collections import deque
 from collections.abc import Iterable, Iterator
 
 from engine.blocks import BlockPool, chain_hash, root_hash
-from engine.messages import AttemptId, Counters, ResumeRecord, Returned, Token
-from engine.plan import Row, StepPlan
+from engine.messages import AttemptId, Counters, Logprob, ResumeRecord, Returned, Token
+from engine.plan import Guide, Row, StepPlan, StepResult
 from engine.settings import EngineSettings
 
 # A prompt lets shorter ones go first until the worker has prefilled this many times its length.
@@ -34,6 +35,12 @@ class Sequence:
         self.users = 0  # Steps in flight and frame copies that name its blocks.
         self.feed_row = -1  # Its place among the samples of its latest step.
         self.arrived = 0  # The worker's count of prefilled tokens then: a clock for ageing.
+        self.guide: Guide | None = None  # The role sets it, once the grammar is compiled.
+        self.prompt_logprobs: list[Logprob] | None = [] if record.scores_prompt else None
+
+    @property
+    def lacks_guide(self) -> bool:
+        return self.guide is None and bool(self.record.params.grammar)
 
     def output_position(self, token_index: int) -> int:
         return token_index - len(self.record.prompt_ids)
@@ -55,6 +62,9 @@ class Scheduler(ABC):
     def _choose(self) -> list[tuple[Sequence, int]]:
         """The next step's sequences, each with its number of tokens."""
 
+    def _computes_prompt(self, sequence: Sequence) -> bool:
+        return True
+
     @property
     def steps_in_flight(self) -> int:
         return len(self._in_flight)
@@ -63,7 +73,9 @@ class Scheduler(ABC):
         return key in self.waiting or key in self.running
 
     def add(self, key: AttemptId, record: ResumeRecord, hands_over: bool) -> Sequence:
-        root = root_hash(self._settings.model.identity, record.cache_salt)
+        # Without prefix caching, only a family publishes blocks, and only to itself.
+        salt = record.cache_salt if self._settings.enable_prefix_caching else record.family
+        root = root_hash(self._settings.model.identity, salt)
         sequence = self.waiting[key] = Sequence(key, record, hands_over, root)
         sequence.arrived = self._counters.prefill_tokens
         return sequence
@@ -111,9 +123,9 @@ class Scheduler(ABC):
         self._in_flight.append(step)
         return StepPlan(tuple(row for _, row in step))
 
-    def record(self, sampled: list[int]) -> None:
-        """Takes the result of the oldest step in flight: a token for each row that samples."""
-        token_ids = iter(sampled)
+    def record(self, result: StepResult) -> None:
+        """Takes the result of the oldest step in flight."""
+        token_ids = iter(result.token_ids)
         for sequence, row in self._in_flight.popleft():
             token_id = None if row.samples is None else next(token_ids)
             sequence.users -= 1
@@ -121,37 +133,53 @@ class Scheduler(ABC):
                 self._counters.prefill_tokens += len(row.token_ids)
             if sequence in self._leaving:
                 self._release_if_unused(sequence)
+            elif row.guide and (failure := result.grammar_failures.get(row.key)):
+                self.give_back(Returned(row.key, "grammar", failure))
             elif token_id is not None and token_id < 0:
                 self.give_back(Returned(row.key, "error", "the model's logits are not finite"))
             else:
                 self._publish(sequence, row.end)
+                if row.targets and sequence.prompt_logprobs is not None:
+                    sequence.prompt_logprobs += result.prompt_logprobs[row.key]
                 if token_id is not None:
-                    self._append(sequence, token_id, sequence.cached if row.is_prefill else 0)
+                    self._append(sequence, self._token(sequence, row, token_id, result))
 
     def _row(self, sequence: Sequence, count: int) -> Row:
         start, end = sequence.planned, sequence.planned + count
-        known = start < len(sequence.tokens)
+        known, record = start < len(sequence.tokens), sequence.record
+        samples = sequence.output_position(end) if end >= sequence.prefill_end else None
+        is_penalised = samples is not None and record.params.has_penalty
         return Row(
             key=sequence.key,
             start=start,
             token_ids=sequence.tokens[start:end] if known else [0],
             blocks=sequence.blocks,
             is_prefill=start < sequence.prefill_end,
-            params=sequence.record.params,
-            samples=sequence.output_position(end) if end >= sequence.prefill_end else None,
+            params=record.params,
+            samples=samples,
             feed_row=-1 if known else sequence.feed_row,
-            history=sequence.tokens[: end - 1] if sequence.record.params.has_penalty else None,
+            history=array("i", sequence.tokens[: end - 1]) if is_penalised else (),
+            guide=sequence.guide,
+            targets=record.prompt_ids[start + 1 : end + 1] if record.scores_prompt else (),
         )
 
-    def _append(self, sequence: Sequence, token_id: int, cached_tokens: int) -> Token:
+    def _token(self, sequence: Sequence, row: Row, token_id: int, result: StepResult) -> Token:
         position = sequence.output_position(len(sequence.tokens))
-        finish_reason = sequence.record.finish_reason(position, token_id)
-        token = Token(sequence.key, position, token_id, finish_reason, cached_tokens)
-        sequence.tokens.append(token_id)
+        return Token(
+            key=sequence.key,
+            position=position,
+            token_id=token_id,
+            finish_reason=sequence.record.finish_reason(position, token_id),
+            cached_tokens=sequence.cached if row.is_prefill else 0,
+            logprob=result.logprobs.get(row.key) if result.logprobs else None,
+            prompt_logprobs=sequence.prompt_logprobs if row.is_prefill else None,
+        )
+
+    def _append(self, sequence: Sequence, token: Token) -> None:
+        sequence.tokens.append(token.token_id)
         self._outbox.append(token)
-        if finish_reason:
+        if token.finish_reason:
             self.end(sequence.key)
-        return token
 
     def _admit(self, sequence: Sequence, tokens: int) -> bool:
         """Gives a waiting sequence blocks for `tokens`, cached ones where there are any."""
@@ -176,11 +204,15 @@ class Scheduler(ABC):
                 done = len(self._pool.find(self._prefix(sequence))) * self._capacity.block_size
             return sequence.arrived + _PATIENCE * (sequence.prefill_end - done)
 
-        return sorted((s for s in sequences if s.planned < s.prefill_end), key=due)
+        return sorted(
+            (s for s in sequences if s.planned < s.prefill_end and not s.lacks_guide), key=due
+        )
 
     def _prefix(self, sequence: Sequence) -> Iterator[bytes]:
-        # The last token is always computed, for its logits.
+        # The last token is always computed, for its logits. To be scored, all of them are.
         reusable = (sequence.prefill_end - 1) // self._capacity.block_size
+        if sequence.record.scores_prompt and self._computes_prompt(sequence):
+            reusable = 0
         return (self._hash(sequence, index) for index in range(reusable))
 
     def _hash(self, sequence: Sequence, index: int) -> bytes:
@@ -192,7 +224,7 @@ class Scheduler(ABC):
         return hashes[index + 1]
 
     def _publish(self, sequence: Sequence, computed: int) -> None:
-        if self._settings.enable_prefix_caching:
+        if self._settings.enable_prefix_caching or sequence.record.family:
             for index in range(sequence.published, computed // self._capacity.block_size):
                 self._pool.publish(sequence.blocks[index], self._hash(sequence, index))
                 sequence.published = index + 1

@@ -34,6 +34,14 @@ class EngineSettings(msgspec.Struct, frozen=True):
         return max(self.max_num_batched_tokens, self.capacity.max_num_seqs)
 
 
+class TokenizerSource(msgspec.Struct, frozen=True):
+    """What grammars are compiled for. A worker's host need not have the tokenizer's files."""
+
+    definition: bytes  # As in tokenizer.json.
+    vocab_size: int
+    eos_token_ids: tuple[int, ...]
+
+
 class MooncakeSettings(msgspec.Struct, frozen=True):
     first_port: int
     last_port: int
@@ -61,3 +69,4 @@ class WorkerSettings(msgspec.Struct, frozen=True):
     router_timeout_s: float | None = None  # After this long a silence, it drops its requests.
     step_timeout_s: float | None = None  # After this long in one step, it ends itself.
     log_steps: bool = False
+    tokenizer: TokenizerSource = TokenizerSource(b"", 0, ())

@@ -2,9 +2,11 @@
 
 This thread owns the sockets and the role. Steps run on a second thread, so messages and frames keep
 moving during a step, and a step never waits on the network. With a GPU, that thread only queues
-steps, and two more wait for the card: one for steps' results, and one for frames.
+steps, and two more wait for the card: one for steps' results, and one for frames. Grammars are
+compiled on a thread of their own.
 """
 
+import contextlib
 import logging
 import os
 import queue
@@ -28,9 +30,10 @@ from engine import wire
 from engine.address import Address
 from engine.errands import Errands
 from engine.errors import ConfigError
+from engine.grammars import GrammarError, Grammars
 from engine.mailbox import Mailbox
-from engine.messages import Cancel, Counters, Message, Poll, Report
-from engine.plan import StepPlan
+from engine.messages import Cancel, Counters, Message, Poll, Report, ResumeRecord
+from engine.plan import Guide, StepPlan, StepResult
 from engine.role import Role
 from engine.runner import ModelRunner, Sampled
 from engine.settings import WorkerSettings
@@ -41,7 +44,7 @@ log = logging.getLogger(__name__)
 _TICK_MS = 250  # How late a deadline may be noticed.
 # A flood on one socket must not keep the loop from its steps.
 _MESSAGES_A_TURN = 256
-# Beside the token ids of an order. ZMQ hangs up on whoever sends more.
+# Beside the token ids of an order: mostly its grammar. ZMQ hangs up on whoever sends more.
 _MESSAGE_BYTES = 1 << 20
 
 
@@ -80,6 +83,11 @@ class Worker(ABC):
             self.runner.cache.fill(0)  # Or the first touch of its pages would stall the streams.
         self.results = Errands("results", self.mailbox, self.runner.streams.queues)
         self.copies = Errands("frames", self.mailbox, self.runner.streams.queues)
+        self._grammars = Grammars(settings.tokenizer)
+        if settings.role == "decode":  # Later, it would stall the streams.
+            with contextlib.suppress(GrammarError):  # The router refuses grammars then.
+                _ = self._grammars.tokenizer
+        self._compiling = Errands("grammars", self.mailbox, may_wait=True)
         self._step_thread = self.mailbox.start_thread("step", self._run_steps)
         self.compute_threads.add(self._step_thread.native_id or 0)
 
@@ -108,6 +116,7 @@ class Worker(ABC):
         self._step_thread.join()
         self.results.close()
         self.copies.close()
+        self._compiling.close()
         self.close()
 
     def stop(self) -> None:
@@ -118,16 +127,26 @@ class Worker(ABC):
         self.context.destroy()
         self.mailbox.close()
 
-    def run(self, plan: StepPlan, then: Callable[[list[int]], None]) -> None:
-        def ended(sampled: list[int]) -> None:
+    def run(self, plan: StepPlan, then: Callable[[StepResult], None]) -> None:
+        def ended(result: StepResult) -> None:
             started_at = max(self._steps_queued_at.popleft(), self._step_ended_at)
             self._step_ended_at = time.monotonic()
+            self.counters.step_s += self._step_ended_at - started_at
             if self.settings.log_steps:
                 self._log_step(plan, self._step_ended_at - started_at)
-            then(sampled)
+            then(result)
 
         self._steps_queued_at.append(time.monotonic())
         self._steps.put(lambda: self.results.submit(self._step(plan), ended))
+
+    def compile(self, record: ResumeRecord, then: Callable[[Guide | str], None]) -> None:
+        def make() -> Guide | str:
+            try:
+                return self._grammars.guide(record.params.grammar, record.output_ids)
+            except GrammarError as error:
+                return str(error)
+
+        self._compiling.submit(make, then)
 
     def send(self, peer: bytes, message: Message, payload: memoryview | None = None) -> None:
         """Never blocks, and does not copy `payload`. A peer that has gone misses the message."""

@@ -93,10 +93,10 @@ def _graph_against_eager(
     """The eager step is padded too, so that cuBLAS has the same shapes."""
     rows, logits = len(plan.rows), runner.model.logits
     logits.fill_(torch.nan)
-    replayed, replayed_logits = graphs.start(plan)(), logits[:rows].clone()
+    replayed, replayed_logits = graphs.start(plan)().token_ids, logits[:rows].clone()
     logits.fill_(torch.nan)
     runner.launch(*runner.inputs.fill(plan, bucket))
-    eager, distance = runner.sampled(rows)(), _distance(replayed_logits, logits[:rows])
+    eager, distance = runner.finish(plan)().token_ids, _distance(replayed_logits, logits[:rows])
     assert distance < _ROUNDING, f"with {rows} rows, the graph's logits are {distance:.3f} off"
     assert distance > 0 or replayed == eager, f"with {rows} rows, equal logits gave other tokens"
     return distance
@@ -104,9 +104,11 @@ def _graph_against_eager(
 
 def _check_overlap(graphs: GraphRunner, first: StepPlan, steps: int = 4) -> None:
     """Steps that are all queued before any is read give what steps in turn give."""
-    # The first row has penalties, which are applied outside the graph.
-    params = SamplingParams(1, repetition_penalty=1.3, frequency_penalty=-1, presence_penalty=0.5)
-    first = StepPlan((replace(first.rows[0], params=params, history=[5, 6, 5]), *first.rows[1:]))
+    # The first row has all that is done outside the graph, but for a grammar.
+    params = SamplingParams(1, 0.8, repetition_penalty=1.3, frequency_penalty=-1, min_p=0.1)
+    params = replace(params, presence_penalty=0.5, logit_bias=((7, 2.0),), logprobs=2)
+    steered = replace(first.rows[0], params=params, history=[5, 6, 5], samples=2)
+    first = StepPlan((steered, *first.rows[1:]))
 
     def later(step: int, **changes: Sequence[Any]) -> StepPlan:
         return StepPlan(
@@ -118,7 +120,8 @@ def _check_overlap(graphs: GraphRunner, first: StepPlan, steps: int = 4) -> None
 
     in_turn = [graphs.start(first)()]
     for step in range(1, steps):
-        in_turn.append(graphs.start(later(step, token_ids=[[t] for t in in_turn[-1]]))())
+        known = [[token_id] for token_id in in_turn[-1].token_ids]
+        in_turn.append(graphs.start(later(step, token_ids=known))())
     fed = [later(step, feed_row=range(len(first.rows))) for step in range(1, steps)]
     queued = [graphs.start(plan) for plan in (first, *fed)]
     assert [read() for read in queued] == in_turn, "queued steps gave other tokens"

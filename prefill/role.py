@@ -44,7 +44,7 @@ class PrefillRole(Role[PrefillScheduler]):
 
     def _handle(self, peer: bytes, message: Message, now: float) -> None:
         if isinstance(message, Prefill):
-            sequence = self.scheduler.add(message.key, message.record, message.hand_off)
+            sequence = self._add(message.key, message.record, message.hand_off)
             log.info("%s received, with %d tokens to prefill", message.key, sequence.prefill_end)
             if message.hand_off:
                 self._sender.open(message.key, sequence.prefill_end, now)

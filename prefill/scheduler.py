@@ -25,8 +25,7 @@ class PrefillScheduler(Scheduler):
                 break
         return chosen
 
-    def _append(self, sequence: Sequence, token_id: int, cached_tokens: int) -> Token:
-        token = super()._append(sequence, token_id, cached_tokens)
+    def _append(self, sequence: Sequence, token: Token) -> None:
+        super()._append(sequence, token)
         if not sequence.hands_over:
             self.end(sequence.key)
-        return token

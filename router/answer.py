@@ -1,109 +1,91 @@
 """One request's life, from its parsed body to the pieces of its answer."""
 
-import asyncio
 import logging
 from collections.abc import AsyncGenerator
-from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 
-import msgspec
-
-from engine.messages import FinishReason, ResumeRecord, Token
-from router.api import intake
-from router.api.schema import ChatBody, CompletionBody
-from router.detokenizer import Detokenizer, StopMatcher
-from router.dispatcher import Started
-from router.errors import ApiError
+from engine.messages import Token
+from router.actions import Failed
+from router.api.bodies import ChatBody, CompletionBody
+from router.choice import Choice, Piece
 from router.fleet import Fleet
-from router.metrics import Metrics
-from router.settings import RouterSettings
-from router.tokenizer import Tokenizer
+from router.intake import Intake, Job
+from router.monitor.metrics import Metrics
+from router.monitor.timer import RequestTimer
 
 log = logging.getLogger(__name__)
 
-_MOST_AWAITING_TOKENS = 1024  # Or max_queued_requests, if that is more.
+
+@dataclass(frozen=True)
+class Services:
+    intake: Intake
+    fleet: Fleet
+    metrics: Metrics
 
 
-class Piece(msgspec.Struct, frozen=True, gc=False):
-    """One token of an answer, and the text that it released."""
+@dataclass(slots=True)
+class Usage:
+    """So far. A prompt counts once, however many choices it has."""
 
-    token_id: int
-    text: str
-    finish_reason: FinishReason | None
-    prompt_ids: tuple[int, ...]
-    completion_tokens: int  # So far.
-    cached_tokens: int
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    reasoning_tokens: int = 0
 
 
-class Answerer:
-    def __init__(
-        self, settings: RouterSettings, tokenizer: Tokenizer, fleet: Fleet, metrics: Metrics
-    ) -> None:
-        self._settings = settings
-        self._tokenizer = tokenizer
-        self._fleet = fleet
-        self._metrics = metrics
-        # Off the event loop, so that a long prompt does not hold up the running streams.
-        self._tokenizing = ThreadPoolExecutor(1, "tokenize")
-        self._awaiting_tokens = 0
+class Answer:
+    job: Job  # Before the first piece.
 
-    async def answer(
-        self, request_id: str, body: ChatBody | CompletionBody
-    ) -> AsyncGenerator[Piece, None]:
-        """Closing the generator cancels the request on both workers."""
-        timer = self._metrics.timer()
-        intake.require_model(body.model, self._settings)
-        record = await self._admit(body)
-        # A completion continues its prompt's text. A chat's answer starts afresh.
-        detokenizer = Detokenizer(
-            self._tokenizer.vocabulary(body.skip_special_tokens),
-            context=record.prompt_ids if isinstance(body, CompletionBody) else (),
-        )
-        stops = StopMatcher(body.stops, body.include_stop_str_in_output)
-        prompt_ids, cached_tokens = record.prompt_ids, 0
-        outcome: str | None = None
-        log.info("request %s arrived, with %d prompt tokens", request_id, len(prompt_ids))
-        with self._fleet.generate(request_id, record) as events:
+    def __init__(self, request_id: str, body: ChatBody | CompletionBody) -> None:
+        self.request_id, self.body = request_id, body
+        self.usage = Usage()
+        self.is_over = False  # With the last piece.
+
+    async def pieces(self, services: Services) -> AsyncGenerator[Piece, None]:
+        """Closing the generator cancels every choice on its workers."""
+        body, usage, fleet = self.body, self.usage, services.fleet
+        timer = RequestTimer(services.metrics, self.request_id)
+        with services.metrics.counting_refusals():
+            job = self.job = await services.intake.admit(body)
+            fleet.dispatcher.require_room()
+        usage.prompt_tokens = sum(len(record.prompt_ids) for record in job.records)
+        ids = self._choice_ids(len(job.records))
+        live = {name: Choice(i, body, job) for i, name in enumerate(n for of in ids for n in of)}
+        is_counted, outcome, is_cut = body.token_limit != 0, "abort", False
+        log.info("request %s arrived, with %d prompt tokens", self.request_id, usage.prompt_tokens)
+        with fleet.generate(zip(ids, job.records, strict=True)) as events:
+            timer.admitted(usage.prompt_tokens, len(live))
             try:
-                while outcome is None:
+                while live:
                     event = await events.get()
                     if isinstance(event, Token):
-                        timer.token(len(prompt_ids))
-                        token_id, reason = event.token_id, event.finish_reason
-                        if event.position == 0:
-                            cached_tokens = event.cached_tokens
-                        shown = reason != "stop" or body.include_stop_str_in_output
-                        text = detokenizer.add(token_id) if shown else ""
-                        if reason:
-                            text += detokenizer.flush()
-                        text = stops.add(text, reason is not None)
-                        outcome = reason = "stop" if stops.matched else reason
-                        count = event.position + 1
-                        yield Piece(token_id, text, reason, prompt_ids, count, cached_tokens)
-                    elif isinstance(event, Started):
-                        timer.started()
-                    else:
-                        outcome = "error"
-                        raise event.error
+                        if not (choice := live.get(event.key.request_id)):
+                            continue  # It came after a stop string.
+                        piece = choice.add(event)
+                        timer.token(choice.index, is_counted)
+                        usage.completion_tokens += is_counted
+                        if choice.splitter:
+                            usage.reasoning_tokens += choice.splitter.was_reasoning
+                        if event.position == 0 and event.key.choice == 0:
+                            usage.cached_tokens += event.cached_tokens
+                        if piece.finish_reason:
+                            del live[event.key.request_id]
+                            fleet.cancel(event.key.request_id)
+                            is_cut |= piece.finish_reason == "length"
+                            if not live:
+                                self.is_over, outcome = True, "length" if is_cut else "stop"
+                        yield piece
+                    elif choice := live.get(event.request_id):
+                        if isinstance(event, Failed):
+                            outcome = "error"
+                            raise event.error
+                        timer.follow(choice.index, event)
             finally:
-                log.info("request %s ended: %s", request_id, timer.end(outcome or "abort"))
+                summary = timer.end(outcome, usage.cached_tokens)
+                log.info("request %s ended: %s", self.request_id, summary)
 
-    async def _admit(self, body: ChatBody | CompletionBody) -> ResumeRecord:
-        self._fleet.dispatcher.require_room()  # Before the work of tokenizing it.
-        prompt = body.single_prompt() if isinstance(body, CompletionBody) else None
-        if not isinstance(prompt, list):  # Token ids are spared the trip to the other thread.
-            prompt = await self._tokenize(body)
-        self._fleet.require_open()
-        pools = self._fleet.roster.pool_tokens("prefill"), self._fleet.roster.pool_tokens("decode")
-        return intake.make_record(body, prompt, self._settings, *pools)
-
-    async def _tokenize(self, body: ChatBody | CompletionBody) -> list[int]:
-        settings = self._settings
-        if self._awaiting_tokens >= max(_MOST_AWAITING_TOKENS, settings.max_queued_requests):
-            raise ApiError(429, "Too many prompts wait to be tokenized. Try again shortly.")
-        self._awaiting_tokens += 1
-        try:
-            return await asyncio.get_running_loop().run_in_executor(
-                self._tokenizing, intake.tokenize, body, self._tokenizer, settings.max_model_len
-            )
-        finally:
-            self._awaiting_tokens -= 1
+    def _choice_ids(self, prompts: int) -> list[list[str]]:
+        """For each prompt. `cluster logs --request` finds them all by their first word."""
+        n, first = self.body.n, self.request_id
+        ids = [first, *(f"{first} choice {index}" for index in range(1, prompts * n))]
+        return [ids[at : at + n] for at in range(0, len(ids), n)]

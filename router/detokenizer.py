@@ -1,7 +1,7 @@
 """From a choice's tokens to text that is safe to stream: whole characters, and no stop string."""
 
-import functools
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Sequence
 
 import tokenizers
 
@@ -9,16 +9,44 @@ _INCOMPLETE = "\ufffd"
 _CONTEXT_TOKENS = 4
 
 
+def _byte_alphabet() -> dict[str, int]:
+    """Byte-level tokenizers spell a printable byte as itself, and the others from U+0100 on."""
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = (byte for byte in range(0x100) if byte not in printable)
+    return {chr(b): b for b in printable} | {chr(0x100 + i): b for i, b in enumerate(others)}
+
+
 class Vocabulary:
     """A tokenizer's way from ids to text, shared by every stream."""
 
-    def __init__(self, backend: tokenizers.Tokenizer, skip_special_tokens: bool) -> None:
-        self.decode: Callable[[list[int]], str] = functools.partial(
-            backend.decode, skip_special_tokens=skip_special_tokens
-        )
+    def __init__(self, backend: tokenizers.Tokenizer, hidden: frozenset[int]) -> None:
+        self._backend, self._hidden = backend, hidden
         # Other decoders may add or strip a space, depending on a token's neighbours.
         self.joins_bytes = isinstance(backend.decoder, tokenizers.decoders.ByteLevel)
         self._texts: list[str | None] = [None] * backend.get_vocab_size()
+        self._added = frozenset(backend.get_added_tokens_decoder())
+        spells_bytes = backend.decoder and backend.decoder.decode(["a\u0120b"]) == "a b"
+        self._alphabet = _byte_alphabet() if spells_bytes else None
+        self._bytes: dict[int, bytes] = {}
+
+    def decode(self, token_ids: list[int]) -> str:
+        shown = [token_id for token_id in token_ids if token_id not in self._hidden]
+        return str(self._backend.decode(shown, skip_special_tokens=False))
+
+    def bytes_of(self, token_id: int) -> bytes:
+        """A token as it stands in the middle of a text. It need not be whole characters."""
+        if (data := self._bytes.get(token_id)) is None:
+            name = self._backend.id_to_token(token_id) or ""
+            if token_id in self._added:
+                data = name.encode()
+            elif self._alphabet:
+                data = bytes(self._alphabet.get(char, ord("?")) for char in name)
+            elif re.fullmatch("<0x[0-9A-F]{2}>", name):
+                data = bytes.fromhex(name[3:5])
+            else:
+                data = name.replace("\u2581", " ").encode()
+            self._bytes[token_id] = data
+        return data
 
     def alone(self, token_id: int) -> str:
         if token_id >= len(self._texts):  # A model may have more ids than its tokenizer.
@@ -73,9 +101,11 @@ class Detokenizer:
 class StopMatcher:
     """Holds back text for as long as it could be the start of a stop string."""
 
-    __slots__ = ("_held", "_include_stop", "_initials", "_stops", "matched")
+    __slots__ = ("_held", "_include_stop", "_initials", "_spared", "_stops", "matched")
 
-    def __init__(self, stops: Sequence[str], include_stop: bool) -> None:
+    def __init__(self, stops: Sequence[str], include_stop: bool, spared: int = 0) -> None:
+        """No stop string ends within the first `spared` texts."""
+        self._spared = spared
         self._stops = stops
         self._initials = frozenset(stop[0] for stop in stops)
         self._include_stop = include_stop
@@ -83,11 +113,16 @@ class StopMatcher:
         self.matched = False
 
     def add(self, text: str, is_last: bool) -> str:
+        self._spared -= 1
         if not self._held and (not self._stops or self._initials.isdisjoint(text)):
             return text
-        text, self._held = self._held + text, ""
+        old, text, self._held = len(self._held), self._held + text, ""
         # The match that ends first, so that the result does not depend on how text is cut up.
-        found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
+        found = [
+            (at + len(stop), at)
+            for stop in (self._stops if self._spared < 0 else ())
+            if (at := text.find(stop, max(old - len(stop) + 1, 0))) >= 0
+        ]
         if found:
             self.matched = True
             end, start = min(found)

@@ -1,22 +1,20 @@
 """The table of live requests, as a state machine: events and the time in, actions out.
 
 It queues a request until a prefill and a decode worker both have room, accepts only the current
-attempt's next token, and starts a new attempt from the resume record when one is lost.
+attempt's next token, and starts a new attempt from the resume record when one is lost. Each choice
+of a client's request is a request here.
 """
 
 import logging
-from array import array
 from collections import deque
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
 
-import msgspec
+from msgspec.structs import replace
 
 from engine.messages import (
     AttemptId,
     Cancel,
     Decode,
-    Message,
     Prefill,
     Report,
     ResumeRecord,
@@ -24,71 +22,17 @@ from engine.messages import (
     Source,
     Token,
 )
+from router.actions import Action, Cause, Failed, Interrupted, Landed, Placed, Send
+from router.blame import HARMLESS_TOKENS, Blame
 from router.errors import ApiError, no_decode_worker
 from router.policy import LeastLoaded, Load
+from router.request import Family, Request
 from router.roster import Roster
 
 log = logging.getLogger(__name__)
 
 # After this many failed handoffs in a row, a decode worker prefills the request itself.
 _MAX_FAILED_HANDOFFS = 2
-# An attempt that has yielded this many tokens has been through a prefill and two decode steps.
-_HARMLESS_TOKENS = 3
-_MAX_STRIKES = 2
-# A lost worker may only have lost its connection. It has this long to say so before the last
-# strike counts.
-_APPEAL_S = 1.0
-# A step that names a withdrawn attempt may still kill its worker. It gets about a second to do so.
-_SETTLING_REPORTS = 4
-
-
-class Send(msgspec.Struct, frozen=True):
-    engine_id: str
-    message: Message
-
-
-class Started(msgspec.Struct, frozen=True):
-    """The request has left the queue for the first time."""
-
-    request_id: str
-
-
-class Failed(msgspec.Struct, frozen=True):
-    request_id: str
-    error: ApiError
-
-
-Action = Send | Started | Token | Failed
-
-
-@dataclass(eq=False, slots=True)
-class _Request:
-    key: AttemptId
-    record: ResumeRecord  # As submitted; `output` has what came since.
-    only: frozenset[str] | None
-    output: "array[int]" = field(default_factory=lambda: array("q"))
-    # The workers that hold blocks for the current attempt.
-    prefill: str | None = None
-    decode: str | None = None
-    held_output: int = 0  # The length up to which `output` needs no further block on either.
-    resumed_at: int = 0  # The length of `output` when the current attempt began.
-    # All four since it last proved harmless.
-    left: tuple[str | None, ...] = ()  # Its last attempt's workers, where a step may yet name it.
-    failed_handoffs: int = 0
-    saw_death: bool = False
-    # The deaths that it may have caused, as (engine id, epoch).
-    strikes: tuple[tuple[str, str], ...] = ()
-    struck_at: int = 0  # The roster's count of reports at the last.
-
-    @property
-    def tokens(self) -> int:
-        return len(self.record.prompt_ids) + len(self.output)
-
-
-@dataclass(slots=True)
-class _Verdict:
-    error: ApiError
-    due_at: float | None = None  # Set by the next poll, which knows the time.
 
 
 class Dispatcher:
@@ -97,19 +41,19 @@ class Dispatcher:
         self.roster = roster
         self._max_queued = max_queued
         self._wait_s = wait_s
-        self._requests: dict[str, _Request] = {}
-        self._queue: deque[_Request] = deque()
-        self._paused: set[_Request] = set()
-        self._accused: dict[_Request, _Verdict] = {}  # Those with their last strike.
-        self._watched: set[_Request] = set()  # Those that saw a death and are on a worker.
-        self._stranded: dict[_Request, float] = {}  # Since when no worker could have taken each.
+        self._requests: dict[str, Request] = {}
+        self._queue: deque[Request] = deque()
+        self._paused: set[Request] = set()
+        self._behind_scouts = 0
+        self._stranded: dict[Request, float] = {}  # Since when no worker could have taken each.
+        self._blame = Blame(roster)
         self._policy = LeastLoaded()
         self._actions: list[Action] = []
         self._room_changed = False
 
     @property
     def queued(self) -> int:
-        return len(self._queue) + len(self._paused) + len(self._accused)
+        return len(self._queue) + len(self._paused) + len(self._blame.accused) + self._behind_scouts
 
     @property
     def running(self) -> int:
@@ -123,26 +67,51 @@ class Dispatcher:
         """`only` names the workers to use, for a test of their link. It gets one attempt."""
         if not only:
             self.require_room()
-        request = _Request(AttemptId(request_id), record, frozenset(only) or None)
-        self._requests[request_id] = request
-        (self._queue.appendleft if only else self._queue.append)(request)
+            return self.add_choices([request_id], record)
+        self._requests[request_id] = Request(AttemptId(request_id), record, frozenset(only))
+        self._queue.appendleft(self._requests[request_id])
         self._room_changed = True
 
+    def add_choices(self, request_ids: Sequence[str], record: ResumeRecord) -> None:
+        """The choices of one prompt, whatever room there is. Only the first scores the prompt."""
+        family = None
+        if len(request_ids) > 1:
+            family, record = Family(), replace(record, family=request_ids[0])
+        first = Request(AttemptId(request_ids[0]), record, family=family)
+        self._requests[request_ids[0]] = first
+        self._queue.append(first)
+        self._room_changed = True
+        if family:
+            family.scout = first
+            record = replace(record, params=replace(record.params, prompt_logprobs=None))
+            for choice, name in enumerate(request_ids[1:], 1):
+                self._requests[name] = Request(AttemptId(name, 0, choice), record, family=family)
+                family.waiting[self._requests[name]] = None
+            self._behind_scouts += len(family.waiting)
+
     def cancel(self, request_id: str) -> None:
-        if request := self._requests.pop(request_id, None):
-            if request in self._paused:
-                self._paused.remove(request)
-            elif request in self._accused:
-                del self._accused[request]
-            elif request.prefill is None and request.decode is None:
-                self._queue.remove(request)
-            self._stranded.pop(request, None)
-            self._withdraw(request)
+        if not (request := self._requests.pop(request_id, None)):
+            return
+        family = request.family
+        if request in self._paused:
+            self._paused.remove(request)
+        elif request in self._blame.accused:
+            del self._blame.accused[request]
+        elif family and request in family.waiting:
+            del family.waiting[request]
+            self._behind_scouts -= 1
+        elif not request.is_placed:
+            self._queue.remove(request)
+        self._stranded.pop(request, None)
+        self._withdraw(request)
+        if family and family.scout is request:
+            # No decode worker has the prompt yet, unless none is needed.
+            self._follow(family, everyone=request.record.params.max_tokens == len(request.output))
 
     def pause(self, request_id: str) -> None:
         """Takes a running request off its workers until `resume`."""
-        if (request := self._requests.get(request_id)) and (request.prefill or request.decode):
-            self._end_attempt(request, "paused: its client is not reading")
+        if (request := self._requests.get(request_id)) and request.is_placed:
+            self._end_attempt(request, "slow_client", "paused: its client is not reading")
             self._paused.add(request)
 
     def resume(self, request_id: str) -> None:
@@ -168,7 +137,8 @@ class Dispatcher:
             elif last.session != report.session:
                 self.lose(engine_id, "it dropped its requests", has_died=False)
         else:
-            self._pardon((engine_id, report.epoch))
+            freed = self._blame.pardon((engine_id, report.epoch), self._requests.values())
+            self._queue.extendleft(reversed(freed))
         self.roster.hear(engine_id, report)
         self._room_changed = True
 
@@ -177,37 +147,37 @@ class Dispatcher:
             return
         log.warning("%s was lost: %s", engine_id, reason)
         held = [r for r in self._requests.values() if engine_id in (r.prefill, r.decode)]
-        for request in self._requests.values() if has_died else ():
-            if engine_id in (request.prefill, request.decode, *request.left):
-                request.saw_death = True
-                if engine_id in request.left and (request.prefill or request.decode):
-                    self._watched.add(request)
+        if has_died:
+            self._blame.witness(engine_id, self._requests.values(), held)
+        cause: Cause = "worker_lost" if has_died else "worker_stopped"
         for request in reversed(held):
-            if has_died and self._may_have_killed(request, engine_id, alone=len(held) == 1):
-                request.strikes += ((engine_id, self.roster.alive[engine_id].epoch),)
-                request.struck_at = self.roster.reports_heard
-            self._retry(request, f"{engine_id} was lost: {reason}")
+            self._retry(request, cause, f"{engine_id} was lost: {reason}")
         self.roster.drop(engine_id)
         self._room_changed = True
 
     def token(self, engine_id: str, token: Token) -> None:
         if not (request := self._current(token.key)):
             return
-        if request.prefill and engine_id == request.decode:  # The handoff is over.
-            self.roster.loads[request.prefill].release(token.key.request_id)
-            request.prefill = None
-            self._room_changed = True
         # The first token comes twice: from its sampler, and again from the decode worker.
-        if token.position == len(request.output):
+        is_next = token.position == len(request.output)
+        if is_next:
             request.output.append(token.token_id)
             self._actions.append(token)
-            if token.finish_reason:
-                self._clear(request)
-                self.cancel(token.key.request_id)
-                return
+        if engine_id == request.decode:
+            if request.prefill:  # The handoff is over.
+                self.roster.loads[request.prefill].release(token.key.request_id)
+                request.prefill = None
+                self._actions.append(Landed(token.key.request_id))
+                self._room_changed = True
+            if request.family and request.family.scout is request:
+                self._follow(request.family, everyone=True)
+        if is_next and token.finish_reason:
+            self._clear(request)
+            self.cancel(token.key.request_id)
+        elif is_next:
             if token.position >= request.held_output:
                 self._hold(request)
-            if token.position + 1 == request.resumed_at + _HARMLESS_TOKENS:
+            if token.position + 1 == request.resumed_at + HARMLESS_TOKENS:
                 self._clear(request)
 
     def returned(self, engine_id: str, returned: Returned) -> None:
@@ -217,64 +187,54 @@ class Dispatcher:
             return  # A prefill worker that missed the acknowledgement of a finished handoff.
         if returned.cause == "error":
             self._fail(request, ApiError(500, f"{engine_id} failed: {returned.detail}."))
+        elif returned.cause == "grammar":
+            message = f"The output's grammar could not be followed: {returned.detail}."
+            self._fail(request, ApiError(400, message, code="invalid_grammar"))
         elif returned.cause == "preempted":
-            self._end_attempt(request, f"preempted on {engine_id}")
+            self._end_attempt(request, "preempted", f"preempted on {engine_id}")
             self._queue.appendleft(request)
         else:
             request.failed_handoffs += 1
             if request.prefill and request.decode and not request.only:
                 self.roster.doubted.add((request.prefill, request.decode))
-            self._retry(request, f"{engine_id} reports a failed handoff: {returned.detail}")
+            failure = f"{engine_id} reports a failed handoff: {returned.detail}"
+            self._retry(request, "handoff_failed", failure)
 
     def poll(self, now: float = 0) -> list[Action]:
-        if self._accused:
-            self._sentence(now)
+        if self._blame.accused:
+            for request, error in self._blame.sentences(now):
+                self._fail(request, error)
         if self._room_changed and self._queue:
             self._dispatch(now)
         self._room_changed = False
         actions, self._actions = self._actions, []
         return actions
 
-    def _current(self, key: AttemptId) -> _Request | None:
+    def _current(self, key: AttemptId) -> Request | None:
         request = self._requests.get(key.request_id)
         return request if request and request.key == key else None
 
-    def _may_have_killed(self, request: _Request, engine_id: str, alone: bool) -> bool:
-        """Blames what was new to the worker, so that a long answer can outlive many deaths."""
-        made = len(request.output) - request.resumed_at
-        if engine_id == request.decode and request.prefill and not made:
-            return False  # It was still waiting for its KV.
-        return alone or made < _HARMLESS_TOKENS
+    def _clear(self, request: Request) -> None:
+        request.failed_handoffs = 0
+        self._room_changed |= self._blame.clear(request)
 
-    def _clear(self, request: _Request) -> None:
-        request.failed_handoffs, request.saw_death, request.strikes = 0, False, ()
-        request.left = ()
-        if request in self._watched:
-            self._watched.remove(request)
-            self._room_changed = True
-
-    def _pardon(self, survivor: tuple[str, str]) -> None:
-        """A worker that was lost answers again, so nothing killed it."""
-        for request in reversed(self._requests.values()):
-            if survivor in request.strikes:
-                request.strikes = tuple(death for death in request.strikes if death != survivor)
-                if self._accused.pop(request, None):
-                    self._queue.appendleft(request)
-
-    def _sentence(self, now: float) -> None:
-        for request, verdict in list(self._accused.items()):
-            if verdict.due_at is None:
-                verdict.due_at = now + _APPEAL_S
-            elif now >= verdict.due_at:
-                self._fail(request, verdict.error)
+    def _follow(self, family: Family, everyone: bool) -> None:
+        """Queues the choices behind a scout, or the next scout. They have had their wait."""
+        leaving = list(family.waiting)[: None if everyone else 1]
+        family.scout = None if everyone or not leaving else leaving[0]
+        for request in reversed(leaving):
+            del family.waiting[request]
+            self._queue.appendleft(request)
+        self._behind_scouts -= len(leaving)
+        self._room_changed = True
 
     def _dispatch(self, now: float) -> None:
         """In order, so that a long prompt cannot be overtaken forever.
 
         Only a request that waits for something other than room is passed.
         """
-        passed: list[_Request] = []
-        failures: list[tuple[_Request, ApiError]] = []
+        passed: list[Request] = []
+        failures: list[tuple[Request, ApiError]] = []
         # Made anew, so that a wait ends even for a request that this pass does not reach.
         stranded, self._stranded = self._stranded, {}
         while self._queue:
@@ -283,9 +243,9 @@ class Dispatcher:
                 since = self._stranded[request] = stranded.get(request, now)
                 if error := self._give_up(request, now - since):
                     failures.append((request, error))
-            elif routes := self._apart(request, routes):
-                if self._place(request, routes):
-                    self._queue.popleft()
+            elif routes := self._blame.apart(request, routes):
+                if route := self._choose(request, routes):
+                    self._place(self._queue.popleft(), route)
                     continue
                 if not request.only:
                     break
@@ -294,7 +254,7 @@ class Dispatcher:
         for request, error in failures:
             self._fail(request, error)
 
-    def _routes(self, request: _Request) -> list[tuple[Load, ...]]:
+    def _routes(self, request: Request) -> list[tuple[Load, ...]]:
         """The ways that it could take if there were room."""
         record = request.record
         return self.roster.routes(
@@ -304,46 +264,34 @@ class Dispatcher:
             only=request.only,
         )
 
-    def _apart(self, request: _Request, routes: list[tuple[Load, ...]]) -> list[tuple[Load, ...]]:
-        """A request with a strike meets no other that saw a death, for the killer may be one that
-        was not blamed. Nor does it meet a worker that may have died before it came.
-
-        So if its worker dies, the second strike is its own.
-        """
-        if not request.saw_death:
-            return routes
-        others = [other for other in self._watched if request.strikes or other.strikes]
-        taken = {name for other in others for name in (other.prefill, other.decode)}
-        if request.strikes:
-            own, loads = {request.key.request_id}, self.roster.loads.items()
-            taken |= {name for name, load in loads if load.unsettled.keys() - own}
-        struck_at = request.struck_at if request.strikes else 0
-        return [
-            route
-            for route in routes
-            if all(load.engine_id not in taken and load.heard_at > struck_at for load in route)
-        ]
-
-    def _give_up(self, request: _Request, waited_s: float) -> ApiError | None:
+    def _give_up(self, request: Request, waited_s: float) -> ApiError | None:
         if request.only or not self._wait_s or not self.roster.expects_decode:
             return no_decode_worker()
         if waited_s >= self._wait_s:
             return ApiError(503, f"No decode worker came back in {self._wait_s:g} s.")
         return None
 
-    def _place(self, request: _Request, routes: list[tuple[Load, ...]]) -> bool:
+    def _choose(self, request: Request, routes: list[tuple[Load, ...]]) -> list[Load]:
+        """Empty if it has to wait for room."""
+        # A choice waits for its scout's prefill worker, but not for its decode worker: room there
+        # may be minutes away, and costs only a transfer to do without.
+        family = None if request.output else request.family
+        if family:
+            routes = [route for route in routes if route[0].engine_id == family.prefill] or routes
         tokens = request.tokens
         roomy = {load for load in {load for r in routes for load in r} if load.has_room(tokens)}
         if not (routes := [route for route in routes if roomy.issuperset(route)]):
-            return False
+            return []
+        if family:
+            routes = [route for route in routes if route[-1].engine_id == family.decode] or routes
         last = self._policy.pick([route[-1] for route in routes])
         firsts = [route[0] for route in routes if route[-1] is last and len(route) == 2]
-        route = [self._policy.pick(firsts), last] if firsts else [last]
+        return [self._policy.pick(firsts), last] if firsts else [last]
 
-        record = msgspec.structs.replace(request.record, output_ids=tuple(request.output))
-        source = None
-        for load in route:
-            name = load.engine_id
+    def _place(self, request: Request, route: list[Load]) -> None:
+        record = replace(request.record, output_ids=tuple(request.output))
+        names, source = tuple(load.engine_id for load in route), None
+        for name, load in zip(names, route, strict=True):
             if load.decodes:
                 request.decode = name
                 self._actions.append(Send(name, Decode(request.key, record, source)))
@@ -351,51 +299,52 @@ class Dispatcher:
                 request.prefill = name
                 source = Source(self.roster.entries[name].address, self.roster.alive[name].epoch)
                 self._actions.append(Send(name, Prefill(request.key, record, len(route) == 2)))
-        log.info("%s sent to %s", request.key, " and ".join(load.engine_id for load in route))
+        log.info("%s sent to %s", request.key, " and ".join(names))
         request.resumed_at = len(request.output)
         self._hold(request)
-        if request.saw_death:
-            self._watched.add(request)
-        if request.key.attempt == 0:
-            self._actions.append(Started(request.key.request_id))
-        return True
+        self._blame.placed(request)
+        if (family := request.family) and family.scout is request:
+            family.prefill, family.decode = request.prefill, request.decode
+        self._actions.append(Placed(request.key.request_id, names))
 
-    def _hold(self, request: _Request) -> None:
+    def _hold(self, request: Request) -> None:
         spare_tokens = [
-            self.roster.loads[name].hold(request.key.request_id, request.tokens)
-            for name in filter(None, (request.prefill, request.decode))
+            load.hold(request.key.request_id, request.tokens) for load in self._loads(request)
         ]
         request.held_output = len(request.output) + min(spare_tokens, default=0)
 
-    def _retry(self, request: _Request, failure: str) -> None:
+    def _loads(self, request: Request) -> list[Load]:
+        return [self.roster.loads[name] for name in (request.prefill, request.decode) if name]
+
+    def _retry(self, request: Request, cause: Cause, failure: str) -> None:
         if request.only:
             self._fail(request, ApiError(503, f"{failure}."))
             return
-        self._end_attempt(request, failure)
-        if len(request.strikes) >= _MAX_STRIKES:
-            message = "Two workers died as they took up this request, so it is not tried again"
-            error = ApiError(500, f"{message} ({failure}).", code="worker_killed")
-            self._accused[request] = _Verdict(error)
-        else:
+        self._end_attempt(request, cause, failure)
+        if not self._blame.accuse(request, failure):
             self._queue.appendleft(request)
 
-    def _end_attempt(self, request: _Request, reason: str) -> None:
+    def _end_attempt(self, request: Request, cause: Cause, reason: str) -> None:
         log.info("%s stopped after %d tokens: %s", request.key, len(request.output), reason)
         request.left = request.prefill, request.decode
         self._withdraw(request)
-        request.key = msgspec.structs.replace(request.key, attempt=request.key.attempt + 1)
+        request.key = replace(request.key, attempt=request.key.attempt + 1)
+        self._actions.append(Interrupted(request.key.request_id, cause))
 
-    def _fail(self, request: _Request, error: ApiError) -> None:
-        log.info("%s failed: %s", request.key, error)
-        self.cancel(request.key.request_id)
-        self._actions.append(Failed(request.key.request_id, error))
+    def _fail(self, request: Request, error: ApiError) -> None:
+        """With the choices that wait behind it: they would meet the same end, or deal it again."""
+        family = request.family
+        for failed in (*(family.waiting if family else ()), request):
+            if failed.key.request_id in self._requests:
+                log.info("%s failed: %s", failed.key, error)
+                self.cancel(failed.key.request_id)
+                self._actions.append(Failed(failed.key.request_id, error))
 
-    def _withdraw(self, request: _Request) -> None:
-        for name in filter(None, (request.prefill, request.decode)):
-            self.roster.loads[name].release(request.key.request_id)
-            if request in self._watched:
-                self.roster.loads[name].unsettled[request.key.request_id] = _SETTLING_REPORTS
-            self._actions.append(Send(name, Cancel(request.key)))
+    def _withdraw(self, request: Request) -> None:
+        loads = self._loads(request)
+        for load in loads:
+            load.release(request.key.request_id)
+            self._actions.append(Send(load.engine_id, Cancel(request.key)))
+        self._blame.withdrawn(request, loads)
         request.prefill = request.decode = None
-        self._watched.discard(request)
         self._room_changed = True

@@ -26,6 +26,10 @@ def no_decode_worker() -> ApiError:
     return ApiError(503, "No decode worker is available. See `cluster status`.")
 
 
+def unsupported(what: str, param: str) -> ApiError:
+    return ApiError(400, f"{what} is not supported.", param, "unsupported_parameter")
+
+
 def too_long(limit: int, detail: str, param: str) -> ApiError:
     # Clients match on the code, and on the words "maximum context length".
     message = f"This model's maximum context length is {limit} tokens. However, {detail}."

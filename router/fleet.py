@@ -6,19 +6,18 @@ import functools
 import secrets
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 
 import zmq
 
 from engine.messages import Message, Report, ResumeRecord, Returned, Token, Tokens
-from router.dispatcher import Dispatcher, Failed, Send, Started
+from router.actions import Event, Failed, Send, request_id_of
+from router.dispatcher import Dispatcher
 from router.errors import ApiError, no_decode_worker
 from router.link import WorkerLink
 from router.prober import Prober
 from router.roster import Roster
 from router.settings import FleetView, RouterSettings, WorkerEntry
-
-Event = Started | Token | Failed
 
 _TICK_S = 0.25
 # Tokens that wait for a client before its request is taken off the workers.
@@ -30,9 +29,12 @@ _OPENING_S = 10
 class Events:
     """A request's events, for its one reader. An asyncio.Queue costs several times as much."""
 
-    __slots__ = ("_loop", "_next", "backlog", "on_drained")
+    __slots__ = ("_loop", "_next", "backlog", "most_waiting", "on_drained", "request_ids")
 
-    def __init__(self) -> None:
+    def __init__(self, request_ids: list[str]) -> None:
+        self.request_ids = request_ids  # One for each choice.
+        # One step may bring a few events for each choice before the reader has its turn.
+        self.most_waiting = MAX_BACKLOG + 4 * (len(request_ids) - 1)
         self._loop = asyncio.get_running_loop()
         self._next: asyncio.Future[Event] | None = None
         self.backlog: deque[Event] = deque()
@@ -103,33 +105,33 @@ class Fleet:
             failures=self._prober.failures(),
         )
 
+    def trouble(self) -> str | None:
+        """Why a new request could not be served now."""
+        return self._closed_because or (None if self.roster.has_decode else str(no_decode_worker()))
+
     def require_open(self) -> None:
         if self._closed_because:
             raise ApiError(503, self._closed_because)
 
-    def require_ready(self) -> None:
-        self.require_open()
-        if not self.roster.has_decode:
-            raise no_decode_worker()
-
     @contextlib.contextmanager
-    def generate(
-        self, request_id: str, record: ResumeRecord, only: Iterable[str] = ()
-    ) -> Iterator[Events]:
-        """However the block is left, the request ends on every worker."""
-        self.dispatcher.submit(request_id, record, only)
-        events = self._events[request_id] = Events()
-        try:
-            self._act()
+    def generate(self, prompts: Iterable[tuple[Sequence[str], ResumeRecord]]) -> Iterator[Events]:
+        """Takes each prompt with its choices' ids. When the block is left, they end everywhere."""
+        request_ids: list[str] = []
+        for choice_ids, record in prompts:
+            self.dispatcher.add_choices(choice_ids, record)
+            request_ids += choice_ids
+        with self._following(request_ids) as events:
             yield events
-        finally:
-            del self._events[request_id]
-            self.dispatcher.cancel(request_id)
-            self._act()
+
+    def cancel(self, request_id: str) -> None:
+        """Ends one choice."""
+        self.dispatcher.cancel(request_id)
+        self._act()
 
     async def complete(self, record: ResumeRecord, only: Iterable[str]) -> None:
         """Runs a request of the router's own to its end."""
-        with self.generate(f"trial-{secrets.token_hex(4)}", record, only) as events:
+        self.dispatcher.submit(request_id := f"trial-{secrets.token_hex(4)}", record, only)
+        with self._following([request_id]) as events:
             while not (isinstance(event := await events.get(), Token) and event.finish_reason):
                 if isinstance(event, Failed):
                     raise event.error
@@ -170,8 +172,22 @@ class Fleet:
             for name in self.roster.alive:  # Its requests may wait for a sign of life from these.
                 self._links[name][1].poll()
 
-    def _resume(self, request_id: str) -> None:
-        self.dispatcher.resume(request_id)
+    @contextlib.contextmanager
+    def _following(self, request_ids: list[str]) -> Iterator[Events]:
+        events = Events(request_ids)
+        self._events |= dict.fromkeys(request_ids, events)
+        try:
+            self._act()
+            yield events
+        finally:
+            for request_id in reversed(request_ids):  # A scout last, or another would succeed it.
+                del self._events[request_id]
+                self.dispatcher.cancel(request_id)
+            self._act()
+
+    def _resume(self, request_ids: list[str]) -> None:
+        for request_id in request_ids:
+            self.dispatcher.resume(request_id)
         self._act()
 
     def _act(self) -> None:
@@ -180,10 +196,8 @@ class Fleet:
             for action in actions:
                 if isinstance(action, Send):
                     self._links[action.engine_id][1].send(action.message)
-                    continue
-                request_id = (action.key if isinstance(action, Token) else action).request_id
-                if events := self._events.get(request_id):
+                elif events := self._events.get(request_id := request_id_of(action)):
                     events.put(action)
-                    if len(events.backlog) >= MAX_BACKLOG:
-                        events.on_drained = functools.partial(self._resume, request_id)
+                    if len(events.backlog) >= events.most_waiting and isinstance(action, Token):
+                        events.on_drained = functools.partial(self._resume, events.request_ids)
                         self.dispatcher.pause(request_id)

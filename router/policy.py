@@ -25,6 +25,10 @@ class Load:
     def blocks(self) -> int:
         return sum(self._held.values())
 
+    @property
+    def requests(self) -> int:
+        return len(self._held)
+
     def hold(self, request_id: str, tokens: int) -> int:
         """Returns how many tokens the request can gain before it has to be held anew."""
         blocks = self._held[request_id] = self._blocks_for(tokens)

@@ -8,7 +8,8 @@ import itertools
 from dataclasses import dataclass
 
 from engine.messages import ResumeRecord, SamplingParams, Token
-from router.dispatcher import Action, Dispatcher, Failed, Send
+from router.actions import Action, Failed, Send, request_id_of
+from router.dispatcher import Dispatcher
 from router.policy import Load
 
 _RECORD = ResumeRecord((0,), SamplingParams(max_tokens=2))
@@ -60,7 +61,7 @@ class Prober:
     def _is_taken(self, action: Action, now: float) -> bool:
         if isinstance(action, Send):
             return False
-        request_id = (action.key if isinstance(action, Token) else action).request_id
+        request_id = request_id_of(action)
         if not (link := self._trials.get(request_id)):
             return False
         if isinstance(action, Failed) or (isinstance(action, Token) and action.finish_reason):

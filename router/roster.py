@@ -21,7 +21,7 @@ class Roster:
         self.untried: set[str] = set()  # Decode workers whose first handoff is under way.
         self.broken: set[Pair] = set()  # Or not yet proven.
         self.doubted: set[Pair] = set()  # A handoff has failed since the last trial.
-        self._pool_tokens: dict[Role, int] = {}
+        self._decode_tokens: int | None = None  # Of the last decode worker to come.
 
     @property
     def expects_decode(self) -> bool:
@@ -39,7 +39,7 @@ class Roster:
         """The longest sequence that one of a role's workers can hold, or could before they left."""
         if reports := self.reports(role):
             return max(report.capacity.tokens for report in reports)
-        return self._pool_tokens.get(role) if role == "decode" else None
+        return self._decode_tokens if role == "decode" else None
 
     def replace(self, entries: Iterable[WorkerEntry]) -> None:
         """The dispatcher's `review` must follow."""
@@ -55,7 +55,8 @@ class Roster:
         if engine_id not in self.alive:
             role = self.entries[engine_id].role
             self.loads[engine_id] = Load(engine_id, report.capacity, role == "decode")
-            self._pool_tokens[role] = report.capacity.tokens
+            if role == "decode":
+                self._decode_tokens = report.capacity.tokens
             self.changes += 1
         self.alive[engine_id] = report
         load = self.loads[engine_id]

@@ -11,13 +11,14 @@ import uvicorn
 import uvloop
 
 from engine.errors import ConfigError
-from router.answer import Answerer
+from router.answer import Services
 from router.api.app import build_app
 from router.fleet import Fleet
+from router.intake import Intake
 from router.link_timing import time_links
-from router.metrics import Metrics
+from router.monitor.live import LiveView
+from router.monitor.metrics import Metrics
 from router.settings import FleetView, LinkTime, RouterSettings, WorkerEntry
-from router.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +33,8 @@ _STALLED_CLIENT_MS = 300_000
 class Router:
     def __init__(self, settings: RouterSettings) -> None:
         self._settings = settings
-        tokenizer = Tokenizer(settings.tokenizer_folder, settings.chat_template)
+        self._fleet = Fleet(settings)
+        self._intake = Intake(settings, self._fleet)
         address = settings.address
         family = socket.AF_INET6 if address.is_ipv6 else socket.AF_INET
         try:
@@ -45,11 +47,10 @@ class Router:
             ) from error
         if hasattr(socket, "TCP_USER_TIMEOUT"):  # Connections inherit it.
             self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _STALLED_CLIENT_MS)
-        self._fleet = Fleet(settings)
-        metrics = Metrics(settings, self._fleet.dispatcher)
-        answerer = Answerer(settings, tokenizer, self._fleet, metrics)
+        metrics = Metrics(settings, self._fleet.dispatcher, lambda: not self._fleet.trouble())
+        self._live = LiveView(settings, self._fleet, metrics)
         self._config = uvicorn.Config(
-            build_app(settings, answerer, self._fleet, metrics),
+            build_app(settings, Services(self._intake, self._fleet, metrics), self._live),
             http="httptools",
             ws="none",
             lifespan="off",
@@ -69,6 +70,8 @@ class Router:
             uvloop.run(self._serve())
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from errors
+        finally:
+            self._intake.close()
 
     def stop(self) -> None:
         """May be called from any thread."""
@@ -93,6 +96,7 @@ class Router:
         server = uvicorn.Server(self._config)
         async with asyncio.TaskGroup() as tasks:
             links = tasks.create_task(self._fleet.run())
+            sampling = tasks.create_task(self._live.run())
             http = tasks.create_task(server.serve([self._socket]))
             opening = tasks.create_task(self._open())
             await asyncio.wrap_future(self._stopping)
@@ -101,6 +105,7 @@ class Router:
             server.should_exit = True
             await http
             links.cancel()
+            sampling.cancel()
 
     async def _open(self) -> None:
         await self._fleet.open()

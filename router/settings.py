@@ -15,6 +15,7 @@ class WorkerEntry(msgspec.Struct, frozen=True):
     address: Address
     state: Literal["starting", "serving", "draining", "failed"] = "serving"
     starts: int = 0  # So that a restart shows, however quick.
+    restarts: int = 0  # Those that succeeded.
 
     @property
     def is_leaving(self) -> bool:
@@ -53,3 +54,8 @@ class RouterSettings(msgspec.Struct, frozen=True):
     drain_timeout_s: float = 30.0
     failover_timeout_s: float = 0.0  # How long a request waits for a decode worker's restart.
     secret: str = ""
+    tool_call_parser: str | None = None
+    reasoning_parser: str | None = None
+    allowed_origins: tuple[str, ...] = ()
+    cluster_name: str = ""
+    restarts: int = 0  # Of the router.

@@ -1,12 +1,13 @@
 """From text and chats to token ids."""
 
+from collections.abc import Collection
 from typing import Any
 
 from transformers import AutoTokenizer
 
 from engine.errors import ConfigError
 from router.detokenizer import Vocabulary
-from router.errors import ApiError, too_long
+from router.errors import ApiError
 
 # Arguments of transformers' own function. Through them a client could run its own template.
 _RESERVED_KWARGS = frozenset(
@@ -32,21 +33,45 @@ class Tokenizer:
             raise ConfigError(f"tokenizer: cannot load the one in {folder}: {reason}") from error
         self._backend.no_truncation()
         self._backend.no_padding()
-        self._longest_token = max(map(len, self._backend.get_vocab()))
-        self._vocabularies = {skip: Vocabulary(self._backend, skip) for skip in (False, True)}
+        self.longest_token = max(map(len, self._backend.get_vocab()))
+        self._added = self._backend.get_added_tokens_decoder()
+        self._vocabularies: dict[tuple[bool, tuple[int, ...]], Vocabulary] = {}
         if chat_template:
             self._tokenizer.chat_template = chat_template
             self._check_template()
+        self.template_source = str(self._tokenizer.chat_template)
 
-    def encode(self, text: str, add_special_tokens: bool, limit: int, param: str) -> list[int]:
-        if len(text) > limit * self._longest_token:  # Spares us tokenizing megabytes.
-            raise too_long(limit, f"your prompt has {len(text)} characters", param)
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # The batch form releases the GIL.
         encodings = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encodings[0].ids)
 
-    def vocabulary(self, skip_special_tokens: bool) -> Vocabulary:
-        return self._vocabularies[skip_special_tokens]
+    def offsets(self, text: str, add_special_tokens: bool) -> list[int]:
+        """Where each token begins. Not by its own start, which may leave out a space."""
+        [encoding] = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)
+        offsets, reached = [], 0
+        for start, end in encoding.offsets:
+            offsets.append(min(start, reached) if end > start else reached)
+            reached = max(reached, end)
+        return offsets
+
+    def names(self, token_ids: list[int]) -> list[str]:
+        return [self._backend.id_to_token(token_id) or "" for token_id in token_ids]
+
+    def added_ids(self, texts: Collection[str]) -> dict[str, int]:
+        """Those of the texts that are tokens of their own."""
+        return {token.content: i for i, token in self._added.items() if token.content in texts}
+
+    def definition(self) -> bytes:
+        return str(self._backend.to_str()).encode()
+
+    def vocabulary(self, skip_special_tokens: bool, shown: tuple[int, ...] = ()) -> Vocabulary:
+        """`shown` are never skipped."""
+        if (key := (skip_special_tokens, shown)) not in self._vocabularies:
+            special = {i for i, token in self._added.items() if token.special}
+            hidden = frozenset(special.difference(shown) if skip_special_tokens else ())
+            self._vocabularies[key] = Vocabulary(self._backend, hidden)
+        return self._vocabularies[key]
 
     def render_chat(
         self,

@@ -6,7 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from engine.backends.interface import Backend
@@ -34,6 +36,21 @@ class Streams:
     def copy(self, to: Tensor, source: Tensor) -> None:
         """Queues a copy. The host may touch neither tensor until a later mark is reached."""
         to.copy_(source)
+
+    def upload(self, values: ArrayLike, dtype: torch.dtype, device: torch.device) -> Tensor:
+        """Queues a copy of the host's values into a new tensor."""
+        array = np.asarray(values)
+        staged = self.host_tensor(array.shape, dtype)
+        staged.numpy()[...] = array
+        if not self.queues:
+            return staged.to(device)
+        self.copy(copied := torch.empty(array.shape, dtype=dtype, device=device), staged)
+        return copied
+
+    def download(self, source: Tensor) -> Tensor:
+        """Queues a copy into a new host tensor, to be read once a later mark is reached."""
+        self.copy(host := self.host_tensor(tuple(source.shape), source.dtype), source)
+        return host
 
     def mark(self) -> Wait:
         """Marks the end of this thread's stream."""

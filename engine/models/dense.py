@@ -58,9 +58,16 @@ class DenseModel:
         self.logits = buffer(max_rows, spec.vocab_size, torch.float32)
 
     def forward(
-        self, batch: Batch, caches: Sequence[LayerCache], layer_cached: Callable[[int], None]
+        self,
+        batch: Batch,
+        caches: Sequence[LayerCache],
+        layer_cached: Callable[[int], None],
+        score: Callable[[torch.Tensor], None] | None = None,
     ) -> torch.Tensor:
-        """Returns [sampling rows, vocab] logits, valid until the next step."""
+        """Returns [sampling rows, vocab] logits, valid until the next step.
+
+        `score` is first given every token's final state, to pass through `head`.
+        """
         ops, epsilon = self._backend, self._spec.norm_epsilon
         tokens, rows = len(batch.token_ids), len(batch.logit_tokens)
         residual, x, delta, qkv, mixed, gate_up, gated = (b[:tokens] for b in self._token_buffers)
@@ -71,7 +78,7 @@ class DenseModel:
             ops.linear(qkv, x, layer.qkv.weight, layer.qkv.bias)
             ops.rotary_write(qkv, self._cos_sin, layer.head_gains, epsilon, cache, batch)
             layer_cached(index)
-            is_last = layer is self._layers[-1]
+            is_last = layer is self._layers[-1] and not score
             if is_last and not rows:
                 return self.logits[:0]
             ops.attention(mixed, qkv, cache, batch, self._spec.head_size**-0.5)
@@ -88,8 +95,18 @@ class DenseModel:
             ops.linear(delta, gated, layer.down.weight, layer.down.bias)
 
         ops.add_norm(x, residual, delta, self._final_gain, epsilon)
-        ops.linear(self.logits[:rows], x, self._head, None)
-        return self.logits[:rows]
+        if score:
+            score(x)
+            if not rows:
+                return self.logits[:0]
+            ops.select_rows(kept := self._row_buffers[0][:rows], x, batch.logit_tokens)
+            x = kept
+        return self.head(x)
+
+    def head(self, states: torch.Tensor) -> torch.Tensor:
+        """The logits of as many final states as a step has rows, valid until the next call."""
+        self._backend.linear(logits := self.logits[: len(states)], states, self._head, None)
+        return logits
 
     def _load_layer(self, prefix: str) -> _Layer:
         spec, traits = self._spec, self._spec.traits

@@ -27,6 +27,8 @@ class GenerationDefaults(msgspec.Struct, frozen=True):
     temperature: float = 1.0
     top_k: int = 0
     top_p: float = 1.0
+    min_p: Annotated[float, msgspec.Meta(ge=0, le=1)] = 0.0
+    repetition_penalty: Annotated[float, msgspec.Meta(gt=0)] = 1.0
 
 
 _ALSO_READ = ("eos_token_id", "quantization_config", "use_sliding_window")

@@ -1,82 +1,168 @@
-"""The routes, and what every request passes first: its id and the API key."""
+"""The routes."""
 
 import asyncio
-import hmac
-import secrets
+import functools
 import time
+from typing import Any
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.applications import Starlette
-from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp
 
-from router.answer import Answerer
-from router.api.intake import require_model
-from router.api.replies import ReplyFormat
-from router.api.responses import AnswerResponse, error_response, json_response
-from router.api.schema import ChatBody, CompletionBody, parse_body
+from router.answer import Answer, Services
+from router.api import responses, shapes
+from router.api.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from router.api.chat import ChatReply
+from router.api.completions import CompletionReply
+from router.api.gate import guarded
+from router.api.openapi import Endpoint, describe
+from router.api.parsing import convert, parse_object
+from router.api.replies import Reply
+from router.api.responses_body import REFUSED_IN_RESPONSES, ResponsesBody
+from router.api.writer import AnswerResponse, error_response, json_response
 from router.errors import ApiError
-from router.fleet import Fleet
-from router.metrics import Metrics
+from router.monitor.live import LiveView, Snapshot
+from router.monitor.page import dashboard_page
 from router.settings import RouterSettings
 
 _MAX_BODY_BYTES = 16 << 20
 _BODY_TIMEOUT_S = 120
-_OPEN_PATHS = ("/health", "/ready", "/metrics")
 
 
-def build_app(
-    settings: RouterSettings, answerer: Answerer, fleet: Fleet, metrics: Metrics
-) -> ASGIApp:
-    card = {"object": "model", "created": int(time.time()), "owned_by": "kvbaton"}
-    cards = {
-        n: {"id": n, **card, "max_model_len": settings.max_model_len} for n in settings.model_names
-    }
-
-    def generate(request: Request, body: ChatBody | CompletionBody) -> Response:
-        request_id = request.scope["request_id"]
-        reply = ReplyFormat(request_id, settings.model_names[0], body)
-        return AnswerResponse(answerer.answer(request_id, body), reply, body.stream)
-
-    async def completions(request: Request) -> Response:
-        return generate(request, parse_body(await _read_body(request), CompletionBody))
-
-    async def chat(request: Request) -> Response:
-        return generate(request, parse_body(await _read_body(request), ChatBody))
-
-    async def models(request: Request) -> Response:
-        name = request.path_params.get("name", "")
-        require_model(name, settings)
-        return json_response(cards[name] if name else {"object": "list", "data": [*cards.values()]})
-
-    async def health(request: Request) -> Response:
-        return json_response({"status": "alive"})
-
-    async def ready(request: Request) -> Response:
-        fleet.require_ready()
-        return json_response({"status": "ready"})
-
-    async def scrape(request: Request) -> Response:
-        return Response(metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
-
-    routes = [
-        Route("/v1/completions", completions, methods=["POST"]),
-        Route("/v1/chat/completions", chat, methods=["POST"]),
-        Route("/v1/models", models),
-        Route("/v1/models/{name:path}", models),
-        Route("/health", health),
-        Route("/ready", ready),
-        Route("/metrics", scrape),
-    ]
+def build_app(settings: RouterSettings, services: Services, live: LiveView) -> ASGIApp:
+    api = _Api(settings, services, live)
+    routes = [Route(e.path, e.handler, methods=[e.method]) for e in api.endpoints]
+    routes.append(
+        Route("/v1/responses/{rest:path}", _refuse_stored, methods=["GET", "POST", "DELETE"])
+    )
     handled = dict.fromkeys((ApiError, HTTPException, ClientDisconnect, Exception), _explain)
-    return _Gate(Starlette(routes=routes, exception_handlers=handled), settings.api_key)
+    open_paths = {endpoint.path for endpoint in api.endpoints if endpoint.is_open}
+    return guarded(Starlette(routes=routes, exception_handlers=handled), settings, open_paths)
 
 
-async def _read_body(request: Request) -> bytes:
+class _Api:
+    def __init__(self, settings: RouterSettings, services: Services, live: LiveView) -> None:
+        self._settings, self._services, self._live = settings, services, live
+        self._intake, self._model = services.intake, settings.model_names[0]
+        self._cards = {
+            name: shapes.Model(name, "model", int(time.time()), "kvbaton", settings.max_model_len)
+            for name in settings.model_names
+        }
+        is_open = functools.partial(Endpoint, is_open=True)
+        self.endpoints = [
+            Endpoint(
+                "/v1/completions",
+                self.complete,
+                "Continue prompts.",
+                shapes.Completion,
+                CompletionBody,
+            ),
+            Endpoint(
+                "/v1/chat/completions", self.chat, "Answer a chat.", shapes.ChatCompletion, ChatBody
+            ),
+            Endpoint(
+                "/v1/responses",
+                self.respond,
+                "Answer, and store nothing.",
+                responses.Response,
+                ResponsesBody,
+            ),
+            Endpoint("/tokenize", self.tokenize, "Text to ids.", shapes.Tokenized, TokenizeBody),
+            Endpoint(
+                "/detokenize", self.detokenize, "Ids to text.", shapes.Detokenized, DetokenizeBody
+            ),
+            Endpoint("/v1/models", self.models, "The model's names.", shapes.ModelList),
+            Endpoint("/v1/models/{name:path}", self.model, "One of them.", shapes.Model),
+            Endpoint("/openapi.json", self.openapi, "This document.", "application/json"),
+            is_open("/health", self.health, "200 while the router runs.", shapes.Status),
+            is_open("/ready", self.ready, "200 while requests can be served.", shapes.Status),
+            is_open("/metrics", self.metrics, "The whole cluster, for Prometheus.", "text/plain"),
+            is_open("/dashboard", self.dashboard, "A live page.", "text/html"),
+            is_open("/dashboard/data", self.dashboard_data, "Internal to that page.", Snapshot),
+        ]
+
+    async def complete(self, request: Request) -> Response:
+        with self._services.metrics.counting_refusals():
+            body = convert(await _read(request), CompletionBody)
+        return self._answer(CompletionReply(Answer(request.scope["request_id"], body), self._model))
+
+    async def chat(self, request: Request) -> Response:
+        with self._services.metrics.counting_refusals():
+            body = convert(await _read(request), ChatBody)
+        return self._answer(ChatReply(Answer(request.scope["request_id"], body), self._model))
+
+    async def respond(self, request: Request) -> Response:
+        with self._services.metrics.counting_refusals():
+            body = convert(await _read(request), ResponsesBody, REFUSED_IN_RESPONSES)
+            answer = Answer(request.scope["request_id"], body.as_chat())
+        return self._answer(responses.ResponsesReply(answer, self._model, body))
+
+    async def tokenize(self, request: Request) -> Response:
+        body = convert(fields := await _read(request), TokenizeBody, {})
+        self._intake.require_model(body.model)
+        if (body.prompt is None) == (body.messages is None):
+            raise ApiError(400, "Give either `prompt` or `messages`.", "prompt")
+        if body.prompt is not None:
+            ids = await self._intake.tokenize(body.prompt, body.add_special_tokens is not False)
+        else:
+            ids = await self._intake.tokenize(
+                convert(fields, ChatBody), bool(body.add_special_tokens)
+            )
+        names = self._intake.tokenizer.names(ids) if body.return_token_strs else None
+        return json_response(shapes.Tokenized(len(ids), self._settings.max_model_len, ids, names))
+
+    async def detokenize(self, request: Request) -> Response:
+        body = convert(await _read(request), DetokenizeBody, {})
+        self._intake.require_model(body.model)
+        return json_response(shapes.Detokenized(await self._intake.detokenize(body.tokens)))
+
+    async def models(self, request: Request) -> Response:
+        return json_response(shapes.ModelList("list", list(self._cards.values())))
+
+    async def model(self, request: Request) -> Response:
+        self._intake.require_model(name := request.path_params["name"])
+        return json_response(self._cards[name]) if name else await self.models(request)
+
+    async def openapi(self, request: Request) -> Response:
+        return json_response(self._description)
+
+    async def health(self, request: Request) -> Response:
+        return json_response(shapes.Status("alive"))
+
+    async def ready(self, request: Request) -> Response:
+        if trouble := self._services.fleet.trouble():
+            raise ApiError(503, trouble)
+        return json_response(shapes.Status("ready"))
+
+    async def metrics(self, request: Request) -> Response:
+        return Response(self._services.metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    async def dashboard(self, request: Request) -> Response:
+        html, headers = dashboard_page()
+        return Response(html, headers=headers, media_type="text/html")
+
+    async def dashboard_data(self, request: Request) -> Response:
+        try:
+            after = float(request.query_params.get("after", 0))
+        except ValueError:
+            raise ApiError(400, "`after` must be a number.", "after") from None
+        response = json_response(self._live.snapshot(after))
+        response.headers["Cache-Control"] = "no-store"
+        return response
+
+    @functools.cached_property
+    def _description(self) -> shapes.Json:
+        return describe(self.endpoints, self._settings.api_key is not None)
+
+    def _answer(self, reply: Reply) -> Response:
+        return AnswerResponse(reply.answer.pieces(self._services), reply)
+
+
+async def _read(request: Request) -> dict[str, Any]:
     too_large = ApiError(413, f"The body is larger than {_MAX_BODY_BYTES >> 20} MiB.")
     if int(request.headers.get("content-length", 0)) > _MAX_BODY_BYTES:
         raise too_large
@@ -89,45 +175,21 @@ async def _read_body(request: Request) -> bytes:
                     raise too_large
     except TimeoutError:
         raise ApiError(408, f"The body did not arrive within {_BODY_TIMEOUT_S} s.") from None
-    return bytes(body)
+    return parse_object(bytes(body))
+
+
+async def _refuse_stored(request: Request) -> Response:
+    message = "Stored responses are not supported. Send the whole conversation as `input`."
+    raise ApiError(404, message, code="unsupported_route")
 
 
 async def _explain(request: Request, error: Exception) -> Response:
+    headers = None
     if isinstance(error, HTTPException):
-        error = ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path}")
+        message, headers = f"{error.detail}: {request.method} {request.url.path}", error.headers
+        error = ApiError(error.status_code, message)
     if not isinstance(error, ApiError):
         error = ApiError(500, "The router failed. See `cluster logs --worker router`.")
-    return error_response(error)
-
-
-class _Gate:
-    """Pure ASGI: Starlette's BaseHTTPMiddleware would hide hang-ups from the routes."""
-
-    def __init__(self, app: ASGIApp, api_key: str | None) -> None:
-        self._app = app
-        self._api_key = api_key
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request_id = secrets.token_hex(16)
-        # Four wrappers of `send` look only at a response's start, so a stream's body skips them.
-        # In a copy: the server's own scope would form a reference cycle with its `send`.
-        scope = {**scope, "request_id": request_id, "send_body": send}
-
-        async def send_with_id(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
-            await send(message)
-
-        app = self._app
-        if not self._may_pass(scope):
-            app = error_response(
-                ApiError(401, "The API key is missing or wrong.", None, "invalid_api_key")
-            )
-        await app(scope, receive, send_with_id)
-
-    def _may_pass(self, scope: Scope) -> bool:
-        if self._api_key is None or scope["path"] in _OPEN_PATHS:
-            return True
-        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
-        matches = hmac.compare_digest(key.encode("latin-1"), self._api_key.encode())
-        return scheme.lower() == "bearer" and matches
+    response = error_response(error)
+    response.headers.update(headers or {})
+    return response

@@ -1,87 +1,116 @@
-"""An answer's pieces in OpenAI's shapes, whole or as a stream's events."""
+"""What every route's reply does with an answer's pieces, and what chats and completions share."""
 
 import time
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
 from typing import Any
 
 import msgspec
+from msgspec import UNSET
 
-from router.answer import Piece
-from router.api.schema import ChatBody, CompletionBody
+from engine.messages import AttemptId, Token
+from router.answer import Answer
+from router.api.shapes import (
+    ChatCompletion,
+    Completion,
+    CompletionTokensDetails,
+    PromptTokensDetails,
+    TokenUsage,
+)
+from router.choice import Piece
+from router.errors import ApiError
 
 _TEXT_MARK = "<text>"
+_DONE = b"data: [DONE]\n\n"
 
 
 def event(content: Any) -> bytes:
     return b"data: " + msgspec.json.encode(content) + b"\n\n"
 
 
-class ReplyFormat:
-    __slots__ = ("_around_text", "_body", "_head", "_is_chat")
+class Reply(ABC):
+    """Its methods are called from the answer's first piece on, but for `explain`."""
 
-    def __init__(self, request_id: str, model: str, body: ChatBody | CompletionBody) -> None:
-        self._body = body
-        self._is_chat = isinstance(body, ChatBody)
-        kind = "chat.completion.chunk" if body.stream else "chat.completion"
-        self._head = {
-            "id": f"{'chatcmpl' if self._is_chat else 'cmpl'}-{request_id}",
-            "object": kind if self._is_chat else "text_completion",
-            "created": int(time.time()),
-            "model": model,
-        }
-        # Between the first and the last, chunks differ only in their text, unless asked for more.
-        self._around_text: tuple[bytes, bytes] | None = None
-        if body.stream and not (
-            body.return_token_ids or body.stream_options.continuous_usage_stats
-        ):
-            [chunk] = self._chunks(Piece(0, _TEXT_MARK, None, (), 2, 0))
-            before, _, after = event(chunk).rpartition(msgspec.json.encode(_TEXT_MARK))
-            self._around_text = before, after
+    def __init__(self, answer: Answer, model: str) -> None:
+        self.answer = answer
+        self._model = model
+        self._created = int(time.time())
 
-    def whole(self, pieces: list[Piece]) -> dict[str, Any]:
-        last, text = pieces[-1], "".join(piece.text for piece in pieces)
-        content = (
-            {"message": {"role": "assistant", "content": text}} if self._is_chat else {"text": text}
-        )
-        reply = self._reply(content, pieces, is_first=True)
-        return reply | {"usage": _usage(last)}
+    @abstractmethod
+    def whole(self, pieces: list[Piece]) -> Any: ...
 
-    def events(self, piece: Piece) -> bytes:
-        """An event for every token, even one without text, so that clients can time them."""
-        if self._around_text and piece.completion_tokens > 1 and not piece.finish_reason:
-            return msgspec.json.encode(piece.text).join(self._around_text)
-        return b"".join(map(event, self._chunks(piece)))
+    @abstractmethod
+    def opening(self) -> bytes:
+        """What a stream begins with."""
 
-    def _chunks(self, piece: Piece) -> Iterator[dict[str, Any]]:
-        is_first, options = piece.completion_tokens == 1, self._body.stream_options
-        role = {"role": "assistant"} if is_first else {}
-        content = (
-            {"delta": role | {"content": piece.text}} if self._is_chat else {"text": piece.text}
-        )
-        chunk = self._reply(content, [piece], is_first)
-        if options.include_usage:
-            chunk["usage"] = _usage(piece) if options.continuous_usage_stats else None
-        yield chunk
-        if options.include_usage and piece.finish_reason:
-            yield self._head | {"choices": [], "usage": _usage(piece)}
+    @abstractmethod
+    def events(self, piece: Piece) -> bytes: ...
 
-    def _reply(
-        self, content: dict[str, Any], pieces: list[Piece], is_first: bool
-    ) -> dict[str, Any]:
-        last = pieces[-1]
-        choice = {"index": 0, **content, "logprobs": None, "finish_reason": last.finish_reason}
-        reply = self._head | {"choices": [choice]}
-        if self._body.return_token_ids:
-            choice["token_ids"] = [piece.token_id for piece in pieces]
-            if is_first:  # Where vLLM puts them.
-                (reply if self._is_chat else choice)["prompt_token_ids"] = last.prompt_ids
+    @abstractmethod
+    def ending(self, error: ApiError | None) -> bytes: ...
+
+    def explain(self, error: ApiError) -> ApiError:
+        """In this route's terms."""
+        return error
+
+
+class ChoicesReply(Reply):
+    """A stream has an event for every token, even one without text, so clients can time them."""
+
+    # By choice. Between its first and its last, chunks differ only in their text.
+    _around_text: dict[int, tuple[bytes, bytes]] | None = None
+
+    @abstractmethod
+    def _reply(self, runs: list[list[Piece]], is_chunk: bool) -> Completion | ChatCompletion:
+        """With a choice for each run of pieces."""
+
+    def whole(self, pieces: list[Piece]) -> Completion | ChatCompletion:
+        runs: dict[int, list[Piece]] = {}
+        for piece in pieces:
+            runs.setdefault(piece.index, []).append(piece)
+        reply = self._reply([runs[index] for index in sorted(runs)], is_chunk=False)
+        reply.usage = self._usage()
         return reply
 
+    def opening(self) -> bytes:
+        body = self.answer.body
+        has_more = body.return_token_ids or body.stream_options.continuous_usage_stats
+        self._around_text = None if has_more or body.alternatives is not None else {}
+        return b""
 
-def _usage(piece: Piece) -> dict[str, Any]:
-    return {
-        "prompt_tokens": len(piece.prompt_ids),
-        "completion_tokens": piece.completion_tokens,
-        "total_tokens": len(piece.prompt_ids) + piece.completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": piece.cached_tokens},
-    }
+    def events(self, piece: Piece) -> bytes:
+        arounds = self._around_text
+        is_middle = piece.token.position and not piece.finish_reason
+        if arounds is None or not is_middle or piece.parts is not None:
+            return self._chunk(piece)
+        if not (around := arounds.get(piece.index)):
+            sample = self._chunk(Piece(piece.index, Token(AttemptId(""), 1, 0), _TEXT_MARK))
+            before, _, after = sample.rpartition(msgspec.json.encode(_TEXT_MARK))
+            around = arounds[piece.index] = before, after
+        return msgspec.json.encode(piece.text).join(around)
+
+    def ending(self, error: ApiError | None) -> bytes:
+        if error:
+            return event(error.body()) + _DONE
+        if not self.answer.body.stream_options.include_usage:
+            return _DONE
+        chunk = self._reply([], is_chunk=True)
+        chunk.usage = self._usage()
+        return event(chunk) + _DONE
+
+    def _chunk(self, piece: Piece) -> bytes:
+        return self._event(self._reply([[piece]], is_chunk=True))
+
+    def _event(self, chunk: Completion | ChatCompletion) -> bytes:
+        if (options := self.answer.body.stream_options).include_usage:
+            chunk.usage = self._usage() if options.continuous_usage_stats else None
+        return event(chunk)
+
+    def _usage(self) -> TokenUsage:
+        usage, reasons = self.answer.usage, self.answer.job.expected.thinking
+        return TokenUsage(
+            usage.prompt_tokens,
+            usage.completion_tokens,
+            usage.prompt_tokens + usage.completion_tokens,
+            PromptTokensDetails(usage.cached_tokens),
+            CompletionTokensDetails(usage.reasoning_tokens) if reasons else UNSET,
+        )

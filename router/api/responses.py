@@ -1,80 +1,208 @@
-"""Writing replies to the connection, and noticing when the client hangs up."""
+"""The reply to /v1/responses. One emitter builds it, whether its events are sent or not."""
 
-import asyncio
-import contextlib
-from collections.abc import AsyncGenerator
-from typing import Any
+import time
+from typing import Any, Literal
 
 import msgspec
-from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
 
-from router.answer import Piece
-from router.api.replies import ReplyFormat, event
+from router.answer import Answer
+from router.api.chat import new_call_id
+from router.api.replies import Reply
+from router.api.responses_body import (
+    RENAMED,
+    FunctionChoice,
+    FunctionTool,
+    ReasoningOptions,
+    ResponsesBody,
+    TextOptions,
+)
+from router.api.shapes import Json
+from router.chat.parts import Arguments, Call, CallEnd, Content, Part, Reasoning
+from router.choice import Finish, Piece
 from router.errors import ApiError
 
-_STREAM_HEADERS = (
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-)
+Status = Literal["in_progress", "completed", "incomplete", "failed"]
+# By an item's type: the prefix of its id, and the stem of its text's events.
+_ITEMS = {
+    "message": ("msg", "output_text"),
+    "reasoning": ("rs", "reasoning_text"),
+    "function_call": ("fc", "function_call_arguments"),
+}
 
 
-def json_response(content: Any, status: int = 200) -> Response:
-    return Response(msgspec.json.encode(content), status, media_type="application/json")
+class Response(msgspec.Struct, kw_only=True):
+    id: str
+    object: Literal["response"] = "response"
+    created_at: int
+    completed_at: int | None = None
+    model: str
+    status: Status = "in_progress"
+    output: list[Json] = []
+    error: Json | None = None
+    incomplete_details: Json | None = None
+    usage: Json | None = None
+    # The rest repeats the request.
+    instructions: str | None
+    max_output_tokens: int | None
+    temperature: float
+    top_p: float
+    tools: tuple[FunctionTool, ...]
+    tool_choice: str | FunctionChoice
+    parallel_tool_calls: bool
+    text: TextOptions
+    reasoning: ReasoningOptions | None
+    metadata: dict[str, str]
+    store: bool = False
+    previous_response_id: None = None
+    truncation: Literal["disabled"] = "disabled"
 
 
-def error_response(error: ApiError) -> Response:
-    response = json_response(error.body(), error.status)
-    if error.status in (429, 503):
-        response.headers["Retry-After"] = "1"
-    return response
+class ResponsesReply(Reply):
+    _response: Response  # From the opening on.
+
+    def __init__(self, answer: Answer, model: str, body: ResponsesBody) -> None:
+        super().__init__(answer, model)
+        self._body = body
+        self._item: Json | None = None  # The one that is open, and its text so far.
+        self._texts: list[str] = []
+        self._finish: Finish | None = None
+        self._events: list[bytes] = []
+        self._sequence = 0
+
+    def whole(self, pieces: list[Piece]) -> Response:
+        self.opening()
+        for piece in pieces:
+            self.events(piece)
+        self.ending(None)
+        return self._response
+
+    def opening(self) -> bytes:
+        body, params = self._body, self.answer.job.records[0].params
+        self._response = Response(
+            id=f"resp_{self.answer.request_id}",
+            created_at=self._created,
+            model=self._model,
+            temperature=params.temperature,
+            top_p=params.top_p,
+            instructions=body.instructions,
+            max_output_tokens=body.max_output_tokens,
+            tools=body.tools,
+            tool_choice=body.tool_choice,
+            parallel_tool_calls=body.parallel_tool_calls,
+            text=body.text,
+            reasoning=body.reasoning,
+            metadata=body.metadata,
+        )
+        self._emit("response.created", response=self._response)
+        self._emit("response.in_progress", response=self._response)
+        return self._drain()
+
+    def events(self, piece: Piece) -> bytes:
+        self._finish = piece.finish_reason
+        for part in [Content(piece.text)] if piece.parts is None else piece.parts:
+            self._take(part)
+        return self._drain()
+
+    def ending(self, error: ApiError | None) -> bytes:
+        response, usage = self._response, self.answer.usage
+        if not (error or self._item or response.output):
+            self._open("message")  # An empty answer is still one.
+        is_whole = not error and self._finish != "length"
+        is_call = bool(self._item and self._item["type"] == "function_call")  # It never ended.
+        self._close("completed" if is_whole and not is_call else "incomplete")
+        response.usage = {
+            "input_tokens": usage.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+            "output_tokens": usage.completion_tokens,
+            "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        }
+        if error:
+            code = "server_error" if error.status >= 500 else "invalid_prompt"
+            response.status, response.error = "failed", {"code": code, "message": str(error)}
+            # With `error` too, which is what makes OpenAI's client raise.
+            self._emit("error", **response.error, param=error.param, **error.body())
+        elif is_whole:
+            response.status, response.completed_at = "completed", int(time.time())
+        else:
+            response.status = "incomplete"
+            response.incomplete_details = {"reason": "max_output_tokens"}
+        self._emit(f"response.{response.status}", response=response)
+        return self._drain()
+
+    def explain(self, error: ApiError) -> ApiError:
+        if not (name := RENAMED.get(error.param or "")):
+            return error
+        message = str(error).replace(f"`{error.param}`", f"`{name}`")
+        return ApiError(error.status, message, name, error.code)
+
+    def _take(self, part: Part) -> None:
+        match part:
+            case Content(text) | Reasoning(text) if text:
+                kind = "message" if isinstance(part, Content) else "reasoning"
+                if not self._item or self._item["type"] != kind:
+                    self._open(kind)
+                self._add(text)
+            case Call(name):
+                self._open("function_call", call_id=new_call_id(), name=name, arguments="")
+            case Arguments(text):
+                self._add(text)
+            case CallEnd():
+                self._close("completed")
+
+    def _open(self, kind: str, **fields: Any) -> None:
+        is_call = self._item and self._item["type"] == "function_call"
+        self._close("incomplete" if is_call else "completed")
+        index = len(self._response.output)
+        if kind != "function_call":
+            fields["content"] = []
+            fields |= {"role": "assistant"} if kind == "message" else {"summary": []}
+        name = f"{_ITEMS[kind][0]}_{self.answer.request_id}{index:04x}"
+        self._item = item = {"id": name, "type": kind, "status": "in_progress", **fields}
+        self._emit("response.output_item.added", output_index=index, item=item)
+        if kind != "function_call":
+            self._emit("response.content_part.added", **self._place(item), part=_part(kind, ""))
+
+    def _add(self, text: str) -> None:
+        assert self._item is not None
+        self._texts.append(text)
+        self._emit_text(self._item, "delta", delta=text)
+
+    def _close(self, status: Status) -> None:
+        if not (item := self._item):
+            return
+        text = "".join(self._texts)
+        if item["type"] == "function_call":
+            item["arguments"] = text
+            self._emit_text(item, "done", name=item["name"], arguments=text)
+        else:
+            item["content"] = [part := _part(item["type"], text)]
+            self._emit_text(item, "done", text=text)
+            self._emit("response.content_part.done", **self._place(item), part=part)
+        item["status"] = status
+        self._emit("response.output_item.done", output_index=len(self._response.output), item=item)
+        self._response.output.append(item)
+        self._item, self._texts = None, []
+
+    def _place(self, item: Json) -> Json:
+        place = {"item_id": item["id"], "output_index": len(self._response.output)}
+        return place if item["type"] == "function_call" else place | {"content_index": 0}
+
+    def _emit_text(self, item: Json, stage: str, **fields: Any) -> None:
+        fields |= {"logprobs": []} if item["type"] == "message" else {}
+        self._emit(f"response.{_ITEMS[item['type']][1]}.{stage}", **self._place(item), **fields)
+
+    def _emit(self, kind: str, **fields: Any) -> None:
+        if self._body.stream:
+            data = msgspec.json.encode({"type": kind, "sequence_number": self._sequence, **fields})
+            self._events.append(b"event: %s\ndata: %s\n\n" % (kind.encode(), data))
+            self._sequence += 1
+
+    def _drain(self) -> bytes:
+        events, self._events = self._events, []
+        return b"".join(events)
 
 
-class AnswerResponse(Response):
-    """Races the answer against the client's hang-up, whether it is streamed or not."""
-
-    def __init__(
-        self, pieces: AsyncGenerator[Piece, None], reply: ReplyFormat, stream: bool
-    ) -> None:
-        super().__init__()
-        self._pieces = pieces
-        self._reply = reply
-        self._stream = stream
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def cancel_on_hang_up() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
-            writing.cancel()
-
-        async with asyncio.TaskGroup() as tasks:
-            writing = tasks.create_task(self._write(scope, receive, send))
-            listening = tasks.create_task(cancel_on_hang_up())
-            writing.add_done_callback(lambda _: listening.cancel())
-
-    async def _write(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with contextlib.aclosing(self._pieces) as pieces:
-            try:
-                # No headers before the first token, so that an early failure gets a real status.
-                first = await anext(pieces)
-                if self._stream:
-                    return await self._write_stream(first, send, scope["send_body"])
-                response = json_response(self._reply.whole([first] + [p async for p in pieces]))
-            except ApiError as error:
-                response = error_response(error)
-        await response(scope, receive, send)
-
-    async def _write_stream(self, piece: Piece, send: Send, send_body: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
-        pieces, reply = self._pieces, self._reply
-        try:
-            while not piece.finish_reason:
-                body = reply.events(piece)
-                await send_body({"type": "http.response.body", "body": body, "more_body": True})
-                piece = await anext(pieces)
-            ending = reply.events(piece)
-        except ApiError as error:
-            ending = event(error.body())
-        await pieces.aclose()  # A slow reader must not keep the workers busy.
-        await send_body({"type": "http.response.body", "body": ending + b"data: [DONE]\n\n"})
+def _part(kind: str, text: str) -> Json:
+    part = {"type": _ITEMS[kind][1], "text": text}
+    return part | {"annotations": [], "logprobs": []} if kind == "message" else part

@@ -1,6 +1,8 @@
 """One cluster, whose processes die, are drained and change in number while it serves."""
 
+import functools
 import itertools
+import json
 import os
 import random
 import re
@@ -72,15 +74,34 @@ def cluster(tiny, tmp_path_factory):
         cluster.wait_until_clean()
 
 
+def choices_of(chunks):
+    choices = [chunk.choices[0] for chunk in chunks]
+    return sorted(choices, key=lambda choice: choice.index)
+
+
 def test_streams_wait_for_the_only_decode_workers_restart(cluster):
+    flags = {"type": "array", "items": {"enum": ["on", "off"]}, "minItems": 150, "maxItems": 150}
+    fields = {"guided_json": flags, "min_p": 0.01, "min_tokens": 9, "logit_bias": {5: 1}} | SEEDED
+    options = {"n": 2, "echo": True, "logprobs": 2, "max_tokens": 2000, "extra_body": fields}
+    create = functools.partial(cluster.client.completions.create, model="", stream=True, **options)
+    everything = choices_of(create(prompt="Flags"))
     expected, pid = cluster.tokens([1, 2], 3000, **SEEDED), cluster.pid("decode-0")
     stream = cluster.stream([1, 2], 3000, **SEEDED)
     tokens, request_id = list(itertools.islice(stream, 5)), cluster.last_request_id
+    begun = list(itertools.islice(chunks := create(prompt="Flags"), 20))
     os.kill(pid, signal.SIGKILL)
     eventually(lambda: cluster.http.get("/ready").status_code == 503)
+    live = eventually(
+        lambda: (d := httpx.get(f"{cluster.url}/dashboard/data").json())["trouble"] and d
+    )
+    assert live["workers"][-1]["state"] in ("not answering", "restarting")
     assert cluster.tokens([1, 2], 9, **SEEDED) == expected[:9]  # A new request waits too.
     assert tokens + list(stream) == expected
+    assert choices_of([*begun, *chunks]) == everything
+    assert len(json.loads("".join(c.text for c in everything if c.index == 1)[5:])) == 150
+    assert cluster.metric("kvbaton_requests_resumed_total", cause="worker_lost") == 3
     assert cluster.wait_for_restart("decode-0", pid)["restarts"] >= 1
+    assert cluster.metric("kvbaton_worker_restarts_total", engine_id="decode-0") == 1
     assert "Earlier, decode-0 died: it was killed" in cluster.run("status").stdout
 
     stages = cluster.run("logs", "--request", f"cmpl-{request_id}").stdout

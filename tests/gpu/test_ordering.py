@@ -51,7 +51,7 @@ def test_two_steps_are_queued_at_once_and_a_third_waits_for_its_buffer(tiny, ora
     queued = [start(1), start(2)]
     assert not stream.waited_for.is_set()
     queued += [start(3), start(4)]
-    assert [read() for read in queued] == [oracle.greedy([token], 1) for token in (1, 2, 3, 4)]
+    assert [read().token_ids for read in queued] == [oracle.greedy([t], 1) for t in (1, 2, 3, 4)]
 
 
 @pytest.mark.parametrize("protocol", ["tcp", "rdma"])

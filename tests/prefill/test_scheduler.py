@@ -2,6 +2,7 @@
 
 from engine.blocks import BlockPool
 from engine.messages import AttemptId, Capacity, Counters, ResumeRecord, SamplingParams
+from engine.plan import StepResult
 from prefill.scheduler import PrefillScheduler
 from tests.support.models import engine_settings, random_prompt
 
@@ -19,7 +20,7 @@ class Worker:
         """The tokens that it computed of each prompt."""
         if not (plan := self.scheduler.schedule()):
             return {}
-        self.scheduler.record([0] * sum(row.samples is not None for row in plan.rows))
+        self.scheduler.record(StepResult([0] * sum(r.samples is not None for r in plan.rows)))
         return {row.key.request_id: len(row.token_ids) for row in plan.rows}
 
     def steps(self):

@@ -31,13 +31,18 @@ def tokenizer(request, smollm):
     return byte_tokenizer().backend_tokenizer if request.param == "bytes" else sentencepiece_style()
 
 
+def vocabulary_of(tokenizer, skips_special):
+    added = tokenizer.get_added_tokens_decoder().items()
+    return Vocabulary(tokenizer, frozenset(i for i, t in added if t.special and skips_special))
+
+
 def stream(vocabulary, token_ids, context=()):
     detokenizer = Detokenizer(vocabulary, context)
     return "".join(map(detokenizer.add, token_ids)) + detokenizer.flush()
 
 
 def test_the_output_continues_the_prompt_wherever_a_character_ends(tokenizer):
-    vocabulary = Vocabulary(tokenizer, True)
+    vocabulary = vocabulary_of(tokenizer, True)
     token_ids, cuts = tokenizer.encode(TEXT, add_special_tokens=False).ids, 0
     for cut in range(len(token_ids)):
         if "\ufffd" not in (prompt := tokenizer.decode(token_ids[:cut])):
@@ -49,19 +54,19 @@ def test_the_output_continues_the_prompt_wherever_a_character_ends(tokenizer):
 def test_a_prompt_that_ends_inside_a_character_is_not_echoed():
     tokenizer = byte_tokenizer().backend_tokenizer
     token_ids = tokenizer.encode("a🦀b", add_special_tokens=False).ids
-    assert stream(Vocabulary(tokenizer, True), token_ids[3:], token_ids[:3]) == "\ufffd\ufffdb"
+    assert stream(vocabulary_of(tokenizer, True), token_ids[3:], token_ids[:3]) == "\ufffd\ufffdb"
 
 
 def test_a_skipped_special_token_does_not_swallow_the_next_space():
     tokenizer = sentencepiece_style()
     word, special = tokenizer.token_to_id("▁and"), tokenizer.token_to_id("<s>")
-    assert stream(Vocabulary(tokenizer, True), [word, special, special, word]) == "and and"
+    assert stream(vocabulary_of(tokenizer, True), [word, special, special, word]) == "and and"
 
 
 @pytest.mark.parametrize("skip", [False, True])
 def test_any_bytes_stream_as_they_decode_whole(skip):
     tokenizer, chance = byte_tokenizer().backend_tokenizer, random.Random(0)
-    vocabulary = Vocabulary(tokenizer, skip)
+    vocabulary = vocabulary_of(tokenizer, skip)
     for _ in range(300):
         token_ids = [chance.randrange(300) for _ in range(40)]
         assert stream(vocabulary, token_ids) == tokenizer.decode(token_ids, skip)
@@ -70,7 +75,7 @@ def test_any_bytes_stream_as_they_decode_whole(skip):
 @pytest.mark.parametrize("skip", [False, True])
 def test_joining_bytes_releases_text_at_the_same_tokens_as_decoding_in_context(smollm, skip):
     tokenizer = tokenizers.Tokenizer.from_file(str(smollm / "tokenizer.json"))
-    joining, in_context = Vocabulary(tokenizer, skip), Vocabulary(tokenizer, skip)
+    joining, in_context = vocabulary_of(tokenizer, skip), vocabulary_of(tokenizer, skip)
     assert joining.joins_bytes
     in_context.joins_bytes = False
     chance = random.Random(0)
@@ -101,3 +106,17 @@ def test_a_stop_string_gives_the_same_text_however_it_is_cut(stops, include, exp
 def test_only_what_could_start_a_stop_string_is_held_back():
     matcher = StopMatcher(["END"], False)
     assert [matcher.add(piece, False) for piece in ("one E", "N", "ough")] == ["one ", "", "ENough"]
+
+
+def test_each_token_has_its_bytes(tokenizer):
+    vocabulary = vocabulary_of(tokenizer, True)
+    token_ids = tokenizer.encode(TEXT, add_special_tokens=False).ids
+    assert b"".join(map(vocabulary.bytes_of, token_ids)).lstrip(b" ") == TEXT.encode()
+
+
+@pytest.mark.parametrize(("spared", "expected"), [(0, ""), (1, ""), (2, "ab-"), (5, "ab-ab-")])
+def test_no_stop_string_ends_within_min_tokens(spared, expected):
+    matcher, shown = StopMatcher(["ab", "ab!"], False, spared), ""
+    for index, piece in enumerate("ab-ab-"):
+        shown += "" if matcher.matched else matcher.add(piece, is_last=index == 5)
+    assert shown == expected

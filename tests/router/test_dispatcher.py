@@ -16,7 +16,8 @@ from engine.messages import (
     SamplingParams,
     Token,
 )
-from router.dispatcher import Dispatcher, Failed, Send, Started
+from router.actions import Failed, Interrupted, Landed, Placed, Send
+from router.dispatcher import Dispatcher
 from router.errors import ApiError
 from router.roster import Roster
 from router.settings import WorkerEntry
@@ -45,6 +46,10 @@ def sent(actions, kind=(Prefill, Decode)):
         for a in actions
         if isinstance(a, Send) and isinstance(a.message, kind)
     }
+
+
+def placed(actions):
+    return {a.request_id: a.workers for a in actions if isinstance(a, Placed)}
 
 
 def failed(actions):
@@ -88,7 +93,7 @@ def test_only_the_current_attempts_next_position_is_accepted():
     first, second = Token(A, 0, 5), Token(A, 1, 6)
     for name, token in [("d", first), ("d", second), ("p0", first), ("d", Token(A_AGAIN, 2, 7))]:
         dispatcher.token(name, token)
-    assert dispatcher.poll() == [first, second]
+    assert dispatcher.poll() == [first, Landed("a"), second]
 
 
 def test_a_first_token_that_ends_the_answer_cancels_the_handoff():
@@ -105,7 +110,7 @@ def test_a_request_waits_in_the_router_until_decode_has_room(decode):
     submit(dispatcher, "a")
     assert submit(dispatcher, "b") == submit(dispatcher, "short", size=1) == []
     dispatcher.cancel("a")
-    assert [a.request_id for a in dispatcher.poll() if isinstance(a, Started)][:1] == ["b"]
+    assert [*placed(dispatcher.poll())][:1] == ["b"]
 
 
 @pytest.mark.parametrize("generated", range(40))
@@ -116,7 +121,7 @@ def test_a_running_answer_takes_up_room_as_it_grows(generated):
         submit(dispatcher, "a", max_tokens=generated + 2)
         for position in range(generated):
             dispatcher.token("d" if position else "p0", Token(A, position, 5))
-        assert (Started("b") in submit(dispatcher, "b", size=1)) == starts
+        assert ("b" in placed(submit(dispatcher, "b", size=1))) == starts
 
 
 def test_no_load_is_left_however_requests_end():
@@ -138,7 +143,7 @@ def test_no_load_is_left_however_requests_end():
     assert len(set(keys)) > 100
     dispatcher.fail_all(ApiError(503, "over"))
     dispatcher.poll()
-    assert Started("whole pool") in submit(dispatcher, "whole pool", size=9 * 16 - 2, max_tokens=2)
+    assert "whole pool" in placed(submit(dispatcher, "whole pool", size=9 * 16 - 2, max_tokens=2))
     assert list(sent(submit(dispatcher, "other", size=9 * 16, max_tokens=1))) in (["p0"], ["p1"])
 
 
@@ -259,7 +264,7 @@ def test_a_request_that_kills_two_workers_is_failed_and_its_neighbour_is_not():
     dispatcher.lose("p0", "gone")
     assert sent(dispatcher.poll()) == {}  # Decode may have died too: it has yet to answer.
     hear(dispatcher, "d")
-    assert [a.message.key for a in dispatcher.poll()] == [A_AGAIN]
+    assert [a.message.key for a in dispatcher.poll() if isinstance(a, Send)] == [A_AGAIN]
     dispatcher.lose("d", "gone")
     hear(dispatcher, "d", epoch="new")
     assert [m.key.request_id for m in sent(dispatcher.poll()).values()] == ["b"]
@@ -332,3 +337,58 @@ def test_a_new_epoch_means_that_the_worker_has_forgotten_its_requests():
     submit(dispatcher, "a")
     dispatcher.report("d", Report("new", ROOMY, Counters()))
     assert sent(dispatcher.poll())["d"].key == A_AGAIN
+
+
+def choices(dispatcher, count=3, max_tokens=9):
+    params = SamplingParams(max_tokens, prompt_logprobs=1)
+    dispatcher.add_choices("abcdefghijkl"[:count], ResumeRecord((1,) * 20, params))
+    return dispatcher.poll()
+
+
+def test_further_choices_follow_the_first_to_its_workers_once_its_kv_has_landed():
+    dispatcher = make()
+    route = placed(choices(dispatcher))["a"]
+    assert (dispatcher.running, dispatcher.queued) == (1, 2)
+    dispatcher.token(route[0], Token(A, 0, 5))
+    assert not placed(dispatcher.poll())
+    dispatcher.token("d", Token(A, 0, 5))
+    actions = dispatcher.poll()
+    assert (actions[0], placed(actions)) == (Landed("a"), {"b": route, "c": route})
+    order = sent(actions)[route[0]]
+    assert (order.key.choice, order.record.family, order.record.scores_prompt) == (2, "a", False)
+
+
+def test_choices_wait_for_room_where_their_prompt_is_cached():
+    dispatcher = make(prefill=Capacity(100, 16, 2))
+    route = placed(choices(dispatcher, 5))["a"]
+    dispatcher.token("d", Token(A, 0, 5))
+    assert placed(dispatcher.poll()) == {"b": route, "c": route}
+
+
+@pytest.mark.parametrize(("max_tokens", "following"), [(1, ["b", "c"]), (9, ["b"])])
+def test_a_scout_that_ends_on_prefill_is_succeeded_unless_no_kv_has_to_move(max_tokens, following):
+    dispatcher = make()
+    route = placed(choices(dispatcher, max_tokens=max_tokens))["a"]
+    dispatcher.token(route[0], Token(A, 0, 5, "stop"))
+    assert placed(dispatcher.poll()) == dict.fromkeys(following, route)
+
+
+def test_a_prompt_that_kills_workers_gets_no_more_tries_for_having_choices():
+    dispatcher = make()
+    actions = choices(dispatcher)
+    for _ in range(2):
+        dispatcher.lose(placed(actions)["a"][0], "it died")
+        for _ in range(5):
+            hear(dispatcher, *dispatcher.roster.alive)
+        actions = dispatcher.poll()
+        assert Interrupted("a", "worker_lost") in actions
+    actions = dispatcher.poll(now=5)
+    assert (failed(actions), placed(actions)) == (dict.fromkeys("abc", 500), {})
+    assert (dispatcher.running, dispatcher.queued) == (0, 0)
+
+
+def test_a_grammar_that_cannot_be_followed_is_the_clients_error():
+    dispatcher = make()
+    submit(dispatcher, "a")
+    dispatcher.returned("d", Returned(A, "grammar", "too complex"))
+    assert failed(dispatcher.poll()) == {"a": 400}

@@ -1,15 +1,17 @@
+import pytest
 from prometheus_client import CollectorRegistry, Histogram, generate_latest
 
 from engine.models.describe import GenerationDefaults
 from router.dispatcher import Dispatcher
-from router.metrics import Metrics
+from router.monitor.metrics import Metrics
+from router.monitor.timer import RequestTimer
 from router.roster import Roster
 from router.settings import RouterSettings
 
 
 def make():
     settings = RouterSettings(None, (), "zmq", ("m",), 300, 512, GenerationDefaults(), "")
-    return Metrics(settings, Dispatcher(Roster(()), 1))
+    return Metrics(settings, Dispatcher(Roster(()), 1), lambda: True)
 
 
 def lines(exposition, name):
@@ -30,7 +32,18 @@ def test_a_histogram_reads_as_the_librarys_own():
 
 def test_every_scrape_counts_each_token_of_a_running_request_once():
     metrics = make()
-    timer = metrics.timer()
+    timer = RequestTimer(metrics, "id")
+    timer.admitted(5, choices=1)
     for count in (1, 2, 3):
-        timer.token(5)
+        timer.token(0)
         assert b'vllm:generation_tokens_total{model_name="m"} %d.0' % count in metrics.render()
+
+
+def test_the_live_pages_quantiles_are_finer_than_the_buckets_and_forget_the_past():
+    gap = make().gap
+    gap.observe(50)
+    before = list(gap.counts)
+    assert gap.quantile(0.5, before) is None
+    for value in range(1, 101):
+        gap.observe(value / 1000)
+    assert [gap.quantile(q, before) for q in (0.5, 0.99)] == pytest.approx([0.05, 0.099], rel=0.03)

@@ -1,17 +1,41 @@
 import json
+from pathlib import Path
 
 import msgspec
 import pytest
+from openai.types.responses import ResponseStreamEvent
+from pydantic import TypeAdapter
 
-from router.answer import Piece
-from router.api.replies import ReplyFormat
-from router.api.schema import ChatBody, CompletionBody, StreamOptions
+from engine.messages import AttemptId, ResumeRecord, SamplingParams, Token
+from router.answer import Answer
+from router.api.bodies import ChatBody, CompletionBody, StreamOptions, TokenizeBody
+from router.api.chat import ChatReply
+from router.api.completions import CompletionReply
+from router.api.responses import ResponsesReply
+from router.api.responses_body import REFUSED_IN_RESPONSES, ResponsesBody
+from router.chat.parts import Arguments, Call, Content
+from router.chat.splitter import Expected
+from router.choice import Piece
+from router.errors import ApiError
+from router.intake import Job
 
 BODIES = [ChatBody(messages=[], stream=True), CompletionBody(prompt="", stream=True)]
 
 
-def chunk(body, piece, **fields):
-    events = ReplyFormat("id", "<text>", msgspec.structs.replace(body, **fields)).events(piece)
+def answer_to(body):
+    answer = Answer("id", body)
+    answer.job = Job([ResumeRecord((1, 2), SamplingParams(9))], [], Expected(), None)
+    return answer
+
+
+def piece(text, parts=None):
+    return Piece(0, Token(AttemptId("id"), 2, 7), text, parts=parts)
+
+
+def chunk(body, text, **fields):
+    kind = ChatReply if isinstance(body, ChatBody) else CompletionReply
+    reply = kind(answer_to(msgspec.structs.replace(body, **fields)), "<text>")
+    events = reply.opening() + reply.events(piece(text))
     assert events.startswith(b"data: ") and events.endswith(b"\n\n") and events.count(b"\n") == 2
     return json.loads(events.removeprefix(b"data: ")) | {"created": 0}
 
@@ -20,14 +44,30 @@ def chunk(body, piece, **fields):
 @pytest.mark.parametrize("include_usage", [False, True])
 @pytest.mark.parametrize("text", ["", "<text>", '"\\\n\n🦀\x00'])
 def test_a_middle_chunk_is_the_same_with_or_without_token_ids(body, include_usage, text):
-    piece, options = Piece(7, text, None, (1, 2), 3, 0), StreamOptions(include_usage)
-    full = chunk(body, piece, stream_options=options, return_token_ids=True)
+    options = StreamOptions(include_usage)
+    full = chunk(body, text, stream_options=options, return_token_ids=True)
     assert full["choices"][0].pop("token_ids") == [7]
-    assert chunk(body, piece, stream_options=options) == full
+    assert chunk(body, text, stream_options=options) == full
 
 
-@pytest.mark.parametrize("body", BODIES)
-def test_continuous_usage_counts_in_every_chunk(body):
-    pieces = [Piece(7, "a", None, (1, 2), count, 0) for count in (1, 2, 3)]
-    chunks = [chunk(body, piece, stream_options=StreamOptions(True, True)) for piece in pieces]
-    assert [chunk["usage"]["total_tokens"] for chunk in chunks] == [3, 4, 5]
+def test_a_response_that_fails_midway_closes_its_items_and_says_why():
+    body = ResponsesBody(input="Hi", stream=True)
+    reply = ResponsesReply(answer_to(body.as_chat()), "m", body)
+    data = reply.opening() + reply.events(piece("", [Content("So"), Call("f"), Arguments('{"a')]))
+    data += reply.ending(ApiError(503, "Gone."))
+    events = [json.loads(line[6:]) for line in data.splitlines() if line.startswith(b"data: ")]
+    *_, error, last = map(TypeAdapter(ResponseStreamEvent).validate_python, events)
+    assert (error.type, error.message, events[-2]["error"]["message"]) == (
+        "error",
+        "Gone.",
+        "Gone.",
+    )
+    assert (last.type, last.response.error.code) == ("response.failed", "server_error")
+    assert [item.status for item in last.response.output] == ["completed", "incomplete"]
+
+
+def test_the_manual_says_what_becomes_of_every_field():
+    manual = (Path(__file__).parents[2] / "docs/api.md").read_text()
+    kinds = (ChatBody, CompletionBody, ResponsesBody, TokenizeBody)
+    fields = {name for kind in kinds for name in kind.__struct_fields__} | {*REFUSED_IN_RESPONSES}
+    assert [name for name in sorted(fields) if f"`{name}`" not in manual] == []

@@ -2,10 +2,12 @@ import pytest
 
 from tests.support import needs
 from tests.support.clusters import ROOT, Cluster
+from tests.support.models import HERMES_TEMPLATE
 
 # Small chunks and pools, and a different block size on each side.
 TIGHT = {
     "max_model_len": 512,
+    "router.allowed_origins": ["https://app.example"],
     "poison_free_blocks": True,
     "prefill.max_num_batched_tokens": 32,
     "decode.block_size": 8,
@@ -13,10 +15,14 @@ TIGHT = {
     "decode.kv_cache_memory_bytes": 768 * 1536,  # 768 tokens
 }
 DEPLOYMENTS = {
-    "zmq": ("2p1d.yaml", {}),
+    "zmq": ("2p1d.yaml", {"reasoning_parser": "qwen3"}),
     "mooncake": (
         "2p1d-mooncake.yaml",
-        {"decode.async_scheduling": True, "prefill.async_scheduling": True},
+        {
+            "decode.async_scheduling": True,
+            "prefill.async_scheduling": True,
+            "chat_template": HERMES_TEMPLATE,
+        },
     ),
 }
 
@@ -33,4 +39,6 @@ def cluster(request, tiny, tmp_path_factory):
         yield cluster
         cluster.wait_until_clean()
         assert cluster.metric("kvbaton_worker_up") == 3
+        assert cluster.metric("kvbaton_worker_restarts_total") == 0
+        assert cluster.metric("kvbaton_router_restarts_total") == 0
         assert cluster.metric("kvbaton_kv_transfer_failures_total") == 0

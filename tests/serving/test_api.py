@@ -141,7 +141,10 @@ def test_fields_that_ask_for_nothing_and_unknown_ones_pass(cluster):
         ({"prompt": [VOCAB]}, "prompt"),
         ({"prompt": [-1]}, "prompt"),
         ({"prompt": [2**70]}, "prompt"),
-        ({"prompt": ["a", "b"]}, "prompt"),
+        ({"prompt": ["a", [1]]}, "prompt"),
+        ({"prompt": [[1], []]}, "prompt"),
+        ({"prompt": ["a"] * 9, "n": 128}, "prompt"),
+        ({"prompt": [VOCAB], "echo": True}, "prompt"),
         ({"prompt": [1, "b"]}, "prompt"),
         ({"stop_token_ids": [VOCAB]}, "stop_token_ids"),
         ({"seed": 2**70}, "seed"),
@@ -151,10 +154,23 @@ def test_fields_that_ask_for_nothing_and_unknown_ones_pass(cluster):
         ({"temperature": -1}, "temperature"),
         ({"top_p": 1.5}, "top_p"),
         ({"stop": [1]}, "stop"),
-        ({"n": 2}, "n"),
-        ({"logprobs": 0}, "logprobs"),
+        ({"n": 0}, "n"),
+        ({"best_of": 2}, "best_of"),
+        ({"logprobs": 21}, "logprobs"),
+        ({"logit_bias": {str(VOCAB): 1}}, "logit_bias"),
+        ({"logit_bias": {"x": 1}}, "logit_bias"),
+        ({"logit_bias": {"1": 101}}, "logit_bias"),
+        ({"min_p": 1.1}, "min_p"),
+        ({"min_tokens": 5, "max_tokens": 4}, "min_tokens"),
+        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
+        ({"messages": HELLO, "top_logprobs": 2}, "top_logprobs"),
+        ({"messages": HELLO, "echo": True}, "echo"),
+        ({"messages": HELLO, "tool_choice": "required"}, "tool_choice"),
+        ({"messages": HELLO, "tools": [{"type": "custom"}]}, "tools"),
         ({"frequency_penalty": 2.5}, "frequency_penalty"),
-        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"response_format": {"type": "json_schema"}}, "response_format"),
+        ({"guided_regex": "a", "guided_choice": ["a"]}, "guided_choice"),
+        ({"structured_outputs": {"grammar": "root ::= 'a'"}}, "structured_outputs"),
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "pilot", "content": "x"}]}, "messages"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages"),
@@ -212,6 +228,38 @@ def test_models_health_and_unknown_routes(cluster):
     assert [reply.status_code for reply in replies] == [200, 200, 404, 405]
     assert "/nope" in replies[2].json()["error"]["message"]
     assert len({reply.headers["x-request-id"] for reply in replies}) == 4
+
+
+def test_tokenize_and_detokenize(cluster):
+    def post(route, **body):
+        return cluster.http.post(route, json=body).json()
+
+    text = "héllo 🦀" * 100  # More than the model can take.
+    counted = post("/tokenize", prompt=text, return_token_strs=True)
+    assert counted["tokens"] == TOKENIZER.encode(text)
+    assert (counted["count"], counted["max_model_len"]) == (1101, 512)
+    assert counted["token_strs"][:2] == ["<s>", "h"]
+    assert post("/detokenize", tokens=counted["tokens"]) == {"prompt": f"<s>{text}"}
+    chat = {"messages": HELLO, "tools": [{"type": "function", "function": {"name": "f"}}]}
+    answer = post("/v1/chat/completions", **chat, max_tokens=1, return_token_ids=True)
+    assert post("/tokenize", **chat)["tokens"] == answer["prompt_token_ids"]
+    assert post("/tokenize")["error"]["param"] == "prompt"
+    assert post("/detokenize", tokens=[VOCAB])["error"]["param"] == "tokens"
+
+
+def test_cors_lets_in_the_listed_origins_alone(cluster):
+    def allowed(method, origin, **headers):
+        reply = cluster.http.request(
+            method, "/v1/completions", headers={"Origin": origin, **headers}
+        )
+        assert reply.headers["x-request-id"]
+        return reply.headers.get("access-control-allow-origin")
+
+    asks = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "x-any"}
+    assert allowed("OPTIONS", "https://app.example", **asks) == "https://app.example"
+    assert allowed("POST", "https://app.example") == "https://app.example"
+    assert allowed("OPTIONS", "https://other.example", **asks) is None
+    assert allowed("POST", "https://other.example") is None
 
 
 def test_metrics_agree_with_usage(cluster):

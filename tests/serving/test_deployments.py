@@ -1,5 +1,8 @@
 """Other models and other shapes of cluster, each started as a user would."""
 
+import json
+import re
+
 import psutil
 import pytest
 
@@ -23,6 +26,20 @@ def test_the_shipped_cluster_streams_a_real_answer_to_the_official_client(smollm
         steps = cluster.settled("kvbaton_decode_steps_total", mode="graph") - graph_steps
         assert steps == len(choices) - 1
         assert cluster.metric("kvbaton_prefill_tokens_total", role="decode") == 0
+        city = {"properties": {"city": {"type": "string", "maxLength": 20}}, "required": ["city"]}
+        reply = cluster.client.chat.completions.create(
+            model=SMOLLM,
+            messages=[{"role": "user", "content": "What is the weather in Paris?"}],
+            tools=[{"type": "function", "function": {"name": "weather", "parameters": city}}],
+            tool_choice="required",
+            parallel_tool_calls=False,
+            temperature=0,
+        )
+        [call] = reply.choices[0].message.tool_calls
+        assert (call.function.name, json.loads(call.function.arguments)) == (
+            "weather",
+            {"city": "Paris"},
+        )
         assert cluster.metric("kvbaton_kv_transfer_bytes_total", transport="zmq") > 30 * 23040
         for shown in (cluster.url, "prefill-1", "decode-0", f"curl {cluster.url}/v1/chat"):
             assert shown in cluster.started.stdout
@@ -96,17 +113,19 @@ def test_colocated_behind_an_api_key_with_a_pool_smaller_than_the_context(tiny, 
             "/v1/completions", json={"prompt": [1] * 131, "max_tokens": 30}
         )
         assert too_long.json()["error"]["code"] == "context_length_exceeded"
+        fields = {"n": 2, "echo": True, "logprobs": 0, "guided_regex": "[a-f]{4}"}
+        for choice in cluster.complete("ab" * 20, 9, **fields)["choices"]:
+            assert re.fullmatch("(ab){20}[a-f]{4}", choice["text"])
+            assert len(choice["logprobs"]["tokens"]) == 46
 
-        paths, wrong = (
-            ("/v1/models", "/health", "/ready", "/metrics"),
+        guarded, wrong = (
+            ["/v1/models", "/openapi.json", "/tokenize"],
             {"Authorization": "Bearer s3cre"},
         )
-        assert [cluster.http.get(p, headers=wrong).status_code for p in paths] == [
-            401,
-            200,
-            200,
-            200,
-        ]
+        paths = [*guarded, "/health", "/ready", "/metrics", "/dashboard", "/dashboard/data"]
+        assert [cluster.http.get(p, headers=wrong).status_code for p in paths] == [401] * 3 + [
+            200
+        ] * 5
         printed = (
             cluster.started.stdout
             + cluster.run("status", "--json").stdout

@@ -27,7 +27,7 @@ def leftovers(supervisor):
         "the router",
         requests=dispatcher._requests,
         queue=dispatcher.queued,
-        watched_requests=dispatcher._watched,
+        watched_requests=dispatcher._blame.watched,
         stranded_requests=dispatcher._stranded,
         trials=router.prober._trials,
         broken_links=roster.broken,

@@ -1,33 +1,49 @@
 """The requests of a seed. Each client knows its right answer, and judges all that it is told."""
 
+from msgspec.structs import replace
+
 from engine.messages import ResumeRecord, SamplingParams, Token
-from router.dispatcher import Failed
+from router.actions import Failed, Interrupted, Placed
 from router.errors import ApiError
 from tests.simulator.model import oracle
-from tests.simulator.world import require
+from tests.simulator.world import Violation, require
 
 _RETRY_S = 0.2
 
 
 class Client:
-    def __init__(self, world, shape, supervisor, prompt_ids, max_tokens, stops_at=None, only=()):
+    def __init__(
+        self, world, shape, supervisor, prompt_ids, max_tokens, stops_at=None, only=(), first=None
+    ):
+        """With `first`, it is a further choice of that client's request."""
         self._world, self._shape, self._supervisor = world, shape, supervisor
-        self.name, seed = world.name("client"), world.chance.randrange(3)
-        self.answer = oracle(prompt_ids, seed, max_tokens, shape.layers)
-        stops = () if stops_at is None else (self.answer[stops_at],)
+        self.name, self._only = world.name("client"), only
+        self._family = first._family if first else []
+        params = first and first._record.params
+        if not first:
+            seed = world.chance.randrange(3)
+            grammar = world.chance.choice(["", "any"]) if world.is_elaborate else ""
+            params = SamplingParams(max_tokens, seed=seed, grammar=grammar)
+        self.answer = oracle(prompt_ids, (params.seed, len(self._family)), max_tokens, shape.layers)
+        self._family.append(self)
+        if stops_at is not None:
+            params = replace(params, stop_token_ids=(self.answer[stops_at],))
+        stops = [at for at, token_id in enumerate(self.answer) if token_id in params.stop_token_ids]
         self._reason = "stop" if stops else "length"
         if stops:
-            del self.answer[self.answer.index(stops[0]) + 1 :]
-        params = SamplingParams(max_tokens, seed=seed, stop_token_ids=stops)
-        self._record, self._only = ResumeRecord(tuple(prompt_ids), params), only
+            del self.answer[stops[0] + 1 :]
+        self._record = ResumeRecord(tuple(prompt_ids), params)
+        self._error = None  # Once it has been judged.
         self.received = 0
         self.outcome = self.router = self.curse = None
         self.workers = {}  # The attempt that each holds.
         self.lost_epochs = set()  # Of the workers that were lost with it, and never heard again.
-        self._has_started = False
+        self._has_started = self._is_placed = False
         self._backlog = None  # A count while it is not reading.
 
     def submit(self):
+        if self is not self._family[0]:
+            return
         router = self._supervisor.router
         if router and router.is_open and self._world.now >= router.frozen_until:
             router.post(self._enter, router)
@@ -46,10 +62,11 @@ class Client:
         if isinstance(event, Token):
             self._check_token(event)
         elif isinstance(event, Failed):
-            self.end(self._excuse(event.error))
-        else:
-            require(not self._has_started, f"{self.name} started twice")
-            self._has_started = True
+            self._take_failure(event.error)
+        elif isinstance(event, Placed | Interrupted):
+            is_placed = isinstance(event, Placed)
+            require(is_placed != self._is_placed, f"{self.name} heard {event} twice")
+            self._has_started, self._is_placed = True, is_placed
 
     def end(self, outcome):
         self._world.note(self.name, "ends:", outcome)
@@ -58,15 +75,37 @@ class Client:
         del self.router.clients[self.name]
         self.router.post(self._leave)
 
+    def _take_failure(self, error):
+        try:
+            outcome, self._error = self._excuse(error), error
+        except Violation:
+            if self._has_started or len(self._family) == 1:
+                raise
+            outcome = "its scout failed"  # Which hears of it next.
+            self._world.after(0, self._check_scout_failed, error)
+        self.end(outcome)
+
+    def _check_scout_failed(self, error):
+        is_shared = any(other._error is error for other in self._family)
+        require(is_shared, f"{self.name} alone got: {error}")
+
     def _enter(self, router):
         if self.router:
             return
         self._world.note(self.name, "submits", self._record)
-        self.router, router.clients[self.name] = router, self
+        refusal = None
         try:
-            router.dispatcher.submit(self.name, self._record, self._only)
+            if len(self._family) == 1:
+                router.dispatcher.submit(self.name, self._record, self._only)
+            else:
+                router.dispatcher.require_room()
+                router.dispatcher.add_choices([c.name for c in self._family], self._record)
         except ApiError as error:
-            self.end(self._excuse(error))
+            refusal = error
+        for client in self._family:
+            client.router, router.clients[client.name] = router, client
+            if refusal:
+                client.end(client._excuse(refusal))
         router.act()
 
     def _leave(self):
@@ -134,7 +173,9 @@ def draw_clients(world, shape, supervisor):
             prompt[chance.randrange(len(prompt))] = chance.randrange(100, 999)
         max_tokens = min(chance.choice([1, 2, 3, 6, 10, 16, 24]), limit - len(prompt))
         stops_at = chance.randrange(max_tokens) if chance.random() < 0.2 else None
-        clients.append(Client(world, shape, supervisor, prompt, max_tokens, stops_at))
+        clients.append(first := Client(world, shape, supervisor, prompt, max_tokens, stops_at))
+        for _ in range(chance.choice([0] * 4 + [1, 3]) if world.is_elaborate else 0):
+            clients.append(Client(world, shape, supervisor, prompt, max_tokens, first=first))
     for curse, client in zip(("poison", "nan"), chance.sample(clients, 2), strict=True):
         if chance.random() < 0.2:
             position = chance.choice([0, chance.randrange(len(client.answer))])

@@ -14,7 +14,7 @@ def _sample(layers, seed, position):
 
 
 def oracle(prompt_ids, seed, count, layers):
-    """The answer, with no blocks and no handoff."""
+    """The answer, with no blocks and no handoff. `seed` is a request's with the choice."""
     cache, pending, output = [[] for _ in range(layers)], prompt_ids, []
     for position in range(count):
         for layer, values in enumerate(cache):
@@ -50,7 +50,7 @@ class Cache:
     def sample(self, row):
         slots = self._slots(row.blocks, range(row.end))
         layers = [[values[slot] for slot in slots] for values in self._layers]
-        return _sample(layers, row.params.seed, row.samples)
+        return _sample(layers, (row.params.seed, row.key.choice), row.samples)
 
     def pack(self, blocks, extent):
         slots = self._slots(blocks, extent.tokens)

@@ -1,7 +1,8 @@
 """What stands in for router/fleet.py and router/link.py, around the real dispatcher and prober."""
 
-from engine.messages import Cancel, Poll, Report, Returned, Token, Tokens
-from router.dispatcher import Dispatcher, Send
+from engine.messages import Cancel, Poll, Report, Returned, Tokens
+from router.actions import Send, request_id_of
+from router.dispatcher import Dispatcher
 from router.prober import Prober
 from router.roster import Roster
 from tests.simulator.network import DAMAGED
@@ -80,8 +81,7 @@ class Router(Process):
                 if isinstance(action, Send):
                     self._send(action.engine_id, action.message)
                     continue
-                request_id = (action.key if isinstance(action, Token) else action).request_id
-                if client := self.clients.get(request_id):
+                if client := self.clients.get(request_id_of(action)):
                     client.put(action)
         self._has_decode = self.roster.has_decode
         self.is_open |= self._has_decode

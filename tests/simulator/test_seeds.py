@@ -16,7 +16,7 @@ def test_every_promise_holds_under_every_kind_of_fault():
     totals = sum(map(run_seed, SEEDS), Counter())
     # A kind that is no longer reached would pass unnoticed.
     kinds = Counter(group for group, _ in totals)
-    assert kinds == {"faults": 22, "mishaps": 11, "outcomes": 9, "returned": 4, "run": 1}, totals
+    assert kinds == {"faults": 22, "mishaps": 11, "outcomes": 10, "returned": 4, "run": 1}, totals
     assert totals["outcomes", "answered"] > 10 * len(SEEDS)
 
 

@@ -5,12 +5,14 @@ from collections import defaultdict, deque
 
 from decode.role import DecodeRole
 from engine.messages import Counters
+from engine.plan import StepResult
 from kvtransfer.protocol import Fingerprint, Frame, Remote, slot_shape
 from prefill.role import PrefillRole
 from tests.simulator import audit
 from tests.simulator.model import Cache, checksum
 from tests.simulator.network import DAMAGED
 from tests.simulator.process import Lane, Process
+from tests.simulator.world import require
 
 
 class Worker(Process):
@@ -23,7 +25,7 @@ class Worker(Process):
         self._shape, self._curses, self._on_poisoned = shape, curses, on_poisoned
         self._cache = Cache(shape.layers, settings.engine.capacity)
         self.scrub = self._cache.scrub
-        self._steps, self._copies = Lane(self), Lane(self)
+        self._steps, self._copies, self._grammars = Lane(self), Lane(self), Lane(self)
         self._sampled = []  # It outlives a step, as the runner's buffer does.
         self.role = self._make_role(Fingerprint.of(settings.engine.model, "stand-in", "hash"))
         network.listen(settings.address, self)
@@ -42,8 +44,12 @@ class Worker(Process):
         if link := self.peers.get(peer):
             link.reply(message, payload)
 
+    def compile(self, record, then):
+        self._grammars.submit(self._step_s(), self.post, then, object())
+
     def _compute(self, plan, layers):
         for row in plan.rows:
+            require(row.guide or not row.params.grammar, f"{row.key} runs without its grammar")
             token_ids = row.token_ids if row.feed_row < 0 else [self._sampled[row.feed_row]]
             for layer in layers:
                 self._cache.write(layer, row, token_ids)
@@ -61,7 +67,7 @@ class Worker(Process):
         self.post(self._record, then, samples)
 
     def _record(self, then, samples):
-        then(samples)
+        then(StepResult(samples))
         audit.blocks_are_conserved(self)
 
     def _step_s(self):

@@ -18,6 +18,7 @@ def require(holds, message):
 class World:
     def __init__(self, seed, trace=None):
         self.chance = random.Random(seed)
+        self.is_elaborate = seed % 2 == 0  # Its requests have several choices, and grammars.
         self.now = 0.0
         self.trace = trace
         self.totals = Counter()

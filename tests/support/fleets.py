@@ -5,7 +5,7 @@ import contextlib
 
 from engine.messages import ResumeRecord, SamplingParams, Token
 from engine.models.describe import GenerationDefaults
-from router.dispatcher import Failed
+from router.actions import Failed
 from router.fleet import Fleet
 from router.settings import RouterSettings, WorkerEntry
 
@@ -33,9 +33,8 @@ async def fleet_of(prefill, decode):
 
 async def generate(fleet, prompt, count=8):
     tokens = []
-    with fleet.generate(
-        str(hash(tuple(prompt))), ResumeRecord(tuple(prompt), SamplingParams(count))
-    ) as events:
+    record = ResumeRecord(tuple(prompt), SamplingParams(count))
+    with fleet.generate([([str(hash(tuple(prompt)))], record)]) as events:
         while len(tokens) < count:
             match await events.get():
                 case Token(token_id=token_id):

@@ -8,14 +8,32 @@ import torch
 import transformers
 
 from engine.models.describe import describe_model
-from engine.settings import EngineSettings
+from engine.settings import EngineSettings, TokenizerSource
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB = 300
 BOS, EOS, SECOND_EOS = 256, 257, 258
+MARKERS = {"<think>": 259, "</think>": 260, "<tool_call>": 261, "</tool_call>": 262}
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}\n{% endfor %}"
     "{% if add_generation_prompt %}[assistant]{{ greeting or '' }}{% endif %}"
+)
+# These two write a plain chat as TEMPLATE does, and tools as Qwen's and Llama 3's templates do.
+HERMES_TEMPLATE = (
+    "{{ bos_token }}{% if tools %}[tools]{{ tools | tojson }}\n{% endif %}"
+    "{% for m in messages %}[{{ m.role }}]"
+    "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}"
+    "{% for c in m.tool_calls %}<tool_call>\n{{ c.function | tojson }}\n</tool_call>{% endfor %}"
+    "{{ '\\n' }}{% endfor %}{% if add_generation_prompt %}[assistant]{{ greeting or '' }}"
+    "{% if enable_thinking is false %}<think></think>{% endif %}{% endif %}"
+)
+LLAMA_TEMPLATE = (
+    "{{ bos_token }}{% if tools %}[tools]{{ tools | tojson }}\n{% endif %}"
+    "{% for m in messages %}[{{ m.role }}]{{ m.content }}"
+    "{% if m.tool_calls | length > 1 %}{{ raise_exception('One call at a time') }}{% endif %}"
+    "{% for c in m.tool_calls %}"
+    "{{ {'name': c.function.name, 'parameters': c.function.arguments} | tojson }}{% endfor %}"
+    "{{ '\\n' }}{% endfor %}{% if add_generation_prompt %}[assistant]{% endif %}"
 )
 
 
@@ -28,12 +46,18 @@ def byte_tokenizer():
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = tokenizers.decoders.ByteLevel()
     backend.add_special_tokens(["<s>", "</s>", "<end>"])
+    backend.add_tokens([tokenizers.AddedToken(marker, normalized=False) for marker in MARKERS])
     backend.post_processor = tokenizers.processors.TemplateProcessing(
         single="<s> $A", special_tokens=[("<s>", BOS)]
     )
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE
     )
+
+
+def tokenizer_source():
+    definition = byte_tokenizer().backend_tokenizer.to_str().encode()
+    return TokenizerSource(definition, VOCAB, (EOS, SECOND_EOS))
 
 
 def write_checkpoint(folder, family="llama", shard_size="1GB", dtype=torch.float32, **overrides):
@@ -84,6 +108,10 @@ class Oracle:
     @torch.inference_mode()
     def logits(self, token_ids):
         return self._model(torch.tensor([token_ids])).logits[0].float()
+
+    def logprobs(self, token_ids):
+        """[tokens, vocab]: row i is for the token after token i."""
+        return self.logits(token_ids).log_softmax(1)
 
     def greedy(self, prompt, count):
         """Ignores EOS."""

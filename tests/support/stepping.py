@@ -5,8 +5,10 @@ from collections import deque
 from decode.graphs import GraphRunner
 from decode.scheduler import DecodeScheduler
 from engine.blocks import BlockPool
+from engine.grammars import Grammars
 from engine.messages import AttemptId, Counters, ResumeRecord, Returned, SamplingParams
 from engine.runner import ModelRunner
+from tests.support.models import tokenizer_source
 
 
 class Stepper:
@@ -17,11 +19,13 @@ class Stepper:
         self.graphs = GraphRunner(self.runner, settings.capture_sizes, self.counters)
         self.pool = BlockPool(settings.capacity.blocks, self.runner.cache.poison)
         self.scheduler = DecodeScheduler(settings, self.pool, self.counters)
+        self.grammars = Grammars(tokenizer_source())
+        self.tokens = []  # Of the last `generate`, in full.
         self._depth = 2 if settings.async_scheduling else 1
 
     def generate(self, requests, **sampling):
         """`requests` are (prompt, max_tokens). Preempted ones resume when another has ended."""
-        outputs = [[] for _ in requests]
+        outputs, self.tokens = [[] for _ in requests], [[] for _ in requests]
         queued, live, plans, attempt = list(range(len(requests))), 0, deque(), 0
         has_room = True
         while queued or live or plans:
@@ -30,7 +34,9 @@ class Stepper:
                 prompt, max_tokens = requests[index]
                 params = SamplingParams(max_tokens, **sampling)
                 record = ResumeRecord(tuple(prompt), params, tuple(outputs[index]))
-                self.scheduler.add(AttemptId(str(index), attempt), record, hands_over=False)
+                sequence = self.scheduler.add(AttemptId(str(index), attempt), record, False)
+                if params.grammar:
+                    sequence.guide = self.grammars.guide(params.grammar, record.output_ids)
             has_room = False
             self.scheduler.admit()
             while len(plans) < self._depth and (plan := self.scheduler.schedule()):
@@ -46,6 +52,7 @@ class Stepper:
                 else:
                     assert news.position == len(outputs[index])
                     outputs[index].append(news.token_id)
+                    self.tokens[index].append(news)
                     if news.finish_reason:
                         live, has_room = live - 1, True
         assert self.pool.held == 0

@@ -1,0 +1,81 @@
+groups:
+  - name: kvbaton
+    rules:
+      - alert: KvbatonRouterDown
+        expr: up{job="kvbaton"} == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "The router at {{ $labels.instance }} does not answer."
+          description: "See `cluster status` and `cluster logs --worker router`."
+
+      - alert: KvbatonNotReady
+        expr: kvbaton_ready == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} cannot serve: it has no decode worker, or is not open."
+          description: "`cluster status` gives each worker's state and why it last died."
+
+      - alert: KvbatonRequestsFailing
+        expr: increase(kvbaton_requests_failed_total[5m]) > 0
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: "Requests on {{ $labels.instance }} keep ending in errors."
+          description: "Look for `failed` in `cluster logs --worker router`."
+
+      - alert: KvbatonWorkerDown
+        expr: kvbaton_worker_up == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.engine_id }} on {{ $labels.instance }} has not come back."
+          description: "See `cluster logs --worker {{ $labels.engine_id }}`."
+
+      - alert: KvbatonWorkerKeepsRestarting
+        expr: increase(kvbaton_worker_restarts_total[15m]) > 2.5
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.engine_id }} on {{ $labels.instance }} keeps restarting."
+          description: "`cluster status` says why it last died."
+
+      - alert: KvbatonHandoffsFailing
+        expr: increase(kvbaton_kv_transfer_failures_total[2m]) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "KV handoffs keep failing on {{ $labels.engine_id }}."
+          description: "`cluster doctor` tries every link."
+
+      - alert: KvbatonOverloaded
+        expr: increase(kvbaton_requests_refused_total{status="429"}[2m]) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The queue of {{ $labels.instance }} is full, and it refuses requests."
+          description: "Add workers to the busier role with `cluster scale`."
+
+      - alert: KvbatonSlowFirstToken
+        expr: histogram_quantile(0.95, rate(vllm:time_to_first_token_seconds_bucket[5m])) > 10
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "One in twenty requests to {{ $labels.instance }} waits over 10 s for a token."
+          description: "Compare queue and prefill time. Set this limit to your own target."
+
+      - alert: KvbatonPreempting
+        expr: increase(vllm:num_preemptions_total[5m]) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The decode pool of {{ $labels.instance }} keeps running out of KV cache."
+          description: "Raise decode.kv_cache_memory_bytes, or add a decode worker."
+
+      - alert: KvbatonStepsNotReplayed
+        expr: rate(kvbaton_decode_steps_total{mode="eager"}[5m]) > 1
+        for: 15m
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $labels.engine_id }} runs decode steps without a graph."
+          description: "Its batches exceed decode.cudagraph_capture_sizes, or it has no graphs."

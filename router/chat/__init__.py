@@ -1,0 +1,1 @@
+"""Chats: from messages and tools to a prompt, and from the answer's text to its parts."""

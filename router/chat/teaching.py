@@ -1,0 +1,48 @@
+"""Tools for a model whose chat template knows none: they are written into plain messages."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from router.chat.tool_format import ToolFormat
+
+Message = dict[str, Any]
+
+
+def describe_tools(
+    messages: list[Message], tools: Sequence[Any], format: ToolFormat, is_required: bool
+) -> list[Message]:
+    example = format.write("function_name", '{"parameter": "value"}')
+    text = "\n".join(
+        [
+            "You can call these functions. Each is given with a JSON schema of its parameters:",
+            *(json.dumps(tool["function"], ensure_ascii=False) for tool in tools),
+            f"\nTo call a function, write:\n{example}\n",
+            "You must call a function now." if is_required else "If none is needed, just answer.",
+        ]
+    )
+    if messages[0]["role"] in ("system", "developer"):
+        return [messages[0] | {"content": f"{messages[0]['content']}\n\n{text}"}, *messages[1:]]
+    return [{"role": "system", "content": text}, *messages]
+
+
+def spell_out_calls(messages: list[Message], format: ToolFormat) -> list[Message]:
+    """Earlier calls become the assistant's text, and their results one turn of the user's."""
+    plain: list[Message] = []
+    for before, message in zip([None, *messages], messages, strict=False):
+        if message["role"] == "tool":
+            text = f"<tool_response>\n{message['content']}\n</tool_response>"
+            if before and before["role"] == "tool":
+                text = f"{plain.pop()['content']}\n{text}"
+            message = {"role": "user", "content": text}
+        elif calls := message.get("tool_calls"):
+            texts = [message["content"], *(_write(call["function"], format) for call in calls)]
+            message = {"role": message["role"], "content": "\n".join(filter(None, texts))}
+        plain.append(message)
+    return plain
+
+
+def _write(function: dict[str, Any], format: ToolFormat) -> str:
+    arguments = function["arguments"]
+    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+    return format.write(function["name"], text)

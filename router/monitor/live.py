@@ -1,0 +1,226 @@
+"""What the live page shows. The router keeps the last minutes, so the page opens with a past.
+
+None of it is a user's text: the page is open without the API key.
+"""
+
+import asyncio
+import time
+from collections import deque
+from dataclasses import dataclass
+
+import msgspec
+
+from router.fleet import Fleet
+from router.monitor.metrics import Metrics, decode_cache_use
+from router.monitor.timer import RequestTimer, Stage
+from router.monitor.workers import bytes_by_source
+from router.settings import RouterSettings, WorkerEntry
+
+_HISTORY_S = 900
+_RATE_WINDOW_S = 5
+_QUANTILE_WINDOW_S = 10
+_MOST_NOTICES = 50
+
+
+class Sample(msgspec.Struct, frozen=True, gc=False):
+    at: float  # Like every time here: Unix time, by the router's clock.
+    output_tokens_per_s: float
+    prompt_tokens_per_s: float
+    running: int
+    waiting: int
+    cache_use: float
+    first_token_p50_s: float | None
+    first_token_p95_s: float | None
+    gap_p50_s: float | None
+    gap_p99_s: float | None
+
+
+class Worker(msgspec.Struct, frozen=True):
+    name: str
+    role: str
+    address: str
+    state: str
+    restarts: int
+    requests: int = 0
+    cache_use: float = 0.0
+    busy: float = 0.0  # The share of its time that it spends in steps.
+    tokens_per_s: float = 0.0
+
+
+class Link(msgspec.Struct, frozen=True):
+    prefill: str
+    decode: str
+    bytes_per_s: float
+    is_broken: bool
+
+
+class Request(msgspec.Struct, frozen=True):
+    id: str
+    outcome: str
+    workers: tuple[str, ...]
+    prompt_tokens: int
+    output_tokens: int
+    choices: int
+    resumes: int
+    stages: list[tuple[Stage, float]]
+    first_token_at: float | None
+    ended_at: float | None
+
+
+class Notice(msgspec.Struct, frozen=True):
+    at: float
+    worker: str
+    state: str
+
+
+class Snapshot(msgspec.Struct, frozen=True):
+    now: float
+    started_at: float
+    name: str
+    model: str
+    transport: str
+    trouble: str | None  # Why /ready gives 503.
+    totals: dict[str, int]
+    samples: list[Sample]
+    workers: list[Worker]
+    links: list[Link]  # Those that are busy or broken.
+    requests: list[Request]
+    notices: list[Notice]
+
+
+@dataclass(frozen=True)
+class _Reading:
+    at: float
+    counters: dict[tuple[str, ...], float]
+    first_tokens: list[int]
+    gaps: list[int]
+
+
+class LiveView:
+    def __init__(self, settings: RouterSettings, fleet: Fleet, metrics: Metrics) -> None:
+        self._settings, self._fleet, self._metrics = settings, fleet, metrics
+        self._roster = fleet.roster
+        self._started_at = time.time()
+        self._to_unix = self._started_at - time.monotonic()
+        self._readings = deque([self._read()], maxlen=_QUANTILE_WINDOW_S + 1)
+        self._samples: deque[Sample] = deque(maxlen=_HISTORY_S)
+        self._states: dict[str, str] = {}
+        self._notices: deque[Notice] = deque(maxlen=_MOST_NOTICES)
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(1)
+            self.sample()
+
+    def sample(self) -> None:
+        metrics, dispatcher, oldest = self._metrics, self._fleet.dispatcher, self._readings[0]
+        self._readings.append(self._read())
+        at = self._readings[-1].at + self._to_unix
+        self._samples.append(
+            Sample(
+                at=at,
+                output_tokens_per_s=self._rate("", "output"),
+                prompt_tokens_per_s=self._rate("", "prompt"),
+                running=dispatcher.running,
+                waiting=dispatcher.queued,
+                cache_use=decode_cache_use(self._roster),
+                first_token_p50_s=metrics.first_token.quantile(0.5, oldest.first_tokens),
+                first_token_p95_s=metrics.first_token.quantile(0.95, oldest.first_tokens),
+                gap_p50_s=metrics.gap.quantile(0.5, oldest.gaps),
+                gap_p99_s=metrics.gap.quantile(0.99, oldest.gaps),
+            )
+        )
+        states = {name: self._state(entry) for name, entry in self._roster.entries.items()}
+        for name, state in (dict.fromkeys(self._states, "removed") | states).items():
+            # A worker answers a moment after it has started.
+            is_coming = state == "not answering" and self._states.get(name) != "ready"
+            if state != self._states.get(name) and not is_coming:
+                self._notices.append(Notice(at, name, state))
+        self._states = states
+
+    def snapshot(self, after: float) -> Snapshot:
+        """With the samples that are later than `after`."""
+        settings, metrics, roster = self._settings, self._metrics, self._roster
+        links = (
+            Link(source, name, self._rate(name, "from", source), (source, name) in roster.broken)
+            for name, load in roster.loads.items()
+            if load.decodes
+            for source in bytes_by_source(roster, name)
+        )
+        return Snapshot(
+            now=time.monotonic() + self._to_unix,
+            started_at=self._started_at,
+            name=settings.cluster_name,
+            model=settings.model_names[0],
+            transport=settings.transport,
+            trouble=self._fleet.trouble(),
+            totals={
+                "finished": metrics.outcomes["stop"] + metrics.outcomes["length"],
+                "failed": metrics.outcomes["error"],
+                "refused": sum(metrics.refusals.values()),
+                "resumed": sum(metrics.resumes.values()),
+                "prompt_tokens": metrics.prompt_tokens,
+                "cached_tokens": metrics.cached_tokens,
+            },
+            samples=[sample for sample in self._samples if sample.at > after],
+            workers=[self._worker(entry) for entry in roster.entries.values()],
+            links=[link for link in links if link.bytes_per_s or link.is_broken],
+            requests=[self._request(timer) for timer in metrics.recent],
+            notices=list(self._notices),
+        )
+
+    def _read(self) -> _Reading:
+        metrics, roster = self._metrics, self._roster
+        counters: dict[tuple[str, ...], float] = {
+            ("", "output"): metrics.generation_tokens,
+            ("", "prompt"): metrics.prompt_tokens,
+        }
+        for name, report in roster.alive.items():
+            counts, decodes = report.counters, roster.loads[name].decodes
+            counters[name, "busy"] = counts.step_s
+            counters[name, "tokens"] = counts.decode_rows if decodes else counts.prefill_tokens
+            for source, size in bytes_by_source(roster, name).items() if decodes else ():
+                counters[name, "from", source] = size
+        first_tokens, gaps = list(metrics.first_token.counts), list(metrics.gap.counts)
+        return _Reading(time.monotonic(), counters, first_tokens, gaps)
+
+    def _rate(self, *key: str) -> float:
+        readings = [r for r in list(self._readings)[-_RATE_WINDOW_S - 1 :] if key in r.counters]
+        if len(readings) < 2:
+            return 0.0
+        first, last = readings[0], readings[-1]
+        # A restarted worker counts from 0.
+        return max(last.counters[key] - first.counters[key], 0) / (last.at - first.at)
+
+    def _state(self, entry: WorkerEntry) -> str:
+        if entry.state == "serving":
+            return "ready" if entry.engine_id in self._roster.alive else "not answering"
+        has_served = entry.starts > 1 or self._states.get(entry.engine_id, "starting") != "starting"
+        return "restarting" if entry.state == "starting" and has_served else entry.state
+
+    def _worker(self, entry: WorkerEntry) -> Worker:
+        name = entry.engine_id
+        worker = Worker(name, entry.role, str(entry.address), self._state(entry), entry.restarts)
+        if not (report := self._roster.alive.get(name)):
+            return worker
+        return msgspec.structs.replace(
+            worker,
+            requests=self._roster.loads[name].requests,
+            cache_use=report.blocks_held / report.capacity.blocks,
+            busy=min(self._rate(name, "busy"), 1.0),
+            tokens_per_s=self._rate(name, "tokens"),
+        )
+
+    def _request(self, timer: RequestTimer) -> Request:
+        return Request(
+            id=timer.request_id,
+            outcome=timer.outcome,
+            workers=timer.workers,
+            prompt_tokens=timer.prompt_tokens,
+            output_tokens=sum(timer.tokens),
+            choices=len(timer.tokens),
+            resumes=timer.resumes,
+            stages=[(stage, at + self._to_unix) for stage, at in timer.stages],
+            first_token_at=timer.first_token_at + self._to_unix if timer.first_token_at else None,
+            ended_at=timer.ended + self._to_unix if timer.ended else None,
+        )

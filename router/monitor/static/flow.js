@@ -1,0 +1,85 @@
+// The router and the workers as cards, and the links between them with their KV rates.
+
+const STATE_COLORS = { ready: "good", starting: "warn", restarting: "warn", draining: "warn", removed: "dim" };
+const stateColor = (state) => STATE_COLORS[state] ?? "bad";
+const MOST_DETAILED_CARDS = 4; // In a column.
+const MOST_IDLE_LINKS = 36;
+const MOST_LABELS = 8;
+
+function workerCard(worker) {
+  const isDown = worker.state !== "ready";
+  const restarts = worker.restarts ? `, ${plural(worker.restarts, "restart")}` : "";
+  return html(
+    "div",
+    { class: `card ${worker.role}${isDown ? " down" : ""}`, "data-name": worker.name, title: worker.address },
+    html("div", { class: "row" }, html("b", {}, worker.name), span(stateColor(worker.state), worker.state + restarts)),
+    html("div", { class: "row detail" }, span("", plural(worker.requests, "request")), span("", `${number(worker.tokens_per_s)} tok/s`)),
+    html("div", { class: "detail" }, meter("busy", worker.busy)),
+    meter("KV cache", worker.cache_use),
+  );
+}
+
+function drawFlow(data, latest) {
+  const byName = (a, b) => a.name.localeCompare(b.name, "en", { numeric: true });
+  const [prefills, decodes] = ["prefill", "decode"].map((role) => data.workers.filter((w) => w.role === role).sort(byName));
+  const cards = new Map(data.workers.map((worker) => [worker.name, workerCard(worker)]));
+  const router = html(
+    "div",
+    { class: "card queue", "data-name": "router" },
+    html("div", { class: "row" }, html("b", {}, "router"), span(data.trouble ? "bad" : "good", data.trouble ? "not ready" : "ready")),
+    html("div", {}, `${latest?.running ?? 0} running`),
+    html("div", {}, `${latest?.waiting ?? 0} waiting`),
+  );
+  byId("flow").classList.toggle("crowded", Math.max(prefills.length, decodes.length) > MOST_DETAILED_CARDS);
+  byId("routers").replaceChildren(router);
+  byId("prefills").replaceChildren(...prefills.map((worker) => cards.get(worker.name)));
+  byId("decodes").replaceChildren(...decodes.map((worker) => cards.get(worker.name)));
+
+  const origin = byId("links").getBoundingClientRect();
+  const paths = [], labels = [];
+  // A label sits at `along` of the way, so that those of crossing links do not meet.
+  function connect(from, to, classes, width, label, along) {
+    const [a, b] = [from.getBoundingClientRect(), to.getBoundingClientRect()];
+    const [x1, y1] = [a.right - origin.left, a.top + a.height / 2 - origin.top];
+    const [x2, y2] = [b.left - origin.left, b.top + b.height / 2 - origin.top];
+    const middle = (x1 + x2) / 2, t = along, u = 1 - t;
+    const d = `M${x1} ${y1}C${middle} ${y1} ${middle} ${y2} ${x2} ${y2}`;
+    paths.push(svg("path", { d, class: classes, style: { strokeWidth: width } }));
+    if (!label) return;
+    const x = u ** 3 * x1 + 3 * u * t * middle + t ** 3 * x2;
+    const y = y1 + (y2 - y1) * (3 * u * t * t + t ** 3);
+    labels.push(svg("text", { x, y: y + 4, "data-link": `${from.dataset.name} ${to.dataset.name}` }, label));
+  }
+
+  for (const worker of prefills.length ? prefills : decodes) {
+    const classes = worker.state !== "ready" ? "broken" : worker.tokens_per_s ? `busy ${worker.role}` : "";
+    connect(router, cards.get(worker.name), classes, 1.5);
+  }
+  const known = new Map(data.links.map((link) => [`${link.prefill} ${link.decode}`, link]));
+  const rates = data.links.map((link) => link.bytes_per_s).sort((a, b) => b - a);
+  const count = prefills.length * decodes.length;
+  for (const prefill of prefills) {
+    for (const [index, decode] of decodes.entries()) {
+      const link = known.get(`${prefill.name} ${decode.name}`);
+      if (!link && count > MOST_IDLE_LINKS) continue;
+      const isBroken = link?.is_broken || prefill.state !== "ready" || decode.state !== "ready";
+      const rate = link?.bytes_per_s ?? 0;
+      const isLabelled = count <= MOST_LABELS || (rate > 0 && rate >= (rates[MOST_LABELS - 1] ?? 0));
+      connect(
+        cards.get(prefill.name),
+        cards.get(decode.name),
+        isBroken ? "broken" : rate ? "busy transfer" : "",
+        rate && !isBroken ? 1.5 + (2.5 * rate) / rates[0] : 1.5,
+        isLabelled && (isBroken ? "down" : rate ? byteRate(rate) : "idle"),
+        decodes.length === 1 ? 0.42 : index % 2 ? 0.72 : 0.28,
+      );
+    }
+  }
+  byId("links").replaceChildren(...paths, ...labels);
+}
+
+function drawNotices(notices) {
+  const items = notices.toReversed().map(({ at, worker, state }) =>
+    html("li", {}, html("time", {}, clock(at)), `${worker} `, span(stateColor(state), state)));
+  byId("notices").replaceChildren(...items);
+}

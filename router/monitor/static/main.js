@@ -1,0 +1,92 @@
+// Asks the router once a second, and draws the header and the tiles.
+
+const HISTORY_S = 900;
+let data = null, samples = [], isPaused = false;
+
+function setHealth(text, color, banner) {
+  Object.assign(byId("health"), { textContent: text, className: `pill ${color}` });
+  Object.assign(byId("banner"), { textContent: banner ?? "", hidden: !banner });
+  document.title = [data?.name, text, "kvbaton"].filter(Boolean).join(" · ");
+}
+
+function drawHeader() {
+  const down = data.workers.filter((worker) => worker.state !== "ready");
+  const broken = data.links.filter((link) => link.is_broken);
+  const faults = [...down.map((w) => `${w.name}: ${w.state}.`), ...broken.map((l) => `No handoff from ${l.prefill} to ${l.decode}.`)];
+  if (data.trouble) setHealth("not ready", "bad", data.trouble);
+  else if (faults.length) setHealth("degraded", "warn", `${faults.slice(0, 5).join(" ")} See \`cluster status\`.`);
+  else setHealth("healthy", "good");
+  const via = data.workers.some((worker) => worker.role === "prefill") ? `KV over ${data.transport}` : "colocated";
+  byId("name").textContent = data.name;
+  byId("about").textContent = `${data.model} · ${via} · router up ${duration(Math.round(data.now - data.started_at))}`;
+}
+
+function drawTiles(latest) {
+  const totals = data.totals;
+  const tiles = [
+    ["Output", `${number(latest?.output_tokens_per_s ?? 0)} tok/s`, `prompts ${number(latest?.prompt_tokens_per_s ?? 0)} tok/s`],
+    ["First token, p50", duration(latest?.first_token_p50_s ?? null), `p95 ${duration(latest?.first_token_p95_s ?? null)}`],
+    ["Gap between tokens, p50", duration(latest?.gap_p50_s ?? null), `p99 ${duration(latest?.gap_p99_s ?? null)}`],
+    ["Decode KV cache", percent(latest?.cache_use ?? 0), `${percent(totals.cached_tokens / totals.prompt_tokens || 0)} of prompts were cached`],
+    ["Finished", number(totals.finished), `${number(totals.resumed)} resumed on the way`],
+    ["Failed", number(totals.failed), `${number(totals.refused)} refused`, totals.failed ? "bad" : ""],
+  ];
+  byId("tiles").replaceChildren(...tiles.map(([title, value, note, color = ""]) =>
+    html("div", { class: "panel", "data-tile": title }, span("dim", title), html("b", { class: color }, value), span("dim", note))));
+}
+
+const redrawCharts = () => data && drawCharts(samples, data.now, Number(byId("span").value));
+
+function draw() {
+  if (!data) return;
+  drawTiles(samples.at(-1));
+  drawStages(data.requests);
+  drawNotices(data.notices);
+  drawFlow(data, samples.at(-1));
+  redrawCharts();
+  drawTimeline(data.requests, data.now, byId("align").checked);
+}
+
+async function poll() {
+  let fresh = null;
+  try {
+    const response = await fetch(`dashboard/data?after=${samples.at(-1)?.at ?? 0}`, { signal: AbortSignal.timeout(5000) });
+    if (response.ok) fresh = await response.json();
+  } catch {
+    // The router is away, which the page says below.
+  }
+  document.querySelector("main").classList.toggle("stale", !fresh);
+  if (!fresh) {
+    const since = data ? ` These figures are from ${clock(data.now)}.` : "";
+    return setHealth("unreachable", "bad", `The router does not answer.${since} The page keeps trying.`);
+  }
+  if (isPaused) return;
+  data = fresh;
+  samples = [...samples, ...data.samples].filter((sample) => sample.at > data.now - HISTORY_S);
+  drawHeader();
+  draw();
+}
+
+async function keepPolling() {
+  try {
+    if (!isPaused) await poll();
+  } finally {
+    setTimeout(keepPolling, 1000);
+  }
+}
+
+makeCharts(redrawCharts);
+byId("stage-legend").append(...STAGES.map((stage) => swatch(stage, stage)));
+byId("span").onchange = byId("align").onchange = window.onresize = draw;
+byId("pause").onclick = ({ target }) => {
+  isPaused = !isPaused;
+  target.setAttribute("aria-pressed", isPaused);
+  target.textContent = isPaused ? "Resume" : "Pause";
+  if (isPaused) setHealth("paused", "dim");
+};
+// Not on a click alone: a redraw between press and release would swallow it.
+byId("timeline").onpointerdown = byId("timeline").onclick = ({ target }) => {
+  const row = target.closest("tbody tr");
+  if (row) chooseRequest(row.dataset.id);
+};
+keepPolling();

@@ -1,0 +1,65 @@
+"""The workers' metrics, from their latest reports."""
+
+from collections.abc import Iterator
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from router.roster import Roster
+from router.settings import WorkerEntry
+
+_Sample = tuple[str, str, dict[str, str], float]
+
+
+def bytes_by_source(roster: Roster, decode: str) -> dict[str, int]:
+    """What a live decode worker has had from each prefill worker."""
+    landed = roster.alive[decode].counters.transfer_bytes_from
+    prefills = (entry for entry in roster.entries.values() if entry.role == "prefill")
+    return {entry.engine_id: landed.get(str(entry.address), 0) for entry in prefills}
+
+
+class WorkerCollector(Collector):
+    def __init__(self, transport: str, roster: Roster) -> None:
+        self._via = {"transport": transport}
+        self._roster = roster
+
+    def collect(self) -> Iterator[Metric]:
+        families: dict[str, Metric] = {}
+        for worker in self._roster.entries.values():
+            for short_name, text, extra, value in self._samples(worker):
+                name = f"kvbaton_{short_name}"
+                kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+                labels = {"engine_id": worker.engine_id, "role": worker.role, **extra}
+                families.setdefault(name, kind(name, text)).add_sample(name, labels, value)
+        yield from families.values()
+
+    def _samples(self, worker: WorkerEntry) -> Iterator[_Sample]:
+        roster, name, via = self._roster, worker.engine_id, self._via
+        yield "worker_up", "1 while the worker answers.", {}, int(name in roster.alive)
+        yield "worker_restarts_total", "Restarts, after a death or a drain.", {}, worker.restarts
+        if not (report := roster.alive.get(name)):
+            return
+        counts, local = report.counters, {"source": "local"}
+        yield "worker_requests", "Choices that it holds.", {}, roster.loads[name].requests
+        yield "step_seconds_total", "Time spent in steps.", {}, counts.step_s
+        yield "kv_blocks", "The pool's size.", {}, report.capacity.blocks
+        yield "kv_blocks_held", "Blocks held by live requests.", {}, report.blocks_held
+        yield "kv_transfers_open", "Handoffs under way.", {}, report.transfers_open
+        yield "kv_transfer_failures_total", "Failed handoffs.", via, counts.transfer_failures
+        yield "prefill_tokens_total", "Prompt tokens computed.", {}, counts.prefill_tokens
+        yield "prefix_hit_tokens_total", "Cache hits.", local, counts.prefix_hit_tokens
+        yield "rejected_messages_total", "Malformed messages.", {}, counts.rejected_messages
+        if worker.role != "decode":
+            return
+        steps = "Steps of decode rows alone."
+        yield "decode_steps_total", steps, {"mode": "graph"}, counts.graph_steps
+        yield "decode_steps_total", steps, {"mode": "eager"}, counts.eager_steps
+        yield "decode_graphs", "Captured graphs. With 0, every step is eager.", {}, report.graphs
+        yield "decode_rows_total", "Requests' rows in those steps.", {}, counts.decode_rows
+        yield "decode_padding_rows_total", "Rows that filled a bucket.", {}, counts.padding_rows
+        yield "preemptions_total", "Requests returned for lack of room.", {}, counts.preemptions
+        yield "kv_transfer_bytes_total", "KV bytes landed.", via, counts.transfer_bytes
+        for source, size in bytes_by_source(roster, name).items():
+            is_up = source in roster.alive and (source, name) not in roster.broken
+            yield "kv_link_bytes_total", "KV bytes landed, by sender.", {"prefill": source}, size
+            yield "kv_link_up", "1 while handoffs take this link.", {"prefill": source}, int(is_up)

@@ -1,0 +1,1 @@
+"""Structured output: from a request's fields to a grammar that is safe to give a worker."""

@@ -1,0 +1,57 @@
+"""Writing a grammar in llguidance's Lark syntax. A client's text goes in only through here."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from router.structured.schemas import closed
+
+# One optional space, and no other: a model that may write white space may never stop.
+_JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
+
+
+class Lark:
+    """Its methods return expressions, to be joined into the one that `finish` takes."""
+
+    any_text = r"/(.|\n)+/"
+
+    def __init__(self, marker_ids: Mapping[str, int]) -> None:
+        """`marker_ids` has the markers that are tokens of their own. No text matches those."""
+        self._marker_ids = marker_ids
+        self._rules: list[str] = []
+
+    def rule(self, expression: str, options: str = "") -> str:
+        self._rules.append(f"{(name := f'rule_{len(self._rules)}')}{options}: {expression}")
+        return name
+
+    def one_of(self, texts: list[str]) -> str:
+        """As one lexeme, since the parser could not follow thousands."""
+        name = f"TEXT_{len(self._rules)}"
+        self._rules.append(f"{name}: {' | '.join(map(literal, texts))}")
+        return name
+
+    def regex(self, pattern: str) -> str:
+        from llguidance import regex_to_lark  # The command line imports this file, and waits.
+
+        return f"/{regex_to_lark(pattern, 'd')}/"
+
+    def json(self, schema: dict[str, Any], is_lenient: bool = False) -> str:
+        """A lenient one passes over the keywords that llguidance cannot enforce."""
+        options = _JSON_OPTIONS | {"lenient": is_lenient, "coerce_one_of": is_lenient}
+        return self.rule(f"%json {json.dumps(closed(schema) | {'x-guidance': options})}")
+
+    def marker(self, text: str) -> str:
+        return f"<[{self._marker_ids[text]}]>" if text in self._marker_ids else literal(text)
+
+    def through(self, marker: str) -> str:
+        """Any text, up to and with the first of this marker."""
+        if marker in self._marker_ids:
+            return self.rule(f"{self.any_text}? {self.marker(marker)}")
+        return self.rule(rf"/(.|\n)*/ {literal(marker)}", "[lazy]")
+
+    def finish(self, expression: str) -> str:
+        return "\n".join([f"start: {expression}", *self._rules])
