@@ -71,7 +71,8 @@ class ChatStyle:
             begun = messages[-1]["content"] if continues else None
             may_think = kwargs.get("enable_thinking") is not False
             text, thinking = _settle_thinking(text, begun, self._reasoning, may_think)
-        use = ToolUse(self._tool_format, tools, is_required, chat.parallel_tool_calls)
+        several = chat.parallel_tool_calls and isinstance(chat.tool_choice, str)  # Named: one call.
+        use = ToolUse(self._tool_format, tools, is_required, several)
         return text, Expected(thinking, use if tools else None)
 
     def _render_calls(self, count: int) -> str:

@@ -155,7 +155,7 @@ JSON = {"response_format": {"type": "json_schema", "json_schema": {"schema": CIT
     [
         (TEMPLATE, REQUIRED, [WEATHER, f"{TIME}\n{WEATHER}"], ["Hi", "", NO_CITY, f"{TIME} ok"]),
         (TEMPLATE, REQUIRED | {"parallel_tool_calls": False}, [TIME], [f"{TIME}\n{TIME}"]),
-        (TEMPLATE, NAMED, [WEATHER], [TIME]),
+        (TEMPLATE, NAMED, [WEATHER], [TIME, f"{WEATHER}\n{WEATHER}"]),
         (TEMPLATE, {"tools": TOOLS}, ["A < b", f"Sure.\n{WEATHER}", TIME], [f"Sure.\n{NO_CITY}"]),
         (TEMPLATE, {"tools": TOOLS} | JSON, [WEATHER, '{"city": "x"}'], ["Hi", "{}"]),
         (LLAMA_TEMPLATE, REQUIRED, [BARE, f"{BARE}; {BARE}"], ["Hi", WEATHER]),

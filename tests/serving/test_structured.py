@@ -97,7 +97,7 @@ def test_a_named_call_and_its_result_go_round(cluster):
         cluster.client.chat.completions.create,
         {"type": "function", "function": {"name": "g"}},
     )
-    options = PLAIN | {"tools": TOOLS[1:], "tool_choice": named, "parallel_tool_calls": False}
+    options = PLAIN | {"tools": TOOLS[1:], "tool_choice": named}
     [choice] = create(**options).choices
     assert (calls_of(choice.message), choice.finish_reason) == ([("g", "{}")], "tool_calls")
     result = {"role": "tool", "tool_call_id": choice.message.tool_calls[0].id, "content": "42!"}

@@ -27,7 +27,7 @@ function drawTiles(latest) {
     ["Output", `${number(latest?.output_tokens_per_s ?? 0)} tok/s`, `prompts ${number(latest?.prompt_tokens_per_s ?? 0)} tok/s`],
     ["First token, p50", duration(latest?.first_token_p50_s ?? null), `p95 ${duration(latest?.first_token_p95_s ?? null)}`],
     ["Gap between tokens, p50", duration(latest?.gap_p50_s ?? null), `p99 ${duration(latest?.gap_p99_s ?? null)}`],
-    ["Decode KV cache", percent(latest?.cache_use ?? 0), `${percent(totals.cached_tokens / totals.prompt_tokens || 0)} of prompts were cached`],
+    ["Decode KV cache", percent(latest?.cache_use ?? 0), `${percent(totals.cached_tokens / totals.prompt_tokens || 0)} of prompt tokens cached`],
     ["Finished", number(totals.finished), `${number(totals.resumed)} resumed on the way`],
     ["Failed", number(totals.failed), `${number(totals.refused)} refused`, totals.failed ? "bad" : ""],
   ];
@@ -77,7 +77,7 @@ async function keepPolling() {
 
 makeCharts(redrawCharts);
 byId("stage-legend").append(...STAGES.map((stage) => swatch(stage, stage)));
-byId("span").onchange = byId("align").onchange = window.onresize = draw;
+byId("span").onchange = byId("align").onchange = byId("timeline").onscrollend = window.onresize = draw;
 byId("pause").onclick = ({ target }) => {
   isPaused = !isPaused;
   target.setAttribute("aria-pressed", isPaused);

@@ -1,7 +1,8 @@
 // Recent requests: a row for each, with a bar for every stage that it went through.
 
 const STAGES = ["queue", "prefill", "transfer", "decode"];
-const OUTCOMES = { running: ["running", ""], stop: ["done", "good"], length: ["at its limit", "good"], abort: ["hung up", "dim"], error: ["failed", "bad"] };
+const OUTCOMES = { running: ["running", ""], stop: ["done", "good"], length: ["done (length)", "good"], abort: ["hung up", "dim"], error: ["failed", "bad"] };
+const ROW_PX = 22, ROWS_IN_VIEW = 17; // As page.css has them.
 let chosenRequest = null;
 
 function spansOf(request, now) {
@@ -26,9 +27,12 @@ function chooseRequest(id) {
 function drawTimeline(requests, now, isAligned) {
   if (!requests.length) return byId("timeline").replaceChildren(span("dim", "No request yet. Try `cluster chat`."));
   const arrival = (request) => request.stages[0][1];
-  const first = Math.min(...requests.map(arrival));
+  // The axis fits the rows in view, so that an old or a long request does not squeeze them.
+  const top = Math.min(Math.floor(byId("timeline").scrollTop / ROW_PX), requests.length - 1);
+  const inView = requests.toReversed().slice(top, top + ROWS_IN_VIEW);
+  const first = Math.min(...inView.map(arrival));
   const zeroOf = (request) => (isAligned ? arrival(request) : first);
-  const length = Math.max(...requests.map((request) => (request.ended_at ?? now) - zeroOf(request)));
+  const length = Math.max(...inView.map((request) => (request.ended_at ?? now) - zeroOf(request)));
   const share = (seconds) => `${(100 * seconds) / length}%`;
   const rows = requests.toReversed().map((request) => {
     const bars = spansOf(request, now).map(({ stage, from, to }) =>
