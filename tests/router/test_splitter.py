@@ -76,7 +76,7 @@ CASES = [
     (LLAMA, 'Call {"name": "f", "parameters": {}}', None),
     (
         LLAMA,
-        f'<|python_tag|>{{"name": "f", "parameters": {TRICKY}}}; {{"name": "g", "parameters": {{}}}}',
+        f'<|python_tag|>{{"name": "f", "parameters": {TRICKY}}}; {{"name": "g"}}',
         [*call("f", TRICKY), *call("g", "{}")],
     ),
     (LLAMA, '\n{"type": "function", "name": "g", "parameters": {"a": 1}}', call("g", '{"a": 1}')),
