@@ -45,6 +45,7 @@ class Batch:
     lengths: Tensor  # [rows]: with this step's tokens
     block_tables: Tensor  # [rows, blocks of the longest possible sequence]
     logit_tokens: Tensor  # [sampling rows]: the tokens whose logits are wanted
+    states: Tensor | None = None  # [rows]: where a recurrent model keeps each row's state
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,7 @@ class Backend(ABC):
         self.device = torch.device("cpu")
         self.activation_dtype = options.dtype
         self.can_capture = False
+        self.can_capture_host_calls = False
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
         """Records the kernels that `step` calls, and returns what runs them again."""
@@ -75,6 +77,13 @@ class Backend(ABC):
         out.
         """
         graph()
+
+    def host_call(self, call: Callable[[], None]) -> None:
+        """Makes a call in its place among a step's kernels: a collective between ranks.
+
+        With `can_capture_host_calls`, a captured step repeats its effect at every replay.
+        """
+        call()
 
     @abstractmethod
     def prepare_weight(self, weight: Tensor) -> Any:

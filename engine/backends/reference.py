@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from engine.backends.interface import Backend, Batch, KVSpec, LayerCache, Sampling
+from engine.backends.reference_families import ReferenceFamilies, rotate
 
 __all__ = ["ReferenceBackend", "gumbel_noise"]
 
@@ -41,7 +42,7 @@ def _split_heads(qkv: Tensor, spec: KVSpec) -> tuple[Tensor, Tensor, Tensor]:
     return queries, keys, values
 
 
-class ReferenceBackend(Backend):
+class ReferenceBackend(Backend, ReferenceFamilies):
     def prepare_weight(self, weight: Tensor) -> Any:
         return weight.to(self.device, copy=True)
 
@@ -84,11 +85,9 @@ class ReferenceBackend(Backend):
         batch: Batch,
     ) -> None:
         queries, keys, values = _split_heads(qkv, cache.spec)
-        cos, sin = cos_sin[batch.positions, None].chunk(2, dim=-1)
         for heads, gain in zip((queries, keys), head_gains or (None, None), strict=True):
-            normed = heads.float() if gain is None else _rms_norm(heads, gain, epsilon)
-            low, high = normed.chunk(2, dim=-1)
-            heads.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1))
+            normed = heads if gain is None else _rms_norm(heads, gain, epsilon)
+            heads.copy_(rotate(normed, cos_sin[batch.positions]))
         self.write_cache(cache, batch.slots, torch.stack([keys, values]))
 
     def attention(
