@@ -9,13 +9,13 @@ import random
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
 import zmq
 from msgspec.structs import replace
-from torch import Tensor
 
 from cluster.cores import pin
 from cluster.loader import load_config
@@ -35,7 +35,7 @@ from engine.messages import (
     Tokens,
 )
 from engine.models.files import fetch_weights
-from engine.plan import StepPlan
+from engine.plan import Room, StepPlan
 from engine.runner import Sampled
 from engine.settings import WorkerSettings
 from engine.sockets import open_socket
@@ -55,10 +55,8 @@ def serve(settings: WorkerSettings, cpus: tuple[int, ...], log: Connection) -> N
             return sampled
 
     class TimedDecode(DecodeWorker):
-        def unpack(
-            self, data: Tensor, frame: Frame, blocks: Sequence[int], then: Callable[[bool], None]
-        ) -> None:
-            super().unpack(data, frame, blocks, then)
+        def unpack(self, data: Any, frame: Frame, room: Room, then: Callable[[bool], None]) -> None:
+            super().unpack(data, frame, room, then)
             log.send((time.monotonic(), data.nbytes))
 
     worker = (TimedPrefill if settings.role == "prefill" else TimedDecode)(settings)

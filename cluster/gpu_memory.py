@@ -16,7 +16,7 @@ from engine.errors import ConfigError
 from engine.models.spec import item_bytes
 from engine.pool_size import blocks_within
 from engine.settings import PoolBudget, WorkerSettings
-from kvtransfer.protocol import slot_shape
+from kvtransfer.layout import slot_shape
 
 _DEFAULT_UTILIZATION = 0.9
 # Allowances for what torch does not count: the CUDA context with its libraries' code, and a graph.
@@ -86,9 +86,7 @@ def require_length(longest: list[tuple[WorkerSettings, int]]) -> None:
 
 def _estimate_blocks(worker: WorkerSettings, budget: PoolBudget, seat: GpuSeat, length: int) -> int:
     engine, held_bytes = worker.engine, _held_bytes(worker, length)
-    return blocks_within(
-        budget, engine.model, engine.capacity.block_size, seat.card.memory_bytes, held_bytes
-    )
+    return blocks_within(budget, engine.model, engine.capacity, seat.card.memory_bytes, held_bytes)
 
 
 def _held_bytes(worker: WorkerSettings, max_model_len: int) -> int:

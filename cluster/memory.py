@@ -8,7 +8,7 @@ from engine.errors import ConfigError
 from engine.messages import Capacity, Role
 from engine.models.spec import ModelSpec
 from engine.settings import WorkerSettings
-from kvtransfer.protocol import slot_shape
+from kvtransfer.layout import slot_shape
 
 # Resident sizes, rounded up: Python with torch and Ray's client; and Ray, router and launcher.
 _WORKER_PROCESS_BYTES = 350 << 20

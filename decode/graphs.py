@@ -16,7 +16,8 @@ class GraphRunner:
         self._counters = counters
         # By (rows, tokens per row).
         self._graphs: dict[tuple[int, int], Callable[[], None]] = {}
-        if runner.backend.can_capture:
+        backend = runner.backend
+        if backend.can_capture and (runner.group.size == 1 or backend.can_capture_host_calls):
             # Largest first, so that the smaller graphs fit in the memory that it has claimed.
             for rows in sorted(set(capture_sizes), reverse=True):
                 self._capture(rows)

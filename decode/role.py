@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import msgspec
@@ -10,6 +10,7 @@ import msgspec
 from decode.scheduler import DecodeScheduler
 from engine.address import Address
 from engine.messages import AttemptId, Decode, Message, Report, Returned, Source, Token
+from engine.plan import Room
 from engine.role import Process, Role
 from kvtransfer.protocol import Abort, Commit, Ended, Fingerprint, Frame, KeepAlive
 from kvtransfer.receiver import Receiver, Send
@@ -24,6 +25,7 @@ class DecodeProcess(Process, Protocol):
 
     def fetch(
         self,
+        source: Address,
         frame: Frame,
         inline: Any,
         size_bytes: int,
@@ -31,9 +33,7 @@ class DecodeProcess(Process, Protocol):
     ) -> None:
         """See Transport.fetch. It may call back at once."""
 
-    def unpack(
-        self, data: Any, frame: Frame, blocks: Sequence[int], then: Callable[[bool], None]
-    ) -> None:
+    def unpack(self, data: Any, frame: Frame, room: Room, then: Callable[[bool], None]) -> None:
         """Copies a frame into the pool if its checksum holds, and says whether it did."""
 
 
@@ -57,7 +57,7 @@ class DecodeRole(Role[DecodeScheduler]):
             case Frame() if self._receiver.offered(source, message, now):
                 size_bytes = self._receiver.layout.size_bytes(message.extent)
                 landed = functools.partial(self._unpack, source, message, size_bytes)
-                self._process.fetch(message, inline, size_bytes, landed)
+                self._process.fetch(source, message, inline, size_bytes, landed)
             case KeepAlive() | Commit() | Abort():
                 self._receiver.receive(source, message, now)
 
@@ -124,4 +124,4 @@ class DecodeRole(Role[DecodeScheduler]):
                 landed = self.counters.transfer_bytes_from
                 landed[str(source)] = landed.get(str(source), 0) + size_bytes
 
-        self._process.unpack(data, frame, sequence.blocks, unpacked)
+        self._process.unpack(data, frame, sequence.room, unpacked)

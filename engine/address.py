@@ -11,5 +11,8 @@ class Address(msgspec.Struct, frozen=True, array_like=True):
     def is_ipv6(self) -> bool:
         return ":" in self.host
 
+    def shifted(self, ports: int) -> "Address":
+        return Address(self.host, self.port + ports)
+
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if self.is_ipv6 else f"{self.host}:{self.port}"

@@ -47,7 +47,7 @@ class StepInputs:
         shapes: dict[str, tuple[int, ...]] = {
             **dict.fromkeys(("token_ids", "feed_rows", "positions", "slots"), (tokens,)),
             **dict.fromkeys(("lengths", "logit_tokens", "temperatures", "top_ks"), (rows,)),
-            "top_ps": (rows,),
+            **dict.fromkeys(("top_ps", "states"), (rows,)),
             "query_starts": (rows + 1,),
             "noise_keys": (rows, 2),
             # Last, so that the copy can stop after the rows in use.
@@ -113,6 +113,7 @@ class StepInputs:
             lengths=tensors["lengths"][:rows],
             block_tables=tensors["block_tables"][:rows],
             logit_tokens=tensors["logit_tokens"][:samples],
+            states=tensors["states"][:rows],
         )
         sampling = Sampling(
             temperatures=tensors["temperatures"][:samples],
@@ -137,6 +138,7 @@ class StepInputs:
         arrays["slots"][tokens] = slots_of(table, positions, self._block_size)
         arrays["query_starts"][index + 1] = tokens.stop
         arrays["lengths"][index] = row.end
+        arrays["states"][index] = row.state
 
 
 def slots_of(table: np.ndarray, positions: np.ndarray | int, block_size: int) -> np.ndarray:

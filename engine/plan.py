@@ -17,6 +17,13 @@ class Guide(Protocol):
     def mask(self, position: int, previous_id: int) -> bytes: ...
 
 
+class Room(msgspec.Struct, frozen=True, array_like=True):
+    """Where a worker keeps one sequence's cache."""
+
+    blocks: tuple[int, ...]
+    state: int = 0
+
+
 class Row(msgspec.Struct, frozen=True):
     key: AttemptId
     start: int  # The position of its first token: everything before is in the cache.
@@ -33,6 +40,7 @@ class Row(msgspec.Struct, frozen=True):
     guide: Guide | None = None
     # For a row that scores its prompt: the prompt token that follows each of its own, if any does.
     targets: Sequence[int] = ()
+    state: int = 0  # Where a recurrent model keeps its state. 0 is scratch.
 
     @property
     def end(self) -> int:

@@ -1,5 +1,6 @@
 """How many KV blocks fit in a worker's share of a card."""
 
+from engine.messages import Capacity
 from engine.models.spec import ModelSpec
 from engine.settings import PoolBudget
 
@@ -7,10 +8,15 @@ from engine.settings import PoolBudget
 _MOST_TOKENS = 1 << 24
 
 
+def cache_bytes(model: ModelSpec, capacity: Capacity) -> int:
+    return capacity.tokens * model.kv_token_bytes + capacity.max_num_seqs * model.state_bytes
+
+
 def blocks_within(
-    budget: PoolBudget, model: ModelSpec, block_size: int, card_bytes: int, held_bytes: int
+    budget: PoolBudget, model: ModelSpec, capacity: Capacity, card_bytes: int, held_bytes: int
 ) -> int:
     """`held_bytes` are the weights, buffers and workspaces. The scratch block is not counted."""
     left_bytes = int(budget.card_share * card_bytes) - held_bytes - budget.reserved_bytes
-    tokens = min(left_bytes // model.kv_token_bytes, _MOST_TOKENS)
-    return max(0, tokens // block_size - 1)
+    left_bytes -= capacity.max_num_seqs * model.state_bytes
+    tokens = min(left_bytes // max(model.kv_token_bytes, 1), _MOST_TOKENS)
+    return max(0, tokens // capacity.block_size - 1)

@@ -11,12 +11,13 @@ from engine.backends.interface import Backend, BackendOptions
 from engine.backends.registry import load_backend
 from engine.backends.streams import streams_of
 from engine.errors import ConfigError
+from engine.group import Group
 from engine.inputs import StepInputs, scratch_row
 from engine.kv_cache import KVCache
 from engine.messages import AttemptId, Capacity, Logprob
-from engine.models.dense import DenseModel
+from engine.models.decoder import Decoder
 from engine.plan import StepPlan, StepResult
-from engine.pool_size import blocks_within
+from engine.pool_size import blocks_within, cache_bytes
 from engine.scoring import queue_scores
 from engine.settings import EngineSettings
 from engine.steering import Steering
@@ -34,15 +35,16 @@ class ModelRunner:
         options = BackendOptions(getattr(torch, spec.dtype), settings.threads)
         self.backend: Backend = backend or load_backend(settings.backend)(options)
         self.streams = streams_of(self.backend)
-        self.model = DenseModel(
-            spec, self.backend, settings.max_model_len, settings.max_step_tokens, rows
+        self.group = Group(settings.shard, self.backend.device)
+        self.model = Decoder(
+            spec, self.backend, self.group, settings.max_model_len, settings.max_step_tokens, rows
         )
         self.inputs = StepInputs(settings, self.backend.device, self.streams)
         # It outlives a step: the next one may take its input tokens from here.
         self._sampled = torch.zeros(rows, dtype=torch.int32, device=self.backend.device)
         self._last_sampled: Callable[[], list[int]] = list
         self.capacity = self._profile(settings) if self.streams.queues else settings.capacity
-        self.cache = KVCache(self.backend, spec.cache_specs, self.capacity)
+        self.cache = KVCache(self.backend, spec, settings.shard, self.capacity)
 
     def start(
         self, plan: StepPlan, layer_cached: Callable[[int], None] = lambda layer: None
@@ -69,7 +71,7 @@ class ModelRunner:
         batch, sampling = self.inputs.views(rows, tokens, samples)
         self.backend.feed_tokens(batch.token_ids, batch.feed_rows, self._sampled)
         logits = self.model.forward(batch, self.cache.layers, layer_cached, score)
-        if samples:
+        if len(logits):
             self.backend.sample(self._sampled[:samples], logits, sampling)
 
     def finish(self, plan: StepPlan, prompt_scores: Sequence[_PromptScores] = ()) -> Sampled:
@@ -132,20 +134,18 @@ class ModelRunner:
 
         They compile every kernel that a step can launch, and grow every workspace to its full size.
         """
-        capacity, spec = settings.capacity, settings.model
-        self.cache = KVCache(
-            self.backend, spec.cache_specs, msgspec.structs.replace(capacity, blocks=0)
-        )
+        capacity, spec = settings.capacity, settings.own_model
+        scratch = msgspec.structs.replace(capacity, blocks=0, max_num_seqs=0)
+        self.cache = KVCache(self.backend, settings.model, settings.shard, scratch)
         longest = min(settings.max_step_tokens, settings.max_model_len)
         for rows, tokens in ((capacity.max_num_seqs, 1), (1, longest), (1, 1)):
             self.start(StepPlan((scratch_row(tokens),) * rows))()
         budget, memory = settings.pool_budget, self.streams.memory()
         if budget is None or memory is None:
             return capacity
-        blocks = blocks_within(
-            budget, spec, capacity.block_size, memory.total_bytes, memory.held_bytes
-        )
-        pool_bytes = blocks * capacity.block_size * spec.kv_token_bytes
+        room = blocks_within(budget, spec, capacity, memory.total_bytes, memory.held_bytes)
+        capacity = msgspec.structs.replace(capacity, blocks=self.group.least(room))
+        pool_bytes = cache_bytes(spec, capacity)
         held, pool, free = (
             f"{size / 2**30:.1f} GiB" for size in (memory.held_bytes, pool_bytes, memory.free_bytes)
         )
@@ -156,4 +156,4 @@ class ModelRunner:
                 f"gpu_memory_utilization: it leaves {pool} for a worker's KV cache, but only {free}"
                 " of the card is free. Lower it, or stop the other programs that nvidia-smi lists"
             )
-        return msgspec.structs.replace(capacity, blocks=blocks)
+        return capacity

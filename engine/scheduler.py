@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 
 from engine.blocks import BlockPool, chain_hash, root_hash
 from engine.messages import AttemptId, Counters, Logprob, ResumeRecord, Returned, Token
-from engine.plan import Guide, Row, StepPlan, StepResult
+from engine.plan import Guide, Room, Row, StepPlan, StepResult
 from engine.settings import EngineSettings
 
 # A prompt lets shorter ones go first until the worker has prefilled this many times its length.
@@ -28,6 +28,7 @@ class Sequence:
         self.tokens = [*record.prompt_ids, *record.output_ids]
         self.prefill_end = len(self.tokens)
         self.blocks: tuple[int, ...] = ()
+        self.state = 0
         self.hashes = [root]  # hashes[n] names the first n blocks.
         self.published = 0  # Leading blocks that the prefix cache has been offered.
         self.cached = 0  # Tokens found in the prefix cache.
@@ -37,6 +38,10 @@ class Sequence:
         self.arrived = 0  # The worker's count of prefilled tokens then: a clock for ageing.
         self.guide: Guide | None = None  # The role sets it, once the grammar is compiled.
         self.prompt_logprobs: list[Logprob] | None = [] if record.scores_prompt else None
+
+    @property
+    def room(self) -> Room:
+        return Room(self.blocks, self.state)
 
     @property
     def lacks_guide(self) -> bool:
@@ -52,6 +57,9 @@ class Scheduler(ABC):
         self._capacity = settings.capacity
         self._pool = pool
         self._counters = counters
+        # A state stands for a whole prefix, so blocks without it are of no use to another sequence.
+        self._has_states = settings.model.state_bytes > 0
+        self._free_states = list(range(self._capacity.max_num_seqs, 0, -1))
         self.waiting: dict[AttemptId, Sequence] = {}
         self.running: dict[AttemptId, Sequence] = {}  # Oldest first.
         self._leaving: set[Sequence] = set()
@@ -160,6 +168,7 @@ class Scheduler(ABC):
             feed_row=-1 if known else sequence.feed_row,
             history=array("i", sequence.tokens[: end - 1]) if is_penalised else (),
             guide=sequence.guide,
+            state=sequence.state,
             targets=record.prompt_ids[start + 1 : end + 1] if record.scores_prompt else (),
         )
 
@@ -183,13 +192,15 @@ class Scheduler(ABC):
 
     def _admit(self, sequence: Sequence, tokens: int) -> bool:
         """Gives a waiting sequence blocks for `tokens`, cached ones where there are any."""
-        if len(self.running) >= self._capacity.max_num_seqs:
+        if len(self.running) >= self._capacity.max_num_seqs or not self._free_states:
             return False
         claimed = self._pool.claim(self._capacity.blocks_for(tokens), self._prefix(sequence))
         if claimed is None:
             return False
         blocks, sequence.published = claimed
         sequence.blocks = tuple(blocks)
+        if self._has_states:
+            sequence.state = self._free_states.pop()
         sequence.cached = sequence.planned = sequence.published * self._capacity.block_size
         self._counters.prefix_hit_tokens += sequence.cached
         self.running[sequence.key] = self.waiting.pop(sequence.key)
@@ -224,7 +235,8 @@ class Scheduler(ABC):
         return hashes[index + 1]
 
     def _publish(self, sequence: Sequence, computed: int) -> None:
-        if self._settings.enable_prefix_caching or sequence.record.family:
+        is_wanted = self._settings.enable_prefix_caching or sequence.record.family
+        if is_wanted and not self._has_states:
             for index in range(sequence.published, computed // self._capacity.block_size):
                 self._pool.publish(sequence.blocks[index], self._hash(sequence, index))
                 sequence.published = index + 1
@@ -233,3 +245,5 @@ class Scheduler(ABC):
         if sequence.users == 0:
             self._leaving.remove(sequence)
             self._pool.release(sequence.blocks)
+            if self._has_states:
+                self._free_states.append(sequence.state)

@@ -3,10 +3,11 @@
 from typing import Literal
 
 import msgspec
+from msgspec.structs import replace
 
 from engine.address import Address
 from engine.messages import Capacity, Role
-from engine.models.spec import ModelSpec
+from engine.models.spec import ModelSpec, part_of
 
 
 class PoolBudget(msgspec.Struct, frozen=True):
@@ -14,6 +15,14 @@ class PoolBudget(msgspec.Struct, frozen=True):
 
     card_share: float  # Of the card's memory, for all of this worker's needs.
     reserved_bytes: int  # For what that measurement misses: the driver, graphs and frames.
+
+
+class Shard(msgspec.Struct, frozen=True):
+    """Which of a worker's ranks this is. The first leads, and the others have the next ports."""
+
+    rank: int = 0
+    ranks: int = 1
+    meeting_file: str = ""  # Where they find each other. It must not exist before.
 
 
 class EngineSettings(msgspec.Struct, frozen=True):
@@ -28,6 +37,12 @@ class EngineSettings(msgspec.Struct, frozen=True):
     async_scheduling: bool = False
     poison_free_blocks: bool = False
     pool_budget: PoolBudget | None = None  # With one, `capacity.blocks` is only an estimate.
+    shard: Shard = Shard()
+
+    @property
+    def own_model(self) -> ModelSpec:
+        """The sizes of what this rank holds."""
+        return self.model.shard(self.shard.rank, self.shard.ranks)
 
     @property
     def max_step_tokens(self) -> int:
@@ -53,6 +68,7 @@ class TransferSettings(msgspec.Struct, frozen=True):
     peers: int  # Workers of the other role.
     timeout_s: float = 15.0
     mooncake: MooncakeSettings | None = None  # None: the zmq transport.
+    peer_ranks: int = 1
 
     @property
     def uses_rdma(self) -> bool:
@@ -70,3 +86,24 @@ class WorkerSettings(msgspec.Struct, frozen=True):
     step_timeout_s: float | None = None  # After this long in one step, it ends itself.
     log_steps: bool = False
     tokenizer: TokenizerSource = TokenizerSource(b"", 0, ())
+
+    @property
+    def degrees(self) -> tuple[int, int]:
+        """The ranks of a prefill worker, and of a decode worker."""
+        own, other = self.engine.shard.ranks, self.transfer.peer_ranks
+        return (own, other) if self.role == "prefill" else (other, own)
+
+    def for_rank(self, rank: int, meeting_file: str) -> "WorkerSettings":
+        """From the first rank's. The ranks divide the worker's threads and Mooncake's ports."""
+        ranks, mooncake = self.engine.shard.ranks, self.transfer.mooncake
+        if mooncake:
+            ports = part_of(mooncake.last_port + 1 - mooncake.first_port, rank, ranks)
+            first, last = (mooncake.first_port + port for port in (ports[0], ports[-1]))
+            mooncake = replace(mooncake, first_port=first, last_port=last)
+        shard, threads = Shard(rank, ranks, meeting_file), max(1, self.engine.threads // ranks)
+        return replace(
+            self,
+            address=self.address.shifted(rank),
+            engine=replace(self.engine, shard=shard, threads=threads),
+            transfer=replace(self.transfer, mooncake=mooncake),
+        )

@@ -29,13 +29,13 @@ from engine.backends.triton.devices import Device
 from engine.inputs import scratch_row
 from engine.messages import Counters
 from engine.models.spec import HEAD_SIZES, ModelSpec
-from engine.plan import StepPlan
+from engine.plan import Room, StepPlan
 from engine.runner import ModelRunner
 from engine.settings import TransferSettings, WorkerSettings
 from gpucheck.kernels import DTYPES
 from gpucheck.shapes import ON_A_CARD, QWEN3_8B
 from kvtransfer.copiers import make_copier
-from kvtransfer.protocol import Layout
+from kvtransfer.layout import Layout
 
 # By compute capability: a card's multiprocessors, and the shared memory that one program may have.
 CARDS = MappingProxyType(
@@ -138,8 +138,8 @@ def compile_model(model: ModelSpec, capability: int) -> Iterator[Usage]:
         if tokens == 1:
             graphs.start(plan)
     for tokens in (1, 16, 17, 100_000):
-        extent = layout.next_extent(layout.groups[-1], 0, tokens)
-        data, blocks = copier.slots[1, : layout.size_bytes(extent)], range(tokens)
+        extent = layout.next_extent([*layout.lanes][-1], 0, tokens)
+        data, blocks = copier.slots[1, : layout.size_bytes(extent)], Room(tuple(range(tokens)))
         assert copier.unpack(data, copier.pack(data, blocks, extent), blocks, extent)
     yield from compiler.usages.values()
 

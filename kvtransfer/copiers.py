@@ -1,7 +1,5 @@
 """Between a worker's pool and a frame's bytes, with the checksum taken where the bytes are."""
 
-from collections.abc import Sequence
-
 import numpy as np
 import torch
 import xxhash
@@ -10,9 +8,10 @@ from torch import Tensor
 from engine.backends.streams import StreamedBackend
 from engine.blocks import SCRATCH_BLOCK
 from engine.kv_cache import KVCache
+from engine.plan import Room
 from engine.runner import ModelRunner
 from engine.settings import WorkerSettings
-from kvtransfer.protocol import Extent, Layout, slot_shape
+from kvtransfer.layout import Extent, Layout, slot_shape
 
 
 class Copier:
@@ -20,21 +19,24 @@ class Copier:
 
     checksum_name = "xxh3"
 
-    def __init__(self, cache: KVCache, slots: Tensor) -> None:
-        self._cache = cache
+    def __init__(self, cache: KVCache, slots: Tensor, layout: Layout) -> None:
+        self._cache, self.layout = cache, layout
         self.slots = slots  # [slots, bytes]: prefill stages frames here, and decode lands them.
 
-    def pack(self, out: Tensor, blocks: Sequence[int], extent: Extent) -> int:
+    def pack(self, out: Tensor, room: Room, extent: Extent) -> int:
         """Fills a part of a slot, and returns its checksum."""
-        self._cache.pack(out, blocks, extent.layers, extent.tokens)
+        self._cache.pack(out, room, *self._where(extent))
         return xxhash.xxh3_64_intdigest(out.numpy().data)
 
-    def unpack(self, data: Tensor, checksum: int, blocks: Sequence[int], extent: Extent) -> bool:
+    def unpack(self, data: Tensor, checksum: int, room: Room, extent: Extent) -> bool:
         """Writes nothing, and returns False, if the checksum is wrong."""
         if xxhash.xxh3_64_intdigest(data.numpy().data) != checksum:
             return False
-        self._cache.unpack(data, blocks, extent.layers, extent.tokens)
+        self._cache.unpack(data, room, *self._where(extent))
         return True
+
+    def _where(self, extent: Extent) -> tuple[list[int], range, range]:
+        return self.layout.layers(extent), extent.tokens, extent.heads
 
 
 class DeviceCopier(Copier):
@@ -47,28 +49,28 @@ class DeviceCopier(Copier):
         self._direct = settings.transfer.uses_rdma
         _, frame_bytes = shape = slot_shape(settings)
         slots = self._on_device(*shape) if self._direct else self._pinned(*shape)
-        super().__init__(cache, slots)
+        super().__init__(cache, slots, Layout.of(settings))
         self._frame, self._pinned_frame = self._on_device(frame_bytes), self._pinned(frame_bytes)
         self._sum = self._on_device(8).view(torch.int64)
         self._pinned_sum = self._pinned(8).view(torch.int64)
         self._streams.mark()()  # The pool's first fill is on the steps' stream.
         if settings.transfer.peers:
-            self._compile(Layout(settings.engine.model.cache_specs))
+            self._compile(settings)
 
-    def pack(self, out: Tensor, blocks: Sequence[int], extent: Extent) -> int:
+    def pack(self, out: Tensor, room: Room, extent: Extent) -> int:
         with self._streams.aside():
             frame = out if self._direct else self._frame[: len(out)]
-            self._cache.pack(frame, blocks, extent.layers, extent.tokens)
+            self._cache.pack(frame, room, *self._where(extent))
             if not self._direct:
                 self._streams.copy(out, frame)
             return self._checksum(frame)
 
-    def unpack(self, data: Tensor, checksum: int, blocks: Sequence[int], extent: Extent) -> bool:
+    def unpack(self, data: Tensor, checksum: int, room: Room, extent: Extent) -> bool:
         with self._streams.aside():
             frame = data if self._direct else self._upload(data)
             if self._checksum(frame) != checksum:
                 return False
-            self._cache.unpack(frame, blocks, extent.layers, extent.tokens)
+            self._cache.unpack(frame, room, *self._where(extent))
             self._streams.mark()()
             return True
 
@@ -89,12 +91,18 @@ class DeviceCopier(Copier):
         self._streams.mark()()
         return int(self._pinned_sum) % 2**64
 
-    def _compile(self, layout: Layout) -> None:
-        """Takes one token of the scratch block out and back, so that no frame waits for Triton."""
-        extent = layout.next_extent(layout.groups[0], 0, 1)
-        data = (self._frame if self._direct else self._pinned_frame)[: layout.size_bytes(extent)]
-        if not self.unpack(data, self.pack(data, [SCRATCH_BLOCK], extent), [SCRATCH_BLOCK], extent):
-            raise RuntimeError("a frame failed its checksum without leaving this worker")
+    def _compile(self, settings: WorkerSettings) -> None:
+        """Takes a frame of each kind out of scratch and back, so that none waits for Triton."""
+        side, room = "sender" if settings.role == "prefill" else "receiver", Room((SCRATCH_BLOCK,))
+        own = (
+            lane for lane in self.layout.lanes if getattr(lane, side) == settings.engine.shard.rank
+        )
+        for lane in {lane.kind: lane for lane in own}.values():
+            extent = self.layout.next_extent(lane, 0, 1)
+            frame = self._frame if self._direct else self._pinned_frame
+            data = frame[: self.layout.size_bytes(extent)]
+            if not self.unpack(data, self.pack(data, room, extent), room, extent):
+                raise RuntimeError("a frame failed its checksum without leaving this worker")
 
     def _on_device(self, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=torch.uint8, device=self._backend.device)
@@ -106,4 +114,5 @@ class DeviceCopier(Copier):
 def make_copier(runner: ModelRunner, settings: WorkerSettings) -> Copier:
     if isinstance(runner.backend, StreamedBackend):
         return DeviceCopier(runner.cache, runner.backend, settings)
-    return Copier(runner.cache, torch.empty(slot_shape(settings), dtype=torch.uint8))
+    slots = torch.empty(slot_shape(settings), dtype=torch.uint8)
+    return Copier(runner.cache, slots, Layout.of(settings))

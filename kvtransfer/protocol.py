@@ -1,4 +1,4 @@
-"""The handoff's messages, and how a KV cache is cut into frames.
+"""The handoff's messages. They pass between the first ranks of two workers.
 
     decode                      prefill
     Ask        ------------>
@@ -13,81 +13,32 @@ Either side may send Abort at any time. Frames name absolute positions, never bl
 import msgspec
 
 from engine.messages import AttemptId, Message, Token
-from engine.models.spec import KVSpec, ModelSpec
+from engine.models.spec import CacheSpec
 from engine.settings import WorkerSettings
 from engine.wire import PROTOCOL_VERSION
-
-CREDITS_PER_PEER = 4
-_FRAME_BYTES = 4 << 20
-_LAYER_GROUPS = 8
+from kvtransfer.layout import Extent
 
 
 class Fingerprint(msgspec.Struct, frozen=True):
     protocol: int
     dtype: str
-    cache: tuple[KVSpec, ...]
+    cache: tuple[CacheSpec, ...]
     transport: str
     model: str
     checksum: str = "xxh3"
+    ranks: tuple[int, int] = (1, 1)  # Prefill's and decode's.
 
     @classmethod
-    def of(cls, model: ModelSpec, transport: str, checksum: str) -> "Fingerprint":
+    def of(cls, settings: WorkerSettings, transport: str, checksum: str) -> "Fingerprint":
+        model, ranks = settings.engine.model, settings.degrees
         specs = model.cache_specs
-        return cls(PROTOCOL_VERSION, model.dtype, specs, transport, model.identity, checksum)
+        return cls(PROTOCOL_VERSION, model.dtype, specs, transport, model.identity, checksum, ranks)
 
     def difference(self, decode: "Fingerprint") -> str | None:
         for field in self.__struct_fields__:
             if (ours := getattr(self, field)) != (theirs := getattr(decode, field)):
                 return f"the workers differ in {field}: prefill has {ours}, decode has {theirs}"
         return None
-
-
-class Extent(msgspec.Struct, frozen=True, array_like=True):
-    """The part of a sequence's KV cache that one frame holds. Ends are exclusive."""
-
-    first_layer: int
-    end_layer: int
-    start: int
-    end: int
-    first_head: int
-    end_head: int
-    kind: str = "kv"
-
-    @property
-    def layers(self) -> range:
-        return range(self.first_layer, self.end_layer)
-
-    @property
-    def tokens(self) -> range:
-        return range(self.start, self.end)
-
-
-class Layout:
-    """A model's layer groups and frame sizes. Both sides derive it from the fingerprint."""
-
-    def __init__(self, specs: tuple[KVSpec, ...]) -> None:
-        self._specs = specs
-        size = -(-len(specs) // _LAYER_GROUPS)
-        self.groups = [range(i, min(i + size, len(specs))) for i in range(0, len(specs), size)]
-        self.frame_bytes = max(_FRAME_BYTES, *map(self._token_bytes, self.groups))
-
-    def next_extent(self, group: range, start: int, end: int) -> Extent:
-        """As much of [start, end) as fits in a frame."""
-        end = min(end, start + self.frame_bytes // self._token_bytes(group))
-        return Extent(group.start, group.stop, start, end, 0, self._specs[group.start].heads)
-
-    def size_bytes(self, extent: Extent) -> int:
-        return self._token_bytes(extent.layers) * len(extent.tokens)
-
-    def _token_bytes(self, layers: range) -> int:
-        return sum(self._specs[layer].token_bytes for layer in layers)
-
-
-def slot_shape(settings: WorkerSettings) -> tuple[int, int]:
-    """A worker's frame slots, and the bytes in each. ZMQ lands frames in buffers of its own."""
-    lands_inline = settings.role == "decode" and settings.transfer.mooncake is None
-    slots = 0 if lands_inline else CREDITS_PER_PEER * settings.transfer.peers
-    return slots, Layout(settings.engine.model.cache_specs).frame_bytes
 
 
 class Remote(msgspec.Struct, frozen=True, array_like=True):
@@ -111,6 +62,26 @@ class Frame(Message, frozen=True):
     extent: Extent
     checksum: int
     remote: Remote | None = None
+    slot: int = 0  # Of its sender's, for a Read.
+
+    @property
+    def is_inline(self) -> bool:
+        """Whether its bytes follow it."""
+        return not (self.remote or self.extent.sender or self.extent.receiver)
+
+
+class Read(Message, frozen=True):
+    """Over ZMQ, only the first ranks' bytes follow their header. Other ranks ask each other."""
+
+    serial: int
+    slot: int
+    size_bytes: int
+
+
+class Bytes(Message, frozen=True):
+    """They follow it."""
+
+    serial: int
 
 
 class Credit(Message, frozen=True):

@@ -6,6 +6,7 @@ import msgspec
 
 from engine.address import Address
 from engine.messages import AttemptId, Message, Source, Token
+from kvtransfer.layout import Extent, Layout
 from kvtransfer.protocol import (
     Abort,
     Ack,
@@ -13,11 +14,9 @@ from kvtransfer.protocol import (
     Commit,
     Credit,
     Ended,
-    Extent,
     Fingerprint,
     Frame,
     KeepAlive,
-    Layout,
 )
 
 
@@ -33,7 +32,7 @@ Action = Send | Ended
 class _Transfer:
     source: Source
     end: int
-    offered: dict[range, int]  # For each layer group, where its next frame must start.
+    offered: dict[Extent, int]  # For each lane, where its next frame must start.
     deadline: float
     # Not by serial: only an extent is checked to come once.
     fetching: set[Extent] = field(default_factory=set)
@@ -42,7 +41,7 @@ class _Transfer:
 
 class Receiver:
     def __init__(self, fingerprint: Fingerprint, timeout_s: float) -> None:
-        self.layout = Layout(fingerprint.cache)
+        self.layout = Layout(fingerprint.cache, fingerprint.ranks)
         self._fingerprint = fingerprint
         self._timeout_s = timeout_s
         self._transfers: dict[AttemptId, _Transfer] = {}
@@ -55,7 +54,7 @@ class Receiver:
         return key in self._transfers
 
     def open(self, key: AttemptId, source: Source, start: int, end: int, now: float) -> None:
-        offered = dict.fromkeys(self.layout.groups, start)
+        offered = dict.fromkeys(self.layout.lanes, start)
         self._transfers[key] = _Transfer(source, end, offered, now + self._timeout_s)
         self._actions.append(Send(source.address, Ask(key, self._fingerprint, start, end)))
 
@@ -66,17 +65,17 @@ class Receiver:
     def offered(self, peer: Address, frame: Frame, now: float) -> bool:
         """Whether to fetch a frame's bytes. If so, `landed` must follow."""
         if transfer := self._heard(peer, frame.key, now):
-            extent = frame.extent
+            extent, lane = frame.extent, frame.extent.lane
             if frame.epoch != transfer.source.epoch:
                 self._fail(frame.key, "the prefill worker has restarted")
             elif (
-                transfer.offered.get(extent.layers) != extent.start
+                transfer.offered.get(lane) != extent.start
                 or not extent.start < extent.end <= transfer.end
-                or extent != self.layout.next_extent(extent.layers, extent.start, extent.end)
+                or extent != self.layout.next_extent(lane, extent.start, extent.end)
             ):
                 self._fail(frame.key, "a frame was lost, repeated or out of range")
             else:
-                transfer.offered[extent.layers] = extent.end
+                transfer.offered[lane] = extent.end
                 transfer.fetching.add(extent)
                 return True
         self._actions.append(Send(peer, Credit(frame.serial)))

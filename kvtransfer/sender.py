@@ -5,18 +5,16 @@ from dataclasses import dataclass
 import msgspec
 
 from engine.messages import AttemptId, Message, Token
+from kvtransfer.layout import Extent, Layout
 from kvtransfer.protocol import (
-    CREDITS_PER_PEER,
     Abort,
     Ack,
     Ask,
     Commit,
     Credit,
     Ended,
-    Extent,
     Fingerprint,
     KeepAlive,
-    Layout,
 )
 
 
@@ -41,11 +39,12 @@ Action = Send | Pack | Ended
 @dataclass
 class _Transfer:
     tokens: int
-    ready: list[int]  # For each layer group, the tokens that are in the pool...
-    packed: list[int]  # ...and the tokens that need no packing any more.
+    ready: list[int]  # For each layer group, the tokens that are in the pool.
+    packed: list[int]  # For each lane, the tokens that need no packing any more.
     deadline: float | None  # For the ask, and later for the acknowledgement.
     peer: bytes | None = None
     first: Token | None = None
+    may_have_more: bool = False  # To pack. There can be hundreds of lanes to look through.
     committed: bool = False
     keep_alive_at: float = 0.0
 
@@ -60,7 +59,7 @@ class _Loan:
 
 class Sender:
     def __init__(self, fingerprint: Fingerprint, epoch: str, slots: int, timeout_s: float) -> None:
-        self.layout = Layout(fingerprint.cache)
+        self.layout = Layout(fingerprint.cache, fingerprint.ranks)
         self._fingerprint = fingerprint
         self._epoch = epoch
         self._timeout_s = timeout_s
@@ -77,8 +76,8 @@ class Sender:
         return len(self._transfers)
 
     def open(self, key: AttemptId, tokens: int, now: float) -> None:
-        groups = len(self.layout.groups)
-        self._transfers[key] = _Transfer(tokens, [0] * groups, [0] * groups, now + self._timeout_s)
+        ready, packed = [0] * len(self.layout.groups), [0] * len(self.layout.lanes)
+        self._transfers[key] = _Transfer(tokens, ready, packed, now + self._timeout_s)
         if key in self._tombstones:
             self._fail(key, "the decode worker gave up before the request came", now)
         elif parked := self._parked.pop(key, None):
@@ -87,7 +86,7 @@ class Sender:
     def advance(self, key: AttemptId, group: int, tokens: int) -> None:
         """The pool holds the first `tokens` tokens of this layer group."""
         if transfer := self._transfers.get(key):
-            transfer.ready[group] = tokens
+            transfer.ready[group], transfer.may_have_more = tokens, True
 
     def finish(self, first: Token) -> None:
         if transfer := self._transfers.get(first.key):
@@ -138,18 +137,8 @@ class Sender:
                 self._fail(ask.key, f"decode asked for tokens {ask.start} to {ask.end}", now)
 
     def _offer(self, key: AttemptId, transfer: _Transfer, peer: bytes, now: float) -> None:
-        credits = CREDITS_PER_PEER - sum(loan.peer == peer for loan in self._loans.values())
-        for index, group in enumerate(self.layout.groups):
-            while transfer.packed[index] < transfer.ready[index] and credits and self._free_slots:
-                extent = self.layout.next_extent(
-                    group, transfer.packed[index], transfer.ready[index]
-                )
-                transfer.packed[index] = extent.end
-                credits -= 1
-                self._serial += 1
-                slot = self._free_slots.pop()
-                self._loans[self._serial] = _Loan(peer, key, slot, now + self._timeout_s)
-                self._actions.append(Pack(peer, key, self._serial, slot, extent))
+        if transfer.may_have_more:
+            transfer.may_have_more = self._pack(key, transfer, peer, now)
         if transfer.first and min(transfer.packed) == transfer.tokens:
             transfer.committed, transfer.deadline = True, now + self._timeout_s
             self._actions.append(Send(peer, Commit(key, self._epoch, transfer.first)))
@@ -157,6 +146,25 @@ class Sender:
             # A prefill may take minutes, so the decode worker times our silence instead.
             transfer.keep_alive_at = now + self._timeout_s / 4
             self._actions.append(Send(peer, KeepAlive(key)))
+
+    def _pack(self, key: AttemptId, transfer: _Transfer, peer: bytes, now: float) -> bool:
+        """Returns whether it stopped for lack of a credit or a slot."""
+        credits = self.layout.credits - sum(loan.peer == peer for loan in self._loans.values())
+        for index, (lane, group) in enumerate(self.layout.lanes.items()):
+            ready = transfer.ready[group]
+            if lane.kind == "state" and ready < transfer.tokens:
+                continue  # It goes once, after the last chunk.
+            while transfer.packed[index] < ready:
+                if not (credits and self._free_slots):
+                    return True
+                extent = self.layout.next_extent(lane, transfer.packed[index], ready)
+                transfer.packed[index] = extent.end
+                credits -= 1
+                self._serial += 1
+                slot = self._free_slots.pop()
+                self._loans[self._serial] = _Loan(peer, key, slot, now + self._timeout_s)
+                self._actions.append(Pack(peer, key, self._serial, slot, extent))
+        return False
 
     def _expire(self, now: float) -> None:
         for serial, loan in list(self._loans.items()):

@@ -1,7 +1,7 @@
 """A prefill worker as a plain process, without Ray."""
 
 from engine.worker import run_as_process
-from prefill.worker import PrefillWorker
+from prefill.follower import start_rank
 
 if __name__ == "__main__":
-    run_as_process(PrefillWorker)
+    run_as_process(start_rank)

@@ -2,15 +2,16 @@
 
 import functools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Protocol
 
 import msgspec
 
 from engine.messages import AttemptId, Message, Prefill, Report, Returned, Token
-from engine.plan import StepPlan
+from engine.plan import Room, StepPlan
 from engine.role import Process, Role
-from kvtransfer.protocol import Ended, Fingerprint, slot_shape
+from kvtransfer.layout import slot_shape
+from kvtransfer.protocol import Ended, Fingerprint
 from kvtransfer.sender import Pack, Send, Sender
 from prefill.scheduler import PrefillScheduler
 
@@ -20,7 +21,7 @@ log = logging.getLogger(__name__)
 class PrefillProcess(Process, Protocol):
     """While a step runs, it calls the role's `announce` for each layer group that is written."""
 
-    def offer(self, pack: Pack, blocks: Sequence[int], packed: Callable[[], None]) -> None:
+    def offer(self, pack: Pack, room: Room, packed: Callable[[], None]) -> None:
         """Packs a frame, calls `packed`, and sends it."""
 
     def send_after_frames(self, peer: bytes, message: Message) -> None: ...
@@ -69,7 +70,7 @@ class PrefillRole(Role[PrefillScheduler]):
                 case Pack():
                     sequence = self.scheduler.hold(action.key)
                     packed = functools.partial(self.scheduler.let_go, sequence)
-                    self._process.offer(action, sequence.blocks, packed)
+                    self._process.offer(action, sequence.room, packed)
                 case Send(peer, message):
                     self._process.send_after_frames(peer, message)
                 case Ended(key, None):

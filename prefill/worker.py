@@ -1,17 +1,17 @@
-"""The prefill worker's process: its model, and the packing and sending of frames."""
+"""The prefill worker's first rank: its steps, and the offering of every rank's frames."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable
 
 from engine.messages import Message, Prefill
-from engine.plan import StepPlan
+from engine.plan import Room, StepPlan
 from engine.runner import Sampled
 from engine.settings import WorkerSettings
 from engine.worker import Worker
-from kvtransfer.copiers import make_copier
-from kvtransfer.protocol import Fingerprint, Frame, ToSender
+from kvtransfer.outlet import Outlet, Packed, PackOrder
+from kvtransfer.protocol import Frame, Read, ToSender
 from kvtransfer.sender import Pack
-from kvtransfer.transports.factory import open_transport
 from prefill.role import PrefillRole
 
 
@@ -19,26 +19,55 @@ class PrefillWorker(Worker):
     role: PrefillRole
 
     def __init__(self, settings: WorkerSettings) -> None:
-        super().__init__(settings, Prefill | ToSender)
-        self._copier = make_copier(self.runner, settings)
-        self._transport = open_transport(settings, self._copier.slots, self.mailbox)
-        names = self._transport.name, self._copier.checksum_name
-        self.role = PrefillRole(self, Fingerprint.of(settings.engine.model, *names))
+        super().__init__(settings, Prefill | ToSender | Read, Packed)
+        self._outlet = Outlet(self)
+        self.role = PrefillRole(self, self._outlet.fingerprint)
         self._group_ending_at = {g[-1]: index for index, g in enumerate(self.role.layout.groups)}
+        # Ranks pack at their own pace, but messages leave in order. Empty: not yet packed.
+        self._outbox: deque[list[Callable[[], None]]] = deque()
 
-    def offer(self, pack: Pack, blocks: Sequence[int], packed: Callable[[], None]) -> None:
-        data = self._copier.slots[pack.slot, : self.role.layout.size_bytes(pack.extent)]
+    def offer(self, pack: Pack, room: Room, packed: Callable[[], None]) -> None:
+        self._outbox.append(place := [])
 
-        def send(checksum: int) -> None:
+        def ready(result: Packed) -> None:
             packed()
-            remote = self._transport.expose(data)
-            frame = Frame(pack.key, self.epoch, pack.serial, pack.extent, checksum, remote)
-            self.send(pack.peer, frame, None if remote else data.numpy().data)
+            frame = Frame(
+                pack.key,
+                self.epoch,
+                pack.serial,
+                pack.extent,
+                result.checksum,
+                result.remote,
+                pack.slot,
+            )
+            size_bytes = self.role.layout.size_bytes(pack.extent)
+            payload = self._outlet.bytes_in(pack.slot, size_bytes) if frame.is_inline else None
+            place.append(functools.partial(self.send, pack.peer, frame, payload))
+            self._flush()
 
-        self.copies.submit(functools.partial(self._copier.pack, data, blocks, pack.extent), send)
+        order = functools.partial(PackOrder, slot=pack.slot, room=room, extent=pack.extent)
+        if pack.extent.sender:
+            self.followers.ask(pack.extent.sender, order, ready)
+        else:
+            self._outlet.pack(order(0), ready)
 
     def send_after_frames(self, peer: bytes, message: Message) -> None:
-        self.copies.after(lambda: None, functools.partial(self.send, peer, message))
+        self._outbox.append([functools.partial(self.send, peer, message)])
+        self._flush()
+
+    def close(self) -> None:
+        self._outlet.close()
+        super().close()
+
+    def _flush(self) -> None:
+        while self._outbox and self._outbox[0]:
+            self._outbox.popleft()[0]()
+
+    def _take(self, peer: bytes, message: Message) -> None:
+        if isinstance(message, Read):
+            self._outlet.serve(peer, message)
+        else:
+            super()._take(peer, message)
 
     def _step(self, plan: StepPlan) -> Sampled:
         def layer_cached(layer: int) -> None:
@@ -48,7 +77,3 @@ class PrefillWorker(Worker):
                 self.results.after(self.runner.streams.mark(), announce)
 
         return self.runner.start(plan, layer_cached)
-
-    def close(self) -> None:
-        self._transport.close()
-        super().close()

@@ -1,3 +1,4 @@
+import functools
 import os
 
 import pytest
@@ -34,6 +35,18 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def oracle(tiny):
     return Oracle(tiny)
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """From a family's name to a tiny model's folder and its oracle."""
+
+    @functools.cache
+    def make(family):
+        folder = write_checkpoint(tmp_path_factory.mktemp(family), family)
+        return folder, Oracle(folder)
+
+    return make
 
 
 @pytest.fixture(scope="session")

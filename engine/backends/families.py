@@ -57,7 +57,7 @@ class FamilyKernels(ABC):
 
     @abstractmethod
     def prepare_stack(self, count: int, read: Callable[[int], Tensor]) -> Any:
-        """Copies `count` [outputs, depth] matrices, read one at a time, for the next two kernels."""
+        """Copies `count` [outputs, depth] matrices, one at a time, for the next two kernels."""
 
     @abstractmethod
     def head_linear(self, out: Tensor, x: Tensor, stack: Any) -> None:

@@ -10,16 +10,28 @@ from typing import Annotated, Any, get_args
 import msgspec
 
 from engine.errors import ConfigError
+from engine.models.families import deepseek_v3, glm4_moe, llama, mamba2, qwen, qwen3_next
+from engine.models.families.common import Fields, rotary_share, unsupported
 from engine.models.files import read_json, weight_files
-from engine.models.spec import HEAD_SIZES, Dtype, ModelSpec, RopeSpec, Traits
+from engine.models.limits import shape_problems
+from engine.models.spec import Dtype, ModelSpec, RopeSpec
 
-FAMILIES: Mapping[str, Callable[[Any], Traits]] = MappingProxyType(
+FAMILIES: Mapping[str, Callable[[Any], Fields]] = MappingProxyType(
     {
-        "llama": lambda c: Traits(c.attention_bias, c.attention_bias, mlp_bias=c.mlp_bias),
-        "qwen2": lambda c: Traits(qkv_bias=True),
-        "qwen3": lambda c: Traits(c.attention_bias, c.attention_bias, qk_norm=True),
+        "llama": llama.llama,
+        "qwen2": qwen.qwen2,
+        "qwen3": qwen.qwen3,
+        "qwen3_moe": qwen.qwen3_moe,
+        "qwen3_next": qwen3_next.qwen3_next,
+        "qwen3_5_text": qwen3_next.qwen3_5,
+        "qwen3_5_moe_text": qwen3_next.qwen3_5,
+        "glm4_moe": glm4_moe.glm4_moe,
+        "deepseek_v3": deepseek_v3.deepseek_v3,
+        "mamba2": mamba2.mamba2,
     }
 )
+# Models that also see images. Their text model is served.
+_WRAPPERS = ("qwen3_5", "qwen3_5_moe")
 
 
 class GenerationDefaults(msgspec.Struct, frozen=True):
@@ -33,6 +45,7 @@ class GenerationDefaults(msgspec.Struct, frozen=True):
 
 _ALSO_READ = ("eos_token_id", "quantization_config", "use_sliding_window")
 _Size = Annotated[int, msgspec.Meta(ge=1)]
+_Count = Annotated[int, msgspec.Meta(ge=0)]
 _Positive = Annotated[float, msgspec.Meta(gt=0, le=1e30)]
 
 
@@ -56,6 +69,33 @@ class _Checked(msgspec.Struct, frozen=True):
     tie_word_embeddings: bool = False
     attention_bias: bool = False
     mlp_bias: bool = False
+    partial_rotary_factor: _Positive = 1.0
+    # Experts.
+    num_experts: _Count = 1
+    num_local_experts: _Count = 1
+    n_routed_experts: _Size = 1
+    num_experts_per_tok: _Size = 1
+    moe_intermediate_size: _Size = 1
+    shared_expert_intermediate_size: _Count = 0
+    n_shared_experts: _Count = 0
+    n_group: _Size | None = None
+    topk_group: _Size | None = None
+    first_k_dense_replace: _Count = 0
+    decoder_sparse_step: _Size = 1
+    routed_scaling_factor: _Positive = 1.0
+    # Latent attention.
+    kv_lora_rank: _Size = 1
+    q_lora_rank: _Size | None = None
+    qk_rope_head_dim: _Size = 1
+    qk_nope_head_dim: _Size = 1
+    v_head_dim: _Size = 1
+    # Recurrent layers.
+    linear_num_key_heads: _Size = 1
+    linear_num_value_heads: _Size = 1
+    num_heads: _Size = 1
+    n_groups: _Size = 1
+    layer_norm_epsilon: _Positive = 1.0
+    time_step_limit: tuple[float, float] = (0.0, 0.0)
 
 
 def describe_model(
@@ -67,13 +107,13 @@ def describe_model(
     """With no `dtype`, the checkpoint's own is used."""
     raw = _read_config(folder, overrides or {})
     config = _parse_config(raw)
-    head_size = (
-        getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    )
-    _refuse_unsupported(config, head_size)
-    rope = _rope(config)
+    _refuse_unsupported(config)
+    fields = FAMILIES[config.model_type](config)
+    rope = _rope(config) if fields["heads"] else RopeSpec(1.0)
+    if rope.rope_type == "yarn":
+        scaled = int(rope.original_max_position_embeddings * rope.factor)
+        fields["max_positions"] = max(fields["max_positions"], scaled)
     stored = str(raw.get("dtype") or raw.get("torch_dtype"))
-    scaled_positions = int(rope.original_max_position_embeddings * rope.factor)
     spec = ModelSpec(
         family=config.model_type,
         identity="",
@@ -81,19 +121,16 @@ def describe_model(
         dtype=dtype or next((d for d in get_args(Dtype) if d == stored), "float32"),
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
-        intermediate_size=config.intermediate_size,
         layers=config.num_hidden_layers,
-        heads=config.num_attention_heads,
-        kv_heads=config.num_key_value_heads,
-        head_size=head_size,
-        norm_epsilon=config.rms_norm_eps,
-        max_positions=max(
-            config.max_position_embeddings, scaled_positions if rope.rope_type == "yarn" else 0
-        ),
         tied_embeddings=config.tie_word_embeddings,
         rope=rope,
-        traits=FAMILIES[config.model_type](config),
+        fp8_block=_fp8_block(raw.get("quantization_config")),
+        **fields,
     )
+    if spec.heads and rotary_share(config) != spec.traits.rotary_share:
+        raise unsupported(f"partial_rotary_factor in a {spec.family} model")
+    if problem := next(shape_problems(spec), None):
+        raise unsupported(problem)
     return msgspec.structs.replace(spec, identity=_identity(spec, folder))
 
 
@@ -114,7 +151,7 @@ def generation_defaults(folder: Path, overrides: Mapping[str, Any]) -> Generatio
 def _read_config(folder: Path, overrides: Mapping[str, Any]) -> dict[str, Any]:
     if not (folder / "config.json").is_file():
         raise ConfigError(f"model: {folder} has no config.json. Give the checkpoint's own folder")
-    stored = _with_flat_rope(read_json(folder / "config.json"))
+    stored = _with_flat_rope(_text_model(read_json(folder / "config.json")))
     known = [*stored, *_Checked.__struct_fields__, *_ALSO_READ]
     if unknown := [key for key in overrides if key not in known]:
         close = "".join(f" Did you mean `{k}`?" for k in get_close_matches(unknown[0], known, 1))
@@ -124,28 +161,32 @@ def _read_config(folder: Path, overrides: Mapping[str, Any]) -> dict[str, Any]:
     return stored | _with_flat_rope(overrides)
 
 
+def _text_model(config: dict[str, Any]) -> dict[str, Any]:
+    if config.get("model_type") not in _WRAPPERS or not isinstance(config.get("text_config"), dict):
+        return config
+    kept = ("dtype", "torch_dtype", "quantization_config", "tie_word_embeddings")
+    outer = {key: config[key] for key in kept if config.get(key)}
+    return {**config["text_config"], **outer, "model_type": f"{config['model_type']}_text"}
+
+
 def _with_flat_rope(config: Mapping[str, Any]) -> dict[str, Any]:
     """Spells rope the older way, so that an override of the scaling keeps the model's theta."""
     flat = dict(config)
     if isinstance(rope := flat.get("rope_parameters"), dict):
         del flat["rope_parameters"]
         flat["rope_scaling"] = {name: value for name, value in rope.items() if name != "rope_theta"}
-        if "rope_theta" in rope:
-            flat["rope_theta"] = rope["rope_theta"]
+        flat |= {
+            name: rope[name] for name in ("rope_theta", "partial_rotary_factor") if name in rope
+        }
     return flat
 
 
 def _parse_config(raw: dict[str, Any]) -> Any:
     family = str(raw.get("model_type"))
     if family not in FAMILIES:
+        known = (name.removesuffix("_text") for name in FAMILIES)
         raise ConfigError(
-            f"model: the model type {family!r} is not supported. Use one of: {', '.join(FAMILIES)}"
-        )
-    if quantization := raw.get("quantization_config"):
-        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
-        raise ConfigError(
-            f"model: quantised checkpoints ({method or 'quantization_config'}) are not supported."
-            " Use the model's bfloat16, float16 or float32 checkpoint"
+            f"model: the model type {family!r} is not supported. Use one of: {', '.join(known)}"
         )
     from transformers import AutoConfig  # Seconds to import, and workers never need it.
 
@@ -159,24 +200,39 @@ def _parse_config(raw: dict[str, Any]) -> Any:
         ) from error
 
 
-def _refuse_unsupported(config: Any, head_size: int) -> None:
-    heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
+def _fp8_block(quantization: Any) -> tuple[int, int] | None:
+    """Block FP8, as DeepSeek publishes it, is the one kind of quantisation that is read."""
+    if not quantization:
+        return None
+    given = quantization if isinstance(quantization, dict) else {}
+    kind = given.get("quant_method") or "quantization_config"
+    if kind == "fp8" and given.get("fmt", "e4m3") != "e4m3":
+        kind = f"fp8 in the format {given['fmt']}"
+    elif kind == "fp8":
+        try:
+            size: Any = tuple[_Size, _Size]
+            block: tuple[int, int] = msgspec.convert(given.get("weight_block_size"), size)
+            return block
+        except msgspec.ValidationError:
+            kind = "fp8 without a weight_block_size"
+    raise ConfigError(
+        f"model: quantised checkpoints ({kind}) are not supported, but for block FP8."
+        " Use the model's bfloat16, float16 or float32 checkpoint"
+    )
+
+
+def _refuse_unsupported(config: Any) -> None:
     architectures = config.architectures or ["ForCausalLM"]
+    kinds = set(getattr(config, "layer_types", None) or ())
     if not any(name.endswith("ForCausalLM") for name in architectures):
-        problem = f"{architectures[0]}, which does not generate text,"
-    elif head_size not in HEAD_SIZES:
-        problem = f"a head size of {head_size} (not one of {', '.join(map(str, HEAD_SIZES))})"
-    elif heads % kv_heads:
-        problem = f"{heads} attention heads over {kv_heads} KV heads"
-    elif config.hidden_act not in ("silu", "swish"):
-        problem = f"hidden_act {config.hidden_act!r}"
-    elif "sliding_attention" in (getattr(config, "layer_types", None) or ()):
-        problem = "sliding-window attention (use_sliding_window)"
-    elif config.rope_parameters.get("partial_rotary_factor", 1.0) != 1.0:
-        problem = "partial_rotary_factor"
-    else:
-        return
-    raise ConfigError(f"model: {problem} is not supported. Use another model")
+        raise unsupported(f"{architectures[0]}, which does not generate text,")
+    if config.hidden_act not in ("silu", "swish"):
+        raise unsupported(f"hidden_act {config.hidden_act!r}")
+    is_sliding = config.model_type == "qwen3_moe" and config.sliding_window
+    if "sliding_attention" in kinds or is_sliding:
+        raise unsupported("sliding-window attention (use_sliding_window)")
+    if other := sorted(kinds - {"full_attention", "linear_attention"}):
+        raise unsupported(f"a layer of type {other[0]!r}")
 
 
 def _rope(config: Any) -> RopeSpec:

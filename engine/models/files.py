@@ -19,12 +19,17 @@ _INDEX = "model.safetensors.index.json"
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(path.read_bytes(), object_hook=_with_infinity)
     except (OSError, ValueError) as error:
         raise ConfigError(f"model: cannot read {path}: {error}") from error
     if not isinstance(content, dict):
         raise ConfigError(f"model: {path} must hold a JSON object")
     return content
+
+
+def _with_infinity(value: dict[str, Any]) -> Any:
+    """transformers writes a number that JSON lacks as an object."""
+    return float(str(value["__float__"])) if value.keys() == {"__float__"} else value
 
 
 def weight_files(folder: Path) -> list[Path]:

@@ -7,14 +7,18 @@ import torch
 from engine.models.spec import RopeSpec
 
 
-def cos_sin_table(rope: RopeSpec, head_size: int, positions: int) -> torch.Tensor:
-    """[positions, head_size] in float32: each row holds the cosines, then the sines."""
-    frequencies = 1.0 / rope.rope_theta ** (torch.arange(0, head_size, 2).float() / head_size)
+def cos_sin_table(rope: RopeSpec, rotary_size: int, head_size: int, positions: int) -> torch.Tensor:
+    """[positions, head_size] in float32: each row holds the cosines, then the sines.
+
+    The pairs beyond the rotary ones have the angle 0.
+    """
+    frequencies = 1.0 / rope.rope_theta ** (torch.arange(0, rotary_size, 2).float() / rotary_size)
     if rope.rope_type != "default":
         kept = _unscaled_share(rope, frequencies)
         frequencies = frequencies / rope.factor * (1 - kept) + frequencies * kept
     angles = torch.outer(torch.arange(positions).float(), frequencies)
-    return torch.cat([angles.cos(), angles.sin()], dim=1) * _amplitude(rope)
+    still, amplitude = torch.zeros(positions, (head_size - rotary_size) // 2), _amplitude(rope)
+    return torch.cat([angles.cos() * amplitude, still + 1, angles.sin() * amplitude, still], dim=1)
 
 
 def _unscaled_share(rope: RopeSpec, frequencies: torch.Tensor) -> torch.Tensor:

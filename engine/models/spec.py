@@ -44,7 +44,7 @@ class LatentSpec(msgspec.Struct, frozen=True, tag="latent"):
 
 
 class StateSpec(msgspec.Struct, frozen=True, tag="state"):
-    """A layer that keeps a state per sequence, in float32. A group's heads share a query and key."""
+    """A layer that keeps a state per sequence, in float32. A group's heads share q and k."""
 
     groups: int
     heads: int
@@ -150,6 +150,12 @@ class Rows(msgspec.Struct, frozen=True, array_like=True):
     stride: int
 
 
+def rows_in_turn(tensor: str, groups: int, *sizes: int) -> tuple[Rows, ...]:
+    """For a tensor that holds whole projections one after another. `sizes` are one group's."""
+    total = groups * sum(sizes)
+    return tuple(Rows(tensor, total, groups * sum(sizes[:i]), n) for i, n in enumerate(sizes))
+
+
 class Recurrence(msgspec.Struct, frozen=True):
     layers: tuple[int, ...]  # The others attend.
     state: StateSpec
@@ -229,6 +235,10 @@ class ModelSpec(msgspec.Struct, frozen=True):
     def state_bytes(self) -> int:
         """Of one sequence."""
         return sum(s.size_bytes for s in self.cache_specs if isinstance(s, StateSpec))
+
+    @property
+    def rotary_size(self) -> int:
+        return int(self.head_size * self.traits.rotary_share)
 
     @property
     def query_width(self) -> int:

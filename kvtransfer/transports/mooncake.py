@@ -18,7 +18,8 @@ from engine.address import Address
 from engine.errors import ConfigError
 from engine.mailbox import Mailbox
 from engine.settings import MooncakeSettings
-from kvtransfer.protocol import CREDITS_PER_PEER, Frame, Remote
+from kvtransfer.layout import CREDITS_PER_PEER
+from kvtransfer.protocol import Frame, Remote
 from kvtransfer.transports.interface import Landed, Transport
 from kvtransfer.transports.mooncake_setup import GPU_DIRECT_FIX, start_engine
 

@@ -11,10 +11,9 @@ import torch
 from torch.testing import assert_close
 
 from engine.errors import ConfigError
-from engine.messages import AttemptId, Capacity, SamplingParams
+from engine.messages import Capacity
 from engine.models.describe import describe_model, generation_defaults
 from engine.models.files import fetch_weights, find_model
-from engine.plan import Row, StepPlan
 from engine.runner import ModelRunner
 from engine.settings import EngineSettings
 from tests.support.models import (
@@ -26,6 +25,7 @@ from tests.support.models import (
     random_prompt,
     write_checkpoint,
 )
+from tests.support.stepping import logits_at
 
 CAPACITY = Capacity(16, 16, 1)
 SCALED = {"rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 64}
@@ -52,17 +52,6 @@ VARIANTS = {
 }
 
 
-def our_logits(settings, token_ids, ends):
-    """Feeds the tokens in chunks, and returns the logits at each chunk's end."""
-    runner, logits, blocks = ModelRunner(settings), [], tuple(range(16, 0, -1))
-    runner.cache.fill(float("nan"))
-    for start, end in zip([0, *ends], ends, strict=False):
-        row = Row(AttemptId(""), start, token_ids[start:end], blocks, True, SamplingParams(1), 0)
-        batch, _ = runner.inputs.views(*runner.inputs.fill(StepPlan((row,))))
-        logits.append(runner.model.forward(batch, runner.cache.layers, lambda _: None).clone())
-    return torch.cat(logits)
-
-
 def edited(tiny, tmp_path, **changes):
     folder = shutil.copytree(tiny, tmp_path / "model")
     config = json.loads((folder / "config.json").read_text())
@@ -77,7 +66,7 @@ def test_float32_logits_match(variant, tmp_path):
     prompt, ends = random_prompt(130, 0), [1, 33, 64, 65, 96, 128, 129, 130]
     expected = Oracle(folder).logits(prompt)[[end - 1 for end in ends]]
     for backend in ("cpu", "reference"):
-        actual = our_logits(engine_settings(folder, CAPACITY, backend=backend), prompt, ends)
+        actual = logits_at(engine_settings(folder, CAPACITY, backend=backend), prompt, ends)
         assert_close(actual, expected, rtol=0, atol=3e-4)
 
 
@@ -103,7 +92,7 @@ def test_16_bit_logits_of_the_real_model_are_close(
     ends = [8, 16, *range(24, len(prompt) + 1)]
     expected = smollm_oracle.logits(prompt)[[end - 1 for end in ends]]
     distance = (
-        our_logits(engine_settings(smollm, CAPACITY, dtype, backend), prompt, ends) - expected
+        logits_at(engine_settings(smollm, CAPACITY, dtype, backend), prompt, ends) - expected
     ).abs()
     print(f"largest {distance.max():.4f}, mean {distance.mean():.4f}")
     assert distance.max() < largest
@@ -152,7 +141,7 @@ def test_dummy_weights_need_only_a_config_and_are_the_same_on_every_worker(tiny,
     settings = EngineSettings(
         describe_model(tmp_path, dummy_weights=True), "cpu", CAPACITY, 256, 32
     )
-    first, second = (our_logits(settings, [1, 2, 3], [3]) for _ in range(2))
+    first, second = (logits_at(settings, [1, 2, 3], [3]) for _ in range(2))
     assert first.equal(second)
     assert first.std() > 0.1
 

@@ -12,11 +12,11 @@ from engine.backends.interface import BackendOptions
 from engine.backends.streams import DeviceMemory
 from engine.errors import ConfigError
 from engine.messages import AttemptId, Capacity, SamplingParams
-from engine.plan import Row, StepPlan
+from engine.plan import Room, Row, StepPlan
 from engine.runner import ModelRunner
 from engine.settings import MooncakeSettings, PoolBudget, TransferSettings, WorkerSettings
 from kvtransfer.copiers import make_copier
-from kvtransfer.protocol import Layout
+from kvtransfer.layout import Layout
 from prefill.worker import PrefillWorker
 from tests.support.clusters import eventually, free_ports
 from tests.support.fleets import fleet_of, generate
@@ -61,15 +61,15 @@ def test_frames_are_on_the_device_for_rdma_and_pinned_otherwise(tiny, protocol):
     copier = make_copier(runner, WorkerSettings("", "decode", None, settings(tiny), transfer))
     assert runner.streams.is_pinned(copier.slots) == (protocol == "tcp")
     layout, keys = Layout(settings(tiny).model.cache_specs), runner.cache.layers[1].keys.normal_()
-    extent, before = layout.next_extent(range(1, 2), 0, 32), keys.clone()
+    extent, before = layout.next_extent([*layout.lanes][1], 0, 32), keys.clone()
     data = copier.slots[2, : layout.size_bytes(extent)]
-    checksum = copier.pack(data, [5, 3], extent)
+    checksum = copier.pack(data, Room((5, 3)), extent)
     data[77] ^= 1
-    assert not copier.unpack(data, checksum, [7, 8], extent)
+    assert not copier.unpack(data, checksum, Room((7, 8)), extent)
     runner.streams.side.run_until(runner.streams.side.total)
     assert keys.equal(before)
     data[77] ^= 1
-    assert copier.unpack(data, checksum, [7, 8], extent)
+    assert copier.unpack(data, checksum, Room((7, 8)), extent)
     assert keys[[7, 8]].equal(before[[5, 3]])
 
 

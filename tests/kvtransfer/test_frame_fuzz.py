@@ -22,6 +22,7 @@ from engine.messages import (
     Tokens,
 )
 from engine.models.spec import KVSpec
+from kvtransfer.layout import Extent
 from kvtransfer.protocol import (
     Abort,
     Ack,
@@ -29,7 +30,6 @@ from kvtransfer.protocol import (
     Commit,
     Credit,
     Ended,
-    Extent,
     Fingerprint,
     Frame,
     KeepAlive,

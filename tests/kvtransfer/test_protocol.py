@@ -9,15 +9,8 @@ from engine.address import Address
 from engine.messages import AttemptId, Source, Token
 from engine.models.spec import KVSpec
 from kvtransfer import receiver, sender
-from kvtransfer.protocol import (
-    CREDITS_PER_PEER,
-    Ask,
-    Commit,
-    Ended,
-    Fingerprint,
-    Frame,
-    Layout,
-)
+from kvtransfer.layout import CREDITS_PER_PEER, Layout
+from kvtransfer.protocol import Ask, Commit, Ended, Fingerprint, Frame
 
 # 16 layers in 8 groups, with 64 tokens to a frame.
 FINGERPRINT = Fingerprint(1, "float32", (KVSpec(16, 256, "float32"),) * 16, "zmq", "model")
@@ -262,5 +255,5 @@ def test_a_commit_from_another_worker_is_ignored():
 
 def test_a_frame_holds_at_least_one_token_of_the_widest_model():
     layout = Layout((KVSpec(128, 256, "float32"),) * 160)
-    extent = layout.next_extent(layout.groups[0], 5, 99)
+    extent = layout.next_extent(next(iter(layout.lanes)), 5, 99)
     assert (extent.tokens, layout.size_bytes(extent)) == (range(5, 6), layout.frame_bytes)

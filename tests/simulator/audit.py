@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from kvtransfer.protocol import slot_shape
+from kvtransfer.layout import slot_shape
 from tests.simulator.world import require
 
 

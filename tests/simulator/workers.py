@@ -6,7 +6,8 @@ from collections import defaultdict, deque
 from decode.role import DecodeRole
 from engine.messages import Counters
 from engine.plan import StepResult
-from kvtransfer.protocol import Fingerprint, Frame, Remote, slot_shape
+from kvtransfer.layout import slot_shape
+from kvtransfer.protocol import Fingerprint, Frame, Remote
 from prefill.role import PrefillRole
 from tests.simulator import audit
 from tests.simulator.model import Cache, checksum
@@ -27,7 +28,7 @@ class Worker(Process):
         self.scrub = self._cache.scrub
         self._steps, self._copies, self._grammars = Lane(self), Lane(self), Lane(self)
         self._sampled = []  # It outlives a step, as the runner's buffer does.
-        self.role = self._make_role(Fingerprint.of(settings.engine.model, "stand-in", "hash"))
+        self.role = self._make_role(Fingerprint.of(settings, "stand-in", "hash"))
         network.listen(settings.address, self)
 
     def turn(self):
@@ -88,8 +89,8 @@ class PrefillWorker(Worker):
             self._steps.submit(self._step_s() / len(groups), self._compute_group, plan, index)
         self._steps.submit(self.world.about(self._shape.step_s / 4), self._end_step, plan, then)
 
-    def offer(self, pack, blocks, packed):
-        self._copies.submit(self._copy_s(), self._pack, pack, blocks, packed)
+    def offer(self, pack, room, packed):
+        self._copies.submit(self._copy_s(), self._pack, pack, room.blocks, packed)
 
     def send_after_frames(self, peer, message):
         self._copies.submit(0, self.post, self.send, peer, message)
@@ -128,15 +129,15 @@ class DecodeWorker(Worker):
             self._links[source] = self.dial(self.epoch, source, take)
         self._links[source].send(message)
 
-    def fetch(self, frame, inline, size_bytes, landed):
+    def fetch(self, source, frame, inline, size_bytes, landed):
         if frame.remote:
             self._backlog.append((frame, landed))
             self._start_reads()
         else:
             landed(self._in_transit(inline), lambda: None)
 
-    def unpack(self, data, frame, blocks, then):
-        self._copies.submit(self._copy_s(), self._unpack, data, frame, blocks, then)
+    def unpack(self, data, frame, room, then):
+        self._copies.submit(self._copy_s(), self._unpack, data, frame, room.blocks, then)
 
     def _step(self, plan, then):
         self._compute(plan, range(self._shape.layers))

@@ -1,5 +1,6 @@
 """Tiny random checkpoints, written by transformers, and transformers' answers as the oracle."""
 
+import copy
 import functools
 import random
 
@@ -60,7 +61,42 @@ def tokenizer_source():
     return TokenizerSource(definition, VOCAB, (EOS, SECOND_EOS))
 
 
-def write_checkpoint(folder, family="llama", shard_size="1GB", dtype=torch.float32, **overrides):
+_EXPERTS = {"num_experts_per_tok": 3, "moe_intermediate_size": 24}
+_GROUPED = _EXPERTS | {"n_routed_experts": 12, "n_group": 3, "topk_group": 2, "n_shared_experts": 2}
+_GROUPED |= {"first_k_dense_replace": 1, "routed_scaling_factor": 2.5, "attention_bias": True}
+_QWEN_EXPERTS = _EXPERTS | {"num_experts": 8, "shared_expert_intermediate_size": 40}
+_HYBRID = {
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+}
+_YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+}
+# What a tiny model of each family needs beside a tiny Llama's sizes.
+FAMILIES = {
+    "qwen3_moe": _EXPERTS | {"num_experts": 8, "mlp_only_layers": [1], "norm_topk_prob": True},
+    "glm4_moe": _GROUPED | {"use_qk_norm": True},
+    "deepseek_v3": _GROUPED
+    | {"num_key_value_heads": 4, "head_dim": 16, "kv_lora_rank": 48, "q_lora_rank": 40}
+    | {"qk_rope_head_dim": 16, "qk_nope_head_dim": 32, "v_head_dim": 24}
+    | {"rope_parameters": _YARN | {"original_max_position_embeddings": 512}},
+    "qwen3_next": _HYBRID | _QWEN_EXPERTS | {"attention_bias": True},
+    "qwen3_5": _HYBRID,
+    "qwen3_5_moe": _HYBRID | _QWEN_EXPERTS,
+    "mamba2": {"num_heads": 12, "head_dim": 16, "state_size": 32, "n_groups": 4, "use_bias": True},
+}
+
+
+def write_checkpoint(
+    folder, family="llama", shard_size="1GB", dtype=torch.float32, stacks_experts=False, **overrides
+):
     """Every parameter is random, and large enough that a wrong cache changes the tokens."""
     sizes = {
         "vocab_size": VOCAB,
@@ -75,17 +111,26 @@ def write_checkpoint(folder, family="llama", shard_size="1GB", dtype=torch.float
         "bos_token_id": BOS,
         "eos_token_id": EOS,
     }
-    config = transformers.AutoConfig.for_model(family, **sizes | overrides)
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    sizes = copy.deepcopy(sizes | FAMILIES.get(family.removesuffix("_text"), {}) | overrides)
+    kind = transformers.AutoModelForCausalLM
+    if family in ("qwen3_5", "qwen3_5_moe"):  # As they are published: with a vision tower.
+        vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+        kind = transformers.AutoModelForImageTextToText
+        sizes = {"text_config": sizes, "vision_config": vision | {"out_hidden_size": 96}}
+    model = kind.from_config(transformers.AutoConfig.for_model(family, **sizes))
     generator = torch.Generator().manual_seed(1)
-    for name, parameter in model.named_parameters():
+    biases = [(name, b) for name, b in model.named_buffers() if name.endswith("correction_bias")]
+    for name, parameter in [*model.named_parameters(), *biases]:
         noise = torch.randn(parameter.shape, generator=generator)
-        if "norm" in name:
+        if "norm" in name or name.endswith(".D"):
             parameter.data = 1 + 0.3 * noise
+        elif name.endswith("A_log"):  # From heads that forget at once to heads that hardly do.
+            parameter.data = 1.5 * noise - 3
         else:
-            parameter.data = noise * (0.3 if "bias" in name else 1.5 / parameter.shape[1] ** 0.5)
+            parameter.data = noise * (0.3 if "bias" in name else 1.5 / parameter.shape[-1] ** 0.5)
     model.generation_config.eos_token_id = [EOS, SECOND_EOS]
-    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    options = {"max_shard_size": shard_size, "save_original_format": not stacks_experts}
+    model.to(dtype).save_pretrained(folder, **options)
     byte_tokenizer().save_pretrained(folder)
     return folder
 

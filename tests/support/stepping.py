@@ -2,13 +2,29 @@
 
 from collections import deque
 
+import torch
+
 from decode.graphs import GraphRunner
 from decode.scheduler import DecodeScheduler
 from engine.blocks import BlockPool
 from engine.grammars import Grammars
 from engine.messages import AttemptId, Counters, ResumeRecord, Returned, SamplingParams
+from engine.plan import Row, StepPlan
 from engine.runner import ModelRunner
 from tests.support.models import tokenizer_source
+
+
+def logits_at(settings, token_ids, ends):
+    """Feeds the tokens in chunks, and returns the logits at each chunk's end."""
+    runner, logits, blocks = ModelRunner(settings), [], tuple(range(16, 0, -1))
+    runner.cache.fill(float("nan"))
+    for start, end in zip([0, *ends], ends, strict=False):
+        row = Row(
+            AttemptId(""), start, token_ids[start:end], blocks, True, SamplingParams(1), 0, state=1
+        )
+        batch, _ = runner.inputs.views(*runner.inputs.fill(StepPlan((row,))))
+        logits.append(runner.model.forward(batch, runner.cache.layers, lambda _: None).clone())
+    return torch.cat(logits)
 
 
 class Stepper:
