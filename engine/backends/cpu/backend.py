@@ -1,7 +1,8 @@
 """The backend interface on the native kernels.
 
 Each method lays its arguments out as its kernel's struct in csrc/ has them. Outside a capture the
-call runs at once; inside one it joins a list that a single native call replays.
+call runs at once; inside one it joins a list that a single native call replays. A host call ends
+one such list and starts the next.
 """
 
 import struct
@@ -15,35 +16,40 @@ from torch import Tensor
 from torch.nn import functional
 
 from engine.backends.cpu import _kernels
+from engine.backends.cpu.families import Argument, CpuFamilies, Stack
 from engine.backends.cpu.memory import HugePageArena
 from engine.backends.cpu.native import choose_instruction_set
 from engine.backends.interface import Backend, BackendOptions, Batch, KVSpec, LayerCache, Sampling
 
 _STRIPE = 64
 _STORAGES = (torch.float32, torch.bfloat16, torch.float16)
-_Argument = Tensor | int | float | None
 
 
 @dataclass
 class _Recording:
     team: object
+    # What comes before `program`: each host call, behind the kernel calls that precede it.
+    stages: list[tuple[bytes, Callable[[], None]]] = field(default_factory=list)
     program: bytes = b""
-    # The program holds bare addresses, so it must keep their tensors alive.
-    arguments: list[tuple[_Argument, ...]] = field(default_factory=list)
+    # Programs hold bare addresses, so their tensors must be kept alive.
+    arguments: list[tuple[Argument, ...]] = field(default_factory=list)
 
     def __call__(self, live_rows: int = sys.maxsize) -> None:
+        for program, host_call in self.stages:
+            _kernels.run(self.team, program, live_rows)
+            host_call()
         _kernels.run(self.team, self.program, live_rows)
 
 
-def _cache_arguments(cache: LayerCache) -> tuple[_Argument, ...]:
+def _cache_arguments(cache: LayerCache) -> tuple[Argument, ...]:
     return cache.keys, cache.values, cache.spec.heads, cache.spec.head_size, cache.block_size
 
 
-class CpuBackend(Backend):
+class CpuBackend(CpuFamilies, Backend):
     def __init__(self, options: BackendOptions) -> None:
         super().__init__(options)
         self.activation_dtype = torch.float32
-        self.can_capture = True
+        self.can_capture = self.can_capture_host_calls = True
         instruction_set = choose_instruction_set()
         self._step_team = _kernels.make_team(instruction_set, options.threads)
         self._copy_team = _kernels.make_team(instruction_set, 1)
@@ -65,13 +71,27 @@ class CpuBackend(Backend):
         assert isinstance(graph, _Recording)
         graph(live_rows)
 
+    def host_call(self, call: Callable[[], None]) -> None:
+        if self._recording is None:
+            call()
+        else:
+            self._recording.stages.append((self._recording.program, call))
+            self._recording.program = b""
+
     def prepare_weight(self, weight: Tensor) -> Any:
-        padding = (0, -weight.shape[1] % self._pack, 0, -weight.shape[0] % _STRIPE)
-        weight = functional.pad(weight, padding) if any(padding) else weight.contiguous()
-        if self._pack == 2:
-            weight = weight.view(torch.int32)
-        panels = weight.unflatten(0, (-1, _kernels.panel_columns(self._step_team))).transpose(1, 2)
+        panels = self._panels(weight)
         return self._memory.zeros(tuple(panels.shape), panels.dtype).copy_(panels)
+
+    def prepare_stack(self, count: int, read: Callable[[int], Tensor]) -> Any:
+        first = read(0)
+        outputs, depth = first.shape
+        first = self._panels(first)
+        packed = self._memory.zeros((count, *first.shape), first.dtype)
+        packed[0] = first
+        del first
+        for index in range(1, count):
+            packed[index] = self._panels(read(index))
+        return Stack(packed, count, outputs, depth)
 
     def allocate_cache(self, spec: KVSpec, blocks: int, block_size: int) -> LayerCache:
         shape = (blocks, spec.heads * spec.head_size * block_size)
@@ -96,7 +116,7 @@ class CpuBackend(Backend):
         self._call("add_norm", out, residual, delta, gain, *out.shape, float(epsilon))
 
     def linear(self, out: Tensor, x: Tensor, weight: Any, bias: Tensor | None) -> None:
-        self._call("linear", out, x, weight, bias, *out.shape, x.shape[1])
+        self._call("linear", out, x, weight, bias, *out.shape, x.shape[1], out.shape[1])
 
     def rotary_write(
         self,
@@ -130,11 +150,19 @@ class CpuBackend(Backend):
         rules = (sampling.temperatures, sampling.top_ks, sampling.top_ps, sampling.noise_keys)
         self._call("sample", out, logits, *rules, *logits.shape)
 
+    def _panels(self, weight: Tensor) -> Tensor:
+        """A view whose contiguous copy is the packed form: see csrc/linear.h."""
+        padding = (0, -weight.shape[1] % self._pack, 0, -weight.shape[0] % _STRIPE)
+        weight = functional.pad(weight, padding) if any(padding) else weight.contiguous()
+        if self._pack == 2:
+            weight = weight.view(torch.int32)
+        return weight.unflatten(0, (-1, _kernels.panel_columns(self._step_team))).transpose(1, 2)
+
     def _copy(self, cache: LayerCache, flat: Tensor, slots: Tensor, into_cache: bool) -> None:
         arguments = (*_cache_arguments(cache), flat, slots, len(slots), int(into_cache))
         _kernels.run(self._copy_team, self._encode("copy_cache", arguments))
 
-    def _call(self, kernel: str, *arguments: _Argument) -> None:
+    def _call(self, kernel: str, *arguments: Argument) -> None:
         call = self._encode(kernel, arguments)
         if self._recording is None:
             _kernels.run(self._step_team, call)
@@ -142,7 +170,7 @@ class CpuBackend(Backend):
             self._recording.program += call
             self._recording.arguments.append(arguments)
 
-    def _encode(self, kernel: str, arguments: tuple[_Argument, ...]) -> bytes:
+    def _encode(self, kernel: str, arguments: tuple[Argument, ...]) -> bytes:
         layout = "".join("d" if isinstance(argument, float) else "q" for argument in arguments)
         words = [a.data_ptr() if isinstance(a, Tensor) else a or 0 for a in arguments]
         unused_bytes = 8 * (_kernels.CALL_WORDS - len(words))

@@ -1,9 +1,13 @@
 // One instruction set's kernel table. The build compiles this file once for each set.
 #include "attention.h"
 #include "cache.h"
+#include "latent.h"
 #include "linear.h"
+#include "recurrent.h"
+#include "route.h"
 #include "rowwise.h"
 #include "sample.h"
+#include "stack.h"
 
 namespace kvbaton {
 namespace {

@@ -26,6 +26,7 @@ struct LinearArgs {
   const void* weight;
   const float* bias;  // [outputs], or null
   int64_t rows, outputs, depth;
+  int64_t out_stride;  // From one row of `out` to the next.
 };
 
 #if defined(__AVX512BF16__)
@@ -67,20 +68,27 @@ struct Operand {
     words = x;
     rows = count;
     if (!kDotsPairs<Format> && stride == depth) return;
-    void* copy = thread.scratch(rows * stride * sizeof(float));
-    for (int64_t row = 0; row < rows; ++row) {
-      float* to = static_cast<float*>(copy) + row * stride;
-      __builtin_memset(to + stride - 1, 0, sizeof(float));
-      if constexpr (kDotsPairs<Format>) {
-        uint16_t* halves = static_cast<uint16_t*>(copy) + 2 * row * stride;
-        for (int64_t k = 0; k < depth; ++k) halves[k] = Bfloat16::narrow(x[row * depth + k]);
-      } else {
-        __builtin_memcpy(to, x + row * depth, depth * sizeof(float));
-      }
+    float* copy = static_cast<float*>(thread.scratch(rows * stride * sizeof(float)));
+    for (int64_t row = 0; row < rows; ++row) convert(copy + row * stride, x + row * depth);
+    words = copy;
+  }
+
+  // Writes one row's `stride` words.
+  void convert(float* to, const float* x) const {
+    __builtin_memset(to + stride - 1, 0, sizeof(float));
+    if constexpr (kDotsPairs<Format>) {
+      uint16_t* halves = reinterpret_cast<uint16_t*>(to);
+      for (int64_t k = 0; k < depth; ++k) halves[k] = Bfloat16::narrow(x[k]);
+    } else {
+      __builtin_memcpy(to, x, depth * sizeof(float));
     }
-    words = static_cast<float*>(copy);
   }
 };
+
+// The most tiles whose rows pass over the weights together.
+constexpr int64_t block_tiles(int64_t depth) {
+  return greatest(kBlockBytes / (kTileRows * depth * sizeof(float)), 4);
+}
 
 // `Rows` rows of the output, for the columns from `first` on that fit in registers.
 //
@@ -97,7 +105,7 @@ __attribute__((noinline)) void linear_tile(const LinearArgs& args, const Operand
   // A tile's output rows lie too far apart for the CPU to see them coming.
   for (int row = 0; row < Rows; ++row)
     for (int column = 0; column < kWidth; column += 16)
-      __builtin_prefetch(out + row * args.outputs + first + column, 1, 2);
+      __builtin_prefetch(out + row * args.out_stride + first + column, 1, 2);
   Tile<Rows, kVectors> tile;
   const Item* weights = static_cast<const Item*>(args.weight) + first * packs * kPack;
   for (const Item* end = weights + panel_items; weights < end;
@@ -120,7 +128,7 @@ __attribute__((noinline)) void linear_tile(const LinearArgs& args, const Operand
   }
   if (!args.bias && first + kWidth <= args.outputs)
     return tile.each([&](int row, int column, Floats sum) {
-      store(out + row * args.outputs + first + column, sum);
+      store(out + row * args.out_stride + first + column, sum);
     });
   float sums[Rows][kWidth];
   tile.each([&](int row, int column, Floats sum) { store(&sums[row][column], sum); });
@@ -128,7 +136,7 @@ __attribute__((noinline)) void linear_tile(const LinearArgs& args, const Operand
     const int64_t at = first + column, left = args.outputs - at;
     const Floats bias = args.bias ? load_some(args.bias + at, left) : Floats{};
     for (int row = 0; row < Rows; ++row)
-      store_some(out + row * args.outputs + at, load<Floats>(&sums[row][column]) + bias, left);
+      store_some(out + row * args.out_stride + at, load<Floats>(&sums[row][column]) + bias, left);
   }
 }
 
@@ -151,8 +159,8 @@ void linear_stripe(const LinearArgs& args, const Operand<Format>& operand, float
                                        : width * column_bytes + tile * step * operand.packs;
       with_rows(count, [&](auto constant) {
         linear_tile<Format, decltype(constant)::value>(
-            args, operand, operand.words + row * operand.stride, out + row * args.outputs, first,
-            weights + ahead, step);
+            args, operand, operand.words + row * operand.stride, out + row * args.out_stride,
+            first, weights + ahead, step);
       });
       row += count;
     }
@@ -164,7 +172,7 @@ void linear(const LinearArgs& args, const Thread& thread) {
   const int64_t rows = lesser(args.rows, thread.live_rows);
   const int64_t stripes = round_up(args.outputs, kStripe) / kStripe;
   const int64_t tiles = round_up(rows, kTileRows) / kTileRows;
-  const int64_t most_tiles = greatest(kBlockBytes / (kTileRows * args.depth * sizeof(float)), 4);
+  const int64_t most_tiles = block_tiles(args.depth);
   const int64_t blocks = (tiles + most_tiles - 1) / most_tiles;
   const auto first_row = [&](int64_t block) { return lesser(tiles * block / blocks * kTileRows, rows); };
   Operand<Format> operand(args.depth);
@@ -173,7 +181,7 @@ void linear(const LinearArgs& args, const Thread& thread) {
     const int64_t block = item / stripes, row = first_row(block);
     if (block != loaded) operand.load(args.x + row * args.depth, first_row(block + 1) - row, thread);
     loaded = block;
-    linear_stripe(args, operand, args.out + row * args.outputs, item % stripes * kStripe);
+    linear_stripe(args, operand, args.out + row * args.out_stride, item % stripes * kStripe);
   }
 }
 

@@ -17,6 +17,12 @@ inline void rms_norm(float* out, const float* x, const float* gain, int64_t widt
   for (int64_t i = 0; i < width; ++i) out[i] = x[i] * scale * gain[i];
 }
 
+// out = silu(gate) * x. `out` may be `x`.
+KVBATON_INLINE void silu_gate(float* out, const float* gate, const float* x, int64_t width) {
+  for (int64_t i = 0; i < width; i += kLanes)
+    store_some(out + i, silu(load_some(gate + i, width - i)) * load_some(x + i, width - i), width - i);
+}
+
 struct AddNormArgs {
   float* out;          // [rows, width]
   float* residual;     // [rows, width]
@@ -48,11 +54,50 @@ void gated_activation(const GatedActivationArgs& args, const Thread& thread) {
   const int64_t width = args.width;
   for (const int64_t row : row_turns(args.rows, thread)) {
     const float* from = args.gate_up + 2 * row * width;
-    for (int64_t i = 0; i < width; i += kLanes) {
-      const Floats gate = load_some(from + i, width - i), up = load_some(from + width + i, width - i);
-      store_some(args.out + row * width + i, gate / (1.0f + exponential(-gate)) * up, width - i);
+    silu_gate(args.out + row * width, from, from + width, width);
+  }
+}
+
+struct SigmoidGateArgs {
+  float* x;           // [rows, width]
+  const float* gate;  // [rows, gate_width]
+  int64_t rows, width;
+  int64_t gate_width;  // `width`, or 1
+};
+
+template <class>
+void sigmoid_gate(const SigmoidGateArgs& args, const Thread& thread) {
+  for (const int64_t row : row_turns(args.rows, thread)) {
+    float* x = args.x + row * args.width;
+    const float* gate = args.gate + row * args.gate_width;
+    Floats factor = sigmoid(splat(*gate));
+    for (int64_t i = 0, left = args.width; left > 0; i += kLanes, left -= kLanes) {
+      if (args.gate_width > 1) factor = sigmoid(load_some(gate + i, left));
+      store_some(x + i, load_some(x + i, left) * factor, left);
     }
   }
+}
+
+struct GatedNormArgs {
+  float* x;           // [rows, width]
+  const float* gate;  // [rows, width]
+  const float* gain;  // [width]
+  int64_t rows, width, size, gates_first;
+  double epsilon;
+};
+
+__attribute__((noinline)) void norm_and_gate(const GatedNormArgs& args, int64_t row) {
+  float* x = args.x + row * args.width;
+  const float* gate = args.gate + row * args.width;
+  if (args.gates_first) silu_gate(x, gate, x, args.width);
+  for (int64_t at = 0; at < args.width; at += args.size)
+    rms_norm(x + at, x + at, args.gain + at, args.size, args.epsilon);
+  if (!args.gates_first) silu_gate(x, gate, x, args.width);
+}
+
+template <class>
+void gated_norm(const GatedNormArgs& args, const Thread& thread) {
+  for (const int64_t row : row_turns(args.rows, thread)) norm_and_gate(args, row);
 }
 
 struct SelectRowsArgs {

@@ -127,6 +127,9 @@ KVBATON_INLINE Floats exponential(Floats x) {
   return power_of_two((x > 80.0f ? splat(80.0f) : x) * kLog2E);
 }
 
+KVBATON_INLINE Floats sigmoid(Floats x) { return 1.0f / (1.0f + exponential(-x)); }
+KVBATON_INLINE Floats silu(Floats x) { return x / (1.0f + exponential(-x)); }
+
 // ln x for a positive normal x, from the series of 2 atanh((m - 1) / (m + 1)) on its mantissa.
 KVBATON_INLINE Floats logarithm(Floats x) {
   constexpr int32_t kRootHalf = 0x3f3504f3;
