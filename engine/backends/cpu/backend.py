@@ -156,7 +156,7 @@ class CpuBackend(CpuFamilies, Backend):
         weight = functional.pad(weight, padding) if any(padding) else weight.contiguous()
         if self._pack == 2:
             weight = weight.view(torch.int32)
-        return weight.unflatten(0, (-1, _kernels.panel_columns(self._step_team))).transpose(1, 2)
+        return weight.view(-1, _kernels.panel_columns(self._step_team), weight.shape[1]).mT
 
     def _copy(self, cache: LayerCache, flat: Tensor, slots: Tensor, into_cache: bool) -> None:
         arguments = (*_cache_arguments(cache), flat, slots, len(slots), int(into_cache))
