@@ -75,7 +75,27 @@ class Host:
 
 
 class ProcessDied(ClusterError):
-    pass
+    def __init__(self, name: str) -> None:
+        super().__init__(f"{name}'s process died")
+        self.name = name
+
+
+class Bundles:
+    """A Ray placement group on one node, so that a worker's ranks get their cards all or none."""
+
+    def __init__(self, node_id: str, needs: list[dict[str, float]]) -> None:
+        import ray
+
+        self.group = ray.util.placement_group(
+            [{name: amount for name, amount in bundle.items() if amount} for bundle in needs],
+            strategy="STRICT_PACK",
+            bundle_label_selector=[{"ray.io/node-id": node_id}] * len(needs),
+        )
+
+    async def remove(self) -> None:
+        import ray
+
+        await asyncio.to_thread(ray.util.remove_placement_group, self.group)
 
 
 class Actor:
@@ -85,20 +105,27 @@ class Actor:
         self,
         name: str,
         role: str,
-        node_id: str,
+        place: "str | tuple[Bundles, int]",
         log_path: str | None = None,
         environment: dict[str, str] | None = None,
         **options: Any,
     ) -> None:
+        """`place` is a node's id, or one of some bundles."""
         import ray
-        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+        from ray.util import scheduling_strategies as strategies
 
-        self._name = name
+        self.name = name
         options = {"num_cpus": 0, "max_concurrency": 4} | options
         if environment:  # Some variables count only at a process's start.
             options["runtime_env"] = {"env_vars": environment}
-        on_node = NodeAffinitySchedulingStrategy(node_id, soft=False)
-        actor_class: Any = ray.remote(Host).options(scheduling_strategy=on_node, **options)
+        if isinstance(place, str):
+            options["scheduling_strategy"] = strategies.NodeAffinitySchedulingStrategy(place, False)
+        else:
+            group, index = place[0].group, place[1]
+            options["scheduling_strategy"] = strategies.PlacementGroupSchedulingStrategy(
+                group, index
+            )
+        actor_class: Any = ray.remote(Host).options(**options)
         self._handle = actor_class.remote(role, log_path, environment or {})
 
     async def identify(self) -> tuple[int, str | None]:
@@ -114,7 +141,7 @@ class Actor:
                     await self.identify()
             loading.result()
         except TimeoutError:
-            raise ClusterError(f"{self._name} froze as it loaded") from None
+            raise ClusterError(f"{self.name} froze as it loaded") from None
         finally:
             loading.cancel()
 
@@ -134,7 +161,7 @@ class Actor:
         except ray.exceptions.RayTaskError as error:
             if isinstance(error.cause, ConfigError):
                 raise ConfigError(str(error.cause)) from None
-            raise ClusterError(f"{self._name} failed: {str(error.cause).rstrip('.')}") from error
+            raise ClusterError(f"{self.name} failed: {str(error.cause).rstrip('.')}") from error
         except ray.exceptions.RayError as error:
-            log.info("Ray says of %s: %s", self._name, str(error).splitlines()[-1][:200])
-            raise ProcessDied(f"{self._name}'s process died") from error
+            log.info("Ray says of %s: %s", self.name, str(error).splitlines()[-1][:200])
+            raise ProcessDied(self.name) from error

@@ -88,6 +88,11 @@ class Agent:
         self._log_starts[name] = path.stat().st_size if path.exists() else 0
         return str(path)
 
+    def new_meeting(self, name: str) -> str:
+        """The file through which a worker's ranks find each other, cleared of their forerunners."""
+        (path := self._logs / f"{name}.ranks").unlink(missing_ok=True)
+        return str(path)
+
     def require_weights(self, model: ModelOrder, folder: str | None) -> None:
         """A worker on other weights would give wrong answers that nobody could notice."""
         if folder:

@@ -20,7 +20,7 @@ from cluster.startup import keep_torch_from_transformers
 from cluster.state import ClusterError, State, StateFolder
 from cluster.up import run_up
 from engine.errors import ConfigError
-from engine.models.files import fetch_weights
+from engine.models.files import fetch_weights, has_config_alone
 
 app = typer.Typer(
     help="Serve a language model from separate prefill and decode workers.",
@@ -58,12 +58,20 @@ def check(target: Target, overrides: Overrides = None) -> None:
         display.warn([f"{config.name} is running, so its ports were not tested"])
     else:
         outline.check_ports_free()
-    plan = make_plan(outline, machine)
-    if Path(config.model).is_absolute() and config.load_format != "dummy":
-        fetch_weights(config.model, Path(plan.model_folder))  # For a folder, this only looks.
-    from router.tokenizer import Tokenizer  # Seconds to import.
+    is_folder = Path(config.model).is_absolute()
+    # Enough to plan with, before hundreds of gigabytes are fetched.
+    is_bare = is_folder and not config.tokenizer and has_config_alone(Path(config.model))
+    plan = make_plan(outline, machine, needs_tokenizer=not is_bare)
+    if is_bare:
+        plan.warnings.append(
+            f"model: {config.model} has no weights or tokenizer yet. `up` needs them"
+        )
+    else:
+        if is_folder and config.load_format != "dummy":
+            fetch_weights(config.model, Path(plan.model_folder))  # For a folder, this only looks.
+        from router.tokenizer import Tokenizer  # Seconds to import.
 
-    Tokenizer(plan.router.tokenizer_folder, plan.router.chat_template)
+        Tokenizer(plan.router.tokenizer_folder, plan.router.chat_template)
     display.show_outline(outline)
     display.warn(plan.warnings)
     display.show_plan(outline, plan, machine.memory_bytes)

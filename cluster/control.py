@@ -34,6 +34,7 @@ class Reply(msgspec.Struct, frozen=True):
     error_is_config: bool = False
     links: list[LinkTime] = []
     kv_token_bytes: int = 0
+    state_bytes: int = 0
 
 
 def _path(state: State) -> str:

@@ -5,15 +5,14 @@ import contextlib
 import logging
 import secrets
 import time
-from collections.abc import Callable, Coroutine, Iterable
-from typing import Any
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
 from cluster.agent import ModelOrder
 from cluster.cores import Seat, pin
 from cluster.gpu_memory import require_length
-from cluster.keeper import Keeper
+from cluster.keeper import Keeper, all_or_none
 from cluster.placement import ROLES, Placement
 from cluster.router_keeper import RouterKeeper
 from cluster.sites import Sites, Unreachable
@@ -68,7 +67,7 @@ class Crew:
         """Returns once a real handoff has passed over every link. Any trouble fails the start."""
         counts = {role: getattr(self._config, role).replicas for role in ROLES}
         added = await self._place(counts)
-        await _all([self._load(added), self.router.start()])
+        await all_or_none([self._load(added), self.router.start()])
         self._tasks.create_task(self._follow_router())
         for keeper in (*added, self.router):
             self._keep(keeper)
@@ -131,7 +130,9 @@ class Crew:
             if self._state.phase == "starting":
                 self._publish(f"Loading the model ({len(loaded)} of {len(workers)} workers done)")
 
-        await _all(map(load, sorted(workers, key=lambda worker: -worker.assignment.gpu_share)))
+        await all_or_none(
+            map(load, sorted(workers, key=lambda worker: -worker.assignment.gpu_share))
+        )
         reports = [(w.assignment.settings, w.report_at_start) for w in workers]
         require_length([(settings, r.capacity.tokens) for settings, r in reports if r])
         self._state.warnings += [
@@ -196,8 +197,6 @@ class Crew:
     def _changed(self) -> None:
         self._has_changed.set()
         workers = [worker.status for role in ROLES for worker in self._of(role)]
-        for status in workers:
-            status.rank_pids = [status.pid] if status.pid else []
         self._state.workers = workers
         self._publish(None)
 
@@ -245,7 +244,8 @@ class Crew:
 
     async def _pin(self) -> None:
         if outline := self._placement.outline(self._sites.local):
-            workers = {w.status.pid for w in self._workers.values() if w.site is self._sites.local}
+            local = (w for w in self._workers.values() if w.site is self._sites.local)
+            workers = {pid for w in local for pid in w.status.rank_pids}
             for process in (self._state.supervisor, *self._state.processes):
                 if process.pid not in workers and process.find():
                     pin(process.pid, outline.cores.shared)
@@ -258,14 +258,5 @@ class Crew:
         gives_way = worker.status.role == "prefill" and not worker.assignment.gpu_share
         worker.status.cpus = seat.cpus
         with contextlib.suppress(ClusterError):
-            await worker.site.call("pin", worker.name, seat, worker.compute_threads * gives_way)
-
-
-async def _all(calls: Iterable[Coroutine[Any, Any, None]]) -> None:
-    """Raises the first failure by itself, once the others have been cancelled."""
-    try:
-        async with asyncio.TaskGroup() as tasks:
-            for call in calls:
-                tasks.create_task(call)
-    except ExceptionGroup as errors:
-        raise errors.exceptions[0] from None
+            for name, threads in list(worker.compute_threads.items()):
+                await worker.site.call("pin", name, seat, threads * gives_way)

@@ -10,11 +10,12 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from cluster import memory
-from cluster.plan import Outline, Plan
+from cluster import gpu_memory, memory
+from cluster.plan import Outline, Plan, sketch_workers
 from cluster.state import State
-from cluster.units import format_bytes
+from cluster.units import PortRange, format_bytes
 from engine.address import Address
+from engine.settings import WorkerSettings
 
 
 def console(stderr: bool = False) -> Console:
@@ -56,22 +57,31 @@ def show_outline(outline: Outline) -> None:
 def show_plan(outline: Outline, plan: Plan, available_bytes: int) -> None:
     model = plan.model
     say(f"engine     {model.family}, {model.dtype}, max_model_len {plan.router.max_model_len}")
+    stored = (
+        f"dequantised from block FP8 to {model.dtype}" if model.fp8_block else f"in {model.dtype}"
+    )
+    say(f"weights    {format_bytes(model.weight_bytes)}, {stored}")
+    caches = [f"{format_bytes(model.kv_token_bytes)} a token"] * bool(model.kv_token_bytes)
+    if model.state_bytes:
+        caches.append(
+            f"{format_bytes(model.state_bytes)} of state a sequence, so no prefix caching"
+        )
+    say(f"cache      {', and '.join(caches)}" + (", as latents" if model.latent else ""))
     if not plan.workers:
-        say("workers    are planned at the start, on the hosts that are there then")
-        return
+        return _show_roles(outline, plan)
     say(f"graphs     {', '.join(map(str, plan.workers[-1].engine.capture_sizes)) or 'none'}")
     say(f"router     {outline.url}")
     rows = [
         {
             "worker": ports.engine_id,
             "ports": ports.share,
-            "kv_port": ports.ranks[0],
+            "kv_port": _kv_ports(ports.ranks),
             **({"Mooncake": ports.mooncake} if ports.mooncake else {}),
             "CPUs": _cpu_list(seat.cpus)
             + (f" (+{_cpu_list(seat.spare_cpus)} if idle)" if seat.spare_cpus else ""),
             "threads": seat.threads,
-            "weights": format_bytes(model.weight_bytes),
-            "KV cache": format_bytes(memory.pool_bytes(worker)),
+            "weights": _rank_weights(worker),
+            "KV cache": _times_ranks(worker, format_bytes(memory.pool_bytes(worker))),
             "tokens": worker.engine.capacity.tokens,
         }
         for ports, seat, worker in zip(outline.ports, outline.seats, plan.workers, strict=True)
@@ -79,11 +89,50 @@ def show_plan(outline: Outline, plan: Plan, available_bytes: int) -> None:
     if outline.gpus:
         for row, seat, worker in zip(rows, outline.gpus.seats, plan.workers, strict=True):
             row["CPUs"], row["GPU"] = str(row["CPUs"]).split()[0], _gpu(seat.card.id, seat.share)
+            if (ranks := worker.engine.shard.ranks) > 1:
+                row["GPU"] = f"{ranks} cards"
             if worker.engine.pool_budget:  # The worker measures it.
                 row["KV cache"] = f"about {row['KV cache']}"
     _table(list(rows[0]), [row.values() for row in rows])
     needed, available = format_bytes(plan.memory_bytes), format_bytes(available_bytes)
     say(f"memory     up to {needed} of the {available} available")
+
+
+def _show_roles(outline: Outline, plan: Plan) -> None:
+    rows = []
+    for worker in sketch_workers(outline, plan):
+        section, engine = outline.config.section(worker.role), worker.engine
+        first, ranks = worker.address.port, engine.shard.ranks
+        needs = f"{format_bytes(memory.worker_bytes(worker))} of memory"
+        if outline.backend == "triton":
+            card = format_bytes(gpu_memory.least_card_bytes(worker, section))
+            needs = f"{ranks} card{'s' * (ranks > 1)} of {card} or more"
+        rows.append(
+            {
+                "role": worker.role,
+                "workers": section.replicas,
+                "first kv_port": _kv_ports(range(first, first + ranks)),
+                "weights": _rank_weights(worker),
+                "sequences": engine.capacity.max_num_seqs,
+                "each needs, on one host": needs,
+            }
+        )
+    _table(list(rows[0]), [row.values() for row in rows])
+    say("Hosts, cores and pools are chosen at the start, from the hosts that are there then.")
+
+
+def _kv_ports(ranks: Sequence[int]) -> str:
+    return str(PortRange(ranks[0], ranks[-1]))
+
+
+def _rank_weights(worker: WorkerSettings) -> str:
+    model, ranks = worker.engine.model, worker.engine.shard.ranks
+    first, other = (format_bytes(model.shard(r, ranks).weight_bytes) for r in (0, ranks - 1))
+    return first if ranks == 1 else f"{first} + {ranks - 1} x {other}"
+
+
+def _times_ranks(worker: WorkerSettings, text: str) -> str:
+    return text if worker.engine.shard.ranks == 1 else f"{worker.engine.shard.ranks} x {text}"
 
 
 def show_join(head: Address, token: Path) -> None:

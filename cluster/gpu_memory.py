@@ -14,7 +14,7 @@ from cluster.gpus import GpuSeat
 from cluster.units import format_bytes
 from engine.errors import ConfigError
 from engine.models.spec import item_bytes
-from engine.pool_size import blocks_within
+from engine.pool_size import blocks_within, cache_bytes
 from engine.settings import PoolBudget, WorkerSettings
 from kvtransfer.layout import slot_shape
 
@@ -22,6 +22,7 @@ _DEFAULT_UTILIZATION = 0.9
 # Allowances for what torch does not count: the CUDA context with its libraries' code, and a graph.
 _CONTEXT_BYTES = 1 << 30
 _GRAPH_BYTES = 4 << 20
+_NCCL_BYTES = 1 << 30
 _LOGIT_COPIES = 3
 # For attention's and cuBLAS's workspaces, and the allocator's rounding.
 _WORKSPACE_BYTES = 192 << 20
@@ -30,33 +31,44 @@ _FIXES = "raise gpu_memory_utilization or gpus, or lower max_num_batched_tokens 
 
 def fit_to_card(worker: WorkerSettings, section: RoleConfig, seat: GpuSeat) -> WorkerSettings:
     """The worker with its pool's budget and estimated size, unless the file gives a size."""
-    engine, (slots, frame_bytes) = worker.engine, slot_shape(worker)
-    frames = 1 + (slots if worker.transfer.uses_rdma else 0)
-    reserved = _CONTEXT_BYTES + _GRAPH_BYTES * len(engine.capture_sizes) + frames * frame_bytes
-    # Steering and log-probabilities work on copies of the logits, which the profile does not see.
-    reserved += _LOGIT_COPIES * 4 * engine.capacity.max_num_seqs * engine.model.vocab_size
+    engine, model, reserved = worker.engine, worker.engine.own_model, _reserved_bytes(worker)
     is_given = section.kv_cache_memory_bytes is not None
     utilization = 1 if is_given else section.gpu_memory_utilization or _DEFAULT_UTILIZATION
     budget = PoolBudget(seat.share * utilization, reserved)
     blocks = _estimate_blocks(worker, budget, seat, engine.max_model_len)
     if not _estimate_blocks(worker, budget, seat, 0):
+        state_bytes = engine.capacity.max_num_seqs * model.state_bytes
+        needed = _held_bytes(worker, 0) + reserved + state_bytes
+        states = f" and {format_bytes(state_bytes)} for states" if state_bytes else ""
         raise ConfigError(
             f"{worker.role}.gpus: {worker.engine_id} has"
             f" {format_bytes(int(budget.card_share * seat.card.memory_bytes))} of its card"
-            f" ({seat.card}), but needs {format_bytes(_held_bytes(worker, 0) + reserved)} before"
-            f" any KV cache, {format_bytes(engine.model.weight_bytes)} of it for weights. Use fewer"
-            f" replicas or a smaller model, {_FIXES}"
+            f" ({seat.card}), but needs {format_bytes(needed)} before any KV cache,"
+            f" {format_bytes(model.weight_bytes)} of it for weights{states}. Use fewer replicas,"
+            f" a larger tensor_parallel_size or a smaller model, {_FIXES}"
         )
     if not is_given:
         capacity = replace(engine.capacity, blocks=blocks)
         return replace(worker, engine=replace(engine, capacity=capacity, pool_budget=budget))
     if engine.capacity.blocks > blocks:
-        most_bytes = blocks * engine.capacity.block_size * engine.model.kv_token_bytes
+        most_bytes = blocks * engine.capacity.block_size * model.kv_token_bytes
         raise ConfigError(
             f"{worker.role}.kv_cache_memory_bytes: {worker.engine_id}'s share of its card"
             f" ({seat.card}) has room for {most_bytes >> 20}MiB at most. Lower it, or remove it"
         )
     return worker
+
+
+def least_card_bytes(worker: WorkerSettings, section: RoleConfig) -> int:
+    """Of each rank's card, for a pool that holds the longest sequence or has the file's size."""
+    engine, capacity = worker.engine, worker.engine.capacity
+    utilization = 1.0
+    if section.kv_cache_memory_bytes is None:
+        capacity = replace(capacity, blocks=capacity.blocks_for(engine.max_model_len) + 1)
+        utilization = section.gpu_memory_utilization or _DEFAULT_UTILIZATION
+    needed = _held_bytes(worker, engine.max_model_len) + _reserved_bytes(worker)
+    needed += cache_bytes(engine.own_model, capacity)
+    return math.ceil(needed / utilization / (section.gpus or 1))
 
 
 def longest_estimate(worker: WorkerSettings, seat: GpuSeat) -> int:
@@ -84,14 +96,25 @@ def require_length(longest: list[tuple[WorkerSettings, int]]) -> None:
         )
 
 
+def _reserved_bytes(worker: WorkerSettings) -> int:
+    engine, (slots, frame_bytes) = worker.engine, slot_shape(worker)
+    frames = 1 + (slots if worker.transfer.uses_rdma else 0)
+    reserved = _CONTEXT_BYTES + _GRAPH_BYTES * len(engine.capture_sizes) + frames * frame_bytes
+    # Steering and log-probabilities work on copies of the logits, which the profile does not see.
+    reserved += _LOGIT_COPIES * 4 * engine.capacity.max_num_seqs * engine.model.vocab_size
+    return reserved + _NCCL_BYTES * (engine.shard.ranks > 1)
+
+
 def _estimate_blocks(worker: WorkerSettings, budget: PoolBudget, seat: GpuSeat, length: int) -> int:
     engine, held_bytes = worker.engine, _held_bytes(worker, length)
-    return blocks_within(budget, engine.model, engine.capacity, seat.card.memory_bytes, held_bytes)
+    return blocks_within(
+        budget, engine.own_model, engine.capacity, seat.card.memory_bytes, held_bytes
+    )
 
 
 def _held_bytes(worker: WorkerSettings, max_model_len: int) -> int:
     engine = worker.engine
-    model, rows = engine.model, engine.capacity.max_num_seqs
+    model, rows = engine.own_model, engine.capacity.max_num_seqs
     activations = model.activation_bytes(engine.max_step_tokens, rows, item_bytes(model.dtype))
     sampling = rows * model.vocab_size * (4 + item_bytes(model.dtype))
     tables = 4 * (

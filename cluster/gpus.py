@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import msgspec
 
 from cluster.cards import Card
-from cluster.config import ClusterConfig
+from cluster.config import ClusterConfig, RoleConfig
 from engine.errors import ConfigError
 
 _WHOLE = 10_000  # Ray counts resources in these parts.
@@ -23,16 +23,15 @@ class GpuSeat(msgspec.Struct, frozen=True):
 
 class GpuPlan(msgspec.Struct, frozen=True):
     cards: tuple[Card, ...]
-    seats: list[GpuSeat]  # Prefill's workers, then decode's.
+    seats: list[GpuSeat]  # Prefill's workers, then decode's. Of several ranks, the smallest card.
     warning: str | None
 
 
 def plan_gpus(config: ClusterConfig, cards: tuple[Card, ...]) -> GpuPlan:
-    prefills, decodes, count = config.prefill.replicas, config.decode.replicas, len(cards)
-    prefill, decode = (
-        None if section.gpus is None else int(section.gpus * _WHOLE + 1e-6)
-        for section in (config.prefill, config.decode)
-    )
+    sections, count = (config.prefill, config.decode), len(cards)
+    # From here on, each rank counts as a worker.
+    prefills, decodes = (section.replicas * section.tensor_parallel_size for section in sections)
+    prefill, decode = map(_asked_share, sections)
     if not prefills:
         prefill = 0
     if not decodes:  # On one of several hosts.
@@ -56,7 +55,21 @@ def plan_gpus(config: ClusterConfig, cards: tuple[Card, ...]) -> GpuPlan:
     if set(places[:prefills]) & set(places[prefills:]):
         warning = "gpus: prefill and decode take turns on one card, so prefill will slow decode"
     seats = [GpuSeat(cards[at], share / _WHOLE) for at, share in zip(places, shares, strict=True)]
-    return GpuPlan(cards, seats, warning)
+    ranks = iter(seats)
+    groups = (
+        [next(ranks) for _ in range(section.tensor_parallel_size)]
+        for section in sections
+        for _ in range(section.replicas)
+    )
+    return GpuPlan(
+        cards, [min(g, key=lambda seat: seat.card.memory_bytes) for g in groups], warning
+    )
+
+
+def _asked_share(section: RoleConfig) -> int | None:
+    if section.tensor_parallel_size > 1:
+        return _WHOLE  # NCCL takes no two ranks on one card.
+    return None if section.gpus is None else int(section.gpus * _WHOLE + 1e-6)
 
 
 def _place(shares: Sequence[int], cards: int) -> list[int] | None:
@@ -81,6 +94,15 @@ def _largest_share(workers: int, others: list[int], cards: int) -> int:
 def _shortfall(config: ClusterConfig, cards: int) -> ConfigError:
     sections = {"prefill": config.prefill, "decode": config.decode}
     roles = {role: section for role, section in sections.items() if section.replicas}
+    if ranked := [role for role, section in roles.items() if section.tensor_parallel_size > 1]:
+        needs = " and ".join(
+            f"{section.replicas} {role} of {section.tensor_parallel_size}"
+            for role, section in roles.items()
+        )
+        return ConfigError(
+            f"{ranked[-1]}.tensor_parallel_size: each rank takes a whole card, and the workers"
+            f" ({needs}) do not fit on this machine's {cards}. Lower it or `replicas`, or add hosts"
+        )
     asked = " and ".join(
         f"{section.replicas} {role} with {f'{section.gpus:g}' if section.gpus else 'a share'} each"
         for role, section in roles.items()

@@ -5,7 +5,7 @@ import contextlib
 import logging
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine, Iterable
 from typing import Any
 
 from cluster.actors import Actor, ProcessDied
@@ -28,18 +28,33 @@ def restart_delay_s(deaths: int, failed_starts: int) -> float:
     return 0.0 if deaths <= 1 else 0.25 * 2.0 ** min(deaths - 2, 4)
 
 
+async def all_or_none(calls: Iterable[Coroutine[Any, Any, object]]) -> None:
+    """Raises the first failure by itself, once the others have been cancelled."""
+    try:
+        async with asyncio.TaskGroup() as tasks:
+            for call in calls:
+                tasks.create_task(call)
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+
+
 class Keeper(ABC):
     site: Site
 
     def __init__(self, name: str, status: ProcessStatus, changed: Callable[[], None]) -> None:
         self.name = name
         self.status = status
-        self.actor: Actor | None = None
+        self.actors: dict[str, Actor] = {}  # By process name. A worker has one for each rank.
         self.starts = 0
         self._changed = changed
         self._serving: asyncio.Task[Any] | None = None
         # Why it has to be restarted. None: because the user asked.
         self._trouble: asyncio.Queue[str | None] = asyncio.Queue()
+
+    @property
+    def actor(self) -> Actor | None:
+        """The first."""
+        return self.actors.get(self.name)
 
     @property
     def is_serving(self) -> bool:
@@ -48,7 +63,7 @@ class Keeper(ABC):
 
     @abstractmethod
     async def _load(self) -> None:
-        """Starts the actor, through `_adopt`, and loads its service."""
+        """Starts the actors, through `_adopt`, and loads their services."""
 
     async def _leave(self) -> None:
         """Returns once the process may be ended without failing a request."""
@@ -59,22 +74,22 @@ class Keeper(ABC):
         try:
             await self._load()
         except ProcessDied as error:
-            raise ClusterError(f"{self.name} died as it started: {await self._cause()}") from error
+            cause = await self._cause(error.name)
+            raise ClusterError(f"{error.name} died as it started: {cause}") from error
 
     def serve(self) -> None:
-        assert self.actor is not None
         self._trouble = asyncio.Queue()
         trouble = self._trouble
 
-        async def watch(actor: Actor) -> None:
+        async def watch(actors: list[Actor]) -> None:
             try:
-                await actor.call("serve")
-            except ProcessDied:
-                trouble.put_nowait(f"{self.name} died: {await self._cause()}")
+                await all_or_none(actor.call("serve") for actor in actors)
+            except ProcessDied as error:
+                trouble.put_nowait(f"{error.name} died: {await self._cause(error.name)}")
             except (ClusterError, ConfigError) as error:
                 trouble.put_nowait(str(error))
 
-        self._serving = asyncio.create_task(watch(self.actor))
+        self._serving = asyncio.create_task(watch(list(self.actors.values())))
         self._changed()
 
     def report(self, trouble: str | None) -> None:
@@ -105,15 +120,16 @@ class Keeper(ABC):
     async def end(self) -> None:
         if self._serving:
             self._serving.cancel()
-        actor, self.actor, self._serving = self.actor, None, None
+        actors, self.actors, self._serving = self.actors, {}, None
         self._trouble = asyncio.Queue()
         self.status.pid = None
         self._changed()
-        if actor:
+        for actor in actors.values():
             await actor.kill()  # It frees the actor's resources too.
         if self.site.is_alive:
             with contextlib.suppress(ClusterError):
-                await self.site.call("end", self.name, timeout_s=3)
+                for name in actors or [self.name]:
+                    await self.site.call("end", name, timeout_s=3)
 
     async def _restart(self, deaths: int) -> None:
         failed_starts = waits = 0
@@ -137,24 +153,25 @@ class Keeper(ABC):
                 return self.serve()
         self._become("failed")
 
-    async def _adopt(self, actor: Actor) -> str | None:
-        """Returns the cards that Ray has given it."""
-        self.actor = actor
+    async def _adopt(self, actor: Actor) -> tuple[int, str | None]:
+        """Returns its process id, and the cards that Ray has given it."""
+        self.actors[actor.name] = actor
         try:
             async with asyncio.timeout(_PLACING_S):
-                self.status.pid, cards = await actor.identify()
+                pid, cards = await actor.identify()
         except TimeoutError:
             raise ClusterError(
                 f"Ray found no room for {self.name} on {self.site.address} in {_PLACING_S} s."
                 " See what else holds that host's GPUs or resources"
             ) from None
-        self.site.processes[self.name] = await self.site.call("adopt", self.name, self.status.pid)
+        self.status.pid = self.status.pid or pid
+        self.site.processes[actor.name] = await self.site.call("adopt", actor.name, pid)
         self._changed()
-        return cards
+        return pid, cards
 
-    async def _cause(self) -> str:
+    async def _cause(self, name: str) -> str:
         try:
-            return str(await self.site.call("cause_of_death", self.name, timeout_s=3))
+            return str(await self.site.call("cause_of_death", name, timeout_s=3))
         except ClusterError as error:
             return str(error)
 

@@ -7,6 +7,7 @@ from cluster.units import format_bytes
 from engine.errors import ConfigError
 from engine.messages import Capacity, Role
 from engine.models.spec import ModelSpec
+from engine.pool_size import cache_bytes
 from engine.settings import WorkerSettings
 from kvtransfer.layout import slot_shape
 
@@ -19,9 +20,12 @@ _GPU_PROCESS_BYTES = 3 << 29  # An allowance: CUDA's libraries and Triton's comp
 def pool_capacity(
     role: Role, section: RoleConfig, model: ModelSpec, max_model_len: int, max_num_seqs: int
 ) -> Capacity:
+    """`model` is one rank's shard."""
     block_bytes = section.block_size * model.kv_token_bytes
-    if section.kv_cache_memory_bytes is None:
-        longest = -(-max_model_len // section.block_size)
+    longest = -(-max_model_len // section.block_size)
+    if not block_bytes:  # No layer attends, so blocks only count tokens.
+        blocks = longest * max_num_seqs
+    elif section.kv_cache_memory_bytes is None:
         budget = (512 << 20 if role == "decode" else 192 << 20) // block_bytes
         blocks = max(longest, min(budget, longest * max_num_seqs))
     else:
@@ -36,19 +40,26 @@ def pool_capacity(
 
 
 def pool_bytes(worker: WorkerSettings) -> int:
-    return worker.engine.capacity.tokens * worker.engine.model.kv_token_bytes
+    """Of one rank, with its states."""
+    return cache_bytes(worker.engine.own_model, worker.engine.capacity)
 
 
 def worker_bytes(worker: WorkerSettings) -> int:
-    engine = worker.engine
-    buffers = engine.model.activation_bytes(engine.max_step_tokens, engine.capacity.max_num_seqs)
-    buffers += math.prod(slot_shape(worker)) + 4 * engine.max_model_len * engine.model.head_size
-    return engine.model.weight_bytes + pool_bytes(worker) + buffers + _WORKER_PROCESS_BYTES
+    return sum(_rank_bytes(worker.for_rank(rank, "")) for rank in range(worker.engine.shard.ranks))
+
+
+def _rank_bytes(rank: WorkerSettings) -> int:
+    engine, model = rank.engine, rank.engine.own_model
+    buffers = model.activation_bytes(engine.max_step_tokens, engine.capacity.max_num_seqs)
+    buffers += math.prod(slot_shape(rank)) + 4 * engine.max_model_len * model.head_size
+    return model.weight_bytes + pool_bytes(rank) + buffers + _WORKER_PROCESS_BYTES
 
 
 def require_host_fit(workers: list[WorkerSettings], available_bytes: int) -> int:
     """For workers on GPUs, whose weights and pools are not in the host's memory."""
-    needed = sum(math.prod(slot_shape(worker)) + _GPU_PROCESS_BYTES for worker in workers)
+    needed = sum(
+        w.engine.shard.ranks * (math.prod(slot_shape(w)) + _GPU_PROCESS_BYTES) for w in workers
+    )
     if (needed := needed + _SHARED_PROCESS_BYTES) > available_bytes:
         raise ConfigError(
             f"replicas: {len(workers)} workers need {format_bytes(needed)} of the host's memory,"
@@ -62,11 +73,13 @@ def require_fit(workers: list[WorkerSettings], available_bytes: int) -> int:
     needed = sum(map(worker_bytes, workers)) + _SHARED_PROCESS_BYTES
     if needed <= available_bytes:
         return needed
-    pools = sum(map(pool_bytes, workers))
+    pools = sum(worker.engine.shard.ranks * pool_bytes(worker) for worker in workers)
     weights = workers[0].engine.model.weight_bytes
     if needed - pools < available_bytes:
         key = f"{max(workers, key=pool_bytes).role}.kv_cache_memory_bytes"
         fix = "Lower it, or max_model_len"
+        if workers[0].engine.model.state_bytes:
+            fix += ", or max_num_seqs: each sequence has a state"
     else:
         key, fix = "model", "Use a smaller model or dtype, fewer replicas or smaller batches"
     raise ConfigError(

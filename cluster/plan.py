@@ -31,13 +31,21 @@ from engine.backends.registry import find_backend
 from engine.errors import ConfigError
 from engine.models.describe import describe_model, generation_defaults
 from engine.models.files import find_model, find_tokenizer
+from engine.models.limits import sharding_problem
 from engine.models.spec import ModelSpec
-from engine.settings import EngineSettings, MooncakeSettings, TransferSettings, WorkerSettings
+from engine.settings import (
+    EngineSettings,
+    MooncakeSettings,
+    Shard,
+    TransferSettings,
+    WorkerSettings,
+)
 from kvtransfer.transports import mooncake_setup
 from router.settings import RouterSettings
 
 _DEFAULT_MAX_MODEL_LEN = 8192
 _ROUTER_TIMEOUT_S = 10.0
+_DEFAULT_STATE_BYTES = (1 << 30, 8 << 30)  # For a rank's recurrent states: on a CPU, and on a GPU.
 # max_num_seqs and max_num_batched_tokens, by role and by whether it is on a GPU.
 _DEFAULT_BATCHES = MappingProxyType(
     {
@@ -98,10 +106,7 @@ def make_outline(config: ClusterConfig, machine: Machine, transport: str | None 
     transport, transport_note = (transport, "") if transport else _choose_transport(config)
     mooncake = transport == "mooncake"
     if config.ray.spans_hosts and not config.kv_transfer.host:  # Each host is planned later.
-        one_each = {
-            role: replace(getattr(config, role), replicas=1) for role in ("prefill", "decode")
-        }
-        plan_ports(replace(config, **one_each), mooncake)
+        plan_ports(_one_of_each(config), mooncake)
         name = find_backend(config.backend).name if config.backend else "auto"
         backend, ports, cores = BackendChoice(name), [], CorePlan([], [], (), None)
     else:
@@ -133,10 +138,9 @@ def _check_whole(config: ClusterConfig) -> list[str]:
     """Refuses what no host could run. Returns the warnings about what the cluster exposes."""
     ray, transfer = config.ray, config.kv_transfer
     for role, section in (("prefill", config.prefill), ("decode", config.decode)):
-        if section.tensor_parallel_size > 1:
+        if section.tensor_parallel_size > 1 and section.gpus not in (None, 1):
             raise ConfigError(
-                f"{role}.tensor_parallel_size: only 1 is supported in this release."
-                " A worker has one card at most, or as many cores as its `threads`"
+                f"{role}.gpus: with tensor_parallel_size, each rank takes a whole card. Remove it"
             )
         if bad := [name for name in section.env if not name or "=" in name]:
             raise ConfigError(f"{role}.env: {bad[0]!r} cannot name a variable. Write `NAME: value`")
@@ -171,7 +175,7 @@ def _check_whole(config: ClusterConfig) -> list[str]:
     return warnings
 
 
-def make_plan(outline: Outline, machine: Machine) -> Plan:
+def make_plan(outline: Outline, machine: Machine, needs_tokenizer: bool = True) -> Plan:
     config = outline.config
     folder = find_model(config.model, config.revision)
     model = describe_model(folder, config.dtype, config.hf_overrides, config.load_format == "dummy")
@@ -181,10 +185,34 @@ def make_plan(outline: Outline, machine: Machine) -> Plan:
             f"max_model_len: {max_model_len} is more than the model's {model.max_positions}"
             f" positions. Write `max_model_len: {model.max_positions}`"
         )
+    _require_sharding(config, model)
     workers, memory_bytes = plan_workers(outline, machine, model, max_model_len)
-    router = _router_settings(outline, model, max_model_len, folder)
+    router = _router_settings(outline, model, max_model_len, folder, needs_tokenizer)
     warnings = memory.small_pool_warnings(workers)
     return Plan(workers, router, model, str(folder), memory_bytes, warnings)
+
+
+def sketch_workers(outline: Outline, plan: Plan) -> list[WorkerSettings]:
+    """One of each role, for a cluster whose hosts are not known yet."""
+    ports = plan_ports(_one_of_each(outline.config), outline.transport == "mooncake")
+    outline, on_gpu = replace(outline, ports=ports), outline.backend == "triton"
+    sizes = plan.model, plan.router.max_model_len
+    return [_worker_settings(outline, own, Seat(1, ()), on_gpu, *sizes) for own in ports]
+
+
+def _one_of_each(config: ClusterConfig) -> ClusterConfig:
+    prefill = replace(config.prefill, replicas=min(config.prefill.replicas, 1))
+    return replace(config, prefill=prefill, decode=replace(config.decode, replicas=1))
+
+
+def _require_sharding(config: ClusterConfig, model: ModelSpec) -> None:
+    for role, section in (("prefill", config.prefill), ("decode", config.decode)):
+        if problem := sharding_problem(model, section.tensor_parallel_size):
+            degrees = [str(n) for n in range(1, 65) if not sharding_problem(model, n)]
+            raise ConfigError(
+                f"{role}.tensor_parallel_size: {section.tensor_parallel_size} ranks cannot divide"
+                f" the model's {problem}. Use one of: {', '.join(degrees)}"
+            )
 
 
 def plan_workers(
@@ -192,7 +220,7 @@ def plan_workers(
 ) -> tuple[list[WorkerSettings], int]:
     """With the host's memory that they need."""
     workers = [
-        _worker_settings(outline, ports, seat, model, max_model_len)
+        _worker_settings(outline, ports, seat, outline.gpus is not None, model, max_model_len)
         for ports, seat in zip(outline.ports, outline.seats, strict=True)
     ]
     if outline.gpus:
@@ -251,16 +279,24 @@ def _require_mooncake(config: ClusterConfig, on_gpu: bool) -> None:
 
 
 def _worker_settings(
-    outline: Outline, ports: WorkerPorts, seat: Seat, model: ModelSpec, max_model_len: int
+    outline: Outline,
+    ports: WorkerPorts,
+    seat: Seat,
+    on_gpu: bool,
+    model: ModelSpec,
+    max_model_len: int,
 ) -> WorkerSettings:
     config, section = outline.config, outline.config.section(ports.role)
     transfer = config.kv_transfer
-    rows, tokens = _DEFAULT_BATCHES[ports.role, outline.gpus is not None]
+    shard = Shard(0, section.tensor_parallel_size)
+    own, (rows, tokens) = model.shard(0, shard.ranks), _DEFAULT_BATCHES[ports.role, on_gpu]
+    if own.state_bytes:
+        rows = min(rows, max(4, _DEFAULT_STATE_BYTES[on_gpu] // own.state_bytes))
     rows, overlaps = section.max_num_seqs or rows, section.async_scheduling
     engine = EngineSettings(
         model=model,
         backend=outline.backend,
-        capacity=memory.pool_capacity(ports.role, section, model, max_model_len, rows),
+        capacity=memory.pool_capacity(ports.role, section, own, max_model_len, rows),
         max_model_len=max_model_len,
         max_num_batched_tokens=section.max_num_batched_tokens or tokens,
         threads=seat.threads,
@@ -268,13 +304,15 @@ def _worker_settings(
         enable_prefix_caching=config.enable_prefix_caching,
         async_scheduling=outline.backend == "triton" if overlaps is None else overlaps,
         poison_free_blocks=config.poison_free_blocks,
+        shard=shard,
     )
     mooncake = None
-    if own := ports.mooncake:
-        mooncake = MooncakeSettings(own.first, own.last, transfer.protocol, transfer.device)
+    if given := ports.mooncake:
+        mooncake = MooncakeSettings(given.first, given.last, transfer.protocol, transfer.device)
     peers = sum(other.role != ports.role for other in outline.ports)
     address = Address(outline.host, ports.ranks[0])
-    handoff = TransferSettings(peers, transfer.timeout_s, mooncake)
+    other = config.decode if ports.role == "prefill" else config.prefill
+    handoff = TransferSettings(peers, transfer.timeout_s, mooncake, other.tensor_parallel_size)
     return WorkerSettings(
         *(ports.engine_id, ports.role, address, engine, handoff),
         router_timeout_s=_ROUTER_TIMEOUT_S,
@@ -298,11 +336,11 @@ def _capture_sizes(decode: DecodeConfig, max_num_seqs: int) -> tuple[int, ...]:
 
 
 def _router_settings(
-    outline: Outline, model: ModelSpec, max_model_len: int, folder: Path
+    outline: Outline, model: ModelSpec, max_model_len: int, folder: Path, needs_tokenizer: bool
 ) -> RouterSettings:
     config = outline.config
-    tokenizer = find_tokenizer(
-        config.tokenizer or config.model, None if config.tokenizer else config.revision
+    name, revision = (
+        (config.tokenizer, None) if config.tokenizer else (config.model, config.revision)
     )
     return RouterSettings(
         address=outline.router_address,
@@ -312,7 +350,7 @@ def _router_settings(
         vocab_size=model.vocab_size,
         max_model_len=max_model_len,
         defaults=generation_defaults(folder, config.hf_overrides),
-        tokenizer_folder=str(tokenizer),
+        tokenizer_folder=str(find_tokenizer(name, revision)) if needs_tokenizer else "",
         chat_template=config.chat_template,
         api_key=config.router.api_key,
         max_queued_requests=config.router.max_queued_requests,

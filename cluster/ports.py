@@ -12,6 +12,7 @@ from cluster.units import PortRange
 from engine.address import Address
 from engine.errors import ConfigError
 from engine.messages import Role
+from engine.models.spec import part_of
 from kvtransfer.transports.mooncake_setup import IGNORED_PORTS, MIN_PORTS, PORTS_PER_START
 
 PORTS_PER_WORKER = 100
@@ -32,12 +33,13 @@ class _RolePorts:
         self.role = role
         self.config = config
         self.key = f"{role}.kv_port"
-        given = config.kv_port
+        given, self.needed = config.kv_port, config.tensor_parallel_size * (1 + MIN_PORTS)
+        self.wanted = max(PORTS_PER_WORKER, self.needed)  # By each worker.
         if isinstance(given, int):
-            given = PortRange(given, min(given + PORTS_PER_WORKER * config.replicas - 1, 65535))
+            given = PortRange(given, min(given + self.wanted * config.replicas - 1, 65535))
         first = _DEFAULT_BASE + (_DEFAULT_PORTS if role == "decode" else 0)
         self.range = given or PortRange(first, first + _DEFAULT_PORTS - 1)
-        self.share_size = min(PORTS_PER_WORKER, len(self.range.ports) // config.replicas)
+        self.share_size = min(self.wanted, len(self.range.ports) // config.replicas)
 
     def owner(self, port: int) -> str:
         index = (port - self.range.first) // self.share_size
@@ -89,15 +91,15 @@ def ports_for_more(role: Role, config: RoleConfig, share_size: int) -> PortRange
 
 def _check_size(ports: _RolePorts, mooncake: bool) -> None:
     ranks, replicas = ports.config.tensor_parallel_size, ports.config.replicas
-    needed = ranks + (MIN_PORTS if mooncake else 0)
+    needed = ports.needed if mooncake else ranks
     if ports.share_size < needed:
         left_out = len(ports.range.ports) // needed
-        first = min(ports.range.first, 65536 - PORTS_PER_WORKER * replicas)
+        first = min(ports.range.first, 65536 - ports.wanted * replicas)
         raise ConfigError(
             f"{ports.key}: {ports.range} is too small: {ports.role}-{left_out} does not fit after"
             f" port {ports.range.first + left_out * needed - 1}. Each worker needs {needed}"
-            f" ({ranks} for its ranks{f', {MIN_PORTS} for Mooncake' if mooncake else ''})."
-            f" Write `kv_port: {first}-{first + PORTS_PER_WORKER * replicas - 1}`"
+            f" ({ranks} for its ranks{f', {needed - ranks} for Mooncake' if mooncake else ''})."
+            f" Write `kv_port: {first}-{first + ports.wanted * replicas - 1}`"
         )
 
 
@@ -127,9 +129,9 @@ def _divide(ports: _RolePorts, mooncake: bool) -> list[WorkerPorts]:
         share = PortRange(first, first + ports.share_size - 1)
         ranks = tuple(share.ports[: ports.config.tensor_parallel_size])
         rest = PortRange(ranks[-1] + 1, share.last) if mooncake else None
-        if rest and (
-            ignored := [port for port in (rest.first, rest.last) if port in IGNORED_PORTS]
-        ):
+        parts = [part_of(len(rest.ports), r, len(ranks)) for r in range(len(ranks))] if rest else []
+        ends = (ranks[-1] + 1 + part[end] for part in parts for end in (0, -1))
+        if ignored := [port for port in ends if port in IGNORED_PORTS]:
             base = _DEFAULT_BASE + (_DEFAULT_PORTS if ports.role == "decode" else 0)
             raise ports.refuse(
                 ignored[0],
@@ -183,7 +185,8 @@ def check_workers_free(host: str, workers: list[WorkerPorts]) -> None:
             anywhere = (
                 Address("::" if ":" in host else "0.0.0.0", p) for p in worker.mooncake.ports
             )
-            if sum(not _bind_problem(at, key, reuse=False) for at in anywhere) < PORTS_PER_START:
+            free = sum(not _bind_problem(at, key, reuse=False) for at in anywhere)
+            if free < PORTS_PER_START * len(worker.ranks):
                 raise ConfigError(
                     f"{key}: {worker.engine_id}'s Mooncake ports {worker.mooncake} are in use, or"
                     " were within the last minute. Wait, or widen the range"

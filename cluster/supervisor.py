@@ -161,7 +161,10 @@ class Supervisor:
                 if not (router := self._crew.router).actor or not router.is_serving:
                     raise ClusterError("the router is restarting. Try again once it is ready")
                 links = await router.actor.call("time_links")
-                return control.Reply(links=links, kv_token_bytes=self._model.spec.kv_token_bytes)
+                spec = self._model.spec
+                return control.Reply(
+                    links=links, kv_token_bytes=spec.kv_token_bytes, state_bytes=spec.state_bytes
+                )
         return control.Reply()
 
     def _publish(self, progress: str | None = None) -> None:

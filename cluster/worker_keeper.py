@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from cluster.actors import Actor
+from cluster.actors import Actor, Bundles
 from cluster.agent import ModelOrder
 from cluster.config import ClusterConfig
-from cluster.keeper import Keeper
+from cluster.keeper import Keeper, all_or_none
 from cluster.placement import WORKER_CPUS, Assignment
 from cluster.sites import Site
 from cluster.state import WorkerStatus
@@ -17,6 +17,8 @@ from engine.address import Address
 from engine.messages import Report
 from engine.settings import TokenizerSource
 from router.settings import WorkerEntry
+
+_RANK_CPUS = 0.0001  # The least that Ray counts. It takes no empty bundle.
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,8 @@ class WorkerKeeper(Keeper):
         super().__init__(settings.engine_id, status, around.changed)
         self._around = around
         self.report_at_start: Report | None = None
-        self.compute_threads: list[int] = []
+        self.compute_threads: dict[str, list[int]] = {}  # By process name.
+        self._bundles: Bundles | None = None
         self.answers_since: float | None = None
         self.move(assignment)
 
@@ -61,26 +64,56 @@ class WorkerKeeper(Keeper):
         self.status.host = assignment.settings.address.host
         self.status.kv_port = assignment.settings.address.port
 
+    async def end(self) -> None:
+        bundles, self._bundles = self._bundles, None
+        self.status.rank_pids, self.compute_threads = [], {}
+        await super().end()
+        if bundles:
+            await bundles.remove()
+
     async def _load(self) -> None:
         around, self.answers_since = self._around, None
         if not (self.site.is_alive and self.site.answers):
             await around.relocate(self)
-        site, settings, share = self.site, self.assignment.settings, self.assignment.gpu_share
-        section = around.config.section(settings.role)
-        async with around.placing if share else asyncio.Lock():
-            log_path = await site.call(
-                "prepare", self.name, self.status.host, self.assignment.ports
-            )
-            needs = {"num_cpus": WORKER_CPUS, "num_gpus": share, "resources": section.resources}
-            actor = Actor(self.name, settings.role, site.node_id, log_path, section.env, **needs)
-            cards = await self._adopt(actor)
-        self.status.gpu, self.status.gpu_share = cards if share else None, share
-        folder = settings.engine.model.folder
+        site, settings = self.site, self.assignment.settings
+        async with around.placing if self.assignment.gpu_share else asyncio.Lock():
+            await self._start_ranks()
         async with site.fetching:
+            folder = settings.engine.model.folder
             await site.call("require_weights", around.model, folder, timeout_s=None)
-        await actor.load(replace(settings, secret=around.secret, tokenizer=around.tokenizer))
-        self.report_at_start = await actor.call("report")
-        self.compute_threads = list(await actor.call("compute_threads"))
+        meeting_file = await site.call("new_meeting", self.name)
+        ranks = [
+            replace(settings, secret=around.secret).for_rank(r, meeting_file)
+            for r in range(len(self.actors))
+        ]
+        ranks[0] = replace(ranks[0], tokenizer=around.tokenizer)
+        await all_or_none(map(Actor.load, self.actors.values(), ranks))
+        self.report_at_start = await self.actors[self.name].call("report")
+        for name, actor in self.actors.items():
+            self.compute_threads[name] = list(await actor.call("compute_threads"))
+
+    async def _start_ranks(self) -> None:
+        site, role, share = self.site, self.status.role, self.assignment.gpu_share
+        section = self._around.config.section(role)
+        names = [self.name, *(f"{self.name}.{r}" for r in range(1, section.tensor_parallel_size))]
+        # The first comes last: the others' old processes must be gone when its ports are tested.
+        logs = {name: await site.call("prepare", name) for name in names[1:]}
+        logs[self.name] = await site.call(
+            "prepare", self.name, self.status.host, self.assignment.ports
+        )
+        # A worker's CPUs and resources are counted once, on its first rank.
+        needs = [{"CPU": WORKER_CPUS, "GPU": share} | section.resources]
+        needs += [{"CPU": _RANK_CPUS, "GPU": share}] * len(names[1:])
+        self._bundles = Bundles(site.node_id, needs) if len(names) > 1 else None
+        for rank, (name, need) in enumerate(zip(names, needs, strict=True)):
+            place = (self._bundles, rank) if self._bundles else site.node_id
+            resources = {} if rank else section.resources
+            options = {"num_cpus": need["CPU"], "num_gpus": share, "resources": resources}
+            self.actors[name] = Actor(name, role, place, logs[name], section.env, **options)
+        found = [await self._adopt(actor) for actor in list(self.actors.values())]
+        self.status.rank_pids, self.status.gpu_share = [pid for pid, _ in found], share
+        self.status.gpu = ",".join(cards or "" for _, cards in found) if share else None
+        self._changed()
 
     async def _leave(self) -> None:
         await self._around.tell_router()  # It moves the requests before it answers.

@@ -42,6 +42,10 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted({str(name) for name in shards.values()})]
 
 
+def has_config_alone(folder: Path) -> bool:
+    return not _has(folder, _WEIGHTS, _INDEX, *_VOCABULARIES)
+
+
 def find_model(name: str, revision: str | None) -> Path:
     """The folder with a model's config. From the hub, only the small files are fetched."""
     # A cached start needs no network, and never changes the model unasked. But another program

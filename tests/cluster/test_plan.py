@@ -208,7 +208,10 @@ def test_capture_sizes_end_at_the_largest_batch(tiny, overrides, sizes):
         ("backend=cuda", "no backend named 'cuda'.* auto, cpu, reference"),
         ("decode.cudagraph_capture_sizes=[]", "write `cudagraph_mode: NONE`"),
         ("decode.threads=3", "decode.threads: 3 is more than"),
-        ("decode.tensor_parallel_size=2", "only 1 is supported"),
+        (
+            "decode.tensor_parallel_size=3",
+            "3 ranks cannot divide the model's 4 attention heads. Use one of: 1, 2, 4",
+        ),
         ("kv_transfer.host=0.0.0.0", "kv_transfer.host: .* cannot be 0.0.0.0"),
         ("kv_transfer.protocol=rdma", "Add `transport: mooncake`"),
     ],

@@ -1,6 +1,5 @@
-"""Experts, latent attention and recurrent state against transformers, on tiny random checkpoints."""
+"""Experts, latent attention and recurrent state against transformers, on tiny checkpoints."""
 
-import json
 import shutil
 
 import pytest
@@ -14,7 +13,15 @@ from engine.errors import ConfigError
 from engine.messages import Capacity
 from engine.models.describe import describe_model
 from engine.runner import ModelRunner
-from tests.support.models import FAMILIES, Oracle, engine_settings, random_prompt, write_checkpoint
+from tests.support.models import (
+    FAMILIES,
+    Oracle,
+    edit_config,
+    engine_settings,
+    in_block_fp8,
+    random_prompt,
+    write_checkpoint,
+)
 from tests.support.stepping import Stepper, logits_at
 
 CAPACITY = Capacity(16, 16, 1)
@@ -65,30 +72,6 @@ def test_the_plan_knows_the_size_of_the_weights(family, checkpoint):
     assert describe_model(folder).weight_bytes == pytest.approx(matrices, rel=0.02)
 
 
-def in_block_fp8(folder, to, **changes):
-    """Writes the checkpoint as DeepSeek publishes its own. Returns one of what that then holds."""
-    exact, block = shutil.copytree(folder, to / "exact"), (32, 16)
-    quantised = shutil.copytree(folder, to / "fp8")
-    stored, meant = ({**safetensors.torch.load_file(folder / "model.safetensors")} for _ in "ab")
-    for name, weight in meant.items():
-        if "proj" in name and weight.ndim == 2:
-            grid = [-(-size // step) for size, step in zip(weight.shape, block, strict=True)]
-            scales = (1 + torch.rand(grid, generator=torch.Generator().manual_seed(0))) / 256
-            spread = torch.kron(scales, torch.ones(block))[: len(weight), : weight.shape[1]]
-            stored[name] = (weight / spread).to(torch.float8_e4m3fn)
-            stored[f"{name}_scale_inv"], meant[name] = scales, stored[name].float() * spread
-    safetensors.torch.save_file(stored, quantised / "model.safetensors")
-    safetensors.torch.save_file(meant, exact / "model.safetensors")
-    rule = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic"}
-    edit(quantised, quantization_config=rule | {"weight_block_size": block} | changes)
-    return quantised, exact
-
-
-def edit(folder, **changes):
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | changes))
-
-
 def test_block_fp8_is_dequantised(checkpoint, tmp_path):
     quantised, exact = in_block_fp8(checkpoint("deepseek_v3")[0], tmp_path)
     expected = Oracle(exact).logits(PROMPT)[[end - 1 for end in ENDS]]
@@ -109,7 +92,7 @@ def test_block_fp8_is_dequantised(checkpoint, tmp_path):
 def test_any_other_quantisation_is_refused_by_name(checkpoint, tmp_path, changes, message):
     quantised, _ = in_block_fp8(checkpoint("deepseek_v3")[0], tmp_path, **changes or {})
     if changes is None:
-        edit(quantised, quantization_config=None)
+        edit_config(quantised, quantization_config=None)
     with pytest.raises(ConfigError, match=message):
         ModelRunner(engine_settings(quantised, CAPACITY, backend="reference"))
 
@@ -130,7 +113,7 @@ def test_any_other_quantisation_is_refused_by_name(checkpoint, tmp_path, changes
 )
 def test_a_shape_that_we_would_get_wrong_is_refused(checkpoint, tmp_path, family, changes, message):
     shutil.copy(checkpoint(family)[0] / "config.json", tmp_path)
-    edit(tmp_path, **changes)
+    edit_config(tmp_path, **changes)
     with pytest.raises(ConfigError, match=message):
         describe_model(tmp_path)
 

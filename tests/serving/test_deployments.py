@@ -1,7 +1,10 @@
 """Other models and other shapes of cluster, each started as a user would."""
 
+import itertools
 import json
+import os
 import re
+import signal
 
 import psutil
 import pytest
@@ -73,29 +76,61 @@ def test_the_real_model_in_float32_gives_transformers_tokens(file, smollm_oracle
         assert cluster.settled("kvbaton_prefix_hit_tokens_total", role="decode") > 0
 
 
-@pytest.mark.parametrize(("family", "transport"), [("qwen2", "zmq"), ("qwen3", "mooncake")])
-def test_qwen_over_ipv6_from_a_models_folder(family, transport, tmp_path):
+@pytest.mark.parametrize(
+    ("family", "transport", "degrees", "victim"),
+    [
+        ("deepseek_v3", "mooncake", (2, 2), signal.SIGKILL),
+        ("qwen3_next", "zmq", (1, 2), signal.SIGSTOP),
+    ],
+    ids=["latents", "states"],
+)
+def test_ranks_over_ipv6_restart_together_and_their_answers_resume(
+    family, transport, degrees, victim, tmp_path
+):
     needs.ipv6()
     if transport == "mooncake":
         needs.mooncake()
-    folder = write_checkpoint(tmp_path / family, family, shard_size="200KB", head_dim=64)
+    folder = write_checkpoint(tmp_path / family, family, shard_size="200KB")
     settings = {
         "router.host": "::1",
         "kv_transfer.transport": transport,
         "poison_free_blocks": True,
+        "prefill.tensor_parallel_size": degrees[0],
+        "decode.tensor_parallel_size": degrees[1],
+        "decode.block_size": 8,
+        "decode.cudagraph_capture_sizes": [2, 8],
     }
     oracle = Oracle(folder)
-    requests = [(random_prompt(size, 0), 20) for size in (1, 15, 16, 17, 511, 512, 513, 1025)]
+    requests = [(random_prompt(size, 0), 10) for size in (1, 16, 17, 128, 129, 513)]
     with Cluster(tmp_path, folder, settings).up() as cluster:
         status = cluster.status()
         assert (status["name"], status["url"]) == (family, f"http://[::1]:{cluster.base}")
-        assert [(w["role"], w["host"]) for w in status["workers"]] == [
-            ("prefill", "::1"),
-            ("decode", "::1"),
-        ]
+        for worker, degree in zip(status["workers"], degrees, strict=True):
+            assert (worker["host"], worker["rank_pids"][0]) == ("::1", worker["pid"])
+            assert len(worker["rank_pids"]) == degree
+            for port, pid in enumerate(worker["rank_pids"], worker["kv_port"]):
+                assert ("::1", port) in [c.laddr for c in psutil.Process(pid).net_connections()]
         for _ in ("cold", "warm"):
             assert cluster.tokens_at_once(requests) == [oracle.greedy(*r) for r in requests]
         assert cluster.settled("kvbaton_kv_transfer_bytes_total", transport=transport) > 0
+        assert cluster.metric("kvbaton_decode_steps_total", mode="eager") == 0
+
+        first, second = status["workers"][1]["rank_pids"]
+        expected = cluster.tokens([1, 2], 300)
+        assert expected[:40] == oracle.greedy([1, 2], 40)
+        stream = cluster.stream([1, 2], 300)
+        tokens = list(itertools.islice(stream, 3))
+        os.kill(second, victim)
+        assert tokens + list(stream) == expected
+        decode = cluster.wait_for_restart("decode-0", first)
+        assert not any(map(psutil.pid_exists, (first, second))) and len(decode["rank_pids"]) == 2
+        assert ("decode-0.1 died" if victim == signal.SIGKILL else "rank 1 froze") in decode[
+            "detail"
+        ]
+        assert cluster.metric("kvbaton_requests_resumed_total", cause="worker_lost") == 1
+        assert cluster.metric("kvbaton_prefill_tokens_total", role="decode") == 0
+        cluster.wait_until_clean()
+    assert not any(map(psutil.pid_exists, decode["rank_pids"]))
 
 
 def test_colocated_behind_an_api_key_with_a_pool_smaller_than_the_context(tiny, oracle, tmp_path):

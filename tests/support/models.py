@@ -2,8 +2,11 @@
 
 import copy
 import functools
+import json
 import random
+import shutil
 
+import safetensors.torch
 import tokenizers
 import torch
 import transformers
@@ -133,6 +136,30 @@ def write_checkpoint(
     model.to(dtype).save_pretrained(folder, **options)
     byte_tokenizer().save_pretrained(folder)
     return folder
+
+
+def in_block_fp8(folder, to, **changes):
+    """Writes the checkpoint as DeepSeek publishes its own. Returns one of what that then holds."""
+    exact, block = shutil.copytree(folder, to / "exact"), (32, 16)
+    quantised = shutil.copytree(folder, to / "fp8")
+    stored, meant = ({**safetensors.torch.load_file(folder / "model.safetensors")} for _ in "ab")
+    for name, weight in meant.items():
+        if "proj" in name and weight.ndim == 2:
+            grid = [-(-size // step) for size, step in zip(weight.shape, block, strict=True)]
+            scales = (1 + torch.rand(grid, generator=torch.Generator().manual_seed(0))) / 256
+            spread = torch.kron(scales, torch.ones(block))[: len(weight), : weight.shape[1]]
+            stored[name] = (weight / spread).to(torch.float8_e4m3fn)
+            stored[f"{name}_scale_inv"], meant[name] = scales, stored[name].float() * spread
+    safetensors.torch.save_file(stored, quantised / "model.safetensors")
+    safetensors.torch.save_file(meant, exact / "model.safetensors")
+    rule = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic"}
+    edit_config(quantised, quantization_config=rule | {"weight_block_size": block} | changes)
+    return quantised, exact
+
+
+def edit_config(folder, **changes):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | changes))
 
 
 def engine_settings(folder, capacity, dtype=None, backend="cpu", **overrides):

@@ -1,0 +1,88 @@
+"""Every family, and every pairing of degrees, through a real handoff in float32."""
+
+import asyncio
+import itertools
+from collections import Counter
+
+import pytest
+
+from engine.models.describe import describe_model
+from engine.models.spec import KVSpec, LatentSpec, StateSpec, divisions, part_of
+from kvtransfer.layout import Layout
+from tests.support.fleets import fleet_of, generate
+from tests.support.models import FAMILIES, Oracle, in_block_fp8, random_prompt
+from tests.support.ranks import workers_of
+
+# One token, one chunk, and several. The last finds the one before it in both prefix caches.
+PROMPTS = [random_prompt(size, "ranks") for size in (1, 17, 32, 70)]
+LONGER = PROMPTS[-1] + [1, 2, 3]
+
+
+def answers(workers):
+    async def ask():
+        async with fleet_of(*(ranks[0].settings.address for ranks in workers)) as fleet:
+            together = await asyncio.gather(*(generate(fleet, prompt) for prompt in PROMPTS))
+            return [*together, await generate(fleet, LONGER)]
+
+    return asyncio.run(ask())
+
+
+@pytest.mark.parametrize(
+    ("family", "degrees"),
+    [
+        *((family, (1, 1)) for family in ["qwen2", "qwen3", *FAMILIES]),
+        # With two KV heads, four ranks hold each twice.
+        *(("llama", degrees) for degrees in [(2, 1), (1, 2), (2, 2), (4, 1), (2, 4), (4, 2)]),
+        *itertools.product(["deepseek_v3", "qwen3_next"], [(2, 1), (1, 2)]),
+        ("qwen3_moe", (2, 2)),
+        ("glm4_moe", (4, 2)),
+        ("qwen3_5", (2, 4)),
+        ("mamba2", (4, 2)),
+    ],
+    ids=str,
+)
+def test_greedy_tokens_equal_transformers(family, degrees, checkpoint, tmp_path):
+    folder, oracle = checkpoint(family)
+    with workers_of(folder, degrees, tmp_path, async_scheduling=degrees[1] == 2) as workers:
+        assert answers(workers) == [oracle.greedy(prompt, 8) for prompt in [*PROMPTS, LONGER]]
+        model, counters = describe_model(folder), workers[1][0].counters
+    assert counters.graph_steps and not (counters.eager_steps or counters.prefill_tokens)
+    assert not counters.transfer_failures
+    # Each decode rank gets its own part once, for the trial request too, and nothing expanded.
+    tokens = 1 + sum(map(len, [*PROMPTS, LONGER])) - counters.prefix_hit_tokens
+    shards = [model.shard(rank, degrees[1]) for rank in range(degrees[1])]
+    assert counters.transfer_bytes == sum(
+        tokens * s.kv_token_bytes + 6 * s.state_bytes for s in shards
+    )
+    assert counters.prefix_hit_tokens == (0 if model.recurrence else 72)
+
+
+def test_a_latent_is_all_that_deepseek_caches(checkpoint):
+    assert describe_model(checkpoint("deepseek_v3")[0]).kv_token_bytes == 3 * (48 + 16) * 4
+
+
+def test_ranks_cut_their_parts_out_of_the_middle_of_fp8_blocks(checkpoint, tmp_path):
+    quantised, exact = in_block_fp8(checkpoint("deepseek_v3")[0], tmp_path)
+    with workers_of(quantised, (4, 2), tmp_path) as workers:
+        assert answers(workers) == [Oracle(exact).greedy(p, 8) for p in [*PROMPTS, LONGER]]
+
+
+@pytest.mark.parametrize("degrees", list(itertools.product([1, 2, 3, 6, 12], repeat=2)), ids=str)
+def test_lanes_bring_each_rank_all_that_it_holds_once_from_a_rank_that_has_it(degrees):
+    state = StateSpec(12, 24, 16, 16, 4)
+    for paged in (
+        KVSpec(6, 32, "float32"),
+        KVSpec(1, 32, "float32"),
+        LatentSpec(32, 16, "float32"),
+    ):
+        specs = (state, paged, state) * 4
+        layout, arrived = Layout(specs, degrees), Counter()
+        for lane in layout.lanes:
+            for layer, head in itertools.product(layout.layers(lane), lane.heads):
+                assert head in part_of(divisions(specs[layer]), lane.sender, degrees[0])
+                arrived[lane.receiver, layer, head] += 1
+        assert arrived == Counter(
+            (rank, layer, head)
+            for rank, (layer, spec) in itertools.product(range(degrees[1]), enumerate(specs))
+            for head in part_of(divisions(spec), rank, degrees[1])
+        )
