@@ -17,6 +17,9 @@ from engine.grammars import GrammarError
 from engine.messages import AttemptId
 from engine.plan import Row
 
+# Far below what penalties and temperature can make up for, and far from overflowing with them.
+_LAST_RESORT = -1e9
+
 
 class Steering:
     """For one step. `rows` are those that sample, in the order of `logits`."""
@@ -60,7 +63,8 @@ class Steering:
             pairs = list(row.params.logit_bias)
             is_early = (row.samples or 0) < row.params.min_tokens
             if is_early and not (row.guide and row.guide.is_complete):
-                pairs += [(token_id, -math.inf) for token_id in row.params.stop_token_ids]
+                bar = _LAST_RESORT if row.guide else -math.inf  # A grammar may leave no other.
+                pairs += [(token_id, bar) for token_id in row.params.stop_token_ids]
             places += [index * self._logits.shape[1] + token_id for token_id, _ in pairs]
             biases += [bias for _, bias in pairs]
         if places:

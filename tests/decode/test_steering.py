@@ -108,6 +108,14 @@ def test_a_grammar_goes_on_where_preemption_left_it(engine):
         assert re.fullmatch(pattern, byte_tokenizer().decode(text)) and last in (EOS, SECOND_EOS)
 
 
+@pytest.mark.parametrize("sampling", [{}, {"temperature": 100.0, "top_p": 0.9, "min_p": 0.1}])
+def test_min_tokens_gives_way_where_a_grammar_allows_only_stop_tokens(engine, sampling):
+    a, b, c = byte_tokenizer().convert_tokens_to_ids(list("abc"))
+    early = {"grammar": "start: /[ab]b[ab]c/", "stop_token_ids": (b, c, EOS), "min_tokens": 9}
+    outputs = engine.generate(REQUESTS, repetition_penalty=0.01, **early, **sampling)
+    assert outputs == [[a, b]] * len(REQUESTS)
+
+
 def test_a_grammar_that_leads_nowhere_fails_its_own_row_alone(engine, oracle):
     grammar = 'start: "ab" loop\nloop: loop'
     for name, params in (("lost", SamplingParams(9, grammar=grammar)), ("ok", SamplingParams(9))):
