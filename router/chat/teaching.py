@@ -1,5 +1,6 @@
 """Tools for a model whose chat template knows none: they are written into plain messages."""
 
+import itertools
 import json
 from collections.abc import Sequence
 from typing import Any
@@ -29,17 +30,20 @@ def describe_tools(
 def spell_out_calls(messages: list[Message], format: ToolFormat) -> list[Message]:
     """Earlier calls become the assistant's text, and their results one turn of the user's."""
     plain: list[Message] = []
-    for before, message in zip([None, *messages], messages, strict=False):
-        if message["role"] == "tool":
-            text = f"<tool_response>\n{message['content']}\n</tool_response>"
-            if before and before["role"] == "tool":
-                text = f"{plain.pop()['content']}\n{text}"
-            message = {"role": "user", "content": text}
-        elif calls := message.get("tool_calls"):
-            texts = [message["content"], *(_write(call["function"], format) for call in calls)]
-            message = {"role": message["role"], "content": "\n".join(filter(None, texts))}
-        plain.append(message)
+    for role, run in itertools.groupby(messages, lambda message: message["role"]):
+        if role == "tool":
+            texts = (f"<tool_response>\n{result['content']}\n</tool_response>" for result in run)
+            plain.append({"role": "user", "content": "\n".join(texts)})
+        else:
+            plain += (_with_calls_as_text(message, format) for message in run)
     return plain
+
+
+def _with_calls_as_text(message: Message, format: ToolFormat) -> Message:
+    if not (calls := message.get("tool_calls")):
+        return message
+    texts = [message["content"], *(_write(call["function"], format) for call in calls)]
+    return {"role": message["role"], "content": "\n".join(filter(None, texts))}
 
 
 def _write(function: dict[str, Any], format: ToolFormat) -> str:
