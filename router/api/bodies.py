@@ -145,22 +145,23 @@ def joined(content: str | list[TextPart] | None, kinds: tuple[str, ...], field: 
 
 
 class CalledFunction(msgspec.Struct, frozen=True):
-    name: str = ""
-    arguments: str | dict[str, Any] | None = None
+    name: str | None = None
+    arguments: Any = None
 
 
 class ToolCall(msgspec.Struct, frozen=True):
-    id: str | None = None
-    function: CalledFunction = CalledFunction()
+    id: str | int | None = None
+    function: CalledFunction | None = None
 
     def for_template(self) -> dict[str, Any]:
         """Templates expect an object. What a model once wrote badly is passed on as text."""
-        arguments = self.function.arguments or {}
+        called = self.function or CalledFunction()
+        arguments = called.arguments or {}
         if isinstance(arguments, str):
             with contextlib.suppress(ApiError):
                 arguments = parse_object(arguments.encode())
-        function = {"name": self.function.name, "arguments": arguments}
-        return {"id": self.id or "", "type": "function", "function": function}
+        function = {"name": called.name or "", "arguments": arguments}
+        return {"id": "" if self.id is None else self.id, "type": "function", "function": function}
 
 
 class ChatMessage(msgspec.Struct, frozen=True):
@@ -200,7 +201,9 @@ class ToolDefinition(msgspec.Struct, frozen=True):
             raise unsupported(f"A tool of type {self.type[:100]!r}", "tools")
         if not (function := self.function):
             raise ApiError(400, "A tool of type 'function' needs a `function`.", "tools")
-        schema = {"type": "object"} | (function.parameters or {"properties": {}})
+        schema = function.parameters or {"properties": {}}
+        if "type" not in schema:  # Otherwise the prompt has its keys in the client's order.
+            schema = {"type": "object"} | schema
         if schema["type"] != "object":
             raise ApiError(400, f"The parameters of `{function.name}` must be an object.", "tools")
         return Tool(function.name, schema, bool(function.strict))

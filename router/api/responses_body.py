@@ -51,7 +51,7 @@ _HARMLESS_INCLUDES = ("reasoning.encrypted_content",)  # Reasoning comes as plai
 class InputItem(msgspec.Struct, frozen=True):
     """A message, a function_call, a function_call_output or a reasoning item."""
 
-    type: str = "message"
+    type: str | None = None
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: str | list[TextPart] | None = None
     call_id: str | None = None
@@ -155,12 +155,14 @@ def _messages(items: list[InputItem]) -> list[ChatMessage]:
 
 
 def _message(item: InputItem) -> ChatMessage:
+    kind = "message" if item.type is None else item.type
+
     def need(name: str) -> Any:
         if (value := getattr(item, name)) is None:
-            raise ApiError(400, f"An item of type {item.type!r} needs its `{name}`.", "input")
+            raise ApiError(400, f"An item of type {kind!r} needs its `{name}`.", "input")
         return value
 
-    match item.type:
+    match kind:
         case "message":
             return ChatMessage(need("role"), joined(need("content"), _TEXT_KINDS, "input"))
         case "function_call":
@@ -175,4 +177,4 @@ def _message(item: InputItem) -> ChatMessage:
             kinds = ("reasoning_text", "summary_text")
             text = joined(item.content or item.summary, kinds, "input")
             return ChatMessage("assistant", reasoning=text)
-    raise unsupported(f"An item of type {item.type[:100]!r}", "input")
+    raise unsupported(f"An item of type {kind[:100]!r}", "input")
