@@ -68,6 +68,7 @@ class Answer:
                             usage.reasoning_tokens += choice.splitter.was_reasoning
                         if event.position == 0 and event.key.choice == 0:
                             usage.cached_tokens += event.cached_tokens
+                            services.metrics.cached_tokens += event.cached_tokens
                         if piece.finish_reason:
                             del live[event.key.request_id]
                             fleet.cancel(event.key.request_id)
@@ -81,7 +82,7 @@ class Answer:
                             raise event.error
                         timer.follow(choice.index, event)
             finally:
-                summary = timer.end(outcome, usage.cached_tokens)
+                summary = timer.end(outcome)
                 log.info("request %s ended: %s", self.request_id, summary)
 
     def _choice_ids(self, prompts: int) -> list[list[str]]:

@@ -65,13 +65,12 @@ class RequestTimer:
         self.tokens[choice] += is_shown
         self._last_at[choice] = now
 
-    def end(self, outcome: str, cached_tokens: int) -> str:
+    def end(self, outcome: str) -> str:
         """Returns a summary for the log."""
         metrics, tokens, longest = self._metrics, sum(self.tokens), max(self.tokens)
         self.ended, self.outcome = time.monotonic(), outcome
         decode_s = max(self._last_at) - self.first_token_at
         metrics.outcomes[outcome] += 1
-        metrics.cached_tokens += cached_tokens
         if outcome in ("stop", "length"):
             metrics.latency.observe(max(self._last_at) - self.arrived)
             metrics.decode_time.observe(decode_s)
