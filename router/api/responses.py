@@ -154,9 +154,10 @@ class ResponsesReply(Reply):
         is_call = self._item and self._item["type"] == "function_call"
         self._close("incomplete" if is_call else "completed")
         index = len(self._response.output)
-        if kind != "function_call":
-            fields["content"] = []
-            fields |= {"role": "assistant"} if kind == "message" else {"summary": []}
+        if kind == "message":
+            fields |= {"content": [], "role": "assistant"}
+        elif kind == "reasoning":
+            fields |= {"content": [], "summary": []}
         name = f"{_ITEMS[kind][0]}_{self.answer.request_id}{index:04x}"
         self._item = item = {"id": name, "type": kind, "status": "in_progress", **fields}
         self._emit("response.output_item.added", output_index=index, item=item)
