@@ -52,12 +52,12 @@ class _Read(msgspec.Struct, frozen=True):
 class Intake:
     def __init__(self, settings: RouterSettings, fleet: Fleet) -> None:
         self._settings, self._fleet = settings, fleet
-        self.tokenizer = Tokenizer(settings.tokenizer_folder, settings.chat_template)
+        self._tokenizer = Tokenizer(settings.tokenizer_folder, settings.chat_template)
         self._style = ChatStyle(
-            self.tokenizer, settings.tool_call_parser, settings.reasoning_parser
+            self._tokenizer, settings.tool_call_parser, settings.reasoning_parser
         )
         log.info("%s", self._style.summary)
-        self._marker_ids = self.tokenizer.added_ids(self._style.markers)
+        self._marker_ids = self._tokenizer.added_ids(self._style.markers)
         most_waiting = max(_MOST_WAITING, settings.max_queued_requests)
         self._thread = Offload("prompts", most_waiting)
         self._checker = GrammarChecker(lambda: tokenizer_source(settings), most_waiting)
@@ -80,7 +80,7 @@ class Intake:
             await self._checker.require_valid(read.grammar)
             self._fleet.require_open()
         shown = () if read.expected == _PLAIN else tuple(self._marker_ids.values())
-        vocabulary = self.tokenizer.vocabulary(body.skip_special_tokens, shown)
+        vocabulary = self._tokenizer.vocabulary(body.skip_special_tokens, shown)
         return Job(records, read.echoes, read.expected, vocabulary)
 
     async def tokenize(self, prompt: str | ChatBody, add_special_tokens: bool) -> list[int]:
@@ -89,13 +89,16 @@ class Intake:
             text = prompt if isinstance(prompt, str) else self._render(prompt)[0]
             if len(text) > _MOST_COUNTED_CHARACTERS:
                 self._require_short(text, field)
-            return self.tokenizer.encode(text, add_special_tokens)
+            return self._tokenizer.encode(text, add_special_tokens)
 
         return await self._thread.run(count)
 
+    async def names(self, token_ids: list[int]) -> list[str]:
+        return await self._thread.run(self._tokenizer.names, token_ids)
+
     async def detokenize(self, token_ids: list[int]) -> str:
         require_known(token_ids, self._settings.vocab_size, "tokens")
-        return await self._thread.run(self.tokenizer.vocabulary(False).decode, token_ids)
+        return await self._thread.run(self._tokenizer.decode, token_ids)
 
     def close(self) -> None:
         self._checker.close()
@@ -104,13 +107,13 @@ class Intake:
         if isinstance(body, ChatBody):
             text, expected = self._render(body)
             self._require_short(text, "messages")
-            prompt = self.tokenizer.encode(text, body.add_special_tokens)
-            return _Read([prompt], [], expected, grammar_for(body, expected, self._marker_ids))
+            prompt = self._tokenizer.encode(text, body.add_special_tokens)
+            return _Read([prompt], [], expected, self._grammar(body, expected))
         prompts, echoes, scores = [], [], 0
         for given in body.prompts():
             if isinstance(given, str):
                 self._require_short(given, "prompt")
-                prompts.append(self.tokenizer.encode(given, body.add_special_tokens))
+                prompts.append(self._tokenizer.encode(given, body.add_special_tokens))
             else:
                 prompts.append(given)
             if len(prompts[-1]) >= self._settings.max_model_len:
@@ -121,7 +124,14 @@ class Intake:
                     message = f"The reply would echo more than {_MOST_PROMPT_SCORES} tokens."
                     raise ApiError(400, f"{message} Send fewer prompts at once.", "echo")
                 echoes.append(self._echo(given, body))
-        return _Read(prompts, echoes, _PLAIN, grammar_for(body, _PLAIN, {}))
+        return _Read(prompts, echoes, _PLAIN, self._grammar(body, _PLAIN))
+
+    def _grammar(self, body: ChatBody | CompletionBody, expected: Expected) -> Grammar | None:
+        grammar = grammar_for(body, expected, self._marker_ids)
+        # Without a pattern's escapes. Our own markers are there by id.
+        if grammar and self._tokenizer.spells_added_token(grammar.text.replace("\\", "")):
+            return grammar.unforced()
+        return grammar
 
     def _render(self, chat: ChatBody) -> tuple[str, Expected]:
         if len(chat.messages) > (limit := self._settings.max_model_len):  # It would take seconds.
@@ -130,14 +140,14 @@ class Intake:
 
     def _require_short(self, text: str, field: str) -> None:
         """Spares us tokenizing megabytes."""
-        if len(text) > (limit := self._settings.max_model_len) * self.tokenizer.longest_token:
+        if len(text) > (limit := self._settings.max_model_len) * self._tokenizer.longest_token:
             raise too_long(limit, f"your prompt has {len(text)} characters", field)
 
     def _echo(self, prompt: str | list[int], body: CompletionBody) -> Echo:
         if isinstance(prompt, str):
-            return Echo(prompt, self.tokenizer.offsets(prompt, body.add_special_tokens))
+            return Echo(prompt, self._tokenizer.offsets(prompt, body.add_special_tokens))
         require_known(prompt, self._settings.vocab_size, "prompt")
-        detokenizer = Detokenizer(self.tokenizer.vocabulary(body.skip_special_tokens))
+        detokenizer = Detokenizer(self._tokenizer.vocabulary(body.skip_special_tokens))
         texts = [detokenizer.add(token_id) for token_id in prompt]
         offsets = list(itertools.accumulate(map(len, texts[:-1]), initial=0))
         return Echo("".join(texts) + detokenizer.flush(), offsets)

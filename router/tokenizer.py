@@ -62,6 +62,13 @@ class Tokenizer:
         """Those of the texts that are tokens of their own."""
         return {token.content: i for i, token in self._added.items() if token.content in texts}
 
+    def spells_added_token(self, text: str) -> bool:
+        return any(token.content in text for token in self._added.values() if token.content.strip())
+
+    def decode(self, token_ids: list[int]) -> str:
+        """With special tokens. The batch form releases the GIL."""
+        return str(self._backend.decode_batch([token_ids], skip_special_tokens=False)[0])
+
     def definition(self) -> bytes:
         return str(self._backend.to_str()).encode()
 

@@ -3,7 +3,8 @@
 import asyncio
 import functools
 import time
-from typing import Any
+from collections.abc import Callable
+from typing import TypeVar
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.applications import Starlette
@@ -27,9 +28,14 @@ from router.api.writer import AnswerResponse, error_response, json_response
 from router.errors import ApiError
 from router.monitor.live import LiveView, Snapshot
 from router.monitor.page import dashboard_page
+from router.offload import Offload
 from router.settings import RouterSettings
 
+T = TypeVar("T")
+
 _MAX_BODY_BYTES = 16 << 20
+_SMALL_BODY_BYTES = 256 << 10  # Parsing a larger one on the event loop would stall the streams.
+_MOST_LARGE_BODIES = 1024
 _BODY_TIMEOUT_S = 120
 
 
@@ -48,6 +54,7 @@ class _Api:
     def __init__(self, settings: RouterSettings, services: Services, live: LiveView) -> None:
         self._settings, self._services, self._live = settings, services, live
         self._intake, self._model = services.intake, settings.model_names[0]
+        self._large_bodies = Offload("large bodies", _MOST_LARGE_BODIES)
         self._cards = {
             name: shapes.Model(name, "model", int(time.time()), "kvbaton", settings.max_model_len)
             for name in settings.model_names
@@ -87,36 +94,30 @@ class _Api:
 
     async def complete(self, request: Request) -> Response:
         with self._services.metrics.counting_refusals():
-            body = convert(await _read(request), CompletionBody)
+            body = await self._parse(request, lambda fields: convert(fields, CompletionBody))
         return self._answer(CompletionReply(Answer(request.scope["request_id"], body), self._model))
 
     async def chat(self, request: Request) -> Response:
         with self._services.metrics.counting_refusals():
-            body = convert(await _read(request), ChatBody)
+            body = await self._parse(request, lambda fields: convert(fields, ChatBody))
         return self._answer(ChatReply(Answer(request.scope["request_id"], body), self._model))
 
     async def respond(self, request: Request) -> Response:
         with self._services.metrics.counting_refusals():
-            body = convert(await _read(request), ResponsesBody, REFUSED_IN_RESPONSES)
-            answer = Answer(request.scope["request_id"], body.as_chat())
+            body, chat = await self._parse(request, _with_chat)
+        answer = Answer(request.scope["request_id"], chat)
         return self._answer(responses.ResponsesReply(answer, self._model, body))
 
     async def tokenize(self, request: Request) -> Response:
-        body = convert(fields := await _read(request), TokenizeBody, {})
+        body, prompt = await self._parse(request, _with_prompt)
         self._intake.require_model(body.model)
-        if (body.prompt is None) == (body.messages is None):
-            raise ApiError(400, "Give either `prompt` or `messages`.", "prompt")
-        if body.prompt is not None:
-            ids = await self._intake.tokenize(body.prompt, body.add_special_tokens is not False)
-        else:
-            ids = await self._intake.tokenize(
-                convert(fields, ChatBody), bool(body.add_special_tokens)
-            )
-        names = self._intake.tokenizer.names(ids) if body.return_token_strs else None
+        adds = body.add_special_tokens
+        ids = await self._intake.tokenize(prompt, isinstance(prompt, str) if adds is None else adds)
+        names = await self._intake.names(ids) if body.return_token_strs else None
         return json_response(shapes.Tokenized(len(ids), self._settings.max_model_len, ids, names))
 
     async def detokenize(self, request: Request) -> Response:
-        body = convert(await _read(request), DetokenizeBody, {})
+        body = await self._parse(request, lambda fields: convert(fields, DetokenizeBody, {}))
         self._intake.require_model(body.model)
         return json_response(shapes.Detokenized(await self._intake.detokenize(body.tokens)))
 
@@ -161,8 +162,26 @@ class _Api:
     def _answer(self, reply: Reply) -> Response:
         return AnswerResponse(reply.answer.pieces(self._services), reply)
 
+    async def _parse(self, request: Request, typed: Callable[[shapes.Json], T]) -> T:
+        data = await _read(request)
+        if len(data) <= _SMALL_BODY_BYTES:
+            return typed(parse_object(data))
+        return await self._large_bodies.run(lambda: typed(parse_object(data)))
 
-async def _read(request: Request) -> dict[str, Any]:
+
+def _with_chat(fields: shapes.Json) -> tuple[ResponsesBody, ChatBody]:
+    body = convert(fields, ResponsesBody, REFUSED_IN_RESPONSES)
+    return body, body.as_chat()
+
+
+def _with_prompt(fields: shapes.Json) -> tuple[TokenizeBody, str | ChatBody]:
+    body = convert(fields, TokenizeBody, {})
+    if (body.prompt is None) == (body.messages is None):
+        raise ApiError(400, "Give either `prompt` or `messages`.", "prompt")
+    return body, convert(fields, ChatBody) if body.prompt is None else body.prompt
+
+
+async def _read(request: Request) -> bytes:
     too_large = ApiError(413, f"The body is larger than {_MAX_BODY_BYTES >> 20} MiB.")
     if int(request.headers.get("content-length", 0)) > _MAX_BODY_BYTES:
         raise too_large
@@ -175,7 +194,7 @@ async def _read(request: Request) -> dict[str, Any]:
                     raise too_large
     except TimeoutError:
         raise ApiError(408, f"The body did not arrive within {_BODY_TIMEOUT_S} s.") from None
-    return parse_object(bytes(body))
+    return bytes(body)
 
 
 async def _refuse_stored(request: Request) -> Response:

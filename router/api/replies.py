@@ -67,7 +67,12 @@ class ChoicesReply(Reply):
         runs: dict[int, list[Piece]] = {}
         for piece in pieces:
             runs.setdefault(piece.index, []).append(piece)
-        reply = self._reply([runs[index] for index in sorted(runs)], is_chunk=False)
+        reply = self._reply([runs[0]], is_chunk=False)
+        choices: list[Any] = reply.choices
+        for index in range(1, len(runs)):
+            # Each is encoded as it is made. All at once, they could hold the GIL for seconds.
+            [choice] = self._reply([runs[index]], is_chunk=False).choices
+            choices.append(msgspec.Raw(msgspec.json.encode(choice)))
         reply.usage = self._usage()
         return reply
 

@@ -71,12 +71,19 @@ class AnswerResponse(Response):
     async def _write_stream(self, piece: Piece, send: Send, send_body: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
         pieces, reply, answer = self._pieces, self._reply, self._reply.answer
-        body = reply.opening() + reply.events(piece)
+        scores_prompts = answer.job.records[0].scores_prompt
+        body = reply.opening()
         try:
-            while not answer.is_over:
+            while True:
+                if scores_prompts and piece.token.position == 0:  # It has all of a prompt's.
+                    body += await asyncio.to_thread(reply.events, piece)
+                else:
+                    body += reply.events(piece)
+                if answer.is_over:
+                    break
                 if body:
                     await send_body({"type": "http.response.body", "body": body, "more_body": True})
-                body = reply.events(await anext(pieces))
+                body, piece = b"", await anext(pieces)
             body += reply.ending(None)
         except ApiError as error:
             body = reply.ending(reply.explain(error))

@@ -19,6 +19,13 @@ class Grammar(msgspec.Struct, frozen=True):
     text: str
     field: str  # The one to blame.
 
+    def unforced(self) -> "Grammar":
+        """Where only one text can follow, llguidance allows only the tokenizer's tokens for it.
+
+        If that text spells a special token, the grammar then refuses it. This allows any spelling.
+        """
+        return Grammar(f'%llguidance {{"no_forcing": true}}\n{self.text}', self.field)
+
 
 def grammar_for(
     body: GenerationBody, expected: Expected, marker_ids: Mapping[str, int]
@@ -28,6 +35,7 @@ def grammar_for(
     if use and use.is_required:
         field, answer = "tools", use.format.grammar(lark, use.tools, use.several, after_text=False)
     elif wanted:
+        _require_small(msgspec.json.encode(wanted), field)  # Megabytes take seconds to rewrite.
         answer = _expression(lark, wanted, field)
         if use:
             answer += f" | {use.format.grammar(lark, use.tools, use.several, after_text=False)}"
@@ -40,9 +48,13 @@ def grammar_for(
         if not thinking.is_open:
             reasoning = f"({lark.marker(thinking.format.opening)} {reasoning})?"
         answer = f"{reasoning} ({answer})"
-    if len((text := lark.finish(answer)).encode()) > _MAX_BYTES:
-        raise ApiError(400, f"`{field}` is larger than {_MAX_BYTES >> 10} KiB.", field)
+    _require_small((text := lark.finish(answer)).encode(), field)
     return Grammar(text, field)
+
+
+def _require_small(data: bytes, field: str) -> None:
+    if len(data) > _MAX_BYTES:
+        raise ApiError(400, f"`{field}` is larger than {_MAX_BYTES >> 10} KiB.", field)
 
 
 def _wanted(body: GenerationBody) -> tuple[str, StructuredOutputs | None]:

@@ -37,7 +37,7 @@ class Lark:
     def regex(self, pattern: str) -> str:
         from llguidance import regex_to_lark  # The command line imports this file, and waits.
 
-        return f"/{regex_to_lark(pattern, 'd')}/"
+        return f"/{regex_to_lark(pattern, 'd')}/" if pattern else '""'  # `//` begins a comment.
 
     def json(self, schema: dict[str, Any], is_lenient: bool = False) -> str:
         """A lenient one passes over the keywords that llguidance cannot enforce."""

@@ -1,5 +1,6 @@
 """The real router, between stand-in workers and a plain HTTP client."""
 
+import asyncio
 import contextlib
 import json
 import random
@@ -14,8 +15,12 @@ from msgspec.structs import replace
 from benchmarks.stand_in import StandIns, Streams
 from engine.address import Address
 from engine.models.describe import GenerationDefaults
+from router.api.completions import CompletionReply
+from router.api.responses_body import ResponsesBody
 from router.server import Router
 from router.settings import RouterSettings
+from router.structured.lark import Lark
+from router.tokenizer import Tokenizer
 from tests.support.clusters import free_ports
 from tests.support.models import VOCAB, byte_tokenizer
 
@@ -157,3 +162,55 @@ def test_a_body_that_says_it_is_too_large_is_refused_unread(served):
     with socket.create_connection((address.host, address.port), 30) as connection:
         connection.sendall(b"POST /v1/completions HTTP/1.1\r\nContent-Length: 99999999\r\n\r\n")
         assert connection.recv(12) == b"HTTP/1.1 413"
+
+
+@pytest.mark.parametrize(
+    ("owner", "work", "route", "body"),
+    [
+        (ResponsesBody, "as_chat", "/v1/responses", {"input": "a" * 300_000, "model": "other"}),
+        (Tokenizer, "names", "/tokenize", {"prompt": "a", "return_token_strs": True}),
+        (
+            CompletionReply,
+            "events",
+            "/v1/completions",
+            {"prompt": [1], "max_tokens": 0, "echo": True, "logprobs": 1, "stream": True},
+        ),
+    ],
+)
+def test_work_that_grows_with_a_request_is_kept_off_the_event_loop(
+    served, monkeypatch, owner, work, route, body
+):
+    address, workers = served
+    loops, real = [], getattr(owner, work)
+
+    def watched(*arguments):
+        loops.append(asyncio._get_running_loop())
+        return real(*arguments)
+
+    monkeypatch.setattr(owner, work, watched)
+    with ThreadPoolExecutor() as pool:
+        reply = pool.submit(httpx.post, f"http://{address}{route}", json=body, timeout=60)
+        workers.serve_until(reply.done)
+    assert (reply.result().status_code, loops) == (404 if "model" in body else 200, [None])
+
+
+def test_too_large_a_schema_is_refused_before_it_is_rewritten(served, monkeypatch):
+    monkeypatch.delattr(Lark, "json")
+    body = {"prompt": "a", "guided_json": {"anyOf": [{}] * 200_000}}
+    reply = httpx.post(f"http://{served[0]}/v1/completions", json=body, timeout=60)
+    assert reply.json()["error"]["message"] == "`guided_json` is larger than 512 KiB."
+
+
+def test_cache_hits_are_counted_together_with_their_queries(served, monkeypatch):
+    address, workers = served
+
+    def counts():
+        lines = httpx.get(f"http://{address}/metrics").text.splitlines()
+        return [float(line.split()[1]) for line in lines if line.startswith("vllm:prefix_cache")]
+
+    token = workers._token
+    monkeypatch.setattr(workers, "_token", lambda *given: replace(token(*given), cached_tokens=2))
+    queries, hits = counts()
+    with contextlib.closing(Streams(address, workers, [1], {"prompt": [1, 2, 3], "max_tokens": 9})):
+        assert counts() == [queries + 3, hits + 2]
+    assert counts() == [queries + 3, hits + 2]

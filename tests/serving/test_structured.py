@@ -50,6 +50,9 @@ def test_a_hundred_choices_all_follow_a_schema_from_their_first_token(cluster):
         ({"structured_outputs": {"choice": ["yes", "no", "🦀"]}}, "yes|no|🦀"),
         ({"guided_json": {"type": "integer", "minimum": 10, "maximum": 19}}, "1[0-9]"),
         ({"response_format": {"type": "json_object"}, "logit_bias": {ID("}"): 100}}, "{}"),
+        # These spell special tokens.
+        ({"guided_choice": ["a</s>b"]}, "a</s>b"),
+        ({"guided_regex": r"<think>\d<\/think>"}, "<think>[0-9]</think>"),
     ],
 )
 def test_every_kind_of_format_ends_by_itself(cluster, fields, pattern):
@@ -155,6 +158,12 @@ def test_a_format_binds_the_content_and_not_the_reasoning(cluster):
     fields = THOUGHT | {"guided_choice": ["yes"]}
     reply = cluster.client.chat.completions.create(model="tiny", messages=HELLO, extra_body=fields)
     assert (reply.choices[0].message.reasoning, reply.choices[0].message.content) == ("12", "yes")
+
+
+def test_an_empty_pattern_leaves_room_for_reasoning(cluster):
+    fields = THOUGHT | {"guided_regex": ""}
+    reply = cluster.client.chat.completions.create(model="tiny", messages=HELLO, extra_body=fields)
+    assert (reply.choices[0].message.reasoning, reply.choices[0].message.content) == ("12", "")
 
 
 def stream_response(cluster, **options):
