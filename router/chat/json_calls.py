@@ -34,8 +34,8 @@ class JsonCalls(ToolFormat):
         call = "".join([*self._head(name), arguments, "}"])
         return f"{self.opening}\n{call}\n{self.closing}" if self.closing else call
 
-    def reader(self, names: Collection[str]) -> CallReader:
-        return _Reader(self, names)
+    def reader(self, tools: Sequence[Tool]) -> CallReader:
+        return _Reader(self, {tool.name for tool in tools})
 
     def grammar(self, lark: Lark, tools: Sequence[Tool], several: bool, after_text: bool) -> str:
         # JSON's own lexemes, one by one: the lexer cannot go back to try an answer in JSON instead.

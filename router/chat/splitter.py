@@ -25,7 +25,7 @@ class Splitter:
     def __init__(self, expected: Expected) -> None:
         use = expected.tool_use
         self._reasoning = ReasoningReader(expected.thinking) if expected.thinking else None
-        self._calls = use.format.reader({tool.name for tool in use.tools}) if use else None
+        self._calls = use.format.reader(use.tools) if use else None
         self._several = bool(use and use.several)
         self.has_whole_calls = False  # At least one, and none that is unfinished.
         self.is_over = False  # The one call that was allowed has been made.

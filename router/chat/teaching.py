@@ -4,9 +4,8 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+from router.chat.history import Message, with_calls_as_content
 from router.chat.tool_format import ToolFormat
-
-Message = dict[str, Any]
 
 
 def describe_tools(
@@ -35,14 +34,5 @@ def spell_out_calls(messages: list[Message], format: ToolFormat) -> list[Message
             if before and before["role"] == "tool":
                 text = f"{plain.pop()['content']}\n{text}"
             message = {"role": "user", "content": text}
-        elif calls := message.get("tool_calls"):
-            texts = [message["content"], *(_write(call["function"], format) for call in calls)]
-            message = {"role": message["role"], "content": "\n".join(filter(None, texts))}
         plain.append(message)
-    return plain
-
-
-def _write(function: dict[str, Any], format: ToolFormat) -> str:
-    arguments = function["arguments"]
-    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-    return format.write(function["name"], text)
+    return with_calls_as_content(plain, format)

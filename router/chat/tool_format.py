@@ -1,7 +1,7 @@
 """What a model family's way of calling tools has to provide."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import msgspec
@@ -30,8 +30,16 @@ class ToolFormat(ABC):
     def write(self, name: str, arguments: str) -> str:
         """One call as a model writes it. `arguments` is JSON."""
 
+    def write_all(self, calls: Sequence[tuple[str, str]]) -> str:
+        """The calls of one answer, each a name and its arguments."""
+        return "\n".join(self.write(name, arguments) for name, arguments in calls)
+
+    def is_in_source(self, template: str) -> bool:
+        """Asked only of a template that could not be made to write a call."""
+        return False
+
     @abstractmethod
-    def reader(self, names: Collection[str]) -> CallReader:
+    def reader(self, tools: Sequence[Tool]) -> CallReader:
         """For one answer, to a chat that offers these tools."""
 
     @abstractmethod

@@ -53,5 +53,22 @@ class Lark:
             return self.rule(f"{self.any_text}? {self.marker(marker)}")
         return self.rule(rf"/(.|\n)*/ {literal(marker)}", "[lazy]")
 
+    def opened_by(self, marker: str, rest: str, after_text: bool) -> str:
+        """With `after_text`, any text may come before the marker, or stand without it."""
+        if after_text:
+            return self.rule(f"{self.through(marker)} {rest} | {self.any_text}")
+        return self.rule(f"{self.marker(marker)} {rest}")
+
+    def markers(self, *texts: str) -> str:
+        return " ".join(self.marker(text) for text in texts if text)
+
+    def is_token(self, marker: str) -> bool:
+        return marker in self._marker_ids
+
+    def lexeme(self, expression: str) -> str:
+        """Of literals and regexes, which `&` and `~` may combine."""
+        self._rules.append(f"{(name := f'TEXT_{len(self._rules)}')}: {expression}")
+        return name
+
     def finish(self, expression: str) -> str:
         return "\n".join([f"start: {expression}", *self._rules])
