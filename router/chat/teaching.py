@@ -5,9 +5,8 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+from router.chat.history import Message, with_calls_as_content
 from router.chat.tool_format import ToolFormat
-
-Message = dict[str, Any]
 
 
 def describe_tools(
@@ -35,18 +34,5 @@ def spell_out_calls(messages: list[Message], format: ToolFormat) -> list[Message
             texts = (f"<tool_response>\n{result['content']}\n</tool_response>" for result in run)
             plain.append({"role": "user", "content": "\n".join(texts)})
         else:
-            plain += (_with_calls_as_text(message, format) for message in run)
-    return plain
-
-
-def _with_calls_as_text(message: Message, format: ToolFormat) -> Message:
-    if not (calls := message.get("tool_calls")):
-        return message
-    texts = [message["content"], *(_write(call["function"], format) for call in calls)]
-    return {"role": message["role"], "content": "\n".join(filter(None, texts))}
-
-
-def _write(function: dict[str, Any], format: ToolFormat) -> str:
-    arguments = function["arguments"]
-    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-    return format.write(function["name"], text)
+            plain += run
+    return with_calls_as_content(plain, format)

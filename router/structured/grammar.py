@@ -46,7 +46,7 @@ def grammar_for(
     if thinking := expected.thinking:
         reasoning = rf"{lark.through(thinking.format.closing)} /\n\n?/?"
         if not thinking.is_open:
-            reasoning = f"({lark.marker(thinking.format.opening)} {reasoning})?"
+            reasoning = rf'("\n"? {lark.marker(thinking.format.opening)} {reasoning})?'
         answer = f"{reasoning} ({answer})"
     _require_small((text := lark.finish(answer)).encode(), field)
     return Grammar(text, field)

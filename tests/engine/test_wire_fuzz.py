@@ -45,6 +45,10 @@ def values_of(kind):
             return st.lists(values_of(item), max_size=2)
         case types.VarTupleType(item_type=item):
             return st.lists(values_of(item), max_size=2).map(tuple)
+        case types.TupleType(item_types=items):
+            return st.tuples(*map(values_of, items))
+        case types.DictType(key_type=key, value_type=value):
+            return st.dictionaries(values_of(key), values_of(value), max_size=2)
         case types.LiteralType(values=options):
             return st.sampled_from(options)
     return {
