@@ -1,12 +1,12 @@
 """Tools for a model whose chat template knows none: they are written into plain messages."""
 
+import itertools
 import json
 from collections.abc import Sequence
 from typing import Any
 
+from router.chat.history import Message, with_calls_as_content
 from router.chat.tool_format import ToolFormat
-
-Message = dict[str, Any]
 
 
 def describe_tools(
@@ -29,20 +29,10 @@ def describe_tools(
 def spell_out_calls(messages: list[Message], format: ToolFormat) -> list[Message]:
     """Earlier calls become the assistant's text, and their results one turn of the user's."""
     plain: list[Message] = []
-    for before, message in zip([None, *messages], messages, strict=False):
-        if message["role"] == "tool":
-            text = f"<tool_response>\n{message['content']}\n</tool_response>"
-            if before and before["role"] == "tool":
-                text = f"{plain.pop()['content']}\n{text}"
-            message = {"role": "user", "content": text}
-        elif calls := message.get("tool_calls"):
-            texts = [message["content"], *(_write(call["function"], format) for call in calls)]
-            message = {"role": message["role"], "content": "\n".join(filter(None, texts))}
-        plain.append(message)
-    return plain
-
-
-def _write(function: dict[str, Any], format: ToolFormat) -> str:
-    arguments = function["arguments"]
-    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-    return format.write(function["name"], text)
+    for role, run in itertools.groupby(messages, lambda message: message["role"]):
+        if role == "tool":
+            texts = (f"<tool_response>\n{result['content']}\n</tool_response>" for result in run)
+            plain.append({"role": "user", "content": "\n".join(texts)})
+        else:
+            plain += run
+    return with_calls_as_content(plain, format)

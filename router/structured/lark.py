@@ -37,7 +37,7 @@ class Lark:
     def regex(self, pattern: str) -> str:
         from llguidance import regex_to_lark  # The command line imports this file, and waits.
 
-        return f"/{regex_to_lark(pattern, 'd')}/"
+        return f"/{regex_to_lark(pattern, 'd')}/" if pattern else '""'  # `//` begins a comment.
 
     def json(self, schema: dict[str, Any], is_lenient: bool = False) -> str:
         """A lenient one passes over the keywords that llguidance cannot enforce."""
@@ -52,6 +52,23 @@ class Lark:
         if marker in self._marker_ids:
             return self.rule(f"{self.any_text}? {self.marker(marker)}")
         return self.rule(rf"/(.|\n)*/ {literal(marker)}", "[lazy]")
+
+    def opened_by(self, marker: str, rest: str, after_text: bool) -> str:
+        """With `after_text`, any text may come before the marker, or stand without it."""
+        if after_text:
+            return self.rule(f"{self.through(marker)} {rest} | {self.any_text}")
+        return self.rule(f"{self.marker(marker)} {rest}")
+
+    def markers(self, *texts: str) -> str:
+        return " ".join(self.marker(text) for text in texts if text)
+
+    def is_token(self, marker: str) -> bool:
+        return marker in self._marker_ids
+
+    def lexeme(self, expression: str) -> str:
+        """Of literals and regexes, which `&` and `~` may combine."""
+        self._rules.append(f"{(name := f'TEXT_{len(self._rules)}')}: {expression}")
+        return name
 
     def finish(self, expression: str) -> str:
         return "\n".join([f"start: {expression}", *self._rules])

@@ -163,7 +163,7 @@ JSON = {"response_format": {"type": "json_schema", "json_schema": {"schema": CIT
         (LLAMA_TEMPLATE, {"tools": TOOLS} | JSON, [BARE, '{"city": "x"}'], ["{}"]),
         (LLAMA_TEMPLATE, {"tools": TOOLS, "guided_json": PERSON}, [BARE, '{"name": "wet"}'], []),
         (HERMES_TEMPLATE, NAMED, [WEATHER, f"<think>\na <b>\n</think>\n\n{WEATHER}"], ["<think>a"]),
-        (HERMES_TEMPLATE, JSON, ['<think>{</think>{"city": "x"}'], ["<think></think>Hi"]),
+        (HERMES_TEMPLATE, JSON, ['\n<think>{</think>{"city": "x"}'], ["<think></think>Hi"]),
         (HERMES_TEMPLATE, JSON | OFF, ['{"city": "x"}'], ['<think></think>{"city": "x"}']),
         (HERMES_TEMPLATE + "<think>", JSON, ['Hm</think>\n{"city": "x"}'], ['{"city": "x"}']),
         (TEMPLATE, JSON, [], ['{"city": "x", "more": 1}', '{\n\n"city": "x"}']),

@@ -100,9 +100,10 @@ def test_every_panel_and_alert_has_data_under_traffic(cluster, prometheus):
         return [number for number in numbers if math.isfinite(number)]
 
     eventually(lambda: values("kvbaton_ready"))
-    # Three of these do not fit in decode's pool at once, and the second round finds them cached.
-    for _ in range(2):
-        cluster.complete([random_prompt(100, f"scrape {i}") for i in range(3)], 300)
+    # These do not fit in decode's pool at once.
+    cluster.complete([random_prompt(100, f"scrape {i}") for i in range(3)], 300)
+    for _ in range(3):  # So one prefill worker meets it twice.
+        cluster.tokens(random_prompt(40, "cached"), 1)
     next(stream := cluster.stream([1], 500))
     stream.close()
     assert cluster.http.post("/v1/completions", json={}).status_code == 400

@@ -27,7 +27,7 @@ function drawTiles(latest) {
     ["Output", `${number(latest?.output_tokens_per_s ?? 0)} tok/s`, `prompts ${number(latest?.prompt_tokens_per_s ?? 0)} tok/s`],
     ["First token, p50", duration(latest?.first_token_p50_s ?? null), `p95 ${duration(latest?.first_token_p95_s ?? null)}`],
     ["Gap between tokens, p50", duration(latest?.gap_p50_s ?? null), `p99 ${duration(latest?.gap_p99_s ?? null)}`],
-    ["Decode KV cache", percent(latest?.cache_use ?? 0), `${percent(totals.cached_tokens / totals.prompt_tokens || 0)} of prompt tokens cached`],
+    ["Decode KV cache", percent(latest?.cache_use ?? 0), `prefix hits ${percent(totals.cached_tokens / totals.prompt_tokens || 0)}`],
     ["Finished", number(totals.finished), `${number(totals.resumed)} resumed on the way`],
     ["Failed", number(totals.failed), `${number(totals.refused)} refused`, totals.failed ? "bad" : ""],
   ];
