@@ -55,7 +55,7 @@ def test_float32_logits_match_through_chunks(variant, tmp_path):
 def test_graphs_padding_and_preemption_change_no_answer(family, checkpoint):
     folder, oracle = checkpoint(family)
     requests = [(random_prompt(5 + 9 * i, family), 30 - 2 * i) for i in range(6)]
-    options = {"capture_sizes": (1, 4, 8), "async_scheduling": True}
+    options = {"capture_sizes": (1, 5), "async_scheduling": True}
     engine = Stepper(engine_settings(folder, Capacity(14, 16, 5), **options))
     for _ in ("cold", "warm"):
         assert engine.generate(requests) == [oracle.greedy(*request) for request in requests]
