@@ -32,6 +32,7 @@ from engine.models.spec import HEAD_SIZES, ModelSpec
 from engine.plan import StepPlan
 from engine.runner import ModelRunner
 from engine.settings import TransferSettings, WorkerSettings
+from gpucheck.family_launches import launch_families
 from gpucheck.kernels import DTYPES
 from gpucheck.shapes import ON_A_CARD, QWEN3_8B
 from kvtransfer.copiers import make_copier
@@ -48,6 +49,8 @@ CARDS = MappingProxyType(
         120: (170, 99 << 10),
     }
 )
+# Steps of (rows, tokens in each).
+_SERVED = ((1, 2), (1, 9), (1, 16), (3, 1), (16, 4), (17, 33), (128, 1), (2, 2048))
 
 
 @dataclass(frozen=True)
@@ -132,7 +135,7 @@ def compile_model(model: ModelSpec, capability: int) -> Iterator[Usage]:
 
     compiler.is_serving = True
     graphs = GraphRunner(runner, engine.capture_sizes, Counters())
-    for rows, tokens in ((1, 2), (1, 9), (1, 16), (3, 1), (16, 4), (17, 33), (128, 1), (2, 2048)):
+    for rows, tokens in _SERVED:
         plan = StepPlan((scratch_row(tokens),) * rows)
         runner.start(plan)
         if tokens == 1:
@@ -141,6 +144,18 @@ def compile_model(model: ModelSpec, capability: int) -> Iterator[Usage]:
         extent = layout.next_extent(layout.groups[-1], 0, tokens)
         data, blocks = copier.slots[1, : layout.size_bytes(extent)], range(tokens)
         assert copier.unpack(data, copier.pack(data, blocks, extent), blocks, extent)
+    yield from compiler.usages.values()
+
+
+def compile_families(dtype: str, capability: int) -> Iterator[Usage]:
+    compiler = _Compiler(capability)
+    triton.runtime.driver.set_active(compiler)
+    backend = TritonBackend(BackendOptions(getattr(torch, dtype)), compiler)
+    for rows, tokens in ((128, 1), (1, 4096), (1, 1)):  # As a worker's start has them.
+        launch_families(backend, rows, rows * tokens)
+    compiler.is_serving = True
+    for rows, tokens in _SERVED:
+        launch_families(backend, rows, rows * tokens)
     yield from compiler.usages.values()
 
 
@@ -158,6 +173,8 @@ def main() -> None:
     if options.every_head:
         models = [replace(QWEN3_8B, head_size=s, dtype=d) for d in DTYPES for s in HEAD_SIZES]
     usages = [u for cc in options.capabilities for m in models for u in compile_model(m, cc)]
+    for dtype in sorted({model.dtype for model in models}):
+        usages += [u for cc in options.capabilities for u in compile_families(dtype, cc)]
     if options.json:
         print(json.dumps([asdict(usage) for usage in usages]))
         return

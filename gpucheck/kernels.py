@@ -1,27 +1,22 @@
-"""Every kernel against `reference`. The tests run the same cases in Triton's interpreter.
-
-The oracle works on the CPU in float32, on values that the dtype holds exactly.
-"""
+"""Every kernel against `reference`. The tests run the same cases in Triton's interpreter."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from types import MappingProxyType
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from engine.backends.interface import Backend, BackendOptions, Sampling
-from engine.backends.reference import ReferenceBackend
+from engine.backends.interface import Backend, Sampling
 from engine.backends.triton.backend import TritonBackend
 from engine.inputs import noise_key
 from engine.models.spec import HEAD_SIZES
+from gpucheck import family_kernels
+from gpucheck.comparing import Case, compare, named, on, oracle, output, randn
 from gpucheck.paged import Paged, ints
 
 DTYPES = ("float32", "float16", "bfloat16")
-_TOLERANCES = MappingProxyType({torch.float32: 3e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2})
-_GUARD = 64
 # Rows of (cached, new) tokens.
 _DECODE = ((0, 1), (63, 1), (64, 1), (200, 1))
 _SEVERAL = ((0, 3), (62, 5))
@@ -34,16 +29,10 @@ _RULES = (
     *((1, 4500, 0.99), (3, 0, 0.999)),
 )
 
-Case = Callable[[TritonBackend], None]
-
 
 def cases(dtype: str) -> Iterator[tuple[str, Case]]:
     """A case raises AssertionError if it fails. The head's shape changes with its size."""
-
-    def case(check: Callable[..., None], **arguments: Any) -> tuple[str, Case]:
-        words = [check.__name__, dtype, *(f"{name}={value}" for name, value in arguments.items())]
-        return " ".join(words), functools.partial(check, **arguments)
-
+    case = functools.partial(named, dtype)
     for head_size, block, group in zip(HEAD_SIZES, (12, 1, 16, 32), (7, 3, 4, 1), strict=True):
         yield case(attention, head_size=head_size, block_size=block, group=group)
         yield case(rotary_write, head_size=head_size, normed=head_size >= 128)
@@ -57,6 +46,7 @@ def cases(dtype: str) -> Iterator[tuple[str, Case]]:
         yield from map(case, (feed_tokens, checksum, many_rows, leaping_scores, broken_logits))
     if dtype == "float16":
         yield case(huge_pool)
+    yield from family_kernels.cases(dtype)
 
 
 def run(backend: TritonBackend, case: Case) -> None:
@@ -64,47 +54,16 @@ def run(backend: TritonBackend, case: Case) -> None:
     case(backend)
 
 
-def _oracle() -> Backend:
-    return ReferenceBackend(BackendOptions(torch.float32))
-
-
-def _randn(backend: Backend, *shape: int, spread: float = 1) -> Tensor:
-    return (torch.randn(shape) * spread).to(backend.options.dtype).float()
-
-
-def _on(backend: Backend, x: Tensor) -> Tensor:
-    dtype = backend.activation_dtype if x.is_floating_point() else x.dtype
-    return x.to(backend.device, dtype, copy=True)
-
-
-def _output(
-    backend: Backend, kernel: str, shape: Sequence[int], *arguments: Any, dtype: Any = None
-) -> Tensor:
-    """Runs a kernel into a buffer with a guard on either side."""
-    size, dtype = torch.Size(shape).numel(), dtype or backend.activation_dtype
-    buffer = torch.full((size + 2 * _GUARD,), -7, dtype=dtype, device=backend.device)
-    getattr(backend, kernel)(buffer[_GUARD:-_GUARD].view(*shape), *arguments)
-    buffer = buffer.cpu()
-    assert (buffer[:_GUARD] == -7).all() and (buffer[-_GUARD:] == -7).all(), "it wrote outside"
-    return buffer[_GUARD:-_GUARD].view(*shape)
-
-
-def _compare(backend: Backend, compute: Callable[[Backend], list[Tensor]]) -> None:
-    tolerance = _TOLERANCES[backend.options.dtype]
-    for ours, theirs in zip(compute(backend), compute(_oracle()), strict=True):
-        torch.testing.assert_close(ours.cpu().to(theirs), theirs, rtol=tolerance, atol=tolerance)
-
-
 def _attend(backend: Backend, paged: Paged, data: Tensor, qkv: Tensor) -> list[Tensor]:
     shape = (len(qkv), qkv.shape[1] - 2 * paged.heads * paged.head_size)
-    arguments = (_on(backend, qkv), paged.cache(backend, data), paged.batch(backend))
-    return [_output(backend, "attention", shape, *arguments, 2 * paged.head_size**-0.5)]
+    arguments = (on(backend, qkv), paged.cache(backend, data), paged.batch(backend))
+    return [output(backend, "attention", shape, *arguments, 2 * paged.head_size**-0.5)]
 
 
 def _check_attention(backend: Backend, paged: Paged, tokens: int, group: int) -> None:
-    data = _randn(backend, 2, len(paged.all_slots), paged.heads, paged.head_size)
-    qkv = _randn(backend, tokens, (group + 2) * paged.heads * paged.head_size)
-    _compare(backend, lambda ops: _attend(ops, paged, data, qkv))
+    data = randn(backend, 2, len(paged.all_slots), paged.heads, paged.head_size)
+    qkv = randn(backend, tokens, (group + 2) * paged.heads * paged.head_size)
+    compare(backend, lambda ops: _attend(ops, paged, data, qkv))
 
 
 def attention(backend: TritonBackend, head_size: int, block_size: int, group: int) -> None:
@@ -136,16 +95,16 @@ def many_rows(backend: TritonBackend) -> None:
 def leaping_scores(backend: TritonBackend) -> None:
     paged, data = Paged([(380, 2), (399, 1)], 16, 1, 64), torch.randn(2, 782, 1, 64) / 8
     data[0] += torch.tensor([-1.0, 1, -1, 1.01]).repeat_interleave(100).repeat(2)[:782, None, None]
-    _compare(backend, lambda ops: _attend(ops, paged, data, torch.full((3, 3 * 64), 4.0)))
+    compare(backend, lambda ops: _attend(ops, paged, data, torch.full((3, 3 * 64), 4.0)))
 
 
 def _rotate(backend: Backend, paged: Paged, qkv: Tensor, *tables: Tensor) -> list[Tensor]:
     """The rotated heads, and what the cache then holds. `tables`: cos_sin, and any gains."""
-    cache, batch, qkv = paged.cache(backend), paged.batch(backend), _on(backend, qkv)
-    gains: Any = tuple(_on(backend, gain) for gain in tables[1:]) or None
+    cache, batch, qkv = paged.cache(backend), paged.batch(backend), on(backend, qkv)
+    gains: Any = tuple(on(backend, gain) for gain in tables[1:]) or None
     backend.rotary_write(qkv, tables[0].to(backend.device), gains, 0.01, cache, batch)
     shape = (2, len(qkv), paged.heads, paged.head_size)
-    cached = _output(backend, "read_cache", shape, cache, batch.slots)
+    cached = output(backend, "read_cache", shape, cache, batch.slots)
     first = int(batch.block_tables.min())
     written = sum(int((~pool[first:].isnan()).sum()) for pool in (cache.keys, cache.values))
     assert written == cached.numel(), "it wrote other slots"
@@ -154,78 +113,78 @@ def _rotate(backend: Backend, paged: Paged, qkv: Tensor, *tables: Tensor) -> lis
 
 def rotary_write(backend: TritonBackend, head_size: int, normed: bool) -> None:
     paged = Paged([(0, 7), (33, 1), (14, 3)], 16, 3, head_size)
-    qkv, cos_sin = _randn(backend, 11, 21 * head_size), torch.randn(40, head_size)
-    gains = [_randn(backend, head_size) for _ in range(2 * normed)]
-    _compare(backend, lambda ops: _rotate(ops, paged, qkv, cos_sin, *gains))
+    qkv, cos_sin = randn(backend, 11, 21 * head_size), torch.randn(40, head_size)
+    gains = [randn(backend, head_size) for _ in range(2 * normed)]
+    compare(backend, lambda ops: _rotate(ops, paged, qkv, cos_sin, *gains))
 
 
 def huge_pool(backend: TritonBackend) -> None:
     """The blocks in use lie past element 2**31 of each pool. The rest is never touched."""
     rows, heads, size = [(40, 1), (3, 2)], 2, 128
     near, far = (Paged(rows, 16, heads, size, first) for first in (0, 2**31 // (16 * heads * size)))
-    data, qkv = _randn(backend, 2, 46, heads, size), _randn(backend, 3, 4 * heads * size)
+    data, qkv = randn(backend, 2, 46, heads, size), randn(backend, 3, 4 * heads * size)
     cos_sin = torch.randn(41, size)
 
     def compute(ops: Backend) -> list[Tensor]:
         paged = far if ops is backend else near
         return _attend(ops, paged, data, qkv) + _rotate(ops, paged, qkv, cos_sin)
 
-    _compare(backend, compute)
+    compare(backend, compute)
 
 
 def add_norm(backend: TritonBackend, width: int) -> None:
-    residual, delta = _randn(backend, 2, 5, width)
-    gain = _randn(backend, width)
+    residual, delta = randn(backend, 2, 5, width)
+    gain = randn(backend, width)
 
     def compute(ops: Backend) -> list[Tensor]:
-        updated, scale = _on(ops, residual), _on(ops, gain)
+        updated, scale = on(ops, residual), on(ops, gain)
         outputs = [
-            _output(ops, "add_norm", (5, width), updated, added, scale, 0.01)
-            for added in (None, _on(ops, delta))
+            output(ops, "add_norm", (5, width), updated, added, scale, 0.01)
+            for added in (None, on(ops, delta))
         ]
         return [*outputs, updated]
 
-    _compare(backend, compute)
+    compare(backend, compute)
 
 
 def gated_activation(backend: TritonBackend, width: int) -> None:
-    gate_up = _randn(backend, 3, 2 * width, spread=5)
+    gate_up = randn(backend, 3, 2 * width, spread=5)
     gate_up[0, :4] = torch.tensor([-1000, -70, 100, 1000])
-    _compare(backend, lambda ops: [_output(ops, "gated_activation", (3, width), _on(ops, gate_up))])
+    compare(backend, lambda ops: [output(ops, "gated_activation", (3, width), on(ops, gate_up))])
 
 
 def linear(backend: TritonBackend) -> None:
     """With the other work that is torch's."""
-    weight, bias = _randn(backend, 200, 72), _randn(backend, 200)
-    x, ids = _randn(backend, 5, 72, spread=0.1), ints([0, 199, 7, 7])
+    weight, bias = randn(backend, 200, 72), randn(backend, 200)
+    x, ids = randn(backend, 5, 72, spread=0.1), ints([0, 199, 7, 7])
 
     def compute(ops: Backend) -> list[Tensor]:
-        prepared, inputs = ops.prepare_weight(weight.to(ops.options.dtype)), _on(ops, x)
+        prepared, inputs = ops.prepare_weight(weight.to(ops.options.dtype)), on(ops, x)
         return [
-            _output(ops, "linear", (5, 200), inputs, prepared, _on(ops, bias)),
-            _output(ops, "linear", (5, 200), inputs, prepared, None, dtype=torch.float32),
-            _output(ops, "embed", (4, 72), prepared, _on(ops, ids)),
-            _output(ops, "select_rows", (4, 72), inputs, _on(ops, ids % 5)),
+            output(ops, "linear", (5, 200), inputs, prepared, on(ops, bias)),
+            output(ops, "linear", (5, 200), inputs, prepared, None, dtype=torch.float32),
+            output(ops, "embed", (4, 72), prepared, on(ops, ids)),
+            output(ops, "select_rows", (4, 72), inputs, on(ops, ids % 5)),
         ]
 
-    _compare(backend, compute)
+    compare(backend, compute)
 
 
 def feed_tokens(backend: TritonBackend) -> None:
-    token_ids, rows = _on(backend, ints(range(200))), ints([-1, 2, 0, 1] * 50)
-    backend.feed_tokens(token_ids[:196], _on(backend, rows), _on(backend, ints([20, -1, 22])))
+    token_ids, rows = on(backend, ints(range(200))), ints([-1, 2, 0, 1] * 50)
+    backend.feed_tokens(token_ids[:196], on(backend, rows), on(backend, ints([20, -1, 22])))
     fed = [token for first in range(0, 196, 4) for token in (first, 22, 20, 0)]
     assert token_ids.tolist() == [*fed, 196, 197, 198, 199], "the tokens differ"
 
 
 def copy_tokens(backend: TritonBackend, heads: int, head_size: int) -> None:
     paged = Paged([(0, 18), (0, 3)], 16, heads, head_size)
-    data = _randn(backend, 2, 21, heads, head_size)
+    data = randn(backend, 2, 21, heads, head_size)
     cache, slots = paged.cache(backend, data), paged.all_slots
     pools = torch.stack([cache.keys, cache.values]).cpu().flatten(1, 2).float()
     assert pools[:, slots].equal(data), "the pool does not hold what was unpacked"
     assert int((~pools.isnan()).sum()) == data.numel(), "it wrote other slots"
-    read = _output(backend, "read_cache", data.shape, cache, _on(backend, slots.flip(0)))
+    read = output(backend, "read_cache", data.shape, cache, on(backend, slots.flip(0)))
     assert read.float().equal(data.flip(1)), "the frame does not hold the pool's tokens"
 
 
@@ -236,7 +195,7 @@ def checksum(backend: TritonBackend) -> None:
         x = x + np.arange(1, len(x) + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
         for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
             x = (x ^ x >> np.uint64(shift)) * np.uint64(factor)
-        total = _output(backend, "checksum", (1,), _on(backend, data), dtype=torch.int64)
+        total = output(backend, "checksum", (1,), on(backend, data), dtype=torch.int64)
         assert int(total) % 2**64 == int(x.sum()), f"the sums of {size} bytes differ"
 
 
@@ -250,7 +209,7 @@ def _draw(backend: Backend, logits: Tensor, rules: Sequence[Sequence[float]]) ->
     )
     sampling = Sampling(*(tensor.to(backend.device) for tensor in tensors))
     shape, logits = (len(rules),), logits.to(backend.device)
-    return _output(backend, "sample", shape, logits, sampling, dtype=torch.int32).tolist()
+    return output(backend, "sample", shape, logits, sampling, dtype=torch.int32).tolist()
 
 
 def sample(backend: TritonBackend, vocab: int) -> None:
@@ -260,7 +219,7 @@ def sample(backend: TritonBackend, vocab: int) -> None:
     logits = torch.randn(len(rules), vocab) * spreads[:, None]
     logits[-len(_RULES) :].round_()
     logits[::4, 1] = -torch.inf
-    ours, theirs = _draw(backend, logits, rules), _draw(_oracle(), logits, rules)
+    ours, theirs = _draw(backend, logits, rules), _draw(oracle(), logits, rules)
     wrong = [rule for rule, a, b in zip(rules, ours, theirs, strict=True) if a != b]
     assert not wrong, f"the tokens differ under the rules {wrong}"
 

@@ -6,7 +6,17 @@ from typing import Any
 from msgspec.structs import replace
 
 from engine.messages import Capacity
-from engine.models.spec import ModelSpec, RopeSpec, Traits
+from engine.models.spec import (
+    ExpertSpec,
+    LatentAttention,
+    ModelSpec,
+    Recurrence,
+    RopeSpec,
+    Routing,
+    Rows,
+    StateSpec,
+    Traits,
+)
 from engine.settings import EngineSettings
 
 BLOCK_SIZE = 16
@@ -28,6 +38,58 @@ QWEN3_8B = ModelSpec(
     rope=RopeSpec(rope_theta=1e6),
     traits=Traits(qk_norm=True),
 )
+
+
+def _recurrence(layers: tuple[int, ...], state: StateSpec, is_mamba: bool) -> Recurrence:
+    """Dummy weights need no checkpoint's layout, so each projection is a tensor of its own."""
+    keys, values = state.groups * state.key_size, state.heads * state.value_size
+    totals = (keys, keys, values, values, *[state.heads] * (1 if is_mamba else 2))
+    inputs = tuple(Rows(f"in_{i}", n, 0, n // state.groups) for i, n in enumerate(totals))
+    return Recurrence(layers, state, "mixer", inputs, inputs[:3], is_mamba, False, is_mamba)
+
+
+# Two layers of each, with a small vocabulary. DeepSeek-V3's are one rank's of eight.
+DEEPSEEK_V3 = replace(
+    QWEN3_8B,
+    family="deepseek_v3",
+    vocab_size=4096,
+    hidden_size=7168,
+    intermediate_size=2304,
+    layers=2,
+    heads=16,
+    kv_heads=16,
+    head_size=64,
+    traits=Traits(),
+    experts=ExpertSpec((1,), 256, 8, 256, Routing(True, 2.5, 8, 4), True, shared_size=256),
+    latent=LatentAttention(512, 1536, 128, 128, interleaves=True, scale=192**-0.5),
+)
+QWEN3_NEXT = replace(
+    QWEN3_8B,
+    family="qwen3_next",
+    vocab_size=4096,
+    hidden_size=2048,
+    intermediate_size=5120,
+    layers=2,
+    heads=16,
+    kv_heads=2,
+    head_size=256,
+    traits=Traits(qk_norm=True, rotary_share=0.25, output_gate=True),
+    experts=ExpertSpec((1,), 512, 10, 512, Routing(True), shared_size=512, shared_has_gate=True),
+    recurrence=_recurrence((0,), StateSpec(16, 32, 128, 128, 4), is_mamba=False),
+)
+MAMBA2 = replace(
+    QWEN3_8B,
+    family="mamba2",
+    vocab_size=4096,
+    intermediate_size=0,
+    layers=2,
+    heads=0,
+    kv_heads=0,
+    traits=Traits(),
+    recurrence=_recurrence((0, 1), StateSpec(8, 128, 128, 64, 4), is_mamba=True),
+)
+FAMILIES = (DEEPSEEK_V3, QWEN3_NEXT, MAMBA2)
+GLM_4_5_EXPERTS = ExpertSpec((), 160, 8, 192, Routing(True, 2.5), True, shared_size=192)
 
 
 @dataclass(frozen=True)

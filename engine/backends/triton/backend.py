@@ -1,6 +1,5 @@
 """The backend interface on the Triton kernels. Each method works out a grid from shapes alone."""
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -9,30 +8,17 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from engine.backends.interface import BackendOptions, Batch, KVSpec, LayerCache, Sampling
-from engine.backends.streams import StreamedBackend
-from engine.backends.triton.availability import is_interpreted
-from engine.backends.triton.devices import Card, Device, Interpreter
+from engine.backends.interface import Batch, KVSpec, LayerCache, Sampling
+from engine.backends.triton.families import TritonFamilies
 from engine.backends.triton.kernels import attention, frames, rowwise, sample
-from engine.backends.triton.tiling import MAX_SPLITS, tile_attention
+from engine.backends.triton.launcher import BLOCK
+from engine.backends.triton.tiling import tile_attention
 
-_BLOCK = 1024  # Elements for a program of four warps: 16 bytes a thread in 16 bits.
 _SAMPLE_LANES = 4096
 
 
-class TritonBackend(StreamedBackend):
+class TritonBackend(TritonFamilies):
     """The pool is [blocks, block_size, heads, head_size]. Activations have the model's dtype."""
-
-    streams: Device
-
-    def __init__(self, options: BackendOptions, device: Device | None = None) -> None:
-        super().__init__(options)
-        self.streams = device or (Interpreter() if is_interpreted() else Card())
-        self.device = self.streams.device
-        self.can_capture = True
-        # Triton is changing its default, and warns until one is chosen.
-        self._launch = functools.partial(self.streams.launch, enable_fp_fusion=True)
-        self._workspaces: dict[str, list[Tensor]] = {}
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
         return self.streams.capture(step)
@@ -102,7 +88,7 @@ class TritonBackend(StreamedBackend):
         batch: Batch,
     ) -> None:
         spec = cache.spec
-        all_heads, block = qkv.shape[1] // spec.head_size, 2 * _BLOCK // spec.head_size
+        all_heads, block = qkv.shape[1] // spec.head_size, 2 * BLOCK // spec.head_size
         self._launch(
             rowwise.rotary_write,
             (len(qkv), cdiv(all_heads, block)),
@@ -122,39 +108,28 @@ class TritonBackend(StreamedBackend):
         heads = out.shape[1] // spec.head_size
         rows, table_width = batch.block_tables.shape
         tiling = tile_attention(spec, heads // spec.heads, rows, tokens, self.streams.processors)
-        partials = self._workspace("partials", tiling.most_partials * spec.head_size)
-        statistics = self._workspace("statistics", tiling.most_partials * 2)
-        dtype = qkv.dtype
-        self._launch(
-            attention.paged_attention,
-            (tiling.tiles * spec.heads, tiling.splits),
-            *(out, partials, statistics, qkv, cache.keys, cache.values),
-            *(batch.query_starts, batch.lengths, batch.block_tables, rows, table_width),
-            scale * math.log2(math.e),
-            KV_HEADS=spec.heads,
-            GROUP=heads // spec.heads,
-            HEAD_SIZE=spec.head_size,
-            BLOCK_SIZE=cache.block_size,
-            QUERIES=tiling.queries,
-            KEYS=tiling.keys,
-            WIDEN=dtype == torch.float32
-            or (dtype == torch.bfloat16 and not self.streams.multiplies_bfloat16),
-            num_warps=tiling.warps,
-            num_stages=tiling.stages,
-        )
-        if tiling.splits > 1:
+        with self._merging(out, spec.head_size, tiling) as outputs:
             self._launch(
-                attention.merge_splits,
-                (tokens * heads,),
-                *(out, partials, statistics, tiling.splits),
+                attention.paged_attention,
+                (tiling.tiles * spec.heads, tiling.splits),
+                *(*outputs, qkv, cache.keys, cache.values),
+                *(batch.query_starts, batch.lengths, batch.block_tables, rows, table_width),
+                scale * math.log2(math.e),
+                KV_HEADS=spec.heads,
+                GROUP=heads // spec.heads,
                 HEAD_SIZE=spec.head_size,
-                MAX_SPLITS=MAX_SPLITS,
+                BLOCK_SIZE=cache.block_size,
+                QUERIES=tiling.queries,
+                KEYS=tiling.keys,
+                WIDEN=self._widens(qkv.dtype),
+                num_warps=tiling.warps,
+                num_stages=tiling.stages,
             )
 
     def gated_activation(self, out: Tensor, gate_up: Tensor) -> None:
         tokens, width = out.shape
-        grid = (tokens, cdiv(width, _BLOCK))
-        self._launch(rowwise.gated_activation, grid, out, gate_up, WIDTH=width, BLOCK=_BLOCK)
+        grid = (tokens, cdiv(width, BLOCK))
+        self._launch(rowwise.gated_activation, grid, out, gate_up, WIDTH=width, BLOCK=BLOCK)
 
     def sample(self, out: Tensor, logits: Tensor, sampling: Sampling) -> None:
         rows, vocab = logits.shape
@@ -173,8 +148,8 @@ class TritonBackend(StreamedBackend):
         self, flat: Tensor, cache: LayerCache, slots: Tensor, into_cache: bool
     ) -> None:
         width = cache.spec.heads * cache.spec.head_size
-        columns = min(_BLOCK, next_power_of_2(width))
-        per_program = 2 * _BLOCK // columns
+        columns = min(BLOCK, next_power_of_2(width))
+        per_program = 2 * BLOCK // columns
         self._launch(
             frames.copy_tokens,
             (cdiv(len(slots), per_program), cdiv(width, columns)),
@@ -184,13 +159,3 @@ class TritonBackend(StreamedBackend):
             TOKENS=per_program,
             COLUMNS=columns,
         )
-
-    def _workspace(self, name: str, size: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        """Memory for a step's own use. The warm-up brings each to its full size.
-
-        One that is outgrown is kept, because a graph may hold its address.
-        """
-        made = self._workspaces.setdefault(name, [])
-        if not made or len(made[-1]) < size:
-            made.append(torch.empty(size, dtype=dtype, device=self.device))
-        return made[-1][:size]

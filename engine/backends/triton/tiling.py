@@ -1,8 +1,8 @@
-"""How attention is cut into programs. It follows from a step's shape, never from its lengths."""
+"""How work is cut into programs. It follows from a step's shape, never from its contents."""
 
 from dataclasses import dataclass
 
-from engine.models.spec import KVSpec, item_bytes
+from engine.models.spec import KVSpec, LatentSpec, item_bytes
 
 MAX_SPLITS = 32
 # Up to this many new tokens a row, a step is bound by reading the cache.
@@ -48,3 +48,45 @@ def tile_attention(spec: KVSpec, group: int, rows: int, tokens: int, processors:
         splits=max(1, min(MAX_SPLITS, programs // (tiles * spec.heads))),
         most_partials=programs * queries,
     )
+
+
+def tile_latent_attention(
+    spec: LatentSpec, heads: int, rows: int, tokens: int, processors: int
+) -> Tiling:
+    """Tiles are small: a query's result is up to 512 wide, and has to stay in registers."""
+    queries, keys, warps, stages = 16, 32, 4, 3
+    if spec.dtype == "float32":
+        keys, warps, stages = 16, 8, 1
+    elif tokens > _DECODE_TOKENS * rows or heads > queries:
+        queries, warps = 32, 8
+    programs, shares = 4 * processors, -(-heads // queries)
+    tiles = rows + (tokens - rows) // max(1, queries // heads)
+    return Tiling(
+        queries=queries,
+        keys=keys,
+        warps=warps,
+        stages=stages,
+        tiles=tiles,
+        splits=max(1, min(MAX_SPLITS, programs // (tiles * shares))),
+        most_partials=programs * queries,
+    )
+
+
+@dataclass(frozen=True)
+class ExpertTiling:
+    pairs: int  # (token, expert) pairs in a tile.
+    columns: int  # Rows of an expert's matrix that a program reads.
+    depth: int
+    stages: int
+    tiles: int  # Enough for any choice of experts.
+
+
+def tile_experts(experts: int, pairs: int, value_bytes: int) -> ExpertTiling:
+    if value_bytes == 4:
+        size, columns, depth, stages = 16, 64, 32, 2
+    elif pairs <= 16 * experts:
+        # Bound by reading the weights: the least tile, and enough programs to load side by side.
+        size, columns, depth, stages = 16, 64, 128, 4
+    else:
+        size, columns, depth, stages = 64, 128, 64, 3
+    return ExpertTiling(size, columns, depth, stages, min(experts, pairs) + pairs // size)

@@ -9,30 +9,30 @@ import triton
 import triton.language as tl
 
 # The running maximum starts here rather than at -inf, which would give NaN when a split is empty.
-_FLOOR = tl.constexpr(-1e30)
+FLOOR = tl.constexpr(-1e30)
 _ROW_SCAN = tl.constexpr(128)
 
 
 @triton.jit
-def _first_tile(query_start: tl.tensor, row: tl.tensor, TILE_TOKENS: tl.constexpr) -> tl.tensor:
+def first_tile(query_start: tl.tensor, row: tl.tensor, TILE_TOKENS: tl.constexpr) -> tl.tensor:
     """Each row has one tile for its first token, and room for the rest without a prefix sum."""
     return row + (query_start - row) // TILE_TOKENS
 
 
 @triton.jit
-def _row_of(
+def row_of(
     tile: tl.tensor, query_starts: tl.tensor, rows: tl.tensor, TILE_TOKENS: tl.constexpr
 ) -> tl.tensor:
     begun = tl.zeros([_ROW_SCAN], tl.int32)
     for first in range(0, rows, _ROW_SCAN):
         row = first + tl.arange(0, _ROW_SCAN)
         start = tl.load(query_starts + row, row < rows, 0)
-        begun += ((row < rows) & (_first_tile(start, row, TILE_TOKENS) <= tile)).to(tl.int32)
+        begun += ((row < rows) & (first_tile(start, row, TILE_TOKENS) <= tile)).to(tl.int32)
     return tl.sum(begun, 0) - 1
 
 
 @triton.jit
-def _product(a: tl.tensor, b: tl.tensor, onto: tl.tensor, WIDEN: tl.constexpr) -> tl.tensor:
+def product(a: tl.tensor, b: tl.tensor, onto: tl.tensor, WIDEN: tl.constexpr) -> tl.tensor:
     if WIDEN:
         result = tl.dot(a.to(tl.float32), b.to(tl.float32), onto, input_precision="ieee")
     else:
@@ -69,11 +69,11 @@ def paged_attention(
     split = tl.program_id(1)
     splits = tl.num_programs(1)
 
-    row = _row_of(tile, query_starts, rows, TILE_TOKENS)
+    row = row_of(tile, query_starts, rows, TILE_TOKENS)
     row_start = tl.load(query_starts + row)
     row_end = tl.load(query_starts + row + 1)
     length = tl.load(lengths + row)
-    first_token = row_start + (tile - _first_tile(row_start, row, TILE_TOKENS)) * TILE_TOKENS
+    first_token = row_start + (tile - first_tile(row_start, row, TILE_TOKENS)) * TILE_TOKENS
     if first_token >= row_end:
         return
     end_token = tl.minimum(first_token + TILE_TOKENS, row_end)
@@ -92,7 +92,7 @@ def paged_attention(
     end = tl.minimum(start + span, context)
     table = block_tables + row.to(tl.int64) * table_width
 
-    top = tl.full([QUERIES], _FLOOR, tl.float32)
+    top = tl.full([QUERIES], FLOOR, tl.float32)
     mass = tl.zeros([QUERIES], tl.float32)
     mixed = tl.zeros([QUERIES, HEAD_SIZE], tl.float32)
     # From 0: in a loop from `start`, Triton 3.9 loads the cache two bytes at a time.
@@ -105,13 +105,13 @@ def paged_attention(
         key = tl.load(keys + at + depth[None, :], is_cached[:, None], 0.0)
         value = tl.load(values + at + depth[None, :], is_cached[:, None], 0.0)
 
-        scores = _product(query, tl.trans(key), tl.zeros([QUERIES, KEYS], tl.float32), WIDEN)
+        scores = product(query, tl.trans(key), tl.zeros([QUERIES, KEYS], tl.float32), WIDEN)
         scores = tl.where(seen[None, :] <= position[:, None], scores * log2_scale, float("-inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
         weights = tl.exp2(scores - new_top[:, None])
         fade = tl.exp2(top - new_top)
         mass = mass * fade + tl.sum(weights, 1)
-        mixed = _product(weights.to(value.dtype), value, mixed * fade[:, None], WIDEN)
+        mixed = product(weights.to(value.dtype), value, mixed * fade[:, None], WIDEN)
         top = new_top
 
     place = token.to(tl.int64) * (GROUP * KV_HEADS) + head
@@ -136,12 +136,13 @@ def merge_splits(
 ) -> None:
     """A program for each token and head."""
     place = tl.program_id(0).to(tl.int64)
-    depth = tl.arange(0, HEAD_SIZE)
+    depth = tl.arange(0, triton.next_power_of_2(HEAD_SIZE))
     is_split = tl.arange(0, MAX_SPLITS) < splits
     part = place * splits + tl.arange(0, MAX_SPLITS)
-    top = tl.load(statistics + 2 * part, is_split, _FLOOR)
+    top = tl.load(statistics + 2 * part, is_split, FLOOR)
     mass = tl.load(statistics + 2 * part + 1, is_split, 0.0)
-    mixed = tl.load(partials + part[:, None] * HEAD_SIZE + depth[None, :], is_split[:, None], 0.0)
+    inside = is_split[:, None] & (depth < HEAD_SIZE)[None, :]
+    mixed = tl.load(partials + part[:, None] * HEAD_SIZE + depth[None, :], inside, 0.0)
     weight = tl.exp2(top - tl.max(top, 0))
     result = tl.sum(mixed * weight[:, None], 0) / tl.sum(mass * weight, 0)
-    tl.store(out + place * HEAD_SIZE + depth, result.to(out.dtype.element_ty))
+    tl.store(out + place * HEAD_SIZE + depth, result.to(out.dtype.element_ty), depth < HEAD_SIZE)

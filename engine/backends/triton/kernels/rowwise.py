@@ -47,6 +47,11 @@ def add_norm(
 
 
 @triton.jit
+def silu(x: tl.tensor) -> tl.tensor:
+    return x / (1 + tl.exp(tl.minimum(-x, 80.0)))
+
+
+@triton.jit
 def gated_activation(
     out: tl.tensor, gate_up: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
@@ -55,8 +60,45 @@ def gated_activation(
     inside = column < WIDTH
     gate = tl.load(gate_up + 2 * token * WIDTH + column, inside, 0.0).to(tl.float32)
     up = tl.load(gate_up + (2 * token + 1) * WIDTH + column, inside, 0.0).to(tl.float32)
-    gated = gate / (1 + tl.exp(tl.minimum(-gate, 80.0))) * up
+    gated = silu(gate) * up
     tl.store(out + token * WIDTH + column, gated.to(out.dtype.element_ty), inside)
+
+
+@triton.jit
+def sigmoid_gate(
+    x: tl.tensor, gate: tl.tensor, width: tl.int32, IS_WIDE: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    at, inside = token * width + column, column < width
+    logit = tl.load(gate + at, inside, 0.0) if IS_WIDE else tl.load(gate + token)
+    gated = tl.load(x + at, inside, 0.0).to(tl.float32) * tl.sigmoid(logit.to(tl.float32))
+    tl.debug_barrier()
+    tl.store(x + at, gated.to(x.dtype.element_ty), inside)
+
+
+@triton.jit
+def gated_norm(
+    x: tl.tensor,
+    gate: tl.tensor,
+    gain: tl.tensor,
+    width: tl.int32,
+    epsilon: tl.float32,
+    SIZE: tl.constexpr,
+    PARTS: tl.constexpr,  # A program's share of one token's runs of SIZE columns.
+    GATES_FIRST: tl.constexpr,
+) -> None:
+    lanes = tl.arange(0, triton.next_power_of_2(SIZE))[None, :]
+    first = (tl.program_id(1) * PARTS + tl.arange(0, PARTS))[:, None] * SIZE
+    inside = (first < width) & (lanes < SIZE)
+    at = tl.program_id(0).to(tl.int64) * width + first + lanes
+    values = tl.load(x + at, inside, 0.0).to(tl.float32)
+    gated = values * silu(tl.load(gate + at, inside, 0.0).to(tl.float32))
+    normed = gated if GATES_FIRST else values
+    gated *= tl.rsqrt(tl.sum(normed * normed, 1) / SIZE + epsilon)[:, None]
+    gated *= tl.load(gain + first + lanes, inside, 0.0).to(tl.float32)
+    tl.debug_barrier()
+    tl.store(x + at, gated.to(x.dtype.element_ty), inside)
 
 
 @triton.jit
