@@ -29,10 +29,11 @@ _MODULES = (
     "huggingface_hub",
 )
 _LIMIT_S = 460
+_UNREHEARSED = ("kernels float16", "kernels bfloat16")  # They would try nothing new.
 # The parts of a stage run at once, and may take that many seconds: mostly Triton's compiling.
 _STAGES = (
     (("machine",), 60),
-    (("kernels float32", "kernels float16", "kernels bfloat16"), 200),
+    (("kernels float32", "kernels float16", "kernels bfloat16", "families"), 240),
     (("graphs",), 120),
     (("handoff",), 120),
     (("speed",), 120),
@@ -106,7 +107,8 @@ def main() -> None:
     }
     end = time.monotonic() + _LIMIT_S
     for stage, (names, limit_s) in enumerate(_STAGES, 1):
-        for name, result in run_stage(names, min(end, time.monotonic() + limit_s)):
+        parts_now = [name for name in names if not (options.rehearse and name in _UNREHEARSED)]
+        for name, result in run_stage(parts_now, min(end, time.monotonic() + limit_s)):
             parts[name] = result
             show(name, result, options.rehearse)
         if not parts["machine"]["passed"]:

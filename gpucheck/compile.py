@@ -1,7 +1,7 @@
-"""Compiles, with no card, every kernel that Qwen3-8B's workers launch, and reports what each takes.
+"""Compiles, with no card, Qwen3-8B's kernels and the other families', and reports what each takes.
 
 The engine itself runs, on tensors without data, and Triton specialises each launch as it would on
-a card. Usage: python -m gpucheck.compile [--json] [--every-head] [CAPABILITY]...
+a card. Usage: python -m gpucheck.compile [--json] [--every-head | --whole-families] [CAPABILITY]...
 """
 
 import argparse
@@ -34,7 +34,7 @@ from engine.runner import ModelRunner
 from engine.settings import TransferSettings, WorkerSettings
 from gpucheck.family_launches import launch_families
 from gpucheck.kernels import DTYPES
-from gpucheck.shapes import ON_A_CARD, QWEN3_8B
+from gpucheck.shapes import FAMILIES, ON_A_CARD, QWEN3_8B
 from kvtransfer.copiers import make_copier
 from kvtransfer.protocol import Layout
 
@@ -162,18 +162,20 @@ def compile_families(dtype: str, capability: int) -> Iterator[Usage]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("capabilities", nargs="*", type=int, metavar="CAPABILITY", default=[80, 90])
-    parser.add_argument("--every-head", action="store_true", help="every head size and dtype")
+    more = parser.add_mutually_exclusive_group()
+    more.add_argument("--every-head", action="store_true", help="every head size and dtype")
+    more.add_argument("--whole-families", action="store_true", help="with their dense kernels")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
     if not set(options.capabilities) <= set(CARDS):
         parser.error(f"the capabilities are {', '.join(map(str, CARDS))}")
     if is_interpreted():
         parser.error(f"unset {INTERPRET_VARIABLE}")
-    models = [QWEN3_8B]
+    models = list(FAMILIES) if options.whole_families else [QWEN3_8B]
     if options.every_head:
         models = [replace(QWEN3_8B, head_size=s, dtype=d) for d in DTYPES for s in HEAD_SIZES]
     usages = [u for cc in options.capabilities for m in models for u in compile_model(m, cc)]
-    for dtype in sorted({model.dtype for model in models}):
+    for dtype in () if options.whole_families else sorted({model.dtype for model in models}):
         usages += [u for cc in options.capabilities for u in compile_families(dtype, cc)]
     if options.json:
         print(json.dumps([asdict(usage) for usage in usages]))

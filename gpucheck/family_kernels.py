@@ -40,12 +40,12 @@ def cases(dtype: str) -> Iterator[tuple[str, Case]]:
         yield case(latent_attention, heads=20, rank=16, rotary=48, rows=((17, 2),), processors=0)
         yield case(recurrence, is_mamba=False, sizes=(2, 4, 48, 16, 4), counts=(1, 2))
         yield case(recurrence, is_mamba=True, sizes=(1, 2, 16, 32, 3), counts=(2,))
-        yield from map(case, (long_convolution, huge_states))
+        yield case(long_convolution)
     if dtype == "float16":
         yield case(gates, size=600, parts=2)
         yield case(latent_write, heads=20, rank=16, rotary=128)
         yield case(latent_attention, heads=5, rank=32, rotary=16, rows=((30, 19),), processors=0)
-        yield from map(case, (many_pairs, huge_stack, huge_latents))
+        yield from map(case, (many_pairs, huge_stack, huge_latents, huge_states))
 
 
 def at_real_sizes(dtype: str) -> Iterator[tuple[str, Case]]:

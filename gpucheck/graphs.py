@@ -1,5 +1,6 @@
 """A whole model: against `reference`, and its graphs against its eager steps."""
 
+import dataclasses
 import random
 from collections.abc import Sequence
 from typing import Any
@@ -8,9 +9,11 @@ import torch
 from msgspec.structs import replace
 
 from decode.graphs import GraphRunner
+from engine.backends.families import StateCache
 from engine.backends.interface import BackendOptions
 from engine.backends.reference import ReferenceBackend
 from engine.messages import AttemptId, Counters, SamplingParams
+from engine.models.spec import ModelSpec
 from engine.plan import Row, StepPlan
 from engine.runner import ModelRunner
 from gpucheck.shapes import BLOCK_SIZE, Shapes
@@ -20,7 +23,7 @@ _ROUNDING = 0.05
 
 
 def decode_plan(contexts: Sequence[int], blocks_each: int, vocab: int) -> StepPlan:
-    """A row on blocks of its own for each context. Every other one samples as Qwen3 does."""
+    """A row with a cache of its own for each context. Every other one samples as Qwen3 does."""
     rules = (SamplingParams(1), SamplingParams(1, 0.6, 20, 0.95))
     return StepPlan(
         tuple(
@@ -32,24 +35,61 @@ def decode_plan(contexts: Sequence[int], blocks_each: int, vocab: int) -> StepPl
                 False,
                 rules[row % 2],
                 samples=context,
+                state=1 + row,
             )
             for row, context in enumerate(contexts)
         )
     )
 
 
+def _pools(runner: ModelRunner) -> list[torch.Tensor]:
+    fields = (field for cache in runner.cache.layers for field in vars(cache).values())
+    return [field for field in fields if isinstance(field, torch.Tensor)]
+
+
 def fill_at_random(runner: ModelRunner) -> None:
-    for cache in runner.cache.layers:
-        cache.keys.normal_()
-        cache.values.normal_()
+    for pool in _pools(runner):
+        pool.normal_()
+
+
+def _states(runner: ModelRunner) -> list[torch.Tensor]:
+    """Without the scratch state, which rows of padding write in any order."""
+    caches = (cache for cache in runner.cache.layers if isinstance(cache, StateCache))
+    return [pool[1:] for cache in caches for pool in (cache.inputs, cache.memories)]
 
 
 def check_graphs(shapes: Shapes) -> dict[str, Any]:
+    result, graphs = _check_model(shapes, replace(shapes.model, layers=2))
+    _check_overlap(graphs, decode_plan([3, 1], _blocks_each(shapes), shapes.model.vocab_size))
+    return result
+
+
+def check_families(shapes: Shapes) -> dict[str, Any]:
+    results = {}
+    for model in shapes.families:
+        steady = model
+        if experts := model.experts:  # Or rounding could tip a choice, which moves the logits far.
+            routing = replace(experts.routing, groups=1, kept_groups=1)
+            steady = replace(model, experts=replace(experts, count=experts.chosen, routing=routing))
+        try:
+            results[model.family] = _check_model(dataclasses.replace(shapes, model=model), steady)[
+                0
+            ]
+        except AssertionError as error:
+            raise AssertionError(f"{model.family}: {error}") from error
+    return {"models": results}
+
+
+def _blocks_each(shapes: Shapes) -> int:
+    return -(-shapes.chunk_tokens // BLOCK_SIZE)
+
+
+def _check_model(shapes: Shapes, for_reference: ModelSpec) -> tuple[dict[str, Any], GraphRunner]:
     random.seed(0)
     torch.manual_seed(0)
-    distance = _distance_from_reference(shapes)
+    distance = _distance_from_reference(shapes, for_reference)
     assert distance < _ROUNDING, f"two layers' logits are {distance:.3f} from the reference's"
-    blocks_each, counters = -(-shapes.chunk_tokens // BLOCK_SIZE), Counters()
+    blocks_each, counters = _blocks_each(shapes), Counters()
     runner = ModelRunner(shapes.engine(max(shapes.buckets) * blocks_each))
     graphs = GraphRunner(runner, shapes.buckets, counters)
     fill_at_random(runner)
@@ -60,8 +100,7 @@ def check_graphs(shapes: Shapes) -> dict[str, Any]:
             plan = decode_plan(contexts, blocks_each, shapes.model.vocab_size)
             differences[rows] = _graph_against_eager(runner, graphs, plan, bucket)
     assert counters.graph_steps == len(differences), "a step did not replay a graph"
-    _check_overlap(graphs, decode_plan([3, 1], blocks_each, shapes.model.vocab_size))
-    return {"distance_from_reference": distance, "distance_from_eager_by_rows": differences}
+    return {"distance_from_reference": distance, "distance_from_eager_by_rows": differences}, graphs
 
 
 def _distance(ours: torch.Tensor, theirs: torch.Tensor) -> float:
@@ -69,10 +108,10 @@ def _distance(ours: torch.Tensor, theirs: torch.Tensor) -> float:
     return float(((ours - theirs).norm(dim=1) / theirs.norm(dim=1)).max())
 
 
-def _distance_from_reference(shapes: Shapes) -> float:
-    """Two chunks of a prompt and a decode step, in two layers of the model's widths."""
+def _distance_from_reference(shapes: Shapes, model: ModelSpec) -> float:
+    """Two chunks of a prompt and a decode step."""
     chunk = shapes.chunk_tokens
-    settings = shapes.engine(chunk, model=replace(shapes.model, layers=2))
+    settings = shapes.engine(chunk, model=model)
     ours = ModelRunner(settings)
     oracle = ReferenceBackend(BackendOptions(ours.backend.options.dtype))
     oracle.device = ours.backend.device
@@ -82,7 +121,7 @@ def _distance_from_reference(shapes: Shapes) -> float:
     for start in range(0, len(tokens), chunk):
         row = Row(AttemptId(""), start, tokens[start:][:chunk], blocks, True, SamplingParams(1), 0)
         for runner in (ours, theirs):
-            runner.start(StepPlan((row,)))()
+            runner.start(StepPlan((replace(row, state=1),)))()
         distances.append(_distance(ours.model.logits[:1], theirs.model.logits[:1]))
     return float(torch.tensor(distances).max())  # Unlike Python's max, it keeps a NaN.
 
@@ -92,13 +131,22 @@ def _graph_against_eager(
 ) -> float:
     """The eager step is padded too, so that cuBLAS has the same shapes."""
     rows, logits = len(plan.rows), runner.model.logits
+    states = _states(runner)
+    before = [state.clone() for state in states]
     logits.fill_(torch.nan)
     replayed, replayed_logits = graphs.start(plan)().token_ids, logits[:rows].clone()
+    after = [state[:rows].clone() for state in states]
+    for state, saved in zip(states, before, strict=True):
+        assert state[rows:].equal(saved[rows:]), f"with {rows} rows, it changed another's state"
+        state.copy_(saved)
     logits.fill_(torch.nan)
     runner.launch(*runner.inputs.fill(plan, bucket))
     eager, distance = runner.finish(plan)().token_ids, _distance(replayed_logits, logits[:rows])
     assert distance < _ROUNDING, f"with {rows} rows, the graph's logits are {distance:.3f} off"
     assert distance > 0 or replayed == eager, f"with {rows} rows, equal logits gave other tokens"
+    for state, saved in zip(states, after, strict=True):
+        gap = _distance(saved.flatten(1), state[:rows].flatten(1))
+        assert gap < _ROUNDING, f"with {rows} rows, the graph's states are {gap:.3f} off"
     return distance
 
 

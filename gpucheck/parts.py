@@ -1,5 +1,6 @@
 """One part of the check, in a process of its own: a fault on the card ends that process alone."""
 
+import contextlib
 import dataclasses
 import json
 import sys
@@ -13,8 +14,8 @@ import triton
 from engine.backends.interface import BackendOptions
 from engine.backends.triton.availability import is_interpreted
 from engine.backends.triton.backend import TritonBackend
-from gpucheck import kernels
-from gpucheck.graphs import check_graphs
+from gpucheck import family_kernels, kernels
+from gpucheck.graphs import check_families, check_graphs
 from gpucheck.handoff import check_handoff
 from gpucheck.shapes import ON_A_CARD, REHEARSAL
 from gpucheck.speed import measure_speed
@@ -28,12 +29,15 @@ def check_kernels(dtype: str) -> dict[str, Any]:
     else:
         vocab = ON_A_CARD.model.vocab_size
         cases.append((f"sample vocab={vocab}", lambda backend: kernels.sample(backend, vocab)))
+        cases += family_kernels.at_real_sizes(dtype)
     for name, case in cases:
         try:
             kernels.run(backend, case)
         except Exception as error:
             traceback.print_exc()
             failures[name] = f"{type(error).__name__}: {error}"
+        with contextlib.suppress(RuntimeError):  # After a fault, every call to the card fails.
+            backend.streams.memory()  # Gives a huge pool back: other parts share the card.
     return {"passed": not failures, "cases": len(cases), "failures": failures}
 
 
@@ -63,6 +67,8 @@ def run_part(name: str) -> dict[str, Any]:
             return check_kernels(dtype)
         case ["graphs"]:
             return check_graphs(shapes)
+        case ["families"]:
+            return check_families(shapes)
         case ["handoff"]:
             return check_handoff(shapes, card_bytes)
         case _:

@@ -92,9 +92,34 @@ FAMILIES = (DEEPSEEK_V3, QWEN3_NEXT, MAMBA2)
 GLM_4_5_EXPERTS = ExpertSpec((), 160, 8, 192, Routing(True, 2.5), True, shared_size=192)
 
 
+def toy(model: ModelSpec, layers: int = 2) -> ModelSpec:
+    """A family's layers at the least sizes."""
+    experts, latent, recurrence = model.experts, model.latent, model.recurrence
+    if experts:
+        routing = replace(experts.routing, groups=min(experts.routing.groups, 2), kept_groups=1)
+        experts = replace(experts, count=4, chosen=2, inner_size=12, routing=routing)
+    if recurrence:
+        state = StateSpec(1, 1, 16, 16, 2)
+        recurrence = _recurrence(recurrence.layers[:layers], state, recurrence.is_mamba)
+    return replace(
+        model,
+        vocab_size=300,
+        hidden_size=32,
+        intermediate_size=min(model.intermediate_size, 32),
+        layers=layers,
+        heads=min(model.heads, 2),
+        kv_heads=min(model.kv_heads, 2),
+        head_size=32,
+        experts=experts,
+        latent=latent and LatentAttention(32, 16, 16, 16, latent.interleaves, latent.scale),
+        recurrence=recurrence,
+    )
+
+
 @dataclass(frozen=True)
 class Shapes:
     model: ModelSpec
+    families: tuple[ModelSpec, ...]
     buckets: tuple[int, ...]
     chunk_tokens: int  # Of a prefill step, and of each row's context in a timed step.
     timed_rows: tuple[int, ...]
@@ -118,6 +143,7 @@ class Shapes:
 
 ON_A_CARD = Shapes(
     model=QWEN3_8B,
+    families=FAMILIES,
     buckets=(1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128),
     chunk_tokens=256,
     timed_rows=(1, 32, 128),
@@ -137,6 +163,7 @@ REHEARSAL = Shapes(
         kv_heads=1,
         head_size=32,
     ),
+    families=(toy(MAMBA2, layers=1),),
     buckets=(1, 3),
     chunk_tokens=4,
     timed_rows=(1,),

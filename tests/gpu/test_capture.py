@@ -15,18 +15,18 @@ from engine.errors import ConfigError
 from engine.messages import Capacity, Counters
 from engine.runner import ModelRunner
 from gpucheck.graphs import decode_plan
-from gpucheck.shapes import REHEARSAL
+from gpucheck.shapes import DEEPSEEK_V3, MAMBA2, QWEN3_NEXT, REHEARSAL, toy
 from tests.support.capturing import NotCapturable, WatchedDevice
 
 BUCKETS = (1, 4, 16)
 
 
-def captured(plant=lambda batch, scale: scale):
+def captured(plant=lambda batch, scale: scale, model=None):
     class Planted(TritonBackend):
         def attention(self, out, qkv, cache, batch, scale):
             super().attention(out, qkv, cache, batch, plant(batch, scale))
 
-    device, model = WatchedDevice(), replace(REHEARSAL.model, layers=2)
+    device, model = WatchedDevice(), model or replace(REHEARSAL.model, layers=2)
     settings = REHEARSAL.engine(0, model=model, capacity=Capacity(4096, 16, 16), max_model_len=4096)
     runner = ModelRunner(settings, Planted(BackendOptions(torch.bfloat16), device))
     return device, GraphRunner(runner, BUCKETS, Counters())
@@ -52,6 +52,22 @@ def test_a_step_launches_what_its_capture_did_whatever_the_lengths(bucket, batch
     names = {launch[0] for launch in at_capture}
     assert names >= {"feed_tokens", "paged_attention", "merge_splits", "aten.mm.out", "sample"}
     assert replays(device, graphs, batches) == [at_capture] * len(batches)
+
+
+@pytest.mark.parametrize(
+    ("model", "kernels"),
+    [
+        (DEEPSEEK_V3, {"latent_attention", "merge_splits", "aten.bmm.out", "expert_linear"}),
+        (QWEN3_NEXT, {"scan", "paged_attention", "sigmoid_gate", "route", "group_pairs"}),
+        (MAMBA2, {"convolve", "scan", "gated_norm"}),
+    ],
+    ids=["deepseek_v3", "qwen3_next", "mamba2"],
+)
+def test_so_does_a_step_of_each_family(model, kernels):
+    device, graphs = captured(model=toy(model))
+    at_capture = device.runs[1]
+    assert {launch[0] for launch in at_capture} >= kernels
+    assert replays(device, graphs, [[0, 1], [700, 4095, 64, 65]]) == [at_capture] * 2
 
 
 @pytest.mark.parametrize(
