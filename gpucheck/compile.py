@@ -28,7 +28,7 @@ from engine.backends.triton.backend import TritonBackend
 from engine.backends.triton.devices import Device
 from engine.inputs import scratch_row
 from engine.messages import Counters
-from engine.models.spec import HEAD_SIZES, ModelSpec
+from engine.models.spec import HEAD_SIZES, Dtype, ModelSpec
 from engine.plan import StepPlan
 from engine.runner import ModelRunner
 from engine.settings import TransferSettings, WorkerSettings
@@ -147,15 +147,15 @@ def compile_model(model: ModelSpec, capability: int) -> Iterator[Usage]:
     yield from compiler.usages.values()
 
 
-def compile_families(dtype: str, capability: int) -> Iterator[Usage]:
+def compile_families(dtype: Dtype, capability: int) -> Iterator[Usage]:
     compiler = _Compiler(capability)
     triton.runtime.driver.set_active(compiler)
     backend = TritonBackend(BackendOptions(getattr(torch, dtype)), compiler)
     for rows, tokens in ((128, 1), (1, 4096), (1, 1)):  # As a worker's start has them.
-        launch_families(backend, rows, rows * tokens)
+        launch_families(backend, dtype, rows, rows * tokens)
     compiler.is_serving = True
     for rows, tokens in _SERVED:
-        launch_families(backend, rows, rows * tokens)
+        launch_families(backend, dtype, rows, rows * tokens)
     yield from compiler.usages.values()
 
 

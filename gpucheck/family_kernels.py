@@ -51,12 +51,12 @@ def cases(dtype: str) -> Iterator[tuple[str, Case]]:
 def at_real_sizes(dtype: str) -> Iterator[tuple[str, Case]]:
     """One rank of DeepSeek-V3 or GLM-4.5, and the whole of Qwen3-Next or Mamba2."""
     case = functools.partial(named, dtype)
+    yield case(recurrence, is_mamba=False, sizes=(16, 32, 128, 128, 4), counts=(1, 70, 3))
+    yield case(recurrence, is_mamba=True, sizes=(8, 128, 128, 64, 4), counts=(1, 70, 3))
     if dtype == "float32":
         yield case(route, count=256, chosen=8, groups=8, kept=4, has_bias=True)
         yield case(route, count=160, chosen=8, groups=1, kept=1, has_bias=True)
         yield case(route, count=512, chosen=10, groups=1, kept=1, has_bias=False)
-        yield case(recurrence, is_mamba=False, sizes=(16, 32, 128, 128, 4), counts=(1, 70, 3))
-        yield case(recurrence, is_mamba=True, sizes=(8, 128, 128, 64, 4), counts=(1, 70, 3))
         return
     yield case(gates, size=128, parts=32)
     yield case(latent_write, heads=16, rank=512, rotary=64)
@@ -99,7 +99,8 @@ def route(
 ) -> None:
     """Logits that differ, that often tie and that all tie, and then ones that are not numbers."""
     logits = torch.randn(7, count)
-    logits[2].round_()
+    if kept == groups:  # Sums that tie only on paper would be settled by rounding.
+        logits[2].round_()
     logits[3], logits[4], logits[5, ::2], logits[6] = 0, torch.nan, torch.nan, -torch.inf
     logits[6, 1] = torch.inf
     bias = torch.randint(-3, 0, (count,)) / 4  # Most ranks are negative.
@@ -260,7 +261,8 @@ def recurrence(
     The oracle takes each row whole. `sizes` are StateSpec's.
     """
     spec, rows, total = StateSpec(*sizes), len(counts), sum(counts) + len(counts)
-    x = randn(backend, total + 1, spec.channels, spread=0.5)  # The last is the padding's.
+    # The last token is the padding's.
+    x = randn(backend, total + 1, spec.channels, spread=2 * spec.key_size**-0.5)
     steps = 3 * torch.randn(total + 1, spec.heads * (1 if is_mamba else 2))
     taps, bias = torch.randn(spec.taps, spec.channels), torch.randn(spec.channels)
     rates, step_biases, skips = torch.rand(3, spec.heads)

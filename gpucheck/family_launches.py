@@ -4,12 +4,13 @@ Whole models would also compile the dense kernels again at each one's widths, wh
 """
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from engine.backends.families import ExpertWork, LatentCache, ScanWeights, StateCache
 from engine.backends.interface import Batch
 from engine.backends.triton.backend import TritonBackend
-from engine.models.spec import ExpertSpec, LatentSpec, ModelSpec, Recurrence
+from engine.models.spec import Dtype, ExpertSpec, LatentSpec, ModelSpec, Recurrence
 from gpucheck.shapes import BLOCK_SIZE, FAMILIES, GLM_4_5_EXPERTS
 
 
@@ -73,7 +74,7 @@ class _Step:
         backend.gated_norm(out, out, out[0], size, 1e-6, layer.is_mamba)
 
 
-def launch_families(backend: TritonBackend, rows: int, tokens: int) -> None:
+def launch_families(backend: TritonBackend, dtype: Dtype, rows: int, tokens: int) -> None:
     step = _Step(backend, rows, tokens)
     step.experts(GLM_4_5_EXPERTS, 5120)
     for model in FAMILIES:
@@ -82,4 +83,4 @@ def launch_families(backend: TritonBackend, rows: int, tokens: int) -> None:
         if model.recurrence:
             step.recurrence(model.recurrence)
         if isinstance(spec := model.cache_specs[0], LatentSpec):
-            step.latent_attention(model, spec)
+            step.latent_attention(model, replace(spec, dtype=dtype))

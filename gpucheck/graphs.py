@@ -72,9 +72,9 @@ def check_families(shapes: Shapes) -> dict[str, Any]:
             routing = replace(experts.routing, groups=1, kept_groups=1)
             steady = replace(model, experts=replace(experts, count=experts.chosen, routing=routing))
         try:
-            results[model.family] = _check_model(dataclasses.replace(shapes, model=model), steady)[
-                0
-            ]
+            # Only the result is kept, so that a model's memory is free before the next loads.
+            sizes = dataclasses.replace(shapes, model=model)
+            results[model.family] = _check_model(sizes, steady)[0]
         except AssertionError as error:
             raise AssertionError(f"{model.family}: {error}") from error
     return {"models": results}

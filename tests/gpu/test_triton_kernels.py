@@ -14,6 +14,7 @@ CASES = [
 ]
 
 
+@pytest.mark.filterwarnings("ignore:All-NaN slice")  # The interpreter's maximum, in `route`.
 @pytest.mark.parametrize(("dtype", "case"), CASES)
 def test_a_kernel_equals_the_reference(dtype, case):
     kernels.run(TritonBackend(BackendOptions(getattr(torch, dtype))), case)
