@@ -42,7 +42,8 @@ def tile_attention(spec: KVSpec, group: int, rows: int, tokens: int, processors:
     return Tiling(
         queries=queries,
         keys=min(64, _TURN_BYTES // head_bytes),
-        warps=8 if queries >= 128 else 4,
+        # With four, the results of 64 queries of 256 would spill out of the registers.
+        warps=8 if queries >= 128 or queries * spec.head_size >= 64 * 256 else 4,
         stages=stages,
         tiles=tiles,
         splits=max(1, min(MAX_SPLITS, programs // (tiles * spec.heads))),
