@@ -265,15 +265,15 @@ def recurrence(
     x = randn(backend, total + 1, spec.channels, spread=2 * spec.key_size**-0.5)
     steps = 3 * torch.randn(total + 1, spec.heads * (1 if is_mamba else 2))
     taps, bias = torch.randn(spec.taps, spec.channels), torch.randn(spec.channels)
-    rates, step_biases, skips = torch.rand(3, spec.heads)
+    by_head = torch.rand(3, spec.heads)
     lasts = [end - 1 for end in itertools.accumulate(count + 1 for count in counts)]
     states = list(range(2 * rows, 0, -2))
 
     def compute(ops: Any) -> list[Tensor]:
         first = first_state if ops is backend else 0
         cache, own = _state_cache(ops, spec, 2 * rows + 2, first), [first + s for s in states]
-        numbers = [each.to(ops.device, copy=True) for each in (rates, step_biases, skips)]
-        weights = ScanWeights(*numbers[:2], numbers[2] if is_mamba else None, (0.005, 2.0))
+        rates, step_biases, skips = (each.to(ops.device, copy=True) for each in by_head)
+        weights = ScanWeights(rates, step_biases, skips if is_mamba else None, (0.005, 2.0))
         filters = (taps.to(ops.device), bias.to(ops.device) if is_mamba else None)
         convolved, scanned = torch.empty_like(x), torch.empty(len(x), spec.heads * spec.value_size)
 

@@ -49,6 +49,7 @@ def _recurrence(layers: tuple[int, ...], state: StateSpec, is_mamba: bool) -> Re
 
 
 # Two layers of each, with a small vocabulary. DeepSeek-V3's are one rank's of eight.
+# Experts come first, because a last layer's MLP sees only the tokens that sample.
 DEEPSEEK_V3 = replace(
     QWEN3_8B,
     family="deepseek_v3",
@@ -60,7 +61,7 @@ DEEPSEEK_V3 = replace(
     kv_heads=16,
     head_size=64,
     traits=Traits(),
-    experts=ExpertSpec((1,), 256, 8, 256, Routing(True, 2.5, 8, 4), True, shared_size=256),
+    experts=ExpertSpec((0,), 256, 8, 256, Routing(True, 2.5, 8, 4), True, shared_size=256),
     latent=LatentAttention(512, 1536, 128, 128, interleaves=True, scale=192**-0.5),
 )
 QWEN3_NEXT = replace(
@@ -74,7 +75,7 @@ QWEN3_NEXT = replace(
     kv_heads=2,
     head_size=256,
     traits=Traits(qk_norm=True, rotary_share=0.25, output_gate=True),
-    experts=ExpertSpec((1,), 512, 10, 512, Routing(True), shared_size=512, shared_has_gate=True),
+    experts=ExpertSpec((0,), 512, 10, 512, Routing(True), shared_size=512, shared_has_gate=True),
     recurrence=_recurrence((0,), StateSpec(16, 32, 128, 128, 4), is_mamba=False),
 )
 MAMBA2 = replace(
