@@ -115,6 +115,12 @@ def make_outline(config: ClusterConfig, machine: Machine, transport: str | None 
             _require_mooncake(config, on_gpu=backend.gpus is not None)
         ports, cores = plan_ports(config, mooncake), plan_cores(config, machine.cores)
     for role, section in (("prefill", config.prefill), ("decode", config.decode)):
+        seats = [] if backend.gpus else getattr(cores, role)
+        if seats and section.tensor_parallel_size > seats[0].threads:
+            warnings.append(
+                f"{role}.tensor_parallel_size: its ranks outnumber a worker's threads, so they take"
+                " turns. On a CPU, one rank with several `threads` is faster"
+            )
         if backend.gpus and VISIBLE_VARIABLE in section.env:
             raise ConfigError(
                 f"{role}.env: Ray sets each worker's {VISIBLE_VARIABLE}. To choose among the cards,"

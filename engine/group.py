@@ -3,7 +3,9 @@
 They are on one host, so they meet through a file and talk over loopback.
 """
 
+import contextlib
 import os
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -49,6 +51,24 @@ def _join(shard: Shard, device: torch.device) -> Any:
         options._timeout = _PATIENCE
         return api.ProcessGroupNCCL(store, shard.rank, shard.ranks, options)
     options = api.ProcessGroupGloo._Options()
-    options._devices = [api.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
     options._timeout, options._threads = _PATIENCE, 1
-    return api.ProcessGroupGloo(store, shard.rank, shard.ranks, options)
+    with _starting_polite_threads():
+        options._devices = [api.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
+        return api.ProcessGroupGloo(store, shard.rank, shard.ranks, options)
+
+
+@contextlib.contextmanager
+def _starting_polite_threads() -> Iterator[None]:
+    """Threads that start within it do not take a core from another thread when they wake.
+
+    Gloo's socket thread would interrupt the one that holds its lock, and then spin on that lock for
+    a whole time slice. That makes a small sum ten times as slow.
+    """
+    is_usual = hasattr(os, "SCHED_BATCH") and os.sched_getscheduler(0) == os.SCHED_OTHER
+    if is_usual:
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    try:
+        yield
+    finally:
+        if is_usual:
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))

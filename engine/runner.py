@@ -138,7 +138,11 @@ class ModelRunner:
         scratch = msgspec.structs.replace(capacity, blocks=0, max_num_seqs=0)
         self.cache = KVCache(self.backend, settings.model, settings.shard, scratch)
         longest = min(settings.max_step_tokens, settings.max_model_len)
-        for rows, tokens in ((capacity.max_num_seqs, 1), (1, longest), (1, 1)):
+        fullest = min(capacity.max_num_seqs, -(-settings.max_step_tokens // longest))
+        largest = fullest, min(longest, settings.max_step_tokens // fullest)
+        for rows, tokens in dict.fromkeys(
+            [(capacity.max_num_seqs, 1), largest, (1, longest), (1, 1)]
+        ):
             self.start(StepPlan((scratch_row(tokens),) * rows))()
         budget, memory = settings.pool_budget, self.streams.memory()
         if budget is None or memory is None:

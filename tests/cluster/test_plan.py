@@ -1,7 +1,10 @@
 """Ports, cores and memory, planned for machines that we describe."""
 
+import re
+import shutil
 import socket
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -13,7 +16,7 @@ from cluster.ports import ephemeral_warnings, plan_ports
 from engine.errors import ConfigError
 from kvtransfer.transports import mooncake_setup
 from tests.support import needs
-from tests.support.clusters import ROOT, free_ports
+from tests.support.clusters import ROOT, Cluster, free_ports
 
 TWO_CORES = Machine(((0,), (1,)), 8 << 30)
 
@@ -235,3 +238,38 @@ def test_an_open_router_gets_a_warning_and_workers_stay_on_loopback():
     outline = make_outline(config("router.host=0.0.0.0"), TWO_CORES)
     assert (outline.host, outline.url) == ("127.0.0.1", "http://127.0.0.1:8000")
     assert "router.api_key" in outline.warnings[0]
+
+
+def test_each_rank_has_a_port_and_a_part_of_mooncakes_and_of_the_threads():
+    ranked = config("decode.tensor_parallel_size=16", "decode.kv_port=28400")
+    assert str(plan_ports(ranked, mooncake=True)[-1].share) == "28400-28543"
+    needs.mooncake()
+    three = ["decode.tensor_parallel_size=3", "kv_transfer.transport=mooncake"]
+    *prefills, decode = plan(
+        *three, machine=Machine(tuple((c,) for c in range(12)), 16 << 30)
+    ).workers
+    assert {worker.degrees for worker in (*prefills, decode)} == {(1, 3)}
+    ranks = [decode.for_rank(rank, "") for rank in range(3)]
+    assert [(rank.address.port, rank.engine.threads) for rank in ranks] == [
+        (28400, 2),
+        (28401, 2),
+        (28402, 2),
+    ]
+    ports = [
+        (rank.transfer.mooncake.first_port, rank.transfer.mooncake.last_port) for rank in ranks
+    ]
+    assert ports == [(28403, 28434), (28435, 28466), (28467, 28499)]
+
+
+def test_the_deepseek_example_is_planned_from_its_config_alone(tmp_path):
+    shutil.copy(Path(__file__).with_name("deepseek-v3.json"), tmp_path / "config.json")
+    check = ["check", ROOT / "deploy/deepseek-v3.yaml", "--set", f"model={tmp_path}"]
+    cluster = Cluster(tmp_path, tmp_path)
+    shown = cluster.run(*check, "--set", f"router.port={cluster.base}")
+    for fact in (
+        r"1249\.9 GiB, dequantised from block FP8 to bfloat16",  # 671 billion weights.
+        r"68\.6 KiB a token, as latents",  # 61 layers of 576 values.
+        r"prefill +2 +28000-28007 +160\.9 GiB \+ 7 x 157\.5 GiB +64 +8 cards of 18\d",
+    ):
+        assert re.search(fact, shown.stdout), shown.stdout
+    assert "has no weights or tokenizer yet" in shown.stderr

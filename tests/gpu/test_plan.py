@@ -234,3 +234,33 @@ def test_we_read_the_interpreters_variable_as_triton_does(value, monkeypatch):
 
     monkeypatch.setenv("TRITON_INTERPRET", value)
     assert availability.is_interpreted() == knobs.runtime.interpret
+
+
+def test_each_rank_takes_a_whole_card_and_plans_for_its_own_shard(qwen3_8b):
+    ranked = [f"model={qwen3_8b}", "decode.tensor_parallel_size=2"]
+    planned = outline(machine(3), *ranked)
+    assert [seat.share for seat in planned.gpus.seats] == [0.5, 0.5, 1]
+    halves = make_plan(planned, machine(3)).workers[-1].engine.capacity.tokens
+    whole = make_plan(outline(machine(3), ranked[0]), machine(3)).workers[-1].engine.capacity.tokens
+    assert 2 * whole < halves < 2.3 * whole
+    with pytest.raises(
+        ConfigError, match=r"decode\.tensor_parallel_size: each rank takes a whole card"
+    ):
+        outline(machine(2), *ranked)
+    with pytest.raises(ConfigError, match=r"decode\.gpus: with tensor_parallel_size"):
+        outline(machine(4), *ranked, "decode.gpus=0.5")
+
+
+def test_states_come_out_of_the_card_before_the_pool(checkpoint):
+    def decode(family, rows):
+        given = [
+            f"model={checkpoint(family)[0]}",
+            "max_model_len=512",
+            f"decode.max_num_seqs={rows}",
+        ]
+        return make_plan(outline(machine(3, 2400), *given), machine(3, 2400)).workers[-1].engine
+
+    few, many = decode("qwen3_next", 1), decode("qwen3_next", 2048)
+    lost_bytes = (few.capacity.tokens - many.capacity.tokens) * few.model.kv_token_bytes
+    assert lost_bytes > 2047 * few.model.state_bytes
+    assert decode("mamba2", 128).capacity.tokens >= 128 * 512

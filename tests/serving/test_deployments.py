@@ -57,20 +57,19 @@ def test_the_shipped_cluster_streams_a_real_answer_to_the_official_client(smollm
         ]
 
 
-@pytest.mark.parametrize("file", ["2p1d.yaml", "2p1d-mooncake.yaml"])
-def test_the_real_model_in_float32_gives_transformers_tokens(file, smollm_oracle, tmp_path):
-    if "mooncake" in file:
-        needs.mooncake()
+def test_the_real_model_in_float32_gives_transformers_tokens(smollm_oracle, tmp_path):
+    needs.mooncake()  # The test above takes it over ZMQ.
     settings = {
         "dtype": "float32",
         "poison_free_blocks": True,
+        "prefill.replicas": 1,
         "prefill.max_num_batched_tokens": 64,
     }
     requests = [
         (random_prompt(size, "real", 49152), 12 - i)
         for i, size in enumerate([15, 16, 17, 63, 64, 65, 129])
     ]
-    with Cluster(tmp_path, DEPLOY / file, settings).up() as cluster:
+    with Cluster(tmp_path, DEPLOY / "2p1d-mooncake.yaml", settings).up() as cluster:
         for _ in ("cold", "warm"):
             assert cluster.tokens_at_once(requests) == [smollm_oracle.greedy(*r) for r in requests]
         assert cluster.settled("kvbaton_prefix_hit_tokens_total", role="decode") > 0
