@@ -5,10 +5,12 @@ A guide's state is a function of the grammar and the output ids, so any worker c
 
 import functools
 from collections.abc import Sequence
-
-import llguidance
+from typing import TYPE_CHECKING
 
 from engine.settings import TokenizerSource
+
+if TYPE_CHECKING:  # Imported on first use, so that `make gpu-check` runs without it.
+    import llguidance
 
 _CACHED_GRAMMARS = 32
 
@@ -17,7 +19,7 @@ class GrammarError(Exception):
     """The grammar is not valid, or has come to a point where it cannot be followed."""
 
 
-def _reason(matcher: llguidance.LLMatcher) -> str:
+def _reason(matcher: "llguidance.LLMatcher") -> str:
     text = matcher.get_error()
     if text.startswith("NoExtension"):
         return "nothing can match it from here on"
@@ -33,7 +35,7 @@ def _reason(matcher: llguidance.LLMatcher) -> str:
 class Guide:
     """One choice's place in its grammar. One thread at a time may use it."""
 
-    def __init__(self, matcher: llguidance.LLMatcher, output_ids: Sequence[int]) -> None:
+    def __init__(self, matcher: "llguidance.LLMatcher", output_ids: Sequence[int]) -> None:
         self._matcher = matcher
         self._position = len(output_ids)
         if output_ids:
@@ -63,11 +65,13 @@ class Grammars:
         self._compile = functools.lru_cache(_CACHED_GRAMMARS)(self._compile_anew)
 
     @functools.cached_property
-    def tokenizer(self) -> llguidance.LLTokenizer:
+    def tokenizer(self) -> "llguidance.LLTokenizer":
         """Its first use holds the GIL for up to a second."""
         source = self._source
         if not source.eos_token_ids:
             raise GrammarError("the model has no end-of-sequence token")
+        import llguidance
+
         try:
             return llguidance.LLTokenizer(
                 source.definition.decode(), source.vocab_size, list(source.eos_token_ids)
@@ -78,7 +82,9 @@ class Grammars:
     def guide(self, grammar: str, output_ids: Sequence[int] = ()) -> Guide:
         return Guide(self._compile(grammar).deep_copy(), output_ids)
 
-    def _compile_anew(self, grammar: str) -> llguidance.LLMatcher:
+    def _compile_anew(self, grammar: str) -> "llguidance.LLMatcher":
+        import llguidance
+
         limits = llguidance.LLParserLimits(verbose_errors=False)
         matcher = llguidance.LLMatcher(self.tokenizer, grammar, log_level=0, limits=limits)
         matcher.compute_bitmask()  # Some faults show only here, and every copy gains its work.

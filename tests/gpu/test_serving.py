@@ -67,7 +67,7 @@ def gpu_check(*arguments, **environment):
 
 
 def test_a_rehearsal_runs_every_part_of_the_gpu_check_without_ray(tmp_path):
-    for name in ("ray", "transformers", "mooncake", "yaml"):
+    for name in ("ray", "transformers", "mooncake", "yaml", "llguidance"):
         (tmp_path / f"{name}.py").write_text(
             "raise ImportError('not on the machine with the card')"
         )
