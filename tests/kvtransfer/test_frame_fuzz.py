@@ -53,7 +53,8 @@ fuzz = settings(derandomize=True, database=None, deadline=None, max_examples=200
 
 NUMBERS = st.integers(-1, END + 2) | st.sampled_from([-(2**63), 2**31, 2**63, 2**64 - 1])
 KEYS, EPOCHS = st.sampled_from([KEY, KEY, OTHER]), st.sampled_from(["epoch", "epoch", "old"])
-CHANGES = st.dictionaries(st.sampled_from(Extent.__struct_fields__[:-1]), NUMBERS, max_size=2)
+NUMBERED = [name for name in Extent.__struct_fields__ if name != "kind"]
+CHANGES = st.dictionaries(st.sampled_from(NUMBERED), NUMBERS, max_size=2)
 
 
 def altered(frame, changes, serial, kind):
@@ -163,7 +164,7 @@ def test_prefill_reads_only_what_it_has_computed_and_gets_its_slots_back(script,
 def test_a_commits_token_reaches_the_model_only_if_it_is_in_the_vocabulary(token_id):
     worker_settings = Shape(random.Random(0)).settings("decode", "decode")
     process = Mock(settings=worker_settings, epoch="decode", counters=Counters(), scrub=None)
-    process.fetch.side_effect = lambda frame, inline, size, landed: landed(inline, lambda: None)
+    process.fetch.side_effect = lambda peer, frame, data, size, landed: landed(data, lambda: None)
     process.unpack.side_effect = lambda data, frame, blocks, then: then(True)
     role = DecodeRole(process, FINGERPRINT)
     role.take(b"router", Poll(), 0)
