@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 MAX_FAILED_STARTS = 7
 _STEADY_S = 60  # A process that has served this long restarts at once.
 _PLACING_S = 120
+_DEATH_NEWS_S = 1.0
 
 
 def restart_delay_s(deaths: int, failed_starts: int) -> float:
@@ -38,6 +39,32 @@ async def all_or_none(calls: Iterable[Coroutine[Any, Any, object]]) -> None:
         raise errors.exceptions[0] from None
 
 
+async def _first_failure(actors: list[Actor]) -> Exception | None:
+    """Has them serve. One rank's death makes the others fail, often before Ray tells of it."""
+
+    async def serve(actor: Actor) -> Exception | None:
+        try:
+            await actor.call("serve")
+        except (ClusterError, ConfigError) as error:
+            return error
+        return None
+
+    calls, first = [asyncio.create_task(serve(actor)) for actor in actors], None
+    try:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(None) as patience:
+                for call in asyncio.as_completed(calls):
+                    if isinstance(error := await call, ProcessDied):
+                        return error
+                    if error and not first:
+                        first = error
+                        patience.reschedule(asyncio.get_running_loop().time() + _DEATH_NEWS_S)
+        return first
+    finally:
+        for running in calls:
+            running.cancel()
+
+
 class Keeper(ABC):
     site: Site
 
@@ -45,6 +72,7 @@ class Keeper(ABC):
         self.name = name
         self.status = status
         self.actors: dict[str, Actor] = {}  # By process name. A worker has one for each rank.
+        self._ending: dict[str, Actor] = {}
         self.starts = 0
         self._changed = changed
         self._serving: asyncio.Task[Any] | None = None
@@ -82,11 +110,10 @@ class Keeper(ABC):
         trouble = self._trouble
 
         async def watch(actors: list[Actor]) -> None:
-            try:
-                await all_or_none(actor.call("serve") for actor in actors)
-            except ProcessDied as error:
+            error = await _first_failure(actors)
+            if isinstance(error, ProcessDied):
                 trouble.put_nowait(f"{error.name} died: {await self._cause(error.name)}")
-            except (ClusterError, ConfigError) as error:
+            elif error:
                 trouble.put_nowait(str(error))
 
         self._serving = asyncio.create_task(watch(list(self.actors.values())))
@@ -118,18 +145,19 @@ class Keeper(ABC):
         await self._leave()
 
     async def end(self) -> None:
+        """If it is cancelled, another call does what is left."""
         if self._serving:
             self._serving.cancel()
-        actors, self.actors, self._serving = self.actors, {}, None
-        self._trouble = asyncio.Queue()
+        self._ending |= self.actors
+        self.actors, self._serving, self._trouble = {}, None, asyncio.Queue()
         self.status.pid = None
         self._changed()
-        for actor in actors.values():
+        for actor in self._ending.values():
             await actor.kill()  # It frees the actor's resources too.
-        if self.site.is_alive:
+        for name in (self._ending or [self.name]) if self.site.is_alive else ():
             with contextlib.suppress(ClusterError):
-                for name in actors or [self.name]:
-                    await self.site.call("end", name, timeout_s=3)
+                await self.site.call("end", name, timeout_s=3)
+        self._ending = {}
 
     async def _restart(self, deaths: int) -> None:
         failed_starts = waits = 0

@@ -14,13 +14,12 @@ import time
 from pathlib import Path
 
 import msgspec
-import psutil
 
 from cluster.agent import LOGS_VARIABLE
 from cluster.cards import find_cards
 from cluster.orders import Orders
 from cluster.private_ray import NO_TPU, OBJECT_STORE_BYTES, folder_for_ray, isolate
-from cluster.processes import descendants, kill_trees
+from cluster.processes import kill_trees, with_descendants
 from cluster.startup import start_logging
 from cluster.state import State, StateFolder
 from engine.address import Address
@@ -92,8 +91,7 @@ def _follow(folder: StateFolder, state: State, order: NodeOrder, orders: Orders)
             return (
                 "this host's Ray node has ended, as it does when cut off for a minute. Join again"
             )
-        known = {p.pid: p for p in (*state.processes, *descendants(psutil.Process())) if p.find()}
-        state.processes = list(known.values())
+        state.processes = with_descendants(state.processes)
         folder.write(state)
     return ""
 
@@ -113,7 +111,7 @@ def main() -> None:
             state.phase = "failed"
             folder.write(state)
     finally:
-        kill_trees([*state.processes, *descendants(psutil.Process())])
+        kill_trees(with_descendants(state.processes))
         shutil.rmtree(state.ray_folder, ignore_errors=True)
     os._exit(1 if state.error else 0)
 

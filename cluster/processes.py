@@ -43,6 +43,15 @@ def descendants(process: psutil.Process) -> list[ProcessId]:
     return found
 
 
+def with_descendants(known: Iterable[ProcessId]) -> list[ProcessId]:
+    """Those that still run, and this process's descendants.
+
+    The known ones are kept after their parents die, when they can no longer be found so.
+    """
+    found = (*known, *descendants(psutil.Process()))
+    return list({process.pid: process for process in found if process.find()}.values())
+
+
 def wait_for_exit(processes: Iterable[ProcessId], timeout_s: float) -> list[ProcessId]:
     """Returns those that are still alive."""
     deadline, alive = time.monotonic() + timeout_s, list(processes)

@@ -20,7 +20,7 @@ from cluster.orders import Orders
 from cluster.placement import Placement
 from cluster.plan import Outline, Plan
 from cluster.private_ray import attach_to_ray, start_private_ray
-from cluster.processes import ProcessId, descendants, kill_trees
+from cluster.processes import descendants, kill_trees, with_descendants
 from cluster.sites import Sites
 from cluster.startup import return_home, start_logging
 from cluster.state import ClusterError, State, StateFolder
@@ -172,14 +172,9 @@ class Supervisor:
         if progress:
             state.progress = progress
             log.info("%s", progress)
-        # Kept after their parents die, when they can no longer be found as descendants. On
-        # somebody else's Ray, the workers never were any.
-        found: list[ProcessId] = [*state.processes, *descendants(psutil.Process())]
-        if sites := getattr(self, "_sites", None):
-            found += sites.local_processes()
-        state.processes = list(
-            {process.pid: process for process in found if process.find()}.values()
-        )
+        # On somebody else's Ray, the workers are no descendants.
+        workers = sites.local_processes() if (sites := getattr(self, "_sites", None)) else []
+        state.processes = with_descendants([*state.processes, *workers])
         try:
             self._folder.write(state)
         except OSError as error:  # A full disk must not end a cluster that serves.

@@ -65,11 +65,11 @@ class WorkerKeeper(Keeper):
         self.status.kv_port = assignment.settings.address.port
 
     async def end(self) -> None:
-        bundles, self._bundles = self._bundles, None
         self.status.rank_pids, self.compute_threads = [], {}
         await super().end()
-        if bundles:
-            await bundles.remove()
+        if self._bundles:
+            await self._bundles.remove()
+        self._bundles = None
 
     async def _load(self) -> None:
         around, self.answers_since = self._around, None

@@ -76,15 +76,25 @@ def test_the_real_model_in_float32_gives_transformers_tokens(smollm_oracle, tmp_
 
 
 @pytest.mark.parametrize(
-    ("family", "transport", "degrees", "victim"),
+    ("family", "transport", "degrees", "blows"),
     [
-        ("deepseek_v3", "mooncake", (2, 2), signal.SIGKILL),
-        ("qwen3_next", "zmq", (1, 2), signal.SIGSTOP),
+        (
+            "deepseek_v3",
+            "mooncake",
+            (2, 2),
+            [(1, signal.SIGKILL, "decode-0.1 died")],
+        ),
+        (
+            "qwen3_next",
+            "zmq",
+            (1, 2),
+            [(0, signal.SIGKILL, "decode-0 died"), (1, signal.SIGSTOP, "rank 1 froze")],
+        ),
     ],
     ids=["latents", "states"],
 )
 def test_ranks_over_ipv6_restart_together_and_their_answers_resume(
-    family, transport, degrees, victim, tmp_path
+    family, transport, degrees, blows, tmp_path
 ):
     needs.ipv6()
     if transport == "mooncake":
@@ -114,19 +124,17 @@ def test_ranks_over_ipv6_restart_together_and_their_answers_resume(
         assert cluster.settled("kvbaton_kv_transfer_bytes_total", transport=transport) > 0
         assert cluster.metric("kvbaton_decode_steps_total", mode="eager") == 0
 
-        first, second = status["workers"][1]["rank_pids"]
-        expected = cluster.tokens([1, 2], 300)
+        expected, decode = cluster.tokens([1, 2], 300), status["workers"][1]
         assert expected[:40] == oracle.greedy([1, 2], 40)
-        stream = cluster.stream([1, 2], 300)
-        tokens = list(itertools.islice(stream, 3))
-        os.kill(second, victim)
-        assert tokens + list(stream) == expected
-        decode = cluster.wait_for_restart("decode-0", first)
-        assert not any(map(psutil.pid_exists, (first, second))) and len(decode["rank_pids"]) == 2
-        assert ("decode-0.1 died" if victim == signal.SIGKILL else "rank 1 froze") in decode[
-            "detail"
-        ]
-        assert cluster.metric("kvbaton_requests_resumed_total", cause="worker_lost") == 1
+        for rank, blow, cause in blows:
+            pids, stream = decode["rank_pids"], cluster.stream([1, 2], 300)
+            tokens = list(itertools.islice(stream, 3))
+            os.kill(pids[rank], blow)
+            assert tokens + list(stream) == expected
+            decode = cluster.wait_for_restart("decode-0", pids[0])
+            assert not any(map(psutil.pid_exists, pids)) and len(decode["rank_pids"]) == 2
+            assert cause in decode["detail"]
+        assert cluster.metric("kvbaton_requests_resumed_total", cause="worker_lost") == len(blows)
         assert cluster.metric("kvbaton_prefill_tokens_total", role="decode") == 0
         cluster.wait_until_clean()
     assert not any(map(psutil.pid_exists, decode["rank_pids"]))
