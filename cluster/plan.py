@@ -348,6 +348,7 @@ def _router_settings(
     name, revision = (
         (config.tokenizer, None) if config.tokenizer else (config.model, config.revision)
     )
+    tokenizer = find_tokenizer(name, revision) if needs_tokenizer else folder
     return RouterSettings(
         address=outline.router_address,
         workers=(),
@@ -355,8 +356,8 @@ def _router_settings(
         model_names=config.served_model_name,
         vocab_size=model.vocab_size,
         max_model_len=max_model_len,
-        defaults=generation_defaults(folder, config.hf_overrides),
-        tokenizer_folder=str(find_tokenizer(name, revision)) if needs_tokenizer else "",
+        defaults=generation_defaults(folder, config.hf_overrides, tokenizer),
+        tokenizer_folder=str(tokenizer),
         chat_template=config.chat_template,
         api_key=config.router.api_key,
         max_queued_requests=config.router.max_queued_requests,

@@ -64,11 +64,9 @@ def _starting_polite_threads() -> Iterator[None]:
     Gloo's socket thread would interrupt the one that holds its lock, and then spin on that lock for
     a whole time slice. That makes a small sum ten times as slow.
     """
-    is_usual = hasattr(os, "SCHED_BATCH") and os.sched_getscheduler(0) == os.SCHED_OTHER
-    if is_usual:
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    try:
+    with contextlib.ExitStack() as undo:
+        with contextlib.suppress(AttributeError, OSError):  # Not Linux, or a sandbox.
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                undo.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
         yield
-    finally:
-        if is_usual:
-            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))

@@ -15,6 +15,10 @@ from torch import Tensor
 from engine.backends.interface import Batch
 from engine.models.spec import LatentSpec, Routing, StateSpec
 
+# Up to this many, `linear` must not round a float32 result to 16 bits on the way. Those are a
+# router's logits or a scan's steps, and a rounded logit picks another expert for 3% of tokens.
+EXACT_OUTPUTS = 1024
+
 
 @dataclass(frozen=True)
 class ExpertWork:

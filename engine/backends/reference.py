@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from engine.backends.families import EXACT_OUTPUTS
 from engine.backends.interface import Backend, Batch, KVSpec, LayerCache, Sampling
 from engine.backends.reference_families import ReferenceFamilies, rotate
 
@@ -73,6 +74,8 @@ class ReferenceBackend(Backend, ReferenceFamilies):
         out.copy_(_rms_norm(residual, gain, epsilon))
 
     def linear(self, out: Tensor, x: Tensor, weight: Any, bias: Tensor | None) -> None:
+        if out.dtype != x.dtype and len(weight) <= EXACT_OUTPUTS:
+            x, weight, bias = x.float(), weight.float(), None if bias is None else bias.float()
         out.copy_(functional.linear(x, weight, bias))
 
     def rotary_write(

@@ -12,7 +12,7 @@ import msgspec
 from engine.errors import ConfigError
 from engine.models.families import deepseek_v3, glm4_moe, llama, mamba2, qwen, qwen3_next
 from engine.models.families.common import Fields, rotary_share, unsupported
-from engine.models.files import read_json, weight_files
+from engine.models.files import read_json, tokenizer_eos_ids, weight_files
 from engine.models.limits import shape_problems
 from engine.models.spec import Dtype, ModelSpec, RopeSpec
 
@@ -70,6 +70,11 @@ class _Checked(msgspec.Struct, frozen=True):
     attention_bias: bool = False
     mlp_bias: bool = False
     partial_rotary_factor: _Positive = 1.0
+
+
+class _CheckedToo(_Checked, frozen=True):
+    """With those that a dense model never reads."""
+
     # Experts.
     num_experts: _Count = 1
     num_local_experts: _Count = 1
@@ -96,6 +101,10 @@ class _Checked(msgspec.Struct, frozen=True):
     n_groups: _Size = 1
     layer_norm_epsilon: _Positive = 1.0
     time_step_limit: tuple[float, float] = (0.0, 0.0)
+
+
+def _checked(config: Mapping[str, Any]) -> type[_Checked]:
+    return _Checked if config.get("model_type") in ("llama", "qwen2", "qwen3") else _CheckedToo
 
 
 def describe_model(
@@ -134,12 +143,19 @@ def describe_model(
     return msgspec.structs.replace(spec, identity=_identity(spec, folder))
 
 
-def generation_defaults(folder: Path, overrides: Mapping[str, Any]) -> GenerationDefaults:
+def generation_defaults(
+    folder: Path, overrides: Mapping[str, Any], tokenizer: Path | None = None
+) -> GenerationDefaults:
     path = folder / "generation_config.json"
     generation = read_json(path) if path.is_file() else {}
     eos = overrides.get("eos_token_id", generation.get("eos_token_id"))
     if eos is None:
+        # config.json may name only the end of a document, and not that of a chat's turn.
         eos = _read_config(folder, overrides).get("eos_token_id")
+        eos = eos if isinstance(eos, list) else [] if eos is None else [eos]
+        eos += [
+            token_id for token_id in tokenizer_eos_ids(tokenizer or folder) if token_id not in eos
+        ]
     given = {name: value for name, value in generation.items() if value is not None}
     given["eos_token_ids"] = [eos] if isinstance(eos, int) else eos or []
     try:
@@ -152,7 +168,7 @@ def _read_config(folder: Path, overrides: Mapping[str, Any]) -> dict[str, Any]:
     if not (folder / "config.json").is_file():
         raise ConfigError(f"model: {folder} has no config.json. Give the checkpoint's own folder")
     stored = _with_flat_rope(_text_model(read_json(folder / "config.json")))
-    known = [*stored, *_Checked.__struct_fields__, *_ALSO_READ]
+    known = [*stored, *_checked(stored).__struct_fields__, *_ALSO_READ]
     if unknown := [key for key in overrides if key not in known]:
         close = "".join(f" Did you mean `{k}`?" for k in get_close_matches(unknown[0], known, 1))
         raise ConfigError(f"hf_overrides.{unknown[0]}: config.json has no such key.{close}")
@@ -164,8 +180,8 @@ def _read_config(folder: Path, overrides: Mapping[str, Any]) -> dict[str, Any]:
 def _text_model(config: dict[str, Any]) -> dict[str, Any]:
     if config.get("model_type") not in _WRAPPERS or not isinstance(config.get("text_config"), dict):
         return config
-    kept = ("dtype", "torch_dtype", "quantization_config", "tie_word_embeddings")
-    outer = {key: config[key] for key in kept if config.get(key)}
+    kept = ("dtype", "torch_dtype", "quantization_config", "tie_word_embeddings", "architectures")
+    outer = {key: config[key] for key in kept if config.get(key) is not None}
     return {**config["text_config"], **outer, "model_type": f"{config['model_type']}_text"}
 
 
@@ -191,7 +207,7 @@ def _parse_config(raw: dict[str, Any]) -> Any:
     from transformers import AutoConfig  # Seconds to import, and workers never need it.
 
     try:
-        msgspec.convert(raw, _Checked)
+        msgspec.convert(raw, _checked(raw))
         return AutoConfig.for_model(**raw)
     except Exception as error:  # Its validators raise many types.
         reason = " ".join(str(error).split())
@@ -224,7 +240,9 @@ def _fp8_block(quantization: Any) -> tuple[int, int] | None:
 def _refuse_unsupported(config: Any) -> None:
     architectures = config.architectures or ["ForCausalLM"]
     kinds = set(getattr(config, "layer_types", None) or ())
-    if not any(name.endswith("ForCausalLM") for name in architectures):
+    if not any(
+        name.endswith(("ForCausalLM", "ForConditionalGeneration")) for name in architectures
+    ):
         raise unsupported(f"{architectures[0]}, which does not generate text,")
     if config.hidden_act not in ("silu", "swish"):
         raise unsupported(f"hidden_act {config.hidden_act!r}")

@@ -68,6 +68,15 @@ def find_tokenizer(name: str, revision: str | None) -> Path:
     return folder
 
 
+def tokenizer_eos_ids(folder: Path) -> list[int]:
+    if not (_has(folder, "tokenizer_config.json") and _has(folder, "tokenizer.json")):
+        return []
+    token = read_json(folder / "tokenizer_config.json").get("eos_token")
+    text = token.get("content") if isinstance(token, dict) else token
+    added = read_json(folder / "tokenizer.json").get("added_tokens") or ()
+    return [each["id"] for each in added if each["content"] == text]
+
+
 def fetch_weights(name: str, folder: Path) -> None:
     """Completes the folder that `find_model` gave."""
     for path in weight_files(folder):

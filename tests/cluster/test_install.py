@@ -62,6 +62,7 @@ def test_a_wheel_runs_the_native_kernels_and_a_plug_in(source, tiny, oracle, tmp
 
     with Cluster(tmp_path, tiny, command=[commands / "kvbaton"]).up() as cluster:
         assert cluster.status()["backend"] == "cpu"
+        assert cluster.http.get("/dashboard").is_success
         assert cluster.tokens(PROMPT, 8) == oracle.greedy(PROMPT, 8)
         assert cluster.settled("kvbaton_decode_steps_total", mode="eager") == 0
 

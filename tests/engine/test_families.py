@@ -1,5 +1,7 @@
 """Experts, latent attention and recurrent state against transformers, on tiny checkpoints."""
 
+import functools
+import json
 import shutil
 
 import pytest
@@ -7,13 +9,16 @@ import safetensors.torch
 import torch
 from torch.testing import assert_close
 
+from engine.backends.families import FamilyKernels
 from engine.backends.interface import Backend, BackendOptions
 from engine.backends.reference import ReferenceBackend
+from engine.backends.registry import load_backend
 from engine.errors import ConfigError
 from engine.messages import Capacity
-from engine.models.describe import describe_model
+from engine.models.describe import describe_model, generation_defaults
 from engine.runner import ModelRunner
 from tests.support.models import (
+    EOS,
     FAMILIES,
     Oracle,
     edit_config,
@@ -123,3 +128,46 @@ def test_a_backend_with_only_the_dense_kernels_says_so(checkpoint):
     dense = type("Dense", (Backend,), kernels)(BackendOptions(torch.float32))
     with pytest.raises(ConfigError, match="Dense serves only dense models, and mamba2 is none"):
         ModelRunner(engine_settings(checkpoint("mamba2")[0], CAPACITY), dense)
+
+
+def test_qwen3_5_takes_what_its_wrapper_says_and_ends_at_its_tokenizers_eos(checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint("qwen3_5")[0], tmp_path / "model")
+    (folder / "generation_config.json").unlink()
+    text = json.loads((folder / "config.json").read_text())["text_config"]
+    edit_config(folder, text_config=text | {"eos_token_id": 5, "tie_word_embeddings": True})
+    assert generation_defaults(folder, {}).eos_token_ids == (5, EOS)
+    assert not describe_model(folder).tied_embeddings
+    edit_config(folder, architectures=["Qwen3_5ForSequenceClassification"])
+    with pytest.raises(ConfigError, match="does not generate text"):
+        describe_model(folder)
+
+
+def test_a_dense_model_is_not_held_to_the_other_families_keys(tiny, tmp_path):
+    shutil.copy(tiny / "config.json", tmp_path)
+    edit_config(tmp_path, num_experts=None, num_experts_per_tok=0)
+    assert describe_model(tmp_path).experts is None
+    with pytest.raises(ConfigError, match="no such key"):
+        describe_model(tmp_path, overrides={"num_heads": 8})
+
+
+@pytest.mark.parametrize("family", ["qwen2", *FAMILIES])
+def test_a_backend_gets_only_contiguous_tensors(family, checkpoint):
+    backend, seen = ReferenceBackend(BackendOptions(torch.float32)), []
+
+    def watched(kernel, *arguments):
+        seen.extend(x.is_contiguous() for x in arguments if isinstance(x, torch.Tensor))
+        return kernel(*arguments)
+
+    for name in Backend.__abstractmethods__ | FamilyKernels.__abstractmethods__:
+        if name != "write_cache":  # Its own rotary_write calls that.
+            setattr(backend, name, functools.partial(watched, getattr(backend, name)))
+    Stepper(engine_settings(checkpoint(family)[0], CAPACITY), backend).generate([([1, 2, 3], 2)])
+    assert set(seen) == {True}
+
+
+@pytest.mark.parametrize("name", ["reference", "triton"])
+def test_a_routers_logits_are_not_rounded_to_16_bits(name):
+    backend = load_backend(name)(BackendOptions(torch.bfloat16))
+    x, weight, bias = (torch.randn(shape).bfloat16() for shape in ((3, 64), (256, 64), 256))
+    backend.linear(out := torch.empty(3, 256), x, backend.prepare_weight(weight), bias)
+    assert_close(out, x.float() @ weight.float().T + bias.float(), rtol=0, atol=1e-4)

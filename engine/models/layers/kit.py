@@ -93,7 +93,7 @@ class Kit:
         weight, bias = torch.cat(parts) if len(parts) > 1 else parts[0], None
         if has_bias:
             weight, bias = weight[:, :-1], self.vector(weight[:, -1])
-        return Linear(self.backend, self.backend.prepare_weight(weight), bias, weight.shape[1])
+        return self._prepare(weight, bias)
 
     def output(self, name: str, count: int, size: int, has_bias: bool) -> Linear:
         """Back to the hidden size from this rank's columns. The first rank adds the bias."""
@@ -101,4 +101,8 @@ class Kit:
         weight = self.read(f"{name}.weight", (hidden, count * size), None, self.part(count, size))
         if has_bias and self.rank == 0:
             bias = self.vector(self.read(f"{name}.bias", (hidden,)))
-        return Linear(self.backend, self.backend.prepare_weight(weight), bias, weight.shape[1])
+        return self._prepare(weight, bias)
+
+    def _prepare(self, weight: Tensor, bias: Tensor | None) -> Linear:
+        prepared = self.backend.prepare_weight(weight.contiguous())
+        return Linear(self.backend, prepared, bias, weight.shape[1])
