@@ -43,6 +43,11 @@ def test_a_poison_whose_step_outlives_its_attempt_takes_no_other_request_with_it
     assert failure_of(seed) == ""
 
 
+@pytest.mark.xfail(strict=True, reason="Three tokens clear a poison that acts later than that.")
+def test_a_late_poison_takes_no_other_request_with_it():
+    assert failure_of(548) == ""
+
+
 def failure_of(seed):
     try:
         run_seed(seed)
