@@ -71,19 +71,17 @@ class KVCache:
                 whole[:, :, own] = part
                 self._backend.write_cache(cache, slots, whole)
 
-    def fill(self, value: float, blocks: int | None = None) -> None:
+    def fill(self, value: float, block: int | None = None) -> None:
         """One block, or everything."""
         for cache in self.layers:
             if isinstance(cache, StateCache):
-                pools = [cache.inputs, cache.memories] if blocks is None else []
+                pools = [cache.inputs, cache.memories] if block is None else []
+            elif isinstance(cache, LatentCache):
+                pools = [cache.latents]
             else:
-                pools = (
-                    [cache.latents]
-                    if isinstance(cache, LatentCache)
-                    else [cache.keys, cache.values]
-                )
+                pools = [cache.keys, cache.values]
             for pool in pools:
-                (pool if blocks is None else pool[blocks]).fill_(value)
+                (pool if block is None else pool[block]).fill_(value)
 
     def poison(self, block: int) -> None:
         """A test mode: whatever reads this block before writing it gets NaN."""

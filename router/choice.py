@@ -6,7 +6,7 @@ import msgspec
 
 from engine.messages import Token
 from router.api.bodies import ChatBody, CompletionBody
-from router.chat.parts import Part
+from router.chat.parts import Content, Part
 from router.chat.splitter import Splitter
 from router.detokenizer import Detokenizer, StopMatcher
 from router.intake import Job
@@ -21,6 +21,9 @@ class Piece(msgspec.Struct, frozen=True, gc=False):
     finish_reason: Finish | None = None
     offset: int = 0  # Where the token begins in the choice's text.
     parts: list[Part] | None = None  # The text, if it is split.
+
+    def as_parts(self) -> list[Part]:
+        return [Content(self.text)] if self.parts is None else self.parts
 
 
 class Choice:

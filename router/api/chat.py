@@ -69,7 +69,7 @@ class ChatReply(ChoicesReply):
         content, reasoning = [], []
         calls: list[tuple[MessageToolCall, list[str]]] = []
         for piece in run:
-            for part in [Content(piece.text)] if piece.parts is None else piece.parts:
+            for part in piece.as_parts():
                 match part:
                     case Content(text):
                         content.append(text)

@@ -99,7 +99,7 @@ class ResponsesReply(Reply):
 
     def events(self, piece: Piece) -> bytes:
         self._finish = piece.finish_reason
-        for part in [Content(piece.text)] if piece.parts is None else piece.parts:
+        for part in piece.as_parts():
             self._take(part)
         return self._drain()
 

@@ -52,9 +52,7 @@ class JsonCalls(ToolFormat):
             return lark.rule(rf"{calls} | /\s*[^{{\s](.|\n)*/" if after_text else calls)
         rest = rf'"\n" {call} "\n" {lark.marker(self.closing)}'
         more = f" ({separator} {opening} {rest})*" if several else ""
-        if after_text:
-            return lark.rule(f"{lark.through(self.opening)} {rest}{more} | {lark.any_text}")
-        return lark.rule(f"{opening} {rest}{more}")
+        return lark.opened_by(self.opening, rest + more, after_text)
 
     def _head(self, name: str) -> tuple[str, ...]:
         quoted = json.dumps(name, ensure_ascii=False)

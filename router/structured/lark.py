@@ -30,9 +30,7 @@ class Lark:
 
     def one_of(self, texts: list[str]) -> str:
         """As one lexeme, since the parser could not follow thousands."""
-        name = f"TEXT_{len(self._rules)}"
-        self._rules.append(f"{name}: {' | '.join(map(literal, texts))}")
-        return name
+        return self.lexeme(" | ".join(map(literal, texts)))
 
     def regex(self, pattern: str) -> str:
         from llguidance import regex_to_lark  # The command line imports this file, and waits.
