@@ -11,6 +11,7 @@ from engine.messages import Role
 from engine.models.spec import Dtype
 from router.chat.reasoning import REASONING_FORMATS
 from router.chat.tool_formats import TOOL_FORMATS
+from router.policy import POLICIES
 
 FORMAT_VERSION = 1
 
@@ -30,6 +31,8 @@ class RouterConfig(msgspec.Struct, frozen=True):
     drain_timeout_s: Annotated[float, units.seconds] = 30.0
     failover_timeout_s: Annotated[float, units.seconds] = 300.0
     allowed_origins: Annotated[tuple[str, ...], units.origin] = ()
+    policy: Annotated[str, choice(*POLICIES)] = "cache_aware"
+    local_prefill_steps: Annotated[float, units.non_negative] = 1.0
 
 
 class RayConfig(msgspec.Struct, frozen=True):
@@ -83,9 +86,17 @@ class PrefillConfig(RoleConfig, frozen=True):
     replicas: Annotated[int, integer(0, 512)] = 1
 
 
+class SpeculativeConfig(msgspec.Struct, frozen=True):
+    """Either key switches it on."""
+
+    method: Annotated[str | None, choice("suffix")] = None
+    num_speculative_tokens: Annotated[int | None, integer(1, 15)] = None
+
+
 class DecodeConfig(RoleConfig, frozen=True):
     cudagraph_mode: Annotated[str, choice("FULL_DECODE_ONLY", "NONE")] = "FULL_DECODE_ONLY"
     cudagraph_capture_sizes: Annotated[tuple[int, ...] | None, integer(1, 4096)] = None
+    speculative_config: SpeculativeConfig = SpeculativeConfig()
 
 
 class ClusterConfig(msgspec.Struct, frozen=True):

@@ -36,7 +36,6 @@ _FROM_VLLM: Mapping[str, str] = MappingProxyType(
 _UNSUPPORTED: Mapping[str, str] = MappingProxyType(
     {
         "kv_pool": "Each worker has only its own prefix cache",
-        "speculative_config": "There is no speculative decoding",
     }
 )
 

@@ -11,7 +11,7 @@ from types import MappingProxyType
 import msgspec
 from msgspec.structs import replace
 
-from cluster import gpu_memory, memory, units
+from cluster import decoding, gpu_memory, memory, units
 from cluster.backend_choice import BackendChoice, choose_backend
 from cluster.cards import VISIBLE_VARIABLE
 from cluster.config import ClusterConfig, DecodeConfig
@@ -41,7 +41,7 @@ from engine.settings import (
     WorkerSettings,
 )
 from kvtransfer.transports import mooncake_setup
-from router.settings import RouterSettings
+from router.settings import RouterSettings, RoutingSettings
 
 _DEFAULT_MAX_MODEL_LEN = 8192
 _ROUTER_TIMEOUT_S = 10.0
@@ -306,12 +306,17 @@ def _worker_settings(
         max_model_len=max_model_len,
         max_num_batched_tokens=section.max_num_batched_tokens or tokens,
         threads=seat.threads,
-        capture_sizes=_capture_sizes(section, rows) if isinstance(section, DecodeConfig) else (),
         enable_prefix_caching=config.enable_prefix_caching,
         async_scheduling=outline.backend == "triton" if overlaps is None else overlaps,
         poison_free_blocks=config.poison_free_blocks,
         shard=shard,
     )
+    if isinstance(section, DecodeConfig):
+        engine = replace(
+            engine,
+            capture_sizes=decoding.capture_sizes(section, rows),
+            speculative_tokens=decoding.speculative_tokens(section, model),
+        )
     mooncake = None
     if given := ports.mooncake:
         mooncake = MooncakeSettings(given.first, given.last, transfer.protocol, transfer.device)
@@ -327,18 +332,8 @@ def _worker_settings(
     )
 
 
-def _capture_sizes(decode: DecodeConfig, max_num_seqs: int) -> tuple[int, ...]:
-    if decode.cudagraph_mode == "NONE":
-        return ()
-    sizes = decode.cudagraph_capture_sizes
-    if sizes == ():
-        raise ConfigError(
-            "decode.cudagraph_capture_sizes: the list is empty. For no graphs, write"
-            " `cudagraph_mode: NONE`"
-        )
-    if sizes is None:
-        sizes = (1, 2, 4, *range(8, max_num_seqs + 8, 8))
-    return tuple(sorted({min(size, max_num_seqs) for size in sizes}))
+def routing_settings(config: ClusterConfig, model: ModelSpec) -> RoutingSettings:
+    return RoutingSettings(config.router.policy, model.identity, config.router.local_prefill_steps)
 
 
 def _router_settings(
@@ -368,4 +363,5 @@ def _router_settings(
         reasoning_parser=config.reasoning_parser,
         allowed_origins=config.router.allowed_origins,
         cluster_name=config.name,
+        routing=routing_settings(config, model),
     )

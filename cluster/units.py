@@ -63,6 +63,12 @@ def integer(least: int, most: int) -> Callable[[str], int]:
     return read
 
 
+def non_negative(value: str) -> float:
+    if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]{0,20})?|\.[0-9]{1,20}", value):
+        raise BadValue("a number, 0 or more")
+    return float(value)
+
+
 def seconds(value: str) -> float:
     number = re.fullmatch(r"([0-9]{1,6}(\.[0-9]*)?|\.[0-9]+) *s?", value)
     if not number or float(number[1]) <= 0:

@@ -5,6 +5,7 @@ from typing import Literal
 import msgspec
 
 from engine.address import Address
+from engine.shared_pool import PoolCounters
 
 Role = Literal["prefill", "decode"]
 FinishReason = Literal["stop", "length"]
@@ -166,6 +167,9 @@ class Counters(msgspec.Struct):
     transfer_bytes_from: dict[str, int] = {}  # By the prefill worker's address.
     transfer_failures: int = 0
     rejected_messages: int = 0
+    spec_draft_tokens: int = 0
+    spec_accepted_tokens: int = 0
+    pool: PoolCounters | None = None  # With a shared KV pool.
 
     @property
     def transfer_bytes(self) -> int:

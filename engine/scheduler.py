@@ -15,7 +15,7 @@ from engine.plan import Guide, Room, Row, StepPlan, StepResult
 from engine.settings import EngineSettings
 
 # A prompt lets shorter ones go first until the worker has prefilled this many times its length.
-_PATIENCE = 4
+PATIENCE = 4
 
 
 class Sequence:
@@ -213,7 +213,7 @@ class Scheduler(ABC):
             done = sequence.planned
             if sequence.key in self.waiting:
                 done = len(self._pool.find(self._prefix(sequence))) * self._capacity.block_size
-            return sequence.arrived + _PATIENCE * (sequence.prefill_end - done)
+            return sequence.arrived + PATIENCE * (sequence.prefill_end - done)
 
         return sorted(
             (s for s in sequences if s.planned < s.prefill_end and not s.lacks_guide), key=due

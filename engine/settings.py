@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from engine.address import Address
 from engine.messages import Capacity, Role
 from engine.models.spec import ModelSpec, part_of
+from engine.shared_pool import PoolAccess
 
 
 class PoolBudget(msgspec.Struct, frozen=True):
@@ -38,6 +39,7 @@ class EngineSettings(msgspec.Struct, frozen=True):
     poison_free_blocks: bool = False
     pool_budget: PoolBudget | None = None  # With one, `capacity.blocks` is only an estimate.
     shard: Shard = Shard()
+    speculative_tokens: int = 0  # The longest draft that a decode row may carry.
 
     @property
     def own_model(self) -> ModelSpec:
@@ -86,6 +88,7 @@ class WorkerSettings(msgspec.Struct, frozen=True):
     step_timeout_s: float | None = None  # After this long in one step, it ends itself.
     log_steps: bool = False
     tokenizer: TokenizerSource = TokenizerSource(b"", 0, ())
+    kv_pool: PoolAccess | None = None
 
     @property
     def degrees(self) -> tuple[int, int]:

@@ -7,6 +7,7 @@ from engine.messages import Capacity
 
 # A decode worker holds slots for tokens that the router has not seen yet: up to two steps' worth.
 _UNSEEN_TOKENS = 2
+POLICIES = ("cache_aware", "least_loaded", "round_robin")
 
 
 @dataclass(eq=False)

@@ -38,6 +38,13 @@ class LinkTime(msgspec.Struct, frozen=True):
     failure: str = ""
 
 
+class RoutingSettings(msgspec.Struct, frozen=True):
+    policy: str = "cache_aware"
+    model_identity: str = ""  # Block hashes start from it.
+    # A decode worker may finish a prefill that costs it this many of its steps.
+    local_prefill_steps: float = 1.0
+
+
 class RouterSettings(msgspec.Struct, frozen=True):
     address: Address
     workers: tuple[WorkerEntry, ...]
@@ -59,3 +66,4 @@ class RouterSettings(msgspec.Struct, frozen=True):
     allowed_origins: tuple[str, ...] = ()
     cluster_name: str = ""
     restarts: int = 0  # Of the router.
+    routing: RoutingSettings = RoutingSettings()

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from router.monitor.shared_pool import pool_samples
 from router.roster import Roster
 from router.settings import WorkerEntry
 
@@ -49,6 +50,8 @@ class WorkerCollector(Collector):
         yield "prefill_tokens_total", "Prompt tokens computed.", {}, counts.prefill_tokens
         yield "prefix_hit_tokens_total", "Cache hits.", local, counts.prefix_hit_tokens
         yield "rejected_messages_total", "Malformed messages.", {}, counts.rejected_messages
+        if counts.pool:
+            yield from pool_samples(counts.pool)
         if worker.role != "decode":
             return
         steps = "Steps of decode rows alone."
@@ -58,6 +61,8 @@ class WorkerCollector(Collector):
         yield "decode_rows_total", "Requests' rows in those steps.", {}, counts.decode_rows
         yield "decode_padding_rows_total", "Rows that filled a bucket.", {}, counts.padding_rows
         yield "preemptions_total", "Requests returned for lack of room.", {}, counts.preemptions
+        yield "spec_draft_tokens_total", "Tokens guessed ahead.", {}, counts.spec_draft_tokens
+        yield "spec_accepted_tokens_total", "Guesses that held.", {}, counts.spec_accepted_tokens
         yield "kv_transfer_bytes_total", "KV bytes landed.", via, counts.transfer_bytes
         for source, size in bytes_by_source(roster, name).items():
             is_up = source in roster.alive and (source, name) not in roster.broken
