@@ -128,8 +128,17 @@ class Poll(Message, frozen=True):
     losses: int = 0
 
 
+class CacheChanges(msgspec.Struct, frozen=True, array_like=True):
+    """The blocks that a worker has cached and evicted since it last spoke, as arrays of keys."""
+
+    stored: bytes
+    evicted: bytes = b""
+    is_whole: bool = False  # Then it holds no others. Each session begins so.
+
+
 class Tokens(Message, frozen=True):
     tokens: list[Token]
+    cache: CacheChanges | None = None
 
 
 class Returned(Message, frozen=True):
@@ -184,3 +193,8 @@ class Report(Message, frozen=True):
     transfers_open: int = 0
     graphs: int = 0
     session: int = 0  # It rises whenever the worker drops all of its requests.
+    chunk_tokens: int = 1 << 20
+    # The rest is news since the last Poll. A step is its tokens or its rows, and its seconds.
+    cache: CacheChanges | None = None
+    prefill_steps: list[tuple[int, float]] = []
+    decode_steps: list[tuple[int, float]] = []

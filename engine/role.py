@@ -5,8 +5,11 @@ A `Process` carries it out: the real worker with sockets, threads and a model, o
 
 import logging
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable
 from typing import Generic, Protocol, TypeVar
+
+from msgspec.structs import replace
 
 from engine.blocks import BlockPool
 from engine.messages import (
@@ -28,6 +31,8 @@ from engine.scheduler import Scheduler, Sequence
 from engine.settings import WorkerSettings
 
 log = logging.getLogger(__name__)
+
+_REPORTED_STEPS = 16  # Of each kind: a sample is enough.
 
 SchedulerT = TypeVar("SchedulerT", bound=Scheduler)
 
@@ -61,6 +66,9 @@ class Role(ABC, Generic[SchedulerT]):
         self._router_losses = 0
         self._router_heard_at: float | None = None
         self._session = 0
+        self._owes_contents = False
+        self._prefill_steps: deque[tuple[int, float]] = deque(maxlen=_REPORTED_STEPS)
+        self._decode_steps: deque[tuple[int, float]] = deque(maxlen=_REPORTED_STEPS)
 
     @abstractmethod
     def _handle(self, peer: bytes, message: Message, now: float) -> None:
@@ -78,10 +86,19 @@ class Role(ABC, Generic[SchedulerT]):
         """Passes on to the handoff what the scheduler has told the router."""
 
     def report(self) -> Report:
-        capacity = self._settings.engine.capacity
+        engine = self._settings.engine
         return Report(
-            self._process.epoch, capacity, self.counters, self.pool.held, session=self._session
+            *(self._process.epoch, engine.capacity, self.counters, self.pool.held),
+            session=self._session,
+            chunk_tokens=engine.max_num_batched_tokens,
         )
+
+    def timed(self, plan: StepPlan, elapsed_s: float) -> None:
+        self.counters.step_s += elapsed_s
+        if plan.decode_only:
+            self._decode_steps.append((len(plan.rows), elapsed_s))
+        else:
+            self._prefill_steps.append((sum(len(row.token_ids) for row in plan.rows), elapsed_s))
 
     def take(self, peer: bytes, message: Message, now: float) -> None:
         if isinstance(message, Poll):
@@ -89,7 +106,7 @@ class Role(ABC, Generic[SchedulerT]):
                 self._drop_requests("the router has started afresh", now)
             self._router, self._router_losses = peer, message.losses
             self._router_heard_at = now
-            self._process.send(peer, self.report())
+            self._process.send(peer, self._report_with_news())
         elif isinstance(message, Cancel):
             self._cancel(message.key, now)
         elif not isinstance(message, Prefill | Decode):
@@ -118,6 +135,18 @@ class Role(ABC, Generic[SchedulerT]):
             self._process.run(plan, self.scheduler.record)
         self._tell_router(now)
 
+    def _report_with_news(self) -> Report:
+        report = replace(
+            self.report(),
+            cache=self.pool.contents() if self._owes_contents else self.pool.changes(),
+            prefill_steps=list(self._prefill_steps),
+            decode_steps=list(self._decode_steps),
+        )
+        self._owes_contents = False
+        self._prefill_steps.clear()
+        self._decode_steps.clear()
+        return report
+
     def _add(self, key: AttemptId, record: ResumeRecord, hands_over: bool) -> Sequence:
         sequence = self.scheduler.add(key, record, hands_over)
 
@@ -134,6 +163,8 @@ class Role(ABC, Generic[SchedulerT]):
     def _drop_requests(self, reason: str, now: float) -> None:
         """Starts a new session, in which the router knows that this worker holds nothing."""
         self._session += 1
+        engine = self._settings.engine
+        self._owes_contents = engine.enable_prefix_caching and not engine.model.state_bytes
         if keys := [*self.scheduler.waiting, *self.scheduler.running]:
             log.warning("dropped %d requests: %s", len(keys), reason)
         for key in keys:
@@ -150,7 +181,7 @@ class Role(ABC, Generic[SchedulerT]):
         tokens = [item for item in news if isinstance(item, Token)]
         returned = [item for item in news if isinstance(item, Message)]
         # Tokens first: a returned attempt resumes after the last one that the router has.
-        for message in [Tokens(tokens), *returned] if tokens else returned:
+        for message in [Tokens(tokens, self.pool.changes()), *returned] if tokens else returned:
             if self._router:
                 self._process.send(self._router, message)
         for item in news:

@@ -8,7 +8,7 @@ import msgspec
 
 from engine.messages import Message
 
-PROTOCOL_VERSION = 3
+PROTOCOL_VERSION = 4
 _SIGNATURE_BYTES = 16
 _HEAD_BYTES = 1 + _SIGNATURE_BYTES
 

@@ -54,7 +54,7 @@ class Worker(Rank):
         def ended(result: StepResult) -> None:
             started_at = max(self._steps_queued_at.popleft(), self._step_ended_at)
             self._step_ended_at = time.monotonic()
-            self.counters.step_s += self._step_ended_at - started_at
+            self.role.timed(plan, self._step_ended_at - started_at)
             if self.settings.log_steps:
                 self._log_step(plan, self._step_ended_at - started_at)
             then(result)

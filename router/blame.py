@@ -4,9 +4,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from router.errors import ApiError
-from router.policy import Load
+from router.load import Load
 from router.request import Request
 from router.roster import Roster
+from router.routes import Routes
 
 # An attempt that has yielded this many tokens has been through a prefill and two decode steps.
 HARMLESS_TOKENS = 3
@@ -86,7 +87,7 @@ class Blame:
             for load in loads:
                 load.unsettled[request.key.request_id] = _SETTLING_REPORTS
 
-    def apart(self, request: Request, routes: list[tuple[Load, ...]]) -> list[tuple[Load, ...]]:
+    def apart(self, request: Request, routes: Routes) -> Routes:
         """A request with a strike meets no other that saw a death, for the killer may be one that
         was not blamed. Nor does it meet a worker that may have died before it came.
 
@@ -100,11 +101,7 @@ class Blame:
             own, loads = {request.key.request_id}, self._roster.loads.items()
             taken |= {name for name, load in loads if load.unsettled.keys() - own}
         struck_at = request.struck_at if request.strikes else 0
-        return [
-            route
-            for route in routes
-            if all(load.engine_id not in taken and load.heard_at > struck_at for load in route)
-        ]
+        return routes.among(lambda load: load.engine_id not in taken and load.heard_at > struck_at)
 
 
 def _may_have_killed(request: Request, engine_id: str, alone: bool) -> bool:

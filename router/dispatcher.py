@@ -21,13 +21,18 @@ from engine.messages import (
     Returned,
     Source,
     Token,
+    Tokens,
 )
 from router.actions import Action, Cause, Failed, Interrupted, Landed, Placed, Send
 from router.blame import HARMLESS_TOKENS, Blame
 from router.errors import ApiError, no_decode_worker
-from router.policy import LeastLoaded, Load
+from router.load import Load
+from router.policy import POLICIES
+from router.prefixes import Naming, hashing
 from router.request import Family, Request
 from router.roster import Roster
+from router.routes import Routes
+from router.settings import RoutingSettings
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +41,14 @@ _MAX_FAILED_HANDOFFS = 2
 
 
 class Dispatcher:
-    def __init__(self, roster: Roster, max_queued: int, wait_s: float = 0) -> None:
+    def __init__(
+        self,
+        roster: Roster,
+        max_queued: int,
+        wait_s: float = 0,
+        routing: RoutingSettings = RoutingSettings(),
+        naming: Naming | None = None,
+    ) -> None:
         """A request waits up to `wait_s` for a decode worker to come back."""
         self.roster = roster
         self._max_queued = max_queued
@@ -47,7 +59,8 @@ class Dispatcher:
         self._behind_scouts = 0
         self._stranded: dict[Request, float] = {}  # Since when no worker could have taken each.
         self._blame = Blame(roster)
-        self._policy = LeastLoaded()
+        naming = naming or hashing(routing.model_identity)
+        self._policy = POLICIES[routing.policy](routing, roster.pace, naming)
         self._actions: list[Action] = []
         self._room_changed = False
 
@@ -155,6 +168,12 @@ class Dispatcher:
         self.roster.drop(engine_id)
         self._room_changed = True
 
+    def tokens(self, engine_id: str, message: Tokens) -> None:
+        if message.cache and (load := self.roster.loads.get(engine_id)):
+            load.follow(message.cache)
+        for token in message.tokens:
+            self.token(engine_id, token)
+
     def token(self, engine_id: str, token: Token) -> None:
         if not (request := self._current(token.key)):
             return
@@ -163,6 +182,9 @@ class Dispatcher:
         if is_next:
             request.output.append(token.token_id)
             self._actions.append(token)
+            if token.position == request.resumed_at:
+                for load in self._loads(request):
+                    load.backlog.remove(token.key.request_id)
         if engine_id == request.decode:
             if request.prefill:  # The handoff is over.
                 self.roster.loads[request.prefill].release(token.key.request_id)
@@ -244,7 +266,7 @@ class Dispatcher:
                 if error := self._give_up(request, now - since):
                     failures.append((request, error))
             elif routes := self._blame.apart(request, routes):
-                if route := self._choose(request, routes):
+                if route := self._choose(request, routes, now):
                     self._place(self._queue.popleft(), route)
                     continue
                 if not request.only:
@@ -254,7 +276,7 @@ class Dispatcher:
         for request, error in failures:
             self._fail(request, error)
 
-    def _routes(self, request: Request) -> list[tuple[Load, ...]]:
+    def _routes(self, request: Request) -> Routes:
         """The ways that it could take if there were room."""
         record = request.record
         return self.roster.routes(
@@ -271,22 +293,18 @@ class Dispatcher:
             return ApiError(503, f"No decode worker came back in {self._wait_s:g} s.")
         return None
 
-    def _choose(self, request: Request, routes: list[tuple[Load, ...]]) -> list[Load]:
+    def _choose(self, request: Request, routes: Routes, now: float) -> list[Load]:
         """Empty if it has to wait for room."""
         # A choice waits for its scout's prefill worker, but not for its decode worker: room there
         # may be minutes away, and costs only a transfer to do without.
-        family = None if request.output else request.family
+        family, tokens = None if request.output else request.family, request.tokens
         if family:
-            routes = [route for route in routes if route[0].engine_id == family.prefill] or routes
-        tokens = request.tokens
-        roomy = {load for load in {load for r in routes for load in r} if load.has_room(tokens)}
-        if not (routes := [route for route in routes if roomy.issuperset(route)]):
+            routes = routes.preferring(family.prefill)
+        if not (routes := routes.among(lambda load: load.has_room(tokens))):
             return []
         if family:
-            routes = [route for route in routes if route[-1].engine_id == family.decode] or routes
-        last = self._policy.pick([route[-1] for route in routes])
-        firsts = [route[0] for route in routes if route[-1] is last and len(route) == 2]
-        return [self._policy.pick(firsts), last] if firsts else [last]
+            routes = routes.preferring(family.decode)
+        return self._policy.choose(request, routes, now)
 
     def _place(self, request: Request, route: list[Load]) -> None:
         record = replace(request.record, output_ids=tuple(request.output))

@@ -62,7 +62,7 @@ class Fleet:
         self._secret = settings.secret
         self.roster = Roster(settings.workers)
         self.dispatcher = Dispatcher(
-            self.roster, settings.max_queued_requests, settings.failover_timeout_s
+            self.roster, settings.max_queued_requests, settings.failover_timeout_s, settings.routing
         )
         self._prober = Prober(self.dispatcher)
         self._links: dict[str, tuple[WorkerEntry, WorkerLink, asyncio.Task[None]]] = {}
@@ -156,9 +156,8 @@ class Fleet:
 
     def _take(self, engine_id: str, message: Message) -> None:
         match message:
-            case Tokens(tokens):
-                for token in tokens:
-                    self.dispatcher.token(engine_id, token)
+            case Tokens():
+                self.dispatcher.tokens(engine_id, message)
             case Returned():
                 self.dispatcher.returned(engine_id, message)
             case Report():

@@ -1,64 +1,112 @@
-"""What each worker is loaded with, and which of those that have room gets the next request."""
+"""Which of the workers that have room get the next request."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 
-from engine.messages import Capacity
+from router.load import Load
+from router.pace import Pace
+from router.prefixes import Naming, Prefix
+from router.request import Request
+from router.routes import Routes
+from router.settings import RoutingSettings
 
-# A decode worker holds slots for tokens that the router has not seen yet: up to two steps' worth.
-_UNSEEN_TOKENS = 2
-POLICIES = ("cache_aware", "least_loaded", "round_robin")
-
-
-@dataclass(eq=False)
-class Load:
-    """Summed from an entry for each live request, so that a repeated update cannot skew it."""
-
-    engine_id: str
-    capacity: Capacity
-    decodes: bool
-    heard_at: int = 0  # The roster's count of reports at its last one.
-    # By request id: the reports until one that it was relieved of can no longer harm it.
-    unsettled: dict[str, int] = field(default_factory=dict)
-    _held: dict[str, int] = field(default_factory=dict)  # Blocks, by request id.
-
-    @property
-    def blocks(self) -> int:
-        return sum(self._held.values())
-
-    @property
-    def requests(self) -> int:
-        return len(self._held)
-
-    def hold(self, request_id: str, tokens: int) -> int:
-        """Returns how many tokens the request can gain before it has to be held anew."""
-        blocks = self._held[request_id] = self._blocks_for(tokens)
-        return blocks * self.capacity.block_size - tokens - (_UNSEEN_TOKENS if self.decodes else 0)
-
-    def release(self, request_id: str) -> None:
-        self._held.pop(request_id, None)
-
-    def has_room(self, tokens: int) -> bool:
-        return (
-            len(self._held) < self.capacity.max_num_seqs
-            and self.blocks + self._blocks_for(tokens) <= self.capacity.blocks
-        )
-
-    def _blocks_for(self, tokens: int) -> int:
-        if self.decodes:
-            tokens = min(tokens + _UNSEEN_TOKENS, self.capacity.tokens)
-        return self.capacity.blocks_for(tokens)
+# Predictions that differ by less than this share of the prompt's own time count as equal.
+# Otherwise a shared first block, or noise in the timings, would send every new prompt to one
+# worker, and leave the others' caches empty.
+_TOLERANCE = 0.1
+_TRANSFER_WEIGHT = 2  # A token to send counts as this many tokens of a decode worker's load.
+_NEARLY_ALL = 0.75
+_USUAL_ANSWER_TOKENS = 128
 
 
-class LeastLoaded:
-    """Among equals, the one that has waited longest for a request."""
+class RoundRobin:
+    """The worker that has waited longest for a request."""
 
-    def __init__(self) -> None:
+    def __init__(self, settings: RoutingSettings, pace: Pace, naming: Naming) -> None:
+        self._settings, self._pace, self._naming = settings, pace, naming
         self._picks = 0
         self._last_pick: dict[str, int] = {}
 
-    def pick(self, candidates: Sequence[Load]) -> Load:
-        choice = min(candidates, key=lambda c: (c.blocks, self._last_pick.get(c.engine_id, 0)))
+    def choose(self, request: Request, routes: Routes, now: float) -> list[Load]:
+        """One worker, or a prefill and a decode worker. The request is then placed there."""
+        last = self._pick(routes.lasts, self._burden)
+        return [self._pick(routes.sources(last), self._burden), last] if routes.firsts else [last]
+
+    def _burden(self, load: Load) -> float:
+        return 0
+
+    def _pick(self, loads: Sequence[Load], burden: Callable[[Load], float]) -> Load:
+        choice = min(loads, key=lambda load: (burden(load), self._last_pick.get(load.engine_id, 0)))
         self._picks += 1
         self._last_pick[choice.engine_id] = self._picks
         return choice
+
+
+class LeastLoaded(RoundRobin):
+    """The worker whose requests hold the fewest blocks."""
+
+    def _burden(self, load: Load) -> float:
+        return load.blocks
+
+
+class CacheAware(RoundRobin):
+    """The prompt goes where its first token is expected soonest."""
+
+    def choose(self, request: Request, routes: Routes, now: float) -> list[Load]:
+        prefix = Prefix(request, self._naming)
+        if not routes.firsts:
+            return [self._soonest(request, prefix, routes.lasts, now)]
+
+        def burden(load: Load) -> float:
+            held_tokens = load.blocks * load.capacity.block_size
+            return held_tokens - _TRANSFER_WEIGHT * prefix.expected_tokens(load)
+
+        last = self._pick(routes.lasts, burden)
+        if self._finishes_prefill(request, prefix, last, now):
+            return [last]
+        return [self._soonest(request, prefix, routes.sources(last), now), last]
+
+    def _soonest(self, request: Request, prefix: Prefix, loads: list[Load], now: float) -> Load:
+        pace, tokens = self._pace, request.tokens
+        # Where the worker also decodes, each of its rows will slow every token of the answer.
+        row_s = pace.decode.token_s * min(request.record.params.max_tokens, _USUAL_ANSWER_TOKENS)
+        bids = []
+        for load in loads:
+            uncached = tokens - prefix.expected_tokens(load)
+            own_s = pace.prefill_s(load, uncached)
+            others_s = load.backlog.wait_s(now) + (row_s * load.requests if load.decodes else 0)
+            bids.append((own_s + others_s, own_s, uncached, load))
+        best_s, own_s, *_ = min(bids, key=lambda bid: bid[0])
+        close = {bid[3]: bid for bid in bids if bid[0] <= best_s + _TOLERANCE * own_s}
+        choice = self._pick([*close], lambda c: c.blocks if c.decodes else c.given_tokens)
+        _, own_s, uncached, _ = close[choice]
+        choice.backlog.add(request.key.request_id, own_s, prefix.keys(choice), now)
+        choice.given_tokens += uncached
+        return choice
+
+    def _finishes_prefill(self, request: Request, prefix: Prefix, load: Load, now: float) -> bool:
+        """Whether a decode worker computes the rest of a prompt, and delays its answers for it."""
+        pace, family = self._pace, request.family
+        # A scout has to leave the prompt with a prefill worker, for the choices that follow it.
+        if request.only or (family and family.scout is request):
+            return False
+        if not (pace.prefill.is_measured and pace.decode.is_measured):
+            return False
+        if (held := prefix.certain_tokens(load)) < _NEARLY_ALL * request.tokens:
+            return False
+        rows, uncached = max(load.requests, 1), request.tokens - held
+        step_s = pace.decode(rows)
+        cost_s = max(
+            pace.prefill_s(load, rows + uncached) - step_s, pace.prefill.token_s * uncached
+        )
+        # Those that it has yet to compute may share the step.
+        earlier_s = sum(seconds for seconds, _ in load.backlog.prompts)
+        if earlier_s + cost_s >= self._settings.local_prefill_steps * step_s:
+            return False
+        load.backlog.add(request.key.request_id, cost_s, [], now)
+        return True
+
+
+POLICIES: Mapping[str, type[RoundRobin]] = MappingProxyType(
+    {"cache_aware": CacheAware, "least_loaded": LeastLoaded, "round_robin": RoundRobin}
+)

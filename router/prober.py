@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from engine.messages import ResumeRecord, SamplingParams, Token
 from router.actions import Action, Failed, Send, request_id_of
 from router.dispatcher import Dispatcher
-from router.policy import Load
+from router.load import Load
 
 _RECORD = ResumeRecord((0,), SamplingParams(max_tokens=2))
 _RETRY_S = 2.0

@@ -3,11 +3,10 @@
 from collections.abc import Iterable
 
 from engine.messages import Report, Role
-from router.policy import Load
+from router.load import Load
+from router.pace import Pace
+from router.routes import Pair, Routes
 from router.settings import WorkerEntry
-
-# A prefill and a decode worker.
-Pair = tuple[str, str]
 
 
 class Roster:
@@ -15,6 +14,7 @@ class Roster:
         self.entries = {entry.engine_id: entry for entry in entries}
         self.alive: dict[str, Report] = {}
         self.loads: dict[str, Load] = {}  # Of the same workers.
+        self.pace = Pace()
         self.reports_heard = 0
         self.changes = 0  # How often a worker has come or gone.
         # The prober keeps the first two, and empties the third.
@@ -53,15 +53,18 @@ class Roster:
             return
         self.reports_heard += 1
         if engine_id not in self.alive:
-            role = self.entries[engine_id].role
-            self.loads[engine_id] = Load(engine_id, report.capacity, role == "decode")
-            if role == "decode":
+            decodes = self.entries[engine_id].role == "decode"
+            self.loads[engine_id] = Load(engine_id, report.capacity, decodes, report.chunk_tokens)
+            if decodes:
                 self._decode_tokens = report.capacity.tokens
             self.changes += 1
         self.alive[engine_id] = report
         load = self.loads[engine_id]
         load.heard_at = self.reports_heard
         load.unsettled = {name: left - 1 for name, left in load.unsettled.items() if left > 1}
+        self.pace.learn(load, report)
+        if report.cache:
+            load.follow(report.cache)
 
     def drop(self, engine_id: str) -> None:
         del self.alive[engine_id], self.loads[engine_id]
@@ -69,26 +72,21 @@ class Roster:
 
     def routes(
         self, tokens: int, final_tokens: int, hands_off: bool, only: frozenset[str] | None
-    ) -> list[tuple[Load, ...]]:
-        """The pairs or single workers that could take a request, if they were not busy."""
+    ) -> Routes:
+        """The workers that could take a request, if they were not busy."""
         loads = [
             load
             for name, load in self.loads.items()
             if (name in only if only else name not in self.untried)
         ]
         if only and len(loads) < len(only):
-            return []
+            return Routes([], [])
         prefills = [load for load in loads if not load.decodes and tokens <= load.capacity.tokens]
         if prefills and tokens + 1 >= final_tokens:  # Its next token is its last.
-            return [(load,) for load in prefills]
+            return Routes(prefills, [])
         decodes = [load for load in loads if load.decodes and final_tokens <= load.capacity.tokens]
-        pairs: list[tuple[Load, ...]] = [
-            (prefill, decode)
-            for decode in decodes
-            for prefill in (prefills if hands_off else ())
-            if only or (prefill.engine_id, decode.engine_id) not in self.broken
-        ]
-        return pairs or [(load,) for load in decodes]  # Decode then prefills.
+        pairs = Routes.pairs(decodes, prefills if hands_off else [], set() if only else self.broken)
+        return pairs or Routes(decodes, [])  # Decode then prefills.
 
     def _serves(self, engine_id: str) -> bool:
         return engine_id in self.entries and self.entries[engine_id].state == "serving"

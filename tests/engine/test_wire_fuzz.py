@@ -54,6 +54,7 @@ def values_of(kind):
     return {
         types.IntType: INTEGERS,
         types.StrType: TEXTS,
+        types.BytesType: st.binary(max_size=16),
         types.FloatType: st.floats(allow_nan=False),
         types.BoolType: st.booleans(),
         types.NoneType: st.none(),

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from engine.blocks import block_key
 from kvtransfer.layout import slot_shape
 from tests.simulator.world import require
 
@@ -32,7 +33,7 @@ def leftovers(supervisor):
         trials=router.prober._trials,
         broken_links=roster.broken,
         untried_workers=roster.untried,
-        load=any(load.blocks for load in roster.loads.values()),
+        load=any(load.blocks or load.backlog for load in roster.loads.values()),
     )
     for name, worker in supervisor.workers.items():
         report, seen = worker.role.report(), roster.alive.get(name)
@@ -40,7 +41,14 @@ def leftovers(supervisor):
             yield f"the router does not know {name} as it is"
         elif router.links[name].unanswered > 1:
             yield f"{name} does not answer"
+        elif (known := roster.loads[name].cached) != _cached_keys(worker):
+            yield f"the router believes that {name} caches {known}"
         yield from _worker_leftovers(worker, report)
+
+
+def _cached_keys(worker):
+    if worker.settings.engine.enable_prefix_caching:
+        return set(map(block_key, worker.role.pool._block_of))
 
 
 def _worker_leftovers(worker, report):

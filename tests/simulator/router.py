@@ -3,8 +3,10 @@
 from engine.messages import Cancel, Poll, Report, Returned, Tokens
 from router.actions import Send, request_id_of
 from router.dispatcher import Dispatcher
+from router.policy import POLICIES
 from router.prober import Prober
 from router.roster import Roster
+from router.settings import RoutingSettings
 from tests.simulator.network import DAMAGED
 from tests.simulator.process import Process
 
@@ -15,7 +17,10 @@ class Router(Process):
     def __init__(self, world, network, shape, entries, on_silent):
         super().__init__(world, network)
         self.roster = Roster(entries)
-        self.dispatcher = Dispatcher(self.roster, shape.max_queued, shape.wait_s)
+        policy = world.chance.choice([*POLICIES, "cache_aware", "cache_aware"])
+        identity = shape.engines["decode"].model.identity
+        routing = RoutingSettings(policy, identity, world.chance.choice([1, 100]))
+        self.dispatcher = Dispatcher(self.roster, shape.max_queued, shape.wait_s, routing)
         self.prober = Prober(self.dispatcher)
         self.links = {}
         self.clients = {}
@@ -52,7 +57,7 @@ class Router(Process):
             case Tokens(tokens):
                 for token in tokens:
                     self._follow(engine_id, token.key)
-                    self.dispatcher.token(engine_id, token)
+                self.dispatcher.tokens(engine_id, message)
             case Returned():
                 self.world.totals["returned", message.cause] += 1
                 self.dispatcher.returned(engine_id, message)

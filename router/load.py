@@ -1,0 +1,96 @@
+"""One worker as routing sees it: the room that it has, the prompts ahead, and what it caches."""
+
+from array import array
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from engine.messages import CacheChanges, Capacity
+
+# A decode worker holds slots for tokens that the router has not seen yet: up to two steps' worth.
+_UNSEEN_TOKENS = 2
+
+
+class Backlog:
+    """The prompts that a worker has yet to finish, and when it should be through with them."""
+
+    def __init__(self) -> None:
+        self._prompts: dict[str, tuple[float, list[int]]] = {}  # Seconds and keys, by request id.
+        self._free_at = self._least_s = self._most_s = 0.0
+
+    def __len__(self) -> int:
+        return len(self._prompts)
+
+    @property
+    def prompts(self) -> Iterable[tuple[float, list[int]]]:
+        return self._prompts.values()
+
+    def wait_s(self, now: float) -> float:
+        """Held between bounds, so that the errors of prompts that are gone do not add up."""
+        return min(max(self._free_at - now, self._least_s), self._most_s)
+
+    def add(self, request_id: str, cost_s: float, keys: list[int], now: float) -> None:
+        self._free_at = now + self.wait_s(now) + cost_s
+        self._prompts[request_id] = cost_s, keys
+        self._bound()
+
+    def remove(self, request_id: str) -> None:
+        if self._prompts.pop(request_id, None):
+            self._bound()
+
+    def _bound(self) -> None:
+        costs_s = [cost_s for cost_s, _ in self._prompts.values()]
+        self._most_s = sum(costs_s)
+        self._least_s = self._most_s - 0.9 * max(costs_s, default=0)  # One may be nearly done.
+
+
+@dataclass(eq=False, slots=True)
+class Load:
+    """It has an entry for each live request, so that a repeated update cannot skew it."""
+
+    engine_id: str
+    capacity: Capacity
+    decodes: bool
+    chunk_tokens: int  # The most that it prefills in a step.
+    heard_at: int = 0  # The roster's count of reports at its last one.
+    # By request id: the reports until one that it was relieved of can no longer harm it.
+    unsettled: dict[str, int] = field(default_factory=dict)
+    blocks: int = 0
+    cached: set[int] | None = None  # Its blocks' keys. None if it reuses none.
+    backlog: Backlog = field(default_factory=Backlog)
+    # Its recent prefill steps: the time that they took, and what the others would have taken.
+    taken_s: float = 0.0
+    usual_s: float = 0.0
+    given_tokens: float = 0.0  # To prefill, recently.
+    _held: dict[str, int] = field(default_factory=dict)  # Blocks, by request id.
+
+    @property
+    def requests(self) -> int:
+        return len(self._held)
+
+    def hold(self, request_id: str, tokens: int) -> int:
+        """Returns how many tokens the request can gain before it has to be held anew."""
+        blocks = self._blocks_for(tokens)
+        self.blocks += blocks - self._held.get(request_id, 0)
+        self._held[request_id] = blocks
+        return blocks * self.capacity.block_size - tokens - (_UNSEEN_TOKENS if self.decodes else 0)
+
+    def release(self, request_id: str) -> None:
+        self.blocks -= self._held.pop(request_id, 0)
+        self.backlog.remove(request_id)
+
+    def has_room(self, tokens: int) -> bool:
+        return (
+            len(self._held) < self.capacity.max_num_seqs
+            and self.blocks + self._blocks_for(tokens) <= self.capacity.blocks
+        )
+
+    def follow(self, changes: CacheChanges) -> None:
+        if changes.is_whole:
+            self.cached = set()
+        if self.cached is not None:
+            self.cached.difference_update(array("Q", changes.evicted))
+            self.cached.update(array("Q", changes.stored))
+
+    def _blocks_for(self, tokens: int) -> int:
+        blocks = self.capacity.blocks_for(tokens + _UNSEEN_TOKENS * self.decodes)
+        return min(blocks, self.capacity.blocks) if self.decodes else blocks

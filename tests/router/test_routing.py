@@ -1,0 +1,236 @@
+import itertools
+import random
+
+import pytest
+from msgspec.structs import replace
+
+from engine.address import Address
+from engine.blocks import BlockPool, chain_hash, root_hash
+from engine.messages import (
+    AttemptId,
+    Capacity,
+    Counters,
+    Report,
+    ResumeRecord,
+    SamplingParams,
+    Token,
+    Tokens,
+)
+from router.actions import Placed
+from router.dispatcher import Dispatcher
+from router.load import Backlog
+from router.pace import Line
+from router.roster import Roster
+from router.settings import RoutingSettings, WorkerEntry
+
+BLOCK = 16
+# 10 ms a step and 1 ms a token, and 20 ms for a decode step of any size.
+PACE = {"prefill_steps": [(10, 0.02), (100, 0.11)], "decode_steps": [(1, 0.02), (8, 0.02)]}
+
+
+def text(seed, size):
+    return tuple(random.Random(seed).choices(range(1000), k=size))
+
+
+class Fleet:
+    """A dispatcher, and workers that are no more than their block pools."""
+
+    def __init__(self, names="p0 p1 d0", blocks=1000, caches=True, pace=PACE, **routing):
+        roles = {name: "prefill" if name[0] == "p" else "decode" for name in names.split()}
+        roster = Roster(WorkerEntry(name, role, Address(name, 1)) for name, role in roles.items())
+        routing = RoutingSettings(model_identity="model", **routing)
+        self.dispatcher = Dispatcher(roster, 100, routing=routing)
+        self.pools = {name: BlockPool(blocks) for name in roles}
+        self.report = Report("epoch", Capacity(blocks, BLOCK, 64), Counters(), chunk_tokens=1000)
+        self._ids = map(str, itertools.count())
+        for name, pool in self.pools.items():
+            self.hear(name, cache=pool.contents() if caches else None, **pace)
+
+    def hear(self, name, **fields):
+        self.dispatcher.report(name, replace(self.report, **fields))
+
+    def cache(self, name, tokens, salt="", model="model", skip=0):
+        pool, parent = self.pools[name], root_hash(model, salt)
+        blocks, _ = pool.claim(len(tokens) // BLOCK)
+        for index, block in enumerate(blocks):
+            parent = chain_hash(parent, tokens[index * BLOCK :][:BLOCK])
+            if not 0 < index <= skip:
+                pool.publish(block, parent)
+        pool.release(blocks)
+        self.dispatcher.tokens(name, Tokens([], pool.changes()))
+
+    def send(self, tokens, now=0, salt="", choices=1, **params):
+        self.last = next(self._ids)
+        record = ResumeRecord(tokens, SamplingParams(200, **params), cache_salt=salt)
+        self.dispatcher.add_choices([self.last, *map(str, range(-choices + 1, 0))], record)
+        [route] = [a.workers for a in self.dispatcher.poll(now) if isinstance(a, Placed)]
+        return route
+
+    def ask(self, tokens, **options):
+        """Where it would go."""
+        route = self.send(tokens, **options)
+        self.dispatcher.cancel(self.last)
+        return route
+
+
+def test_a_prompt_goes_to_the_worker_with_the_longest_part_of_it():
+    fleet, prompt = Fleet("p0 p1 p2 d0"), text(0, 400)
+    fleet.cache("p0", prompt[:100])
+    fleet.cache("p1", prompt[:300])
+    assert {fleet.ask(prompt)[0] for _ in range(4)} == {"p1"}
+
+
+@pytest.mark.parametrize(("queued", "expected"), [(250, "p0"), (400, "p1")])
+def test_a_cached_prefix_is_worth_a_wait_as_long_as_its_computing(queued, expected):
+    fleet, prompt, other = Fleet(), text(0, 400), text(1, 1000)
+    fleet.cache("p0", prompt[:320])
+    fleet.cache("p0", other)
+    assert fleet.send(other + text(2, queued))[0] == "p0"
+    assert fleet.ask(prompt)[0] == expected
+    assert fleet.ask(prompt, now=0.2)[0] == "p0"  # By then, half of the queue is done.
+
+
+def test_a_first_token_ends_a_prompts_place_in_the_queue():
+    fleet, prompt = Fleet(), text(0, 100)
+    fleet.cache("p0", prompt)
+    fleet.send(prompt + text(1, 900))
+    key = AttemptId(fleet.last)
+    assert fleet.ask(prompt)[0] == "p1"
+    fleet.dispatcher.token("p0", Token(key, 0, 5))
+    assert fleet.ask(prompt)[0] == "p0"
+
+
+def test_a_prompt_follows_one_that_is_still_computing_the_same_start():
+    fleet, document = Fleet(), text(0, 800)
+    fleet.send(text(1, 100))
+    busy = fleet.send(document + text(2, 20))[0]
+    assert fleet.send(document + text(3, 20))[0] == busy
+
+
+def test_without_prefix_caching_no_prompt_waits_for_another():
+    fleet, document = Fleet(caches=False), text(0, 800)
+    assert fleet.send(document)[0] != fleet.send(document)[0]
+
+
+@pytest.mark.parametrize("other", [{"salt": "theirs"}, {"model": "another"}])
+def test_another_tenants_or_models_blocks_attract_nothing(other):
+    fleet, prompt = Fleet(), text(0, 400)
+    fleet.cache("p0", prompt, **other)
+    fleet.cache("p1", prompt[:100])
+    assert fleet.ask(prompt)[0] == "p1"
+    assert fleet.ask(prompt, salt="theirs")[0] == "p0"
+
+
+def test_evicted_blocks_and_a_restarted_workers_attract_nothing():
+    fleet, prompt = Fleet("p0 p1 p2 d0", blocks=40), text(0, 400)
+    for name, size in [("p0", 400), ("p1", 300), ("p2", 200)]:
+        fleet.cache(name, prompt[:size])
+    fleet.cache("p0", text(1, 600))
+    assert fleet.ask(prompt)[0] == "p1"
+    fleet.hear("p1", epoch="new", cache=BlockPool(1).contents())
+    assert fleet.ask(prompt)[0] == "p2"
+
+
+def test_a_shared_first_block_does_not_draw_all_new_prompts_to_one_worker():
+    fleet, start = Fleet(), text(0, BLOCK)
+    fleet.cache("p0", start)
+    picks = [fleet.ask(start + text(seed, 400))[0] for seed in range(1, 11)]
+    assert picks.count("p1") == 5
+
+
+def test_a_slow_worker_is_avoided_until_its_record_has_faded():
+    fleet = Fleet()
+    fleet.hear("p0", prefill_steps=[(100, 0.11)] * 40)
+    fleet.hear("p1", prefill_steps=[(100, 0.33)] * 20)
+    assert {fleet.ask(text(seed, 400))[0] for seed in range(6)} == {"p0"}
+    for name in ["p0", "p1"] * 2000:
+        fleet.hear(name)
+    assert {fleet.ask(text(seed, 400))[0] for seed in range(6)} == {"p0", "p1"}
+
+
+def test_decode_goes_where_the_prefix_is_unless_that_worker_is_much_fuller():
+    fleet, prompt = Fleet("p0 d0 d1"), text(0, 400)
+    fleet.cache("d1", prompt[:200])
+    assert [fleet.ask(prompt)[1], fleet.send(prompt)[1]] == ["d1", "d1"]
+    assert fleet.send(prompt)[1] == "d0"
+
+
+@pytest.mark.parametrize(
+    ("held", "rest", "steps", "stays"),
+    [
+        (320, 20, 1, True),
+        (320, 21, 1, False),
+        (320, 39, 2, True),
+        (320, 1, 0, False),
+        (16, 12, 1, False),  # Cheap, but not nearly all.
+    ],
+)
+def test_decode_finishes_a_prefill_that_costs_it_no_more_than_a_step(held, rest, steps, stays):
+    fleet, prompt = Fleet(local_prefill_steps=steps * 1.01), text(0, held + rest)
+    fleet.cache("d0", prompt[:held])
+    assert (fleet.ask(prompt) == ("d0",)) == stays
+
+
+def test_small_prefills_that_come_together_share_that_allowance():
+    fleet, history = Fleet(), text(0, 320)
+    fleet.cache("d0", history)
+    assert [len(fleet.send(history + text(seed, 8))) for seed in (1, 2, 3)] == [1, 1, 2]
+
+
+def test_decode_takes_no_prefill_on_a_guess():
+    prompt = text(0, 321)
+    unmeasured, gapped, whole = Fleet(pace={}), Fleet(), Fleet()
+    unmeasured.cache("d0", prompt)
+    gapped.cache("d0", prompt, skip=2)
+    whole.cache("d0", prompt)
+    assert len(whole.ask(prompt)) == 1
+    assert len(unmeasured.ask(prompt)) == len(gapped.ask(prompt)) == 2
+    assert len(whole.ask(prompt, prompt_logprobs=1)) == len(whole.ask(prompt, choices=2)) == 2
+
+
+def test_colocated_workers_follow_a_prefix_until_its_holder_decodes_too_many():
+    pace = PACE | {"decode_steps": [(1, 0.02), (11, 0.03)]}
+    fleet, start, picks = Fleet("d0 d1", pace=pace), text(0, 320), []
+    fleet.cache("d1", start)
+    for seed in range(1, 5):
+        picks += fleet.send(start + text(seed, 5))
+        fleet.dispatcher.token(picks[-1], Token(AttemptId(fleet.last), 0, 5))
+    assert picks == ["d1", "d1", "d1", "d0"]
+
+
+@pytest.mark.parametrize(
+    ("policy", "expected"), [("round_robin", "p0 p1 p0 p1"), ("least_loaded", "p0 p1 p1 p1")]
+)
+def test_the_baselines_ignore_caches(policy, expected):
+    fleet, prompt = Fleet(policy=policy), text(0, 900)
+    fleet.cache("p0", prompt)
+    fleet.cache("d0", prompt)
+    assert [fleet.send(prompt[:size])[0] for size in (900, 33, 33, 33)] == expected.split()
+
+
+def test_a_broken_link_outweighs_any_cache():
+    fleet, prompt = Fleet("p0 p1 d0 d1"), text(0, 400)
+    fleet.cache("p0", prompt)
+    fleet.cache("d0", prompt[:200])
+    fleet.dispatcher.roster.broken = {("p0", "d0")}
+    assert fleet.ask(prompt) == ("p1", "d0")
+    fleet.dispatcher.roster.broken |= {("p1", "d0")}
+    assert fleet.ask(prompt) == ("p0", "d1")
+
+
+def test_a_line_tells_a_steps_fixed_time_from_its_tokens_and_follows_a_change():
+    line, chance = Line(is_mostly_fixed=False), random.Random(0)
+    for fixed_s, token_s in [(0.01, 0.002), (0.02, 0.001)]:
+        for size in chance.choices([3, 40, 128, 128, 128], k=3000):
+            line.add(size, (fixed_s + token_s * size) * chance.uniform(0.95, 1.05))
+        assert (line.fixed_s, line.token_s) == pytest.approx((fixed_s, token_s), rel=0.05)
+
+
+def test_a_backlogs_errors_end_with_the_prompts_that_caused_them():
+    backlog = Backlog()
+    for name in "abc":
+        backlog.add(name, 1.0, [], now=0)
+    assert [backlog.wait_s(now) for now in (0, 0.5, 50)] == [3, 2.5, pytest.approx(2.1)]
+    backlog.remove("a")
+    backlog.remove("b")
+    assert backlog.wait_s(0.1) == 1
