@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Iterable
 
+from decode.buckets import Bucket, Buckets
 from engine.messages import Counters
 from engine.plan import StepPlan
 from engine.runner import ModelRunner, Sampled
@@ -14,14 +15,14 @@ class GraphRunner:
     ) -> None:
         self._runner = runner
         self._counters = counters
-        # By (rows, tokens per row).
-        self._graphs: dict[tuple[int, int], Callable[[], None]] = {}
         backend = runner.backend
-        if backend.can_capture and (runner.group.size == 1 or backend.can_capture_host_calls):
-            # Largest first, so that the smaller graphs fit in the memory that it has claimed.
-            for rows in sorted(set(capture_sizes), reverse=True):
-                self._capture(rows)
-            runner.streams.mark()()
+        captures = backend.can_capture and (
+            runner.group.size == 1 or backend.can_capture_host_calls
+        )
+        self._buckets = Buckets(runner.settings, capture_sizes if captures else ())
+        # Largest first, so that the smaller graphs fit in the memory that it has claimed.
+        self._graphs = {bucket: self._capture(bucket) for bucket in reversed(self._buckets.all)}
+        runner.streams.mark()()
 
     def __len__(self) -> int:
         return len(self._graphs)
@@ -29,20 +30,21 @@ class GraphRunner:
     def start(self, plan: StepPlan) -> Sampled:
         if not plan.decode_only:
             return self._runner.start(plan)
-        count = len(plan.rows)
-        self._counters.decode_rows += count
-        bucket = min((rows for rows, _ in self._graphs if rows >= count), default=None)
+        rows, tokens, backend = len(plan.rows), plan.tokens, self._runner.backend
+        self._counters.decode_rows += rows
+        bucket = self._buckets.holding(rows, tokens)
         if bucket is None:
             self._counters.eager_steps += 1
             return self._runner.start(plan)
-        self._runner.inputs.fill(plan, bucket)
-        self._runner.backend.replay(self._graphs[bucket, 1], count)
+        self._runner.inputs.fill(plan, *bucket)
+        replay = backend.replay if bucket.width == 1 else backend.replay_drafts
+        replay(self._graphs[bucket], tokens)
         self._counters.graph_steps += 1
-        self._counters.padding_rows += bucket - count
+        self._counters.padding_rows += bucket.rows - rows
         return self._runner.finish(plan)
 
-    def _capture(self, rows: int) -> None:
-        counts = self._runner.inputs.fill(StepPlan(()), rows)
+    def _capture(self, bucket: Bucket) -> Callable[[], None]:
+        counts = self._runner.inputs.fill(StepPlan(()), *bucket)
         graph = self._runner.backend.capture(functools.partial(self._runner.launch, *counts))
         graph()  # A bucket that cannot replay should fail the start, not a request.
-        self._graphs[rows, 1] = graph
+        return graph

@@ -31,6 +31,7 @@ class RowShape(msgspec.Struct, frozen=True, array_like=True):
     is_prefill: bool
     samples: bool
     is_scored: bool
+    drafted: int
 
 
 class Step(Message, frozen=True):
@@ -49,6 +50,7 @@ class Step(Message, frozen=True):
                     r.is_prefill,
                     r.samples is not None,
                     bool(r.targets),
+                    r.drafted,
                 )
                 for r in plan.rows
             ]
@@ -66,6 +68,7 @@ class Step(Message, frozen=True):
                     is_prefill=row.is_prefill,
                     samples=0 if row.samples else None,
                     targets=[0] * row.is_scored,
+                    drafted=row.drafted,
                 )
                 for row in self.rows
             )

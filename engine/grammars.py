@@ -35,11 +35,12 @@ def _reason(matcher: "llguidance.LLMatcher") -> str:
 class Guide:
     """One choice's place in its grammar. One thread at a time may use it."""
 
-    def __init__(self, matcher: "llguidance.LLMatcher", output_ids: Sequence[int]) -> None:
-        self._matcher = matcher
-        self._position = len(output_ids)
-        if output_ids:
-            matcher.consume_tokens(list(output_ids))
+    def __init__(self, compiled: "llguidance.LLMatcher", output_ids: Sequence[int]) -> None:
+        """`compiled` is shared, and is only ever copied."""
+        self._compiled, self._output_ids = compiled, list(output_ids)
+        self._draft: Sequence[int] = ()
+        self.can_look_ahead = True
+        self._matcher = self._replayed()
 
     @property
     def is_complete(self) -> bool:
@@ -47,14 +48,41 @@ class Guide:
         return self._matcher.is_stopped()
 
     def mask(self, position: int, previous_id: int) -> bytes:
-        """A bit for each token that may stand at this output position, the lowest bit first."""
-        if position > self._position:
-            self._matcher.consume_token(previous_id)
-            self._position = position
+        """A bit for each token that may stand at this output position, the lowest bit first.
+
+        The positions that it has skipped since the last call hold the start of the last draft.
+        """
+        if (new := position - len(self._output_ids)) > 0:
+            for token_id in (*self._draft[: new - 1], previous_id):
+                self._matcher.consume_token(token_id)
+                self._output_ids.append(token_id)
         mask = self._matcher.compute_bitmask()
         if self._matcher.is_error():
             raise GrammarError(_reason(self._matcher))
         return mask
+
+    def look_ahead(self, draft: Sequence[int]) -> list[tuple[bytes, bool]]:
+        """The mask and `is_complete` after each guess, as far as the grammar allows them."""
+        self._draft, matcher = draft, self._matcher
+        states = []
+        for token_id in draft if self.can_look_ahead else ():
+            if matcher.is_stopped() or not matcher.try_consume_tokens([token_id]):
+                break
+            mask = matcher.compute_bitmask()
+            if matcher.is_error():
+                break
+            states.append((mask, matcher.is_stopped()))
+        if matcher.is_error() or (states and not matcher.rollback(len(states))):
+            # A guess led to a dead end, or the grammar has a rule with `stop` or `max_tokens`,
+            # which llguidance cannot undo. It never leaves an error, and starting anew is slow.
+            self._matcher, self.can_look_ahead = self._replayed(), False
+        return states
+
+    def _replayed(self) -> "llguidance.LLMatcher":
+        matcher = self._compiled.deep_copy()
+        if self._output_ids:
+            matcher.consume_tokens(self._output_ids)
+        return matcher
 
 
 class Grammars:
@@ -80,7 +108,7 @@ class Grammars:
             raise GrammarError(f"llguidance cannot use the tokenizer ({error})") from error
 
     def guide(self, grammar: str, output_ids: Sequence[int] = ()) -> Guide:
-        return Guide(self._compile(grammar).deep_copy(), output_ids)
+        return Guide(self._compile(grammar), output_ids)
 
     def _compile_anew(self, grammar: str) -> "llguidance.LLMatcher":
         import llguidance

@@ -20,9 +20,18 @@ from engine.settings import EngineSettings
 _ALIGNMENT_WORDS = 16  # Triton compiles another kernel for a pointer that is not aligned.
 
 
-def scratch_row(tokens: int = 1) -> Row:
+def scratch_row(tokens: int = 1, drafted: int = 0) -> Row:
     """A row of padding or of a warm-up. All of its positions fall in the scratch block."""
-    return Row(AttemptId(""), 0, [0] * tokens, (), False, SamplingParams(1), samples=0)
+    return Row(AttemptId(""), 0, [0] * tokens, (), False, SamplingParams(1), 0, drafted=drafted)
+
+
+def padding(rows: int, tokens: int) -> tuple[Row, ...]:
+    """Rows that share the tokens evenly, and sample after each."""
+    if not rows:
+        return ()
+    size, longer = divmod(tokens, rows)
+    shorter = (scratch_row(size, size - 1),) * (rows - longer)
+    return shorter + (scratch_row(size + 1, size),) * longer if longer else shorter
 
 
 def noise_key(seed: int, choice: int, position: int) -> tuple[int, ...]:
@@ -41,7 +50,7 @@ class StepInputs:
     """The inputs share one buffer, so that one copy takes them to a device."""
 
     def __init__(self, settings: EngineSettings, device: torch.device, streams: Streams) -> None:
-        tokens, rows = settings.max_step_tokens, settings.capacity.max_num_seqs
+        tokens, rows = settings.max_step_tokens, settings.max_samples
         self._block_size = settings.capacity.block_size
         self._streams = streams
         shapes: dict[str, tuple[int, ...]] = {
@@ -77,23 +86,30 @@ class StepInputs:
             for words in hosts
         )
 
-    def fill(self, plan: StepPlan, padded_rows: int = 0) -> tuple[int, int, int]:
-        """Rewrites every row in use, padding too. Returns the counts that `views` takes."""
+    def fill(self, plan: StepPlan, padded_rows: int = 0, width: int = 1) -> tuple[int, int, int]:
+        """Rewrites every row in use, padding too. Returns the counts that `views` takes.
+
+        Padding brings a step of decode rows to `padded_rows` rows of `width` tokens on average.
+        """
         self._hosts.rotate()
         host = self._hosts[0]
         host.uploaded()
         arrays = host.arrays
-        rows = plan.rows + (scratch_row(),) * (padded_rows - len(plan.rows))
+        rows = plan.rows
+        if padded_rows > len(rows):
+            rows += padding(padded_rows - len(rows), padded_rows * width - plan.tokens)
         tokens = samples = 0
         for index, row in enumerate(rows):
             self._fill_row(arrays, index, row, tokens)
             tokens += len(row.token_ids)
-            if row.samples is not None:
-                arrays["logit_tokens"][samples] = tokens - 1
+            if row.samples is None:
+                continue
+            for ahead in range(1 + row.drafted):
+                arrays["logit_tokens"][samples] = tokens - 1 - row.drafted + ahead
                 arrays["temperatures"][samples] = row.params.temperature
                 arrays["top_ks"][samples] = row.params.top_k
                 arrays["top_ps"][samples] = row.params.top_p
-                key = noise_key(row.params.seed, row.key.choice, row.samples)
+                key = noise_key(row.params.seed, row.key.choice, row.samples + ahead)
                 arrays["noise_keys"][samples] = key
                 samples += 1
         if host.words is not self._words:
@@ -131,7 +147,8 @@ class StepInputs:
         table[: len(row.blocks)] = row.blocks
         table[len(row.blocks) :] = SCRATCH_BLOCK
         arrays["token_ids"][tokens] = row.token_ids
-        arrays["feed_rows"][tokens] = row.feed_row
+        arrays["feed_rows"][tokens] = -1
+        arrays["feed_rows"][first_token] = row.feed_row
         # Arrays cost microseconds each, which a decode row does not need to pay.
         positions = row.start if len(row.token_ids) == 1 else np.arange(row.start, row.end)
         arrays["positions"][tokens] = positions

@@ -12,7 +12,7 @@ from engine.backends.registry import load_backend
 from engine.backends.streams import streams_of
 from engine.errors import ConfigError
 from engine.group import Group
-from engine.inputs import StepInputs, scratch_row
+from engine.inputs import StepInputs, padding, scratch_row
 from engine.kv_cache import KVCache
 from engine.messages import AttemptId, Capacity, Logprob
 from engine.models.decoder import Decoder
@@ -31,7 +31,8 @@ _PromptScores = tuple[AttemptId, Callable[[], list[Logprob]]]
 
 class ModelRunner:
     def __init__(self, settings: EngineSettings, backend: Backend | None = None) -> None:
-        spec, rows = settings.model, settings.capacity.max_num_seqs
+        spec, rows = settings.model, settings.max_samples
+        self.settings = settings
         options = BackendOptions(getattr(torch, spec.dtype), settings.threads)
         self.backend: Backend = backend or load_backend(settings.backend)(options)
         self.streams = streams_of(self.backend)
@@ -80,22 +81,22 @@ class ModelRunner:
         If any row's logits have to change, the step is sampled again. So its graph need not know.
         """
         rows = [row for row in plan.rows if row.samples is not None]
-        counts = {i: n for i, row in enumerate(rows) if (n := row.params.logprobs) is not None}
+        owners = [row for row in rows for _ in range(1 + row.drafted)]  # Of each sample.
+        counts = {i: n for i, row in enumerate(owners) if (n := row.params.logprobs) is not None}
         is_steered = any(row.params.steers(row.samples or 0) for row in rows)
         failures: dict[AttemptId, str] = {}
         read_scores: Callable[[], list[Logprob]] = list
         if is_steered or counts:
-            logits = self.model.logits[: len(rows)]
+            logits = self.model.logits[: len(owners)]
             steering = Steering(logits, rows, self.streams)
             failures = steering.follow_grammars(self._last_sampled)
             if counts:  # Before biases, penalties and temperature, as vLLM's are.
                 scored = self.streams.upload(list(counts), torch.int64, logits.device)
                 logprobs = logits[scored].log_softmax(1)
             if is_steered:
-                tokens = sum(len(row.token_ids) for row in plan.rows)
-                batch, sampling = self.inputs.views(len(plan.rows), tokens, len(rows))
+                batch, sampling = self.inputs.views(len(plan.rows), plan.tokens, len(owners))
                 steering.adjust(batch.token_ids[batch.logit_tokens])
-                self.backend.sample(self._sampled[: len(rows)], logits, sampling)
+                self.backend.sample(self._sampled[: len(owners)], logits, sampling)
             if counts:
                 chosen, alternatives = self._sampled[scored], list(counts.values())
                 read_scores = queue_scores(logprobs, chosen, alternatives, self.streams)
@@ -104,14 +105,14 @@ class ModelRunner:
 
         def sampled() -> list[int]:
             wait()
-            return host[: len(rows)].tolist()
+            return host[: len(owners)].tolist()
 
         def result() -> StepResult:
             token_ids = sampled()
             prompts: dict[AttemptId, list[Logprob]] = {}
             for key, read in prompt_scores:
                 prompts.setdefault(key, []).extend(read())
-            scores = dict(zip((rows[index].key for index in counts), read_scores(), strict=True))
+            scores = dict(zip(counts, read_scores(), strict=True))
             return StepResult(token_ids, scores, prompts, failures)
 
         self._last_sampled = sampled
@@ -144,6 +145,10 @@ class ModelRunner:
             [(capacity.max_num_seqs, 1), largest, (1, longest), (1, 1)]
         ):
             self.start(StepPlan((scratch_row(tokens),) * rows))()
+        verified = settings.max_verified_tokens
+        for width in range(2, min(1 + settings.speculative_tokens, verified, longest) + 1):
+            self.start(StepPlan(padding(1, width)))()
+            self.start(StepPlan(padding(-(-verified // width), verified)))()
         budget, memory = settings.pool_budget, self.streams.memory()
         if budget is None or memory is None:
             return capacity

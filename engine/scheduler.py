@@ -34,7 +34,9 @@ class Sequence:
         self.cached = 0  # Tokens found in the prefix cache.
         self.planned = 0  # Tokens whose KV is written, or will be by a step in flight.
         self.users = 0  # Steps in flight and frame copies that name its blocks.
-        self.feed_row = -1  # Its place among the samples of its latest step.
+        self.feed_row = -1  # Of its last sample, among those of its latest step.
+        self.draft: list[int] = []  # The guesses that end its latest row.
+        self.assumes: list[int] = []  # See Row.
         self.arrived = 0  # The worker's count of prefilled tokens then: a clock for ageing.
         self.guide: Guide | None = None  # The role sets it, once the grammar is compiled.
         self.prompt_logprobs: list[Logprob] | None = [] if record.scores_prompt else None
@@ -68,7 +70,7 @@ class Scheduler(ABC):
 
     @abstractmethod
     def _choose(self) -> list[tuple[Sequence, int]]:
-        """The next step's sequences, each with its number of tokens."""
+        """The next step's sequences, each with its number of tokens before any draft."""
 
     def _computes_prompt(self, sequence: Sequence) -> bool:
         return True
@@ -124,8 +126,8 @@ class Scheduler(ABC):
             sequence.planned = row.end
             sequence.users += 1
             if row.samples is not None:
-                sequence.feed_row = samples
-                samples += 1
+                samples += row.sample_count
+                sequence.feed_row = samples - 1
         if not step:
             return None
         self._in_flight.append(step)
@@ -133,54 +135,63 @@ class Scheduler(ABC):
 
     def record(self, result: StepResult) -> None:
         """Takes the result of the oldest step in flight."""
-        token_ids = iter(result.token_ids)
+        end = 0
         for sequence, row in self._in_flight.popleft():
-            token_id = None if row.samples is None else next(token_ids)
+            first, end = end, end + row.sample_count
             sequence.users -= 1
             if row.is_prefill:
                 self._counters.prefill_tokens += len(row.token_ids)
             if sequence in self._leaving:
                 self._release_if_unused(sequence)
-            elif row.guide and (failure := result.grammar_failures.get(row.key)):
-                self.give_back(Returned(row.key, "grammar", failure))
-            elif token_id is not None and token_id < 0:
-                self.give_back(Returned(row.key, "error", "the model's logits are not finite"))
             else:
-                self._publish(sequence, row.end)
-                if row.targets and sequence.prompt_logprobs is not None:
-                    sequence.prompt_logprobs += result.prompt_logprobs[row.key]
-                if token_id is not None:
-                    self._append(sequence, self._token(sequence, row, token_id, result))
+                self._take(sequence, row, result, first)
+
+    def _take(self, sequence: Sequence, row: Row, result: StepResult, first: int) -> None:
+        """Takes a row's result. Its samples begin at `first`."""
+        if row.guide and (failure := result.grammar_failures.get(row.key)):
+            self.give_back(Returned(row.key, "grammar", failure))
+        elif row.samples is not None and result.token_ids[first] < 0:
+            self.give_back(Returned(row.key, "error", "the model's logits are not finite"))
+        else:
+            self._publish(sequence, row.end - row.drafted)
+            if row.targets and sequence.prompt_logprobs is not None:
+                sequence.prompt_logprobs += result.prompt_logprobs[row.key]
+            if row.samples is not None:
+                self._append(sequence, self._token(sequence, row, result, first))
 
     def _row(self, sequence: Sequence, count: int) -> Row:
         start, end = sequence.planned, sequence.planned + count
         known, record = start < len(sequence.tokens), sequence.record
         samples = sequence.output_position(end) if end >= sequence.prefill_end else None
         is_penalised = samples is not None and record.params.has_penalty
+        history = array("i", sequence.tokens[: end - 1] + sequence.assumes) if is_penalised else ()
         return Row(
             key=sequence.key,
             start=start,
-            token_ids=sequence.tokens[start:end] if known else [0],
+            token_ids=(sequence.tokens[start:end] if known else [0]) + sequence.draft,
             blocks=sequence.blocks,
             is_prefill=start < sequence.prefill_end,
             params=record.params,
             samples=samples,
             feed_row=-1 if known else sequence.feed_row,
-            history=array("i", sequence.tokens[: end - 1]) if is_penalised else (),
+            history=history,
             guide=sequence.guide,
             state=sequence.state,
             targets=record.prompt_ids[start + 1 : end + 1] if record.scores_prompt else (),
+            drafted=len(sequence.draft),
+            assumes=sequence.assumes,
         )
 
-    def _token(self, sequence: Sequence, row: Row, token_id: int, result: StepResult) -> Token:
+    def _token(self, sequence: Sequence, row: Row, result: StepResult, sample: int) -> Token:
         position = sequence.output_position(len(sequence.tokens))
+        token_id = result.token_ids[sample]
         return Token(
             key=sequence.key,
             position=position,
             token_id=token_id,
             finish_reason=sequence.record.finish_reason(position, token_id),
             cached_tokens=sequence.cached if row.is_prefill else 0,
-            logprob=result.logprobs.get(row.key) if result.logprobs else None,
+            logprob=result.logprobs.get(sample),
             prompt_logprobs=sequence.prompt_logprobs if row.is_prefill else None,
         )
 

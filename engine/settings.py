@@ -50,6 +50,19 @@ class EngineSettings(msgspec.Struct, frozen=True):
     def max_step_tokens(self) -> int:
         return max(self.max_num_batched_tokens, self.capacity.max_num_seqs)
 
+    @property
+    def max_verified_tokens(self) -> int:
+        """Of a step with drafts. In a larger one, a token costs as much as a right guess saves."""
+        if not self.speculative_tokens:
+            return 0
+        wanted = self.capacity.max_num_seqs * (1 + self.speculative_tokens)
+        return min(wanted, self.max_step_tokens, 256 if self.backend == "triton" else 32)
+
+    @property
+    def max_samples(self) -> int:
+        """Of one step: the rows of its logits."""
+        return max(self.capacity.max_num_seqs, self.max_verified_tokens)
+
 
 class TokenizerSource(msgspec.Struct, frozen=True):
     """What grammars are compiled for. A worker's host need not have the tokenizer's files."""

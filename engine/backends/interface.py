@@ -78,6 +78,14 @@ class Backend(ABC):
         """
         graph()
 
+    def replay_drafts(self, graph: Callable[[], None], live_tokens: int) -> None:
+        """Runs a captured step of several tokens per row, all of which sample.
+
+        Rows may differ in length, and from the capture's. The tokens from `live_tokens` on are
+        padding, in rows of their own.
+        """
+        graph()
+
     def host_call(self, call: Callable[[], None]) -> None:
         """Makes a call in its place among a step's kernels: a collective between ranks.
 

@@ -59,7 +59,7 @@ class Decoder:
         group: Group,
         positions: int,
         max_tokens: int,
-        max_rows: int,
+        max_samples: int,
     ) -> None:
         kit = Kit(spec, backend, group.rank, group.size, positions, max_tokens)
         self._epsilon, self._backend, self._group = spec.norm_epsilon, backend, group
@@ -74,7 +74,7 @@ class Decoder:
                 self._head = backend.prepare_weight(kit.read("lm_head.weight", table))
         self._layers = [_load_layer(kit, index) for index in range(spec.layers)]
         self._token_buffers = [kit.buffer(name, hidden) for name in ("residual", "x", "delta")]
-        empty = functools.partial(torch.empty, max_rows, device=backend.device)
+        empty = functools.partial(torch.empty, max_samples, device=backend.device)
         widths = hidden, self._layers[-1].mixer.output.depth
         self._row_buffers = [empty(width, dtype=backend.activation_dtype) for width in widths]
         self.logits = empty(kit.shard.vocab_size, dtype=torch.float32)
@@ -130,7 +130,7 @@ class Decoder:
         return self.head(kept_residual if score else x)
 
     def head(self, states: Tensor) -> Tensor:
-        """The logits of as many final states as a step has rows, valid until the next call."""
+        """The logits of as many final states as a step has samples, valid until the next call."""
         self._backend.linear(logits := self.logits[: len(states)], states, self._head, None)
         return logits
 

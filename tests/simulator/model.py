@@ -3,6 +3,7 @@
 # Python hashes a tuple of integers alike in every process.
 VOCABULARY = 1 << 20
 _SCRUBBED = 0
+_LOOPING_SEED = 2
 
 
 def _value(layer, token_id, before):
@@ -10,7 +11,9 @@ def _value(layer, token_id, before):
 
 
 def _sample(layers, seed, position):
-    return hash((*map(tuple, layers), seed, position)) % VOCABULARY
+    drawn = hash((*map(tuple, layers), seed, position)) % VOCABULARY
+    # These answers go round a short loop, so that drafts hold, and now and then stray from it.
+    return position % 2 if seed[0] == _LOOPING_SEED and drawn % 8 else drawn
 
 
 def oracle(prompt_ids, seed, count, layers):
@@ -47,10 +50,11 @@ class Cache:
         for slot, token_id in zip(slots, token_ids, strict=True):
             before = values[slot] = _value(layer, token_id, before)
 
-    def sample(self, row):
-        slots = self._slots(row.blocks, range(row.end))
+    def sample(self, row, ahead):
+        """After so many of the row's guesses."""
+        slots = self._slots(row.blocks, range(row.end - row.drafted + ahead))
         layers = [[values[slot] for slot in slots] for values in self._layers]
-        return _sample(layers, (row.params.seed, row.key.choice), row.samples)
+        return _sample(layers, (row.params.seed, row.key.choice), row.samples + ahead)
 
     def pack(self, blocks, extent):
         slots = self._slots(blocks, extent.tokens)

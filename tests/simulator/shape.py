@@ -1,5 +1,9 @@
 """The cluster that a seed describes. Pools are small, so that they fill."""
 
+import random
+
+from msgspec.structs import replace
+
 from engine.address import Address
 from engine.messages import Capacity
 from engine.models.spec import ModelSpec, RopeSpec, Traits
@@ -28,6 +32,7 @@ class Shape:
             *(heads, heads, 32, 1e-5, 4096, False, RopeSpec(1.0), Traits()),
         )
         self.engines = {role: _engine(chance, model) for role in self.replicas}
+        self.engines["decode"] = _speculating(self.engines["decode"], chance)
 
     def pool_tokens(self, role):
         return self.engines[role].capacity.tokens
@@ -52,4 +57,15 @@ def _engine(chance, model):
         max_num_batched_tokens=pick([4, 9, 16, 64]),
         enable_prefix_caching=chance.random() < 0.8,
         async_scheduling=chance.random() < 0.5,
+    )
+
+
+def _speculating(engine, chance):
+    """It leaves `chance` as it is, so a seed's requests and faults do not depend on this."""
+    pick = random.Random(hash(chance.getstate()[1])).choice
+    return replace(
+        engine,
+        speculative_tokens=pick([0, 0, 1, 3, 3, 6]),
+        capture_sizes=pick([(), (1, 2, 4, 8, 16)]),
+        backend=pick(["stand-in", "triton", "triton"]),  # Drafts are cheap on a card, so common.
     )

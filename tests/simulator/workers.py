@@ -2,6 +2,7 @@
 
 import functools
 from collections import defaultdict, deque
+from types import SimpleNamespace
 
 from decode.role import DecodeRole
 from engine.messages import Counters
@@ -14,6 +15,8 @@ from tests.simulator.model import Cache, checksum
 from tests.simulator.network import DAMAGED
 from tests.simulator.process import Lane, Process
 from tests.simulator.world import require
+
+_GUIDE = SimpleNamespace(can_look_ahead=True)
 
 
 class Worker(Process):
@@ -46,24 +49,26 @@ class Worker(Process):
             link.reply(message, payload)
 
     def compile(self, record, then):
-        self._grammars.submit(self._step_s(), self.post, then, object())
+        self._grammars.submit(self._step_s(), self.post, then, _GUIDE)
 
     def _compute(self, plan, layers):
         for row in plan.rows:
             require(row.guide or not row.params.grammar, f"{row.key} runs without its grammar")
-            token_ids = row.token_ids if row.feed_row < 0 else [self._sampled[row.feed_row]]
+            token_ids = row.token_ids
+            if row.feed_row >= 0:
+                token_ids = [self._sampled[row.feed_row], *row.draft]
             for layer in layers:
                 self._cache.write(layer, row, token_ids)
 
     def _end_step(self, plan, then):
         samples = []
         for row in plan.rows:
-            if row.samples is not None:
-                curse = self._curses.get((row.key.request_id, row.samples))
+            for ahead in range(row.sample_count):
+                curse = self._curses.get((row.key.request_id, row.samples + ahead))
                 if curse == "poison":
                     self._on_poisoned(self)
                     return
-                samples.append(-1 if curse == "nan" else self._cache.sample(row))
+                samples.append(-1 if curse == "nan" else self._cache.sample(row, ahead))
         self._sampled[: len(samples)] = samples
         self.post(self._record, then, samples)
 

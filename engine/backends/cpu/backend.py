@@ -71,6 +71,9 @@ class CpuBackend(CpuFamilies, Backend):
         assert isinstance(graph, _Recording)
         graph(live_rows)
 
+    def replay_drafts(self, graph: Callable[[], None], live_tokens: int) -> None:
+        self.replay(graph, live_tokens)  # Its kernels' rows are tokens.
+
     def host_call(self, call: Callable[[], None]) -> None:
         if self._recording is None:
             call()

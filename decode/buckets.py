@@ -1,0 +1,44 @@
+"""The shapes of a decode worker's graphs, and which of them a step is padded to."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from engine.settings import EngineSettings
+
+
+class Bucket(NamedTuple):
+    rows: int
+    width: int  # Tokens per row. A step's own rows may differ, and its padding makes up the sum.
+
+    @property
+    def tokens(self) -> int:
+        return self.rows * self.width
+
+
+class Buckets:
+    def __init__(self, settings: EngineSettings, capture_sizes: Iterable[int]) -> None:
+        """Sizes count tokens. Each gives a graph for plain rows, and a few for rows with drafts."""
+        self._longest_row = settings.max_model_len
+        buckets = set()
+        for size in capture_sizes:
+            buckets.add(Bucket(min(size, settings.capacity.max_num_seqs), 1))
+            tokens = min(size, settings.max_verified_tokens)
+            width = min(1 + settings.speculative_tokens, tokens, self._longest_row)
+            while width > 1:  # The narrower ones are for steps in which only some rows guess.
+                buckets.add(Bucket(tokens // width, width))
+                width = (width + 1) // 2
+        self.all = sorted(buckets, key=lambda bucket: (bucket.tokens, bucket.rows))
+        self._found: dict[tuple[int, int], Bucket | None] = {}
+
+    def holding(self, rows: int, tokens: int) -> Bucket | None:
+        """The smallest that a step of decode rows can be padded to."""
+        if (rows, tokens) not in self._found:
+            fitting = (bucket for bucket in self.all if self._holds(bucket, rows, tokens))
+            self._found[rows, tokens] = next(fitting, None)
+        return self._found[rows, tokens]
+
+    def _holds(self, bucket: Bucket, rows: int, tokens: int) -> bool:
+        # Padding tokens have rows of their own, so they never touch a sequence's blocks.
+        spare_rows, spare_tokens = bucket.rows - rows, bucket.tokens - tokens
+        is_same_kind = (bucket.width == 1) == (rows == tokens)
+        return is_same_kind and 0 <= spare_rows <= spare_tokens <= spare_rows * self._longest_row

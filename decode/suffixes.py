@@ -1,0 +1,89 @@
+"""Guesses how a sequence goes on: as it did after the longest earlier match of its last tokens."""
+
+from array import array
+
+_NOWHERE = 0
+_CANDIDATES = 16  # The latest places at which the last two tokens stood.
+# The chance that a match goes on for one more token, by its length, before a sequence's own record
+# says otherwise. The last stands for all that are longer.
+_FIRST_CHANCES = (0.0, 0.0, 0.25, 0.4, 0.5, 0.6, 0.7, 0.75, 0.8, 0.8, 0.8, 0.8, 0.9)
+_LONG = len(_FIRST_CHANCES) - 1
+_LONGEST_COMPARED = 32
+_LEARNING_RATE = 0.1
+BEST_CHANCE = 0.97
+
+
+class Suffixes:
+    """It reads a sequence's own list of tokens, which only ever grows.
+
+    Every new token is held against what would have been guessed, whether or not a step tried that
+    guess. So the chances stay current for free while the sequence does not speculate.
+    """
+
+    def __init__(self, tokens: list[int]) -> None:
+        self._tokens = tokens
+        # A place is the index of the token after a pair. Those of one pair are chained.
+        self._latest: dict[int, int] = {}
+        self._earlier = array("i", [_NOWHERE] * 2)
+        self._seen = 0  # The match is of the suffix of so many tokens.
+        self._source = _NOWHERE  # The token that followed the match.
+        self._length = 0
+        self._chances = list(_FIRST_CHANCES)
+
+    @property
+    def chance(self) -> float:
+        """That the next token is the one guessed."""
+        return self._chances[min(self._length, _LONG)]
+
+    def index(self, most: int) -> int:
+        """Takes in up to `most` more tokens, and returns how many."""
+        tokens, latest, earlier = self._tokens, self._latest, self._earlier
+        places = range(len(earlier), min(len(tokens) + 1, len(earlier) + most))
+        for place in places:
+            pair = tokens[place - 2] * 2_000_003 + tokens[place - 1]
+            earlier.append(latest.get(pair, _NOWHERE))
+            latest[pair] = place
+        return len(places)
+
+    def follow(self) -> bool:
+        """Brings the match up to the last token. False while the index is behind."""
+        tokens, chances = self._tokens, self._chances
+        if len(self._earlier) <= len(tokens):
+            return False
+        if len(tokens) - self._seen > _LONGEST_COMPARED or not self._seen:
+            self._search(len(tokens))
+        for place in range(self._seen, len(tokens)):
+            holds = self._length > 0 and tokens[self._source] == tokens[place]
+            if kind := min(self._length, _LONG):
+                chances[kind] += _LEARNING_RATE * (holds * BEST_CHANCE - chances[kind])
+            if holds:
+                self._source += 1
+                self._length += 1
+                self._seen += 1
+            else:
+                self._search(place + 1)
+        return True
+
+    def guess(self, count: int) -> tuple[list[int], list[float]]:
+        """The next tokens, or none, each with its chance if those before it hold."""
+        if not self._length:
+            return [], []
+        # A match that overlaps its suffix is a loop, which goes round again.
+        known = self._tokens[self._source : min(self._source + count, self._seen)]
+        guesses = (known * -(-count // len(known)))[:count]
+        return guesses, [self._chances[min(self._length + at, _LONG)] for at in range(count)]
+
+    def _search(self, end: int) -> None:
+        tokens, place = self._tokens, self._earlier[end]
+        self._seen, self._length = end, 0
+        for _ in range(_CANDIDATES):
+            if place == _NOWHERE:
+                break
+            length, most = 2, min(place, _LONGEST_COMPARED)
+            while length < most and tokens[place - length - 1] == tokens[end - length - 1]:
+                length += 1
+            if length > self._length:
+                self._source, self._length = place, length
+            if length == _LONGEST_COMPARED:
+                break
+            place = self._earlier[place]
