@@ -64,6 +64,13 @@ class TransferConfig(msgspec.Struct, frozen=True):
     timeout_s: Annotated[float, units.seconds] = 15.0
 
 
+class PoolConfig(msgspec.Struct, frozen=True):
+    size: Annotated[int | None, units.size_bytes] = None  # None: there is no pool.
+    port: Annotated[PortRange | int | None, or_auto(units.kv_port)] = None
+    timeout_s: Annotated[float, units.seconds] = 1.0
+    fetch: Annotated[str, choice("auto", "always")] = "auto"
+
+
 class RoleConfig(msgspec.Struct, frozen=True):
     replicas: Annotated[int, integer(1, 512)] = 1
     kv_port: Annotated[PortRange | int | None, or_auto(units.kv_port)] = None
@@ -120,6 +127,7 @@ class ClusterConfig(msgspec.Struct, frozen=True):
     ray: RayConfig = msgspec.field(default_factory=RayConfig)
     router: RouterConfig = RouterConfig()
     kv_transfer: TransferConfig = TransferConfig()
+    kv_pool: PoolConfig = PoolConfig()
     prefill: PrefillConfig = msgspec.field(default_factory=PrefillConfig)
     decode: DecodeConfig = msgspec.field(default_factory=DecodeConfig)
 

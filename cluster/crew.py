@@ -14,6 +14,8 @@ from cluster.cores import Seat, pin
 from cluster.gpu_memory import require_length
 from cluster.keeper import Keeper, all_or_none
 from cluster.placement import ROLES, Placement
+from cluster.pool_keeper import HOLDER, MASTER, PoolKeeper
+from cluster.ports import pool_ports
 from cluster.router_keeper import RouterKeeper
 from cluster.sites import Sites, Unreachable
 from cluster.state import ClusterError, ProcessStatus, State
@@ -46,6 +48,10 @@ class Crew:
         self._publish, self._tasks = publish, tasks
         self._config, secret = placement.config, secrets.token_hex(32)
         self._has_changed = asyncio.Event()
+        self._pool: PoolKeeper | None = None
+        if ports := pool_ports(self._config):
+            self._pool = PoolKeeper(self._config, ports, sites.local, self._changed)
+            state.kv_pool = self._pool.status
         self._around = Surroundings(
             self._config,
             model,
@@ -55,6 +61,7 @@ class Crew:
             self._tell_router,
             self._move,
             asyncio.Lock(),
+            self._pool.master if self._pool else None,
         )
         settings = replace(router, workers=(), secret=secret)
         self.router = RouterKeeper(settings, sites.local, state.router, self._changed)
@@ -67,12 +74,16 @@ class Crew:
         """Returns once a real handoff has passed over every link. Any trouble fails the start."""
         counts = {role: getattr(self._config, role).replicas for role in ROLES}
         added = await self._place(counts)
+        pools = [self._pool] if self._pool else []
+        for pool in pools:  # First, so that every worker starts connected.
+            await pool.start()
+            self._keep(pool)
         await all_or_none([self._load(added), self.router.start()])
         self._tasks.create_task(self._follow_router())
         for keeper in (*added, self.router):
             self._keep(keeper)
         self._publish("Trying a request")
-        await self._until_ready([*added, self.router])
+        await self._until_ready([*added, self.router, *pools])
         if self._view and self._view.failures:
             raise ClusterError(self._view.failures[0].rstrip("."))
         await self._pin()  # Only now: loading should have every core.
@@ -98,13 +109,16 @@ class Crew:
         await self._remove([w for role in ROLES for w in self._of(role)[counts[role] :]])
 
     async def drain(self, name: str) -> None:
-        if not (worker := self._workers.get(name)):
-            known = ", ".join(self._workers)
+        keepers: dict[str, Keeper] = dict(self._workers)
+        if self._pool:
+            keepers |= dict.fromkeys((MASTER, HOLDER), self._pool)
+        if not (keeper := keepers.get(name)):
+            known = ", ".join(keepers)
             raise ConfigError(f"--worker: {self._state.name} has no {name!r}. Use one of: {known}")
-        if worker.status.state in ("ready", "failed"):  # Otherwise it is starting already.
-            worker.status.state = "draining"
-            worker.report(None)
-        await self._until_ready([worker])
+        if keeper.status.state in ("ready", "failed"):  # Otherwise it is starting already.
+            keeper.status.state = "draining"
+            keeper.report(None)
+        await self._until_ready([keeper])
 
     def counts(self) -> dict[Role, int]:
         return {role: len(self._of(role)) for role in ROLES}

@@ -10,7 +10,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from cluster import gpu_memory, memory
+from cluster import gpu_memory, memory, pool_plan
 from cluster.plan import Outline, Plan, sketch_workers
 from cluster.state import State
 from cluster.units import PortRange, format_bytes
@@ -67,6 +67,7 @@ def show_plan(outline: Outline, plan: Plan, available_bytes: int) -> None:
             f"{format_bytes(model.state_bytes)} of state a sequence, so no prefix caching"
         )
     say(f"cache      {', and '.join(caches)}" + (", as latents" if model.latent else ""))
+    _show_pool(outline, plan)
     if not plan.workers:
         return _show_roles(outline, plan)
     say(f"graphs     {', '.join(map(str, plan.workers[-1].engine.capture_sizes)) or 'none'}")
@@ -77,6 +78,7 @@ def show_plan(outline: Outline, plan: Plan, available_bytes: int) -> None:
             "ports": ports.share,
             "kv_port": _kv_ports(ports.ranks),
             **({"Mooncake": ports.mooncake} if ports.mooncake else {}),
+            **({"for kv_pool": ports.couriers or ""} if outline.pool else {}),
             "CPUs": _cpu_list(seat.cpus)
             + (f" (+{_cpu_list(seat.spare_cpus)} if idle)" if seat.spare_cpus else ""),
             "threads": seat.threads,
@@ -96,6 +98,15 @@ def show_plan(outline: Outline, plan: Plan, available_bytes: int) -> None:
     _table(list(rows[0]), [row.values() for row in rows])
     needed, available = format_bytes(plan.memory_bytes), format_bytes(available_bytes)
     say(f"memory     up to {needed} of the {available} available")
+
+
+def _show_pool(outline: Outline, plan: Plan) -> None:
+    config = outline.config
+    if ports := outline.pool:
+        size, tokens = config.kv_pool.size or 0, pool_plan.pool_tokens(config, plan.model)
+        where = "this host's address" if config.ray.spans_hosts else "loopback"
+        say(f"kv_pool    {format_bytes(size)}, about {tokens} tokens, on {where}")
+        say(f"{'':<10} master {ports.master}, its HTTP {ports.admin}, holder {ports.holder}")
 
 
 def _show_roles(outline: Outline, plan: Plan) -> None:
@@ -161,7 +172,13 @@ def show_workers(state: State) -> None:
             for w in state.workers
         ],
     )
-    for process in (*state.workers, state.router):
+    if pool := state.kv_pool:
+        pids = "".join(f", {name} has pid {pid}" for name, pid in pool.pids.items())
+        say(
+            f"kv_pool of {format_bytes(pool.size_bytes)} is {pool.state} at"
+            f" {Address(pool.host, pool.port)}{pids}, restarts {pool.restarts}"
+        )
+    for process in state.kept.values():
         if process.detail:
             has_recovered = process.state not in ("restarting", "failed")
             say(

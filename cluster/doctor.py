@@ -8,7 +8,14 @@ from cluster import control, display
 from cluster.config import ClusterConfig
 from cluster.machine import Machine
 from cluster.plan import make_outline
-from cluster.ports import check_free, ephemeral_warnings, plan_ports, worker_host
+from cluster.ports import (
+    check_free,
+    check_pool_free,
+    ephemeral_warnings,
+    plan_ports,
+    pool_ports,
+    worker_host,
+)
 from cluster.state import ClusterError, State, StateFolder
 from cluster.units import format_bytes
 from engine.address import Address
@@ -45,7 +52,7 @@ def examine(config: ClusterConfig, machine: Machine) -> list[Finding]:
     findings = [
         _cpu_kernels(needed=config.backend in (None, "cpu") and not on_gpu),
         gpu,
-        _mooncake(needed=mooncake),
+        _mooncake(needed=mooncake or config.kv_pool.size is not None),
         _rdma(needed=mooncake and config.kv_transfer.protocol == "rdma", on_gpu=on_gpu),
         _ports(config, mooncake),
     ]
@@ -147,6 +154,8 @@ def _ports(config: ClusterConfig, mooncake: bool) -> Finding:
             is_ours = owners[0] == config.name or not config.model
             return Finding("ports", "ok" if is_ours else "problem", detail)
         check_free(router, worker_host(config), workers)
+        if pool := pool_ports(config):
+            check_pool_free(config.ray.host or "127.0.0.1", pool)
     except ConfigError as error:
         return Finding("ports", "problem", str(error))
     listed = ", ".join([str(router.port), *(str(worker.ranks[0]) for worker in workers)])

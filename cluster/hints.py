@@ -33,20 +33,12 @@ _FROM_VLLM: Mapping[str, str] = MappingProxyType(
     }
 )
 
-_UNSUPPORTED: Mapping[str, str] = MappingProxyType(
-    {
-        "kv_pool": "Each worker has only its own prefix cache",
-    }
-)
-
 
 def explain_unknown(key: str, nested: Iterable[str], section: str, known: Sequence[str]) -> str:
     """`nested` are the keys below it, and `known` every dotted key that exists."""
     for name in (*nested, key):
         if name in _FROM_VLLM and key in _FROM_VLLM:
             return f"`{name}` is a vLLM setting. {_FROM_VLLM[name]}"
-    if key in _UNSUPPORTED:
-        return f"not supported in this release. {_UNSUPPORTED[key]}: remove it"
     if homes := [path.rpartition(".")[0] for path in known if path.rpartition(".")[2] == key]:
         places = " or ".join(f"under `{home}:`" if home else "at the top level" for home in homes)
         return f"unknown key here. It belongs {places}"

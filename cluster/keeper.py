@@ -97,6 +97,13 @@ class Keeper(ABC):
         """Returns once the process may be ended without failing a request."""
         return
 
+    async def _watch(self) -> str | None:
+        """Returns when it has stopped serving: why, or None if it was told to."""
+        error = await _first_failure(list(self.actors.values()))
+        if isinstance(error, ProcessDied):
+            return f"{error.name} died: {await self._cause(error.name)}"
+        return str(error) if error else None
+
     async def start(self) -> None:
         self.starts += 1
         try:
@@ -109,14 +116,11 @@ class Keeper(ABC):
         self._trouble = asyncio.Queue()
         trouble = self._trouble
 
-        async def watch(actors: list[Actor]) -> None:
-            error = await _first_failure(actors)
-            if isinstance(error, ProcessDied):
-                trouble.put_nowait(f"{error.name} died: {await self._cause(error.name)}")
-            elif error:
-                trouble.put_nowait(str(error))
+        async def watch() -> None:
+            if cause := await self._watch():
+                trouble.put_nowait(cause)
 
-        self._serving = asyncio.create_task(watch(list(self.actors.values())))
+        self._serving = asyncio.create_task(watch())
         self._changed()
 
     def report(self, trouble: str | None) -> None:

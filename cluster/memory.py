@@ -15,6 +15,7 @@ from kvtransfer.layout import slot_shape
 _WORKER_PROCESS_BYTES = 350 << 20
 _SHARED_PROCESS_BYTES = 870 << 20
 _GPU_PROCESS_BYTES = 3 << 29  # An allowance: CUDA's libraries and Triton's compiler come on top.
+_COURIER_BYTES = 100 << 20  # A prefill rank's process for the shared pool, with their buffers.
 
 
 def pool_capacity(
@@ -52,13 +53,19 @@ def _rank_bytes(rank: WorkerSettings) -> int:
     engine, model = rank.engine, rank.engine.own_model
     buffers = model.activation_bytes(engine.max_step_tokens, engine.capacity.max_num_seqs)
     buffers += math.prod(slot_shape(rank)) + 4 * engine.max_model_len * model.head_size
-    return model.weight_bytes + pool_bytes(rank) + buffers + _WORKER_PROCESS_BYTES
+    processes = _WORKER_PROCESS_BYTES + _courier_bytes(rank)
+    return model.weight_bytes + pool_bytes(rank) + buffers + processes
+
+
+def _courier_bytes(worker: WorkerSettings) -> int:
+    return _COURIER_BYTES if worker.kv_pool else 0
 
 
 def require_host_fit(workers: list[WorkerSettings], available_bytes: int) -> int:
     """For workers on GPUs, whose weights and pools are not in the host's memory."""
     needed = sum(
-        w.engine.shard.ranks * (math.prod(slot_shape(w)) + _GPU_PROCESS_BYTES) for w in workers
+        w.engine.shard.ranks * (math.prod(slot_shape(w)) + _GPU_PROCESS_BYTES + _courier_bytes(w))
+        for w in workers
     )
     if (needed := needed + _SHARED_PROCESS_BYTES) > available_bytes:
         raise ConfigError(

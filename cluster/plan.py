@@ -11,7 +11,7 @@ from types import MappingProxyType
 import msgspec
 from msgspec.structs import replace
 
-from cluster import decoding, gpu_memory, memory, units
+from cluster import decoding, gpu_memory, memory, pool_plan, units
 from cluster.backend_choice import BackendChoice, choose_backend
 from cluster.cards import VISIBLE_VARIABLE
 from cluster.config import ClusterConfig, DecodeConfig
@@ -19,11 +19,14 @@ from cluster.cores import CorePlan, Seat, plan_cores
 from cluster.gpus import GpuPlan
 from cluster.machine import Machine
 from cluster.ports import (
+    PoolPorts,
     WorkerPorts,
     check_free,
+    check_pool_free,
     check_ray_free,
     ephemeral_warnings,
     plan_ports,
+    pool_ports,
     worker_host,
 )
 from engine.address import Address
@@ -68,6 +71,7 @@ class Outline(msgspec.Struct, frozen=True):
     cores: CorePlan
     gpus: GpuPlan | None
     warnings: list[str]
+    pool: PoolPorts | None = None  # Only in the outline of a whole cluster.
 
     @property
     def router_address(self) -> Address:
@@ -88,6 +92,8 @@ class Outline(msgspec.Struct, frozen=True):
         check_free(self.router_address, self.host, self.ports)
         if self.config.ray.host:
             check_ray_free(Address(self.config.ray.host, self.config.ray.port))
+        if self.pool:
+            check_pool_free(self.config.ray.host or "127.0.0.1", self.pool)
 
 
 class Plan(msgspec.Struct, frozen=True):
@@ -101,7 +107,10 @@ class Plan(msgspec.Struct, frozen=True):
 
 def make_outline(config: ClusterConfig, machine: Machine, transport: str | None = None) -> Outline:
     """With a `transport`, it plans one host of a cluster whose outline has chosen that one."""
-    warnings = [] if transport else _check_whole(config)
+    warnings, pool = [], None
+    if not transport:
+        pool_plan.require_usable(config, machine.memory_bytes)
+        warnings, pool = _check_whole(config), pool_ports(config)
     host = worker_host(config)
     transport, transport_note = (transport, "") if transport else _choose_transport(config)
     mooncake = transport == "mooncake"
@@ -137,6 +146,7 @@ def make_outline(config: ClusterConfig, machine: Machine, transport: str | None 
         cores=cores,
         gpus=backend.gpus,
         warnings=warnings + ephemeral_warnings(ports) + ([cores.warning] if cores.warning else []),
+        pool=pool,
     )
 
 
@@ -178,6 +188,11 @@ def _check_whole(config: ClusterConfig) -> list[str]:
             f"{'ray' if ray.spans_hosts else 'kv_transfer.host'}: prompts and KV cross the network"
             " unencrypted. Keep it a trusted one"
         )
+    if ray.spans_hosts and config.kv_pool.size:
+        warnings.append(
+            "kv_pool: on several hosts, whoever reaches kv_pool.port can read and change the"
+            " cached KV: Mooncake has no authentication"
+        )
     return warnings
 
 
@@ -192,9 +207,10 @@ def make_plan(outline: Outline, machine: Machine, needs_tokenizer: bool = True) 
             f" positions. Write `max_model_len: {model.max_positions}`"
         )
     _require_sharding(config, model)
+    warnings = pool_plan.check_model(config, model, max_model_len)
     workers, memory_bytes = plan_workers(outline, machine, model, max_model_len)
     router = _router_settings(outline, model, max_model_len, folder, needs_tokenizer)
-    warnings = memory.small_pool_warnings(workers)
+    warnings += memory.small_pool_warnings(workers)
     return Plan(workers, router, model, str(folder), memory_bytes, warnings)
 
 
@@ -232,7 +248,15 @@ def plan_workers(
     if outline.gpus:
         workers = _fit_to_cards(outline, outline.gpus, workers)
     fit = memory.require_host_fit if outline.gpus or not workers else memory.require_fit
-    return workers, fit(workers, machine.memory_bytes)
+    needed = fit(workers, machine.memory_bytes)
+    pool_bytes = pool_plan.pool_memory_bytes(outline.config) if outline.pool else 0
+    if needed + pool_bytes > machine.memory_bytes:
+        raise ConfigError(
+            f"kv_pool.size: the pool needs {units.format_bytes(pool_bytes)} of memory and the rest"
+            f" of the cluster {units.format_bytes(needed)}, but"
+            f" {units.format_bytes(machine.memory_bytes)} is available. Lower it"
+        )
+    return workers, needed + pool_bytes
 
 
 def _fit_to_cards(
@@ -329,6 +353,7 @@ def _worker_settings(
         router_timeout_s=_ROUTER_TIMEOUT_S,
         step_timeout_s=section.step_timeout_s,
         log_steps=section.log_steps,
+        kv_pool=pool_plan.pool_access(config, ports),
     )
 
 

@@ -18,6 +18,10 @@ from kvtransfer.transports.mooncake_setup import IGNORED_PORTS, MIN_PORTS, PORTS
 PORTS_PER_WORKER = 100
 _DEFAULT_BASE, _DEFAULT_PORTS = 28000, 400
 _FIRST_UNPRIVILEGED = 1024
+_DEFAULT_POOL_BASE = 28800
+_IGNORED = f"Mooncake ignores a range with an end in {IGNORED_PORTS[0]}-{IGNORED_PORTS[-1]}"
+# It listens on two. Nothing dials them, so the next courier can have them at once.
+_COURIER_PORTS = 2 * PORTS_PER_START
 
 
 class WorkerPorts(msgspec.Struct, frozen=True):
@@ -26,14 +30,27 @@ class WorkerPorts(msgspec.Struct, frozen=True):
     share: PortRange
     ranks: tuple[int, ...]  # Each rank's kv_port.
     mooncake: PortRange | None
+    couriers: PortRange | None = None  # For a prefill worker's ranks, with a shared pool.
+
+
+class PoolPorts(msgspec.Struct, frozen=True):
+    master: int
+    admin: int  # The master's HTTP server.
+    holder: PortRange
+
+    @property
+    def whole(self) -> PortRange:
+        return PortRange(self.master, self.holder.last)
 
 
 class _RolePorts:
-    def __init__(self, role: Role, config: RoleConfig) -> None:
+    def __init__(self, role: Role, config: RoleConfig, has_pool: bool = False) -> None:
         self.role = role
         self.config = config
         self.key = f"{role}.kv_port"
-        given, self.needed = config.kv_port, config.tensor_parallel_size * (1 + MIN_PORTS)
+        given, ranks = config.kv_port, config.tensor_parallel_size
+        self.couriers = ranks * _COURIER_PORTS if has_pool and role == "prefill" else 0
+        self.needed = ranks * (1 + MIN_PORTS) + self.couriers
         self.wanted = max(PORTS_PER_WORKER, self.needed)  # By each worker.
         if isinstance(given, int):
             given = PortRange(given, min(given + self.wanted * config.replicas - 1, 65535))
@@ -69,13 +86,46 @@ def worker_host(config: ClusterConfig) -> str:
 
 
 def plan_ports(config: ClusterConfig, mooncake: bool) -> list[WorkerPorts]:
-    sections: dict[Role, RoleConfig] = {"prefill": config.prefill, "decode": config.decode}
-    roles = [_RolePorts(role, section) for role, section in sections.items() if section.replicas]
+    roles = _roles(config)
     for ports in roles:
         _check_size(ports, mooncake)
     for ports in roles:
         _check_conflicts(ports, config, roles[0])
     return [worker for ports in roles for worker in _divide(ports, mooncake)]
+
+
+def _roles(config: ClusterConfig) -> list[_RolePorts]:
+    sections: dict[Role, RoleConfig] = {"prefill": config.prefill, "decode": config.decode}
+    has_pool = config.kv_pool.size is not None
+    return [_RolePorts(role, own, has_pool) for role, own in sections.items() if own.replicas]
+
+
+def pool_ports(config: ClusterConfig) -> PoolPorts | None:
+    if config.kv_pool.size is None:
+        return None
+    given, needed = config.kv_pool.port or _DEFAULT_POOL_BASE, 2 + MIN_PORTS
+    if isinstance(given, int):
+        given = PortRange(given, min(given + PORTS_PER_WORKER - 1, 65535))
+
+    def refuse(problem: str, fix: str = "Move the range") -> ConfigError:
+        return ConfigError(f"kv_pool.port: {given} {problem}. {fix}")
+
+    default = f"Write `port: {_DEFAULT_POOL_BASE}-{_DEFAULT_POOL_BASE + PORTS_PER_WORKER - 1}`"
+    if len(given.ports) < needed:
+        raise refuse(f"is too small: the master needs 2 ports and the holder {MIN_PORTS}", default)
+    ports = PoolPorts(given.first, given.first + 1, PortRange(given.first + 2, given.last))
+    if given.first < _FIRST_UNPRIVILEGED:
+        raise refuse("has ports below 1024, which are reserved for the system")
+    if ports.holder.first in IGNORED_PORTS or ports.holder.last in IGNORED_PORTS:
+        raise refuse(f"cannot be used: {_IGNORED}", default)
+    taken = [("router.port", PortRange(config.router.port, config.router.port))]
+    taken += [("ray.port", PortRange(config.ray.port, config.ray.port))] * bool(config.ray.host)
+    taken += [("kv_transfer.reserved_ports", r) for r in config.kv_transfer.reserved_ports]
+    taken += [(role.key, role.range) for role in _roles(config)]
+    for key, other in taken:
+        if max(given.first, other.first) <= min(given.last, other.last):
+            raise refuse(f"overlaps {key} ({other})", "Move one of them")
+    return ports
 
 
 def ports_for_more(role: Role, config: RoleConfig, share_size: int) -> PortRange:
@@ -91,14 +141,16 @@ def ports_for_more(role: Role, config: RoleConfig, share_size: int) -> PortRange
 
 def _check_size(ports: _RolePorts, mooncake: bool) -> None:
     ranks, replicas = ports.config.tensor_parallel_size, ports.config.replicas
-    needed = ports.needed if mooncake else ranks
+    needed = ports.needed if mooncake else ranks + ports.couriers
+    uses = {"its ranks": ranks, "Mooncake": needed - ranks - ports.couriers}
+    uses["kv_pool"] = ports.couriers
     if ports.share_size < needed:
         left_out = len(ports.range.ports) // needed
         first = min(ports.range.first, 65536 - ports.wanted * replicas)
         raise ConfigError(
             f"{ports.key}: {ports.range} is too small: {ports.role}-{left_out} does not fit after"
             f" port {ports.range.first + left_out * needed - 1}. Each worker needs {needed}"
-            f" ({ranks} for its ranks{f', {needed - ranks} for Mooncake' if mooncake else ''})."
+            f" ({', '.join(f'{count} for {use}' for use, count in uses.items() if count)})."
             f" Write `kv_port: {first}-{first + ports.wanted * replicas - 1}`"
         )
 
@@ -128,17 +180,22 @@ def _divide(ports: _RolePorts, mooncake: bool) -> list[WorkerPorts]:
         first = ports.range.first + index * ports.share_size
         share = PortRange(first, first + ports.share_size - 1)
         ranks = tuple(share.ports[: ports.config.tensor_parallel_size])
-        rest = PortRange(ranks[-1] + 1, share.last) if mooncake else None
-        parts = [part_of(len(rest.ports), r, len(ranks)) for r in range(len(ranks))] if rest else []
-        ends = (ranks[-1] + 1 + part[end] for part in parts for end in (0, -1))
+        last = share.last - ports.couriers
+        rest = PortRange(ranks[-1] + 1, last) if mooncake else None
+        couriers = PortRange(last + 1, share.last) if ports.couriers else None
+        ends = (
+            whole.first + part_of(len(whole.ports), rank, len(ranks))[end]
+            for whole in filter(None, (rest, couriers))
+            for rank in range(len(ranks))
+            for end in (0, -1)
+        )
         if ignored := [port for port in ends if port in IGNORED_PORTS]:
             base = _DEFAULT_BASE + (_DEFAULT_PORTS if ports.role == "decode" else 0)
-            raise ports.refuse(
-                ignored[0],
-                f"Mooncake ignores a range with an end in {IGNORED_PORTS[0]}-{IGNORED_PORTS[-1]}",
-                f"Write `kv_port: {base}-{base + _DEFAULT_PORTS - 1}`, or use `transport: zmq`",
-            )
-        workers.append(WorkerPorts(f"{ports.role}-{index}", ports.role, share, ranks, rest))
+            fix = f"Write `kv_port: {base}-{base + _DEFAULT_PORTS - 1}`"
+            other_fix = "" if couriers else ", or use `transport: zmq`"
+            raise ports.refuse(ignored[0], _IGNORED, fix + other_fix)
+        name = f"{ports.role}-{index}"
+        workers.append(WorkerPorts(name, ports.role, share, ranks, rest, couriers))
     return workers
 
 
@@ -180,17 +237,28 @@ def check_workers_free(host: str, workers: list[WorkerPorts]) -> None:
                     f"{key}: {worker.engine_id}'s port {port} is {problem}."
                     " Free it, or move the range"
                 )
-        if worker.mooncake:
-            # As Mooncake binds: on every interface, and not while a port is in TIME_WAIT.
-            anywhere = (
-                Address("::" if ":" in host else "0.0.0.0", p) for p in worker.mooncake.ports
+        for ports in filter(None, (worker.mooncake, worker.couriers)):
+            _check_mooncake_free(key, worker.engine_id, host, ports, len(worker.ranks))
+
+
+def check_pool_free(host: str, ports: PoolPorts) -> None:
+    for address in (Address(host, ports.master), Address("127.0.0.1", ports.admin)):
+        if problem := _bind_problem(address, "ray.host"):
+            raise ConfigError(
+                f"kv_pool.port: the master's port {address.port} is {problem}. Free it, or move"
+                f" the range, as in `--set kv_pool.port={ports.holder.last + 1}`"
             )
-            free = sum(not _bind_problem(at, key, reuse=False) for at in anywhere)
-            if free < PORTS_PER_START * len(worker.ranks):
-                raise ConfigError(
-                    f"{key}: {worker.engine_id}'s Mooncake ports {worker.mooncake} are in use, or"
-                    " were within the last minute. Wait, or widen the range"
-                )
+    _check_mooncake_free("kv_pool.port", "the holder", host, ports.holder, 1)
+
+
+def _check_mooncake_free(key: str, owner: str, host: str, ports: PortRange, engines: int) -> None:
+    # As Mooncake binds: on every interface, and not while a port is in TIME_WAIT.
+    anywhere = (Address("::" if ":" in host else "0.0.0.0", port) for port in ports.ports)
+    if sum(not _bind_problem(at, key, reuse=False) for at in anywhere) < PORTS_PER_START * engines:
+        raise ConfigError(
+            f"{key}: {owner}'s Mooncake ports {ports} are in use, or were within the last minute."
+            " Wait, or widen the range"
+        )
 
 
 def _bind_problem(address: Address, host_key: str, reuse: bool = True) -> str | None:

@@ -35,6 +35,15 @@ class WorkerStatus(ProcessStatus, kw_only=True):
     gpu_share: float = 0.0
 
 
+class PoolStatus(ProcessStatus, kw_only=True):
+    """The shared KV pool. `pid`, `host` and `port` are its master's."""
+
+    host: str
+    port: int
+    size_bytes: int
+    pids: dict[str, int] = {}  # By process name.
+
+
 class State(msgspec.Struct):
     name: str
     supervisor: ProcessId
@@ -54,13 +63,22 @@ class State(msgspec.Struct):
     warnings: list[str] = []
     error: str = ""
     error_is_config: bool = False
+    kv_pool: PoolStatus | None = None
+
+    @property
+    def kept(self) -> dict[str, ProcessStatus]:
+        """All that the supervisor restarts, by name."""
+        kept: dict[str, ProcessStatus] = {worker.engine_id: worker for worker in self.workers}
+        return kept | {"router": self.router} | ({"the pool": self.kv_pool} if self.kv_pool else {})
 
     @property
     def condition(self) -> str:
-        has_failures = any(
-            p.state in ("failed", "restarting") for p in (*self.workers, self.router)
-        )
+        has_failures = any(p.state in ("failed", "restarting") for p in self.kept.values())
         return "degraded" if self.phase == "ready" and has_failures else self.phase
+
+
+def private_opener(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
 
 
 def state_root() -> Path:
@@ -123,7 +141,7 @@ class StateFolder:
 
     def write(self, state: State) -> None:
         draft = self._file.with_suffix(".new")
-        with open(draft, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+        with open(draft, "wb", opener=private_opener) as file:
             file.write(msgspec.json.encode(state))
         draft.replace(self._file)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import logging
 import os
 import shutil
@@ -19,6 +20,7 @@ from cluster.machine import Machine
 from cluster.orders import Orders
 from cluster.placement import Placement
 from cluster.plan import Outline, Plan
+from cluster.pool_plan import pool_memory_bytes
 from cluster.private_ray import attach_to_ray, start_private_ray
 from cluster.processes import descendants, kill_trees, with_descendants
 from cluster.sites import Sites
@@ -76,7 +78,8 @@ class Supervisor:
             actors = max(2, len(self._outline.ports) + 1)
             start_private_ray(self._folder.path, self._state.ray_folder, config.ray, actors, cards)
         return_home()  # Ray's processes have theirs by now.
-        return Agent(self._folder.logs, machine)
+        left_bytes = machine.memory_bytes - pool_memory_bytes(config)  # For this host's workers.
+        return Agent(self._folder.logs, dataclasses.replace(machine, memory_bytes=left_bytes))
 
     async def _supervise(self, agent: Agent) -> None:
         self._sites = Sites(agent, self._folder.logs)

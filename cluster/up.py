@@ -77,10 +77,7 @@ def _stay(launch: Launch) -> None:
     seen: dict[str, tuple[str, int]] = {}
 
     def report_failures(state: State) -> bool:
-        processes = {worker.engine_id: worker for worker in state.workers} | {
-            "router": state.router
-        }
-        for name, process in processes.items():
+        for name, process in state.kept.items():
             if process.detail and seen.get(name) != (process.state, process.restarts):
                 seen[name] = process.state, process.restarts
                 if process.state == "ready":

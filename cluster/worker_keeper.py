@@ -31,6 +31,7 @@ class Surroundings:
     tell_router: Callable[[], Awaitable[object]]
     relocate: Callable[["WorkerKeeper"], Awaitable[None]]
     placing: asyncio.Lock  # Held until Ray has chosen a worker's card: see cluster/gpus.py.
+    pool_master: Address | None
 
 
 class WorkerKeeper(Keeper):
@@ -81,6 +82,10 @@ class WorkerKeeper(Keeper):
         async with site.fetching:
             folder = settings.engine.model.folder
             await site.call("require_weights", around.model, folder, timeout_s=None)
+        if settings.kv_pool and around.pool_master:
+            settings = replace(
+                settings, kv_pool=replace(settings.kv_pool, master=around.pool_master)
+            )
         meeting_file = await site.call("new_meeting", self.name)
         ranks = [
             replace(settings, secret=around.secret).for_rank(r, meeting_file)

@@ -37,6 +37,7 @@ _TICK_MS = 250  # How late a deadline may be noticed.
 _MESSAGES_A_TURN = 256
 # Beside the ids of an order: mostly its grammar. ZMQ hangs up on whoever sends more.
 _MESSAGE_BYTES = 1 << 20
+_HASH_BYTES = 34  # In an order for the shared pool.
 
 
 class Rank(ABC):
@@ -68,8 +69,9 @@ class Rank(ABC):
         self.compute_threads = _thread_ids() - others
         if settings.engine.poison_free_blocks:
             self.runner.cache.fill(torch.nan)
-        elif settings.role == "decode":
-            self.runner.cache.fill(0)  # Or the first touch of its pages would stall the streams.
+        elif settings.role == "decode" or settings.kv_pool:
+            # Or the first touch of its pages would stall the streams, or a fetch.
+            self.runner.cache.fill(0)
         self.results = Errands("results", self.mailbox, self.runner.streams.queues)
         self.copies = Errands("frames", self.mailbox, self.runner.streams.queues)
         self._step_thread = self.mailbox.start_thread("step", self._run_steps)
@@ -153,7 +155,9 @@ class Rank(ABC):
     def _listen(self, address: Address, most_ids: int) -> "zmq.Socket[bytes]":
         socket = open_socket(self.context, zmq.ROUTER, address)
         socket.setsockopt(zmq.ROUTER_HANDOVER, 1)
-        socket.setsockopt(zmq.MAXMSGSIZE, _MESSAGE_BYTES + 5 * most_ids)
+        engine = self.settings.engine
+        hashes = engine.capacity.blocks_for(engine.max_model_len) if self.settings.kv_pool else 0
+        socket.setsockopt(zmq.MAXMSGSIZE, _MESSAGE_BYTES + 5 * most_ids + _HASH_BYTES * hashes)
         try:
             socket.bind(f"tcp://{address}")
         except zmq.ZMQError as error:

@@ -2,10 +2,25 @@
 
 import msgspec
 
+from engine.address import Address
+
 
 class PoolAccess(msgspec.Struct, frozen=True):
     size_bytes: int
+    master: Address
+    first_port: int  # This and the next bound the ports of all its ranks' couriers.
+    last_port: int
+    timeout_s: float = 1.0  # For one call to the store.
+    always_fetch: bool = False  # Even when computing is predicted to be faster.
 
 
 class PoolCounters(msgspec.Struct):
+    is_up: bool = False
+    pending_blocks: int = 0  # Computed, and not yet published, found in the pool or dropped.
     hit_tokens: int = 0
+    fetched_bytes: int = 0
+    published_bytes: int = 0
+    dropped_blocks: int = 0
+    failures: dict[str, int] = {}  # By kvtransfer.pool.orders.Trouble.
+    skipped_as_down: int = 0  # Prompts, as is the next.
+    skipped_as_slower: int = 0

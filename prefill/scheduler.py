@@ -10,11 +10,13 @@ class PrefillScheduler(Scheduler):
         budget = room = self._settings.max_num_batched_tokens
         admitting = True
         for sequence in self._short_first([*self.running.values(), *self.waiting.values()]):
+            if self._is_paused(sequence):
+                continue
             # As late as possible: a prompt may start with what the one before is about to cache.
             if sequence.key in self.waiting:
                 # None passes one that lacks blocks, or small prompts could keep it out forever.
                 admitting = admitting and self._admit(sequence, sequence.prefill_end)
-                if not admitting:
+                if not admitting or self._is_paused(sequence):
                     continue
             count = min(sequence.prefill_end - sequence.planned, room)
             chosen.append((sequence, count))
@@ -24,6 +26,10 @@ class PrefillScheduler(Scheduler):
             if room <= 0:
                 break
         return chosen
+
+    def _is_paused(self, sequence: Sequence) -> bool:
+        """Whether the steps must pass it by for now."""
+        return False
 
     def _append(self, sequence: Sequence, token: Token) -> None:
         super()._append(sequence, token)

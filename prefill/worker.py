@@ -1,6 +1,7 @@
 """The prefill worker's first rank: its steps, and the offering of every rank's frames."""
 
 import functools
+import time
 from collections import deque
 from collections.abc import Callable
 
@@ -10,8 +11,11 @@ from engine.runner import Sampled
 from engine.settings import WorkerSettings
 from engine.worker import Worker
 from kvtransfer.outlet import Outlet, Packed, PackOrder
+from kvtransfer.pool.dock import Dock, DockOrder, DockOutcome
+from kvtransfer.pool.orders import Order, Outcome
 from kvtransfer.protocol import Frame, Read, ToSender
 from kvtransfer.sender import Pack
+from prefill.pool_role import PoolRole
 from prefill.role import PrefillRole
 
 
@@ -19,9 +23,10 @@ class PrefillWorker(Worker):
     role: PrefillRole
 
     def __init__(self, settings: WorkerSettings) -> None:
-        super().__init__(settings, Prefill | ToSender | Read, Packed)
+        super().__init__(settings, Prefill | ToSender | Read, Packed | DockOutcome)
         self._outlet = Outlet(self)
-        self.role = PrefillRole(self, self._outlet.fingerprint)
+        self._dock = Dock(self) if settings.kv_pool else None
+        self.role = (PoolRole if self._dock else PrefillRole)(self, self._outlet.fingerprint)
         self._group_ending_at = {g[-1]: index for index, g in enumerate(self.role.layout.groups)}
         # Ranks pack at their own pace, but messages leave in order. Empty: not yet packed.
         self._outbox: deque[list[Callable[[], None]]] = deque()
@@ -55,7 +60,23 @@ class PrefillWorker(Worker):
         self._outbox.append([functools.partial(self.send, peer, message)])
         self._flush()
 
+    def order_pool(self, order: Order, then: Callable[[Outcome, float], None]) -> None:
+        outcomes: list[Outcome] = []
+
+        def gather(outcome: Outcome) -> None:
+            outcomes.append(outcome)
+            if len(outcomes) > len(self.followers):
+                then(Outcome.of_ranks(outcomes), time.monotonic())
+
+        ticketed = functools.partial(DockOrder, order=order)
+        for rank in range(1, self.settings.engine.shard.ranks):
+            self.followers.ask(rank, ticketed, lambda answer: gather(answer.outcome))
+        assert self._dock is not None
+        self._dock.carry_out(order, gather)
+
     def close(self) -> None:
+        if self._dock:
+            self._dock.close()
         self._outlet.close()
         super().close()
 

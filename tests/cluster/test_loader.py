@@ -136,7 +136,7 @@ def test_paths_are_relative_to_the_file(load, tmp_path):
         ("decode: {full_cuda_graph: true}", "`cudagraph_mode: FULL_DECODE_ONLY`"),
         ("""compilation-config: '{"full_cuda_graph": true}'""", "`full_cuda_graph` is a vLLM"),
         ("decode: {cudagraph_mode: PIECEWISE}", "one of: FULL_DECODE_ONLY, NONE, but found 'PIECE"),
-        ("kv_pool: {size: 1GiB}", "kv_pool: not supported in this release"),
+        ("kv_pool: {size: lots}", "kv_pool.size: expected a size"),
         ("prefill: {replicas: two}", "prefill.replicas: expected a whole number from 0"),
         ("prefill: {replicas: true}", "prefill.replicas: expected a whole number"),
         ("decode: {replicas: 0}", "decode.replicas: expected a whole number from 1"),

@@ -1,0 +1,74 @@
+"""A rank's end of its courier: starting it, calling it with a deadline, and killing it."""
+
+import mmap
+import os
+import subprocess
+from multiprocessing.connection import Connection
+
+import msgspec
+
+from engine.models.spec import part_of
+from engine.settings import WorkerSettings
+from kvtransfer.pool.children import spawn
+from kvtransfer.pool.courier import CourierSettings
+from kvtransfer.pool.orders import OUTAGES, Outcome, StoreCall
+from kvtransfer.pool.shape import PoolShape
+from kvtransfer.pool.store import StoreSettings
+
+_START_S = 5.0
+
+
+class CourierLink:
+    """Its calls block. All must come from one thread, since the courier dies with that thread."""
+
+    def __init__(self, settings: WorkerSettings, shape: PoolShape) -> None:
+        assert settings.kv_pool is not None
+        access, shard = settings.kv_pool, settings.engine.shard
+        self._file = os.memfd_create("kvbaton-landing")
+        os.ftruncate(self._file, shape.buffer_bytes)
+        self.buffer = mmap.mmap(self._file, 0)
+        own = part_of(access.last_port + 1 - access.first_port, shard.rank, shard.ranks)
+        host = "::1" if access.master.is_ipv6 else "127.0.0.1"  # It dials, and is never dialled.
+        ports = access.first_port + own[0], access.first_port + own[-1]
+        self._settings = CourierSettings(
+            StoreSettings(access.master, host, *ports),
+            *(self._file, shape.part_bytes, shape.value_bytes, shape.namespace, settings.secret),
+        )
+        self._timeout_s = access.timeout_s
+        self._courier: tuple[subprocess.Popen[bytes], Connection] | None = None
+
+    def call(self, call: StoreCall) -> Outcome:
+        """When it returns, nothing reads or writes the buffer."""
+        try:
+            outcome = self._exchange(call)
+        except (OSError, EOFError) as error:
+            outcome = Outcome((), "error", f"the courier ended, or did not start ({error!r})")
+        # Also after an error: Mooncake cannot reach a new holder on the port of one that it knew.
+        if outcome.trouble in OUTAGES:
+            self._kill()
+        return outcome
+
+    def close(self) -> None:
+        self._kill()
+        os.close(self._file)
+
+    def _exchange(self, call: StoreCall) -> Outcome:
+        if not self._courier:
+            self._courier = spawn("kvtransfer.pool.courier", self._settings, files=(self._file,))
+            if (started := _answer(self._courier[1], _START_S)).trouble:
+                return started
+        self._courier[1].send_bytes(msgspec.msgpack.encode(call))
+        return _answer(self._courier[1], self._timeout_s)
+
+    def _kill(self) -> None:
+        if self._courier:
+            (process, link), self._courier = self._courier, None
+            process.kill()
+            process.wait()
+            link.close()
+
+
+def _answer(link: Connection, timeout_s: float) -> Outcome:
+    if not link.poll(timeout_s):
+        return Outcome((), "timeout", f"it did not answer in {timeout_s:g} s")
+    return msgspec.msgpack.decode(link.recv_bytes(), type=Outcome)
