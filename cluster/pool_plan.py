@@ -11,7 +11,7 @@ from kvtransfer.pool.master import master_program
 from kvtransfer.pool.shape import least_pool_bytes, pool_blocks
 from kvtransfer.transports import mooncake_setup
 
-_LEAST_BYTES = 1 << 20
+_LEAST_BYTES = 16 << 20  # Mooncake allocates no less.
 # Resident sizes, rounded up: the master, and the holder beside the pool itself.
 _PROCESS_BYTES = 160 << 20
 _OR_REMOVE = "remove `kv_pool.size`"
@@ -38,8 +38,8 @@ def require_usable(config: ClusterConfig, available_bytes: int) -> None:
         )
     if size < _LEAST_BYTES:
         raise ConfigError(
-            f"kv_pool.size: {format_bytes(size)} is too little. Give a unit, as in 1GiB,"
-            " or remove the key to have no pool"
+            f"kv_pool.size: {format_bytes(size)} is too little: Mooncake needs"
+            f" {format_bytes(_LEAST_BYTES)}. Give a unit, as in 1GiB, or remove the key"
         )
     if pool_memory_bytes(config) > available_bytes:
         raise ConfigError(

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from engine.messages import Message, Prefill
+from engine.plan import StepPlan
 from kvtransfer.pool.client import FetchEnded, Found, Landed
 from kvtransfer.pool.orders import Order, Outcome
 from kvtransfer.protocol import Fingerprint
@@ -23,13 +24,13 @@ class PoolRole(PrefillRole):
     def __init__(self, process: PoolProcess, fingerprint: Fingerprint) -> None:
         super().__init__(process, fingerprint)
         self.scheduler = PoolScheduler(self._settings, self.pool, self.counters)
-        self._timed = 0, 0.0  # The prefilled tokens and the steps' time at the last measurement.
+
+    def timed(self, plan: StepPlan, elapsed_s: float) -> None:
+        super().timed(plan, elapsed_s)
+        tokens = sum(len(row.token_ids) for row in plan.rows)
+        self.scheduler.client.speeds.computed(tokens, elapsed_s)
 
     def turn(self, now: float) -> None:
-        tokens, step_s = self.counters.prefill_tokens, self.counters.step_s
-        if tokens > self._timed[0]:
-            self.scheduler.client.speeds.computed(tokens - self._timed[0], step_s - self._timed[1])
-            self._timed = tokens, step_s
         self._use_pool(now)
         # Scheduling can start a fetch, and the end of one gives the scheduler work.
         super().turn(now)

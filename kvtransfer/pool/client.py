@@ -167,7 +167,7 @@ class PoolClient:
         if self._suspects:
             suspects, self._suspects = self._suspects, []
             return self._start(Remove(suspects), lambda *_: None, now)
-        while self._offers and not self._job:
+        while self._offers and self._counters.is_up and not self._job:
             self._publish(self._offers[0], now)
         if not self._job and now >= self._probe_at:
             self._start(Probe(), self._come_up, now)
@@ -239,9 +239,7 @@ class PoolClient:
             if outcome.missing:  # What follows a gap could never be fetched.
                 self._drop(offer)
 
-        if offer.hashes and not self._counters.is_up:
-            self._drop(offer)
-        elif offer.hashes and not offer.is_checked:
+        if offer.hashes and not offer.is_checked:
             self._start(Find(offer.hashes), checked, now)
         elif blocks := self._cache.find(offer.hashes[: self.shape.piece_blocks]):
             self._copying_out = offer.hashes[: len(blocks)], blocks
@@ -276,5 +274,6 @@ class PoolClient:
         self._probe_at, self._retry_s = now + self._retry_s, min(2 * self._retry_s, _LAST_RETRY_S)
         self._actions += [Found(key, 0) for key in self._lookups]
         self._lookups, self._suspects = {}, []
-        for offer in list(self._offers):
-            self._drop(offer)
+        # The others wait for the pool. This one may have lost its start, or be the cause.
+        if self._offers and self._offers[0].is_checked:
+            self._drop(self._offers[0])

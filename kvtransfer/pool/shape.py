@@ -1,5 +1,7 @@
 """How blocks become the store's values: one for each block and each part that ranks hold of it."""
 
+import math
+
 from engine.models.spec import divisions, part_of
 from engine.settings import WorkerSettings
 
@@ -38,4 +40,4 @@ def pool_blocks(size_bytes: int, block_bytes: int) -> int:
 
 def least_pool_bytes(block_bytes: int) -> int:
     """With less, a call of one block could find the pool full."""
-    return int(_PIECES_IN_POOL * block_bytes / _USABLE_SHARE) + 1
+    return math.ceil(_PIECES_IN_POOL * block_bytes / _USABLE_SHARE)

@@ -43,7 +43,7 @@ def open_store(settings: StoreSettings) -> Any:
     # Peers ask each other for their metadata, so there is no server for it.
     arguments = str(own), "P2PHANDSHAKE", settings.size_bytes, 0, "tcp", "", str(settings.master)
     if code := store.setup(*arguments):
-        raise StoreError(f"Mooncake could not join the master at {settings.master} (code {code})")
+        raise StoreError(f"Mooncake failed with code {code} as it joined {settings.master}")
     for listener in psutil.Process().net_connections("tcp"):
         if listener.status == psutil.CONN_LISTEN and listener.laddr:
             if not settings.first_port <= (port := listener.laddr.port) <= settings.last_port:

@@ -13,8 +13,9 @@ import openai
 import psutil
 import pytest
 
+from kvtransfer.transports import mooncake_setup
 from tests.support import needs
-from tests.support.clusters import COMMAND, ROOT, Cluster, eventually, paused
+from tests.support.clusters import COMMAND, ROOT, Cluster, eventually, free_ports, paused
 from tests.support.models import random_prompt
 
 FILE = ROOT / "deploy/2p1d.yaml"
@@ -187,6 +188,8 @@ def test_a_cluster_talks_to_loopback_alone_from_an_awkward_folder(smollm, tmp_pa
         (tmp_path / f"{name}.py").write_text("raise SystemExit('the wrong module')")
     (temporary := tmp_path / ("t" * 150)).mkdir()
     settings = {"prefill.replicas": 1}  # With the hub's model, which is in the cache.
+    if not mooncake_setup.missing_reason():
+        settings["kv_pool"] = {"size": "128MiB", "port": free_ports()}
     script = '"$0" up --detach "$@" && "$0" chat -m hi --max-tokens 3; s=$?; "$0" down; exit $s'
     trace = ["strace", "-f", "-qq", "--seccomp-bpf", "-e", "trace=connect,sendto", "-o", "trace"]
     command = [*trace, "sh", "-c", script, COMMAND]

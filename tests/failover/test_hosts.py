@@ -78,6 +78,7 @@ def test_a_cut_link_costs_no_answer(hosts, tiny, oracle, tmp_path, transport, ra
             settings["kv_transfer.transport"] = "zmq"
         else:  # `auto` takes Mooncake here.
             settings |= {"ray.address": "auto", "ray.wait_s": 120}
+            settings |= {"kv_pool.size": "16MiB", "kv_pool.fetch": "always"}
             environment |= {"RAY_ADDRESS": address} | stack.enter_context(users_ray(head, tmp_path))
         cluster = Cluster(tmp_path, tiny, settings, env=environment)
         traced = [*other.prefix, *TRACE, tmp_path / "trace", COMMAND]
@@ -97,6 +98,8 @@ def test_a_cut_link_costs_no_answer(hosts, tiny, oracle, tmp_path, transport, ra
         assert [worker["host"] for worker in status["workers"]] == [other.address, head.address]
         assert status["workers"][0]["pid"] in processes_on(other)
         check_a_cut(cluster, other, oracle)
+        if "kv_pool.size" in settings:
+            check_the_pool(cluster, head, oracle)
 
         cluster.run("down")
         if ray != "ours":  # That Ray goes on, and so does its node.
@@ -108,6 +111,16 @@ def test_a_cut_link_costs_no_answer(hosts, tiny, oracle, tmp_path, transport, ra
     reached = re.findall(r'(?:inet_addr\(|AF_INET6, )"([^"]+)"', (tmp_path / "trace").read_text())
     reached = {ipaddress.ip_address(address.removeprefix("::ffff:")) for address in reached}
     assert {str(a) for a in reached if not a.is_loopback} == {head.address, other.address}
+
+
+def check_the_pool(cluster, head, oracle):
+    """The other host's worker published this prompt, and has been replaced since."""
+    assert cluster.state()["kv_pool"]["host"] == head.address
+    eventually(lambda: cluster.metric("kvbaton_pool_up"))
+    first = random_prompt(100, "hosts")
+    before = cluster.metric("kvbaton_prefix_hit_tokens_total", source="pool")
+    assert cluster.tokens(first, 1) == oracle.greedy(first, 1)
+    assert cluster.settled("kvbaton_prefix_hit_tokens_total", source="pool") == before + 96
 
 
 def check_a_cut(cluster, other, oracle):
