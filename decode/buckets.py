@@ -1,5 +1,6 @@
 """The shapes of a decode worker's graphs, and which of them a step is padded to."""
 
+import bisect
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -33,7 +34,8 @@ class Buckets:
     def holding(self, rows: int, tokens: int) -> Bucket | None:
         """The smallest that a step of decode rows can be padded to."""
         if (rows, tokens) not in self._found:
-            fitting = (bucket for bucket in self.all if self._holds(bucket, rows, tokens))
+            large = self.all[bisect.bisect_left(self.all, tokens, key=lambda b: b.tokens) :]
+            fitting = (bucket for bucket in large if self._holds(bucket, rows, tokens))
             self._found[rows, tokens] = next(fitting, None)
         return self._found[rows, tokens]
 

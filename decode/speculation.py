@@ -10,6 +10,7 @@ import itertools
 import math
 import operator
 from collections import Counter
+from collections.abc import Iterator
 
 from decode.buckets import Buckets
 from decode.suffixes import BEST_CHANCE, Suffixes
@@ -19,6 +20,8 @@ from engine.settings import EngineSettings
 
 # For all rows together, so that a long prompt is indexed over many steps and holds none of them up.
 _INDEXED_A_STEP = 1024
+# Of the rows without a good match. In a larger batch they take turns, to spare the host's time.
+_SEARCHED_A_STEP = 8
 # The chances and the costs are estimates, so a smaller gain is not worth trying for.
 _LEAST_GAIN = 1.02
 
@@ -37,6 +40,7 @@ class Speculation:
         self._buckets = Buckets(settings, settings.capture_sizes)
         self._free_tokens = _free_tokens(settings)
         self._suffixes: dict[AttemptId, Suffixes] = {}
+        self._steps = 0
 
     def forget(self, key: AttemptId) -> None:
         self._suffixes.pop(key, None)
@@ -61,14 +65,10 @@ class Speculation:
         least_chance = rows * (self._time(rows + 1) / self._time(rows) - 1)
         if least_chance >= BEST_CHANCE / _LEAST_GAIN:
             return []
-        guesses, offers, unindexed = {}, [], _INDEXED_A_STEP
-        for row, sequence in enumerate(sequences):
-            if (suffixes := self._suffixes.get(sequence.key)) is None:
-                suffixes = self._suffixes[sequence.key] = Suffixes(sequence.tokens)
-            unindexed -= suffixes.index(max(unindexed, 2 * (1 + self.longest)))
-            if suffixes.follow() and suffixes.chance > least_chance:
-                guesses[row], chances = self._guess(sequence, suffixes, may_borrow)
-                offers += [(*offer, row) for offer in self._offers(chances, least_chance)]
+        guesses, offers = {}, []
+        for row, suffixes in self._promising(sequences, least_chance):
+            guesses[row], chances = self._guess(sequences[row], suffixes, may_borrow)
+            offers += [(*offer, row) for offer in self._offers(chances, least_chance)]
         # The sort is stable, so a row's guesses stay in their order.
         offers.sort(key=operator.itemgetter(0), reverse=True)
         expected, best_rate, taken = float(rows), _LEAST_GAIN * rows / plain_cost, 0
@@ -78,6 +78,21 @@ class Speculation:
                 best_rate, taken = expected / cost, count
         lengths = Counter(row for *_, row in offers[:taken])
         return [(sequences[row], guesses[row][:length]) for row, length in lengths.items()]
+
+    def _promising(
+        self, sequences: list[Sequence], least_chance: float
+    ) -> Iterator[tuple[int, Suffixes]]:
+        """The rows whose next token can be guessed with more than this chance."""
+        self._steps += 1
+        period, unindexed = -(-len(sequences) // _SEARCHED_A_STEP), _INDEXED_A_STEP
+        for row, sequence in enumerate(sequences):
+            if (suffixes := self._suffixes.get(sequence.key)) is None:
+                suffixes = self._suffixes[sequence.key] = Suffixes(sequence.tokens)
+            if suffixes.chance > least_chance or (row + self._steps) % period == 0:
+                # Even with the budget spent, an index keeps pace with its answer.
+                unindexed -= suffixes.index(max(unindexed, period + self.longest))
+                if suffixes.follow() and suffixes.chance > least_chance:
+                    yield row, suffixes
 
     def _guess(
         self, sequence: Sequence, suffixes: Suffixes, may_borrow: bool

@@ -16,7 +16,7 @@ BEST_CHANCE = 0.97
 class Suffixes:
     """It reads a sequence's own list of tokens, which only ever grows.
 
-    Every new token is held against what would have been guessed, whether or not a step tried that
+    New tokens are held against what would have been guessed, whether or not a step tried that
     guess. So the chances stay current for free while the sequence does not speculate.
     """
 
@@ -50,9 +50,7 @@ class Suffixes:
         tokens, chances = self._tokens, self._chances
         if len(self._earlier) <= len(tokens):
             return False
-        if len(tokens) - self._seen > _LONGEST_COMPARED or not self._seen:
-            self._search(len(tokens))
-        for place in range(self._seen, len(tokens)):
+        while (place := self._seen) < len(tokens):
             holds = self._length > 0 and tokens[self._source] == tokens[place]
             if kind := min(self._length, _LONG):
                 chances[kind] += _LEARNING_RATE * (holds * BEST_CHANCE - chances[kind])
@@ -60,8 +58,8 @@ class Suffixes:
                 self._source += 1
                 self._length += 1
                 self._seen += 1
-            else:
-                self._search(place + 1)
+            else:  # From far behind, it skips all but one token, which keeps the chances current.
+                self._search(max(place + 1, len(tokens) - 1))
         return True
 
     def guess(self, count: int) -> tuple[list[int], list[float]]:

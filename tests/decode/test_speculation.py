@@ -1,5 +1,6 @@
 """Speculation on the real model and graphs, with every free block poisoned: no answer changes."""
 
+import asyncio
 import functools
 
 import pytest
@@ -9,6 +10,7 @@ from decode import speculation
 from engine.backends.interface import BackendOptions
 from engine.grammars import GrammarError, Grammars
 from engine.messages import Capacity
+from tests.support.fleets import fleet_of, generate
 from tests.support.lagging import LaggingBackend
 from tests.support.models import (
     EOS,
@@ -18,6 +20,7 @@ from tests.support.models import (
     random_prompt,
     tokenizer_source,
 )
+from tests.support.ranks import workers_of
 from tests.support.stepping import Stepper
 
 ROOMY, TIGHT = Capacity(128, 4, 4), Capacity(22, 4, 4)
@@ -35,7 +38,7 @@ class Seer:
 
     def __init__(self, texts, tokens):
         self._tokens = tokens
-        [self._text] = [text for text in texts if text[:9] == tokens[:9]]
+        self._text = next((text for text in texts if text[:9] == tokens[:9]), tokens)
 
     def index(self, most):
         return 0
@@ -49,6 +52,13 @@ class Seer:
         return [text[at] ^ (at % 7 == 0) for at in places], [self.chance] * count
 
 
+def foresee(monkeypatch, prompts, answers):
+    texts = [prompt + answer for prompt, answer in zip(prompts, answers, strict=True)]
+    monkeypatch.setattr(speculation, "Suffixes", functools.partial(Seer, texts))
+    monkeypatch.setattr(speculation, "_free_tokens", lambda settings: 64)
+    return texts
+
+
 @pytest.fixture(params=[False, True], ids=["in turn", "overlapped"])
 def compare(request, tiny, monkeypatch):
     """Answers without speculation and then with it. Returns the second engine, if they agree."""
@@ -57,9 +67,7 @@ def compare(request, tiny, monkeypatch):
         options = {"capture_sizes": (1, 2, 4, 8, 16), "async_scheduling": request.param} | options
         plain = Stepper(engine_settings(folder, ROOMY, **options))
         answers = plain.generate(requests, **sampling or {})
-        texts = [prompt + answer for (prompt, _), answer in zip(requests, answers, strict=True)]
-        monkeypatch.setattr(speculation, "Suffixes", functools.partial(Seer, texts))
-        monkeypatch.setattr(speculation, "_free_tokens", lambda settings: 64)
+        texts = foresee(monkeypatch, [prompt for prompt, _ in requests], answers)
         options = {"speculative_tokens": 3} | options
         engine = Stepper(engine_settings(folder, capacity, **options), device)
         assert engine.generate(requests, **sampling or {}) == answers
@@ -118,6 +126,24 @@ def test_a_device_that_runs_behind_the_host_gets_its_tokens_fed_forward(compare)
 @pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_moe"])
 def test_latent_attention_and_experts_verify_too(compare, checkpoint, family):
     assert compare(folder=checkpoint(family)[0]).counters.eager_steps == 0
+
+
+def test_a_further_rank_follows_drafts_after_a_real_handoff(checkpoint, monkeypatch, tmp_path):
+    folder, oracle = checkpoint("deepseek_v3")
+    prompts = [prompt for prompt, _ in REQUESTS[:2]]
+    answers = [oracle.greedy(prompt, 20) for prompt in prompts]
+    foresee(monkeypatch, prompts, answers)
+
+    async def ask(workers):
+        async with fleet_of(*(ranks[0].settings.address for ranks in workers)) as fleet:
+            return await asyncio.gather(*(generate(fleet, prompt, 20) for prompt in prompts))
+
+    options = {"speculative_tokens": 3, "capture_sizes": (2, 8), "async_scheduling": True}
+    with workers_of(folder, (1, 2), tmp_path, **options) as workers:
+        assert asyncio.run(ask(workers)) == answers
+        leader, follower = (rank.counters for rank in workers[1])
+    assert 0 < leader.spec_accepted_tokens < leader.spec_draft_tokens
+    assert (follower.graph_steps, follower.eager_steps) == (leader.graph_steps, 0)
 
 
 def test_an_answer_ends_at_its_stop_token_or_length_wherever_in_a_draft(compare, oracle):
