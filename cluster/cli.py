@@ -9,6 +9,8 @@ import msgspec
 import typer
 
 from cluster import control, display, launcher
+from cluster.arguments import Name, Overrides, Target
+from cluster.bench.cli import bench
 from cluster.config import ClusterConfig
 from cluster.doctor import run_doctor
 from cluster.join import run_join
@@ -16,8 +18,10 @@ from cluster.loader import load_config
 from cluster.logs import show_logs, show_request
 from cluster.machine import Machine
 from cluster.plan import make_outline, make_plan
+from cluster.running import choose_folder, not_running, running_cluster
+from cluster.sizing import cli as sizing
 from cluster.startup import keep_torch_from_transformers
-from cluster.state import ClusterError, State, StateFolder
+from cluster.state import ClusterError, StateFolder
 from cluster.up import run_up
 from engine.errors import ConfigError
 from engine.models.files import fetch_weights, has_config_alone
@@ -28,13 +32,6 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-
-Target = Annotated[str, typer.Argument(metavar="FILE", help="A cluster file, or a model's name.")]
-Overrides = Annotated[
-    list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="Overrides a key, as in decode.replicas=2."),
-]
-Name = Annotated[str | None, typer.Argument(help="May be left out when one cluster runs.")]
 
 
 @app.command()
@@ -109,7 +106,7 @@ def status(
     name: Name = None, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False
 ) -> None:
     """Show a cluster's workers."""
-    state = _running(name, or_node=True)
+    state = running_cluster(name, or_node=True)
     for worker in state.workers:
         if (state.phase, worker.state) == ("draining", "ready"):
             worker.state = "draining"
@@ -136,9 +133,9 @@ def scale(
     """Change the number of workers while a cluster serves. It lasts until `down`."""
     if prefill is None and decode is None:
         raise ConfigError("give --prefill N, --decode N, or both")
-    state = _running(name)
+    state = running_cluster(name)
     control.ask(state, control.Scale(prefill, decode))
-    display.show_workers(_running(state.name))
+    display.show_workers(running_cluster(state.name))
 
 
 @app.command()
@@ -146,7 +143,7 @@ def drain(
     worker: Annotated[str, typer.Option("--worker", "-w", metavar="ENGINE_ID")], name: Name = None
 ) -> None:
     """Move a worker's requests away, and restart it."""
-    control.ask(_running(name), control.Drain(worker))
+    control.ask(running_cluster(name), control.Drain(worker))
     display.say(f"{worker} has been restarted, and is ready.")
 
 
@@ -176,12 +173,12 @@ def down(name: Name = None) -> None:
     folders = StateFolder.all()
     # One whose supervisor was killed may still have processes to clean up.
     started = [f for f in folders if f.running()] or [f for f in folders if f.read()]
-    folder = _choose(name, started)
+    folder = choose_folder(name, started)
     if folder and (state := folder.read()):
         launcher.stop(folder, state, drain=True)
         display.say(f"{state.name} is down.")
     else:
-        display.say(f"Nothing to do: {_not_running(name)}.")
+        display.say(f"Nothing to do: {not_running(name)}.")
 
 
 @app.command()
@@ -199,7 +196,7 @@ def logs(
     """Print a cluster's logs. They stay until it starts again."""
     folders = StateFolder.all()
     latest = sorted(folders, key=lambda folder: folder.logs.stat().st_mtime)[-1:]
-    folder = _choose(name, [folder for folder in folders if folder.running()] or latest)
+    folder = choose_folder(name, [folder for folder in folders if folder.running()] or latest)
     if folder is None or not folder.logs.is_dir():
         raise ClusterError(f"there are no logs{f' of {name}' if name else ''}")
     if request is None:
@@ -222,135 +219,15 @@ def chat(
     from cluster.chat import run_chat  # Its HTTP client would slow every other command's start.
 
     run_chat(
-        _running(name), message, system, {"temperature": temperature, "max_tokens": max_tokens}
+        running_cluster(name),
+        message,
+        system,
+        {"temperature": temperature, "max_tokens": max_tokens},
     )
 
 
-@app.command()
-def bench(
-    context: typer.Context,
-    servers: Annotated[
-        list[str] | None,
-        typer.Argument(
-            metavar="[SERVER]...",
-            help="A URL, LABEL=URL or a cluster's name. May be left out when one cluster runs.",
-        ),
-    ] = None,
-    workload: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="NAME",
-            help="single, batch, mixed or poisson. Repeatable. The default is the first three.",
-        ),
-    ] = None,
-    trace: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Replay Mooncake JSONL or Azure CSV.")
-    ] = None,
-    prompt_tokens: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="In mixed, of the long prompts.")
-    ] = None,
-    output_tokens: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="In mixed, of the chats.")
-    ] = None,
-    requests: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="In a run. In mixed, long prompts.")
-    ] = None,
-    rate: Annotated[
-        list[float] | None,
-        typer.Option(metavar="R", help="Mean requests/s of poisson or a trace. Repeatable."),
-    ] = None,
-    length_scale: Annotated[
-        float | None, typer.Option(metavar="X", help="Multiplies a trace's lengths.")
-    ] = None,
-    time_scale: Annotated[
-        float | None, typer.Option(metavar="X", help="Multiplies a trace's arrival times.")
-    ] = None,
-    seed: Annotated[int, typer.Option(min=0, metavar="N", help="Of poisson's arrivals.")] = 0,
-    sweep: Annotated[
-        bool, typer.Option("--sweep", help="Find the highest rate with 90% attainment.")
-    ] = False,
-    repeat: Annotated[int, typer.Option(min=1, metavar="N", help="Report medians of N runs.")] = 1,
-    ttft: Annotated[str, typer.Option(metavar="TIME", help="Limit on the first token.")] = "2s",
-    itl: Annotated[
-        str, typer.Option(metavar="TIME", help="Limit on each request's p99 gap.")
-    ] = "50ms",
-    timeout: Annotated[
-        str, typer.Option(metavar="TIME", help="A request fails after this long with no token.")
-    ] = "300s",
-    model: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The default is each server's first.")
-    ] = None,
-    api_key: Annotated[
-        str | None, typer.Option(metavar="KEY", help="For the servers given by URL.")
-    ] = None,
-    text_prompts: Annotated[
-        bool, typer.Option("--text-prompts", help="Send words, for servers that refuse token ids.")
-    ] = False,
-    json_path: Annotated[
-        Path | None, typer.Option("--json", metavar="FILE", help="Save the result.")
-    ] = None,
-    plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw a PNG or SVG.")] = None,
-    show: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Show a saved result. Measures nothing.")
-    ] = None,
-) -> None:
-    """Measure OpenAI-compatible servers, side by side."""
-    # Its HTTP client would slow every other command's start.
-    from cluster.bench.command import run_bench, show_saved
-    from cluster.bench.options import read_duration
-    from cluster.bench.results import Settings
-
-    if show:
-        sources = {name: context.get_parameter_source(name) for name in context.params}
-        given = {name for name, source in sources.items() if source and source.name != "DEFAULT"}
-        if given - {"show", "plot"}:
-            raise ConfigError("--show measures nothing, and takes only --plot")
-        show_saved(show, plot)
-        return
-    settings = Settings(
-        workloads=tuple(workload or ()),
-        trace=trace,
-        prompt_tokens=prompt_tokens,
-        output_tokens=output_tokens,
-        requests=requests,
-        rates=tuple(rate or ()),
-        length_scale=length_scale,
-        time_scale=time_scale,
-        seed=seed,
-        text_prompts=text_prompts,
-        ttft_s=read_duration("--ttft", ttft),
-        itl_s=read_duration("--itl", itl),
-        timeout_s=read_duration("--timeout", timeout),
-        repeat=repeat,
-        sweep=sweep,
-    )
-    run_bench(servers or (), _running, api_key, model, settings, json_path, plot)
-
-
-def _choose(name: str | None, candidates: list[StateFolder]) -> StateFolder | None:
-    if name is not None:
-        return StateFolder.named(name)
-    if len(candidates) > 1:
-        names = ", ".join(folder.name for folder in candidates)
-        raise ConfigError(f"there are several clusters. Name one of: {names}")
-    return next(iter(candidates), None)
-
-
-def _running(name: str | None, or_node: bool = False) -> State:
-    states = [(folder, state) for folder in StateFolder.all() if (state := folder.running())]
-    clusters = [folder for folder, state in states if not state.is_node]
-    folder = _choose(name, clusters or [folder for folder, _ in states])
-    if folder and (state := folder.running()):
-        if state.is_node and not or_node:
-            raise ClusterError(f"this host has only joined {state.url}. Run the command there")
-        return state
-    last = folder and folder.read()
-    cause = f" It ended because {last.error}" if last and last.error else ""
-    raise ClusterError(f"{_not_running(name)}. Start one with `cluster up FILE`.{cause}")
-
-
-def _not_running(name: str | None) -> str:
-    return f"no cluster named {name} is running" if name else "no cluster is running"
+app.command()(bench)
+app.command()(sizing.plan)
 
 
 def main() -> None:

@@ -57,7 +57,7 @@ class Client:
 
     async def find_model(self, name: str | None) -> None:
         try:
-            listed = msgspec.json.decode(await self._get("/v1/models"), type=_Models).data
+            listed = msgspec.json.decode(await self.get("/v1/models"), type=_Models).data
         except msgspec.DecodeError:
             listed = []
         except Failure as failure:
@@ -91,7 +91,7 @@ class Client:
                 if failure.cause in ("connection", "timeout"):
                     raise
             try:
-                busy = _BUSY_GAUGE.search(await self._get("/metrics"))
+                busy = _BUSY_GAUGE.search(await self.get("/metrics"))
             except Failure:
                 return True
             if not busy or time.monotonic() > deadline_s:
@@ -109,9 +109,9 @@ class Client:
         extra = {k: v for k, v in _EXTRA_FIELDS.items() if k not in self.info.refused_fields}
         return msgspec.json.encode(fields | extra)
 
-    async def complete(self, body: bytes, stream: Stream) -> None:
+    async def complete(self, body: bytes, stream: Stream, path: str = "/v1/completions") -> None:
         """Fills `stream`, with times from `time.perf_counter`, or raises Failure."""
-        async with self._request("POST", "/v1/completions", body) as response:
+        async with self._request("POST", path, body) as response:
             if response.content_type == "application/json":
                 raise Failure("bad stream", f"not streamed: {error_message(await response.read())}")
             try:
@@ -147,7 +147,7 @@ class Client:
         except TimeoutError:
             raise Failure("timeout", f"no answer in {self._settings.timeout_s:g} s") from None
 
-    async def _get(self, path: str) -> bytes:
+    async def get(self, path: str) -> bytes:
         timeout_s = min(_GET_TIMEOUT_S, self._settings.timeout_s)
         try:
             async with asyncio.timeout(timeout_s), self._request("GET", path) as response:

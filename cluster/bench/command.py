@@ -1,30 +1,17 @@
 """The command from end to end: check the options, measure, and report."""
 
 import asyncio
-import contextlib
-import datetime
-import gc
-import importlib.metadata
-import os
-import platform
-import re
-import resource
 import signal
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import psutil
 import uvloop
-from msgspec.structs import replace
 
 from cluster import display
-from cluster.bench.caveats import cache_line, caveats
-from cluster.bench.figures import summarize
 from cluster.bench.options import check_outputs, check_settings
-from cluster.bench.progress import Progress
-from cluster.bench.results import Host, Result, Settings, decode_result, encode_result
+from cluster.bench.report import report, reporting
+from cluster.bench.results import Settings, decode_result
 from cluster.bench.session import Session
-from cluster.bench.table import show_result
 from cluster.bench.targets import Target, find_targets
 from cluster.bench.traces import MAX_FILE_MIB, read_trace
 from cluster.bench.workloads import DEFAULT_RATE_PER_S, Workload, built_in, replay
@@ -47,23 +34,8 @@ def run_bench(
     workloads, warnings = _make_workloads(settings, trace)
     display.warn(warnings)
     targets = find_targets(servers, api_key, running)
-    result = Result(
-        started=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
-        # Results get shared, and the trace's folder is nobody else's business.
-        settings=replace(settings, trace=trace.name if trace else None),
-        machine=_describe_host(),
-        servers=[],
-        warnings=warnings,
-    )
-    try:
-        with Progress(settings.repeat) as progress, _tuned_process():
-            uvloop.run(_measure(Session(result, progress), targets, model, workloads))
-    except asyncio.CancelledError:
-        raise KeyboardInterrupt from None
-    finally:
-        if result.runs:
-            result.summaries = summarize(result.runs)
-            _report(result, json_path, plot_path)
+    with reporting(settings, warnings, json_path, plot_path) as (result, progress):
+        uvloop.run(_measure(Session(result, progress), targets, model, workloads))
     if lost := [server.label for server in result.servers if server.lost]:
         raise ClusterError(f"{' and '.join(lost)} stopped answering")
 
@@ -74,7 +46,7 @@ def show_saved(path: Path, plot_path: Path | None) -> None:
     machine = result.machine
     display.say(f"Measured {result.started} from {machine.cpu}, {machine.cpus} CPUs.")
     display.warn(result.warnings)
-    _report(result, None, plot_path)
+    report(result, None, plot_path)
 
 
 def _make_workloads(settings: Settings, trace: Path | None) -> tuple[list[Workload], list[str]]:
@@ -99,56 +71,3 @@ async def _measure(
     task = asyncio.create_task(session.run(targets, model, workloads))
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
     await task
-
-
-@contextlib.contextmanager
-def _tuned_process() -> Iterator[None]:
-    """Each running request holds a socket, and a full collection would look like a stall."""
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    gc.freeze()
-    try:
-        yield
-    finally:
-        gc.unfreeze()
-
-
-def _report(result: Result, json_path: Path | None, plot_path: Path | None) -> None:
-    try:
-        # First, since a closed pipe would end the printing.
-        if json_path:
-            with _writing(json_path):
-                json_path.write_bytes(encode_result(result))
-    finally:
-        show_result(result)
-        display.say(f"\n{cache_line(result)}")
-        display.warn(caveats(result))
-    if plot_path and result.runs:
-        from cluster.bench.plot import save_plot  # Most of a second to import.
-
-        with _writing(plot_path):
-            save_plot(result, plot_path)
-
-
-@contextlib.contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise ClusterError(f"cannot write {path}: {error.strerror}") from error
-
-
-def _describe_host() -> Host:
-    cpu = platform.processor() or platform.machine()
-    with contextlib.suppress(OSError):
-        if named := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
-            cpu = named[1]
-    return Host(
-        cpu=cpu,
-        cpus=os.cpu_count() or 1,
-        memory_bytes=psutil.virtual_memory().total,
-        system=f"{platform.system()} {platform.machine()}",
-        python=platform.python_version(),
-        kvbaton=importlib.metadata.version("kvbaton"),
-    )

@@ -26,13 +26,7 @@ def check_settings(given: Settings) -> Settings:
     for name in names:
         if name not in BUILT_IN:
             raise ConfigError(f"--workload {name}: expected one of: {', '.join(BUILT_IN)}")
-    scales = [("--length-scale", given.length_scale), ("--time-scale", given.time_scale)]
-    for flag, value in [*scales, *(("--rate", rate) for rate in given.rates)]:
-        if value is not None and not 1e-6 <= value <= 1e6:
-            raise ConfigError(f"{flag} {value:g}: expected a number from 0.000001 to 1000000")
-    for flag, value in scales:
-        if value and not given.trace:
-            raise ConfigError(f"{flag} needs --trace")
+    check_numbers(given)
     sets_rate = given.rates or given.sweep
     if sets_rate and not given.trace and "poisson" not in names:
         raise ConfigError("--rate and --sweep need --workload poisson or --trace")
@@ -45,6 +39,16 @@ def check_settings(given: Settings) -> Settings:
     if given.requests and names == ("single",) and not given.trace:
         raise ConfigError("single is one request. For more, use --repeat or another workload")
     return replace(given, workloads=names, rates=tuple(dict.fromkeys(given.rates)))
+
+
+def check_numbers(given: Settings) -> None:
+    scales = [("--length-scale", given.length_scale), ("--time-scale", given.time_scale)]
+    for flag, value in [*scales, *(("--rate", rate) for rate in given.rates)]:
+        if value is not None and not 1e-6 <= value <= 1e6:
+            raise ConfigError(f"{flag} {value:g}: expected a number from 0.000001 to 1000000")
+    for flag, value in scales:
+        if value and not given.trace:
+            raise ConfigError(f"{flag} needs --trace")
 
 
 def check_outputs(source: Path | None, json_path: Path | None, plot_path: Path | None) -> None:

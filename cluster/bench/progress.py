@@ -40,6 +40,11 @@ class Progress:
         self._title = title
         self._bar.reset(self._task, description=title, total=tokens, count="")
 
+    def step(self, title: str) -> None:
+        """One that takes a while, so it also gets a line."""
+        self._console.print(title, style="dim")
+        self.begin(title)
+
     def begin_turn(self, label: str, workload: Workload, repetition: int) -> None:
         self._requests = len(workload.requests)
         which = f" ({repetition + 1}/{self._repeat})" if self._repeat > 1 else ""

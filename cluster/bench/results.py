@@ -8,6 +8,7 @@ from typing import Literal
 
 import msgspec
 
+from cluster.sizing.costs import Costs
 from engine.errors import ConfigError
 
 VERSION = 1
@@ -32,6 +33,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     timeout_s: float = 300.0
     repeat: int = 1
     sweep: bool = False
+    suites: tuple[str, ...] = ()
 
 
 class Host(msgspec.Struct, frozen=True):
@@ -125,6 +127,18 @@ class Sweep(msgspec.Struct, frozen=True, kw_only=True):
     goodput_per_s: float | None
 
 
+class Finding(msgspec.Struct, frozen=True):
+    """One of a suite's figures, with its target if it has one."""
+
+    suite: str
+    figure: str
+    value: float
+    unit: str
+    at_least: float | None = None
+    at_most: float | None = None
+    is_simulated: bool = False
+
+
 class Result(msgspec.Struct, kw_only=True):
     version: int = VERSION
     started: str
@@ -136,6 +150,8 @@ class Result(msgspec.Struct, kw_only=True):
     summaries: list[Summary] = []
     sweeps: list[Sweep] = []
     runs: list[Run] = []
+    costs: Costs | None = None
+    findings: list[Finding] = []
 
 
 class _Versioned(msgspec.Struct):

@@ -91,12 +91,12 @@ def _show_sweeps(sweeps: Sequence[Sweep]) -> None:
     rows, first = [], sweeps[0]
     for sweep in sweeps:
         rates = (sweep.rate_per_s, sweep.goodput_per_s)
-        rows.append([sweep.server, *map(_number, rates), notes[sweep.outcome]])
+        rows.append([sweep.server, *map(number, rates), notes[sweep.outcome]])
         if sweep is not first and sweep.outcome == first.outcome == "found":
             ratios = map(_ratio, (first.rate_per_s, first.goodput_per_s), rates)
             rows.append(["  ratio", *ratios])
     title = f"{first.workload}: the highest rate with {TARGET_PERCENT}% attainment"
-    _print(title, ["server", "req/s", "goodput", ""], rows)
+    print_table(title, ["server", "req/s", "goodput", ""], rows)
 
 
 def _values(figures: Figures) -> list[float | None]:
@@ -110,24 +110,26 @@ def _values(figures: Figures) -> list[float | None]:
 def _row(name: str, summary: Summary) -> list[str]:
     figures = summary.figures
     errors = sum(figures.errors.values())
-    return [name, *map(_number, _values(figures)), percent(figures.attainment), str(errors)]
+    return [name, *map(number, _values(figures)), percent(figures.attainment), str(errors)]
 
 
-def _number(value: float | None) -> str:
+def number(value: float | None) -> str:
     if value is None:
         return "-"
     return f"{value:.{0 if value >= 99.95 else 1 if value >= 9.995 else 2}f}"
 
 
 def _ratio(above: float | None, below: float | None) -> str:
-    return f"{_number(above / below)}x" if above is not None and below else "-"
+    return f"{number(above / below)}x" if above is not None and below else "-"
 
 
 def _print_figures(title: str, first_heading: str, rows: Sequence[Sequence[str]]) -> None:
-    _print(title, [first_heading, *(heading for heading, _ in _COLUMNS), "met", "errors"], rows)
+    print_table(
+        title, [first_heading, *(heading for heading, _ in _COLUMNS), "met", "errors"], rows
+    )
 
 
-def _print(title: str, headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+def print_table(title: str, headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=0)
     table.add_column(headings[0], overflow="fold")
     for heading in headings[1:]:

@@ -95,6 +95,27 @@ def replay(rows: Sequence[Request], settings: Settings) -> Workload:
     return Workload("trace", requests, (len(requests) - 1) / span_s if span_s else None)
 
 
+def whole_conversations(rows: Sequence[Request], count: int) -> list[Request]:
+    """About `count` requests from the whole of a trace. Its first few would hold no later turns."""
+    conversations: dict[tuple[int, ...], list[Request]] = {}
+    for index, row in enumerate(rows):
+        # Many begin with the same block, a system prompt.
+        conversations.setdefault(row.hash_ids[:2] or (index, 0, 0), []).append(row)
+    chosen: list[Request] = []
+    for turns in random.Random(0).sample(list(conversations.values()), len(conversations)):
+        if len(chosen) >= count:
+            break
+        chosen += turns
+    return sorted(chosen, key=lambda row: row.arrival_s)
+
+
+def scaled_to_fit(rows: Sequence[Request], settings: Settings, max_model_len: int) -> Workload:
+    """All of the rows. Unless a scale is set, their lengths are halved until they fit."""
+    longest = max(row.prompt_tokens + row.output_tokens for row in rows)
+    scale = settings.length_scale or 0.5 ** (longest // max_model_len).bit_length()
+    return cut_to_fit(replay(rows, Settings(length_scale=scale)), max_model_len)
+
+
 def cut_to_fit(workload: Workload, max_model_len: int) -> Workload:
     """Prompts lose their ends, so shared prefixes stay. An answer may claim half the context."""
 

@@ -1,0 +1,97 @@
+"""Routing for more workers than are here: the time of a decision, and the trace on paper."""
+
+import random
+import statistics
+import time
+from array import array
+
+from cluster.bench.suites.bench import Bench
+from cluster.bench.workloads import scaled_to_fit
+from cluster.sizing.blocks import single_cache_hits
+from cluster.sizing.simulation import Layout, Simulation
+from engine.address import Address
+from engine.messages import (
+    AttemptId,
+    CacheChanges,
+    Capacity,
+    Counters,
+    Report,
+    ResumeRecord,
+    SamplingParams,
+)
+from router.dispatcher import Dispatcher
+from router.prefixes import hashing
+from router.request import Request
+from router.roster import Roster
+from router.settings import RoutingSettings, WorkerEntry
+
+_SIZES = 8, 128
+_LOAD = 0.5  # The share of the time that each prefill worker would need with no cache.
+_PROMPT_TOKENS = 16_000
+_CAPACITY = Capacity(25_000, 16, 64)  # As on a card of 80 GB.
+_DECISIONS = 200
+
+
+def measure_scale(bench: Bench) -> None:
+    costs, settings = bench.costs, bench.result.settings
+    bench.progress.step("timing routing decisions")
+    decision_s, hashing_s = time_decisions(_SIZES[-1])
+    figure = f"a decision for {_PROMPT_TOKENS:,} tokens and {_SIZES[-1]} workers"
+    bench.note(figure, 1000 * decision_s, "ms", at_most=1)
+    bench.note("  and hashing its prompt", 1000 * hashing_s, "ms")
+
+    trace = scaled_to_fit(bench.trace[: settings.requests], settings, costs.longest_tokens)
+    mean_s = statistics.mean(costs.prefill.prompt_s(0, r.prompt_tokens) for r in trace.requests)
+    for size in _SIZES:
+        layout = Layout(size * 3 // 4, size // 4)
+        requests = trace.at_rate(_LOAD * layout.prefill / mean_s).requests
+        for policy in ("cache_aware", "round_robin"):
+            bench.progress.step(f"simulating {layout} with {policy}")
+            routing = RoutingSettings(policy, local_prefill_steps=0)
+            outcome = Simulation(costs, routing, layout, requests, settings).run()
+            most = single_cache_hits(requests, outcome.cache_blocks, outcome.block_size)
+            figures, name = outcome.figures, f"{layout}, {policy}"
+            hits = 100 * (figures.cached_tokens or 0) / max(most, 1)
+            bench.note(f"{name}: hits", hits, "% of one cache's", is_simulated=True)
+            if figures.ttft_s:
+                first_ms = 1000 * figures.ttft_s.p50
+                bench.note(f"{name}: median first token", first_ms, "ms", is_simulated=True)
+
+
+def time_decisions(workers: int) -> tuple[float, float]:
+    """The medians of a request's way from `submit` to its orders, and of its hashing.
+
+    Every cache is full and has some of the prompt's start, and every worker has requests.
+    """
+    chance, size = random.Random(0), _CAPACITY.block_size
+    start = [chance.getrandbits(64) for _ in range(_PROMPT_TOKENS // size)]
+    keys: list[int] = []
+    entries = [
+        WorkerEntry(str(index), "decode" if index % 2 else "prefill", Address(str(index), 1))
+        for index in range(workers)
+    ]
+    dispatcher = Dispatcher(Roster(entries), workers * _DECISIONS, naming=lambda *_: keys)
+    for entry in entries:
+        cached = array("Q", start[: chance.randrange(len(start))])
+        cached.frombytes(chance.randbytes(8 * (_CAPACITY.blocks - len(cached))))
+        report = Report(
+            *("", _CAPACITY, Counters()),
+            cache=CacheChanges(cached.tobytes(), is_whole=True),
+            prefill_steps=[(4096, 0.1)],
+            decode_steps=[(8, 0.01)],
+        )
+        dispatcher.report(entry.engine_id, report)
+    decisions_s, hashings_s = [], []
+    for index in range(workers + _DECISIONS):
+        record = ResumeRecord(tuple(chance.randbytes(_PROMPT_TOKENS)), SamplingParams(256))
+        shared = start[: chance.randrange(len(start))]
+        keys = shared + [chance.getrandbits(64) for _ in range(len(start) - 1 - len(shared))]
+        started = time.perf_counter()
+        hashing("")(Request(AttemptId(""), record), size)
+        hashed = time.perf_counter()
+        dispatcher.submit(str(index), record)
+        dispatcher.poll()
+        decisions_s.append(time.perf_counter() - hashed)
+        hashings_s.append(hashed - started)
+    assert not dispatcher.queued, "a request found no room, so its decision was not timed"
+    return statistics.median(decisions_s[workers:]), statistics.median(hashings_s)

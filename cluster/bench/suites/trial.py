@@ -1,0 +1,138 @@
+"""A cluster that lasts for one measurement, and the questions that a suite asks it."""
+
+import asyncio
+import contextlib
+import secrets
+import time
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec.structs import replace
+from prometheus_client.parser import text_string_to_metric_families
+
+from cluster.bench.client import Client, open_session
+from cluster.bench.results import Settings
+from cluster.bench.stream import Failure, Stream
+from cluster.bench.targets import Target
+from cluster.bench.workloads import Request
+from cluster.config import ClusterConfig, RayConfig, SpeculativeConfig
+from cluster.launcher import Launch
+from cluster.machine import Machine
+from cluster.plan import make_outline, make_plan
+from cluster.state import ClusterError, State
+from engine.models.files import fetch_weights
+
+
+def plain(config: ClusterConfig) -> ClusterConfig:
+    """On this host alone, and without the features that a suite switches on for itself."""
+    return replace(
+        config,
+        name=f"{config.name[:56]}-bench",
+        enable_prefix_caching=True,
+        ray=RayConfig(),
+        router=replace(config.router, policy="cache_aware", local_prefill_steps=0),
+        prefill=replace(config.prefill, resources={}),
+        decode=replace(config.decode, resources={}, speculative_config=SpeculativeConfig()),
+    )
+
+
+@contextlib.contextmanager
+def trial_cluster(config: ClusterConfig) -> Iterator[State]:
+    """It ends with this process, however that ends."""
+    machine = Machine.probe()
+    outline = make_outline(config, machine)
+    plan = make_plan(outline, machine)
+    if config.load_format != "dummy":
+        fetch_weights(config.model, Path(plan.model_folder))
+    launch = Launch(
+        config.name,
+        "cluster.supervisor",
+        outline,
+        outline.check_ports_free,
+        url=outline.url,
+        api_key=config.router.api_key,
+    )
+    try:
+        launch.order(plan)
+        if not launch.follow(lambda state: state.phase == "ready", 0.05):
+            raise ClusterError(f"{config.name} was taken down before it was ready")
+        yield launch.state
+    finally:
+        launch.stop(drain=False)
+
+
+@dataclass(frozen=True)
+class Reply:
+    first_token_s: float
+    times_s: list[float]
+    tokens: int
+    cached_tokens: int
+
+
+class Probe:
+    def __init__(self, client: Client, timeout_s: float) -> None:
+        self.client = client
+        self._timeout_s = timeout_s
+        self._salt = secrets.token_hex()
+
+    def body(self, request: Request, index: int) -> bytes:
+        """Equal arguments make equal prompts."""
+        return self.client.body(request, self._salt, index)
+
+    async def ask(self, body: bytes, path: str = "/v1/completions") -> Reply:
+        stream, sent_at = Stream(), time.perf_counter()
+        async with self.patience():
+            await self.client.complete(body, stream, path)
+        times_s, usage = stream.token_times_s(), stream.usage
+        cached = usage.prompt_tokens_details and usage.prompt_tokens_details.cached_tokens
+        return Reply(times_s[0] - sent_at, times_s, usage.completion_tokens or 0, cached or 0)
+
+    async def metrics(self, role: str, *names: str) -> list[dict[str, float]]:
+        """Each of our metrics by engine id, at one moment. A name may end in `=` and a label."""
+        page = (await self.client.get("/metrics")).decode()
+        samples = [s for family in text_string_to_metric_families(page) for s in family.samples]
+        return [
+            {
+                sample.labels["engine_id"]: sample.value
+                for sample in samples
+                if sample.name == f"kvbaton_{name}"
+                and {role, label or role} <= set(sample.labels.values())
+            }
+            for name, _, label in (name.partition("=") for name in names)
+        ]
+
+    async def settled(self, role: str, *names: str) -> list[dict[str, float]]:
+        await asyncio.sleep(1)  # They are at most that old.
+        return await self.metrics(role, *names)
+
+    async def totals(self, role: str, *names: str, at_least: float = 0) -> list[float]:
+        """Their sums, once the first has come so far. Workers report four times a second."""
+        async with self.patience():
+            while True:
+                totals = [sum(each.values()) for each in await self.metrics(role, *names)]
+                if totals[0] >= at_least:
+                    return totals
+                await asyncio.sleep(0.05)
+
+    @contextlib.asynccontextmanager
+    async def patience(self) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(self._timeout_s):
+                yield
+        except TimeoutError:
+            raise Failure("timeout", f"no answer in {self._timeout_s:g} s") from None
+
+
+@contextlib.asynccontextmanager
+async def probing(state: State, settings: Settings, label: str = "") -> AsyncIterator[Probe]:
+    async with open_session() as http:
+        client = Client(http, Target(label or state.name, state.url, state.api_key), settings)
+        await client.find_model(None)
+        await client.warm_up(Request(0, min(32, (client.info.max_model_len or 64) // 2), 4))
+        try:
+            yield Probe(client, settings.timeout_s)
+        except Failure as failure:
+            raise ClusterError(
+                f"a request of the measurement failed ({failure}). See `cluster logs {state.name}`"
+            ) from None

@@ -1,0 +1,1 @@
+"""Clusters on paper: the real dispatcher replays a trace on workers that only take time."""

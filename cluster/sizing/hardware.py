@@ -1,0 +1,85 @@
+"""Simulated time, and the cores or cards that steps take it on."""
+
+import heapq
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+_LEAST_SHARE = 0.03  # What a prefill worker's low priority gets it of a busy core.
+
+
+class Clock:
+    def __init__(self) -> None:
+        self.now = 0.0
+        self._events: list[tuple[float, int, Callable[[], None]]] = []
+        self._serials = itertools.count()
+
+    def at(self, time_s: float, event: Callable[[], None]) -> None:
+        heapq.heappush(self._events, (time_s, next(self._serials), event))
+
+    def advance(self) -> bool:
+        """Runs the next event. False if there was none."""
+        if not self._events:
+            return False
+        self.now, _, event = heapq.heappop(self._events)
+        event()
+        return True
+
+
+@dataclass(eq=False, slots=True)
+class Job:
+    left_s: float  # At full speed.
+    units: float
+    is_urgent: bool
+    then: Callable[[], None]
+    speed: float = 1.0
+
+
+class Device:
+    """Cores or a card. Steps that want more than it has slow each other, the urgent ones last."""
+
+    def __init__(self, clock: Clock, units: float) -> None:
+        self._clock, self._units = clock, units
+        self._jobs: list[Job] = []
+        self._updated_at = 0.0
+        self._version = 0
+
+    def start(self, job: Job) -> None:
+        self._catch_up()
+        self._jobs.append(job)
+        self._plan()
+
+    def cut(self, job: Job, step_s: float) -> int:
+        """Ends a run of equal steps with the one under way. Returns how many that saves."""
+        self._catch_up()
+        saved = max(int(job.left_s / step_s - 1e-9), 0)
+        job.left_s -= saved * step_s
+        self._plan()
+        return saved
+
+    def _catch_up(self) -> None:
+        elapsed_s, self._updated_at = self._clock.now - self._updated_at, self._clock.now
+        for job in self._jobs:
+            job.left_s -= elapsed_s * job.speed
+
+    def _plan(self) -> None:
+        version = self._version = self._version + 1
+        if not self._jobs:
+            return
+        first = self._jobs[0]
+        if len(self._jobs) > 1 or first.speed < 1:
+            urgent = sum(job.units for job in self._jobs if job.is_urgent)
+            others = sum(job.units for job in self._jobs if not job.is_urgent)
+            spare = max(self._units - urgent, _LEAST_SHARE)
+            for job in self._jobs:
+                job.speed = min(1, self._units / urgent if job.is_urgent else spare / others)
+            first = min(self._jobs, key=lambda job: job.left_s / job.speed)
+
+        def finish() -> None:
+            if version == self._version:
+                self._catch_up()
+                self._jobs.remove(first)
+                self._plan()
+                first.then()
+
+        self._clock.at(self._clock.now + max(first.left_s, 0) / first.speed, finish)

@@ -1,0 +1,241 @@
+"""One replay of a workload: the router's own dispatcher in front of simulated workers."""
+
+import functools
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from cluster.bench.figures import has_missed, measure
+from cluster.bench.results import Figures, Record, Settings
+from cluster.bench.workloads import Request
+from cluster.sizing.blocks import block_hashes
+from cluster.sizing.costs import Costs
+from cluster.sizing.hardware import Clock, Device
+from cluster.sizing.worker import Attempt, Worker
+from engine.address import Address
+from engine.blocks import block_key
+from engine.messages import (
+    Cancel,
+    Decode,
+    Message,
+    Prefill,
+    ResumeRecord,
+    Returned,
+    SamplingParams,
+    Token,
+    Tokens,
+)
+from router import request as routed
+from router.actions import Failed, Placed, Send
+from router.dispatcher import Dispatcher
+from router.roster import Roster
+from router.settings import RoutingSettings, WorkerEntry
+
+_REPORT_S = 0.25
+_MOST_BLOCKS = 48  # For an average prompt. With more, blocks are simulated as larger ones.
+
+
+@dataclass(frozen=True)
+class Layout:
+    prefill: int
+    decode: int
+    # For each worker, prefill first: the device that it shares, and that one's cores or cards.
+    # Without them, each has hardware of its own.
+    seats: tuple[tuple[str, float], ...] = ()
+
+    def __str__(self) -> str:
+        return f"{self.prefill}P{self.decode}D" if self.prefill else f"{self.decode} colocated"
+
+    def units(self, costs: Costs) -> float:
+        return self.prefill * costs.prefill.units + self.decode * costs.decode.units
+
+
+@dataclass(frozen=True)
+class Outcome:
+    layout: Layout
+    figures: Figures
+    is_whole: bool  # Or it was stopped, once too many requests had missed.
+    busiest_share: float  # Of the tokens that were prefilled.
+    utilisation: float  # The busier role's.
+    cache_blocks: int  # Of all the workers that prefill.
+    block_size: int
+
+
+class Simulation:
+    def __init__(
+        self,
+        costs: Costs,
+        routing: RoutingSettings,
+        layout: Layout,
+        requests: Sequence[Request],
+        limits: Settings,
+    ) -> None:
+        """The requests must fit `costs.longest_tokens`."""
+        self._costs, self._layout, self._requests, self._limits = costs, layout, requests, limits
+        self._block_size = _block_size(costs, requests)
+        self._clock = Clock()
+        self._workers = self._make_workers()
+        entries = [
+            WorkerEntry(name, "decode" if worker.decodes else "prefill", Address(name, 1))
+            for name, worker in self._workers.items()
+        ]
+        self._dispatcher = Dispatcher(Roster(entries), len(requests), 0, routing, self._keys)
+        for name, worker in self._workers.items():
+            self._dispatcher.report(name, worker.report(is_first=True))
+        self._live: dict[str, _Flight] = {}
+        self._records: list[Record] = []
+        self._missed = 0
+        self._is_polling = False
+
+    def run(self, max_misses: int | None = None) -> Outcome:
+        for index, request in enumerate(self._requests):
+            due_s = request.arrival_s + self._costs.intake.at(request.prompt_tokens)
+            self._clock.at(due_s, functools.partial(self._arrive, index, request))
+        while (max_misses is None or self._missed <= max_misses) and self._clock.advance():
+            self._act()
+        roles = [
+            [worker for worker in self._workers.values() if worker.decodes == decodes]
+            for decodes in ((False, True) if self._layout.prefill else (True,))
+        ]
+        prefilled = [worker.counters.prefill_tokens for worker in self._workers.values()]
+        busy_s = max(statistics.mean(w.counters.step_s for w in role) for role in roles)
+        return Outcome(
+            self._layout,
+            measure(self._records, self._limits),
+            is_whole=len(self._records) == len(self._requests),
+            busiest_share=max(prefilled) / sum(prefilled),
+            utilisation=busy_s / self._clock.now,
+            cache_blocks=sum(worker.capacity.blocks for worker in roles[0]),
+            block_size=self._block_size,
+        )
+
+    def hear(self, worker: Worker, tokens: list[Token], times_s: Sequence[float]) -> None:
+        self._dispatcher.tokens(worker.name, Tokens(tokens, worker.pool.changes()))
+        for token in tokens[len(times_s) - 1 :: len(times_s)]:
+            flight = self._live.get(token.key.request_id)
+            if flight and token.position == len(flight.times_s) + len(times_s) - 1:
+                if not flight.times_s:
+                    flight.cached_tokens = token.cached_tokens
+                flight.times_s += times_s
+                if token.finish_reason:
+                    worker.end(token.key)
+                    self._end(token.key.request_id)
+            if not worker.decodes and not (flight and flight.is_handed_off):
+                worker.end(token.key)
+
+    def returned(self, worker: Worker, returned: Returned) -> None:
+        self._dispatcher.returned(worker.name, returned)
+
+    def prefilled(self, worker: Worker, attempt: Attempt, first: Token) -> None:
+        decode = self._workers[self._live[first.key.request_id].route[-1]]
+        if not (receiving := decode.running.get(first.key)):
+            return
+
+        def land() -> None:
+            worker.end(first.key)
+            if first.key in decode.running:
+                decode.join(first)
+
+        # Frames leave while later ones are computed.
+        transfer = self._costs.transfer
+        sent_at = attempt.admitted_at + transfer.at(attempt.prefill_end - receiving.cached)
+        self._clock.at(max(sent_at, self._clock.now + transfer.fixed_s), land)
+
+    def _make_workers(self) -> dict[str, Worker]:
+        layout, costs, workers = self._layout, self._costs, {}
+        devices: dict[str, Device] = {}
+        for index in range(layout.prefill + layout.decode):
+            decodes, name = index >= layout.prefill, str(index)
+            own_units = (costs.decode if decodes else costs.prefill).units
+            seat, units = layout.seats[index] if layout.seats else (name, own_units)
+            device = devices.setdefault(seat, Device(self._clock, units))
+            workers[name] = Worker(
+                name, decodes, costs, self._block_size, self._clock, device, self
+            )
+        return workers
+
+    def _arrive(self, index: int, request: Request) -> None:
+        hashes = block_hashes(request, index, self._block_size) * self._costs.reuses_prefixes
+        self._live[str(index)] = _Flight(request, hashes)
+        record = ResumeRecord((0,) * request.prompt_tokens, SamplingParams(request.output_tokens))
+        self._dispatcher.submit(str(index), record)
+        if not self._is_polling:
+            self._poll()
+
+    def _keys(self, request: routed.Request, block_size: int) -> list[int]:
+        hashes = self._live[request.key.request_id].hashes
+        return list(map(block_key, hashes[: (request.tokens - 1) // block_size]))
+
+    def _poll(self) -> None:
+        for name, worker in self._workers.items():
+            self._dispatcher.report(name, worker.report())
+        self._is_polling = bool(self._live)
+        if self._is_polling:
+            self._clock.at(self._clock.now + _REPORT_S, self._poll)
+
+    def _act(self) -> None:
+        while actions := self._dispatcher.poll(self._clock.now):
+            for action in [action for action in actions if type(action) is not Token]:
+                match action:
+                    case Send(name, message):
+                        self._deliver(self._workers[name], message)
+                    case Placed(request_id, route):
+                        self._live[request_id].route = route
+                    case Failed(request_id, error):
+                        self._end(request_id, f"HTTP {error.status}")
+
+    def _deliver(self, worker: Worker, message: Message) -> None:
+        if isinstance(message, Cancel):
+            return worker.end(message.key)
+        assert isinstance(message, Prefill | Decode)
+        hands_over = message.hand_off if isinstance(message, Prefill) else bool(message.source)
+        record, hashes = message.record, self._live[message.key.request_id].hashes
+        tokens = len(record.prompt_ids) + len(record.output_ids)
+        worker.add(Attempt(message.key, record, hashes, hands_over, tokens, tokens))
+
+    def _end(self, request_id: str, error: str | None = None) -> None:
+        flight = self._live.pop(request_id)
+        request = flight.request
+        record = Record(
+            arrival_s=request.arrival_s,
+            sent_s=request.arrival_s,
+            end_s=self._clock.now,
+            measures=request.measures,
+            prompt_tokens=request.prompt_tokens,
+            asked_tokens=request.output_tokens,
+            output_tokens=len(flight.times_s),
+            cached_tokens=flight.cached_tokens,
+            token_times_s=flight.times_s,
+            error=error,
+        )
+        self._records.append(record)
+        self._missed += has_missed(record, self._limits)
+
+
+class _Flight:
+    def __init__(self, request: Request, hashes: list[bytes]) -> None:
+        self.request, self.hashes = request, hashes
+        self.route: tuple[str, ...] = ()
+        self.times_s: list[float] = []
+        self.cached_tokens = 0
+
+    @property
+    def is_handed_off(self) -> bool:
+        return len(self.route) == 2
+
+
+def _block_size(costs: Costs, requests: Sequence[Request]) -> int:
+    """Never so large that the longest request would no longer fit."""
+    size = costs.prefill.block_size
+    mean = statistics.mean(request.prompt_tokens for request in requests)
+    longest = max(request.prompt_tokens + request.output_tokens for request in requests)
+
+    def fits(block_size: int) -> bool:
+        roles = costs.prefill, costs.decode
+        return all(role.capacity(block_size).tokens >= longest for role in roles)
+
+    while mean / size > _MOST_BLOCKS and size < requests[0].block_tokens and fits(2 * size):
+        size *= 2
+    while not fits(size):  # The roles' blocks differ.
+        size -= 1
+    return size

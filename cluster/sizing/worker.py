@@ -1,0 +1,226 @@
+"""A worker that keeps a real block pool, but only counts tokens and lets time pass.
+
+It orders its work as the real schedulers do. Those handle every token of every step, which would
+take minutes for a trace, so here a run of equal decode steps is one event.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from cluster.sizing.costs import Costs
+from cluster.sizing.hardware import Clock, Device, Job
+from engine.blocks import BlockPool
+from engine.messages import AttemptId, Counters, FinishReason, Report, ResumeRecord, Returned, Token
+from engine.scheduler import PATIENCE
+
+_LONGEST_RUN = 32  # Steps. The router hears of their tokens only at its end.
+
+
+@dataclass(eq=False, slots=True)
+class Attempt:
+    key: AttemptId
+    record: ResumeRecord
+    hashes: list[bytes]
+    hands_over: bool  # Its KV is yet to be sent, or yet to arrive.
+    tokens: int  # Known so far.
+    prefill_end: int
+    arrived: int = 0
+    admitted_at: float = 0.0
+    blocks: list[int] = field(default_factory=list)
+    cached: int = 0
+    computed: int = 0
+
+    @property
+    def tokens_left(self) -> int:
+        return len(self.record.prompt_ids) + self.record.params.max_tokens - self.tokens
+
+
+class Listener(Protocol):
+    def hear(self, worker: "Worker", tokens: list[Token], times_s: Sequence[float]) -> None:
+        """Each sequence has one token for each of the times."""
+
+    def returned(self, worker: "Worker", returned: Returned) -> None: ...
+
+    def prefilled(self, worker: "Worker", attempt: Attempt, first: Token) -> None:
+        """On a prefill worker, for a decode worker."""
+
+
+class Worker:
+    def __init__(
+        self,
+        name: str,
+        decodes: bool,
+        costs: Costs,
+        block_size: int,
+        clock: Clock,
+        device: Device,
+        listener: Listener,
+    ) -> None:
+        self.name, self.decodes = name, decodes
+        self._own = costs.decode if decodes else costs.prefill
+        self._costs, self._clock, self._device, self._listener = costs, clock, device, listener
+        self.capacity = self._own.capacity(block_size)
+        self.pool = BlockPool(self.capacity.blocks)
+        self.counters = Counters()
+        self._waiting: dict[AttemptId, Attempt] = {}
+        self.running: dict[AttemptId, Attempt] = {}
+        self._timed: tuple[list[tuple[int, float]], ...] = [], []
+        self._job: Job | None = None
+        self._steps, self._step_s = 0, 0.0  # Of that job.
+
+    def report(self, is_first: bool = False) -> Report:
+        (prefill_steps, decode_steps), self._timed = self._timed, ([], [])
+        is_whole = is_first and self._costs.reuses_prefixes
+        return Report(
+            *(self.name, self.capacity, self.counters),
+            chunk_tokens=self._own.max_num_batched_tokens,
+            cache=self.pool.contents() if is_whole else self.pool.changes(),
+            prefill_steps=prefill_steps,
+            decode_steps=decode_steps,
+        )
+
+    def add(self, attempt: Attempt) -> None:
+        attempt.arrived = self.counters.prefill_tokens
+        self._waiting[attempt.key] = attempt
+        if self.decodes and not self._admit(attempt, attempt.tokens + 1):
+            self._preempt(attempt)
+        if not (self.decodes and attempt.hands_over):
+            self._wake()
+
+    def end(self, key: AttemptId) -> None:
+        self._waiting.pop(key, None)
+        if attempt := self.running.pop(key, None):
+            self.pool.release(attempt.blocks)
+            if self._waiting:
+                self._wake()
+
+    def join(self, first: Token) -> None:
+        """Its KV has arrived."""
+        attempt = self.running[first.key]
+        attempt.hands_over = False
+        self._computed(attempt, attempt.prefill_end)
+        attempt.tokens += 1
+        self._listener.hear(self, [first], [self._clock.now])
+        self._wake()
+
+    def _wake(self) -> None:
+        if not self._job:
+            self._step()
+        elif self._steps > 1:
+            self._steps -= self._device.cut(self._job, self._step_s)
+
+    def _step(self) -> None:
+        rows = [a for a in self.running.values() if self.decodes and a.computed >= a.prefill_end]
+        rows = [a for a in rows if a.key in self.running and self._grow(a, 1, may_preempt=True)]
+        chunks = self._chunks(len(rows))
+        if not rows and not chunks:
+            return
+        decode, prefill = self._costs.decode, self._costs.prefill
+        step_s = decode.curve.at(len(rows)) if rows else 0
+        size, self._steps = len(rows) + sum(count for _, count in chunks), 1
+        if chunks:
+            slowness = prefill.units / self._own.units
+            pairs = sum(attempt.computed * count for attempt, count in chunks)
+            step_s = max(step_s, slowness * prefill.curve.at(size))
+            step_s += slowness * prefill.curve.context_s * pairs
+        elif (steps := min(_LONGEST_RUN, *(a.tokens_left for a in rows))) > 1:
+            self._steps = steps if all(self._grow(a, steps) for a in rows) else 1
+        self._step_s = step_s + decode.curve.context_s * sum(a.tokens for a in rows)
+        started_at = self._clock.now
+
+        def ended() -> None:
+            elapsed_s = self._clock.now - started_at
+            self.counters.step_s += elapsed_s
+            self._timed[not chunks].append((size, elapsed_s / self._steps))
+            self._record(rows, chunks, started_at)
+            self._job = None
+            self._step()
+
+        is_urgent = self.decodes and self._costs.unit == "core"
+        self._job = Job(self._steps * self._step_s, self._own.units, is_urgent, ended)
+        self._device.start(self._job)
+
+    def _chunks(self, rows: int) -> list[tuple[Attempt, int]]:
+        def due(attempt: Attempt) -> int:
+            done = attempt.computed
+            if attempt.key in self._waiting:
+                done = len(self.pool.find(self._reusable(attempt))) * self.capacity.block_size
+            return attempt.arrived + PATIENCE * (attempt.prefill_end - done)
+
+        prompts = [
+            attempt
+            for attempt in (*self.running.values(), *self._waiting.values())
+            if attempt.computed < attempt.prefill_end and not (self.decodes and attempt.hands_over)
+        ]
+        budget, chunks, admitting = self._own.max_num_batched_tokens, [], True
+        room = budget - rows
+        for attempt in sorted(prompts, key=due):
+            if room <= 0:
+                break
+            if attempt.key in self._waiting and not (
+                admitting := admitting and self._admit(attempt, attempt.prefill_end)
+            ):
+                continue
+            chunks.append((attempt, min(attempt.prefill_end - attempt.computed, room)))
+            room = (budget - rows if self.decodes else budget // 4) - sum(n for _, n in chunks)
+        return chunks
+
+    def _record(
+        self, rows: list[Attempt], chunks: list[tuple[Attempt, int]], started_at: float
+    ) -> None:
+        steps, now = self._steps, self._clock.now
+        tokens = [t for a in rows if a.key in self.running for t in self._sample(a, steps)]
+        for attempt, count in chunks:
+            self.counters.prefill_tokens += count
+            if attempt.key in self.running:
+                self._computed(attempt, attempt.computed + count)
+                if attempt.computed == attempt.prefill_end:
+                    tokens += self._sample(attempt, 1)
+                    if attempt.hands_over:
+                        self._listener.prefilled(self, attempt, tokens[-1])
+        if tokens:
+            times_s = [now - (now - started_at) * left / steps for left in reversed(range(steps))]
+            self._listener.hear(self, tokens, times_s)
+
+    def _sample(self, attempt: Attempt, count: int) -> list[Token]:
+        key, first = attempt.key, attempt.tokens - len(attempt.record.prompt_ids)
+        attempt.tokens += count
+        tokens = [Token(key, position, 0) for position in range(first, first + count - 1)]
+        reason: FinishReason | None = None if attempt.tokens_left else "length"
+        return [*tokens, Token(key, first + count - 1, 0, reason, attempt.cached)]
+
+    def _reusable(self, attempt: Attempt) -> list[bytes]:
+        return attempt.hashes[: (attempt.prefill_end - 1) // self.capacity.block_size]
+
+    def _admit(self, attempt: Attempt, tokens: int) -> bool:
+        claimed = self.pool.claim(self.capacity.blocks_for(tokens), self._reusable(attempt))
+        if claimed:
+            attempt.blocks, hits = claimed
+            attempt.cached = attempt.computed = hits * self.capacity.block_size
+            attempt.admitted_at = self._clock.now
+            self.running[attempt.key] = self._waiting.pop(attempt.key)
+        return bool(claimed)
+
+    def _computed(self, attempt: Attempt, end: int) -> None:
+        size = self.capacity.block_size
+        for index in range(attempt.computed // size, min(end // size, len(attempt.hashes))):
+            self.pool.publish(attempt.blocks[index], attempt.hashes[index])
+        attempt.computed = end
+
+    def _grow(self, attempt: Attempt, steps: int, may_preempt: bool = False) -> bool:
+        while len(attempt.blocks) * self.capacity.block_size < attempt.tokens + steps - 1:
+            if claimed := self.pool.claim(1):
+                attempt.blocks += claimed[0]
+            elif not may_preempt:
+                return False
+            else:
+                self._preempt(youngest := next(reversed(self.running.values())))
+                if youngest is attempt:
+                    return False
+        return True
+
+    def _preempt(self, attempt: Attempt) -> None:
+        self.counters.preemptions += 1
+        self.end(attempt.key)
+        self._listener.returned(self, Returned(attempt.key, "preempted"))
