@@ -1,8 +1,8 @@
 """One worker as routing sees it: the room that it has, the prompts ahead, and what it caches."""
 
 from array import array
-from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from engine.messages import CacheChanges, Capacity
 
@@ -10,37 +10,48 @@ from engine.messages import CacheChanges, Capacity
 _UNSEEN_TOKENS = 2
 
 
+class Prompt(NamedTuple):
+    cost_s: float
+    earliest_end: float  # If it has had the worker to itself.
+    keys: list[int]
+
+
 class Backlog:
     """The prompts that a worker has yet to finish, and when it should be through with them."""
 
     def __init__(self) -> None:
-        self._prompts: dict[str, tuple[float, list[int]]] = {}  # Seconds and keys, by request id.
-        self._free_at = self._least_s = self._most_s = 0.0
+        self.prompts: dict[str, Prompt] = {}  # By request id.
+        self._free_at = self._least_s = self.total_s = 0.0
 
-    def __len__(self) -> int:
-        return len(self._prompts)
-
-    @property
-    def prompts(self) -> Iterable[tuple[float, list[int]]]:
-        return self._prompts.values()
-
-    def wait_s(self, now: float) -> float:
-        """Held between bounds, so that the errors of prompts that are gone do not add up."""
-        return min(max(self._free_at - now, self._least_s), self._most_s)
+    def wait_s(self, now: float, own_s: float, chunk_s: float) -> float:
+        """For a new prompt. Workers let it pass one that has more left, after the current chunk."""
+        if not self.prompts:
+            return 0
+        ahead_s = passed_s = 0.0
+        for cost_s, earliest_end, _ in self.prompts.values():
+            if earliest_end <= now + own_s:
+                ahead_s += cost_s
+            else:
+                passed_s = chunk_s
+        return min(self._left_s(now), ahead_s + passed_s)
 
     def add(self, request_id: str, cost_s: float, keys: list[int], now: float) -> None:
-        self._free_at = now + self.wait_s(now) + cost_s
-        self._prompts[request_id] = cost_s, keys
+        self._free_at = now + self._left_s(now) + cost_s
+        self.prompts[request_id] = Prompt(cost_s, now + cost_s, keys)
         self._bound()
 
     def remove(self, request_id: str) -> None:
-        if self._prompts.pop(request_id, None):
+        if self.prompts.pop(request_id, None):
             self._bound()
 
+    def _left_s(self, now: float) -> float:
+        """Held between bounds, so that the errors of prompts that are gone do not add up."""
+        return min(max(self._free_at - now, self._least_s), self.total_s)
+
     def _bound(self) -> None:
-        costs_s = [cost_s for cost_s, _ in self._prompts.values()]
-        self._most_s = sum(costs_s)
-        self._least_s = self._most_s - 0.9 * max(costs_s, default=0)  # One may be nearly done.
+        costs_s = [prompt.cost_s for prompt in self.prompts.values()]
+        self.total_s = sum(costs_s)
+        self._least_s = self.total_s - 0.9 * max(costs_s, default=0)  # One may be nearly done.
 
 
 @dataclass(eq=False, slots=True)
@@ -55,7 +66,8 @@ class Load:
     # By request id: the reports until one that it was relieved of can no longer harm it.
     unsettled: dict[str, int] = field(default_factory=dict)
     blocks: int = 0
-    cached: set[int] | None = None  # Its blocks' keys. None if it reuses none.
+    # Its blocks' keys, or None if it reuses none. A set would be walked by every full collection.
+    cached: dict[int, None] | None = None
     backlog: Backlog = field(default_factory=Backlog)
     # Its recent prefill steps: the time that they took, and what the others would have taken.
     taken_s: float = 0.0
@@ -79,17 +91,20 @@ class Load:
         self.backlog.remove(request_id)
 
     def has_room(self, tokens: int) -> bool:
-        return (
-            len(self._held) < self.capacity.max_num_seqs
-            and self.blocks + self._blocks_for(tokens) <= self.capacity.blocks
+        capacity = self.capacity
+        free_tokens = (capacity.blocks - self.blocks) * capacity.block_size
+        return len(self._held) < capacity.max_num_seqs and (
+            tokens + _UNSEEN_TOKENS <= free_tokens  # The usual case, and quicker to tell.
+            or self.blocks + self._blocks_for(tokens) <= capacity.blocks
         )
 
     def follow(self, changes: CacheChanges) -> None:
         if changes.is_whole:
-            self.cached = set()
+            self.cached = {}
         if self.cached is not None:
-            self.cached.difference_update(array("Q", changes.evicted))
-            self.cached.update(array("Q", changes.stored))
+            for key in array("Q", changes.evicted):
+                self.cached.pop(key, None)
+            self.cached |= dict.fromkeys(array("Q", changes.stored))
 
     def _blocks_for(self, tokens: int) -> int:
         blocks = self.capacity.blocks_for(tokens + _UNSEEN_TOKENS * self.decodes)

@@ -65,5 +65,15 @@ class Pace:
 
     def prefill_s(self, load: Load, tokens: int) -> float:
         line, steps = self.prefill, -(-tokens // load.chunk_tokens)
-        slowness = (load.taken_s + _CONVINCING_S) / (load.usual_s + _CONVINCING_S)
-        return slowness * (line.fixed_s * steps + line.token_s * tokens)
+        return _slowness(load) * (line.fixed_s * steps + line.token_s * tokens)
+
+    def most_tokens(self, load: Load, seconds: float) -> float:
+        """It prefills no more in that time."""
+        line = self.prefill
+        return seconds / (
+            _slowness(load) * (line.fixed_s / load.chunk_tokens + line.token_s) or 1e-12
+        )
+
+
+def _slowness(load: Load) -> float:
+    return (load.taken_s + _CONVINCING_S) / (load.usual_s + _CONVINCING_S)

@@ -1,5 +1,6 @@
 """Which of the workers that have room get the next request."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 
@@ -56,28 +57,39 @@ class CacheAware(RoundRobin):
         prefix = Prefix(request, self._naming)
         if not routes.firsts:
             return [self._soonest(request, prefix, routes.lasts, now)]
-
-        def burden(load: Load) -> float:
-            held_tokens = load.blocks * load.capacity.block_size
-            return held_tokens - _TRANSFER_WEIGHT * prefix.expected_tokens(load)
-
-        last = self._pick(routes.lasts, burden)
+        last = self._lightest(prefix, routes.lasts)
         if self._finishes_prefill(request, prefix, last, now):
             return [last]
         return [self._soonest(request, prefix, routes.sources(last), now), last]
+
+    def _lightest(self, prefix: Prefix, loads: list[Load]) -> Load:
+        burdens, least = {}, math.inf
+        for load in loads:
+            held_tokens = load.blocks * load.capacity.block_size
+            if prefix.may_hold(load, (held_tokens - least) / _TRANSFER_WEIGHT):
+                burdens[load] = held_tokens - _TRANSFER_WEIGHT * prefix.expected_tokens(load)
+                least = min(least, burdens[load])
+        return self._pick([*burdens], burdens.__getitem__)
 
     def _soonest(self, request: Request, prefix: Prefix, loads: list[Load], now: float) -> Load:
         pace, tokens = self._pace, request.tokens
         # Where the worker also decodes, each of its rows will slow every token of the answer.
         row_s = pace.decode.token_s * min(request.record.params.max_tokens, _USUAL_ANSWER_TOKENS)
-        bids = []
+        bids, best_s, leeway_s = [], math.inf, 0.0
         for load in loads:
+            if not prefix.may_hold(
+                load, tokens - pace.most_tokens(load, best_s * (1 + _TOLERANCE))
+            ):
+                continue
             uncached = tokens - prefix.expected_tokens(load)
             own_s = pace.prefill_s(load, uncached)
-            others_s = load.backlog.wait_s(now) + (row_s * load.requests if load.decodes else 0)
+            others_s = load.backlog.wait_s(now, own_s, pace.prefill(load.chunk_tokens))
+            if load.decodes:
+                others_s += row_s * load.requests
             bids.append((own_s + others_s, own_s, uncached, load))
-        best_s, own_s, *_ = min(bids, key=lambda bid: bid[0])
-        close = {bid[3]: bid for bid in bids if bid[0] <= best_s + _TOLERANCE * own_s}
+            if own_s + others_s < best_s:
+                best_s, leeway_s = own_s + others_s, _TOLERANCE * own_s
+        close = {bid[3]: bid for bid in bids if bid[0] <= best_s + leeway_s}
         choice = self._pick([*close], lambda c: c.blocks if c.decodes else c.given_tokens)
         _, own_s, uncached, _ = close[choice]
         choice.backlog.add(request.key.request_id, own_s, prefix.keys(choice), now)
@@ -100,8 +112,7 @@ class CacheAware(RoundRobin):
             pace.prefill_s(load, rows + uncached) - step_s, pace.prefill.token_s * uncached
         )
         # Those that it has yet to compute may share the step.
-        earlier_s = sum(seconds for seconds, _ in load.backlog.prompts)
-        if earlier_s + cost_s >= self._settings.local_prefill_steps * step_s:
+        if load.backlog.total_s + cost_s >= self._settings.local_prefill_steps * step_s:
             return False
         load.backlog.add(request.key.request_id, cost_s, [], now)
         return True

@@ -35,6 +35,21 @@ class Prefix:
     def keys(self, load: Load) -> list[int]:
         return [] if load.cached is None else self._both_ways(load)[0]
 
+    def may_hold(self, load: Load, tokens: float) -> bool:
+        """One look that spares most workers a search. False if `expected_tokens` is less."""
+        if tokens <= 0:
+            return True
+        keys, index = self.keys(load), int(tokens - 1) // load.capacity.block_size
+        if index >= len(keys):
+            return False
+        key = keys[index]
+        if load.cached and key in load.cached:
+            return True
+        for _, _, ahead in load.backlog.prompts.values():
+            if index < len(ahead) and ahead[index] == key:
+                return True
+        return False
+
     def expected_tokens(self, load: Load) -> int:
         """Those that it holds, or will by the time that it reaches this prompt.
 
@@ -46,14 +61,14 @@ class Prefix:
         keys, backwards = self._both_ways(load)
         held = len(keys) - bisect.bisect_left(backwards, True, key=load.cached.__contains__)
         if not load.decodes:  # A decode worker looks into its cache as soon as a request comes.
-            for _, ahead in load.backlog.prompts:
+            for _, _, ahead in load.backlog.prompts.values():
                 if held < len(keys) and held < len(ahead) and ahead[held] == keys[held]:
                     held = _common_length(keys, ahead)
         return held * load.capacity.block_size
 
     def certain_tokens(self, load: Load) -> int:
         """Those that it held when it last spoke."""
-        held = itertools.takewhile((load.cached or set()).__contains__, self.keys(load))
+        held = itertools.takewhile((load.cached or {}).__contains__, self.keys(load))
         return len(list(held)) * load.capacity.block_size
 
     def _both_ways(self, load: Load) -> tuple[list[int], list[int]]:

@@ -20,6 +20,7 @@ from router.actions import Placed
 from router.dispatcher import Dispatcher
 from router.load import Backlog
 from router.pace import Line
+from router.prefixes import Prefix
 from router.roster import Roster
 from router.settings import RoutingSettings, WorkerEntry
 
@@ -35,13 +36,17 @@ def text(seed, size):
 class Fleet:
     """A dispatcher, and workers that are no more than their block pools."""
 
-    def __init__(self, names="p0 p1 d0", blocks=1000, caches=True, pace=PACE, **routing):
+    def __init__(
+        self, names="p0 p1 d0", blocks=1000, caches=True, pace=PACE, chunk_tokens=1000, **routing
+    ):
         roles = {name: "prefill" if name[0] == "p" else "decode" for name in names.split()}
         roster = Roster(WorkerEntry(name, role, Address(name, 1)) for name, role in roles.items())
         routing = RoutingSettings(model_identity="model", **routing)
         self.dispatcher = Dispatcher(roster, 100, routing=routing)
         self.pools = {name: BlockPool(blocks) for name in roles}
-        self.report = Report("epoch", Capacity(blocks, BLOCK, 64), Counters(), chunk_tokens=1000)
+        self.report = Report(
+            "epoch", Capacity(blocks, BLOCK, 64), Counters(), chunk_tokens=chunk_tokens
+        )
         self._ids = map(str, itertools.count())
         for name, pool in self.pools.items():
             self.hear(name, cache=pool.contents() if caches else None, **pace)
@@ -80,14 +85,26 @@ def test_a_prompt_goes_to_the_worker_with_the_longest_part_of_it():
     assert {fleet.ask(prompt)[0] for _ in range(4)} == {"p1"}
 
 
-@pytest.mark.parametrize(("queued", "expected"), [(250, "p0"), (400, "p1")])
-def test_a_cached_prefix_is_worth_a_wait_as_long_as_its_computing(queued, expected):
-    fleet, prompt, other = Fleet(), text(0, 400), text(1, 1000)
+def behind(queued, chunk_tokens=1000):
+    """p0 holds 320 tokens of a prompt of 800, and has others to compute."""
+    fleet, prompt, other = Fleet(chunk_tokens=chunk_tokens), text(0, 800), text(1, 4000)
     fleet.cache("p0", prompt[:320])
     fleet.cache("p0", other)
-    assert fleet.send(other + text(2, queued))[0] == "p0"
+    assert {fleet.send(other + text(size, size))[0] for size in queued} == {"p0"}
+    return fleet, prompt
+
+
+@pytest.mark.parametrize(("queued", "expected"), [([100, 150], "p0"), ([420], "p1")])
+def test_a_cached_prefix_is_worth_a_wait_as_long_as_its_computing(queued, expected):
+    fleet, prompt = behind(queued)
     assert fleet.ask(prompt)[0] == expected
     assert fleet.ask(prompt, now=0.2)[0] == "p0"  # By then, half of the queue is done.
+
+
+@pytest.mark.parametrize(("chunk_tokens", "expected"), [(128, "p0"), (1000, "p1")])
+def test_a_longer_prompt_in_the_queue_costs_only_the_wait_for_a_chunk(chunk_tokens, expected):
+    fleet, prompt = behind([3000], chunk_tokens)
+    assert fleet.ask(prompt)[0] == expected
 
 
 def test_a_first_token_ends_a_prompts_place_in_the_queue():
@@ -218,6 +235,20 @@ def test_a_broken_link_outweighs_any_cache():
     assert fleet.ask(prompt) == ("p0", "d1")
 
 
+def test_skipping_hopeless_workers_changes_no_decision(monkeypatch):
+    def decisions():
+        fleet, chance = Fleet("p0 p1 p2 p3 d0 d1 d2 d3", blocks=4000), random.Random(0)
+        for index in range(60):
+            prompt = text(index % 3, chance.randrange(20, 600)) + text(9 + index, 1 + index)
+            fleet.cache(chance.choice([*fleet.pools]), prompt[: chance.randrange(600)])
+            yield fleet.send(prompt, now=index / 50)
+
+    pruned = list(decisions())
+    monkeypatch.setattr(Prefix, "may_hold", lambda *_: True)
+    assert pruned == list(decisions())
+    assert len({name for route in pruned for name in route}) == 8
+
+
 def test_a_line_tells_a_steps_fixed_time_from_its_tokens_and_follows_a_change():
     line, chance = Line(is_mostly_fixed=False), random.Random(0)
     for fixed_s, token_s in [(0.01, 0.002), (0.02, 0.001)]:
@@ -230,7 +261,7 @@ def test_a_backlogs_errors_end_with_the_prompts_that_caused_them():
     backlog = Backlog()
     for name in "abc":
         backlog.add(name, 1.0, [], now=0)
-    assert [backlog.wait_s(now) for now in (0, 0.5, 50)] == [3, 2.5, pytest.approx(2.1)]
+    assert [backlog.wait_s(now, 9, 0) for now in (0, 0.5, 50)] == [3, 2.5, pytest.approx(2.1)]
     backlog.remove("a")
     backlog.remove("b")
-    assert backlog.wait_s(0.1) == 1
+    assert backlog.wait_s(0.1, 9, 0) == 1

@@ -33,7 +33,7 @@ def leftovers(supervisor):
         trials=router.prober._trials,
         broken_links=roster.broken,
         untried_workers=roster.untried,
-        load=any(load.blocks or load.backlog for load in roster.loads.values()),
+        load=any(load.blocks or load.backlog.prompts for load in roster.loads.values()),
     )
     for name, worker in supervisor.workers.items():
         report, seen = worker.role.report(), roster.alive.get(name)
@@ -48,7 +48,7 @@ def leftovers(supervisor):
 
 def _cached_keys(worker):
     if worker.settings.engine.enable_prefix_caching:
-        return set(map(block_key, worker.role.pool._block_of))
+        return dict.fromkeys(map(block_key, worker.role.pool._block_of))
 
 
 def _worker_leftovers(worker, report):

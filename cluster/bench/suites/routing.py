@@ -23,7 +23,7 @@ from router.settings import RoutingSettings
 
 _REQUESTS = 250
 _WORKERS = 2
-_CACHED_SHARE = 0.25  # Of the trace's distinct blocks, on all prefill workers together.
+_CACHED_SHARE = 0.125  # Of the trace's distinct blocks, on all prefill workers together.
 _LOAD = 0.4  # The share of the time that each prefill worker would need with no cache.
 
 
@@ -38,7 +38,9 @@ def measure_routing(bench: Bench) -> None:
     if not (most := single_cache_hits(workload.requests, _WORKERS * blocks, block_size)):
         raise ConfigError("these requests of the trace share no blocks. Raise --requests")
     prompt_tokens = sum(request.prompt_tokens for request in workload.requests)
-    bench.note("one cache of the total size would hit", 100 * most / prompt_tokens, "% of tokens")
+    endless = single_cache_hits(workload.requests, prompt_tokens, block_size)
+    for cache, tokens in (("an endless cache", endless), ("one cache of the total size", most)):
+        bench.note(f"{cache} would hit", 100 * tokens / prompt_tokens, "% of prompt tokens")
 
     base = _with_caches(plain(bench.config), machine, blocks)
     layout = Layout(_WORKERS, base.decode.replicas, _seats(base, machine, costs))
