@@ -66,6 +66,7 @@ def run_plan(question: Question, as_json: bool) -> None:
 def _unmodelled(config: ClusterConfig) -> list[str]:
     features = {
         "decode.speculative_config": any(msgspec.structs.astuple(config.decode.speculative_config)),
+        "kv_pool": config.kv_pool.size,
     }
     return [
         f"{key} is not simulated, so its gain is left out" for key, on in features.items() if on

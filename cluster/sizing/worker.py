@@ -14,7 +14,7 @@ from engine.blocks import BlockPool
 from engine.messages import AttemptId, Counters, FinishReason, Report, ResumeRecord, Returned, Token
 from engine.scheduler import PATIENCE
 
-_LONGEST_RUN = 32  # Steps. The router hears of their tokens only at its end.
+_LONGEST_RUN = 32  # Steps. Their tokens take room, and reach the router, only at its end.
 
 
 @dataclass(eq=False, slots=True)
@@ -112,7 +112,7 @@ class Worker:
 
     def _step(self) -> None:
         rows = [a for a in self.running.values() if self.decodes and a.computed >= a.prefill_end]
-        rows = [a for a in rows if a.key in self.running and self._grow(a, 1, may_preempt=True)]
+        rows = [a for a in rows if a.key in self.running and self._grow(a)]
         chunks = self._chunks(len(rows))
         if not rows and not chunks:
             return
@@ -124,8 +124,8 @@ class Worker:
             pairs = sum(attempt.computed * count for attempt, count in chunks)
             step_s = max(step_s, slowness * prefill.curve.at(size))
             step_s += slowness * prefill.curve.context_s * pairs
-        elif (steps := min(_LONGEST_RUN, *(a.tokens_left for a in rows))) > 1:
-            self._steps = steps if all(self._grow(a, steps) for a in rows) else 1
+        else:
+            self._steps = min(_LONGEST_RUN, *(a.tokens_left for a in rows))
         self._step_s = step_s + decode.curve.context_s * sum(a.tokens for a in rows)
         started_at = self._clock.now
 
@@ -208,12 +208,10 @@ class Worker:
             self.pool.publish(attempt.blocks[index], attempt.hashes[index])
         attempt.computed = end
 
-    def _grow(self, attempt: Attempt, steps: int, may_preempt: bool = False) -> bool:
-        while len(attempt.blocks) * self.capacity.block_size < attempt.tokens + steps - 1:
+    def _grow(self, attempt: Attempt) -> bool:
+        while len(attempt.blocks) * self.capacity.block_size < attempt.tokens:
             if claimed := self.pool.claim(1):
                 attempt.blocks += claimed[0]
-            elif not may_preempt:
-                return False
             else:
                 self._preempt(youngest := next(reversed(self.running.values())))
                 if youngest is attempt:

@@ -14,14 +14,16 @@ TIGHT = {
     "decode.cudagraph_capture_sizes": [1, 4, 8],
     "decode.kv_cache_memory_bytes": 768 * 1536,  # 768 tokens
 }
+# Whatever the steps take, one always lets decode finish a prompt that it holds, and one never.
 DEPLOYMENTS = {
-    "zmq": ("2p1d.yaml", {"reasoning_parser": "qwen3"}),
+    "zmq": ("2p1d.yaml", {"reasoning_parser": "qwen3", "router.local_prefill_steps": 1000}),
     "mooncake": (
         "2p1d-mooncake.yaml",
         {
             "decode.async_scheduling": True,
             "prefill.async_scheduling": True,
             "chat_template": HERMES_TEMPLATE,
+            "router.local_prefill_steps": 0,
         },
     ),
 }

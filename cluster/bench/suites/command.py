@@ -11,8 +11,11 @@ from cluster.bench.options import check_numbers, check_outputs
 from cluster.bench.report import reporting
 from cluster.bench.results import Settings
 from cluster.bench.suites.bench import Bench
+from cluster.bench.suites.pool import measure_pool, pool_config
 from cluster.bench.suites.routing import measure_routing
 from cluster.bench.suites.scale import measure_scale
+from cluster.bench.suites.speculation import measure_speculation, speculation_configs
+from cluster.bench.suites.trial import plain, plan_here
 from cluster.bench.traces import read_trace
 from cluster.loader import load_config
 from cluster.state import StateFolder
@@ -22,6 +25,8 @@ SUITES: Mapping[str, Callable[[Bench], object]] = MappingProxyType(
     {
         "costs": lambda bench: bench.costs,
         "routing": measure_routing,
+        "pool": measure_pool,
+        "speculation": measure_speculation,
         "scale": measure_scale,
     }
 )
@@ -39,6 +44,15 @@ def run_suites(
     rows, warnings = read_trace(trace) if trace else ([], [])
     if trace and not any(row.hash_ids for row in rows):
         raise ConfigError(f"{trace} has no hash_ids, so nothing in it repeats. Use Mooncake's")
+    # Now, and not after minutes of the other suites.
+    if "pool" in settings.suites:
+        plan_here(pool_config(config))
+    if "speculation" in settings.suites:
+        plan_here(speculation_configs(config)[1])
+    if "routing" in settings.suites and plan_here(plain(config)).model.state_bytes:
+        raise ConfigError(
+            "--suite routing: this model has recurrent layers, so it reuses no prefix"
+        )
     warnings += [
         f"{folder.name} is running, and may take ports, memory or time from the measurement"
         for folder in StateFolder.all()

@@ -8,12 +8,12 @@ from msgspec.structs import replace
 
 from cluster.bench.results import Run
 from cluster.bench.suites.bench import Bench
-from cluster.bench.suites.trial import plain, probing, trial_cluster
+from cluster.bench.suites.trial import plain, plan_here, probing, trial_cluster
 from cluster.bench.turn import Turn
 from cluster.bench.workloads import Request, Workload, scaled_to_fit, whole_conversations
 from cluster.config import ClusterConfig
 from cluster.machine import Machine
-from cluster.plan import make_outline, make_plan
+from cluster.plan import make_outline
 from cluster.sizing.blocks import block_hashes, single_cache_hits
 from cluster.sizing.costs import Costs
 from cluster.sizing.simulation import Layout, Simulation
@@ -42,7 +42,7 @@ def measure_routing(bench: Bench) -> None:
     for cache, tokens in (("an endless cache", endless), ("one cache of the total size", most)):
         bench.note(f"{cache} would hit", 100 * tokens / prompt_tokens, "% of prompt tokens")
 
-    base = _with_caches(plain(bench.config), machine, blocks)
+    base = _with_caches(plain(bench.config), blocks)
     layout = Layout(_WORKERS, base.decode.replicas, _seats(base, machine, costs))
     for policy in ("cache_aware", "round_robin"):
         with trial_cluster(replace(base, router=replace(base.router, policy=policy))) as state:
@@ -95,9 +95,9 @@ def _cache_blocks(requests: Sequence[Request], block_size: int) -> int:
     return max(int(_CACHED_SHARE * len(distinct) / _WORKERS), -(-longest // block_size))
 
 
-def _with_caches(config: ClusterConfig, machine: Machine, blocks: int) -> ClusterConfig:
+def _with_caches(config: ClusterConfig, blocks: int) -> ClusterConfig:
     config = replace(config, prefill=replace(config.prefill, replicas=_WORKERS))
-    engine = make_plan(make_outline(config, machine), machine).workers[0].engine
+    engine = plan_here(config).workers[0].engine
     size_bytes = blocks * engine.capacity.block_size * engine.own_model.kv_token_bytes
     return replace(config, prefill=replace(config.prefill, kv_cache_memory_bytes=size_bytes))
 

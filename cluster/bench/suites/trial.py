@@ -16,10 +16,10 @@ from cluster.bench.results import Settings
 from cluster.bench.stream import Failure, Stream
 from cluster.bench.targets import Target
 from cluster.bench.workloads import Request
-from cluster.config import ClusterConfig, RayConfig, SpeculativeConfig
+from cluster.config import ClusterConfig, PoolConfig, RayConfig, SpeculativeConfig
 from cluster.launcher import Launch
 from cluster.machine import Machine
-from cluster.plan import make_outline, make_plan
+from cluster.plan import Plan, make_outline, make_plan
 from cluster.state import ClusterError, State
 from engine.models.files import fetch_weights
 
@@ -28,13 +28,19 @@ def plain(config: ClusterConfig) -> ClusterConfig:
     """On this host alone, and without the features that a suite switches on for itself."""
     return replace(
         config,
-        name=f"{config.name[:56]}-bench",
+        name=f"{config.name[:54]}-bench",
         enable_prefix_caching=True,
         ray=RayConfig(),
+        kv_pool=PoolConfig(),
         router=replace(config.router, policy="cache_aware", local_prefill_steps=0),
         prefill=replace(config.prefill, resources={}),
         decode=replace(config.decode, resources={}, speculative_config=SpeculativeConfig()),
     )
+
+
+def plan_here(config: ClusterConfig) -> Plan:
+    machine = Machine.probe()
+    return make_plan(make_outline(config, machine), machine)
 
 
 @contextlib.contextmanager
