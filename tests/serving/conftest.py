@@ -38,6 +38,7 @@ def cluster(request, tiny, tmp_path_factory):
     settings = TIGHT | settings | {"model": tiny, "served_model_name": ["tiny", "alias"]}
     with Cluster(tmp_path_factory.mktemp("home"), ROOT / "deploy" / file, settings).up() as cluster:
         cluster.transport = request.param
+        cluster.decode_finishes = settings["router.local_prefill_steps"] > 0
         yield cluster
         cluster.wait_until_clean()
         assert cluster.metric("kvbaton_worker_up") == 3

@@ -16,11 +16,13 @@ SIZES = [1, 2, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 95, 96, 97, 127, 128
 @pytest.mark.parametrize("size", SIZES)
 def test_cold_warm_and_part_warm_prompts(cluster, oracle, size):
     prompt, cached = random_prompt(size, "edge"), []
-    for _ in range(3):  # The third is back on the first prefill worker.
+    for _ in range(3):
         reply = cluster.complete(prompt, 12)
         assert reply["choices"][0]["token_ids"] == oracle.greedy(prompt, 12)
         cached.append(reply["usage"]["prompt_tokens_details"]["cached_tokens"])
-    assert cached == [0, 0, (size - 1) // 16 * 16]
+    on_prefill, on_decode = (size - 1) // 16 * 16, (size - 1) // 8 * 8
+    warm = on_decode if cluster.decode_finishes and on_decode >= 0.75 * size else on_prefill
+    assert cached == [0, warm, warm]
     for other in (prompt + random_prompt(9, size), prompt[: size // 2] + random_prompt(5, size)):
         assert cluster.tokens(other, 12) == oracle.greedy(other, 12)
 
@@ -35,8 +37,8 @@ def test_only_what_decode_lacks_is_sent_and_decode_computes_none_of_it(cluster):
     cluster.tokens(prompt, 2)
     assert moved() - before == 100 * TOKEN_BYTES
     computed = cluster.metric("kvbaton_prefill_tokens_total", role="decode")
-    cluster.tokens(prompt, 2)
-    assert moved() - before == 104 * TOKEN_BYTES
+    cluster.tokens(prompt + random_prompt(50, "more"), 2)
+    assert moved() - before == 154 * TOKEN_BYTES
     assert cluster.metric("kvbaton_prefill_tokens_total", role="decode") == computed
 
 
@@ -87,7 +89,7 @@ def test_the_longest_request_fits(cluster, oracle):
 def test_a_cache_salt_keeps_prefixes_apart(cluster):
     prompt = random_prompt(40, "salt")
     usages = [cluster.complete(prompt, 2, cache_salt=salt)["usage"] for salt in "aaab"]
-    assert [usage["prompt_tokens_details"]["cached_tokens"] for usage in usages] == [0, 0, 32, 0]
+    assert [usage["prompt_tokens_details"]["cached_tokens"] for usage in usages] == [0, 32, 32, 0]
 
 
 def test_each_worker_listens_within_its_own_share(cluster):

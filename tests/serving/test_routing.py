@@ -35,5 +35,5 @@ def test_decode_finishes_a_chats_next_turn_if_that_is_cheap_enough(cluster, orac
     computed, sent = (after - earlier for after, earlier in zip(totals(), before, strict=True))
     assert reply["choices"][0]["token_ids"] == oracle.greedy(prompt, 8)
     # Decode has the answer's blocks too. Prefill has only the first prompt's.
-    stays = cluster.transport == "zmq"
-    assert (cached(reply), computed, sent) == ((112, 8, 0) if stays else (96, 0, 8 * 1536))
+    expected = (112, 8, 0) if cluster.decode_finishes else (96, 0, 8 * 1536)
+    assert (cached(reply), computed, sent) == expected

@@ -24,7 +24,8 @@ def test_choices_share_one_prefill_and_one_transfer(cluster):
     reply = cluster.complete(prompt, 12, n=5, **sampling)
     after = [cluster.settled(names[0]), cluster.metric(names[1])]
     # Each further choice has only the prompt's last, partial block to itself.
-    assert [new - old for new, old in zip(after, before, strict=True)] == [133, 133 * 1536]
+    sent = (129 if cluster.decode_finishes else 133) * 1536
+    assert [new - old for new, old in zip(after, before, strict=True)] == [133, sent]
     outputs = [tuple(choice["token_ids"]) for choice in reply["choices"]]
     assert [choice["index"] for choice in reply["choices"]] == list(range(5))
     assert (len(set(outputs)), list(outputs[0])) == (5, cluster.tokens(prompt, 12, **sampling))
