@@ -14,7 +14,7 @@ from decode.scheduler import DecodeScheduler
 from decode.suffixes import Suffixes
 from engine.blocks import BlockPool
 from engine.errors import ConfigError
-from engine.messages import AttemptId, Capacity, Counters, ResumeRecord, SamplingParams
+from engine.messages import AttemptId, Capacity, Counters, ResumeRecord, Returned, SamplingParams
 from engine.models.describe import describe_model
 from engine.plan import StepResult
 from tests.support.models import engine_settings
@@ -52,9 +52,12 @@ class Scripted:
             self._plans.append(plan)
         return bool(self._plans)
 
+    def samples(self):
+        """Ends the oldest step in flight."""
+        return [token for row in self._plans.popleft().rows for token in self._sample(row)]
+
     def record(self):
-        samples = [token for row in self._plans.popleft().rows for token in self._sample(row)]
-        self.scheduler.record(StepResult(samples))
+        self.scheduler.record(StepResult(self.samples()))
         for token in self.scheduler.drain():
             self._outputs[token.key].append(token.token_id)
 
@@ -147,6 +150,40 @@ def test_a_request_waits_for_borrowed_blocks_and_is_not_sent_back(tiny, overlaps
         engine.record()
         engine.plan()
     assert (len(engine.scheduler.running), engine.counters.preemptions) == (2, 0)
+
+
+def drafting(tiny, answer, capacity=None):
+    """With the first draft of three in flight, behind the prompt's step."""
+    engine = Scripted(tiny, capacity, async_scheduling=True)
+    engine.add(PASSAGE[:100] + PASSAGE[:20], answer).plan()
+    assert engine.steps[0].rows[0].draft == PASSAGE[21:24]
+    return engine
+
+
+def test_a_run_of_drafts_does_not_keep_a_request_waiting_for_blocks_that_never_come(tiny):
+    engine = drafting(tiny, PASSAGE[20:100], Capacity(2, 256, 4))
+    engine.add(NOISE * 2, [1])
+    news = []
+    for _ in range(4):
+        engine.scheduler.record(StepResult(engine.samples()))
+        engine.plan()
+        news += engine.scheduler.drain()
+    assert Returned(AttemptId("1"), "preempted") in news
+
+
+def test_no_row_is_planned_on_a_draft_that_has_lost_its_match(tiny):
+    engine = drafting(tiny, NOISE[:9]).run()
+    assert not any(row.assumes for plan in engine.steps for row in plan.rows)
+
+
+def test_a_sample_that_fails_after_a_guess_is_drawn_again(tiny):
+    engine = drafting(tiny, PASSAGE[20:100])
+    engine.record()
+    engine.plan()
+    samples = engine.samples()
+    engine.scheduler.record(StepResult([*samples[:2], -1, samples[3]]))
+    engine.run()
+    assert [plan.rows[0].samples for plan in engine.steps[:3]] == [1, 5, 3]
 
 
 @settings(max_examples=60, deadline=None, derandomize=True)

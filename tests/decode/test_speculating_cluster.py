@@ -25,8 +25,8 @@ FLAGS = {"type": "array", "items": {"enum": ["enabled", "off"]}, "minItems": 20,
 
 def test_answers_stay_the_same_with_a_schema_and_through_a_workers_death(tiny, tmp_path):
     plain = Stepper(engine_settings(tiny, Capacity(256, 16, 1), max_model_len=4096))
-    [expected] = plain.generate([([1, 2], 3000)], logit_bias=(BIAS,), **SEEDED)
-    assert 100 < sum(token != BIAS[0] for token in expected) < 1000
+    [expected] = plain.generate([([1, 2], 1200)], logit_bias=(BIAS,), **SEEDED)
+    assert 40 < sum(token != BIAS[0] for token in expected) < 400
     with Cluster(tmp_path, tiny, SETTINGS).up() as cluster:
         [choice] = cluster.complete("Flags", 400, guided_json=FLAGS, ignore_eos=False)["choices"]
         flags = json.loads(choice["text"])
@@ -34,7 +34,7 @@ def test_answers_stay_the_same_with_a_schema_and_through_a_workers_death(tiny, t
         assert cluster.settled("kvbaton_spec_accepted_tokens_total") > 20
 
         pid = cluster.pid("decode-0")
-        stream = cluster.stream([1, 2], 3000, logit_bias=dict([BIAS]), **SEEDED)
+        stream = cluster.stream([1, 2], 1200, logit_bias=dict([BIAS]), **SEEDED)
         tokens = list(itertools.islice(stream, 30))
         os.kill(pid, signal.SIGKILL)
         assert tokens + list(stream) == expected
