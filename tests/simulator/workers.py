@@ -75,6 +75,11 @@ class Worker(Process):
     def _record(self, then, samples):
         then(StepResult(samples))
         audit.blocks_are_conserved(self)
+        size = self.settings.engine.capacity.block_size
+        for sequence in self.role.scheduler.running.values():
+            # Its last token has not been through the model, so a guess may lie in that slot.
+            is_settled = sequence.published * size < len(sequence.tokens)
+            require(is_settled, f"{sequence.key} has published a block that may still change")
 
     def _step_s(self):
         return self.world.about(0.8 if self.world.befalls("slow step") else self._shape.step_s)
