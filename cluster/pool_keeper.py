@@ -43,6 +43,7 @@ class PoolKeeper(Keeper):
         super().__init__("the pool", status, changed)
         self.site, self._ports, self._minds_freezes = site, ports, config.failover
         self._admin = Address("127.0.0.1", ports.admin)
+        self._master = MasterSettings(self.master, self._admin, config.kv_pool.timeout_s)
         self._holder = StoreSettings(
             *(self.master, self.master.host, ports.holder.first, ports.holder.last),
             size_bytes=size_bytes,
@@ -70,7 +71,7 @@ class PoolKeeper(Keeper):
 
     async def _load(self) -> None:
         check_pool_free(self.master.host, self._ports)
-        await self._spawn(MASTER, "master", MasterSettings(self.master, self._admin))
+        await self._spawn(MASTER, "master", self._master)
         self.status.pid = self.status.pids[MASTER]
         await self._spawn(HOLDER, "holder", self._holder)
 

@@ -9,6 +9,7 @@ import hashlib
 import mmap
 import os
 import threading
+import time
 from collections.abc import Sequence
 
 import msgspec
@@ -21,6 +22,8 @@ from kvtransfer.pool.store import BEACON, BEACON_BYTES, StoreError, StoreSetting
 # Mooncake's error codes.
 _NO_ROOM, _TOO_LARGE = -200, -600
 _ABSENT = (-703, -704, -707)  # Half written, not there, or free to be evicted as it was read.
+# A full store refuses a write, and evicts for it within 10 ms.
+_PUT_PAUSES_S = 0, 0.012, 0.012, 0.012
 # Its calls spin while they wait, against the threads that move the bytes.
 _NICENESS = 10
 
@@ -80,7 +83,12 @@ class _Courier:
         for place, key in enumerate(keys):
             stored, checksum = self._checksums(place, key)
             stored[:] = checksum
-        codes = self._store.batch_put_from(keys, *self._places(keys))
+        for pause_s in _PUT_PAUSES_S:
+            time.sleep(pause_s)
+            # A key that the store has already is skipped.
+            codes = self._store.batch_put_from(keys, *self._places(keys))
+            if _NO_ROOM not in codes:
+                break
         if failed := [code for code in codes if code not in (0, _NO_ROOM)]:
             return _error("a write", failed[0])
         missing = tuple(place for place, code in enumerate(codes) if code)

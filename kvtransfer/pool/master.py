@@ -1,6 +1,7 @@
 """The process that becomes `mooncake_master`, which knows where each value is and evicts."""
 
 import importlib.util
+import math
 import os
 import sys
 from pathlib import Path
@@ -14,6 +15,7 @@ from kvtransfer.pool.children import join_parent
 class MasterSettings(msgspec.Struct, frozen=True):
     address: Address
     admin: Address  # Its HTTP server cannot be switched off.
+    lease_s: float = 1.0  # A read that takes longer fails.
 
 
 def master_program() -> Path | None:
@@ -32,8 +34,8 @@ def main() -> None:
         "metrics_port": settings.admin.port,
         "enable_metric_reporting": "false",
         "rpc_thread_num": 2,
-        # What was read or found cannot be evicted for this long, so a busy pool fills up with it.
-        "default_kv_lease_ttl": "2s",
+        # What was read or found is kept for this long, at the cost of newer values.
+        "default_kv_lease_ttl": math.ceil(1000 * settings.lease_s),
         # A worker that dies during a write leaves its keys taken, and then their memory.
         "put_start_discard_timeout_sec": 5,
         "put_start_release_timeout_sec": 30,

@@ -144,6 +144,28 @@ def overwrite(memory, pid, old, new):
     return found
 
 
+def test_a_full_store_evicts_the_oldest_for_a_write_and_refuses_when_all_is_in_use(pool, tiny):
+    engine = engine_settings(tiny, Capacity(1, 128, 1))
+    shape = PoolShape(settings := pool.settings(engine))
+    pieces = [new_hashes(shape.piece_blocks) for _ in range(3 * SIZE_BYTES // shape.buffer_bytes)]
+    with link_to(settings) as link:
+        for piece in pieces:
+            eventually(lambda piece=piece: link.call(Put(piece)) == Outcome())
+        assert link.call(Find(pieces[0])).missing and not link.call(Find(pieces[-1])).missing
+        assert link.call(Probe()) == Outcome()  # The beacon is never evicted.
+        in_use = []
+
+        def is_refused():
+            in_use.extend(piece := new_hashes(shape.piece_blocks))
+            outcome = link.call(Put(piece))
+            link.call(Find(in_use))
+            return outcome.trouble == "full" and outcome.missing
+
+        while not is_refused():
+            assert len(in_use) < 20 * shape.pool_blocks
+        link.call(Remove(in_use))
+
+
 def test_a_read_from_a_frozen_holder_ends_with_its_courier_and_never_lands(pool, tiny):
     hashes, others = new_hashes(1), set(psutil.Process().children())
     with link_to(pool.settings(engine_of(tiny), timeout_s=0.5)) as link:
