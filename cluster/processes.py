@@ -1,6 +1,7 @@
 """Naming and ending the processes that a cluster started, and no others."""
 
 import contextlib
+import os
 import time
 from collections.abc import Iterable
 
@@ -60,6 +61,13 @@ def wait_for_exit(processes: Iterable[ProcessId], timeout_s: float) -> list[Proc
     ) and time.monotonic() < deadline:
         time.sleep(0.02)
     return alive
+
+
+def reap_children() -> None:
+    """Or those that have ended would be listed until the system gets round to them."""
+    with contextlib.suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
 
 
 def kill_trees(roots: Iterable[ProcessId]) -> list[ProcessId]:

@@ -22,7 +22,7 @@ from cluster.placement import Placement
 from cluster.plan import Outline, Plan
 from cluster.pool_plan import pool_memory_bytes
 from cluster.private_ray import attach_to_ray, start_private_ray
-from cluster.processes import descendants, kill_trees, with_descendants
+from cluster.processes import descendants, kill_trees, reap_children, with_descendants
 from cluster.sites import Sites
 from cluster.startup import return_home, start_logging
 from cluster.state import ClusterError, State, StateFolder
@@ -67,6 +67,7 @@ class Supervisor:
                 self._publish()
         finally:
             kill_trees([*self._state.processes, *descendants(psutil.Process())])
+            reap_children()
             shutil.rmtree(self._state.ray_folder, ignore_errors=True)
 
     def _start_ray(self) -> Agent:

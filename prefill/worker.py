@@ -27,6 +27,8 @@ class PrefillWorker(Worker):
         self._outlet = Outlet(self)
         self._dock = Dock(self) if settings.kv_pool else None
         self.role = (PoolRole if self._dock else PrefillRole)(self, self._outlet.fingerprint)
+        if self._dock and self.counters.pool:
+            self.counters.pool.is_up = self._dock.started_connected
         self._group_ending_at = {g[-1]: index for index, g in enumerate(self.role.layout.groups)}
         # Ranks pack at their own pace, but messages leave in order. Empty: not yet packed.
         self._outbox: deque[list[Callable[[], None]]] = deque()

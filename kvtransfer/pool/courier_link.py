@@ -1,7 +1,10 @@
 """A rank's end of its courier: starting it, calling it with a deadline, and killing it."""
 
+import math
 import mmap
 import os
+import socket
+import struct
 import subprocess
 from multiprocessing.connection import Connection
 
@@ -41,8 +44,8 @@ class CourierLink:
         """When it returns, nothing reads or writes the buffer."""
         try:
             outcome = self._exchange(call)
-        except (OSError, EOFError) as error:
-            outcome = Outcome((), "error", f"the courier ended, or did not start ({error!r})")
+        except (OSError, EOFError, msgspec.DecodeError) as error:
+            outcome = Outcome((), "error", f"the link to its courier broke: {error!r}")
         # Also after an error: Mooncake cannot reach a new holder on the port of one that it knew.
         if outcome.trouble in OUTAGES:
             self._kill()
@@ -55,6 +58,7 @@ class CourierLink:
     def _exchange(self, call: StoreCall) -> Outcome:
         if not self._courier:
             self._courier = spawn("kvtransfer.pool.courier", self._settings, files=(self._file,))
+            _limit_stalls(self._courier[1], self._timeout_s)
             if (started := _answer(self._courier[1], _START_S)).trouble:
                 return started
         self._courier[1].send_bytes(msgspec.msgpack.encode(call))
@@ -66,6 +70,15 @@ class CourierLink:
             process.kill()
             process.wait()
             link.close()
+
+
+def _limit_stalls(link: Connection, timeout_s: float) -> None:
+    """A long prompt's hashes overfill the socket, so a frozen courier would block a send."""
+    with socket.socket(fileno=os.dup(link.fileno())) as duplicate:
+        for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
+            duplicate.setsockopt(
+                socket.SOL_SOCKET, option, struct.pack("ll", math.ceil(timeout_s), 0)
+            )
 
 
 def _answer(link: Connection, timeout_s: float) -> Outcome:

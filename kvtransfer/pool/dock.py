@@ -2,7 +2,7 @@
 
 import functools
 import logging
-import threading
+import queue
 from collections.abc import Callable
 
 from engine.blocks import SCRATCH_BLOCK
@@ -37,9 +37,11 @@ class Dock:
         self._copier.copy_out((SCRATCH_BLOCK,))  # So that no request waits for Triton.
         self._copier.copy_in((SCRATCH_BLOCK,))
         # A worker connects before it serves, so that its first request can use the pool.
-        has_tried = threading.Event()
-        self._calls.submit(functools.partial(self._connect, has_tried), lambda _: None)
-        has_tried.wait()
+        first: queue.SimpleQueue[Outcome] = queue.SimpleQueue()
+        self._calls.submit(lambda: first.put(self._link.call(Probe())), lambda _: None)
+        if (outcome := first.get()).trouble:
+            log.warning("starting without the pool: %s", outcome.detail)
+        self.started_connected = not outcome.trouble
 
     def carry_out(self, order: Order, then: Callable[[Outcome], None]) -> None:
         if isinstance(order, CopyOut | Put) and not self._shape.publishes:
@@ -53,10 +55,3 @@ class Dock:
     def close(self) -> None:
         self._calls.submit(self._link.close, lambda _: None)
         self._calls.close()
-
-    def _connect(self, has_tried: threading.Event) -> None:
-        try:
-            if (outcome := self._link.call(Probe())).trouble:
-                log.warning("starting without the pool: %s", outcome.detail)
-        finally:
-            has_tried.set()

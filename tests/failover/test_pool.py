@@ -104,6 +104,15 @@ def test_its_ports_are_those_of_the_plan_and_only_loopback_reaches_them(cluster)
     assert "holds 16777216 bytes" in cluster.run("logs", "--worker", HOLDER).stdout
 
 
+def test_the_dashboard_and_the_manual_name_every_metric_of_the_pool(cluster):
+    def names(text):
+        return set(re.findall(r"kvbaton_pool_\w+", text))
+
+    served = names(cluster.http.get("/metrics").text)
+    for path in ("deploy/monitoring/grafana/dashboards/optional/kv-pool.json", "docs/kv-pool.md"):
+        assert names((ROOT / path).read_text()) == served != set()
+
+
 def test_a_prefix_outlives_its_worker_and_stays_with_its_tenant(cluster):
     prompt = random_prompt(200, "outlives")
     assert cluster.ask(prompt, cache_salt="ours") == 0

@@ -180,3 +180,14 @@ def test_a_read_from_a_frozen_holder_ends_with_its_courier_and_never_lands(pool,
         eventually(lambda: link.call(Find(hashes)) == Outcome())
         assert link.buffer[:4] == b"live"
         eventually(lambda: link.call(Probe()) == Outcome())
+
+
+def test_a_frozen_courier_is_replaced_even_in_the_middle_of_a_long_call(pool, tiny):
+    others = set(psutil.Process().children())
+    with link_to(pool.settings(engine_of(tiny), timeout_s=0.5)) as link:
+        eventually(lambda: link.call(Probe()) == Outcome())
+        [courier] = set(psutil.Process().children()) - others
+        courier.suspend()
+        eventually(lambda: courier.status() == psutil.STATUS_STOPPED)
+        assert link.call(Find(new_hashes(1) * 30_000)).trouble == "error"
+        assert not courier.is_running()
