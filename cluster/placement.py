@@ -161,7 +161,7 @@ class Placement:
                 names.pop()
             section = replace(self.config.section(role), replicas=len(names))
             if (fixed := self._fixed.get((site, role))) and names:
-                kv_port = ports_for_more(role, section, share_size=fixed[0])
+                kv_port = ports_for_more(role, section, fixed[0], config.kv_pool.size is not None)
                 section = replace(section, kv_port=kv_port, gpus=fixed[1])
             config = replace(config, **{role: section})
         if config.ray.spans_hosts:

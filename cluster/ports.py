@@ -20,7 +20,7 @@ _DEFAULT_BASE, _DEFAULT_PORTS = 28000, 400
 _FIRST_UNPRIVILEGED = 1024
 _DEFAULT_POOL_BASE = 28800
 _IGNORED = f"Mooncake ignores a range with an end in {IGNORED_PORTS[0]}-{IGNORED_PORTS[-1]}"
-# It listens on two. Nothing dials them, so the next courier can have them at once.
+# A courier listens on two. Nothing dials them, so the next one can have them at once.
 _COURIER_PORTS = 2 * PORTS_PER_START
 
 
@@ -38,13 +38,9 @@ class PoolPorts(msgspec.Struct, frozen=True):
     admin: int  # The master's HTTP server.
     holder: PortRange
 
-    @property
-    def whole(self) -> PortRange:
-        return PortRange(self.master, self.holder.last)
-
 
 class _RolePorts:
-    def __init__(self, role: Role, config: RoleConfig, has_pool: bool = False) -> None:
+    def __init__(self, role: Role, config: RoleConfig, has_pool: bool) -> None:
         self.role = role
         self.config = config
         self.key = f"{role}.kv_port"
@@ -128,9 +124,9 @@ def pool_ports(config: ClusterConfig) -> PoolPorts | None:
     return ports
 
 
-def ports_for_more(role: Role, config: RoleConfig, share_size: int) -> PortRange:
+def ports_for_more(role: Role, config: RoleConfig, share_size: int, has_pool: bool) -> PortRange:
     """The part of a role's range that gives each worker as many ports as the running ones have."""
-    whole = _RolePorts(role, config).range
+    whole = _RolePorts(role, config, has_pool).range
     if (most := len(whole.ports) // share_size) < config.replicas:
         raise ConfigError(
             f"{role}.kv_port: the range {whole} is full with {most} worker{'s' * (most > 1)} of"

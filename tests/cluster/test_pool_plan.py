@@ -9,6 +9,7 @@ from cluster import display, pool_plan
 from cluster.loader import load_config
 from cluster.machine import Machine
 from cluster.plan import make_outline, make_plan
+from cluster.ports import plan_ports, ports_for_more
 from engine.errors import ConfigError
 from kvtransfer.transports import mooncake_setup
 from tests.support import needs
@@ -99,3 +100,10 @@ def test_a_taken_port_is_found_before_anything_starts(planned):
         pytest.raises(ConfigError, match=f"^kv_pool.port: the master's port {base + 81} is in use"),
     ):
         outline.check_ports_free()
+
+
+def test_a_base_port_leaves_room_for_more_workers_of_many_ranks():
+    ranks = "prefill.kv_port=27000", "prefill.tensor_parallel_size=8"
+    config = load_config(str(ROOT / "deploy/2p1d-pool.yaml"), ranks)
+    share = plan_ports(config, mooncake=True)[0].share
+    assert str(ports_for_more("prefill", config.prefill, len(share.ports), True)) == "27000-27207"

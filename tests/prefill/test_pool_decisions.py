@@ -304,12 +304,18 @@ def test_a_prompt_that_crowds_the_cache_is_published_as_it_is_computed(start, st
 
 
 def test_a_block_that_is_evicted_during_its_copy_is_not_published(start, store):
-    (worker := start(blocks=4)).add("a", PROMPT[:60])
+    (worker := start(blocks=2)).add("a", PROMPT[:20])
     worker.answer_until(CopyOut)
-    worker.add("b", PROMPT[:60], prompt_logprobs=1)  # It evicts the blocks, and caches them anew.
+    [block] = worker.order[0].blocks
+    # The last two share a step, so the last evicts the block, and then caches it in the same place.
+    for name, prompt in {"b": [1], "c": [2], "d": PROMPT[:16]}.items():
+        worker.add(name, prompt)
     worker.step()
+    assert block not in worker.kv
+    worker.step()
+    assert worker.kv[block] == ("", *PROMPT[:16])
     worker.answer()
-    assert (Put in worker.history, worker.counts.dropped_blocks) == (False, 3)
+    assert Put not in worker.history
 
 
 def test_publishing_is_bounded_by_the_cache_the_pool_and_its_room(start, store):
