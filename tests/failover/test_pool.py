@@ -4,6 +4,7 @@ Its prefill worker has two ranks, and hands off over Mooncake beside the store. 
 and the last one kills it.
 """
 
+import functools
 import itertools
 import os
 import re
@@ -32,16 +33,18 @@ class PoolCluster(Cluster):
 
     def ask(self, prompt, **fields):
         """Checks the answer, waits for the publishing, and returns the cached tokens."""
-        before = self.metric("kvbaton_prefill_tokens_total", role="prefill")
+        computed = functools.partial(self.metric, "kvbaton_prefill_tokens_total", role="prefill")
+        before = computed()
         reply = self.complete(prompt, 4, **fields)
         assert reply["choices"][0]["token_ids"] == self.oracle.greedy(prompt, 4)
-        eventually(lambda: self.metric("kvbaton_prefill_tokens_total", role="prefill") > before)
+        cached = reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+        eventually(lambda: computed() >= before + len(prompt) - cached)
         eventually(lambda: not all(map(self.metric, PUBLISHING)))
-        return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+        return cached
 
     def forget(self):
-        """Empties the workers' caches. This prompt's KV is published too, but once."""
-        self.tokens(random_prompt(380, "filler"), 2)
+        """Empties the workers' caches, with one prompt that fills them."""
+        self.ask(random_prompt(380, "filler"))
 
     def until_up(self, is_up=True):
         eventually(lambda: self.metric("kvbaton_pool_up") == is_up)
@@ -197,8 +200,8 @@ def test_a_full_pool_makes_room_for_newer_prompts(cluster):
     cluster.ask(oldest)
     prompts = (random_prompt(370, seed) for seed in itertools.count())
     eventually(lambda: cluster.tokens(next(prompts), 1) and published() > before + (20 << 20), 120)
+    assert cluster.settled("kvbaton_pool_up") == 1
     assert cluster.ask(oldest) < 96
-    assert cluster.metric("kvbaton_pool_up") == 1
     cluster.check_a_round_trip("newest")
 
 

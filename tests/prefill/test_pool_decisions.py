@@ -312,7 +312,8 @@ def test_a_block_that_is_evicted_during_its_copy_is_not_published(start, store):
         worker.add(name, prompt)
     worker.step()
     assert block not in worker.kv
-    worker.step()
+    while worker.steps:
+        worker.step()
     assert worker.kv[block] == ("", *PROMPT[:16])
     worker.answer()
     assert Put not in worker.history

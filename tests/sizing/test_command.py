@@ -57,9 +57,7 @@ def test_it_recommends_the_fewest_workers_that_meet_the_limits(run, limits, expe
 
 
 def test_its_table_says_that_it_is_simulated_and_what_it_leaves_out(run):
-    status, out, err = run(
-        f"{PLAN} --ttft 9s --set kv_pool.size=1GiB --length-scale 20 --rate 0.1"
-    )
+    status, out, err = run(f"{PLAN} --ttft 9s --set kv_pool.size=1GiB --length-scale 20 --rate 0.1")
     assert status == 0
     assert "Simulated, not measured" in out
     assert "--set prefill.replicas=" in out
