@@ -45,7 +45,7 @@ class CourierLink:
         try:
             outcome = self._exchange(call)
         except (OSError, EOFError, msgspec.DecodeError) as error:
-            outcome = Outcome((), "error", f"the link to its courier broke: {error!r}")
+            outcome = Outcome((), "error", f"its courier or the master is gone: {error!r}")
         # Also after an error: Mooncake cannot reach a new holder on the port of one that it knew.
         if outcome.trouble in OUTAGES:
             self._kill()
@@ -57,6 +57,9 @@ class CourierLink:
 
     def _exchange(self, call: StoreCall) -> Outcome:
         if not self._courier:
+            # A courier's start takes CPU time from the steps, so none is spent on a dead master.
+            master = self._settings.store.master
+            socket.create_connection((master.host, master.port), self._timeout_s).close()
             self._courier = spawn("kvtransfer.pool.courier", self._settings, files=(self._file,))
             _limit_stalls(self._courier[1], self._timeout_s)
             if (started := _answer(self._courier[1], _START_S)).trouble:

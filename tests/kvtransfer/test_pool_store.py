@@ -6,6 +6,7 @@ import os
 import psutil
 import pytest
 import torch
+from msgspec.structs import replace
 
 from engine.address import Address
 from engine.backends.interface import BackendOptions
@@ -191,3 +192,11 @@ def test_a_frozen_courier_is_replaced_even_in_the_middle_of_a_long_call(pool, ti
         eventually(lambda: courier.status() == psutil.STATUS_STOPPED)
         assert link.call(Find(new_hashes(1) * 30_000)).trouble == "error"
         assert not courier.is_running()
+
+
+def test_no_courier_is_started_for_a_dead_master(pool, tiny, monkeypatch):
+    settings = pool.settings(engine_of(tiny))
+    nowhere = replace(settings.kv_pool, master=pool.master.shifted(99))
+    monkeypatch.delattr("kvtransfer.pool.courier_link.spawn")
+    with link_to(replace(settings, kv_pool=nowhere)) as link:
+        assert "ConnectionRefusedError" in link.call(Probe()).detail
