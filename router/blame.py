@@ -15,7 +15,7 @@ _MAX_STRIKES = 2
 # A lost worker may only have lost its connection. It has this long to say so before the last
 # strike counts.
 _APPEAL_S = 1.0
-# A step that names a withdrawn attempt may still kill its worker. It gets about a second to do so.
+# A withdrawn or cleared attempt may still kill its worker. It gets about a second to do so.
 _SETTLING_REPORTS = 4
 
 
@@ -70,11 +70,13 @@ class Blame:
                 due.append((request, verdict.error))
         return due
 
-    def clear(self, request: Request) -> bool:
+    def clear(self, request: Request, loads: Iterable[Load]) -> bool:
         """It has proved harmless. Returns whether others may have been waiting for that."""
         request.saw_death, request.strikes, request.left = False, (), ()
         was_watched = request in self.watched
-        self.watched.discard(request)
+        # A dead worker may have been more than three tokens further into a long answer than the
+        # router had heard, so the token that killed it can still be ahead.
+        self.withdrawn(request, loads if request.resumed_at >= HARMLESS_TOKENS else ())
         return was_watched
 
     def placed(self, request: Request) -> None:

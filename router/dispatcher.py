@@ -238,7 +238,7 @@ class Dispatcher:
 
     def _clear(self, request: Request) -> None:
         request.failed_handoffs = 0
-        self._room_changed |= self._blame.clear(request)
+        self._room_changed |= self._blame.clear(request, self._loads(request))
 
     def _follow(self, family: Family, everyone: bool) -> None:
         """Queues the choices behind a scout, or the next scout. They have had their wait."""

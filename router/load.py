@@ -63,7 +63,7 @@ class Load:
     decodes: bool
     chunk_tokens: int  # The most that it prefills in a step.
     heard_at: int = 0  # The roster's count of reports at its last one.
-    # By request id: the reports until one that it was relieved of can no longer harm it.
+    # By request id: the reports until one that is no longer watched can no longer harm it.
     unsettled: dict[str, int] = field(default_factory=dict)
     blocks: int = 0
     # Its blocks' keys, or None if it reuses none. A set would be walked by every full collection.

@@ -284,7 +284,8 @@ def test_a_worker_that_answers_again_was_not_killed():
     assert dispatcher.running == dispatcher.queued == 0
 
 
-def test_a_suspect_is_kept_from_a_killer_that_was_not_blamed():
+@pytest.mark.parametrize("is_withdrawn", [False, True])
+def test_a_suspect_is_kept_from_a_killer_that_was_not_blamed(is_withdrawn):
     dispatcher = make(wait_s=60)
     submit(dispatcher, "a")
     submit(dispatcher, "b")
@@ -294,7 +295,15 @@ def test_a_suspect_is_kept_from_a_killer_that_was_not_blamed():
     hear(dispatcher, "p0", "p1")
     hear(dispatcher, "d", epoch="new")
     assert {order.key for order in sent(dispatcher.poll()).values()} == {A_AGAIN}
-    advance(dispatcher, A_AGAIN, range(4, 7))
+    if is_withdrawn:
+        dispatcher.cancel("a")
+    else:
+        advance(dispatcher, A_AGAIN, range(4, 7))
+    # Its step may still run, or its fatal token may be a later one that the router never saw.
+    for _ in range(4):
+        assert sent(dispatcher.poll()) == {}
+        hear(dispatcher, "p0", "p1")
+        hear(dispatcher, "d", epoch="new")
     assert sent(dispatcher.poll())["d"].key == AttemptId("b", 1)
 
 

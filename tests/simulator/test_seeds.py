@@ -38,16 +38,6 @@ def test_a_planted_bug_is_caught_and_its_seed_replays_it(plant, symptom, monkeyp
     assert failure_of(seed) == ""
 
 
-@pytest.mark.parametrize("seed", [4649, 5791])
-def test_a_poison_whose_step_outlives_its_attempt_takes_no_other_request_with_it(seed):
-    assert failure_of(seed) == ""
-
-
-@pytest.mark.xfail(strict=True, reason="Three tokens clear a poison that acts later than that.")
-def test_a_late_poison_takes_no_other_request_with_it():
-    assert failure_of(548) == ""
-
-
 def failure_of(seed):
     try:
         run_seed(seed)
