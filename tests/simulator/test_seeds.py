@@ -6,18 +6,24 @@ from pathlib import Path
 
 import pytest
 
+from router.policy import CacheAware
 from tests.simulator import planted
 from tests.simulator.run import SeedFailed, run_seed
 
 SEEDS = range(300)
 
 
-def test_every_promise_holds_under_every_kind_of_fault():
+def test_every_promise_holds_under_every_kind_of_fault(monkeypatch):
+    verdicts, finishes = [], CacheAware._finishes_prefill
+    monkeypatch.setattr(
+        CacheAware, "_finishes_prefill", lambda *a: verdicts.append(finishes(*a)) or verdicts[-1]
+    )
     totals = sum(map(run_seed, SEEDS), Counter())
     # A kind that is no longer reached would pass unnoticed.
     kinds = Counter(group for group, _ in totals)
     assert kinds == {"faults": 22, "mishaps": 11, "outcomes": 10, "returned": 4, "run": 1}, totals
     assert totals["outcomes", "answered"] > 10 * len(SEEDS)
+    assert verdicts.count(True) > 20
 
 
 @pytest.mark.parametrize(

@@ -70,9 +70,10 @@ class Worker(Process):
                     return
                 samples.append(-1 if curse == "nan" else self._cache.sample(row, ahead))
         self._sampled[: len(samples)] = samples
-        self.post(self._record, then, samples)
+        self.post(self._record, plan, then, samples)
 
-    def _record(self, then, samples):
+    def _record(self, plan, then, samples):
+        self.role.timed(plan, self._shape.step_s)
         then(StepResult(samples))
         audit.blocks_are_conserved(self)
         size = self.settings.engine.capacity.block_size
