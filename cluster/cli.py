@@ -115,6 +115,8 @@ def status(
             key: getattr(state, key) for key in ("name", "url", "model", "backend", "transport")
         }
         processes = msgspec.to_builtins({"workers": state.workers, "router": state.router})
+        if state.kv_pool:
+            processes["kv_pool"] = msgspec.to_builtins(state.kv_pool)
         print(json.dumps(shown | {"state": state.condition} | processes, indent=2))
     elif state.is_node:
         display.say(f"This host is a node of the cluster at {state.url}, and is {state.phase}.")
@@ -185,7 +187,10 @@ def down(name: Name = None) -> None:
 def logs(
     name: Name = None,
     worker: Annotated[
-        str | None, typer.Option("--worker", "-w", help="An engine id, router or supervisor.")
+        str | None,
+        typer.Option(
+            "--worker", "-w", help="An engine id, router, supervisor, pool-master or pool-holder."
+        ),
     ] = None,
     lines: Annotated[int, typer.Option("--lines", "-n", min=0, help="From each log's end.")] = 100,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing.")] = False,

@@ -51,7 +51,7 @@ def worker_bytes(worker: WorkerSettings) -> int:
 
 def _rank_bytes(rank: WorkerSettings) -> int:
     engine, model = rank.engine, rank.engine.own_model
-    buffers = model.activation_bytes(engine.max_step_tokens, engine.capacity.max_num_seqs)
+    buffers = model.activation_bytes(engine.max_step_tokens, engine.max_samples)
     buffers += math.prod(slot_shape(rank)) + 4 * engine.max_model_len * model.head_size
     processes = _WORKER_PROCESS_BYTES + _courier_bytes(rank)
     return model.weight_bytes + pool_bytes(rank) + buffers + processes

@@ -19,7 +19,21 @@ from engine.models.files import fetch_weights
 def run_up(config: ClusterConfig, detach: bool) -> None:
     machine = Machine.probe()
     outline = make_outline(config, machine)
-    launch = Launch(
+    launch = launch_supervisor(outline)
+    with interruptible(launch):
+        if _start(launch, outline, machine):
+            if detach:
+                display.say(f"Stop it with `cluster down {config.name}`.")
+                launch.detach()
+                return
+            _stay(launch)
+    launch.stop(drain=False)
+    display.say(f"{config.name} is down.")
+
+
+def launch_supervisor(outline: Outline) -> Launch:
+    config = outline.config
+    return Launch(
         config.name,
         "cluster.supervisor",
         outline,
@@ -31,15 +45,6 @@ def run_up(config: ClusterConfig, detach: bool) -> None:
         api_key=config.router.api_key,
         drain_timeout_s=config.router.drain_timeout_s,
     )
-    with interruptible(launch):
-        if _start(launch, outline, machine):
-            if detach:
-                display.say(f"Stop it with `cluster down {config.name}`.")
-                launch.detach()
-                return
-            _stay(launch)
-    launch.stop(drain=False)
-    display.say(f"{config.name} is down.")
 
 
 def _start(launch: Launch, outline: Outline, machine: Machine) -> bool:

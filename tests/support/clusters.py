@@ -71,7 +71,8 @@ class Cluster:
             "decode.kv_port": f"{base + 70}-{base + 99}",
         }
         self.arguments = [str(target)]
-        for key, value in (ports | (settings or {})).items():
+        # Or whether a repeated prompt is handed off would depend on this machine's timings.
+        for key, value in (ports | {"router.local_prefill_steps": 0} | (settings or {})).items():
             self.arguments += ["--set", f"{key}={json.dumps(value, default=str)}"]
         self._command = list(map(str, command))
         self._options = {"env": os.environ | {"KVBATON_HOME": str(home)} | (env or {}), "cwd": home}

@@ -17,10 +17,10 @@ from cluster.bench.stream import Failure, Stream
 from cluster.bench.targets import Target
 from cluster.bench.workloads import Request
 from cluster.config import ClusterConfig, PoolConfig, RayConfig, SpeculativeConfig
-from cluster.launcher import Launch
 from cluster.machine import Machine
 from cluster.plan import Plan, make_outline, make_plan
 from cluster.state import ClusterError, State
+from cluster.up import launch_supervisor
 from engine.models.files import fetch_weights
 
 
@@ -51,14 +51,7 @@ def trial_cluster(config: ClusterConfig) -> Iterator[State]:
     plan = make_plan(outline, machine)
     if config.load_format != "dummy":
         fetch_weights(config.model, Path(plan.model_folder))
-    launch = Launch(
-        config.name,
-        "cluster.supervisor",
-        outline,
-        outline.check_ports_free,
-        url=outline.url,
-        api_key=config.router.api_key,
-    )
+    launch = launch_supervisor(outline)
     try:
         launch.order(plan)
         if not launch.follow(lambda state: state.phase == "ready", 0.05):
