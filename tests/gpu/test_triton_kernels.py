@@ -1,10 +1,7 @@
 """The cases that `make gpu-check` runs on a card, here in Triton's interpreter."""
 
-import dataclasses
-
 import pytest
 import torch
-from triton.runtime.interpreter import interpreter_builder
 
 from engine.backends.interface import BackendOptions
 from engine.backends.triton.backend import TritonBackend
@@ -15,13 +12,6 @@ CASES = [
     for dtype in kernels.DTYPES
     for name, case in kernels.cases(dtype)
 ]
-
-
-@pytest.fixture(autouse=True)
-def no_unread_overflow_checks(monkeypatch):
-    """They take a sixth of the interpreter's time, and only its debug mode reads them."""
-    options = dataclasses.replace(interpreter_builder.options, sanitize_overflow=False)
-    monkeypatch.setattr(interpreter_builder, "options", options)
 
 
 @pytest.mark.filterwarnings("ignore:All-NaN slice")  # The interpreter's maximum, in `route`.

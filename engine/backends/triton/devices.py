@@ -4,14 +4,18 @@ Every use of torch.cuda by a worker is in this file.
 """
 
 import contextlib
+import dataclasses
+import functools
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
 from torch import Tensor
+from triton.runtime import interpreter
 
 from engine.backends.streams import DeviceMemory, Streams, Wait
 from engine.errors import ConfigError
@@ -87,11 +91,17 @@ class Interpreter(Device):
 
     def __init__(self) -> None:
         self._lock = threading.Lock()  # It keeps the running program's id in a global.
+        # Only its debug mode reads these checks, which take a fifth of its time.
+        builder = interpreter.interpreter_builder
+        builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
         # Lanes that are masked off compute infinities, as they do on a card.
         with self._lock, np.errstate(all="ignore"):
-            super().launch(kernel, grid, *arguments, **options)
+            # It would set the language up again at every call of a helper: a third of its time.
+            once = functools.cache(interpreter._patch_lang)
+            with mock.patch.object(interpreter, "_patch_lang", once):
+                super().launch(kernel, grid, *arguments, **options)
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
         """Nothing is recorded: the step runs again, on the same static buffers."""
