@@ -116,7 +116,7 @@ def _held_bytes(worker: WorkerSettings, max_model_len: int) -> int:
     engine = worker.engine
     model, rows = engine.own_model, engine.capacity.max_num_seqs
     activations = model.activation_bytes(engine.max_step_tokens, rows, item_bytes(model.dtype))
-    sampling = rows * model.vocab_size * (4 + item_bytes(model.dtype))
+    sampling = 4 * rows * model.vocab_size
     tables = 4 * (
         max_model_len * model.head_size + rows * engine.capacity.blocks_for(max_model_len)
     )

@@ -1,6 +1,7 @@
 """Every kernel against `reference`. The tests run the same cases in Triton's interpreter."""
 
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -39,7 +40,7 @@ def cases(dtype: str) -> Iterator[tuple[str, Case]]:
     yield from (case(add_norm, width=width) for width in (100, 4096))
     yield from (case(gated_activation, width=width) for width in (100, 1100))
     yield from (case(copy_tokens, heads=heads, head_size=128) for heads in (3, 10))
-    yield case(linear)
+    yield from map(case, (linear, wide_linear))
     if dtype == "float32":
         yield case(many_heads)
         yield from (case(sample, vocab=vocab) for vocab in (3, 9000))
@@ -168,6 +169,16 @@ def linear(backend: TritonBackend) -> None:
         ]
 
     compare(backend, compute)
+
+
+def wide_linear(backend: TritonBackend) -> None:
+    """A router's logits are never rounded to 16 bits."""
+    weight, bias = randn(backend, 40, 1000, spread=0.03), randn(backend, 40)
+    for tokens, has_bias in itertools.product((1, 5, 70), (False, True)):
+        x = randn(backend, tokens, 1000)
+        arguments = (on(backend, x), on(backend, weight), on(backend, bias) if has_bias else None)
+        ours = output(backend, "linear", (tokens, 40), *arguments, dtype=torch.float32)
+        torch.testing.assert_close(ours, x @ weight.T + bias * has_bias, rtol=3e-5, atol=3e-5)
 
 
 def feed_tokens(backend: TritonBackend) -> None:

@@ -57,6 +57,9 @@ class WatchedDevice(Interpreter):
     def launch(self, kernel, grid, *arguments, **options):
         self._launches.append((kernel.__name__, grid, tree_map(_described, (arguments, options))))
 
+    def wide_product(self, *tensors):
+        self._launches.append(("wide_product", tree_map(_described, tensors)))
+
     def capture(self, step):
         def replay():
             self._launches = []

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from engine.backends.families import EXACT_OUTPUTS
 from engine.backends.interface import Batch, KVSpec, LayerCache, Sampling
 from engine.backends.triton.families import TritonFamilies
 from engine.backends.triton.kernels import attention, frames, rowwise, sample
@@ -69,23 +68,14 @@ class TritonBackend(TritonFamilies):
         )
 
     def linear(self, out: Tensor, x: Tensor, weight: Any, bias: Tensor | None) -> None:
-        if out.dtype != x.dtype and len(weight) <= EXACT_OUTPUTS:
-
-            def widened(name: str, tensor: Tensor) -> Tensor:
-                room = self._workspace(f"wide {name}", tensor.numel(), out.dtype)
-                return room.view(tensor.shape).copy_(tensor)
-
-            x, weight = widened("input", x), widened("weight", weight)
-            bias = None if bias is None else widened("bias", bias)
-        product = out
         if out.dtype != x.dtype:
-            product = self._workspace("logits", out.numel(), x.dtype).view(out.shape)
-        if bias is None:
-            torch.mm(x, weight.t(), out=product)
+            self.streams.wide_product(out, x, weight.t())
+            if bias is not None:
+                out += bias
+        elif bias is None:
+            torch.mm(x, weight.t(), out=out)
         else:
-            torch.addmm(bias, x, weight.t(), out=product)
-        if product is not out:
-            out.copy_(product)
+            torch.addmm(bias, x, weight.t(), out=out)
 
     def rotary_write(
         self,

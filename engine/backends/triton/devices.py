@@ -30,6 +30,10 @@ class Device(Streams, ABC):
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
         kernel[grid](*arguments, **options)
 
+    def wide_product(self, out: Tensor, a: Tensor, b: Tensor) -> None:
+        """From 16 bits into float32. cuBLAS sums in float32 anyway, so nothing is widened first."""
+        torch.mm(a, b, out_dtype=out.dtype, out=out)
+
     @abstractmethod
     def capture(self, step: Callable[[], None]) -> Callable[[], None]: ...
 
@@ -102,6 +106,9 @@ class Interpreter(Device):
             once = functools.cache(interpreter._patch_lang)
             with mock.patch.object(interpreter, "_patch_lang", once):
                 super().launch(kernel, grid, *arguments, **options)
+
+    def wide_product(self, out: Tensor, a: Tensor, b: Tensor) -> None:
+        torch.mm(a.float(), b.float(), out=out)  # torch has `out_dtype` only on a card.
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
         """Nothing is recorded: the step runs again, on the same static buffers."""
