@@ -124,8 +124,9 @@ class Shapes:
     buckets: tuple[int, ...]
     chunk_tokens: int  # Of a prefill step, and of each row's context in a timed step.
     timed_rows: tuple[int, ...]
-    attention_rows: int
-    attention_tokens: int
+    # Rows, and each one's cached and new tokens. The first has the target.
+    timed_attention: tuple[tuple[int, int, int], ...]
+    prompt_tokens: int
     copy_bytes: int
     repeats: int
 
@@ -148,8 +149,11 @@ ON_A_CARD = Shapes(
     buckets=(1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128),
     chunk_tokens=256,
     timed_rows=(1, 32, 128),
-    attention_rows=64,
-    attention_tokens=4096,
+    timed_attention=(
+        *((64, 4095, 1), (64, 4092, 4), (8, 4095, 1), (8, 4092, 4), (8, 4088, 8)),
+        *((1, 32_767, 1), (1, 32_764, 4), (1, 0, 4096)),
+    ),
+    prompt_tokens=4096,
     copy_bytes=2 << 30,
     repeats=40,
 )
@@ -168,8 +172,8 @@ REHEARSAL = Shapes(
     buckets=(1, 3),
     chunk_tokens=4,
     timed_rows=(1,),
-    attention_rows=2,
-    attention_tokens=32,
+    timed_attention=((2, 31, 1), (1, 30, 2), (1, 0, 16)),
+    prompt_tokens=16,
     copy_bytes=1 << 20,
     repeats=1,
 )

@@ -1,18 +1,22 @@
-"""Attention and whole steps, beside torch's SDPA and the memory's measured bandwidth."""
+"""Attention, experts and whole steps, beside torch's SDPA and the memory's measured bandwidth."""
 
+import functools
 import statistics
 import time
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from torch.nn.functional import scaled_dot_product_attention
 
 from decode.graphs import GraphRunner
+from engine.backends.families import ExpertWork
 from engine.backends.interface import BackendOptions
 from engine.backends.triton.backend import TritonBackend
+from engine.inputs import scratch_row
 from engine.messages import Counters
-from engine.models.spec import item_bytes
+from engine.models.spec import ExpertSpec, item_bytes
 from engine.plan import StepPlan
 from engine.runner import ModelRunner, Sampled
 from gpucheck.graphs import decode_plan, fill_at_random
@@ -25,18 +29,31 @@ _ROUNDS = 3
 class _Bench:
     def __init__(self, shapes: Shapes) -> None:
         self._shapes = shapes
-        self._backend = TritonBackend(BackendOptions(getattr(torch, shapes.model.dtype)))
+        self._backend = backend = TritonBackend(BackendOptions(getattr(torch, shapes.model.dtype)))
+        self._kind: dict[str, Any] = {"dtype": backend.options.dtype, "device": backend.device}
+        # Kept, because their shared pool lasts only as long as one of them.
+        self._graphs: list[Callable[[], None]] = []
 
-    def time_s(self, call: Callable[[], object]) -> float:
+    def time_s(self, call: Callable[[], object], repeats: int = 0) -> float:
         """The median of a few rounds of calls back to back, after one to warm up."""
         times_s = []
-        for repeats in (1, *[self._shapes.repeats] * _ROUNDS):
+        for calls in (1, *[repeats or self._shapes.repeats] * min(_ROUNDS, self._shapes.repeats)):
             started = time.perf_counter()
-            for _ in range(repeats):
+            for _ in range(calls):
                 call()
             self._backend.streams.mark()()
-            times_s.append((time.perf_counter() - started) / repeats)
+            times_s.append((time.perf_counter() - started) / calls)
         return statistics.median(times_s[1:])
+
+    def replayed_s(self, call: Callable[[], object]) -> float:
+        """From a graph, because the host takes longer to launch a short kernel than it runs."""
+
+        def calls() -> None:
+            for _ in range(self._shapes.repeats):
+                call()
+
+        self._graphs.append(self._backend.capture(calls))
+        return self.time_s(self._graphs[-1], 1) / self._shapes.repeats
 
     def bandwidth(self) -> float:
         """In bytes a second: the better of reading, and of copying with both directions counted."""
@@ -46,34 +63,59 @@ class _Bench:
 
     def attention(self, rows: int, cached: int, new: int) -> dict[str, float]:
         """SDPA gets the same numbers, but contiguous and not paged."""
-        backend, model = self._backend, self._shapes.model
-        kind: dict[str, Any] = {"dtype": backend.options.dtype, "device": backend.device}
+        backend, model, length = self._backend, self._shapes.model, cached + new
         paged = Paged([(cached, new)] * rows, BLOCK_SIZE, model.kv_heads, model.head_size)
-        data = torch.randn(2, rows * (cached + new), model.kv_heads, model.head_size, **kind)
+        data = torch.randn(2, rows * length, model.kv_heads, model.head_size, **self._kind)
         cache, batch = paged.cache(backend, data), paged.batch(backend)
-        qkv = torch.randn(rows * new, model.qkv_width, **kind)
-        out = torch.empty(rows * new, model.query_width, **kind)
+        qkv = torch.randn(rows * new, model.qkv_width, **self._kind)
+        out = torch.empty(rows * new, model.query_width, **self._kind)
         query = qkv[:, : model.query_width].unflatten(1, (model.heads, -1))
         q, k, v = (x.unflatten(0, (rows, -1)).transpose(1, 2).contiguous() for x in (query, *data))
+        mask = None
+        if cached and new > 1:
+            mask = torch.ones(new, length, dtype=torch.bool, device=backend.device).tril(cached)
 
-        def sdpa() -> torch.Tensor:
-            return scaled_dot_product_attention(q, k, v, is_causal=new > 1, enable_gqa=True)
-
-        ours_s = self.time_s(
-            lambda: backend.attention(out, qkv, cache, batch, model.head_size**-0.5)
+        sdpa = functools.partial(
+            scaled_dot_product_attention, attn_mask=mask, is_causal=not cached, enable_gqa=True
         )
-        expected = sdpa().transpose(1, 2).reshape(out.shape).float()
+        scale = model.head_size**-0.5
+        ours_s = self.replayed_s(lambda: backend.attention(out, qkv, cache, batch, scale))
+        by_row = [sdpa(*(x[row, None] for x in (q, k, v))) for row in range(rows)]
+        expected = torch.cat(by_row).transpose(1, 2).reshape(out.shape).float()
         distance = float((out - expected).norm() / expected.norm())
-        assert distance < 0.02, (
-            f"attention over {cached + new} tokens is {distance:.3f} from SDPA's"
-        )
-        return {"ours_s": ours_s, "sdpa_s": self.time_s(sdpa), "kv_bytes": data.nbytes}
+        assert distance < 0.02, f"attention over {length} tokens is {distance:.3f} from SDPA's"
+        times = {"ours_s": ours_s, "kv_bytes": data.nbytes}
+        # With a mask, SDPA leaves its fastest kernels, so beating it would say nothing.
+        return times | {"sdpa_s": self.replayed_s(lambda: sdpa(q, k, v))} if mask is None else times
 
-    def steps(self) -> dict[int, dict[str, float]]:
-        shapes = self._shapes
+    def experts(self, spec: ExpertSpec, hidden: int, tokens: int) -> dict[str, float]:
+        """One layer's routed experts, chosen at random."""
+        backend, inner = self._backend, spec.inner_size
+        gate_up, down = (
+            torch.randn(spec.count, *shape, **self._kind) / hidden**0.5
+            for shape in ((2 * inner, hidden), (hidden, inner))
+        )
+        weights, ids = torch.rand(tokens, spec.count, device=backend.device).topk(spec.chosen)
+        out, x = torch.randn(2, tokens, hidden, **self._kind)
+        widths = (2 * inner, inner, hidden)
+        work = ExpertWork(*(torch.empty(*ids.shape, width, **self._kind) for width in widths))
+        arguments = (out, x, (gate_up, down), ids.int(), weights, work, False)
+        return {
+            "ours_s": self.replayed_s(lambda: backend.run_experts(*arguments)),
+            "weight_bytes": len(ids.unique()) * 3 * down[0].nbytes,
+            "operations": ids.numel() * 6 * hidden * inner,
+        }
+
+    def steps(self) -> dict[str, Any]:
+        shapes, prompt = self._shapes, self._shapes.prompt_tokens
         blocks_each = shapes.chunk_tokens // BLOCK_SIZE + 1
-        runner = ModelRunner(shapes.engine(max(shapes.timed_rows) * blocks_each), self._backend)
-        graphs = GraphRunner(runner, shapes.timed_rows, Counters())
+        prompt_blocks = tuple(range(1, 1 + prompt // BLOCK_SIZE))
+        blocks = max(max(shapes.timed_rows) * blocks_each, len(prompt_blocks))
+        settings = shapes.engine(blocks, max_model_len=prompt, max_num_batched_tokens=prompt)
+        runner = ModelRunner(settings, self._backend)
+        context_bytes, before = self._taken_bytes()
+        graphs = GraphRunner(runner, shapes.buckets, Counters())
+        graph_bytes = self._taken_bytes()[1] - before
         fill_at_random(runner)
         times = {}
         for rows in shapes.timed_rows:
@@ -82,7 +124,23 @@ class _Bench:
                 "graph_s": self._step_s(graphs.start, plan),
                 "eager_s": self._step_s(runner.start, plan),
             }
-        return times
+        token_ids = torch.randint(shapes.model.vocab_size, (prompt,)).tolist()
+        plan = StepPlan((replace(scratch_row(), token_ids=token_ids, blocks=prompt_blocks),))
+        return {
+            "step_context_tokens": shapes.chunk_tokens,
+            "steps_by_rows": times,
+            "prefill_tokens_per_s": prompt / self.time_s(lambda: runner.start(plan)(), 1),
+            "context_bytes": context_bytes,
+            "graphs": len(graphs),
+            "graph_bytes": graph_bytes,
+        }
+
+    def _taken_bytes(self) -> tuple[int, int]:
+        """Of the card: what torch does not count, and all. Other programs' memory is in both."""
+        if not (memory := self._backend.streams.memory()):
+            return 0, 0
+        taken_bytes = memory.total_bytes - memory.free_bytes
+        return taken_bytes - memory.held_bytes, taken_bytes
 
     def _step_s(self, start: Callable[[StepPlan], Sampled], plan: StepPlan) -> float:
         """As a worker runs them: fill the inputs and queue a step, then read the one before."""
@@ -96,16 +154,25 @@ class _Bench:
 
 
 def measure_speed(shapes: Shapes) -> dict[str, Any]:
-    bench, model, tokens = _Bench(shapes), shapes.model, shapes.attention_tokens
+    bench, model, tokens = _Bench(shapes), shapes.model, shapes.prompt_tokens
     bandwidth = bench.bandwidth()
-    decode = bench.attention(shapes.attention_rows, tokens - 1, 1)
-    prefill = bench.attention(1, 0, tokens)
+    attention = {
+        f"{rows} rows of {new} after {cached}": bench.attention(rows, cached, new)
+        for rows, cached, new in shapes.timed_attention
+    }
+    experts = {
+        f"{family.family}, {count} tokens": bench.experts(family.experts, family.hidden_size, count)
+        for family in shapes.families
+        for count in (max(shapes.timed_rows), tokens)
+        if family.experts
+    }
     steps = bench.steps()
+    decode, one_row = next(iter(attention.values())), steps["steps_by_rows"][1]
     # A step reads one row of the embedding table.
     table_bytes = model.vocab_size * model.hidden_size * item_bytes(model.dtype)
     weights_s = (model.weight_bytes - table_bytes) / bandwidth
     share = decode["kv_bytes"] / decode["ours_s"] / bandwidth
-    slowdown, speedup = steps[1]["graph_s"] / weights_s, steps[1]["eager_s"] / steps[1]["graph_s"]
+    slowdown, speedup = one_row["graph_s"] / weights_s, one_row["eager_s"] / one_row["graph_s"]
     targets = (
         ("decode attention over the bandwidth", share, "at least 0.8", share >= 0.8),
         ("a one-row step over reading the weights", slowdown, "at most 1.3", slowdown <= 1.3),
@@ -114,10 +181,9 @@ def measure_speed(shapes: Shapes) -> dict[str, Any]:
     return {
         "bandwidth_bytes_per_s": bandwidth,
         "reading_the_weights_s": weights_s,
-        "decode_attention": decode,
-        "prefill_attention": prefill,
-        "step_context_tokens": shapes.chunk_tokens,
-        "steps_by_rows": steps,
+        "attention": attention,
+        "experts": experts,
+        **steps,
         "targets": [
             dict(zip(("figure", "measured", "target", "met"), t, strict=True)) for t in targets
         ],
