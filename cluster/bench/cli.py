@@ -11,7 +11,7 @@ from engine.errors import ConfigError
 
 _WITH_SUITES = frozenset(
     {"servers", "suite", "overrides", "trace", "requests", "rate", "length_scale"}
-    | {"ttft", "itl", "timeout", "json_path"}
+    | {"ttft", "itl", "timeout", "seed", "json_path"}
 )
 
 
@@ -49,7 +49,9 @@ def bench(
     ] = None,
     length_scale: LengthScale = None,
     time_scale: TimeScale = None,
-    seed: Annotated[int, typer.Option(min=0, metavar="N", help="Of poisson's arrivals.")] = 0,
+    seed: Annotated[
+        int, typer.Option(min=0, metavar="N", help="Of poisson's arrivals, or a suite's sample.")
+    ] = 0,
     sweep: Annotated[
         bool, typer.Option("--sweep", help="Find the highest rate with 90% attainment.")
     ] = False,

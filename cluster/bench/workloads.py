@@ -95,14 +95,14 @@ def replay(rows: Sequence[Request], settings: Settings) -> Workload:
     return Workload("trace", requests, (len(requests) - 1) / span_s if span_s else None)
 
 
-def whole_conversations(rows: Sequence[Request], count: int) -> list[Request]:
+def whole_conversations(rows: Sequence[Request], count: int, seed: int) -> list[Request]:
     """About `count` requests from the whole of a trace. Its first few would hold no later turns."""
     conversations: dict[tuple[int, ...], list[Request]] = {}
     for index, row in enumerate(rows):
         # Many begin with the same block, a system prompt.
         conversations.setdefault(row.hash_ids[:2] or (index, 0, 0), []).append(row)
     chosen: list[Request] = []
-    for turns in random.Random(0).sample(list(conversations.values()), len(conversations)):
+    for turns in random.Random(seed).sample(list(conversations.values()), len(conversations)):
         if len(chosen) >= count:
             break
         chosen += turns

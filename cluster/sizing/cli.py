@@ -1,5 +1,6 @@
 """The options of `cluster plan`."""
 
+import re
 from pathlib import Path
 from typing import Annotated
 
@@ -8,6 +9,8 @@ import typer
 from cluster.arguments import Itl, LengthScale, Overrides, Target, TimeScale, Ttft
 from cluster.loader import load_config
 from engine.errors import ConfigError
+
+_SIZES_A_WORKER = re.compile(r"max_model_len|dtype|backend|(prefill|decode)\.(?!replicas|specul).+")
 
 
 def plan(
@@ -52,6 +55,9 @@ def plan(
         ttft_s=read_duration("--ttft", ttft),
         itl_s=read_duration("--itl", itl),
     )
+    for key in (override.partition("=")[0] for override in overrides or () if costs):
+        if _SIZES_A_WORKER.fullmatch(key.lower().replace("-", "_")):
+            raise ConfigError(f"--set {key}: with --costs, the workers are those that it measured")
     config, layout = load_config(target, overrides or ()), None
     if prefill is not None or decode is not None:
         prefills = config.prefill.replicas if prefill is None else prefill

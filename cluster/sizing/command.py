@@ -51,7 +51,7 @@ def run_plan(question: Question, as_json: bool) -> None:
     display.warn(warnings + _unmodelled(config))
     with Progress(1) as progress:
         costs = _find_costs(question, progress)
-        workload = _fit(workload, costs)
+        workload = _fit(workload, costs, question.costs_path)
         outcomes = _simulate(question, costs, workload, progress)
     passing = [] if question.layout else list(filter(passes, outcomes))
     best = min(passing, key=lambda outcome: outcome.layout.units(costs), default=None)
@@ -94,14 +94,16 @@ def _find_costs(question: Question, progress: Progress) -> Costs:
     return msgspec.structs.replace(costs, reuses_prefixes=reuses)
 
 
-def _fit(workload: Workload, costs: Costs) -> Workload:
+def _fit(workload: Workload, costs: Costs, costs_path: Path | None) -> Workload:
     fitted = cut_to_fit(workload, costs.longest_tokens)
     if cut := sum(a != b for a, b in zip(workload.requests, fitted.requests, strict=True)):
+        is_model = costs.longest_tokens == costs.max_model_len
+        fix = f"raise {'max_model_len' if is_model else 'kv_cache_memory_bytes'}"
+        fix += f" and measure {costs_path} anew" if costs_path else ""
         display.warn(
             [
                 f"{cut} of the {len(fitted.requests)} requests exceed the {costs.longest_tokens}"
-                " tokens that a worker takes, and are cut to fit. Raise max_model_len, or use"
-                " --length-scale"
+                f" tokens that a worker takes, and are cut to fit. Use --length-scale, or {fix}"
             ]
         )
     return fitted
@@ -121,7 +123,7 @@ def _simulate(
 
     if question.layout:
         return [simulate(question.layout, to_the_end=True)]
-    layouts = [smallest(simulate, is_split) for is_split in (True, False)]
+    layouts = [smallest(simulate, costs, is_split) for is_split in (True, False)]
     return [
         outcome if (outcome := simulate(layout)).is_whole else simulate(layout, to_the_end=True)
         for layout in layouts

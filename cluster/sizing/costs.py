@@ -1,6 +1,8 @@
 """What one worker's steps cost on some hardware. It is stored in `cluster bench`'s results."""
 
 import bisect
+import statistics
+from collections.abc import Iterable
 from typing import Annotated, Literal
 
 import msgspec
@@ -46,10 +48,13 @@ class WorkerCosts(msgspec.Struct, frozen=True):
         """The same memory in blocks of another size."""
         return Capacity(self.blocks * self.block_size // block_size, block_size, self.max_num_seqs)
 
-    def prompt_s(self, start: int, end: int) -> float:
-        """For these positions of a prompt that has the worker to itself."""
+    def rate_for(self, busy_workers: float, prompts_tokens: Iterable[int]) -> float:
+        """The requests a second that would keep so many busy, with nothing cached."""
+        return busy_workers / statistics.mean(map(self._prompt_s, prompts_tokens))
+
+    def _prompt_s(self, tokens: int) -> float:
         curve, chunk = self.curve, self.max_num_batched_tokens
-        chunks = ((at, min(chunk, end - at)) for at in range(start, end, chunk))
+        chunks = ((at, min(chunk, tokens - at)) for at in range(0, tokens, chunk))
         return sum(curve.at(size) + curve.context_s * size * at for at, size in chunks)
 
 

@@ -1,13 +1,15 @@
 """The fewest workers that meet the limits. It assumes that a further worker never does harm."""
 
 import bisect
+import math
 from collections.abc import Callable
 
 from cluster.bench.sweep import TARGET_PERCENT
+from cluster.sizing.costs import Costs
 from cluster.sizing.simulation import Layout, Outcome
 
 MOST_WORKERS = 512  # Of a role, as in a cluster file.
-_IDLE = 0.05  # Workers that are busy for less of the time gain nothing from having more company.
+_FRUITLESS_TRADES = 2
 
 Simulate = Callable[[Layout], Outcome]
 
@@ -16,19 +18,30 @@ def passes(outcome: Outcome) -> bool:
     return outcome.is_whole and 100 * outcome.figures.attainment >= TARGET_PERCENT - 1e-9
 
 
-def smallest(simulate: Simulate, is_split: bool) -> Layout:
+def smallest(simulate: Simulate, costs: Costs, is_split: bool) -> Layout:
     """If none passes, the largest that was worth trying."""
     count = 1
     while not passes(outcome := simulate(layout := Layout(count * is_split, count))):
-        if count == MOST_WORKERS or outcome.utilisation < _IDLE:
+        if count >= min(outcome.most_live, MOST_WORKERS):  # No request had to share a worker.
             return layout
         count *= 2
 
-    def least(low: int, layout_of: Callable[[int], Layout]) -> int:
-        counts = range(low, count)
-        return low + bisect.bisect_left(counts, True, key=lambda n: passes(simulate(layout_of(n))))
+    def least(counts: range, layout_of: Callable[[int], Layout]) -> int:
+        """The end of `counts` is known to pass."""
+        place = bisect.bisect_left(counts, True, key=lambda n: passes(simulate(layout_of(n))))
+        return counts.start + place
+
+    def with_least_prefill(prefill: int, decode: int) -> Layout:
+        return Layout(least(range(1, prefill), lambda n: Layout(n, decode)), decode)
 
     if not is_split:
-        return Layout(0, least(count // 2 + 1, lambda n: Layout(0, n)))
-    decode = least(1, lambda n: Layout(count, n))
-    return Layout(least(1, lambda n: Layout(n, decode)), decode)
+        return Layout(0, least(range(count // 2 + 1, count), lambda n: Layout(0, n)))
+    best = with_least_prefill(count, least(range(1, count), lambda n: Layout(count, n)))
+    # Each role's misses count against the same tenth, so more decode can make up for less prefill.
+    decode = best.decode
+    while (decode := decode + 1) <= min(best.decode + _FRUITLESS_TRADES, MOST_WORKERS):
+        spare = best.units(costs) - decode * costs.decode.units
+        prefill = math.ceil(spare / costs.prefill.units) - 1
+        if prefill > 0 and passes(simulate(Layout(prefill, decode))):
+            best = with_least_prefill(prefill, decode)
+    return best

@@ -56,7 +56,7 @@ class Outcome:
     figures: Figures
     is_whole: bool  # Or it was stopped, once too many requests had missed.
     busiest_share: float  # Of the tokens that were prefilled.
-    utilisation: float  # The busier role's.
+    most_live: int  # Requests at once.
     cache_blocks: int  # Of all the workers that prefill.
     block_size: int
 
@@ -84,7 +84,7 @@ class Simulation:
             self._dispatcher.report(name, worker.report(is_first=True))
         self._live: dict[str, _Flight] = {}
         self._records: list[Record] = []
-        self._missed = 0
+        self._missed = self._most_live = 0
         self._is_polling = False
 
     def run(self, max_misses: int | None = None) -> Outcome:
@@ -93,19 +93,15 @@ class Simulation:
             self._clock.at(due_s, functools.partial(self._arrive, index, request))
         while (max_misses is None or self._missed <= max_misses) and self._clock.advance():
             self._act()
-        roles = [
-            [worker for worker in self._workers.values() if worker.decodes == decodes]
-            for decodes in ((False, True) if self._layout.prefill else (True,))
-        ]
+        caching = [*self._workers.values()][: self._layout.prefill or None]
         prefilled = [worker.counters.prefill_tokens for worker in self._workers.values()]
-        busy_s = max(statistics.mean(w.counters.step_s for w in role) for role in roles)
         return Outcome(
             self._layout,
             measure(self._records, self._limits),
             is_whole=len(self._records) == len(self._requests),
             busiest_share=max(prefilled) / sum(prefilled),
-            utilisation=busy_s / self._clock.now,
-            cache_blocks=sum(worker.capacity.blocks for worker in roles[0]),
+            most_live=self._most_live,
+            cache_blocks=sum(worker.capacity.blocks for worker in caching),
             block_size=self._block_size,
         )
 
@@ -157,6 +153,7 @@ class Simulation:
     def _arrive(self, index: int, request: Request) -> None:
         hashes = block_hashes(request, index, self._block_size) * self._costs.reuses_prefixes
         self._live[str(index)] = _Flight(request, hashes)
+        self._most_live = max(self._most_live, len(self._live))
         record = ResumeRecord((0,) * request.prompt_tokens, SamplingParams(request.output_tokens))
         self._dispatcher.submit(str(index), record)
         if not self._is_polling:

@@ -131,7 +131,6 @@ class Worker:
 
         def ended() -> None:
             elapsed_s = self._clock.now - started_at
-            self.counters.step_s += elapsed_s
             self._timed[not chunks].append((size, elapsed_s / self._steps))
             self._record(rows, chunks, started_at)
             self._job = None

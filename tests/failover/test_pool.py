@@ -104,6 +104,8 @@ def test_its_ports_are_those_of_the_plan_and_only_loopback_reaches_them(cluster)
             assert int(port) in planned.get(process, range(first, first + 8))
     assert len(couriers) == 2
     assert f"{HOLDER} has pid {holder.pid}" in cluster.run("status").stdout
+    shown = cluster.status()["kv_pool"]
+    assert (shown["state"], shown["pids"]) == ("ready", {MASTER: master.pid, HOLDER: holder.pid})
     assert "holds 16777216 bytes" in cluster.run("logs", "--worker", HOLDER).stdout
 
 

@@ -1,5 +1,7 @@
 import json
+import math
 import sys
+from types import SimpleNamespace
 
 import msgspec
 import pytest
@@ -7,6 +9,8 @@ import pytest
 from cluster import cli
 from cluster.bench.host import describe_host
 from cluster.bench.results import Result, Settings, encode_result
+from cluster.sizing.search import smallest
+from cluster.sizing.simulation import Layout
 
 
 @pytest.fixture
@@ -56,6 +60,22 @@ def test_it_recommends_the_fewest_workers_that_meet_the_limits(run, limits, expe
             assert [layout["passes"] for layout in json.loads(out)["layouts"]] == [False]
 
 
+def test_a_burst_in_a_quiet_trace_gets_the_workers_that_it_needs(run, tmp_path):
+    rows = ["TIMESTAMP,ContextTokens,GeneratedTokens", "0,250,4", *["600,250,4"] * 12]
+    (tmp_path / "t.csv").write_text("\n".join(rows))
+    status, out, _ = run(f"{PLAN} --ttft 600ms --itl 50ms --json")
+    assert (status, json.loads(out)["recommended"]["prefill"]) == (0, 6)
+
+
+def test_the_search_trades_prefill_for_decode_when_that_saves_a_worker(costs):
+    def simulate(layout):
+        passes = layout.prefill >= {4: 7, 5: 7, 6: 4}.get(min(layout.decode, 6), math.inf)
+        figures = SimpleNamespace(attainment=passes)
+        return SimpleNamespace(is_whole=True, figures=figures, most_live=100)
+
+    assert smallest(simulate, costs, is_split=True) == Layout(4, 6)
+
+
 def test_its_table_says_that_it_is_simulated_and_what_it_leaves_out(run):
     status, out, err = run(f"{PLAN} --ttft 9s --set kv_pool.size=1GiB --length-scale 20 --rate 0.1")
     assert status == 0
@@ -81,6 +101,8 @@ def test_a_limit_that_no_number_of_workers_meets_is_named(run, limit):
         (f"{PLAN} --costs old.json", "old.json has no step costs"),
         (f"{PLAN} --costs bad.json", "sizes must rise"),
         (f"{PLAN} --trace gone.csv", "gone.csv"),
+        (f"{PLAN} --set decode.threads=4", "the workers are those that it measured"),
+        ("bench c.yaml --suite scale --trace t.csv --rate 2", "for the routing suite"),
         ("bench --suite costs", "Name one cluster file"),
         ("bench c.yaml --suite speed", "expected one of: costs, routing"),
         ("bench c.yaml --suite all", "the routing suite needs --trace"),

@@ -175,10 +175,11 @@ def test_without_prefix_caching_nothing_is_cached(costs):
 
 def test_a_sample_of_a_trace_keeps_every_turn_of_its_conversations():
     rows = chats(50)
-    sample = whole_conversations(rows, 21)
+    sample = whole_conversations(rows, 21, seed=0)
     kept = {row.hash_ids[1] for row in sample}
     assert sample == [row for row in rows if row.hash_ids[1] in kept]
     assert len(sample) == 24
+    assert whole_conversations(rows, 21, seed=1) != sample
 
 
 def test_lengths_are_halved_until_they_fit():

@@ -76,8 +76,10 @@ def _check(files: Sequence[str], settings: Settings) -> Settings:
     replaying = [name for name in suites if name in _WITH_TRACE]
     if replaying and not settings.trace:
         raise ConfigError(f"the {replaying[0]} suite needs --trace, with Mooncake's hash_ids")
-    if not replaying and (settings.trace or settings.requests or settings.rates):
-        raise ConfigError(f"--trace, --requests and --rate are for {' and '.join(_WITH_TRACE)}")
+    if not replaying and (settings.trace or settings.requests):
+        raise ConfigError(f"--trace and --requests are for {' and '.join(_WITH_TRACE)}")
+    if "routing" not in suites and (settings.rates or settings.seed):
+        raise ConfigError("--rate and --seed are for the routing suite")
     if len(settings.rates) > 1:
         raise ConfigError("--suite takes one --rate")
     check_numbers(settings)

@@ -1,4 +1,4 @@
-"""A long prompt's first token, computed and then fetched from the shared pool by a new worker."""
+"""A long prompt's first token, computed and then fetched from the shared pool by new workers."""
 
 import asyncio
 import statistics
@@ -21,7 +21,8 @@ _LEAST_POOL_BYTES = 256 << 20
 
 def pool_config(config: ClusterConfig) -> ClusterConfig:
     base = plain(config)
-    base = replace(base, prefill=replace(base.prefill, replicas=1))
+    prefill, decode = replace(base.prefill, replicas=1), replace(base.decode, replicas=1)
+    base = replace(base, prefill=prefill, decode=decode)
     engines = [worker.engine for worker in plan_here(base).workers]
     limit = min(min(engine.max_model_len, engine.capacity.tokens) for engine in engines)
     if limit < (needed := _REQUEST.prompt_tokens + _REQUEST.output_tokens):
@@ -52,7 +53,8 @@ async def _measure(bench: Bench, state: State) -> tuple[float, float, float]:
             async with probe.patience():
                 while any((await probe.settled("prefill", "pool_pending_blocks"))[0].values()):
                     pass
-        await asyncio.to_thread(control.ask, state, control.Drain("prefill-0"))
+        for worker in state.workers:
+            await asyncio.to_thread(control.ask, state, control.Drain(worker.engine_id))
         await probe.totals("prefill", "pool_up", at_least=1)
         await probe.client.warm_up(_REQUEST)
         fetched = [await probe.ask(body) for body in bodies]

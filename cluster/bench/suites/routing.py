@@ -2,11 +2,12 @@
 
 import statistics
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import uvloop
 from msgspec.structs import replace
 
-from cluster.bench.results import Run
+from cluster.bench.results import Figures, Run, Settings
 from cluster.bench.suites.bench import Bench
 from cluster.bench.suites.trial import plain, plan_here, probing, trial_cluster
 from cluster.bench.turn import Turn
@@ -22,52 +23,88 @@ from engine.errors import ConfigError
 from router.settings import RoutingSettings
 
 _REQUESTS = 250
+_SAMPLES = 10
 _WORKERS = 2
+_OF_ONE = "% of that one's"
 _CACHED_SHARE = 0.125  # Of the trace's distinct blocks, on all prefill workers together.
 _LOAD = 0.4  # The share of the time that each prefill worker would need with no cache.
 
 
-def measure_routing(bench: Bench) -> None:
-    settings, costs, machine = bench.result.settings, bench.costs, Machine.probe()
-    rows = whole_conversations(bench.trace, settings.requests or _REQUESTS)
-    workload = scaled_to_fit(rows, settings, costs.longest_tokens)
-    mean_s = statistics.mean(costs.prefill.prompt_s(0, r.prompt_tokens) for r in workload.requests)
-    workload = workload.at_rate(settings.rates[0] if settings.rates else _LOAD * _WORKERS / mean_s)
-    block_size = costs.prefill.block_size
-    blocks = _cache_blocks(workload.requests, block_size)
-    if not (most := single_cache_hits(workload.requests, _WORKERS * blocks, block_size)):
-        raise ConfigError("these requests of the trace share no blocks. Raise --requests")
-    prompt_tokens = sum(request.prompt_tokens for request in workload.requests)
-    endless = single_cache_hits(workload.requests, prompt_tokens, block_size)
-    for cache, tokens in (("an endless cache", endless), ("one cache of the total size", most)):
-        bench.note(f"{cache} would hit", 100 * tokens / prompt_tokens, "% of prompt tokens")
+@dataclass(frozen=True)
+class _Sample:
+    workload: Workload
+    blocks: int  # Of each prefill worker.
+    single_hits: int  # Of one cache as large as all of theirs, in tokens.
 
-    base = _with_caches(plain(bench.config), blocks)
-    layout = Layout(_WORKERS, base.decode.replicas, _seats(base, machine, costs))
-    for policy in ("cache_aware", "round_robin"):
+    @classmethod
+    def of(cls, rows: Sequence[Request], costs: Costs, settings: Settings) -> "_Sample":
+        workload = scaled_to_fit(rows, settings, costs.longest_tokens)
+        requests, block_size = workload.requests, costs.prefill.block_size
+        rate_per_s = costs.prefill.rate_for(_LOAD * _WORKERS, (r.prompt_tokens for r in requests))
+        blocks = _cache_blocks(requests, block_size)
+        return cls(
+            workload.at_rate(settings.rates[0] if settings.rates else rate_per_s),
+            blocks,
+            single_cache_hits(requests, _WORKERS * blocks, block_size),
+        )
+
+    def simulate(self, costs: Costs, policy: str, layout: Layout, settings: Settings) -> Figures:
+        costs = replace(costs, prefill=replace(costs.prefill, blocks=self.blocks))
+        routing = RoutingSettings(policy, local_prefill_steps=0)
+        return Simulation(costs, routing, layout, self.workload.requests, settings).run().figures
+
+    def percent_hit(self, figures: Figures) -> float:
+        return 100 * (figures.cached_tokens or 0) / max(self.single_hits, 1)
+
+
+def measure_routing(bench: Bench) -> None:
+    settings, costs = bench.result.settings, bench.costs
+    count, seeds = settings.requests or _REQUESTS, range(settings.seed, settings.seed + _SAMPLES)
+    sample, *others = (
+        _Sample.of(whole_conversations(bench.trace, count, seed), costs, settings) for seed in seeds
+    )
+    if not sample.single_hits:
+        raise ConfigError("these requests of the trace share no blocks. Raise --requests")
+    requests = sample.workload.requests
+    prompt_tokens = sum(request.prompt_tokens for request in requests)
+    endless = single_cache_hits(requests, prompt_tokens, costs.prefill.block_size)
+    for cache, tokens in (("an endless", endless), ("one as large as both", sample.single_hits)):
+        bench.note(f"hits of a cache: {cache}", 100 * tokens / prompt_tokens, "% of prompt tokens")
+
+    base = _with_caches(plain(bench.config), sample.blocks)
+    layout = Layout(_WORKERS, base.decode.replicas, _seats(base, costs))
+    whole = _Sample.of(bench.trace, costs, settings)
+    for policy, least_hits, most_work in (("cache_aware", 90, 65), ("round_robin", None, None)):
         with trial_cluster(replace(base, router=replace(base.router, policy=policy))) as state:
-            run, busiest, decode_blocks = uvloop.run(_replay(bench, state, workload, policy))
-        is_ours = policy == "cache_aware"
-        hits = 100 * (run.figures.cached_tokens or 0) / most
-        bench.note(f"{policy}: hits", hits, "% of those", at_least=90 if is_ours else None)
-        most_work = 65 if is_ours else None
+            run, busiest, decode_blocks = uvloop.run(_replay(bench, state, sample.workload, policy))
+        bench.note(f"{policy}: hits", sample.percent_hit(run.figures), _OF_ONE, at_least=least_hits)
         bench.note(f"{policy}: busiest worker", 100 * busiest, "% of prefill", at_most=most_work)
 
-        as_run = replace(
-            costs,
-            prefill=replace(costs.prefill, blocks=blocks),
-            decode=replace(costs.decode, blocks=decode_blocks),
+        bench.progress.step(f"simulating {policy}")
+        as_run = replace(costs, decode=replace(costs.decode, blocks=decode_blocks))
+        _compare(bench, policy, run.figures, sample.simulate(as_run, policy, layout, settings))
+        # So few requests hit more or less by chance.
+        *hits, of_whole = (
+            each.percent_hit(each.simulate(as_run, policy, layout, settings))
+            for each in (*others, whole)
         )
-        routing = RoutingSettings(policy, local_prefill_steps=0)
-        simulated = Simulation(as_run, routing, layout, workload.requests, settings).run().figures
-        for name, live, paper in (
-            ("first token", run.figures.ttft_s, simulated.ttft_s),
-            ("gap", run.figures.gap_s, simulated.gap_s),
+        for name, value in (
+            (f"least of {len(hits)} other samples", min(hits)),
+            ("their mean", statistics.mean(hits)),
+            ("the whole trace", of_whole),
         ):
-            if live and paper and live.p50:
-                bench.note(f"{policy}: median {name}", 1000 * paper.p50, "ms", is_simulated=True)
-                error = 100 * abs(paper.p50 / live.p50 - 1)
-                bench.note(f"  off the live {1000 * live.p50:.4g} ms by", error, "%", at_most=20)
+            bench.note(f"{policy}: hits, {name}", value, _OF_ONE, is_simulated=True)
+
+
+def _compare(bench: Bench, policy: str, live: Figures, simulated: Figures) -> None:
+    for name, real, paper in (
+        ("first token", live.ttft_s, simulated.ttft_s),
+        ("gap", live.gap_s, simulated.gap_s),
+    ):
+        if real and paper and real.p50:
+            bench.note(f"{policy}: median {name}", 1000 * paper.p50, "ms", is_simulated=True)
+            error = 100 * abs(paper.p50 / real.p50 - 1)
+            bench.note(f"  off the live {1000 * real.p50:.4g} ms by", error, "%", at_most=20)
 
 
 async def _replay(
@@ -102,9 +139,9 @@ def _with_caches(config: ClusterConfig, blocks: int) -> ClusterConfig:
     return replace(config, prefill=replace(config.prefill, kv_cache_memory_bytes=size_bytes))
 
 
-def _seats(config: ClusterConfig, machine: Machine, costs: Costs) -> tuple[tuple[str, float], ...]:
+def _seats(config: ClusterConfig, costs: Costs) -> tuple[tuple[str, float], ...]:
     """Which workers take turns on the same cores or card."""
-    outline = make_outline(config, machine)
+    outline = make_outline(config, machine := Machine.probe())
     if outline.gpus:
         own = [costs.prefill.units] * _WORKERS + [costs.decode.units] * config.decode.replicas
         return tuple(

@@ -41,10 +41,10 @@ def measure_scale(bench: Bench) -> None:
     bench.note("  and hashing its prompt", 1000 * hashing_s, "ms")
 
     trace = scaled_to_fit(bench.trace[: settings.requests], settings, costs.longest_tokens)
-    mean_s = statistics.mean(costs.prefill.prompt_s(0, r.prompt_tokens) for r in trace.requests)
+    each_per_s = costs.prefill.rate_for(_LOAD, (r.prompt_tokens for r in trace.requests))
     for size in _SIZES:
         layout = Layout(size * 3 // 4, size // 4)
-        requests = trace.at_rate(_LOAD * layout.prefill / mean_s).requests
+        requests = trace.at_rate(layout.prefill * each_per_s).requests
         for policy in ("cache_aware", "round_robin"):
             bench.progress.step(f"simulating {layout} with {policy}")
             routing = RoutingSettings(policy, local_prefill_steps=0)
