@@ -8,9 +8,8 @@ from typing import Annotated
 import msgspec
 import typer
 
-from cluster import control, display, launcher
+from cluster import bench_cli, control, display, launcher, sizing_cli
 from cluster.arguments import Name, Overrides, Target
-from cluster.bench.cli import bench
 from cluster.config import ClusterConfig
 from cluster.doctor import run_doctor
 from cluster.join import run_join
@@ -19,7 +18,6 @@ from cluster.logs import show_logs, show_request
 from cluster.machine import Machine
 from cluster.plan import make_outline, make_plan
 from cluster.running import choose_folder, not_running, running_cluster
-from cluster.sizing import cli as sizing
 from cluster.startup import keep_torch_from_transformers
 from cluster.state import ClusterError, StateFolder
 from cluster.up import run_up
@@ -231,8 +229,8 @@ def chat(
     )
 
 
-app.command()(bench)
-app.command()(sizing.plan)
+app.command()(bench_cli.bench)
+app.command()(sizing_cli.plan)
 
 
 def main() -> None:
