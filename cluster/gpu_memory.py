@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from cluster.config import RoleConfig
 from cluster.gpus import GpuSeat
 from cluster.units import format_bytes
+from decode.buckets import Buckets
 from engine.errors import ConfigError
 from engine.models.spec import item_bytes
 from engine.pool_size import blocks_within, cache_bytes
@@ -99,9 +100,10 @@ def require_length(longest: list[tuple[WorkerSettings, int]]) -> None:
 def _reserved_bytes(worker: WorkerSettings) -> int:
     engine, (slots, frame_bytes) = worker.engine, slot_shape(worker)
     frames = 1 + (slots if worker.transfer.uses_rdma else 0)
-    reserved = _CONTEXT_BYTES + _GRAPH_BYTES * len(engine.capture_sizes) + frames * frame_bytes
+    graphs = len(Buckets(engine, engine.capture_sizes).all)
+    reserved = _CONTEXT_BYTES + _GRAPH_BYTES * graphs + frames * frame_bytes
     # Steering and log-probabilities work on copies of the logits, which the profile does not see.
-    reserved += _LOGIT_COPIES * 4 * engine.capacity.max_num_seqs * engine.model.vocab_size
+    reserved += _LOGIT_COPIES * 4 * engine.max_samples * engine.model.vocab_size
     return reserved + _NCCL_BYTES * (engine.shard.ranks > 1)
 
 
@@ -114,7 +116,7 @@ def _estimate_blocks(worker: WorkerSettings, budget: PoolBudget, seat: GpuSeat, 
 
 def _held_bytes(worker: WorkerSettings, max_model_len: int) -> int:
     engine = worker.engine
-    model, rows = engine.own_model, engine.capacity.max_num_seqs
+    model, rows = engine.own_model, engine.max_samples
     activations = model.activation_bytes(engine.max_step_tokens, rows, item_bytes(model.dtype))
     sampling = 4 * rows * model.vocab_size
     tables = 4 * (
