@@ -91,12 +91,17 @@ class Load:
         self.backlog.remove(request_id)
 
     def has_room(self, tokens: int) -> bool:
-        capacity = self.capacity
-        free_tokens = (capacity.blocks - self.blocks) * capacity.block_size
-        return len(self._held) < capacity.max_num_seqs and (
-            tokens + _UNSEEN_TOKENS <= free_tokens  # The usual case, and quicker to tell.
-            or self.blocks + self._blocks_for(tokens) <= capacity.blocks
+        """A prefill worker gives a prompt its blocks only when its turn comes, and soon has them
+        back. Sending the prompt elsewhere for lack of them would waste what is cached here.
+        """
+        return len(self._held) < self.capacity.max_num_seqs and (
+            not self.decodes or self.has_blocks(tokens)
         )
+
+    def has_blocks(self, tokens: int) -> bool:
+        free = self.capacity.blocks - self.blocks
+        is_plain = tokens + _UNSEEN_TOKENS <= free * self.capacity.block_size  # Quicker to tell.
+        return is_plain or self._blocks_for(tokens) <= free
 
     def follow(self, changes: CacheChanges) -> None:
         if changes.is_whole:

@@ -83,7 +83,9 @@ class CacheAware(RoundRobin):
                 continue
             uncached = tokens - prefix.expected_tokens(load)
             own_s = pace.prefill_s(load, uncached)
-            others_s = load.backlog.wait_s(now, own_s, pace.prefill(load.chunk_tokens))
+            # Without blocks of its own, it passes no other prompt.
+            rank_s = own_s if load.has_blocks(tokens) else math.inf
+            others_s = load.backlog.wait_s(now, rank_s, pace.prefill(load.chunk_tokens))
             if load.decodes:
                 others_s += row_s * load.requests
             bids.append((own_s + others_s, own_s, uncached, load))
@@ -104,7 +106,8 @@ class CacheAware(RoundRobin):
             return False
         if not (pace.prefill.is_measured and pace.decode.is_measured):
             return False
-        if (held := prefix.certain_tokens(load)) < _NEARLY_ALL * request.tokens:
+        least = _NEARLY_ALL * request.tokens
+        if not prefix.may_hold(load, least) or (held := prefix.certain_tokens(load)) < least:
             return False
         rows, uncached = max(load.requests, 1), request.tokens - held
         step_s = pace.decode(rows)

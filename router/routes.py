@@ -29,6 +29,8 @@ class Routes:
         return cls(reached if prefills else [], prefills, broken)
 
     def sources(self, last: Load) -> list[Load]:
+        if not self.broken:
+            return self.firsts
         return [p for p in self.firsts if (p.engine_id, last.engine_id) not in self.broken]
 
     def among(self, allows: Callable[[Load], bool]) -> "Routes":

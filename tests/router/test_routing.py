@@ -107,6 +107,15 @@ def test_a_longer_prompt_in_the_queue_costs_only_the_wait_for_a_chunk(chunk_toke
     assert fleet.ask(prompt)[0] == expected
 
 
+@pytest.mark.parametrize(("ahead", "expected"), [(200, "p0"), (480, "p1")])
+def test_a_prompt_may_wait_for_blocks_where_it_is_cached_but_passes_no_other(ahead, expected):
+    fleet, prompt = Fleet(blocks=35, chunk_tokens=16, local_prefill_steps=0), text(0, 400)
+    fleet.dispatcher.roster.loads["d0"].capacity = Capacity(1000, BLOCK, 64)
+    fleet.cache("p0", prompt[:320])
+    assert fleet.send(text(1, ahead))[0] == "p0"
+    assert fleet.ask(prompt)[0] == expected
+
+
 def test_a_first_token_ends_a_prompts_place_in_the_queue():
     fleet, prompt = Fleet(), text(0, 100)
     fleet.cache("p0", prompt)
