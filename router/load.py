@@ -25,15 +25,14 @@ class Backlog:
 
     def wait_s(self, now: float, own_s: float, chunk_s: float) -> float:
         """For a new prompt. Workers let it pass one that has more left, after the current chunk."""
-        if not self.prompts:
-            return 0
         ahead_s = passed_s = 0.0
         for cost_s, earliest_end, _ in self.prompts.values():
             if earliest_end <= now + own_s:
                 ahead_s += cost_s
             else:
                 passed_s = chunk_s
-        return min(self._left_s(now), ahead_s + passed_s)
+        wait_s = ahead_s + passed_s
+        return wait_s if wait_s <= self._least_s else min(self._left_s(now), wait_s)
 
     def add(self, request_id: str, cost_s: float, keys: list[int], now: float) -> None:
         self._free_at = now + self._left_s(now) + cost_s
@@ -72,6 +71,7 @@ class Load:
     # Its recent prefill steps: the time that they took, and what the others would have taken.
     taken_s: float = 0.0
     usual_s: float = 0.0
+    slowness: float = 1.0  # From those two.
     given_tokens: float = 0.0  # To prefill, recently.
     _held: dict[str, int] = field(default_factory=dict)  # Blocks, by request id.
 

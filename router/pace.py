@@ -60,20 +60,17 @@ class Pace:
             self.prefill.add(tokens, elapsed_s)
             load.taken_s += elapsed_s
             load.usual_s += self.prefill(tokens)
+        load.slowness = (load.taken_s + _CONVINCING_S) / (load.usual_s + _CONVINCING_S)
         for rows, elapsed_s in report.decode_steps:
             self.decode.add(rows, elapsed_s)
 
     def prefill_s(self, load: Load, tokens: int) -> float:
         line, steps = self.prefill, -(-tokens // load.chunk_tokens)
-        return _slowness(load) * (line.fixed_s * steps + line.token_s * tokens)
+        return load.slowness * (line.fixed_s * steps + line.token_s * tokens)
 
     def most_tokens(self, load: Load, seconds: float) -> float:
         """It prefills no more in that time."""
         line = self.prefill
         return seconds / (
-            _slowness(load) * (line.fixed_s / load.chunk_tokens + line.token_s) or 1e-12
+            load.slowness * (line.fixed_s / load.chunk_tokens + line.token_s) or 1e-12
         )
-
-
-def _slowness(load: Load) -> float:
-    return (load.taken_s + _CONVINCING_S) / (load.usual_s + _CONVINCING_S)

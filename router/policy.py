@@ -83,11 +83,11 @@ class CacheAware(RoundRobin):
                 continue
             uncached = tokens - prefix.expected_tokens(load)
             own_s = pace.prefill_s(load, uncached)
-            # Without blocks of its own, it passes no other prompt.
-            rank_s = own_s if load.has_blocks(tokens) else math.inf
-            others_s = load.backlog.wait_s(now, rank_s, pace.prefill(load.chunk_tokens))
-            if load.decodes:
-                others_s += row_s * load.requests
+            others_s = row_s * load.requests if load.decodes else 0
+            if load.backlog.prompts:
+                # Without blocks of its own, it passes no other prompt.
+                rank_s = own_s if load.has_blocks(tokens) else math.inf
+                others_s += load.backlog.wait_s(now, rank_s, pace.prefill(load.chunk_tokens))
             bids.append((own_s + others_s, own_s, uncached, load))
             if own_s + others_s < best_s:
                 best_s, leeway_s = own_s + others_s, _TOLERANCE * own_s

@@ -31,6 +31,7 @@ class Prefix:
     def __init__(self, request: Request, naming: Naming) -> None:
         self._request, self._naming = request, naming
         self._keys: dict[int, tuple[list[int], list[int]]] = {}  # Forwards and backwards.
+        self._longest = 0  # In blocks, of those that workers were found to hold.
 
     def keys(self, load: Load) -> list[int]:
         return [] if load.cached is None else self._both_ways(load)[0]
@@ -59,7 +60,11 @@ class Prefix:
         if load.cached is None:
             return 0
         keys, backwards = self._both_ways(load)
-        held = len(keys) - bisect.bisect_left(backwards, True, key=load.cached.__contains__)
+        held, has = self._longest, load.cached.__contains__
+        # Many workers hold just the part that prompts share, so that length is tried first.
+        if not (0 < held < len(keys) and has(keys[held - 1]) and not has(keys[held])):
+            held = len(keys) - bisect.bisect_left(backwards, True, key=has)
+            self._longest = max(self._longest, held)
         if not load.decodes:  # A decode worker looks into its cache as soon as a request comes.
             for _, _, ahead in load.backlog.prompts.values():
                 if held < len(keys) and held < len(ahead) and ahead[held] == keys[held]:
