@@ -54,8 +54,9 @@ class Pool:
         return process, link
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def pool():
+    """One for each test: a pool that was full may still evict the next value that it is given."""
     needs.mooncake()
     with contextlib.ExitStack() as stack:
         yield Pool(stack)
