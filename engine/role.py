@@ -94,7 +94,9 @@ class Role(ABC, Generic[SchedulerT]):
         )
 
     def timed(self, plan: StepPlan, elapsed_s: float) -> None:
-        self.counters.step_s += elapsed_s
+        is_first, self.counters.step_s = not self.counters.step_s, self.counters.step_s + elapsed_s
+        if is_first:  # It touches the weights for the first time, so it says nothing of the others.
+            return
         if plan.decode_only:
             self._decode_steps.append((len(plan.rows), elapsed_s))
         else:
