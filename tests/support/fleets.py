@@ -7,7 +7,7 @@ from engine.messages import ResumeRecord, SamplingParams, Token
 from engine.models.describe import GenerationDefaults
 from router.actions import Failed
 from router.fleet import Fleet
-from router.settings import RouterSettings, WorkerEntry
+from router.settings import RouterSettings, RoutingSettings, WorkerEntry
 
 
 @contextlib.asynccontextmanager
@@ -17,7 +17,9 @@ async def fleet_of(prefill, decode):
         WorkerEntry("prefill-0", "prefill", prefill),
         WorkerEntry("decode-0", "decode", decode),
     )
-    fleet = Fleet(RouterSettings(None, workers, "zmq", ("m",), 300, 512, GenerationDefaults(), ""))
+    model = ("m",), 300, 512, GenerationDefaults(), ""
+    always_hands_off = RoutingSettings(local_prefill_steps=0)
+    fleet = Fleet(RouterSettings(None, workers, "zmq", *model, routing=always_hands_off))
     async with asyncio.timeout(120), asyncio.TaskGroup() as tasks:
         links = tasks.create_task(fleet.run())
         await fleet.open()
