@@ -100,7 +100,7 @@ class Role(ABC, Generic[SchedulerT]):
         if plan.decode_only:
             self._decode_steps.append((len(plan.rows), elapsed_s))
         else:
-            self._prefill_steps.append((sum(len(row.token_ids) for row in plan.rows), elapsed_s))
+            self._prefill_steps.append((plan.tokens, elapsed_s))
 
     def take(self, peer: bytes, message: Message, now: float) -> None:
         if isinstance(message, Poll):

@@ -27,8 +27,7 @@ class PoolRole(PrefillRole):
 
     def timed(self, plan: StepPlan, elapsed_s: float) -> None:
         super().timed(plan, elapsed_s)
-        tokens = sum(len(row.token_ids) for row in plan.rows)
-        self.scheduler.client.speeds.computed(tokens, elapsed_s)
+        self.scheduler.client.speeds.computed(plan.tokens, elapsed_s)
 
     def turn(self, now: float) -> None:
         self._use_pool(now)
