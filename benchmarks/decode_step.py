@@ -15,12 +15,12 @@ from transformers import AutoModelForCausalLM
 from decode.graphs import GraphRunner
 from engine.backends.cpu.memory import HugePageArena
 from engine.backends.cpu.native import choose_instruction_set
-from engine.messages import AttemptId, Capacity, Counters, SamplingParams
-from engine.models.describe import describe_model
-from engine.models.files import fetch_weights, find_model
-from engine.plan import Row, StepPlan
-from engine.runner import ModelRunner
-from engine.settings import EngineSettings
+from engine.config import EngineSettings
+from engine.models.hf_config import describe_model
+from engine.models.hub import fetch_weights, find_model
+from engine.protocol.messages import AttemptId, Capacity, Counters, SamplingParams
+from engine.runner.model_runner import ModelRunner
+from engine.scheduling.output import Row, SchedulerOutput
 
 PROMPT = list(range(100, 356))
 ROUNDS, STEPS = 5, 12
@@ -37,7 +37,7 @@ def our_step(name: str) -> tuple[Callable[[], object], int]:
     def step(start: int = -1) -> None:
         start %= len(tokens)
         row = Row(AttemptId(""), start, tokens[start:], blocks, start == 0, SamplingParams(1), 0)
-        tokens.extend(graphs.start(StepPlan((row,)))().token_ids)
+        tokens.extend(graphs.start(SchedulerOutput((row,)))().token_ids)
 
     step(0)
     return step, spec.weight_bytes

@@ -12,11 +12,11 @@ from collections.abc import Callable
 import torch
 
 from decode.graphs import GraphRunner
-from engine.messages import AttemptId, Capacity, Counters, SamplingParams
-from engine.models.spec import ExpertSpec, ModelSpec, RopeSpec, Routing, Traits
-from engine.plan import Row, StepPlan
-from engine.runner import ModelRunner
-from engine.settings import EngineSettings
+from engine.config import EngineSettings
+from engine.models.spec import ArchitectureFlags, ExpertSpec, ModelSpec, RopeSpec, Routing
+from engine.protocol.messages import AttemptId, Capacity, Counters, SamplingParams
+from engine.runner.model_runner import ModelRunner
+from engine.scheduling.output import Row, SchedulerOutput
 
 LAYERS, ROUNDS, STEPS = 4, 5, 12
 SHAPES = ((16, 8), (64, 8), (128, 8), (128, 2), (128, 4), (128, 16))  # Experts, and chosen ones.
@@ -37,7 +37,7 @@ def model(count: int, chosen: int) -> ModelSpec:
         max_positions=64,
         tied_embeddings=True,
         rope=RopeSpec(1e6),
-        traits=Traits(qk_norm=True),
+        traits=ArchitectureFlags(qk_norm=True),
         experts=ExpertSpec(tuple(range(LAYERS)), count, chosen, 768, Routing(normalises=True)),
     )
 
@@ -46,7 +46,7 @@ def one_row_step(spec: ModelSpec) -> Callable[[int], object]:
     settings = EngineSettings(spec, "cpu", Capacity(4, 16, 1), 64, 16)
     graphs = GraphRunner(ModelRunner(settings), [1], Counters())
     row = functools.partial(Row, AttemptId(""), 0, blocks=(1,), is_prefill=False, samples=0)
-    return lambda token: graphs.start(StepPlan((row([token], params=SamplingParams(1)),)))()
+    return lambda token: graphs.start(SchedulerOutput((row([token], params=SamplingParams(1)),)))()
 
 
 def main() -> None:

@@ -17,13 +17,15 @@ from typing import Any
 import zmq
 from msgspec.structs import replace
 
-from cluster.cores import pin
-from cluster.loader import load_config
-from cluster.machine import Machine
-from cluster.plan import make_outline, make_plan
+from cluster.config.loader import load_config
+from cluster.host.machine import Machine
+from cluster.planning.cpu_affinity import pin
+from cluster.planning.deployment import make_plan, plan_resources
 from decode.worker import DecodeWorker
-from engine import wire
-from engine.messages import (
+from engine.config import WorkerSettings
+from engine.models.hub import fetch_weights
+from engine.protocol import wire
+from engine.protocol.messages import (
     AttemptId,
     Decode,
     Poll,
@@ -34,12 +36,10 @@ from engine.messages import (
     Source,
     Tokens,
 )
-from engine.models.files import fetch_weights
-from engine.plan import Room, StepPlan
-from engine.runner import Sampled
-from engine.settings import WorkerSettings
-from engine.sockets import open_socket
-from kvtransfer.protocol import Frame
+from engine.protocol.sockets import open_socket
+from engine.runner.model_runner import Sampled
+from engine.scheduling.output import KVLocation, SchedulerOutput
+from kvtransfer.handoff.protocol import Frame
 from prefill.worker import PrefillWorker
 
 RUNS = 5
@@ -49,13 +49,15 @@ def serve(settings: WorkerSettings, cpus: tuple[int, ...], log: Connection) -> N
     """Logs each prefill step's start and end, or each frame's landing time and size."""
 
     class TimedPrefill(PrefillWorker):
-        def _step(self, plan: StepPlan) -> Sampled:
+        def _step(self, plan: SchedulerOutput) -> Sampled:
             started, sampled = time.monotonic(), super()._step(plan)
             log.send((started, time.monotonic()))
             return sampled
 
     class TimedDecode(DecodeWorker):
-        def unpack(self, data: Any, frame: Frame, room: Room, then: Callable[[bool], None]) -> None:
+        def unpack(
+            self, data: Any, frame: Frame, room: KVLocation, then: Callable[[bool], None]
+        ) -> None:
             super().unpack(data, frame, room, then)
             log.send((time.monotonic(), data.nbytes))
 
@@ -110,11 +112,11 @@ def main() -> None:
     target, machine = str(Path(__file__).parents[1] / "deploy/2p1d.yaml"), Machine.probe()
     for transport in ("zmq", "mooncake"):
         config = load_config(target, [f"kv_transfer.transport={transport}", "prefill.replicas=1"])
-        outline = make_outline(config, machine)
-        outline.check_ports_free()
-        plan = make_plan(outline, machine)
+        resources = plan_resources(config, machine)
+        resources.check_ports_free()
+        plan = make_plan(resources, machine)
         fetch_weights(config.model, Path(plan.model_folder))
-        prefill, decode = map(Remote, plan.workers, (seat.cpus for seat in outline.seats))
+        prefill, decode = map(Remote, plan.workers, (seat.cpus for seat in resources.seats))
         hand_off(prefill, decode, 16)  # Connects the two.
         runs = [hand_off(prefill, decode, tokens) for _ in range(RUNS)]
         for worker in (prefill, decode):

@@ -25,11 +25,11 @@ import psutil
 import tokenizers
 from stand_in import StandIns, Streams
 
-from cluster.actors import Host
-from engine.address import Address
-from engine.models.describe import GenerationDefaults
-from engine.models.files import find_tokenizer
-from router.settings import RouterSettings
+from cluster.ray_runtime.actors import Host
+from engine.models.hf_config import GenerationDefaults
+from engine.models.hub import find_tokenizer
+from engine.protocol.address import Address
+from router.config import RouterSettings
 
 ROUTER, WORKERS_PORT = Address("127.0.0.1", 8120), 26000
 STREAMS = (100, 256, 1000)

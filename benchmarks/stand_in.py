@@ -11,9 +11,9 @@ from typing import Any
 
 import zmq
 
-from engine import wire
-from engine.address import Address
-from engine.messages import (
+from engine.protocol import wire
+from engine.protocol.address import Address
+from engine.protocol.messages import (
     AttemptId,
     Cancel,
     Capacity,
@@ -27,8 +27,8 @@ from engine.messages import (
     Token,
     Tokens,
 )
-from engine.sockets import open_socket
-from router.settings import WorkerEntry
+from engine.protocol.sockets import open_socket
+from router.config import WorkerEntry
 
 _TIMEOUT_S = 60
 _CAPACITY = Capacity(blocks=1 << 20, block_size=16, max_num_seqs=4096)

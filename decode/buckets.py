@@ -4,7 +4,7 @@ import bisect
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from engine.settings import EngineSettings
+from engine.config import EngineSettings
 
 
 class Bucket(NamedTuple):

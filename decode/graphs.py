@@ -4,9 +4,9 @@ import functools
 from collections.abc import Callable, Iterable
 
 from decode.buckets import Bucket, Buckets
-from engine.messages import Counters
-from engine.plan import StepPlan
-from engine.runner import ModelRunner, Sampled
+from engine.protocol.messages import Counters
+from engine.runner.model_runner import ModelRunner, Sampled
+from engine.scheduling.output import SchedulerOutput
 
 
 class GraphRunner:
@@ -27,7 +27,7 @@ class GraphRunner:
     def __len__(self) -> int:
         return len(self._graphs)
 
-    def start(self, plan: StepPlan) -> Sampled:
+    def start(self, plan: SchedulerOutput) -> Sampled:
         if not plan.decode_only:
             return self._runner.start(plan)
         rows, tokens, backend = len(plan.rows), plan.tokens, self._runner.backend
@@ -44,7 +44,7 @@ class GraphRunner:
         return self._runner.finish(plan)
 
     def _capture(self, bucket: Bucket) -> Callable[[], None]:
-        counts = self._runner.inputs.fill(StepPlan(()), *bucket)
+        counts = self._runner.inputs.fill(SchedulerOutput(()), *bucket)
         graph = self._runner.backend.capture(functools.partial(self._runner.launch, *counts))
         graph()  # A bucket that cannot replay should fail the start, not a request.
         return graph

@@ -10,12 +10,12 @@ later row is void: its samples are dropped, and its slots are written again.
 
 from msgspec.structs import replace
 
-from decode.speculation import Speculation
-from engine.blocks import BlockPool
-from engine.messages import AttemptId, Counters, Returned, Token
-from engine.plan import Row, StepResult
-from engine.scheduler import Scheduler, Sequence
-from engine.settings import EngineSettings
+from decode.speculation.budget import Speculation
+from engine.config import EngineSettings
+from engine.protocol.messages import AttemptId, Counters, Returned, Token
+from engine.scheduling.block_pool import BlockPool
+from engine.scheduling.output import Row, StepResult
+from engine.scheduling.scheduler import Scheduler, Sequence
 
 
 class DecodeScheduler(Scheduler):
@@ -43,7 +43,7 @@ class DecodeScheduler(Scheduler):
     def join(self, key: AttemptId, first: Token) -> None:
         """A sequence's whole KV cache has arrived: it decodes from the next step on."""
         sequence = self.running[key]
-        sequence.hands_over = False
+        sequence.remote_kv = False
         sequence.planned = sequence.prefill_end
         self._publish(sequence, sequence.prefill_end)
         position = sequence.output_position(sequence.prefill_end)
@@ -51,7 +51,7 @@ class DecodeScheduler(Scheduler):
         self._append(sequence, replace(first, key=key, position=position, finish_reason=reason))
 
     def _computes_prompt(self, sequence: Sequence) -> bool:
-        return not sequence.hands_over
+        return not sequence.remote_kv
 
     def _choose(self) -> list[tuple[Sequence, int]]:
         chosen, is_short_of_blocks = [], bool(self.waiting)
@@ -63,7 +63,7 @@ class DecodeScheduler(Scheduler):
                     is_short_of_blocks = True
         decoding = [sequence for sequence, _ in chosen]
         room = self._settings.max_num_batched_tokens - len(chosen)
-        for sequence in self._short_first(s for s in self.running.values() if not s.hands_over):
+        for sequence in self._short_first(s for s in self.running.values() if not s.remote_kv):
             if (count := min(sequence.prefill_end - sequence.planned, room)) > 0:
                 chosen.append((sequence, count))
                 room -= count
@@ -126,7 +126,7 @@ class DecodeScheduler(Scheduler):
         return (
             sequence.key in self.running
             and sequence.planned >= sequence.prefill_end
-            and not sequence.lacks_guide
+            and not sequence.lacks_matcher
             and sequence.output_position(sequence.planned + 1) < sequence.record.params.max_tokens
             and not (self._speculation and self._speculation.doubts(sequence))
         )
@@ -147,4 +147,4 @@ class DecodeScheduler(Scheduler):
 
     def _preempt(self, sequence: Sequence) -> None:
         self._counters.preemptions += 1
-        self.give_back(Returned(sequence.key, "preempted"))
+        self.abort(Returned(sequence.key, "preempted"))

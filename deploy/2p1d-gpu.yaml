@@ -1,4 +1,4 @@
-# Two prefill workers and one decode worker on NVIDIA cards: one of 80 GB, or three of 24 GB.
+# Two prefill workers and one decode worker on NVIDIA GPUs: one of 80 GB, or three of 24 GB.
 # Run `make gpu-check` first: see docs/gpu.md.
 version: 1
 name: 2p1d-gpu
@@ -14,7 +14,7 @@ kv_transfer:
 prefill:
   replicas: 2
   kv_port: 28000-28399
-  gpus: auto        # or a share of one card, such as 0.3
+  gpus: auto        # or a share of one GPU, such as 0.3
   gpu_memory_utilization: 0.9
 decode:
   replicas: 1

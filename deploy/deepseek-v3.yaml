@@ -1,5 +1,5 @@
-# DeepSeek-V3 on three hosts with eight cards each: two prefill workers and one decode worker.
-# Its FP8 weights are dequantised to bfloat16, so the cards must be large: `cluster check` says how
+# DeepSeek-V3 on three hosts with eight GPUs each: two prefill workers and one decode worker.
+# Its FP8 weights are dequantised to bfloat16, so the GPUs must be large: `cluster check` says how
 # large. This file has been checked, but never run. See docs/models.md and docs/hosts.md.
 version: 1
 name: deepseek-v3

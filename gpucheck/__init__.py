@@ -1,1 +1,1 @@
-"""`make gpu-check`: the GPU path on a real card, without Ray, a network or weights."""
+"""`make gpu-check`: the GPU path on a real GPU, without Ray, a network or weights."""

@@ -84,7 +84,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="make gpu-check", description=__doc__)
     parser.add_argument("--json", type=Path, default=Path("gpu-check.json"), metavar="FILE")
     parser.add_argument(
-        "--rehearse", action="store_true", help="try the check itself, on a toy and with no card"
+        "--rehearse", action="store_true", help="try the check itself, on a toy and with no GPU"
     )
     options = parser.parse_args()
     if options.json.is_dir() or not os.access(options.json.parent, os.W_OK):
@@ -112,10 +112,10 @@ def main() -> None:
             parts[name] = result
             show(name, result, options.rehearse)
         if not parts["machine"]["passed"]:
-            sys.exit("Nothing was checked or written. ARGS=--rehearse runs without a card.")
+            sys.exit("Nothing was checked or written. ARGS=--rehearse runs without a GPU.")
         report["passed"] = stage == len(_STAGES) and all(part["passed"] for part in parts.values())
         options.json.write_text(json.dumps(report, indent=2) + "\n")
-    caveat = " It is a rehearsal: no card ran, and its times mean nothing." * options.rehearse
+    caveat = " It is a rehearsal: no GPU ran, and its times mean nothing." * options.rehearse
     print(f"Wrote {options.json}.{caveat}")
     sys.exit(0 if report["passed"] else 1)
 

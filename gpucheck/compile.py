@@ -1,7 +1,7 @@
-"""Compiles, with no card, Qwen3-8B's kernels and the other families', and reports what each takes.
+"""Compiles, with no GPU, Qwen3-8B's kernels and the other families', and reports what each takes.
 
 The engine itself runs, on tensors without data, and Triton specialises each launch as it would on
-a card. Usage: python -m gpucheck.compile [--json] [--every-head | --whole-families] [CAPABILITY]...
+a GPU. Usage: python -m gpucheck.compile [--json] [--every-head | --whole-families] [CAPABILITY]...
 """
 
 import argparse
@@ -21,24 +21,24 @@ from torch import Tensor
 from triton.backends.compiler import GPUTarget
 
 from decode.graphs import GraphRunner
-from engine.address import Address
 from engine.backends.interface import BackendOptions
 from engine.backends.triton.availability import INTERPRET_VARIABLE, is_interpreted
 from engine.backends.triton.backend import TritonBackend
 from engine.backends.triton.devices import Device
-from engine.inputs import scratch_row
-from engine.messages import Counters
+from engine.config import TransferSettings, WorkerSettings
 from engine.models.spec import HEAD_SIZES, Dtype, ModelSpec
-from engine.plan import Room, StepPlan
-from engine.runner import ModelRunner
-from engine.settings import TransferSettings, WorkerSettings
-from gpucheck.family_launches import launch_families
+from engine.protocol.address import Address
+from engine.protocol.messages import Counters
+from engine.runner.input_batch import scratch_row
+from engine.runner.model_runner import ModelRunner
+from engine.scheduling.output import KVLocation, SchedulerOutput
 from gpucheck.kernels import DTYPES
+from gpucheck.op_launches import launch_families
 from gpucheck.shapes import FAMILIES, ON_A_CARD, QWEN3_8B
-from kvtransfer.copiers import make_copier
-from kvtransfer.layout import Layout
+from kvtransfer.handoff.copiers import make_copier
+from kvtransfer.handoff.layout import Layout
 
-# By compute capability: a card's multiprocessors, and the shared memory that one program may have.
+# By compute capability: a GPU's multiprocessors, and the shared memory that one program may have.
 CARDS = MappingProxyType(
     {
         80: (108, 163 << 10),
@@ -68,7 +68,7 @@ class Usage:
 
 
 class _Compiler(Device):
-    """A card that only compiles. It is also the driver that Triton asks for its target."""
+    """A GPU that only compiles. It is also the driver that Triton asks for its target."""
 
     device = torch.device("meta")
 
@@ -136,13 +136,16 @@ def compile_model(model: ModelSpec, capability: int) -> Iterator[Usage]:
     compiler.is_serving = True
     graphs = GraphRunner(runner, engine.capture_sizes, Counters())
     for rows, tokens in _SERVED:
-        plan = StepPlan((scratch_row(tokens),) * rows)
+        plan = SchedulerOutput((scratch_row(tokens),) * rows)
         runner.start(plan)
         if tokens == 1:
             graphs.start(plan)
     for tokens in (1, 16, 17, 100_000):
         extent = layout.next_extent([*layout.lanes][-1], 0, tokens)
-        data, blocks = copier.slots[1, : layout.size_bytes(extent)], Room(tuple(range(tokens)))
+        data, blocks = (
+            copier.slots[1, : layout.size_bytes(extent)],
+            KVLocation(tuple(range(tokens))),
+        )
         assert copier.unpack(data, copier.pack(data, blocks, extent), blocks, extent)
     yield from compiler.usages.values()
 

@@ -9,23 +9,23 @@ import torch
 from msgspec.structs import replace
 
 from decode.graphs import GraphRunner
-from engine.backends.families import StateCache
 from engine.backends.interface import BackendOptions
+from engine.backends.ops import StateCache
 from engine.backends.reference import ReferenceBackend
-from engine.messages import AttemptId, Counters, SamplingParams
 from engine.models.spec import ModelSpec
-from engine.plan import Row, StepPlan
-from engine.runner import ModelRunner
+from engine.protocol.messages import AttemptId, Counters, SamplingParams
+from engine.runner.model_runner import ModelRunner
+from engine.scheduling.output import Row, SchedulerOutput
 from gpucheck.shapes import BLOCK_SIZE, Shapes
 
 # Of the logits' norm. A wrong head, slot or position moves them by about their whole size.
 _ROUNDING = 0.05
 
 
-def decode_plan(contexts: Sequence[int], blocks_each: int, vocab: int) -> StepPlan:
+def decode_plan(contexts: Sequence[int], blocks_each: int, vocab: int) -> SchedulerOutput:
     """A row with a cache of its own for each context. Every other one samples as Qwen3 does."""
     rules = (SamplingParams(1), SamplingParams(1, 0.6, 20, 0.95))
-    return StepPlan(
+    return SchedulerOutput(
         tuple(
             Row(
                 AttemptId(str(row)),
@@ -121,13 +121,13 @@ def _distance_from_reference(shapes: Shapes, model: ModelSpec) -> float:
     for start in range(0, len(tokens), chunk):
         row = Row(AttemptId(""), start, tokens[start:][:chunk], blocks, True, SamplingParams(1), 0)
         for runner in (ours, theirs):
-            runner.start(StepPlan((replace(row, state=1),)))()
+            runner.start(SchedulerOutput((replace(row, state=1),)))()
         distances.append(_distance(ours.model.logits[:1], theirs.model.logits[:1]))
     return float(torch.tensor(distances).max())  # Unlike Python's max, it keeps a NaN.
 
 
 def _graph_against_eager(
-    runner: ModelRunner, graphs: GraphRunner, plan: StepPlan, bucket: int
+    runner: ModelRunner, graphs: GraphRunner, plan: SchedulerOutput, bucket: int
 ) -> float:
     """The eager step is padded too, so that cuBLAS has the same shapes."""
     rows, logits = len(plan.rows), runner.model.logits
@@ -150,16 +150,16 @@ def _graph_against_eager(
     return distance
 
 
-def _check_overlap(graphs: GraphRunner, first: StepPlan, steps: int = 4) -> None:
+def _check_overlap(graphs: GraphRunner, first: SchedulerOutput, steps: int = 4) -> None:
     """Steps that are all queued before any is read give what steps in turn give."""
     # The first row has all that is done outside the graph, but for a grammar.
     params = SamplingParams(1, 0.8, repetition_penalty=1.3, frequency_penalty=-1, min_p=0.1)
     params = replace(params, presence_penalty=0.5, logit_bias=((7, 2.0),), logprobs=2)
     steered = replace(first.rows[0], params=params, history=[5, 6, 5], samples=2)
-    first = StepPlan((steered, *first.rows[1:]))
+    first = SchedulerOutput((steered, *first.rows[1:]))
 
-    def later(step: int, **changes: Sequence[Any]) -> StepPlan:
-        return StepPlan(
+    def later(step: int, **changes: Sequence[Any]) -> SchedulerOutput:
+        return SchedulerOutput(
             tuple(
                 replace(row, start=row.start + step, **{k: v[at] for k, v in changes.items()})
                 for at, row in enumerate(first.rows)

@@ -1,4 +1,4 @@
-"""A prefill and a decode worker as two processes on one card. This one stands in for the router."""
+"""A prefill and a decode worker as two processes on one GPU. This one stands in for the router."""
 
 import contextlib
 import os
@@ -15,9 +15,10 @@ import msgspec
 import zmq
 from msgspec.structs import replace
 
-from engine import wire
-from engine.address import Address
-from engine.messages import (
+from engine.config import EngineSettings, KVCacheBudget, TransferSettings, WorkerSettings
+from engine.protocol import wire
+from engine.protocol.address import Address
+from engine.protocol.messages import (
     AttemptId,
     Decode,
     Message,
@@ -31,12 +32,11 @@ from engine.messages import (
     Source,
     Tokens,
 )
-from engine.settings import EngineSettings, PoolBudget, TransferSettings, WorkerSettings
-from engine.sockets import open_socket
+from engine.protocol.sockets import open_socket
 from gpucheck.shapes import Shapes
 
 _ANSWER_TOKENS = 4
-_BUDGET = PoolBudget(card_share=0.4, reserved_bytes=1 << 30)
+_BUDGET = KVCacheBudget(gpu_share=0.4, reserved_bytes=1 << 30)
 
 
 class _Worker:
@@ -86,12 +86,12 @@ def _workers(engine: EngineSettings) -> Iterator[tuple[_Worker, _Worker]]:
                 worker.process.wait()
 
 
-def check_handoff(shapes: Shapes, card_bytes: int) -> dict[str, Any]:
+def check_handoff(shapes: Shapes, gpu_bytes: int) -> dict[str, Any]:
     """Free blocks hold NaN, so a frame that is missing, early or late gives an error."""
     model, chunk = shapes.model, shapes.chunk_tokens
-    if model.weight_bytes > card_bytes / 3:
+    if model.weight_bytes > gpu_bytes / 3:
         model = replace(model, layers=min(model.layers, 8))
-    engine = shapes.engine(chunk, model=model, poison_free_blocks=True, pool_budget=_BUDGET)
+    engine = shapes.engine(chunk, model=model, poison_free_blocks=True, kv_budget=_BUDGET)
     lengths = (1, chunk - 1, chunk, chunk + 1, 4 * chunk + 1)
     generator = random.Random(0)
     prompts = [tuple(generator.choices(range(model.vocab_size), k=size)) for size in lengths]

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from engine.backends.interface import Backend, Sampling
 from engine.backends.triton.backend import TritonBackend
-from engine.inputs import noise_key
 from engine.models.spec import HEAD_SIZES
-from gpucheck import family_kernels
+from engine.runner.input_batch import noise_key
+from gpucheck import op_kernels
 from gpucheck.comparing import Case, compare, named, on, oracle, output, randn
 from gpucheck.paged import Paged, ints
 
@@ -47,7 +47,7 @@ def cases(dtype: str) -> Iterator[tuple[str, Case]]:
         yield from map(case, (feed_tokens, checksum, many_rows, leaping_scores, broken_logits))
     if dtype == "float16":
         yield case(huge_pool)
-    yield from family_kernels.cases(dtype)
+    yield from op_kernels.cases(dtype)
 
 
 def run(backend: TritonBackend, case: Case) -> None:
@@ -68,7 +68,7 @@ def _check_attention(backend: Backend, paged: Paged, tokens: int, group: int) ->
 
 
 def attention(backend: TritonBackend, head_size: int, block_size: int, group: int) -> None:
-    """A card's size sets the number of splits, so this pretends to several sizes."""
+    """A GPU's size sets the number of splits, so this pretends to several sizes."""
     own = backend.streams.processors
     try:
         for rows, processors in (

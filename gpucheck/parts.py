@@ -1,4 +1,4 @@
-"""One part of the check, in a process of its own: a fault on the card ends that process alone."""
+"""One part of the check, in a process of its own: a fault on the GPU ends that process alone."""
 
 import contextlib
 import dataclasses
@@ -14,7 +14,7 @@ import triton
 from engine.backends.interface import BackendOptions
 from engine.backends.triton.availability import is_interpreted
 from engine.backends.triton.backend import TritonBackend
-from gpucheck import family_kernels, kernels
+from gpucheck import kernels, op_kernels
 from gpucheck.graphs import check_families, check_graphs
 from gpucheck.handoff import check_handoff
 from gpucheck.shapes import ON_A_CARD, REHEARSAL
@@ -29,15 +29,15 @@ def check_kernels(dtype: str) -> dict[str, Any]:
     else:
         vocab = ON_A_CARD.model.vocab_size
         cases.append((f"sample vocab={vocab}", lambda backend: kernels.sample(backend, vocab)))
-        cases += family_kernels.at_real_sizes(dtype)
+        cases += op_kernels.at_real_sizes(dtype)
     for name, case in cases:
         try:
             kernels.run(backend, case)
         except Exception as error:
             traceback.print_exc()
             failures[name] = f"{type(error).__name__}: {error}"
-        with contextlib.suppress(RuntimeError):  # After a fault, every call to the card fails.
-            backend.streams.memory()  # Gives a huge pool back: other parts share the card.
+        with contextlib.suppress(RuntimeError):  # After a fault, every call to the GPU fails.
+            backend.streams.memory()  # Gives a huge pool back: other parts share the GPU.
     return {"passed": not failures, "cases": len(cases), "failures": failures}
 
 
@@ -54,11 +54,11 @@ def describe_machine() -> dict[str, Any]:
 
 
 def run_part(name: str) -> dict[str, Any]:
-    shapes, card_bytes = (
+    shapes, gpu_bytes = (
         REHEARSAL if is_interpreted() else ON_A_CARD,
         describe_machine()["card_bytes"],
     )
-    if 0 < card_bytes < 32 << 30:  # Beside the weights, 128 full contexts would barely fit.
+    if 0 < gpu_bytes < 32 << 30:  # Beside the weights, 128 full contexts would barely fit.
         shapes = dataclasses.replace(shapes, chunk_tokens=shapes.chunk_tokens // 2)
     match name.split():
         case ["machine"]:
@@ -70,7 +70,7 @@ def run_part(name: str) -> dict[str, Any]:
         case ["families"]:
             return check_families(shapes)
         case ["handoff"]:
-            return check_handoff(shapes, card_bytes)
+            return check_handoff(shapes, gpu_bytes)
         case _:
             return measure_speed(shapes)
 

@@ -1,12 +1,13 @@
-"""The sizes that the check runs at: Qwen3-8B's on a card, and a toy's in a rehearsal."""
+"""The sizes that the check runs at: Qwen3-8B's on a GPU, and a toy's in a rehearsal."""
 
 from dataclasses import dataclass
 from typing import Any
 
 from msgspec.structs import replace
 
-from engine.messages import Capacity
+from engine.config import EngineSettings
 from engine.models.spec import (
+    ArchitectureFlags,
     ExpertSpec,
     LatentAttention,
     ModelSpec,
@@ -15,9 +16,8 @@ from engine.models.spec import (
     Routing,
     Rows,
     StateSpec,
-    Traits,
 )
-from engine.settings import EngineSettings
+from engine.protocol.messages import Capacity
 
 BLOCK_SIZE = 16
 QWEN3_8B = ModelSpec(
@@ -36,7 +36,7 @@ QWEN3_8B = ModelSpec(
     max_positions=40_960,
     tied_embeddings=False,
     rope=RopeSpec(rope_theta=1e6),
-    traits=Traits(qk_norm=True),
+    traits=ArchitectureFlags(qk_norm=True),
 )
 
 
@@ -60,7 +60,7 @@ DEEPSEEK_V3 = replace(
     heads=16,
     kv_heads=16,
     head_size=64,
-    traits=Traits(),
+    traits=ArchitectureFlags(),
     experts=ExpertSpec((0,), 256, 8, 256, Routing(True, 2.5, 8, 4), True, shared_size=256),
     latent=LatentAttention(512, 1536, 128, 128, interleaves=True, scale=192**-0.5),
 )
@@ -74,7 +74,7 @@ QWEN3_NEXT = replace(
     heads=16,
     kv_heads=2,
     head_size=256,
-    traits=Traits(qk_norm=True, rotary_share=0.25, output_gate=True),
+    traits=ArchitectureFlags(qk_norm=True, rotary_share=0.25, output_gate=True),
     experts=ExpertSpec((0,), 512, 10, 512, Routing(True), shared_size=512, shared_has_gate=True),
     recurrence=_recurrence((0,), StateSpec(16, 32, 128, 128, 4), is_mamba=False),
 )
@@ -86,7 +86,7 @@ MAMBA2 = replace(
     layers=2,
     heads=0,
     kv_heads=0,
-    traits=Traits(),
+    traits=ArchitectureFlags(),
     recurrence=_recurrence((0, 1), StateSpec(8, 128, 128, 64, 4), is_mamba=True),
 )
 FAMILIES = (DEEPSEEK_V3, QWEN3_NEXT, MAMBA2)

@@ -11,14 +11,14 @@ from msgspec.structs import replace
 from torch.nn.functional import scaled_dot_product_attention
 
 from decode.graphs import GraphRunner
-from engine.backends.families import ExpertWork
 from engine.backends.interface import BackendOptions
+from engine.backends.ops import ExpertWork
 from engine.backends.triton.backend import TritonBackend
-from engine.inputs import scratch_row
-from engine.messages import Counters
 from engine.models.spec import ExpertSpec, item_bytes
-from engine.plan import StepPlan
-from engine.runner import ModelRunner, Sampled
+from engine.protocol.messages import Counters
+from engine.runner.input_batch import scratch_row
+from engine.runner.model_runner import ModelRunner, Sampled
+from engine.scheduling.output import SchedulerOutput
 from gpucheck.graphs import decode_plan, fill_at_random
 from gpucheck.paged import Paged
 from gpucheck.shapes import BLOCK_SIZE, Shapes
@@ -125,7 +125,7 @@ class _Bench:
                 "eager_s": self._step_s(runner.start, plan),
             }
         token_ids = torch.randint(shapes.model.vocab_size, (prompt,)).tolist()
-        plan = StepPlan((replace(scratch_row(), token_ids=token_ids, blocks=prompt_blocks),))
+        plan = SchedulerOutput((replace(scratch_row(), token_ids=token_ids, blocks=prompt_blocks),))
         return {
             "step_context_tokens": shapes.chunk_tokens,
             "steps_by_rows": times,
@@ -136,13 +136,13 @@ class _Bench:
         }
 
     def _taken_bytes(self) -> tuple[int, int]:
-        """Of the card: what torch does not count, and all. Other programs' memory is in both."""
+        """Of the GPU: what torch does not count, and all. Other programs' memory is in both."""
         if not (memory := self._backend.streams.memory()):
             return 0, 0
         taken_bytes = memory.total_bytes - memory.free_bytes
         return taken_bytes - memory.held_bytes, taken_bytes
 
-    def _step_s(self, start: Callable[[StepPlan], Sampled], plan: StepPlan) -> float:
+    def _step_s(self, start: Callable[[SchedulerOutput], Sampled], plan: SchedulerOutput) -> float:
         """As a worker runs them: fill the inputs and queue a step, then read the one before."""
         queued = [start(plan)]
 

@@ -1,7 +1,7 @@
 """Prefill in chunks, short prompts first. A sequence keeps its blocks until its handoff ends."""
 
-from engine.messages import Token
-from engine.scheduler import Scheduler, Sequence
+from engine.protocol.messages import Token
+from engine.scheduling.scheduler import Scheduler, Sequence
 
 
 class PrefillScheduler(Scheduler):
@@ -33,5 +33,5 @@ class PrefillScheduler(Scheduler):
 
     def _append(self, sequence: Sequence, token: Token) -> None:
         super()._append(sequence, token)
-        if not sequence.hands_over:
+        if not sequence.remote_kv:
             self.end(sequence.key)

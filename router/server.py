@@ -11,14 +11,14 @@ import uvicorn
 import uvloop
 
 from engine.errors import ConfigError
-from router.answer import Services
 from router.api.app import build_app
-from router.fleet import Fleet
-from router.intake import Intake
-from router.link_timing import time_links
+from router.config import FleetView, LinkTime, RouterSettings, WorkerEntry
+from router.frontend.generation import Services
+from router.frontend.input_processor import InputProcessor
 from router.monitor.live import LiveView
 from router.monitor.metrics import Metrics
-from router.settings import FleetView, LinkTime, RouterSettings, WorkerEntry
+from router.workers.client import EngineClient
+from router.workers.link_timing import time_links
 
 log = logging.getLogger(__name__)
 
@@ -33,8 +33,8 @@ _STALLED_CLIENT_MS = 300_000
 class Router:
     def __init__(self, settings: RouterSettings) -> None:
         self._settings = settings
-        self._fleet = Fleet(settings)
-        self._intake = Intake(settings, self._fleet)
+        self._fleet = EngineClient(settings)
+        self._input_processor = InputProcessor(settings, self._fleet)
         address = settings.address
         family = socket.AF_INET6 if address.is_ipv6 else socket.AF_INET
         try:
@@ -50,7 +50,7 @@ class Router:
         metrics = Metrics(settings, self._fleet.dispatcher, lambda: not self._fleet.trouble())
         self._live = LiveView(settings, self._fleet, metrics)
         self._config = uvicorn.Config(
-            build_app(settings, Services(self._intake, self._fleet, metrics), self._live),
+            build_app(settings, Services(self._input_processor, self._fleet, metrics), self._live),
             http="httptools",
             ws="none",
             lifespan="off",
@@ -71,7 +71,7 @@ class Router:
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from errors
         finally:
-            self._intake.close()
+            self._input_processor.close()
 
     def stop(self) -> None:
         """May be called from any thread."""

@@ -4,7 +4,7 @@ import os
 import pytest
 import torch
 
-from engine.models.files import fetch_weights, find_model
+from engine.models.hub import fetch_weights, find_model
 from tests.support.models import SMOLLM, Oracle, write_checkpoint
 
 pytest.register_assert_rewrite(

@@ -3,7 +3,7 @@
 import datetime
 import re
 
-from cluster.units import BadValue
+from cluster.config.values import BadValue
 
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _CLOCK = re.compile(

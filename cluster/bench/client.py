@@ -16,8 +16,8 @@ from cluster.bench.results import ServerInfo, Settings
 from cluster.bench.stream import Failure, Stream, error_message
 from cluster.bench.targets import Target
 from cluster.bench.workloads import Request
-from cluster.display import printable
-from cluster.state import ClusterError
+from cluster.cli.display import printable
+from cluster.supervisor.state import ClusterError
 
 _GET_TIMEOUT_S = 10
 _IDLE_TIMEOUT_S = 30

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import uvloop
 
-from cluster import display
 from cluster.bench.options import check_outputs, check_settings
 from cluster.bench.report import report, reporting
 from cluster.bench.results import Settings, decode_result
@@ -15,8 +14,9 @@ from cluster.bench.session import Session
 from cluster.bench.targets import Target, find_targets
 from cluster.bench.traces import MAX_FILE_MIB, read_trace
 from cluster.bench.workloads import DEFAULT_RATE_PER_S, Workload, built_in, replay
-from cluster.document import read_text
-from cluster.state import ClusterError, State
+from cluster.cli import display
+from cluster.config.yaml_reader import read_text
+from cluster.supervisor.state import ClusterError, State
 
 
 def run_bench(

@@ -75,7 +75,7 @@ _SETTINGS = """\
     "file": "orders.log",
     "keep_days": 14
   },
-  "features": ["search", "coupons", "gift cards", "reviews"]
+  "features": ["search", "coupons", "gift GPUs", "reviews"]
 }
 """
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from cluster import display
 from cluster.bench.results import Finding
 from cluster.bench.table import number, print_table
+from cluster.cli import display
 from cluster.sizing.costs import Costs
 
 

@@ -16,7 +16,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocato
 from cluster.bench.results import Figures, Result, Run, Settings, Spread
 from cluster.bench.sweep import TARGET_PERCENT
 from cluster.bench.table import point_name
-from cluster.display import printable
+from cluster.cli.display import printable
 
 _SERVER_COLORS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#000000")
 _TOKEN, _WAIT, _LATE, _STALL = "#1f4e79", "#c4c9cf", "#f0b03f", "#d7301f"

@@ -2,10 +2,10 @@
 
 import rich.progress
 
-from cluster import display
 from cluster.bench.results import Run
 from cluster.bench.table import percent, point_name
 from cluster.bench.workloads import Workload
+from cluster.cli import display
 
 
 class Progress:

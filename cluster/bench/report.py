@@ -10,7 +10,6 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from cluster import display
 from cluster.bench.caveats import cache_line, caveats
 from cluster.bench.figures import summarize
 from cluster.bench.findings import show_costs, show_findings
@@ -18,7 +17,8 @@ from cluster.bench.host import describe_host
 from cluster.bench.progress import Progress
 from cluster.bench.results import Result, Settings, encode_result
 from cluster.bench.table import show_result
-from cluster.state import ClusterError
+from cluster.cli import display
+from cluster.supervisor.state import ClusterError
 
 
 @contextlib.contextmanager

@@ -4,7 +4,6 @@ import asyncio
 import secrets
 from collections.abc import Iterator, Sequence
 
-from cluster import display
 from cluster.bench.client import Client, open_session
 from cluster.bench.progress import Progress
 from cluster.bench.results import Result, Run
@@ -13,6 +12,7 @@ from cluster.bench.sweep import Search, allowed_misses
 from cluster.bench.targets import Target
 from cluster.bench.turn import Turn
 from cluster.bench.workloads import Workload, cut_to_fit
+from cluster.cli import display
 from engine.errors import ConfigError
 
 # An OpenMP pool spins for 200 ms after its last work, on cores that the next server may share.

@@ -6,9 +6,9 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from cluster import display
 from cluster.bench.results import Figures, Result, Spread, Summary, Sweep
 from cluster.bench.sweep import TARGET_PERCENT
+from cluster.cli import display
 
 _WIDTH = 100
 # Each heading, and whether less is better.

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
-from cluster.display import printable
-from cluster.state import State
+from cluster.cli.display import printable
+from cluster.supervisor.state import State
 from engine.errors import ConfigError
 
 

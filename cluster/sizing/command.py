@@ -7,7 +7,6 @@ from pathlib import Path
 
 import msgspec
 
-from cluster import display
 from cluster.bench.options import check_numbers
 from cluster.bench.progress import Progress
 from cluster.bench.results import Settings, decode_result
@@ -16,14 +15,15 @@ from cluster.bench.sweep import TARGET_PERCENT, allowed_misses
 from cluster.bench.table import number, percent, print_table
 from cluster.bench.traces import MAX_FILE_MIB, read_trace
 from cluster.bench.workloads import Workload, cut_to_fit, replay
-from cluster.config import ClusterConfig
-from cluster.document import read_text
+from cluster.cli import display
+from cluster.config.schema import ClusterConfig
+from cluster.config.yaml_reader import read_text
 from cluster.sizing.costs import Costs
 from cluster.sizing.search import passes, smallest
 from cluster.sizing.simulation import Layout, Outcome, Simulation
-from cluster.state import ClusterError, StateFolder
+from cluster.supervisor.state import ClusterError, StateFolder
 from engine.errors import ConfigError
-from router.settings import RoutingSettings
+from router.config import RoutingSettings
 
 DEFAULT_REQUESTS = 2000
 

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from engine.messages import Capacity
+from engine.protocol.messages import Capacity
 
 _Count = Annotated[int, msgspec.Meta(ge=1)]
 _Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e6)]
@@ -37,7 +37,7 @@ class Curve(msgspec.Struct, frozen=True):
 
 
 class WorkerCosts(msgspec.Struct, frozen=True):
-    units: Annotated[float, msgspec.Meta(gt=0)]  # The cores or cards that it was measured on.
+    units: Annotated[float, msgspec.Meta(gt=0)]  # The cores or GPUs that it was measured on.
     blocks: _Count
     block_size: _Count
     max_num_seqs: _Count

@@ -1,4 +1,4 @@
-"""Simulated time, and the cores or cards that steps take it on."""
+"""Simulated time, and the cores or GPUs that steps take it on."""
 
 import heapq
 import itertools
@@ -36,7 +36,7 @@ class Job:
 
 
 class Device:
-    """Cores or a card. Steps that want more than it has slow each other, the urgent ones last."""
+    """Cores or a GPU. Steps that want more than it has slow each other, the urgent ones last."""
 
     def __init__(self, clock: Clock, units: float) -> None:
         self._clock, self._units = clock, units

@@ -12,9 +12,8 @@ from cluster.sizing.blocks import block_hashes
 from cluster.sizing.costs import Costs
 from cluster.sizing.hardware import Clock, Device
 from cluster.sizing.worker import Attempt, Worker
-from engine.address import Address
-from engine.blocks import block_key
-from engine.messages import (
+from engine.protocol.address import Address
+from engine.protocol.messages import (
     Cancel,
     Decode,
     Message,
@@ -25,11 +24,12 @@ from engine.messages import (
     Token,
     Tokens,
 )
-from router import request as routed
-from router.actions import Failed, Placed, Send
-from router.dispatcher import Dispatcher
-from router.roster import Roster
-from router.settings import RoutingSettings, WorkerEntry
+from engine.scheduling.block_pool import block_key
+from router.config import RoutingSettings, WorkerEntry
+from router.dispatch import request as routed
+from router.dispatch.actions import Failed, Placed, Send
+from router.dispatch.dispatcher import Dispatcher
+from router.workers.registry import WorkerRegistry
 
 _REPORT_S = 0.25
 _MOST_BLOCKS = 48  # For an average prompt. With more, blocks are simulated as larger ones.
@@ -39,7 +39,7 @@ _MOST_BLOCKS = 48  # For an average prompt. With more, blocks are simulated as l
 class Layout:
     prefill: int
     decode: int
-    # For each worker, prefill first: the device that it shares, and that one's cores or cards.
+    # For each worker, prefill first: the device that it shares, and that one's cores or GPUs.
     # Without them, each has hardware of its own.
     seats: tuple[tuple[str, float], ...] = ()
 
@@ -79,7 +79,9 @@ class Simulation:
             WorkerEntry(name, "decode" if worker.decodes else "prefill", Address(name, 1))
             for name, worker in self._workers.items()
         ]
-        self._dispatcher = Dispatcher(Roster(entries), len(requests), 0, routing, self._keys)
+        self._dispatcher = Dispatcher(
+            WorkerRegistry(entries), len(requests), 0, routing, self._keys
+        )
         for name, worker in self._workers.items():
             self._dispatcher.report(name, worker.report(is_first=True))
         self._live: dict[str, _Flight] = {}
@@ -185,10 +187,10 @@ class Simulation:
         if isinstance(message, Cancel):
             return worker.end(message.key)
         assert isinstance(message, Prefill | Decode)
-        hands_over = message.hand_off if isinstance(message, Prefill) else bool(message.source)
+        remote_kv = message.hand_off if isinstance(message, Prefill) else bool(message.source)
         record, hashes = message.record, self._live[message.key.request_id].hashes
         tokens = len(record.prompt_ids) + len(record.output_ids)
-        worker.add(Attempt(message.key, record, hashes, hands_over, tokens, tokens))
+        worker.add(Attempt(message.key, record, hashes, remote_kv, tokens, tokens))
 
     def _end(self, request_id: str, error: str | None = None) -> None:
         flight = self._live.pop(request_id)

@@ -10,9 +10,17 @@ from typing import Protocol
 
 from cluster.sizing.costs import Costs
 from cluster.sizing.hardware import Clock, Device, Job
-from engine.blocks import BlockPool
-from engine.messages import AttemptId, Counters, FinishReason, Report, ResumeRecord, Returned, Token
-from engine.scheduler import PATIENCE
+from engine.protocol.messages import (
+    AttemptId,
+    Counters,
+    FinishReason,
+    Report,
+    ResumeRecord,
+    Returned,
+    Token,
+)
+from engine.scheduling.block_pool import BlockPool
+from engine.scheduling.scheduler import PATIENCE
 
 _LONGEST_RUN = 32  # Steps. Their tokens take room, and reach the router, only at its end.
 
@@ -22,7 +30,7 @@ class Attempt:
     key: AttemptId
     record: ResumeRecord
     hashes: list[bytes]
-    hands_over: bool  # Its KV is yet to be sent, or yet to arrive.
+    remote_kv: bool  # Its KV is yet to be sent, or yet to arrive.
     tokens: int  # Known so far.
     prefill_end: int
     arrived: int = 0
@@ -85,7 +93,7 @@ class Worker:
         self._waiting[attempt.key] = attempt
         if self.decodes and not self._admit(attempt, attempt.tokens + 1):
             self._preempt(attempt)
-        if not (self.decodes and attempt.hands_over):
+        if not (self.decodes and attempt.remote_kv):
             self._wake()
 
     def end(self, key: AttemptId) -> None:
@@ -98,7 +106,7 @@ class Worker:
     def join(self, first: Token) -> None:
         """Its KV has arrived."""
         attempt = self.running[first.key]
-        attempt.hands_over = False
+        attempt.remote_kv = False
         self._computed(attempt, attempt.prefill_end)
         attempt.tokens += 1
         self._listener.hear(self, [first], [self._clock.now])
@@ -150,7 +158,7 @@ class Worker:
         prompts = [
             attempt
             for attempt in (*self.running.values(), *self._waiting.values())
-            if attempt.computed < attempt.prefill_end and not (self.decodes and attempt.hands_over)
+            if attempt.computed < attempt.prefill_end and not (self.decodes and attempt.remote_kv)
         ]
         budget, chunks, admitting = self._own.max_num_batched_tokens, [], True
         room = budget - rows
@@ -176,7 +184,7 @@ class Worker:
                 self._computed(attempt, attempt.computed + count)
                 if attempt.computed == attempt.prefill_end:
                     tokens += self._sample(attempt, 1)
-                    if attempt.hands_over:
+                    if attempt.remote_kv:
                         self._listener.prefilled(self, attempt, tokens[-1])
         if tokens:
             times_s = [now - (now - started_at) * left / steps for left in reversed(range(steps))]

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from engine.backends.families import EXACT_OUTPUTS
 from engine.backends.interface import Backend, Batch, KVSpec, LayerCache, Sampling
-from engine.backends.reference_families import ReferenceFamilies, rotate
+from engine.backends.ops import EXACT_OUTPUTS
+from engine.backends.reference_ops import ReferenceOps, rotate
 
 __all__ = ["ReferenceBackend", "gumbel_noise"]
 
@@ -43,7 +43,7 @@ def _split_heads(qkv: Tensor, spec: KVSpec) -> tuple[Tensor, Tensor, Tensor]:
     return queries, keys, values
 
 
-class ReferenceBackend(Backend, ReferenceFamilies):
+class ReferenceBackend(Backend, ReferenceOps):
     def prepare_weight(self, weight: Tensor) -> Any:
         return weight.to(self.device, copy=True)
 

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from engine.backends.interface import Backend, Batch
-from engine.group import Group
+from engine.distributed.group import TpGroup
 from engine.models.layers.attention import Attention
-from engine.models.layers.kit import Kit, Mixer
-from engine.models.layers.latent import Latent
-from engine.models.layers.mlp import Experts, Mlp
-from engine.models.layers.recurrent import Recurrent
+from engine.models.layers.builder import LayerBuilder, Mixer
+from engine.models.layers.mla import Mla
+from engine.models.layers.mlp import FusedMoe, Mlp
+from engine.models.layers.ssm import Ssm
 from engine.models.spec import ModelSpec
 
 
@@ -26,26 +26,26 @@ from engine.models.spec import ModelSpec
 class _Layer:
     mixer_gain: Tensor
     mixer: Mixer
-    mlp: tuple[Tensor, Mlp | Experts] | None  # With the gain of its norm.
+    mlp: tuple[Tensor, Mlp | FusedMoe] | None  # With the gain of its norm.
 
 
-def _load_layer(kit: Kit, index: int) -> _Layer:
-    spec, prefix = kit.spec, f"{kit.spec.names.layers}.{index}."
+def _load_layer(builder: LayerBuilder, index: int) -> _Layer:
+    spec, prefix = builder.spec, f"{builder.spec.names.layers}.{index}."
     mixer: Mixer
     if spec.recurrence and index in spec.recurrence.layers:
-        mixer = Recurrent(kit, f"{prefix}{spec.recurrence.name}.", spec.recurrence)
+        mixer = Ssm(builder, f"{prefix}{spec.recurrence.name}.", spec.recurrence)
     elif spec.latent:
-        mixer = Latent(kit, prefix + "self_attn.", spec.latent)
+        mixer = Mla(builder, prefix + "self_attn.", spec.latent)
     else:
-        mixer = Attention(kit, prefix + "self_attn.")
-    mlp: Mlp | Experts | None = None
+        mixer = Attention(builder, prefix + "self_attn.")
+    mlp: Mlp | FusedMoe | None = None
     if spec.experts and index in spec.experts.layers:
-        mlp = Experts(kit, prefix + "mlp.", spec.experts)
+        mlp = FusedMoe(builder, prefix + "mlp.", spec.experts)
     elif spec.intermediate_size:
-        mlp = Mlp(kit, prefix + "mlp.", spec.intermediate_size)
+        mlp = Mlp(builder, prefix + "mlp.", spec.intermediate_size)
 
     def gain(name: str) -> Tensor:
-        return kit.gain(prefix + name, spec.hidden_size)
+        return builder.gain(prefix + name, spec.hidden_size)
 
     normed = (gain("post_attention_layernorm"), mlp) if mlp else None
     return _Layer(gain(spec.names.mixer_norm), mixer, normed)
@@ -56,28 +56,28 @@ class Decoder:
         self,
         spec: ModelSpec,
         backend: Backend,
-        group: Group,
+        group: TpGroup,
         positions: int,
         max_tokens: int,
         max_samples: int,
     ) -> None:
-        kit = Kit(spec, backend, group.rank, group.size, positions, max_tokens)
+        builder = LayerBuilder(spec, backend, group.rank, group.size, positions, max_tokens)
         self._epsilon, self._backend, self._group = spec.norm_epsilon, backend, group
         hidden, table = spec.hidden_size, (spec.vocab_size, spec.hidden_size)
         if group.rank == 0:
             self._embedding = backend.prepare_weight(
-                kit.read(f"{spec.names.embedding}.weight", table)
+                builder.read(f"{spec.names.embedding}.weight", table)
             )
-            self._final_gain = kit.gain(spec.names.final_norm, hidden)
+            self._final_gain = builder.gain(spec.names.final_norm, hidden)
             self._head = self._embedding
             if not spec.tied_embeddings:
-                self._head = backend.prepare_weight(kit.read("lm_head.weight", table))
-        self._layers = [_load_layer(kit, index) for index in range(spec.layers)]
-        self._token_buffers = [kit.buffer(name, hidden) for name in ("residual", "x", "delta")]
+                self._head = backend.prepare_weight(builder.read("lm_head.weight", table))
+        self._layers = [_load_layer(builder, index) for index in range(spec.layers)]
+        self._token_buffers = [builder.buffer(name, hidden) for name in ("residual", "x", "delta")]
         empty = functools.partial(torch.empty, max_samples, device=backend.device)
         widths = hidden, self._layers[-1].mixer.output.depth
         self._row_buffers = [empty(width, dtype=backend.activation_dtype) for width in widths]
-        self.logits = empty(kit.shard.vocab_size, dtype=torch.float32)
+        self.logits = empty(builder.shard.vocab_size, dtype=torch.float32)
 
     def forward(
         self,
@@ -111,13 +111,13 @@ class Decoder:
                 ops.select_rows(kept_residual, residual, batch.logit_tokens)
                 ops.select_rows(kept_mixed, mixed, batch.logit_tokens)
                 residual, mixed, x, delta = kept_residual, kept_mixed, x[:rows], delta[:rows]
-            self._among_ranks(group.add_up, layer.mixer.output(delta, mixed))
+            self._among_ranks(group.all_reduce, layer.mixer.output(delta, mixed))
             if not is_alone:
                 layer_cached(index)  # Only a sum shows that every rank has written its part.
             if layer.mlp:
                 ops.add_norm(x, residual, delta, layer.mlp[0], epsilon)
                 layer.mlp[1](delta, x)
-                self._among_ranks(group.add_up, delta)
+                self._among_ranks(group.all_reduce, delta)
         if group.rank or not (rows or score):
             return self.logits[:0]
 

@@ -88,7 +88,7 @@ class RopeSpec(msgspec.Struct, frozen=True):
     mscale_all_dim: float = 0.0
 
 
-class Traits(msgspec.Struct, frozen=True):
+class ArchitectureFlags(msgspec.Struct, frozen=True):
     """Where families differ in their attention, MLP and norms."""
 
     qkv_bias: bool = False
@@ -110,7 +110,7 @@ class Names(msgspec.Struct, frozen=True):
 
 
 class Routing(msgspec.Struct, frozen=True):
-    """See FamilyKernels.route."""
+    """See LayerOps.route."""
 
     normalises: bool
     scale: float = 1.0
@@ -185,7 +185,7 @@ class ModelSpec(msgspec.Struct, frozen=True):
     max_positions: int
     tied_embeddings: bool
     rope: RopeSpec
-    traits: Traits
+    traits: ArchitectureFlags
     names: Names = Names()
     experts: ExpertSpec | None = None
     latent: LatentAttention | None = None

@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from engine.errors import ConfigError
-from engine.models.files import weight_files
+from engine.models.hub import weight_files
 from engine.models.spec import ModelSpec
 
 _DUMMY_PERIOD = 1_048_573  # A prime, so that a matrix's rows differ.

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from kvtransfer.protocol import Frame, Remote
+from kvtransfer.handoff.protocol import Frame, Remote
 
 # Called on the worker's loop with the bytes, or None, and with what to call there once they have
 # been used.

@@ -14,12 +14,12 @@ from typing import Any
 import psutil
 from torch import Tensor
 
-from engine.address import Address
+from engine.config import MooncakeSettings
 from engine.errors import ConfigError
-from engine.mailbox import Mailbox
-from engine.settings import MooncakeSettings
-from kvtransfer.layout import CREDITS_PER_PEER
-from kvtransfer.protocol import Frame, Remote
+from engine.protocol.address import Address
+from engine.worker.loop_queue import LoopQueue
+from kvtransfer.handoff.layout import CREDITS_PER_PEER
+from kvtransfer.handoff.protocol import Frame, Remote
 from kvtransfer.transports.interface import Landed, Transport
 from kvtransfer.transports.mooncake_setup import GPU_DIRECT_FIX, start_engine
 
@@ -61,18 +61,18 @@ class MooncakeTransport(Transport):
     name = "mooncake"
 
     def __init__(
-        self, slots: Tensor, host: str, settings: MooncakeSettings, mailbox: Mailbox
+        self, slots: Tensor, host: str, settings: MooncakeSettings, loop_queue: LoopQueue
     ) -> None:
         self._slots, self._host, self._settings = slots, host, settings
         if slots.is_cpu:
             slots.zero_()  # Reads into untouched pages are several times slower.
         self._start_engine()
-        self._mailbox = mailbox
+        self._loop_queue = loop_queue
         self._free_slots = list(range(len(slots)))
         self._backlog: deque[_Read] = deque()
         self._submitted: queue.SimpleQueue[tuple[_Read, int] | None] = queue.SimpleQueue()
         # First contact with a peer blocks, for a minute if that peer is frozen.
-        mailbox.start_thread("mooncake", self._run_reads)
+        loop_queue.start_thread("mooncake", self._run_reads)
 
     def _start_engine(self) -> None:
         engine, address = start_engine(self._host, self._settings)
@@ -132,14 +132,14 @@ class MooncakeTransport(Transport):
                 if batch := self._start(*job):
                     active[batch] = (self._engine, *job)
                 else:
-                    self._mailbox.post(functools.partial(self._finish, *job, False))
+                    self._loop_queue.post(functools.partial(self._finish, *job, False))
             for batch in list(active):
                 if (status := active[batch][0].native.transfer_check_status(batch)) in (
                     _DONE,
                     _FAILED,
                 ):
                     done = functools.partial(self._finish, *active.pop(batch)[1:], status == _DONE)
-                    self._mailbox.post(done)
+                    self._loop_queue.post(done)
 
     def _start(self, read: _Read, slot: int) -> int:
         """The batch id, or 0 if the read could not start."""

@@ -6,9 +6,9 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from engine.address import Address
+from engine.config import MooncakeSettings
 from engine.errors import ConfigError
-from engine.settings import MooncakeSettings
+from engine.protocol.address import Address
 
 # A range with an end in here is silently replaced by Mooncake's default of 15000-17000.
 IGNORED_PORTS = range(32768, 61000)

@@ -14,22 +14,22 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from router.answer import Answer, Services
-from router.api import responses, shapes
-from router.api.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from router.api import responses, schemas
 from router.api.chat import ChatReply
 from router.api.completions import CompletionReply
-from router.api.gate import guarded
+from router.api.middleware import guarded
 from router.api.openapi import Endpoint, describe
 from router.api.parsing import convert, parse_object
 from router.api.replies import Reply
+from router.api.requests import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from router.api.responses_body import REFUSED_IN_RESPONSES, ResponsesBody
 from router.api.writer import AnswerResponse, error_response, json_response
+from router.config import RouterSettings
 from router.errors import ApiError
+from router.frontend.executor import BoundedExecutor
+from router.frontend.generation import Generation, Services
 from router.monitor.live import LiveView, Snapshot
 from router.monitor.page import dashboard_page
-from router.offload import Offload
-from router.settings import RouterSettings
 
 T = TypeVar("T")
 
@@ -53,10 +53,10 @@ def build_app(settings: RouterSettings, services: Services, live: LiveView) -> A
 class _Api:
     def __init__(self, settings: RouterSettings, services: Services, live: LiveView) -> None:
         self._settings, self._services, self._live = settings, services, live
-        self._intake, self._model = services.intake, settings.model_names[0]
-        self._large_bodies = Offload("large bodies", _MOST_LARGE_BODIES)
-        self._cards = {
-            name: shapes.Model(name, "model", int(time.time()), "kvbaton", settings.max_model_len)
+        self._input_processor, self._model = services.input_processor, settings.model_names[0]
+        self._large_bodies = BoundedExecutor("large bodies", _MOST_LARGE_BODIES)
+        self._gpus = {
+            name: schemas.Model(name, "model", int(time.time()), "kvbaton", settings.max_model_len)
             for name in settings.model_names
         }
         is_open = functools.partial(Endpoint, is_open=True)
@@ -65,11 +65,15 @@ class _Api:
                 "/v1/completions",
                 self.complete,
                 "Continue prompts.",
-                shapes.Completion,
+                schemas.Completion,
                 CompletionBody,
             ),
             Endpoint(
-                "/v1/chat/completions", self.chat, "Answer a chat.", shapes.ChatCompletion, ChatBody
+                "/v1/chat/completions",
+                self.chat,
+                "Answer a chat.",
+                schemas.ChatCompletion,
+                ChatBody,
             ),
             Endpoint(
                 "/v1/responses",
@@ -78,15 +82,15 @@ class _Api:
                 responses.Response,
                 ResponsesBody,
             ),
-            Endpoint("/tokenize", self.tokenize, "Text to ids.", shapes.Tokenized, TokenizeBody),
+            Endpoint("/tokenize", self.tokenize, "Text to ids.", schemas.Tokenized, TokenizeBody),
             Endpoint(
-                "/detokenize", self.detokenize, "Ids to text.", shapes.Detokenized, DetokenizeBody
+                "/detokenize", self.detokenize, "Ids to text.", schemas.Detokenized, DetokenizeBody
             ),
-            Endpoint("/v1/models", self.models, "The model's names.", shapes.ModelList),
-            Endpoint("/v1/models/{name:path}", self.model, "One of them.", shapes.Model),
+            Endpoint("/v1/models", self.models, "The model's names.", schemas.ModelList),
+            Endpoint("/v1/models/{name:path}", self.model, "One of them.", schemas.Model),
             Endpoint("/openapi.json", self.openapi, "This document.", "application/json"),
-            is_open("/health", self.health, "200 while the router runs.", shapes.Status),
-            is_open("/ready", self.ready, "200 while requests can be served.", shapes.Status),
+            is_open("/health", self.health, "200 while the router runs.", schemas.Status),
+            is_open("/ready", self.ready, "200 while requests can be served.", schemas.Status),
             is_open("/metrics", self.metrics, "The whole cluster, for Prometheus.", "text/plain"),
             is_open("/dashboard", self.dashboard, "A live page.", "text/html"),
             is_open("/dashboard/data", self.dashboard_data, "Internal to that page.", Snapshot),
@@ -95,49 +99,55 @@ class _Api:
     async def complete(self, request: Request) -> Response:
         with self._services.metrics.counting_refusals():
             body = await self._parse(request, lambda fields: convert(fields, CompletionBody))
-        return self._answer(CompletionReply(Answer(request.scope["request_id"], body), self._model))
+        return self._answer(
+            CompletionReply(Generation(request.scope["request_id"], body), self._model)
+        )
 
     async def chat(self, request: Request) -> Response:
         with self._services.metrics.counting_refusals():
             body = await self._parse(request, lambda fields: convert(fields, ChatBody))
-        return self._answer(ChatReply(Answer(request.scope["request_id"], body), self._model))
+        return self._answer(ChatReply(Generation(request.scope["request_id"], body), self._model))
 
     async def respond(self, request: Request) -> Response:
         with self._services.metrics.counting_refusals():
             body, chat = await self._parse(request, _with_chat)
-        answer = Answer(request.scope["request_id"], chat)
+        answer = Generation(request.scope["request_id"], chat)
         return self._answer(responses.ResponsesReply(answer, self._model, body))
 
     async def tokenize(self, request: Request) -> Response:
         body, prompt = await self._parse(request, _with_prompt)
-        self._intake.require_model(body.model)
+        self._input_processor.require_model(body.model)
         adds = body.add_special_tokens
-        ids = await self._intake.tokenize(prompt, isinstance(prompt, str) if adds is None else adds)
-        names = await self._intake.names(ids) if body.return_token_strs else None
-        return json_response(shapes.Tokenized(len(ids), self._settings.max_model_len, ids, names))
+        ids = await self._input_processor.tokenize(
+            prompt, isinstance(prompt, str) if adds is None else adds
+        )
+        names = await self._input_processor.names(ids) if body.return_token_strs else None
+        return json_response(schemas.Tokenized(len(ids), self._settings.max_model_len, ids, names))
 
     async def detokenize(self, request: Request) -> Response:
         body = await self._parse(request, lambda fields: convert(fields, DetokenizeBody, {}))
-        self._intake.require_model(body.model)
-        return json_response(shapes.Detokenized(await self._intake.detokenize(body.tokens)))
+        self._input_processor.require_model(body.model)
+        return json_response(
+            schemas.Detokenized(await self._input_processor.detokenize(body.tokens))
+        )
 
     async def models(self, request: Request) -> Response:
-        return json_response(shapes.ModelList("list", list(self._cards.values())))
+        return json_response(schemas.ModelList("list", list(self._gpus.values())))
 
     async def model(self, request: Request) -> Response:
-        self._intake.require_model(name := request.path_params["name"])
-        return json_response(self._cards[name]) if name else await self.models(request)
+        self._input_processor.require_model(name := request.path_params["name"])
+        return json_response(self._gpus[name]) if name else await self.models(request)
 
     async def openapi(self, request: Request) -> Response:
         return json_response(self._description)
 
     async def health(self, request: Request) -> Response:
-        return json_response(shapes.Status("alive"))
+        return json_response(schemas.Status("alive"))
 
     async def ready(self, request: Request) -> Response:
         if trouble := self._services.fleet.trouble():
             raise ApiError(503, trouble)
-        return json_response(shapes.Status("ready"))
+        return json_response(schemas.Status("ready"))
 
     async def metrics(self, request: Request) -> Response:
         return Response(self._services.metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
@@ -156,25 +166,25 @@ class _Api:
         return response
 
     @functools.cached_property
-    def _description(self) -> shapes.Json:
+    def _description(self) -> schemas.Json:
         return describe(self.endpoints, self._settings.api_key is not None)
 
     def _answer(self, reply: Reply) -> Response:
         return AnswerResponse(reply.answer.pieces(self._services), reply)
 
-    async def _parse(self, request: Request, typed: Callable[[shapes.Json], T]) -> T:
+    async def _parse(self, request: Request, typed: Callable[[schemas.Json], T]) -> T:
         data = await _read(request)
         if len(data) <= _SMALL_BODY_BYTES:
             return typed(parse_object(data))
         return await self._large_bodies.run(lambda: typed(parse_object(data)))
 
 
-def _with_chat(fields: shapes.Json) -> tuple[ResponsesBody, ChatBody]:
+def _with_chat(fields: schemas.Json) -> tuple[ResponsesBody, ChatBody]:
     body = convert(fields, ResponsesBody, REFUSED_IN_RESPONSES)
     return body, body.as_chat()
 
 
-def _with_prompt(fields: shapes.Json) -> tuple[TokenizeBody, str | ChatBody]:
+def _with_prompt(fields: schemas.Json) -> tuple[TokenizeBody, str | ChatBody]:
     body = convert(fields, TokenizeBody, {})
     if (body.prompt is None) == (body.messages is None):
         raise ApiError(400, "Give either `prompt` or `messages`.", "prompt")

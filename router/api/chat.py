@@ -5,10 +5,9 @@ from collections import Counter
 
 from msgspec import UNSET
 
-from engine.messages import Token
-from router.answer import Answer
+from engine.protocol.messages import Token
 from router.api.replies import ChoicesReply
-from router.api.shapes import (
+from router.api.schemas import (
     Alternative,
     ChatChoice,
     ChatCompletion,
@@ -19,7 +18,8 @@ from router.api.shapes import (
     TokenLogprob,
 )
 from router.chat.parts import Arguments, Call, Content, Reasoning
-from router.choice import Piece
+from router.frontend.generation import Generation
+from router.frontend.output_processor import OutputDelta
 
 
 def new_call_id() -> str:
@@ -27,7 +27,7 @@ def new_call_id() -> str:
 
 
 class ChatReply(ChoicesReply):
-    def __init__(self, answer: Answer, model: str) -> None:
+    def __init__(self, answer: Generation, model: str) -> None:
         super().__init__(answer, model)
         self._calls: Counter[int] = Counter()  # By choice, so far.
 
@@ -42,7 +42,7 @@ class ChatReply(ChoicesReply):
                 chunk.choices[0].token_ids = []
         return b"".join(map(self._event, chunks))
 
-    def _reply(self, runs: list[list[Piece]], is_chunk: bool) -> ChatCompletion:
+    def _reply(self, runs: list[list[OutputDelta]], is_chunk: bool) -> ChatCompletion:
         kind = "chat.completion.chunk" if is_chunk else "chat.completion"
         choices = [self._choice(run, is_chunk) for run in runs]
         name = f"chatcmpl-{self.answer.request_id}"
@@ -52,7 +52,7 @@ class ChatReply(ChoicesReply):
             reply.prompt_token_ids = self.answer.job.records[0].prompt_ids
         return reply
 
-    def _choice(self, run: list[Piece], is_chunk: bool) -> ChatChoice:
+    def _choice(self, run: list[OutputDelta], is_chunk: bool) -> ChatChoice:
         body = self.answer.body
         choice = ChatChoice(index=run[0].index, finish_reason=run[-1].finish_reason)
         if is_chunk:
@@ -65,7 +65,7 @@ class ChatReply(ChoicesReply):
             choice.token_ids = [piece.token.token_id for piece in run]
         return choice
 
-    def _message(self, run: list[Piece], has_role: bool, is_chunk: bool) -> Message:
+    def _message(self, run: list[OutputDelta], has_role: bool, is_chunk: bool) -> Message:
         content, reasoning = [], []
         calls: list[tuple[MessageToolCall, list[str]]] = []
         for piece in run:

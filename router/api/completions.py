@@ -1,23 +1,23 @@
 """The reply to /v1/completions."""
 
-from engine.messages import Logprob
-from router.answer import Answer
+from engine.protocol.messages import Logprob
 from router.api.replies import ChoicesReply
-from router.api.shapes import Completion, CompletionChoice, CompletionLogprobs
-from router.choice import Piece
+from router.api.schemas import Completion, CompletionChoice, CompletionLogprobs
+from router.frontend.generation import Generation
+from router.frontend.output_processor import OutputDelta
 
 
 class CompletionReply(ChoicesReply):
-    def __init__(self, answer: Answer, model: str) -> None:
+    def __init__(self, answer: Generation, model: str) -> None:
         super().__init__(answer, model)
         # By prompt. Its first choice brings them, and that one's first token comes first.
         self._prompt_logprobs: dict[int, list[Logprob]] = {}
 
-    def _reply(self, runs: list[list[Piece]], is_chunk: bool) -> Completion:
+    def _reply(self, runs: list[list[OutputDelta]], is_chunk: bool) -> Completion:
         name, choices = f"cmpl-{self.answer.request_id}", [self._choice(run) for run in runs]
         return Completion(name, "text_completion", self._created, self._model, choices)
 
-    def _choice(self, run: list[Piece]) -> CompletionChoice:
+    def _choice(self, run: list[OutputDelta]) -> CompletionChoice:
         body, job, first = self.answer.body, self.answer.job, run[0]
         prompt, is_first = first.index // body.n, first.token.position == 0
         prompt_ids, echo = job.records[prompt].prompt_ids, job.echoes and job.echoes[prompt]

@@ -9,7 +9,7 @@ import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 
-from router.api.shapes import Error, Json
+from router.api.schemas import Error, Json
 
 _EXAMPLES: dict[str, Json] = {
     "/v1/completions": {"prompt": "A relay race is", "max_tokens": 16},

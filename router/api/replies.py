@@ -7,17 +7,17 @@ from typing import Any
 import msgspec
 from msgspec import UNSET
 
-from engine.messages import AttemptId, Token
-from router.answer import Answer
-from router.api.shapes import (
+from engine.protocol.messages import AttemptId, Token
+from router.api.schemas import (
     ChatCompletion,
     Completion,
     CompletionTokensDetails,
     PromptTokensDetails,
     TokenUsage,
 )
-from router.choice import Piece
 from router.errors import ApiError
+from router.frontend.generation import Generation
+from router.frontend.output_processor import OutputDelta
 
 _TEXT_MARK = "<text>"
 _DONE = b"data: [DONE]\n\n"
@@ -30,20 +30,20 @@ def event(content: Any) -> bytes:
 class Reply(ABC):
     """Its methods are called from the answer's first piece on, but for `explain`."""
 
-    def __init__(self, answer: Answer, model: str) -> None:
+    def __init__(self, answer: Generation, model: str) -> None:
         self.answer = answer
         self._model = model
         self._created = int(time.time())
 
     @abstractmethod
-    def whole(self, pieces: list[Piece]) -> Any: ...
+    def whole(self, pieces: list[OutputDelta]) -> Any: ...
 
     @abstractmethod
     def opening(self) -> bytes:
         """What a stream begins with."""
 
     @abstractmethod
-    def events(self, piece: Piece) -> bytes: ...
+    def events(self, piece: OutputDelta) -> bytes: ...
 
     @abstractmethod
     def ending(self, error: ApiError | None) -> bytes: ...
@@ -60,11 +60,11 @@ class ChoicesReply(Reply):
     _around_text: dict[int, tuple[bytes, bytes]] | None = None
 
     @abstractmethod
-    def _reply(self, runs: list[list[Piece]], is_chunk: bool) -> Completion | ChatCompletion:
+    def _reply(self, runs: list[list[OutputDelta]], is_chunk: bool) -> Completion | ChatCompletion:
         """With a choice for each run of pieces."""
 
-    def whole(self, pieces: list[Piece]) -> Completion | ChatCompletion:
-        runs: dict[int, list[Piece]] = {}
+    def whole(self, pieces: list[OutputDelta]) -> Completion | ChatCompletion:
+        runs: dict[int, list[OutputDelta]] = {}
         for piece in pieces:
             runs.setdefault(piece.index, []).append(piece)
         reply = self._reply([runs[0]], is_chunk=False)
@@ -82,13 +82,13 @@ class ChoicesReply(Reply):
         self._around_text = None if has_more or body.alternatives is not None else {}
         return b""
 
-    def events(self, piece: Piece) -> bytes:
+    def events(self, piece: OutputDelta) -> bytes:
         arounds = self._around_text
         is_middle = piece.token.position and not piece.finish_reason
         if arounds is None or not is_middle or piece.parts is not None:
             return self._chunk(piece)
         if not (around := arounds.get(piece.index)):
-            sample = self._chunk(Piece(piece.index, Token(AttemptId(""), 1, 0), _TEXT_MARK))
+            sample = self._chunk(OutputDelta(piece.index, Token(AttemptId(""), 1, 0), _TEXT_MARK))
             before, _, after = sample.rpartition(msgspec.json.encode(_TEXT_MARK))
             around = arounds[piece.index] = before, after
         return msgspec.json.encode(piece.text).join(around)
@@ -102,7 +102,7 @@ class ChoicesReply(Reply):
         chunk.usage = self._usage()
         return event(chunk) + _DONE
 
-    def _chunk(self, piece: Piece) -> bytes:
+    def _chunk(self, piece: OutputDelta) -> bytes:
         return self._event(self._reply([[piece]], is_chunk=True))
 
     def _event(self, chunk: Completion | ChatCompletion) -> bytes:

@@ -5,7 +5,6 @@ from typing import Any, Literal
 
 import msgspec
 
-from router.answer import Answer
 from router.api.chat import new_call_id
 from router.api.replies import Reply
 from router.api.responses_body import (
@@ -16,10 +15,11 @@ from router.api.responses_body import (
     ResponsesBody,
     TextOptions,
 )
-from router.api.shapes import Json
+from router.api.schemas import Json
 from router.chat.parts import Arguments, Call, CallEnd, Content, Part, Reasoning
-from router.choice import Finish, Piece
 from router.errors import ApiError
+from router.frontend.generation import Generation
+from router.frontend.output_processor import Finish, OutputDelta
 
 Status = Literal["in_progress", "completed", "incomplete", "failed"]
 # By an item's type: the prefix of its id, and the stem of its text's events.
@@ -60,7 +60,7 @@ class Response(msgspec.Struct, kw_only=True):
 class ResponsesReply(Reply):
     _response: Response  # From the opening on.
 
-    def __init__(self, answer: Answer, model: str, body: ResponsesBody) -> None:
+    def __init__(self, answer: Generation, model: str, body: ResponsesBody) -> None:
         super().__init__(answer, model)
         self._body = body
         self._item: Json | None = None  # The one that is open, and its text so far.
@@ -69,7 +69,7 @@ class ResponsesReply(Reply):
         self._events: list[bytes] = []
         self._sequence = 0
 
-    def whole(self, pieces: list[Piece]) -> Response:
+    def whole(self, pieces: list[OutputDelta]) -> Response:
         self.opening()
         for piece in pieces:
             self.events(piece)
@@ -97,7 +97,7 @@ class ResponsesReply(Reply):
         self._emit("response.in_progress", response=self._response)
         return self._drain()
 
-    def events(self, piece: Piece) -> bytes:
+    def events(self, piece: OutputDelta) -> bytes:
         self._finish = piece.finish_reason
         for part in piece.as_parts():
             self._take(part)

@@ -7,7 +7,8 @@ import msgspec
 from msgspec import Meta
 from msgspec.structs import replace
 
-from router.api.bodies import (
+from router.api.parsing import REFUSED, Refused
+from router.api.requests import (
     CalledFunction,
     ChatBody,
     ChatMessage,
@@ -24,7 +25,6 @@ from router.api.bodies import (
     ToolMode,
     joined,
 )
-from router.api.parsing import REFUSED, Refused
 from router.errors import ApiError, unsupported
 
 REFUSED_IN_RESPONSES: Refused = MappingProxyType(

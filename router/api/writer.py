@@ -10,8 +10,8 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from router.api.replies import Reply
-from router.choice import Piece
 from router.errors import ApiError
+from router.frontend.output_processor import OutputDelta
 
 _STREAM_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -34,7 +34,7 @@ def error_response(error: ApiError) -> Response:
 class AnswerResponse(Response):
     """Races the answer against the client's hang-up, whether it is streamed or not."""
 
-    def __init__(self, pieces: AsyncGenerator[Piece, None], reply: Reply) -> None:
+    def __init__(self, pieces: AsyncGenerator[OutputDelta, None], reply: Reply) -> None:
         super().__init__()
         self._pieces = pieces
         self._reply = reply
@@ -62,13 +62,13 @@ class AnswerResponse(Response):
                 response = error_response(self._reply.explain(error))
         await response(scope, receive, send)
 
-    async def _whole(self, pieces: list[Piece]) -> Response:
+    async def _whole(self, pieces: list[OutputDelta]) -> Response:
         if self._reply.answer.body.alternatives is None:
             return json_response(self._reply.whole(pieces))
         # With log-probabilities, it may take long enough to stall the streams.
         return json_response(await asyncio.to_thread(self._reply.whole, pieces))
 
-    async def _write_stream(self, piece: Piece, send: Send, send_body: Send) -> None:
+    async def _write_stream(self, piece: OutputDelta, send: Send, send_body: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
         pieces, reply, answer = self._pieces, self._reply, self._reply.answer
         scores_prompts = answer.job.records[0].scores_prompt

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from router.chat.tool_format import ToolFormat
+from router.chat.tools.base import ToolFormat
 
 Message = dict[str, Any]
 

@@ -4,7 +4,7 @@ import msgspec
 
 from router.chat.parts import Call, CallEnd, Content, Part, Reasoning
 from router.chat.reasoning import ReasoningReader, Thinking
-from router.chat.tool_format import Tool, ToolFormat
+from router.chat.tools.base import Tool, ToolFormat
 
 
 class ToolUse(msgspec.Struct, frozen=True):

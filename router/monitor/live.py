@@ -10,11 +10,11 @@ from dataclasses import dataclass
 
 import msgspec
 
-from router.fleet import Fleet
+from router.config import RouterSettings, WorkerEntry
 from router.monitor.metrics import Metrics, decode_cache_use
 from router.monitor.timer import RequestTimer, Stage
 from router.monitor.workers import bytes_by_source
-from router.settings import RouterSettings, WorkerEntry
+from router.workers.client import EngineClient
 
 _HISTORY_S = 900
 _RATE_WINDOW_S = 5
@@ -97,9 +97,9 @@ class _Reading:
 
 
 class LiveView:
-    def __init__(self, settings: RouterSettings, fleet: Fleet, metrics: Metrics) -> None:
+    def __init__(self, settings: RouterSettings, fleet: EngineClient, metrics: Metrics) -> None:
         self._settings, self._fleet, self._metrics = settings, fleet, metrics
-        self._roster = fleet.roster
+        self._registry = fleet.registry
         self._started_at = time.time()
         self._to_unix = self._started_at - time.monotonic()
         self._readings = deque([self._read()], maxlen=_QUANTILE_WINDOW_S + 1)
@@ -123,14 +123,14 @@ class LiveView:
                 prompt_tokens_per_s=self._rate("", "prompt"),
                 running=dispatcher.running,
                 waiting=dispatcher.queued,
-                cache_use=decode_cache_use(self._roster),
+                cache_use=decode_cache_use(self._registry),
                 first_token_p50_s=metrics.first_token.quantile(0.5, oldest.first_tokens),
                 first_token_p95_s=metrics.first_token.quantile(0.95, oldest.first_tokens),
                 gap_p50_s=metrics.gap.quantile(0.5, oldest.gaps),
                 gap_p99_s=metrics.gap.quantile(0.99, oldest.gaps),
             )
         )
-        states = {name: self._state(entry) for name, entry in self._roster.entries.items()}
+        states = {name: self._state(entry) for name, entry in self._registry.entries.items()}
         for name, state in (dict.fromkeys(self._states, "removed") | states).items():
             # A worker answers a moment after it has started.
             is_coming = state == "not answering" and self._states.get(name) != "ready"
@@ -140,12 +140,12 @@ class LiveView:
 
     def snapshot(self, after: float) -> Snapshot:
         """With the samples that are later than `after`."""
-        settings, metrics, roster = self._settings, self._metrics, self._roster
+        settings, metrics, registry = self._settings, self._metrics, self._registry
         links = (
-            Link(source, name, self._rate(name, "from", source), (source, name) in roster.broken)
-            for name, load in roster.loads.items()
+            Link(source, name, self._rate(name, "from", source), (source, name) in registry.broken)
+            for name, load in registry.loads.items()
             if load.decodes
-            for source in bytes_by_source(roster, name)
+            for source in bytes_by_source(registry, name)
         )
         return Snapshot(
             now=time.monotonic() + self._to_unix,
@@ -163,23 +163,23 @@ class LiveView:
                 "cached_tokens": metrics.cached_tokens,
             },
             samples=[sample for sample in self._samples if sample.at > after],
-            workers=[self._worker(entry) for entry in roster.entries.values()],
+            workers=[self._worker(entry) for entry in registry.entries.values()],
             links=[link for link in links if link.bytes_per_s or link.is_broken],
             requests=[self._request(timer) for timer in metrics.recent],
             notices=list(self._notices),
         )
 
     def _read(self) -> _Reading:
-        metrics, roster = self._metrics, self._roster
+        metrics, registry = self._metrics, self._registry
         counters: dict[tuple[str, ...], float] = {
             ("", "output"): metrics.generation_tokens,
             ("", "prompt"): metrics.prompt_tokens,
         }
-        for name, report in roster.alive.items():
-            counts, decodes = report.counters, roster.loads[name].decodes
+        for name, report in registry.alive.items():
+            counts, decodes = report.counters, registry.loads[name].decodes
             counters[name, "busy"] = counts.step_s
             counters[name, "tokens"] = counts.decode_rows if decodes else counts.prefill_tokens
-            for source, size in bytes_by_source(roster, name).items() if decodes else ():
+            for source, size in bytes_by_source(registry, name).items() if decodes else ():
                 counters[name, "from", source] = size
         first_tokens, gaps = list(metrics.first_token.counts), list(metrics.gap.counts)
         return _Reading(time.monotonic(), counters, first_tokens, gaps)
@@ -194,18 +194,18 @@ class LiveView:
 
     def _state(self, entry: WorkerEntry) -> str:
         if entry.state == "serving":
-            return "ready" if entry.engine_id in self._roster.alive else "not answering"
+            return "ready" if entry.engine_id in self._registry.alive else "not answering"
         has_served = entry.starts > 1 or self._states.get(entry.engine_id, "starting") != "starting"
         return "restarting" if entry.state == "starting" and has_served else entry.state
 
     def _worker(self, entry: WorkerEntry) -> Worker:
         name = entry.engine_id
         worker = Worker(name, entry.role, str(entry.address), self._state(entry), entry.restarts)
-        if not (report := self._roster.alive.get(name)):
+        if not (report := self._registry.alive.get(name)):
             return worker
         return msgspec.structs.replace(
             worker,
-            requests=self._roster.loads[name].requests,
+            requests=self._registry.loads[name].requests,
             cache_use=report.blocks_held / report.capacity.blocks,
             busy=min(self._rate(name, "busy"), 1.0),
             tokens_per_s=self._rate(name, "tokens"),

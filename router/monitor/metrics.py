@@ -9,13 +9,13 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from router.actions import Cause
-from router.dispatcher import Dispatcher
+from router.config import RouterSettings
+from router.dispatch.actions import Cause
+from router.dispatch.dispatcher import Dispatcher
 from router.errors import ApiError
 from router.monitor.histogram import Histogram
 from router.monitor.workers import WorkerCollector
-from router.roster import Roster
-from router.settings import RouterSettings
+from router.workers.registry import WorkerRegistry
 
 if TYPE_CHECKING:
     from router.monitor.timer import RequestTimer
@@ -27,8 +27,8 @@ _RECENT_REQUESTS = 50
 _REFUSALS = (400, 429, 503)
 
 
-def decode_cache_use(roster: Roster) -> float:
-    reports = roster.reports("decode")
+def decode_cache_use(registry: WorkerRegistry) -> float:
+    reports = registry.reports("decode")
     return sum(r.blocks_held for r in reports) / (sum(r.capacity.blocks for r in reports) or 1)
 
 
@@ -46,7 +46,7 @@ class Metrics(Collector):
         self.recent: deque[RequestTimer] = deque(maxlen=_RECENT_REQUESTS)
         self._registry = CollectorRegistry()
         self._registry.register(self)
-        self._registry.register(WorkerCollector(settings.transport, dispatcher.roster))
+        self._registry.register(WorkerCollector(settings.transport, dispatcher.registry))
 
         def histogram(name: str, text: str, prefix: str = "vllm:") -> Histogram:
             bounds = _TOKENS if name.endswith("_tokens") else _SECONDS
@@ -83,7 +83,7 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         dispatcher, outcomes = self._dispatcher, self.outcomes
-        cache_use = decode_cache_use(dispatcher.roster)
+        cache_use = decode_cache_use(dispatcher.registry)
         for name, text, value in (
             ("vllm:num_requests_running", "Choices on a worker.", dispatcher.running),
             ("vllm:num_requests_waiting", "Choices in the queue.", dispatcher.queued),

@@ -3,7 +3,7 @@
 import time
 from typing import Literal
 
-from router.actions import Landed, Placed, Progress
+from router.dispatch.actions import Landed, Placed, Progress
 from router.monitor.metrics import Metrics
 
 Stage = Literal["queue", "prefill", "transfer", "decode"]

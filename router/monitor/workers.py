@@ -5,28 +5,28 @@ from collections.abc import Iterator
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from router.monitor.shared_pool import pool_samples
-from router.roster import Roster
-from router.settings import WorkerEntry
+from router.config import WorkerEntry
+from router.monitor.kv_store import pool_samples
+from router.workers.registry import WorkerRegistry
 
 _Sample = tuple[str, str, dict[str, str], float]
 
 
-def bytes_by_source(roster: Roster, decode: str) -> dict[str, int]:
+def bytes_by_source(registry: WorkerRegistry, decode: str) -> dict[str, int]:
     """What a live decode worker has had from each prefill worker."""
-    landed = roster.alive[decode].counters.transfer_bytes_from
-    prefills = (entry for entry in roster.entries.values() if entry.role == "prefill")
+    landed = registry.alive[decode].counters.transfer_bytes_from
+    prefills = (entry for entry in registry.entries.values() if entry.role == "prefill")
     return {entry.engine_id: landed.get(str(entry.address), 0) for entry in prefills}
 
 
 class WorkerCollector(Collector):
-    def __init__(self, transport: str, roster: Roster) -> None:
+    def __init__(self, transport: str, registry: WorkerRegistry) -> None:
         self._via = {"transport": transport}
-        self._roster = roster
+        self._registry = registry
 
     def collect(self) -> Iterator[Metric]:
         families: dict[str, Metric] = {}
-        for worker in self._roster.entries.values():
+        for worker in self._registry.entries.values():
             for short_name, text, extra, value in self._samples(worker):
                 name = f"kvbaton_{short_name}"
                 kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
@@ -35,13 +35,13 @@ class WorkerCollector(Collector):
         yield from families.values()
 
     def _samples(self, worker: WorkerEntry) -> Iterator[_Sample]:
-        roster, name, via = self._roster, worker.engine_id, self._via
-        yield "worker_up", "1 while the worker answers.", {}, int(name in roster.alive)
+        registry, name, via = self._registry, worker.engine_id, self._via
+        yield "worker_up", "1 while the worker answers.", {}, int(name in registry.alive)
         yield "worker_restarts_total", "Restarts, after a death or a drain.", {}, worker.restarts
-        if not (report := roster.alive.get(name)):
+        if not (report := registry.alive.get(name)):
             return
         counts, local = report.counters, {"source": "local"}
-        yield "worker_requests", "Choices that it holds.", {}, roster.loads[name].requests
+        yield "worker_requests", "Choices that it holds.", {}, registry.loads[name].requests
         yield "step_seconds_total", "Time spent in steps.", {}, counts.step_s
         yield "kv_blocks", "The pool's size.", {}, report.capacity.blocks
         yield "kv_blocks_held", "Blocks held by live requests.", {}, report.blocks_held
@@ -64,7 +64,7 @@ class WorkerCollector(Collector):
         yield "spec_draft_tokens_total", "Tokens guessed ahead.", {}, counts.spec_draft_tokens
         yield "spec_accepted_tokens_total", "Guesses that held.", {}, counts.spec_accepted_tokens
         yield "kv_transfer_bytes_total", "KV bytes landed.", via, counts.transfer_bytes
-        for source, size in bytes_by_source(roster, name).items():
-            is_up = source in roster.alive and (source, name) not in roster.broken
+        for source, size in bytes_by_source(registry, name).items():
+            is_up = source in registry.alive and (source, name) not in registry.broken
             yield "kv_link_bytes_total", "KV bytes landed, by sender.", {"prefill": source}, size
             yield "kv_link_up", "1 while handoffs take this link.", {"prefill": source}, int(is_up)

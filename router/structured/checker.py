@@ -20,10 +20,10 @@ from multiprocessing.connection import Connection
 
 import msgspec
 
-from engine.grammars import GrammarError, Grammars
-from engine.settings import TokenizerSource
+from engine.config import TokenizerSource
+from engine.sampling.grammar import GrammarError, Grammars
 from router.errors import ApiError
-from router.offload import Offload
+from router.frontend.executor import BoundedExecutor
 from router.structured.grammar import Grammar
 
 _MAX_CPU_S = 3
@@ -42,7 +42,7 @@ _DEATHS = {
 class GrammarChecker:
     def __init__(self, source: Callable[[], TokenizerSource], most_waiting: int) -> None:
         self._source = source
-        self._thread = Offload("grammars", most_waiting)
+        self._thread = BoundedExecutor("grammars", most_waiting)
         self._child: tuple[subprocess.Popen[bytes], Connection] | None = None
         self._faults: OrderedDict[bytes, str] = OrderedDict()  # Empty for a good grammar.
 
@@ -103,7 +103,7 @@ def _serve() -> None:
             text, fault = connection.recv_bytes().decode(), ""
             _limit(resource.RLIMIT_CPU, math.ceil(time.process_time()) + _MAX_CPU_S)
             try:
-                grammars.guide(text)
+                grammars.matcher(text)
             except GrammarError as error:
                 fault = str(error) or "llguidance gave no reason"
             connection.send_bytes(fault.encode())

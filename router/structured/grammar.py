@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 
-from router.api.bodies import GenerationBody, StructuredOutputs
 from router.api.parsing import parse_object
+from router.api.requests import GenerationBody, StructuredOutputs
 from router.chat.splitter import Expected
 from router.errors import ApiError, unsupported
 from router.structured.lark import Lark

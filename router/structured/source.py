@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from engine.settings import TokenizerSource
-from router.settings import RouterSettings
+from engine.config import TokenizerSource
+from router.config import RouterSettings
 
 
 def tokenizer_source(settings: RouterSettings) -> TokenizerSource:
@@ -11,7 +11,7 @@ def tokenizer_source(settings: RouterSettings) -> TokenizerSource:
     if path.is_file():
         definition = path.read_bytes()
     else:
-        from router.tokenizer import Tokenizer  # Seconds to import.
+        from router.frontend.tokenizer import Tokenizer  # Seconds to import.
 
         definition = Tokenizer(settings.tokenizer_folder, None).definition()
     return TokenizerSource(definition, settings.vocab_size, settings.defaults.eos_token_ids)

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import pytest
 from aiohttp import web
 
-from cluster import cli
 from cluster.bench import session
+from cluster.cli import app as cli
 
 
 class Mock:

@@ -5,16 +5,16 @@ import socket
 
 import pytest
 
-from cluster.cards import Card, Cards
-from cluster.doctor import examine
-from cluster.loader import load_config
-from cluster.machine import Machine
+from cluster.cli.doctor import examine
+from cluster.config.loader import load_config
+from cluster.host.gpu_probe import Gpu, Gpus
+from cluster.host.machine import Machine
 from engine.backends.cpu import native
 from kvtransfer.transports import mooncake_setup
 from tests.support.clusters import ROOT, Cluster
 
 RDMA = ["kv_transfer.transport=mooncake", "kv_transfer.protocol=rdma"]
-H100 = Cards((Card("0", "H100", 80 << 30, (9, 0)),), "")
+H100 = Gpus((Gpu("0", "H100", 80 << 30, (9, 0)),), "")
 
 
 @pytest.fixture
@@ -25,9 +25,9 @@ def findings(tmp_path, monkeypatch):
     monkeypatch.setattr(mooncake_setup, "missing_reason", lambda: None)
     ports = Cluster(tmp_path, "").arguments[2::2]
 
-    def find(*overrides, cards=None):
+    def find(*overrides, gpus=None):
         config = load_config(str(ROOT / "deploy/2p1d.yaml"), [*ports, *overrides])
-        machine = Machine(((0,), (1,)), 8 << 30, lambda: cards or Cards())
+        machine = Machine(((0,), (1,)), 8 << 30, lambda: gpus or Gpus())
         return {f.subject: f"{f.verdict}: {f.detail}" for f in examine(config, machine)}
 
     return find
@@ -53,13 +53,13 @@ def test_the_command_names_a_port_in_use_and_its_fix(tmp_path):
 def test_what_is_lacking_is_a_problem_only_if_the_cluster_needs_it(findings, monkeypatch):
     assert findings()["GPU"].startswith("absent: there is no NVIDIA driver. Install one")
     assert findings("backend=triton")["GPU"].startswith("problem")
-    assert findings(cards=Cards((), "torch lacks CUDA", True))["GPU"] == "problem: torch lacks CUDA"
-    assert findings(cards=H100)["GPU"] == "ok: 0: H100, 80 GiB"
-    assert findings("prefill.gpus=1", cards=H100)["plan"].startswith("problem: prefill.gpus")
+    assert findings(gpus=Gpus((), "torch lacks CUDA", True))["GPU"] == "problem: torch lacks CUDA"
+    assert findings(gpus=H100)["GPU"] == "ok: 0: H100, 80 GiB"
+    assert findings("prefill.gpus=1", gpus=H100)["plan"].startswith("problem: prefill.gpus")
 
     monkeypatch.setattr(native, "missing_reason", lambda: "not built")
     assert findings()["CPU kernels"] == "problem: not built"
-    assert findings(cards=H100)["CPU kernels"] == "absent: not built"
+    assert findings(gpus=H100)["CPU kernels"] == "absent: not built"
 
     monkeypatch.setattr(mooncake_setup, "missing_reason", lambda: "no libibverbs")
     assert findings()["Mooncake"] == "absent: no libibverbs"

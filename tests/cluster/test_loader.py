@@ -2,8 +2,8 @@ import codecs
 
 import pytest
 
-from cluster.loader import load_config
-from cluster.units import PortRange
+from cluster.config.loader import load_config
+from cluster.config.values import PortRange
 from engine.errors import ConfigError
 from tests.support.clusters import ROOT
 

@@ -8,9 +8,9 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from cluster.config import ClusterConfig
-from cluster.document import parse
-from cluster.loader import load_config
+from cluster.config.loader import load_config
+from cluster.config.schema import ClusterConfig
+from cluster.config.yaml_reader import parse
 from engine.errors import ConfigError
 
 EXAMPLE = (Path(__file__).parents[2] / "deploy" / "2p1d.yaml").read_text()

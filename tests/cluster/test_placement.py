@@ -5,16 +5,16 @@ import asyncio
 import pytest
 import yaml
 
-from cluster.agent import Agent, ModelOrder
-from cluster.cards import Card, Cards
-from cluster.keeper import MAX_FAILED_STARTS, restart_delay_s
-from cluster.loader import load_config
-from cluster.machine import Machine
-from cluster.placement import Placement
-from cluster.plan import make_outline
-from cluster.sites import Site
+from cluster.config.loader import load_config
+from cluster.host.gpu_probe import Gpu, Gpus
+from cluster.host.machine import Machine
+from cluster.host.node_agent import ModelOrder, NodeAgent
+from cluster.planning.deployment import plan_resources
+from cluster.planning.placement import Placement
+from cluster.ray_runtime.nodes import Node
+from cluster.supervisor.restarts import MAX_FAILED_STARTS, restart_delay_s
 from engine.errors import ConfigError
-from engine.models.describe import describe_model
+from engine.models.hf_config import describe_model
 from tests.support.clusters import ROOT
 
 CORES = tuple((cpu,) for cpu in range(8))
@@ -23,17 +23,17 @@ SPANS = "ray.host=10.0.0.1"
 
 class Planner:
     def __init__(self, tiny, tmp_path, hosts, *overrides):
-        """A host is its resources, where `GPU` counts cards and `memory` is in GiB."""
+        """A host is its resources, where `GPU` counts GPUs and `memory` is in GiB."""
         config = load_config(str(ROOT / "deploy/2p1d.yaml"), overrides)
         model = ModelOrder(str(tiny), describe_model(tiny), 512, None, None)
         self.placement, self.sites = Placement(config, "zmq", model), []
         self.totals, self.workers = {"prefill": 0, "decode": 0}, {}
         for number, host in enumerate(hosts, 1):
-            cards = tuple(Card(str(i), "H100", 80 << 30, (9, 0)) for i in range(host.get("GPU", 0)))
-            found = Cards(cards) if cards else Cards()
+            gpus = tuple(Gpu(str(i), "H100", 80 << 30, (9, 0)) for i in range(host.get("GPU", 0)))
+            found = Gpus(gpus) if gpus else Gpus()
             machine = Machine(CORES, int(host.get("memory", 16) * 2**30), lambda f=found: f)
-            agent = Agent(tmp_path, machine)
-            self.sites.append(Site(str(number), f"10.0.0.{number}", {"CPU": 1} | host, agent))
+            agent = NodeAgent(tmp_path, machine)
+            self.sites.append(Node(str(number), f"10.0.0.{number}", {"CPU": 1} | host, agent))
 
     def add(self, prefill=0, decode=0):
         more = {"prefill": prefill, "decode": decode}
@@ -80,7 +80,7 @@ def test_resources_place_the_roles_and_a_shortfall_is_named(tiny, tmp_path):
     ]
 
 
-def test_a_host_without_the_memory_or_the_card_is_passed_over(tiny, tmp_path, monkeypatch):
+def test_a_host_without_the_memory_or_the_gpu_is_passed_over(tiny, tmp_path, monkeypatch):
     small = Planner(tiny, tmp_path, [{"memory": 0.5}, {}], SPANS)
     assert {address[:8] for address in small.add(1, 1).values()} == {"10.0.0.2"}
     monkeypatch.delenv("TRITON_INTERPRET")
@@ -120,7 +120,7 @@ def test_running_workers_keep_their_ports_and_a_full_range_is_refused(tiny, tmp_
 )
 def test_what_no_hosts_could_run_is_refused(overrides, message):
     with pytest.raises(ConfigError, match=message):
-        make_outline(
+        plan_resources(
             load_config(str(ROOT / "deploy/2p1d.yaml"), overrides), Machine(CORES, 1 << 34)
         )
 
@@ -129,7 +129,7 @@ def test_the_kuberay_manifests_cluster_file_asks_for_what_its_groups_offer(tmp_p
     files, ray, _ = yaml.safe_load_all((ROOT / "deploy/kuberay.yaml").read_text())
     (tmp_path / "cluster.yaml").write_text(files["data"]["cluster.yaml"])
     config = load_config(str(tmp_path / "cluster.yaml"))
-    assert make_outline(config, Machine(CORES, 1 << 34)).ports == []
+    assert plan_resources(config, Machine(CORES, 1 << 34)).ports == []
     for group in ray["spec"]["workerGroupSpecs"]:
         section = getattr(config, group["groupName"])
         offered = yaml.safe_load(yaml.safe_load(group["rayStartParams"]["resources"]))

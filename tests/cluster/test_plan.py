@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from cluster.cores import plan_cores
-from cluster.loader import load_config
-from cluster.machine import Machine, cpu_limits, memory_limits
-from cluster.plan import make_outline, make_plan
-from cluster.ports import ephemeral_warnings, plan_ports
+from cluster.config.loader import load_config
+from cluster.host.machine import Machine, cpu_limits, memory_limits
+from cluster.planning.cpu_affinity import plan_cores
+from cluster.planning.deployment import make_plan, plan_resources
+from cluster.planning.ports import ephemeral_warnings, plan_ports
 from engine.errors import ConfigError
 from kvtransfer.transports import mooncake_setup
 from tests.support import needs
@@ -26,7 +26,7 @@ def config(*overrides):
 
 
 def plan(*overrides, machine=TWO_CORES):
-    return make_plan(make_outline(config(*overrides), machine), machine)
+    return make_plan(plan_resources(config(*overrides), machine), machine)
 
 
 @pytest.mark.parametrize(
@@ -100,11 +100,11 @@ def test_ports_in_use_are_named(offsets, message):
     base = free_ports()
     ports = [f"router.port={base}", f"prefill.kv_port={base + 10}-{base + 29}"]
     ports += [f"decode.kv_port={base + 30}-{base + 39}", "kv_transfer.transport=mooncake"]
-    outline = make_outline(config(*ports), TWO_CORES)
-    outline.check_ports_free()
+    resources = plan_resources(config(*ports), TWO_CORES)
+    resources.check_ports_free()
     held = [socket.create_server(("127.0.0.1", base + offset)) for offset in offsets]
     with pytest.raises(ConfigError, match=message.format(base + offsets[0])):
-        outline.check_ports_free()
+        resources.check_ports_free()
     for listener in held:
         listener.close()
 
@@ -235,9 +235,9 @@ def test_a_named_transport_never_falls_back(monkeypatch):
 
 
 def test_an_open_router_gets_a_warning_and_workers_stay_on_loopback():
-    outline = make_outline(config("router.host=0.0.0.0"), TWO_CORES)
-    assert (outline.host, outline.url) == ("127.0.0.1", "http://127.0.0.1:8000")
-    assert "router.api_key" in outline.warnings[0]
+    resources = plan_resources(config("router.host=0.0.0.0"), TWO_CORES)
+    assert (resources.host, resources.url) == ("127.0.0.1", "http://127.0.0.1:8000")
+    assert "router.api_key" in resources.warnings[0]
 
 
 def test_each_rank_has_a_port_and_a_part_of_mooncakes_and_of_the_threads():
@@ -248,7 +248,7 @@ def test_each_rank_has_a_port_and_a_part_of_mooncakes_and_of_the_threads():
     *prefills, decode = plan(
         *three, machine=Machine(tuple((c,) for c in range(12)), 16 << 30)
     ).workers
-    assert {worker.degrees for worker in (*prefills, decode)} == {(1, 3)}
+    assert {worker.tp_sizes for worker in (*prefills, decode)} == {(1, 3)}
     ranks = [decode.for_rank(rank, "") for rank in range(3)]
     assert [(rank.address.port, rank.engine.threads) for rank in ranks] == [
         (28400, 2),
@@ -269,7 +269,7 @@ def test_the_deepseek_example_is_planned_from_its_config_alone(tmp_path):
     for fact in (
         r"1249\.9 GiB, dequantised from block FP8 to bfloat16",  # 671 billion weights.
         r"68\.6 KiB a token, as latents",  # 61 layers of 576 values.
-        r"prefill +2 +28000-28007 +160\.9 GiB \+ 7 x 157\.5 GiB +64 +8 cards of 18\d",
+        r"prefill +2 +28000-28007 +160\.9 GiB \+ 7 x 157\.5 GiB +64 +8 GPUs of 18\d",
     ):
         assert re.search(fact, shown.stdout), shown.stdout
     assert "has no weights or tokenizer yet" in shown.stderr

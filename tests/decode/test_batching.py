@@ -3,7 +3,7 @@
 import pytest
 
 from engine.backends.cpu import _kernels
-from engine.messages import AttemptId, Capacity, ResumeRecord, Returned, SamplingParams
+from engine.protocol.messages import AttemptId, Capacity, ResumeRecord, Returned, SamplingParams
 from tests.support.models import engine_settings, random_prompt
 from tests.support.stepping import Stepper
 
@@ -21,7 +21,7 @@ def stepper(request, tiny):
 
 def add(engine, prompt, max_tokens, name="a"):
     record = ResumeRecord(tuple(prompt), SamplingParams(max_tokens))
-    engine.scheduler.add(AttemptId(name), record, hands_over=False)
+    engine.scheduler.add(AttemptId(name), record, remote_kv=False)
     engine.scheduler.admit()
 
 

@@ -7,16 +7,23 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cluster.config import DecodeConfig, SpeculativeConfig
-from cluster.decoding import capture_sizes, speculative_tokens
+from cluster.config.schema import DecodeConfig, SpeculativeConfig
+from cluster.planning.graphs import capture_sizes, speculative_tokens
 from decode.buckets import Buckets
 from decode.scheduler import DecodeScheduler
-from decode.suffixes import Suffixes
-from engine.blocks import BlockPool
+from decode.speculation.suffix import Suffixes
 from engine.errors import ConfigError
-from engine.messages import AttemptId, Capacity, Counters, ResumeRecord, Returned, SamplingParams
-from engine.models.describe import describe_model
-from engine.plan import StepResult
+from engine.models.hf_config import describe_model
+from engine.protocol.messages import (
+    AttemptId,
+    Capacity,
+    Counters,
+    ResumeRecord,
+    Returned,
+    SamplingParams,
+)
+from engine.scheduling.block_pool import BlockPool
+from engine.scheduling.output import StepResult
 from tests.support.models import engine_settings
 
 PASSAGE = list(range(1000, 1200))
@@ -101,7 +108,7 @@ def test_a_copy_with_edits_takes_a_third_of_the_steps(tiny, overlaps):
 
 
 @pytest.mark.parametrize("answer", [PASSAGE, NOISE], ids=["a copy", "no repeats"])
-def test_on_a_card_every_step_is_planned_while_another_runs(tiny, answer):
+def test_on_a_gpu_every_step_is_planned_while_another_runs(tiny, answer):
     engine = Scripted(tiny, async_scheduling=True, backend="triton").add(PASSAGE, answer).run()
     assert all(engine.overlaps)
     assert (engine.counters.spec_draft_tokens > 130) == (answer is PASSAGE)

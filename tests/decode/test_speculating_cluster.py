@@ -5,7 +5,7 @@ import json
 import os
 import signal
 
-from engine.messages import Capacity
+from engine.protocol.messages import Capacity
 from tests.support.clusters import Cluster
 from tests.support.models import engine_settings
 from tests.support.stepping import Stepper

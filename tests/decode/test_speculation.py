@@ -6,10 +6,10 @@ import functools
 import pytest
 import torch
 
-from decode import speculation
+from decode.speculation import budget
 from engine.backends.interface import BackendOptions
-from engine.grammars import GrammarError, Grammars
-from engine.messages import Capacity
+from engine.protocol.messages import Capacity
+from engine.sampling.grammar import GrammarError, Grammars
 from tests.support.fleets import fleet_of, generate
 from tests.support.lagging import LaggingBackend
 from tests.support.models import (
@@ -54,8 +54,8 @@ class Seer:
 
 def foresee(monkeypatch, prompts, answers):
     texts = [prompt + answer for prompt, answer in zip(prompts, answers, strict=True)]
-    monkeypatch.setattr(speculation, "Suffixes", functools.partial(Seer, texts))
-    monkeypatch.setattr(speculation, "_free_tokens", lambda settings: 64)
+    monkeypatch.setattr(budget, "Suffixes", functools.partial(Seer, texts))
+    monkeypatch.setattr(budget, "_free_tokens", lambda settings: 64)
     return texts
 
 
@@ -183,10 +183,10 @@ def test_a_grammar_that_cannot_be_rolled_back_goes_on_without_drafts(compare):
 def test_a_dead_end_fails_a_guide_only_once_the_answer_gets_there():
     a, b, c = byte_tokenizer().convert_tokens_to_ids(list("abc"))
     grammars = Grammars(tokenizer_source())
-    spared, lost = (grammars.guide('start: "a" ("b" loop | "cc")\nloop: loop') for _ in range(2))
-    for guide in (spared, lost):
-        guide.mask(0, 0)
-        assert len(guide.look_ahead([a, b, c])) == 1
+    spared, lost = (grammars.matcher('start: "a" ("b" loop | "cc")\nloop: loop') for _ in range(2))
+    for matcher in (spared, lost):
+        matcher.mask(0, 0)
+        assert len(matcher.look_ahead([a, b, c])) == 1
     assert int.from_bytes(spared.mask(2, c), "little") == 1 << c
     with pytest.raises(GrammarError, match="nothing can match it"):
         lost.mask(2, b)

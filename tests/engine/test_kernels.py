@@ -12,8 +12,8 @@ from engine.backends.cpu.native import ISA_VARIABLE
 from engine.backends.interface import BackendOptions, Sampling
 from engine.backends.reference import ReferenceBackend
 from engine.errors import ConfigError
-from engine.inputs import noise_key
 from engine.models.spec import HEAD_SIZES
+from engine.runner.input_batch import noise_key
 from gpucheck.paged import Paged, ints
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]

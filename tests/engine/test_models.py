@@ -10,12 +10,12 @@ import safetensors.torch
 import torch
 from torch.testing import assert_close
 
+from engine.config import EngineSettings
 from engine.errors import ConfigError
-from engine.messages import Capacity
-from engine.models.describe import describe_model, generation_defaults
-from engine.models.files import fetch_weights, find_model
-from engine.runner import ModelRunner
-from engine.settings import EngineSettings
+from engine.models.hf_config import describe_model, generation_defaults
+from engine.models.hub import fetch_weights, find_model
+from engine.protocol.messages import Capacity
+from engine.runner.model_runner import ModelRunner
 from tests.support.models import (
     EOS,
     SECOND_EOS,

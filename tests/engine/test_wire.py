@@ -1,7 +1,7 @@
 import pytest
 
-from engine import wire
-from engine.messages import AttemptId, Cancel, Poll
+from engine.protocol import wire
+from engine.protocol.messages import AttemptId, Cancel, Poll
 
 MESSAGE = Cancel(AttemptId("a#b:c-d", 2))
 

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from engine import wire
-from engine.messages import Cancel, Decode, Poll, Prefill, Report, Returned, Tokens
-from kvtransfer.protocol import Abort, Ack, Ask, Commit, Credit, Frame, KeepAlive
+from engine.protocol import wire
+from engine.protocol.messages import Cancel, Decode, Poll, Prefill, Report, Returned, Tokens
+from kvtransfer.handoff.protocol import Abort, Ack, Ask, Commit, Credit, Frame, KeepAlive
 
 KINDS = (
     *(Prefill, Decode, Cancel, Poll, Tokens, Returned, Report),

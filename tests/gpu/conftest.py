@@ -9,7 +9,7 @@ from tests.support.clusters import ROOT
 
 @pytest.fixture(scope="package")
 def stub_driver(tmp_path_factory):
-    """A folder with a libcuda.so.1 that lists made-up cards."""
+    """A folder with a libcuda.so.1 that lists made-up GPUs."""
     folder = tmp_path_factory.mktemp("driver")
     headers = Path(triton.__file__).parent / "backends/nvidia/include"
     options = ["-shared", "-fPIC", "-Werror", f"-I{headers}", "-o", folder / "libcuda.so.1"]

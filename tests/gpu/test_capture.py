@@ -1,4 +1,4 @@
-"""A step that a CUDA graph can hold: no waiting for the card, and the same launches every time."""
+"""A step that a CUDA graph can hold: no waiting for the GPU, and the same launches every time."""
 
 import contextlib
 from unittest import mock
@@ -10,10 +10,10 @@ from msgspec.structs import replace
 from decode.graphs import GraphRunner
 from engine.backends.interface import BackendOptions
 from engine.backends.triton.backend import TritonBackend
-from engine.backends.triton.devices import Card
+from engine.backends.triton.devices import CudaDevice
 from engine.errors import ConfigError
-from engine.messages import Capacity, Counters
-from engine.runner import ModelRunner
+from engine.protocol.messages import Capacity, Counters
+from engine.runner.model_runner import ModelRunner
 from gpucheck.graphs import decode_plan
 from gpucheck.shapes import DEEPSEEK_V3, MAMBA2, QWEN3_NEXT, REHEARSAL, toy
 from tests.support.capturing import NotCapturable, WatchedDevice
@@ -94,7 +94,7 @@ def test_the_check_catches_a_scalar_that_follows_the_lengths():
     assert replays(device, graphs, [[8]]) != [device.runs[2]]
 
 
-def test_a_card_warms_each_step_up_on_the_stream_that_captures_it_into_one_pool():
+def test_a_gpu_warms_each_step_up_on_the_stream_that_captures_it_into_one_pool():
     """torch.cuda is a stand-in with torch's own signatures: this checks the order of the calls."""
     cuda, events = mock.create_autospec(torch.cuda), []
 
@@ -111,8 +111,8 @@ def test_a_card_warms_each_step_up_on_the_stream_that_captures_it_into_one_pool(
     cuda.graph_pool_handle.side_effect = ["pool", "another pool"]
     cuda.synchronize.side_effect = lambda: events.append("wait")
     with mock.patch("torch.cuda", cuda):
-        card = Card()
-        graphs = [card.capture(lambda: events.append("step")) for _ in range(2)]
+        gpu = CudaDevice()
+        graphs = [gpu.capture(lambda: events.append("step")) for _ in range(2)]
     warm_up, capture = (
         [("stream 0",), "step", "end"],
         [("capture", "pool", "stream 0"), "step", "end"],
@@ -121,6 +121,6 @@ def test_a_card_warms_each_step_up_on_the_stream_that_captures_it_into_one_pool(
     assert graphs == [cuda.CUDAGraph.return_value.replay] * 2
 
 
-def test_a_worker_without_a_card_says_so():
+def test_a_worker_without_a_gpu_says_so():
     with pytest.raises(ConfigError, match=r"needs a GPU, but torch .* finds none"):
-        Card()
+        CudaDevice()

@@ -56,7 +56,7 @@ def usages(request, compilers):
     return json.loads(printed)
 
 
-def test_every_kernel_fits_the_card_and_spills_nothing(usages):
+def test_every_kernel_fits_the_gpu_and_spills_nothing(usages):
     assert Counter(usage["kernel"] for usage in usages) == KERNELS
     for usage in usages:
         assert usage["shared_bytes"] <= usage["shared_limit_bytes"], usage

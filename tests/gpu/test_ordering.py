@@ -7,16 +7,16 @@ import pytest
 import torch
 
 from decode.worker import DecodeWorker
-from engine.address import Address
 from engine.backends.interface import BackendOptions
 from engine.backends.streams import DeviceMemory
+from engine.config import KVCacheBudget, MooncakeSettings, TransferSettings, WorkerSettings
 from engine.errors import ConfigError
-from engine.messages import AttemptId, Capacity, SamplingParams
-from engine.plan import Room, Row, StepPlan
-from engine.runner import ModelRunner
-from engine.settings import MooncakeSettings, PoolBudget, TransferSettings, WorkerSettings
-from kvtransfer.copiers import make_copier
-from kvtransfer.layout import Layout
+from engine.protocol.address import Address
+from engine.protocol.messages import AttemptId, Capacity, SamplingParams
+from engine.runner.model_runner import ModelRunner
+from engine.scheduling.output import KVLocation, Row, SchedulerOutput
+from kvtransfer.handoff.copiers import make_copier
+from kvtransfer.handoff.layout import Layout
 from prefill.worker import PrefillWorker
 from tests.support.clusters import eventually, free_ports
 from tests.support.fleets import fleet_of, generate
@@ -45,7 +45,7 @@ def test_two_steps_are_queued_at_once_and_a_third_waits_for_its_buffer(tiny, ora
 
     def start(token):
         row = Row(AttemptId(""), 0, [token], (token,), True, SamplingParams(1), 0)
-        return runner.start(StepPlan((row,)))
+        return runner.start(SchedulerOutput((row,)))
 
     stream.waited_for.clear()
     queued = [start(1), start(2)]
@@ -63,45 +63,45 @@ def test_frames_are_on_the_device_for_rdma_and_pinned_otherwise(tiny, protocol):
     layout, keys = Layout(settings(tiny).model.cache_specs), runner.cache.layers[1].keys.normal_()
     extent, before = layout.next_extent([*layout.lanes][1], 0, 32), keys.clone()
     data = copier.slots[2, : layout.size_bytes(extent)]
-    checksum = copier.pack(data, Room((5, 3)), extent)
+    checksum = copier.pack(data, KVLocation((5, 3)), extent)
     data[77] ^= 1
-    assert not copier.unpack(data, checksum, Room((7, 8)), extent)
+    assert not copier.unpack(data, checksum, KVLocation((7, 8)), extent)
     runner.streams.side.run_until(runner.streams.side.total)
     assert keys.equal(before)
     data[77] ^= 1
-    assert copier.unpack(data, checksum, Room((7, 8)), extent)
+    assert copier.unpack(data, checksum, KVLocation((7, 8)), extent)
     assert keys[[7, 8]].equal(before[[5, 3]])
 
 
 def test_the_pool_takes_what_the_profiling_run_leaves_of_the_share(tiny):
     def blocks(free):
         memory = DeviceMemory(1000 * BLOCK_BYTES, free * BLOCK_BYTES, held_bytes=100 * BLOCK_BYTES)
-        budget = PoolBudget(card_share=0.5, reserved_bytes=30 * BLOCK_BYTES)
-        runner = ModelRunner(settings(tiny, pool_budget=budget), LaggingBackend(OPTIONS, memory))
+        budget = KVCacheBudget(gpu_share=0.5, reserved_bytes=30 * BLOCK_BYTES)
+        runner = ModelRunner(settings(tiny, kv_budget=budget), LaggingBackend(OPTIONS, memory))
         return runner.capacity.blocks, len(runner.cache.layers[0].keys)
 
     assert blocks(free=900) == (369, 370)
-    with pytest.raises(ConfigError, match=r"gpu_memory_utilization: .* of the card is free"):
+    with pytest.raises(ConfigError, match=r"gpu_memory_utilization: .* of the GPU is free"):
         blocks(free=300)
 
 
-def test_a_card_that_runs_out_of_memory_at_the_start_names_the_key(tiny, monkeypatch):
+def test_a_gpu_that_runs_out_of_memory_at_the_start_names_the_key(tiny, monkeypatch):
     class Full(LaggingBackend):
         def prepare_weight(self, weight):
             raise torch.OutOfMemoryError
 
-    monkeypatch.setattr("engine.runner.load_backend", lambda name: Full)
+    monkeypatch.setattr("engine.runner.model_runner.load_backend", lambda name: Full)
     engine, address = (
-        settings(tiny, pool_budget=PoolBudget(1, 0)),
+        settings(tiny, kv_budget=KVCacheBudget(1, 0)),
         Address("127.0.0.1", free_ports()),
     )
-    with pytest.raises(ConfigError, match=r"decode\.gpu_memory_utilization: d's card ran out"):
+    with pytest.raises(ConfigError, match=r"decode\.gpu_memory_utilization: d's GPU ran out"):
         DecodeWorker(WorkerSettings("d", "decode", address, engine, TransferSettings(1)))
 
 
 @pytest.fixture
 def workers(tiny, monkeypatch):
-    monkeypatch.setattr("engine.runner.load_backend", lambda name: LaggingBackend)
+    monkeypatch.setattr("engine.runner.model_runner.load_backend", lambda name: LaggingBackend)
     base, workers = free_ports(), {}
     for port, (role, kind) in enumerate(
         [("prefill", PrefillWorker), ("decode", DecodeWorker)], base

@@ -1,4 +1,4 @@
-"""Finding cards, sharing them out, and what fits on them."""
+"""Finding GPUs, sharing them out, and what fits on them."""
 
 import ctypes
 import json
@@ -7,12 +7,12 @@ from importlib import metadata
 
 import pytest
 
-from cluster import memory
-from cluster.cards import Card, Cards, find_cards
-from cluster.gpu_memory import require_length
-from cluster.loader import load_config
-from cluster.machine import Machine
-from cluster.plan import make_outline, make_plan
+from cluster.config.loader import load_config
+from cluster.host.gpu_probe import Gpu, Gpus, find_gpus
+from cluster.host.machine import Machine
+from cluster.planning import host_memory
+from cluster.planning.deployment import make_plan, plan_resources
+from cluster.planning.gpu_memory import require_length
 from engine.backends.triton import availability
 from engine.errors import ConfigError
 from gpucheck.shapes import QWEN3_8B
@@ -50,17 +50,17 @@ def qwen3_8b(tmp_path_factory):
 
 
 def machine(count, mebibytes=H100_MIB):
-    cards = tuple(Card(str(index), "H100", mebibytes << 20, (9, 0)) for index in range(count))
-    found = Cards(cards, "") if count else Cards()
+    gpus = tuple(Gpu(str(index), "H100", mebibytes << 20, (9, 0)) for index in range(count))
+    found = Gpus(gpus, "") if count else Gpus()
     return Machine(tuple((cpu,) for cpu in range(8)), 16 << 30, lambda: found)
 
 
-def outline(on, *overrides, file="2p1d-gpu.yaml"):
-    return make_outline(load_config(str(ROOT / "deploy" / file), overrides), on)
+def resources(on, *overrides, file="2p1d-gpu.yaml"):
+    return plan_resources(load_config(str(ROOT / "deploy" / file), overrides), on)
 
 
 def plan(model, on, *overrides):
-    return make_plan(outline(on, f"model={model}", *overrides), on)
+    return make_plan(resources(on, f"model={model}", *overrides), on)
 
 
 @pytest.mark.parametrize(
@@ -73,7 +73,7 @@ def plan(model, on, *overrides):
         (1, ["prefill.gpus=0.29"], "0:0.29 0:0.29 0:0.42"),
         (1, ["prefill.gpus=1/3", "decode.gpus=1/3"], "0:0.3333 0:0.3333 0:0.3333"),
         (2, ["decode.replicas=2"], "0:0.5 0:0.5 1:0.5 1:0.5"),
-        # In the workers' own order, both small shares would take one card and leave no room.
+        # In the workers' own order, both small shares would take one GPU and leave no room.
         (
             2,
             ["decode.replicas=2", "prefill.gpus=0.4", "decode.gpus=0.6"],
@@ -84,30 +84,30 @@ def plan(model, on, *overrides):
     ],
 )
 def test_cards_are_shared_out(count, overrides, seats):
-    gpus = outline(machine(count), *overrides).gpus
-    assert " ".join(f"{seat.card.id}:{seat.share:g}" for seat in gpus.seats) == seats
+    gpus = resources(machine(count), *overrides).gpus
+    assert " ".join(f"{seat.gpu.id}:{seat.share:g}" for seat in gpus.seats) == seats
 
 
-def test_auto_takes_a_card_if_there_is_one_and_says_when_the_roles_share_it():
-    shared, apart, none = (outline(machine(count), file="2p1d.yaml") for count in (1, 2, 0))
+def test_auto_takes_a_gpu_if_there_is_one_and_says_when_the_roles_share_it():
+    shared, apart, none = (resources(machine(count), file="2p1d.yaml") for count in (1, 2, 0))
     assert (shared.backend, shared.backend_note) == ("triton", "1 x H100, 79.2 GiB")
-    assert "take turns on one card" in shared.warnings[0]
+    assert "take turns on one GPU" in shared.warnings[0]
     assert (apart.backend, apart.warnings) == ("triton", [])
     assert (none.backend, none.gpus, none.warnings) == ("cpu", None, [])
-    assert outline(machine(1), "backend=cpu").gpus is None
+    assert resources(machine(1), "backend=cpu").gpus is None
 
 
-def test_a_card_that_takes_one_process_is_not_shared():
-    card = Card("0", "H100", 80 << 30, (9, 0), is_exclusive=True)
-    exclusive = Machine(((0,), (1,)), 8 << 30, lambda: Cards((card,), ""))
-    with pytest.raises(ConfigError, match="card 0 takes one process at a time"):
-        outline(exclusive)
-    assert outline(exclusive, "prefill.replicas=0").gpus.seats[0].card == card
+def test_a_gpu_that_takes_one_process_is_not_shared():
+    gpu = Gpu("0", "H100", 80 << 30, (9, 0), is_exclusive=True)
+    exclusive = Machine(((0,), (1,)), 8 << 30, lambda: Gpus((gpu,), ""))
+    with pytest.raises(ConfigError, match="GPU 0 takes one process at a time"):
+        resources(exclusive)
+    assert resources(exclusive, "prefill.replicas=0").gpus.seats[0].gpu == gpu
 
 
-def test_a_card_that_cannot_be_used_is_not_passed_over_in_silence():
-    faulty = Machine(((0,), (1,)), 8 << 30, lambda: Cards((), "torch lacks CUDA", is_fault=True))
-    assert outline(faulty, file="2p1d.yaml").warnings == [
+def test_a_gpu_that_cannot_be_used_is_not_passed_over_in_silence():
+    faulty = Machine(((0,), (1,)), 8 << 30, lambda: Gpus((), "torch lacks CUDA", is_fault=True))
+    assert resources(faulty, file="2p1d.yaml").warnings == [
         "backend: running on the CPU, because torch lacks CUDA"
     ]
 
@@ -118,10 +118,10 @@ def test_a_card_that_cannot_be_used_is_not_passed_over_in_silence():
         (0, [], "triton needs a GPU, but there is no NVIDIA driver.*`backend: cpu`"),
         (0, ["backend=auto", "decode.gpus=1"], "decode.gpus: no GPU can be used"),
         (1, ["backend=cpu", "prefill.gpus=0.5"], "prefill.gpus: only the `triton` backend"),
-        (2, ["prefill.gpus=1"], r"prefill.gpus: .*2 prefill with 1 each.* 2 cards"),
-        (2, ["prefill.gpus=0.6", "decode.gpus=0.6"], "do not fit on this machine's 2 cards"),
-        (1, ["decode.gpus=1"], "decode.gpus: .* do not fit on this machine's 1 card,"),
-        (4, ["decode.gpus=2"], "decode.gpus: expected auto, or a share of one card"),
+        (2, ["prefill.gpus=1"], r"prefill.gpus: .*2 prefill with 1 each.* 2 GPUs"),
+        (2, ["prefill.gpus=0.6", "decode.gpus=0.6"], "do not fit on this machine's 2 GPUs"),
+        (1, ["decode.gpus=1"], "decode.gpus: .* do not fit on this machine's 1 GPU,"),
+        (4, ["decode.gpus=2"], "decode.gpus: expected auto, or a share of one GPU"),
         (1, ["decode.gpus=0"], "above 0"),
         (1, ["decode.gpu_memory_utilization=90"], "up to 1, such as 0.5, but found '90'"),
         (1, ["decode.env.CUDA_VISIBLE_DEVICES=0"], "Ray sets each worker's"),
@@ -129,10 +129,10 @@ def test_a_card_that_cannot_be_used_is_not_passed_over_in_silence():
 )
 def test_what_cannot_be_placed_is_refused(count, overrides, message):
     with pytest.raises(ConfigError, match=message):
-        outline(machine(count), *overrides)
+        resources(machine(count), *overrides)
 
 
-def test_rdma_to_a_card_needs_mooncakes_cuda_build(monkeypatch, tmp_path):
+def test_rdma_to_a_gpu_needs_mooncakes_cuda_build(monkeypatch, tmp_path):
     monkeypatch.setattr(mooncake_setup, "missing_reason", lambda: None)
     monkeypatch.setattr(mooncake_setup, "rdma_devices", lambda: ["mlx5_0"])
     installed = tmp_path / "mooncake_transfer_engine_non_cuda-0.3.dist-info"
@@ -141,16 +141,16 @@ def test_rdma_to_a_card_needs_mooncakes_cuda_build(monkeypatch, tmp_path):
     monkeypatch.syspath_prepend(tmp_path)
     rdma = ["kv_transfer.transport=mooncake", "kv_transfer.protocol=rdma"]
     with pytest.raises(ConfigError, match="built without CUDA"):
-        outline(machine(1), *rdma)
-    assert outline(machine(1), *rdma, "backend=cpu").transport == "mooncake"
+        resources(machine(1), *rdma)
+    assert resources(machine(1), *rdma, "backend=cpu").transport == "mooncake"
 
 
 @pytest.mark.parametrize(("count", "mebibytes"), [(1, H100_MIB), (3, L4_MIB)])
-def test_the_shipped_file_fits_the_cards_that_it_names(qwen3_8b, count, mebibytes):
+def test_the_shipped_file_fits_the_gpus_that_it_names(qwen3_8b, count, mebibytes):
     workers = plan(qwen3_8b, machine(count, mebibytes)).workers
     assert workers[0].engine.model.weight_bytes == QWEN3_8B.weight_bytes
     for worker in workers:
-        taken = memory.pool_bytes(worker) + QWEN3_8B.weight_bytes
+        taken = host_memory.pool_bytes(worker) + QWEN3_8B.weight_bytes
         budget = 0.9 * count / 3 * (mebibytes << 20)
         assert budget - (2 << 30) < taken < budget - (1 << 30)
         assert worker.engine.async_scheduling
@@ -167,7 +167,7 @@ def test_a_length_that_cannot_fit_is_refused_with_the_largest_that_can(qwen3_8b)
     with pytest.raises(ConfigError, match=f"`max_model_len: {largest}`"):
         planned(largest + 1)
     # The same goes for what the workers then measure.
-    with pytest.raises(ConfigError, match=r"decode-0's card .* `max_model_len: 1600`"):
+    with pytest.raises(ConfigError, match=r"decode-0's GPU .* `max_model_len: 1600`"):
         require_length(list(zip(workers, (largest, 3200, 1600), strict=True)))
 
 
@@ -178,14 +178,14 @@ def test_weights_that_do_not_fit_a_share_are_refused(qwen3_8b):
 
 def test_a_given_pool_size_replaces_the_measured_one(qwen3_8b):
     decode = plan(qwen3_8b, machine(1), "decode.kv_cache_memory_bytes=2304MiB").workers[-1].engine
-    assert (decode.capacity.tokens, decode.pool_budget) == (16_384, None)
+    assert (decode.capacity.tokens, decode.kv_budget) == (16_384, None)
     with pytest.raises(ConfigError, match=r"kv_cache_memory_bytes: .* room for \d+MiB at most"):
         plan(qwen3_8b, machine(1), "decode.kv_cache_memory_bytes=20GiB")
 
 
 @pytest.fixture
 def found(stub_driver, monkeypatch, tmp_path):
-    """What `find_cards` makes of a driver, an environment and a torch built for some CUDA."""
+    """What `find_gpus` makes of a driver, an environment and a torch built for some CUDA."""
     load, describe = ctypes.CDLL, metadata.distribution
     monkeypatch.setattr(ctypes, "CDLL", lambda name: load(stub_driver / name))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
@@ -197,23 +197,23 @@ def found(stub_driver, monkeypatch, tmp_path):
         (tmp_path / "version.py").write_text(f"cuda: str | None = {cuda!r}")
         for name, value in ({"STUB_CARDS": "2 81079 90"} | environment).items():
             monkeypatch.setenv(name, value)
-        return find_cards()
+        return find_gpus()
 
     return find
 
 
 def test_cards_are_named_as_the_workers_will_see_them(found):
-    assert found().usable == tuple(Card(id, "Stub 90", 81_079 << 20, (9, 0)) for id in "01")
-    assert [card.id for card in found(CUDA_VISIBLE_DEVICES="GPU-8f, 3").usable] == ["GPU-8f", "3"]
+    assert found().usable == tuple(Gpu(id, "Stub 90", 81_079 << 20, (9, 0)) for id in "01")
+    assert [gpu.id for gpu in found(CUDA_VISIBLE_DEVICES="GPU-8f, 3").usable] == ["GPU-8f", "3"]
     three = found(STUB_CARDS="3 81079 90", CUDA_VISIBLE_DEVICES="0,1,2").usable
-    assert [card.is_exclusive for card in three] == [False, False, True]
+    assert [gpu.is_exclusive for gpu in three] == [False, False, True]
 
 
 @pytest.mark.parametrize(
     ("conditions", "message", "is_fault"),
     [
-        ({"STUB_CARDS": "0 0 0"}, "finds no card", False),
-        ({"STUB_CARDS": "0 0 0", "CUDA_VISIBLE_DEVICES": ""}, "DEVICES='' names no card", False),
+        ({"STUB_CARDS": "0 0 0"}, "finds no GPU", False),
+        ({"STUB_CARDS": "0 0 0", "CUDA_VISIBLE_DEVICES": ""}, "DEVICES='' names no GPU", False),
         ({"STUB_CARDS": "1 15360 75"}, "compute capability 7.5", True),
         ({"STUB_INIT": "803"}, "cuInit: CUDA_ERROR_SYSTEM_DRIVER_MISMATCH", True),
         ({"STUB_INIT": "12345"}, "cuInit: 12345", True),
@@ -222,10 +222,10 @@ def test_cards_are_named_as_the_workers_will_see_them(found):
         ({"PATH": "", "CC": ""}, "needs a C compiler", True),
     ],
 )
-def test_why_no_card_can_be_used(found, conditions, message, is_fault):
-    cards = found(**conditions)
-    assert (cards.usable, cards.is_fault) == ((), is_fault)
-    assert message in cards.reason
+def test_why_no_gpu_can_be_used(found, conditions, message, is_fault):
+    gpus = found(**conditions)
+    assert (gpus.usable, gpus.is_fault) == ((), is_fault)
+    assert message in gpus.reason
 
 
 @pytest.mark.parametrize("value", ["1", "0", "true", "ON", "y", "Yes", "no", "2", ""])
@@ -236,29 +236,31 @@ def test_we_read_the_interpreters_variable_as_triton_does(value, monkeypatch):
     assert availability.is_interpreted() == knobs.runtime.interpret
 
 
-def test_each_rank_takes_a_whole_card_and_plans_for_its_own_shard(qwen3_8b):
+def test_each_rank_takes_a_whole_gpu_and_plans_for_its_own_shard(qwen3_8b):
     ranked = [f"model={qwen3_8b}", "decode.tensor_parallel_size=2"]
-    planned = outline(machine(3), *ranked)
+    planned = resources(machine(3), *ranked)
     assert [seat.share for seat in planned.gpus.seats] == [0.5, 0.5, 1]
     halves = make_plan(planned, machine(3)).workers[-1].engine.capacity.tokens
-    whole = make_plan(outline(machine(3), ranked[0]), machine(3)).workers[-1].engine.capacity.tokens
+    whole = (
+        make_plan(resources(machine(3), ranked[0]), machine(3)).workers[-1].engine.capacity.tokens
+    )
     assert 2 * whole < halves < 2.3 * whole
     with pytest.raises(
-        ConfigError, match=r"decode\.tensor_parallel_size: each rank takes a whole card"
+        ConfigError, match=r"decode\.tensor_parallel_size: each rank takes a whole GPU"
     ):
-        outline(machine(2), *ranked)
+        resources(machine(2), *ranked)
     with pytest.raises(ConfigError, match=r"decode\.gpus: with tensor_parallel_size"):
-        outline(machine(4), *ranked, "decode.gpus=0.5")
+        resources(machine(4), *ranked, "decode.gpus=0.5")
 
 
-def test_states_come_out_of_the_card_before_the_pool(checkpoint):
+def test_states_come_out_of_the_gpu_before_the_pool(checkpoint):
     def decode(family, rows):
         given = [
             f"model={checkpoint(family)[0]}",
             "max_model_len=512",
             f"decode.max_num_seqs={rows}",
         ]
-        return make_plan(outline(machine(3, 2400), *given), machine(3, 2400)).workers[-1].engine
+        return make_plan(resources(machine(3, 2400), *given), machine(3, 2400)).workers[-1].engine
 
     few, many = decode("qwen3_next", 1), decode("qwen3_next", 2048)
     lost_bytes = (few.capacity.tokens - many.capacity.tokens) * few.model.kv_token_bytes

@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 
-from engine.messages import Capacity
+from engine.protocol.messages import Capacity
 from tests.support import needs
 from tests.support.clusters import ROOT, Cluster
 from tests.support.models import Oracle, engine_settings, random_prompt, write_checkpoint
@@ -24,14 +24,14 @@ SMALL = {
 }
 
 
-def test_the_shipped_gpu_file_on_cards_that_ray_shares_out(stub_driver, tmp_path):
+def test_the_shipped_gpu_file_on_gpus_that_ray_shares_out(stub_driver, tmp_path):
     """Over Mooncake. The rehearsal below hands off over ZMQ."""
     needs.mooncake()
     folder = write_checkpoint(tmp_path / "qwen3", "qwen3", num_hidden_layers=2)
-    # What is left of these cards after the allowances holds some thousands of tokens.
-    cards = {"STUB_CARDS": "2 2800 90", "CUDA_VISIBLE_DEVICES": "5,3"}
+    # What is left of these GPUs after the allowances holds some thousands of tokens.
+    gpus = {"STUB_CARDS": "2 2800 90", "CUDA_VISIBLE_DEVICES": "5,3"}
     settings = SMALL | {"model": folder, "decode.gpu_memory_utilization": 0.45}
-    environment = cards | {"LD_LIBRARY_PATH": str(stub_driver)}
+    environment = gpus | {"LD_LIBRARY_PATH": str(stub_driver)}
     oracle = Oracle(folder)
     requests = [(random_prompt(size, 0), 6 - i) for i, size in enumerate([33, 1, 16, 17])]
     seeded, sampling = (
@@ -69,9 +69,7 @@ def gpu_check(*arguments, **environment):
 
 def test_a_rehearsal_runs_every_part_of_the_gpu_check_without_ray(tmp_path):
     for name in ("ray", "transformers", "mooncake", "yaml", "llguidance"):
-        (tmp_path / f"{name}.py").write_text(
-            "raise ImportError('not on the machine with the card')"
-        )
+        (tmp_path / f"{name}.py").write_text("raise ImportError('not on the machine with the GPU')")
     result = gpu_check("--rehearse", f"--json={tmp_path}/out.json", PYTHONPATH=str(tmp_path))
     assert result.returncode == 0, result.stdout + result.stderr
     report = json.loads((tmp_path / "out.json").read_text())
@@ -82,7 +80,7 @@ def test_a_rehearsal_runs_every_part_of_the_gpu_check_without_ray(tmp_path):
     assert "at least" not in result.stdout
 
 
-def test_without_a_card_the_gpu_check_fails_and_keeps_an_earlier_result(tmp_path):
+def test_without_a_gpu_the_gpu_check_fails_and_keeps_an_earlier_result(tmp_path):
     (tmp_path / "out.json").write_text("earlier")
     result = gpu_check(f"--json={tmp_path}/out.json")
     assert result.returncode != 0

@@ -7,9 +7,9 @@ from msgspec.structs import replace
 from decode.graphs import GraphRunner
 from engine.backends.interface import BackendOptions
 from engine.backends.triton.backend import TritonBackend
-from engine.messages import AttemptId, Capacity, Counters, SamplingParams
-from engine.plan import Row, StepPlan
-from engine.runner import ModelRunner
+from engine.protocol.messages import AttemptId, Capacity, Counters, SamplingParams
+from engine.runner.model_runner import ModelRunner
+from engine.scheduling.output import Row, SchedulerOutput
 from gpucheck.shapes import DEEPSEEK_V3, REHEARSAL, toy
 from tests.support.capturing import WatchedDevice
 from tests.support.models import Oracle, engine_settings, write_checkpoint
@@ -33,7 +33,7 @@ def test_a_step_launches_what_its_capture_did_whatever_its_drafts(model):
     graphs = GraphRunner(runner, [16], counters)
     at_capture = device.runs[1]  # Four rows of four tokens. Eight rows of two came before.
     for drafts in ([3, 3, 3, 3], [3, 1, 2], [0, 2]):
-        graphs.start(StepPlan(tuple(map(drafting, [4000, 15, 700, 64], drafts))))
+        graphs.start(SchedulerOutput(tuple(map(drafting, [4000, 15, 700, 64], drafts))))
         assert device.runs[-1] == at_capture
     assert counters.eager_steps == 0
     assert workspaces == {name: len(made) for name, made in runner.backend._workspaces.items()}

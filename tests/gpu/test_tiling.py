@@ -10,7 +10,7 @@ PROCESSORS = 132
 
 @pytest.mark.parametrize("group", [1, 4, 8])
 @pytest.mark.parametrize("rows", [1, 3, 8, 64])
-def test_a_few_tokens_a_row_fill_the_card_with_decodes_kernel(group, rows):
+def test_a_few_tokens_a_row_fill_the_gpu_with_decodes_kernel(group, rows):
     spec = KVSpec(8, 128, "bfloat16")
     tilings = [tile_attention(spec, group, rows, rows * n, PROCESSORS) for n in range(1, 9)]
     assert len({(t.queries, t.keys, t.warps, t.stages, t.most_partials) for t in tilings}) == 1

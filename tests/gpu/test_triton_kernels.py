@@ -1,4 +1,4 @@
-"""The cases that `make gpu-check` runs on a card, here in Triton's interpreter."""
+"""The cases that `make gpu-check` runs on a GPU, here in Triton's interpreter."""
 
 import pytest
 import torch

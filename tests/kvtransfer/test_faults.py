@@ -10,10 +10,10 @@ import msgspec
 import pytest
 import zmq
 
-from engine import wire
-from engine.address import Address
-from engine.messages import Capacity, Poll
-from engine.settings import TransferSettings, WorkerSettings
+from engine.config import TransferSettings, WorkerSettings
+from engine.protocol import wire
+from engine.protocol.address import Address
+from engine.protocol.messages import Capacity, Poll
 from tests.support.clusters import eventually, free_ports, is_free
 from tests.support.fleets import fleet_of, generate
 from tests.support.models import engine_settings, random_prompt
@@ -52,7 +52,7 @@ async def fleet_behind_relay(base):
 
 
 def counted(fleet, counter, worker="decode-0"):
-    return getattr(fleet.roster.alive[worker].counters, counter)
+    return getattr(fleet.registry.alive[worker].counters, counter)
 
 
 def test_a_flipped_byte_costs_a_retry_and_no_wrong_token(base, oracle):
@@ -117,7 +117,7 @@ def test_malformed_messages_are_counted_and_do_no_harm(base, oracle):
     async def scenario():
         async with fleet_behind_relay(base) as (fleet, _):
             before = {
-                name: counted(fleet, "rejected_messages", name) for name in fleet.roster.alive
+                name: counted(fleet, "rejected_messages", name) for name in fleet.registry.alive
             }
             with zmq.Context() as context:
                 for port in (base, base + 1):

@@ -7,9 +7,10 @@ import msgspec
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from decode.role import DecodeRole
-from engine.address import Address
-from engine.messages import (
+from decode.core import DecodeCore
+from engine.models.spec import KVSpec
+from engine.protocol.address import Address
+from engine.protocol.messages import (
     AttemptId,
     Counters,
     Decode,
@@ -21,9 +22,8 @@ from engine.messages import (
     Token,
     Tokens,
 )
-from engine.models.spec import KVSpec
-from kvtransfer.layout import Extent
-from kvtransfer.protocol import (
+from kvtransfer.handoff.layout import Extent
+from kvtransfer.handoff.protocol import (
     Abort,
     Ack,
     Ask,
@@ -34,8 +34,8 @@ from kvtransfer.protocol import (
     Frame,
     KeepAlive,
 )
-from kvtransfer.receiver import Receiver
-from kvtransfer.sender import Pack, Sender
+from kvtransfer.handoff.receiver import Receiver
+from kvtransfer.handoff.sender import Pack, Sender
 from tests.simulator.model import VOCABULARY
 from tests.simulator.shape import Shape
 
@@ -166,7 +166,7 @@ def test_a_commits_token_reaches_the_model_only_if_it_is_in_the_vocabulary(token
     process = Mock(settings=worker_settings, epoch="decode", counters=Counters(), scrub=None)
     process.fetch.side_effect = lambda peer, frame, data, size, landed: landed(data, lambda: None)
     process.unpack.side_effect = lambda data, frame, blocks, then: then(True)
-    role = DecodeRole(process, FINGERPRINT)
+    role = DecodeCore(process, FINGERPRINT)
     role.take(b"router", Poll(), 0)
     record = ResumeRecord((1,), SamplingParams(9))
     role.take(b"router", Decode(KEY, record, Source(PREFILL, "epoch")), 0)

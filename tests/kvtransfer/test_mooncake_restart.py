@@ -8,9 +8,9 @@ from pathlib import Path
 
 import torch
 
-from engine.mailbox import Mailbox
-from engine.settings import MooncakeSettings
-from kvtransfer.protocol import Remote
+from engine.config import MooncakeSettings
+from engine.worker.loop_queue import LoopQueue
+from kvtransfer.handoff.protocol import Remote
 from kvtransfer.transports.mooncake import MooncakeTransport
 from tests.support import needs
 from tests.support.clusters import ROOT
@@ -18,7 +18,7 @@ from tests.support.hosts import two_hosts
 
 PEER = """
 import ctypes, sys
-from engine.settings import MooncakeSettings
+from engine.config import MooncakeSettings
 from kvtransfer.transports.mooncake_setup import start_engine
 data = ctypes.create_string_buffer(bytes([int(sys.argv[1])]) * 4096)
 engine, address = start_engine("127.0.0.1", MooncakeSettings(20000, 20002))
@@ -28,7 +28,7 @@ sys.stdin.read()
 """
 
 
-def read_from_a_new_peer(transport, mailbox, start):
+def read_from_a_new_peer(transport, loop_queue, start):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-c", PEER, str(start)], **pipes) as peer:
         segment, address = peer.stdout.readline().split()
@@ -41,8 +41,8 @@ def read_from_a_new_peer(transport, mailbox, start):
 
         transport.fetch(frame, None, 4096, take)
         while not landed:
-            assert select.select([mailbox], [], [], 30)[0]
-            for call in mailbox.take():
+            assert select.select([loop_queue], [], [], 30)[0]
+            for call in loop_queue.take():
                 call()
         peer.kill()
     assert landed == [{start}], landed
@@ -59,7 +59,7 @@ def test_ten_restarts_on_three_ports():
 
 
 if __name__ == "__main__":
-    mailbox, slots = Mailbox(), torch.zeros(2, 4096, dtype=torch.uint8)
-    transport = MooncakeTransport(slots, "127.0.0.1", MooncakeSettings(21000, 21099), mailbox)
-    segments = [read_from_a_new_peer(transport, mailbox, start) for start in range(1, 12)]
+    loop_queue, slots = LoopQueue(), torch.zeros(2, 4096, dtype=torch.uint8)
+    transport = MooncakeTransport(slots, "127.0.0.1", MooncakeSettings(21000, 21099), loop_queue)
+    segments = [read_from_a_new_peer(transport, loop_queue, start) for start in range(1, 12)]
     assert len(set(segments)) <= 3

@@ -5,12 +5,12 @@ import random
 import msgspec
 import pytest
 
-from engine.address import Address
-from engine.messages import AttemptId, Source, Token
 from engine.models.spec import KVSpec
-from kvtransfer import receiver, sender
-from kvtransfer.layout import CREDITS_PER_PEER, Layout
-from kvtransfer.protocol import Ask, Commit, Ended, Fingerprint, Frame
+from engine.protocol.address import Address
+from engine.protocol.messages import AttemptId, Source, Token
+from kvtransfer.handoff import receiver, sender
+from kvtransfer.handoff.layout import CREDITS_PER_PEER, Layout
+from kvtransfer.handoff.protocol import Ask, Commit, Ended, Fingerprint, Frame
 
 # 16 layers in 8 groups, with 64 tokens to a frame.
 FINGERPRINT = Fingerprint(1, "float32", (KVSpec(16, 256, "float32"),) * 16, "zmq", "model")

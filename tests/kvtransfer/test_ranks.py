@@ -6,9 +6,9 @@ from collections import Counter
 
 import pytest
 
-from engine.models.describe import describe_model
+from engine.models.hf_config import describe_model
 from engine.models.spec import KVSpec, LatentSpec, StateSpec, divisions, part_of
-from kvtransfer.layout import Layout
+from kvtransfer.handoff.layout import Layout
 from tests.support.fleets import fleet_of, generate
 from tests.support.models import FAMILIES, Oracle, in_block_fp8, random_prompt
 from tests.support.ranks import workers_of
@@ -32,7 +32,7 @@ def answers(workers):
     [
         *((family, (1, 1)) for family in ["qwen2", "qwen3", *FAMILIES]),
         # With two KV heads, four ranks hold each twice.
-        *(("llama", degrees) for degrees in [(2, 1), (1, 2), (2, 2), (4, 1), (2, 4), (4, 2)]),
+        *(("llama", tp_sizes) for tp_sizes in [(2, 1), (1, 2), (2, 2), (4, 1), (2, 4), (4, 2)]),
         *itertools.product(["deepseek_v3", "qwen3_next"], [(2, 1), (1, 2)]),
         ("qwen3_moe", (2, 2)),
         ("glm4_moe", (4, 2)),
@@ -41,16 +41,16 @@ def answers(workers):
     ],
     ids=str,
 )
-def test_greedy_tokens_equal_transformers(family, degrees, checkpoint, tmp_path):
+def test_greedy_tokens_equal_transformers(family, tp_sizes, checkpoint, tmp_path):
     folder, oracle = checkpoint(family)
-    with workers_of(folder, degrees, tmp_path, async_scheduling=degrees[1] == 2) as workers:
+    with workers_of(folder, tp_sizes, tmp_path, async_scheduling=tp_sizes[1] == 2) as workers:
         assert answers(workers) == [oracle.greedy(prompt, 8) for prompt in [*PROMPTS, LONGER]]
         model, counters = describe_model(folder), workers[1][0].counters
     assert counters.graph_steps and not (counters.eager_steps or counters.prefill_tokens)
     assert not counters.transfer_failures
     # Each decode rank gets its own part once, for the trial request too, and nothing expanded.
     tokens = 1 + sum(map(len, [*PROMPTS, LONGER])) - counters.prefix_hit_tokens
-    shards = [model.shard(rank, degrees[1]) for rank in range(degrees[1])]
+    shards = [model.shard(rank, tp_sizes[1]) for rank in range(tp_sizes[1])]
     assert counters.transfer_bytes == sum(
         tokens * s.kv_token_bytes + 6 * s.state_bytes for s in shards
     )
@@ -68,7 +68,7 @@ def test_ranks_cut_their_parts_out_of_the_middle_of_fp8_blocks(checkpoint, tmp_p
 
 
 @pytest.mark.parametrize("degrees", list(itertools.product([1, 2, 3, 6, 12], repeat=2)), ids=str)
-def test_lanes_bring_each_rank_all_that_it_holds_once_from_a_rank_that_has_it(degrees):
+def test_lanes_bring_each_rank_all_that_it_holds_once_from_a_rank_that_has_it(tp_sizes):
     state = StateSpec(12, 24, 16, 16, 4)
     for paged in (
         KVSpec(6, 32, "float32"),
@@ -76,13 +76,13 @@ def test_lanes_bring_each_rank_all_that_it_holds_once_from_a_rank_that_has_it(de
         LatentSpec(32, 16, "float32"),
     ):
         specs = (state, paged, state) * 4
-        layout, arrived = Layout(specs, degrees), Counter()
+        layout, arrived = Layout(specs, tp_sizes), Counter()
         for lane in layout.lanes:
             for layer, head in itertools.product(layout.layers(lane), lane.heads):
-                assert head in part_of(divisions(specs[layer]), lane.sender, degrees[0])
+                assert head in part_of(divisions(specs[layer]), lane.sender, tp_sizes[0])
                 arrived[lane.receiver, layer, head] += 1
         assert arrived == Counter(
             (rank, layer, head)
-            for rank, (layer, spec) in itertools.product(range(degrees[1]), enumerate(specs))
-            for head in part_of(divisions(spec), rank, degrees[1])
+            for rank, (layer, spec) in itertools.product(range(tp_sizes[1]), enumerate(specs))
+            for head in part_of(divisions(spec), rank, tp_sizes[1])
         )

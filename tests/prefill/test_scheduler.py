@@ -1,8 +1,8 @@
 """The order in which a prefill worker computes its prompts. No model runs."""
 
-from engine.blocks import BlockPool
-from engine.messages import AttemptId, Capacity, Counters, ResumeRecord, SamplingParams
-from engine.plan import StepResult
+from engine.protocol.messages import AttemptId, Capacity, Counters, ResumeRecord, SamplingParams
+from engine.scheduling.block_pool import BlockPool
+from engine.scheduling.output import StepResult
 from prefill.scheduler import PrefillScheduler
 from tests.support.models import engine_settings, random_prompt
 
@@ -14,7 +14,7 @@ class Worker:
 
     def add(self, name, size, prefix=()):
         record = ResumeRecord((*prefix, *random_prompt(size, name)), SamplingParams(1))
-        self.scheduler.add(AttemptId(name), record, hands_over=False)
+        self.scheduler.add(AttemptId(name), record, remote_kv=False)
 
     def step(self):
         """The tokens that it computed of each prompt."""

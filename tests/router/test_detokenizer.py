@@ -4,7 +4,7 @@ import random
 import pytest
 import tokenizers
 
-from router.detokenizer import Detokenizer, StopMatcher, Vocabulary
+from router.frontend.detokenizer import Detokenizer, StopMatcher, Vocabulary
 from tests.support.models import byte_tokenizer
 
 TEXT = "🦀 naïve 漢字  and 👩‍👩‍👧\n done"

@@ -2,8 +2,8 @@ import random
 
 import pytest
 
-from engine.address import Address
-from engine.messages import (
+from engine.protocol.address import Address
+from engine.protocol.messages import (
     AttemptId,
     Cancel,
     Capacity,
@@ -16,11 +16,11 @@ from engine.messages import (
     SamplingParams,
     Token,
 )
-from router.actions import Failed, Interrupted, Landed, Placed, Send
-from router.dispatcher import Dispatcher
+from router.config import WorkerEntry
+from router.dispatch.actions import Failed, Interrupted, Landed, Placed, Send
+from router.dispatch.dispatcher import Dispatcher
 from router.errors import ApiError
-from router.roster import Roster
-from router.settings import WorkerEntry
+from router.workers.registry import WorkerRegistry
 
 ROOMY = Capacity(100, 16, 8)
 A, A_AGAIN, B = AttemptId("a"), AttemptId("a", 1), AttemptId("b")
@@ -29,7 +29,7 @@ A, A_AGAIN, B = AttemptId("a"), AttemptId("a", 1), AttemptId("b")
 def make(decode=ROOMY, prefill=ROOMY, max_queued=10, wait_s=0):
     roles = {"p0": "prefill", "p1": "prefill", "d": "decode"}
     entries = [WorkerEntry(name, role, Address(name, 1)) for name, role in roles.items()]
-    dispatcher = Dispatcher(Roster(entries), max_queued, wait_s)
+    dispatcher = Dispatcher(WorkerRegistry(entries), max_queued, wait_s)
     for name in roles:
         dispatcher.report(name, Report("epoch", decode if name == "d" else prefill, Counters()))
     return dispatcher
@@ -251,7 +251,7 @@ def test_each_outage_gives_a_request_the_whole_wait_wherever_it_is_in_the_queue(
 def test_nothing_waits_for_a_worker_that_the_supervisor_has_given_up():
     dispatcher = make(wait_s=60)
     submit(dispatcher, "a")
-    dispatcher.roster.replace([WorkerEntry("d", "decode", Address("d", 1), "failed")])
+    dispatcher.registry.replace([WorkerEntry("d", "decode", Address("d", 1), "failed")])
     dispatcher.review()
     assert failed(dispatcher.poll()) == {"a": 503}
 
@@ -388,7 +388,7 @@ def test_a_prompt_that_kills_workers_gets_no_more_tries_for_having_choices():
     for _ in range(2):
         dispatcher.lose(placed(actions)["a"][0], "it died")
         for _ in range(5):
-            hear(dispatcher, *dispatcher.roster.alive)
+            hear(dispatcher, *dispatcher.registry.alive)
         actions = dispatcher.poll()
         assert Interrupted("a", "worker_lost") in actions
     actions = dispatcher.poll(now=5)

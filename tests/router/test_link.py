@@ -3,10 +3,10 @@ import asyncio
 import zmq
 import zmq.asyncio
 
-from engine import wire
-from engine.address import Address
-from engine.messages import Tokens
-from router.link import WorkerLink
+from engine.protocol import wire
+from engine.protocol.address import Address
+from engine.protocol.messages import Tokens
+from router.workers.connection import WorkerLink
 
 MESSAGES = 200
 

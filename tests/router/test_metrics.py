@@ -1,17 +1,17 @@
 import pytest
 from prometheus_client import CollectorRegistry, Histogram, generate_latest
 
-from engine.models.describe import GenerationDefaults
-from router.dispatcher import Dispatcher
+from engine.models.hf_config import GenerationDefaults
+from router.config import RouterSettings
+from router.dispatch.dispatcher import Dispatcher
 from router.monitor.metrics import Metrics
 from router.monitor.timer import RequestTimer
-from router.roster import Roster
-from router.settings import RouterSettings
+from router.workers.registry import WorkerRegistry
 
 
 def make():
     settings = RouterSettings(None, (), "zmq", ("m",), 300, 512, GenerationDefaults(), "")
-    return Metrics(settings, Dispatcher(Roster(()), 1), lambda: True)
+    return Metrics(settings, Dispatcher(WorkerRegistry(()), 1), lambda: True)
 
 
 def lines(exposition, name):

@@ -6,30 +6,30 @@ import pytest
 from openai.types.responses import ResponseStreamEvent
 from pydantic import TypeAdapter
 
-from engine.messages import AttemptId, ResumeRecord, SamplingParams, Token
-from router.answer import Answer
-from router.api.bodies import ChatBody, CompletionBody, StreamOptions, TokenizeBody
+from engine.protocol.messages import AttemptId, ResumeRecord, SamplingParams, Token
 from router.api.chat import ChatReply
 from router.api.completions import CompletionReply
+from router.api.requests import ChatBody, CompletionBody, StreamOptions, TokenizeBody
 from router.api.responses import ResponsesReply
 from router.api.responses_body import REFUSED_IN_RESPONSES, ResponsesBody
 from router.chat.parts import Arguments, Call, Content
 from router.chat.splitter import Expected
-from router.choice import Piece
 from router.errors import ApiError
-from router.intake import Job
+from router.frontend.generation import Generation
+from router.frontend.input_processor import Job
+from router.frontend.output_processor import OutputDelta
 
 BODIES = [ChatBody(messages=[], stream=True), CompletionBody(prompt="", stream=True)]
 
 
 def answer_to(body):
-    answer = Answer("id", body)
+    answer = Generation("id", body)
     answer.job = Job([ResumeRecord((1, 2), SamplingParams(9))], [], Expected(), None)
     return answer
 
 
 def piece(text, parts=None):
-    return Piece(0, Token(AttemptId("id"), 2, 7), text, parts=parts)
+    return OutputDelta(0, Token(AttemptId("id"), 2, 7), text, parts=parts)
 
 
 def chunk(body, text, **fields):

@@ -4,9 +4,8 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from engine.address import Address
-from engine.blocks import BlockPool, chain_hash, root_hash
-from engine.messages import (
+from engine.protocol.address import Address
+from engine.protocol.messages import (
     AttemptId,
     Capacity,
     Counters,
@@ -16,13 +15,14 @@ from engine.messages import (
     Token,
     Tokens,
 )
-from router.actions import Placed
-from router.dispatcher import Dispatcher
-from router.load import Backlog
-from router.pace import Line
-from router.prefixes import Prefix
-from router.roster import Roster
-from router.settings import RoutingSettings, WorkerEntry
+from engine.scheduling.block_pool import BlockPool, chain_hash, root_hash
+from router.config import RoutingSettings, WorkerEntry
+from router.dispatch.actions import Placed
+from router.dispatch.dispatcher import Dispatcher
+from router.routing.latency_model import Line
+from router.routing.prefix_index import Prefix
+from router.routing.worker_state import Backlog
+from router.workers.registry import WorkerRegistry
 
 BLOCK = 16
 # 10 ms a step and 1 ms a token, and 20 ms for a decode step of any size.
@@ -40,9 +40,11 @@ class Fleet:
         self, names="p0 p1 d0", blocks=1000, caches=True, pace=PACE, chunk_tokens=1000, **routing
     ):
         roles = {name: "prefill" if name[0] == "p" else "decode" for name in names.split()}
-        roster = Roster(WorkerEntry(name, role, Address(name, 1)) for name, role in roles.items())
+        registry = WorkerRegistry(
+            WorkerEntry(name, role, Address(name, 1)) for name, role in roles.items()
+        )
         routing = RoutingSettings(model_identity="model", **routing)
-        self.dispatcher = Dispatcher(roster, 100, routing=routing)
+        self.dispatcher = Dispatcher(registry, 100, routing=routing)
         self.pools = {name: BlockPool(blocks) for name in roles}
         self.report = Report(
             "epoch", Capacity(blocks, BLOCK, 64), Counters(), chunk_tokens=chunk_tokens
@@ -110,7 +112,7 @@ def test_a_longer_prompt_in_the_queue_costs_only_the_wait_for_a_chunk(chunk_toke
 @pytest.mark.parametrize(("ahead", "expected"), [(200, "p0"), (480, "p1")])
 def test_a_prompt_may_wait_for_blocks_where_it_is_cached_but_passes_no_other(ahead, expected):
     fleet, prompt = Fleet(blocks=35, chunk_tokens=16, local_prefill_steps=0), text(0, 400)
-    fleet.dispatcher.roster.loads["d0"].capacity = Capacity(1000, BLOCK, 64)
+    fleet.dispatcher.registry.loads["d0"].capacity = Capacity(1000, BLOCK, 64)
     fleet.cache("p0", prompt[:320])
     assert fleet.send(text(1, ahead))[0] == "p0"
     assert fleet.ask(prompt)[0] == expected
@@ -238,9 +240,9 @@ def test_a_broken_link_outweighs_any_cache():
     fleet, prompt = Fleet("p0 p1 d0 d1"), text(0, 400)
     fleet.cache("p0", prompt)
     fleet.cache("d0", prompt[:200])
-    fleet.dispatcher.roster.broken = {("p0", "d0")}
+    fleet.dispatcher.registry.broken = {("p0", "d0")}
     assert fleet.ask(prompt) == ("p1", "d0")
-    fleet.dispatcher.roster.broken |= {("p1", "d0")}
+    fleet.dispatcher.registry.broken |= {("p1", "d0")}
     assert fleet.ask(prompt) == ("p0", "d1")
 
 

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from router.chat.parts import Arguments, Call, CallEnd, Content, Reasoning
 from router.chat.reasoning import REASONING_FORMATS, Thinking
 from router.chat.splitter import Expected, Splitter, ToolUse
-from router.chat.tool_format import Tool
-from router.chat.tool_formats import TOOL_FORMATS
+from router.chat.tools.base import Tool
+from router.chat.tools.registry import TOOL_FORMATS
 
 END = CallEnd()
 TRICKY = '{"a": "}\\" </tool_call> \\\\", "b": [{"c": "🦀"}, 1]}'

@@ -13,14 +13,14 @@ import pytest
 from msgspec.structs import replace
 
 from benchmarks.stand_in import StandIns, Streams
-from engine.address import Address
-from engine.models.describe import GenerationDefaults
+from engine.models.hf_config import GenerationDefaults
+from engine.protocol.address import Address
 from router.api.completions import CompletionReply
 from router.api.responses_body import ResponsesBody
+from router.config import RouterSettings
+from router.frontend.tokenizer import Tokenizer
 from router.server import Router
-from router.settings import RouterSettings
 from router.structured.lark import Lark
-from router.tokenizer import Tokenizer
 from tests.support.clusters import free_ports
 from tests.support.models import VOCAB, byte_tokenizer
 

@@ -9,18 +9,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engine.grammars import Grammars
-from engine.settings import TokenizerSource
-from router.api.bodies import ChatBody
+from engine.config import TokenizerSource
+from engine.sampling.grammar import Grammars
 from router.api.parsing import convert
+from router.api.requests import ChatBody
 from router.chat.parts import Arguments, Call, CallEnd, Content
+from router.chat.renderer import ChatRenderer
 from router.chat.splitter import Expected, Splitter, ToolUse
-from router.chat.style import ChatStyle
-from router.chat.tool_format import Tool
-from router.chat.tool_formats import TOOL_FORMATS
+from router.chat.tools.base import Tool
+from router.chat.tools.registry import TOOL_FORMATS
 from router.errors import ApiError
+from router.frontend.tokenizer import Tokenizer
 from router.structured.lark import Lark
-from router.tokenizer import Tokenizer
 from tests.router.test_splitter import call, split
 from tests.support.models import EOS, TEMPLATE, VOCAB, byte_tokenizer
 
@@ -185,14 +185,14 @@ class Judge:
         self.ids = {token: self.backend.token_to_id(token) for token in tokens}
         self.grammars = Grammars(TokenizerSource(self.backend.to_str().encode(), VOCAB, (EOS,)))
 
-    def guide(self, tools=TOOLS, several=True, after_text=False):
+    def matcher(self, tools=TOOLS, several=True, after_text=False):
         lark = Lark(self.ids)
         expression = self.format.grammar(lark, tools, several, after_text)
-        return self.grammars.guide(lark.finish(expression))
+        return self.grammars.matcher(lark.finish(expression))
 
     def accepts(self, text, **options):
         ids = [*self.backend.encode(text, add_special_tokens=False).ids, EOS]
-        return self.guide(**options)._matcher.validate_tokens(ids) == len(ids)
+        return self.matcher(**options)._matcher.validate_tokens(ids) == len(ids)
 
 
 @pytest.fixture(
@@ -246,7 +246,7 @@ def test_whatever_the_grammar_allows_is_read_as_a_call_that_fits_the_schema(judg
     schema = SCHEMA | {"properties": short, "required": list(short)}
     tools = (Tool("f", schema, True),)
     for seed in range(3):
-        generator, guide, ids = random.Random(seed), judge.guide(tools, several=False), [0]
+        generator, guide, ids = random.Random(seed), judge.matcher(tools, several=False), [0]
         while ids[-1] != EOS:
             mask = int.from_bytes(guide.mask(len(ids) - 1, ids[-1]), "little")
             allowed = [token for token in range(VOCAB) if mask >> token & 1]
@@ -355,7 +355,7 @@ def render(tmp_path_factory):
             messages += [{"role": "assistant", "tool_calls": made}]
             messages += [{"role": "tool", "content": f"from {tool}"} for tool, _ in calls]
         tools = [{"function": {"name": "f", "description": "Does it."}}]
-        style = ChatStyle(Tokenizer(str(folder), source), parser, None)
+        style = ChatRenderer(Tokenizer(str(folder), source), parser, None)
         return style.render(convert({"messages": messages, "tools": tools}, ChatBody))
 
     return render

@@ -2,8 +2,8 @@
 
 from collections import Counter
 
-from engine.blocks import block_key
-from kvtransfer.layout import slot_shape
+from engine.scheduling.block_pool import block_key
+from kvtransfer.handoff.layout import slot_shape
 from tests.simulator.world import require
 
 
@@ -23,25 +23,25 @@ def leftovers(supervisor):
     if supervisor.chores or not (router := supervisor.router):
         yield "the supervisor is busy"
         return
-    roster, dispatcher = router.roster, router.dispatcher
+    registry, dispatcher = router.registry, router.dispatcher
     yield from _named(
         "the router",
         requests=dispatcher._requests,
         queue=dispatcher.queued,
-        watched_requests=dispatcher._blame.watched,
+        watched_requests=dispatcher._quarantine.watched,
         stranded_requests=dispatcher._stranded,
-        trials=router.prober._trials,
-        broken_links=roster.broken,
-        untried_workers=roster.untried,
-        load=any(load.blocks or load.backlog.prompts for load in roster.loads.values()),
+        trials=router.link_checker._trials,
+        broken_links=registry.broken,
+        untried_workers=registry.untried,
+        load=any(load.blocks or load.backlog.prompts for load in registry.loads.values()),
     )
     for name, worker in supervisor.workers.items():
-        report, seen = worker.role.report(), roster.alive.get(name)
+        report, seen = worker.role.report(), registry.alive.get(name)
         if not seen or (seen.epoch, seen.session) != (report.epoch, report.session):
             yield f"the router does not know {name} as it is"
         elif router.links[name].unanswered > 1:
             yield f"{name} does not answer"
-        elif (known := roster.loads[name].cached) != _cached_keys(worker):
+        elif (known := registry.loads[name].cached) != _cached_keys(worker):
             yield f"the router believes that {name} caches {known}"
         yield from _worker_leftovers(worker, report)
 

@@ -2,8 +2,8 @@
 
 from msgspec.structs import replace
 
-from engine.messages import ResumeRecord, SamplingParams, Token
-from router.actions import Failed, Interrupted, Placed
+from engine.protocol.messages import ResumeRecord, SamplingParams, Token
+from router.dispatch.actions import Failed, Interrupted, Placed
 from router.errors import ApiError
 from tests.simulator.model import oracle
 from tests.simulator.world import Violation, require
@@ -137,7 +137,7 @@ class Client:
         router, shape, text = self.router, self._shape, str(error)
         lost, killed = self.lost_epochs, self.lost_epochs & self._supervisor.poisoned_epochs
         if error.status == 429:
-            cause, trials = "429, queue full", len(router.prober._trials)
+            cause, trials = "429, queue full", len(router.link_checker._trials)
             is_fair = len(router.clients) - 1 + trials >= shape.max_queued
         elif error.code == "worker_killed" and self.curse == "poison":
             # A poison that acts late is not blamed at first, so it may kill more.
@@ -152,9 +152,9 @@ class Client:
             cause = "503, no decode worker in time"
             is_fair = self._world.now - router.had_decode_at >= shape.wait_s
         else:
-            states = {e.state for e in router.roster.entries.values() if e.role == "decode"}
+            states = {e.state for e in router.registry.entries.values() if e.role == "decode"}
             cause = "503, no decode worker to wait for"
-            is_fair = "No decode worker" in text and not router.roster.has_decode
+            is_fair = "No decode worker" in text and not router.registry.has_decode
             is_fair &= not shape.wait_s or states <= {"failed"}
         deaths = f"Lost with it: {sorted(lost)}; by poison: {sorted(killed)}"
         require(is_fair, f"unfair error: {self.name} got {error.status}: {text} {deaths}")

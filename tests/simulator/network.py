@@ -6,8 +6,8 @@ process at that address. The listening end drops what it has for a peer that is 
 
 from collections import deque
 
-from engine.messages import Cancel, Decode, Prefill
-from kvtransfer.protocol import ToReceiver, ToSender
+from engine.protocol.messages import Cancel, Decode, Prefill
+from kvtransfer.handoff.protocol import ToReceiver, ToSender
 
 DAMAGED = "damaged bytes"  # Stands for a message that its receiver's decoder refuses.
 _REDIAL_S = 0.1

@@ -1,14 +1,14 @@
 """Bugs that servers like this one have shipped. Each function plants one with a monkeypatch."""
 
-from decode.role import DecodeRole
-from engine.role import Role
-from engine.scheduler import Scheduler
+from decode.core import DecodeCore
+from engine.scheduling.core import EngineCore
+from engine.scheduling.scheduler import Scheduler
 
 
 def copies_do_not_hold_blocks(monkeypatch):
     """A cancelled request's late frame lands in blocks that another request has by then."""
     monkeypatch.setattr(Scheduler, "hold", lambda self, key: self.running[key])
-    monkeypatch.setattr(Scheduler, "let_go", lambda self, sequence: None)
+    monkeypatch.setattr(Scheduler, "unpin", lambda self, sequence: None)
 
 
 def a_cancel_waits_for_the_handoff(monkeypatch):
@@ -19,7 +19,7 @@ def a_cancel_waits_for_the_handoff(monkeypatch):
             self.scheduler.end(key)
         self._close_transfer(key)
 
-    monkeypatch.setattr(DecodeRole, "_cancel", cancel)
+    monkeypatch.setattr(DecodeCore, "_cancel", cancel)
 
 
 def a_damaged_order_is_only_counted(monkeypatch):
@@ -28,4 +28,4 @@ def a_damaged_order_is_only_counted(monkeypatch):
     def reject(self, peer, now):
         self.counters.rejected_messages += 1
 
-    monkeypatch.setattr(Role, "reject", reject)
+    monkeypatch.setattr(EngineCore, "reject", reject)

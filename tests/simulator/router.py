@@ -1,12 +1,12 @@
-"""What stands in for router/fleet.py and router/link.py, around the real dispatcher and prober."""
+"""Stands in for the router's connections, around the real dispatcher and link checker."""
 
-from engine.messages import Cancel, Poll, Report, Returned, Tokens
-from router.actions import Send, request_id_of
-from router.dispatcher import Dispatcher
-from router.policy import POLICIES
-from router.prober import Prober
-from router.roster import Roster
-from router.settings import RoutingSettings
+from engine.protocol.messages import Cancel, Poll, Report, Returned, Tokens
+from router.config import RoutingSettings
+from router.dispatch.actions import Send, request_id_of
+from router.dispatch.dispatcher import Dispatcher
+from router.routing.policy import POLICIES
+from router.workers.link_check import LinkChecker
+from router.workers.registry import WorkerRegistry
 from tests.simulator.network import DAMAGED
 from tests.simulator.process import Process
 
@@ -16,12 +16,12 @@ _SILENT_POLLS = 32
 class Router(Process):
     def __init__(self, world, network, shape, entries, on_silent):
         super().__init__(world, network)
-        self.roster = Roster(entries)
+        self.registry = WorkerRegistry(entries)
         policy = world.chance.choice([*POLICIES, "cache_aware", "cache_aware"])
         identity = shape.engines["decode"].model.identity
         routing = RoutingSettings(policy, identity, world.chance.choice([1, 100]))
-        self.dispatcher = Dispatcher(self.roster, shape.max_queued, shape.wait_s, routing)
-        self.prober = Prober(self.dispatcher)
+        self.dispatcher = Dispatcher(self.registry, shape.max_queued, shape.wait_s, routing)
+        self.link_checker = LinkChecker(self.dispatcher)
         self.links = {}
         self.clients = {}
         self.is_open = False
@@ -31,11 +31,13 @@ class Router(Process):
         self.update(entries)
 
     def update(self, entries):
-        self.roster.replace(entries)
+        self.registry.replace(entries)
         serving = {entry.engine_id: entry for entry in entries if entry.state == "serving"}
         for name, link in list(self.links.items()):
             if serving.get(name) != link.entry:
-                is_planned = name not in self.roster.entries or self.roster.entries[name].is_leaving
+                is_planned = (
+                    name not in self.registry.entries or self.registry.entries[name].is_leaving
+                )
                 self._lose(name, "the supervisor has stopped it", has_died=not is_planned)
                 self.links.pop(name).close()
         for name, entry in serving.items():
@@ -62,7 +64,7 @@ class Router(Process):
                 self.world.totals["returned", message.cause] += 1
                 self.dispatcher.returned(engine_id, message)
             case Report():
-                last = self.roster.alive.get(engine_id)
+                last = self.registry.alive.get(engine_id)
                 if last and last.epoch != message.epoch:
                     self._witness(engine_id)
                 elif not last:
@@ -72,23 +74,23 @@ class Router(Process):
         self.act()
 
     def lose(self, engine_id, reason):
-        if engine_id in self.roster.alive:
+        if engine_id in self.registry.alive:
             self._lose(engine_id, reason, has_died=True)
-            for name in self.roster.alive:
+            for name in self.registry.alive:
                 self.links[name].poll()
 
     def act(self):
         now = self.world.now
         if self._has_decode:
             self.had_decode_at = now
-        while actions := self.prober.poll(now):
+        while actions := self.link_checker.poll(now):
             for action in actions:
                 if isinstance(action, Send):
                     self._send(action.engine_id, action.message)
                     continue
                 if client := self.clients.get(request_id_of(action)):
                     client.put(action)
-        self._has_decode = self.roster.has_decode
+        self._has_decode = self.registry.has_decode
         self.is_open |= self._has_decode
 
     def _send(self, engine_id, message):
@@ -102,7 +104,11 @@ class Router(Process):
     def _follow(self, engine_id, key):
         """A decode worker's token shows that the prefill worker's part is over."""
         client = self.clients.get(key.request_id)
-        if client and client.workers.get(engine_id) == key and self.roster.loads[engine_id].decodes:
+        if (
+            client
+            and client.workers.get(engine_id) == key
+            and self.registry.loads[engine_id].decodes
+        ):
             client.workers = {engine_id: key}
 
     def _lose(self, engine_id, reason, has_died):
@@ -115,7 +121,7 @@ class Router(Process):
         """Keeps a record of its own, to judge the dispatcher's blame by."""
         for client in self.clients.values():
             if engine_id in client.workers:
-                client.lost_epochs.add(self.roster.alive[engine_id].epoch)
+                client.lost_epochs.add(self.registry.alive[engine_id].epoch)
 
 
 class WorkerLink:

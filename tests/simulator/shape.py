@@ -4,10 +4,10 @@ import random
 
 from msgspec.structs import replace
 
-from engine.address import Address
-from engine.messages import Capacity
-from engine.models.spec import ModelSpec, RopeSpec, Traits
-from engine.settings import EngineSettings, MooncakeSettings, TransferSettings, WorkerSettings
+from engine.config import EngineSettings, MooncakeSettings, TransferSettings, WorkerSettings
+from engine.models.spec import ArchitectureFlags, ModelSpec, RopeSpec
+from engine.protocol.address import Address
+from engine.protocol.messages import Capacity
 from tests.simulator.model import VOCABULARY
 
 
@@ -29,7 +29,7 @@ class Shape:
         heads = pick([4096, 1024, 256])
         model = ModelSpec(
             *("stand-in", "stand-in", None, "float32", VOCABULARY, 1, 1, self.layers),
-            *(heads, heads, 32, 1e-5, 4096, False, RopeSpec(1.0), Traits()),
+            *(heads, heads, 32, 1e-5, 4096, False, RopeSpec(1.0), ArchitectureFlags()),
         )
         self.engines = {role: _engine(chance, model) for role in self.replicas}
         self.engines["decode"] = _speculating(self.engines["decode"], chance)
@@ -67,5 +67,5 @@ def _speculating(engine, chance):
         engine,
         speculative_tokens=pick([0, 0, 1, 3, 3, 6]),
         capture_sizes=pick([(), (1, 2, 4, 8, 16)]),
-        backend=pick(["stand-in", "triton", "triton"]),  # Drafts are cheap on a card, so common.
+        backend=pick(["stand-in", "triton", "triton"]),  # Drafts are cheap on a GPU, so common.
     )

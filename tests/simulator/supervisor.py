@@ -2,7 +2,7 @@
 
 import msgspec
 
-from router.settings import WorkerEntry
+from router.config import WorkerEntry
 from tests.simulator.router import Router
 from tests.simulator.workers import DecodeWorker, PrefillWorker
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from router.policy import CacheAware
+from router.routing.policy import CacheAware
 from tests.simulator import planted
 from tests.simulator.run import SeedFailed, run_seed
 

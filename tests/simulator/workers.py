@@ -4,12 +4,12 @@ import functools
 from collections import defaultdict, deque
 from types import SimpleNamespace
 
-from decode.role import DecodeRole
-from engine.messages import Counters
-from engine.plan import StepResult
-from kvtransfer.layout import slot_shape
-from kvtransfer.protocol import Fingerprint, Frame, Remote
-from prefill.role import PrefillRole
+from decode.core import DecodeCore
+from engine.protocol.messages import Counters
+from engine.scheduling.output import StepResult
+from kvtransfer.handoff.layout import slot_shape
+from kvtransfer.handoff.protocol import Fingerprint, Frame, Remote
+from prefill.core import PrefillCore
 from tests.simulator import audit
 from tests.simulator.model import Cache, checksum
 from tests.simulator.network import DAMAGED
@@ -53,7 +53,7 @@ class Worker(Process):
 
     def _compute(self, plan, layers):
         for row in plan.rows:
-            require(row.guide or not row.params.grammar, f"{row.key} runs without its grammar")
+            require(row.matcher or not row.params.grammar, f"{row.key} runs without its grammar")
             token_ids = row.token_ids
             if row.feed_row >= 0:
                 token_ids = [self._sampled[row.feed_row], *row.draft]
@@ -92,7 +92,7 @@ class Worker(Process):
 class PrefillWorker(Worker):
     def _make_role(self, fingerprint):
         self.staging = defaultdict(list)
-        return PrefillRole(self, fingerprint)
+        return PrefillCore(self, fingerprint)
 
     def run(self, plan, then):
         groups = self.role.layout.groups
@@ -129,7 +129,7 @@ class DecodeWorker(Worker):
         self.landing_slots, _ = slot_shape(self.settings)
         self.reads = 0  # Each holds a landing slot.
         self._backlog = deque()
-        return DecodeRole(self, fingerprint)
+        return DecodeCore(self, fingerprint)
 
     def run(self, plan, then):
         self._steps.submit(self._step_s(), self._step, plan, then)

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import msgspec
 import pytest
 
-from cluster import cli
 from cluster.bench.host import describe_host
 from cluster.bench.results import Result, Settings, encode_result
+from cluster.cli import app
 from cluster.sizing.search import smallest
 from cluster.sizing.simulation import Layout
 
@@ -18,7 +18,7 @@ def run(costs, tmp_path, monkeypatch, capsys):
     """Every 100 ms, a request with 250 ms of prefill and 40 tokens to decode."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("KVBATON_HOME", str(tmp_path))
-    monkeypatch.setattr(cli, "keep_torch_from_transformers", lambda: None)
+    monkeypatch.setattr(app, "keep_torch_from_transformers", lambda: None)
     monkeypatch.setattr(sys, "excepthook", sys.excepthook)  # Typer replaces it.
     rows = [f"{n / 10},250,40" for n in range(150)]
     (tmp_path / "t.csv").write_text("\n".join(["TIMESTAMP,ContextTokens,GeneratedTokens", *rows]))
@@ -32,7 +32,7 @@ def run(costs, tmp_path, monkeypatch, capsys):
     def run(words):
         monkeypatch.setattr(sys, "argv", ["cluster", *words.split()])
         with pytest.raises(SystemExit) as ended:
-            cli.main()
+            app.main()
         return ended.value.code, *capsys.readouterr()
 
     return run

@@ -11,11 +11,11 @@ from cluster.sizing.costs import Curve, Delay
 from cluster.sizing.simulation import Layout, Simulation
 from cluster.sizing.worker import Worker
 from decode.scheduler import DecodeScheduler
-from engine.blocks import BlockPool, block_keys
-from engine.messages import AttemptId, Capacity, Counters, ResumeRecord, SamplingParams
-from engine.plan import StepResult
+from engine.protocol.messages import AttemptId, Capacity, Counters, ResumeRecord, SamplingParams
+from engine.scheduling.block_pool import BlockPool, block_keys
+from engine.scheduling.output import StepResult
 from prefill.scheduler import PrefillScheduler
-from router.settings import RoutingSettings
+from router.config import RoutingSettings
 from tests.support.models import engine_settings
 
 ONE_EACH = Layout(1, 1)
@@ -124,7 +124,7 @@ def test_simulated_workers_take_the_steps_that_the_schedulers_would(
     for index, request in enumerate(requests):
         prompt = tuple(make_prompt(request, "", index, as_text=False))
         record = ResumeRecord(prompt, SamplingParams(request.output_tokens))
-        scheduler.add(AttemptId(str(index)), record, hands_over=False)
+        scheduler.add(AttemptId(str(index)), record, remote_kv=False)
         if colocated:
             scheduler.admit()
         plan = plan or scheduler.schedule()  # The first has begun when the others come.

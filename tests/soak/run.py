@@ -12,7 +12,7 @@ import time
 import httpx
 import psutil
 
-from engine.messages import Capacity
+from engine.protocol.messages import Capacity
 from tests.soak.noise import HOST, NoisyRelays
 from tests.support.clusters import ROOT, Cluster, Refused, eventually, paused
 from tests.support.models import engine_settings, random_prompt
@@ -50,7 +50,7 @@ def make_cases(folder, chance, count=60):
     return cases
 
 
-class Load:
+class WorkerState:
     def __init__(self, cluster, cases, seed, clients=6):
         self._cluster, self._cases, self._seeds = cluster, cases, itertools.count(1000 * seed)
         self._clients, self._outcomes = clients, []
@@ -134,7 +134,7 @@ def soak(folder, home, transport, requests, faults, seed=0, bytes_per_flip=10e6)
     cases = make_cases(folder, random.Random(seed))
     ports = [cluster.base + offset for offset in (10, 40, 70, 85)]
     with NoisyRelays(ports, seed) as relays, cluster.up():
-        load = Load(cluster, cases, seed)
+        load = WorkerState(cluster, cases, seed)
         with load.running():
             load.wait_for(requests // 5)
         before, relays.bytes_per_flip = footprint(cluster), bytes_per_flip

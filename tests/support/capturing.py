@@ -20,7 +20,7 @@ def _described(value):
 
 
 class _NoHostReads(TorchFunctionMode):
-    """On the CPU these never reach the dispatcher. On a card each is a copy and a wait."""
+    """On the CPU these never reach the dispatcher. On a GPU each is a copy and a wait."""
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         if getattr(function, "__name__", "") in ("tolist", "numpy", "cpu", "__array__"):

@@ -3,11 +3,11 @@
 import asyncio
 import contextlib
 
-from engine.messages import ResumeRecord, SamplingParams, Token
-from engine.models.describe import GenerationDefaults
-from router.actions import Failed
-from router.fleet import Fleet
-from router.settings import RouterSettings, RoutingSettings, WorkerEntry
+from engine.models.hf_config import GenerationDefaults
+from engine.protocol.messages import ResumeRecord, SamplingParams, Token
+from router.config import RouterSettings, RoutingSettings, WorkerEntry
+from router.dispatch.actions import Failed
+from router.workers.client import EngineClient
 
 
 @contextlib.asynccontextmanager
@@ -19,16 +19,16 @@ async def fleet_of(prefill, decode):
     )
     model = ("m",), 300, 512, GenerationDefaults(), ""
     always_hands_off = RoutingSettings(local_prefill_steps=0)
-    fleet = Fleet(RouterSettings(None, workers, "zmq", *model, routing=always_hands_off))
+    fleet = EngineClient(RouterSettings(None, workers, "zmq", *model, routing=always_hands_off))
     async with asyncio.timeout(120), asyncio.TaskGroup() as tasks:
         links = tasks.create_task(fleet.run())
         await fleet.open()
         yield fleet
         # After a failed handoff, the link gets a trial request.
-        while fleet.dispatcher.running or fleet.dispatcher.queued or fleet.roster.broken:
+        while fleet.dispatcher.running or fleet.dispatcher.queued or fleet.registry.broken:
             await asyncio.sleep(0.02)
         await asyncio.sleep(0.6)
-        reports = fleet.roster.alive.values()
+        reports = fleet.registry.alive.values()
         assert [(report.blocks_held, report.transfers_open) for report in reports] == [(0, 0)] * 2
         links.cancel()
 

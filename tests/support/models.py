@@ -11,8 +11,8 @@ import tokenizers
 import torch
 import transformers
 
-from engine.models.describe import describe_model
-from engine.settings import EngineSettings, TokenizerSource
+from engine.config import EngineSettings, TokenizerSource
+from engine.models.hf_config import describe_model
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB = 300

@@ -6,11 +6,11 @@ import torch
 
 from decode.graphs import GraphRunner
 from decode.scheduler import DecodeScheduler
-from engine.blocks import BlockPool
-from engine.grammars import Grammars
-from engine.messages import AttemptId, Counters, ResumeRecord, Returned, SamplingParams
-from engine.plan import Row, StepPlan
-from engine.runner import ModelRunner
+from engine.protocol.messages import AttemptId, Counters, ResumeRecord, Returned, SamplingParams
+from engine.runner.model_runner import ModelRunner
+from engine.sampling.grammar import Grammars
+from engine.scheduling.block_pool import BlockPool
+from engine.scheduling.output import Row, SchedulerOutput
 from tests.support.models import tokenizer_source
 
 
@@ -22,7 +22,7 @@ def logits_at(settings, token_ids, ends):
         row = Row(
             AttemptId(""), start, token_ids[start:end], blocks, True, SamplingParams(1), 0, state=1
         )
-        batch, _ = runner.inputs.views(*runner.inputs.fill(StepPlan((row,))))
+        batch, _ = runner.inputs.views(*runner.inputs.fill(SchedulerOutput((row,))))
         logits.append(runner.model.forward(batch, runner.cache.layers, lambda _: None).clone())
     return torch.cat(logits)
 
@@ -52,7 +52,7 @@ class Stepper:
                 record = ResumeRecord(tuple(prompt), params, tuple(outputs[index]))
                 sequence = self.scheduler.add(AttemptId(str(index), attempt), record, False)
                 if params.grammar:
-                    sequence.guide = self.grammars.guide(params.grammar, record.output_ids)
+                    sequence.matcher = self.grammars.matcher(params.grammar, record.output_ids)
             has_room = False
             self.scheduler.admit()
             while len(plans) < self._depth and (plan := self.scheduler.schedule()):

@@ -1,4 +1,4 @@
-// The calls of the CUDA driver that find cards, checked by the compiler against NVIDIA's header.
+// The calls of the CUDA driver that find GPUs, checked by the compiler against NVIDIA's header.
 // STUB_CARDS holds "count memory_MiB capability", and STUB_INIT any status for cuInit.
 #include <cuda.h>
 #include <stdio.h>

@@ -7,7 +7,7 @@ from cluster.bench.progress import Progress
 from cluster.bench.results import Finding, Result
 from cluster.bench.suites.costs import Calibration
 from cluster.bench.workloads import Request
-from cluster.config import ClusterConfig
+from cluster.config.schema import ClusterConfig
 from cluster.sizing.costs import Costs
 
 

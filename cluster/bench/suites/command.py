@@ -6,7 +6,6 @@ from types import MappingProxyType
 
 from msgspec.structs import replace
 
-from cluster import display
 from cluster.bench.options import check_numbers, check_outputs
 from cluster.bench.report import reporting
 from cluster.bench.results import Settings
@@ -17,8 +16,9 @@ from cluster.bench.suites.scale import measure_scale
 from cluster.bench.suites.speculation import measure_speculation, speculation_configs
 from cluster.bench.suites.trial import plain, plan_here
 from cluster.bench.traces import read_trace
-from cluster.loader import load_config
-from cluster.state import StateFolder
+from cluster.cli import display
+from cluster.config.loader import load_config
+from cluster.supervisor.state import StateFolder
 from engine.errors import ConfigError
 
 SUITES: Mapping[str, Callable[[Bench], object]] = MappingProxyType(

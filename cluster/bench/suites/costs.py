@@ -18,13 +18,13 @@ from cluster.bench.results import Settings
 from cluster.bench.stream import Stream
 from cluster.bench.suites.trial import Probe, Reply, plain, probing, trial_cluster
 from cluster.bench.workloads import Request
-from cluster.config import ClusterConfig
-from cluster.machine import Machine
-from cluster.plan import make_outline, make_plan
+from cluster.config.schema import ClusterConfig
+from cluster.host.machine import Machine
+from cluster.planning.deployment import make_plan, plan_resources
 from cluster.sizing.costs import Costs, Curve, Delay, WorkerCosts
-from cluster.state import State, state_root
+from cluster.supervisor.state import State, state_root
+from engine.config import EngineSettings
 from engine.errors import ConfigError
-from engine.settings import EngineSettings
 
 _REPEATS = 3
 _TIMED_STEPS = 16
@@ -38,12 +38,12 @@ class Calibration:
     def __init__(self, config: ClusterConfig) -> None:
         machine = Machine.probe()
         self._config = _one_of_each(plain(config), machine)
-        self._outline = make_outline(self._config, machine)
-        self._engines = [worker.engine for worker in make_plan(self._outline, machine).workers]
-        gpus = self._outline.gpus
-        self._hardware = gpus.cards[0].name if gpus else describe_host().cpu
+        self._resources = plan_resources(self._config, machine)
+        self._engines = [worker.engine for worker in make_plan(self._resources, machine).workers]
+        gpus = self._resources.gpus
+        self._hardware = gpus.gpus[0].name if gpus else describe_host().cpu
         version = importlib.metadata.version("kvbaton")
-        facts = self._engines, self._outline.transport, self._hardware, version
+        facts = self._engines, self._resources.transport, self._hardware, version
         key = hashlib.sha256(msgspec.json.encode(facts)).hexdigest()[:16]
         self._path: Path = state_root() / ".costs" / f"{key}.json"
 
@@ -73,7 +73,7 @@ class Calibration:
         return Costs(
             model=self._config.served_model_name[0],
             hardware=self._hardware,
-            unit="card" if self._outline.gpus else "core",
+            unit="card" if self._resources.gpus else "core",
             max_model_len=decode.max_model_len,
             reuses_prefixes=not decode.model.state_bytes,
             prefill=self._worker(0, prefill, prefill_curve),
@@ -83,15 +83,15 @@ class Calibration:
         )
 
     def _worker(self, index: int, engine: EngineSettings, curve: Curve) -> WorkerCosts:
-        capacity, gpus, blocks = engine.capacity, self._outline.gpus, engine.capacity.blocks
-        # Its steps had the card to themselves, so it is planned with all of the memory too.
-        if gpus and engine.pool_budget and engine.own_model.kv_token_bytes:
+        capacity, gpus, blocks = engine.capacity, self._resources.gpus, engine.capacity.blocks
+        # Its steps had the GPU to themselves, so it is planned with all of the memory too.
+        if gpus and engine.kv_budget and engine.own_model.kv_token_bytes:
             seat, block_bytes = (
                 gpus.seats[index],
                 capacity.block_size * engine.own_model.kv_token_bytes,
             )
-            rest = engine.pool_budget.card_share * (1 / seat.share - 1)
-            blocks += int(rest * seat.card.memory_bytes) // block_bytes
+            rest = engine.kv_budget.gpu_share * (1 / seat.share - 1)
+            blocks += int(rest * seat.gpu.memory_bytes) // block_bytes
         return WorkerCosts(
             engine.shard.ranks if gpus else engine.threads,
             *(blocks, capacity.block_size, capacity.max_num_seqs, engine.max_num_batched_tokens),
@@ -101,12 +101,12 @@ class Calibration:
 
 def _one_of_each(config: ClusterConfig, machine: Machine) -> ClusterConfig:
     """With the threads that the file gives each worker."""
-    outline, prefill, decode = make_outline(config, machine), config.prefill, config.decode
+    resources, prefill, decode = plan_resources(config, machine), config.prefill, config.decode
     if not prefill.replicas:
         prefill = replace(prefill, tensor_parallel_size=decode.tensor_parallel_size)
-    if not outline.gpus:
-        prefill = replace(prefill, threads=outline.seats[0].threads)
-        decode = replace(decode, threads=outline.seats[-1].threads)
+    if not resources.gpus:
+        prefill = replace(prefill, threads=resources.seats[0].threads)
+        decode = replace(decode, threads=resources.seats[-1].threads)
     return replace(
         config,
         prefill=replace(prefill, replicas=1, gpus=None),

@@ -6,12 +6,12 @@ import statistics
 import uvloop
 from msgspec.structs import replace
 
-from cluster import control
 from cluster.bench.suites.bench import Bench
 from cluster.bench.suites.trial import plain, plan_here, probing, trial_cluster
 from cluster.bench.workloads import Request
-from cluster.config import ClusterConfig
-from cluster.state import State
+from cluster.config.schema import ClusterConfig
+from cluster.supervisor import control
+from cluster.supervisor.state import State
 from engine.errors import ConfigError
 
 _REQUEST = Request(0, 2048, 2)

@@ -12,15 +12,15 @@ from cluster.bench.suites.bench import Bench
 from cluster.bench.suites.trial import plain, plan_here, probing, trial_cluster
 from cluster.bench.turn import Turn
 from cluster.bench.workloads import Request, Workload, scaled_to_fit, whole_conversations
-from cluster.config import ClusterConfig
-from cluster.machine import Machine
-from cluster.plan import make_outline
+from cluster.config.schema import ClusterConfig
+from cluster.host.machine import Machine
+from cluster.planning.deployment import plan_resources
 from cluster.sizing.blocks import block_hashes, single_cache_hits
 from cluster.sizing.costs import Costs
 from cluster.sizing.simulation import Layout, Simulation
-from cluster.state import State
+from cluster.supervisor.state import State
 from engine.errors import ConfigError
-from router.settings import RoutingSettings
+from router.config import RoutingSettings
 
 _REQUESTS = 250
 _SAMPLES = 10
@@ -140,17 +140,17 @@ def _with_caches(config: ClusterConfig, blocks: int) -> ClusterConfig:
 
 
 def _seats(config: ClusterConfig, costs: Costs) -> tuple[tuple[str, float], ...]:
-    """Which workers take turns on the same cores or card."""
-    outline = make_outline(config, machine := Machine.probe())
-    if outline.gpus:
+    """Which workers take turns on the same cores or GPU."""
+    resources = plan_resources(config, machine := Machine.probe())
+    if resources.gpus:
         own = [costs.prefill.units] * _WORKERS + [costs.decode.units] * config.decode.replicas
         return tuple(
-            (seat.card.id if units == 1 else str(-index - 1), units)
-            for index, (seat, units) in enumerate(zip(outline.gpus.seats, own, strict=True))
+            (seat.gpu.id if units == 1 else str(-index - 1), units)
+            for index, (seat, units) in enumerate(zip(resources.gpus.seats, own, strict=True))
         )
-    if outline.cores.warning or outline.seats[0].spare_cpus:
-        return (("all", len(machine.cores)),) * len(outline.seats)
+    if resources.cores.warning or resources.seats[0].spare_cpus:
+        return (("all", len(machine.cores)),) * len(resources.seats)
     return tuple(
         (str(seat.cpus), sum(core[0] in seat.cpus for core in machine.cores))
-        for seat in outline.seats
+        for seat in resources.seats
     )

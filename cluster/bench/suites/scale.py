@@ -9,8 +9,8 @@ from cluster.bench.suites.bench import Bench
 from cluster.bench.workloads import scaled_to_fit
 from cluster.sizing.blocks import single_cache_hits
 from cluster.sizing.simulation import Layout, Simulation
-from engine.address import Address
-from engine.messages import (
+from engine.protocol.address import Address
+from engine.protocol.messages import (
     AttemptId,
     CacheChanges,
     Capacity,
@@ -19,16 +19,16 @@ from engine.messages import (
     ResumeRecord,
     SamplingParams,
 )
-from router.dispatcher import Dispatcher
-from router.prefixes import hashing
-from router.request import Request
-from router.roster import Roster
-from router.settings import RoutingSettings, WorkerEntry
+from router.config import RoutingSettings, WorkerEntry
+from router.dispatch.dispatcher import Dispatcher
+from router.dispatch.request import Request
+from router.routing.prefix_index import hashing
+from router.workers.registry import WorkerRegistry
 
 _SIZES = 8, 128
 _LOAD = 0.5  # The share of the time that each prefill worker would need with no cache.
 _PROMPT_TOKENS = 16_000
-_CAPACITY = Capacity(25_000, 16, 64)  # As on a card of 80 GB.
+_CAPACITY = Capacity(25_000, 16, 64)  # As on a GPU of 80 GB.
 _DECISIONS = 200
 
 
@@ -70,7 +70,7 @@ def time_decisions(workers: int) -> tuple[float, float]:
         WorkerEntry(str(index), "decode" if index % 2 else "prefill", Address(str(index), 1))
         for index in range(workers)
     ]
-    dispatcher = Dispatcher(Roster(entries), workers * _DECISIONS, naming=lambda *_: keys)
+    dispatcher = Dispatcher(WorkerRegistry(entries), workers * _DECISIONS, naming=lambda *_: keys)
     for entry in entries:
         cached = array("Q", start[: chance.randrange(len(start))])
         cached.frombytes(chance.randbytes(8 * (_CAPACITY.blocks - len(cached))))

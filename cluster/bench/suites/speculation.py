@@ -11,10 +11,10 @@ from msgspec.structs import replace
 from cluster.bench.edits import copy_and_edit, no_repeats
 from cluster.bench.suites.bench import Bench
 from cluster.bench.suites.trial import Probe, Reply, plain, probing, trial_cluster
-from cluster.config import ClusterConfig, SpeculativeConfig
-from cluster.machine import Machine
-from cluster.plan import make_outline
-from cluster.state import State
+from cluster.config.schema import ClusterConfig, SpeculativeConfig
+from cluster.host.machine import Machine
+from cluster.planning.deployment import plan_resources
+from cluster.supervisor.state import State
 
 _TASKS = 6
 _ROUNDS = 3
@@ -25,15 +25,15 @@ _GPU_UTILIZATION = 0.9
 def speculation_configs(config: ClusterConfig) -> tuple[ClusterConfig, ClusterConfig]:
     """Each has one decode worker like the file's, which prefills for itself."""
     base = plain(config)
-    outline, decode = make_outline(base, Machine.probe()), replace(base.decode, replicas=1)
-    if outline.gpus:  # Both are on the same cards.
+    resources, decode = plan_resources(base, Machine.probe()), replace(base.decode, replicas=1)
+    if resources.gpus:  # Both are on the same GPUs.
         half = (decode.gpu_memory_utilization or _GPU_UTILIZATION) / 2
         decode = replace(decode, gpus=None, gpu_memory_utilization=half)
     else:
-        decode = replace(decode, threads=outline.seats[-1].threads)
+        decode = replace(decode, threads=resources.seats[-1].threads)
     base = replace(base, prefill=replace(base.prefill, replicas=0), decode=decode)
     asked = config.decode.speculative_config
-    last = outline.ports[-1].share
+    last = resources.ports[-1].share
     middle = (last.first + last.last) // 2
     halves = replace(last, last=middle), replace(last, first=middle + 1)
     speculating = replace(

@@ -16,12 +16,12 @@ from cluster.bench.results import Settings
 from cluster.bench.stream import Failure, Stream
 from cluster.bench.targets import Target
 from cluster.bench.workloads import Request
-from cluster.config import ClusterConfig, PoolConfig, RayConfig, SpeculativeConfig
-from cluster.machine import Machine
-from cluster.plan import Plan, make_outline, make_plan
-from cluster.state import ClusterError, State
-from cluster.up import launch_supervisor
-from engine.models.files import fetch_weights
+from cluster.cli.up import launch_supervisor
+from cluster.config.schema import ClusterConfig, PoolConfig, RayConfig, SpeculativeConfig
+from cluster.host.machine import Machine
+from cluster.planning.deployment import DeploymentPlan, make_plan, plan_resources
+from cluster.supervisor.state import ClusterError, State
+from engine.models.hub import fetch_weights
 
 
 def plain(config: ClusterConfig) -> ClusterConfig:
@@ -38,20 +38,20 @@ def plain(config: ClusterConfig) -> ClusterConfig:
     )
 
 
-def plan_here(config: ClusterConfig) -> Plan:
+def plan_here(config: ClusterConfig) -> DeploymentPlan:
     machine = Machine.probe()
-    return make_plan(make_outline(config, machine), machine)
+    return make_plan(plan_resources(config, machine), machine)
 
 
 @contextlib.contextmanager
 def trial_cluster(config: ClusterConfig) -> Iterator[State]:
     """It ends with this process, however that ends."""
     machine = Machine.probe()
-    outline = make_outline(config, machine)
-    plan = make_plan(outline, machine)
+    resources = plan_resources(config, machine)
+    plan = make_plan(resources, machine)
     if config.load_format != "dummy":
         fetch_weights(config.model, Path(plan.model_folder))
-    launch = launch_supervisor(outline)
+    launch = launch_supervisor(resources)
     try:
         launch.order(plan)
         if not launch.follow(lambda state: state.phase == "ready", 0.05):

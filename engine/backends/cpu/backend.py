@@ -16,9 +16,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from engine.backends.cpu import _kernels
-from engine.backends.cpu.families import Argument, CpuFamilies, Stack
 from engine.backends.cpu.memory import HugePageArena
 from engine.backends.cpu.native import choose_instruction_set
+from engine.backends.cpu.ops import Argument, CpuOps, Stack
 from engine.backends.interface import Backend, BackendOptions, Batch, KVSpec, LayerCache, Sampling
 
 _STRIPE = 64
@@ -45,7 +45,7 @@ def _cache_arguments(cache: LayerCache) -> tuple[Argument, ...]:
     return cache.keys, cache.values, cache.spec.heads, cache.spec.head_size, cache.block_size
 
 
-class CpuBackend(CpuFamilies, Backend):
+class CpuBackend(CpuOps, Backend):
     def __init__(self, options: BackendOptions) -> None:
         super().__init__(options)
         self.activation_dtype = torch.float32

@@ -17,7 +17,7 @@ def is_interpreted() -> bool:
 
 
 def missing_reason(driver_cuda: int) -> str | None:
-    """Why the installed software cannot use a card, with the fix. None if it can.
+    """Why the installed software cannot use a GPU, with the fix. None if it can.
 
     `driver_cuda` is the newest major version of CUDA that the driver runs.
     """

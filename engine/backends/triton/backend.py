@@ -9,15 +9,15 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from engine.backends.interface import Batch, KVSpec, LayerCache, Sampling
-from engine.backends.triton.families import TritonFamilies
 from engine.backends.triton.kernels import attention, frames, rowwise, sample
 from engine.backends.triton.launcher import BLOCK
+from engine.backends.triton.ops import TritonOps
 from engine.backends.triton.tiling import tile_attention
 
 _SAMPLE_LANES = 4096
 
 
-class TritonBackend(TritonFamilies):
+class TritonBackend(TritonOps):
     """The pool is [blocks, block_size, heads, head_size]. Activations have the model's dtype."""
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:

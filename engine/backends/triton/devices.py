@@ -1,4 +1,4 @@
-"""Where the kernels run: on a CUDA card, or on the CPU in Triton's interpreter.
+"""Where the kernels run: on a CUDA GPU, or on the CPU in Triton's interpreter.
 
 Every use of torch.cuda by a worker is in this file.
 """
@@ -38,8 +38,8 @@ class Device(Streams, ABC):
     def capture(self, step: Callable[[], None]) -> Callable[[], None]: ...
 
 
-class Card(Device):
-    """The first visible card. Steps go to its default stream, from whichever thread."""
+class CudaDevice(Device):
+    """The first visible GPU. Steps go to its default stream, from whichever thread."""
 
     def __init__(self) -> None:
         if not torch.cuda.is_available():
@@ -72,7 +72,7 @@ class Card(Device):
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
         free_bytes, total_bytes = torch.cuda.mem_get_info()
-        # Not total less free: other workers on the card are loading too.
+        # Not total less free: other workers on the GPU are loading too.
         return DeviceMemory(total_bytes, free_bytes, torch.cuda.memory_reserved())
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
@@ -87,7 +87,7 @@ class Card(Device):
 
 
 class Interpreter(Device):
-    """For tests. Work is done at once, but the engine stages and waits as it does for a card."""
+    """For tests. Work is done at once, but the engine stages and waits as it does for a GPU."""
 
     device = torch.device("cpu")
     processors = 1
@@ -100,7 +100,7 @@ class Interpreter(Device):
         builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
-        # Lanes that are masked off compute infinities, as they do on a card.
+        # Lanes that are masked off compute infinities, as they do on a GPU.
         with self._lock, np.errstate(all="ignore"):
             # It would set the language up again at every call of a helper: a third of its time.
             once = functools.cache(interpreter._patch_lang)
@@ -108,7 +108,7 @@ class Interpreter(Device):
                 super().launch(kernel, grid, *arguments, **options)
 
     def wide_product(self, out: Tensor, a: Tensor, b: Tensor) -> None:
-        torch.mm(a.float(), b.float(), out=out)  # torch has `out_dtype` only on a card.
+        torch.mm(a.float(), b.float(), out=out)  # torch has `out_dtype` only on a GPU.
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
         """Nothing is recorded: the step runs again, on the same static buffers."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from engine.backends.interface import BackendOptions
 from engine.backends.streams import StreamedBackend
 from engine.backends.triton.availability import is_interpreted
-from engine.backends.triton.devices import Card, Device, Interpreter
+from engine.backends.triton.devices import CudaDevice, Device, Interpreter
 from engine.backends.triton.kernels import attention
 from engine.backends.triton.tiling import MAX_SPLITS, Tiling
 
@@ -22,7 +22,7 @@ class Launcher(StreamedBackend):
 
     def __init__(self, options: BackendOptions, device: Device | None = None) -> None:
         super().__init__(options)
-        self.streams = device or (Interpreter() if is_interpreted() else Card())
+        self.streams = device or (Interpreter() if is_interpreted() else CudaDevice())
         self.device = self.streams.device
         self.can_capture = True
         self.can_capture_host_calls = True  # A graph holds the collective's own kernels.

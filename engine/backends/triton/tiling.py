@@ -8,7 +8,7 @@ MAX_SPLITS = 32
 # Up to this many new tokens a row, a step is bound by reading the cache.
 _DECODE_TOKENS = 8
 # Of keys in one turn of the loop. It keeps every tiling within the 99 KiB of shared memory that
-# the smallest cards allow a program (compute capability 8.6 and 8.9).
+# the smallest GPUs allow a program (compute capability 8.6 and 8.9).
 _TURN_BYTES = 16 << 10
 
 

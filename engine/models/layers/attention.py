@@ -4,18 +4,18 @@ import torch
 from torch import Tensor
 
 from engine.backends.interface import Batch, LayerCache
-from engine.models.layers.kit import Kit
+from engine.models.layers.builder import LayerBuilder
 
 
 class Attention:
-    def __init__(self, kit: Kit, prefix: str) -> None:
-        spec, traits, size = kit.spec, kit.spec.traits, kit.spec.head_size
-        self._ops, self._cos_sin = kit.backend, kit.cos_sin
+    def __init__(self, builder: LayerBuilder, prefix: str) -> None:
+        spec, traits, size = builder.spec, builder.spec.traits, builder.spec.head_size
+        self._ops, self._cos_sin = builder.backend, builder.cos_sin
         self._epsilon, self._scale = spec.norm_epsilon, size**-0.5
 
         def heads(name: str, count: int, rows: int) -> Tensor:
-            shape, part = (count * rows, spec.hidden_size), kit.part(count, rows)
-            weight = kit.rows(prefix + name, shape, part, traits.qkv_bias)
+            shape, part = (count * rows, spec.hidden_size), builder.part(count, rows)
+            weight = builder.rows(prefix + name, shape, part, traits.qkv_bias)
             return weight.reshape(-1, rows, weight.shape[1])
 
         queries = heads("q_proj", spec.heads, size * (1 + traits.output_gate))
@@ -25,18 +25,23 @@ class Attention:
         half, rest = spec.rotary_size // 2, torch.arange(spec.rotary_size, size).view(2, -1)
         order = torch.cat([torch.arange(2 * half).view(2, -1), rest], dim=1).flatten()
         parts = [queries[:, order], keys[:, order], values]
-        self._qkv = kit.linear([part.flatten(0, 1) for part in parts], traits.qkv_bias)
+        self._qkv = builder.linear([part.flatten(0, 1) for part in parts], traits.qkv_bias)
         self._gains = None
         if traits.qk_norm:
-            query_gain, key_gain = (kit.gain(prefix + n, size)[order] for n in ("q_norm", "k_norm"))
+            query_gain, key_gain = (
+                builder.gain(prefix + n, size)[order] for n in ("q_norm", "k_norm")
+            )
             self._gains = query_gain, key_gain
-        self.output = kit.output(prefix + "o_proj", spec.heads, size, traits.output_bias)
-        self._projected = kit.buffer("qkv", kit.shard.qkv_width)
-        self._mixed = kit.buffer("mixed", kit.shard.query_width)
+        self.output = builder.output(prefix + "o_proj", spec.heads, size, traits.output_bias)
+        self._projected = builder.buffer("qkv", builder.shard.qkv_width)
+        self._mixed = builder.buffer("mixed", builder.shard.query_width)
         self._gate = None
         if traits.output_gate:
-            self._gate = kit.linear([queries[:, size:].flatten(0, 1)], traits.qkv_bias)
-            self._gates, self._kernels = kit.buffer("gates", kit.shard.query_width), kit.kernels
+            self._gate = builder.linear([queries[:, size:].flatten(0, 1)], traits.qkv_bias)
+            self._gates, self._kernels = (
+                builder.buffer("gates", builder.shard.query_width),
+                builder.kernels,
+            )
 
     def write(self, x: Tensor, cache: LayerCache, batch: Batch) -> None:
         qkv = self._qkv(self._projected, x)

@@ -3,23 +3,26 @@
 import torch
 from torch import Tensor
 
-from engine.backends.families import ExpertWork
-from engine.models.layers.kit import Kit
+from engine.backends.ops import ExpertWork
+from engine.models.layers.builder import LayerBuilder
 from engine.models.spec import ExpertSpec
 
 
-def _gate_and_up(kit: Kit, prefix: str, inner: int, has_bias: bool) -> list[Tensor]:
-    shape, part = (inner, kit.spec.hidden_size), kit.part(inner)
-    return [kit.rows(prefix + name, shape, part, has_bias) for name in ("gate_proj", "up_proj")]
+def _gate_and_up(builder: LayerBuilder, prefix: str, inner: int, has_bias: bool) -> list[Tensor]:
+    shape, part = (inner, builder.spec.hidden_size), builder.part(inner)
+    return [builder.rows(prefix + name, shape, part, has_bias) for name in ("gate_proj", "up_proj")]
 
 
 class Mlp:
-    def __init__(self, kit: Kit, prefix: str, inner: int) -> None:
-        has_bias, width = kit.spec.traits.mlp_bias, len(kit.part(inner))
-        self._ops = kit.backend
-        self._gate_up = kit.linear(_gate_and_up(kit, prefix, inner, has_bias), has_bias)
-        self._down = kit.output(prefix + "down_proj", inner, 1, has_bias)
-        self._both, self._gated = kit.buffer("gate_up", 2 * width), kit.buffer("gated", width)
+    def __init__(self, builder: LayerBuilder, prefix: str, inner: int) -> None:
+        has_bias, width = builder.spec.traits.mlp_bias, len(builder.part(inner))
+        self._ops = builder.backend
+        self._gate_up = builder.linear(_gate_and_up(builder, prefix, inner, has_bias), has_bias)
+        self._down = builder.output(prefix + "down_proj", inner, 1, has_bias)
+        self._both, self._gated = (
+            builder.buffer("gate_up", 2 * width),
+            builder.buffer("gated", width),
+        )
 
     def __call__(self, out: Tensor, x: Tensor) -> None:
         gated = self._gated[: len(x)]
@@ -27,37 +30,43 @@ class Mlp:
         self._down(out, gated)
 
 
-class Experts:
-    def __init__(self, kit: Kit, prefix: str, spec: ExpertSpec) -> None:
-        hidden, inner, part = kit.spec.hidden_size, spec.inner_size, kit.part(spec.inner_size)
-        self._kernels, self._routing = kit.kernels, spec.routing
+class FusedMoe:
+    def __init__(self, builder: LayerBuilder, prefix: str, spec: ExpertSpec) -> None:
+        hidden, inner, part = (
+            builder.spec.hidden_size,
+            spec.inner_size,
+            builder.part(spec.inner_size),
+        )
+        self._kernels, self._routing = builder.kernels, spec.routing
 
         def gate_up(expert: int) -> Tensor:
-            return torch.cat(_gate_and_up(kit, f"{prefix}experts.{expert}.", inner, False))
+            return torch.cat(_gate_and_up(builder, f"{prefix}experts.{expert}.", inner, False))
 
         def down(expert: int) -> Tensor:
             name = f"{prefix}experts.{expert}.down_proj.weight"
-            return kit.read(name, (hidden, inner), None, part).contiguous()
+            return builder.read(name, (hidden, inner), None, part).contiguous()
 
-        stack = kit.kernels.prepare_stack
+        stack = builder.kernels.prepare_stack
         self._stacks = stack(spec.count, gate_up), stack(spec.count, down)
-        self._router = kit.linear([kit.read(prefix + "gate.weight", (spec.count, hidden))])
+        self._router = builder.linear([builder.read(prefix + "gate.weight", (spec.count, hidden))])
         self._bias = self._shared = self._shared_gate = None
         if spec.has_bias:
-            bias = kit.read(prefix + "gate.e_score_correction_bias", (spec.count,), is_exact=True)
-            self._bias = kit.vector(bias, torch.float32)
+            bias = builder.read(
+                prefix + "gate.e_score_correction_bias", (spec.count,), is_exact=True
+            )
+            self._bias = builder.vector(bias, torch.float32)
         if spec.shared_size:
-            self._shared = Mlp(kit, f"{prefix}{spec.shared_name}.", spec.shared_size)
+            self._shared = Mlp(builder, f"{prefix}{spec.shared_name}.", spec.shared_size)
         if spec.shared_size and spec.shared_has_gate:
             name = f"{prefix}{spec.shared_name}_gate.weight"
-            self._shared_gate = kit.linear([kit.read(name, (1, hidden))])
+            self._shared_gate = builder.linear([builder.read(name, (1, hidden))])
 
-        self._logits = kit.buffer("expert_logits", spec.count, dtype=torch.float32)
-        self._ids = kit.buffer("expert_ids", spec.chosen, dtype=torch.int32)
-        self._weights = kit.buffer("expert_weights", spec.chosen, dtype=torch.float32)
-        self._gates = kit.buffer("shared_gates", 1)
+        self._logits = builder.buffer("expert_logits", spec.count, dtype=torch.float32)
+        self._ids = builder.buffer("expert_ids", spec.chosen, dtype=torch.int32)
+        self._weights = builder.buffer("expert_weights", spec.chosen, dtype=torch.float32)
+        self._gates = builder.buffer("shared_gates", 1)
         widths = {"gate_up": 2 * len(part), "gated": len(part), "outputs": hidden}
-        self._work = [kit.buffer(name, spec.chosen, width) for name, width in widths.items()]
+        self._work = [builder.buffer(name, spec.chosen, width) for name, width in widths.items()]
 
     def __call__(self, out: Tensor, x: Tensor) -> None:
         ids, weights, kernels = self._ids[: len(x)], self._weights[: len(x)], self._kernels

@@ -1,0 +1,5 @@
+"""The `cluster` command and its subcommands."""
+
+from cluster.cli.app import main
+
+__all__ = ["main"]

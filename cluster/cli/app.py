@@ -1,0 +1,244 @@
+"""The `cluster` command. Exit status: 0 done, 2 a bad file or usage, 1 anything else."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import typer
+
+from cluster.cli import bench, display
+from cluster.cli import plan as sizing_cli
+from cluster.cli.arguments import Name, Overrides, Target
+from cluster.cli.doctor import run_doctor
+from cluster.cli.join import run_join
+from cluster.cli.logs import show_logs, show_request
+from cluster.cli.lookup import choose_folder, not_running, running_cluster
+from cluster.cli.up import run_up
+from cluster.config.loader import load_config
+from cluster.config.schema import ClusterConfig
+from cluster.host.machine import Machine
+from cluster.host.process_setup import keep_torch_from_transformers
+from cluster.planning.deployment import make_plan, plan_resources
+from cluster.supervisor import control, launch
+from cluster.supervisor.state import ClusterError, StateFolder
+from engine.errors import ConfigError
+from engine.models.hub import fetch_weights, has_config_alone
+
+app = typer.Typer(
+    help="Serve a language model from separate prefill and decode workers.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+@app.command()
+def up(
+    target: Target,
+    overrides: Overrides = None,
+    detach: Annotated[
+        bool, typer.Option("--detach", "-d", help="Return once it is ready.")
+    ] = False,
+) -> None:
+    """Start a cluster."""
+    run_up(load_config(target, overrides or ()), detach)
+
+
+@app.command()
+def check(target: Target, overrides: Overrides = None) -> None:
+    """Validate a cluster file, and print its port and memory plan. Starts nothing."""
+    config, machine = load_config(target, overrides or ()), Machine.probe()
+    resources = plan_resources(config, machine)
+    if StateFolder.named(config.name).running():
+        display.warn([f"{config.name} is running, so its ports were not tested"])
+    else:
+        resources.check_ports_free()
+    is_folder = Path(config.model).is_absolute()
+    # Enough to plan with, before hundreds of gigabytes are fetched.
+    is_bare = is_folder and not config.tokenizer and has_config_alone(Path(config.model))
+    plan = make_plan(resources, machine, needs_tokenizer=not is_bare)
+    if is_bare:
+        plan.warnings.append(
+            f"model: {config.model} has no weights or tokenizer yet. `up` needs them"
+        )
+    else:
+        if is_folder and config.load_format != "dummy":
+            fetch_weights(config.model, Path(plan.model_folder))  # For a folder, this only looks.
+        from router.frontend.tokenizer import Tokenizer  # Seconds to import.
+
+        Tokenizer(plan.router.tokenizer_folder, plan.router.chat_template)
+    display.show_resources(resources)
+    display.warn(plan.warnings)
+    display.show_plan(resources, plan, machine.memory_bytes)
+    display.say(f"{config.name} is valid.", "green")
+
+
+@app.command()
+def doctor(
+    target: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[FILE]",
+            help="A cluster file whose needs to check, or a running cluster's name.",
+        ),
+    ] = None,
+    overrides: Overrides = None,
+) -> None:
+    """Check the CPU kernels, GPUs, Mooncake, RDMA devices, ports and a running cluster's links."""
+    running = [s for folder in StateFolder.all() if (s := folder.running()) and not s.is_node]
+    if named := [state for state in running if state.name == target]:
+        target, running = None, named
+    if overrides and not target:
+        raise ConfigError(
+            "--set changes a cluster file. Name one, as in `cluster doctor FILE --set`"
+        )
+    config = load_config(target, overrides or ()) if target else ClusterConfig(model="")
+    if not run_doctor(
+        config, [state for state in running if not target or state.name == config.name]
+    ):
+        raise typer.Exit(1)
+
+
+@app.command()
+def status(
+    name: Name = None, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False
+) -> None:
+    """Show a cluster's workers."""
+    state = running_cluster(name, or_node=True)
+    for worker in state.workers:
+        if (state.phase, worker.state) == ("draining", "ready"):
+            worker.state = "draining"
+    if as_json:
+        shown = {
+            key: getattr(state, key) for key in ("name", "url", "model", "backend", "transport")
+        }
+        processes = msgspec.to_builtins({"workers": state.workers, "router": state.router})
+        if state.kv_pool:
+            processes["kv_pool"] = msgspec.to_builtins(state.kv_pool)
+        print(json.dumps(shown | {"state": state.condition} | processes, indent=2))
+    elif state.is_node:
+        display.say(f"This host is a node of the cluster at {state.url}, and is {state.phase}.")
+    else:
+        display.say(f"{state.name} is {state.condition} at {state.url}", "bold")
+        display.say(f"model {state.model}, backend {state.backend}, transport {state.transport}")
+        display.show_workers(state)
+
+
+@app.command()
+def scale(
+    name: Name = None,
+    prefill: Annotated[int | None, typer.Option(min=0, max=512, metavar="N")] = None,
+    decode: Annotated[int | None, typer.Option(min=1, max=512, metavar="N")] = None,
+) -> None:
+    """Change the number of workers while a cluster serves. It lasts until `down`."""
+    if prefill is None and decode is None:
+        raise ConfigError("give --prefill N, --decode N, or both")
+    state = running_cluster(name)
+    control.ask(state, control.Scale(prefill, decode))
+    display.show_workers(running_cluster(state.name))
+
+
+@app.command()
+def drain(
+    worker: Annotated[str, typer.Option("--worker", "-w", metavar="ENGINE_ID")], name: Name = None
+) -> None:
+    """Move a worker's requests away, and restart it."""
+    control.ask(running_cluster(name), control.Drain(worker))
+    display.say(f"{worker} has been restarted, and is ready.")
+
+
+@app.command()
+def join(
+    address: Annotated[str, typer.Argument(help="The cluster's ray.host and ray.port.")],
+    token_file: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Or set KVBATON_JOIN_TOKEN.")
+    ] = None,
+    host: Annotated[
+        str | None, typer.Option(help="This host's address. The default reaches the cluster.")
+    ] = None,
+    resources: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=AMOUNT", help="What this host offers.")
+    ] = None,
+    detach: Annotated[
+        bool, typer.Option("--detach", "-d", help="Return once it has joined.")
+    ] = False,
+) -> None:
+    """Add this host to a cluster's Ray."""
+    run_join(address, token_file, host, resources or (), detach)
+
+
+@app.command()
+def down(name: Name = None) -> None:
+    """Finish the running requests, then stop a cluster."""
+    folders = StateFolder.all()
+    # One whose supervisor was killed may still have processes to clean up.
+    started = [f for f in folders if f.running()] or [f for f in folders if f.read()]
+    folder = choose_folder(name, started)
+    if folder and (state := folder.read()):
+        launch.stop(folder, state, drain=True)
+        display.say(f"{state.name} is down.")
+    else:
+        display.say(f"Nothing to do: {not_running(name)}.")
+
+
+@app.command()
+def logs(
+    name: Name = None,
+    worker: Annotated[
+        str | None,
+        typer.Option(
+            "--worker", "-w", help="An engine id, router, supervisor, pool-master or pool-holder."
+        ),
+    ] = None,
+    lines: Annotated[int, typer.Option("--lines", "-n", min=0, help="From each log's end.")] = 100,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing.")] = False,
+    request: Annotated[
+        str | None, typer.Option(metavar="ID", help="One request's stages, from every log.")
+    ] = None,
+) -> None:
+    """Print a cluster's logs. They stay until it starts again."""
+    folders = StateFolder.all()
+    latest = sorted(folders, key=lambda folder: folder.logs.stat().st_mtime)[-1:]
+    folder = choose_folder(name, [folder for folder in folders if folder.running()] or latest)
+    if folder is None or not folder.logs.is_dir():
+        raise ClusterError(f"there are no logs{f' of {name}' if name else ''}")
+    if request is None:
+        show_logs(folder, worker, lines, follow)
+    elif worker or follow:
+        raise ConfigError("--request reads every log once, so it takes no --worker or --follow")
+    else:
+        show_request(folder, request)
+
+
+@app.command()
+def chat(
+    name: Name = None,
+    message: Annotated[str | None, typer.Option("--message", "-m", help="Ask once.")] = None,
+    system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    temperature: Annotated[float | None, typer.Option(min=0, help="0 is greedy.")] = None,
+    max_tokens: Annotated[int | None, typer.Option(min=1, help="For each answer.")] = None,
+) -> None:
+    """Chat with a cluster's model."""
+    from cluster.cli.chat import run_chat  # Its HTTP client would slow every other command's start.
+
+    run_chat(
+        running_cluster(name),
+        message,
+        system,
+        {"temperature": temperature, "max_tokens": max_tokens},
+    )
+
+
+app.command()(bench.bench)
+app.command()(sizing_cli.plan)
+
+
+def main() -> None:
+    keep_torch_from_transformers()
+    try:
+        app()
+    except (ConfigError, ClusterError) as error:
+        display.error(str(error))
+        sys.exit(2 if isinstance(error, ConfigError) else 1)

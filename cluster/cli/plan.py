@@ -1,0 +1,65 @@
+"""The options of `cluster plan`."""
+
+import re
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from cluster.cli.arguments import Itl, LengthScale, Overrides, Target, TimeScale, Ttft
+from cluster.config.loader import load_config
+from engine.errors import ConfigError
+
+_SIZES_A_WORKER = re.compile(r"max_model_len|dtype|backend|(prefill|decode)\.(?!replicas|specul).+")
+
+
+def plan(
+    target: Target,
+    trace: Annotated[str, typer.Option(metavar="FILE", help="Mooncake JSONL or Azure CSV.")],
+    ttft: Ttft = "2s",
+    itl: Itl = "50ms",
+    requests: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="The first N. The default is 2000.")
+    ] = None,
+    rate: Annotated[
+        float | None, typer.Option(metavar="R", help="Stretches the trace to R requests/s.")
+    ] = None,
+    length_scale: LengthScale = None,
+    time_scale: TimeScale = None,
+    costs: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="A result of `cluster bench --suite costs --json`."),
+    ] = None,
+    prefill: Annotated[
+        int | None, typer.Option(min=0, max=512, metavar="N", help="Simulate only this many.")
+    ] = None,
+    decode: Annotated[int | None, typer.Option(min=1, max=512, metavar="N")] = None,
+    overrides: Overrides = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Recommend the number of workers for a trace, by simulation."""
+    # Its HTTP client would slow every other command's start.
+    from cluster.bench.options import read_duration
+    from cluster.bench.results import Settings
+    from cluster.sizing.command import Question, run_plan
+    from cluster.sizing.simulation import Layout
+
+    if rate is not None and time_scale is not None:
+        raise ConfigError("--time-scale sets the rate, as --rate does. Keep one")
+    settings = Settings(
+        trace=trace,
+        requests=requests,
+        rates=() if rate is None else (rate,),
+        length_scale=length_scale,
+        time_scale=time_scale,
+        ttft_s=read_duration("--ttft", ttft),
+        itl_s=read_duration("--itl", itl),
+    )
+    for key in (override.partition("=")[0] for override in overrides or () if costs):
+        if _SIZES_A_WORKER.fullmatch(key.lower().replace("-", "_")):
+            raise ConfigError(f"--set {key}: with --costs, the workers are those that it measured")
+    config, layout = load_config(target, overrides or ()), None
+    if prefill is not None or decode is not None:
+        prefills = config.prefill.replicas if prefill is None else prefill
+        layout = Layout(prefills, decode or config.decode.replicas)
+    run_plan(Question(config, settings, costs, layout), as_json)

@@ -1,0 +1,108 @@
+"""`cluster up`: plan, start, report, and in the foreground, stay until the cluster ends."""
+
+import time
+from pathlib import Path
+
+import psutil
+
+from cluster.cli import display
+from cluster.config.schema import ClusterConfig
+from cluster.host.machine import Machine
+from cluster.planning.deployment import ResourcePlan, make_plan, plan_resources
+from cluster.ray_runtime.bootstrap import token_path
+from cluster.supervisor.launch import Launch, interruptible
+from cluster.supervisor.state import State
+from engine.models.hub import fetch_weights
+from engine.protocol.address import Address
+
+
+def run_up(config: ClusterConfig, detach: bool) -> None:
+    machine = Machine.probe()
+    resources = plan_resources(config, machine)
+    launch = launch_supervisor(resources)
+    with interruptible(launch):
+        if _start(launch, resources, machine):
+            if detach:
+                display.say(f"Stop it with `cluster down {config.name}`.")
+                launch.detach()
+                return
+            _stay(launch)
+    launch.stop(drain=False)
+    display.say(f"{config.name} is down.")
+
+
+def launch_supervisor(resources: ResourcePlan) -> Launch:
+    config = resources.config
+    return Launch(
+        config.name,
+        "cluster.supervisor",
+        resources,
+        resources.check_ports_free,
+        url=resources.url,
+        model=config.served_model_name[0],
+        backend=resources.backend,
+        transport=resources.transport,
+        api_key=config.router.api_key,
+        drain_timeout_s=config.router.drain_timeout_s,
+    )
+
+
+def _start(launch: Launch, resources: ResourcePlan, machine: Machine) -> bool:
+    """False if the cluster was taken down before it was ready."""
+    display.show_resources(resources)
+    display.say("Reading the model's files", "dim")
+    plan = make_plan(resources, machine)
+    display.warn(plan.warnings)
+    config = resources.config
+    # On several hosts, each fetches a hub model's weights for itself.
+    if config.load_format != "dummy" and (resources.ports or Path(config.model).is_absolute()):
+        fetch_weights(config.model, Path(plan.model_folder))
+    if config.ray.host:
+        display.show_join(Address(config.ray.host, config.ray.port), token_path(launch.folder.path))
+    launch.order(plan)
+
+    console, shown = display.console(), ""
+    with console.status("") as spinner:
+
+        def is_ready(state: State) -> bool:
+            nonlocal shown
+            if state.phase == "starting" and state.progress != shown:
+                shown = state.progress
+                (spinner.update if console.is_terminal else console.print)(shown)
+            return state.phase == "ready"
+
+        if not launch.follow(is_ready, 0.05):
+            return False
+    display.warn(launch.state.warnings)
+    display.show_ready(launch.state, _age_s())
+    return True
+
+
+def _stay(launch: Launch) -> None:
+    seen: dict[str, tuple[str, int]] = {}
+
+    def report_failures(state: State) -> bool:
+        for name, process in state.kept.items():
+            if process.detail and seen.get(name) != (process.state, process.restarts):
+                seen[name] = process.state, process.restarts
+                if process.state == "ready":
+                    display.say(f"{name} is ready again.")
+                elif process.state in ("restarting", "failed") and not process.pid:
+                    display.warn([f"{process.detail} ({process.state})"])
+                else:
+                    del seen[name]
+        return False
+
+    try:
+        display.say("Ctrl-C stops it.")
+        launch.follow(report_failures, 0.25)
+    except KeyboardInterrupt:
+        display.say("\nFinishing the running requests. Ctrl-C again stops at once.")
+        launch.stop(drain=True)
+
+
+def _age_s() -> float:
+    started = psutil.Process().create_time()
+    if psutil.LINUX:  # The boot time that psutil adds is rounded to a second.
+        return time.clock_gettime(time.CLOCK_BOOTTIME) - (started - psutil.boot_time())
+    return time.time() - started

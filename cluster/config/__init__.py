@@ -1,0 +1,1 @@
+"""The cluster file: its schema, and reading it with errors that name the key."""

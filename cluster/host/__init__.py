@@ -1,0 +1,1 @@
+"""What one host has, and the processes that run on it."""

@@ -1,0 +1,1 @@
+"""Turns a cluster file and the facts of its hosts into each process's settings."""

@@ -1,0 +1,167 @@
+"""The Ray actor that hosts a worker, the router or a host's agent, and the handle to one."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import os
+import pkgutil
+from collections.abc import Iterator
+from types import MappingProxyType
+from typing import Any
+
+from cluster.host.gpu_probe import VISIBLE_VARIABLE
+from cluster.host.process_setup import keep_torch_from_transformers, return_home, start_logging
+from cluster.supervisor.state import ClusterError
+from engine.errors import ConfigError
+
+log = logging.getLogger(__name__)
+
+_LOADING_SILENCE_S = 60  # An import of torch from a slow disk holds the GIL for long.
+_SERVICES = MappingProxyType(
+    {
+        "prefill": "prefill.follower:start_rank",
+        "decode": "decode.follower:start_rank",
+        "router": "router.server:Router",
+        "agent": "cluster.host.node_agent:Agent",
+    }
+)
+
+
+@contextlib.contextmanager
+def _logged() -> Iterator[None]:
+    """Ray hands the error to the supervisor. Its traceback belongs in this process's log."""
+    try:
+        yield
+    except Exception:
+        log.exception("failed")
+        raise
+
+
+class Host:
+    """`serve` blocks, so the actor needs more threads for the calls that come during it."""
+
+    def __init__(self, role: str, log_path: str | None, environment: dict[str, str]) -> None:
+        return_home()
+        os.environ.update(environment)
+        if log_path:
+            log_file = os.open(log_path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+            for stream in (1, 2):  # Native libraries write there too.
+                os.dup2(log_file, stream)
+        start_logging()
+        self._role = role
+        self._service: Any = None
+
+    def identify(self) -> tuple[int, str | None]:
+        """The process id, and the GPUs that Ray has assigned."""
+        return os.getpid(), os.environ.get(VISIBLE_VARIABLE)
+
+    def load(self, *settings: Any) -> None:
+        # Imports and loading make long-lived objects by the million, and no garbage to speak of.
+        gc.disable()
+        if self._role not in ("prefill", "decode"):
+            keep_torch_from_transformers()
+        with _logged():
+            self._service = pkgutil.resolve_name(_SERVICES[self._role])(*settings)
+        # A full collection would otherwise walk them all, in the middle of someone's stream.
+        gc.freeze()
+        gc.enable()
+
+    def call(self, name: str, *arguments: Any) -> Any:
+        """One of the service's methods or attributes."""
+        with _logged():
+            member = getattr(self._service, name)
+            return member(*arguments) if callable(member) else member
+
+
+class ProcessDied(ClusterError):
+    def __init__(self, name: str) -> None:
+        super().__init__(f"{name}'s process died")
+        self.name = name
+
+
+class Bundles:
+    """A Ray placement group on one node, so that a worker's ranks get their GPUs all or none."""
+
+    def __init__(self, node_id: str, needs: list[dict[str, float]]) -> None:
+        import ray
+
+        self.group = ray.util.placement_group(
+            [{name: amount for name, amount in bundle.items() if amount} for bundle in needs],
+            strategy="STRICT_PACK",
+            bundle_label_selector=[{"ray.io/node-id": node_id}] * len(needs),
+        )
+
+    async def remove(self) -> None:
+        import ray
+
+        await asyncio.to_thread(ray.util.remove_placement_group, self.group)
+
+
+class Actor:
+    """The supervisor's end. Ray's errors come out as ConfigError or ClusterError."""
+
+    def __init__(
+        self,
+        name: str,
+        role: str,
+        place: "str | tuple[Bundles, int]",
+        log_path: str | None = None,
+        environment: dict[str, str] | None = None,
+        **options: Any,
+    ) -> None:
+        """`place` is a node's id, or one of some bundles."""
+        import ray
+        from ray.util import scheduling_strategies as strategies
+
+        self.name = name
+        options = {"num_cpus": 0, "max_concurrency": 4} | options
+        if environment:  # Some variables count only at a process's start.
+            options["runtime_env"] = {"env_vars": environment}
+        if isinstance(place, str):
+            options["scheduling_strategy"] = strategies.NodeAffinitySchedulingStrategy(place, False)
+        else:
+            group, index = place[0].group, place[1]
+            options["scheduling_strategy"] = strategies.PlacementGroupSchedulingStrategy(
+                group, index
+            )
+        actor_class: Any = ray.remote(Host).options(**options)
+        self._handle = actor_class.remote(role, log_path, environment or {})
+
+    async def identify(self) -> tuple[int, str | None]:
+        found: tuple[int, str | None] = await self._result(self._handle.identify.remote())
+        return found
+
+    async def load(self, *settings: Any) -> None:
+        """It may take any time, as long as the process answers meanwhile."""
+        loading = asyncio.ensure_future(self._result(self._handle.load.remote(*settings)))
+        try:
+            while not (await asyncio.wait([loading], timeout=2))[0]:
+                async with asyncio.timeout(_LOADING_SILENCE_S):
+                    await self.identify()
+            loading.result()
+        except TimeoutError:
+            raise ClusterError(f"{self.name} froze as it loaded") from None
+        finally:
+            loading.cancel()
+
+    async def call(self, name: str, *arguments: Any) -> Any:
+        return await self._result(self._handle.call.remote(name, *arguments))
+
+    async def kill(self) -> None:
+        import ray
+
+        await asyncio.to_thread(ray.kill, self._handle)
+
+    async def _result(self, reference: Any) -> Any:
+        import ray
+
+        try:
+            return await reference
+        except ray.exceptions.RayTaskError as error:
+            if isinstance(error.cause, ConfigError):
+                raise ConfigError(str(error.cause)) from None
+            raise ClusterError(f"{self.name} failed: {str(error.cause).rstrip('.')}") from error
+        except ray.exceptions.RayError as error:
+            log.info("Ray says of %s: %s", self.name, str(error).splitlines()[-1][:200])
+            raise ProcessDied(self.name) from error

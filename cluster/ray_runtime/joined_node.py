@@ -1,0 +1,120 @@
+"""The process behind `cluster join`: it owns this host's Ray node, and ends with the cluster."""
+
+import contextlib
+import json
+import logging
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import msgspec
+
+from cluster.host.gpu_probe import find_gpus
+from cluster.host.node_agent import LOGS_VARIABLE
+from cluster.host.process_setup import start_logging
+from cluster.host.processes import kill_trees, with_descendants
+from cluster.ray_runtime.bootstrap import NO_TPU, OBJECT_STORE_BYTES, folder_for_ray, isolate
+from cluster.supervisor.launch_input import LaunchInput
+from cluster.supervisor.state import State, StateFolder
+from engine.protocol.address import Address
+
+log = logging.getLogger("cluster.ray_runtime.joined_node")
+
+_JOIN_S = 60
+
+
+class NodeOrder(msgspec.Struct, frozen=True):
+    head: Address
+    host: str
+    token: str
+    resources: dict[str, float]
+
+
+def _start_node(folder: StateFolder, state: State, order: NodeOrder) -> "subprocess.Popen[bytes]":
+    gpus = find_gpus().usable
+    isolate(folder.path, order.token, gpus)
+    os.environ[LOGS_VARIABLE] = state.ray_folder
+    options = {
+        "address": order.head,
+        "num-cpus": 2,
+        "num-gpus": len(gpus),
+        "resources": json.dumps(order.resources | NO_TPU),
+        "object-store-memory": OBJECT_STORE_BYTES,
+        "temp-dir": folder_for_ray(state.ray_folder),
+        "min-worker-port": 0,  # Any free one, as on the head.
+        "max-worker-port": 0,
+    }
+    command = [sys.executable, "-P", "-u", "-m", "cluster.ray_runtime.start_node", order.host]
+    with (folder.logs / "ray.log").open("wb") as output:
+        return subprocess.Popen(
+            [*command, *(f"--{name}={value}" for name, value in options.items())],
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+        )
+
+
+def _head_has_gone(head: Address) -> bool:
+    """Silence is not enough: the link may come back before Ray gives this host up."""
+    try:
+        socket.create_connection((head.host, head.port), timeout=1).close()
+    except OSError as error:
+        return isinstance(error, ConnectionRefusedError)
+    return False
+
+
+def _follow(folder: StateFolder, state: State, order: NodeOrder, orders: LaunchInput) -> str:
+    """Returns what went wrong, if anything did."""
+    node, started = _start_node(folder, state, order), time.monotonic()
+    while not orders.is_abandoned:
+        time.sleep(0.1 if state.phase == "starting" else 1)
+        if state.phase == "starting":
+            said = (folder.logs / "ray.log").read_text(errors="replace")
+            if re.search("unauthenticated|AuthenticationError", said, re.IGNORECASE):
+                return f"the Ray at {order.head} refuses this token"
+            if node.poll() is not None or time.monotonic() - started > _JOIN_S:
+                last = said.strip().splitlines()[-1:] or ["it said nothing"]
+                return (
+                    f"Ray could not join {order.head}: {last[0]}. See `cluster logs {state.name}`"
+                )
+            if "Ray runtime started" in said:
+                state.phase = "ready"
+        elif _head_has_gone(order.head):
+            break
+        elif node.poll() is not None:
+            return (
+                "this host's Ray node has ended, as it does when cut off for a minute. Join again"
+            )
+        state.processes = with_descendants(state.processes)
+        folder.write(state)
+    return ""
+
+
+def main() -> None:
+    """Runs in its own state folder."""
+    start_logging()
+    folder, orders = StateFolder(Path.cwd()), LaunchInput()
+    order, state = orders.take(NodeOrder), folder.read()
+    assert state is not None
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with contextlib.suppress(KeyboardInterrupt):
+            state.error = _follow(folder, state, order, orders)
+        if state.error:
+            log.error("%s", state.error)
+            state.phase = "failed"
+            folder.write(state)
+    finally:
+        kill_trees(with_descendants(state.processes))
+        shutil.rmtree(state.ray_folder, ignore_errors=True)
+    os._exit(1 if state.error else 0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The supervisor, which starts a cluster's processes and restarts those that fail."""

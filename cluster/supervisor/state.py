@@ -1,0 +1,149 @@
+"""A cluster's private folder: its lock, its logs, and the state that its supervisor publishes."""
+
+import fcntl
+import os
+from pathlib import Path
+from typing import IO, Literal
+
+import msgspec
+
+from cluster.config import values
+from cluster.host.processes import ProcessId
+from engine.errors import ConfigError
+from engine.protocol.messages import Role
+
+
+class ClusterError(Exception):
+    """A command failed, and not because of what the user wrote."""
+
+
+class ProcessStatus(msgspec.Struct, kw_only=True):
+    state: Literal["starting", "ready", "draining", "restarting", "failed"] = "starting"
+    pid: int | None = None
+    restarts: int = 0
+    detail: str = ""  # Why it last died.
+
+
+class WorkerStatus(ProcessStatus, kw_only=True):
+    engine_id: str
+    role: Role
+    host: str = ""
+    kv_port: int = 0
+    cpus: tuple[int, ...] = ()
+    rank_pids: list[int] = []
+    gpu: str | None = None
+    gpu_share: float = 0.0
+
+
+class PoolStatus(ProcessStatus, kw_only=True):
+    """The shared KV pool. `pid`, `host` and `port` are its master's."""
+
+    host: str
+    port: int
+    size_bytes: int
+    pids: dict[str, int] = {}  # By process name.
+
+
+class State(msgspec.Struct):
+    name: str
+    supervisor: ProcessId
+    ray_folder: str
+    url: str
+    model: str = ""
+    backend: str = ""
+    transport: str = ""
+    workers: list[WorkerStatus] = []
+    router: ProcessStatus = msgspec.field(default_factory=ProcessStatus)
+    api_key: str | None = None
+    drain_timeout_s: float = 0.0
+    is_node: bool = False  # Not a cluster, but this host's part in the one at `url`.
+    processes: list[ProcessId] = []
+    phase: Literal["starting", "ready", "draining", "failed"] = "starting"
+    progress: str = "Starting Ray"
+    warnings: list[str] = []
+    error: str = ""
+    error_is_config: bool = False
+    kv_pool: PoolStatus | None = None
+
+    @property
+    def kept(self) -> dict[str, ProcessStatus]:
+        """All that the supervisor restarts, by name."""
+        kept: dict[str, ProcessStatus] = {worker.engine_id: worker for worker in self.workers}
+        return kept | {"router": self.router} | ({"the pool": self.kv_pool} if self.kv_pool else {})
+
+    @property
+    def condition(self) -> str:
+        has_failures = any(p.state in ("failed", "restarting") for p in self.kept.values())
+        return "degraded" if self.phase == "ready" and has_failures else self.phase
+
+
+def private_opener(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
+
+
+def state_root() -> Path:
+    if home := os.environ.get("KVBATON_HOME"):
+        return Path(home).expanduser().absolute()
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "kvbaton"
+
+
+class StateFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.name = path.name
+        self.logs = path / "logs"
+        # Tells a launcher that its supervisor was killed on purpose.
+        self.stop_marker = path / "stopped"
+        self._file = path / "state.json"
+
+    @classmethod
+    def named(cls, name: str) -> "StateFolder":
+        try:
+            return cls(state_root() / values.name(name))
+        except values.BadValue as error:
+            raise ConfigError(f"{name!r} is not a cluster's name: expected {error}") from None
+
+    @classmethod
+    def all(cls) -> list["StateFolder"]:
+        return [cls(logs.parent) for logs in sorted(state_root().glob("*/logs"))]
+
+    def lock(self) -> IO[bytes]:
+        """Claims the name, for as long as any process keeps the returned file open."""
+        try:
+            self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self.path.chmod(0o700)
+            self.logs.mkdir(mode=0o700, exist_ok=True)
+            (self.path / "lock").touch(0o600)
+            file = (self.path / "lock").open("wb")
+        except OSError as error:
+            raise ClusterError(
+                f"cannot write {self.path} ({error.strerror}). Point KVBATON_HOME elsewhere"
+            ) from error
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            file.close()
+            raise ClusterError(
+                f"a cluster named {self.name} is already running. Stop it with"
+                f" `cluster down {self.name}`, or add `--set name=OTHER` and other ports"
+            ) from None
+        return file
+
+    def read(self) -> State | None:
+        try:
+            return msgspec.json.decode(self._file.read_bytes(), type=State)
+        except (OSError, msgspec.DecodeError):
+            return None
+
+    def running(self) -> State | None:
+        state = self.read()
+        return state if state and state.supervisor.find() else None
+
+    def write(self, state: State) -> None:
+        draft = self._file.with_suffix(".new")
+        with open(draft, "wb", opener=private_opener) as file:
+            file.write(msgspec.json.encode(state))
+        draft.replace(self._file)
+
+    def forget(self) -> None:
+        self._file.unlink(missing_ok=True)

@@ -1,0 +1,125 @@
+"""Everything that one worker is told at its start."""
+
+from typing import Literal
+
+import msgspec
+from msgspec.structs import replace
+
+from engine.models.spec import ModelSpec, part_of
+from engine.protocol.address import Address
+from engine.protocol.kv_store import StoreAccess
+from engine.protocol.messages import Capacity, Role
+
+
+class KVCacheBudget(msgspec.Struct, frozen=True):
+    """For a worker that sizes its own pool, once it has seen what the rest takes."""
+
+    gpu_share: float  # Of the GPU's memory, for all of this worker's needs.
+    reserved_bytes: int  # For what that measurement misses: the driver, graphs and frames.
+
+
+class Shard(msgspec.Struct, frozen=True):
+    """Which of a worker's ranks this is. The first leads, and the others have the next ports."""
+
+    rank: int = 0
+    ranks: int = 1
+    rendezvous_file: str = ""  # Where they find each other. It must not exist before.
+
+
+class EngineSettings(msgspec.Struct, frozen=True):
+    model: ModelSpec
+    backend: str
+    capacity: Capacity
+    max_model_len: int
+    max_num_batched_tokens: int
+    threads: int = 1
+    capture_sizes: tuple[int, ...] = ()  # Empty: every step runs eagerly.
+    enable_prefix_caching: bool = True
+    async_scheduling: bool = False
+    poison_free_blocks: bool = False
+    kv_budget: KVCacheBudget | None = None  # With one, `capacity.blocks` is only an estimate.
+    shard: Shard = Shard()
+    speculative_tokens: int = 0  # The longest draft that a decode row may carry.
+
+    @property
+    def own_model(self) -> ModelSpec:
+        """The sizes of what this rank holds."""
+        return self.model.shard(self.shard.rank, self.shard.ranks)
+
+    @property
+    def max_step_tokens(self) -> int:
+        return max(self.max_num_batched_tokens, self.capacity.max_num_seqs)
+
+    @property
+    def max_verified_tokens(self) -> int:
+        """Of a step with drafts. In a larger one, a token costs as much as a right guess saves."""
+        if not self.speculative_tokens:
+            return 0
+        wanted = self.capacity.max_num_seqs * (1 + self.speculative_tokens)
+        return min(wanted, self.max_step_tokens, 256 if self.backend == "triton" else 32)
+
+    @property
+    def max_samples(self) -> int:
+        """Of one step: the rows of its logits."""
+        return max(self.capacity.max_num_seqs, self.max_verified_tokens)
+
+
+class TokenizerSource(msgspec.Struct, frozen=True):
+    """What grammars are compiled for. A worker's host need not have the tokenizer's files."""
+
+    definition: bytes  # As in tokenizer.json.
+    vocab_size: int
+    eos_token_ids: tuple[int, ...]
+
+
+class MooncakeSettings(msgspec.Struct, frozen=True):
+    first_port: int
+    last_port: int
+    protocol: Literal["tcp", "rdma"] = "tcp"
+    device: str = ""
+
+
+class TransferSettings(msgspec.Struct, frozen=True):
+    peers: int  # Workers of the other role.
+    timeout_s: float = 15.0
+    mooncake: MooncakeSettings | None = None  # None: the zmq transport.
+    peer_ranks: int = 1
+
+    @property
+    def uses_rdma(self) -> bool:
+        return self.mooncake is not None and self.mooncake.protocol == "rdma"
+
+
+class WorkerSettings(msgspec.Struct, frozen=True):
+    engine_id: str
+    role: Role
+    address: Address
+    engine: EngineSettings
+    transfer: TransferSettings
+    secret: str = ""  # The cluster's. It signs every message.
+    router_timeout_s: float | None = None  # After this long a silence, it drops its requests.
+    step_timeout_s: float | None = None  # After this long in one step, it ends itself.
+    log_steps: bool = False
+    tokenizer: TokenizerSource = TokenizerSource(b"", 0, ())
+    kv_pool: StoreAccess | None = None
+
+    @property
+    def tp_sizes(self) -> tuple[int, int]:
+        """The ranks of a prefill worker, and of a decode worker."""
+        own, other = self.engine.shard.ranks, self.transfer.peer_ranks
+        return (own, other) if self.role == "prefill" else (other, own)
+
+    def for_rank(self, rank: int, rendezvous_file: str) -> "WorkerSettings":
+        """From the first rank's. The ranks divide the worker's threads and Mooncake's ports."""
+        ranks, mooncake = self.engine.shard.ranks, self.transfer.mooncake
+        if mooncake:
+            ports = part_of(mooncake.last_port + 1 - mooncake.first_port, rank, ranks)
+            first, last = (mooncake.first_port + port for port in (ports[0], ports[-1]))
+            mooncake = replace(mooncake, first_port=first, last_port=last)
+        shard, threads = Shard(rank, ranks, rendezvous_file), max(1, self.engine.threads // ranks)
+        return replace(
+            self,
+            address=self.address.shifted(rank),
+            engine=replace(self.engine, shard=shard, threads=threads),
+            transfer=replace(self.transfer, mooncake=mooncake),
+        )

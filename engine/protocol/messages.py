@@ -1,0 +1,200 @@
+"""What the router and the workers say to each other."""
+
+from typing import Literal
+
+import msgspec
+
+from engine.protocol.address import Address
+from engine.protocol.kv_store import StoreCounters
+
+Role = Literal["prefill", "decode"]
+FinishReason = Literal["stop", "length"]
+
+
+class SamplingParams(msgspec.Struct, frozen=True):
+    max_tokens: int
+    temperature: float = 0.0  # 0 is greedy.
+    top_k: int = 0  # 0 keeps every token.
+    top_p: float = 1.0
+    seed: int = 0
+    stop_token_ids: tuple[int, ...] = ()  # With the model's EOS ids, unless they are ignored.
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    min_p: float = 0.0
+    min_tokens: int = 0  # Until then, no stop token is drawn.
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    grammar: str = ""  # In llguidance's Lark syntax.
+    # The alternatives to give with each token's log-probability. None: no log-probabilities.
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+
+    @property
+    def has_penalty(self) -> bool:
+        return bool(self.frequency_penalty or self.presence_penalty or self.repetition_penalty != 1)
+
+    def processes_logits(self, position: int) -> bool:
+        """Whether the logits of this output position are changed before they are sampled."""
+        return bool(
+            self.grammar
+            or self.logit_bias
+            or self.has_penalty
+            or (self.min_p and self.temperature)
+            or (position < self.min_tokens and self.stop_token_ids)
+        )
+
+
+class ResumeRecord(msgspec.Struct, frozen=True):
+    """All that it takes to go on with a choice on any worker."""
+
+    prompt_ids: tuple[int, ...]
+    params: SamplingParams
+    output_ids: tuple[int, ...] = ()
+    cache_salt: str = ""
+    # Names the choices of one prompt. They share its blocks, even with prefix caching off.
+    family: str = ""
+
+    @property
+    def scores_prompt(self) -> bool:
+        """The scores travel with the first token, so a resumed choice has had them."""
+        return self.params.prompt_logprobs is not None and not self.output_ids
+
+    def finish_reason(self, position: int, token_id: int) -> FinishReason | None:
+        """The one finish test. It runs after every token, whichever worker sampled it."""
+        if token_id in self.params.stop_token_ids:
+            return "stop"
+        return "length" if position + 1 >= self.params.max_tokens else None
+
+
+class AttemptId(msgspec.Struct, frozen=True, array_like=True):
+    """One try at one choice of a request. It also names that try's handoff."""
+
+    request_id: str  # A request's further choices add a suffix to it.
+    attempt: int = 0
+    choice: int = 0  # Among those of its prompt. It goes into the sampling noise.
+
+    def __str__(self) -> str:
+        """As logs name it. `cluster logs --request` looks for the first part."""
+        return f"request {self.request_id}" + (f" (try {self.attempt + 1})" if self.attempt else "")
+
+
+class Logprob(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    value: float
+    top_ids: list[int]  # The likeliest first.
+    top_values: list[float]
+
+
+class Token(msgspec.Struct, frozen=True, array_like=True):
+    key: AttemptId
+    position: int  # Within the output.
+    token_id: int
+    finish_reason: FinishReason | None = None
+    cached_tokens: int = 0  # Prompt tokens that its sampler did not have to compute.
+    logprob: Logprob | None = None
+    prompt_logprobs: list[Logprob] | None = None  # For each prompt token but the first.
+
+
+class Message(msgspec.Struct, frozen=True, tag=True):
+    """Anything that is sent on its own."""
+
+
+class Source(msgspec.Struct, frozen=True):
+    """The prefill worker that a KV cache comes from."""
+
+    address: Address
+    epoch: str
+
+
+class Prefill(Message, frozen=True):
+    key: AttemptId
+    record: ResumeRecord
+    hand_off: bool  # False when the first token is known to be the last.
+
+
+class Decode(Message, frozen=True):
+    key: AttemptId
+    record: ResumeRecord
+    source: Source | None  # Without one, the decode worker prefills.
+
+
+class Cancel(Message, frozen=True):
+    key: AttemptId
+
+
+class Poll(Message, frozen=True):
+    """Asks for a Report. Whoever polls a worker is its router."""
+
+    # How often the router has given the worker up. Orders may have been lost each time.
+    losses: int = 0
+
+
+class CacheChanges(msgspec.Struct, frozen=True, array_like=True):
+    """The blocks that a worker has cached and evicted since it last spoke, as arrays of keys."""
+
+    stored: bytes
+    evicted: bytes = b""
+    is_whole: bool = False  # Then it holds no others. Each session begins so.
+
+
+class Tokens(Message, frozen=True):
+    tokens: list[Token]
+    cache: CacheChanges | None = None
+
+
+class Returned(Message, frozen=True):
+    """The worker has let go of an unfinished attempt."""
+
+    key: AttemptId
+    cause: Literal["preempted", "handoff", "grammar", "error"]
+    detail: str = ""
+
+
+class Capacity(msgspec.Struct, frozen=True):
+    blocks: int
+    block_size: int
+    max_num_seqs: int
+
+    @property
+    def tokens(self) -> int:
+        return self.blocks * self.block_size
+
+    def blocks_for(self, tokens: int) -> int:
+        return -(-tokens // self.block_size)
+
+
+class Counters(msgspec.Struct):
+    """A worker's totals since it started."""
+
+    prefill_tokens: int = 0
+    prefix_hit_tokens: int = 0
+    graph_steps: int = 0
+    eager_steps: int = 0
+    decode_rows: int = 0
+    padding_rows: int = 0
+    step_s: float = 0.0
+    preemptions: int = 0
+    transfer_bytes_from: dict[str, int] = {}  # By the prefill worker's address.
+    transfer_failures: int = 0
+    rejected_messages: int = 0
+    spec_draft_tokens: int = 0
+    spec_accepted_tokens: int = 0
+    pool: StoreCounters | None = None  # With a shared KV pool.
+
+    @property
+    def transfer_bytes(self) -> int:
+        return sum(self.transfer_bytes_from.values())
+
+
+class Report(Message, frozen=True):
+    epoch: str
+    capacity: Capacity
+    counters: Counters
+    blocks_held: int = 0
+    transfers_open: int = 0
+    graphs: int = 0
+    session: int = 0  # It rises whenever the worker drops all of its requests.
+    chunk_tokens: int = 1 << 20
+    # The rest is news since the last Poll. A step is its tokens or its rows, and its seconds.
+    cache: CacheChanges | None = None
+    prefill_steps: list[tuple[int, float]] = []
+    decode_steps: list[tuple[int, float]] = []

@@ -1,0 +1,1 @@
+"""Runs a scheduled step on a model and its KV cache."""

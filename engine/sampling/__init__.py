@@ -1,0 +1,1 @@
+"""What happens to logits around sampling: processors, grammars and logprobs."""

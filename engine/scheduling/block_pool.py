@@ -1,0 +1,126 @@
+"""Which KV blocks are free, who shares the others, and which prefixes they hold."""
+
+import hashlib
+from array import array
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Sequence
+
+from engine.protocol.messages import CacheChanges
+
+# Padding rows write here. It is never allocated, and comes on top of a pool's capacity.
+SCRATCH_BLOCK = 0
+
+
+def root_hash(model_identity: str, cache_salt: str) -> bytes:
+    return hashlib.sha256(f"{model_identity}\0{cache_salt}".encode()).digest()
+
+
+def chain_hash(parent: bytes, token_ids: Sequence[int]) -> bytes:
+    """Names a block by its tokens and by everything before them."""
+    return hashlib.sha256(parent + array("i", token_ids).tobytes()).digest()
+
+
+def block_key(block_hash: bytes) -> int:
+    """What the router knows a block by. It only steers requests, so a collision costs only time."""
+    return int.from_bytes(block_hash[:8])
+
+
+def block_keys(root: bytes, token_ids: Sequence[int], block_size: int) -> list[int]:
+    """Of the full blocks."""
+    keys, parent = [], root
+    for end in range(block_size, len(token_ids) + 1, block_size):
+        parent = chain_hash(parent, token_ids[end - block_size : end])
+        keys.append(block_key(parent))
+    return keys
+
+
+class BlockPool:
+    def __init__(self, blocks: int, scrub: Callable[[int], None] | None = None) -> None:
+        """`scrub` is told of each block whose contents nobody may rely on any longer."""
+        self._size = blocks
+        self._scrub = scrub
+        self._holders: dict[int, int] = {}
+        self._empty = list(range(blocks, SCRATCH_BLOCK, -1))
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
+        self._block_of: dict[bytes, int] = {}
+        self._hash_of: dict[int, bytes] = {}
+        self._changes: dict[bytes, bool] | None = None  # Whether each is cached now.
+
+    @property
+    def held(self) -> int:
+        return len(self._holders)
+
+    def contents(self) -> CacheChanges:
+        """All that is cached. From now on, `changes` tells what follows."""
+        self._changes = {}
+        return CacheChanges(_packed(self._block_of), is_whole=True)
+
+    def changes(self) -> CacheChanges | None:
+        if not (changes := self._changes):
+            return None
+        self._changes = {}
+        stored = _packed(name for name, is_cached in changes.items() if is_cached)
+        evicted = _packed(name for name, is_cached in changes.items() if not is_cached)
+        return CacheChanges(stored, evicted)
+
+    def find(self, prefix: Iterable[bytes]) -> list[int]:
+        """The cached blocks that `prefix` starts with."""
+        blocks = []
+        for block_hash in prefix:
+            if (block := self._block_of.get(block_hash)) is None:
+                break
+            blocks.append(block)
+        return blocks
+
+    def claim(self, total: int, prefix: Iterable[bytes] = ()) -> tuple[list[int], int] | None:
+        """Takes `total` blocks or none. Returns them, and how many of `prefix` were cached."""
+        blocks = self.find(prefix)
+        hits = len(blocks)
+        if total - sum(block in self._holders for block in blocks) > self._size - self.held:
+            return None
+        for block in blocks:
+            self._evictable.pop(block, None)
+        blocks += [self._take() for _ in range(total - hits)]
+        for block in blocks:
+            self._holders[block] = self._holders.get(block, 0) + 1
+        return blocks, hits
+
+    def publish(self, block: int, block_hash: bytes) -> None:
+        """Offers a block for reuse. All of its layers must be written, and stay as they are."""
+        if block_hash not in self._block_of:
+            self._block_of[block_hash] = block
+            self._hash_of[block] = block_hash
+            self._note(block_hash, True)
+
+    def release(self, blocks: Sequence[int]) -> None:
+        # Last first: a prefix's tail is useless without its head, so it should be evicted sooner.
+        for block in reversed(blocks):
+            self._holders[block] -= 1
+            if self._holders[block] == 0:
+                del self._holders[block]
+                if block in self._hash_of:
+                    self._evictable[block] = None
+                else:
+                    self._discard(block)
+
+    def _take(self) -> int:
+        if not self._empty:
+            block, _ = self._evictable.popitem(last=False)
+            del self._block_of[block_hash := self._hash_of.pop(block)]
+            self._note(block_hash, False)
+            self._discard(block)
+        return self._empty.pop()
+
+    def _note(self, block_hash: bytes, is_cached: bool) -> None:
+        # Two changes to one block cancel out, so there are never many more than blocks.
+        if self._changes is not None and self._changes.pop(block_hash, None) is None:
+            self._changes[block_hash] = is_cached
+
+    def _discard(self, block: int) -> None:
+        if self._scrub:
+            self._scrub(block)
+        self._empty.append(block)
+
+
+def _packed(hashes: Iterable[bytes]) -> bytes:
+    return array("Q", map(block_key, hashes)).tobytes()

@@ -1,0 +1,1 @@
+"""A worker's process: its loop, its threads and its ranks."""

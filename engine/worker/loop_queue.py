@@ -1,0 +1,52 @@
+"""How background threads reach a worker's loop, and how their failures end it."""
+
+import contextlib
+import functools
+import queue
+import socket
+import threading
+from collections.abc import Callable, Iterator
+
+
+class LoopQueue:
+    """Calls to be made on the loop's thread. Its file descriptor is readable when one waits."""
+
+    def __init__(self) -> None:
+        self._calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._reader, self._writer = socket.socketpair()
+        self._reader.setblocking(False)
+        self._writer.setblocking(False)
+
+    def fileno(self) -> int:
+        return self._reader.fileno()
+
+    def post(self, call: Callable[[], None]) -> None:
+        self._calls.put(call)
+        with contextlib.suppress(OSError):  # Full, and so already readable; or closed.
+            self._writer.send(b"!")
+
+    def take(self) -> Iterator[Callable[[], None]]:
+        with contextlib.suppress(BlockingIOError):
+            self._reader.recv(4096)
+        while not self._calls.empty():
+            yield self._calls.get()
+
+    def start_thread(self, name: str, body: Callable[[], None]) -> threading.Thread:
+        """A worker that has lost a thread would hang, so its loop raises that thread's error."""
+
+        def fail(error: BaseException) -> None:
+            raise RuntimeError(f"the {name} thread failed: {error!r}") from error
+
+        def guarded() -> None:
+            try:
+                body()
+            except BaseException as error:
+                self.post(functools.partial(fail, error))
+
+        thread = threading.Thread(target=guarded, name=name, daemon=True)
+        thread.start()
+        return thread
+
+    def close(self) -> None:
+        self._reader.close()
+        self._writer.close()

@@ -1,0 +1,1 @@
+"""The handoff of a prompt's KV cache from a prefill worker to a decode worker."""

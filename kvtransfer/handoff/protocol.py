@@ -1,0 +1,119 @@
+"""The handoff's messages. They pass between the first ranks of two workers.
+
+    decode                      prefill
+    Ask        ------------>
+               <------------    Frame ...  (KeepAlive while it has nothing to send)
+    Credit ... ------------>
+               <------------    Commit
+    Ack        ------------>
+
+Either side may send Abort at any time. Frames name absolute positions, never blocks.
+"""
+
+import msgspec
+
+from engine.config import WorkerSettings
+from engine.models.spec import CacheSpec
+from engine.protocol.messages import AttemptId, Message, Token
+from engine.protocol.wire import PROTOCOL_VERSION
+from kvtransfer.handoff.layout import Extent
+
+
+class Fingerprint(msgspec.Struct, frozen=True):
+    protocol: int
+    dtype: str
+    cache: tuple[CacheSpec, ...]
+    transport: str
+    model: str
+    checksum: str = "xxh3"
+    ranks: tuple[int, int] = (1, 1)  # Prefill's and decode's.
+
+    @classmethod
+    def of(cls, settings: WorkerSettings, transport: str, checksum: str) -> "Fingerprint":
+        model, ranks = settings.engine.model, settings.tp_sizes
+        specs = model.cache_specs
+        return cls(PROTOCOL_VERSION, model.dtype, specs, transport, model.identity, checksum, ranks)
+
+    def difference(self, decode: "Fingerprint") -> str | None:
+        for field in self.__struct_fields__:
+            if (ours := getattr(self, field)) != (theirs := getattr(decode, field)):
+                return f"the workers differ in {field}: prefill has {ours}, decode has {theirs}"
+        return None
+
+
+class Remote(msgspec.Struct, frozen=True, array_like=True):
+    """Where a frame's bytes can be read, when they do not follow its header."""
+
+    segment: str
+    address: int
+
+
+class Ask(Message, frozen=True):
+    key: AttemptId
+    fingerprint: Fingerprint
+    start: int  # The decode worker's own prefix cache holds the tokens before.
+    end: int
+
+
+class Frame(Message, frozen=True):
+    key: AttemptId
+    epoch: str
+    serial: int  # Names the frame's credit.
+    extent: Extent
+    checksum: int
+    remote: Remote | None = None
+    slot: int = 0  # Of its sender's, for a Read.
+
+    @property
+    def is_inline(self) -> bool:
+        """Whether its bytes follow it."""
+        return not (self.remote or self.extent.sender or self.extent.receiver)
+
+
+class Read(Message, frozen=True):
+    """Over ZMQ, only the first ranks' bytes follow their header. Other ranks ask each other."""
+
+    serial: int
+    slot: int
+    size_bytes: int
+
+
+class Bytes(Message, frozen=True):
+    """They follow it."""
+
+    serial: int
+
+
+class Credit(Message, frozen=True):
+    serial: int
+
+
+class KeepAlive(Message, frozen=True):
+    key: AttemptId
+
+
+class Commit(Message, frozen=True):
+    key: AttemptId
+    epoch: str
+    first: Token
+
+
+class Ack(Message, frozen=True):
+    key: AttemptId
+
+
+class Abort(Message, frozen=True):
+    key: AttemptId
+    reason: str
+
+
+ToSender = Ask | Credit | Ack | Abort
+ToReceiver = Frame | KeepAlive | Commit | Abort
+
+
+class Ended(msgspec.Struct, frozen=True):
+    """A transfer's one terminal state, unless its own worker cancelled it."""
+
+    key: AttemptId
+    failure: str | None = None
+    first: Token | None = None  # On the decode side, after a success.

@@ -1,0 +1,188 @@
+"""The prefill side of the handoff, as a state machine: events and the time in, actions out."""
+
+from dataclasses import dataclass
+
+import msgspec
+
+from engine.protocol.messages import AttemptId, Message, Token
+from kvtransfer.handoff.layout import Extent, Layout
+from kvtransfer.handoff.protocol import (
+    Abort,
+    Ack,
+    Ask,
+    Commit,
+    Credit,
+    Ended,
+    Fingerprint,
+    KeepAlive,
+)
+
+
+class Send(msgspec.Struct, frozen=True):
+    peer: bytes
+    message: Message
+
+
+class Pack(msgspec.Struct, frozen=True):
+    """Copy an extent from the pool into an arena slot, and offer it to the peer as a Frame."""
+
+    peer: bytes
+    key: AttemptId
+    serial: int
+    slot: int
+    extent: Extent
+
+
+Action = Send | Pack | Ended
+
+
+@dataclass
+class _Transfer:
+    tokens: int
+    ready: list[int]  # For each layer group, the tokens that are in the pool.
+    packed: list[int]  # For each lane, the tokens that need no packing any more.
+    deadline: float | None  # For the ask, and later for the acknowledgement.
+    peer: bytes | None = None
+    first: Token | None = None
+    may_have_more: bool = False  # To pack. There can be hundreds of lanes to look through.
+    committed: bool = False
+    keep_alive_at: float = 0.0
+
+
+@dataclass(frozen=True)
+class _Lease:
+    peer: bytes
+    key: AttemptId
+    slot: int
+    deadline: float
+
+
+class Sender:
+    def __init__(self, fingerprint: Fingerprint, epoch: str, slots: int, timeout_s: float) -> None:
+        self.layout = Layout(fingerprint.cache, fingerprint.ranks)
+        self._fingerprint = fingerprint
+        self._epoch = epoch
+        self._timeout_s = timeout_s
+        self._transfers: dict[AttemptId, _Transfer] = {}
+        # The router's messages and the decode worker's race. Both tables hold expiry times.
+        self._parked: dict[AttemptId, tuple[bytes, Ask, float]] = {}
+        self._tombstones: dict[AttemptId, float] = {}
+        self._free_slots = list(range(slots))
+        self._loans: dict[int, _Lease] = {}  # By serial.
+        self._serial = 0
+        self._actions: list[Action] = []
+
+    def __len__(self) -> int:
+        return len(self._transfers)
+
+    def open(self, key: AttemptId, tokens: int, now: float) -> None:
+        ready, packed = [0] * len(self.layout.groups), [0] * len(self.layout.lanes)
+        self._transfers[key] = _Transfer(tokens, ready, packed, now + self._timeout_s)
+        if key in self._tombstones:
+            self._fail(key, "the decode worker gave up before the request came", now)
+        elif parked := self._parked.pop(key, None):
+            self._take_ask(parked[0], parked[1], now)
+
+    def advance(self, key: AttemptId, group: int, tokens: int) -> None:
+        """The pool holds the first `tokens` tokens of this layer group."""
+        if transfer := self._transfers.get(key):
+            transfer.ready[group], transfer.may_have_more = tokens, True
+
+    def finish(self, first: Token) -> None:
+        if transfer := self._transfers.get(first.key):
+            transfer.first = first
+
+    def cancel(self, key: AttemptId, now: float) -> None:
+        """Ends a transfer in silence: whoever cancels a request tells its decode worker too."""
+        self._transfers.pop(key, None)
+        self._parked.pop(key, None)
+        self._tombstones.pop(key, None)  # So that the table stays in order of expiry.
+        self._tombstones[key] = now + self._timeout_s
+
+    def receive(self, peer: bytes, message: Message, now: float) -> None:
+        match message:
+            case Ask():
+                self._take_ask(peer, message, now)
+            case Credit(serial) if serial in self._loans and self._loans[serial].peer == peer:
+                self._free_slots.append(self._loans.pop(serial).slot)
+            case Ack(key) if key in self._transfers and self._transfers[key].committed:
+                del self._transfers[key]
+                self._actions.append(Ended(key))
+            case Abort(key, reason):
+                if key in self._transfers:
+                    self._actions.append(Ended(key, reason))
+                self.cancel(key, now)
+
+    def poll(self, now: float) -> list[Action]:
+        """What to do, in order: a Send goes out after the frames of the Packs before it."""
+        self._expire(now)
+        for key, transfer in self._transfers.items():
+            if transfer.peer is not None and not transfer.committed:
+                self._offer(key, transfer, transfer.peer, now)
+        actions, self._actions = self._actions, []
+        return actions
+
+    def _take_ask(self, peer: bytes, ask: Ask, now: float) -> None:
+        transfer = self._transfers.get(ask.key)
+        if transfer is None:
+            if ask.key not in self._tombstones:
+                self._parked[ask.key] = (peer, ask, now + self._timeout_s)
+        elif transfer.peer is None:
+            transfer.peer, transfer.deadline = peer, None
+            transfer.packed = [ask.start] * len(transfer.packed)
+            transfer.keep_alive_at = now + self._timeout_s / 4
+            if difference := self._fingerprint.difference(ask.fingerprint):
+                self._fail(ask.key, difference, now)
+            elif not 0 <= ask.start <= ask.end == transfer.tokens:
+                self._fail(ask.key, f"decode asked for tokens {ask.start} to {ask.end}", now)
+
+    def _offer(self, key: AttemptId, transfer: _Transfer, peer: bytes, now: float) -> None:
+        if transfer.may_have_more:
+            transfer.may_have_more = self._pack(key, transfer, peer, now)
+        if transfer.first and min(transfer.packed) == transfer.tokens:
+            transfer.committed, transfer.deadline = True, now + self._timeout_s
+            self._actions.append(Send(peer, Commit(key, self._epoch, transfer.first)))
+        elif now >= transfer.keep_alive_at:
+            # A prefill may take minutes, so the decode worker times our silence instead.
+            transfer.keep_alive_at = now + self._timeout_s / 4
+            self._actions.append(Send(peer, KeepAlive(key)))
+
+    def _pack(self, key: AttemptId, transfer: _Transfer, peer: bytes, now: float) -> bool:
+        """Returns whether it stopped for lack of a credit or a slot."""
+        credits = self.layout.credits - sum(loan.peer == peer for loan in self._loans.values())
+        for index, (lane, group) in enumerate(self.layout.lanes.items()):
+            ready = transfer.ready[group]
+            if lane.kind == "state" and ready < transfer.tokens:
+                continue  # It goes once, after the last chunk.
+            while transfer.packed[index] < ready:
+                if not (credits and self._free_slots):
+                    return True
+                extent = self.layout.next_extent(lane, transfer.packed[index], ready)
+                transfer.packed[index] = extent.end
+                credits -= 1
+                self._serial += 1
+                slot = self._free_slots.pop()
+                self._loans[self._serial] = _Lease(peer, key, slot, now + self._timeout_s)
+                self._actions.append(Pack(peer, key, self._serial, slot, extent))
+        return False
+
+    def _expire(self, now: float) -> None:
+        for serial, loan in list(self._loans.items()):
+            if loan.deadline <= now:
+                # A late read of the slot gets other bytes, and fails its checksum.
+                self._free_slots.append(self._loans.pop(serial).slot)
+                self._fail(loan.key, "the decode worker did not take a frame in time", now)
+        for key, transfer in list(self._transfers.items()):
+            if transfer.deadline is not None and transfer.deadline <= now:
+                awaited = "acknowledge" if transfer.committed else "ask for"
+                self._fail(key, f"the decode worker did not {awaited} the KV cache in time", now)
+        self._parked = {key: parked for key, parked in self._parked.items() if parked[2] > now}
+        while self._tombstones and self._tombstones[oldest := next(iter(self._tombstones))] <= now:
+            del self._tombstones[oldest]
+
+    def _fail(self, key: AttemptId, reason: str, now: float) -> None:
+        if transfer := self._transfers.get(key):
+            if transfer.peer is not None:
+                self._actions.append(Send(transfer.peer, Abort(key, reason)))
+            self._actions.append(Ended(key, reason))
+            self.cancel(key, now)

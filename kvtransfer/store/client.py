@@ -1,0 +1,279 @@
+"""A prefill worker's use of the pool, as a state machine: events and the time in, actions out.
+
+One order is under way at a time. Lookups go first, then the fetch, then publishing. Whoever waits
+for a lookup or a fetch is told its end, whatever the store does.
+"""
+
+import logging
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import get_args
+
+import msgspec
+
+from engine.config import WorkerSettings
+from engine.protocol.kv_store import StoreCounters
+from engine.protocol.messages import AttemptId
+from engine.scheduling.block_pool import BlockPool
+from kvtransfer.store.cost_model import Speeds
+from kvtransfer.store.layout import StoreLayout
+from kvtransfer.store.ops import (
+    OUTAGES,
+    Call,
+    CopyIn,
+    CopyOut,
+    ErrorKind,
+    Find,
+    Get,
+    Order,
+    Outcome,
+    Probe,
+    Put,
+    Remove,
+)
+
+log = logging.getLogger(__name__)
+
+_PROBE_S = 1.0  # When idle, so that it is seldom a request that finds the pool down.
+_FIRST_RETRY_S, _LAST_RETRY_S = 0.25, 2.0
+
+
+class Found(msgspec.Struct, frozen=True):
+    """A lookup has ended. The pool has this many of its leading blocks."""
+
+    key: AttemptId
+    blocks: int
+
+
+class Landed(msgspec.Struct, frozen=True):
+    """This many more of the fetch's blocks are in the cache."""
+
+    blocks: int
+
+
+class FetchEnded(msgspec.Struct, frozen=True):
+    """Nothing more is written to its blocks."""
+
+
+Action = Order | Found | Landed | FetchEnded
+_Then = Callable[[Outcome, float], None]
+
+
+@dataclass
+class _Fetch:
+    hashes: Sequence[bytes]  # Those still to come, as are the blocks.
+    blocks: tuple[int, ...]
+    is_copying: bool = False
+
+
+@dataclass
+class _Offer:
+    hashes: Sequence[bytes]  # Those still to go.
+    is_checked: bool = False  # The pool lacks them all.
+
+
+@dataclass
+class _Job:
+    order: Order
+    then: _Then
+    started_at: float
+    deadline: float | None
+
+
+class StoreClient:
+    def __init__(self, settings: WorkerSettings, cache: BlockPool, counters: StoreCounters) -> None:
+        assert settings.kv_pool is not None
+        self.shape = StoreLayout(settings)
+        self.speeds = Speeds(settings.engine.capacity.block_size)
+        self._access, self._cache, self._counters = settings.kv_pool, cache, counters
+        self._most_pending = settings.engine.capacity.blocks  # More cannot be in the cache.
+        counters.failures = dict.fromkeys(get_args(ErrorKind), 0)
+        self._lookups: dict[AttemptId, Sequence[bytes]] = {}
+        self._fetch: _Fetch | None = None
+        self._suspects: list[bytes] = []
+        self._offers: deque[_Offer] = deque()
+        self._copying_out: tuple[Sequence[bytes], list[int]] | None = None
+        self._job: _Job | None = None
+        self._probe_at, self._retry_s = 0.0, _FIRST_RETRY_S
+        self._actions: list[Action] = []
+
+    def look_up(self, key: AttemptId, hashes: Sequence[bytes], now: float) -> bool:
+        """Whether it is worth waiting for a Found."""
+        if not self._counters.is_up:
+            self._counters.skipped_as_down += 1
+        elif self._is_worth(len(hashes), now):
+            self._lookups[key] = hashes
+        return key in self._lookups
+
+    def cancel_lookup(self, key: AttemptId) -> None:
+        self._lookups.pop(key, None)
+
+    def fetch(self, hashes: Sequence[bytes], blocks: tuple[int, ...]) -> None:
+        """One at a time. Nothing else may use `blocks` until FetchEnded."""
+        self._fetch = _Fetch(hashes, blocks)
+
+    def end_fetch(self) -> None:
+        """A read that is under way touches no block, so only a copy is waited for."""
+        if self._fetch and self._fetch.is_copying:
+            self._fetch.hashes = ()
+        elif self._fetch:
+            self._fetch = None
+            self._actions.append(FetchEnded())
+
+    def offer(self, hashes: Sequence[bytes]) -> None:
+        """Blocks of the prefix cache. None is held: one that is evicted first is dropped."""
+        self._offers.append(_Offer(hashes))
+        while self._pending() > self._most_pending:
+            self._drop(self._offers[0])
+
+    def finish(self, outcome: Outcome, now: float) -> None:
+        """Takes the outcome of the order that is under way."""
+        assert self._job is not None
+        job, self._job = self._job, None
+        if outcome.trouble in OUTAGES:
+            self._go_down(outcome, now)
+            return
+        if outcome.trouble:
+            self._counters.failures[outcome.trouble] += 1
+        if self._counters.is_up:
+            self._probe_at = now + _PROBE_S
+        if isinstance(job.order, Probe) and self._counters.is_up:
+            self.speeds.called(now - job.started_at)
+        job.then(outcome, now)
+
+    def poll(self, now: float) -> list[Action]:
+        """Must follow whatever may evict a block, before that block can be cached again."""
+        self._check_copy_out()
+        if (job := self._job) and job.deadline is not None and now >= job.deadline:
+            # No other order follows until its outcome has come: the buffer may be in use.
+            job.deadline, job.then = None, lambda *_: None
+            self._go_down(Outcome((), "timeout", "it did not answer in time"), now)
+        if self._fetch and not self._counters.is_up:
+            self.end_fetch()
+        if not self._job:
+            self._start_next(now)
+        self._counters.pending_blocks = self._pending()
+        actions, self._actions = self._actions, []
+        return actions
+
+    def _start_next(self, now: float) -> None:
+        if self._lookups:
+            return self._find(next(iter(self._lookups)), now)
+        if self._fetch and not self._is_worth(len(self._fetch.hashes), now):
+            self.end_fetch()
+        if self._fetch:
+            return self._get(self._fetch, now)
+        if self._suspects:
+            suspects, self._suspects = self._suspects, []
+            return self._start(Remove(suspects), lambda *_: None, now)
+        while self._offers and self._counters.is_up and not self._job:
+            self._publish(self._offers[0], now)
+        if not self._job and now >= self._probe_at:
+            self._start(Probe(), self._come_up, now)
+
+    def _start(self, order: Order, then: _Then, now: float) -> None:
+        # A copy is this worker's own work, and nobody waits for a pool that is down.
+        is_timed = isinstance(order, Call) and self._counters.is_up
+        self._job = _Job(order, then, now, now + self._access.timeout_s if is_timed else None)
+        self._actions.append(order)
+
+    def _is_worth(self, blocks: int, now: float) -> bool:
+        is_worth = self._access.always_fetch or self.speeds.fetching_wins(blocks, now)
+        self._counters.skipped_as_slower += not is_worth
+        return is_worth
+
+    def _find(self, key: AttemptId, now: float) -> None:
+        def found(outcome: Outcome, now: float) -> None:
+            if hashes := self._lookups.pop(key, None):
+                self._actions.append(Found(key, outcome.leading(len(hashes))))
+
+        self._start(Find(self._lookups[key]), found, now)
+
+    def _get(self, fetch: _Fetch, started_at: float) -> None:
+        piece = fetch.hashes[: self.shape.piece_blocks]
+
+        def got(outcome: Outcome, now: float) -> None:
+            count = outcome.leading(len(piece))
+            if outcome.trouble == "corrupt":
+                # The rest is computed and published again anyway. Finding its damage piece by
+                # piece would take a request for each.
+                log.warning("the pool holds a corrupt block, so the rest of its prompt is removed")
+                self._suspects += fetch.hashes[count:]
+            if fetch is not self._fetch:
+                return
+            if not count:
+                return self.end_fetch()
+            fetch.hashes = fetch.hashes[count:] if count == len(piece) else ()
+            fetch.is_copying = True
+            self._start(CopyIn(fetch.blocks[:count]), lambda _, now: copied(count, now), now)
+
+        def copied(count: int, now: float) -> None:
+            fetch.blocks, fetch.is_copying = fetch.blocks[count:], False
+            self.speeds.fetched(count, now - started_at, now)
+            self._counters.fetched_bytes += count * self.shape.block_bytes
+            self._actions.append(Landed(count))
+            if not fetch.hashes:
+                self.end_fetch()
+
+        self._start(Get(piece), got, started_at)
+
+    def _publish(self, offer: _Offer, now: float) -> None:
+        def checked(outcome: Outcome, now: float) -> None:
+            if offer.hashes:  # Or it has been dropped meanwhile.
+                offer.hashes = [offer.hashes[place] for place in outcome.missing]
+                offer.is_checked = True
+
+        def copied(_: Outcome, now: float) -> None:
+            self._check_copy_out()
+            intact, self._copying_out = self._copying_out, None
+            if intact and offer.hashes:
+                self._start(Put(intact[0]), put, now)
+            else:
+                self._drop(offer)
+
+        def put(outcome: Outcome, now: float) -> None:
+            stored = len(blocks) - len(outcome.missing)
+            self._counters.published_bytes += stored * self.shape.block_bytes
+            offer.hashes = offer.hashes[stored:]
+            if outcome.missing:  # What follows a gap could never be fetched.
+                self._drop(offer)
+
+        if offer.hashes and not offer.is_checked:
+            self._start(Find(offer.hashes), checked, now)
+        elif blocks := self._cache.find(offer.hashes[: self.shape.piece_blocks]):
+            self._copying_out = offer.hashes[: len(blocks)], blocks
+            self._start(CopyOut(tuple(blocks)), copied, now)
+        else:
+            self._drop(offer)
+
+    def _check_copy_out(self) -> None:
+        """A block that was evicted during its copy may have had another prompt's KV by then."""
+        if self._copying_out and self._cache.find(self._copying_out[0]) != self._copying_out[1]:
+            self._copying_out = None
+
+    def _drop(self, offer: _Offer) -> None:
+        self._counters.dropped_blocks += len(offer.hashes)
+        offer.hashes = ()
+        self._offers = deque(other for other in self._offers if other is not offer)
+
+    def _pending(self) -> int:
+        return sum(len(offer.hashes) for offer in self._offers)
+
+    def _come_up(self, _: Outcome, now: float) -> None:
+        if not self._counters.is_up:
+            log.info("the pool is up")
+        self._counters.is_up, self._retry_s = True, _FIRST_RETRY_S
+        self._probe_at = now + _PROBE_S
+
+    def _go_down(self, outcome: Outcome, now: float) -> None:
+        if self._counters.is_up and outcome.trouble:
+            log.warning("the pool is down, and is skipped until it answers: %s", outcome.detail)
+            self._counters.failures[outcome.trouble] += 1
+        self._counters.is_up = False
+        self._probe_at, self._retry_s = now + self._retry_s, min(2 * self._retry_s, _LAST_RETRY_S)
+        self._actions += [Found(key, 0) for key in self._lookups]
+        self._lookups, self._suspects = {}, []
+        # The others wait for the pool. This one may have lost its start, or be the cause.
+        if self._offers and self._offers[0].is_checked:
+            self._drop(self._offers[0])

@@ -1,0 +1,60 @@
+"""What every request passes first: its id, CORS and the API key.
+
+All pure ASGI: Starlette's BaseHTTPMiddleware would hide hang-ups from the routes.
+"""
+
+import hmac
+import secrets
+from collections.abc import Collection
+
+from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from router.api.writer import error_response
+from router.config import RouterSettings
+from router.errors import ApiError
+
+
+def guarded(app: ASGIApp, settings: RouterSettings, open_paths: Collection[str]) -> ASGIApp:
+    if settings.api_key is not None:
+        app = _with_key(app, settings.api_key, open_paths)
+    if settings.allowed_origins:  # Outside the key: a preflight has none, and a 401 must be read.
+        app = CORSMiddleware(
+            app,
+            allow_origins=settings.allowed_origins,
+            allow_methods=("GET", "POST"),
+            allow_headers=("*",),
+            expose_headers=("X-Request-Id", "Retry-After"),
+        )
+    return _WithId(app)
+
+
+class _WithId:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request_id = secrets.token_hex(16)
+        # The wrappers of `send` look only at a response's start, so a stream's body skips them.
+        # In a copy: the server's own scope would form a reference cycle with its `send`.
+        scope = {**scope, "request_id": request_id, "send_body": send}
+
+        async def send_with_id(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
+            await send(message)
+
+        await self._app(scope, receive, send_with_id)
+
+
+def _with_key(app: ASGIApp, api_key: str, open_paths: Collection[str]) -> ASGIApp:
+    async def check(scope: Scope, receive: Receive, send: Send) -> None:
+        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
+        matches = hmac.compare_digest(key.encode("latin-1"), api_key.encode())
+        if (scheme.lower() == "bearer" and matches) or scope["path"] in open_paths:
+            return await app(scope, receive, send)
+        error = ApiError(401, "The API key is missing or wrong.", None, "invalid_api_key")
+        await error_response(error)(scope, receive, send)
+
+    return check

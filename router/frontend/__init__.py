@@ -1,0 +1,1 @@
+"""Turns a request into token ids, and the workers' tokens back into text."""

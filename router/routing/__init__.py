@@ -1,0 +1,1 @@
+"""Chooses a request's workers, by their caches and their load."""

@@ -1,0 +1,1 @@
+"""Tests that use a whole cluster through HTTP and the command line."""

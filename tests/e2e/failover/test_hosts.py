@@ -1,0 +1,151 @@
+"""Prefill on one host and decode on another, each a real Ray node in a network namespace."""
+
+import contextlib
+import ipaddress
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from cluster.host.processes import ProcessId, kill_trees
+from tests.support import needs
+from tests.support.clusters import COMMAND, Cluster, eventually, is_free
+from tests.support.hosts import two_hosts
+from tests.support.models import random_prompt
+
+TOKEN = "the test's own token"
+TRACE = ["strace", "-f", "-qq", "--seccomp-bpf", "-e", "trace=connect,sendto", "-o"]
+
+
+@pytest.fixture
+def hosts():
+    with two_hosts() as hosts, hosts[0].entered():
+        yield hosts
+
+
+@contextlib.contextmanager
+def users_ray(head, folder):
+    """A Ray that somebody else started, kept from cloud metadata addresses as ours is."""
+    (folder / "ray_bootstrap_config.yaml").write_text("{}")
+    (folder / "token").write_text(TOKEN)
+    credentials = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN_PATH": str(folder / "token")}
+    private = {"HOME": str(folder), "RAY_USAGE_STATS_ENABLED": "0"}
+    private["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    with tempfile.TemporaryDirectory(dir="/tmp") as temporary:
+        command = [sys.executable, "-u", "-m", "ray.scripts.scripts", "start", "--head", "--block"]
+        command += [
+            f"--node-ip-address={head.address}",
+            "--include-dashboard=false",
+            "--num-cpus=2",
+        ]
+        command += ['--resources={"TPU": 0, "decode": 1}', f"--temp-dir={temporary}"]
+        command += ["--object-store-memory=80000000"]
+        environment = os.environ | private | credentials
+        ray = subprocess.Popen(
+            command, env=environment, cwd=folder, stdout=subprocess.PIPE, text=True
+        )
+        try:
+            assert any("Ray runtime started" in line for line in ray.stdout)
+            yield credentials
+            assert ray.poll() is None
+        finally:
+            kill_trees([ProcessId.of(psutil.Process(ray.pid))])
+            ray.wait()
+
+
+def processes_on(host):
+    listed = subprocess.run(["ip", "netns", "pids", host.name], capture_output=True, text=True)
+    return set(map(int, listed.stdout.split()))
+
+
+@pytest.mark.parametrize(("transport", "ray"), [("zmq", "ours"), ("mooncake", "the user's")])
+def test_a_cut_link_costs_no_answer(hosts, tiny, oracle, tmp_path, transport, ray):
+    needs.program("strace")
+    if transport == "mooncake":
+        needs.mooncake()
+    head, other = hosts
+    (tmp_path / "other").mkdir()
+    settings = {"prefill.resources": {"prefill": 1}, "decode.resources": {"decode": 1}}
+    environment, address = {"KVBATON_JOIN_TOKEN": TOKEN}, f"{head.address}:6379"
+    with contextlib.ExitStack() as stack:
+        if ray == "ours":
+            settings |= {"ray.host": head.address, "ray.resources.decode": 1}
+            settings["kv_transfer.transport"] = "zmq"
+        else:  # `auto` takes Mooncake here.
+            settings |= {"ray.address": "auto", "ray.wait_s": 120}
+            settings |= {"kv_pool.size": "16MiB", "kv_pool.fetch": "always"}
+            environment |= {"RAY_ADDRESS": address} | stack.enter_context(users_ray(head, tmp_path))
+        cluster = Cluster(tmp_path, tiny, settings, env=environment)
+        traced = [*other.prefix, *TRACE, tmp_path / "trace", COMMAND]
+        node = Cluster(tmp_path / "other", "", command=traced, env={"KVBATON_JOIN_TOKEN": TOKEN})
+        beside = Cluster(tmp_path / "other", "", command=[*other.prefix, COMMAND])
+        stack.callback(beside.run, "down")
+        stack.callback(cluster.run, "down")
+
+        starting = cluster.spawn("up", *cluster.arguments, "--detach")
+        eventually(lambda: not is_free(6379, head.address), 60)
+        joined = node.spawn("join", address, "--resources", "prefill=1")
+        printed, _ = starting.communicate(timeout=240)
+        assert starting.returncode == 0, printed
+        stack.enter_context(cluster.connected())
+        status = cluster.status()
+        assert status["transport"] == transport
+        assert [worker["host"] for worker in status["workers"]] == [other.address, head.address]
+        assert status["workers"][0]["pid"] in processes_on(other)
+        check_a_cut(cluster, other, oracle)
+        if "kv_pool.size" in settings:
+            check_the_pool(cluster, head, oracle)
+
+        cluster.run("down")
+        if ray != "ours":  # That Ray goes on, and so does its node.
+            eventually(lambda: not psutil.pid_exists(status["workers"][1]["pid"]))
+            assert joined.poll() is None
+            beside.run("down")
+        assert "has left" in joined.communicate(timeout=60)[0]
+        assert processes_on(other) == set()
+    reached = re.findall(r'(?:inet_addr\(|AF_INET6, )"([^"]+)"', (tmp_path / "trace").read_text())
+    reached = {ipaddress.ip_address(address.removeprefix("::ffff:")) for address in reached}
+    assert {str(a) for a in reached if not a.is_loopback} == {head.address, other.address}
+
+
+def check_the_pool(cluster, head, oracle):
+    """The other host's worker published this prompt, and has been replaced since."""
+    assert cluster.state()["kv_pool"]["host"] == head.address
+    eventually(lambda: cluster.metric("kvbaton_pool_up"))
+    first = random_prompt(100, "hosts")
+    before = cluster.metric("kvbaton_prefix_hit_tokens_total", source="pool")
+    assert cluster.tokens(first, 1) == oracle.greedy(first, 1)
+    assert cluster.settled("kvbaton_prefix_hit_tokens_total", source="pool") == before + 96
+
+
+def check_a_cut(cluster, other, oracle):
+    def landed():
+        return cluster.metric("kvbaton_kv_transfer_bytes_total")
+
+    first, second, third = (random_prompt(size, "hosts") for size in (100, 1000, 101))
+    assert list(cluster.stream(first, 8)) == oracle.greedy(first, 8)
+    request_id, before = cluster.last_request_id, cluster.settled("kvbaton_kv_transfer_bytes_total")
+    assert "prefill-0  prefilled" in cluster.run("logs", "--request", request_id).stdout
+
+    pid = cluster.pid("prefill-0")
+    other.limit_rate("2mbit")  # The second prompt's KV would take six seconds.
+    with ThreadPoolExecutor() as pool:
+        answer = pool.submit(cluster.tokens, second, 8)
+        eventually(lambda: landed() > before)
+        with other.unplugged():
+            assert answer.result() == oracle.greedy(second, 8)
+            assert landed() < before + 1000 * 1536
+            eventually(lambda: "cut off" in cluster.process("prefill-0")["detail"])
+            other.limit_rate(None)
+    cluster.wait_for_restart("prefill-0", pid)
+    assert not psutil.pid_exists(pid)
+
+    eventually(lambda: "link         ok" in cluster.run("doctor", check=False).stdout, 90)
+    before = cluster.settled("kvbaton_kv_transfer_bytes_total")
+    assert cluster.tokens(third, 8) == oracle.greedy(third, 8)
+    assert cluster.settled("kvbaton_kv_transfer_bytes_total") == before + 101 * 1536
