@@ -38,5 +38,5 @@ $(INSTALLED): pyproject.toml setup.py constraints.txt $(wildcard engine/backends
 	$(if $(TORCH_INDEX),$(PIP) --no-deps --index-url $(TORCH_INDEX) torch)
 	$(PIP) --editable '.[mooncake-cpu,dev]'
 	@# Unlike pip, on every core. Some packages ship files for newer Pythons, which do not compile.
-	@$(BIN)/python -m compileall -qq -j 0 $(VENV)/lib cluster decode engine kvtransfer prefill router || true
+	@$(BIN)/python -m compileall -qq -j 0 $(VENV)/lib cluster decode engine kvbaton kvtransfer prefill router || true
 	@touch $@

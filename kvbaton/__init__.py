@@ -1,0 +1,1 @@
+"""The public Python names. Every other package is internal."""
