@@ -99,6 +99,7 @@ class WorkerSettings(msgspec.Struct, frozen=True):
     secret: str = ""  # The cluster's. It signs every message.
     router_timeout_s: float | None = None  # After this long a silence, it drops its requests.
     step_timeout_s: float | None = None  # After this long in one step, it ends itself.
+    silence_timeout_s: float = 8.0  # A rank that answers no probe for this long counts as dead.
     log_steps: bool = False
     tokenizer: TokenizerSource = TokenizerSource(b"", 0, ())
     kv_pool: StoreAccess | None = None

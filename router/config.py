@@ -60,6 +60,7 @@ class RouterSettings(msgspec.Struct, frozen=True):
     keep_alive_s: int = 120
     drain_timeout_s: float = 30.0
     failover_timeout_s: float = 0.0  # How long a request waits for a decode worker's restart.
+    silence_timeout_s: float = 8.0  # A worker that answers no probe for this long counts as dead.
     secret: str = ""
     tool_call_parser: str | None = None
     reasoning_parser: str | None = None
