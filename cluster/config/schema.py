@@ -124,6 +124,7 @@ class ClusterConfig(msgspec.Struct, frozen=True):
     enable_prefix_caching: Annotated[bool, values.flag] = True
     poison_free_blocks: Annotated[bool, values.flag] = False
     failover: Annotated[bool, values.flag] = True
+    silence_timeout_s: Annotated[float, values.seconds] = 8.0
     ray: RayConfig = msgspec.field(default_factory=RayConfig)
     router: RouterConfig = RouterConfig()
     kv_transfer: TransferConfig = TransferConfig()
