@@ -1,33 +1,78 @@
 """Backends by name: the built-in ones, and those that installed packages register."""
 
-from importlib.metadata import EntryPoint, entry_points
+import functools
+import pkgutil
+from importlib.metadata import entry_points
+from types import MappingProxyType
 from typing import Any
 
+from engine.backends.cpu import native
+from engine.backends.info import GPU_STEP_COSTS, BackendInfo, DeviceKind
+from engine.backends.triton import availability
 from engine.errors import ConfigError
 
-GROUP = "kvbaton.backends"
-_BUILT_IN = (
-    EntryPoint("cpu", "engine.backends.cpu.backend:CpuBackend", GROUP),
-    EntryPoint("triton", "engine.backends.triton.backend:TritonBackend", GROUP),
-    EntryPoint("reference", "engine.backends.reference:ReferenceBackend", GROUP),
+# An entry point of this group names a BackendInfo.
+GROUP = "kvbaton.backends.v2"
+# An entry point of this group names a subclass of engine.backends.interface.Backend.
+V1_GROUP = "kvbaton.backends"
+
+_BUILT_IN = MappingProxyType(
+    {
+        "triton": BackendInfo(
+            "engine.backends.triton.backend:TritonBackend",
+            device="cuda",
+            is_async=True,
+            step_costs=GPU_STEP_COSTS,
+            missing_reason=availability.missing_reason,
+            emulated_by=availability.emulated_by,
+        ),
+        "cpu": BackendInfo(
+            "engine.backends.cpu.backend:CpuBackend",
+            missing_reason=lambda driver_cuda: native.missing_reason(),
+            note=lambda: f"{native.choose_instruction_set()} kernels",
+        ),
+        "reference": BackendInfo("engine.backends.reference:ReferenceBackend", note=lambda: "slow"),
+    }
 )
 
 
-def find_backend(name: str) -> EntryPoint:
-    """Imports nothing, so a cluster file can be checked without torch."""
-    known = {entry.name: entry for entry in (*entry_points(group=GROUP), *_BUILT_IN)}
-    if name not in known:
-        raise ConfigError(
-            f"backend: no backend named {name!r} is installed."
-            f" Use one of: auto, {', '.join(sorted(known))}"
-        )
-    return known[name]
+def auto_backends(device: DeviceKind) -> tuple[str, ...]:
+    """The backends that `backend: auto` tries on this kind of device, the fastest first."""
+    return tuple(name for name, info in _BUILT_IN.items() if info.device == device)
+
+
+def backend_info(name: str) -> BackendInfo:
+    """Imports no torch, so a cluster file can be checked and planned without it."""
+    return _BUILT_IN.get(name) or _plug_in_info(name)
+
+
+@functools.cache  # Listing entry points reads the metadata of every installed package.
+def _plug_in_info(name: str) -> BackendInfo:
+    current, v1 = entry_points(group=GROUP), entry_points(group=V1_GROUP)
+    if name in current.names:
+        info = _resolve(name, current[name].value)
+        if not isinstance(info, BackendInfo):
+            raise ConfigError(f"backend: {name} ({current[name].value}) is not a BackendInfo")
+        return info
+    if name in v1.names:
+        return BackendInfo(v1[name].value)
+    known = ", ".join(sorted({*_BUILT_IN, *current.names, *v1.names}))
+    raise ConfigError(f"backend: no backend named {name!r} is installed. Use one of: auto, {known}")
+
+
+def _resolve(name: str, target: str) -> Any:
+    try:
+        return pkgutil.resolve_name(target)
+    except (ImportError, AttributeError) as error:
+        raise ConfigError(f"backend: {name} ({target}) cannot be loaded: {error}") from error
 
 
 def load_backend(name: str) -> Any:
-    """The backend's class."""
-    entry = find_backend(name)
-    try:
-        return entry.load()
-    except (ImportError, AttributeError) as error:
-        raise ConfigError(f"backend: {name} ({entry.value}) cannot be loaded: {error}") from error
+    return _resolve(name, backend_info(name).factory)
+
+
+def find_backend(name: str) -> Any:
+    from types import SimpleNamespace
+
+    backend_info(name)
+    return SimpleNamespace(name=name)

@@ -237,6 +237,34 @@ class ModelSpec(msgspec.Struct, frozen=True):
         return sum(s.size_bytes for s in self.cache_specs if isinstance(s, StateSpec))
 
     @property
+    def supports_prefix_cache(self) -> bool:
+        """A recurrent state sums up a whole sequence, so no part of it can be shared."""
+        return not self.state_bytes
+
+    @property
+    def supports_rollback(self) -> bool:
+        """Whether a rejected draft token can be taken back. A recurrent state cannot forget."""
+        return not self.state_bytes
+
+    @property
+    def is_moe(self) -> bool:
+        return self.experts is not None
+
+    @property
+    def architecture(self) -> str:
+        return self.family
+
+    @property
+    def num_layers(self) -> int:
+        return self.layers
+
+    @property
+    def features(self) -> frozenset[str]:
+        """What a backend must offer to serve the model: see BackendInfo.features."""
+        parts = {"moe": self.experts, "mla": self.latent, "ssm": self.recurrence}
+        return frozenset(name for name, part in parts.items() if part)
+
+    @property
     def rotary_size(self) -> int:
         return int(self.head_size * self.traits.rotary_share)
 

@@ -16,6 +16,10 @@ def is_interpreted() -> bool:
     return os.environ.get(INTERPRET_VARIABLE, "").lower() in ("1", "y", "yes", "on", "true")
 
 
+def emulated_by() -> str | None:
+    return INTERPRET_VARIABLE if is_interpreted() else None
+
+
 def missing_reason(driver_cuda: int) -> str | None:
     """Why the installed software cannot use a GPU, with the fix. None if it can.
 

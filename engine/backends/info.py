@@ -1,0 +1,52 @@
+"""What a backend declares about itself. Planning reads this, so it imports no torch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+DeviceKind = Literal["cpu", "cuda"]
+# The kinds of layer beyond a dense transformer's: experts, latent attention and recurrent state.
+Feature = Literal["moe", "mla", "ssm"]
+ALL_FEATURES: frozenset[Feature] = frozenset({"moe", "mla", "ssm"})
+
+
+@dataclass(frozen=True)
+class StepCosts:
+    """Hints from which speculative decoding works out how many draft tokens pay off."""
+
+    # A decode step takes about the same time up to this many tokens, as it waits for the weights.
+    free_tokens: float = 3.5
+    # The same for a mixture of experts, where a further token brings further experts' weights.
+    free_moe_tokens: float = 2
+    # In a step of more tokens than this, a draft token costs as much as its acceptance saves.
+    max_verified_tokens: int = 32
+    # Whether a replay leaves its padding out, so that a step costs the same in any bucket.
+    skips_padding: bool = True
+
+
+GPU_STEP_COSTS = StepCosts(
+    free_tokens=128, free_moe_tokens=4, max_verified_tokens=256, skips_padding=False
+)
+
+
+@dataclass(frozen=True)
+class BackendInfo:
+    """The object that a backend's entry point names. Its module must not import torch."""
+
+    # The "module:name" of a callable that takes BackendOptions and returns the Backend.
+    factory: str
+    # With "cuda", each rank is assigned an NVIDIA GPU, and sees it as its only one.
+    device: DeviceKind = "cpu"
+    # Whether kernels are queued, and run behind the host. Scheduling then overlaps steps.
+    is_async: bool = False
+    # The weight formats that its matrix products take. Any other is dequantised as it loads.
+    formats: frozenset[str] = frozenset({"dense"})
+    features: frozenset[Feature] = ALL_FEATURES
+    step_costs: StepCosts = StepCosts()
+    # Returns why the backend cannot run on this host, with the fix, or None if it can. It is given
+    # the newest major version of CUDA that the driver runs, or 0 if no GPU is involved.
+    missing_reason: Callable[[int], str | None] = lambda driver_cuda: None
+    # Returns the words that `cluster up` prints beside the backend's name.
+    note: Callable[[], str] = lambda: ""
+    # Returns the environment variable that now makes a GPU backend run on the CPU, if one does.
+    emulated_by: Callable[[], str | None] = lambda: None
