@@ -59,7 +59,7 @@ class Events:
 
 class EngineClient:
     def __init__(self, settings: RouterSettings) -> None:
-        self._secret = settings.secret
+        self._settings = settings
         self.registry = WorkerRegistry(settings.workers)
         self.dispatcher = Dispatcher(
             self.registry,
@@ -99,7 +99,14 @@ class EngineClient:
                 task.cancel()
         for name in serving.keys() - self._links.keys() if self._tasks else ():
             take, lose = functools.partial(self._take, name), functools.partial(self._lose, name)
-            link = WorkerLink(self._context, serving[name].address, take, lose, self._secret)
+            link = WorkerLink(
+                self._context,
+                serving[name].address,
+                take,
+                lose,
+                self._settings.silence_timeout_s,
+                self._settings.secret,
+            )
             assert self._tasks is not None
             self._links[name] = serving[name], link, self._tasks.create_task(link.run())
         self.dispatcher.review()

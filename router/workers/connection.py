@@ -17,8 +17,6 @@ from engine.protocol.sockets import dial
 log = logging.getLogger(__name__)
 
 _POLL_INTERVAL_S = 0.25
-# Counted in polls, not seconds: a router that was itself held up must not blame its workers.
-_SILENT_POLLS = 32
 _READABLE = int(zmq.POLLIN)  # Arithmetic on the enum is slow.
 
 
@@ -29,19 +27,22 @@ class WorkerLink:
         address: Address,
         on_message: Callable[[Message], None],
         on_loss: Callable[[str], None],
+        silence_timeout_s: float,
         secret: str = "",
     ) -> None:
         self._context, self._address, self._secret = context, address, secret
         self._on_message = on_message
         self._on_loss = on_loss
         self._decoder = wire.Decoder(Tokens | Returned | Report, secret)
+        # Silence is counted in polls, so a router that was itself held up loses no worker for it.
+        self._silent_polls = max(2, round(silence_timeout_s / _POLL_INTERVAL_S))
         self._unanswered = self._losses = 0
         # Watched by hand, because zmq.asyncio costs more for a message than its tokens do.
         self._may_have_input = asyncio.Event()
 
     @property
     def is_silent(self) -> bool:
-        return self._unanswered >= _SILENT_POLLS
+        return self._unanswered >= self._silent_polls
 
     def send(self, message: Message) -> None:
         """For a worker that has answered."""
@@ -98,10 +99,10 @@ class WorkerLink:
     async def _poll(self) -> None:
         while True:
             self._unanswered += 1
-            if self._unanswered == _SILENT_POLLS:
-                self._lose(f"it has been silent for {_SILENT_POLLS * _POLL_INTERVAL_S:g} s")
+            if self._unanswered == self._silent_polls:
+                self._lose(f"it has been silent for {self._silent_polls * _POLL_INTERVAL_S:g} s")
             # Polls queue up for a worker that is away, so it gets few of them.
-            if self._unanswered == 1 or self._unanswered % (_SILENT_POLLS // 2) == 0:
+            if self._unanswered == 1 or self._unanswered % (self._silent_polls // 2) == 0:
                 self.poll()
             await asyncio.sleep(_POLL_INTERVAL_S)
 

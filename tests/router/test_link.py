@@ -26,7 +26,7 @@ async def burst_then_close():
     with zmq.Context() as context, zmq.asyncio.Context() as workers_context:
         worker = workers_context.socket(zmq.ROUTER)
         address = Address("127.0.0.1", worker.bind_to_random_port("tcp://127.0.0.1"))
-        running = asyncio.create_task(WorkerLink(context, address, take, lose).run())
+        running = asyncio.create_task(WorkerLink(context, address, take, lose, 8.0).run())
         router, _ = await worker.recv_multipart()
         for _ in range(MESSAGES):
             await worker.send_multipart([router, wire.encode(Tokens([]))])
@@ -43,3 +43,21 @@ def test_streams_run_between_messages_and_a_loss_comes_after_the_last():
     seen = asyncio.run(burst_then_close())
     assert seen[:10] == ["message", "turn"] * 5
     assert [item for item in seen if item != "turn"] == ["message"] * MESSAGES + ["loss"]
+
+
+async def first_loss(silence_timeout_s):
+    """The reason that a connection gives for losing a worker that never answers."""
+    reasons = asyncio.Queue()
+    with zmq.Context() as context, context.socket(zmq.ROUTER) as worker:
+        address = Address("127.0.0.1", worker.bind_to_random_port("tcp://127.0.0.1"))
+        link = WorkerLink(context, address, None, reasons.put_nowait, silence_timeout_s)
+        running = asyncio.create_task(link.run())
+        reason = await reasons.get()
+        assert link.is_silent
+        running.cancel()
+        await asyncio.wait([running])
+    return reason
+
+
+def test_a_worker_is_lost_after_the_silence_timeout():
+    assert asyncio.run(first_loss(0.75)) == "it has been silent for 0.75 s"
