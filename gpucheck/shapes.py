@@ -40,6 +40,17 @@ QWEN3_8B = ModelSpec(
 )
 
 
+def with_layers(model: ModelSpec, count: int) -> ModelSpec:
+    return replace(model, layers=count)
+
+
+def dense_model(
+    layers: int, vocab_size: int, heads: int, kv_heads: int, head_size: int, dtype: Any
+) -> ModelSpec:
+    sizes = {"heads": heads, "kv_heads": kv_heads, "head_size": head_size}
+    return replace(QWEN3_8B, layers=layers, vocab_size=vocab_size, dtype=dtype, **sizes)
+
+
 def _recurrence(layers: tuple[int, ...], state: StateSpec, is_mamba: bool) -> Recurrence:
     """Dummy weights need no checkpoint's layout, so each projection is a tensor of its own."""
     keys, values = state.groups * state.key_size, state.heads * state.value_size

@@ -265,6 +265,13 @@ class ModelSpec(msgspec.Struct, frozen=True):
         return frozenset(name for name, part in parts.items() if part)
 
     @property
+    def quantization_label(self) -> str | None:
+        return "block FP8" if self.fp8_block else None
+
+    def rope_bytes(self, positions: int) -> int:
+        return 4 * positions * self.head_size
+
+    @property
     def rotary_size(self) -> int:
         return int(self.head_size * self.traits.rotary_share)
 
