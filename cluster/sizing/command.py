@@ -162,7 +162,7 @@ def _show(
             + [percent(cached), percent(figures.attainment)]
         )
     times = [f"{name}\n{rank}" for name in ("ttft", "gap") for rank in ("p50", "p99")]
-    headings = ["workers", f"{costs.unit}s", *times, "cached", "met"]
+    headings = ["workers", f"{costs.unit_name}s", *times, "cached", "met"]
     print_table("Simulated, not measured", headings, rows)
     if best:
         layout = best.layout

@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 
 import zmq
 
-from engine.protocol.messages import Message, Report, ResumeRecord, Returned, Token, Tokens
+from engine.protocol.messages import Message, Report, ResumeRecord, Returned, Role, Token, Tokens
 from router.config import FleetView, RouterSettings, WorkerEntry
 from router.dispatch.actions import Event, Failed, Send, request_id_of
 from router.dispatch.dispatcher import Dispatcher
@@ -119,7 +119,16 @@ class EngineClient:
             failures=self._link_checker.failures(),
         )
 
+    def require_capacity(self) -> None:
+        self.dispatcher.require_room()
+
+    def block_pool_tokens(self, role: Role) -> int | None:
+        return self.registry.pool_tokens(role)
+
     def trouble(self) -> str | None:
+        return self.unready_reason()
+
+    def unready_reason(self) -> str | None:
         """Why a new request could not be served now."""
         return self._closed_because or (
             None if self.registry.has_decode else str(no_decode_worker())

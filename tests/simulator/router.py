@@ -4,13 +4,22 @@ from engine.protocol.messages import Cancel, Poll, Report, Returned, Tokens
 from router.config import RoutingSettings
 from router.dispatch.actions import Send, request_id_of
 from router.dispatch.dispatcher import Dispatcher
-from router.routing.policy import POLICIES
+from router.routing.policy import POLICIES, CacheAware
 from router.workers.link_check import LinkChecker
 from router.workers.registry import WorkerRegistry
 from tests.simulator.network import DAMAGED
 from tests.simulator.process import Process
 
 _SILENT_POLLS = 32
+
+
+def watch_local_prefills(monkeypatch):
+    """Returns a list that says, for each decision, whether decode finished the prompt itself."""
+    verdicts, finishes = [], CacheAware._finishes_prefill
+    monkeypatch.setattr(
+        CacheAware, "_finishes_prefill", lambda *a: verdicts.append(finishes(*a)) or verdicts[-1]
+    )
+    return verdicts
 
 
 class Router(Process):
@@ -92,6 +101,26 @@ class Router(Process):
                     client.put(action)
         self._has_decode = self.registry.has_decode
         self.is_open |= self._has_decode
+
+    def holdings(self):
+        """Names everything that must be empty once the cluster is idle and healed."""
+        registry, dispatcher = self.registry, self.dispatcher
+        return {
+            "requests": dispatcher._requests,
+            "queue": dispatcher.queued,
+            "watched_requests": dispatcher._quarantine.watched,
+            "stranded_requests": dispatcher._stranded,
+            "trials": self.link_checker._trials,
+            "broken_links": registry.broken,
+            "untried_workers": registry.untried,
+            "load": any(load.blocks or load.backlog.prompts for load in registry.loads.values()),
+        }
+
+    def is_answered_by(self, engine_id):
+        return self.links[engine_id].unanswered <= 1
+
+    def cached_keys(self, engine_id):
+        return self.registry.loads[engine_id].cached
 
     def _send(self, engine_id, message):
         self.links[engine_id].send(message)

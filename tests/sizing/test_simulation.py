@@ -7,13 +7,13 @@ from cluster.bench.prompts import make_prompt
 from cluster.bench.results import Settings
 from cluster.bench.workloads import Request, scaled_to_fit, whole_conversations
 from cluster.sizing.blocks import block_hashes, single_cache_hits
-from cluster.sizing.costs import Curve, Delay
 from cluster.sizing.simulation import Layout, Simulation
 from cluster.sizing.worker import Worker
 from decode.scheduler import DecodeScheduler
 from engine.protocol.messages import AttemptId, Capacity, Counters, ResumeRecord, SamplingParams
 from engine.scheduling.block_pool import BlockPool, block_keys
 from engine.scheduling.output import StepResult
+from engine.scheduling.step_time import LinearTime, StepCurve
 from prefill.scheduler import PrefillScheduler
 from router.config import RoutingSettings
 from tests.support.models import engine_settings
@@ -50,9 +50,9 @@ def test_one_request_takes_the_sum_of_its_costs(costs):
 
 
 def test_attention_and_a_slow_link_add_their_time(costs):
-    prefill = replace(costs.prefill, curve=Curve(costs.prefill.curve.steps_s, 1e-5))
-    decode = replace(costs.decode, curve=Curve(costs.decode.curve.steps_s, 1e-4))
-    slow = replace(costs, prefill=prefill, decode=decode, transfer=Delay(0, 0.01))
+    prefill = replace(costs.prefill, curve=StepCurve(costs.prefill.curve.steps_s, 1e-5))
+    decode = replace(costs.decode, curve=StepCurve(costs.decode.curve.steps_s, 1e-4))
+    slow = replace(costs, prefill=prefill, decode=decode, transfer=LinearTime(0, 0.01))
     figures = simulate(slow, [Request(0, 100, 2)]).figures
     prefill_s = 0.1 + 1e-5 * 36 * 64
     assert figures.ttft_s.p50 == near(0.005 + prefill_s)
