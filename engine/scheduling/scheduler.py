@@ -13,9 +13,7 @@ from engine.config import EngineSettings
 from engine.protocol.messages import AttemptId, Counters, Logprob, ResumeRecord, Returned, Token
 from engine.scheduling.block_pool import BlockPool, chain_hash, root_hash
 from engine.scheduling.output import GrammarMatcher, KVLocation, Row, SchedulerOutput, StepResult
-
-# A prompt lets shorter ones go first until the worker has prefilled this many times its length.
-PATIENCE = 4
+from engine.scheduling.policy import PATIENCE as PATIENCE
 
 
 class Sequence:

@@ -28,7 +28,7 @@ def answers(workers):
 
 
 @pytest.mark.parametrize(
-    ("family", "degrees"),
+    ("family", "tp_sizes"),
     [
         *((family, (1, 1)) for family in ["qwen2", "qwen3", *FAMILIES]),
         # With two KV heads, four ranks hold each twice.
@@ -67,7 +67,7 @@ def test_ranks_cut_their_parts_out_of_the_middle_of_fp8_blocks(checkpoint, tmp_p
         assert answers(workers) == [Oracle(exact).greedy(p, 8) for p in [*PROMPTS, LONGER]]
 
 
-@pytest.mark.parametrize("degrees", list(itertools.product([1, 2, 3, 6, 12], repeat=2)), ids=str)
+@pytest.mark.parametrize("tp_sizes", list(itertools.product([1, 2, 3, 6, 12], repeat=2)), ids=str)
 def test_lanes_bring_each_rank_all_that_it_holds_once_from_a_rank_that_has_it(tp_sizes):
     state = StateSpec(12, 24, 16, 16, 4)
     for paged in (
