@@ -1,6 +1,6 @@
 """Everything that one worker is told at its start."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 from msgspec.structs import replace
@@ -72,22 +72,38 @@ class TokenizerSource(msgspec.Struct, frozen=True):
     eos_token_ids: tuple[int, ...]
 
 
-class MooncakeSettings(msgspec.Struct, frozen=True):
-    first_port: int
-    last_port: int
+class TransportSettings(msgspec.Struct, frozen=True):
+    """The transport of a rank's frames. kvtransfer/transports/registry.py lists the names."""
+
+    name: str = "zmq"
+    # These bound the ports that the transport may listen on. Both are 0 if it needs none.
+    first_port: int = 0
+    last_port: int = 0
     protocol: Literal["tcp", "rdma"] = "tcp"
     device: str = ""
 
 
+def MooncakeSettings(*fields: Any) -> TransportSettings:
+    """It is being replaced by TransportSettings."""
+    return TransportSettings("mooncake", *fields)
+
+
 class TransferSettings(msgspec.Struct, frozen=True):
-    peers: int  # Workers of the other role.
+    peers: int  # The number of workers in the other role.
     timeout_s: float = 15.0
-    mooncake: MooncakeSettings | None = None  # None: the zmq transport.
+    transport: TransportSettings = TransportSettings()
     peer_ranks: int = 1
+    mooncake: TransportSettings | None = None  # It is being replaced by `transport`.
+
+    def __post_init__(self) -> None:
+        own = self.transport or TransportSettings()
+        own = own if own.name != "zmq" else self.mooncake or own
+        msgspec.structs.force_setattr(self, "transport", own)
+        msgspec.structs.force_setattr(self, "mooncake", own if own.name == "mooncake" else None)
 
     @property
     def uses_rdma(self) -> bool:
-        return self.mooncake is not None and self.mooncake.protocol == "rdma"
+        return self.transport.protocol == "rdma"
 
 
 class WorkerSettings(msgspec.Struct, frozen=True):
@@ -122,5 +138,5 @@ class WorkerSettings(msgspec.Struct, frozen=True):
             self,
             address=self.address.shifted(rank),
             engine=replace(self.engine, shard=shard, threads=threads),
-            transfer=replace(self.transfer, mooncake=mooncake),
+            transfer=replace(self.transfer, transport=mooncake or self.transfer.transport),
         )

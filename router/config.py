@@ -1,12 +1,31 @@
-"""What the router is told, at its start and later by the supervisor, and what it answers."""
+"""The router's section of the cluster file, its settings, and what it tells the supervisor."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
+from msgspec import Meta
 
 from engine.models.hf_config import GenerationDefaults
 from engine.protocol.address import Address
 from engine.protocol.messages import Role
+
+# A `format` names a spelling that cluster/config/values.py reads.
+Seconds = Annotated[float, Meta(gt=0, lt=1e6, extra={"format": "seconds"})]
+
+
+class RouterConfig(msgspec.Struct, frozen=True):
+    """The keys under `router:` in the cluster file."""
+
+    host: Annotated[str, Meta(extra={"format": "host"})] = "127.0.0.1"
+    port: Annotated[int, Meta(ge=1, le=65535)] = 8000
+    api_key: str | None = None
+    max_queued_requests: Annotated[int, Meta(ge=1, le=1_000_000)] = 1024
+    keep_alive_s: Annotated[int, Meta(ge=1, le=86_400)] = 120
+    drain_timeout_s: Seconds = 30.0
+    failover_timeout_s: Seconds = 300.0  # How long a request waits for a decode worker's restart.
+    allowed_origins: tuple[Annotated[str, Meta(extra={"format": "origin"})], ...] = ()
+    policy: Annotated[str, Meta(extra={"format": "policy"})] = "cache_aware"
+    local_prefill_steps: Annotated[float, Meta(ge=0, lt=1e9)] = 1.0
 
 
 class WorkerEntry(msgspec.Struct, frozen=True):
@@ -14,8 +33,8 @@ class WorkerEntry(msgspec.Struct, frozen=True):
     role: Role
     address: Address
     state: Literal["starting", "serving", "draining", "failed"] = "serving"
-    starts: int = 0  # So that a restart shows, however quick.
-    restarts: int = 0  # Those that succeeded.
+    starts: int = 0  # It counts every attempt, so that even a quick restart shows.
+    restarts: int = 0  # It counts only the restarts that succeeded.
 
     @property
     def is_leaving(self) -> bool:
@@ -25,9 +44,9 @@ class WorkerEntry(msgspec.Struct, frozen=True):
 class FleetView(msgspec.Struct, frozen=True):
     is_open: bool
     alive: list[str]
-    tried: list[str]  # Each of their links has passed or failed a trial.
+    tried: list[str]  # Each link of these workers has passed or failed a health check.
     silent: list[str]
-    failures: list[str]  # Of the links that are broken now.
+    failures: list[str]  # Each says why a link is broken now.
 
 
 class LinkTime(msgspec.Struct, frozen=True):
@@ -46,25 +65,46 @@ class RoutingSettings(msgspec.Struct, frozen=True):
 
 
 class RouterSettings(msgspec.Struct, frozen=True):
-    address: Address
+    config: RouterConfig
     workers: tuple[WorkerEntry, ...]
     transport: str
-    model_names: tuple[str, ...]  # Replies and metrics carry the first.
+    model_names: tuple[str, ...]  # Replies and metrics carry the first name.
     vocab_size: int
     max_model_len: int
     defaults: GenerationDefaults
     tokenizer_folder: str
     chat_template: str | None = None
-    api_key: str | None = None
-    max_queued_requests: int = 1024
-    keep_alive_s: int = 120
-    drain_timeout_s: float = 30.0
-    failover_timeout_s: float = 0.0  # How long a request waits for a decode worker's restart.
+    model_identity: str = ""  # Block hashes start from it.
     silence_timeout_s: float = 8.0  # A worker that answers no probe for this long counts as dead.
     secret: str = ""
     tool_call_parser: str | None = None
     reasoning_parser: str | None = None
-    allowed_origins: tuple[str, ...] = ()
     cluster_name: str = ""
-    restarts: int = 0  # Of the router.
+    restarts: int = 0  # How often the router itself has been restarted.
+    # The fields from here on are being replaced by `config`.
+    api_key: str | None = None
+    max_queued_requests: int = 1024
+    keep_alive_s: int = 120
+    drain_timeout_s: float = 30.0
+    failover_timeout_s: float = 0.0
+    allowed_origins: tuple[str, ...] = ()
     routing: RoutingSettings = RoutingSettings()
+
+    def __post_init__(self) -> None:
+        keys = "api_key max_queued_requests keep_alive_s drain_timeout_s failover_timeout_s"
+        names, force = [*keys.split(), "allowed_origins"], msgspec.structs.force_setattr
+        if not hasattr(config := self.config, "policy"):
+            old = {name: getattr(self, name) for name in names}
+            old |= {"host": config.host, "port": config.port} if config else {}
+            old |= {name: getattr(self.routing, name) for name in ("policy", "local_prefill_steps")}
+            force(self, "config", RouterConfig(**old))
+            force(self, "model_identity", self.routing.model_identity)
+            return
+        for name in names:
+            force(self, name, getattr(config, name))
+        routing = RoutingSettings(config.policy, self.model_identity, config.local_prefill_steps)
+        force(self, "routing", routing)
+
+    @property
+    def address(self) -> Address:
+        return Address(self.config.host, self.config.port)

@@ -33,9 +33,9 @@ from cluster.planning.ports import (
 from engine.backends.registry import find_backend
 from engine.config import (
     EngineSettings,
-    MooncakeSettings,
     Shard,
     TransferSettings,
+    TransportSettings,
     WorkerSettings,
 )
 from engine.errors import ConfigError
@@ -346,9 +346,11 @@ def _worker_settings(
             capture_sizes=graphs.capture_sizes(section, rows),
             speculative_tokens=graphs.speculative_tokens(section, model),
         )
-    mooncake = None
+    mooncake = TransportSettings()
     if given := ports.mooncake:
-        mooncake = MooncakeSettings(given.first, given.last, transfer.protocol, transfer.device)
+        mooncake = TransportSettings(
+            "mooncake", given.first, given.last, transfer.protocol, transfer.device
+        )
     peers = sum(other.role != ports.role for other in resources.ports)
     address = Address(resources.host, ports.ranks[0])
     other = config.decode if ports.role == "prefill" else config.prefill
@@ -357,6 +359,7 @@ def _worker_settings(
         *(ports.engine_id, ports.role, address, engine, handoff),
         router_timeout_s=_ROUTER_TIMEOUT_S,
         step_timeout_s=section.step_timeout_s,
+        silence_timeout_s=config.silence_timeout_s,
         log_steps=section.log_steps,
         kv_pool=kv_store.pool_access(config, ports),
     )
@@ -379,7 +382,7 @@ def _router_settings(
     )
     tokenizer = find_tokenizer(name, revision) if needs_tokenizer else folder
     return RouterSettings(
-        address=resources.router_address,
+        config=config.router,
         workers=(),
         transport=resources.transport,
         model_names=config.served_model_name,
@@ -388,14 +391,9 @@ def _router_settings(
         defaults=generation_defaults(folder, config.hf_overrides, tokenizer),
         tokenizer_folder=str(tokenizer),
         chat_template=config.chat_template,
-        api_key=config.router.api_key,
-        max_queued_requests=config.router.max_queued_requests,
-        keep_alive_s=config.router.keep_alive_s,
-        drain_timeout_s=config.router.drain_timeout_s,
-        failover_timeout_s=config.router.failover_timeout_s,
         tool_call_parser=config.tool_call_parser,
         reasoning_parser=config.reasoning_parser,
-        allowed_origins=config.router.allowed_origins,
         cluster_name=config.name,
-        routing=routing_settings(config, model),
+        model_identity=model.identity,
+        silence_timeout_s=config.silence_timeout_s,
     )

@@ -23,7 +23,7 @@ _SERVICES = MappingProxyType(
         "prefill": "prefill.follower:start_rank",
         "decode": "decode.follower:start_rank",
         "router": "router.server:Router",
-        "agent": "cluster.host.node_agent:Agent",
+        "agent": "cluster.host.node_agent:NodeAgent",
     }
 )
 

@@ -1,23 +1,36 @@
-"""What a transport does. Control messages always travel over ZMQ; this is only about the bytes."""
+"""What a transport does, and how a worker opens one.
 
+A transport moves only the bytes of frames. Control messages always travel over ZMQ.
+"""
+
+import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from typing import Self
 
 from torch import Tensor
 
+from engine.config import WorkerSettings
+from engine.worker.loop_queue import LoopQueue
 from kvtransfer.handoff.protocol import Frame, Remote
+from kvtransfer.transports.registry import transport_info
 
-# Called on the worker's loop with the bytes, or None, and with what to call there once they have
-# been used.
+# The worker's loop calls this with a frame's bytes, or None if they were lost, and with a function
+# to call on that loop once the bytes have been used.
 Landed = Callable[[Tensor | None, Callable[[], None]], None]
 
 
 class Transport(ABC):
     name: str
 
+    @classmethod
+    def open(cls, settings: WorkerSettings, slots: Tensor, loop_queue: LoopQueue) -> Self:
+        """`slots` has one row for each frame that this rank can hold at a time."""
+        return cls()
+
     @abstractmethod
     def expose(self, data: Tensor) -> Remote | None:
-        """Where the peer can read a part of a slot. None: send the bytes behind the header."""
+        """Returns where the peer can read `data`, or None if it must be sent after the header."""
 
     @abstractmethod
     def fetch(
@@ -26,9 +39,15 @@ class Transport(ABC):
         """Gets a frame's bytes without blocking, and calls `landed` once."""
 
     def lose_peer(self) -> None:
-        """A worker that frames came from has been replaced."""
+        """Notes that a worker that sent frames has been replaced."""
         return
 
     def close(self) -> None:
         """Stops whatever runs in the background."""
         return
+
+
+def open_transport(settings: WorkerSettings, slots: Tensor, loop_queue: LoopQueue) -> Transport:
+    info = transport_info(settings.transfer.transport.name)
+    kind: type[Transport] = pkgutil.resolve_name(info.implementation)
+    return kind.open(settings, slots, loop_queue)

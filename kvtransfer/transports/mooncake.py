@@ -1,4 +1,4 @@
-"""The `mooncake` transport: the decode worker reads a frame out of the prefill worker's arena."""
+"""The `mooncake` transport: the decode worker reads each frame from the prefill worker's slot."""
 
 import contextlib
 import functools
@@ -9,12 +9,12 @@ import socket
 import time
 from collections import deque
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import psutil
 from torch import Tensor
 
-from engine.config import MooncakeSettings
+from engine.config import TransportSettings, WorkerSettings
 from engine.errors import ConfigError
 from engine.protocol.address import Address
 from engine.worker.loop_queue import LoopQueue
@@ -61,7 +61,7 @@ class MooncakeTransport(Transport):
     name = "mooncake"
 
     def __init__(
-        self, slots: Tensor, host: str, settings: MooncakeSettings, loop_queue: LoopQueue
+        self, slots: Tensor, host: str, settings: TransportSettings, loop_queue: LoopQueue
     ) -> None:
         self._slots, self._host, self._settings = slots, host, settings
         if slots.is_cpu:
@@ -74,13 +74,17 @@ class MooncakeTransport(Transport):
         # First contact with a peer blocks, for a minute if that peer is frozen.
         loop_queue.start_thread("mooncake", self._run_reads)
 
+    @classmethod
+    def open(cls, settings: WorkerSettings, slots: Tensor, loop_queue: LoopQueue) -> Self:
+        return cls(slots, settings.address.host, settings.transfer.transport, loop_queue)
+
     def _start_engine(self) -> None:
         engine, address = start_engine(self._host, self._settings)
         if engine.register_memory(self._slots.data_ptr(), self._slots.nbytes):
             fix = "For RDMA, raise `ulimit -l`" if self._slots.is_cpu else GPU_DIRECT_FIX
             raise ConfigError(f"kv_transfer: Mooncake could not register memory. {fix}")
         self._engine, self._has_lost_peer = _Engine(engine, address), False
-        self._epochs: dict[str, str] = {}  # Of the peers that this engine has met, by segment.
+        self._epochs: dict[str, str] = {}  # The epoch of each peer it has met, by segment.
 
     def expose(self, data: Tensor) -> Remote | None:
         return Remote(str(self._engine.address), data.data_ptr())
@@ -117,7 +121,7 @@ class MooncakeTransport(Transport):
 
     def _run_reads(self) -> None:
         """A read cannot be cancelled, so its slot stays taken until Mooncake says it has ended."""
-        # By Mooncake's batch id. Each keeps the engine that it began on alive.
+        # The keys are Mooncake's batch ids. Each read keeps alive the engine that it began on.
         active: dict[int, tuple[_Engine, _Read, int]] = {}
         started = 0.0
         while True:
@@ -134,15 +138,13 @@ class MooncakeTransport(Transport):
                 else:
                     self._loop_queue.post(functools.partial(self._finish, *job, False))
             for batch in list(active):
-                if (status := active[batch][0].native.transfer_check_status(batch)) in (
-                    _DONE,
-                    _FAILED,
-                ):
+                status = active[batch][0].native.transfer_check_status(batch)
+                if status in (_DONE, _FAILED):
                     done = functools.partial(self._finish, *active.pop(batch)[1:], status == _DONE)
                     self._loop_queue.post(done)
 
     def _start(self, read: _Read, slot: int) -> int:
-        """The batch id, or 0 if the read could not start."""
+        """Returns the batch id, or 0 if the read could not start."""
         to, source = self._slots[slot].data_ptr(), read.remote
         read.tries, read.started_at = read.tries + 1, time.monotonic()
         # An engine never forgets a peer. It keeps the sockets to one that has died, and cannot
@@ -153,7 +155,7 @@ class MooncakeTransport(Transport):
             self._has_lost_peer = False
             try:
                 self._start_engine()
-            except ConfigError as error:  # Its ports come free within a minute.
+            except ConfigError as error:  # The old engine's ports come free within a minute.
                 log.warning("%s", error)
                 if is_reused:
                     return 0

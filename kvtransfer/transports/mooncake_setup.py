@@ -6,11 +6,11 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from engine.config import MooncakeSettings
+from engine.config import TransportSettings
 from engine.errors import ConfigError
 from engine.protocol.address import Address
 
-# A range with an end in here is silently replaced by Mooncake's default of 15000-17000.
+# Mooncake silently replaces a range that has an end in here by its default of 15000-17000.
 IGNORED_PORTS = range(32768, 61000)
 # An engine listens on two ports, and cannot take either again for about a minute after it ends.
 PORTS_PER_START = 2
@@ -23,7 +23,7 @@ GPU_DIRECT_FIX = (
 
 
 def missing_reason() -> str | None:
-    """Why Mooncake cannot be loaded, with the fix. None if it can."""
+    """Says why Mooncake cannot be loaded and how to fix that, or returns None."""
     try:
         importlib.import_module("mooncake.engine")
     except ImportError as error:
@@ -43,7 +43,7 @@ def missing_reason() -> str | None:
 
 
 def gpu_missing_reason() -> str | None:
-    """Why Mooncake cannot register a GPU's memory, with the fix. None if it may."""
+    """Says why Mooncake cannot register a GPU's memory and how to fix that, or returns None."""
     if any(metadata.distributions(name="mooncake-transfer-engine-non-cuda")):
         return (
             "this Mooncake is built without CUDA, and cannot reach a GPU over RDMA. Uninstall"
@@ -61,7 +61,22 @@ def is_active(device: str) -> bool:
     return any(state.read_text().split()[-1:] == ["ACTIVE"] for state in states)
 
 
-def start_engine(host: str, settings: MooncakeSettings) -> tuple[Any, Address]:
+def setup_problem(protocol: str, device: str, on_gpu: bool) -> str | None:
+    """Says why this host cannot run Mooncake with these keys of `kv_transfer`, or returns None."""
+    if reason := missing_reason():
+        return f"kv_transfer.transport: {reason}. Or write `transport: zmq`"
+    if protocol != "rdma":
+        return None
+    if not (devices := rdma_devices()):
+        return "kv_transfer.protocol: this machine has no RDMA device. Write `protocol: tcp`"
+    if unknown := [name for name in device.split(",") if name and name not in devices]:
+        return f"kv_transfer.device: there is no {unknown[0]}. Use: {', '.join(devices)}"
+    if on_gpu and (reason := gpu_missing_reason()):
+        return f"kv_transfer.protocol: {reason}. Or write `protocol: tcp`"
+    return None
+
+
+def start_engine(host: str, settings: TransportSettings) -> tuple[Any, Address]:
     """Returns the engine and its handshake address.
 
     Mooncake reads its settings from the environment, once: a process gets one port range.
@@ -69,7 +84,7 @@ def start_engine(host: str, settings: MooncakeSettings) -> tuple[Any, Address]:
     os.environ["MC_MIN_RPC_PORT"] = str(settings.first_port)
     os.environ["MC_MAX_RPC_PORT"] = str(settings.last_port)
     os.environ.setdefault("MC_TCP_ENABLE_CONNECTION_POOL", "1")
-    # It tests these for presence. The `protocol` argument alone does not choose the transport.
+    # Mooncake only tests whether these are set. `protocol` alone does not choose its transport.
     for name, wanted in (
         ("MC_FORCE_TCP", settings.protocol == "tcp"),
         ("MC_USE_IPV6", ":" in host),

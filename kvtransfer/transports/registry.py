@@ -1,15 +1,64 @@
-"""Opening the transport that a worker's settings name."""
+"""The table of transports, with what the planner has to know of each. It imports no torch.
 
-from torch import Tensor
+A new transport is a subclass of `Transport` in a file of its own, and a row here.
+"""
 
-from engine.config import WorkerSettings
-from engine.worker.loop_queue import LoopQueue
-from kvtransfer.transports.interface import Transport
-from kvtransfer.transports.mooncake import MooncakeTransport
-from kvtransfer.transports.zmq import ZmqTransport
+import pkgutil
+from collections.abc import Callable
+from types import MappingProxyType
+from typing import Any
+
+import msgspec
+
+from kvtransfer.transports import mooncake_setup
 
 
-def open_transport(settings: WorkerSettings, slots: Tensor, loop_queue: LoopQueue) -> Transport:
-    if mooncake := settings.transfer.mooncake:
-        return MooncakeTransport(slots, settings.address.host, mooncake, loop_queue)
-    return ZmqTransport()
+class PortNeeds(msgspec.Struct, frozen=True):
+    """The ports that a library listens on, within a range that the port plan gives it."""
+
+    least: int = 0  # Each process needs a range of at least this many ports.
+    per_start: int = 0  # This many of them must be free whenever the process starts.
+    ignored: range = range(0)  # The library ignores a range that has an end among these ports.
+
+
+class TransportInfo(msgspec.Struct, frozen=True):
+    name: str
+    title: str  # The name as messages and tables spell it.
+    implementation: str  # The `Transport` subclass, as "module:class".
+    ports: PortNeeds = PortNeeds()  # They come on top of each rank's kv_port.
+    needs_landing_slots: bool = False  # Without them, frames land in the transport's own buffers.
+    takes_protocol: bool = False  # Whether it reads kv_transfer.protocol and kv_transfer.device.
+    exposure: str = ""  # What it opens to the network, for the user to read.
+    # Says why the transport's library does not load on this host, or returns None.
+    missing_reason: Callable[[], str | None] = lambda: None
+    # Takes the protocol, the device and whether frames are on a GPU. Returns an error or None.
+    setup_problem: Callable[[str, str, bool], str | None] = lambda protocol, device, on_gpu: None
+
+
+_ZMQ = TransportInfo("zmq", "ZMQ", "kvtransfer.transports.zmq:ZmqTransport")
+_MOONCAKE = TransportInfo(
+    "mooncake",
+    "Mooncake",
+    "kvtransfer.transports.mooncake:MooncakeTransport",
+    PortNeeds(
+        mooncake_setup.MIN_PORTS, mooncake_setup.PORTS_PER_START, mooncake_setup.IGNORED_PORTS
+    ),
+    needs_landing_slots=True,
+    takes_protocol=True,
+    exposure="it listens on every interface, without authentication",
+    missing_reason=mooncake_setup.missing_reason,
+    setup_problem=mooncake_setup.setup_problem,
+)
+
+TRANSPORTS = MappingProxyType({info.name: info for info in (_MOONCAKE, _ZMQ)})
+# `transport: auto` takes the first within one host, and the second between hosts if it loads.
+DEFAULT_TRANSPORT, BETWEEN_HOSTS = _ZMQ, _MOONCAKE
+
+
+def transport_info(name: str) -> TransportInfo:
+    return TRANSPORTS[name]
+
+
+def open_transport(*arguments: Any) -> Any:
+    """It has moved to interface.py."""
+    return pkgutil.resolve_name("kvtransfer.transports.interface:open_transport")(*arguments)
