@@ -15,7 +15,7 @@ from cluster.bench.targets import Target, find_targets
 from cluster.bench.traces import MAX_FILE_MIB, read_trace
 from cluster.bench.workloads import DEFAULT_RATE_PER_S, Workload, built_in, replay
 from cluster.cli import display
-from cluster.config.yaml_reader import read_text
+from cluster.config.files import read_text
 from cluster.supervisor.state import ClusterError, State
 
 

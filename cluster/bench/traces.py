@@ -14,8 +14,8 @@ from typing import TypeVar
 
 from cluster.bench import cells
 from cluster.bench.workloads import Request
+from cluster.config.files import read_text
 from cluster.config.values import BadValue
-from cluster.config.yaml_reader import read_text
 from engine.errors import ConfigError
 
 MAX_FILE_MIB = 256

@@ -1,4 +1,4 @@
-"""What to tell someone who wrote a key that we do not have."""
+"""Explains an unknown key: a typo, a key in the wrong section, or one of vLLM's settings."""
 
 import difflib
 from collections.abc import Iterable, Mapping, Sequence
@@ -35,7 +35,7 @@ _FROM_VLLM: Mapping[str, str] = MappingProxyType(
 
 
 def explain_unknown(key: str, nested: Iterable[str], section: str, known: Sequence[str]) -> str:
-    """`nested` are the keys below it, and `known` every dotted key that exists."""
+    """`nested` holds the words below the key, and `known` holds every dotted key that exists."""
     for name in (*nested, key):
         if name in _FROM_VLLM and key in _FROM_VLLM:
             return f"`{name}` is a vLLM setting. {_FROM_VLLM[name]}"

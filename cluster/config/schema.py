@@ -1,16 +1,24 @@
-"""The cluster file's keys, their defaults and how each is read. None means "work it out"."""
+"""The cluster file's keys, with their types, bounds and defaults.
 
-from typing import Annotated, Any, Literal
+A new key is one field here. The keys under `router:` are the router's own RouterConfig.
+"""
+
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
+from msgspec import Meta
 
 from cluster.config import values
-from cluster.config.values import PortRange, choice, integer, or_auto
+from cluster.config.values import PortRange, choice
 from engine.models.spec import Dtype
 from engine.protocol.address import Address
 from engine.protocol.messages import Role
+from kvtransfer.transports.registry import TRANSPORTS
 from router.chat.reasoning import REASONING_FORMATS
 from router.chat.tools.registry import TOOL_FORMATS
+from router.config import RouterConfig, Seconds
 from router.routing.policy import POLICIES
 
 FORMAT_VERSION = 1
@@ -19,29 +27,52 @@ _dtype = choice(
     "bfloat16", "float16", "float32",
     bf16="bfloat16", fp16="float16", half="float16", fp32="float32", float="float32",
 )  # fmt: skip
-_Text = Annotated[str | None, values.text]
+# A field whose type does not say how it is spelled names one of these readers as its format.
+FORMATS: Mapping[str, Callable[[str], Any]] = MappingProxyType(
+    {
+        "address": values.address,
+        "amount": values.amount,
+        "dtype": _dtype,
+        "host": values.host,
+        "kv_port": values.kv_port,
+        "name": values.name,
+        "origin": values.origin,
+        "own_host": values.own_host,
+        "policy": choice(*POLICIES),
+        "port_range": values.port_range,
+        "reasoning_parser": choice("none", *REASONING_FORMATS),
+        "seconds": values.seconds,
+        "share": values.share,
+        "size": values.size_bytes,
+        "text_or_empty": values.text_or_empty,
+        "tool_call_parser": choice(*TOOL_FORMATS),
+        "transport": choice("auto", *TRANSPORTS),
+    }
+)
 
 
-class RouterConfig(msgspec.Struct, frozen=True):
-    host: Annotated[str, values.host] = "127.0.0.1"
-    port: Annotated[int, integer(1, 65535)] = 8000
-    api_key: _Text = None
-    max_queued_requests: Annotated[int, integer(1, 1_000_000)] = 1024
-    keep_alive_s: Annotated[int, integer(1, 86_400)] = 120
-    drain_timeout_s: Annotated[float, values.seconds] = 30.0
-    failover_timeout_s: Annotated[float, values.seconds] = 300.0
-    allowed_origins: Annotated[tuple[str, ...], values.origin] = ()
-    policy: Annotated[str, choice(*POLICIES)] = "cache_aware"
-    local_prefill_steps: Annotated[float, values.non_negative] = 1.0
+def _format(name: str) -> Meta:
+    return Meta(extra={"format": name})
+
+
+_T = TypeVar("_T")
+# The file may say `auto`, which becomes None. The planner then works the value out.
+_OrAuto = Annotated[_T | None, Meta(extra={"auto": True})]
+_OwnHost = Annotated[str, _format("own_host")]
+_Ports = Annotated[PortRange | int, _format("kv_port")]
+_Resources = dict[str, Annotated[float, _format("amount")]]
+_Share = Annotated[float, _format("share")]
+_Size = Annotated[int, _format("size")]
+_TextOrEmpty = Annotated[str, _format("text_or_empty")]
 
 
 class RayConfig(msgspec.Struct, frozen=True):
-    address: Annotated[Address | None, values.address] = None
-    host: Annotated[str | None, values.own_host] = None
-    port: Annotated[int, integer(1024, 65535)] = values.RAY_PORT
-    resources: Annotated[dict[str, float], values.amount] = {}
-    min_hosts: Annotated[int, integer(1, 512)] = 1
-    wait_s: Annotated[float | None, or_auto(values.seconds)] = None
+    address: Annotated[Address, _format("address")] | None = None
+    host: _OwnHost | None = None
+    port: Annotated[int, Meta(ge=1024, le=65535)] = values.RAY_PORT
+    resources: _Resources = {}
+    min_hosts: Annotated[int, Meta(ge=1, le=512)] = 1
+    wait_s: _OrAuto[Seconds] = None
 
     @property
     def patience_s(self) -> float:
@@ -50,85 +81,87 @@ class RayConfig(msgspec.Struct, frozen=True):
 
     @property
     def spans_hosts(self) -> bool:
-        """Whether it may: which hosts there are is known only once Ray runs."""
+        """Says whether the cluster may span hosts. Its hosts are known only once Ray runs."""
         return bool(self.address or self.host)
 
 
 class TransferConfig(msgspec.Struct, frozen=True):
-    transport: Annotated[str, choice("auto", "mooncake", "zmq")] = "auto"
-    host: Annotated[str | None, or_auto(values.host)] = None
-    advertise_host: Annotated[str | None, or_auto(values.own_host)] = None
-    protocol: Annotated[Literal["tcp", "rdma"], choice("tcp", "rdma")] = "tcp"
-    device: Annotated[str, values.text_or_empty] = ""
-    reserved_ports: Annotated[tuple[PortRange, ...], values.port_range] = ()
-    timeout_s: Annotated[float, values.seconds] = 15.0
+    transport: Annotated[str, _format("transport")] = "auto"
+    host: _OrAuto[Annotated[str, _format("host")]] = None
+    advertise_host: _OrAuto[_OwnHost] = None
+    protocol: Literal["tcp", "rdma"] = "tcp"
+    device: _TextOrEmpty = ""
+    reserved_ports: tuple[Annotated[PortRange, _format("port_range")], ...] = ()
+    timeout_s: Seconds = 15.0
 
 
-class PoolConfig(msgspec.Struct, frozen=True):
-    size: Annotated[int | None, values.size_bytes] = None  # None: there is no pool.
-    port: Annotated[PortRange | int | None, or_auto(values.kv_port)] = None
-    timeout_s: Annotated[float, values.seconds] = 1.0
-    fetch: Annotated[str, choice("auto", "always")] = "auto"
+class KVStoreConfig(msgspec.Struct, frozen=True):
+    """These are the keys under `kv_pool:`."""
+
+    size: _Size | None = None  # Without a size, there is no KV store.
+    port: _OrAuto[_Ports] = None
+    timeout_s: Seconds = 1.0
+    fetch: Literal["auto", "always"] = "auto"
 
 
 class RoleConfig(msgspec.Struct, frozen=True):
-    replicas: Annotated[int, integer(1, 512)] = 1
-    kv_port: Annotated[PortRange | int | None, or_auto(values.kv_port)] = None
-    max_num_seqs: Annotated[int | None, or_auto(integer(1, 4096))] = None
-    max_num_batched_tokens: Annotated[int | None, or_auto(integer(1, 1 << 20))] = None
-    block_size: Annotated[int, integer(1, 1024)] = 16
-    kv_cache_memory_bytes: Annotated[int | None, or_auto(values.size_bytes)] = None
-    tensor_parallel_size: Annotated[int, integer(1, 64)] = 1
-    threads: Annotated[int | None, or_auto(integer(1, 1024))] = None
-    gpus: Annotated[float | None, or_auto(values.share)] = None
-    gpu_memory_utilization: Annotated[float | None, or_auto(values.share)] = None
-    async_scheduling: Annotated[bool | None, or_auto(values.flag)] = None
-    env: Annotated[dict[str, str], values.text_or_empty] = {}
-    resources: Annotated[dict[str, float], values.amount] = {}
-    step_timeout_s: Annotated[float, values.seconds] = 300.0
-    log_steps: Annotated[bool, values.flag] = False
+    replicas: Annotated[int, Meta(ge=1, le=512)] = 1
+    kv_port: _OrAuto[_Ports] = None
+    max_num_seqs: _OrAuto[Annotated[int, Meta(ge=1, le=4096)]] = None
+    max_num_batched_tokens: _OrAuto[Annotated[int, Meta(ge=1, le=1 << 20)]] = None
+    block_size: Annotated[int, Meta(ge=1, le=1024)] = 16
+    kv_cache_memory_bytes: _OrAuto[_Size] = None
+    tensor_parallel_size: Annotated[int, Meta(ge=1, le=64)] = 1
+    threads: _OrAuto[Annotated[int, Meta(ge=1, le=1024)]] = None
+    gpus: _OrAuto[_Share] = None
+    gpu_memory_utilization: _OrAuto[_Share] = None
+    async_scheduling: _OrAuto[bool] = None
+    env: dict[str, _TextOrEmpty] = {}
+    resources: _Resources = {}
+    step_timeout_s: Seconds = 300.0
+    log_steps: bool = False
 
 
 class PrefillConfig(RoleConfig, frozen=True):
-    replicas: Annotated[int, integer(0, 512)] = 1
+    replicas: Annotated[int, Meta(ge=0, le=512)] = 1
 
 
 class SpeculativeConfig(msgspec.Struct, frozen=True):
-    """Either key switches it on."""
+    """Either key switches speculative decoding on."""
 
-    method: Annotated[str | None, choice("suffix")] = None
-    num_speculative_tokens: Annotated[int | None, integer(1, 15)] = None
+    method: Literal["suffix"] | None = None
+    num_speculative_tokens: Annotated[int, Meta(ge=1, le=15)] | None = None
 
 
 class DecodeConfig(RoleConfig, frozen=True):
-    cudagraph_mode: Annotated[str, choice("FULL_DECODE_ONLY", "NONE")] = "FULL_DECODE_ONLY"
-    cudagraph_capture_sizes: Annotated[tuple[int, ...] | None, integer(1, 4096)] = None
+    cudagraph_mode: Literal["FULL_DECODE_ONLY", "NONE"] = "FULL_DECODE_ONLY"
+    cudagraph_capture_sizes: tuple[Annotated[int, Meta(ge=1, le=4096)], ...] | None = None
     speculative_config: SpeculativeConfig = SpeculativeConfig()
 
 
 class ClusterConfig(msgspec.Struct, frozen=True):
-    model: Annotated[str, values.text]
-    version: Annotated[int, integer(1, 1_000_000)] = FORMAT_VERSION
-    name: Annotated[str, values.name] = "default"
-    served_model_name: Annotated[tuple[str, ...], values.text] = ()
-    revision: _Text = None
-    tokenizer: _Text = None
-    chat_template: _Text = None
-    tool_call_parser: Annotated[str | None, or_auto(choice(*TOOL_FORMATS))] = None
-    reasoning_parser: Annotated[str | None, or_auto(choice("none", *REASONING_FORMATS))] = None
+    model: str
+    version: Annotated[int, Meta(ge=1, le=1_000_000)] = FORMAT_VERSION
+    name: Annotated[str, _format("name")] = "default"
+    served_model_name: tuple[str, ...] = ()
+    revision: str | None = None
+    tokenizer: str | None = None
+    chat_template: str | None = None
+    tool_call_parser: _OrAuto[Annotated[str, _format("tool_call_parser")]] = None
+    reasoning_parser: _OrAuto[Annotated[str, _format("reasoning_parser")]] = None
     hf_overrides: dict[str, Any] = {}
-    load_format: Annotated[str, choice("auto", "safetensors", "dummy")] = "auto"
-    dtype: Annotated[Dtype | None, or_auto(_dtype)] = None
-    backend: Annotated[str | None, or_auto(values.text)] = None
-    max_model_len: Annotated[int | None, or_auto(integer(2, 1 << 24))] = None
-    enable_prefix_caching: Annotated[bool, values.flag] = True
-    poison_free_blocks: Annotated[bool, values.flag] = False
-    failover: Annotated[bool, values.flag] = True
-    silence_timeout_s: Annotated[float, values.seconds] = 8.0
+    load_format: Literal["auto", "safetensors", "dummy"] = "auto"
+    dtype: _OrAuto[Annotated[Dtype, _format("dtype")]] = None
+    backend: _OrAuto[str] = None
+    max_model_len: _OrAuto[Annotated[int, Meta(ge=2, le=1 << 24)]] = None
+    enable_prefix_caching: bool = True
+    poison_free_blocks: bool = False
+    failover: bool = True
+    silence_timeout_s: Seconds = 8.0
     ray: RayConfig = msgspec.field(default_factory=RayConfig)
     router: RouterConfig = RouterConfig()
     kv_transfer: TransferConfig = TransferConfig()
-    kv_pool: PoolConfig = PoolConfig()
+    kv_pool: KVStoreConfig = KVStoreConfig()
     prefill: PrefillConfig = msgspec.field(default_factory=PrefillConfig)
     decode: DecodeConfig = msgspec.field(default_factory=DecodeConfig)
 

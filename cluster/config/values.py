@@ -1,10 +1,9 @@
-"""Reading the values of a cluster file, as people write them. Each reader takes a scalar's text."""
+"""Reads the values that have a spelling of their own, such as sizes, ports and addresses."""
 
 import ipaddress
 import re
 from collections.abc import Callable
 from fractions import Fraction
-from typing import Any
 
 import msgspec
 
@@ -14,7 +13,7 @@ RAY_PORT = 6379
 
 
 class BadValue(Exception):
-    """Its message says what was expected."""
+    """A reader refused some text. The message says what it expected."""
 
 
 class PortRange(msgspec.Struct, frozen=True, array_like=True):
@@ -53,27 +52,13 @@ def flag(value: str) -> bool:
     return value.lower() in ("true", "yes", "on", "1")
 
 
-def integer(least: int, most: int) -> Callable[[str], int]:
-    def read(value: str) -> int:
-        whole = re.fullmatch(r"\+?([0-9][0-9_]{0,30})(\.0{1,2})?", value)
-        if not whole or not least <= (number := int(whole[1].replace("_", ""))) <= most:
-            raise BadValue(f"a whole number from {least} to {most}")
-        return number
-
-    return read
-
-
-def non_negative(value: str) -> float:
-    if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]{0,20})?|\.[0-9]{1,20}", value):
-        raise BadValue("a number, 0 or more")
-    return float(value)
+def whole_number(value: str) -> int:
+    """`2.0` is 2. `8.000` is refused, since in many countries it means eight thousand."""
+    return int(re.sub(r"\.00?$", "", value))
 
 
 def seconds(value: str) -> float:
-    number = re.fullmatch(r"([0-9]{1,6}(\.[0-9]*)?|\.[0-9]+) *s?", value)
-    if not number or float(number[1]) <= 0:
-        raise BadValue("a number of seconds above 0")
-    return float(number[1])
+    return float(value.removesuffix("s"))
 
 
 def share(value: str) -> float:
@@ -96,16 +81,6 @@ def choice(*options: str, **aliases: str) -> Callable[[str], str]:
         return found
 
     return read
-
-
-def or_auto(read: Callable[[str], Any]) -> Callable[[str], Any]:
-    def read_or_auto(value: str) -> Any:
-        try:
-            return None if value.lower() == "auto" else read(value)
-        except BadValue as error:
-            raise BadValue(f"auto, or {error}") from None
-
-    return read_or_auto
 
 
 def size_bytes(value: str) -> int:
@@ -148,7 +123,7 @@ def host(value: str) -> str:
 
 
 def own_host(value: str) -> str:
-    """An address that peers can be given."""
+    """Reads an address that peers can dial, so 0.0.0.0 is refused."""
     if ipaddress.ip_address(value := host(value)).is_unspecified:
         raise BadValue("one address of this machine, which other hosts can reach")
     return value
@@ -164,7 +139,7 @@ def address(value: str) -> Address:
 
 
 def origin(value: str) -> str:
-    """As a browser sends it."""
+    """Returns the origin as a browser sends it."""
     found = re.fullmatch(r"\*|([a-z][a-z0-9+.-]*://[a-z0-9._:\[\]-]+)/?", value.lower())
     if not found:
         raise BadValue('an origin, such as `https://chat.example.com`, or "*" for any')

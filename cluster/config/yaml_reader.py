@@ -1,138 +1,135 @@
-"""A cluster file as a tree of text, each value knowing where it was written.
+"""Parses YAML into dicts, lists and text that knows where it was written.
 
-Scalars stay text until their key's reader sees them. YAML's own guesses would turn the revision
-`0123456` into a number, and the ports `28000:28399` into one in base 60.
+Scalars stay text until the schema says what they are. YAML's own typing would turn the revision
+`0123456` into a number, and the ports `28000:28399` into a number in base 60.
 """
 
-import codecs
-import contextlib
 import re
-from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import yaml
 
+from cluster.config.files import read_text
 from engine.errors import ConfigError
 
-_MAX_DEPTH = 20
 _MAX_VALUES = 100_000
+# In a block scalar or in quotes, such as in a chat template, a tab is content.
+_LITERAL_VALUE = r"""
+    ^(?P<indent>\ *)[\w-]+:\ +
+    (?: [|>][-+0-9]*\ *(?:\#.*)?$ (?:\n(?:(?P=indent)\ .*)?$)*
+      | "(?:[^"\\]|\\[\s\S])*"
+      | '(?:[^']|'')*' )
+"""
+_BLANKS = r"^[ \t\xa0]*[\w-]+:[\t\xa0]+ | ^[ \t\xa0]+ | (?<![ \t\xa0])[ \t\xa0]+(?=\#|$)"
+_DEBRIS = r"^```\w*$ | \x1a\Z"  # These are a Markdown fence and DOS's end-of-file mark.
 
 
-@dataclass
-class Value:
-    content: "str | list[Value] | dict[str, Value] | None"
+class Text(str):
+    """A key or a scalar, with its place for error messages."""
+
     where: str
-    plain: bool = True  # It was not quoted.
+    is_quoted: bool
+
+    def __new__(cls, text: str, where: str, is_quoted: bool = False) -> "Text":
+        self = super().__new__(cls, text)
+        self.where, self.is_quoted = where, is_quoted
+        return self
 
 
 def normal_key(key: str) -> str:
     return key.strip().lstrip("-").lower().replace("-", "_")
 
 
-def read_text(path: Path, max_mib: int = 1) -> str:
-    """A text file, however its editor encoded it."""
-    try:
-        with path.open("rb") as file:
-            data = file.read((max_mib << 20) + 1)
-    except OSError as error:
-        raise ConfigError(f"{path}: {error.strerror}") from error
-    if len(data) > max_mib << 20:
-        raise ConfigError(f"{path} is larger than {max_mib} MiB. Is it the right file?")
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif b"\0" in data[:2]:
-        encoding = "utf-16-le" if data[0] else "utf-16-be"
-    else:
-        encoding = "utf-8-sig"
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
-    return re.sub(r"\r+\n?", lambda end: "\n" if "\n" in end[0] else "\n" * len(end[0]), text)
+def read_document(path: Path) -> Any:
+    return parse(_normalized(read_text(path)), str(path), is_file=True)
 
 
-def read_document(path: Path) -> Value:
-    text = read_text(path)
-    # As written first: inside a chat template, a tab is content. YAML takes a no-break space for
-    # part of a word, so an indentation of those would be misread and not refused.
-    if not re.search(r"(?m)^ *([\w-]+:)?\xa0", text):
-        with contextlib.suppress(ConfigError):
-            return parse(text, str(path), numbered=True)
-    return parse(_repaired(text), str(path), numbered=True)
-
-
-def _repaired(text: str) -> str:
-    """Undoes what editors and web pages do: tabs, no-break spaces, and a Markdown fence."""
+def _normalized(text: str) -> str:
+    """Undoes what editors and web pages do to a layout: tabs, no-break spaces and fences."""
     level = min(re.findall(r"(?m)^( +)[\w-]", text), key=len, default="  ")
-    return re.sub(
-        r"(?m)^[ \t\xa0]*[\w-]+:[\t\xa0]+|^[ \t\xa0]+|[ \t\xa0]+(?=#|$)",
-        lambda blank: blank[0].replace("\xa0", " ").replace("\t", level),
-        re.sub(r"(?m)^```\w*$", "", text.removesuffix("\x1a")),
-    )
+
+    def replacement(found: re.Match[str]) -> str:
+        return found["literal"] or (found["blanks"] or "").replace("\xa0", " ").replace("\t", level)
+
+    pattern = f"(?P<literal>{_LITERAL_VALUE}) | (?P<blanks>{_BLANKS}) | {_DEBRIS}"
+    return re.sub(pattern, replacement, text, flags=re.MULTILINE | re.VERBOSE)
 
 
-def parse(text: str, source: str, numbered: bool = False) -> Value:
+def parse(text: str, source: str, is_file: bool = False) -> Any:
+    """Errors name `source`, and the line too if it is a file."""
     try:
-        nodes = [node for node in yaml.compose_all(text, yaml.SafeLoader) if not _is_null(node)]
-        if len(nodes) > 1:
-            raise ConfigError(f"{source} holds several YAML documents. Keep one cluster in a file")
-        return _Converter(source, numbered).convert(nodes[0], "") if nodes else Value(None, source)
+        documents = _Loader(text, source, is_file).documents()
     except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if numbered and error.problem_mark else ""
+        line = f", line {error.problem_mark.line + 1}" if is_file and error.problem_mark else ""
         raise ConfigError(
             f"{source}{line}: not valid YAML: {error.problem}. Check the indentation and quotes"
         ) from error
     # PyYAML lets Python's own errors out, for an escape or a number that is too large.
     except (yaml.YAMLError, RecursionError, ValueError, OverflowError) as error:
         raise ConfigError(f"{source}: not valid YAML: {' '.join(str(error).split())}") from error
+    if len(documents) > 1:
+        raise ConfigError(f"{source} holds several YAML documents. Keep one cluster in a file")
+    return documents[0] if documents else None
 
 
-def _is_null(node: yaml.Node) -> bool:
-    return node.tag.endswith(":null")
+def duplicate_key(path: str, first: Text, second: Text) -> ConfigError:
+    return ConfigError(f"{second.where}: {path}: duplicate key, also at {first.where}. Keep one")
 
 
-class _Converter:
-    def __init__(self, source: str, numbered: bool) -> None:
+class _Loader(yaml.BaseLoader, yaml.resolver.Resolver):
+    """Adds nulls, merge keys and a check for repeated keys to PyYAML's untyped loader."""
+
+    def __init__(self, text: str, source: str, is_file: bool) -> None:
+        super().__init__(text)
         self._source = source
-        self._numbered = numbered
+        self._is_file = is_file
         self._values = 0
+        self._keys_above: list[str] = []
 
-    def convert(self, node: yaml.Node, path: str, depth: int = 0) -> Value:
-        where = self._where(node)
+    def documents(self) -> list[Any]:
+        documents = []
+        while self.check_data():
+            documents.append(self.get_data())
+        return [document for document in documents if document is not None]
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        # Each alias gets a copy, so that `--set` changes one place. The count bounds the copies.
+        self.constructed_objects.clear()
         self._values += 1
-        if depth > _MAX_DEPTH or self._values > _MAX_VALUES:
-            raise ConfigError(f"{where}: this nests too deeply, or an anchor contains itself")
-        if isinstance(node, yaml.SequenceNode):
-            return Value([self.convert(item, path, depth + 1) for item in node.value], where)
-        if isinstance(node, yaml.ScalarNode):
-            return Value(None if _is_null(node) else node.value, where, not node.style)
-        merged: dict[str, Value] = {}
-        own: dict[str, Value] = {}
+        if self._values > _MAX_VALUES or node in self.recursive_objects:
+            raise ConfigError(
+                f"{self._where(node)}: this repeats too much, or an anchor contains itself"
+            )
+        return super().construct_object(node, deep)
+
+    def construct_scalar(self, node: Any) -> Any:
+        if node.tag.endswith(":null"):
+            return None
+        return Text(node.value, self._where(node), is_quoted=bool(node.style))
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        own: dict[Text, Any] = {}
+        merged: dict[Text, Any] = {}
         for key_node, value_node in node.value:
-            key = key_node.value if isinstance(key_node, yaml.ScalarNode) else "?"
-            value = self.convert(value_node, f"{path}{key}.", depth + 1)
-            value.where = self._where(key_node)
+            name = key_node.value if isinstance(key_node, yaml.ScalarNode) else "?"
+            key = Text(name, self._where(key_node))
+            self._keys_above.append(key)
+            value = self.construct_object(value_node)
             if key == "<<":
-                for base in value.content if isinstance(value.content, list) else [value]:
-                    if not isinstance(base.content, dict):
-                        raise ConfigError(f"{value.where}: `<<` takes an anchor to a mapping")
-                    merged = base.content | merged
+                for base in value if isinstance(value, list) else [value]:
+                    if not isinstance(base, dict):
+                        raise ConfigError(f"{key.where}: `<<` takes an anchor to a mapping")
+                    merged = base | merged
             elif key in own:
-                raise duplicate(path + key, own[key], value)
+                first = next(other for other in own if other == key)
+                raise duplicate_key(".".join(self._keys_above), first, key)
             else:
                 own[key] = value
+            self._keys_above.pop()
         overridden = set(map(normal_key, own))
-        return Value(
-            {k: v for k, v in merged.items() if normal_key(k) not in overridden} | own, where
-        )
+        return {key: merged[key] for key in merged if normal_key(key) not in overridden} | own
 
     def _where(self, node: yaml.Node) -> str:
-        return (
-            f"{self._source}, line {node.start_mark.line + 1}" if self._numbered else self._source
-        )
-
-
-def duplicate(path: str, first: Value, second: Value) -> ConfigError:
-    return ConfigError(f"{second.where}: {path}: duplicate key, also at {first.where}. Keep one")
+        line = f", line {node.start_mark.line + 1}" if self._is_file else ""
+        return self._source + line

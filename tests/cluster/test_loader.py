@@ -169,7 +169,7 @@ def test_a_mistake_gets_one_line_with_the_key_and_the_fix(load, content, message
     [
         ("", [], "model: this key is required"),
         ("- model", [], "holds `key: value` lines"),
-        (b"\x89PNG\r\n\x1a\n\0\0", [], "not valid YAML"),
+        (b"\x89PNG\r\n\x1a\n\0\0", [], "not a text file"),
         ("model: a/b\nrouter:\n  api_key: #Xk29", [], "router.api_key: expected a key, in quotes"),
         *[
             ("model: a/b", [f"router.api_key={key}"], "router.api_key: expected")

@@ -71,14 +71,6 @@ def test_any_value_for_any_key(path, key, value):
     assert_loaded_or_refused(path, b"model: a/b", [f"{key}={value}"])
 
 
-def plain(value):
-    if isinstance(value.content, dict):
-        return {key: plain(item) for key, item in value.content.items()}
-    if isinstance(value.content, list):
-        return [plain(item) for item in value.content]
-    return value.content
-
-
 WORDS = st.text(st.characters(max_codepoint=0xD7FF), max_size=5).filter(lambda word: word != "<<")
 
 
@@ -91,4 +83,4 @@ WORDS = st.text(st.characters(max_codepoint=0xD7FF), max_size=5).filter(lambda w
     )
 )
 def test_a_tree_of_text_is_read_as_it_was_written(tree):
-    assert plain(parse(json.dumps(tree), "test")) == tree
+    assert parse(json.dumps(tree), "test") == tree

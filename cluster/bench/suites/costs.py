@@ -21,10 +21,11 @@ from cluster.bench.workloads import Request
 from cluster.config.schema import ClusterConfig
 from cluster.host.machine import Machine
 from cluster.planning.deployment import make_plan, plan_resources
-from cluster.sizing.costs import Costs, Curve, Delay, WorkerCosts
+from cluster.sizing.costs import Costs, WorkerCosts
 from cluster.supervisor.state import State, state_root
 from engine.config import EngineSettings
 from engine.errors import ConfigError
+from engine.scheduling.step_time import LinearTime, StepCurve
 
 _REPEATS = 3
 _TIMED_STEPS = 16
@@ -82,7 +83,7 @@ class Calibration:
             transfer=transfer,
         )
 
-    def _worker(self, index: int, engine: EngineSettings, curve: Curve) -> WorkerCosts:
+    def _worker(self, index: int, engine: EngineSettings, curve: StepCurve) -> WorkerCosts:
         capacity, gpus, blocks = engine.capacity, self._resources.gpus, engine.capacity.blocks
         # Its steps had the GPU to themselves, so it is planned with all of the memory too.
         if gpus and engine.kv_budget and engine.own_model.kv_token_bytes:
@@ -116,7 +117,7 @@ def _one_of_each(config: ClusterConfig, machine: Machine) -> ClusterConfig:
 
 async def time_workers(
     probe: Probe, prefill: EngineSettings, decode: EngineSettings
-) -> tuple[Curve, Curve, Delay, Delay]:
+) -> tuple[StepCurve, StepCurve, LinearTime, LinearTime]:
     """The prefill and the decode worker's steps, then a request's intake and its transfer."""
     limit = min(decode.max_model_len, prefill.capacity.tokens, decode.capacity.tokens)
     if limit < _LEAST_TOKENS:
@@ -129,18 +130,20 @@ async def time_workers(
     long = min(_LONG_CHUNKS * chunk, limit // 2, decode.capacity.tokens // 2 // _LONG_ROWS)
 
     most_rows = min(decode.capacity.max_num_seqs, max(decode.capacity.tokens // 256, 1))
-    steps = Curve(
+    steps = StepCurve(
         tuple([(n, await timer.decode_s(n, _SHORT_TOKENS)) for n in _ladder(most_rows, 2)])
     )
     rows = min(_LONG_ROWS, most_rows)
     extra_s = await timer.decode_s(rows, long) - steps.at(rows)
-    decode_curve = Curve(steps.steps_s, max(extra_s, 0) / (rows * long))
+    decode_curve = StepCurve(steps.steps_s, max(extra_s, 0) / (rows * long))
 
     sizes = {
         size: [await timer.prefill(Request(0, size, 2)) for _ in range(_REPEATS)]
         for size in _ladder(chunk, 4)
     }
-    curve = Curve(tuple((n, statistics.median(s for s, _ in tries)) for n, tries in sizes.items()))
+    curve = StepCurve(
+        tuple((n, statistics.median(s for s, _ in tries)) for n, tries in sizes.items())
+    )
     intake_s = statistics.median(reply.first_token_s - s for s, reply in sizes[1])
     handoff_s = statistics.median(_first_gap_s(reply) for _, reply in sizes[1])
 
@@ -157,7 +160,7 @@ async def time_workers(
     extra_s = statistics.median(s for s, _ in tries) - sum(curve.at(size) for _, size in chunks)
     pairs = max(sum(at * size for at, size in chunks), 1)
     return (
-        Curve(curve.steps_s, max(extra_s, 0) / pairs),
+        StepCurve(curve.steps_s, max(extra_s, 0) / pairs),
         decode_curve,
         _delay(intake_s, whole.first_token_s - step_s, long),
         _delay(handoff_s - steps.at(1), _first_gap_s(whole) - steps.at(1), long),
@@ -218,5 +221,5 @@ def _first_gap_s(reply: Reply) -> float:
     return reply.times_s[-1] - reply.times_s[0]
 
 
-def _delay(short_s: float, long_s: float, tokens: int) -> Delay:
-    return Delay(fixed_s := max(short_s, 0), max(long_s - fixed_s, 0) / tokens)
+def _delay(short_s: float, long_s: float, tokens: int) -> LinearTime:
+    return LinearTime(fixed_s := max(short_s, 0), max(long_s - fixed_s, 0) / tokens)

@@ -17,7 +17,7 @@ from cluster.bench.stream import Failure, Stream
 from cluster.bench.targets import Target
 from cluster.bench.workloads import Request
 from cluster.cli.up import launch_supervisor
-from cluster.config.schema import ClusterConfig, PoolConfig, RayConfig, SpeculativeConfig
+from cluster.config.schema import ClusterConfig, KVStoreConfig, RayConfig, SpeculativeConfig
 from cluster.host.machine import Machine
 from cluster.planning.deployment import DeploymentPlan, make_plan, plan_resources
 from cluster.supervisor.state import ClusterError, State
@@ -31,7 +31,7 @@ def plain(config: ClusterConfig) -> ClusterConfig:
         name=f"{config.name[:54]}-bench",
         enable_prefix_caching=True,
         ray=RayConfig(),
-        kv_pool=PoolConfig(),
+        kv_pool=KVStoreConfig(),
         router=replace(config.router, policy="cache_aware", local_prefill_steps=0),
         prefill=replace(config.prefill, resources={}),
         decode=replace(config.decode, resources={}, speculative_config=SpeculativeConfig()),

@@ -1,0 +1,146 @@
+"""Converts parsed YAML to the schema's types, with errors that name the line, the key and the fix.
+
+This module reads the spellings that people use, and msgspec checks the types and the bounds.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from types import UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
+
+import msgspec
+
+from cluster.config import values
+from cluster.config.hints import explain_unknown
+from cluster.config.schema import FORMATS, ClusterConfig
+from cluster.config.values import BadValue
+from cluster.config.yaml_reader import Text, duplicate_key, normal_key, parse
+from engine.errors import ConfigError
+
+
+def read_section(kind: type, section: dict[Text, Any], path: str = "") -> dict[str, Any]:
+    """Returns those fields of the struct `kind` to which the section gives a value."""
+    hints, prefix = get_type_hints(kind, include_extras=True), f"{path}." if path else ""
+    seen: dict[str, Text] = {}
+    fields = {}
+    for written, value in section.items():
+        key, where = normal_key(written), written.where
+        if key in seen:
+            raise duplicate_key(prefix + key, seen[key], written)
+        seen[key] = written
+        if key not in hints:
+            nested = re.findall(r"\w+", repr(value))
+            advice = explain_unknown(key, nested, path, list(_dotted_keys(ClusterConfig)))
+            raise ConfigError(f"{where}: {prefix}{key}: {advice}")
+        if value is not None:
+            fields[key] = _read(hints[key], value, prefix + key, where)
+        elif key == "api_key":  # The default would let everyone in.
+            raise _expected("a key, in quotes if it starts with # or &", value, prefix + key, where)
+    return fields
+
+
+def _read(hint: Any, value: Any, path: str, where: str) -> Any:
+    if _is_section(hint):
+        if not isinstance(value, dict):
+            example = f"{path}: {{{hint.__struct_fields__[0]}: ...}}"
+            raise _expected(f"keys below it, such as `{example}`", value, path, where)
+        return hint(**read_section(hint, value, path))
+    kind, _ = _unwrapped(hint)
+    if get_origin(kind) is dict:
+        return _mapping(get_args(kind)[1], value, path, where)
+    if get_origin(kind) is tuple:
+        if isinstance(value, str) and re.fullmatch(r"[\d\s,-]+", value):
+            value = value.split(",")
+        items = value if isinstance(value, list) else [value]
+        return tuple(_scalar(get_args(kind)[0], item, path, where) for item in items)
+    return _scalar(hint, value, path, where)
+
+
+def _mapping(item_hint: Any, value: Any, path: str, where: str) -> dict[str, Any]:
+    if item_hint is Any and isinstance(value, str):  # vLLM takes hf_overrides as a JSON string.
+        value = parse(str(value), where)
+    if not isinstance(value, dict):
+        raise _expected("a mapping, such as `{NAME: value}`", value, path, where)
+    if item_hint is Any:
+        return dict(_free_form(value))
+    return {
+        str(key): _scalar(item_hint, item, f"{path}.{key}", key.where)
+        for key, item in value.items()
+    }
+
+
+def _scalar(hint: Any, value: Any, path: str, where: str) -> Any:
+    kind, extra = _unwrapped(hint)
+    if not isinstance(value, str):
+        raise _expected(_described(hint), value, path, where)
+    text = str(value) if "\n" in value else value.strip()
+    if extra.get("auto") and text.lower() == "auto":
+        return None
+    try:
+        if "format" in extra:
+            return msgspec.convert(FORMATS[extra["format"]](text), hint)
+        if get_origin(kind) is Literal:
+            return values.choice(*get_args(kind))(text)
+        read = {int: values.whole_number, float: float, bool: values.flag, str: values.text}[kind]
+        return msgspec.convert(read(text), hint)
+    except (BadValue, ValueError) as error:
+        wanted = str(error) if isinstance(error, BadValue) else _described(hint)
+        prefix = "auto, or " if extra.get("auto") else ""
+        raise _expected(prefix + wanted, value, path, where) from None
+
+
+def _unwrapped(hint: Any) -> tuple[Any, dict[str, Any]]:
+    """Returns the type inside `Annotated` and `| None`, and the `extra` of its annotations."""
+    extra: dict[str, Any] = {}
+    while get_origin(hint) in (Annotated, Union, UnionType):
+        for meta in getattr(hint, "__metadata__", ()):
+            extra |= meta.extra or {}
+        hint = get_args(hint)[0]
+    return hint, extra
+
+
+def _described(hint: Any) -> str:
+    schema = msgspec.json.schema(hint)
+    schema = schema.get("anyOf", [schema])[0]
+    noun = "a whole number" if schema.get("type") == "integer" else "a number"
+    if "exclusiveMinimum" in schema:
+        return (
+            f"{noun} above {schema['exclusiveMinimum']} and below {schema['exclusiveMaximum']:.0f}"
+        )
+    if "maximum" in schema:
+        return f"{noun} from {schema['minimum']} to {schema['maximum']}"
+    if "minimum" in schema:
+        return f"{noun}, {schema['minimum']} or more"
+    return "a single value"
+
+
+def _expected(wanted: str, value: Any, path: str, where: str) -> ConfigError:
+    shapes = {list: "a list", dict: "a mapping", type(None): "nothing"}
+    found = shapes.get(type(value)) or repr(value)[:80]
+    return ConfigError(f"{where}: {path}: expected {wanted}, but found {found}")
+
+
+def _free_form(value: Any) -> Any:
+    """Where the schema gives no type, an unquoted number or boolean is one, as in JSON."""
+    if isinstance(value, dict):
+        return {str(key): _free_form(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_free_form(item) for item in value]
+    if value is None:
+        return None
+    try:
+        return str(value) if value.is_quoted else json.loads(value.lower())
+    except ValueError:
+        return str(value)
+
+
+def _is_section(hint: Any) -> bool:
+    return isinstance(hint, type) and issubclass(hint, msgspec.Struct)
+
+
+def _dotted_keys(kind: type, prefix: str = "") -> Iterator[str]:
+    for key, hint in get_type_hints(kind).items():
+        yield prefix + key
+        if _is_section(hint):
+            yield from _dotted_keys(hint, f"{prefix}{key}.")
