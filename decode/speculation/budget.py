@@ -14,6 +14,7 @@ from collections.abc import Iterator
 
 from decode.buckets import Buckets
 from decode.speculation.suffix import BEST_CHANCE, Suffixes
+from engine.backends.registry import backend_info
 from engine.config import EngineSettings
 from engine.protocol.messages import AttemptId
 from engine.scheduling.scheduler import Sequence
@@ -27,10 +28,9 @@ _LEAST_GAIN = 1.02
 
 
 def _free_tokens(settings: EngineSettings) -> float:
-    on_gpu = settings.backend == "triton"
-    if settings.model.experts:  # A further token brings the weights of further experts.
-        return 4 if on_gpu else 2
-    return 128 if on_gpu else 3.5
+    costs = backend_info(settings.backend).step_costs
+    # With experts, a further token brings the weights of further experts.
+    return costs.free_moe_tokens if settings.model.is_moe else costs.free_tokens
 
 
 class Speculation:
@@ -39,6 +39,7 @@ class Speculation:
         self._settings = settings
         self._buckets = Buckets(settings, settings.capture_sizes)
         self._free_tokens = _free_tokens(settings)
+        self._skips_padding = backend_info(settings.backend).step_costs.skips_padding
         self._suffixes: dict[AttemptId, Suffixes] = {}
         self._steps = 0
 
@@ -128,7 +129,7 @@ class Speculation:
             return self._time(tokens)
         if (bucket := self._buckets.holding(rows, tokens)) is None:
             return None
-        return self._time(bucket.tokens if self._settings.backend == "triton" else tokens)
+        return self._time(tokens if self._skips_padding else bucket.tokens)
 
     def _time(self, tokens: int) -> float:
         return math.hypot(self._free_tokens, tokens)

@@ -16,7 +16,7 @@ from engine.config import WorkerSettings
 from engine.protocol.kv_store import StoreCounters
 from engine.protocol.messages import AttemptId
 from engine.scheduling.block_pool import BlockPool
-from kvtransfer.store.cost_model import Speeds
+from kvtransfer.store.cost_model import FetchCostModel
 from kvtransfer.store.layout import StoreLayout
 from kvtransfer.store.ops import (
     OUTAGES,
@@ -85,7 +85,7 @@ class StoreClient:
     def __init__(self, settings: WorkerSettings, cache: BlockPool, counters: StoreCounters) -> None:
         assert settings.kv_pool is not None
         self.shape = StoreLayout(settings)
-        self.speeds = Speeds(settings.engine.capacity.block_size)
+        self.speeds = FetchCostModel(settings.engine.capacity.block_size)
         self._access, self._cache, self._counters = settings.kv_pool, cache, counters
         self._most_pending = settings.engine.capacity.blocks  # More cannot be in the cache.
         counters.failures = dict.fromkeys(get_args(ErrorKind), 0)

@@ -10,7 +10,7 @@ from decode.speculation import budget
 from engine.backends.interface import BackendOptions
 from engine.protocol.messages import Capacity
 from engine.sampling.grammar import GrammarError, Grammars
-from tests.support.fleets import fleet_of, generate
+from tests.support.engine_client import connected_client, generate
 from tests.support.lagging import LaggingBackend
 from tests.support.models import (
     EOS,
@@ -135,8 +135,8 @@ def test_a_further_rank_follows_drafts_after_a_real_handoff(checkpoint, monkeypa
     foresee(monkeypatch, prompts, answers)
 
     async def ask(workers):
-        async with fleet_of(*(ranks[0].settings.address for ranks in workers)) as fleet:
-            return await asyncio.gather(*(generate(fleet, prompt, 20) for prompt in prompts))
+        async with connected_client(*(ranks[0].settings.address for ranks in workers)) as client:
+            return await asyncio.gather(*(generate(client, prompt, 20) for prompt in prompts))
 
     options = {"speculative_tokens": 3, "capture_sizes": (2, 8), "async_scheduling": True}
     with workers_of(folder, (1, 2), tmp_path, **options) as workers:

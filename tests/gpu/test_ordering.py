@@ -19,7 +19,7 @@ from kvtransfer.handoff.copiers import make_copier
 from kvtransfer.handoff.layout import Layout
 from prefill.worker import PrefillWorker
 from tests.support.clusters import eventually, free_ports
-from tests.support.fleets import fleet_of, generate
+from tests.support.engine_client import connected_client, generate
 from tests.support.lagging import LaggingBackend
 from tests.support.models import engine_settings, random_prompt
 from tests.support.stepping import Stepper
@@ -120,16 +120,16 @@ def workers(tiny, monkeypatch):
         thread.join()
 
 
-def fleet_for(workers):
-    return fleet_of(*(worker.settings.address for worker in workers.values()))
+def client_for(workers):
+    return connected_client(*(worker.settings.address for worker in workers.values()))
 
 
 def test_prompts_of_one_to_four_chunks_are_packed_only_once_written(workers, oracle):
     prompts = [random_prompt(32 * chunks + by, 0) for chunks in (1, 2, 3, 4) for by in (-1, 0, 1)]
 
     async def scenario():
-        async with fleet_for(workers) as fleet:
-            return await asyncio.gather(*(generate(fleet, prompt, 4) for prompt in prompts))
+        async with client_for(workers) as client:
+            return await asyncio.gather(*(generate(client, prompt, 4) for prompt in prompts))
 
     assert asyncio.run(scenario()) == [oracle.greedy(prompt, 4) for prompt in prompts]
     assert [worker.counters.transfer_failures for worker in workers.values()] == [0, 0]
@@ -141,11 +141,11 @@ def test_a_cancelled_requests_blocks_stay_held_while_a_copy_names_them(workers, 
     side = worker.runner.streams.side
 
     async def scenario():
-        async with fleet_for(workers) as fleet:
+        async with client_for(workers) as client:
             await asyncio.to_thread(eventually, lambda: not worker.report().blocks_held)
             side.running.clear()
             side.waited_for.clear()
-            request = asyncio.create_task(generate(fleet, random_prompt(30, role)))
+            request = asyncio.create_task(generate(client, random_prompt(30, role)))
             await asyncio.to_thread(side.waited_for.wait, 30)
             request.cancel()
             scheduler = worker.role.scheduler

@@ -10,7 +10,7 @@ from engine.backends.triton.backend import TritonBackend
 from engine.protocol.messages import AttemptId, Capacity, Counters, SamplingParams
 from engine.runner.model_runner import ModelRunner
 from engine.scheduling.output import Row, SchedulerOutput
-from gpucheck.shapes import DEEPSEEK_V3, REHEARSAL, toy
+from gpucheck.shapes import DEEPSEEK_V3, REHEARSAL, toy, with_layers
 from tests.support.capturing import WatchedDevice
 from tests.support.models import Oracle, engine_settings, write_checkpoint
 from tests.support.stepping import Stepper
@@ -23,7 +23,7 @@ def drafting(start, drafted):
     )
 
 
-@pytest.mark.parametrize("model", [replace(REHEARSAL.model, layers=2), toy(DEEPSEEK_V3)])
+@pytest.mark.parametrize("model", [with_layers(REHEARSAL.model, 2), toy(DEEPSEEK_V3)])
 def test_a_step_launches_what_its_capture_did_whatever_its_drafts(model):
     sizes = {"capacity": Capacity(4096, 16, 4), "max_model_len": 4096, "max_num_batched_tokens": 16}
     settings = replace(REHEARSAL.engine(0, model=model, **sizes), speculative_tokens=3)

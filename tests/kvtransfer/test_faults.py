@@ -15,7 +15,7 @@ from engine.protocol import wire
 from engine.protocol.address import Address
 from engine.protocol.messages import Capacity, Poll
 from tests.support.clusters import eventually, free_ports, is_free
-from tests.support.fleets import fleet_of, generate
+from tests.support.engine_client import connected_client, generate
 from tests.support.models import engine_settings, random_prompt
 from tests.support.relay import Relay
 
@@ -46,49 +46,49 @@ async def fleet_behind_relay(base):
     relay, listener = Relay(base), socket.create_server(("127.0.0.1", 0))
     server = await asyncio.start_server(relay.serve, sock=listener)
     addresses = Address(*listener.getsockname()), Address("127.0.0.1", base + 1)
-    async with fleet_of(*addresses) as fleet:
-        yield fleet, relay
+    async with connected_client(*addresses) as client:
+        yield client, relay
     server.close()
 
 
-def counted(fleet, counter, worker="decode-0"):
-    return getattr(fleet.registry.alive[worker].counters, counter)
+def counted(client, counter, worker="decode-0"):
+    return getattr(client.registry.alive[worker].counters, counter)
 
 
 def test_a_flipped_byte_costs_a_retry_and_no_wrong_token(base, oracle):
     async def scenario():
-        async with fleet_behind_relay(base) as (fleet, relay):
-            before, relay.corruptions = counted(fleet, "transfer_failures"), 1
+        async with fleet_behind_relay(base) as (client, relay):
+            before, relay.corruptions = counted(client, "transfer_failures"), 1
             prompt = random_prompt(60, "flip")
-            assert await generate(fleet, prompt) == oracle.greedy(prompt, 8)
-        assert counted(fleet, "transfer_failures") == before + 1
+            assert await generate(client, prompt) == oracle.greedy(prompt, 8)
+        assert counted(client, "transfer_failures") == before + 1
 
     asyncio.run(scenario())
 
 
 def test_over_a_link_that_always_corrupts_decode_prefills_for_itself(base, oracle):
     async def scenario():
-        async with fleet_behind_relay(base) as (fleet, relay):
-            before, relay.corruptions = counted(fleet, "prefill_tokens"), 1000
+        async with fleet_behind_relay(base) as (client, relay):
+            before, relay.corruptions = counted(client, "prefill_tokens"), 1000
             prompt = random_prompt(60, "always")
-            assert await generate(fleet, prompt) == oracle.greedy(prompt, 8)
+            assert await generate(client, prompt) == oracle.greedy(prompt, 8)
             relay.corruptions = 0
-        assert counted(fleet, "prefill_tokens") > before
+        assert counted(client, "prefill_tokens") > before
 
     asyncio.run(scenario())
 
 
 def test_a_cancelled_requests_late_frames_do_not_reach_the_next_owner_of_its_blocks(base, oracle):
     async def scenario():
-        async with fleet_behind_relay(base) as (fleet, relay):
+        async with fleet_behind_relay(base) as (client, relay):
             for round_ in range(25):
                 relay.flowing.clear()
                 relay.held.clear()
-                cancelled = asyncio.create_task(generate(fleet, random_prompt(60, -1 - round_)))
+                cancelled = asyncio.create_task(generate(client, random_prompt(60, -1 - round_)))
                 await relay.held.wait()
                 cancelled.cancel()
                 prompt = random_prompt(60, round_)
-                successor = asyncio.create_task(generate(fleet, prompt))
+                successor = asyncio.create_task(generate(client, prompt))
                 await asyncio.sleep(0.02)
                 relay.flowing.set()
                 assert await successor == oracle.greedy(prompt, 8)
@@ -98,14 +98,14 @@ def test_a_cancelled_requests_late_frames_do_not_reach_the_next_owner_of_its_blo
 
 def test_a_stall_past_the_deadline_is_recomputed(base, oracle):
     async def scenario():
-        async with fleet_behind_relay(base) as (fleet, relay):
+        async with fleet_behind_relay(base) as (client, relay):
             relay.flowing.clear()
             before, prompt = (
-                counted(fleet, "transfer_failures", "prefill-0"),
+                counted(client, "transfer_failures", "prefill-0"),
                 random_prompt(60, "stall"),
             )
-            answer = asyncio.create_task(generate(fleet, prompt))
-            while counted(fleet, "transfer_failures", "prefill-0") == before and not answer.done():
+            answer = asyncio.create_task(generate(client, prompt))
+            while counted(client, "transfer_failures", "prefill-0") == before and not answer.done():
                 await asyncio.sleep(0.05)
             relay.flowing.set()
             assert await answer == oracle.greedy(prompt, 8)
@@ -115,9 +115,9 @@ def test_a_stall_past_the_deadline_is_recomputed(base, oracle):
 
 def test_malformed_messages_are_counted_and_do_no_harm(base, oracle):
     async def scenario():
-        async with fleet_behind_relay(base) as (fleet, _):
+        async with fleet_behind_relay(base) as (client, _):
             before = {
-                name: counted(fleet, "rejected_messages", name) for name in fleet.registry.alive
+                name: counted(client, "rejected_messages", name) for name in client.registry.alive
             }
             with zmq.Context() as context:
                 for port in (base, base + 1):
@@ -127,7 +127,10 @@ def test_malformed_messages_are_counted_and_do_no_harm(base, oracle):
                         for data in (b"", poll[:-1], b"\x09" + poll[1:]):
                             stranger.send(data)
             prompt = random_prompt(20, "malformed")
-            assert await generate(fleet, prompt) == oracle.greedy(prompt, 8)
-        assert [counted(fleet, "rejected_messages", n) - old for n, old in before.items()] == [3, 3]
+            assert await generate(client, prompt) == oracle.greedy(prompt, 8)
+        assert [counted(client, "rejected_messages", n) - old for n, old in before.items()] == [
+            3,
+            3,
+        ]
 
     asyncio.run(scenario())

@@ -9,7 +9,7 @@ import pytest
 from engine.models.hf_config import describe_model
 from engine.models.spec import KVSpec, LatentSpec, StateSpec, divisions, part_of
 from kvtransfer.handoff.layout import Layout
-from tests.support.fleets import fleet_of, generate
+from tests.support.engine_client import connected_client, generate
 from tests.support.models import FAMILIES, Oracle, in_block_fp8, random_prompt
 from tests.support.ranks import workers_of
 
@@ -20,9 +20,9 @@ LONGER = PROMPTS[-1] + [1, 2, 3]
 
 def answers(workers):
     async def ask():
-        async with fleet_of(*(ranks[0].settings.address for ranks in workers)) as fleet:
-            together = await asyncio.gather(*(generate(fleet, prompt) for prompt in PROMPTS))
-            return [*together, await generate(fleet, LONGER)]
+        async with connected_client(*(ranks[0].settings.address for ranks in workers)) as client:
+            together = await asyncio.gather(*(generate(client, prompt) for prompt in PROMPTS))
+            return [*together, await generate(client, LONGER)]
 
     return asyncio.run(ask())
 
@@ -54,7 +54,7 @@ def test_greedy_tokens_equal_transformers(family, tp_sizes, checkpoint, tmp_path
     assert counters.transfer_bytes == sum(
         tokens * s.kv_token_bytes + 6 * s.state_bytes for s in shards
     )
-    assert counters.prefix_hit_tokens == (0 if model.recurrence else 64)
+    assert counters.prefix_hit_tokens == (64 if model.supports_prefix_cache else 0)
 
 
 def test_a_latent_is_all_that_deepseek_caches(checkpoint):

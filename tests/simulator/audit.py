@@ -23,25 +23,15 @@ def leftovers(supervisor):
     if supervisor.chores or not (router := supervisor.router):
         yield "the supervisor is busy"
         return
-    registry, dispatcher = router.registry, router.dispatcher
-    yield from _named(
-        "the router",
-        requests=dispatcher._requests,
-        queue=dispatcher.queued,
-        watched_requests=dispatcher._quarantine.watched,
-        stranded_requests=dispatcher._stranded,
-        trials=router.link_checker._trials,
-        broken_links=registry.broken,
-        untried_workers=registry.untried,
-        load=any(load.blocks or load.backlog.prompts for load in registry.loads.values()),
-    )
+    registry = router.registry
+    yield from _named("the router", **router.holdings())
     for name, worker in supervisor.workers.items():
         report, seen = worker.role.report(), registry.alive.get(name)
         if not seen or (seen.epoch, seen.session) != (report.epoch, report.session):
             yield f"the router does not know {name} as it is"
-        elif router.links[name].unanswered > 1:
+        elif not router.is_answered_by(name):
             yield f"{name} does not answer"
-        elif (known := registry.loads[name].cached) != _cached_keys(worker):
+        elif (known := router.cached_keys(name)) != _cached_keys(worker):
             yield f"the router believes that {name} caches {known}"
         yield from _worker_leftovers(worker, report)
 

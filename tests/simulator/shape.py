@@ -5,9 +5,9 @@ import random
 from msgspec.structs import replace
 
 from engine.config import EngineSettings, MooncakeSettings, TransferSettings, WorkerSettings
-from engine.models.spec import ArchitectureFlags, ModelSpec, RopeSpec
 from engine.protocol.address import Address
 from engine.protocol.messages import Capacity
+from gpucheck.shapes import dense_model
 from tests.simulator.model import VOCABULARY
 
 
@@ -27,10 +27,7 @@ class Shape:
         self._mooncake = pick([None, MooncakeSettings(1, 2)])
         # Heads so many that a frame holds 4, 16 or 64 tokens.
         heads = pick([4096, 1024, 256])
-        model = ModelSpec(
-            *("stand-in", "stand-in", None, "float32", VOCABULARY, 1, 1, self.layers),
-            *(heads, heads, 32, 1e-5, 4096, False, RopeSpec(1.0), ArchitectureFlags()),
-        )
+        model = dense_model(self.layers, VOCABULARY, heads, heads, 32, "float32")
         self.engines = {role: _engine(chance, model) for role in self.replicas}
         self.engines["decode"] = _speculating(self.engines["decode"], chance)
 
@@ -41,7 +38,11 @@ class Shape:
         peers = max(1, self.replicas["decode" if role == "prefill" else "prefill"])
         transfer = TransferSettings(peers, self._timeout_s, self._mooncake)
         return WorkerSettings(
-            *(engine_id, role, Address(engine_id, 1), self.engines[role], transfer),
+            engine_id,
+            role,
+            Address(engine_id, 1),
+            self.engines[role],
+            transfer,
             router_timeout_s=self.router_timeout_s,
         )
 

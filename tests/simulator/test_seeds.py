@@ -6,18 +6,15 @@ from pathlib import Path
 
 import pytest
 
-from router.routing.policy import CacheAware
 from tests.simulator import planted
+from tests.simulator.router import watch_local_prefills
 from tests.simulator.run import SeedFailed, run_seed
 
 SEEDS = range(300)
 
 
 def test_every_promise_holds_under_every_kind_of_fault(monkeypatch):
-    verdicts, finishes = [], CacheAware._finishes_prefill
-    monkeypatch.setattr(
-        CacheAware, "_finishes_prefill", lambda *a: verdicts.append(finishes(*a)) or verdicts[-1]
-    )
+    verdicts = watch_local_prefills(monkeypatch)
     totals = sum(map(run_seed, SEEDS), Counter())
     # A kind that is no longer reached would pass unnoticed.
     kinds = Counter(group for group, _ in totals)
