@@ -40,6 +40,7 @@ class EngineSettings(msgspec.Struct, frozen=True):
     kv_budget: KVCacheBudget | None = None  # With one, `capacity.blocks` is only an estimate.
     shard: Shard = Shard()
     speculative_tokens: int = 0  # The longest draft that a decode row may carry.
+    speculative_method: str = "suffix"  # It names a row of decode.speculation.drafter.DRAFTERS.
 
     @property
     def own_model(self) -> ModelSpec:

@@ -41,10 +41,10 @@ class WorkerEntry(msgspec.Struct, frozen=True):
         return self.state == "draining"
 
 
-class FleetView(msgspec.Struct, frozen=True):
+class RouterView(msgspec.Struct, frozen=True):
     is_open: bool
     alive: list[str]
-    tried: list[str]  # Each link of these workers has passed or failed a health check.
+    checked: list[str]  # Each link of these workers has passed or failed a health check.
     silent: list[str]
     failures: list[str]  # Each says why a link is broken now.
 

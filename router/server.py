@@ -12,7 +12,7 @@ import uvloop
 
 from engine.errors import ConfigError
 from router.api.app import build_app
-from router.config import FleetView, LinkTime, RouterSettings, WorkerEntry
+from router.config import LinkTime, RouterSettings, RouterView, WorkerEntry
 from router.frontend.generation import Services
 from router.frontend.input_processor import InputProcessor
 from router.monitor.live import LiveView
@@ -78,10 +78,10 @@ class Router:
         if not self._stopping.done():
             self._stopping.set_result(None)
 
-    def update(self, workers: list[WorkerEntry]) -> FleetView:
+    def update(self, workers: list[WorkerEntry]) -> RouterView:
         """May be called from any thread. An answer shows that the event loop runs."""
 
-        async def on_the_loop() -> FleetView:
+        async def on_the_loop() -> RouterView:
             return self._fleet.update(workers)
 
         return asyncio.run_coroutine_threadsafe(on_the_loop(), self._loop.result()).result()

@@ -20,8 +20,8 @@ log = logging.getLogger(__name__)
 _LOADING_SILENCE_S = 60  # An import of torch from a slow disk holds the GIL for long.
 _SERVICES = MappingProxyType(
     {
-        "prefill": "prefill.follower:start_rank",
-        "decode": "decode.follower:start_rank",
+        "prefill": "prefill.__main__:start_rank",
+        "decode": "decode.__main__:start_rank",
         "router": "router.server:Router",
         "agent": "cluster.host.node_agent:NodeAgent",
     }

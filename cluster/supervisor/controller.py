@@ -22,7 +22,7 @@ from cluster.supervisor.state import ClusterError, ProcessStatus, State
 from cluster.supervisor.worker import SupervisorContext, WorkerSupervisor
 from engine.errors import ConfigError
 from engine.protocol.messages import Role
-from router.config import FleetView, RouterSettings, WorkerEntry
+from router.config import RouterSettings, RouterView, WorkerEntry
 from router.structured.source import tokenizer_source
 
 log = logging.getLogger(__name__)
@@ -68,7 +68,7 @@ class ReplicaController:
         self._workers: dict[str, WorkerSupervisor] = {}
         self._keeping: dict[ProcessSupervisor, asyncio.Task[None]] = {}
         self._planning = asyncio.Lock()
-        self._view: FleetView | None = None
+        self._view: RouterView | None = None
 
     async def start(self) -> None:
         """Returns once a real handoff has passed over every link. Any trouble fails the start."""
@@ -242,7 +242,7 @@ class ReplicaController:
                 worker.report(f"{worker.name} froze or was cut off: it was silent for 8 s")
             elif worker.name in view.alive and worker.status.state != "ready":
                 worker.answers_since = worker.answers_since or now
-                if worker.name in view.tried or now - worker.answers_since > _TRIAL_S:
+                if worker.name in view.checked or now - worker.answers_since > _TRIAL_S:
                     became_ready.append(worker.status)
         if self.router.status.state != "ready" and view.is_open:
             became_ready.append(self.router.status)

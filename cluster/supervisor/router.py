@@ -10,7 +10,7 @@ from cluster.ray_runtime.actors import Actor
 from cluster.ray_runtime.nodes import Node
 from cluster.supervisor.restarts import ProcessSupervisor
 from cluster.supervisor.state import ClusterError, ProcessStatus
-from router.config import FleetView, RouterSettings, WorkerEntry
+from router.config import RouterSettings, RouterView, WorkerEntry
 
 _WAIT_S = 0.5
 # Counted in waits, not seconds: a supervisor that was itself held up must not blame the router.
@@ -32,7 +32,7 @@ class RouterSupervisor(ProcessSupervisor):
 
     async def update(
         self, entries: Callable[[], list[WorkerEntry]], may_restart: bool
-    ) -> FleetView | None:
+    ) -> RouterView | None:
         """None if there is no router to answer. One call at a time, so that none overtakes."""
         async with self._updating:
             if not (self.actor and self.is_serving):
@@ -41,7 +41,7 @@ class RouterSupervisor(ProcessSupervisor):
             for _ in range(_SILENT_WAITS):
                 if (await asyncio.wait([call], timeout=_WAIT_S))[0]:
                     with contextlib.suppress(ClusterError):  # Its keeper hears of that too.
-                        view: FleetView = call.result()
+                        view: RouterView = call.result()
                         return view
                     return None
             call.cancel()

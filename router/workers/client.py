@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 import zmq
 
 from engine.protocol.messages import Message, Report, ResumeRecord, Returned, Role, Token, Tokens
-from router.config import FleetView, RouterSettings, WorkerEntry
+from router.config import RouterSettings, RouterView, WorkerEntry
 from router.dispatch.actions import Event, Failed, Send, request_id_of
 from router.dispatch.dispatcher import Dispatcher
 from router.errors import ApiError, no_decode_worker
@@ -81,7 +81,7 @@ class EngineClient:
                     await asyncio.sleep(_TICK_S)
                     self._act()
 
-    def update(self, entries: Iterable[WorkerEntry]) -> FleetView:
+    def update(self, entries: Iterable[WorkerEntry]) -> RouterView:
         """Takes the supervisor's list of workers, and says what the router sees of them."""
         self.registry.replace(entries)
         serving = {
@@ -111,10 +111,10 @@ class EngineClient:
             self._links[name] = serving[name], link, self._tasks.create_task(link.run())
         self.dispatcher.review()
         self._act()
-        return FleetView(
+        return RouterView(
             is_open=self._closed_because is None,
             alive=list(self.registry.alive),
-            tried=[name for name in self.registry.alive if self._link_checker.has_verdicts(name)],
+            checked=[name for name in self.registry.alive if self._link_checker.has_verdicts(name)],
             silent=[name for name, (_, link, _) in self._links.items() if link.is_silent],
             failures=self._link_checker.failures(),
         )
