@@ -1,5 +1,5 @@
-# Two prefill workers and one decode worker on NVIDIA GPUs: one of 80 GB, or three of 24 GB.
-# Run `make gpu-check` first: see docs/gpu.md.
+# This runs two prefill workers and one decode worker on NVIDIA GPUs. It needs one GPU of 80 GB, or
+# three of 24 GB. It has never run on a GPU, so run `make gpu-check` first. See docs/gpu.md.
 version: 1
 name: 2p1d-gpu
 model: Qwen/Qwen3-8B
@@ -10,11 +10,11 @@ router:
   host: 127.0.0.1
   port: 8000
 kv_transfer:
-  transport: auto   # or mooncake, with `protocol: rdma`
+  transport: auto   # For RDMA, write mooncake, and add `protocol: rdma`.
 prefill:
   replicas: 2
   kv_port: 28000-28399
-  gpus: auto        # or a share of one GPU, such as 0.3
+  gpus: auto        # Or give each worker's share of one GPU, such as 0.3.
   gpu_memory_utilization: 0.9
 decode:
   replicas: 1

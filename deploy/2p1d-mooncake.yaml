@@ -1,8 +1,8 @@
-# 2p1d.yaml with the KV cache on the Mooncake transfer engine.
-# Mooncake listens on every interface without authentication: use it on a trusted network.
+# This is 2p1d.yaml with KV transfers over the Mooncake transfer engine instead of ZMQ.
+# Mooncake listens on every interface without authentication, so use a trusted network.
 version: 1
 name: 2p1d-mooncake
-model: HuggingFaceTB/SmolLM2-135M-Instruct   # a hub name or a folder
+model: HuggingFaceTB/SmolLM2-135M-Instruct   # A Hugging Face name or a folder.
 dtype: auto
 backend: auto
 max_model_len: 4096
@@ -11,7 +11,7 @@ router:
   port: 8000
 kv_transfer:
   transport: mooncake
-  protocol: tcp   # or rdma, with `device: mlx5_0`
+  protocol: tcp   # For RDMA, write rdma, and optionally add `device: mlx5_0`.
 prefill:
   replicas: 2
   kv_port: 28000-28399

@@ -1,7 +1,8 @@
-# 2p1d.yaml with a shared KV pool on the Mooncake store. It fits two CPU cores and 6 GB of memory.
+# This is 2p1d.yaml with a KV store that the prefill workers share. See docs/kv-pool.md.
+# It fits in two CPU cores and 6 GB of memory.
 version: 1
 name: 2p1d-pool
-model: HuggingFaceTB/SmolLM2-135M-Instruct   # a hub name or a folder
+model: HuggingFaceTB/SmolLM2-135M-Instruct   # A Hugging Face name or a folder.
 dtype: auto
 backend: auto
 max_model_len: 4096

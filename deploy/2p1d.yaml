@@ -1,7 +1,7 @@
-# Two prefill workers and one decode worker. It fits two CPU cores and 4 GB of memory.
+# This runs two prefill workers and one decode worker. It fits in two CPU cores and 4 GB of memory.
 version: 1
 name: 2p1d
-model: HuggingFaceTB/SmolLM2-135M-Instruct   # a hub name or a folder
+model: HuggingFaceTB/SmolLM2-135M-Instruct   # A Hugging Face name or a folder.
 dtype: auto
 backend: auto
 max_model_len: 4096

@@ -1,7 +1,8 @@
-# One worker that prefills and decodes on every core: the baseline for the split clusters.
+# This runs one worker that does both prefill and decode, on every core. It is the baseline to
+# compare the disaggregated clusters with.
 version: 1
 name: colocated
-model: HuggingFaceTB/SmolLM2-135M-Instruct   # a hub name or a folder
+model: HuggingFaceTB/SmolLM2-135M-Instruct   # A Hugging Face name or a folder.
 max_model_len: 4096
 router:
   host: 127.0.0.1

@@ -1,13 +1,16 @@
-# DeepSeek-V3 on three hosts with eight GPUs each: two prefill workers and one decode worker.
-# Its FP8 weights are dequantised to bfloat16, so the GPUs must be large: `cluster check` says how
-# large. This file has been checked, but never run. See docs/models.md and docs/hosts.md.
+# This runs DeepSeek-V3 on three hosts with eight GPUs each, as two prefill workers and one decode
+# worker. The FP8 weights are dequantised to bfloat16, so each GPU needs a lot of memory, and
+# `cluster check` says how much. The file passes that check, but has never been run.
+# See docs/models.md and docs/hosts.md.
 version: 1
 name: deepseek-v3
 model: deepseek-ai/DeepSeek-V3
 backend: triton
 max_model_len: 32768
 ray:
-  address: auto   # a Ray that spans the hosts; or set `host`, and run `cluster join` on the others
+  # This uses an existing Ray that spans the hosts. Without one, set `host` instead, and run
+  # `cluster join` on the other hosts.
+  address: auto
   min_hosts: 3
 router:
   host: 127.0.0.1

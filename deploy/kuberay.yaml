@@ -1,5 +1,5 @@
-# Untested: it has never been applied. See docs/hosts.md.
-# It needs the KubeRay operator, an image built from the Dockerfile, and a key:
+# This manifest is untested: it has never been applied. See docs/hosts.md.
+# It needs the KubeRay operator, an image built from the Dockerfile, and an API key:
 #   kubectl create secret generic kvbaton --from-literal=api-key=KEY
 apiVersion: v1
 kind: ConfigMap
@@ -25,7 +25,7 @@ spec:
   rayVersion: "2.61.0"
   authOptions: {mode: token}
   headGroupSpec:
-    # With no CPUs on offer, the head runs only the router and the supervisor.
+    # The head offers no CPUs, so it runs only the router and the supervisor.
     rayStartParams: {num-cpus: "0"}
     template:
       metadata:
@@ -41,7 +41,8 @@ spec:
               - name: POD_IP
                 valueFrom: {fieldRef: {fieldPath: status.podIP}}
             lifecycle:
-              # In the background: the workers' pods cannot find the head until this returns.
+              # The command runs in the background, because the workers' pods cannot find the head
+              # until this hook returns.
               postStart:
                 exec:
                   command:

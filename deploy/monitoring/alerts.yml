@@ -14,7 +14,7 @@ groups:
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.instance }} cannot serve: it has no decode worker, or is not open."
+          summary: "{{ $labels.instance }} has no decode worker, or is starting or stopping."
           description: "`cluster status` gives each worker's state and why it last died."
 
       - alert: KvbatonRequestsFailing
@@ -69,7 +69,7 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "The decode pool of {{ $labels.instance }} keeps running out of KV cache."
+          summary: "The decode workers of {{ $labels.instance }} keep running out of KV cache."
           description: "Raise decode.kv_cache_memory_bytes, or add a decode worker."
 
       - alert: KvbatonStepsNotReplayed

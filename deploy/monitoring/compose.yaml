@@ -1,6 +1,7 @@
-# Prometheus on http://127.0.0.1:9090 and Grafana on http://127.0.0.1:3000, for a cluster on this
-# machine:  docker compose -f deploy/monitoring/compose.yaml up
-# They share the host's network, because the router listens on loopback unless it is told otherwise.
+# This runs Prometheus on http://127.0.0.1:9090 and Grafana on http://127.0.0.1:3000, for a cluster
+# on this machine:
+#   docker compose -f deploy/monitoring/compose.yaml up
+# Both use the host's network, because the router listens on loopback by default.
 name: kvbaton-monitoring
 
 services:

@@ -6,7 +6,8 @@ rule_files:
   - alerts.yml
 
 scrape_configs:
-  # One target for each cluster: its router speaks for all of its workers, and needs no API key.
+  # List one target for each cluster. The router exports the metrics of all its workers, and
+  # /metrics needs no API key.
   - job_name: kvbaton
     static_configs:
       - targets: ["127.0.0.1:8000"]

@@ -7,4 +7,4 @@ datasources:
     url: http://127.0.0.1:9090
     isDefault: true
     jsonData:
-      timeInterval: 5s  # The scrape interval, from which Grafana derives $__rate_interval.
+      timeInterval: 5s  # Grafana derives $__rate_interval from this scrape interval.
