@@ -1,7 +1,8 @@
-"""The process that calls the store for one prefill rank, through a buffer that the two share.
+"""The process that calls the KV store for one prefill rank, through a buffer that the two share.
 
-The store's calls cannot be cancelled. One that meets a frozen holder spins on a core for a minute,
-and its bytes may still land after that. Connecting holds the GIL. A process can be killed.
+Mooncake's calls cannot be cancelled, but a process can be killed. A call that meets a frozen
+segment server spins on a core for a minute, and its bytes may still land after that. Connecting
+holds the GIL.
 """
 
 import ctypes
@@ -15,22 +16,29 @@ from collections.abc import Sequence
 import msgspec
 import xxhash
 
-from kvtransfer.store.mooncake import BEACON, BEACON_BYTES, StoreError, StoreSettings, open_store
+from engine.child_process import join_parent
+from kvtransfer.store.mooncake import (
+    HEALTH_KEY,
+    HEALTH_VALUE_BYTES,
+    StoreError,
+    StoreSettings,
+    open_store,
+)
 from kvtransfer.store.ops import ErrorKind, Find, Get, Outcome, Probe, Put, Remove, StoreCall
-from kvtransfer.store.spawn import join_parent
 
-# Mooncake's error codes.
+# These are Mooncake's error codes.
 _NO_ROOM, _TOO_LARGE = -200, -600
-_ABSENT = (-703, -704, -707)  # Half written, not there, or free to be evicted as it was read.
+# The value was half written, was not there, or became free to be evicted as it was read.
+_ABSENT = (-703, -704, -707)
 # A full store refuses a write, and evicts for it within 10 ms.
 _PUT_PAUSES_S = 0, 0.012, 0.012, 0.012
-# Its calls spin while they wait, against the threads that move the bytes.
+# Mooncake's calls spin while they wait, against the threads that move the bytes.
 _NICENESS = 10
 
 
 class ClientProcessSettings(msgspec.Struct, frozen=True):
     store: StoreSettings
-    buffer_file: int  # An inherited descriptor.
+    buffer_file: int  # The process inherits this descriptor.
     part_bytes: int  # A value is this much KV, and then its checksum.
     value_bytes: int
     namespace: str
@@ -45,16 +53,18 @@ class _ClientProcess:
         if code := self._store.register_buffer(self._address, len(self._buffer)):
             raise StoreError(f"Mooncake could not register memory (code {code})")
         # With the secret, whoever lists the keys cannot test them against a guessed prompt.
-        self._namer = hashlib.blake2b(
+        self._key_hasher = hashlib.blake2b(
             settings.namespace.encode(), digest_size=32, key=settings.secret.encode()
         )
 
-    def carry_out(self, call: StoreCall) -> Outcome:
+    def execute(self, call: StoreCall) -> Outcome:
         keys = [self._key(block_hash) for block_hash in call.hashes]
         match call:
             case Probe():
-                [code] = self._store.batch_get_into([BEACON], [self._address], [BEACON_BYTES])
-                return _error("reading the beacon", code) if code < 0 else Outcome()
+                [code] = self._store.batch_get_into(
+                    [HEALTH_KEY], [self._address], [HEALTH_VALUE_BYTES]
+                )
+                return _error("reading the health key", code) if code < 0 else Outcome()
             case Find():
                 codes = self._store.batch_is_exist(keys)
                 if min(codes) < 0:
@@ -65,7 +75,7 @@ class _ClientProcess:
             case Put():
                 return self._put(keys)
             case Remove():
-                self._store.batch_remove(keys, True)  # Even those that were just read.
+                self._store.batch_remove(keys, True)  # This also removes values under a lease.
                 return Outcome()
 
     def _get(self, keys: list[str]) -> Outcome:
@@ -95,15 +105,15 @@ class _ClientProcess:
         return Outcome(missing, "full" if missing else None)
 
     def _key(self, block_hash: bytes) -> str:
-        (namer := self._namer.copy()).update(block_hash)
-        return namer.hexdigest()
+        (hasher := self._key_hasher.copy()).update(block_hash)
+        return hasher.hexdigest()
 
     def _places(self, keys: Sequence[str]) -> tuple[list[int], list[int]]:
         size = self._settings.value_bytes
         return [self._address + size * place for place in range(len(keys))], [size] * len(keys)
 
     def _checksums(self, place: int, key: str) -> tuple[memoryview, bytes]:
-        """The one in a value, and the right one. A sound value under another key fails too."""
+        """Returns the stored checksum and the right one, which covers the key as well."""
         part, size = self._settings.part_bytes, self._settings.value_bytes
         value = self._buffer[place * size :][:size]
         checksum = xxhash.xxh3_64(key.encode())
@@ -116,18 +126,19 @@ def _error(what: str, code: int) -> Outcome:
 
 
 def main() -> None:
-    settings, link = join_parent(ClientProcessSettings)
+    settings, connection = join_parent(ClientProcessSettings)
     try:
-        courier, started = _ClientProcess(settings), Outcome()
+        client, started = _ClientProcess(settings), Outcome()
     except (StoreError, ImportError) as error:
         started = Outcome((), "error", str(error))
-    # Only now, or Mooncake's threads would inherit it.
+    # The priority is lowered after Mooncake has started, or its threads would inherit it.
     niceness = os.getpriority(os.PRIO_PROCESS, 0) + _NICENESS
     os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), niceness)
-    link.send_bytes(msgspec.msgpack.encode(started))
+    connection.send_bytes(msgspec.msgpack.encode(started))
     calls: msgspec.msgpack.Decoder[StoreCall] = msgspec.msgpack.Decoder(StoreCall)
     while not started.trouble:
-        link.send_bytes(msgspec.msgpack.encode(courier.carry_out(calls.decode(link.recv_bytes()))))
+        outcome = client.execute(calls.decode(connection.recv_bytes()))
+        connection.send_bytes(msgspec.msgpack.encode(outcome))
 
 
 if __name__ == "__main__":

@@ -8,13 +8,13 @@ from pathlib import Path
 
 import msgspec
 
+from engine.child_process import join_parent
 from engine.protocol.address import Address
-from kvtransfer.store.spawn import join_parent
 
 
 class MasterSettings(msgspec.Struct, frozen=True):
     address: Address
-    admin: Address  # Its HTTP server cannot be switched off.
+    admin: Address  # The master's HTTP server cannot be switched off.
     lease_s: float = 1.0  # A read that takes longer fails.
 
 
@@ -25,8 +25,8 @@ def master_program() -> Path | None:
 
 
 def main() -> None:
-    settings, link = join_parent(MasterSettings)
-    link.close()
+    settings, connection = join_parent(MasterSettings)
+    connection.close()
     flags = {
         "rpc_address": settings.address.host,
         "rpc_port": settings.address.port,
@@ -40,7 +40,7 @@ def main() -> None:
         "put_start_discard_timeout_sec": 5,
         "put_start_release_timeout_sec": 30,
         "logtostderr": "true",
-        "minloglevel": 1,  # Or every eviction would be logged.
+        "minloglevel": 1,  # Otherwise every eviction would be logged.
     }
     if not (program := master_program()):
         sys.exit("the Mooncake package has no mooncake_master")

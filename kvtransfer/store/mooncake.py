@@ -1,4 +1,4 @@
-"""Connecting to the Mooncake store. Only the pool's own processes do, and only once each."""
+"""Connects to the Mooncake store. Only the KV store's own processes do so, once each."""
 
 import importlib
 import logging
@@ -13,8 +13,9 @@ from engine.protocol.address import Address
 
 log = logging.getLogger(__name__)
 
-BEACON = "kvbaton-beacon"  # The holder keeps a value of this name, and of this size.
-BEACON_BYTES = 8
+# The segment server keeps one value under this key, for clients to probe.
+HEALTH_KEY = "kvbaton-beacon"
+HEALTH_VALUE_BYTES = 8
 
 
 class StoreError(Exception):
@@ -23,17 +24,17 @@ class StoreError(Exception):
 
 class StoreSettings(msgspec.Struct, frozen=True):
     master: Address
-    host: str  # This process's.
+    host: str  # This process listens here.
     first_port: int
     last_port: int
-    size_bytes: int = 0  # The memory that this process gives the pool.
-    is_private: bool = True  # No other host has to reach it.
+    size_bytes: int = 0  # This process lends the store this much memory.
+    is_private: bool = True  # No other host has to reach this process.
 
 
 def open_store(settings: StoreSettings) -> Any:
-    """It holds the GIL, for as long as the master is silent."""
+    """This call holds the GIL for as long as the master is silent."""
     own = Address(settings.host, settings.first_port)
-    # The import reads these.
+    # Mooncake reads these variables when it is imported.
     os.environ["MC_MIN_RPC_PORT"] = str(settings.first_port)
     os.environ["MC_MAX_RPC_PORT"] = str(settings.last_port)
     os.environ["MC_FORCE_TCP"] = os.environ["MC_TCP_ENABLE_CONNECTION_POOL"] = "1"

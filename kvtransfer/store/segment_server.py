@@ -1,4 +1,4 @@
-"""The process that owns the pool's memory. A store's bytes die with the client that gave them."""
+"""The process that owns the KV store's memory, which in Mooncake is lent by a client."""
 
 import ctypes
 import importlib
@@ -9,8 +9,14 @@ import threading
 import time
 from typing import Any
 
-from kvtransfer.store.mooncake import BEACON, BEACON_BYTES, StoreError, StoreSettings, open_store
-from kvtransfer.store.spawn import join_parent
+from engine.child_process import join_parent
+from kvtransfer.store.mooncake import (
+    HEALTH_KEY,
+    HEALTH_VALUE_BYTES,
+    StoreError,
+    StoreSettings,
+    open_store,
+)
 
 log = logging.getLogger("kvtransfer.store.segment_server")
 
@@ -18,29 +24,29 @@ _MADV_POPULATE_WRITE = 23
 _TOUCH_BYTES = 16 << 20
 
 
-class _Beacon:
-    """A worker that can read it has reached the master, and this process's memory."""
+class _HealthKey:
+    """A worker that can read this key has reached the master, and this process's memory."""
 
     def __init__(self, store: Any) -> None:
-        self._store, self._value = store, ctypes.create_string_buffer(BEACON_BYTES)
+        self._store, self._value = store, ctypes.create_string_buffer(HEALTH_VALUE_BYTES)
         self._pinned = importlib.import_module("mooncake.store").ReplicateConfig()
         self._pinned.with_hard_pin = True
-        store.register_buffer(ctypes.addressof(self._value), BEACON_BYTES)
+        store.register_buffer(ctypes.addressof(self._value), HEALTH_VALUE_BYTES)
 
-    def light(self) -> int:
+    def write(self) -> int:
         address = ctypes.addressof(self._value)
-        return int(self._store.put_from(BEACON, address, BEACON_BYTES, self._pinned))
+        return int(self._store.put_from(HEALTH_KEY, address, HEALTH_VALUE_BYTES, self._pinned))
 
-    def keep_lit(self) -> None:
-        """The master forgets a holder's values when it has not heard from it for a while."""
+    def keep_written(self) -> None:
+        """The master forgets the values of a segment server that has been silent for a while."""
         while True:
             time.sleep(1)
-            if self._store.is_exist(BEACON) == 0:
-                self.light()
+            if self._store.is_exist(HEALTH_KEY) == 0:
+                self.write()
 
 
 def _touch(address: int, size_bytes: int) -> None:
-    """A write to fresh pages is slow. This changes no byte, so the pool may be in use."""
+    """A write to fresh pages is slow. This changes no byte, so the store may be in use."""
     os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), 19)
     advise = ctypes.CDLL(None).madvise
     advise.argtypes = ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int
@@ -51,20 +57,20 @@ def _touch(address: int, size_bytes: int) -> None:
 
 
 def main() -> None:
-    settings, link = join_parent(StoreSettings)
+    settings, connection = join_parent(StoreSettings)
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    beacon = _Beacon(store := open_store(settings))
-    if code := beacon.light():
-        raise StoreError(f"the pool takes no value (code {code})")
-    # As the first value, it lies at the start of the memory.
-    place = store.get_replica_desc(BEACON)[0].get_memory_descriptor().buffer_descriptor
+    health_key = _HealthKey(store := open_store(settings))
+    if code := health_key.write():
+        raise StoreError(f"the KV store takes no value (code {code})")
+    # The health key's value is the first, so it lies at the start of the memory.
+    place = store.get_replica_desc(HEALTH_KEY)[0].get_memory_descriptor().buffer_descriptor
     memory = place.buffer_address, settings.size_bytes
     threading.Thread(target=_touch, args=memory, daemon=True).start()
-    threading.Thread(target=beacon.keep_lit, daemon=True).start()
+    threading.Thread(target=health_key.keep_written, daemon=True).start()
     log.info("holds %d bytes for the master at %s", settings.size_bytes, settings.master)
-    while True:  # The supervisor's test of life.
-        link.send_bytes(b"")
-        link.recv_bytes()
+    while True:  # This answers the supervisor's probes.
+        connection.send_bytes(b"")
+        connection.recv_bytes()
 
 
 if __name__ == "__main__":

@@ -26,7 +26,7 @@ from router.api.responses_body import REFUSED_IN_RESPONSES, ResponsesBody
 from router.api.writer import AnswerResponse, error_response, json_response
 from router.config import RouterSettings
 from router.errors import ApiError
-from router.frontend.executor import BoundedExecutor
+from router.executor import BoundedExecutor
 from router.frontend.generation import Generation, Services
 from router.monitor.live import LiveView, Snapshot
 from router.monitor.page import dashboard_page

@@ -13,8 +13,8 @@ from router.chat.renderer import ChatRenderer
 from router.chat.splitter import Expected
 from router.config import RouterSettings
 from router.errors import ApiError, too_long
+from router.executor import BoundedExecutor
 from router.frontend.detokenizer import Detokenizer, Vocabulary
-from router.frontend.executor import BoundedExecutor
 from router.frontend.sampling_params import make_record, require_known, sampling_params
 from router.frontend.tokenizer import Tokenizer
 from router.structured.checker import GrammarChecker

@@ -1,4 +1,4 @@
-"""Trying each new grammar in a process of its own, before any worker sees it.
+"""Compiles each new grammar in a process of its own, before any worker sees it.
 
 A client writes the grammar. A long chain of `$ref`s overflows llguidance's stack, and a short
 pattern can keep it busy for minutes. Here either costs only this process.
@@ -9,29 +9,25 @@ import hashlib
 import math
 import resource
 import signal
-import socket
-import subprocess
-import sys
 import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 
-import msgspec
-
+from engine.child_process import ChildProcess, join_parent, start_child
 from engine.config import TokenizerSource
 from engine.sampling.grammar import GrammarError, Grammars
 from router.errors import ApiError
-from router.frontend.executor import BoundedExecutor
+from router.executor import BoundedExecutor
 from router.structured.grammar import Grammar
 
 _MAX_CPU_S = 3
 _MAX_MEMORY_BYTES = 4 << 30
-_STACK_BYTES = 1 << 20  # At most half of what a worker's threads have.
-_PATIENCE_S = 60
-_REMEMBERED = 1024
-_DEATHS = {
+_STACK_BYTES = 1 << 20  # This is at most half of what a worker's threads have.
+_TIMEOUT_S = 60
+_CACHED_GRAMMARS = 1024
+_FAULT_BY_EXIT_CODE = {
     -signal.SIGXCPU: f"it takes more than {_MAX_CPU_S} s to compile",
     -signal.SIGSEGV: "it is nested too deeply",
     -signal.SIGBUS: "it is nested too deeply",
@@ -40,17 +36,17 @@ _DEATHS = {
 
 
 class GrammarChecker:
-    def __init__(self, source: Callable[[], TokenizerSource], most_waiting: int) -> None:
+    def __init__(self, source: Callable[[], TokenizerSource], max_waiting: int) -> None:
         self._source = source
-        self._thread = BoundedExecutor("grammars", most_waiting)
-        self._child: tuple[subprocess.Popen[bytes], Connection] | None = None
-        self._faults: OrderedDict[bytes, str] = OrderedDict()  # Empty for a good grammar.
+        self._thread = BoundedExecutor("grammars", max_waiting)
+        self._child: ChildProcess | None = None
+        self._faults: OrderedDict[bytes, str] = OrderedDict()  # A valid grammar's is empty.
 
     async def require_valid(self, grammar: Grammar) -> None:
         name = hashlib.sha256(text := grammar.text.encode()).digest()
         if (fault := self._faults.get(name)) is None:
-            fault = self._faults[name] = await self._thread.run(self._try, text)
-            if len(self._faults) > _REMEMBERED:
+            fault = self._faults[name] = await self._thread.run(self._find_fault, text)
+            if len(self._faults) > _CACHED_GRAMMARS:
                 self._faults.popitem(last=False)
         if fault:
             message = f"`{grammar.field}` cannot be enforced: {fault}."
@@ -59,32 +55,21 @@ class GrammarChecker:
     def close(self) -> None:
         child, self._child = self._child, None
         if child:
-            child[0].kill()
-            child[0].wait()
-            child[1].close()
+            child.kill()
 
-    def _try(self, text: bytes) -> str:
-        if self._child and self._child[0].poll() is not None:
+    def _find_fault(self, text: bytes) -> str:
+        if self._child and self._child.process.poll() is not None:
             self.close()
-        is_new = self._child is None
-        process, connection = self._child = self._child or _start()
-        with contextlib.suppress(EOFError, OSError, subprocess.TimeoutExpired):
-            if is_new:
-                connection.send_bytes(msgspec.msgpack.encode(self._source()))
-            connection.send_bytes(text)
-            if connection.poll(_PATIENCE_S):
-                return connection.recv_bytes().decode()
+        child = self._child = self._child or start_child(
+            __name__, self._source(), stall_timeout_s=_TIMEOUT_S
+        )
+        with contextlib.suppress(EOFError, OSError):
+            child.connection.send_bytes(text)
+            return child.receive(_TIMEOUT_S).decode()
         self.close()
-        if fault := _DEATHS.get(process.returncode):
+        if fault := _FAULT_BY_EXIT_CODE.get(child.process.returncode):
             return fault
         raise ApiError(503, "The grammar could not be checked. Try again shortly.")
-
-
-def _start() -> tuple["subprocess.Popen[bytes]", Connection]:
-    ours, theirs = socket.socketpair()
-    with theirs:
-        process = subprocess.Popen([sys.executable, "-P", "-m", __name__], stdin=theirs.fileno())
-    return process, Connection(ours.detach())
 
 
 def _limit(kind: int, value: int) -> None:
@@ -92,13 +77,12 @@ def _limit(kind: int, value: int) -> None:
         resource.setrlimit(kind, (value, resource.getrlimit(kind)[1]))
 
 
-def _serve() -> None:
-    """The child. It ends with the router, which holds the other end of its input."""
-    connection = Connection(sys.stdin.fileno())
+def _serve(source: TokenizerSource, connection: Connection) -> None:
+    """Runs in the child, and answers each grammar with its fault."""
     with contextlib.suppress(EOFError, OSError):
-        grammars = Grammars(msgspec.msgpack.decode(connection.recv_bytes(), type=TokenizerSource))
+        grammars = Grammars(source)
         with contextlib.suppress(GrammarError):
-            _ = grammars.tokenizer  # Not in the first grammar's time.
+            _ = grammars.tokenizer  # Loading it must not count against the first grammar.
         while True:
             text, fault = connection.recv_bytes().decode(), ""
             _limit(resource.RLIMIT_CPU, math.ceil(time.process_time()) + _MAX_CPU_S)
@@ -113,4 +97,4 @@ if __name__ == "__main__":
     _limit(resource.RLIMIT_CORE, 0)
     _limit(resource.RLIMIT_DATA, _MAX_MEMORY_BYTES)
     threading.stack_size(_STACK_BYTES)
-    threading.Thread(target=_serve).start()
+    threading.Thread(target=_serve, args=join_parent(TokenizerSource)).start()
