@@ -1,16 +1,17 @@
 """Reads Mooncake's JSON lines and Azure's CSV, also after a spreadsheet has saved them."""
 
 import csv
+import datetime
 import io
 import itertools
 import json
 import re
 import unicodedata
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from cluster.bench import cells
 from cluster.bench.workloads import Request
@@ -19,55 +20,65 @@ from cluster.config.values import BadValue
 from engine.errors import ConfigError
 
 MAX_FILE_MIB = 256
-# Each field's names in the two formats.
+# Each field has one name in Azure's format, and one in Mooncake's.
 _FIELDS = {
     "time": ("TIMESTAMP", "timestamp"),
     "prompt": ("ContextTokens", "input_length"),
     "output": ("GeneratedTokens", "output_length"),
 }
+_DAY_S = 86400
+_MINUTES_AND_SECONDS = re.compile(r"(?<![0-9:])([0-9]{1,2}):([0-5][0-9][.,][0-9]+)")
+_DAY_AND_MONTH = re.compile(r"[^0-9]*([0-9]{1,2})[./ -]+([0-9]{1,2})[./ -]+[0-9]")
 _T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
 class _Row:
     where: str
-    cells: dict[str, str]  # By their names in lower case, without punctuation.
+    cells: dict[str, Any]  # The keys are in lower case, without punctuation.
 
     @property
     def is_mooncake(self) -> bool:
         return "inputlength" in self.cells
 
     def name(self, field: str) -> str:
-        return _FIELDS[field][self.is_mooncake]
+        azure, mooncake = _FIELDS[field]
+        return mooncake if self.is_mooncake else azure
+
+    def cell(self, field: str) -> Any:
+        if (cell := self.cells.get(_key(self.name(field)))) in (None, ""):
+            raise ConfigError(f"{self.where}: {self.name(field)} is missing")
+        return cell.strip() if isinstance(cell, str) else cell
 
     def text(self, field: str) -> str:
-        if text := self.cells.get(_key(self.name(field))):
-            return text
-        raise ConfigError(f"{self.where}: {self.name(field)} is missing")
+        return str(self.cell(field))
 
-    def read(self, field: str, reader: Callable[[str], _T]) -> _T:
-        text = self.text(field)
+    def read(self, field: str, reader: Callable[[Any], _T]) -> _T:
         try:
-            return reader(text)
+            return reader(self.cell(field))
         except BadValue as error:
-            raise ConfigError(
-                f"{self.where}: {self.name(field)} is {text[:40]!r}: expected {error}"
-            ) from None
+            raise self.refusal(field, f"expected {error}") from None
+
+    def refusal(self, field: str, reason: str) -> ConfigError:
+        return ConfigError(
+            f"{self.where}: {self.name(field)} is {self.text(field)[:40]!r}: {reason}"
+        )
 
 
 def read_trace(path: Path) -> tuple[list[Request], list[str]]:
-    """The requests in order of arrival, and warnings."""
-    text = read_text(path, MAX_FILE_MIB).replace("\ufeff", "").rstrip("\x1a")
+    """Returns the requests in order of arrival, and warnings."""
+    text = read_text(path, MAX_FILE_MIB).replace("\ufeff", "")
     text = re.sub(r"(?m)^```\w*$", "", text)
     is_json = re.match(r'(\s*(#|//).*\n)*\s*"?[{\[]', text)
     rows = list(_json_rows(text, path) if is_json else _table_rows(text, path))
     if not rows:
         raise ConfigError(f"{path} holds no requests")
     prompts, outputs = _counts(rows, "prompt"), _counts(rows, "output")
-    times_s, warnings = _times_s(rows), []
-    if ":" in rows[0].text("time") and len(rows) > 1 and not any(t % 60 for t in times_s):
-        times_s = _spread_over_minutes(times_s)
-        warnings.append(f"{path.name} has no seconds, so each minute's arrivals are spread evenly")
+    has_clock = ":" in rows[0].text("time")
+    times_s = _clock_times_s(rows) if has_clock else _numeric_times_s(rows)
+    warnings = []
+    if has_clock and len(rows) > 1 and not any(at_s % 60 for at_s in times_s):
+        warnings.append(f"every time in {path.name} is a whole minute. Did it lose its seconds?")
     first_s = min(times_s)
     requests = [
         Request(round(at_s - first_s, 6), prompt, output, hash_ids=_hash_ids(row))
@@ -88,7 +99,7 @@ def _json_rows(text: str, path: Path) -> Iterator[_Row]:
         if line.startswith('"{'):  # A spreadsheet took the line for one cell.
             line = line[1:-1].replace('""', '"')
         try:
-            fields = json.loads(line, parse_int=str, parse_float=_plain_float)
+            fields = json.loads(line)
         except (ValueError, RecursionError) as error:
             cause = getattr(error, "msg", "it nests too deeply")
             raise ConfigError(
@@ -96,13 +107,8 @@ def _json_rows(text: str, path: Path) -> Iterator[_Row]:
             ) from None
         if not isinstance(fields, dict):
             raise ConfigError(f"{where}: expected one JSON object a line")
-        found = {_key(k): "" if v is None else str(v).strip() for k, v in fields.items()}
+        found = {_key(name): value for name, value in fields.items()}
         yield _Row(where, found if "contexttokens" in found else {"inputlength": ""} | found)
-
-
-def _plain_float(text: str) -> str:
-    """JSON's point is never a thousands separator. The exponent keeps it from reading as one."""
-    return text if "e" in text.lower() else f"{text}e0"
 
 
 def _table_rows(text: str, path: Path) -> Iterator[_Row]:
@@ -129,12 +135,12 @@ def _table_rows(text: str, path: Path) -> Iterator[_Row]:
 
 
 def _cell(text: str) -> str:
-    """Without the marks that make a spreadsheet keep a cell as text."""
+    """Removes the marks that make a spreadsheet keep a cell as text."""
     return unicodedata.normalize("NFKC", text).strip().removeprefix("=").strip("\"'\u200b").strip()
 
 
 def _find_header(lines: Sequence[str], path: Path) -> tuple[int, str, list[str]]:
-    """The header's line number, the delimiter and the headings. Titles may come before it."""
+    """Returns the header's line number, its delimiter and its headings. Titles may precede it."""
     formats = [set(map(_key, names)) for names in zip(*_FIELDS.values(), strict=True)]
     for (number, line), delimiter in itertools.product(enumerate(lines[:50], 1), ",;\t|"):
         header = [_key(cell) for cell in line.split(delimiter)]
@@ -151,76 +157,90 @@ def _find_header(lines: Sequence[str], path: Path) -> tuple[int, str, list[str]]
 
 
 def _counts(rows: Sequence[_Row], field: str) -> list[int]:
-    # When every cell ends so, the column was formatted with three decimals.
+    # If every cell ends in .000, those are three decimals and not a thousands separator.
     if len(rows) > 1 and all(row.text(field).endswith((".000", ",000")) for row in rows):
         return [row.read(field, lambda text: cells.count(text[:-4])) for row in rows]
     return [row.read(field, cells.count) for row in rows]
 
 
 def _hash_ids(row: _Row) -> tuple[int, ...]:
-    text = row.cells.get("hashids", "")
-    ids = re.findall(r"[^\s\[\],;']+", text)
-    if not all(re.fullmatch(r"-?[0-9]{1,40}(\.0+e0)?", each) for each in ids):
-        raise ConfigError(f"{row.where}: hash_ids is {text[:40]!r}: expected whole numbers")
-    return tuple(int(each.partition(".")[0]) for each in ids)
+    cell = row.cells.get("hashids")
+    ids = re.findall(r"[^\s\[\],;']+", "" if cell is None else str(cell))
+    try:
+        return tuple(int(re.sub(r"\.0+$", "", each)) for each in ids)
+    except ValueError:
+        raise ConfigError(
+            f"{row.where}: hash_ids is {str(cell)[:40]!r}: expected whole numbers"
+        ) from None
 
 
-def _times_s(rows: Sequence[_Row]) -> list[float]:
-    if ":" in rows[0].text("time"):
-        return _clock_times_s(rows)
+def _numeric_times_s(rows: Sequence[_Row]) -> list[float]:
     if rows[0].is_mooncake:
-        return [row.read("time", lambda t: cells.number(t, whole=True)) / 1000 for row in rows]
-
-    def read(text: str) -> float:
-        try:
-            return cells.number(text, whole=False)
-        except BadValue:
-            raise BadValue("a date with its time, or a number of seconds") from None
-
-    values = [row.read("time", read) for row in rows]
-    # A spreadsheet's own form of the years 2000 to 2099 counts days. Unix times may count ms.
-    is_serial = all(36526 <= value < 73051 for value in values)
-    unit_s = cells.DAY_S if is_serial else 0.001 if min(values) > 1e11 else 1
-    return [value * unit_s for value in values]
+        return [row.read("time", partial(cells.number, is_whole=True)) / 1000 for row in rows]
+    values = [row.read("time", cells.number) for row in rows]
+    if all(36526 <= value < 73051 for value in values):  # Spreadsheets count 2000 to 2099 in days.
+        return [value * _DAY_S for value in values]
+    if min(values) > 1e11:  # Such a Unix time counts milliseconds.
+        return [value / 1000 for value in values]
+    return values
 
 
 def _clock_times_s(rows: Sequence[_Row]) -> list[float]:
-    """Whether the day or the month comes first is decided for the whole file."""
-    readings: list[list[float]] = []
-    errors: list[tuple[int, ConfigError]] = []
-    for day_first in (False, True):
-        times_s: list[float] = []
-        try:
-            times_s.extend(_unwrapped(rows, day_first))
-            readings.append(times_s)
-        except ConfigError as error:
-            errors.append((len(times_s), error))
-    if not readings:
-        raise max(errors, key=lambda each: each[0])[1]
-    one, other = readings[0], readings[-1]
-    for row, a, b in zip(rows, one, other, strict=True):
-        if abs((a - one[0]) - (b - other[0])) > 1:
-            raise ConfigError(
-                f"{row.where}: {row.text('time')!r} may have the day or the month first."
-                " Save the dates as year-month-day"
-            )
-    return one
+    # Excel saves a precise time as mm:ss.0. That is a count of seconds within the hour.
+    within_hour = [_MINUTES_AND_SECONDS.fullmatch(row.text("time")) for row in rows]
+    if all(within_hour):
+        times_s = [60 * int(each[1]) + cells.number(each[2]) for each in within_hour if each]
+        return _unwrapped(times_s, period_s=3600)
+    day_first = _is_day_first(rows)
+    moments = [_moment(row, day_first) for row in rows]
+    _check_seconds(rows, moments)
+    times_s = [moment.timestamp() for moment in moments]
+    undated = [moment.year == cells.NO_DATE.year for moment in moments]
+    if all(undated) and len({moment.date() for moment in moments}) == 1:
+        return _unwrapped(times_s, _DAY_S)
+    if any(undated):
+        raise rows[undated.index(True)].refusal("time", "expected a whole date, with its year")
+    return times_s
 
 
-def _unwrapped(rows: Sequence[_Row], day_first: bool) -> Iterator[float]:
-    """A time with no date, or no hour, is taken as the one nearest to the row before."""
-    previous_s = None
+def _moment(row: _Row, day_first: bool) -> datetime.datetime:
+    text = row.text("time")
+    if ":" not in text or _MINUTES_AND_SECONDS.search(text):
+        raise row.refusal("time", "expected a date with its time, such as 2023-11-16 18:15:46.68")
+    # dateutil would read 2023-11-02 as the 11th of February, if told that the day comes first.
+    day_first = day_first and bool(_DAY_AND_MONTH.match(text))
+    return row.read("time", lambda _: cells.date_time(text, day_first))
+
+
+def _is_day_first(rows: Sequence[_Row]) -> bool:
+    """One order holds for the whole file. It is refused if the order is open and would matter."""
+    dates: dict[tuple[int, int], _Row] = {}
     for row in rows:
-        at_s, period_s = row.read("time", lambda text: cells.moment(text, day_first))
-        if period_s and previous_s is not None:
-            at_s += round((previous_s - at_s) / period_s) * period_s
-        yield (previous_s := at_s)
+        if found := _DAY_AND_MONTH.match(row.text("time")):
+            dates.setdefault((int(found[1]), int(found[2])), row)
+    day_first = any(first > 12 for first, _ in dates)
+    month_first = any(second > 12 for _, second in dates)
+    if day_first == month_first and len(dates) > 1 and any(a != b for a, b in dates):
+        raise list(dates.values())[1].refusal(
+            "time", "it may have the day or the month first. Save the dates as year-month-day"
+        )
+    return day_first
 
 
-def _spread_over_minutes(times_s: Sequence[float]) -> list[float]:
-    totals, spread = Counter(times_s), []
-    seen = Counter[float]()
-    for minute_s in times_s:
-        spread.append(minute_s + 60 * seen[minute_s] / totals[minute_s])
-        seen[minute_s] += 1
-    return spread
+def _check_seconds(rows: Sequence[_Row], moments: Sequence[datetime.datetime]) -> None:
+    """Requests that share a minute have no known arrival, if the file gives no seconds."""
+    if len(set(moments)) < len(moments) and not any(
+        re.search(":[0-9]{2}:", row.text("time")) for row in rows
+    ):
+        raise rows[0].refusal(
+            "time", "the times have no seconds. Save the column as yyyy-mm-dd hh:mm:ss.000"
+        )
+
+
+def _unwrapped(times_s: Sequence[float], period_s: int) -> list[float]:
+    """Takes each time of a clock that starts over as the one nearest to the row before."""
+
+    def nearest(previous_s: float, at_s: float) -> float:
+        return at_s + round((previous_s - at_s) / period_s) * period_s
+
+    return list(itertools.accumulate(times_s, nearest))

@@ -15,7 +15,7 @@ def read_text(path: Path, max_mib: int = 1) -> str:
     """Returns the text of a file, whichever encoding and line ends its editor gave it."""
     import chardet  # It is slow to import, and most commands read no file.
 
-    data = _read_bytes(path, max_mib)
+    data = _read_bytes(path, max_mib).removesuffix(b"\x1a")  # DOS tools end a file with Ctrl-Z.
     found = chardet.detect(data, include_encodings=_ENCODINGS, max_bytes=max_mib << 20)
     if not found["encoding"]:
         raise ConfigError(f"{path} is not a text file. Save it as UTF-8")

@@ -22,7 +22,7 @@ _LITERAL_VALUE = r"""
       | '(?:[^']|'')*' )
 """
 _BLANKS = r"^[ \t\xa0]*[\w-]+:[\t\xa0]+ | ^[ \t\xa0]+ | (?<![ \t\xa0])[ \t\xa0]+(?=\#|$)"
-_DEBRIS = r"^```\w*$ | \x1a\Z"  # These are a Markdown fence and DOS's end-of-file mark.
+_MARKDOWN_FENCE = r"^```\w*$"
 
 
 class Text(str):
@@ -52,7 +52,7 @@ def _normalized(text: str) -> str:
     def replacement(found: re.Match[str]) -> str:
         return found["literal"] or (found["blanks"] or "").replace("\xa0", " ").replace("\t", level)
 
-    pattern = f"(?P<literal>{_LITERAL_VALUE}) | (?P<blanks>{_BLANKS}) | {_DEBRIS}"
+    pattern = f"(?P<literal>{_LITERAL_VALUE}) | (?P<blanks>{_BLANKS}) | {_MARKDOWN_FENCE}"
     return re.sub(pattern, replacement, text, flags=re.MULTILINE | re.VERBOSE)
 
 

@@ -78,6 +78,13 @@ SAVED_FORMS = {
     "us dates": at("3/14/24 11:59:58.5 PM", "3/15/24 12:00:01 AM"),
     "named months": at("Mar 14, 2024 23:59:58.5", "15-Mar-2024 00:00:01"),
     "zones": at("2024-03-14T23:59:58.5Z", "2024-03-15T01:00:01+01:00"),
+    "named zones": at("2024-03-31 01:59:58.5 GMT+0100", "2024-03-31 03:00:01 GMT+0200"),
+    "a.m. and p.m.": at("3/14/24 11:59:58.5 P.M.", "3/15/24 12:00:01 a.m."),
+    "one row settles the order": at("12/11/2023 23:59:58.5", "13/11/2023 00:00:01"),
+    "day first beside year first": at("31/01/2024 23:59:58.5", "2024-02-01 00:00:01"),
+    "french": at("30 novembre 2023 23:59:58,5", "2023-12-01 00:00:01"),
+    "japanese": at("2024年3月14日 23:59:58.5", "2024年3月15日 0:00:01"),
+    "cp1252 title": f"Requêtes reçues\n\n{AZURE}".encode("cp1252"),
     "ambiguous but harmless": at("01/02/2024 10:00:00", "01/02/2024 10:00:02.5"),
     "excel's mm:ss.0": at("59:58.5", "00:01.0"),
     "no date": at("23:59:58.5", "0:00:01"),
@@ -99,9 +106,9 @@ def test_a_trace_loads_however_it_was_saved(read, form):
     assert [row.hash_ids for row in rows] == ([(4, 5, 6), (4,)] if "mooncake" in form else [(), ()])
 
 
-def test_times_that_lost_their_seconds_are_spread_with_a_warning(read):
-    rows, [warning] = read(at("3/14/2024 9:05", "3/14/2024 9:05") + "3/14/2024 9:06,1,1\n")
-    assert [row.arrival_s for row in rows] == [0, 30, 60] and "no seconds" in warning
+def test_whole_minutes_are_read_as_written_with_a_warning(read):
+    rows, [warning] = read(at("3/14/2024 9:05:00", "3/14/2024 9:05:00") + "3/14/2024 9:06,1,1\n")
+    assert [row.arrival_s for row in rows] == [0, 0, 60] and "whole minute" in warning
 
 
 @pytest.mark.parametrize(
@@ -115,6 +122,13 @@ def test_times_that_lost_their_seconds_are_spread_with_a_warning(read):
         (AZURE.replace("1200", '"1200'), "line 2: .*Check the quotes"),
         (AZURE.replace("03-15", "02-30"), "line 3: TIMESTAMP .* a date that exists"),
         (at("01/02/2024 23:59:59", "02/02/2024 00:00:01"), "line 3: .* day or the month first"),
+        (at("13/02/2024 23:59:59", "02/14/2024 00:00:01"), "line 3: .* day or the month first"),
+        (at("3/14/2024 9:05", "3/14/2024 9:05"), "line 2: .*'3/14/2024 9:05'.* no seconds. Save"),
+        (at("2024-03-14 09:05:01", "2024-03-15"), "line 3: .* a date with its time"),
+        (at("2024-03-14 09:05:01", "2024-03-14 15:46.7"), "line 3: .* a date with its time"),
+        (at("2024-03-14 09:05:01", "2024-03-14 09:05:02 CST"), "line 3: TIMESTAMP"),
+        (at("Dec 31 23:59:59", "Jan 1 00:00:01"), "line 2: .* with its year"),
+        (MOONCAKE.replace("1000", "NaN"), "line 1: timestamp is 'nan'"),
         (MOONCAKE[:-9], "line 2: not valid JSON"),
         (MOONCAKE.replace("70", "7.125"), "line 2: input_length"),
         (MOONCAKE.replace("[4]", '["x"]'), "line 2: hash_ids"),

@@ -25,6 +25,9 @@ def load(tmp_path):
     [
         lambda text: codecs.BOM_UTF8 + text.replace("\n", "\r\n").encode(),
         lambda text: text.replace("\n", "\r"),
+        lambda text: text.replace("\n", "\r\r\n") + "\x1a",
+        lambda text: f"# 日本語、\n{text}".encode("shift_jis"),
+        lambda text: text.encode("utf-32"),
         lambda text: text.encode("utf-16"),
         lambda text: text.encode("utf-16-be"),
         lambda text: f"# café\n{text}".encode("cp1252"),
@@ -44,6 +47,13 @@ def test_a_file_means_the_same_however_it_was_saved(load, save):
     assert load(save(SHIPPED)) == load(SHIPPED)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+@pytest.mark.parametrize("word", ["é", "Müller", "£5", "–", "²°±", "pä$$wörd§!"])
+def test_a_short_file_keeps_its_accents(load, word, encoding):
+    assert load(f"model: {word}".encode(encoding)).model == word
+    assert load(f"model: a/b\nrouter:\n  api_key: {word}".encode(encoding)).router.api_key == word
+
+
 @pytest.mark.parametrize(
     ("line", "key", "value"),
     [
@@ -58,6 +68,9 @@ def test_a_file_means_the_same_however_it_was_saved(load, save):
         ("kv_cache_memory_bytes: 1_048_576", "kv_cache_memory_bytes", 1 << 20),
         ("cudagraph_mode: None", "cudagraph_mode", "NONE"),
         ("cudagraph_capture_sizes: []", "cudagraph_capture_sizes", ()),
+        ("step_timeout_s: 2.5s", "step_timeout_s", 2.5),
+        ("gpus: 50%", "gpus", 0.5),
+        ("max_num_seqs: 010", "max_num_seqs", 10),
         ("threads: auto", "threads", None),
         ("async_scheduling: yes", "async_scheduling", True),
         ("env: {My-Var: 010, B: on, C: ''}", "env", {"My-Var": "010", "B": "on", "C": ""}),
@@ -107,9 +120,24 @@ def test_a_merged_anchor_may_be_overridden(load):
     assert (config.decode.block_size, config.decode.threads) == (8, 1)
 
 
-def test_tabs_in_a_template_stay_tabs(load):
-    config = load("model: a/b\nchat_template: |\n  {{ a }}:\t# b\n  \tc\n")
-    assert config.chat_template == "{{ a }}:\t# b\n\tc\n"
+@pytest.mark.parametrize(
+    ("written", "template"),
+    [("|\n  {{ a }}:\t# b\n  \tc", "{{ a }}:\t# b\n\tc\n"), ('"{{ a }}\t# b"', "{{ a }}\t# b")],
+)
+def test_tabs_in_a_template_stay_tabs_while_others_are_mended(load, written, template):
+    config = load(f"model:\ta/b\nchat_template: {written}\ndecode:\n\treplicas: 2\n")
+    assert (config.chat_template, config.decode.replicas) == (template, 2)
+
+
+def test_a_template_file_must_be_utf_8(load, tmp_path):
+    (tmp_path / "chat.jinja").write_bytes("{{ messages }} très".encode("cp1252"))
+    with pytest.raises(ConfigError, match=r"chat\.jinja is not UTF-8 \(see byte 17\)"):
+        load("model: a/b\nchat_template: chat.jinja")
+
+
+def test_auto_is_an_ordinary_word_where_nothing_is_worked_out(load):
+    config = load("model: a/b\nrevision: auto\nrouter: {api_key: auto}")
+    assert (config.revision, config.router.api_key) == ("auto", "auto")
 
 
 def test_paths_are_relative_to_the_file(load, tmp_path):
@@ -147,6 +175,12 @@ def test_paths_are_relative_to_the_file(load, tmp_path):
         ("decode: {kv_cache_memory_bytes: lots}", "expected auto, or a size"),
         ("decode: {env: [A=1]}", "decode.env: expected a mapping"),
         ("max_model_len: 4.096", "max_model_len: expected"),
+        ("max_model_len: 8.000", "line 2: max_model_len: expected auto, or a whole number"),
+        ("silence_timeout_s: 0", "silence_timeout_s: expected a number above 0"),
+        ("router:\n  port: 0", "line 3: router.port: expected a whole number from 1 to 65535"),
+        ("router: {policy: random}", "router.policy: expected one of: .*round_robin"),
+        ("decode: {kv_port: [28000, 28399]}", "decode.kv_port: expected .* found a list"),
+        ("decode:\n  env:\n    A: [1]", "line 4: decode.env.A: expected"),
         ("dtype: int8", "dtype: expected auto, or one of: bfloat16"),
         ("name: ../up", "name: expected up to 64 letters"),
         ("version: 2\nnew_key: 1", "reads version 1, not 2"),
