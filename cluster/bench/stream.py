@@ -1,5 +1,6 @@
-"""Reads a streamed completion: bytes and their times in, tokens and a verdict out. No I/O."""
+"""Reads a streamed completion's events into token times and a verdict. It does no I/O."""
 
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -14,14 +15,15 @@ class Failure(Exception):
         self.detail = detail
 
 
-class _Delta(msgspec.Struct, gc=False):
+class Delta(msgspec.Struct, gc=False):
     content: str | None = None
+    reasoning: str | None = None
     role: str | None = None
 
 
 class _Choice(msgspec.Struct, gc=False):
     text: str | None = None
-    delta: _Delta | None = None
+    delta: Delta | None = None
     finish_reason: str | None = None
 
 
@@ -46,7 +48,7 @@ _decode_chunk = msgspec.json.Decoder(_Chunk).decode
 
 
 def error_message(body: bytes) -> str:
-    """The message in an error's body, wherever this kind of server puts it."""
+    """Returns the message in an error's body, wherever this kind of server puts it."""
     try:
         found = msgspec.json.decode(body)
     except ValueError:
@@ -58,11 +60,12 @@ def error_message(body: bytes) -> str:
 
 
 class Stream:
-    def __init__(self) -> None:
+    def __init__(self, on_delta: Callable[[Delta], None] | None = None) -> None:
+        self._on_delta = on_delta
         self.usage = Usage()
         self.done = False
-        self.times_s: list[float] = []  # Of every chunk that may have carried a token.
-        self._blank: set[int] = set()  # Which of those had no text.
+        self.times_s: list[float] = []  # Every chunk that may have carried a token has a time.
+        self._blank: set[int] = set()  # These indices of times_s had no text.
         self._finished = False
         self._in_error_event = False
         self._pending = b""
@@ -74,11 +77,11 @@ class Stream:
                 self._take(line[5:].strip(), now_s)
             elif line.startswith(b"event:"):
                 self._in_error_event = line[6:].strip() == b"error"
-            elif line.startswith(b"error:"):  # llama.cpp's spelling.
+            elif line.startswith(b"error:"):  # llama.cpp reports an error so.
                 raise Failure("error event", error_message(line[6:]))
 
     def close(self) -> None:
-        """The body has ended."""
+        """Raises Failure unless the body, which has ended, held a whole answer."""
         if not self._finished and not self.done and self._pending.strip() != b"data: [DONE]":
             raise Failure("cut short", "the stream ended with no finish_reason and no [DONE]")
         if not self.token_times_s():
@@ -124,6 +127,8 @@ class Stream:
         choice = chunk.choices[0]
         if choice.finish_reason in ("error", "abort"):
             raise Failure("error event", f"the finish_reason is {choice.finish_reason}")
+        if self._on_delta and choice.delta:
+            self._on_delta(choice.delta)
         text = choice.text
         if choice.delta and (choice.delta.content or not choice.delta.role):
             text = choice.delta.content

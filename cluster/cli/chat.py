@@ -1,13 +1,14 @@
 """`cluster chat`: a conversation with a running cluster, in the terminal."""
 
+import asyncio
 import io
-import json
 import sys
 from collections.abc import Iterator
 from typing import Any
 
-import httpx
+import aiohttp
 
+from cluster.bench.stream import Delta, Failure, Stream, error_message
 from cluster.cli import display
 from cluster.supervisor.state import ClusterError, State
 
@@ -15,42 +16,47 @@ from cluster.supervisor.state import ClusterError, State
 def run_chat(
     state: State, message: str | None, system: str | None, options: dict[str, Any]
 ) -> None:
-    """With a message, or with piped input, it answers and ends."""
+    """With a message, or with piped input, the command answers and ends."""
     history = [{"role": "system", "content": system}] if system else []
     interactive = message is None and sys.stdin.isatty()
     if interactive:
         display.say(
             f"Chatting with {state.model}. Ctrl-C stops an answer, and Ctrl-D leaves.", "dim"
         )
-    headers = {b"Authorization": f"Bearer {state.api_key}".encode()} if state.api_key else {}
-    # The cluster is on this machine, so a proxy in the environment is not meant for it.
-    with httpx.Client(base_url=state.url, headers=headers, timeout=None, trust_env=False) as client:
-        for turn in _turns(interactive) if message is None else [message]:
-            asked, answer = [*history, {"role": "user", "content": turn}], ""
-            has_reasoned = False
-            try:
-                for reasoning, text in _stream(
-                    client, {"messages": asked, "stream": True, **options}
-                ):
-                    # Reasoning goes to the other stream, so that a pipe gets only the answer.
-                    has_reasoned |= bool(reasoning)
-                    gap = "\n\n" if has_reasoned and text and not answer else ""
-                    print(display.printable(reasoning), end=gap, file=sys.stderr, flush=True)
-                    answer += text
-                    print(display.printable(text), end="", flush=True)
-            except (ClusterError, KeyboardInterrupt) as error:
-                if not interactive:
-                    raise
-                if isinstance(error, ClusterError):
-                    display.error(str(error))
-            print()
-            if answer:
-                history = [*asked, {"role": "assistant", "content": answer}]
+    for turn in _turns(interactive) if message is None else [message]:
+        asked, answer = [*history, {"role": "user", "content": turn}], _Answer()
+        try:
+            asyncio.run(_ask(state, {"messages": asked, "stream": True, **options}, answer))
+        except (ClusterError, KeyboardInterrupt) as error:
+            if not interactive:
+                raise
+            if isinstance(error, ClusterError):
+                display.error(str(error))
+        print()
+        if answer.text:
+            history = [*asked, {"role": "assistant", "content": answer.text}]
+
+
+class _Answer:
+    """Prints an answer as it arrives, and keeps its text."""
+
+    def __init__(self) -> None:
+        self.text = ""
+        self._has_reasoned = False
+
+    def add(self, delta: Delta) -> None:
+        reasoning, text = delta.reasoning or "", delta.content or ""
+        self._has_reasoned |= bool(reasoning)
+        gap = "\n\n" if self._has_reasoned and text and not self.text else ""
+        # Reasoning goes to standard error, so that a pipe gets only the answer.
+        print(display.printable(reasoning), end=gap, file=sys.stderr, flush=True)
+        self.text += text
+        print(display.printable(text), end="", flush=True)
 
 
 def _turns(interactive: bool) -> Iterator[str]:
     if interactive:
-        import readline  # noqa: F401  Gives `input` its line editing.
+        import readline  # noqa: F401  The import gives `input` its line editing.
     if isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(errors="replace")
     while True:
@@ -61,25 +67,22 @@ def _turns(interactive: bool) -> Iterator[str]:
             return
 
 
-def _stream(client: httpx.Client, body: dict[str, Any]) -> Iterator[tuple[str, str]]:
+async def _ask(state: State, body: dict[str, Any], answer: _Answer) -> None:
+    headers = {"Authorization": f"Bearer {state.api_key}"} if state.api_key else {}
+    stream = Stream(answer.add)
     try:
-        with client.stream("POST", "/v1/chat/completions", content=json.dumps(body)) as response:
-            # Not iter_lines, which also breaks at Unicode's line separators inside a chunk.
-            pending = b""
-            for data in response.iter_bytes():
-                *events, pending = (pending + data).split(b"\n\n")
-                for event in events:
-                    if event != b"data: [DONE]":
-                        yield _content(event.removeprefix(b"data: "))
-            if pending:  # An error's body.
-                yield _content(pending)
-    except httpx.HTTPError as error:
-        raise ClusterError(f"the router at {client.base_url} did not answer: {error}") from error
-
-
-def _content(data: bytes) -> tuple[str, str]:
-    chunk = json.loads(data)
-    if "error" in chunk:
-        raise ClusterError(chunk["error"]["message"])
-    delta = chunk["choices"][0]["delta"]
-    return delta.get("reasoning", ""), delta["content"]
+        async with aiohttp.request(
+            "POST",
+            f"{state.url}/v1/chat/completions",
+            json=body,
+            headers=headers,
+            timeout=aiohttp.ClientTimeout(total=None),
+        ) as response:
+            if response.status != 200:
+                raise ClusterError(error_message(await response.read()))
+            async for data in response.content.iter_any():
+                stream.feed(data, now_s=0)
+    except Failure as failure:
+        raise ClusterError(failure.detail) from None
+    except aiohttp.ClientError as error:
+        raise ClusterError(f"the router at {state.url} did not answer: {error}") from error

@@ -36,6 +36,7 @@ class Mock:
         app.router.add_get("/v1/models", self._models)
         app.router.add_get("/metrics", self._metrics)
         app.router.add_post("/v1/completions", self._complete)
+        app.router.add_post("/v1/chat/completions", self._chat)
         self.runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1)
         await self.runner.setup()
         self.site = web.TCPSite(self.runner, "127.0.0.1", 0)
@@ -54,7 +55,7 @@ class Mock:
         events = [{"choices": [{"text": "a"}]}] * count
         usage = {"completion_tokens": count, "prompt_tokens_details": {"cached_tokens": 1}}
         ending = [{"choices": [{"text": "", "finish_reason": "length"}]}, {"usage": usage}]
-        return events + ending * finished
+        return events + ending if finished else events
 
     async def _models(self, request):
         self.keys_seen.add(given := request.headers.get("Authorization"))
@@ -65,6 +66,11 @@ class Mock:
     async def _metrics(self, request):
         running, self.busy_polls = self.busy_polls, max(self.busy_polls - 1, 0)
         return web.Response(text=f'vllm:num_requests_running{{model_name="m"}} {running}.0\n')
+
+    async def _chat(self, request):
+        self.keys_seen.add(request.headers.get("Authorization"))
+        self.log.append((self, await request.json()))
+        return await self.script(self, request, len(self.bodies))
 
     async def _complete(self, request):
         body = await request.json()
