@@ -1,4 +1,4 @@
-"""What a reader must know before trusting the table: failures, cache hits, and a slow client."""
+"""Lists what may make the table mislead: failures, cache hits, and a slow client."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence

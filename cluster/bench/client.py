@@ -21,7 +21,7 @@ from cluster.supervisor.state import ClusterError
 
 _GET_TIMEOUT_S = 10
 _IDLE_TIMEOUT_S = 30
-# Not every server knows these. It is measured without the ones that it refuses.
+# Not every server knows these fields. A server is measured without those that it refuses.
 _EXTRA_FIELDS = {"ignore_eos": True, "stream_options": {"include_usage": True}}
 _BUSY_GAUGE = re.compile(
     rb"(?m)^(?:vllm:num_requests_(?:running|waiting)|sglang:num_(?:running|queue)_reqs"
@@ -71,7 +71,7 @@ class Client:
         self.info.max_model_len = lengths.get(self.info.model)
 
     async def warm_up(self, like: Request) -> None:
-        """Learns which fields the server takes, then has it run one row and several."""
+        """Learns which fields the server takes, then has it serve one request and then several."""
         request = Request(0, min(like.prompt_tokens, 256), min(like.output_tokens, 8))
         try:
             await self._agree_on_fields(request)
@@ -81,10 +81,10 @@ class Client:
         await asyncio.gather(*(self._ask(request) for _ in range(4)), return_exceptions=True)
 
     async def wait_until_idle(self) -> bool:
-        """False if it stays busy. Raises Failure if it no longer answers."""
+        """Returns False if the server stays busy, and raises Failure if it no longer answers."""
         deadline_s = time.monotonic() + min(_IDLE_TIMEOUT_S, self._settings.timeout_s)
         while True:
-            # This waits behind whatever is queued, and makes the server refresh its gauges.
+            # This request waits behind whatever is queued, and makes the server refresh its gauges.
             try:
                 await self._ask(Request(0, 4, 1))
             except Failure as failure:
@@ -178,7 +178,7 @@ class Client:
             raise Failure("connection", self._safe(str(error))) from None
 
     def _safe(self, text: str) -> str:
-        """One short plain line. Some servers repeat the key that they were sent."""
+        """Returns one short line without the API key. Some servers repeat the key that they were sent."""
         text = printable(text)
         if self._target.api_key:
             text = text.replace(self._target.api_key, "***")

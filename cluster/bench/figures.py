@@ -1,4 +1,4 @@
-"""From timestamps to figures. Nothing here reads a clock."""
+"""Computes latency, throughput and goodput from timestamps. Nothing here reads a clock."""
 
 import itertools
 import statistics
@@ -9,7 +9,7 @@ from cluster.bench.results import Figures, Record, Run, Settings, Spread, Summar
 
 
 def spread(values: Iterable[float]) -> Spread | None:
-    """Percentiles by nearest rank, so that each is a value that occurred."""
+    """Percentiles go by nearest rank, so that each is a value that occurred."""
     ordered = sorted(values)
     if not ordered:
         return None
@@ -18,12 +18,12 @@ def spread(values: Iterable[float]) -> Spread | None:
 
 
 def gaps(times_s: Sequence[float]) -> list[float]:
-    # Rounded as the times are, or a gap that equals its limit could exceed it.
+    # Gaps are rounded as the times are, or a gap that equals its limit could exceed it.
     return [round(later - earlier, 6) for earlier, later in itertools.pairwise(times_s)]
 
 
 def has_missed(record: Record, settings: Settings) -> bool:
-    """Of a cancelled request: whether it would have missed, whatever came next."""
+    """A cancelled request has missed only if no later token could have saved it."""
     if record.error:
         return True
     times_s = record.token_times_s
@@ -85,7 +85,7 @@ def _combine(repetitions: Sequence[Figures]) -> Figures:
         tokens_per_s=statistics.median(each.tokens_per_s for each in repetitions),
         attainment=statistics.median(each.attainment for each in repetitions),
         goodput_per_s=statistics.median(each.goodput_per_s for each in repetitions),
-        # Summed, because a median would hide the one repetition that went wrong.
+        # Counts are totalled, because a median would hide the one repetition that went wrong.
         requests=sum(each.requests for each in repetitions),
         errors=dict(sum((Counter(each.errors) for each in repetitions), Counter[str]())),
         short_answers=sum(each.short_answers for each in repetitions),

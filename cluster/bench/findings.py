@@ -1,4 +1,4 @@
-"""What the suites found, as text."""
+"""Prints the suites' findings and the measured step costs."""
 
 from collections.abc import Sequence
 
@@ -35,5 +35,5 @@ def _verdict(finding: Finding) -> str:
     elif finding.at_most is not None:
         target, is_met = f"at most {finding.at_most:g}", finding.value <= finding.at_most
     else:
-        return "simulated" * finding.is_simulated
+        return "simulated" if finding.is_simulated else ""
     return f"{target}: {'met' if is_met else 'MISSED'}"

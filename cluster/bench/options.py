@@ -11,7 +11,7 @@ from engine.errors import ConfigError
 
 
 def read_duration(flag: str, text: str) -> float:
-    """In seconds. A unit is required: other tools read a bare 50 as ms, and a bare 2 as s."""
+    """Returns seconds. A unit is required, since other tools read 50 as ms and 2 as seconds."""
     given = re.fullmatch(r"([0-9]{1,9}\.?[0-9]*|\.[0-9]+) *(ms|s)", text.strip().lower())
     if not given or not float(given[1]):
         raise ConfigError(f"{flag} {text}: expected a time above 0 with its unit, as 2s or 50ms")
@@ -19,7 +19,7 @@ def read_duration(flag: str, text: str) -> float:
 
 
 def check_settings(given: Settings) -> Settings:
-    """Returns them with the default workloads filled in."""
+    """Returns the settings with the default workloads filled in."""
     names = tuple(dict.fromkeys(name.lower() for name in given.workloads))
     if not names and not given.trace:
         names = ("poisson",) if given.rates or given.sweep else ("single", "batch", "mixed")

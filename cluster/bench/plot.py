@@ -1,4 +1,4 @@
-"""A result as a picture: latency against rate, and a timeline of tokens for each server."""
+"""Draws a result: latency against rate, and a timeline of tokens for each server."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -30,8 +30,8 @@ _STYLE: dict[Any, Any] = {
     "legend.frameon": False,
 }
 _RATES_INCHES = 3.2
-_MARGIN_INCHES = 0.7  # A timeline's title and axis.
-# Beyond this, an SVG holds the token marks as one image.
+_MARGIN_INCHES = 0.7  # This leaves space for a timeline's title and axis.
+# With more token marks than this, an SVG holds them as one image.
 _MAX_VECTOR_MARKS = 5000
 
 
@@ -101,7 +101,7 @@ def _p99_ms(spread: Spread | None) -> float | None:
 
 
 def _label_plainly(axis: Axis, low: float, high: float) -> None:
-    """A logarithmic axis, with numbers in place of powers of ten."""
+    """Makes the axis logarithmic, with numbers in place of powers of ten."""
     steps = (1, 1.5, 2, 3, 5, 7) if high < 12 * low else (1, 2, 5) if high < 300 * low else (1,)
     axis.set_major_locator(LogLocator(subs=steps))
     axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
@@ -119,10 +119,10 @@ def _draw_timelines(part: SubFigure, result: Result, timelines: Sequence[dict[st
     )
     for row, runs in zip(grid, timelines, strict=True):
         lanes = _lanes(runs)
-        thickness = min(max(0.7 * 72 * _lanes_inches(runs) / lanes, 0.6), 10)  # In points.
+        thickness_points = min(max(0.7 * 72 * _lanes_inches(runs) / lanes, 0.6), 10)
         for axes, server in zip(row, result.servers, strict=True):
             if run := runs.get(server.label):
-                _draw_timeline(axes, run, result.settings, thickness)
+                _draw_timeline(axes, run, result.settings, thickness_points)
             else:
                 axes.set_title(f"{_short(server.label)}: not run")
         end_s = max(record.end_s for run in runs.values() for record in run.requests)
@@ -144,7 +144,7 @@ def _draw_timelines(part: SubFigure, result: Result, timelines: Sequence[dict[st
 
 
 def _runs_to_show(result: Result, workload: str) -> dict[str, Run]:
-    """At one rate for all, the highest that most finished: each one's run of median p99 gap."""
+    """Picks the highest rate that most servers finished, and each one's median run by p99 gap."""
     runs = [run for run in result.runs if run.workload == workload]
 
     def merit(rate_per_s: float | None) -> tuple[int, bool, float]:
@@ -161,7 +161,7 @@ def _runs_to_show(result: Result, workload: str) -> dict[str, Run]:
     return shown
 
 
-def _draw_timeline(axes: Axes, run: Run, settings: Settings, thickness: float) -> None:
+def _draw_timeline(axes: Axes, run: Run, settings: Settings, thickness_points: float) -> None:
     waits, late, stalls, tokens = [], [], [], []
     for lane, record in enumerate(run.requests, 1):
         times_s = record.token_times_s
@@ -184,11 +184,11 @@ def _draw_timeline(axes: Axes, run: Run, settings: Settings, thickness: float) -
         if record.error:
             axes.plot(record.end_s, lane, "x", color="black", markersize=5, zorder=4)
     for lines, color, share in ((waits, _WAIT, 0.5), (late, _LATE, 0.5), (stalls, _STALL, 1)):
-        width = max(thickness * share, 0.6)
+        width = max(thickness_points * share, 0.6)
         axes.add_collection(LineCollection(lines, colors=color, linewidths=width, capstyle="butt"))
     if tokens:
         seconds, lanes, heights = zip(*tokens, strict=True)
-        sizes = [(thickness * height) ** 2 for height in heights]
+        sizes = [(thickness_points * height) ** 2 for height in heights]
         marks = axes.scatter(seconds, lanes, s=sizes, marker="|", zorder=3)
         # Marks of one colour are snapped to pixels, and the rounding would look like stalls.
         marks.set(color=[_TOKEN] * 2, linewidth=0.6, snap=False)

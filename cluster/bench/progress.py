@@ -1,4 +1,4 @@
-"""What is running now, on standard error: a bar on a terminal, and a line for each turn."""
+"""Shows progress on standard error: a bar on a terminal, and a line for each turn."""
 
 import rich.progress
 
@@ -15,7 +15,7 @@ class Progress:
         self._title = ""
         self._requests = 0
         self._drawn_s = 0.0
-        # Drawn from `update`: a thread of its own would take the GIL while tokens are timed.
+        # `update` draws the bar, since a drawing thread would take the GIL while tokens are timed.
         self._bar = rich.progress.Progress(
             rich.progress.TextColumn("{task.description}", markup=False),
             rich.progress.BarColumn(bar_width=24),
@@ -41,7 +41,7 @@ class Progress:
         self._bar.reset(self._task, description=title, total=tokens, count="")
 
     def step(self, title: str) -> None:
-        """One that takes a while, so it also gets a line."""
+        """Begins a long piece of work, which also gets a line of its own."""
         self._console.print(title, style="dim")
         self.begin(title)
 

@@ -6,7 +6,7 @@ from cluster.bench.workloads import Request
 
 # Every vocabulary has these ids, and special tokens are seldom among them.
 _TOKEN_IDS = bytes(32 + byte % 224 for byte in range(256))
-# After a space, each is one token to the common tokenizers.
+# After a space, each word is one token to the common tokenizers.
 _WORDS = (
     "air bed big box boy car cat city cold cup day dog door end eye face fire fish food game girl"
     " gold hand head hill home hot ice job key king land law line low man map milk moon name new"

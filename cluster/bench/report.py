@@ -1,4 +1,4 @@
-"""A measurement's result: begun, and then saved and shown, however the measurement ends."""
+"""Begins a measurement's result, and saves and shows it however the measurement ends."""
 
 import asyncio
 import contextlib
@@ -46,7 +46,7 @@ def reporting(
 
 def report(result: Result, json_path: Path | None, plot_path: Path | None) -> None:
     try:
-        # First, since a closed pipe would end the printing.
+        # The result is saved first, since a closed pipe would end the printing.
         if json_path:
             with _writing(json_path):
                 json_path.write_bytes(encode_result(result))
@@ -59,7 +59,7 @@ def report(result: Result, json_path: Path | None, plot_path: Path | None) -> No
         show_findings(result.findings)
         display.warn(caveats(result))
     if plot_path and result.runs:
-        from cluster.bench.plot import save_plot  # Most of a second to import.
+        from cluster.bench.plot import save_plot  # matplotlib is slow to import.
 
         with _writing(plot_path):
             save_plot(result, plot_path)

@@ -13,8 +13,9 @@ from engine.errors import ConfigError
 
 VERSION = 1
 
-# Which latency figures a request feeds. Every request feeds throughput and goodput.
+# This says which latency figures a request feeds. Every request feeds throughput and goodput.
 Measures = Literal["both", "first_token", "gaps"]
+SweepOutcome = Literal["found", "never_met", "never_overloaded", "unfinished"]
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
@@ -37,7 +38,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Host(msgspec.Struct, frozen=True):
-    """Where the client ran."""
+    """Describes the machine on which the client ran."""
 
     cpu: str
     cpus: int
@@ -53,11 +54,11 @@ class ServerInfo(msgspec.Struct):
     model: str = ""
     max_model_len: int | None = None
     refused_fields: tuple[str, ...] = ()
-    lost: str | None = None  # Why its remaining turns were skipped.
+    lost: str | None = None  # This is the reason that its remaining turns were skipped.
 
 
 class Record(msgspec.Struct, frozen=True, kw_only=True):
-    """One request. Times count from the start of its run."""
+    """Holds what happened to one request. Times count from the start of its run."""
 
     arrival_s: float
     sent_s: float
@@ -67,7 +68,7 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     asked_tokens: int
     output_tokens: int
     cached_tokens: int | None = None
-    token_times_s: list[float]  # One for each chunk that carried tokens.
+    token_times_s: list[float]  # Each chunk that carried tokens has one time.
     error: str | None = None
     detail: str | None = None
     cancelled: bool = False
@@ -95,7 +96,7 @@ class Figures(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Run(msgspec.Struct, frozen=True, kw_only=True):
-    """One server's turn at one workload."""
+    """Holds one server's turn at one workload."""
 
     server: str
     workload: str
@@ -109,7 +110,7 @@ class Run(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Summary(msgspec.Struct, frozen=True, kw_only=True):
-    """The repetitions of a run: medians of times and rates, and sums of counts."""
+    """Combines a run's repetitions into medians of times and rates, and totals of counts."""
 
     server: str
     workload: str
@@ -122,13 +123,13 @@ class Summary(msgspec.Struct, frozen=True, kw_only=True):
 class Sweep(msgspec.Struct, frozen=True, kw_only=True):
     server: str
     workload: str
-    outcome: Literal["found", "never_met", "never_overloaded", "unfinished"]
-    rate_per_s: float | None  # The highest that passed.
+    outcome: SweepOutcome
+    rate_per_s: float | None  # This is the highest rate that passed.
     goodput_per_s: float | None
 
 
 class Finding(msgspec.Struct, frozen=True):
-    """One of a suite's figures, with its target if it has one."""
+    """Holds one of a suite's figures, with its target if it has one."""
 
     suite: str
     figure: str

@@ -15,7 +15,7 @@ from cluster.bench.workloads import Workload, cut_to_fit
 from cluster.cli import display
 from engine.errors import ConfigError
 
-# An OpenMP pool spins for 200 ms after its last work, on cores that the next server may share.
+# OpenMP threads spin for 200 ms after their last work, on cores that the next server may share.
 _HANDOVER_S = 0.25
 
 
@@ -27,7 +27,7 @@ class Session:
         self._settings = result.settings
         self._progress = progress
         self._clients: list[Client] = []
-        # Not from the seed: a second measurement must not find this one's prompts in a cache.
+        # The salt ignores the seed, or a second measurement would find its prompts in a cache.
         self._salt = secrets.token_hex()
 
     async def run(
@@ -54,7 +54,7 @@ class Session:
         self._result.complete = not any(server.lost for server in self._result.servers)
 
     def _fit(self, workload: Workload) -> Workload:
-        """To the smallest context, so that all the servers still get the same requests."""
+        """Cuts the requests to the smallest context, so that every server gets the same ones."""
         limits = [(s.max_model_len, s.label) for s in self._result.servers if s.max_model_len]
         if not limits:
             return workload

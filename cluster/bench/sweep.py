@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from cluster.bench.figures import summarize
-from cluster.bench.results import Run, Sweep
+from cluster.bench.results import Run, Sweep, SweepOutcome
 
 TARGET_PERCENT = 90
 _RESOLUTION = 1.1
@@ -19,14 +19,15 @@ class Search:
     """Doubles or halves until one rate passes and another fails, then bisects between them."""
 
     def __init__(self, start_per_s: float, ceiling_per_s: float, repeat: int) -> None:
-        self.rate_per_s: float | None = start_per_s  # To try next. None once the search is over.
+        # This rate is tried next. It is None once the search is over.
+        self.rate_per_s: float | None = start_per_s
         self._floor_per_s = start_per_s / 2**_MAX_HALVINGS
         self._ceiling_per_s = ceiling_per_s
         self._repeat = repeat
-        self._runs: list[Run] = []  # At the rate being tried.
+        self._runs: list[Run] = []  # These runs are at the rate being tried.
         self._best: Sequence[Run] = ()
-        self._passed: float | None = None
-        self._failed: float | None = None
+        self._passed_per_s: float | None = None
+        self._failed_per_s: float | None = None
 
     @property
     def repetition(self) -> int:
@@ -40,9 +41,9 @@ class Search:
             for each in self._runs
         )
         if 2 * failures >= self._repeat:
-            self._failed = self.rate_per_s
+            self._failed_per_s = self.rate_per_s
         elif len(self._runs) == self._repeat:
-            self._passed, self._best = self.rate_per_s, self._runs
+            self._passed_per_s, self._best = self.rate_per_s, self._runs
         else:
             return
         self._runs, self.rate_per_s = [], self._next_rate()
@@ -51,21 +52,20 @@ class Search:
         return Sweep(
             server=server,
             workload=workload,
-            outcome=(
-                "unfinished"
-                if self.rate_per_s
-                else "never_met"
-                if not self._passed
-                else "found"
-                if self._failed
-                else "never_overloaded"
-            ),
-            rate_per_s=self._passed,
+            outcome=self._outcome(),
+            rate_per_s=self._passed_per_s,
             goodput_per_s=summarize(self._best)[0].figures.goodput_per_s if self._best else None,
         )
 
+    def _outcome(self) -> SweepOutcome:
+        if self.rate_per_s:
+            return "unfinished"
+        if not self._passed_per_s:
+            return "never_met"
+        return "found" if self._failed_per_s else "never_overloaded"
+
     def _next_rate(self) -> float | None:
-        passed, failed = self._passed, self._failed
+        passed, failed = self._passed_per_s, self._failed_per_s
         if passed and failed:
             return math.sqrt(passed * failed) if failed / passed > _RESOLUTION else None
         if passed:

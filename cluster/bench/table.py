@@ -1,4 +1,4 @@
-"""A result as text, within 80 columns: a table for each workload, with a column per figure."""
+"""Prints a result as text: a table for each workload, with a column for each figure."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ from cluster.bench.sweep import TARGET_PERCENT
 from cluster.cli import display
 
 _WIDTH = 100
-# Each heading, and whether less is better.
+# Each column has a heading, and says whether less is better.
 _COLUMNS = (
     ("ttft\np50", True),
     ("ttft\np99", True),
@@ -29,7 +29,7 @@ def point_name(workload: str, rate_per_s: float | None) -> str:
 
 
 def percent(share: float) -> str:
-    """Rounded down, so that 89.6% does not read as a pass."""
+    """The share is rounded down, so that 89.6% does not read as a pass."""
     return f"{int(share * 100 + 1e-9)}%"
 
 

@@ -1,4 +1,4 @@
-"""Which servers the command line names, and which key and proxy each one gets."""
+"""Finds the servers that the command line names, and the key and proxy for each one."""
 
 import ipaddress
 import re
@@ -15,7 +15,7 @@ from engine.errors import ConfigError
 @dataclass(frozen=True)
 class Target:
     label: str
-    url: str  # Without /v1.
+    url: str  # The URL does not end in /v1.
     api_key: str | None = field(default=None, repr=False)
     proxy: str | None = field(default=None, repr=False)
 

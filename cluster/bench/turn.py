@@ -16,7 +16,7 @@ _TICK_S = 0.2
 
 
 @dataclass
-class _Flight:
+class _InFlight:
     request: Request
     sent_s: float
     task: "asyncio.Task[None]" = field(init=False)
@@ -29,7 +29,7 @@ class Turn:
         self._workload = workload
         self._settings = settings
         self._salt = salt
-        self._flights: dict[int, _Flight] = {}
+        self._flights: dict[int, _InFlight] = {}
         self._records: dict[int, Record] = {}
         self._missed = 0
         self._tokens_ended = 0
@@ -40,7 +40,7 @@ class Turn:
     async def run(
         self, repetition: int, max_misses: int | None, report: Callable[[int, int], None]
     ) -> Run:
-        """Stops early past `max_misses`. `report` gets the requests ended and the tokens past."""
+        """The turn stops after `max_misses` misses. `report` gets the requests and tokens done."""
         cpu_before_s, self._start_s = time.process_time(), time.perf_counter()
         async with asyncio.TaskGroup() as group:
             sender = group.create_task(self._send_all(group))
@@ -77,10 +77,10 @@ class Turn:
             body = self._client.body(request, self._salt, index)
             while (wait_s := request.arrival_s - self._now_s()) > 0:
                 await asyncio.sleep(max(wait_s, 0.001))  # The loop's timers count milliseconds.
-            flight = self._flights[index] = _Flight(request, self._now_s())
+            flight = self._flights[index] = _InFlight(request, self._now_s())
             flight.task = group.create_task(self._send(index, flight, body))
 
-    async def _send(self, index: int, flight: _Flight, body: bytes) -> None:
+    async def _send(self, index: int, flight: _InFlight, body: bytes) -> None:
         flight.sent_s = self._now_s()
         try:
             await self._client.complete(body, flight.stream)
@@ -90,7 +90,7 @@ class Turn:
             self._end(index)
 
     async def _tick(self) -> bool:
-        """Whether every request has ended."""
+        """Waits for one tick, and returns whether every request has ended."""
         due_s = self._now_s() + _TICK_S
         try:
             await asyncio.wait_for(self._ended.wait(), _TICK_S)
@@ -110,8 +110,8 @@ class Turn:
     def _certain_misses(self) -> int:
         return self._missed + sum(map(self._is_sure_to_miss, self._flights.values()))
 
-    def _is_sure_to_miss(self, flight: _Flight) -> bool:
-        """Whether or not its blank chunks turn out to be tokens, which only its usage can tell."""
+    def _is_sure_to_miss(self, flight: _InFlight) -> bool:
+        """Only the final usage tells whether blank chunks are tokens, so both cases must miss."""
         return all(
             has_missed(self._record(flight, times_s, None, cancelled=True), self._settings)
             for times_s in (flight.stream.times_s, flight.stream.text_times_s())
@@ -127,7 +127,7 @@ class Turn:
             self._ended.set()
 
     def _record(
-        self, flight: _Flight, times_s: list[float], failure: Failure | None, cancelled: bool
+        self, flight: _InFlight, times_s: list[float], failure: Failure | None, cancelled: bool
     ) -> Record:
         request, usage = flight.request, flight.stream.usage
         details = usage.prompt_tokens_details

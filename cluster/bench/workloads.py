@@ -1,4 +1,4 @@
-"""What is asked, and when: lengths and arrival times. The words are `prompts`' job."""
+"""Workloads, which are requests' lengths and arrival times. prompts.py makes up their tokens."""
 
 import itertools
 import random
@@ -28,14 +28,14 @@ class Request(msgspec.Struct, frozen=True):
 class Workload(msgspec.Struct, frozen=True):
     name: str
     requests: tuple[Request, ...]
-    rate_per_s: float | None = None  # The mean, if its arrivals can be rescaled.
+    rate_per_s: float | None = None  # The mean rate is set if the arrivals can be rescaled.
 
     @property
     def span_s(self) -> float:
         return self.requests[-1].arrival_s
 
     def at_rate(self, rate_per_s: float) -> "Workload":
-        """The same pattern of arrivals, stretched to exactly this mean rate."""
+        """Returns the same pattern of arrivals, stretched to exactly this mean rate."""
         intervals = len(self.requests) - 1
         if intervals and not self.span_s:
             raise ConfigError(
@@ -96,10 +96,10 @@ def replay(rows: Sequence[Request], settings: Settings) -> Workload:
 
 
 def whole_conversations(rows: Sequence[Request], count: int, seed: int) -> list[Request]:
-    """About `count` requests from the whole of a trace. Its first few would hold no later turns."""
+    """Samples about `count` requests from all of a trace, since its start has no later turns."""
     conversations: dict[tuple[int, ...], list[Request]] = {}
     for index, row in enumerate(rows):
-        # Many begin with the same block, a system prompt.
+        # Two blocks identify a conversation, since many begin with the same system prompt.
         conversations.setdefault(row.hash_ids[:2] or (index, 0, 0), []).append(row)
     chosen: list[Request] = []
     for turns in random.Random(seed).sample(list(conversations.values()), len(conversations)):
@@ -110,7 +110,7 @@ def whole_conversations(rows: Sequence[Request], count: int, seed: int) -> list[
 
 
 def scaled_to_fit(rows: Sequence[Request], settings: Settings, max_model_len: int) -> Workload:
-    """All of the rows. Unless a scale is set, their lengths are halved until they fit."""
+    """Keeps every row. Unless a scale is set, the lengths are halved until they fit."""
     longest = max(row.prompt_tokens + row.output_tokens for row in rows)
     scale = settings.length_scale or 0.5 ** (longest // max_model_len).bit_length()
     return cut_to_fit(replay(rows, Settings(length_scale=scale)), max_model_len)
@@ -120,8 +120,8 @@ def cut_to_fit(workload: Workload, max_model_len: int) -> Workload:
     """Prompts lose their ends, so shared prefixes stay. An answer may claim half the context."""
 
     def fit(request: Request) -> Request:
-        room = max_model_len - min(request.output_tokens, max_model_len // 2)
-        prompt_tokens = min(request.prompt_tokens, room)
+        max_prompt_tokens = max_model_len - min(request.output_tokens, max_model_len // 2)
+        prompt_tokens = min(request.prompt_tokens, max_prompt_tokens)
         output_tokens = min(request.output_tokens, max_model_len - prompt_tokens)
         return replace(request, prompt_tokens=prompt_tokens, output_tokens=output_tokens)
 

@@ -88,7 +88,7 @@ def bench(
     overrides: Overrides = None,
 ) -> None:
     """Measure OpenAI-compatible servers, side by side."""
-    # Its HTTP client would slow every other command's start.
+    # The benchmark's imports would slow every other command's start.
     from cluster.bench.command import run_bench, show_saved
     from cluster.bench.options import read_duration
     from cluster.bench.results import Settings

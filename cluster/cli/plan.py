@@ -38,7 +38,7 @@ def plan(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Recommend the number of workers for a trace, by simulation."""
-    # Its HTTP client would slow every other command's start.
+    # The simulator's imports would slow every other command's start.
     from cluster.bench.options import read_duration
     from cluster.bench.results import Settings
     from cluster.sizing.command import Question, run_plan
