@@ -29,7 +29,7 @@ from cluster.ray_runtime.actors import Host
 from engine.models.hf_config import GenerationDefaults
 from engine.models.hub import find_tokenizer
 from engine.protocol.address import Address
-from router.config import RouterSettings
+from router.config import RouterConfig, RouterSettings
 
 ROUTER, WORKERS_PORT = Address("127.0.0.1", 8120), 26000
 STREAMS = (100, 256, 1000)
@@ -82,7 +82,7 @@ class Bench:
     @contextlib.contextmanager
     def running(self, cpu: int) -> Iterator[None]:
         settings = RouterSettings(
-            address=ROUTER,
+            config=RouterConfig(host=ROUTER.host, port=ROUTER.port),
             workers=self._workers.entries,
             transport="zmq",
             model_names=("HuggingFaceTB/SmolLM2-135M-Instruct",),

@@ -1,4 +1,4 @@
-"""The router as a process: its socket, its event loop, its start and its drain."""
+"""The router's process: it owns the listening socket and the event loop, from start to drain."""
 
 import asyncio
 import gc
@@ -23,8 +23,8 @@ from router.workers.link_timing import time_links
 log = logging.getLogger(__name__)
 
 # One step of a thousand streams makes thousands of objects that the next step frees. At Python's
-# threshold of 700, they alone set off full collections, which stall every stream. The other two
-# are lowered, so that real garbage waits about as long as it does by default.
+# threshold of 700, they alone set off full collections, which stall every stream. The thresholds
+# of the older generations are lowered, so that real garbage waits about as long as by default.
 _GC_THRESHOLDS = (10_000, 2, 2)
 # The system hangs up on a client that has taken none of its waiting bytes for this long.
 _STALLED_CLIENT_MS = 300_000
@@ -33,34 +33,36 @@ _STALLED_CLIENT_MS = 300_000
 class Router:
     def __init__(self, settings: RouterSettings) -> None:
         self._settings = settings
-        self._fleet = EngineClient(settings)
-        self._input_processor = InputProcessor(settings, self._fleet)
+        self._client = EngineClient(settings)
+        self._input_processor = InputProcessor(settings, self._client)
         address = settings.address
-        family = socket.AF_INET6 if address.is_ipv6 else socket.AF_INET
+        address_family = socket.AF_INET6 if address.is_ipv6 else socket.AF_INET
         try:
             self._socket = socket.create_server(
-                (address.host, address.port), family=family, backlog=2048
+                (address.host, address.port), family=address_family, backlog=2048
             )
         except OSError as error:
             raise ConfigError(
                 f"router.port: cannot listen on {address} ({error.strerror})"
             ) from error
-        if hasattr(socket, "TCP_USER_TIMEOUT"):  # Connections inherit it.
+        if hasattr(socket, "TCP_USER_TIMEOUT"):  # Accepted connections inherit the option.
             self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _STALLED_CLIENT_MS)
-        metrics = Metrics(settings, self._fleet.dispatcher, lambda: not self._fleet.trouble())
-        self._live = LiveView(settings, self._fleet, metrics)
+        metrics = Metrics(
+            settings, self._client.dispatcher, lambda: not self._client.unready_reason()
+        )
+        self._live = LiveView(settings, self._client, metrics)
         self._config = uvicorn.Config(
-            build_app(settings, Services(self._input_processor, self._fleet, metrics), self._live),
+            build_app(settings, Services(self._input_processor, self._client, metrics), self._live),
             http="httptools",
             ws="none",
             lifespan="off",
             log_config=None,
             access_log=False,
-            timeout_keep_alive=settings.keep_alive_s,
+            timeout_keep_alive=settings.config.keep_alive_s,
             timeout_graceful_shutdown=2,
         )
         self.ready = threading.Event()
-        self._stopping: Future[None] = Future()  # Another thread sets it.
+        self._stopping: Future[None] = Future()  # Another thread sets the result.
         self._loop: Future[asyncio.AbstractEventLoop] = Future()
 
     def serve(self) -> None:
@@ -74,40 +76,40 @@ class Router:
             self._input_processor.close()
 
     def stop(self) -> None:
-        """May be called from any thread."""
+        """Begins the drain. Any thread may call this."""
         if not self._stopping.done():
             self._stopping.set_result(None)
 
     def update(self, workers: list[WorkerEntry]) -> RouterView:
-        """May be called from any thread. An answer shows that the event loop runs."""
+        """Takes the list of workers from any thread. An answer shows that the event loop runs."""
 
         async def on_the_loop() -> RouterView:
-            return self._fleet.update(workers)
+            return self._client.update(workers)
 
         return asyncio.run_coroutine_threadsafe(on_the_loop(), self._loop.result()).result()
 
     def time_links(self) -> list[LinkTime]:
-        """May be called from any thread."""
-        timing = time_links(self._fleet, self._settings.max_model_len)
+        """Times a transfer over each link. Any thread may call this."""
+        timing = time_links(self._client, self._settings.max_model_len)
         return asyncio.run_coroutine_threadsafe(timing, self._loop.result()).result()
 
     async def _serve(self) -> None:
         self._loop.set_result(asyncio.get_running_loop())
         server = uvicorn.Server(self._config)
         async with asyncio.TaskGroup() as tasks:
-            links = tasks.create_task(self._fleet.run())
+            connections = tasks.create_task(self._client.run())
             sampling = tasks.create_task(self._live.run())
             http = tasks.create_task(server.serve([self._socket]))
             opening = tasks.create_task(self._open())
             await asyncio.wrap_future(self._stopping)
             opening.cancel()
-            await self._fleet.drain(self._settings.drain_timeout_s)
+            await self._client.drain(self._settings.config.drain_timeout_s)
             server.should_exit = True
             await http
-            links.cancel()
+            connections.cancel()
             sampling.cancel()
 
     async def _open(self) -> None:
-        await self._fleet.open()
+        await self._client.open()
         log.info("ready on http://%s", self._settings.address)
         self.ready.set()

@@ -16,8 +16,8 @@ from cluster.bench.table import number, percent, print_table
 from cluster.bench.traces import MAX_FILE_MIB, read_trace
 from cluster.bench.workloads import Workload, cut_to_fit, replay
 from cluster.cli import display
+from cluster.config.files import read_text
 from cluster.config.schema import ClusterConfig
-from cluster.config.yaml_reader import read_text
 from cluster.sizing.costs import Costs
 from cluster.sizing.search import passes, smallest
 from cluster.sizing.simulation import Layout, Outcome, Simulation

@@ -11,9 +11,6 @@ from engine.scheduling.step_time import LinearTime, StepCurve
 
 _Count = Annotated[int, msgspec.Meta(ge=1)]
 
-Curve = StepCurve
-Delay = LinearTime
-
 
 class WorkerCosts(msgspec.Struct, frozen=True):
     units: Annotated[float, msgspec.Meta(gt=0)]  # The worker had this many cores or GPUs.

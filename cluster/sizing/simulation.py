@@ -26,10 +26,10 @@ from engine.protocol.messages import (
 )
 from engine.scheduling.block_pool import block_key
 from router.config import RoutingSettings, WorkerEntry
-from router.dispatch import request as routed
 from router.dispatch.actions import Failed, Placed, Send
 from router.dispatch.dispatcher import Dispatcher
-from router.workers.registry import WorkerRegistry
+from router.routing.registry import WorkerRegistry
+from router.routing.request import RoutingRequest
 
 _REPORT_S = 0.25
 _MOST_BLOCKS = 48  # For an average prompt. With more, blocks are simulated as larger ones.
@@ -157,12 +157,12 @@ class Simulation:
         self._live[str(index)] = _Flight(request, hashes)
         self._most_live = max(self._most_live, len(self._live))
         record = ResumeRecord((0,) * request.prompt_tokens, SamplingParams(request.output_tokens))
-        self._dispatcher.submit(str(index), record)
+        self._dispatcher.submit([str(index)], record)
         if not self._is_polling:
             self._poll()
 
-    def _keys(self, request: routed.Request, block_size: int) -> list[int]:
-        hashes = self._live[request.key.request_id].hashes
+    def _keys(self, request: RoutingRequest, block_size: int) -> list[int]:
+        hashes = self._live[request.request_id].hashes
         return list(map(block_key, hashes[: (request.tokens - 1) // block_size]))
 
     def _poll(self) -> None:

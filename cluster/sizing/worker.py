@@ -20,7 +20,7 @@ from engine.protocol.messages import (
     Token,
 )
 from engine.scheduling.block_pool import BlockPool
-from engine.scheduling.scheduler import PATIENCE
+from engine.scheduling.policy import chunk_budget, prompt_due
 
 _LONGEST_RUN = 32  # Steps. Their tokens take room, and reach the router, only at its end.
 
@@ -153,24 +153,26 @@ class Worker:
             done = attempt.computed
             if attempt.key in self._waiting:
                 done = len(self.pool.find(self._reusable(attempt))) * self.capacity.block_size
-            return attempt.arrived + PATIENCE * (attempt.prefill_end - done)
+            return prompt_due(attempt.arrived, attempt.prefill_end - done)
 
         prompts = [
             attempt
             for attempt in (*self.running.values(), *self._waiting.values())
             if attempt.computed < attempt.prefill_end and not (self.decodes and attempt.remote_kv)
         ]
-        budget, chunks, admitting = self._own.max_num_batched_tokens, [], True
-        room = budget - rows
+        chunks, scheduled, is_admitting = [], rows, True
         for attempt in sorted(prompts, key=due):
-            if room <= 0:
+            budget = chunk_budget(self._own.max_num_batched_tokens, scheduled, self.decodes)
+            if budget <= 0:
                 break
-            if attempt.key in self._waiting and not (
-                admitting := admitting and self._admit(attempt, attempt.prefill_end)
-            ):
-                continue
-            chunks.append((attempt, min(attempt.prefill_end - attempt.computed, room)))
-            room = (budget - rows if self.decodes else budget // 4) - sum(n for _, n in chunks)
+            if attempt.key in self._waiting:
+                # Once a prompt finds no blocks, no later prompt is admitted ahead of it.
+                is_admitting = is_admitting and self._admit(attempt, attempt.prefill_end)
+                if not is_admitting:
+                    continue
+            count = min(attempt.prefill_end - attempt.computed, budget)
+            chunks.append((attempt, count))
+            scheduled += count
         return chunks
 
     def _record(

@@ -36,6 +36,3 @@ class FetchCostModel:
         fetch_time = LinearTime(self._calls.model.at(1), token_s)
         tokens = blocks * self._block_size
         return fetch_time.at(tokens) < self._prefills.model.at(tokens)
-
-
-Speeds = FetchCostModel

@@ -1,4 +1,4 @@
-"""What the dispatcher wants done, or has to tell of a request."""
+"""The dispatcher's output: messages for the workers, and events for a request's reader."""
 
 from typing import Literal
 
@@ -7,7 +7,7 @@ import msgspec
 from engine.protocol.messages import Message, Token
 from router.errors import ApiError
 
-# Why a request went back to the queue.
+# A cause says why an attempt ended before its request did.
 Cause = Literal["worker_lost", "worker_stopped", "handoff_failed", "preempted", "slow_client"]
 
 
@@ -20,17 +20,17 @@ class Placed(msgspec.Struct, frozen=True):
     """The request has left the queue."""
 
     request_id: str
-    workers: tuple[str, ...]  # Two if it is handed off.
+    workers: tuple[str, ...]  # A request that is handed off has two workers.
 
 
 class Landed(msgspec.Struct, frozen=True):
-    """Its KV cache has reached the decode worker."""
+    """The request's KV cache has reached the decode worker."""
 
     request_id: str
 
 
 class Interrupted(msgspec.Struct, frozen=True):
-    """It is back in the queue, to be resumed."""
+    """The request has left its workers, and waits to be resumed."""
 
     request_id: str
     cause: Cause

@@ -1,13 +1,15 @@
-"""The table of live requests, as a state machine: events and the time in, actions out.
+"""Moves each request through its states. Messages and the time go in, and actions come out.
 
-It queues a request until a prefill and a decode worker both have room, accepts only the current
-attempt's next token, and starts a new attempt from the resume record when one is lost. Each choice
-of a client's request is a request here.
+A request's life:
+1. `submit` queues it.
+2. `poll` asks the routing policy for workers that have capacity, and sends it to them.
+3. `token` accepts only the next token of the current attempt, and passes it on.
+4. If the attempt is lost, `_retry` queues a new one, which starts from the resume record.
+5. The last token, a failure or the client ends it with `cancel`.
 """
 
 import logging
-from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
@@ -25,14 +27,17 @@ from engine.protocol.messages import (
 )
 from router.config import RoutingSettings
 from router.dispatch.actions import Action, Cause, Failed, Interrupted, Landed, Placed, Send
+from router.dispatch.link_health import CANARY, LinkHealth
 from router.dispatch.quarantine import HARMLESS_TOKENS, Quarantine
-from router.dispatch.request import ChoiceGroup, Request
+from router.dispatch.request import ChoiceGroup, Request, RequestTable
 from router.errors import ApiError, no_decode_worker
 from router.routing.candidates import Routes
+from router.routing.decision import RoutingContext
 from router.routing.policy import POLICIES
-from router.routing.prefix_index import Naming, hashing
+from router.routing.prefix_index import BlockHasher, block_hasher
+from router.routing.registry import WorkerRegistry
+from router.routing.request import RoutingRequest
 from router.routing.worker_state import WorkerState
-from router.workers.registry import WorkerRegistry
 
 log = logging.getLogger(__name__)
 
@@ -45,137 +50,123 @@ class Dispatcher:
         self,
         registry: WorkerRegistry,
         max_queued: int,
-        wait_s: float = 0,
+        failover_timeout_s: float = 0,
         routing: RoutingSettings = RoutingSettings(),
-        naming: Naming | None = None,
+        hasher: BlockHasher | None = None,
     ) -> None:
-        """A request waits up to `wait_s` for a decode worker to come back."""
         self.registry = registry
+        self.link_health = LinkHealth(registry)
+        self._quarantine = Quarantine()
+        self._requests = RequestTable()
         self._max_queued = max_queued
-        self._wait_s = wait_s
-        self._requests: dict[str, Request] = {}
-        self._queue: deque[Request] = deque()
-        self._paused: set[Request] = set()
-        self._behind_scouts = 0
-        self._stranded: dict[Request, float] = {}  # Since when no worker could have taken each.
-        self._quarantine = Quarantine(registry)
-        naming = naming or hashing(routing.model_identity)
-        self._policy = POLICIES[routing.policy](routing, registry.pace, naming)
+        self._failover_timeout_s = failover_timeout_s
+        self._routing = routing
+        self._policy = POLICIES[routing.policy]
+        self._hasher = hasher or block_hasher(routing.model_identity)
+        self._unroutable_since: dict[Request, float] = {}
         self._actions: list[Action] = []
-        self._room_changed = False
-
-    @property
-    def queued(self) -> int:
-        return (
-            len(self._queue)
-            + len(self._paused)
-            + len(self._quarantine.accused)
-            + self._behind_scouts
-        )
+        self._needs_dispatch = False
 
     @property
     def running(self) -> int:
-        return len(self._requests) - self.queued
+        return self._requests.placed
 
-    def require_room(self) -> None:
+    @property
+    def queued(self) -> int:
+        """The number of live requests that are on no worker, whatever they wait for."""
+        return len(self._requests.by_id) - self._requests.placed
+
+    # The clients call these methods.
+
+    def require_capacity(self) -> None:
         if self.queued >= self._max_queued:
             raise ApiError(429, "The server's queue is full. Try again shortly.")
 
-    def submit(self, request_id: str, record: ResumeRecord, only: Iterable[str] = ()) -> None:
-        """`only` names the workers to use, for a test of their link. It gets one attempt."""
-        if not only:
-            self.require_room()
-            return self.add_choices([request_id], record)
-        self._requests[request_id] = Request(AttemptId(request_id), record, frozenset(only))
-        self._queue.appendleft(self._requests[request_id])
-        self._room_changed = True
+    require_room = require_capacity
 
-    def add_choices(self, request_ids: Sequence[str], record: ResumeRecord) -> None:
-        """The choices of one prompt, whatever room there is. Only the first scores the prompt."""
-        family = None
-        if len(request_ids) > 1:
-            family, record = ChoiceGroup(), replace(record, family=request_ids[0])
-        first = Request(AttemptId(request_ids[0]), record, family=family)
-        self._requests[request_ids[0]] = first
-        self._queue.append(first)
-        self._room_changed = True
-        if family:
-            family.scout = first
-            record = replace(record, params=replace(record.params, prompt_logprobs=None))
-            for choice, name in enumerate(request_ids[1:], 1):
-                self._requests[name] = Request(AttemptId(name, 0, choice), record, family=family)
-                family.waiting[self._requests[name]] = None
-            self._behind_scouts += len(family.waiting)
+    def submit(self, request_ids: Sequence[str], record: ResumeRecord) -> None:
+        """Queues the choices of one prompt. The caller has checked `require_capacity`."""
+        first = Request(AttemptId(request_ids[0]), record)
+        self._requests.add(first)
+        self._needs_dispatch = True
+        if len(request_ids) == 1:
+            return
+        group = first.group = ChoiceGroup(leader=first)
+        first.record = replace(record, family=request_ids[0])
+        # Only the first choice computes the prompt's logprobs.
+        record = replace(first.record, params=replace(record.params, prompt_logprobs=None))
+        for choice, request_id in enumerate(request_ids[1:], 1):
+            key = AttemptId(request_id, 0, choice)
+            self._requests.add(Request(key, record, "following", group))
+
+    def submit_pinned(self, request_id: str, record: ResumeRecord, workers: Sequence[str]) -> None:
+        """Queues a request that tests one worker, or a prefill worker's link to a decode worker.
+
+        It goes ahead of the clients' requests, and a failure ends it without a retry.
+        """
+        self._requests.add(Request(AttemptId(request_id), record, pinned_to=tuple(workers)))
+        self._needs_dispatch = True
 
     def cancel(self, request_id: str) -> None:
-        if not (request := self._requests.pop(request_id, None)):
+        if not (request := self._requests.by_id.get(request_id)):
             return
-        family = request.family
-        if request in self._paused:
-            self._paused.remove(request)
-        elif request in self._quarantine.accused:
-            del self._quarantine.accused[request]
-        elif family and request in family.waiting:
-            del family.waiting[request]
-            self._behind_scouts -= 1
-        elif not request.is_placed:
-            self._queue.remove(request)
-        self._stranded.pop(request, None)
+        self._quarantine.ended(request)
         self._withdraw(request)
-        if family and family.scout is request:
-            # No decode worker has the prompt yet, unless none is needed.
-            self._follow(family, everyone=request.record.params.max_tokens == len(request.output))
+        self._unroutable_since.pop(request, None)
+        self._requests.move(request, "end")
+        if request.group and request.is_leader:
+            # No decode worker has the prompt yet, so the group needs a new leader, unless the
+            # output is so short that no decode worker is needed.
+            needs_no_decode = len(request.output) == request.record.params.max_tokens
+            self._release_followers(request.group, everyone=needs_no_decode)
 
     def pause(self, request_id: str) -> None:
-        """Takes a running request off its workers until `resume`."""
-        if (request := self._requests.get(request_id)) and request.is_placed:
+        """Takes a request off its workers until `resume`."""
+        if (request := self._requests.by_id.get(request_id)) and request.is_placed:
             self._end_attempt(request, "slow_client", "paused: its client is not reading")
-            self._paused.add(request)
+            self._requests.move(request, "pause")
 
     def resume(self, request_id: str) -> None:
-        if (request := self._requests.get(request_id)) in self._paused:
-            self._paused.remove(request)
-            self._queue.append(request)
-            self._room_changed = True
+        if (request := self._requests.by_id.get(request_id)) and request.state == "paused":
+            self._requests.move(request, "resume")
+            self._needs_dispatch = True
 
     def fail_all(self, error: ApiError) -> None:
-        for request in list(self._requests.values()):
+        for request in list(self._requests.by_id.values()):
             self._fail(request, error)
 
-    def review(self) -> None:
-        """Follows a change to the roster, and comes several times a second for the deadlines."""
-        self._room_changed = True
-        for engine_id in self.registry.leaving():
-            self.lose(engine_id, "it is being stopped", has_died=False)
+    # These methods take news of the workers.
 
     def report(self, engine_id: str, report: Report) -> None:
-        if last := self.registry.alive.get(engine_id):
-            if last.epoch != report.epoch:
-                self.lose(engine_id, "it restarted")
-            elif last.session != report.session:
-                self.lose(engine_id, "it dropped its requests", has_died=False)
-        else:
-            freed = self._quarantine.pardon((engine_id, report.epoch), self._requests.values())
-            self._queue.extendleft(reversed(freed))
-        self.registry.hear(engine_id, report)
-        self._room_changed = True
+        if not (last := self.registry.alive.get(engine_id)):
+            for request in reversed(self._quarantine.worker_returned(engine_id, report.epoch)):
+                self._requests.move(request, "release")
+        elif last.epoch != report.epoch:
+            self.lose(engine_id, "it restarted")
+        elif last.session != report.session:
+            self.lose(engine_id, "it dropped its requests", has_died=False)
+        if self.registry.is_serving(engine_id):
+            self.registry.update(engine_id, report)
+            self._quarantine.worker_reported(engine_id)
+        self._needs_dispatch = True
 
     def lose(self, engine_id: str, reason: str, has_died: bool = True) -> None:
-        if engine_id not in self.registry.alive:
+        if not (last := self.registry.alive.get(engine_id)):
             return
         log.warning("%s was lost: %s", engine_id, reason)
-        held = [r for r in self._requests.values() if engine_id in (r.prefill, r.decode)]
+        held = [r for r in self._requests.by_id.values() if engine_id in (r.prefill, r.decode)]
         if has_died:
-            self._quarantine.witness(engine_id, self._requests.values(), held)
+            self._quarantine.worker_died(engine_id, last.epoch, held)
         cause: Cause = "worker_lost" if has_died else "worker_stopped"
         for request in reversed(held):
             self._retry(request, cause, f"{engine_id} was lost: {reason}")
-        self.registry.drop(engine_id)
-        self._room_changed = True
+        self._quarantine.worker_removed(engine_id)
+        self.registry.remove(engine_id)
+        self._needs_dispatch = True
 
     def tokens(self, engine_id: str, message: Tokens) -> None:
-        if message.cache and (load := self.registry.loads.get(engine_id)):
-            load.follow(message.cache)
+        if message.cache and (worker := self.registry.workers.get(engine_id)):
+            worker.update_cache(message.cache)
         for token in message.tokens:
             self.token(engine_id, token)
 
@@ -188,30 +179,27 @@ class Dispatcher:
             request.output.append(token.token_id)
             self._actions.append(token)
             if token.position == request.resumed_at:
-                for load in self._loads(request):
-                    load.backlog.remove(token.key.request_id)
+                for worker in self._workers_of(request):
+                    worker.backlog.remove(token.key.request_id)
         if engine_id == request.decode:
-            if request.prefill:  # The handoff is over.
-                self.registry.loads[request.prefill].release(token.key.request_id)
-                request.prefill = None
-                self._actions.append(Landed(token.key.request_id))
-                self._room_changed = True
-            if request.family and request.family.scout is request:
-                self._follow(request.family, everyone=True)
+            if request.state == "handing_off":
+                self._land(request)
+            if request.group and request.group.leader is request:
+                self._release_followers(request.group, everyone=True)
         if is_next and token.finish_reason:
-            self._clear(request)
+            self._mark_harmless(request)
             self.cancel(token.key.request_id)
         elif is_next:
             if token.position >= request.held_output:
-                self._hold(request)
+                self._hold_blocks(request)
             if token.position + 1 == request.resumed_at + HARMLESS_TOKENS:
-                self._clear(request)
+                self._mark_harmless(request)
 
     def returned(self, engine_id: str, returned: Returned) -> None:
         if not (request := self._current(returned.key)):
             return
         if engine_id not in (request.prefill, request.decode):
-            return  # A prefill worker that missed the acknowledgement of a finished handoff.
+            return  # A prefill worker missed the acknowledgement of a finished handoff.
         if returned.cause == "error":
             self._fail(request, ApiError(500, f"{engine_id} failed: {returned.detail}."))
         elif returned.cause == "grammar":
@@ -219,157 +207,204 @@ class Dispatcher:
             self._fail(request, ApiError(400, message, code="invalid_grammar"))
         elif returned.cause == "preempted":
             self._end_attempt(request, "preempted", f"preempted on {engine_id}")
-            self._queue.appendleft(request)
+            self._requests.move(request, "retry")
         else:
             request.failed_handoffs += 1
-            if request.prefill and request.decode and not request.only:
-                self.registry.doubted.add((request.prefill, request.decode))
+            if request.prefill and request.decode:
+                self.link_health.handoff_failed(request.prefill, request.decode)
             failure = f"{engine_id} reports a failed handoff: {returned.detail}"
             self._retry(request, "handoff_failed", failure)
 
+    # The event loop calls these methods.
+
+    def review(self) -> None:
+        """Follows a change to the registry's entries, and makes `poll` check the deadlines."""
+        self._needs_dispatch = True
+        for engine_id in list(self.registry.alive):
+            if not self.registry.is_serving(engine_id):
+                self.lose(engine_id, "it is being stopped", has_died=False)
+
+    def check_links(self, now: float) -> None:
+        """Starts the canaries that are due. If it is never called, every link counts as healthy."""
+        if self.link_health.needs_review(now):
+            self.review()
+            for request_id, workers in self.link_health.review(now).items():
+                self.submit_pinned(request_id, CANARY, workers)
+
     def poll(self, now: float = 0) -> list[Action]:
-        if self._quarantine.accused:
-            for request, error in self._quarantine.sentences(now):
-                self._fail(request, error)
-        if self._room_changed and self._queue:
+        """Places the requests that can be placed, and returns the actions since the last poll."""
+        for request, error in self._quarantine.expired(now):
+            self._fail(request, error)
+        if self._needs_dispatch:
+            self._dispatch_pinned()
             self._dispatch(now)
-        self._room_changed = False
+            self._needs_dispatch = False
         actions, self._actions = self._actions, []
         return actions
 
-    def _current(self, key: AttemptId) -> Request | None:
-        request = self._requests.get(key.request_id)
-        return request if request and request.key == key else None
+    # These methods start an attempt.
 
-    def _clear(self, request: Request) -> None:
-        request.failed_handoffs = 0
-        self._room_changed |= self._quarantine.clear(request, self._loads(request))
-
-    def _follow(self, family: ChoiceGroup, everyone: bool) -> None:
-        """Queues the choices behind a scout, or the next scout. They have had their wait."""
-        leaving = list(family.waiting)[: None if everyone else 1]
-        family.scout = None if everyone or not leaving else leaving[0]
-        for request in reversed(leaving):
-            del family.waiting[request]
-            self._queue.appendleft(request)
-        self._behind_scouts -= len(leaving)
-        self._room_changed = True
+    def _dispatch_pinned(self) -> None:
+        for request in list(self._requests.pinned_queue):
+            if absent := [name for name in request.pinned_to if name not in self.registry.workers]:
+                self._fail(request, ApiError(503, f"{absent[0]} does not answer."))
+                continue
+            workers = [self.registry.workers[name] for name in request.pinned_to]
+            if all(worker.has_capacity(request.tokens) for worker in workers):
+                self._place(request, workers)
 
     def _dispatch(self, now: float) -> None:
-        """In order, so that a long prompt cannot be overtaken forever.
+        """Places requests in order, so that a long prompt cannot be overtaken forever.
 
-        Only a request that waits for something other than room is passed.
+        Only a request that waits for something other than capacity is skipped.
         """
-        passed: list[Request] = []
+        queue, skipped = self._requests.queue, 0
         failures: list[tuple[Request, ApiError]] = []
-        # Made anew, so that a wait ends even for a request that this pass does not reach.
-        stranded, self._stranded = self._stranded, {}
-        while self._queue:
-            request = self._queue[0]
+        # The dict is rebuilt, so that a wait ends even for a request that this pass does not reach.
+        unroutable_since, self._unroutable_since = self._unroutable_since, {}
+        while skipped < len(queue):
+            request = queue[skipped]
             if not (routes := self._routes(request)):
-                since = self._stranded[request] = stranded.get(request, now)
-                if error := self._give_up(request, now - since):
+                since = self._unroutable_since[request] = unroutable_since.get(request, now)
+                if error := self._failover_error(now - since):
                     failures.append((request, error))
-            elif routes := self._quarantine.apart(request, routes):
-                if route := self._choose(request, routes, now):
-                    self._place(self._queue.popleft(), route)
-                    continue
-                if not request.only:
-                    break
-            passed.append(self._queue.popleft())
-        self._queue.extendleft(reversed(passed))
+                skipped += 1
+            elif not (routes := self._quarantine.isolate(request, routes)):
+                skipped += 1
+            elif routes := _with_capacity(request, routes):
+                self._place(request, self._decide(request, routes, now))
+            else:
+                break
         for request, error in failures:
             self._fail(request, error)
 
     def _routes(self, request: Request) -> Routes:
-        """The ways that it could take if there were room."""
-        record = request.record
-        return self.registry.routes(
+        unchecked, record = self.link_health.unchecked_workers, request.record
+        return Routes.find(
+            [worker for name, worker in self.registry.workers.items() if name not in unchecked],
+            self.link_health.down_links,
             request.tokens,
-            len(record.prompt_ids) + record.params.max_tokens,
-            hands_off=request.failed_handoffs < _MAX_FAILED_HANDOFFS,
-            only=request.only,
+            final_tokens=len(record.prompt_ids) + record.params.max_tokens,
+            may_hand_off=request.failed_handoffs < _MAX_FAILED_HANDOFFS,
         )
 
-    def _give_up(self, request: Request, waited_s: float) -> ApiError | None:
-        if request.only or not self._wait_s or not self.registry.expects_decode:
+    def _failover_error(self, waited_s: float) -> ApiError | None:
+        """Returns the error for a request that no worker can take, or None if it should wait."""
+        if not self._failover_timeout_s or not self.registry.expects_decode:
             return no_decode_worker()
-        if waited_s >= self._wait_s:
-            return ApiError(503, f"No decode worker came back in {self._wait_s:g} s.")
+        if waited_s >= self._failover_timeout_s:
+            return ApiError(503, f"No decode worker came back in {self._failover_timeout_s:g} s.")
         return None
 
-    def _choose(self, request: Request, routes: Routes, now: float) -> list[WorkerState]:
-        """Empty if it has to wait for room."""
-        # A choice waits for its scout's prefill worker, but not for its decode worker: room there
-        # may be minutes away, and costs only a transfer to do without.
-        family, tokens = None if request.output else request.family, request.tokens
-        if family:
-            routes = routes.preferring(family.prefill)
-        if not (routes := routes.among(lambda load: load.has_room(tokens))):
-            return []
-        if family:
-            routes = routes.preferring(family.decode)
-        return self._policy.choose(request, routes, now)
+    def _decide(self, request: Request, routes: Routes, now: float) -> Sequence[WorkerState]:
+        request_id = request.key.request_id
+        view = RoutingRequest(request_id, request.record, request.output, request.is_leader)
+        context = RoutingContext(self._routing, self.registry.latency, self._hasher, now)
+        decision = self._policy(view, routes, context)
+        self.registry.record(request_id, decision, now)
+        return decision.workers
 
-    def _place(self, request: Request, route: list[WorkerState]) -> None:
+    def _place(self, request: Request, workers: Sequence[WorkerState]) -> None:
         record = replace(request.record, output_ids=tuple(request.output))
-        names, source = tuple(load.engine_id for load in route), None
-        for name, load in zip(names, route, strict=True):
-            if load.decodes:
+        hands_off, source = len(workers) == 2, None
+        self._requests.move(request, "place_pair" if hands_off else "place")
+        for worker in workers:
+            name = worker.engine_id
+            if worker.decodes:
                 request.decode = name
                 self._actions.append(Send(name, Decode(request.key, record, source)))
             else:
                 request.prefill = name
-                source = Source(
-                    self.registry.entries[name].address, self.registry.alive[name].epoch
-                )
-                self._actions.append(Send(name, Prefill(request.key, record, len(route) == 2)))
+                address = self.registry.entries[name].address
+                source = Source(address, self.registry.alive[name].epoch)
+                self._actions.append(Send(name, Prefill(request.key, record, hands_off)))
+        names = tuple(worker.engine_id for worker in workers)
         log.info("%s sent to %s", request.key, " and ".join(names))
         request.resumed_at = len(request.output)
-        self._hold(request)
+        self._hold_blocks(request)
         self._quarantine.placed(request)
-        if (family := request.family) and family.scout is request:
-            family.prefill, family.decode = request.prefill, request.decode
+        if request.group and request.is_leader:
+            request.group.prefill, request.group.decode = request.prefill, request.decode
         self._actions.append(Placed(request.key.request_id, names))
 
-    def _hold(self, request: Request) -> None:
-        spare_tokens = [
-            load.hold(request.key.request_id, request.tokens) for load in self._loads(request)
-        ]
+    # These methods follow an attempt.
+
+    def _current(self, key: AttemptId) -> Request | None:
+        request = self._requests.by_id.get(key.request_id)
+        return request if request and request.key == key else None
+
+    def _workers_of(self, request: Request) -> list[WorkerState]:
+        return [self.registry.workers[name] for name in (request.prefill, request.decode) if name]
+
+    def _hold_blocks(self, request: Request) -> None:
+        request_id, tokens = request.key.request_id, request.tokens
+        spare_tokens = [worker.hold(request_id, tokens) for worker in self._workers_of(request)]
         request.held_output = len(request.output) + min(spare_tokens, default=0)
 
-    def _loads(self, request: Request) -> list[WorkerState]:
-        return [self.registry.loads[name] for name in (request.prefill, request.decode) if name]
+    def _land(self, request: Request) -> None:
+        """Frees the prefill worker, since the decode worker now has the KV cache."""
+        prefill, _ = self._workers_of(request)
+        prefill.release(request.key.request_id)
+        request.prefill = None
+        self._requests.move(request, "land")
+        self._actions.append(Landed(request.key.request_id))
+        self._needs_dispatch = True
+
+    def _release_followers(self, group: ChoiceGroup, everyone: bool) -> None:
+        """Queues all of a group's waiting choices, or only the next one as the new leader."""
+        released = list(group.followers) if everyone else list(group.followers)[:1]
+        group.leader = None if everyone or not released else released[0]
+        for request in reversed(released):
+            self._requests.move(request, "release")
+        self._needs_dispatch = True
+
+    def _mark_harmless(self, request: Request) -> None:
+        request.failed_handoffs = 0
+        if self._quarantine.clear(request):
+            self._needs_dispatch = True
+
+    # These methods end an attempt.
 
     def _retry(self, request: Request, cause: Cause, failure: str) -> None:
-        if request.only:
+        if request.pinned_to:
             self._fail(request, ApiError(503, f"{failure}."))
             return
         self._end_attempt(request, cause, failure)
-        if not self._quarantine.accuse(request, failure):
-            self._queue.appendleft(request)
+        is_detained = self._quarantine.detain(request, failure)
+        self._requests.move(request, "quarantine" if is_detained else "retry")
 
     def _end_attempt(self, request: Request, cause: Cause, reason: str) -> None:
         log.info("%s stopped after %d tokens: %s", request.key, len(request.output), reason)
-        request.left = request.prefill, request.decode
+        self._quarantine.interrupted(request)
         self._withdraw(request)
         request.key = replace(request.key, attempt=request.key.attempt + 1)
         self._actions.append(Interrupted(request.key.request_id, cause))
 
     def _fail(self, request: Request, error: ApiError) -> None:
-        """With the choices that wait behind it: they would meet the same end, or deal it again."""
-        family = request.family
-        for failed in (*(family.waiting if family else ()), request):
-            if failed.key.request_id in self._requests:
+        """The waiting choices of the same prompt fail too, since they would repeat the failure."""
+        followers = list(request.group.followers) if request.group else []
+        for failed in [*followers, request]:
+            if failed.state != "ended":
                 log.info("%s failed: %s", failed.key, error)
                 self.cancel(failed.key.request_id)
                 self._actions.append(Failed(failed.key.request_id, error))
 
     def _withdraw(self, request: Request) -> None:
-        loads = self._loads(request)
-        for load in loads:
-            load.release(request.key.request_id)
-            self._actions.append(Send(load.engine_id, Cancel(request.key)))
-        self._quarantine.withdrawn(request, loads)
+        for worker in self._workers_of(request):
+            worker.release(request.key.request_id)
+            self._actions.append(Send(worker.engine_id, Cancel(request.key)))
         request.prefill = request.decode = None
-        self._room_changed = True
+        self._needs_dispatch = True
+
+
+def _with_capacity(request: Request, routes: Routes) -> Routes:
+    """Returns the routes that can take a request now, and steers a choice after its leader.
+
+    A choice waits for its leader's prefill worker. It does not wait for the decode worker, whose
+    capacity may be minutes away, since doing without that one costs only a transfer.
+    """
+    group, tokens = None if request.output else request.group, request.tokens
+    if group:
+        routes = routes.preferring(group.prefill)
+    routes = routes.among(lambda worker: worker.has_capacity(tokens))
+    return routes.preferring(group.decode) if group and routes else routes

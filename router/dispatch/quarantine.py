@@ -1,114 +1,164 @@
-"""Finding a request that kills workers, without failing those that only stood near it."""
+"""Finds a poison request, which kills its workers, without failing the requests beside it.
 
+A request gets a strike when a worker dies while it could have been the cause. It is then kept apart
+from other suspects, so that a second strike can only be its own. Two strikes fail it.
+"""
+
+from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from router.dispatch.request import Request
 from router.errors import ApiError
 from router.routing.candidates import Routes
-from router.routing.worker_state import WorkerState
-from router.workers.registry import WorkerRegistry
 
 # An attempt that has yielded this many tokens has been through a prefill and two decode steps.
 HARMLESS_TOKENS = 3
 _MAX_STRIKES = 2
-# A lost worker may only have lost its connection. It has this long to say so before the last
-# strike counts.
-_APPEAL_S = 1.0
-# A withdrawn or cleared attempt may still kill its worker. It gets about a second to do so.
+# A lost worker may only have lost its connection. It has this long to answer again before a
+# quarantined request fails.
+_GRACE_S = 1.0
+# An attempt that was withdrawn or cleared may still kill its worker. That stays possible for this
+# many of the worker's reports, which is about a second.
 _SETTLING_REPORTS = 4
 
 
 @dataclass(slots=True)
-class _Verdict:
+class _History:
+    """What has happened to a request since it last proved harmless."""
+
+    # The last attempt had these workers, and a step on one of them may still include it.
+    last_workers: tuple[str | None, ...] = ()
+    is_suspect: bool = False  # A worker died with it, whether or not it got a strike for that.
+    strikes: set[tuple[str, str]] = field(default_factory=set)  # Each is (engine id, epoch).
+    struck_at_report: int = 0
+
+
+@dataclass(slots=True)
+class _PendingFailure:
     error: ApiError
-    due_at: float | None = None  # Set by the next poll, which knows the time.
+    due_at: float | None = None  # The next call of `expired` sets it, as that knows the time.
 
 
 class Quarantine:
-    def __init__(self, registry: WorkerRegistry) -> None:
-        self._registry = registry
-        self.accused: dict[Request, _Verdict] = {}  # Those with their last strike.
-        self.watched: set[Request] = set()  # Those that saw a death and are on a worker.
+    def __init__(self) -> None:
+        self._histories: defaultdict[Request, _History] = defaultdict(_History)
+        self._placed_suspects: set[Request] = set()
+        self._pending: dict[Request, _PendingFailure] = {}
+        # Reports are numbered, which orders them against strikes without a clock.
+        self._reports = 0
+        self._last_report: dict[str, int] = {}
+        # For each worker and request id, this counts the reports until the worker is safe from it.
+        self._settling: defaultdict[str, dict[str, int]] = defaultdict(dict)
 
-    def witness(self, engine_id: str, requests: Iterable[Request], held: list[Request]) -> None:
-        """A worker has died. It held some of the live requests."""
-        for request in requests:
-            if engine_id in (request.prefill, request.decode, *request.left):
-                request.saw_death = True
-                if engine_id in request.left and request.is_placed:
-                    self.watched.add(request)
+    @property
+    def is_empty(self) -> bool:
+        return not (self._histories or self._placed_suspects or self._pending)
+
+    def worker_reported(self, engine_id: str) -> None:
+        self._reports += 1
+        self._last_report[engine_id] = self._reports
+        settling = self._settling[engine_id].items()
+        self._settling[engine_id] = {name: left - 1 for name, left in settling if left > 1}
+
+    def worker_died(self, engine_id: str, epoch: str, held: list[Request]) -> None:
+        """Takes the requests that the worker held, before their attempts are ended."""
+        for request, history in self._histories.items():
+            if engine_id in history.last_workers:
+                history.is_suspect = True
+                if request.is_placed:
+                    self._placed_suspects.add(request)
         for request in held:
-            if _may_have_killed(request, engine_id, alone=len(held) == 1):
-                request.strikes += ((engine_id, self._registry.alive[engine_id].epoch),)
-                request.struck_at = self._registry.reports_heard
+            history = self._histories[request]
+            history.is_suspect = True
+            if _may_have_killed(request, engine_id, was_alone=len(held) == 1):
+                history.strikes.add((engine_id, epoch))
+                history.struck_at_report = self._reports
 
-    def accuse(self, request: Request, failure: str) -> bool:
-        """Whether it has had its last strike. If so, it stays here until a verdict or a pardon."""
-        if len(request.strikes) >= _MAX_STRIKES:
-            message = "Two workers died as they took up this request, so it is not tried again"
-            error = ApiError(500, f"{message} ({failure}).", code="worker_killed")
-            self.accused[request] = _Verdict(error)
-        return request in self.accused
+    def worker_removed(self, engine_id: str) -> None:
+        del self._last_report[engine_id], self._settling[engine_id]
 
-    def pardon(self, survivor: tuple[str, str], requests: Iterable[Request]) -> list[Request]:
-        """A worker that was lost answers again, so nothing killed it. Returns those set free."""
+    def worker_returned(self, engine_id: str, epoch: str) -> list[Request]:
+        """Takes back the strikes for a worker that never died, and returns the requests freed."""
         freed = []
-        for request in requests:
-            if survivor in request.strikes:
-                request.strikes = tuple(death for death in request.strikes if death != survivor)
-                if self.accused.pop(request, None):
+        for request, history in self._histories.items():
+            if (engine_id, epoch) in history.strikes:
+                history.strikes.remove((engine_id, epoch))
+                if self._pending.pop(request, None):
                     freed.append(request)
         return freed
 
-    def sentences(self, now: float) -> list[tuple[Request, ApiError]]:
-        due = []
-        for request, verdict in self.accused.items():
-            if verdict.due_at is None:
-                verdict.due_at = now + _APPEAL_S
-            elif now >= verdict.due_at:
-                due.append((request, verdict.error))
-        return due
+    def placed(self, request: Request) -> None:
+        if (history := self._histories.get(request)) and history.is_suspect:
+            self._placed_suspects.add(request)
 
-    def clear(self, request: Request, loads: Iterable[WorkerState]) -> bool:
-        """It has proved harmless. Returns whether others may have been waiting for that."""
-        request.saw_death, request.strikes, request.left = False, (), ()
-        was_watched = request in self.watched
-        # A dead worker may have been more than three tokens further into a long answer than the
+    def interrupted(self, request: Request) -> None:
+        """Takes a request whose attempt is ending, while it still names its workers."""
+        self._histories[request].last_workers = request.prefill, request.decode
+        self._stop_watching(request, (request.prefill, request.decode))
+
+    def ended(self, request: Request) -> None:
+        self._histories.pop(request, None)
+        self._pending.pop(request, None)
+        self._stop_watching(request, (request.prefill, request.decode))
+
+    def clear(self, request: Request) -> bool:
+        """Takes a request that has proved harmless. Returns whether others may be waiting on it."""
+        self._histories.pop(request, None)
+        was_watched = request in self._placed_suspects
+        # A dead worker may have been more than three tokens further into a long output than the
         # router had heard, so the token that killed it can still be ahead.
-        self.withdrawn(request, loads if request.resumed_at >= HARMLESS_TOKENS else ())
+        may_still_kill = request.resumed_at >= HARMLESS_TOKENS
+        self._stop_watching(request, (request.prefill, request.decode) if may_still_kill else ())
         return was_watched
 
-    def placed(self, request: Request) -> None:
-        if request.saw_death:
-            self.watched.add(request)
+    def detain(self, request: Request, failure: str) -> bool:
+        """Quarantines a request that has had its last strike, and returns whether it had."""
+        if len(self._histories[request].strikes) < _MAX_STRIKES:
+            return False
+        message = "Two workers died as they took up this request, so it is not tried again"
+        error = ApiError(500, f"{message} ({failure}).", code="worker_killed")
+        self._pending[request] = _PendingFailure(error)
+        return True
 
-    def withdrawn(self, request: Request, loads: Iterable[WorkerState]) -> None:
-        if request in self.watched:
-            self.watched.remove(request)
-            for load in loads:
-                load.unsettled[request.key.request_id] = _SETTLING_REPORTS
+    def expired(self, now: float) -> list[tuple[Request, ApiError]]:
+        """Returns the quarantined requests that must fail now."""
+        due = []
+        for request, pending in self._pending.items():
+            if pending.due_at is None:
+                pending.due_at = now + _GRACE_S
+            elif now >= pending.due_at:
+                due.append((request, pending.error))
+        return due
 
-    def apart(self, request: Request, routes: Routes) -> Routes:
-        """A request with a strike meets no other that saw a death, for the killer may be one that
-        was not blamed. Nor does it meet a worker that may have died before it came.
+    def isolate(self, request: Request, routes: Routes) -> Routes:
+        """Narrows a suspect's routes, so that the next death has only one explanation.
 
-        So if its worker dies, the second strike is its own.
+        A request with a strike shares no worker with another suspect, because the poison request
+        may be one without a strike. It also avoids the workers that have not reported since its
+        strike, because they may be dead already.
         """
-        if not request.saw_death:
+        history = self._histories.get(request)
+        if not history or not history.is_suspect:
             return routes
-        others = [other for other in self.watched if request.strikes or other.strikes]
+        others = [o for o in self._placed_suspects if history.strikes or self._histories[o].strikes]
         taken = {name for other in others for name in (other.prefill, other.decode)}
-        if request.strikes:
-            own, loads = {request.key.request_id}, self._registry.loads.items()
-            taken |= {name for name, load in loads if load.unsettled.keys() - own}
-        struck_at = request.struck_at if request.strikes else 0
-        return routes.among(lambda load: load.engine_id not in taken and load.heard_at > struck_at)
+        if history.strikes:
+            own = {request.key.request_id}
+            taken |= {name for name, settling in self._settling.items() if settling.keys() - own}
+            taken |= {n for n, at in self._last_report.items() if at <= history.struck_at_report}
+        return routes.among(lambda worker: worker.engine_id not in taken)
+
+    def _stop_watching(self, request: Request, unsafe_workers: Iterable[str | None]) -> None:
+        if request in self._placed_suspects:
+            self._placed_suspects.remove(request)
+            for engine_id in filter(None, unsafe_workers):
+                self._settling[engine_id][request.key.request_id] = _SETTLING_REPORTS
 
 
-def _may_have_killed(request: Request, engine_id: str, alone: bool) -> bool:
-    """Blames what was new to the worker, so that a long answer can outlive many deaths."""
-    made = len(request.output) - request.resumed_at
-    if engine_id == request.decode and request.prefill and not made:
-        return False  # It was still waiting for its KV.
-    return alone or made < HARMLESS_TOKENS
+def _may_have_killed(request: Request, engine_id: str, was_alone: bool) -> bool:
+    """Among several requests only the new ones count, so a long output can outlive many deaths."""
+    new_tokens = len(request.output) - request.resumed_at
+    if engine_id == request.decode and request.state == "handing_off" and not new_tokens:
+        return False  # It was still waiting for its KV cache.
+    return was_alone or new_tokens < HARMLESS_TOKENS

@@ -1,1 +1,1 @@
-"""What an operator sees: Prometheus metrics and the live page."""
+"""The Prometheus metrics and the live dashboard."""

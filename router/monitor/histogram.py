@@ -8,12 +8,13 @@ import prometheus_client
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
-_SLICES = 8  # Of each bucket. Prometheus sees their sum, and the live page finer quantiles.
+# Each bucket is cut into slices. Prometheus sees their sum, and the dashboard gets finer quantiles.
+_SLICES = 8
 
 
 class Histogram(Collector):
     def __init__(self, name: str, text: str, model: str, bounds: Sequence[float]) -> None:
-        # It stays empty, and supplies the samples' names and labels.
+        # This library histogram stays empty, and supplies the samples' names and labels.
         self._blank = prometheus_client.Histogram(
             name, text, ["model_name"], registry=None, buckets=bounds
         )
@@ -31,7 +32,7 @@ class Histogram(Collector):
         self._sum += value
 
     def quantile(self, share: float, since: Sequence[int]) -> float | None:
-        """Of the values that came after `since`, an earlier copy of `counts`."""
+        """Covers the values observed after `since`, an earlier copy of `counts`."""
         totals = list(
             itertools.accumulate(n - old for n, old in zip(self.counts, since, strict=True))
         )
@@ -41,15 +42,15 @@ class Histogram(Collector):
         return (self._bounds[index] + (self._bounds[index - 1] if index else 0)) / 2
 
     def collect(self) -> Iterator[Metric]:
-        [family] = self._blank.collect()
+        [metric] = self._blank.collect()
         totals = list(itertools.accumulate(self.counts))
         values: dict[str, Iterator[float]] = {
-            f"{family.name}_bucket": iter([*totals[_SLICES - 1 :: _SLICES], totals[-1]]),
-            f"{family.name}_count": iter([totals[-1]]),
-            f"{family.name}_sum": iter([self._sum]),
+            f"{metric.name}_bucket": iter([*totals[_SLICES - 1 :: _SLICES], totals[-1]]),
+            f"{metric.name}_count": iter([totals[-1]]),
+            f"{metric.name}_sum": iter([self._sum]),
         }
-        family.samples = [
+        metric.samples = [
             sample._replace(value=next(values[sample.name])) if sample.name in values else sample
-            for sample in family.samples
+            for sample in metric.samples
         ]
-        yield family
+        yield metric

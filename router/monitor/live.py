@@ -1,6 +1,6 @@
-"""What the live page shows. The router keeps the last minutes, so the page opens with a past.
+"""The dashboard's data. The router keeps the last 15 minutes, so the page opens with a history.
 
-None of it is a user's text: the page is open without the API key.
+The data never holds a user's text, because the page is open without the API key.
 """
 
 import asyncio
@@ -23,7 +23,7 @@ _MOST_NOTICES = 50
 
 
 class Sample(msgspec.Struct, frozen=True, gc=False):
-    at: float  # Like every time here: Unix time, by the router's clock.
+    at: float  # Every time in a snapshot is Unix time, by the router's clock.
     output_tokens_per_s: float
     prompt_tokens_per_s: float
     running: int
@@ -43,7 +43,7 @@ class Worker(msgspec.Struct, frozen=True):
     restarts: int
     requests: int = 0
     cache_use: float = 0.0
-    busy: float = 0.0  # The share of its time that it spends in steps.
+    busy: float = 0.0  # The worker spends this share of its time in steps.
     tokens_per_s: float = 0.0
 
 
@@ -79,11 +79,11 @@ class Snapshot(msgspec.Struct, frozen=True):
     name: str
     model: str
     transport: str
-    trouble: str | None  # Why /ready gives 503.
+    trouble: str | None  # This says why /ready gives 503.
     totals: dict[str, int]
     samples: list[Sample]
     workers: list[Worker]
-    links: list[Link]  # Those that are busy or broken.
+    links: list[Link]  # Only busy and broken links are listed.
     requests: list[Request]
     notices: list[Notice]
 
@@ -97,9 +97,9 @@ class _Reading:
 
 
 class LiveView:
-    def __init__(self, settings: RouterSettings, fleet: EngineClient, metrics: Metrics) -> None:
-        self._settings, self._fleet, self._metrics = settings, fleet, metrics
-        self._registry = fleet.registry
+    def __init__(self, settings: RouterSettings, client: EngineClient, metrics: Metrics) -> None:
+        self._settings, self._client, self._metrics = settings, client, metrics
+        self._registry = client.registry
         self._started_at = time.time()
         self._to_unix = self._started_at - time.monotonic()
         self._readings = deque([self._read()], maxlen=_QUANTILE_WINDOW_S + 1)
@@ -113,7 +113,7 @@ class LiveView:
             self.sample()
 
     def sample(self) -> None:
-        metrics, dispatcher, oldest = self._metrics, self._fleet.dispatcher, self._readings[0]
+        metrics, dispatcher, oldest = self._metrics, self._client.dispatcher, self._readings[0]
         self._readings.append(self._read())
         at = self._readings[-1].at + self._to_unix
         self._samples.append(
@@ -139,12 +139,13 @@ class LiveView:
         self._states = states
 
     def snapshot(self, after: float) -> Snapshot:
-        """With the samples that are later than `after`."""
+        """Includes only the samples that are later than `after`."""
         settings, metrics, registry = self._settings, self._metrics, self._registry
+        down_links = self._client.link_health.down_links
         links = (
-            Link(source, name, self._rate(name, "from", source), (source, name) in registry.broken)
-            for name, load in registry.loads.items()
-            if load.decodes
+            Link(source, name, self._rate(name, "from", source), (source, name) in down_links)
+            for name, worker in registry.workers.items()
+            if worker.decodes
             for source in bytes_by_source(registry, name)
         )
         return Snapshot(
@@ -153,7 +154,7 @@ class LiveView:
             name=settings.cluster_name,
             model=settings.model_names[0],
             transport=settings.transport,
-            trouble=self._fleet.trouble(),
+            trouble=self._client.unready_reason(),
             totals={
                 "finished": metrics.outcomes["stop"] + metrics.outcomes["length"],
                 "failed": metrics.outcomes["error"],
@@ -176,7 +177,7 @@ class LiveView:
             ("", "prompt"): metrics.prompt_tokens,
         }
         for name, report in registry.alive.items():
-            counts, decodes = report.counters, registry.loads[name].decodes
+            counts, decodes = report.counters, registry.workers[name].decodes
             counters[name, "busy"] = counts.step_s
             counters[name, "tokens"] = counts.decode_rows if decodes else counts.prefill_tokens
             for source, size in bytes_by_source(registry, name).items() if decodes else ():
@@ -205,7 +206,7 @@ class LiveView:
             return worker
         return msgspec.structs.replace(
             worker,
-            requests=self._registry.loads[name].requests,
+            requests=self._registry.workers[name].requests,
             cache_use=report.blocks_held / report.capacity.blocks,
             busy=min(self._rate(name, "busy"), 1.0),
             tokens_per_s=self._rate(name, "tokens"),

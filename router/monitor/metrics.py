@@ -1,4 +1,4 @@
-"""The cluster's Prometheus metrics. Those that count requests are kept here."""
+"""The cluster's Prometheus registry, and the metrics that count and time requests."""
 
 import contextlib
 from collections import deque
@@ -15,7 +15,7 @@ from router.dispatch.dispatcher import Dispatcher
 from router.errors import ApiError
 from router.monitor.histogram import Histogram
 from router.monitor.workers import WorkerCollector
-from router.workers.registry import WorkerRegistry
+from router.routing.registry import WorkerRegistry
 
 if TYPE_CHECKING:
     from router.monitor.timer import RequestTimer
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 _SECONDS = tuple(round(m * 10.0**e, 4) for e in range(-3, 3) for m in (1, 1.5, 2.5, 4, 6))
 _TOKENS = tuple(m * 10**e for e in range(6) for m in (1, 2, 5))
 _RECENT_REQUESTS = 50
-# A series that first shows with 1 has no increase, so the usual ones start at 0.
+# Prometheus sees no increase in a series that first appears with 1, so these statuses start at 0.
 _REFUSALS = (400, 429, 503)
 
 
@@ -42,11 +42,12 @@ class Metrics(Collector):
         self.prompt_tokens = self.cached_tokens = self.generation_tokens = 0
         self.outcomes = dict.fromkeys(("stop", "length", "abort", "error"), 0)
         self.resumes: dict[Cause, int] = dict.fromkeys(get_args(Cause), 0)
-        self.refusals = dict.fromkeys(_REFUSALS, 0)  # By HTTP status.
+        self.refusals = dict.fromkeys(_REFUSALS, 0)  # The keys are HTTP statuses.
         self.recent: deque[RequestTimer] = deque(maxlen=_RECENT_REQUESTS)
         self._registry = CollectorRegistry()
         self._registry.register(self)
-        self._registry.register(WorkerCollector(settings.transport, dispatcher.registry))
+        workers = WorkerCollector(settings.transport, dispatcher.registry, dispatcher.link_health)
+        self._registry.register(workers)
 
         def histogram(name: str, text: str, prefix: str = "vllm:") -> Histogram:
             bounds = _TOKENS if name.endswith("_tokens") else _SECONDS
@@ -87,7 +88,7 @@ class Metrics(Collector):
         for name, text, value in (
             ("vllm:num_requests_running", "Choices on a worker.", dispatcher.running),
             ("vllm:num_requests_waiting", "Choices in the queue.", dispatcher.queued),
-            ("vllm:kv_cache_usage_perc", "The decode pool's use, from 0 to 1.", cache_use),
+            ("vllm:kv_cache_usage_perc", "Decode's block use, from 0 to 1.", cache_use),
             ("vllm:prompt_tokens_total", "Prompt tokens, cached ones too.", self.prompt_tokens),
             ("vllm:generation_tokens_total", "Tokens generated.", self.generation_tokens),
             ("vllm:prefix_cache_queries_total", "Prompt tokens looked up.", self.prompt_tokens),
@@ -98,7 +99,7 @@ class Metrics(Collector):
             ("kvbaton_ready", "1 while /ready gives 200.", self._is_ready()),
             ("kvbaton_router_restarts_total", "The router's restarts.", self._settings.restarts),
         ):
-            yield self._family(name, text, None, {"": value})
+            yield self._metric(name, text, None, {"": value})
         finished = {reason: outcomes[reason] for reason in ("stop", "length")}
         refused = {str(status): count for status, count in self.refusals.items()}
         resumed = {str(cause): count for cause, count in self.resumes.items()}
@@ -107,13 +108,13 @@ class Metrics(Collector):
             ("kvbaton_requests_refused_total", "Requests not admitted.", "status", refused),
             ("kvbaton_requests_resumed_total", "Choices sent back to the queue.", "cause", resumed),
         ):
-            yield self._family(name, text, label, values)
+            yield self._metric(name, text, label, values)
 
-    def _family(
+    def _metric(
         self, name: str, text: str, label: str | None, values: Mapping[str, float]
     ) -> Metric:
-        family = (CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily)(name, text)
+        metric = (CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily)(name, text)
         for key, value in values.items():
             labels = {"model_name": self._settings.model_names[0]} | ({label: key} if label else {})
-            family.add_sample(name, labels, float(value))
-        return family
+            metric.add_sample(name, labels, float(value))
+        return metric

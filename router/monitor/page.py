@@ -1,4 +1,4 @@
-"""/dashboard as one document, with a policy that lets it load and run nothing else."""
+"""Builds /dashboard as one document, whose security policy lets it load and run nothing else."""
 
 import base64
 import functools
@@ -10,7 +10,7 @@ _SCRIPTS = ("draw.js", "charts.js", "flow.js", "timeline.js", "main.js")
 
 @functools.cache
 def dashboard_page() -> tuple[str, dict[str, str]]:
-    """The HTML and its headers."""
+    """Returns the HTML and its headers."""
     folder = resources.files("router.monitor") / "static"
     style = (folder / "page.css").read_text("utf-8")
     script = "\n".join(

@@ -1,4 +1,4 @@
-"""Where one request's time goes. Its stages are those of its first choice."""
+"""Times one request for the metrics and the dashboard. Its stages follow its first choice."""
 
 import time
 from typing import Literal
@@ -21,7 +21,7 @@ class RequestTimer:
         self.outcome = "running"
         self.prompt_tokens = self.resumes = 0
         self._is_prefilling = False
-        # By choice.
+        # These two lists have an entry for each choice.
         self.tokens: list[int] = []
         self._last_at: list[float] = []
 
@@ -61,8 +61,9 @@ class RequestTimer:
             metrics.prompt_tokens += self.prompt_tokens
         if self._is_prefilling and choice == 0:
             self._enter("transfer" if len(self.workers) == 2 else "decode", now)
-        metrics.generation_tokens += is_shown
-        self.tokens[choice] += is_shown
+        if is_shown:
+            metrics.generation_tokens += 1
+            self.tokens[choice] += 1
         self._last_at[choice] = now
 
     def end(self, outcome: str) -> str:
@@ -89,5 +90,6 @@ class RequestTimer:
 
     def _enter(self, stage: Stage, now: float) -> None:
         self._is_prefilling = stage == "prefill"
-        del self.stages[_MOST_STAGES - 1 :]  # One that is preempted again and again stays small.
+        # The limit keeps the list short for a request that is preempted again and again.
+        del self.stages[_MOST_STAGES - 1 :]
         self.stages.append((stage, now))

@@ -1,4 +1,4 @@
-"""The workers' metrics, from their latest reports."""
+"""Turns the workers' latest reports into Prometheus metrics."""
 
 from collections.abc import Iterator
 
@@ -6,33 +6,35 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from router.config import WorkerEntry
-from router.monitor.kv_store import pool_samples
-from router.workers.registry import WorkerRegistry
+from router.dispatch.link_health import LinkHealth
+from router.monitor.kv_store import store_samples
+from router.routing.registry import WorkerRegistry
 
 _Sample = tuple[str, str, dict[str, str], float]
 
 
 def bytes_by_source(registry: WorkerRegistry, decode: str) -> dict[str, int]:
-    """What a live decode worker has had from each prefill worker."""
+    """Returns the KV bytes that a live decode worker has received from each prefill worker."""
     landed = registry.alive[decode].counters.transfer_bytes_from
     prefills = (entry for entry in registry.entries.values() if entry.role == "prefill")
     return {entry.engine_id: landed.get(str(entry.address), 0) for entry in prefills}
 
 
 class WorkerCollector(Collector):
-    def __init__(self, transport: str, registry: WorkerRegistry) -> None:
+    def __init__(self, transport: str, registry: WorkerRegistry, links: LinkHealth) -> None:
         self._via = {"transport": transport}
         self._registry = registry
+        self._links = links
 
     def collect(self) -> Iterator[Metric]:
-        families: dict[str, Metric] = {}
+        metrics: dict[str, Metric] = {}
         for worker in self._registry.entries.values():
             for short_name, text, extra, value in self._samples(worker):
                 name = f"kvbaton_{short_name}"
                 kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
                 labels = {"engine_id": worker.engine_id, "role": worker.role, **extra}
-                families.setdefault(name, kind(name, text)).add_sample(name, labels, value)
-        yield from families.values()
+                metrics.setdefault(name, kind(name, text)).add_sample(name, labels, value)
+        yield from metrics.values()
 
     def _samples(self, worker: WorkerEntry) -> Iterator[_Sample]:
         registry, name, via = self._registry, worker.engine_id, self._via
@@ -41,9 +43,9 @@ class WorkerCollector(Collector):
         if not (report := registry.alive.get(name)):
             return
         counts, local = report.counters, {"source": "local"}
-        yield "worker_requests", "Choices that it holds.", {}, registry.loads[name].requests
+        yield "worker_requests", "Choices that it holds.", {}, registry.workers[name].requests
         yield "step_seconds_total", "Time spent in steps.", {}, counts.step_s
-        yield "kv_blocks", "The pool's size.", {}, report.capacity.blocks
+        yield "kv_blocks", "The block pool's size.", {}, report.capacity.blocks
         yield "kv_blocks_held", "Blocks held by live requests.", {}, report.blocks_held
         yield "kv_transfers_open", "Handoffs under way.", {}, report.transfers_open
         yield "kv_transfer_failures_total", "Failed handoffs.", via, counts.transfer_failures
@@ -51,7 +53,7 @@ class WorkerCollector(Collector):
         yield "prefix_hit_tokens_total", "Cache hits.", local, counts.prefix_hit_tokens
         yield "rejected_messages_total", "Malformed messages.", {}, counts.rejected_messages
         if counts.pool:
-            yield from pool_samples(counts.pool)
+            yield from store_samples(counts.pool)
         if worker.role != "decode":
             return
         steps = "Steps of decode rows alone."
@@ -60,11 +62,11 @@ class WorkerCollector(Collector):
         yield "decode_graphs", "Captured graphs. With 0, every step is eager.", {}, report.graphs
         yield "decode_rows_total", "Requests' rows in those steps.", {}, counts.decode_rows
         yield "decode_padding_rows_total", "Rows that filled a bucket.", {}, counts.padding_rows
-        yield "preemptions_total", "Requests returned for lack of room.", {}, counts.preemptions
-        yield "spec_draft_tokens_total", "Tokens guessed ahead.", {}, counts.spec_draft_tokens
-        yield "spec_accepted_tokens_total", "Guesses that held.", {}, counts.spec_accepted_tokens
+        yield "preemptions_total", "Requests returned for lack of blocks.", {}, counts.preemptions
+        yield "spec_draft_tokens_total", "Draft tokens proposed.", {}, counts.spec_draft_tokens
+        yield "spec_accepted_tokens_total", "Draft tokens kept.", {}, counts.spec_accepted_tokens
         yield "kv_transfer_bytes_total", "KV bytes landed.", via, counts.transfer_bytes
         for source, size in bytes_by_source(registry, name).items():
-            is_up = source in registry.alive and (source, name) not in registry.broken
+            is_up = source in registry.alive and (source, name) not in self._links.down_links
             yield "kv_link_bytes_total", "KV bytes landed, by sender.", {"prefill": source}, size
             yield "kv_link_up", "1 while handoffs take this link.", {"prefill": source}, int(is_up)

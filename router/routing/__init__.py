@@ -1,1 +1,1 @@
-"""Chooses a request's workers, by their caches and their load."""
+"""Chooses the workers of a request, by what they cache and how busy they are."""

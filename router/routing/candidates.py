@@ -1,51 +1,71 @@
-"""The ways open to a request, kept as two lists: 128 workers would make 4,096 pairs."""
+"""The routes that are open to a request.
 
-from collections.abc import Callable, Set
+They are kept as two lists of workers, because 128 workers would make 4,096 pairs.
+"""
+
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
 
 from router.routing.worker_state import WorkerState
 
-# A prefill and a decode worker.
-Pair = tuple[str, str]
+# A link is named by the engine ids of its prefill worker and its decode worker.
+Link = tuple[str, str]
 
 
 @dataclass(frozen=True, slots=True)
 class Routes:
-    lasts: list[WorkerState]  # Where it can end.
-    firsts: list[
-        WorkerState
-    ]  # Who can hand off to those. With none, they compute the prompt themselves.
-    broken: Set[Pair] = frozenset()
+    targets: list[WorkerState]  # The request can finish on any of these workers.
+    # These prefill workers can hand off to a target. With none, the target computes the prompt.
+    sources: list[WorkerState]
+    down_links: Set[Link] = frozenset()
 
     def __bool__(self) -> bool:
-        return bool(self.lasts)
+        return bool(self.targets)
 
     @classmethod
-    def pairs(
-        cls, decodes: list[WorkerState], prefills: list[WorkerState], broken: Set[Pair]
+    def find(
+        cls,
+        workers: Sequence[WorkerState],
+        down_links: Set[Link],
+        tokens: int,
+        final_tokens: int,
+        may_hand_off: bool,
     ) -> "Routes":
-        """Without the decode workers that none of the prefill workers reaches."""
+        """Returns the routes that could take a request if no worker were busy."""
+        prefills = [w for w in workers if not w.decodes and tokens <= w.capacity.tokens]
+        if prefills and tokens + 1 >= final_tokens:  # The next token is the last.
+            return cls(prefills, [])
+        decodes = [w for w in workers if w.decodes and final_tokens <= w.capacity.tokens]
+        handoffs = cls._handoffs(decodes, prefills if may_hand_off else [], down_links)
+        return handoffs or cls(decodes, [])
+
+    def sources_for(self, target: WorkerState) -> list[WorkerState]:
+        if not self.down_links:
+            return self.sources
+        return [s for s in self.sources if (s.engine_id, target.engine_id) not in self.down_links]
+
+    def among(self, allows: Callable[[WorkerState], bool]) -> "Routes":
+        targets = list(filter(allows, self.targets))
+        if not self.sources:
+            return Routes(targets, [])
+        return self._handoffs(targets, list(filter(allows, self.sources)), self.down_links)
+
+    def preferring(self, engine_id: str | None) -> "Routes":
+        """Returns the routes through one worker if there are any, and otherwise all routes."""
+        if targets := [worker for worker in self.targets if worker.engine_id == engine_id]:
+            return Routes(targets, self.sources, self.down_links)
+        sources = [worker for worker in self.sources if worker.engine_id == engine_id]
+        return self._handoffs(self.targets, sources, self.down_links) or self
+
+    @classmethod
+    def _handoffs(
+        cls, decodes: list[WorkerState], prefills: list[WorkerState], down_links: Set[Link]
+    ) -> "Routes":
+        """Leaves out the decode workers that none of the prefill workers can reach."""
         reached = [
             decode
             for decode in decodes
-            if not broken or any((p.engine_id, decode.engine_id) not in broken for p in prefills)
+            if not down_links
+            or any((prefill.engine_id, decode.engine_id) not in down_links for prefill in prefills)
         ]
-        return cls(reached if prefills else [], prefills, broken)
-
-    def sources(self, last: WorkerState) -> list[WorkerState]:
-        if not self.broken:
-            return self.firsts
-        return [p for p in self.firsts if (p.engine_id, last.engine_id) not in self.broken]
-
-    def among(self, allows: Callable[[WorkerState], bool]) -> "Routes":
-        lasts = list(filter(allows, self.lasts))
-        if not self.firsts:
-            return Routes(lasts, [])
-        return Routes.pairs(lasts, list(filter(allows, self.firsts)), self.broken)
-
-    def preferring(self, engine_id: str | None) -> "Routes":
-        """Those through one worker, if there are any."""
-        if own := [load for load in self.lasts if load.engine_id == engine_id]:
-            return Routes(own, self.firsts, self.broken)
-        own = [load for load in self.firsts if load.engine_id == engine_id]
-        return Routes.pairs(self.lasts, own, self.broken) or self
+        return cls(reached if prefills else [], prefills, down_links)

@@ -1,4 +1,4 @@
-"""One worker as routing sees it: the room that it has, the prompts ahead, and what it caches."""
+"""One worker as routing sees it: its free capacity, its unfinished prompts and its cache."""
 
 from array import array
 from dataclasses import dataclass, field
@@ -6,104 +6,119 @@ from typing import NamedTuple
 
 from engine.protocol.messages import CacheChanges, Capacity
 
-# A decode worker holds slots for tokens that the router has not seen yet: up to two steps' worth.
+# A decode worker holds slots for up to two steps of tokens that the router has not seen yet.
 _UNSEEN_TOKENS = 2
 
 
-class Prompt(NamedTuple):
+class PromptCost(NamedTuple):
+    """A policy's prediction of the work that a prompt adds to a worker."""
+
+    time_s: float
+    tokens: int
+    block_keys: list[int]  # Later prompts can expect these blocks in the worker's cache.
+
+
+class _PendingPrompt(NamedTuple):
     cost_s: float
-    earliest_end: float  # If it has had the worker to itself.
-    keys: list[int]
+    earliest_end: float  # The prompt ends then if it has the worker to itself.
+    block_keys: list[int]
 
 
 class Backlog:
-    """The prompts that a worker has yet to finish, and when it should be through with them."""
+    """The prompts that a worker has yet to finish, and when it should have finished them."""
 
     def __init__(self) -> None:
-        self.prompts: dict[str, Prompt] = {}  # By request id.
+        self.prompts: dict[str, _PendingPrompt] = {}  # The keys are request ids.
         self._free_at = self._least_s = self.total_s = 0.0
 
     def wait_s(self, now: float, own_s: float, chunk_s: float) -> float:
-        """For a new prompt. Workers let it pass one that has more left, after the current chunk."""
-        ahead_s = passed_s = 0.0
+        """Predicts the wait of a new prompt that takes `own_s`.
+
+        A worker lets it overtake a prompt that has more left, after the current chunk.
+        """
+        ahead_s = overtaken_s = 0.0
         for cost_s, earliest_end, _ in self.prompts.values():
             if earliest_end <= now + own_s:
                 ahead_s += cost_s
             else:
-                passed_s = chunk_s
-        wait_s = ahead_s + passed_s
+                overtaken_s = chunk_s
+        wait_s = ahead_s + overtaken_s
         return wait_s if wait_s <= self._least_s else min(self._left_s(now), wait_s)
 
-    def add(self, request_id: str, cost_s: float, keys: list[int], now: float) -> None:
-        self._free_at = now + self._left_s(now) + cost_s
-        self.prompts[request_id] = Prompt(cost_s, now + cost_s, keys)
-        self._bound()
+    def add(self, request_id: str, cost: PromptCost, now: float) -> None:
+        self._free_at = now + self._left_s(now) + cost.time_s
+        self.prompts[request_id] = _PendingPrompt(cost.time_s, now + cost.time_s, cost.block_keys)
+        self._update_bounds()
 
     def remove(self, request_id: str) -> None:
         if self.prompts.pop(request_id, None):
-            self._bound()
+            self._update_bounds()
 
     def _left_s(self, now: float) -> float:
-        """Held between bounds, so that the errors of prompts that are gone do not add up."""
+        """The bounds keep the prediction errors of finished prompts from adding up."""
         return min(max(self._free_at - now, self._least_s), self.total_s)
 
-    def _bound(self) -> None:
+    def _update_bounds(self) -> None:
         costs_s = [prompt.cost_s for prompt in self.prompts.values()]
         self.total_s = sum(costs_s)
-        self._least_s = self.total_s - 0.9 * max(costs_s, default=0)  # One may be nearly done.
+        # One of the prompts may be nearly done.
+        self._least_s = self.total_s - 0.9 * max(costs_s, default=0)
 
 
 @dataclass(eq=False, slots=True)
 class WorkerState:
-    """It has an entry for each live request, so that a repeated update cannot skew it."""
+    """Blocks are counted for each request, so a repeated update cannot skew the total."""
 
     engine_id: str
     capacity: Capacity
     decodes: bool
-    chunk_tokens: int  # The most that it prefills in a step.
-    heard_at: int = 0  # The roster's count of reports at its last one.
-    # By request id: the reports until one that is no longer watched can no longer harm it.
-    unsettled: dict[str, int] = field(default_factory=dict)
+    chunk_tokens: int  # The worker prefills at most this many tokens in a step.
     blocks: int = 0
-    # Its blocks' keys, or None if it reuses none. A set would be walked by every full collection.
+    # This holds the keys of the cached blocks, and is None without prefix caching. It is a dict
+    # because every full garbage collection would walk a set.
     cached: dict[int, None] | None = None
     backlog: Backlog = field(default_factory=Backlog)
-    # Its recent prefill steps: the time that they took, and what the others would have taken.
-    taken_s: float = 0.0
-    usual_s: float = 0.0
-    slowness: float = 1.0  # From those two.
-    given_tokens: float = 0.0  # To prefill, recently.
-    _held: dict[str, int] = field(default_factory=dict)  # Blocks, by request id.
+    last_decision: int = 0  # This is the serial number of the last decision that chose the worker.
+    recent_prefill_tokens: float = 0.0
+    # The slowdown compares the time that the worker's recent prefill steps took with the time that
+    # the cluster's step-time model predicts for them.
+    slowdown: float = 1.0
+    measured_s: float = 0.0
+    predicted_s: float = 0.0
+    _blocks_by_request: dict[str, int] = field(default_factory=dict)
 
     @property
     def requests(self) -> int:
-        return len(self._held)
+        return len(self._blocks_by_request)
 
     def hold(self, request_id: str, tokens: int) -> int:
-        """Returns how many tokens the request can gain before it has to be held anew."""
+        """Counts a request's blocks, and returns how many tokens it can gain within them."""
         blocks = self._blocks_for(tokens)
-        self.blocks += blocks - self._held.get(request_id, 0)
-        self._held[request_id] = blocks
+        self.blocks += blocks - self._blocks_by_request.get(request_id, 0)
+        self._blocks_by_request[request_id] = blocks
         return blocks * self.capacity.block_size - tokens - (_UNSEEN_TOKENS if self.decodes else 0)
 
     def release(self, request_id: str) -> None:
-        self.blocks -= self._held.pop(request_id, 0)
+        self.blocks -= self._blocks_by_request.pop(request_id, 0)
         self.backlog.remove(request_id)
 
-    def has_room(self, tokens: int) -> bool:
-        """A prefill worker gives a prompt its blocks only when its turn comes, and soon has them
-        back. Sending the prompt elsewhere for lack of them would waste what is cached here.
+    def has_capacity(self, tokens: int) -> bool:
+        """Only a decode worker needs free blocks to take a request.
+
+        A prefill worker gives a prompt its blocks when its turn comes, and soon has them back.
+        Sending the prompt elsewhere for lack of them would waste what the worker has cached.
         """
-        return len(self._held) < self.capacity.max_num_seqs and (
+        return len(self._blocks_by_request) < self.capacity.max_num_seqs and (
             not self.decodes or self.has_blocks(tokens)
         )
 
     def has_blocks(self, tokens: int) -> bool:
         free = self.capacity.blocks - self.blocks
-        is_plain = tokens + _UNSEEN_TOKENS <= free * self.capacity.block_size  # Quicker to tell.
-        return is_plain or self._blocks_for(tokens) <= free
+        # The first comparison is quicker, and settles most cases.
+        fits_easily = tokens + _UNSEEN_TOKENS <= free * self.capacity.block_size
+        return fits_easily or self._blocks_for(tokens) <= free
 
-    def follow(self, changes: CacheChanges) -> None:
+    def update_cache(self, changes: CacheChanges) -> None:
         if changes.is_whole:
             self.cached = {}
         if self.cached is not None:
@@ -112,5 +127,6 @@ class WorkerState:
             self.cached |= dict.fromkeys(array("Q", changes.stored))
 
     def _blocks_for(self, tokens: int) -> int:
-        blocks = self.capacity.blocks_for(tokens + _UNSEEN_TOKENS * self.decodes)
-        return min(blocks, self.capacity.blocks) if self.decodes else blocks
+        if not self.decodes:
+            return self.capacity.blocks_for(tokens)
+        return min(self.capacity.blocks_for(tokens + _UNSEEN_TOKENS), self.capacity.blocks)

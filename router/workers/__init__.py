@@ -1,1 +1,1 @@
-"""The router's connections to the workers, and what it knows of their health."""
+"""The router's connections to the workers, and the client that serves requests through them."""

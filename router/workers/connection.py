@@ -1,4 +1,4 @@
-"""The router's connection to one worker, and how it notices that the worker is gone."""
+"""The router's connection to one worker. It also notices when that worker is gone."""
 
 import asyncio
 import logging
@@ -20,7 +20,7 @@ _POLL_INTERVAL_S = 0.25
 _READABLE = int(zmq.POLLIN)  # Arithmetic on the enum is slow.
 
 
-class WorkerLink:
+class WorkerConnection:
     def __init__(
         self,
         context: "zmq.Context[zmq.Socket[bytes]]",
@@ -37,7 +37,8 @@ class WorkerLink:
         # Silence is counted in polls, so a router that was itself held up loses no worker for it.
         self._silent_polls = max(2, round(silence_timeout_s / _POLL_INTERVAL_S))
         self._unanswered = self._losses = 0
-        # Watched by hand, because zmq.asyncio costs more for a message than its tokens do.
+        # The socket is watched by hand, because zmq.asyncio costs more for each message than the
+        # message's tokens do.
         self._may_have_input = asyncio.Event()
 
     @property
@@ -45,7 +46,7 @@ class WorkerLink:
         return self._unanswered >= self._silent_polls
 
     def send(self, message: Message) -> None:
-        """For a worker that has answered."""
+        """Queues a message without blocking."""
         self._socket.send(wire.encode(message, self._secret))
         self._may_have_input.set()  # ZMQ signals input only once, and a send can use that up.
 
@@ -54,7 +55,8 @@ class WorkerLink:
 
     def _lose(self, reason: str) -> None:
         self._on_loss(reason)
-        self._losses += 1  # If it lives, it drops whatever it holds.
+        # A worker that is still alive sees the count rise, and drops its requests.
+        self._losses += 1
         self.poll()
 
     async def run(self) -> None:
@@ -79,16 +81,16 @@ class WorkerLink:
             await self._may_have_input.wait()
             self._may_have_input.clear()
             while self._take_message():
-                await asyncio.sleep(0)  # Its tokens go out before the next message is read.
+                await asyncio.sleep(0)  # The tokens go out before the next message is read.
 
     def _take_message(self) -> bool:
-        """False if none was waiting."""
+        """Returns False if no message was waiting."""
         if not cast(int, self._socket.get(zmq.EVENTS)) & _READABLE:
             return False
         try:
             message = self._decoder.decode(self._socket.recv())
         except wire.WireError as error:
-            # It may have held tokens, so the worker's requests have to start again.
+            # The message may have held tokens, so the worker's requests have to start again.
             log.warning("dropped a message from %s: %s", self._address, error)
             self._lose(f"it sent a broken message ({error})")
         else:

@@ -19,24 +19,27 @@ from engine.protocol.messages import (
 from router.config import WorkerEntry
 from router.dispatch.actions import Failed, Interrupted, Landed, Placed, Send
 from router.dispatch.dispatcher import Dispatcher
+from router.dispatch.link_health import CANARY
+from router.dispatch.request import Request, RequestTable
 from router.errors import ApiError
-from router.workers.registry import WorkerRegistry
+from router.routing.registry import WorkerRegistry
 
-ROOMY = Capacity(100, 16, 8)
+LARGE = Capacity(100, 16, 8)
 A, A_AGAIN, B = AttemptId("a"), AttemptId("a", 1), AttemptId("b")
 
 
-def make(decode=ROOMY, prefill=ROOMY, max_queued=10, wait_s=0):
+def make(decode=LARGE, prefill=LARGE, max_queued=10, failover_timeout_s=0):
     roles = {"p0": "prefill", "p1": "prefill", "d": "decode"}
     entries = [WorkerEntry(name, role, Address(name, 1)) for name, role in roles.items()]
-    dispatcher = Dispatcher(WorkerRegistry(entries), max_queued, wait_s)
+    dispatcher = Dispatcher(WorkerRegistry(entries), max_queued, failover_timeout_s)
     for name in roles:
         dispatcher.report(name, Report("epoch", decode if name == "d" else prefill, Counters()))
     return dispatcher
 
 
 def submit(dispatcher, name, size=20, max_tokens=9):
-    dispatcher.submit(name, ResumeRecord((1,) * size, SamplingParams(max_tokens)))
+    dispatcher.require_capacity()
+    dispatcher.submit([name], ResumeRecord((1,) * size, SamplingParams(max_tokens)))
     return dispatcher.poll()
 
 
@@ -58,7 +61,7 @@ def failed(actions):
 
 def hear(dispatcher, *names, epoch="epoch"):
     for name in names:
-        dispatcher.report(name, Report(epoch, ROOMY, Counters()))
+        dispatcher.report(name, Report(epoch, LARGE, Counters()))
 
 
 def advance(dispatcher, key, positions):
@@ -105,7 +108,7 @@ def test_a_first_token_that_ends_the_answer_cancels_the_handoff():
 
 
 @pytest.mark.parametrize("decode", [Capacity(3, 16, 8), Capacity(100, 16, 1)])
-def test_a_request_waits_in_the_router_until_decode_has_room(decode):
+def test_a_request_waits_in_the_router_until_decode_has_capacity(decode):
     dispatcher = make(decode)
     submit(dispatcher, "a")
     assert submit(dispatcher, "b") == submit(dispatcher, "short", size=1) == []
@@ -114,8 +117,8 @@ def test_a_request_waits_in_the_router_until_decode_has_room(decode):
 
 
 @pytest.mark.parametrize("generated", range(40))
-def test_a_running_answer_takes_up_room_as_it_grows(generated):
-    blocks = ROOMY.blocks_for(20 + generated + 2) + 1
+def test_a_running_answer_takes_up_blocks_as_it_grows(generated):
+    blocks = LARGE.blocks_for(20 + generated + 2) + 1
     for spare, starts in [(0, True), (-1, False)]:
         dispatcher = make(Capacity(blocks + spare, 16, 8), Capacity(100, 7, 8))
         submit(dispatcher, "a", max_tokens=generated + 2)
@@ -124,13 +127,13 @@ def test_a_running_answer_takes_up_room_as_it_grows(generated):
         assert ("b" in placed(submit(dispatcher, "b", size=1))) == starts
 
 
-def test_no_load_is_left_however_requests_end():
+def test_no_block_stays_counted_however_requests_end():
     dispatcher, chance, keys = make(Capacity(9, 16, 3)), random.Random(0), [A]
     for index in range(2000):
         key, name = chance.choice(keys[-6:]), chance.choice(["p0", "p1", "d"])
         match chance.randrange(6):
             case 0 if dispatcher.queued < 10:
-                dispatcher.submit(str(index), ResumeRecord((1,) * 13, SamplingParams(9)))
+                dispatcher.submit([str(index)], ResumeRecord((1,) * 13, SamplingParams(9)))
             case 1:
                 dispatcher.cancel(key.request_id)
             case 2:
@@ -156,7 +159,7 @@ def test_a_prefill_worker_is_free_again_only_after_the_handoff():
     assert sent(dispatcher.poll())["p0"].key == AttemptId("c")
 
 
-def test_a_full_queue_refuses_and_a_cancel_makes_room():
+def test_a_full_queue_refuses_and_a_cancel_frees_a_place():
     dispatcher = make(Capacity(100, 16, 1), max_queued=1)
     submit(dispatcher, "a")
     submit(dispatcher, "b")
@@ -168,12 +171,41 @@ def test_a_full_queue_refuses_and_a_cancel_makes_room():
     assert (dispatcher.running, dispatcher.queued) == (1, 1)
 
 
-def test_the_starts_trial_requests_pass_a_full_queue():
+def test_pinned_requests_pass_a_full_queue():
     dispatcher = make(Capacity(100, 16, 1), max_queued=1)
     for name in "abc":
-        dispatcher.submit(name, ResumeRecord((0,), SamplingParams(2)), only=("p0", "d"))
+        dispatcher.submit_pinned(name, CANARY, ("p0", "d"))
         dispatcher.poll()
     assert (dispatcher.running, dispatcher.queued) == (1, 2)
+
+
+def test_a_pinned_request_overtakes_the_queue_and_keeps_its_workers_when_preempted():
+    dispatcher = make(Capacity(100, 16, 1))
+    submit(dispatcher, "a")
+    submit(dispatcher, "b")
+    dispatcher.submit_pinned("pinned", CANARY, ("p0", "d"))
+    dispatcher.cancel("a")
+    assert placed(dispatcher.poll()) == {"pinned": ("p0", "d")}
+    dispatcher.returned("d", Returned(AttemptId("pinned"), "preempted"))
+    assert placed(dispatcher.poll()) == {"pinned": ("p0", "d")}
+
+
+def test_a_pinned_request_fails_with_its_worker_and_waits_for_none():
+    dispatcher = make(Capacity(100, 16, 1), failover_timeout_s=60)
+    for name in ("placed", "queued"):
+        dispatcher.submit_pinned(name, CANARY, ("p0", "d"))
+    dispatcher.poll()
+    dispatcher.lose("p0", "gone")
+    errors = {a.request_id: str(a.error) for a in dispatcher.poll() if isinstance(a, Failed)}
+    assert errors == {"placed": "p0 was lost: gone.", "queued": "p0 does not answer."}
+
+
+def test_a_transition_that_is_not_in_the_table_is_refused_and_changes_nothing():
+    table, request = RequestTable(), Request(A, CANARY)
+    table.add(request)
+    with pytest.raises(RuntimeError, match="request a is queued, so it cannot land"):
+        table.move(request, "land")
+    assert (request.state, list(table.queue), table.placed) == ("queued", [request], 0)
 
 
 def test_a_preempted_request_resumes_through_a_prefill_worker_however_often():
@@ -222,7 +254,7 @@ def test_lost_workers_are_routed_around_until_no_decode_worker_is_left():
 
 
 def test_requests_wait_for_a_decode_workers_restart_but_not_forever():
-    dispatcher = make(wait_s=60)
+    dispatcher = make(failover_timeout_s=60)
     submit(dispatcher, "a")
     dispatcher.lose("d", "gone")
     assert failed(submit(dispatcher, "b")) == {}
@@ -238,7 +270,7 @@ def test_requests_wait_for_a_decode_workers_restart_but_not_forever():
 
 def test_each_outage_gives_a_request_the_whole_wait_wherever_it_is_in_the_queue():
     narrow = Capacity(100, 16, 1)
-    dispatcher = make(narrow, wait_s=60)
+    dispatcher = make(narrow, failover_timeout_s=60)
     dispatcher.lose("d", "gone")
     for name in "abc":
         submit(dispatcher, name)
@@ -249,7 +281,7 @@ def test_each_outage_gives_a_request_the_whole_wait_wherever_it_is_in_the_queue(
 
 
 def test_nothing_waits_for_a_worker_that_the_supervisor_has_given_up():
-    dispatcher = make(wait_s=60)
+    dispatcher = make(failover_timeout_s=60)
     submit(dispatcher, "a")
     dispatcher.registry.replace([WorkerEntry("d", "decode", Address("d", 1), "failed")])
     dispatcher.review()
@@ -257,7 +289,7 @@ def test_nothing_waits_for_a_worker_that_the_supervisor_has_given_up():
 
 
 def test_a_request_that_kills_two_workers_is_failed_and_its_neighbour_is_not():
-    dispatcher = make(wait_s=60)
+    dispatcher = make(failover_timeout_s=60)
     dispatcher.lose("p1", "gone")
     submit(dispatcher, "a")
     submit(dispatcher, "b")
@@ -272,7 +304,7 @@ def test_a_request_that_kills_two_workers_is_failed_and_its_neighbour_is_not():
 
 
 def test_a_worker_that_answers_again_was_not_killed():
-    dispatcher = make(wait_s=60)
+    dispatcher = make(failover_timeout_s=60)
     submit(dispatcher, "a")
     dispatcher.lose("p0", "it died")
     for now in range(0, 50, 10):
@@ -285,8 +317,8 @@ def test_a_worker_that_answers_again_was_not_killed():
 
 
 @pytest.mark.parametrize("is_withdrawn", [False, True])
-def test_a_suspect_is_kept_from_a_killer_that_was_not_blamed(is_withdrawn):
-    dispatcher = make(wait_s=60)
+def test_a_request_with_a_strike_is_kept_from_a_poison_request_without_one(is_withdrawn):
+    dispatcher = make(failover_timeout_s=60)
     submit(dispatcher, "a")
     submit(dispatcher, "b")
     advance(dispatcher, A, range(4))
@@ -307,8 +339,8 @@ def test_a_suspect_is_kept_from_a_killer_that_was_not_blamed(is_withdrawn):
     assert sent(dispatcher.poll())["d"].key == AttemptId("b", 1)
 
 
-def test_answers_that_were_not_blamed_resume_together():
-    dispatcher = make(wait_s=60)
+def test_answers_without_a_strike_resume_together():
+    dispatcher = make(failover_timeout_s=60)
     for key in (A, B):
         submit(dispatcher, key.request_id)
         advance(dispatcher, key, range(4))
@@ -319,14 +351,18 @@ def test_answers_that_were_not_blamed_resume_together():
 
 
 def test_an_answer_that_gets_on_outlives_any_number_of_deaths():
-    dispatcher = make(wait_s=60)
+    dispatcher = make(failover_timeout_s=60)
     key = sent(submit(dispatcher, "a", max_tokens=99))["d"].key
     for death in range(20):
         advance(dispatcher, key, range(3 * death, 3 * death + 3))
         dispatcher.lose("d", "gone")
         hear(dispatcher, "p0", "p1")
         hear(dispatcher, "d", epoch=str(death))
-        key = sent(dispatcher.poll())["d"].key
+        actions = dispatcher.poll(now=10 * death)
+        assert failed(actions) == {}
+        order = sent(actions)["d"]
+        key = order.key
+        assert (key.attempt, len(order.record.output_ids)) == (death + 1, 3 * death + 3)
 
 
 def test_a_paused_request_leaves_its_workers_and_counts_as_queued():
@@ -344,13 +380,13 @@ def test_a_paused_request_leaves_its_workers_and_counts_as_queued():
 def test_a_new_epoch_means_that_the_worker_has_forgotten_its_requests():
     dispatcher = make()
     submit(dispatcher, "a")
-    dispatcher.report("d", Report("new", ROOMY, Counters()))
+    dispatcher.report("d", Report("new", LARGE, Counters()))
     assert sent(dispatcher.poll())["d"].key == A_AGAIN
 
 
 def choices(dispatcher, count=3, max_tokens=9):
     params = SamplingParams(max_tokens, prompt_logprobs=1)
-    dispatcher.add_choices("abcdefghijkl"[:count], ResumeRecord((1,) * 20, params))
+    dispatcher.submit("abcdefghijkl"[:count], ResumeRecord((1,) * 20, params))
     return dispatcher.poll()
 
 
@@ -367,7 +403,7 @@ def test_further_choices_follow_the_first_to_its_workers_once_its_kv_has_landed(
     assert (order.key.choice, order.record.family, order.record.scores_prompt) == (2, "a", False)
 
 
-def test_choices_wait_for_room_where_their_prompt_is_cached():
+def test_choices_wait_for_capacity_where_their_prompt_is_cached():
     dispatcher = make(prefill=Capacity(100, 16, 2))
     route = placed(choices(dispatcher, 5))["a"]
     dispatcher.token("d", Token(A, 0, 5))
@@ -375,7 +411,7 @@ def test_choices_wait_for_room_where_their_prompt_is_cached():
 
 
 @pytest.mark.parametrize(("max_tokens", "following"), [(1, ["b", "c"]), (9, ["b"])])
-def test_a_scout_that_ends_on_prefill_is_succeeded_unless_no_kv_has_to_move(max_tokens, following):
+def test_a_leader_that_ends_on_prefill_is_succeeded_unless_no_kv_has_to_move(max_tokens, following):
     dispatcher = make()
     route = placed(choices(dispatcher, max_tokens=max_tokens))["a"]
     dispatcher.token(route[0], Token(A, 0, 5, "stop"))

@@ -2,15 +2,15 @@ import pytest
 from prometheus_client import CollectorRegistry, Histogram, generate_latest
 
 from engine.models.hf_config import GenerationDefaults
-from router.config import RouterSettings
+from router.config import RouterConfig, RouterSettings
 from router.dispatch.dispatcher import Dispatcher
 from router.monitor.metrics import Metrics
 from router.monitor.timer import RequestTimer
-from router.workers.registry import WorkerRegistry
+from router.routing.registry import WorkerRegistry
 
 
 def make():
-    settings = RouterSettings(None, (), "zmq", ("m",), 300, 512, GenerationDefaults(), "")
+    settings = RouterSettings(RouterConfig(), (), "zmq", ("m",), 300, 512, GenerationDefaults(), "")
     return Metrics(settings, Dispatcher(WorkerRegistry(()), 1), lambda: True)
 
 

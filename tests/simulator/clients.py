@@ -18,14 +18,14 @@ class Client:
         """With `first`, it is a further choice of that client's request."""
         self._world, self._shape, self._supervisor = world, shape, supervisor
         self.name, self._only = world.name("client"), only
-        self._family = first._family if first else []
+        self._group = first._group if first else []
         params = first and first._record.params
         if not first:
             seed = world.chance.randrange(3)
             grammar = world.chance.choice(["", "any"]) if world.is_elaborate else ""
             params = SamplingParams(max_tokens, seed=seed, grammar=grammar)
-        self.answer = oracle(prompt_ids, (params.seed, len(self._family)), max_tokens, shape.layers)
-        self._family.append(self)
+        self.answer = oracle(prompt_ids, (params.seed, len(self._group)), max_tokens, shape.layers)
+        self._group.append(self)
         if stops_at is not None:
             params = replace(params, stop_token_ids=(self.answer[stops_at],))
         stops = [at for at, token_id in enumerate(self.answer) if token_id in params.stop_token_ids]
@@ -42,7 +42,7 @@ class Client:
         self._backlog = None  # A count while it is not reading.
 
     def submit(self):
-        if self is not self._family[0]:
+        if self is not self._group[0]:
             return
         router = self._supervisor.router
         if router and router.is_open and self._world.now >= router.frozen_until:
@@ -79,14 +79,14 @@ class Client:
         try:
             outcome, self._error = self._excuse(error), error
         except Violation:
-            if self._has_started or len(self._family) == 1:
+            if self._has_started or len(self._group) == 1:
                 raise
-            outcome = "its scout failed"  # Which hears of it next.
-            self._world.after(0, self._check_scout_failed, error)
+            outcome = "its leader failed"  # The leader hears of it next.
+            self._world.after(0, self._check_leader_failed, error)
         self.end(outcome)
 
-    def _check_scout_failed(self, error):
-        is_shared = any(other._error is error for other in self._family)
+    def _check_leader_failed(self, error):
+        is_shared = any(other._error is error for other in self._group)
         require(is_shared, f"{self.name} alone got: {error}")
 
     def _enter(self, router):
@@ -95,14 +95,14 @@ class Client:
         self._world.note(self.name, "submits", self._record)
         refusal = None
         try:
-            if len(self._family) == 1:
-                router.dispatcher.submit(self.name, self._record, self._only)
+            if self._only:
+                router.dispatcher.submit_pinned(self.name, self._record, self._only)
             else:
-                router.dispatcher.require_room()
-                router.dispatcher.add_choices([c.name for c in self._family], self._record)
+                router.dispatcher.require_capacity()
+                router.dispatcher.submit([c.name for c in self._group], self._record)
         except ApiError as error:
             refusal = error
-        for client in self._family:
+        for client in self._group:
             client.router, router.clients[client.name] = router, client
             if refusal:
                 client.end(client._excuse(refusal))
@@ -137,10 +137,10 @@ class Client:
         router, shape, text = self.router, self._shape, str(error)
         lost, killed = self.lost_epochs, self.lost_epochs & self._supervisor.poisoned_epochs
         if error.status == 429:
-            cause, trials = "429, queue full", len(router.link_checker._trials)
-            is_fair = len(router.clients) - 1 + trials >= shape.max_queued
+            cause, canaries = "429, queue full", len(router.link_health._canaries)
+            is_fair = len(router.clients) - 1 + canaries >= shape.max_queued
         elif error.code == "worker_killed" and self.curse == "poison":
-            # A poison that acts late is not blamed at first, so it may kill more.
+            # A poison that acts late gets no strike at first, so it may kill more.
             is_prompt = (self.name, 0) in self._supervisor.curses
             cause, is_fair = "500, poison", len(lost) >= 2 and (len(killed) <= 2 or not is_prompt)
         elif error.code == "worker_killed":
@@ -154,7 +154,7 @@ class Client:
         else:
             states = {e.state for e in router.registry.entries.values() if e.role == "decode"}
             cause = "503, no decode worker to wait for"
-            is_fair = "No decode worker" in text and not router.registry.has_decode
+            is_fair = "No decode worker" in text and not router.link_health.has_decode
             is_fair &= not shape.wait_s or states <= {"failed"}
         deaths = f"Lost with it: {sorted(lost)}; by poison: {sorted(killed)}"
         require(is_fair, f"unfair error: {self.name} got {error.status}: {text} {deaths}")

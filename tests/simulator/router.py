@@ -1,12 +1,12 @@
-"""Stands in for the router's connections, around the real dispatcher and link checker."""
+"""Stands in for the router's connections, around the real dispatcher and link health."""
 
 from engine.protocol.messages import Cancel, Poll, Report, Returned, Tokens
 from router.config import RoutingSettings
 from router.dispatch.actions import Send, request_id_of
 from router.dispatch.dispatcher import Dispatcher
-from router.routing.policy import POLICIES, CacheAware
-from router.workers.link_check import LinkChecker
-from router.workers.registry import WorkerRegistry
+from router.routing import cache_aware
+from router.routing.policy import POLICIES
+from router.routing.registry import WorkerRegistry
 from tests.simulator.network import DAMAGED
 from tests.simulator.process import Process
 
@@ -15,11 +15,15 @@ _SILENT_POLLS = 32
 
 def watch_local_prefills(monkeypatch):
     """Returns a list that says, for each decision, whether decode finished the prompt itself."""
-    verdicts, finishes = [], CacheAware._finishes_prefill
-    monkeypatch.setattr(
-        CacheAware, "_finishes_prefill", lambda *a: verdicts.append(finishes(*a)) or verdicts[-1]
-    )
-    return verdicts
+    decisions, local_prefill_cost = [], cache_aware._local_prefill_cost
+
+    def noting(*arguments):
+        cost = local_prefill_cost(*arguments)
+        decisions.append(cost is not None)
+        return cost
+
+    monkeypatch.setattr(cache_aware, "_local_prefill_cost", noting)
+    return decisions
 
 
 class Router(Process):
@@ -30,8 +34,8 @@ class Router(Process):
         identity = shape.engines["decode"].model.identity
         routing = RoutingSettings(policy, identity, world.chance.choice([1, 100]))
         self.dispatcher = Dispatcher(self.registry, shape.max_queued, shape.wait_s, routing)
-        self.link_checker = LinkChecker(self.dispatcher)
-        self.links = {}
+        self.link_health = self.dispatcher.link_health
+        self._connections = {}
         self.clients = {}
         self.is_open = False
         self.had_decode_at = 0.0
@@ -42,24 +46,24 @@ class Router(Process):
     def update(self, entries):
         self.registry.replace(entries)
         serving = {entry.engine_id: entry for entry in entries if entry.state == "serving"}
-        for name, link in list(self.links.items()):
-            if serving.get(name) != link.entry:
+        for name, connection in list(self._connections.items()):
+            if serving.get(name) != connection.entry:
                 is_planned = (
                     name not in self.registry.entries or self.registry.entries[name].is_leaving
                 )
                 self._lose(name, "the supervisor has stopped it", has_died=not is_planned)
-                self.links.pop(name).close()
+                self._connections.pop(name).close()
         for name, entry in serving.items():
-            if name not in self.links:
-                self.links[name] = WorkerLink(self, entry)
+            if name not in self._connections:
+                self._connections[name] = WorkerConnection(self, entry)
         self.dispatcher.review()
         self.act()
 
     def tick(self):
-        for name, link in list(self.links.items()):
-            link.tick()
-            if link.unanswered >= _SILENT_POLLS:
-                self.world.after(0, self._on_silent, name, link.entry.starts)
+        for name, connection in list(self._connections.items()):
+            connection.tick()
+            if connection.unanswered >= _SILENT_POLLS:
+                self.world.after(0, self._on_silent, name, connection.entry.starts)
         self.act()
 
     def take(self, engine_id, message):
@@ -75,7 +79,7 @@ class Router(Process):
             case Report():
                 last = self.registry.alive.get(engine_id)
                 if last and last.epoch != message.epoch:
-                    self._witness(engine_id)
+                    self._note_death(engine_id)
                 elif not last:
                     for client in self.clients.values():
                         client.lost_epochs.discard(message.epoch)
@@ -86,44 +90,48 @@ class Router(Process):
         if engine_id in self.registry.alive:
             self._lose(engine_id, reason, has_died=True)
             for name in self.registry.alive:
-                self.links[name].poll()
+                self._connections[name].poll()
 
     def act(self):
         now = self.world.now
         if self._has_decode:
             self.had_decode_at = now
-        while actions := self.link_checker.poll(now):
+        while True:
+            self.dispatcher.check_links(now)
+            if not (actions := self.dispatcher.poll(now)):
+                break
             for action in actions:
                 if isinstance(action, Send):
                     self._send(action.engine_id, action.message)
-                    continue
-                if client := self.clients.get(request_id_of(action)):
+                elif client := self.clients.get(request_id_of(action)):
                     client.put(action)
-        self._has_decode = self.registry.has_decode
+                else:
+                    self.link_health.observe(action, now)
+        self._has_decode = self.link_health.has_decode
         self.is_open |= self._has_decode
 
     def holdings(self):
         """Names everything that must be empty once the cluster is idle and healed."""
-        registry, dispatcher = self.registry, self.dispatcher
+        dispatcher, workers = self.dispatcher, self.registry.workers.values()
         return {
-            "requests": dispatcher._requests,
-            "queue": dispatcher.queued,
-            "watched_requests": dispatcher._quarantine.watched,
-            "stranded_requests": dispatcher._stranded,
-            "trials": self.link_checker._trials,
-            "broken_links": registry.broken,
-            "untried_workers": registry.untried,
-            "load": any(load.blocks or load.backlog.prompts for load in registry.loads.values()),
+            "requests": dispatcher._requests.by_id or dispatcher.running,
+            "queue": dispatcher._requests.queue or dispatcher._requests.pinned_queue,
+            "suspects": not dispatcher._quarantine.is_empty,
+            "unroutable_requests": dispatcher._unroutable_since,
+            "canaries": self.link_health._canaries,
+            "down_links": self.link_health.down_links,
+            "unchecked_workers": self.link_health.unchecked_workers,
+            "blocks_or_prompts": any(worker.blocks or worker.backlog.prompts for worker in workers),
         }
 
     def is_answered_by(self, engine_id):
-        return self.links[engine_id].unanswered <= 1
+        return self._connections[engine_id].unanswered <= 1
 
     def cached_keys(self, engine_id):
-        return self.registry.loads[engine_id].cached
+        return self.registry.workers[engine_id].cached
 
     def _send(self, engine_id, message):
-        self.links[engine_id].send(message)
+        self._connections[engine_id].send(message)
         if client := self.clients.get(message.key.request_id):
             if isinstance(message, Cancel):
                 client.workers.pop(engine_id, None)
@@ -136,24 +144,24 @@ class Router(Process):
         if (
             client
             and client.workers.get(engine_id) == key
-            and self.registry.loads[engine_id].decodes
+            and self.registry.workers[engine_id].decodes
         ):
             client.workers = {engine_id: key}
 
     def _lose(self, engine_id, reason, has_died):
         if has_died:
-            self._witness(engine_id)
+            self._note_death(engine_id)
         self.dispatcher.lose(engine_id, reason, has_died)
         self.act()
 
-    def _witness(self, engine_id):
-        """Keeps a record of its own, to judge the dispatcher's blame by."""
+    def _note_death(self, engine_id):
+        """Keeps a record of its own, to judge the dispatcher's strikes by."""
         for client in self.clients.values():
             if engine_id in client.workers:
                 client.lost_epochs.add(self.registry.alive[engine_id].epoch)
 
 
-class WorkerLink:
+class WorkerConnection:
     def __init__(self, router, entry):
         self._router, self.entry = router, entry
         self.unanswered = self._losses = 0

@@ -5,7 +5,7 @@ import contextlib
 
 from engine.models.hf_config import GenerationDefaults
 from engine.protocol.messages import ResumeRecord, SamplingParams, Token
-from router.config import RouterSettings, RoutingSettings, WorkerEntry
+from router.config import RouterConfig, RouterSettings, WorkerEntry
 from router.dispatch.actions import Failed
 from router.workers.client import EngineClient
 
@@ -18,14 +18,16 @@ async def connected_client(prefill, decode):
         WorkerEntry("decode-0", "decode", decode),
     )
     model = ("m",), 300, 512, GenerationDefaults(), ""
-    always_hands_off = RoutingSettings(local_prefill_steps=0)
-    client = EngineClient(RouterSettings(None, workers, "zmq", *model, routing=always_hands_off))
+    always_hands_off = RouterConfig(local_prefill_steps=0, failover_timeout_s=0)
+    client = EngineClient(RouterSettings(always_hands_off, workers, "zmq", *model))
     async with asyncio.timeout(120), asyncio.TaskGroup() as tasks:
         connections = tasks.create_task(client.run())
         await client.open()
         yield client
         # After a failed handoff, the link gets a canary.
-        while client.dispatcher.running or client.dispatcher.queued or client.registry.broken:
+        while (
+            client.dispatcher.running or client.dispatcher.queued or client.link_health.down_links
+        ):
             await asyncio.sleep(0.02)
         await asyncio.sleep(0.6)
         reports = client.registry.alive.values()

@@ -11,7 +11,6 @@ from cluster.sizing.blocks import single_cache_hits
 from cluster.sizing.simulation import Layout, Simulation
 from engine.protocol.address import Address
 from engine.protocol.messages import (
-    AttemptId,
     CacheChanges,
     Capacity,
     Counters,
@@ -21,9 +20,9 @@ from engine.protocol.messages import (
 )
 from router.config import RoutingSettings, WorkerEntry
 from router.dispatch.dispatcher import Dispatcher
-from router.dispatch.request import Request
-from router.routing.prefix_index import hashing
-from router.workers.registry import WorkerRegistry
+from router.routing.prefix_index import block_hasher
+from router.routing.registry import WorkerRegistry
+from router.routing.request import RoutingRequest
 
 _SIZES = 8, 128
 _LOAD = 0.5  # The share of the time that each prefill worker would need with no cache.
@@ -70,7 +69,7 @@ def time_decisions(workers: int) -> tuple[float, float]:
         WorkerEntry(str(index), "decode" if index % 2 else "prefill", Address(str(index), 1))
         for index in range(workers)
     ]
-    dispatcher = Dispatcher(WorkerRegistry(entries), workers * _DECISIONS, naming=lambda *_: keys)
+    dispatcher = Dispatcher(WorkerRegistry(entries), workers * _DECISIONS, hasher=lambda *_: keys)
     for entry in entries:
         cached = array("Q", start[: chance.randrange(len(start))])
         cached.frombytes(chance.randbytes(8 * (_CAPACITY.blocks - len(cached))))
@@ -87,9 +86,9 @@ def time_decisions(workers: int) -> tuple[float, float]:
         shared = start[: chance.randrange(len(start))]
         keys = shared + [chance.getrandbits(64) for _ in range(len(start) - 1 - len(shared))]
         started = time.perf_counter()
-        hashing("")(Request(AttemptId(""), record), size)
+        block_hasher("")(RoutingRequest("", record), size)
         hashed = time.perf_counter()
-        dispatcher.submit(str(index), record)
+        dispatcher.submit([str(index)], record)
         dispatcher.poll()
         decisions_s.append(time.perf_counter() - hashed)
         hashings_s.append(hashed - started)

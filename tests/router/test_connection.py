@@ -6,13 +6,13 @@ import zmq.asyncio
 from engine.protocol import wire
 from engine.protocol.address import Address
 from engine.protocol.messages import Tokens
-from router.workers.connection import WorkerLink
+from router.workers.connection import WorkerConnection
 
 MESSAGES = 200
 
 
 async def burst_then_close():
-    """What a link passes on, and a "turn" whenever the event loop has run after a message."""
+    """What a connection passes on, and a "turn" whenever the event loop has run after a message."""
     seen, lost, loop = [], asyncio.Event(), asyncio.get_running_loop()
 
     def take(message):
@@ -26,7 +26,7 @@ async def burst_then_close():
     with zmq.Context() as context, zmq.asyncio.Context() as workers_context:
         worker = workers_context.socket(zmq.ROUTER)
         address = Address("127.0.0.1", worker.bind_to_random_port("tcp://127.0.0.1"))
-        running = asyncio.create_task(WorkerLink(context, address, take, lose, 8.0).run())
+        running = asyncio.create_task(WorkerConnection(context, address, take, lose, 8.0).run())
         router, _ = await worker.recv_multipart()
         for _ in range(MESSAGES):
             await worker.send_multipart([router, wire.encode(Tokens([]))])
@@ -50,10 +50,10 @@ async def first_loss(silence_timeout_s):
     reasons = asyncio.Queue()
     with zmq.Context() as context, context.socket(zmq.ROUTER) as worker:
         address = Address("127.0.0.1", worker.bind_to_random_port("tcp://127.0.0.1"))
-        link = WorkerLink(context, address, None, reasons.put_nowait, silence_timeout_s)
-        running = asyncio.create_task(link.run())
+        connection = WorkerConnection(context, address, None, reasons.put_nowait, silence_timeout_s)
+        running = asyncio.create_task(connection.run())
         reason = await reasons.get()
-        assert link.is_silent
+        assert connection.is_silent
         running.cancel()
         await asyncio.wait([running])
     return reason

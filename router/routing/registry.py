@@ -1,0 +1,77 @@
+"""The workers that the router knows: which should exist, which answer, and the state of each."""
+
+from collections.abc import Iterable
+
+from engine.protocol.messages import Report, Role
+from router.config import WorkerEntry
+from router.routing.decision import Decision
+from router.routing.latency_model import LatencyModel
+from router.routing.worker_state import WorkerState
+
+
+class WorkerRegistry:
+    def __init__(self, entries: Iterable[WorkerEntry]) -> None:
+        # These three are keyed by engine id. The supervisor supplies the entries. A worker that
+        # answers also has its latest report in `alive` and its state in `workers`.
+        self.entries = {entry.engine_id: entry for entry in entries}
+        self.alive: dict[str, Report] = {}
+        self.workers: dict[str, WorkerState] = {}
+        self.latency = LatencyModel()
+        self.version = 0  # It rises whenever a worker comes or goes.
+        self._decisions = 0
+        self._last_decode_pool_tokens: int | None = None
+
+    @property
+    def expects_decode(self) -> bool:
+        return any(e.role == "decode" and e.state != "failed" for e in self.entries.values())
+
+    def is_serving(self, engine_id: str) -> bool:
+        return engine_id in self.entries and self.entries[engine_id].state == "serving"
+
+    def reports(self, role: Role) -> list[Report]:
+        decodes = role == "decode"
+        return [self.alive[name] for name, w in self.workers.items() if w.decodes == decodes]
+
+    def block_pool_tokens(self, role: Role) -> int | None:
+        """Returns the longest sequence that a worker of this role can hold.
+
+        While no decode worker answers, the pool of the last one that joined stands in.
+        """
+        if reports := self.reports(role):
+            return max(report.capacity.tokens for report in reports)
+        return self._last_decode_pool_tokens if role == "decode" else None
+
+    pool_tokens = block_pool_tokens
+
+    def replace(self, entries: Iterable[WorkerEntry]) -> None:
+        """The caller must then call `Dispatcher.review`."""
+        self.entries = {entry.engine_id: entry for entry in entries}
+
+    def update(self, engine_id: str, report: Report) -> None:
+        """Takes a report from a worker that is serving."""
+        if engine_id not in self.alive:
+            decodes = self.entries[engine_id].role == "decode"
+            self.workers[engine_id] = WorkerState(
+                engine_id, report.capacity, decodes, report.chunk_tokens
+            )
+            if decodes:
+                self._last_decode_pool_tokens = report.capacity.tokens
+            self.version += 1
+        self.alive[engine_id] = report
+        worker = self.workers[engine_id]
+        self.latency.learn(worker, report)
+        if report.cache:
+            worker.update_cache(report.cache)
+
+    def remove(self, engine_id: str) -> None:
+        del self.alive[engine_id], self.workers[engine_id]
+        self.version += 1
+
+    def record(self, request_id: str, decision: Decision, now: float) -> None:
+        """Applies a policy's decision to the workers, so that the next decision sees it."""
+        self._decisions += 1
+        for worker in decision.workers:
+            worker.last_decision = self._decisions
+        if decision.cost:
+            decision.workers[0].backlog.add(request_id, decision.cost, now)
+            decision.workers[0].recent_prefill_tokens += decision.cost.tokens

@@ -1,0 +1,19 @@
+"""The view of a request that a routing policy gets."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from engine.protocol.messages import ResumeRecord
+
+
+@dataclass(frozen=True, slots=True)
+class RoutingRequest:
+    request_id: str
+    record: ResumeRecord
+    output: Sequence[int] = ()  # These tokens have been generated since `record` was submitted.
+    # The leader of a choice group must leave its prompt on a prefill worker for the other choices.
+    must_hand_off: bool = False
+
+    @property
+    def tokens(self) -> int:
+        return len(self.record.prompt_ids) + len(self.output)
