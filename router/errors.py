@@ -1,6 +1,6 @@
 """A request's failure, as the client is told of it."""
 
-from typing import Any
+from collections.abc import Mapping
 
 
 class ApiError(Exception):
@@ -12,14 +12,13 @@ class ApiError(Exception):
         self.param = param
         self.code = code
 
-    def body(self) -> dict[str, Any]:
-        kinds = {401: "authentication_error", 429: "rate_limit_error"}
-        kind = kinds.get(
-            self.status, "invalid_request_error" if self.status < 500 else "server_error"
+    def renamed(self, client_names: Mapping[str, str]) -> "ApiError":
+        """Returns this error with its field under the name that the client knows it by."""
+        if not (name := client_names.get(self.param or "")):
+            return self
+        return ApiError(
+            self.status, str(self).replace(f"`{self.param}`", f"`{name}`"), name, self.code
         )
-        return {
-            "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
-        }
 
 
 def no_decode_worker() -> ApiError:

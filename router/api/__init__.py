@@ -1,1 +1,1 @@
-"""The OpenAI-compatible HTTP API."""
+"""The HTTP API: its routes, and the dialects that convert to and from the internal request."""

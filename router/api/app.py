@@ -1,11 +1,9 @@
-"""The routes."""
+"""The table of routes, and the handlers of those that generate nothing."""
 
-import asyncio
 import functools
 import time
-from collections.abc import Callable
-from typing import TypeVar
 
+import msgspec
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -14,29 +12,31 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from router.api import responses, schemas
-from router.api.chat import ChatReply
-from router.api.completions import CompletionReply
-from router.api.middleware import guarded
+from router.api.handler import GenerateHandler
+from router.api.middleware import with_middleware
+from router.api.openai.schemas import Model, ModelList
 from router.api.openapi import Endpoint, describe
-from router.api.parsing import convert, parse_object
-from router.api.replies import Reply
-from router.api.requests import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
-from router.api.responses_body import REFUSED_IN_RESPONSES, ResponsesBody
-from router.api.writer import AnswerResponse, error_response, json_response
+from router.api.parsing import BodyReader
+from router.api.registry import DIALECTS
+from router.api.tokenize import (
+    DetokenizeBody,
+    Detokenized,
+    TokenizeBody,
+    Tokenized,
+    parse_detokenize,
+    parse_tokenize,
+)
+from router.api.writer import error_response, json_response
+from router.client_json import Json
 from router.config import RouterSettings
 from router.errors import ApiError
-from router.executor import BoundedExecutor
-from router.frontend.generation import Generation, Services
+from router.frontend.generation import Services
 from router.monitor.live import LiveView, Snapshot
 from router.monitor.page import dashboard_page
 
-T = TypeVar("T")
 
-_MAX_BODY_BYTES = 16 << 20
-_SMALL_BODY_BYTES = 256 << 10  # Parsing a larger one on the event loop would stall the streams.
-_MOST_LARGE_BODIES = 1024
-_BODY_TIMEOUT_S = 120
+class Status(msgspec.Struct):
+    status: str
 
 
 def build_app(settings: RouterSettings, services: Services, live: LiveView) -> ASGIApp:
@@ -47,107 +47,82 @@ def build_app(settings: RouterSettings, services: Services, live: LiveView) -> A
     )
     handled = dict.fromkeys((ApiError, HTTPException, ClientDisconnect, Exception), _explain)
     open_paths = {endpoint.path for endpoint in api.endpoints if endpoint.is_open}
-    return guarded(Starlette(routes=routes, exception_handlers=handled), settings, open_paths)
+    app = Starlette(routes=routes, exception_handlers=handled)
+    return with_middleware(app, settings.config, open_paths)
 
 
 class _Api:
     def __init__(self, settings: RouterSettings, services: Services, live: LiveView) -> None:
         self._settings, self._services, self._live = settings, services, live
-        self._input_processor, self._model = services.input_processor, settings.model_names[0]
-        self._large_bodies = BoundedExecutor("large bodies", _MOST_LARGE_BODIES)
-        self._gpus = {
-            name: schemas.Model(name, "model", int(time.time()), "kvbaton", settings.max_model_len)
+        self._input_processor, self._bodies = services.input_processor, BodyReader()
+        self._models = {
+            name: Model(name, "model", int(time.time()), "kvbaton", settings.max_model_len)
             for name in settings.model_names
         }
-        is_open = functools.partial(Endpoint, is_open=True)
         self.endpoints = [
             Endpoint(
-                "/v1/completions",
-                self.complete,
-                "Continue prompts.",
-                schemas.Completion,
-                CompletionBody,
-            ),
+                path,
+                GenerateHandler(dialect, services, self._bodies),
+                dialect.summary,
+                dialect.reply_type,
+                dialect.body_type,
+                dialect.example,
+                operation_id=dialect.operation_id,
+            )
+            for path, dialect in DIALECTS.items()
+        ]
+        open_route = functools.partial(Endpoint, is_open=True)
+        self.endpoints += [
             Endpoint(
-                "/v1/chat/completions",
-                self.chat,
-                "Answer a chat.",
-                schemas.ChatCompletion,
-                ChatBody,
+                "/tokenize",
+                self.tokenize,
+                "Text to ids.",
+                Tokenized,
+                TokenizeBody,
+                {"prompt": "Hi"},
             ),
-            Endpoint(
-                "/v1/responses",
-                self.respond,
-                "Answer, and store nothing.",
-                responses.Response,
-                ResponsesBody,
-            ),
-            Endpoint("/tokenize", self.tokenize, "Text to ids.", schemas.Tokenized, TokenizeBody),
-            Endpoint(
-                "/detokenize", self.detokenize, "Ids to text.", schemas.Detokenized, DetokenizeBody
-            ),
-            Endpoint("/v1/models", self.models, "The model's names.", schemas.ModelList),
-            Endpoint("/v1/models/{name:path}", self.model, "One of them.", schemas.Model),
+            Endpoint("/detokenize", self.detokenize, "Ids to text.", Detokenized, DetokenizeBody),
+            Endpoint("/v1/models", self.models, "The model's names.", ModelList),
+            Endpoint("/v1/models/{name:path}", self.model, "One of them.", Model),
             Endpoint("/openapi.json", self.openapi, "This document.", "application/json"),
-            is_open("/health", self.health, "200 while the router runs.", schemas.Status),
-            is_open("/ready", self.ready, "200 while requests can be served.", schemas.Status),
-            is_open("/metrics", self.metrics, "The whole cluster, for Prometheus.", "text/plain"),
-            is_open("/dashboard", self.dashboard, "A live page.", "text/html"),
-            is_open("/dashboard/data", self.dashboard_data, "Internal to that page.", Snapshot),
+            open_route("/health", self.health, "200 while the router runs.", Status),
+            open_route("/ready", self.ready, "200 while requests can be served.", Status),
+            open_route(
+                "/metrics", self.metrics, "The whole cluster, for Prometheus.", "text/plain"
+            ),
+            open_route("/dashboard", self.dashboard, "A live page.", "text/html"),
+            open_route("/dashboard/data", self.dashboard_data, "Internal to that page.", Snapshot),
         ]
 
-    async def complete(self, request: Request) -> Response:
-        with self._services.metrics.counting_refusals():
-            body = await self._parse(request, lambda fields: convert(fields, CompletionBody))
-        return self._answer(
-            CompletionReply(Generation(request.scope["request_id"], body), self._model)
-        )
-
-    async def chat(self, request: Request) -> Response:
-        with self._services.metrics.counting_refusals():
-            body = await self._parse(request, lambda fields: convert(fields, ChatBody))
-        return self._answer(ChatReply(Generation(request.scope["request_id"], body), self._model))
-
-    async def respond(self, request: Request) -> Response:
-        with self._services.metrics.counting_refusals():
-            body, chat = await self._parse(request, _with_chat)
-        answer = Generation(request.scope["request_id"], chat)
-        return self._answer(responses.ResponsesReply(answer, self._model, body))
-
     async def tokenize(self, request: Request) -> Response:
-        body, prompt = await self._parse(request, _with_prompt)
+        body, prompt = await self._bodies.read(request, parse_tokenize)
         self._input_processor.require_model(body.model)
-        adds = body.add_special_tokens
-        ids = await self._input_processor.tokenize(
-            prompt, isinstance(prompt, str) if adds is None else adds
-        )
-        names = await self._input_processor.names(ids) if body.return_token_strs else None
-        return json_response(schemas.Tokenized(len(ids), self._settings.max_model_len, ids, names))
+        ids = await self._input_processor.tokenize(prompt, body.add_special_tokens)
+        names = await self._input_processor.token_names(ids) if body.return_token_strs else None
+        return json_response(Tokenized(len(ids), self._settings.max_model_len, ids, names))
 
     async def detokenize(self, request: Request) -> Response:
-        body = await self._parse(request, lambda fields: convert(fields, DetokenizeBody, {}))
+        body = await self._bodies.read(request, parse_detokenize)
         self._input_processor.require_model(body.model)
-        return json_response(
-            schemas.Detokenized(await self._input_processor.detokenize(body.tokens))
-        )
+        return json_response(Detokenized(await self._input_processor.detokenize(body.tokens)))
 
     async def models(self, request: Request) -> Response:
-        return json_response(schemas.ModelList("list", list(self._gpus.values())))
+        return json_response(ModelList("list", list(self._models.values())))
 
     async def model(self, request: Request) -> Response:
         self._input_processor.require_model(name := request.path_params["name"])
-        return json_response(self._gpus[name]) if name else await self.models(request)
+        return json_response(self._models[name]) if name else await self.models(request)
 
     async def openapi(self, request: Request) -> Response:
         return json_response(self._description)
 
     async def health(self, request: Request) -> Response:
-        return json_response(schemas.Status("alive"))
+        return json_response(Status("alive"))
 
     async def ready(self, request: Request) -> Response:
-        if trouble := self._services.fleet.trouble():
-            raise ApiError(503, trouble)
-        return json_response(schemas.Status("ready"))
+        if reason := self._services.engine.unready_reason():
+            raise ApiError(503, reason)
+        return json_response(Status("ready"))
 
     async def metrics(self, request: Request) -> Response:
         return Response(self._services.metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
@@ -166,45 +141,8 @@ class _Api:
         return response
 
     @functools.cached_property
-    def _description(self) -> schemas.Json:
-        return describe(self.endpoints, self._settings.api_key is not None)
-
-    def _answer(self, reply: Reply) -> Response:
-        return AnswerResponse(reply.answer.pieces(self._services), reply)
-
-    async def _parse(self, request: Request, typed: Callable[[schemas.Json], T]) -> T:
-        data = await _read(request)
-        if len(data) <= _SMALL_BODY_BYTES:
-            return typed(parse_object(data))
-        return await self._large_bodies.run(lambda: typed(parse_object(data)))
-
-
-def _with_chat(fields: schemas.Json) -> tuple[ResponsesBody, ChatBody]:
-    body = convert(fields, ResponsesBody, REFUSED_IN_RESPONSES)
-    return body, body.as_chat()
-
-
-def _with_prompt(fields: schemas.Json) -> tuple[TokenizeBody, str | ChatBody]:
-    body = convert(fields, TokenizeBody, {})
-    if (body.prompt is None) == (body.messages is None):
-        raise ApiError(400, "Give either `prompt` or `messages`.", "prompt")
-    return body, convert(fields, ChatBody) if body.prompt is None else body.prompt
-
-
-async def _read(request: Request) -> bytes:
-    too_large = ApiError(413, f"The body is larger than {_MAX_BODY_BYTES >> 20} MiB.")
-    if int(request.headers.get("content-length", 0)) > _MAX_BODY_BYTES:
-        raise too_large
-    body = bytearray()
-    try:
-        async with asyncio.timeout(_BODY_TIMEOUT_S):
-            async for chunk in request.stream():
-                body += chunk
-                if len(body) > _MAX_BODY_BYTES:
-                    raise too_large
-    except TimeoutError:
-        raise ApiError(408, f"The body did not arrive within {_BODY_TIMEOUT_S} s.") from None
-    return bytes(body)
+    def _description(self) -> Json:
+        return describe(self.endpoints, self._settings.config.api_key is not None)
 
 
 async def _refuse_stored(request: Request) -> Response:
@@ -219,6 +157,6 @@ async def _explain(request: Request, error: Exception) -> Response:
         error = ApiError(error.status_code, message)
     if not isinstance(error, ApiError):
         error = ApiError(500, "The router failed. See `cluster logs --worker router`.")
-    response = error_response(error)
+    response = error_response(error, request.scope["path"])
     response.headers.update(headers or {})
     return response

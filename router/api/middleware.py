@@ -1,6 +1,6 @@
-"""What every request passes first: its id, CORS and the API key.
+"""The middleware that every request passes: its id, CORS and the API key.
 
-All pure ASGI: Starlette's BaseHTTPMiddleware would hide hang-ups from the routes.
+All of it is pure ASGI, since Starlette's BaseHTTPMiddleware would hide hang-ups from the routes.
 """
 
 import hmac
@@ -12,17 +12,18 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from router.api.writer import error_response
-from router.config import RouterSettings
+from router.config import RouterConfig
 from router.errors import ApiError
 
 
-def guarded(app: ASGIApp, settings: RouterSettings, open_paths: Collection[str]) -> ASGIApp:
-    if settings.api_key is not None:
-        app = _with_key(app, settings.api_key, open_paths)
-    if settings.allowed_origins:  # Outside the key: a preflight has none, and a 401 must be read.
+def with_middleware(app: ASGIApp, config: RouterConfig, open_paths: Collection[str]) -> ASGIApp:
+    if config.api_key is not None:
+        app = _with_key(app, config.api_key, open_paths)
+    # CORS comes before the key, since a preflight has no key and a page must be able to read a 401.
+    if config.allowed_origins:
         app = CORSMiddleware(
             app,
-            allow_origins=settings.allowed_origins,
+            allow_origins=config.allowed_origins,
             allow_methods=("GET", "POST"),
             allow_headers=("*",),
             expose_headers=("X-Request-Id", "Retry-After"),
@@ -37,7 +38,7 @@ class _WithId:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request_id = secrets.token_hex(16)
         # The wrappers of `send` look only at a response's start, so a stream's body skips them.
-        # In a copy: the server's own scope would form a reference cycle with its `send`.
+        # The scope is copied, since the server's own would form a cycle with its `send`.
         scope = {**scope, "request_id": request_id, "send_body": send}
 
         async def send_with_id(message: Message) -> None:
@@ -55,6 +56,6 @@ def _with_key(app: ASGIApp, api_key: str, open_paths: Collection[str]) -> ASGIAp
         if (scheme.lower() == "bearer" and matches) or scope["path"] in open_paths:
             return await app(scope, receive, send)
         error = ApiError(401, "The API key is missing or wrong.", None, "invalid_api_key")
-        await error_response(error)(scope, receive, send)
+        await error_response(error, scope["path"])(scope, receive, send)
 
     return check

@@ -1,32 +1,26 @@
-"""/openapi.json, made from the types that the routes parse and return."""
+"""Builds /openapi.json from the types that the routes parse and return."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any
 
 import msgspec
-from starlette.requests import Request
-from starlette.responses import Response
 
-from router.api.schemas import Error, Json
-
-_EXAMPLES: dict[str, Json] = {
-    "/v1/completions": {"prompt": "A relay race is", "max_tokens": 16},
-    "/v1/chat/completions": {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 16},
-    "/v1/responses": {"input": "Hi", "max_output_tokens": 16},
-    "/tokenize": {"prompt": "Hi"},
-}
+from router.api.openai.errors import Error
+from router.client_json import Json
 
 
 @dataclass(frozen=True)
 class Endpoint:
     path: str
-    handler: Callable[[Request], Awaitable[Response]]
+    handler: Callable[..., Any]  # Starlette takes a function of a request, or an ASGI application.
     summary: str
-    reply: Any  # A type, or the media type of a reply that is not JSON.
-    body: Any = None  # With one, the method is POST.
-    is_open: bool = False  # It needs no API key.
+    reply: Any  # This is a type, or the media type of a reply that is not JSON.
+    body: Any = None  # With a body, the method is POST.
+    example: Json | None = None
+    is_open: bool = False  # An open route needs no API key.
+    operation_id: str = ""  # The default is the handler's name.
 
     @property
     def method(self) -> str:
@@ -48,7 +42,7 @@ def describe(endpoints: Sequence[Endpoint], has_key: bool) -> Json:
         if "stream" in getattr(endpoint.body, "__struct_fields__", ()):
             content = content | {"text/event-stream": {}}
         described: Json = {
-            "operationId": endpoint.handler.__name__,
+            "operationId": endpoint.operation_id or endpoint.handler.__name__,
             "summary": endpoint.summary,
             "responses": {
                 "200": {"description": "Done.", "content": content},
@@ -57,7 +51,7 @@ def describe(endpoints: Sequence[Endpoint], has_key: bool) -> Json:
         }
         if endpoint.body:
             [(media_type, media)] = json_of[endpoint.body].items()
-            example = {"example": _EXAMPLES[endpoint.path]} if endpoint.path in _EXAMPLES else {}
+            example = {"example": endpoint.example} if endpoint.example else {}
             described["requestBody"] = {"required": True, "content": {media_type: media | example}}
         if "{name" in endpoint.path:
             name = {"name": "name", "in": "path", "required": True, "schema": {"type": "string"}}

@@ -1,75 +1,53 @@
 """From a request's bytes to its typed body, refusing by name the fields that we cannot honour."""
 
+import asyncio
 import re
-from collections.abc import Mapping
-from types import MappingProxyType
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import msgspec
+from starlette.requests import Request
 
+from router.client_json import Json, parse_object
 from router.errors import ApiError, unsupported
+from router.executor import BoundedExecutor
 
+T = TypeVar("T")
 BodyT = TypeVar("BodyT", bound=msgspec.Struct)
-# Fields that it would give a wrong answer to ignore, with the values that ask for nothing.
+# Ignoring one of these fields would give a wrong answer. Each has the values that ask for nothing.
 Refused = Mapping[str, tuple[Any, ...]]
 
-_MAX_DEPTH = 64
-
-# A body that has one of these as a field of its own honours it.
-REFUSED: Refused = MappingProxyType(
-    {
-        "n": (1,),
-        "best_of": (1,),
-        "use_beam_search": (False,),
-        "echo": (False,),
-        "suffix": ("",),
-        "logprobs": (False,),
-        "top_logprobs": (0,),
-        "prompt_logprobs": (),
-        "allowed_token_ids": (),
-        "bad_words": ([],),
-        "truncate_prompt_tokens": (),
-        "response_format": ({"type": "text"},),
-        "guided_json": (),
-        "guided_regex": (),
-        "guided_choice": (),
-        "guided_grammar": (),
-        "tools": ([],),
-        "tool_choice": ("none", "auto"),
-        "functions": ([],),
-        "function_call": ("none", "auto"),
-        "modalities": (["text"],),
-        "audio": (),
-        "chat_template": (),
-        "kv_transfer_params": ({},),
-    }
-)
+_MAX_BODY_BYTES = 16 << 20
+_SMALL_BODY_BYTES = 256 << 10  # Parsing a larger body on the event loop would stall the streams.
+_MAX_LARGE_BODIES = 1024
+_BODY_TIMEOUT_S = 120
 
 
-def parse_object(data: bytes, field: str | None = None) -> dict[str, Any]:
-    """`field` names the one that holds this JSON as text. None: it is the body."""
-    subject = f"`{field}`" if field else "The body"
-    too_deep = ApiError(400, f"{subject} is nested more than {_MAX_DEPTH} levels deep.", field)
-    try:
-        fields = msgspec.json.decode(data.removeprefix(b"\xef\xbb\xbf"), type=dict[str, Any])
-    except RecursionError:
-        raise too_deep from None
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise ApiError(400, f"{subject} is not a JSON object: {error}", field) from error
-    if data.count(b"[") + data.count(b"{") > _MAX_DEPTH and not _is_shallow(fields):
-        raise too_deep
-    return fields
+class BodyReader:
+    def __init__(self) -> None:
+        self._large_bodies = BoundedExecutor("large bodies", _MAX_LARGE_BODIES)
+
+    async def read(self, request: Request, parse: Callable[[bytes], T]) -> T:
+        data = await _receive(request)
+        if len(data) <= _SMALL_BODY_BYTES:
+            return parse(data)
+        return await self._large_bodies.run(parse, data)
 
 
-def convert(fields: dict[str, Any], kind: type[BodyT], refused: Refused = REFUSED) -> BodyT:
+def parse_body(data: bytes, body_type: type[BodyT], refused: Refused) -> BodyT:
+    return convert(parse_object(data), body_type, refused)
+
+
+def convert(fields: Json, body_type: type[BodyT], refused: Refused) -> BodyT:
+    """A null counts as absent. A body that has a refused name as its own field honours it."""
     fields = {name: value for name, value in fields.items() if value is not None}
-    for name in sorted(fields.keys() & refused.keys() - set(kind.__struct_fields__)):
-        # By type too: `logprobs: 0` asks for something, and `logprobs: false` does not.
+    for name in sorted(fields.keys() & refused.keys() - set(body_type.__struct_fields__)):
+        # The type counts too: `logprobs: 0` asks for something, and `logprobs: false` does not.
         value = fields[name]
         if not any(type(value) is type(idle) and value == idle for idle in refused[name]):
             raise unsupported(f"`{name}`", name)
     try:
-        return msgspec.convert(fields, kind)
+        return msgspec.convert(fields, body_type)
     except msgspec.ValidationError as error:
         text = str(error)
         named = re.findall(r"(?:at|in) `\$\.(\w+)", text) or re.findall(r"field `(\w+)`", text)
@@ -77,12 +55,17 @@ def convert(fields: dict[str, Any], kind: type[BodyT], refused: Refused = REFUSE
         raise ApiError(400, text.replace("`$.", "`"), named[-1] if named else None) from error
 
 
-def _is_shallow(fields: dict[str, Any]) -> bool:
-    """A template could otherwise run out of stack on what the parser had just room for."""
-    level: list[Any] = [fields]
-    for _ in range(_MAX_DEPTH):
-        items = (node.values() if isinstance(node, dict) else node for node in level)
-        level = [item for values in items for item in values if type(item) in (dict, list)]
-        if not level:
-            return True
-    return False
+async def _receive(request: Request) -> bytes:
+    too_large = ApiError(413, f"The body is larger than {_MAX_BODY_BYTES >> 20} MiB.")
+    if int(request.headers.get("content-length", 0)) > _MAX_BODY_BYTES:
+        raise too_large
+    body = bytearray()
+    try:
+        async with asyncio.timeout(_BODY_TIMEOUT_S):
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > _MAX_BODY_BYTES:
+                    raise too_large
+    except TimeoutError:
+        raise ApiError(408, f"The body did not arrive within {_BODY_TIMEOUT_S} s.") from None
+    return bytes(body)

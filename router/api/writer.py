@@ -1,17 +1,23 @@
-"""Writing replies to the connection, and noticing when the client hangs up."""
+"""Writes replies to the connection, and notices when the client hangs up."""
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Any
 
 import msgspec
+from starlette.requests import Request
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Send
 
-from router.api.replies import Reply
+from router.api.dialect import ReplyEncoder
+from router.api.openai.errors import error_body
+from router.api.registry import DIALECTS
 from router.errors import ApiError
+from router.frontend.generation import Generation
 from router.frontend.output_processor import OutputDelta
+
+_Deltas = AsyncGenerator[OutputDelta, None]
 
 _STREAM_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -24,68 +30,74 @@ def json_response(content: Any, status: int = 200) -> Response:
     return Response(msgspec.json.encode(content), status, media_type="application/json")
 
 
-def error_response(error: ApiError) -> Response:
-    response = json_response(error.body(), error.status)
+def error_response(error: ApiError, path: str) -> Response:
+    """The error is in the dialect of its path. Other paths use OpenAI's."""
+    body = DIALECTS[path].error_body(error) if path in DIALECTS else error_body(error)
+    response = json_response(body, error.status)
     if error.status in (429, 503):
         response.headers["Retry-After"] = "1"
     return response
 
 
-class AnswerResponse(Response):
-    """Races the answer against the client's hang-up, whether it is streamed or not."""
+class ReplyWriter:
+    def __init__(self, http: Request, send: Send) -> None:
+        self._http, self._send = http, send
 
-    def __init__(self, pieces: AsyncGenerator[OutputDelta, None], reply: Reply) -> None:
-        super().__init__()
-        self._pieces = pieces
-        self._reply = reply
+    @contextlib.asynccontextmanager
+    async def until_hang_up(self) -> AsyncIterator[None]:
+        """Cancels the block when the client hangs up. The body must have been read."""
+        deadline = asyncio.timeout(None)
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def cancel_on_hang_up() -> None:
-            while (await receive())["type"] != "http.disconnect":
+        async def listen() -> None:
+            while (await self._http.receive())["type"] != "http.disconnect":
                 pass
-            writing.cancel()
+            deadline.reschedule(0)
 
-        async with asyncio.TaskGroup() as tasks:
-            writing = tasks.create_task(self._write(scope, receive, send))
-            listening = tasks.create_task(cancel_on_hang_up())
-            writing.add_done_callback(lambda _: listening.cancel())
+        try:
+            async with deadline:
+                listening = asyncio.create_task(listen())
+                try:
+                    yield
+                finally:
+                    listening.cancel()
+        except TimeoutError:
+            if not deadline.expired():
+                raise
 
-    async def _write(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with contextlib.aclosing(self._pieces) as pieces:
-            try:
-                # No headers before the first token, so that an early failure gets a real status.
-                first = await anext(pieces)
-                if self._reply.answer.body.stream:
-                    return await self._write_stream(first, send, scope["send_body"])
-                response = await self._whole([first] + [piece async for piece in pieces])
-            except ApiError as error:
-                response = error_response(self._reply.explain(error))
-        await response(scope, receive, send)
+    async def write_whole(
+        self, generation: Generation, deltas: _Deltas, encoder: ReplyEncoder
+    ) -> None:
+        collected = [delta async for delta in deltas]
+        if generation.request.logprobs is None:
+            reply = encoder.whole(collected)
+        else:  # Log-probabilities may take long enough to stall the streams.
+            reply = await asyncio.to_thread(encoder.whole, collected)
+        await json_response(reply)(self._http.scope, self._http.receive, self._send)
 
-    async def _whole(self, pieces: list[OutputDelta]) -> Response:
-        if self._reply.answer.body.alternatives is None:
-            return json_response(self._reply.whole(pieces))
-        # With log-probabilities, it may take long enough to stall the streams.
-        return json_response(await asyncio.to_thread(self._reply.whole, pieces))
-
-    async def _write_stream(self, piece: OutputDelta, send: Send, send_body: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
-        pieces, reply, answer = self._pieces, self._reply, self._reply.answer
-        scores_prompts = answer.job.records[0].scores_prompt
-        body = reply.opening()
+    async def write_stream(
+        self, generation: Generation, deltas: _Deltas, encoder: ReplyEncoder
+    ) -> None:
+        # The headers wait for the first token, so that an early failure gets a real status.
+        delta = await anext(deltas)
+        headers = list(_STREAM_HEADERS)
+        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+        send_body = self._http.scope["send_body"]
+        scores_prompts = generation.prepared.records[0].scores_prompt
+        body = encoder.stream_start()
         try:
             while True:
-                if scores_prompts and piece.token.position == 0:  # It has all of a prompt's.
-                    body += await asyncio.to_thread(reply.events, piece)
+                # A first token brings the log-probabilities of its whole prompt.
+                if scores_prompts and delta.token.position == 0:
+                    body += await asyncio.to_thread(encoder.stream_delta, delta)
                 else:
-                    body += reply.events(piece)
-                if answer.is_over:
+                    body += encoder.stream_delta(delta)
+                if generation.is_over:
                     break
                 if body:
                     await send_body({"type": "http.response.body", "body": body, "more_body": True})
-                body, piece = b"", await anext(pieces)
-            body += reply.ending(None)
+                body, delta = b"", await anext(deltas)
+            body += encoder.stream_end(None)
         except ApiError as error:
-            body = reply.ending(reply.explain(error))
-        await pieces.aclose()  # A slow reader must not keep the workers busy.
+            body = encoder.stream_end(error)
+        await deltas.aclose()  # A slow reader must not keep the workers busy.
         await send_body({"type": "http.response.body", "body": body})

@@ -4,23 +4,22 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+from router.chat.template import TemplateMessage
 from router.chat.tools.base import ToolFormat
 
-Message = dict[str, Any]
 
-
-def with_text_arguments(messages: list[Message]) -> list[Message]:
-    """DeepSeek's templates add them to a string."""
+def with_text_arguments(messages: list[TemplateMessage]) -> list[TemplateMessage]:
+    """DeepSeek's templates join the arguments to a string."""
     return _with_arguments(messages, _text)
 
 
-def with_object_arguments(messages: list[Message]) -> list[Message]:
-    """For templates that go through the keys, and so fail on what a model once wrote badly."""
+def with_object_arguments(messages: list[TemplateMessage]) -> list[TemplateMessage]:
+    """Some templates go through the keys, and so fail on what a model once wrote badly."""
     return _with_arguments(messages, lambda a: {"arguments": a} if isinstance(a, str) else a)
 
 
-def one_call_each(messages: list[Message]) -> list[Message]:
-    """Llama 3's template refuses a message with several."""
+def one_call_each(messages: list[TemplateMessage]) -> list[TemplateMessage]:
+    """Llama 3's template refuses a message with several calls."""
     single = []
     for message in messages:
         first, *others = message.get("tool_calls") or [None]
@@ -29,7 +28,9 @@ def one_call_each(messages: list[Message]) -> list[Message]:
     return single
 
 
-def with_calls_as_content(messages: list[Message], format: ToolFormat) -> list[Message]:
+def with_calls_as_content(
+    messages: list[TemplateMessage], format: ToolFormat
+) -> list[TemplateMessage]:
     plain = []
     for message in messages:
         if calls := message.get("tool_calls"):
@@ -48,7 +49,9 @@ def _text(arguments: Any) -> str:
     return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
 
 
-def _with_arguments(messages: list[Message], convert: Callable[[Any], Any]) -> list[Message]:
+def _with_arguments(
+    messages: list[TemplateMessage], convert: Callable[[Any], Any]
+) -> list[TemplateMessage]:
     def converted(call: dict[str, Any]) -> dict[str, Any]:
         function = call["function"]
         return call | {"function": function | {"arguments": convert(function["arguments"])}}

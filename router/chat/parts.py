@@ -1,4 +1,4 @@
-"""The parts that an answer's text is split into, and what readers of that text share."""
+"""The parts that an answer's text is split into, and what parsers of that text share."""
 
 import msgspec
 
@@ -11,21 +11,21 @@ class Content(msgspec.Struct, frozen=True, gc=False):
     text: str
 
 
-class Call(msgspec.Struct, frozen=True, gc=False):
+class CallStart(msgspec.Struct, frozen=True, gc=False):
     """A tool call begins. Its Arguments follow, and a CallEnd if the answer gets that far."""
 
     name: str
 
 
 class Arguments(msgspec.Struct, frozen=True, gc=False):
-    text: str  # The next piece of a JSON object.
+    text: str  # This is the next piece of a JSON object.
 
 
 class CallEnd(msgspec.Struct, frozen=True, gc=False):
     pass
 
 
-Part = Reasoning | Content | Call | Arguments | CallEnd
+Part = Reasoning | Content | CallStart | Arguments | CallEnd
 
 
 def split_before(text: str, marker: str, is_last: bool) -> tuple[str, str, bool]:

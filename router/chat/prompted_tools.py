@@ -5,13 +5,14 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from router.chat.history import Message, with_calls_as_content
+from router.chat.history import with_calls_as_content
+from router.chat.template import TemplateMessage
 from router.chat.tools.base import ToolFormat
 
 
 def describe_tools(
-    messages: list[Message], tools: Sequence[Any], format: ToolFormat, is_required: bool
-) -> list[Message]:
+    messages: list[TemplateMessage], tools: Sequence[Any], format: ToolFormat, is_required: bool
+) -> list[TemplateMessage]:
     example = format.write("function_name", '{"parameter": "value"}')
     text = "\n".join(
         [
@@ -26,9 +27,9 @@ def describe_tools(
     return [{"role": "system", "content": text}, *messages]
 
 
-def spell_out_calls(messages: list[Message], format: ToolFormat) -> list[Message]:
+def spell_out_calls(messages: list[TemplateMessage], format: ToolFormat) -> list[TemplateMessage]:
     """Earlier calls become the assistant's text, and their results one turn of the user's."""
-    plain: list[Message] = []
+    plain: list[TemplateMessage] = []
     for role, run in itertools.groupby(messages, lambda message: message["role"]):
         if role == "tool":
             texts = (f"<tool_response>\n{result['content']}\n</tool_response>" for result in run)

@@ -1,4 +1,4 @@
-"""How models mark their reasoning, and the reader that takes it off the front of an answer."""
+"""How models mark their reasoning, and the parser that takes it off the front of an answer."""
 
 from collections.abc import Mapping
 from types import MappingProxyType
@@ -15,7 +15,7 @@ class ReasoningFormat(msgspec.Struct, frozen=True):
 
 
 _THINK = ReasoningFormat("<think>", "</think>")
-# By `reasoning_parser`, with vLLM's names.
+# The keys are the values of `reasoning_parser`, which are vLLM's names.
 REASONING_FORMATS: Mapping[str, ReasoningFormat] = MappingProxyType(
     {"qwen3": _THINK, "deepseek_r1": _THINK}
 )
@@ -25,10 +25,10 @@ class Thinking(msgspec.Struct, frozen=True):
     """An answer that may begin with reasoning."""
 
     format: ReasoningFormat
-    is_open: bool  # The prompt has begun it.
+    is_open: bool  # The prompt has begun the reasoning.
 
 
-class ReasoningReader:
+class ReasoningParser:
     def __init__(self, thinking: Thinking) -> None:
         self._format = thinking.format
         self._state: Literal["before", "opened", "within", "closed", "after"]

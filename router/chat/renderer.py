@@ -1,23 +1,27 @@
-"""From a chat to its prompt, in the way of this model's template."""
+"""From a chat to its prompt, in the form that the model's template needs."""
 
-from router.api.requests import ChatBody
 from router.chat import prompted_tools
+from router.chat.conversation import Conversation
 from router.chat.reasoning import REASONING_FORMATS, ReasoningFormat, Thinking
-from router.chat.splitter import Expected, ToolUse
+from router.chat.splitter import ExpectedParts, ToolUse
+from router.chat.template import ChatTemplate, template_message, template_tool
 from router.chat.template_probe import TemplateTools
-from router.frontend.tokenizer import Tokenizer
 
 
 class ChatRenderer:
     """What a template can do is found by rendering a sample chat, never by a model's name."""
 
-    def __init__(self, tokenizer: Tokenizer, tool_parser: str | None, reasoner: str | None) -> None:
-        """The last two name a format. None: the template's own."""
-        self._tokenizer = tokenizer
-        self._tools = TemplateTools(tokenizer, tool_parser)
-        template = tokenizer.template_source
-        marked = (format for format in REASONING_FORMATS.values() if format.closing in template)
-        self._reasoning = REASONING_FORMATS.get(reasoner) if reasoner else next(marked, None)
+    def __init__(
+        self, template: ChatTemplate, tool_parser: str | None, reasoning_parser: str | None
+    ) -> None:
+        """A parser that is None is found from the template."""
+        self._template = template
+        self._tools = TemplateTools(template, tool_parser)
+        if reasoning_parser:
+            self._reasoning = REASONING_FORMATS.get(reasoning_parser)
+        else:
+            marked = (f for f in REASONING_FORMATS.values() if f.closing in template.source)
+            self._reasoning = next(marked, None)
         self.markers = self._tools.format.markers
         if self._reasoning:
             self.markers += (self._reasoning.opening, self._reasoning.closing)
@@ -25,12 +29,12 @@ class ChatRenderer:
         self.summary = f"tools are described {how}, and called as {self._tools.name}"
         self.summary += "; reasoning is split from content" if self._reasoning else ""
 
-    def render(self, chat: ChatBody) -> tuple[str, Expected]:
-        messages = [message.for_template() for message in chat.messages]
-        tools, is_required = chat.callable_tools()
+    def render(self, chat: Conversation) -> tuple[str, ExpectedParts]:
+        messages = [template_message(message) for message in chat.messages]
+        tools = chat.callable_tools()
         # With `tool_choice: none`, a model that saw the tools would still try to call them.
-        offered = [tool.for_template() for tool in chat.tools] if tools else []
-        kwargs = dict(chat.chat_template_kwargs)
+        offered = [template_tool(tool) for tool in chat.tools] if tools else []
+        kwargs = dict(chat.template_kwargs)
         if chat.reasoning_effort:
             kwargs.setdefault("reasoning_effort", chat.reasoning_effort)
         if chat.reasoning_effort == "none":
@@ -40,20 +44,19 @@ class ChatRenderer:
             kwargs["tools"] = offered
         elif offered:
             messages = prompted_tools.describe_tools(
-                messages, offered, self._tools.format, is_required
+                messages, offered, self._tools.format, chat.requires_call
             )
         continues = chat.continue_final_message
-        text = self._tokenizer.render_chat(
-            messages, chat.add_generation_prompt and not continues, continues, kwargs
+        text = self._template.render(
+            messages, kwargs, chat.add_generation_prompt and not continues, continues
         )
         thinking = None
         if self._reasoning:
             begun = messages[-1]["content"] if continues else None
             may_think = kwargs.get("enable_thinking") is not False
             text, thinking = _settle_thinking(text, begun, self._reasoning, may_think)
-        several = chat.parallel_tool_calls and isinstance(chat.tool_choice, str)  # Named: one call.
-        use = ToolUse(self._tools.format, tools, is_required, several)
-        return text, Expected(thinking, use if tools else None)
+        use = ToolUse(self._tools.format, tools, chat.requires_call, chat.allows_several_calls)
+        return text, ExpectedParts(thinking, use if tools else None)
 
 
 def _settle_thinking(

@@ -4,12 +4,11 @@ import functools
 from collections.abc import Callable
 
 from router.chat import history, prompted_tools
-from router.chat.history import Message
-from router.chat.tools.registry import TAUGHT_FORMAT, TOOL_FORMATS
+from router.chat.template import ChatTemplate, TemplateMessage
+from router.chat.tools.registry import PROMPTED_FORMAT, TOOL_FORMATS
 from router.errors import ApiError
-from router.frontend.tokenizer import Tokenizer
 
-_Rewrite = Callable[[list[Message]], list[Message]]
+_Rewrite = Callable[[list[TemplateMessage]], list[TemplateMessage]]
 
 _DESCRIPTION = "Shows that the template lists tools."
 _RESULT = "Shows a result."
@@ -24,15 +23,15 @@ _TOOL = {
 
 
 class TemplateTools:
-    def __init__(self, tokenizer: Tokenizer, tool_parser: str | None) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, template: ChatTemplate, tool_parser: str | None) -> None:
+        self._template = template
         name = tool_parser or self._own_format()
-        self.name = name or TAUGHT_FORMAT
+        self.name = name or PROMPTED_FORMAT
         self.format = TOOL_FORMATS[self.name]
         samples = (_chat([1]), history.with_text_arguments(_chat([1])))
         self.lists_tools = bool(name) and any(_DESCRIPTION in self._render(s) for s in samples)
         spelt = functools.partial(prompted_tools.spell_out_calls, format=self.format)
-        # Puts a chat's earlier calls and results into the form that the template needs.
+        # This puts a chat's earlier calls and results into the form that the template needs.
         self.rewrite: _Rewrite = (self._own_rewrite() if name else None) or spelt
 
     def _own_format(self) -> str | None:
@@ -43,24 +42,24 @@ class TemplateTools:
                 for name, format in TOOL_FORMATS.items():
                     if view(history.written(chat[1]["tool_calls"], format)) in view(text):
                         return name
-        source = self._tokenizer.template_source
+        source = self._template.source
         return next((name for name, f in TOOL_FORMATS.items() if f.is_in_source(source)), None)
 
     def _own_rewrite(self) -> _Rewrite | None:
         takes_text = bool(self._render(history.with_text_arguments(_chat([1]))))
         as_objects: _Rewrite = list if takes_text else history.with_object_arguments
         for rewrite in (as_objects, history.with_text_arguments):
-            # Two rounds, since some templates get only the first one right.
+            # The sample has two rounds, since some templates get only the first one right.
             if self._shows(rewrite, _chat([1], [2])):
                 if self._joins_calls(rewrite):
                     return rewrite
                 return lambda messages: rewrite(history.one_call_each(messages))
-        if self.lists_tools:  # It writes calls in some other way than the format that was named.
+        if self.lists_tools:  # The template writes calls in another format than the named one.
             return lambda messages: as_objects(history.one_call_each(messages))
         as_content = functools.partial(history.with_calls_as_content, format=self.format)
         return as_content if self._own_format() == self.name else None
 
-    def _shows(self, rewrite: _Rewrite, chat: list[Message]) -> bool:
+    def _shows(self, rewrite: _Rewrite, chat: list[TemplateMessage]) -> bool:
         text = _squeezed(self._render(rewrite(chat)))
         calls = (history.written(m["tool_calls"], self.format) for m in chat if "tool_calls" in m)
         return all(_squeezed(each) in text for each in (_RESULT, *calls))
@@ -68,19 +67,19 @@ class TemplateTools:
     def _joins_calls(self, rewrite: _Rewrite) -> bool:
         chat = _chat([1, 2])
         text, calls = _squeezed(self._render(rewrite(chat))), chat[1]["tool_calls"]
-        # The second alone will do, since a template may put words of its own between them.
+        # The second call is enough, since a template may put its own words between the calls.
         return any(_squeezed(history.written(c, self.format)) in text for c in (calls, calls[1:]))
 
-    def _render(self, messages: list[Message]) -> str:
+    def _render(self, messages: list[TemplateMessage]) -> str:
         try:
-            return self._tokenizer.render_chat(messages, True, False, {"tools": [_TOOL]})
+            return self._template.render(messages, {"tools": [_TOOL]})
         except ApiError:
             return ""
 
 
-def _chat(*rounds: list[int]) -> list[Message]:
+def _chat(*rounds: list[int]) -> list[TemplateMessage]:
     """Each round has a call for each of its numbers, and their results."""
-    messages: list[Message] = [{"role": "user", "content": "Hello"}]
+    messages: list[TemplateMessage] = [{"role": "user", "content": "Hello"}]
     for numbers in rounds:
         calls = [
             {

@@ -1,48 +1,51 @@
-"""One choice of an answer: its tokens go in, and come out with the text that each has released."""
+"""Turns one choice's tokens into deltas, the output events that every API dialect reads."""
 
 from typing import Literal
 
 import msgspec
 
 from engine.protocol.messages import Token
-from router.api.requests import ChatBody, CompletionBody
+from router.chat.conversation import Conversation
 from router.chat.parts import Content, Part
 from router.chat.splitter import Splitter
 from router.frontend.detokenizer import Detokenizer, StopMatcher
-from router.frontend.input_processor import Job
+from router.frontend.input_processor import PreparedRequest
+from router.frontend.request import GenerateRequest
 
-Finish = Literal["stop", "length", "tool_calls"]
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 class OutputDelta(msgspec.Struct, frozen=True, gc=False):
-    index: int  # The choice's, in the reply.
+    """One token of one choice, with the text that it has released."""
+
+    index: int  # Choices are numbered across all of a request's prompts.
     token: Token
     text: str
-    finish_reason: Finish | None = None
-    offset: int = 0  # Where the token begins in the choice's text.
-    parts: list[Part] | None = None  # The text, if it is split.
+    finish_reason: FinishReason | None = None
+    offset: int = 0  # The token begins here in the choice's text.
+    parts: list[Part] | None = None  # The text is split only if it may hold reasoning or calls.
 
     def as_parts(self) -> list[Part]:
         return [Content(self.text)] if self.parts is None else self.parts
 
 
-class Choice:
-    __slots__ = ("_body", "_detokenizer", "_length", "_stops", "index", "splitter")
+class OutputProcessor:
+    __slots__ = ("_detokenizer", "_length", "_shows_stop", "_stops", "index", "splitter")
 
-    def __init__(self, index: int, body: ChatBody | CompletionBody, job: Job) -> None:
-        self.index, self._body = index, body
+    def __init__(self, index: int, request: GenerateRequest, prepared: PreparedRequest) -> None:
+        self.index = index
         # A completion continues its prompt's text. A chat's answer starts afresh.
-        prompt_ids = job.records[index // body.n].prompt_ids
-        context = prompt_ids if isinstance(body, CompletionBody) else ()
-        self._detokenizer = Detokenizer(job.vocabulary, context)
-        self._stops = StopMatcher(body.stops, body.include_stop_str_in_output, body.min_tokens)
-        is_split = job.expected.thinking or job.expected.tool_use
-        self.splitter = Splitter(job.expected) if is_split else None
+        prompt_ids = prepared.records[index // request.n].prompt_ids
+        context = () if isinstance(request.prompt, Conversation) else prompt_ids
+        self._detokenizer = Detokenizer(prepared.vocabulary, context)
+        self._shows_stop = request.sampling.include_stop_str_in_output
+        self._stops = StopMatcher(request.stop, self._shows_stop, request.sampling.min_tokens)
+        self.splitter = None if prepared.expected.is_plain else Splitter(prepared.expected)
         self._length = 0
 
     def add(self, token: Token) -> OutputDelta:
-        reason: Finish | None = token.finish_reason
-        is_shown = reason != "stop" or self._body.include_stop_str_in_output
+        reason: FinishReason | None = token.finish_reason
+        is_shown = reason != "stop" or self._shows_stop
         text = self._detokenizer.add(token.token_id) if is_shown else ""
         if reason:
             text += self._detokenizer.flush()

@@ -1,1 +1,1 @@
-"""Structured output: from a request's fields to a grammar that is safe to give a worker."""
+"""Structured output: from a format to a grammar that is safe to give a worker."""

@@ -20,7 +20,7 @@ from engine.config import TokenizerSource
 from engine.sampling.grammar import GrammarError, Grammars
 from router.errors import ApiError
 from router.executor import BoundedExecutor
-from router.structured.grammar import Grammar
+from router.structured.lark import Grammar
 
 _MAX_CPU_S = 3
 _MAX_MEMORY_BYTES = 4 << 30
@@ -40,7 +40,7 @@ class GrammarChecker:
         self._source = source
         self._thread = BoundedExecutor("grammars", max_waiting)
         self._child: ChildProcess | None = None
-        self._faults: OrderedDict[bytes, str] = OrderedDict()  # A valid grammar's is empty.
+        self._faults: OrderedDict[bytes, str] = OrderedDict()  # A valid grammar has no fault.
 
     async def require_valid(self, grammar: Grammar) -> None:
         name = hashlib.sha256(text := grammar.text.encode()).digest()

@@ -1,13 +1,27 @@
-"""Writing a grammar in llguidance's Lark syntax. A client's text goes in only through here."""
+"""Writes a grammar in llguidance's Lark syntax. A client's text goes in only through here."""
 
 import json
 from collections.abc import Mapping
 from typing import Any
 
+import msgspec
+
 from router.structured.schemas import closed
 
-# One optional space, and no other: a model that may write white space may never stop.
+# Only one optional space is allowed, since a model that may write white space may never stop.
 _JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+
+
+class Grammar(msgspec.Struct, frozen=True):
+    text: str
+    field: str  # An error names this field of the client's.
+
+    def unforced(self) -> "Grammar":
+        """Where only one text can follow, llguidance allows only the tokenizer's tokens for it.
+
+        If that text spells a special token, the grammar then refuses it. This allows any spelling.
+        """
+        return Grammar(f'%llguidance {{"no_forcing": true}}\n{self.text}', self.field)
 
 
 def literal(text: str) -> str:
@@ -15,7 +29,7 @@ def literal(text: str) -> str:
 
 
 class Lark:
-    """Its methods return expressions, to be joined into the one that `finish` takes."""
+    """A grammar's builder. Its methods return expressions, which are joined for `finish`."""
 
     any_text = r"/(.|\n)+/"
 
@@ -29,16 +43,16 @@ class Lark:
         return name
 
     def one_of(self, texts: list[str]) -> str:
-        """As one lexeme, since the parser could not follow thousands."""
+        """The texts become one lexeme, since the parser could not follow thousands."""
         return self.lexeme(" | ".join(map(literal, texts)))
 
     def regex(self, pattern: str) -> str:
-        from llguidance import regex_to_lark  # The command line imports this file, and waits.
+        from llguidance import regex_to_lark  # At the top, it would slow the command line.
 
         return f"/{regex_to_lark(pattern, 'd')}/" if pattern else '""'  # `//` begins a comment.
 
     def json(self, schema: dict[str, Any], is_lenient: bool = False) -> str:
-        """A lenient one passes over the keywords that llguidance cannot enforce."""
+        """A lenient schema passes over the keywords that llguidance cannot enforce."""
         options = _JSON_OPTIONS | {"lenient": is_lenient, "coerce_one_of": is_lenient}
         return self.rule(f"%json {json.dumps(closed(schema) | {'x-guidance': options})}")
 
@@ -46,7 +60,7 @@ class Lark:
         return f"<[{self._marker_ids[text]}]>" if text in self._marker_ids else literal(text)
 
     def through(self, marker: str) -> str:
-        """Any text, up to and with the first of this marker."""
+        """Matches any text up to the first occurrence of the marker, and the marker."""
         if marker in self._marker_ids:
             return self.rule(f"{self.any_text}? {self.marker(marker)}")
         return self.rule(rf"/(.|\n)*/ {literal(marker)}", "[lazy]")
@@ -64,7 +78,7 @@ class Lark:
         return marker in self._marker_ids
 
     def lexeme(self, expression: str) -> str:
-        """Of literals and regexes, which `&` and `~` may combine."""
+        """The expression has only literals and regexes, which `&` and `~` may combine."""
         self._rules.append(f"{(name := f'TEXT_{len(self._rules)}')}: {expression}")
         return name
 

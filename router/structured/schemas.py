@@ -1,4 +1,4 @@
-"""Narrowing a JSON schema to what its author will have meant."""
+"""Narrows a JSON schema to what its author will have meant."""
 
 import copy
 from collections.abc import Iterator

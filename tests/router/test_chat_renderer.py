@@ -8,11 +8,10 @@ import pytest
 
 from engine.config import TokenizerSource
 from engine.sampling.grammar import Grammars
-from router.api.parsing import convert
-from router.api.requests import ChatBody
+from router.api.openai.chat import CHAT
+from router.chat.grammar import grammar_for
 from router.chat.renderer import ChatRenderer
 from router.frontend.tokenizer import Tokenizer
-from router.structured.grammar import grammar_for
 from router.structured.schemas import closed
 from tests.support.models import HERMES_TEMPLATE, LLAMA_TEMPLATE, TEMPLATE
 
@@ -34,11 +33,15 @@ HISTORY = [
 ]
 
 
+def chat_request(**fields):
+    return CHAT.parse(json.dumps(fields).encode())[1]
+
+
 @pytest.fixture(scope="module")
 def render(tiny):
     def render(template, messages=ASK, parsers=(None, None), **fields):
-        style = ChatRenderer(Tokenizer(str(tiny), template), *parsers)
-        return style.render(convert({"messages": messages, **fields}, ChatBody))
+        renderer = ChatRenderer(Tokenizer(str(tiny), template).chat_template, *parsers)
+        return renderer.render(chat_request(messages=messages, **fields).prompt)
 
     return render
 
@@ -125,11 +128,10 @@ def accepts(request, tiny, smollm):
 
     def accepts(template, text, **fields):
         tokenizer, grammars, eos = load(template)
-        style, body = (
-            ChatRenderer(tokenizer, None, None),
-            convert({"messages": ASK, **fields}, ChatBody),
-        )
-        grammar = grammar_for(body, style.render(body)[1], tokenizer.added_ids(style.markers))
+        renderer = ChatRenderer(tokenizer.chat_template, None, None)
+        chat = chat_request(messages=ASK, **fields)
+        _, expected = renderer.render(chat.prompt)
+        grammar = grammar_for(chat.output_format, expected, tokenizer.added_ids(renderer.markers))
         token_ids = [*tokenizer.encode(text, False), eos]
         return grammars.matcher(grammar.text)._matcher.validate_tokens(token_ids) == len(token_ids)
 

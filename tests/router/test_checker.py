@@ -7,7 +7,7 @@ import pytest
 
 from router.errors import ApiError
 from router.structured.checker import GrammarChecker
-from router.structured.grammar import Grammar
+from router.structured.lark import Grammar
 from tests.support.models import tokenizer_source
 
 

@@ -7,35 +7,38 @@ from openai.types.responses import ResponseStreamEvent
 from pydantic import TypeAdapter
 
 from engine.protocol.messages import AttemptId, ResumeRecord, SamplingParams, Token
-from router.api.chat import ChatReply
-from router.api.completions import CompletionReply
-from router.api.requests import ChatBody, CompletionBody, StreamOptions, TokenizeBody
-from router.api.responses import ResponsesReply
-from router.api.responses_body import REFUSED_IN_RESPONSES, ResponsesBody
-from router.chat.parts import Arguments, Call, Content
-from router.chat.splitter import Expected
+from router.api.openai.chat import CHAT
+from router.api.openai.chat_body import ChatBody
+from router.api.openai.completions import COMPLETIONS, CompletionBody
+from router.api.openai.fields import StreamOptions
+from router.api.openai.responses import RESPONSES
+from router.api.openai.responses_body import ResponsesBody
+from router.api.registry import DIALECTS
+from router.api.tokenize import TokenizeBody
+from router.chat.parts import Arguments, CallStart, Content
+from router.chat.splitter import ExpectedParts
 from router.errors import ApiError
 from router.frontend.generation import Generation
-from router.frontend.input_processor import Job
+from router.frontend.input_processor import PreparedRequest
 from router.frontend.output_processor import OutputDelta
 
 BODIES = [ChatBody(messages=[], stream=True), CompletionBody(prompt="", stream=True)]
 
 
-def answer_to(body):
-    answer = Generation("id", body)
-    answer.job = Job([ResumeRecord((1, 2), SamplingParams(9))], [], Expected(), None)
-    return answer
+def encoder_for(dialect, body, model="m"):
+    records = [ResumeRecord((1, 2), SamplingParams(9))]
+    prepared = PreparedRequest(model, records, [], ExpectedParts(), None)
+    return dialect.encoder(body, Generation("id", dialect.to_request(body), prepared))
 
 
-def piece(text, parts=None):
+def delta(text, parts=None):
     return OutputDelta(0, Token(AttemptId("id"), 2, 7), text, parts=parts)
 
 
 def chunk(body, text, **fields):
-    kind = ChatReply if isinstance(body, ChatBody) else CompletionReply
-    reply = kind(answer_to(msgspec.structs.replace(body, **fields)), "<text>")
-    events = reply.opening() + reply.events(piece(text))
+    dialect = CHAT if isinstance(body, ChatBody) else COMPLETIONS
+    encoder = encoder_for(dialect, msgspec.structs.replace(body, **fields), "<text>")
+    events = encoder.stream_start() + encoder.stream_delta(delta(text))
     assert events.startswith(b"data: ") and events.endswith(b"\n\n") and events.count(b"\n") == 2
     return json.loads(events.removeprefix(b"data: ")) | {"created": 0}
 
@@ -51,10 +54,11 @@ def test_a_middle_chunk_is_the_same_with_or_without_token_ids(body, include_usag
 
 
 def test_a_response_that_fails_midway_closes_its_items_and_says_why():
-    body = ResponsesBody(input="Hi", stream=True)
-    reply = ResponsesReply(answer_to(body.as_chat()), "m", body)
-    data = reply.opening() + reply.events(piece("", [Content("So"), Call("f"), Arguments('{"a')]))
-    data += reply.ending(ApiError(503, "Gone."))
+    encoder = encoder_for(RESPONSES, ResponsesBody(input="Hi", stream=True))
+    data = encoder.stream_start() + encoder.stream_delta(
+        delta("", [Content("So"), CallStart("f"), Arguments('{"a')])
+    )
+    data += encoder.stream_end(ApiError(503, "Gone."))
     events = [json.loads(line[6:]) for line in data.splitlines() if line.startswith(b"data: ")]
     *_, error, last = map(TypeAdapter(ResponseStreamEvent).validate_python, events)
     assert (error.type, error.message, events[-2]["error"]["message"]) == (
@@ -68,6 +72,7 @@ def test_a_response_that_fails_midway_closes_its_items_and_says_why():
 
 def test_the_manual_says_what_becomes_of_every_field():
     manual = (Path(__file__).parents[2] / "docs/api.md").read_text()
-    kinds = (ChatBody, CompletionBody, ResponsesBody, TokenizeBody)
-    fields = {name for kind in kinds for name in kind.__struct_fields__} | {*REFUSED_IN_RESPONSES}
+    fields = set(TokenizeBody.__struct_fields__)
+    for dialect in DIALECTS.values():
+        fields |= {*dialect.body_type.__struct_fields__, *dialect.refused}
     assert [name for name in sorted(fields) if f"`{name}`" not in manual] == []

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from router.chat.parts import Arguments, Call, CallEnd, Content, Reasoning
+from router.chat.parts import Arguments, CallEnd, CallStart, Content, Reasoning
 from router.chat.reasoning import REASONING_FORMATS, Thinking
-from router.chat.splitter import Expected, Splitter, ToolUse
+from router.chat.splitter import ExpectedParts, Splitter, ToolUse
 from router.chat.tools.base import Tool
 from router.chat.tools.registry import TOOL_FORMATS
 
@@ -18,7 +18,7 @@ TRICKY = '{"a": "}\\" </tool_call> \\\\", "b": [{"c": "🦀"}, 1]}'
 
 def expected(format=None, is_open=None, several=True):
     tools = (Tool("f", {}), Tool("g", {}))
-    return Expected(
+    return ExpectedParts(
         None if is_open is None else Thinking(REASONING_FORMATS["qwen3"], is_open),
         format and ToolUse(TOOL_FORMATS[format], tools, False, several),
     )
@@ -40,7 +40,7 @@ def tagged(body):
 
 
 def call(name, arguments):
-    return [Call(name), Arguments(arguments), END]
+    return [CallStart(name), Arguments(arguments), END]
 
 
 HERMES, LLAMA = expected("hermes"), expected("llama3_json")
@@ -68,7 +68,7 @@ CASES = [
     (
         HERMES,
         '<tool_call>{"name": "f", "arguments": {"a": "cu',
-        [Call("f"), Arguments('{"a": "cu')],
+        [CallStart("f"), Arguments('{"a": "cu')],
     ),
     (expected("hermes", several=False), tagged('{"name": "f"}') * 2, call("f", "{}")),
     (LLAMA, '{"name": "Alice", "parameters": {}}', None),
@@ -130,7 +130,7 @@ def test_arguments_and_text_are_released_as_they_come():
         [Content("Hi")],
         [],
         [Content(" <b>")],
-        [Call("f"), Arguments('{"a')],
+        [CallStart("f"), Arguments('{"a')],
         [Arguments('": 1')],
         [Arguments("}")],
     ]

@@ -15,9 +15,9 @@ from msgspec.structs import replace
 from benchmarks.stand_in import StandIns, Streams
 from engine.models.hf_config import GenerationDefaults
 from engine.protocol.address import Address
-from router.api.completions import CompletionReply
-from router.api.responses_body import ResponsesBody
-from router.config import RouterSettings
+from router.api.openai.completions import CompletionEncoder
+from router.api.openai.responses_body import ResponsesBody
+from router.config import RouterConfig, RouterSettings
 from router.frontend.tokenizer import Tokenizer
 from router.server import Router
 from router.structured.lark import Lark
@@ -35,9 +35,8 @@ def served(tmp_path_factory):
     with contextlib.closing(StandIns(base + 1, script)) as workers:
         model = ("m",), VOCAB, 1 << 17, GenerationDefaults(), str(folder)
         limits = {"max_queued_requests": 2, "drain_timeout_s": 0, "failover_timeout_s": 60}
-        router = workers.router = Router(
-            RouterSettings(address, workers.entries, "zmq", *model, **limits)
-        )
+        config = RouterConfig(host=address.host, port=address.port, **limits)
+        router = workers.router = Router(RouterSettings(config, workers.entries, "zmq", *model))
         serving = threading.Thread(target=router.serve)
         serving.start()
         try:
@@ -167,11 +166,16 @@ def test_a_body_that_says_it_is_too_large_is_refused_unread(served):
 @pytest.mark.parametrize(
     ("owner", "work", "route", "body"),
     [
-        (ResponsesBody, "as_chat", "/v1/responses", {"input": "a" * 300_000, "model": "other"}),
+        (
+            ResponsesBody,
+            "base_request",
+            "/v1/responses",
+            {"input": "a" * 300_000, "model": "other"},
+        ),
         (Tokenizer, "names", "/tokenize", {"prompt": "a", "return_token_strs": True}),
         (
-            CompletionReply,
-            "events",
+            CompletionEncoder,
+            "stream_delta",
             "/v1/completions",
             {"prompt": [1], "max_tokens": 0, "echo": True, "logprobs": 1, "stream": True},
         ),

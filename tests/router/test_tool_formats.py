@@ -11,16 +11,15 @@ from hypothesis import strategies as st
 
 from engine.config import TokenizerSource
 from engine.sampling.grammar import Grammars
-from router.api.parsing import convert
-from router.api.requests import ChatBody
-from router.chat.parts import Arguments, Call, CallEnd, Content
+from router.chat.parts import Arguments, CallEnd, CallStart, Content
 from router.chat.renderer import ChatRenderer
-from router.chat.splitter import Expected, Splitter, ToolUse
+from router.chat.splitter import ExpectedParts, Splitter, ToolUse
 from router.chat.tools.base import Tool
 from router.chat.tools.registry import TOOL_FORMATS
 from router.errors import ApiError
 from router.frontend.tokenizer import Tokenizer
 from router.structured.lark import Lark
+from tests.router.test_chat_renderer import chat_request
 from tests.router.test_splitter import call, split
 from tests.support.models import EOS, TEMPLATE, VOCAB, byte_tokenizer
 
@@ -65,7 +64,7 @@ def write(name, *calls):
 
 
 def expected(name, tools=TOOLS):
-    return Expected(None, ToolUse(TOOL_FORMATS[name], tools, False, True))
+    return ExpectedParts(None, ToolUse(TOOL_FORMATS[name], tools, False, True))
 
 
 def glm(key, value):
@@ -97,7 +96,7 @@ CASES = [
     *(
         (name, write(name, ("f", {"text": "cu@"})).partition("@")[0], parts)
         for name in NAMES
-        for parts in [[Call("f"), Arguments('{"text": "cu')]]
+        for parts in [[CallStart("f"), Arguments('{"text": "cu')]]
     ),
     ("glm45", '<tool_call>\n{"name": "f"}\n</tool_call>', None),
     ("glm45", glm("text", "1"), call("f", '{"text": "1"}')),
@@ -118,8 +117,12 @@ CASES = [
     ("deepseek_v31", deepseek(""), call("f", "{}")),
     ("deepseek_v31", deepseek('{"a": "\n"}}'), call("f", '{"a": "\\n"}')),
     ("deepseek_v31", deepseek(dumps({"a": CALL_END})), call("f", dumps({"a": CALL_END}))),
-    ("deepseek_v31", deepseek("{a}"), [Call("f"), Arguments("{a}")]),
-    ("deepseek_v31", deepseek('{"a": 1') + "Hm", [Call("f"), Arguments('{"a": 1'), Content("Hm")]),
+    ("deepseek_v31", deepseek("{a}"), [CallStart("f"), Arguments("{a}")]),
+    (
+        "deepseek_v31",
+        deepseek('{"a": 1') + "Hm",
+        [CallStart("f"), Arguments('{"a": 1'), Content("Hm")],
+    ),
     ("deepseek_v31", deepseek("prose"), None),
 ]
 
@@ -143,7 +146,7 @@ def test_so_does_any_text_and_whole_calls_have_an_object(name, data):
     assert split(expected(name), pieces) == split(expected(name), [*text, ""]) == parts
     for before, part in itertools.pairwise(parts):
         assert part != CallEnd() or isinstance(json.loads(before.text), dict)
-    if not any(isinstance(part, Call) for part in parts):
+    if not any(isinstance(part, CallStart) for part in parts):
         assert "".join(part.text for part in parts) == text
 
 
@@ -168,7 +171,7 @@ def test_what_is_written_is_read_back(name, values):
 def test_a_string_is_released_as_it_comes(name, key):
     splitter = Splitter(expected(name))
     head = write(name, ("f", {key: "a@"})).partition("@")[0]
-    assert splitter.add(head, False)[0] == Call("f")
+    assert splitter.add(head, False)[0] == CallStart("f")
     assert splitter.add("bc", False) == [Arguments("bc")]
 
 
@@ -246,9 +249,9 @@ def test_whatever_the_grammar_allows_is_read_as_a_call_that_fits_the_schema(judg
     schema = SCHEMA | {"properties": short, "required": list(short)}
     tools = (Tool("f", schema, True),)
     for seed in range(3):
-        generator, guide, ids = random.Random(seed), judge.matcher(tools, several=False), [0]
+        generator, matcher, ids = random.Random(seed), judge.matcher(tools, several=False), [0]
         while ids[-1] != EOS:
-            mask = int.from_bytes(guide.mask(len(ids) - 1, ids[-1]), "little")
+            mask = int.from_bytes(matcher.mask(len(ids) - 1, ids[-1]), "little")
             allowed = [token for token in range(VOCAB) if mask >> token & 1]
             ids += generator.choices(allowed, [20 if t in closers else 1 for t in allowed])
         _, arguments, end = split(expected(judge.name, tools), [judge.backend.decode(ids[1:])])
@@ -293,7 +296,7 @@ KEYWORDS += ["pattern", "maxLength", "additionalProperties"]
         max_leaves=10,
     )
 )
-def test_a_malformed_schema_breaks_neither_reader_nor_grammar(junk):
+def test_a_malformed_schema_breaks_neither_parser_nor_grammar(junk):
     for schema in ({"properties": {"a": junk}}, junk if isinstance(junk, dict) else {}):
         assert split(expected("glm47", (Tool("f", schema),)), [glm("a", "1")])[-1] == CallEnd()
         assert grammar(schema, False)
@@ -355,8 +358,8 @@ def render(tmp_path_factory):
             messages += [{"role": "assistant", "tool_calls": made}]
             messages += [{"role": "tool", "content": f"from {tool}"} for tool, _ in calls]
         tools = [{"function": {"name": "f", "description": "Does it."}}]
-        style = ChatRenderer(Tokenizer(str(folder), source), parser, None)
-        return style.render(convert({"messages": messages, "tools": tools}, ChatBody))
+        renderer = ChatRenderer(Tokenizer(str(folder), source).chat_template, parser, None)
+        return renderer.render(chat_request(messages=messages, tools=tools).prompt)
 
     return render
 
@@ -377,6 +380,6 @@ def test_a_templates_format_is_found_and_its_history_written_in_it(render, name,
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_a_named_format_is_taught_to_a_template_without_tools(render, name):
+def test_a_named_format_is_described_to_a_template_without_tools(render, name):
     text, _ = render(TEMPLATE, ROUNDS, name)
     assert f"[assistant]{write(name, *ROUNDS[0])}\n[user]<tool_response>" in text

@@ -1,49 +1,57 @@
-"""What a model family's way of calling tools has to provide."""
+"""What a tool-call format has to provide."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import msgspec
 
-from router.chat.parts import Part
+from router.chat.tools.cursor import Cursor, Step
+from router.errors import ApiError
 from router.structured.lark import Lark
 
 
 class Tool(msgspec.Struct, frozen=True):
     name: str
-    parameters: dict[str, Any]  # A JSON schema of an object.
+    parameters: dict[str, Any]  # This is the JSON schema of an object.
     is_strict: bool = False
+    description: str = ""
 
-
-class CallReader(Protocol):
-    """Its parts, once joined, must not depend on where the text was cut."""
-
-    def add(self, text: str, is_last: bool) -> list[Part]: ...
+    @classmethod
+    def from_client(
+        cls, name: str, description: str | None, schema: dict[str, Any] | None, strict: bool | None
+    ) -> "Tool":
+        schema = schema or {"properties": {}}
+        if "type" not in schema:  # A schema that has a type keeps its keys in the client's order.
+            schema = {"type": "object"} | schema
+        if schema["type"] != "object":
+            raise ApiError(400, f"The parameters of `{name}` must be an object.", "tools")
+        return cls(name, schema, bool(strict), description or "")
 
 
 class ToolFormat(ABC):
-    # Those that are special tokens are kept in the text for the reader.
+    # Markers that are special tokens are kept in the text, for the parser to find.
     markers: tuple[str, ...]
 
     @abstractmethod
     def write(self, name: str, arguments: str) -> str:
-        """One call as a model writes it. `arguments` is JSON."""
+        """Returns one call as a model writes it. `arguments` is JSON."""
 
     def write_all(self, calls: Sequence[tuple[str, str]]) -> str:
-        """The calls of one answer, each a name and its arguments."""
+        """Returns the calls of one answer. Each is given as a name and its arguments."""
         return "\n".join(self.write(name, arguments) for name, arguments in calls)
 
     def is_in_source(self, template: str) -> bool:
-        """Asked only of a template that could not be made to write a call."""
+        """This is asked only of a template that could not be made to write a call."""
         return False
 
     @abstractmethod
-    def reader(self, tools: Sequence[Tool]) -> CallReader:
-        """For one answer, to a chat that offers these tools."""
+    def parse(self, cursor: Cursor, tools: Sequence[Tool]) -> Step[None]:
+        """Reads one whole answer, and adds its parts to the cursor."""
 
     @abstractmethod
     def grammar(self, lark: Lark, tools: Sequence[Tool], several: bool, after_text: bool) -> str:
-        """An expression for one call or several. With `after_text`, for any answer at all in which
-        the calls, if there are any, are valid.
+        """Returns an expression for one call or several.
+
+        With `after_text`, it matches any answer in which the calls, if there are any, are valid.
         """

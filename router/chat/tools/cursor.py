@@ -1,4 +1,4 @@
-"""Reading an answer from left to right, as if all of it were there.
+"""The one mechanism of every tool parser: it reads an answer as if all of it were there.
 
 A format's syntax is a generator over a Cursor. Each step yields until enough text has come to
 decide it, so what is read cannot depend on where the text was cut.
@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Collection, Generator
 from typing import TypeVar
 
-from router.chat.parts import Content, Part, split_before
+from router.chat.parts import Arguments, Content, Part, split_before
 
 _T = TypeVar("_T")
 Step = Generator[None, None, _T]
@@ -22,22 +22,42 @@ class Cursor:
     def __init__(self) -> None:
         self.parts: list[Part] = []
         self._text, self._at = "", 0
-        self._unsure_from: int | None = None
+        self._held_from: int | None = None
         self._is_last = False
 
     def extend(self, text: str, is_last: bool) -> None:
-        if self._unsure_from is None:
+        if self._held_from is None:
             self._text, self._at = self._text[self._at :], 0
         self._text += text
         self._is_last = is_last
 
+    def hold(self) -> None:
+        """Keeps what is read from here on, until `release` returns it."""
+        self._held_from = self._at
+
+    def release(self) -> str:
+        text, self._held_from = self._text[self._held_from : self._at], None
+        return text
+
     def attempt(self, step: Step[str]) -> Step[str]:
         """If the step finds nothing, what it has read is put back."""
-        self._unsure_from = self._at
-        if not (found := (yield from step)):
-            self._at = self._unsure_from
-        self._unsure_from = None
+        self.hold()
+        found = yield from step
+        text = self.release()
+        if not found:
+            self.put_back(text)
         return found
+
+    def content_and_calls(self, opening: str, read_calls: Callable[[], Step[bool]]) -> Step[None]:
+        """Reads a whole answer in which calls begin with a marker, and all else is content.
+
+        `read_calls` goes on after the marker. If no call is there, it must consume nothing.
+        """
+        while marker := (yield from self.content(opening)):
+            if (yield from read_calls()):
+                yield from self.skip_space()
+            else:
+                self.parts.append(Content(marker))
 
     def content(self, marker: str) -> Step[str]:
         """Passes on the text before the marker. Returns the marker and the white space before it,
@@ -71,7 +91,7 @@ class Cursor:
             yield
 
     def peek(self, *markers: str) -> Step[str]:
-        """The one of the markers that comes next, if any."""
+        """Returns the marker that comes next, if any does."""
         while True:
             for marker in markers:
                 if self._text.startswith(marker, self._at):
@@ -81,30 +101,36 @@ class Cursor:
             yield
 
     def take(self, marker: str) -> Step[bool]:
-        """Whether it comes next. An empty one always does."""
+        """Reads the marker if it comes next. An empty marker always does."""
         return self._advance(len((yield from self.peek(marker)))) == marker
 
     def expect(self, *markers: str) -> Step[bool]:
-        """Whether these come next, one after another, with any white space before each."""
+        """Reads the markers one after another, with any white space before each."""
         for marker in markers:
             yield from self.skip_space()
             if not (yield from self.take(marker)):
                 return False
         return True
 
-    def put_back(self, marker: str) -> None:
-        """The one that `until` has just returned."""
-        self._at -= len(marker)
+    def put_back(self, text: str) -> None:
+        """The text must be what the last step returned."""
+        self._at -= len(text)
 
-    def skip_space(self) -> Step[None]:
-        yield from self._run(_SPACE)
+    def skip_unfinished(self, marker: str) -> None:
+        """Drops the beginning of the marker, if the answer was cut off within it."""
+        if self._is_last and marker.startswith(self._text[self._at :]):
+            self._at = len(self._text)
+
+    def skip_space(self) -> Step[str]:
+        return self.match(_SPACE)
 
     def name(self, offered: Collection[str]) -> Step[str]:
-        """One that was not offered is passed on, for the client to correct, unless it is prose."""
-        name = (yield from self._run(_NAME)).strip()
+        """An unknown name is passed on for the client to correct, unless it is prose."""
+        name = (yield from self.match(_NAME)).strip()
         return name if name in offered or _LIKELY_NAME.fullmatch(name) else ""
 
-    def _run(self, pattern: re.Pattern[str]) -> Step[str]:
+    def match(self, pattern: re.Pattern[str]) -> Step[str]:
+        """Reads a run of the characters that the pattern allows. The run may be empty."""
         while True:
             match = pattern.match(self._text, self._at)
             assert match
@@ -113,7 +139,7 @@ class Cursor:
             yield
 
     def _first_doubt(self, markers: Collection[str]) -> int:
-        """Where the text's end may be the beginning of a marker."""
+        """Returns the place from which the text's end may be the beginning of a marker."""
         text, size = self._text, len(self._text)
         starts = () if self._is_last else range(max(size - max(map(len, markers)), self._at), size)
         return next((at for at in starts if any(m.startswith(text[at:]) for m in markers)), size)
@@ -123,24 +149,26 @@ class Cursor:
         return self._text[self._at - count : self._at]
 
 
-class CursorReader:
-    """The CallReader for a syntax in which calls begin with a marker, and all else is content."""
+class ToolParser:
+    """Feeds one answer's text to a format's generator, and returns the parts that it finds."""
 
-    def __init__(self, opening: str, read_calls: Callable[[Cursor], Step[bool]]) -> None:
-        """`read_calls` goes on after the marker. If no call is there, it consumes nothing."""
+    def __init__(self, parse: Callable[[Cursor], Step[None]]) -> None:
         self._cursor = Cursor()
-        self._steps = _read(self._cursor, opening, read_calls)
+        self._steps = parse(self._cursor)
 
     def add(self, text: str, is_last: bool) -> list[Part]:
         self._cursor.extend(text, is_last)
         next(self._steps, None)
-        parts, self._cursor.parts = self._cursor.parts, []
-        return parts
-
-
-def _read(cursor: Cursor, opening: str, read_calls: Callable[[Cursor], Step[bool]]) -> Step[None]:
-    while marker := (yield from cursor.content(opening)):
-        if (yield from read_calls(cursor)):
-            yield from cursor.skip_space()
-        else:
-            cursor.parts.append(Content(marker))
+        found, self._cursor.parts = self._cursor.parts, []
+        # Each part may become an event, so neighbouring pieces of the arguments are joined.
+        parts: list[Part] = []
+        pieces: list[str] = []
+        for part in found:
+            if isinstance(part, Arguments):
+                pieces.append(part.text)
+                continue
+            if pieces:
+                parts.append(Arguments("".join(pieces)))
+                pieces.clear()
+            parts.append(part)
+        return [*parts, Arguments("".join(pieces))] if pieces else parts

@@ -1,6 +1,5 @@
 """DeepSeek's tool calls: one marked section, and in it each call's name and its JSON."""
 
-import functools
 import json
 import re
 from collections.abc import Collection, Sequence
@@ -8,9 +7,10 @@ from dataclasses import dataclass
 
 import msgspec
 
-from router.chat.parts import Arguments, Call, CallEnd
-from router.chat.tools.base import CallReader, Tool, ToolFormat
-from router.chat.tools.cursor import Cursor, CursorReader, Step
+from router.chat.parts import Arguments, CallEnd, CallStart
+from router.chat.tools.base import Tool, ToolFormat
+from router.chat.tools.cursor import Cursor, Step
+from router.chat.tools.json_scanner import read_nested
 from router.structured.lark import Lark, literal
 
 
@@ -50,8 +50,9 @@ class DeepSeekCalls(ToolFormat):
         # V3's first template writes calls only where content is None, which transformers drops.
         return all(piece.strip() in template for piece in (*self.markers, *self.before_arguments))
 
-    def reader(self, tools: Sequence[Tool]) -> CallReader:
-        return CursorReader(_OPENING, functools.partial(self._read, {tool.name for tool in tools}))
+    def parse(self, cursor: Cursor, tools: Sequence[Tool]) -> Step[None]:
+        names = {tool.name for tool in tools}
+        return cursor.content_and_calls(_OPENING, lambda: self._read(names, cursor))
 
     def grammar(self, lark: Lark, tools: Sequence[Tool], several: bool, after_text: bool) -> str:
         call = lark.rule(
@@ -73,7 +74,7 @@ class DeepSeekCalls(ToolFormat):
         has_calls = False
         while name := (yield from cursor.attempt(self._read_head(names, cursor))):
             has_calls = True
-            cursor.parts.append(Call(name))
+            cursor.parts.append(CallStart(name))
             if (yield from _read_arguments(cursor)):
                 cursor.parts.append(CallEnd())
             if (yield from cursor.until(_CALL_CLOSING, _CLOSING)) != _CALL_CLOSING:
@@ -106,20 +107,9 @@ def _read_arguments(cursor: Cursor) -> Step[bool]:
     if not (yield from cursor.peek("{")):
         send("{}")
         return True
-    depth = 0
-    while not pieces or depth:
-        # No JSON has the last two outside its strings.
-        mark = yield from cursor.until("{", "}", '"', "<", "`", sink=send)
-        if mark in ("", "<", "`"):
-            cursor.put_back(mark)
-            return False
-        send(mark)
-        depth += (mark == "{") - (mark == "}")
-        while mark not in ("{", "}", ""):
-            if mark := (yield from cursor.until("\\\\", '\\"', '"', sink=send_escaped)):
-                send(mark)
-            if mark == '"':
-                break
+    # A backtick begins the fence that closes the arguments.
+    if not (yield from read_nested(cursor, send, send_escaped, "{", "}", breaks="<`")):
+        return False
     try:
         msgspec.json.decode("".join(pieces), type=msgspec.Raw)
     except (msgspec.DecodeError, RecursionError):

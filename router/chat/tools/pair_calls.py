@@ -1,19 +1,18 @@
-"""Tool calls whose arguments are written as pairs of a key and a bare value."""
+"""Tool calls whose arguments are written as pairs of a key and an unquoted value."""
 
-import functools
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import msgspec
 
-from router.chat.parts import Arguments, Call, CallEnd
-from router.chat.tools.base import CallReader, Tool, ToolFormat
-from router.chat.tools.cursor import Cursor, CursorReader, Step
+from router.chat.parts import Arguments, CallEnd, CallStart
+from router.chat.tools.base import Tool, ToolFormat
+from router.chat.tools.cursor import Cursor, Step
 from router.chat.tools.pair_grammar import PairGrammar
 from router.chat.tools.pair_syntax import PairSyntax
 from router.chat.tools.parameters import Parameters
-from router.chat.tools.unquoted import BareValue, spell
+from router.chat.tools.unquoted import UnquotedValue, spell
 from router.structured.lark import Lark, literal
 
 
@@ -30,9 +29,9 @@ class PairCalls(ToolFormat):
     def write_all(self, calls: Sequence[tuple[str, str]]) -> str:
         return self._syntax.line_end.join(self._write(*call) for call in calls)
 
-    def reader(self, tools: Sequence[Tool]) -> CallReader:
+    def parse(self, cursor: Cursor, tools: Sequence[Tool]) -> Step[None]:
         schemas = {tool.name: tool.parameters for tool in tools}
-        return CursorReader(self._syntax.opening, functools.partial(self._read, schemas))
+        return cursor.content_and_calls(self._syntax.opening, lambda: self._read(schemas, cursor))
 
     def grammar(self, lark: Lark, tools: Sequence[Tool], several: bool, after_text: bool) -> str:
         s = self._syntax
@@ -51,7 +50,7 @@ class PairCalls(ToolFormat):
         s = self._syntax
         try:
             values = msgspec.json.decode(arguments, type=dict[str, Any])
-        except (msgspec.DecodeError, RecursionError):  # A model once wrote them badly.
+        except (msgspec.DecodeError, RecursionError):  # A model once wrote these arguments badly.
             values = {"arguments": arguments}
         pieces = [s.opening, *s.before_name, name, *s.after_name]
         for key, value in values.items():
@@ -63,7 +62,7 @@ class PairCalls(ToolFormat):
         s = self._syntax
         if not (name := (yield from cursor.attempt(self._read_head(schemas, cursor)))):
             return False
-        cursor.parts += [Call(name), Arguments("{")]
+        cursor.parts += [CallStart(name), Arguments("{")]
         parameters, comma = Parameters(schemas.get(name, {})), ""
         closing = _visible(s.closing)
         while (marker := (yield from cursor.until(s.key_opening, *closing))) == s.key_opening:
@@ -87,13 +86,13 @@ class PairCalls(ToolFormat):
         return name if (yield from cursor.peek(s.key_opening, *_visible(s.closing))) else ""
 
     def _read_pair(self, parameters: Parameters, comma: str, cursor: Cursor) -> Step[bool]:
-        """Returns whether the answer has all of it."""
+        """Returns whether the answer has the whole pair."""
         s = self._syntax
         pieces: list[str] = []
         if not (yield from cursor.until(s.key_closing, sink=pieces.append)):
             return False
         key = "".join(pieces).strip()
-        value = BareValue(parameters.branches(parameters.schema_of(key)), s.is_python)
+        value = UnquotedValue(parameters.branches(parameters.schema_of(key)), s.is_python)
 
         def send(text: str) -> None:
             if text:

@@ -1,4 +1,4 @@
-"""From a tool's schema to the grammar of its keys and bare values."""
+"""From a tool's schema to the grammar of its keys and unquoted values."""
 
 import json
 import re
@@ -6,7 +6,14 @@ from typing import Any
 
 from router.chat.tools.base import Tool
 from router.chat.tools.pair_syntax import PairSyntax
-from router.chat.tools.parameters import TYPES, UNRESOLVED, Parameters, Schema, choices, properties
+from router.chat.tools.parameters import (
+    TYPES,
+    UNRESOLVED,
+    Parameters,
+    Schema,
+    listed_values,
+    properties,
+)
 from router.chat.tools.unquoted import is_quoted, spell
 from router.errors import ApiError
 from router.structured.lark import Lark, literal
@@ -24,14 +31,14 @@ _LEAST_CHARS_PER_PAIR = 256
 
 
 class PairGrammar:
-    """For one request."""
+    """An instance serves one request, and limits the size of its grammar."""
 
     def __init__(self, lark: Lark, syntax: PairSyntax) -> None:
         self._lark, self._syntax = lark, syntax
         self._chars_left = _MAX_CHARS
 
     def of(self, tool: Tool) -> str:
-        """Its pairs, in the schema's order."""
+        """Returns an expression for the tool's pairs, in the schema's order."""
         parameters = Parameters(tool.parameters)
         objects = (self._object(tool, parameters, each) for each in parameters.objects)
         return self._lark.rule(" | ".join(objects))
@@ -63,7 +70,7 @@ class PairGrammar:
         return f"({markers(s.key_opening)} {key} {between} ({value}) {markers(s.line_end)})"
 
     def _value(self, tool: Tool, parameters: Parameters, schema: Any) -> str:
-        """With the marker that closes it."""
+        """Returns an expression for a value and the marker that closes it."""
         branches = parameters.branches(schema)
         if not any(each["type"] in ("string", *_WORDS) for each in branches):
             return self._json(tool, parameters.standalone(schema))
@@ -76,7 +83,7 @@ class PairGrammar:
         for branch in branches:
             kind = branch["type"]
             _refuse(tool, branch, UNRESOLVED)
-            if values := choices(branch) or _WORDS.get(kind):
+            if values := listed_values(branch) or _WORDS.get(kind):
                 spellings = (spell(v, python) for v in values for python in self._spellings())
                 texts += map(literal, dict.fromkeys(spellings))
             elif kind == "string" and not (tool.is_strict and is_quoted(branch)):
@@ -84,7 +91,7 @@ class PairGrammar:
             elif not is_free or kind == "string":
                 options.append(self._json(tool, parameters.standalone(branch)))
             self._spend(len(str(values)))
-        return " | ".join([*options, self._bare(texts)] if texts else options)
+        return " | ".join([*options, self._unquoted(texts)] if texts else options)
 
     def _spellings(self) -> tuple[bool, ...]:
         return False, self._syntax.is_python
@@ -105,13 +112,13 @@ class PairGrammar:
                 rules.append(self._lark.regex(searched))
             else:
                 _refuse(tool, branch, ("pattern",))
-        # The reader would take these for a sibling's value, which its schema has to bind.
+        # The parser would take these for a sibling's value, which its schema has to bind.
         starts = {_BRACKETS[each["type"]] for each in siblings if each["type"] in _BRACKETS}
         rules += [rf"~/\s*{start}(?s:.*)/" for start in sorted(starts)]
         return f"({' & '.join(rules)})"
 
-    def _bare(self, texts: list[str]) -> str:
-        """One lexeme with its ending, since the lexer cannot go back to where an ending began."""
+    def _unquoted(self, texts: list[str]) -> str:
+        """A value and its ending are one lexeme, since the lexer cannot go back to the ending."""
         s, lark = self._syntax, self._lark
         text = f"(({' | '.join(texts)}) & ~({_ANY} {literal(s.value_closing)} {_ANY}))"
         if lark.is_token(s.value_closing):
@@ -129,23 +136,21 @@ def _is_count(value: Any) -> bool:
 
 
 def _searched(pattern: str) -> str | None:
-    """A schema's pattern may match anywhere in the text. None if no lexeme can follow it."""
+    """A schema's pattern may match anywhere in the text. None means no lexeme can match it."""
     if re.search(r"\(\?<?[=!]|\\[1-9bB]", pattern):
         return None
-    # The pattern with its escapes and classes blanked, so that only its structure is left.
-    resources = re.sub(r"\\.|\[(\\.|[^\]\\[])*\]", lambda m: "_" * len(m[0]), pattern, flags=re.S)
+    # The pattern's escapes and classes are blanked, so that only its structure is left.
+    skeleton = re.sub(r"\\.|\[(\\.|[^\]\\[])*\]", lambda m: "_" * len(m[0]), pattern, flags=re.S)
     alternatives, depth, start = [], 0, 0
-    for at, char in enumerate(resources + "|"):
+    for at, char in enumerate(skeleton + "|"):
         depth += (char == "(") - (char == ")")
         if depth < 0 or char == "\\":
             return None
         if char == "|" and depth == 0:
-            is_first, is_last = (
-                resources[start:at].startswith("^"),
-                resources[start:at].endswith("$"),
-            )
-            inner = slice(start + is_first, at - is_last)
-            if "^" in resources[inner] or "$" in resources[inner]:
+            is_first = skeleton[start:at].startswith("^")
+            is_last = skeleton[start:at].endswith("$")
+            inner = slice(start + 1 if is_first else start, at - 1 if is_last else at)
+            if "^" in skeleton[inner] or "$" in skeleton[inner]:
                 return None
             before, after = ("" if is_tied else "(?s:.*)" for is_tied in (is_first, is_last))
             alternatives.append(f"{before}(?:{pattern[inner]}){after}")
@@ -154,7 +159,7 @@ def _searched(pattern: str) -> str | None:
 
 
 def _refuse(tool: Tool, schema: Schema, keywords: tuple[str, ...]) -> None:
-    """A tool that is not strict has them passed over."""
+    """A tool that is not strict has these keywords passed over."""
     if tool.is_strict and (found := [keyword for keyword in keywords if keyword in schema]):
         message = (
             f"`tools` cannot be enforced: this model writes arguments as bare text, which the"

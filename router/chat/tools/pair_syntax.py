@@ -1,4 +1,4 @@
-"""The markers of a format that writes each argument as a key and a bare value."""
+"""The markers of a format that writes each argument as a key and an unquoted value."""
 
 import msgspec
 
@@ -6,7 +6,7 @@ import msgspec
 class PairSyntax(msgspec.Struct, frozen=True, kw_only=True):
     """A tuple lists the markers and white space at its place in a call.
 
-    The white space is written, and a grammar demands it, but a reader takes any or none.
+    The white space is written, and a grammar demands it, but the parser takes any or none.
     """
 
     opening: str
@@ -15,8 +15,8 @@ class PairSyntax(msgspec.Struct, frozen=True, kw_only=True):
     key_opening: str
     key_closing: str
     before_value: tuple[str, ...] = ()
-    padding: str = ""  # On both sides of a value, and no part of it.
+    padding: str = ""  # This stands on both sides of a value, and is no part of it.
     value_closing: str
     closing: tuple[str, ...]
-    line_end: str = ""  # After each pair, and between calls.
-    is_python: bool = False  # It writes True, False and None.
+    line_end: str = ""  # This stands after each pair, and between calls.
+    is_python: bool = False  # The model writes True, False and None.

@@ -11,8 +11,8 @@ Schema = dict[str, Any]
 TYPES = ("string", "null", "boolean", "integer", "number", "array", "object")
 # A branch that still has one of these says more than its other keywords do.
 UNRESOLVED = ("$ref", "anyOf", "oneOf", "allOf", "not", "if")
-_MAX_STEPS = 128  # For one value.
-_MAX_ITEMS = 100_000  # That are looked at for one tool.
+_MAX_STEPS = 128  # This limits the work for one value.
+_MAX_ITEMS = 100_000  # This limits the items that are looked at for one tool.
 
 
 def type_of(value: Any) -> str:
@@ -20,8 +20,8 @@ def type_of(value: Any) -> str:
     return TYPES[classes.index(type(value))]
 
 
-def choices(branch: Schema) -> list[Any] | None:
-    """All of its values, if it lists them."""
+def listed_values(branch: Schema) -> list[Any] | None:
+    """Returns all of the branch's values, if it lists them."""
     values = [branch["const"]] if "const" in branch else branch.get("enum")
     if not isinstance(values, list):
         return None
@@ -34,7 +34,7 @@ class Parameters:
         self._root = schema
         self._items_left = _MAX_ITEMS
         objects = [branch for branch in self.branches(schema) if branch["type"] == "object"]
-        # There are several if the arguments as a whole have alternatives.
+        # There are several objects if the arguments as a whole have alternatives.
         self.objects = objects or [{"type": "object"}]
 
     def schema_of(self, key: str) -> Any:
@@ -43,7 +43,7 @@ class Parameters:
         return found[0] if len(found) == 1 else {"anyOf": found}
 
     def branches(self, schema: Any) -> list[Schema]:
-        """Its alternatives, with references followed, each of one `type`."""
+        """Returns the schema's alternatives, each of one `type`, with references followed."""
         waiting = [schema]
         found: list[Schema] = []
         for _ in range(_MAX_STEPS):
@@ -61,11 +61,11 @@ class Parameters:
             given = node.get("type", TYPES)
             given = given if isinstance(given, list | tuple) else [given]
             typed = (node | {"type": name} for name in TYPES if name in given)
-            found += [branch for branch in typed if choices(branch) != []]
+            found += [branch for branch in typed if listed_values(branch) != []]
         return [{"type": name, "anyOf": [schema]} for name in TYPES]
 
     def standalone(self, schema: Any) -> Schema:
-        """A part of the schema, with all that it refers to."""
+        """Returns a part of the schema, with all that it refers to."""
         numbers: dict[str, int] = {}
         targets: list[Any] = [schema]
 
@@ -86,7 +86,7 @@ class Parameters:
         return top | {"$defs": {str(n): each for n, each in enumerate(others, 1)}}
 
     def _options(self, node: Schema) -> list[Any] | None:
-        """The schemas that it stands for, each with the node's other keywords."""
+        """Returns the schemas that the node stands for, each with its other keywords."""
         for key in ("$ref", "anyOf", "oneOf", "allOf"):
             options = [self._target(node)] if key == "$ref" else node.get(key)
             if not isinstance(options, list) or not 0 < len(options) < _MAX_STEPS:
@@ -99,6 +99,7 @@ class Parameters:
         return None
 
     def _target(self, node: Schema) -> Any:
+        """Follows a local `$ref`. `referencing` would also step into a string, or by -1."""
         reference = node.get("$ref")
         if not isinstance(reference, str) or reference.partition("/")[0] != "#":
             return None

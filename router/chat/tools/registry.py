@@ -35,7 +35,8 @@ _QWEN3_CODER = PairSyntax(
     is_python=True,
 )
 
-# By `tool_call_parser`, with vLLM's names. The first that a chat template writes is its default.
+# The keys are the values of `tool_call_parser`, which are vLLM's names. A chat template's default
+# is the first format that it writes.
 TOOL_FORMATS: Mapping[str, ToolFormat] = MappingProxyType(
     {
         "hermes": JsonCalls("arguments", "\n", "<tool_call>", "</tool_call>"),
@@ -47,5 +48,5 @@ TOOL_FORMATS: Mapping[str, ToolFormat] = MappingProxyType(
         "qwen3_coder": PairCalls(_QWEN3_CODER),
     }
 )
-# What a model is taught in its system message, if its template writes none of them.
-TAUGHT_FORMAT = "hermes"
+# If a template writes none of the formats, the system message asks for this one.
+PROMPTED_FORMAT = "hermes"

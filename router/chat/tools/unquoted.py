@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from router.chat.tools.parameters import Schema, choices, type_of
+from router.chat.tools.parameters import Schema, listed_values, type_of
 
 _DIGITS = "-0123456789"
 _FIRST_CHARS = {
@@ -19,12 +19,12 @@ _FIRST_CHARS = {
     "array": "[",
     "object": "{",
 }
-_MAX_PYTHON_CHARS = 1 << 16  # Its parser needs far more memory than the text has.
+_MAX_PYTHON_CHARS = 1 << 16  # Python's parser needs far more memory than the text has.
 _PYTHON_START = re.compile(r"True|False|None|[\[{]")
 
 
 def spell(value: Any, is_python: bool) -> str:
-    """`is_python`: with True, False and None, as Jinja's `string` filter writes them."""
+    """With `is_python`, it writes True, False and None, as Jinja's `string` filter does."""
     if isinstance(value, str) or (is_python and type_of(value) in ("boolean", "null")):
         return str(value)
     return json.dumps(value, ensure_ascii=False)
@@ -32,10 +32,10 @@ def spell(value: Any, is_python: bool) -> str:
 
 def is_quoted(branch: Schema) -> bool:
     """llguidance knows the formats of JSON strings only, so a grammar has these written as such."""
-    return branch["type"] == "string" and "format" in branch and choices(branch) is None
+    return branch["type"] == "string" and "format" in branch and listed_values(branch) is None
 
 
-class BareValue:
+class UnquotedValue:
     """Turns one value's text into JSON. A string comes out in pieces, and all else at its end."""
 
     def __init__(self, branches: list[Schema], is_python: bool) -> None:
@@ -45,7 +45,7 @@ class BareValue:
         self._doubtful = "".join(_FIRST_CHARS.get(name, "") for name in self._types)
         self._doubtful += '"' if any(map(is_quoted, branches)) else ""
         self._held: list[str] = []
-        self._is_string: bool | None = None  # Until the first character that is not white space.
+        self._is_string: bool | None = None  # The first visible character decides this.
 
     def add(self, text: str) -> str:
         if self._is_string:
@@ -60,7 +60,7 @@ class BareValue:
         if self._is_string:
             return '"'
         text = "".join(self._held)
-        if any(text in (choices(branch) or ()) for branch in self._branches):
+        if any(text in (listed_values(branch) or ()) for branch in self._branches):
             return _string(text)
         may_be_text = "string" in self._types
         if (written := _as_json(text.strip(), self._is_python or not may_be_text)) is None:
@@ -82,7 +82,7 @@ def _as_json(text: str, may_be_python: bool) -> str | None:
     else:
         return text
     try:
-        with warnings.catch_warnings(action="ignore"):  # Of escapes that Python does not know.
+        with warnings.catch_warnings(action="ignore"):  # Python warns of unknown escapes.
             written = json.dumps(ast.literal_eval(text), ensure_ascii=False, allow_nan=False)
         written.encode()  # An escape may have made half of a surrogate pair.
     except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):

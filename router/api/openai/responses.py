@@ -1,28 +1,29 @@
-"""The reply to /v1/responses. One emitter builds it, whether its events are sent or not."""
+"""The dialect of /v1/responses, and its reply, which is built by the same steps as its stream."""
 
 import time
 from typing import Any, Literal
 
 import msgspec
 
-from router.api.chat import new_call_id
-from router.api.replies import Reply
-from router.api.responses_body import (
-    RENAMED,
+from router.api.dialect import Dialect, ReplyEncoder
+from router.api.openai.chat import new_call_id
+from router.api.openai.errors import Error, error_body
+from router.api.openai.responses_body import (
+    REFUSED_IN_RESPONSES,
     FunctionChoice,
     FunctionTool,
     ReasoningOptions,
     ResponsesBody,
     TextOptions,
 )
-from router.api.schemas import Json
-from router.chat.parts import Arguments, Call, CallEnd, Content, Part, Reasoning
+from router.chat.parts import Arguments, CallEnd, CallStart, Content, Part, Reasoning
+from router.client_json import Json
 from router.errors import ApiError
 from router.frontend.generation import Generation
-from router.frontend.output_processor import Finish, OutputDelta
+from router.frontend.output_processor import FinishReason, OutputDelta
 
 Status = Literal["in_progress", "completed", "incomplete", "failed"]
-# By an item's type: the prefix of its id, and the stem of its text's events.
+# Each type of item has a prefix for its id, and a stem for the names of its text's events.
 _ITEMS = {
     "message": ("msg", "output_text"),
     "reasoning": ("rs", "reasoning_text"),
@@ -41,7 +42,7 @@ class Response(msgspec.Struct, kw_only=True):
     error: Json | None = None
     incomplete_details: Json | None = None
     usage: Json | None = None
-    # The rest repeats the request.
+    # The remaining fields repeat the request.
     instructions: str | None
     max_output_tokens: int | None
     temperature: float
@@ -57,31 +58,19 @@ class Response(msgspec.Struct, kw_only=True):
     truncation: Literal["disabled"] = "disabled"
 
 
-class ResponsesReply(Reply):
-    _response: Response  # From the opening on.
-
-    def __init__(self, answer: Generation, model: str, body: ResponsesBody) -> None:
-        super().__init__(answer, model)
-        self._body = body
-        self._item: Json | None = None  # The one that is open, and its text so far.
+class ResponsesEncoder(ReplyEncoder):
+    def __init__(self, body: ResponsesBody, generation: Generation) -> None:
+        self._generation = generation
+        self._item: Json | None = None  # This output item is open, and `_texts` has its text.
         self._texts: list[str] = []
-        self._finish: Finish | None = None
+        self._finish: FinishReason | None = None
         self._events: list[bytes] = []
         self._sequence = 0
-
-    def whole(self, pieces: list[OutputDelta]) -> Response:
-        self.opening()
-        for piece in pieces:
-            self.events(piece)
-        self.ending(None)
-        return self._response
-
-    def opening(self) -> bytes:
-        body, params = self._body, self.answer.job.records[0].params
+        params = generation.prepared.records[0].params
         self._response = Response(
-            id=f"resp_{self.answer.request_id}",
-            created_at=self._created,
-            model=self._model,
+            id=f"resp_{generation.request_id}",
+            created_at=int(time.time()),
+            model=generation.prepared.model,
             temperature=params.temperature,
             top_p=params.top_p,
             instructions=body.instructions,
@@ -93,23 +82,30 @@ class ResponsesReply(Reply):
             reasoning=body.reasoning,
             metadata=body.metadata,
         )
+
+    def whole(self, deltas: list[OutputDelta]) -> Response:
+        for delta in deltas:
+            self.stream_delta(delta)
+        self.stream_end(None)
+        return self._response
+
+    def stream_start(self) -> bytes:
         self._emit("response.created", response=self._response)
         self._emit("response.in_progress", response=self._response)
         return self._drain()
 
-    def events(self, piece: OutputDelta) -> bytes:
-        self._finish = piece.finish_reason
-        for part in piece.as_parts():
+    def stream_delta(self, delta: OutputDelta) -> bytes:
+        self._finish = delta.finish_reason
+        for part in delta.as_parts():
             self._take(part)
         return self._drain()
 
-    def ending(self, error: ApiError | None) -> bytes:
-        response, usage = self._response, self.answer.usage
+    def stream_end(self, error: ApiError | None) -> bytes:
+        response, usage = self._response, self._generation.usage
         if not (error or self._item or response.output):
-            self._open("message")  # An empty answer is still one.
+            self._open("message")  # Even an empty answer has a message.
         is_whole = not error and self._finish != "length"
-        is_call = bool(self._item and self._item["type"] == "function_call")  # It never ended.
-        self._close("completed" if is_whole and not is_call else "incomplete")
+        self._close("completed" if is_whole and not self._is_in_call() else "incomplete")
         response.usage = {
             "input_tokens": usage.prompt_tokens,
             "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
@@ -118,10 +114,11 @@ class ResponsesReply(Reply):
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         }
         if error:
+            details = _error_body(error).error
             code = "server_error" if error.status >= 500 else "invalid_prompt"
-            response.status, response.error = "failed", {"code": code, "message": str(error)}
-            # With `error` too, which is what makes OpenAI's client raise.
-            self._emit("error", **response.error, param=error.param, **error.body())
+            response.status, response.error = "failed", {"code": code, "message": details.message}
+            # OpenAI's client raises only if the event has an `error` field.
+            self._emit("error", **response.error, param=details.param, error=details)
         elif is_whole:
             response.status, response.completed_at = "completed", int(time.time())
         else:
@@ -130,11 +127,8 @@ class ResponsesReply(Reply):
         self._emit(f"response.{response.status}", response=response)
         return self._drain()
 
-    def explain(self, error: ApiError) -> ApiError:
-        if not (name := RENAMED.get(error.param or "")):
-            return error
-        message = str(error).replace(f"`{error.param}`", f"`{name}`")
-        return ApiError(error.status, message, name, error.code)
+    def _is_in_call(self) -> bool:
+        return self._item is not None and self._item["type"] == "function_call"
 
     def _take(self, part: Part) -> None:
         match part:
@@ -143,7 +137,7 @@ class ResponsesReply(Reply):
                 if not self._item or self._item["type"] != kind:
                     self._open(kind)
                 self._add(text)
-            case Call(name):
+            case CallStart(name):
                 self._open("function_call", call_id=new_call_id(), name=name, arguments="")
             case Arguments(text):
                 self._add(text)
@@ -151,14 +145,13 @@ class ResponsesReply(Reply):
                 self._close("completed")
 
     def _open(self, kind: str, **fields: Any) -> None:
-        is_call = self._item and self._item["type"] == "function_call"
-        self._close("incomplete" if is_call else "completed")
+        self._close("incomplete" if self._is_in_call() else "completed")
         index = len(self._response.output)
         if kind == "message":
             fields |= {"content": [], "role": "assistant"}
         elif kind == "reasoning":
             fields |= {"content": [], "summary": []}
-        name = f"{_ITEMS[kind][0]}_{self.answer.request_id}{index:04x}"
+        name = f"{_ITEMS[kind][0]}_{self._generation.request_id}{index:04x}"
         self._item = item = {"id": name, "type": kind, "status": "in_progress", **fields}
         self._emit("response.output_item.added", output_index=index, item=item)
         if kind != "function_call":
@@ -194,7 +187,7 @@ class ResponsesReply(Reply):
         self._emit(f"response.{_ITEMS[item['type']][1]}.{stage}", **self._place(item), **fields)
 
     def _emit(self, kind: str, **fields: Any) -> None:
-        if self._body.stream:
+        if self._generation.request.stream:
             data = msgspec.json.encode({"type": kind, "sequence_number": self._sequence, **fields})
             self._events.append(b"event: %s\ndata: %s\n\n" % (kind.encode(), data))
             self._sequence += 1
@@ -207,3 +200,20 @@ class ResponsesReply(Reply):
 def _part(kind: str, text: str) -> Json:
     part = {"type": _ITEMS[kind][1], "text": text}
     return part | {"annotations": [], "logprobs": []} if kind == "message" else part
+
+
+def _error_body(error: ApiError) -> Error:
+    return error_body(error.renamed({"messages": "input", "max_tokens": "max_output_tokens"}))
+
+
+RESPONSES = Dialect(
+    body_type=ResponsesBody,
+    refused=REFUSED_IN_RESPONSES,
+    to_request=ResponsesBody.to_request,
+    encoder=ResponsesEncoder,
+    error_body=_error_body,
+    operation_id="respond",
+    summary="Answer, and store nothing.",
+    reply_type=Response,
+    example={"input": "Hi", "max_output_tokens": 16},
+)

@@ -1,31 +1,29 @@
-"""The body of /v1/responses, and the chat that it comes to."""
+"""The body of /v1/responses, and its conversion to the internal request."""
 
 from types import MappingProxyType
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta
-from msgspec.structs import replace
 
-from router.api.parsing import REFUSED, Refused
-from router.api.requests import (
-    CalledFunction,
-    ChatBody,
-    ChatMessage,
+from router.api.openai.fields import (
+    REFUSED,
     Count,
-    Function,
     JsonSchema,
     Name,
-    NamedTool,
     ResponseFormat,
     SamplingFields,
+    StructuredOutputs,
     TextPart,
-    ToolCall,
-    ToolDefinition,
-    ToolMode,
+    forced_tool,
     joined,
+    require_function,
 )
+from router.api.parsing import Refused
+from router.chat.conversation import Conversation, ConversationMessage, EarlierCall, ToolMode
+from router.chat.tools.base import Tool
 from router.errors import ApiError, unsupported
+from router.frontend.request import GenerateRequest
 
 REFUSED_IN_RESPONSES: Refused = MappingProxyType(
     {
@@ -39,10 +37,6 @@ REFUSED_IN_RESPONSES: Refused = MappingProxyType(
         "context_management": ([],),
         "image": (),
     }
-)
-# A chat's fields, by their names here.
-RENAMED = MappingProxyType(
-    {"messages": "input", "response_format": "text", "max_tokens": "max_output_tokens"}
 )
 _TEXT_KINDS = ("input_text", "output_text", "text")
 _HARMLESS_INCLUDES = ("reasoning.encrypted_content",)  # Reasoning comes as plain text anyway.
@@ -68,13 +62,11 @@ class FunctionTool(msgspec.Struct, frozen=True):
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
 
-    def for_chat(self) -> ToolDefinition:
-        if self.type != "function":
-            raise unsupported(f"A tool of type {self.type[:100]!r}", "tools")
+    def to_tool(self) -> Tool:
+        require_function(self.type)
         if self.name is None:
             raise ApiError(400, "A tool of type 'function' needs a `name`.", "tools")
-        function = Function(self.name, self.description, self.parameters, self.strict)
-        return ToolDefinition(self.type, function)
+        return Tool.from_client(self.name, self.description, self.parameters, self.strict)
 
 
 class FunctionChoice(msgspec.Struct, frozen=True):
@@ -110,51 +102,58 @@ class ResponsesBody(SamplingFields, frozen=True, kw_only=True):
     metadata: dict[str, str] = msgspec.field(default_factory=dict)
     chat_template_kwargs: dict[str, Any] = msgspec.field(default_factory=dict)
 
-    def as_chat(self) -> ChatBody:
+    def to_request(self) -> GenerateRequest:
         if other := [name for name in self.include if name not in _HARMLESS_INCLUDES]:
             raise unsupported(f"Including {other[0][:100]!r}", "include")
-        items = self.input
-        messages = [ChatMessage("user", items)] if isinstance(items, str) else _messages(items)
+        request = self.base_request(self._conversation())
+        return msgspec.structs.replace(request, max_tokens=self.max_output_tokens)
+
+    def format_fields(self) -> dict[str, StructuredOutputs | None]:
+        fields = super().format_fields()
+        if given := self.text.format:
+            fields["text"] = ResponseFormat(given.type, JsonSchema(given.schema)).as_structured(
+                "text"
+            )
+        return fields
+
+    def _conversation(self) -> Conversation:
+        items, choice = self.input, self.tool_choice
+        messages = (
+            [ConversationMessage("user", items)] if isinstance(items, str) else _messages(items)
+        )
         if self.instructions:
-            messages.insert(0, ChatMessage("system", self.instructions))
-        choice: ToolMode | NamedTool | FunctionChoice = self.tool_choice
-        if isinstance(choice, FunctionChoice):
-            choice = NamedTool(choice.type, CalledFunction(choice.name))
-        format = self.text.format
-        return ChatBody(
-            **{name: getattr(self, name) for name in SamplingFields.__struct_fields__},
+            messages.insert(0, ConversationMessage("system", self.instructions))
+        return Conversation(
             messages=messages,
-            max_completion_tokens=self.max_output_tokens,
-            tools=[tool.for_chat() for tool in self.tools],
-            tool_choice=choice,
+            tools=tuple(tool.to_tool() for tool in self.tools),
+            tool_choice=(
+                forced_tool(choice.type, choice.name)
+                if isinstance(choice, FunctionChoice)
+                else choice
+            ),
             parallel_tool_calls=self.parallel_tool_calls,
-            response_format=ResponseFormat(format.type, JsonSchema(format.schema))
-            if format
-            else None,
             reasoning_effort=(self.reasoning.effort or "") if self.reasoning else "",
-            chat_template_kwargs=self.chat_template_kwargs,
+            template_kwargs=self.chat_template_kwargs,
         )
 
 
-def _messages(items: list[InputItem]) -> list[ChatMessage]:
+def _messages(items: list[InputItem]) -> list[ConversationMessage]:
     """One turn's reasoning, text and calls are several items, but one message."""
-    messages: list[ChatMessage] = []
+    messages: list[ConversationMessage] = []
     for item in items:
         message, last = _message(item), messages[-1] if messages else None
         if not (last and last.role == message.role == "assistant") or message.reasoning:
             messages.append(message)
-        elif message.tool_calls and last.tool_calls:
-            last.tool_calls.extend(message.tool_calls)
         elif message.tool_calls:
-            messages[-1] = replace(last, tool_calls=message.tool_calls)
+            last.tool_calls += message.tool_calls
         elif not last.content:
-            messages[-1] = replace(last, content=message.content)
+            last.content = message.content
         else:
             messages.append(message)
     return messages
 
 
-def _message(item: InputItem) -> ChatMessage:
+def _message(item: InputItem) -> ConversationMessage:
     kind = "message" if item.type is None else item.type
 
     def need(name: str) -> Any:
@@ -164,17 +163,17 @@ def _message(item: InputItem) -> ChatMessage:
 
     match kind:
         case "message":
-            return ChatMessage(need("role"), joined(need("content"), _TEXT_KINDS, "input"))
+            return ConversationMessage(need("role"), joined(need("content"), _TEXT_KINDS, "input"))
         case "function_call":
-            call = ToolCall(need("call_id"), CalledFunction(need("name"), item.arguments))
-            return ChatMessage("assistant", tool_calls=[call])
+            call = EarlierCall(need("call_id"), need("name"), item.arguments)
+            return ConversationMessage("assistant", tool_calls=[call])
         case "function_call_output":
             if isinstance(output := need("output"), dict):
                 raise ApiError(400, "A function's `output` must be text.", "input")
             text = joined(output, _TEXT_KINDS, "input")
-            return ChatMessage("tool", text, tool_call_id=need("call_id"))
+            return ConversationMessage("tool", text, tool_call_id=need("call_id"))
         case "reasoning":
             kinds = ("reasoning_text", "summary_text")
             text = joined(item.content or item.summary, kinds, "input")
-            return ChatMessage("assistant", reasoning=text)
+            return ConversationMessage("assistant", reasoning=text)
     raise unsupported(f"An item of type {kind[:100]!r}", "input")

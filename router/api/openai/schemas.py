@@ -1,10 +1,10 @@
-"""The shapes of replies. A field whose default is UNSET is left out unless it is set."""
+"""The replies of completions, chats and /v1/models. A field that is UNSET is left out."""
 
-from typing import Any, Literal
+from typing import Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
-from router.frontend.output_processor import Finish
+from router.frontend.output_processor import FinishReason
 
 
 class PromptTokensDetails(Struct):
@@ -34,7 +34,7 @@ class CompletionChoice(Struct):
     index: int
     text: str
     logprobs: CompletionLogprobs | None
-    finish_reason: Finish | None
+    finish_reason: FinishReason | None
     token_ids: list[int] | UnsetType = UNSET
     prompt_token_ids: tuple[int, ...] | UnsetType = UNSET
 
@@ -60,7 +60,8 @@ class FunctionCall(Struct):
 
 class MessageToolCall(Struct):
     function: FunctionCall
-    index: int | UnsetType = UNSET  # In a stream, where the rest comes only with a call's start.
+    # Only a stream has the index. There, the id and the type come only with a call's start.
+    index: int | UnsetType = UNSET
     id: str | UnsetType = UNSET
     type: Literal["function"] | UnsetType = UNSET
 
@@ -68,7 +69,7 @@ class MessageToolCall(Struct):
 class Message(Struct):
     role: Literal["assistant"] | UnsetType = UNSET
     content: str | UnsetType | None = UNSET
-    # Clients look for one name or the other.
+    # Clients look for the reasoning under either name.
     reasoning: str | UnsetType = UNSET
     reasoning_content: str | UnsetType = UNSET
     tool_calls: list[MessageToolCall] | UnsetType = UNSET
@@ -79,7 +80,7 @@ class ChatChoice(Struct, kw_only=True):
     message: Message | UnsetType = UNSET
     delta: Message | UnsetType = UNSET
     logprobs: ChatLogprobs | None = None
-    finish_reason: Finish | None = None
+    finish_reason: FinishReason | None = None
     token_ids: list[int] | UnsetType = UNSET
 
 
@@ -113,32 +114,3 @@ class Model(Struct):
 class ModelList(Struct):
     object: Literal["list"]
     data: list[Model]
-
-
-class Tokenized(Struct):
-    count: int
-    max_model_len: int
-    tokens: list[int]
-    token_strs: list[str] | None
-
-
-class Detokenized(Struct):
-    prompt: str
-
-
-class Status(Struct):
-    status: str
-
-
-class ErrorDetails(Struct):
-    message: str
-    type: str
-    param: str | None
-    code: str | None
-
-
-class Error(Struct):
-    error: ErrorDetails
-
-
-Json = dict[str, Any]

@@ -1,0 +1,1 @@
+"""OpenAI's three dialects: completions, chat completions and responses."""

@@ -1,0 +1,18 @@
+"""The table of API dialects. To add one, write a Dialect and give it a row."""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any
+
+from router.api.dialect import Dialect
+from router.api.openai.chat import CHAT
+from router.api.openai.completions import COMPLETIONS
+from router.api.openai.responses import RESPONSES
+
+DIALECTS: Mapping[str, Dialect[Any]] = MappingProxyType(
+    {
+        "/v1/completions": COMPLETIONS,
+        "/v1/chat/completions": CHAT,
+        "/v1/responses": RESPONSES,
+    }
+)

@@ -1,0 +1,61 @@
+"""A chat as the router holds it, whichever API it came through."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import msgspec
+
+from router.chat.tools.base import Tool
+from router.errors import ApiError
+
+ToolMode = Literal["none", "auto", "required"]
+
+
+class ForcedTool(msgspec.Struct, frozen=True):
+    """The answer must be one call of this tool."""
+
+    name: str
+
+
+class EarlierCall(msgspec.Struct, frozen=True):
+    id: str | int
+    name: str
+    arguments: Any  # This is an object, its JSON text, or whatever else the client kept.
+
+
+class ConversationMessage(msgspec.Struct):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str = ""
+    name: str = ""
+    tool_calls: list[EarlierCall] = []
+    tool_call_id: str = ""
+    reasoning: str = ""
+
+
+class Conversation(msgspec.Struct, frozen=True):
+    messages: Sequence[ConversationMessage]
+    tools: tuple[Tool, ...] = ()
+    tool_choice: ToolMode | ForcedTool = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: str = ""
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    template_kwargs: dict[str, Any] = {}
+
+    @property
+    def requires_call(self) -> bool:
+        return self.tool_choice not in ("none", "auto")
+
+    @property
+    def allows_several_calls(self) -> bool:
+        return self.parallel_tool_calls and not isinstance(self.tool_choice, ForcedTool)
+
+    def callable_tools(self) -> tuple[Tool, ...]:
+        tools, choice = self.tools, self.tool_choice
+        if len({tool.name for tool in tools}) < len(tools):
+            raise ApiError(400, "Two tools have the same name.", "tools")
+        if isinstance(choice, ForcedTool):
+            tools = tuple(tool for tool in tools if tool.name == choice.name)
+        if self.requires_call and not tools:
+            raise ApiError(400, "`tool_choice` needs a tool that is not in `tools`.", "tool_choice")
+        return () if choice == "none" else tools

@@ -1,0 +1,98 @@
+"""A model's chat template, and the plain dictionaries that templates take."""
+
+import contextlib
+from typing import Any
+
+from engine.errors import ConfigError
+from router.chat.conversation import ConversationMessage, EarlierCall
+from router.chat.tools.base import Tool
+from router.client_json import Json, parse_object
+from router.errors import ApiError
+
+TemplateMessage = dict[str, Any]
+
+# These are arguments of transformers' own function, through which a client could run a template.
+_RESERVED_KWARGS = frozenset(
+    [
+        "add_generation_prompt",
+        "chat_template",
+        "continue_final_message",
+        "conversation",
+        "messages",
+        "return_assistant_tokens_mask",
+        "tokenize",
+    ]
+)
+
+
+class ChatTemplate:
+    def __init__(self, hf_tokenizer: Any, override: str | None) -> None:
+        """`override` is the cluster file's template, which replaces the tokenizer's."""
+        self._hf_tokenizer = hf_tokenizer
+        if override:
+            hf_tokenizer.chat_template = override
+        self.source = str(hf_tokenizer.chat_template or "")
+        if override:
+            try:
+                self.render([{"role": "user", "content": "Hello"}], {})
+            except ApiError as error:
+                raise ConfigError(f"chat_template: {error.__cause__}") from error
+
+    def render(
+        self,
+        messages: list[TemplateMessage],
+        kwargs: dict[str, Any],
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+    ) -> str:
+        if not self.source:
+            raise ApiError(
+                400,
+                "This model has no chat template. Use /v1/completions, or set `chat_template` in"
+                " the cluster file.",
+                "messages",
+            )
+        if reserved := sorted(_RESERVED_KWARGS & kwargs.keys()):
+            raise ApiError(400, f"`{reserved[0]}` cannot be set here.", "chat_template_kwargs")
+        if "developer" not in self.source:
+            messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
+        try:
+            text = self._hf_tokenizer.apply_chat_template(
+                messages,
+                tokenize=False,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+                **kwargs,
+            )
+        except Exception as error:  # A template is a program, and may raise anything.
+            raise ApiError(400, f"The chat template failed: {error}", "messages") from error
+        return str(text)
+
+
+def template_message(message: ConversationMessage) -> TemplateMessage:
+    optional = {
+        "name": message.name,
+        "tool_calls": [_template_call(call) for call in message.tool_calls],
+        "tool_call_id": message.tool_call_id,
+        # Templates look for the reasoning under either name.
+        "reasoning": message.reasoning,
+        "reasoning_content": message.reasoning,
+    }
+    given = {key: value for key, value in optional.items() if value}
+    return {"role": message.role, "content": message.content, **given}
+
+
+def template_tool(tool: Tool) -> Json:
+    described = {"description": tool.description} if tool.description else {}
+    function = {"name": tool.name, **described, "parameters": tool.parameters}
+    return {"type": "function", "function": function}
+
+
+def _template_call(call: EarlierCall) -> Json:
+    """Templates expect an object of arguments. What a model once wrote badly stays text."""
+    arguments = call.arguments or {}
+    if isinstance(arguments, str):
+        with contextlib.suppress(ApiError):
+            arguments = parse_object(arguments.encode())
+    function = {"name": call.name, "arguments": arguments}
+    return {"id": call.id, "type": "function", "function": function}

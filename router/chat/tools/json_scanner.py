@@ -1,0 +1,50 @@
+"""Finds where a piece of JSON ends as it streams, without requiring it to be valid."""
+
+from collections.abc import Callable, Iterable
+
+from router.chat.tools.cursor import Cursor, Step
+
+Sink = Callable[[str], object]
+
+
+def until_unquoted(
+    cursor: Cursor, marks: Iterable[str], sink: Sink, string_sink: Sink | None = None
+) -> Step[str]:
+    """Reads as `Cursor.until` does, but passes over the marks that are inside strings.
+
+    `string_sink` gets the plain text inside strings, if that needs other treatment than the rest.
+    """
+    while (mark := (yield from cursor.until('"', *marks, sink=sink))) == '"':
+        sink(mark)
+        while mark := (yield from cursor.until("\\\\", '\\"', '"', sink=string_sink or sink)):
+            sink(mark)
+            if mark == '"':
+                break
+    return mark
+
+
+def read_nested(
+    cursor: Cursor,
+    sink: Sink,
+    string_sink: Sink | None = None,
+    openings: str = "{[",
+    closings: str = "}]",
+    breaks: str = "<",
+) -> Step[bool]:
+    """Reads the object or array that comes next, and returns whether it was closed.
+
+    It stops before any of the `breaks`, which no JSON has outside its strings and which may begin
+    a marker.
+    """
+    depth = 0
+    while mark := (
+        yield from until_unquoted(cursor, openings + closings + breaks, sink, string_sink)
+    ):
+        if mark in breaks:
+            cursor.put_back(mark)
+            break
+        sink(mark)
+        depth += 1 if mark in openings else -1
+        if depth == 0:
+            return True
+    return False
