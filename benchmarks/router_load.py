@@ -39,7 +39,7 @@ CHAT = {"messages": [{"role": "user", "content": "Tell me a story."}], "max_toke
 
 
 def host_router(settings: RouterSettings, cpu: int, log_path: str, pipe: Connection) -> None:
-    """As the router's actor, without Ray. It answers each True with its CPU time so far."""
+    """Runs the router's actor without Ray, and answers each True with its CPU time so far."""
     os.sched_setaffinity(0, [cpu])
     host = Host("router", log_path, {})
     host.load(settings)
@@ -53,7 +53,7 @@ def host_router(settings: RouterSettings, cpu: int, log_path: str, pipe: Connect
 
 
 def zipf_tokens(vocab_size: int, count: int) -> list[int]:
-    """The whole vocabulary, as skewed as text is. BPE's ids after the bytes go by frequency."""
+    """Draws tokens as skewed as text is. After the bytes, BPE's ids are ordered by frequency."""
     ranked = [*range(260, vocab_size), *range(260)]
     weights = [1 / rank for rank in range(1, vocab_size + 1)]
     return random.Random(0).choices(ranked, weights, k=count)
@@ -61,12 +61,12 @@ def zipf_tokens(vocab_size: int, count: int) -> list[int]:
 
 @dataclass(frozen=True)
 class Wave:
-    """Concurrent chats, from their start to their end."""
+    """The figures of one set of concurrent chats, from their start to their end."""
 
     tokens_per_s: float
-    token_us: float  # The router's CPU time between the first tokens and the last.
-    all_in_us: float  # With that for the connections and the requests.
-    resident_mb: float  # Just before the last tokens.
+    token_us: float  # This is the router's CPU time between the first tokens and the last.
+    all_in_us: float  # This adds the CPU time for the connections and the requests.
+    resident_mb: float  # The memory is read just before the last tokens.
 
 
 class Bench:
@@ -99,7 +99,7 @@ class Bench:
             self._process = psutil.Process(process.pid)
             try:
                 self._workers.pass_trial()
-                self._cpu_s()  # Answered once it is ready.
+                self._cpu_s()  # The router answers once it is ready.
                 yield
                 self._pipe.send(False)
                 process.join(10)
@@ -138,7 +138,7 @@ class Bench:
         )
 
     def request_us(self, beside: int, requests: int) -> list[float]:
-        """Two-token completions for each size of prompt, one at a time, beside open streams."""
+        """Times two-token completions of each prompt size, one at a time, beside open streams."""
         costs_us = []
         with contextlib.closing(self._open(beside, CHAT)):
             for size in PROMPT_TOKENS:
@@ -170,7 +170,7 @@ def measure(bench: Bench, short: bool) -> None:
     rest_mb = bench.resident_mb()
     print(f"at rest: {rest_mb:.1f} MB, {bench.idle_percent(1 if short else 3):.2f}% of a core")
     waves: dict[int, list[Wave]] = {count: [] for count in STREAMS}
-    for _ in range(1 if short else 3):  # In turns, so that a noisy neighbour hits all alike.
+    for _ in range(1 if short else 3):  # Taking turns spreads any noise over all sizes.
         for count in STREAMS:
             waves[count] += [bench.wave(count) for _ in range(max(1, 512 // count))]
         print(f"after {bench.tokens_served:,} tokens: {bench.resident_mb():.1f} MB")
@@ -205,7 +205,7 @@ def main() -> None:
     bench = Bench(options.model)
     gc.freeze()
     with bench.running(cpus[0]):
-        if len(cpus) == 1:  # Or the client would interrupt the router at every token.
+        if len(cpus) == 1:  # The client must not interrupt the router at every token.
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         measure(bench, options.short)
 

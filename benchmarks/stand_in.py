@@ -32,7 +32,7 @@ from router.config import WorkerEntry
 
 _TIMEOUT_S = 60
 _CAPACITY = Capacity(blocks=1 << 20, block_size=16, max_num_seqs=4096)
-_EVENT_END, _STREAM_END = b"\n\n\r\n", b"data: [DONE]\n\n\r\n0\r\n\r\n"  # With HTTP's chunking.
+_EVENT_END, _STREAM_END = b"\n\n\r\n", b"data: [DONE]\n\n\r\n0\r\n\r\n"  # Both end an HTTP chunk.
 
 
 class StandIns:
@@ -43,7 +43,9 @@ class StandIns:
             WorkerEntry("prefill-0", "prefill", Address("127.0.0.1", port)),
             WorkerEntry("decode-0", "decode", Address("127.0.0.1", port + 1)),
         )
-        self.running: dict[int, tuple[Decode, int]] = {}  # By seed, with the next position.
+        self.running: dict[
+            int, tuple[Decode, int]
+        ] = {}  # Each seed has its order and next position.
         self._seeds: dict[AttemptId, int] = {}
         self._script = script
         self._decoder = wire.Decoder(Poll | Prefill | Decode | Cancel)
@@ -57,7 +59,7 @@ class StandIns:
         return [self._token_id(seed, position) for position in range(tokens)]
 
     def pass_trial(self) -> None:
-        """Answers the request with which a router tests its workers before it opens."""
+        """Answers the canary request with which a router tests its workers before it opens."""
         self.admit([0])
         self.step([0])
 
@@ -69,11 +71,13 @@ class StandIns:
         )
 
     def step(self, seeds: Iterable[int]) -> None:
-        """One message, with each request's next token."""
+        """Sends one message with each request's next token."""
         tokens = []
         for seed in seeds:
             order, position = self.running[seed]
-            if position == len(order.record.output_ids) + 1:  # As a real one, after a handoff.
+            if (
+                position == len(order.record.output_ids) + 1
+            ):  # A real worker repeats the first token.
                 tokens.append(self._token(order.key, order.record, position - 1))
             tokens.append(self._token(order.key, order.record, position))
             self.running[seed] = order, position + 1
@@ -156,7 +160,7 @@ class Streams:
         self._workers.serve_until(lambda: self._workers.running.keys().isdisjoint(self.seeds))
 
     def events(self) -> list[list[bytes]]:
-        """Each stream's JSON, which must have come as one event for each step."""
+        """Returns each stream's JSON, which must have come as one event for each step."""
         return [[_only_event(data) for data in steps] for steps in self._received]
 
     def _read(self, ending: bytes) -> None:

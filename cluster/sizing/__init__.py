@@ -1,1 +1,1 @@
-"""Clusters on paper: the real dispatcher replays a trace on workers that only take time."""
+"""Sizes a cluster by simulation: the real dispatcher replays a trace on simulated workers."""

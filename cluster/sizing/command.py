@@ -1,4 +1,4 @@
-"""`cluster plan`: the workers that a trace needs, by simulation."""
+"""Runs `cluster plan`, which finds by simulation how many workers a trace needs."""
 
 import functools
 import json
@@ -31,9 +31,9 @@ DEFAULT_REQUESTS = 2000
 @dataclass(frozen=True)
 class Question:
     config: ClusterConfig
-    settings: Settings  # The trace, its scaling and the limits.
+    settings: Settings  # These give the trace, its scaling and the latency limits.
     costs_path: Path | None
-    layout: Layout | None  # To simulate, in place of a search.
+    layout: Layout | None  # With a layout, only that one is simulated.
 
 
 def run_plan(question: Question, as_json: bool) -> None:
@@ -193,8 +193,11 @@ def _show_json(
 def _why_not(outcomes: list[Outcome], limits: Settings) -> str:
     best = max(outcomes, key=lambda outcome: outcome.figures.attainment)
     first_s, gap_s = best.figures.ttft_s, best.figures.gap_s
-    over = ["--ttft"] * bool(first_s and first_s.p99 > limits.ttft_s)
-    over += ["--itl"] * bool(not over or (gap_s and gap_s.p99 > limits.itl_s))
+    over = []
+    if first_s and first_s.p99 > limits.ttft_s:
+        over.append("--ttft")
+    if not over or (gap_s and gap_s.p99 > limits.itl_s):
+        over.append("--itl")
     return (
         f"no number of these workers meets the limits: even {best.layout} serves only"
         f" {percent(best.figures.attainment)} in time. Raise {' or '.join(over)}, or give each"

@@ -1,11 +1,11 @@
-"""Simulated time, and the cores or GPUs that steps take it on."""
+"""The simulated clock, and the cores or GPUs on which simulated steps run."""
 
 import heapq
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
-_LEAST_SHARE = 0.03  # What a prefill worker's low priority gets it of a busy core.
+_LEAST_SHARE = 0.03  # A prefill worker's low priority still gets it this share of a busy core.
 
 
 class Clock:
@@ -18,7 +18,7 @@ class Clock:
         heapq.heappush(self._events, (time_s, next(self._serials), event))
 
     def advance(self) -> bool:
-        """Runs the next event. False if there was none."""
+        """Runs the next event, and returns False if there was none."""
         if not self._events:
             return False
         self.now, _, event = heapq.heappop(self._events)
@@ -28,15 +28,15 @@ class Clock:
 
 @dataclass(eq=False, slots=True)
 class Job:
-    left_s: float  # At full speed.
+    left_s: float  # The job needs this much more time at full speed.
     units: float
-    is_urgent: bool
-    then: Callable[[], None]
+    has_priority: bool
+    on_end: Callable[[], None]
     speed: float = 1.0
 
 
 class Device:
-    """Cores or a GPU. Steps that want more than it has slow each other, the urgent ones last."""
+    """Cores or a GPU. Jobs that want more than it has slow each other, priority jobs last."""
 
     def __init__(self, clock: Clock, units: float) -> None:
         self._clock, self._units = clock, units
@@ -47,14 +47,14 @@ class Device:
     def start(self, job: Job) -> None:
         self._catch_up()
         self._jobs.append(job)
-        self._plan()
+        self._reschedule()
 
     def cut(self, job: Job, step_s: float) -> int:
-        """Ends a run of equal steps with the one under way. Returns how many that saves."""
+        """Ends a run of equal steps with the one under way. Returns how many steps that saves."""
         self._catch_up()
         saved = max(int(job.left_s / step_s - 1e-9), 0)
         job.left_s -= saved * step_s
-        self._plan()
+        self._reschedule()
         return saved
 
     def _catch_up(self) -> None:
@@ -62,24 +62,24 @@ class Device:
         for job in self._jobs:
             job.left_s -= elapsed_s * job.speed
 
-    def _plan(self) -> None:
+    def _reschedule(self) -> None:
         version = self._version = self._version + 1
         if not self._jobs:
             return
         first = self._jobs[0]
         if len(self._jobs) > 1 or first.speed < 1:
-            urgent = sum(job.units for job in self._jobs if job.is_urgent)
-            others = sum(job.units for job in self._jobs if not job.is_urgent)
-            spare = max(self._units - urgent, _LEAST_SHARE)
+            favoured = sum(job.units for job in self._jobs if job.has_priority)
+            others = sum(job.units for job in self._jobs if not job.has_priority)
+            spare = max(self._units - favoured, _LEAST_SHARE)
             for job in self._jobs:
-                job.speed = min(1, self._units / urgent if job.is_urgent else spare / others)
+                job.speed = min(1, self._units / favoured if job.has_priority else spare / others)
             first = min(self._jobs, key=lambda job: job.left_s / job.speed)
 
         def finish() -> None:
             if version == self._version:
                 self._catch_up()
                 self._jobs.remove(first)
-                self._plan()
-                first.then()
+                self._reschedule()
+                first.on_end()
 
         self._clock.at(self._clock.now + max(first.left_s, 0) / first.speed, finish)

@@ -1,4 +1,4 @@
-"""The fewest workers that meet the limits. It assumes that a further worker never does harm."""
+"""Searches for the fewest workers that meet the limits, assuming that more never do harm."""
 
 import bisect
 import math
@@ -8,7 +8,7 @@ from cluster.bench.sweep import TARGET_PERCENT
 from cluster.sizing.costs import Costs
 from cluster.sizing.simulation import Layout, Outcome
 
-MOST_WORKERS = 512  # Of a role, as in a cluster file.
+MOST_WORKERS = 512  # A cluster file allows this many workers of a role.
 _FRUITLESS_TRADES = 2
 
 Simulate = Callable[[Layout], Outcome]
@@ -19,15 +19,15 @@ def passes(outcome: Outcome) -> bool:
 
 
 def smallest(simulate: Simulate, costs: Costs, is_split: bool) -> Layout:
-    """If none passes, the largest that was worth trying."""
+    """Returns the smallest layout that passes, or else the largest that was worth trying."""
     count = 1
-    while not passes(outcome := simulate(layout := Layout(count * is_split, count))):
+    while not passes(outcome := simulate(layout := Layout(count if is_split else 0, count))):
         if count >= min(outcome.most_live, MOST_WORKERS):  # No request had to share a worker.
             return layout
         count *= 2
 
     def least(counts: range, layout_of: Callable[[int], Layout]) -> int:
-        """The end of `counts` is known to pass."""
+        """Returns the least count that passes. `counts.stop` is known to pass."""
         place = bisect.bisect_left(counts, True, key=lambda n: passes(simulate(layout_of(n))))
         return counts.start + place
 
@@ -37,7 +37,7 @@ def smallest(simulate: Simulate, costs: Costs, is_split: bool) -> Layout:
     if not is_split:
         return Layout(0, least(range(count // 2 + 1, count), lambda n: Layout(0, n)))
     best = with_least_prefill(count, least(range(1, count), lambda n: Layout(count, n)))
-    # Each role's misses count against the same tenth, so more decode can make up for less prefill.
+    # Both roles' misses count against one allowance, so more decode can make up for less prefill.
     decode = best.decode
     while (decode := decode + 1) <= min(best.decode + _FRUITLESS_TRADES, MOST_WORKERS):
         spare = best.units(costs) - decode * costs.decode.units

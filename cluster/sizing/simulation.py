@@ -1,4 +1,4 @@
-"""One replay of a workload: the router's own dispatcher in front of simulated workers."""
+"""Replays one workload, with the router's own dispatcher in front of simulated workers."""
 
 import functools
 import statistics
@@ -32,16 +32,17 @@ from router.routing.registry import WorkerRegistry
 from router.routing.request import RoutingRequest
 
 _REPORT_S = 0.25
-_MOST_BLOCKS = 48  # For an average prompt. With more, blocks are simulated as larger ones.
+# If an average prompt has more blocks than this, larger blocks are simulated, to save time.
+_MOST_BLOCKS = 48
 
 
 @dataclass(frozen=True)
 class Layout:
     prefill: int
     decode: int
-    # For each worker, prefill first: the device that it shares, and that one's cores or GPUs.
-    # Without them, each has hardware of its own.
-    seats: tuple[tuple[str, float], ...] = ()
+    # Each worker, prefill first, names the device that it shares and that device's number of cores
+    # or GPUs. If this is empty, each worker has hardware of its own.
+    devices: tuple[tuple[str, float], ...] = ()
 
     def __str__(self) -> str:
         return f"{self.prefill}P{self.decode}D" if self.prefill else f"{self.decode} colocated"
@@ -54,10 +55,10 @@ class Layout:
 class Outcome:
     layout: Layout
     figures: Figures
-    is_whole: bool  # Or it was stopped, once too many requests had missed.
-    busiest_share: float  # Of the tokens that were prefilled.
-    most_live: int  # Requests at once.
-    cache_blocks: int  # Of all the workers that prefill.
+    is_whole: bool  # It is False if the replay was stopped because too many requests had missed.
+    busiest_share: float  # The busiest worker computed this share of the prefilled tokens.
+    most_live: int  # At most this many requests were live at once.
+    cache_blocks: int  # The workers that prefill have this many blocks together.
     block_size: int
 
 
@@ -84,7 +85,7 @@ class Simulation:
         )
         for name, worker in self._workers.items():
             self._dispatcher.report(name, worker.report(is_first=True))
-        self._live: dict[str, _Flight] = {}
+        self._live: dict[str, _LiveRequest] = {}
         self._records: list[Record] = []
         self._missed = self._most_live = 0
         self._is_polling = False
@@ -107,24 +108,24 @@ class Simulation:
             block_size=self._block_size,
         )
 
-    def hear(self, worker: Worker, tokens: list[Token], times_s: Sequence[float]) -> None:
+    def on_tokens(self, worker: Worker, tokens: list[Token], times_s: Sequence[float]) -> None:
         self._dispatcher.tokens(worker.name, Tokens(tokens, worker.pool.changes()))
         for token in tokens[len(times_s) - 1 :: len(times_s)]:
-            flight = self._live.get(token.key.request_id)
-            if flight and token.position == len(flight.times_s) + len(times_s) - 1:
-                if not flight.times_s:
-                    flight.cached_tokens = token.cached_tokens
-                flight.times_s += times_s
+            live = self._live.get(token.key.request_id)
+            if live and token.position == len(live.times_s) + len(times_s) - 1:
+                if not live.times_s:
+                    live.cached_tokens = token.cached_tokens
+                live.times_s += times_s
                 if token.finish_reason:
                     worker.end(token.key)
                     self._end(token.key.request_id)
-            if not worker.decodes and not (flight and flight.is_handed_off):
+            if not worker.decodes and not (live and live.is_handed_off):
                 worker.end(token.key)
 
-    def returned(self, worker: Worker, returned: Returned) -> None:
+    def on_returned(self, worker: Worker, returned: Returned) -> None:
         self._dispatcher.returned(worker.name, returned)
 
-    def prefilled(self, worker: Worker, attempt: Attempt, first: Token) -> None:
+    def on_prefilled(self, worker: Worker, attempt: Attempt, first: Token) -> None:
         decode = self._workers[self._live[first.key.request_id].route[-1]]
         if not (receiving := decode.running.get(first.key)):
             return
@@ -145,16 +146,17 @@ class Simulation:
         for index in range(layout.prefill + layout.decode):
             decodes, name = index >= layout.prefill, str(index)
             own_units = (costs.decode if decodes else costs.prefill).units
-            seat, units = layout.seats[index] if layout.seats else (name, own_units)
-            device = devices.setdefault(seat, Device(self._clock, units))
+            device_name, units = layout.devices[index] if layout.devices else (name, own_units)
+            device = devices.setdefault(device_name, Device(self._clock, units))
             workers[name] = Worker(
                 name, decodes, costs, self._block_size, self._clock, device, self
             )
         return workers
 
     def _arrive(self, index: int, request: Request) -> None:
-        hashes = block_hashes(request, index, self._block_size) * self._costs.reuses_prefixes
-        self._live[str(index)] = _Flight(request, hashes)
+        reuses_prefixes = self._costs.reuses_prefixes
+        hashes = block_hashes(request, index, self._block_size) if reuses_prefixes else []
+        self._live[str(index)] = _LiveRequest(request, hashes)
         self._most_live = max(self._most_live, len(self._live))
         record = ResumeRecord((0,) * request.prompt_tokens, SamplingParams(request.output_tokens))
         self._dispatcher.submit([str(index)], record)
@@ -193,8 +195,8 @@ class Simulation:
         worker.add(Attempt(message.key, record, hashes, remote_kv, tokens, tokens))
 
     def _end(self, request_id: str, error: str | None = None) -> None:
-        flight = self._live.pop(request_id)
-        request = flight.request
+        live = self._live.pop(request_id)
+        request = live.request
         record = Record(
             arrival_s=request.arrival_s,
             sent_s=request.arrival_s,
@@ -202,16 +204,16 @@ class Simulation:
             measures=request.measures,
             prompt_tokens=request.prompt_tokens,
             asked_tokens=request.output_tokens,
-            output_tokens=len(flight.times_s),
-            cached_tokens=flight.cached_tokens,
-            token_times_s=flight.times_s,
+            output_tokens=len(live.times_s),
+            cached_tokens=live.cached_tokens,
+            token_times_s=live.times_s,
             error=error,
         )
         self._records.append(record)
         self._missed += has_missed(record, self._limits)
 
 
-class _Flight:
+class _LiveRequest:
     def __init__(self, request: Request, hashes: list[bytes]) -> None:
         self.request, self.hashes = request, hashes
         self.route: tuple[str, ...] = ()
@@ -224,7 +226,7 @@ class _Flight:
 
 
 def _block_size(costs: Costs, requests: Sequence[Request]) -> int:
-    """Never so large that the longest request would no longer fit."""
+    """Returns the block size to simulate, at which the longest request still fits."""
     size = costs.prefill.block_size
     mean = statistics.mean(request.prompt_tokens for request in requests)
     longest = max(request.prompt_tokens + request.output_tokens for request in requests)
@@ -235,6 +237,6 @@ def _block_size(costs: Costs, requests: Sequence[Request]) -> int:
 
     while mean / size > _MOST_BLOCKS and size < requests[0].block_tokens and fits(2 * size):
         size *= 2
-    while not fits(size):  # The roles' blocks differ.
+    while not fits(size):  # The two roles may have different block sizes.
         size -= 1
     return size

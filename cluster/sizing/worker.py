@@ -1,7 +1,8 @@
-"""A worker that keeps a real block pool, but only counts tokens and lets time pass.
+"""A simulated worker, which keeps a real block pool but only counts tokens and lets time pass.
 
-It orders its work as the real schedulers do. Those handle every token of every step, which would
-take minutes for a trace, so here a run of equal decode steps is one event.
+It shares the scheduler's rules for prompt order and chunk size. The scheduler itself handles every
+token of every step, which would take minutes for a trace, so here a run of equal decode steps is
+one event.
 """
 
 from collections.abc import Sequence
@@ -22,7 +23,8 @@ from engine.protocol.messages import (
 from engine.scheduling.block_pool import BlockPool
 from engine.scheduling.policy import chunk_budget, prompt_due
 
-_LONGEST_RUN = 32  # Steps. Their tokens take room, and reach the router, only at its end.
+# The tokens of a run take their blocks, and reach the router, only when the run ends.
+_LONGEST_RUN_STEPS = 32
 
 
 @dataclass(eq=False, slots=True)
@@ -30,8 +32,8 @@ class Attempt:
     key: AttemptId
     record: ResumeRecord
     hashes: list[bytes]
-    remote_kv: bool  # Its KV is yet to be sent, or yet to arrive.
-    tokens: int  # Known so far.
+    remote_kv: bool  # Its KV cache is yet to be sent, or yet to arrive.
+    tokens: int  # This counts the prompt and the output so far.
     prefill_end: int
     arrived: int = 0
     admitted_at: float = 0.0
@@ -45,13 +47,13 @@ class Attempt:
 
 
 class Listener(Protocol):
-    def hear(self, worker: "Worker", tokens: list[Token], times_s: Sequence[float]) -> None:
+    def on_tokens(self, worker: "Worker", tokens: list[Token], times_s: Sequence[float]) -> None:
         """Each sequence has one token for each of the times."""
 
-    def returned(self, worker: "Worker", returned: Returned) -> None: ...
+    def on_returned(self, worker: "Worker", returned: Returned) -> None: ...
 
-    def prefilled(self, worker: "Worker", attempt: Attempt, first: Token) -> None:
-        """On a prefill worker, for a decode worker."""
+    def on_prefilled(self, worker: "Worker", attempt: Attempt, first: Token) -> None:
+        """A prefill worker has finished a prompt that it hands off."""
 
 
 class Worker:
@@ -73,15 +75,19 @@ class Worker:
         self.counters = Counters()
         self._waiting: dict[AttemptId, Attempt] = {}
         self.running: dict[AttemptId, Attempt] = {}
-        self._timed: tuple[list[tuple[int, float]], ...] = [], []
+        self._prefill_steps: list[tuple[int, float]] = []
+        self._decode_steps: list[tuple[int, float]] = []
         self._job: Job | None = None
-        self._steps, self._step_s = 0, 0.0  # Of that job.
+        self._steps, self._step_s = 0, 0.0  # The job is a run of this many equal steps.
 
     def report(self, is_first: bool = False) -> Report:
-        (prefill_steps, decode_steps), self._timed = self._timed, ([], [])
+        prefill_steps, self._prefill_steps = self._prefill_steps, []
+        decode_steps, self._decode_steps = self._decode_steps, []
         is_whole = is_first and self._costs.reuses_prefixes
         return Report(
-            *(self.name, self.capacity, self.counters),
+            self.name,
+            self.capacity,
+            self.counters,
             chunk_tokens=self._own.max_num_batched_tokens,
             cache=self.pool.contents() if is_whole else self.pool.changes(),
             prefill_steps=prefill_steps,
@@ -104,12 +110,12 @@ class Worker:
                 self._wake()
 
     def join(self, first: Token) -> None:
-        """Its KV has arrived."""
+        """Starts to decode an attempt whose KV cache has arrived."""
         attempt = self.running[first.key]
         attempt.remote_kv = False
         self._computed(attempt, attempt.prefill_end)
         attempt.tokens += 1
-        self._listener.hear(self, [first], [self._clock.now])
+        self._listener.on_tokens(self, [first], [self._clock.now])
         self._wake()
 
     def _wake(self) -> None:
@@ -128,24 +134,25 @@ class Worker:
         step_s = decode.curve.at(len(rows)) if rows else 0
         size, self._steps = len(rows) + sum(count for _, count in chunks), 1
         if chunks:
-            slowness = prefill.units / self._own.units
+            slowdown = prefill.units / self._own.units
             pairs = sum(attempt.computed * count for attempt, count in chunks)
-            step_s = max(step_s, slowness * prefill.curve.at(size))
-            step_s += slowness * prefill.curve.context_s * pairs
+            step_s = max(step_s, slowdown * prefill.curve.at(size))
+            step_s += slowdown * prefill.curve.context_s * pairs
         else:
-            self._steps = min(_LONGEST_RUN, *(a.tokens_left for a in rows))
+            self._steps = min(_LONGEST_RUN_STEPS, *(a.tokens_left for a in rows))
         self._step_s = step_s + decode.curve.context_s * sum(a.tokens for a in rows)
         started_at = self._clock.now
 
         def ended() -> None:
             elapsed_s = self._clock.now - started_at
-            self._timed[not chunks].append((size, elapsed_s / self._steps))
+            timings = self._prefill_steps if chunks else self._decode_steps
+            timings.append((size, elapsed_s / self._steps))
             self._record(rows, chunks, started_at)
             self._job = None
             self._step()
 
-        is_urgent = self.decodes and self._costs.unit == "core"
-        self._job = Job(self._steps * self._step_s, self._own.units, is_urgent, ended)
+        has_priority = self.decodes and self._costs.unit == "core"
+        self._job = Job(self._steps * self._step_s, self._own.units, has_priority, ended)
         self._device.start(self._job)
 
     def _chunks(self, rows: int) -> list[tuple[Attempt, int]]:
@@ -187,10 +194,10 @@ class Worker:
                 if attempt.computed == attempt.prefill_end:
                     tokens += self._sample(attempt, 1)
                     if attempt.remote_kv:
-                        self._listener.prefilled(self, attempt, tokens[-1])
+                        self._listener.on_prefilled(self, attempt, tokens[-1])
         if tokens:
             times_s = [now - (now - started_at) * left / steps for left in reversed(range(steps))]
-            self._listener.hear(self, tokens, times_s)
+            self._listener.on_tokens(self, tokens, times_s)
 
     def _sample(self, attempt: Attempt, count: int) -> list[Token]:
         key, first = attempt.key, attempt.tokens - len(attempt.record.prompt_ids)
@@ -230,4 +237,4 @@ class Worker:
     def _preempt(self, attempt: Attempt) -> None:
         self.counters.preemptions += 1
         self.end(attempt.key)
-        self._listener.returned(self, Returned(attempt.key, "preempted"))
+        self._listener.on_returned(self, Returned(attempt.key, "preempted"))

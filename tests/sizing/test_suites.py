@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tests.sizing.test_simulation import chats
 from tests.support import needs
 from tests.support.clusters import ROOT, Cluster
@@ -29,7 +31,8 @@ def test_one_run_measures_everything_and_plan_reuses_its_costs(tiny, tmp_path):
     assert found["cache_aware: hits"]["value"] > 0
     assert 50 <= found["round_robin: busiest worker"]["value"] < 100
     assert found["tokens that came from the pool"]["value"] == 2032
-    assert found["copy and edit: faster by"]["at_least"] == 1.8
+    plain, drafted = (found[f"copy and edit: {side}"]["value"] for side in ("without", "with"))
+    assert found["copy and edit: faster by"]["value"] == pytest.approx(drafted / plain)
     assert found["96P32D, cache_aware: hits"]["is_simulated"]
     assert [size for size, _ in result["costs"]["decode"]["curve"]["steps_s"]] == [1, 2, 4]
     assert cluster.run("bench", "--show", saved).stdout.endswith(shown.stdout)
