@@ -178,7 +178,7 @@ class Client:
             raise Failure("connection", self._safe(str(error))) from None
 
     def _safe(self, text: str) -> str:
-        """Returns one short line without the API key. Some servers repeat the key that they were sent."""
+        """Returns one short line without the API key, which some servers repeat in an error."""
         text = printable(text)
         if self._target.api_key:
             text = text.replace(self._target.api_key, "***")

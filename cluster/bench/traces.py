@@ -213,7 +213,7 @@ def _moment(row: _Row, day_first: bool) -> datetime.datetime:
 
 
 def _is_day_first(rows: Sequence[_Row]) -> bool:
-    """One order holds for the whole file. It is refused if the order is open and would matter."""
+    """One order holds for the whole file. A file that leaves it open is refused, if it matters."""
     dates: dict[tuple[int, int], _Row] = {}
     for row in rows:
         if found := _DAY_AND_MONTH.match(row.text("time")):
