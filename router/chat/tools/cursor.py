@@ -4,6 +4,7 @@ A format's syntax is a generator over a Cursor. Each step yields until enough te
 decide it, so what is read cannot depend on where the text was cut.
 """
 
+import functools
 import re
 from collections.abc import Callable, Collection, Generator
 from typing import TypeVar
@@ -78,7 +79,7 @@ class Cursor:
 
         `sink` gets the text before it, as it comes.
         """
-        pattern = re.compile("|".join(map(re.escape, markers)))
+        pattern = _any_of(markers)
         while True:
             found = pattern.search(self._text, self._at)
             end = found.start() if found else self._first_doubt(markers)
@@ -138,11 +139,11 @@ class Cursor:
                 return self._advance(len(match[0]))
             yield
 
-    def _first_doubt(self, markers: Collection[str]) -> int:
+    def _first_doubt(self, markers: tuple[str, ...]) -> int:
         """Returns the place from which the text's end may be the beginning of a marker."""
-        text, size = self._text, len(self._text)
-        starts = () if self._is_last else range(max(size - max(map(len, markers)), self._at), size)
-        return next((at for at in starts if any(m.startswith(text[at:]) for m in markers)), size)
+        start = max(len(self._text) - max(map(len, markers)), self._at)
+        found = None if self._is_last else _ending_within(markers).search(self._text, start)
+        return found.start() if found else len(self._text)
 
     def _advance(self, count: int) -> str:
         self._at += count
@@ -172,3 +173,15 @@ class ToolParser:
                 pieces.clear()
             parts.append(part)
         return [*parts, Arguments("".join(pieces))] if pieces else parts
+
+
+# The formats fix the markers, so both caches stay small.
+@functools.cache
+def _any_of(markers: tuple[str, ...]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, markers)))
+
+
+@functools.cache
+def _ending_within(markers: tuple[str, ...]) -> re.Pattern[str]:
+    beginnings = tuple(marker[:end] for marker in markers for end in range(1, len(marker) + 1))
+    return re.compile(rf"(?:{_any_of(beginnings).pattern})\Z")
