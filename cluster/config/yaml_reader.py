@@ -89,7 +89,7 @@ class _Loader(yaml.BaseLoader, yaml.resolver.Resolver):
 
     def documents(self) -> list[Any]:
         documents = []
-        while self.check_data():
+        while self.check_node():
             documents.append(self.get_data())
         return [document for document in documents if document is not None]
 
