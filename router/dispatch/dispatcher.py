@@ -224,17 +224,17 @@ class Dispatcher:
             if not self.registry.is_serving(engine_id):
                 self.lose(engine_id, "it is being stopped", has_died=False)
 
-    def check_links(self, now: float) -> None:
-        """Starts the canaries that are due. If it is never called, every link counts as healthy."""
-        if self.link_health.needs_review(now):
-            self.review()
-            for request_id, workers in self.link_health.review(now).items():
-                self.submit_pinned(request_id, CANARY, workers)
+    def review_links(self, now: float) -> None:
+        """Starts the canaries that are due. Until the first call, every link counts as healthy."""
+        self.review()
+        for request_id, workers in self.link_health.review(now).items():
+            self.submit_pinned(request_id, CANARY, workers)
 
     def poll(self, now: float = 0) -> list[Action]:
         """Places the requests that can be placed, and returns the actions since the last poll."""
-        for request, error in self._quarantine.expired(now):
-            self._fail(request, error)
+        if self._quarantine.detained:
+            for request, error in self._quarantine.expired(now):
+                self._fail(request, error)
         if self._needs_dispatch:
             self._dispatch_pinned()
             self._dispatch(now)

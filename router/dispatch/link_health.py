@@ -72,6 +72,7 @@ class LinkHealth:
         self._review_at = now
 
     def needs_review(self, now: float) -> bool:
+        """It is true several times a second, which also paces the dispatcher's deadlines."""
         return (
             now >= self._review_at
             or self._registry_version != self._registry.version

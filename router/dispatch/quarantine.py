@@ -35,16 +35,16 @@ class _History:
 
 
 @dataclass(slots=True)
-class _PendingFailure:
+class PendingFailure:
     error: ApiError
     due_at: float | None = None  # The next call of `expired` sets it, as that knows the time.
 
 
 class Quarantine:
     def __init__(self) -> None:
+        self.detained: dict[Request, PendingFailure] = {}  # These have had their last strike.
         self._histories: defaultdict[Request, _History] = defaultdict(_History)
         self._placed_suspects: set[Request] = set()
-        self._pending: dict[Request, _PendingFailure] = {}
         # Reports are numbered, which orders them against strikes without a clock.
         self._reports = 0
         self._last_report: dict[str, int] = {}
@@ -53,7 +53,7 @@ class Quarantine:
 
     @property
     def is_empty(self) -> bool:
-        return not (self._histories or self._placed_suspects or self._pending)
+        return not (self._histories or self._placed_suspects or self.detained)
 
     def worker_reported(self, engine_id: str) -> None:
         self._reports += 1
@@ -84,7 +84,7 @@ class Quarantine:
         for request, history in self._histories.items():
             if (engine_id, epoch) in history.strikes:
                 history.strikes.remove((engine_id, epoch))
-                if self._pending.pop(request, None):
+                if self.detained.pop(request, None):
                     freed.append(request)
         return freed
 
@@ -99,7 +99,7 @@ class Quarantine:
 
     def ended(self, request: Request) -> None:
         self._histories.pop(request, None)
-        self._pending.pop(request, None)
+        self.detained.pop(request, None)
         self._stop_watching(request, (request.prefill, request.decode))
 
     def clear(self, request: Request) -> bool:
@@ -118,13 +118,13 @@ class Quarantine:
             return False
         message = "Two workers died as they took up this request, so it is not tried again"
         error = ApiError(500, f"{message} ({failure}).", code="worker_killed")
-        self._pending[request] = _PendingFailure(error)
+        self.detained[request] = PendingFailure(error)
         return True
 
     def expired(self, now: float) -> list[tuple[Request, ApiError]]:
         """Returns the quarantined requests that must fail now."""
         due = []
-        for request, pending in self._pending.items():
+        for request, pending in self.detained.items():
             if pending.due_at is None:
                 pending.due_at = now + _GRACE_S
             elif now >= pending.due_at:

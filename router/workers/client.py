@@ -234,7 +234,8 @@ class EngineClient:
         """Carries out the dispatcher's actions until it has none left."""
         now = time.monotonic()
         while True:
-            self.dispatcher.check_links(now)
+            if self.link_health.needs_review(now):
+                self.dispatcher.review_links(now)
             if not (actions := self.dispatcher.poll(now)):
                 return
             for action in actions:

@@ -97,7 +97,8 @@ class Router(Process):
         if self._has_decode:
             self.had_decode_at = now
         while True:
-            self.dispatcher.check_links(now)
+            if self.link_health.needs_review(now):
+                self.dispatcher.review_links(now)
             if not (actions := self.dispatcher.poll(now)):
                 break
             for action in actions:
