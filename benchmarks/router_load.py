@@ -98,7 +98,7 @@ class Bench:
             process.start()
             self._process = psutil.Process(process.pid)
             try:
-                self._workers.pass_trial()
+                self._workers.pass_canary()
                 self._cpu_s()  # The router answers once it is ready.
                 yield
                 self._pipe.send(False)

@@ -58,7 +58,7 @@ class StandIns:
     def answer(self, seed: int, tokens: int) -> list[int]:
         return [self._token_id(seed, position) for position in range(tokens)]
 
-    def pass_trial(self) -> None:
+    def pass_canary(self) -> None:
         """Answers the canary request with which a router tests its workers before it opens."""
         self.admit([0])
         self.step([0])

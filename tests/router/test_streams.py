@@ -40,7 +40,7 @@ def served(tmp_path_factory):
         serving = threading.Thread(target=router.serve)
         serving.start()
         try:
-            workers.pass_trial()
+            workers.pass_canary()
             assert router.ready.wait(60)
             yield address, workers
         finally:
