@@ -14,7 +14,7 @@ import psutil
 
 from engine.protocol.messages import Capacity
 from tests.soak.noise import HOST, NoisyRelays
-from tests.support.clusters import ROOT, Cluster, Refused, eventually, paused
+from tests.support.clusters import ROOT, SHORT_SILENCE_S, Cluster, Refused, eventually, paused
 from tests.support.models import engine_settings, random_prompt
 from tests.support.stepping import Stepper
 
@@ -27,13 +27,14 @@ FAULTS = [
 ]
 SETTINGS = {
     "max_model_len": 512,
+    "silence_timeout_s": SHORT_SILENCE_S,
     "poison_free_blocks": True,
     "kv_transfer.advertise_host": HOST,
     "kv_transfer.timeout_s": 4,
     "prefill.max_num_batched_tokens": 32,
     "decode.replicas": 2,
     "decode.block_size": 8,
-    "decode.kv_cache_memory_bytes": 600 * 1536,  # Few enough tokens that requests are preempted.
+    "decode.kv_cache_memory_bytes": 600 * 1536,  # So few tokens get requests preempted.
 }
 
 
@@ -50,7 +51,7 @@ def make_cases(folder, chance, count=60):
     return cases
 
 
-class WorkerState:
+class Load:
     def __init__(self, cluster, cases, seed, clients=6):
         self._cluster, self._cases, self._seeds = cluster, cases, itertools.count(1000 * seed)
         self._clients, self._outcomes = clients, []
@@ -101,16 +102,16 @@ class WorkerState:
 
 def inject(cluster, fault, name):
     pid = cluster.pid(name)
-    if fault == "stall":  # Too short to count as frozen.
+    if fault == "stall":  # A stall is too short to count as frozen.
         with paused(pid):
-            time.sleep(2)
+            time.sleep(SHORT_SILENCE_S / 4)
     else:
         os.kill(pid, signal.SIGKILL if fault == "kill" else signal.SIGSTOP)
         cluster.wait_for_restart(name, pid)
 
 
 def footprint(cluster):
-    """Each survivor's pid, resident MB and sockets, once every link has carried a request again."""
+    """Returns each survivor's pid, resident MB and sockets, once every link has been used again."""
     eventually(lambda: cluster.metric("kvbaton_worker_up") == 4)
     eventually(
         lambda: cluster.run("doctor", "2p1d", check=False).stdout.count("link         ok") == 4
@@ -134,7 +135,7 @@ def soak(folder, home, transport, requests, faults, seed=0, bytes_per_flip=10e6)
     cases = make_cases(folder, random.Random(seed))
     ports = [cluster.base + offset for offset in (10, 40, 70, 85)]
     with NoisyRelays(ports, seed) as relays, cluster.up():
-        load = WorkerState(cluster, cases, seed)
+        load = Load(cluster, cases, seed)
         with load.running():
             load.wait_for(requests // 5)
         before, relays.bytes_per_flip = footprint(cluster), bytes_per_flip

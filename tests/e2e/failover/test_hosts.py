@@ -14,7 +14,7 @@ import pytest
 
 from cluster.host.processes import ProcessId, kill_trees
 from tests.support import needs
-from tests.support.clusters import COMMAND, Cluster, eventually, is_free
+from tests.support.clusters import COMMAND, SHORT_SILENCE_S, Cluster, eventually, is_free
 from tests.support.hosts import two_hosts
 from tests.support.models import random_prompt
 
@@ -30,7 +30,7 @@ def hosts():
 
 @contextlib.contextmanager
 def users_ray(head, folder):
-    """A Ray that somebody else started, kept from cloud metadata addresses as ours is."""
+    """Starts a Ray as a user might, but keeps it from cloud metadata addresses."""
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
     (folder / "token").write_text(TOKEN)
     credentials = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN_PATH": str(folder / "token")}
@@ -71,6 +71,7 @@ def test_a_cut_link_costs_no_answer(hosts, tiny, oracle, tmp_path, transport, ra
     head, other = hosts
     (tmp_path / "other").mkdir()
     settings = {"prefill.resources": {"prefill": 1}, "decode.resources": {"decode": 1}}
+    settings["silence_timeout_s"] = SHORT_SILENCE_S
     environment, address = {"KVBATON_JOIN_TOKEN": TOKEN}, f"{head.address}:6379"
     with contextlib.ExitStack() as stack:
         if ray == "ours":
@@ -99,7 +100,7 @@ def test_a_cut_link_costs_no_answer(hosts, tiny, oracle, tmp_path, transport, ra
         assert status["workers"][0]["pid"] in processes_on(other)
         check_a_cut(cluster, other, oracle)
         if "kv_pool.size" in settings:
-            check_the_pool(cluster, head, oracle)
+            check_the_store(cluster, head, oracle)
 
         cluster.run("down")
         if ray != "ours":  # That Ray goes on, and so does its node.
@@ -113,7 +114,7 @@ def test_a_cut_link_costs_no_answer(hosts, tiny, oracle, tmp_path, transport, ra
     assert {str(a) for a in reached if not a.is_loopback} == {head.address, other.address}
 
 
-def check_the_pool(cluster, head, oracle):
+def check_the_store(cluster, head, oracle):
     """The other host's worker published this prompt, and has been replaced since."""
     assert cluster.state()["kv_pool"]["host"] == head.address
     eventually(lambda: cluster.metric("kvbaton_pool_up"))

@@ -1,9 +1,9 @@
-"""A cluster with a shared pool, through HTTP, while its workers and its pool are harmed.
+"""A cluster with a KV store, through HTTP, while its workers and its store are harmed.
 
-Its prefill worker has two ranks, and hands off over Mooncake beside the store. The tests share it,
-and the last one kills it.
+Its prefill worker has two ranks, and hands off over Mooncake beside the store.
 """
 
+import contextlib
 import functools
 import itertools
 import os
@@ -15,6 +15,7 @@ import httpx
 import psutil
 import pytest
 
+from tests.released import promises
 from tests.support import needs
 from tests.support.clusters import ROOT, Cluster, eventually, free_ports, is_free, paused
 from tests.support.models import random_prompt
@@ -24,12 +25,14 @@ BLOCK_BYTES = 16 * 1536
 PUBLISHING = "kvbaton_pool_up", "kvbaton_pool_pending_blocks"
 
 
-class PoolCluster(Cluster):
-    def pool(self):
+class StoreCluster(Cluster):
+    def store(self):
         return self.state()["kv_pool"]
 
-    def hits(self):
-        return self.metric("kvbaton_prefix_hit_tokens_total", source="pool")
+    def growth(self, name, **labels):
+        """Returns a function that says how much a counter has grown since this call."""
+        before = self.settled(name, **labels)
+        return lambda: self.metric(name, **labels) - before
 
     def ask(self, prompt, **fields):
         """Checks the answer, waits for the publishing, and returns the cached tokens."""
@@ -50,7 +53,7 @@ class PoolCluster(Cluster):
         eventually(lambda: self.metric("kvbaton_pool_up") == is_up)
 
     def until_restarted(self, old):
-        eventually(lambda: (new := self.pool())["state"] == "ready" and new["pid"] != old["pid"])
+        eventually(lambda: (new := self.store())["state"] == "ready" and new["pid"] != old["pid"])
         assert not any(map(psutil.pid_exists, old["pids"].values()))
         self.until_up()
 
@@ -61,8 +64,8 @@ class PoolCluster(Cluster):
         assert self.ask(prompt) == 96
 
 
-@pytest.fixture(scope="module")
-def cluster(tmp_path_factory, tiny, oracle):
+@contextlib.contextmanager
+def store_cluster(home, tiny, oracle):
     needs.mooncake()
     base = free_ports()
     settings = {
@@ -78,38 +81,63 @@ def cluster(tmp_path_factory, tiny, oracle):
         "decode.kv_cache_memory_bytes": 24 * BLOCK_BYTES,
         "decode.cudagraph_capture_sizes": [1],
     }
-    home = tmp_path_factory.mktemp("home")
-    with PoolCluster(home, ROOT / "deploy/2p1d-pool.yaml", settings).up() as cluster:
-        cluster.oracle, cluster.pool_ports = oracle, range(base, base + 100)
+    with StoreCluster(home, ROOT / "deploy/2p1d-pool.yaml", settings).up() as cluster:
+        cluster.oracle, cluster.store_ports = oracle, range(base, base + 100)
         yield cluster
 
 
-def pool_processes(cluster):
+@pytest.fixture(scope="module")
+def shared_cluster(tmp_path_factory, tiny, oracle):
+    """A function that returns the cluster. After its `cache_clear`, it starts a new one."""
+    with contextlib.ExitStack() as stack:
+        yield functools.cache(
+            lambda: stack.enter_context(
+                store_cluster(tmp_path_factory.mktemp("home"), tiny, oracle)
+            )
+        )
+
+
+@pytest.fixture
+def cluster(shared_cluster):
+    shared_cluster().until_up()
+    return shared_cluster()
+
+
+def store_processes(cluster):
     ranks = map(psutil.Process, cluster.process("prefill-0")["rank_pids"])
-    couriers = [child for rank in ranks for child in rank.children()]
-    return [*map(psutil.Process, cluster.pool()["pids"].values()), *couriers]
+    clients = [child for rank in ranks for child in rank.children()]
+    return [*map(psutil.Process, cluster.store()["pids"].values()), *clients]
 
 
 def test_its_ports_are_those_of_the_plan_and_only_loopback_reaches_them(cluster):
     needs.program("ss")
-    master, holder, *couriers = pool_processes(cluster)
-    first = cluster.base + 62  # The last eight of the worker's share.
-    planned = {master: cluster.pool_ports[:2], holder: cluster.pool_ports[2:]}
+    master, segment_server, *clients = store_processes(cluster)
+    first = cluster.base + 62  # The store's clients have the last eight of the worker's ports.
+    planned = {master: cluster.store_ports[:2], segment_server: cluster.store_ports[2:]}
     listed = subprocess.run(["ss", "-Hltunp"], capture_output=True, text=True).stdout.splitlines()
-    for process in (master, holder, *couriers):
+    for process in (master, segment_server, *clients):
         ends = [line.split()[4].rpartition(":") for line in listed if f"pid={process.pid}," in line]
         assert len(ends) == 2
         for host, _, port in ends:
             assert host == "127.0.0.1" or host.endswith("%lo")
             assert int(port) in planned.get(process, range(first, first + 8))
-    assert len(couriers) == 2
-    assert f"{HOLDER} has pid {holder.pid}" in cluster.run("status").stdout
+    assert len(clients) == 2
+    assert f"{HOLDER} has pid {segment_server.pid}" in cluster.run("status").stdout
     shown = cluster.status()["kv_pool"]
-    assert (shown["state"], shown["pids"]) == ("ready", {MASTER: master.pid, HOLDER: holder.pid})
+    assert (shown["state"], shown["pids"]) == (
+        "ready",
+        {MASTER: master.pid, HOLDER: segment_server.pid},
+    )
     assert "holds 16777216 bytes" in cluster.run("logs", "--worker", HOLDER).stdout
 
 
-def test_the_dashboard_and_the_manual_name_every_metric_of_the_pool(cluster):
+def test_the_released_status_keys_and_metrics_are_all_there(cluster):
+    assert promises.broken("status.txt", promises.status_lines(cluster.status())) == []
+    served = promises.metric_lines(cluster.metric_families())
+    assert promises.broken("kv-store-metrics.txt", served) == []
+
+
+def test_the_dashboard_and_the_manual_name_every_metric_of_the_store(cluster):
     def names(text):
         return set(re.findall(r"kvbaton_pool_\w+", text))
 
@@ -120,16 +148,18 @@ def test_the_dashboard_and_the_manual_name_every_metric_of_the_pool(cluster):
 
 def test_a_prefix_outlives_its_worker_and_stays_with_its_tenant(cluster):
     prompt = random_prompt(200, "outlives")
+    published_bytes = cluster.growth("kvbaton_pool_published_bytes_total")
     assert cluster.ask(prompt, cache_salt="ours") == 0
-    assert cluster.metric("kvbaton_pool_published_bytes_total") == 12 * BLOCK_BYTES
+    assert published_bytes() == 12 * BLOCK_BYTES
     cluster.forget()
-    couriers = pool_processes(cluster)[2:]
+    clients = store_processes(cluster)[2:]
     os.kill(pid := cluster.pid("prefill-0"), signal.SIGKILL)
     cluster.wait_for_restart("prefill-0", pid)
-    assert all(map(has_ended, couriers))
+    assert all(map(has_ended, clients))
     assert cluster.ask([*prompt[:100], 1, 2], cache_salt="ours") == 96
     assert cluster.ask(prompt, cache_salt="ours") == 192
-    assert cluster.hits() == 192
+    # The new worker's counters began at zero.
+    assert cluster.metric("kvbaton_prefix_hit_tokens_total", source="pool") == 192
     assert cluster.metric("kvbaton_pool_fetched_bytes_total") == 12 * BLOCK_BYTES
     assert cluster.metric("kvbaton_prefix_hit_tokens_total", source="local", role="prefill") == 96
     assert cluster.ask(prompt, cache_salt="theirs") == 0
@@ -142,37 +172,39 @@ def has_ended(process):
         return True
 
 
-def test_a_corrupt_pool_costs_one_recompute(cluster):
-    prompt, pool = random_prompt(100, "corrupt"), cluster.pool()
-    with httpx.Client(base_url=f"http://127.0.0.1:{pool['port'] + 1}", trust_env=False) as master:
+def test_a_corrupt_store_costs_one_recompute(cluster):
+    prompt, store = random_prompt(100, "corrupt"), cluster.store()
+    failures = cluster.growth("kvbaton_pool_failures_total", cause="corrupt")
+    with httpx.Client(base_url=f"http://127.0.0.1:{store['port'] + 1}", trust_env=False) as master:
         older = set(master.get("/get_all_keys").text.split())
         assert cluster.ask(prompt) == 0
         keys = set(master.get("/get_all_keys").text.split()) - older
         places = [master.get("/query_key", params={"key": key}).text for key in keys]
     assert len(places) == 12
-    with open(f"/proc/{pool['pids'][HOLDER]}/mem", "r+b", 0) as memory:
+    with open(f"/proc/{store['pids'][HOLDER]}/mem", "r+b", 0) as memory:
         for place in places:
             address = int(re.search(r'"buffer_address_?": ?(\d+)', place)[1])
             os.pwrite(memory.fileno(), b"damage", address + 100)
     for cached in (0, 96):
         cluster.forget()
         assert cluster.ask(prompt) == cached
-    assert cluster.metric("kvbaton_pool_failures_total", cause="corrupt") == 1
+    assert failures() == 1
 
 
 def test_a_frozen_master_is_skipped_and_loses_nothing(cluster):
     prompt = random_prompt(100, "thawed")
     assert cluster.ask(prompt) == 0
     cluster.forget()
-    with paused(cluster.pool()["pids"][MASTER]):
+    with paused(cluster.store()["pids"][MASTER]):
         assert cluster.ask(random_prompt(100, "frozen")) == 0
         cluster.until_up(False)
     cluster.until_up()
     assert cluster.ask(prompt) == 96
 
 
-def test_a_frozen_holder_is_replaced(cluster):
-    prompt, old = random_prompt(100, "thawed"), cluster.pool()
+def test_a_frozen_segment_server_is_replaced(cluster):
+    prompt, old = random_prompt(100, "held"), cluster.store()
+    assert cluster.ask(prompt) == 0
     cluster.forget()
     os.kill(old["pids"][HOLDER], signal.SIGSTOP)
     assert cluster.ask(prompt) == 0
@@ -180,44 +212,46 @@ def test_a_frozen_holder_is_replaced(cluster):
     assert cluster.ask(random_prompt(100, "skipped")) == 0
     assert cluster.metric("kvbaton_pool_skips_total", reason="down") == skips + 1
     cluster.until_restarted(old)
-    assert f"{HOLDER} froze" in cluster.pool()["detail"]
+    assert f"{HOLDER} froze" in cluster.store()["detail"]
 
 
 @pytest.mark.parametrize("name", [MASTER, HOLDER])
 def test_a_killed_process_is_replaced_and_the_worker_reconnects(cluster, name):
-    old = cluster.pool()
+    old = cluster.store()
     os.kill(old["pids"][name], signal.SIGKILL)
     assert cluster.ask(random_prompt(100, f"without {name}")) == 0
     cluster.until_restarted(old)
-    assert f"{name} died" in cluster.pool()["detail"]
+    assert f"{name} died" in cluster.store()["detail"]
     cluster.check_a_round_trip(name)
     cluster.wait_until_clean()
 
 
-def test_a_full_pool_makes_room_for_newer_prompts(cluster):
-    def published():
-        return cluster.metric("kvbaton_pool_published_bytes_total")
-
-    oldest, before = random_prompt(100, "oldest"), published()
+def test_a_full_store_makes_room_for_newer_prompts(cluster):
+    oldest = random_prompt(100, "oldest")
+    published_bytes = cluster.growth("kvbaton_pool_published_bytes_total")
     cluster.ask(oldest)
     prompts = (random_prompt(370, seed) for seed in itertools.count())
-    eventually(lambda: cluster.tokens(next(prompts), 1) and published() > before + (20 << 20), 120)
+    eventually(lambda: cluster.tokens(next(prompts), 1) and published_bytes() > 20 << 20, 120)
     assert cluster.settled("kvbaton_pool_up") == 1
     assert cluster.ask(oldest) < 96
     cluster.check_a_round_trip("newest")
 
 
-def test_draining_restarts_the_pool(cluster):
-    old = cluster.pool()
+def test_draining_restarts_the_store(cluster):
+    old = cluster.store()
     cluster.run("drain", "--worker", MASTER)
-    new = cluster.pool()
+    new = cluster.store()
     assert (new["state"], new["restarts"]) == ("ready", old["restarts"] + 1)
     assert not set(new["pids"].values()) & set(old["pids"].values())
 
 
-def test_a_killed_supervisor_leaves_no_process_or_port(cluster):
-    processes = eventually(lambda: len(found := pool_processes(cluster)) == 4 and found)
+def test_a_killed_supervisor_takes_the_store_along_and_down_cleans_up(cluster, shared_cluster):
+    shared_cluster.cache_clear()
+    processes = eventually(lambda: len(found := store_processes(cluster)) == 4 and found)
     processes[1].suspend()
     os.kill(cluster.state()["supervisor"][0], signal.SIGKILL)
     eventually(lambda: all(map(has_ended, processes)))
-    assert all(map(is_free, cluster.pool_ports[:2]))
+    assert all(map(is_free, cluster.store_ports[:2]))
+    cluster.run("down")
+    assert cluster.leftovers() == []
+    assert cluster.run("status", check=False).returncode == 1

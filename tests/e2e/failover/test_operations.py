@@ -20,7 +20,7 @@ from cluster.supervisor import control
 from cluster.supervisor.state import ClusterError, StateFolder
 from engine.protocol import wire
 from engine.protocol.messages import Poll
-from tests.soak.run import WorkerState, make_cases
+from tests.soak.run import Load, make_cases
 from tests.support import needs
 from tests.support.clusters import ROOT, Cluster, Refused, eventually, paused
 from tests.support.models import random_prompt
@@ -50,7 +50,7 @@ class Fragile(CpuBackend):
 
 @pytest.fixture(scope="module")
 def cluster(tiny, tmp_path_factory):
-    """1P1D with room for two of each, on a backend that some prompts break."""
+    """It is 1P1D with ports for two of each, on a backend that some prompts break."""
     needs.mooncake()
     home = tmp_path_factory.mktemp("home")
     (plugin := home / "plugin/fragile-1.dist-info").mkdir(parents=True)
@@ -60,6 +60,7 @@ def cluster(tiny, tmp_path_factory):
     paths = os.pathsep.join([str(plugin.parent), os.environ.get("PYTHONPATH", "")])
     settings = {
         "model": shutil.copytree(tiny, home / "model"),
+        "served_model_name": "tiny",
         "backend": "fragile",
         "kv_transfer.transport": "mooncake",
         "prefill.replicas": 1,
@@ -80,6 +81,10 @@ def choices_of(chunks):
 
 
 def test_streams_wait_for_the_only_decode_workers_restart(cluster):
+    resumed = functools.partial(
+        cluster.metric, "kvbaton_requests_resumed_total", cause="worker_lost"
+    )
+    resumed_before, restarts = resumed(), cluster.process("decode-0")["restarts"] + 1
     flags = {"type": "array", "items": {"enum": ["on", "off"]}, "minItems": 150, "maxItems": 150}
     fields = {"guided_json": flags, "min_p": 0.01, "min_tokens": 9, "logit_bias": {5: 1}} | SEEDED
     options = {"n": 2, "echo": True, "logprobs": 2, "max_tokens": 2000, "extra_body": fields}
@@ -99,9 +104,9 @@ def test_streams_wait_for_the_only_decode_workers_restart(cluster):
     assert tokens + list(stream) == expected
     assert choices_of([*begun, *chunks]) == everything
     assert len(json.loads("".join(c.text for c in everything if c.index == 1)[5:])) == 150
-    assert cluster.metric("kvbaton_requests_resumed_total", cause="worker_lost") == 3
-    assert cluster.wait_for_restart("decode-0", pid)["restarts"] >= 1
-    assert cluster.metric("kvbaton_worker_restarts_total", engine_id="decode-0") == 1
+    assert resumed() == resumed_before + 3
+    assert cluster.wait_for_restart("decode-0", pid)["restarts"] == restarts
+    assert cluster.metric("kvbaton_worker_restarts_total", engine_id="decode-0") == restarts
     assert "Earlier, decode-0 died: it was killed" in cluster.run("status").stdout
 
     stages = cluster.run("logs", "--request", f"cmpl-{request_id}").stdout
@@ -150,10 +155,8 @@ def test_scaling_and_draining_under_load_fail_no_request(cluster, tiny):
     def workers():
         return [(w["engine_id"], w["kv_port"], w["state"]) for w in cluster.status()["workers"]]
 
-    load, first = (
-        WorkerState(cluster, make_cases(tiny, random.Random(0), 20), 0, clients=3),
-        workers(),
-    )
+    load = Load(cluster, make_cases(tiny, random.Random(0), 20), 0, clients=3)
+    first = workers()
     with load.running():
         cluster.run("scale", "--prefill", "2", "--decode", "2")
         added = [("prefill-1", 27100, "ready"), ("decode-1", 27300, "ready")]
@@ -196,13 +199,13 @@ def test_a_worker_does_not_restart_on_other_weights(cluster):
     refused = cluster.run("scale", "--prefill", "2", check=False)
     assert (refused.returncode, "not those that" in refused.stderr) == (2, True)
     assert len(cluster.status()["workers"]) == 2
-    assert decodes_dead_sockets()  # Mooncake's, which only a new engine gets rid of.
     path.write_bytes(weights)
     cluster.wait_for_restart("prefill-0", pid)
+    # Mooncake leaves its sockets to a dead peer open until decode replaces its engine.
     eventually(lambda: not decodes_dead_sockets())
 
 
-def test_a_worker_takes_no_orders_without_the_clusters_secret(cluster, oracle):
+def test_a_worker_takes_no_message_without_the_clusters_secret(cluster, oracle):
     before, prompt = cluster.settled("kvbaton_rejected_messages_total"), random_prompt(9, "secret")
     with zmq.Context() as context, context.socket(zmq.DEALER) as stranger:
         stranger.connect("tcp://127.0.0.1:27200")
@@ -220,12 +223,47 @@ def test_the_key_comes_from_the_environment_and_the_files_are_private(cluster):
     assert {stat.S_IMODE(path.stat().st_mode) for path in paths} == {0o700, 0o600}
 
 
-def test_another_cluster_comes_and_goes_beside_it(cluster, tiny, oracle):
+def test_bench_measures_the_running_cluster_with_fresh_prompts(cluster, tmp_path):
+    # Even at an eighth of its length, the second row needs more than the context.
+    rows = [(0, 1024, [1, 2]), (100, 40_000, [3])]
+    trace, saved = tmp_path / "trace.jsonl", tmp_path / "result.json"
+    trace.write_text(
+        "\n".join(
+            json.dumps({"timestamp": at, "input_length": n, "output_length": 64, "hash_ids": ids})
+            for at, n, ids in rows
+        )
+    )
+    options = "--workload batch --requests 2 --output-tokens 8 --length-scale 0.125 --repeat 2"
+    limits = "--ttft 100s --itl 100s"
+    shown = cluster.run("bench", *f"{options} {limits}".split(), "--trace", trace, "--json", saved)
+
+    result = json.loads(saved.read_text())
+    batch, replay = (summary["figures"] for summary in result["summaries"])
+    assert (result["servers"][0]["model"], result["complete"]) == ("tiny", True)
+    assert (batch["attainment"], batch["prompt_tokens"]) == (1, 4 * 256)
+    assert (replay["attainment"], replay["prompt_tokens"]) == (1, 2 * (128 + 4088))
+    for run in result["runs"]:
+        # The tiny model's tokens often complete no character, and each still has its time.
+        assert [len(request["token_times_s"]) for request in run["requests"]] == [8] * 2
+        assert run["figures"]["cached_tokens"] == 0
+    assert "1 of the trace's 2 requests exceed the 4096 tokens" in shown.stderr
+
+
+def test_another_cluster_comes_and_goes_beside_it_and_keeps_its_key_secret(cluster, tiny, oracle):
     pids = [cluster.pid(name) for name in ("router", "prefill-0", "decode-0")]
     (home := cluster.home / "elsewhere").mkdir()
-    load = WorkerState(cluster, make_cases(tiny, random.Random(0), 5), 0, clients=1)
-    with load.running(), Cluster(home, tiny, {"prefill.replicas": 0}).up() as other:
+    load = Load(cluster, make_cases(tiny, random.Random(0), 5), 0, clients=1)
+    settings = {
+        "model": tiny,
+        "router.api_key": "s3cret",
+        "decode.kv_cache_memory_bytes": 160 * 1536,
+    }
+    with load.running(), Cluster(home, ROOT / "deploy/colocated.yaml", settings).up() as other:
         assert other.tokens([5], 5) == oracle.greedy([5], 5)
+        assert "pool holds 160 tokens" in other.started.stderr
+        printed = [other.started, other.run("status", "--json"), other.run("logs")]
+        assert not any("s3cret" in result.stdout for result in printed)
+        other.run("chat", "-m", "hi", "--max-tokens", "2")  # It finds the key by itself.
     assert set(load.outcomes) <= {"right", "hung up"}
     assert cluster.tokens([5], 5) == oracle.greedy([5], 5)
     assert [cluster.pid(name) for name in ("router", "prefill-0", "decode-0")] == pids

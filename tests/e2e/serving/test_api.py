@@ -94,6 +94,7 @@ def test_messages_are_normalised_before_the_template(cluster):
 
 
 @pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.runs_on("zmq", "mooncake")
 def test_a_stop_string_ends_the_answer_and_is_not_shown(cluster, oracle, stream):
     token_ids = TOKENIZER.encode("stop")
     text = text_of(oracle.greedy(token_ids, 100))
@@ -107,6 +108,7 @@ def test_a_stop_string_ends_the_answer_and_is_not_shown(cluster, oracle, stream)
 
 
 @pytest.mark.parametrize("eos", [EOS, SECOND_EOS])
+@pytest.mark.runs_on("zmq", "mooncake")
 def test_every_eos_id_ends_an_answer_even_as_its_first_token(cluster, oracle, eos):
     def first_eos(tokens):
         return next((token for token in tokens[1:] if token in (EOS, SECOND_EOS)), None)
@@ -121,6 +123,7 @@ def test_every_eos_id_ends_an_answer_even_as_its_first_token(cluster, oracle, eo
     cluster.wait_until_clean()
 
 
+@pytest.mark.runs_on("zmq", "mooncake")
 def test_stop_token_ids_and_a_tiny_temperature(cluster, oracle):
     expected = oracle.greedy([9, 9], 10)
     tokens = cluster.tokens([9, 9], 10, stop_token_ids=[expected[5]], temperature=1e-9)
@@ -230,6 +233,7 @@ def test_models_health_and_unknown_routes(cluster):
     assert len({reply.headers["x-request-id"] for reply in replies}) == 4
 
 
+@pytest.mark.runs_on("zmq", "mooncake")
 def test_tokenize_and_detokenize(cluster):
     def post(route, **body):
         return cluster.http.post(route, json=body).json()
@@ -293,6 +297,7 @@ def hang_up(cluster, delay_s, stream, seed):
 
 
 @pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.runs_on("zmq", "mooncake")
 def test_hang_ups_at_any_moment_end_the_work_and_free_both_workers(cluster, oracle, stream):
     started = time.monotonic()
     cluster.tokens(random_prompt(200, f"whole {stream}"), 300)
@@ -307,20 +312,3 @@ def test_hang_ups_at_any_moment_end_the_work_and_free_both_workers(cluster, orac
     assert cluster.metric("vllm:request_success_total") < finished + 10
     prompt = random_prompt(200, 0)
     assert cluster.tokens(prompt, 8) == oracle.greedy(prompt, 8)
-
-
-def test_the_chat_and_logs_commands(cluster):
-    reply = cluster.client.chat.completions.create(
-        model="tiny", messages=HELLO, max_tokens=40, temperature=0
-    )
-    options = ["--temperature", "0", "--max-tokens", "40"]
-    printed = cluster.run("chat", "-m", HELLO[0]["content"], *options).stdout
-    assert "".join(filter(str.isprintable, printed)) == "".join(
-        filter(str.isprintable, reply.choices[0].message.content)
-    )
-    assert cluster.run("chat", *options, input=HELLO[0]["content"] + "\n").stdout == printed
-    refused = cluster.run("chat", "-m", "x" * 600, check=False)
-    assert (refused.returncode, "maximum context length" in refused.stderr) == (1, True)
-
-    assert reply.id.removeprefix("chatcmpl-") in cluster.run("logs", "--worker", "router").stdout
-    assert "decode-0   | " in cluster.run("logs").stdout

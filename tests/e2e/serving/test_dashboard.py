@@ -9,7 +9,7 @@ from playwright.sync_api import expect, sync_playwright
 from tests.support import needs
 from tests.support.models import random_prompt
 
-pytestmark = pytest.mark.parametrize("cluster", ["mooncake"], indirect=True)
+pytestmark = pytest.mark.runs_on("mooncake")
 
 MARKUP = "<img src=x onerror=document.title='run'>"
 # The browser may look up no name, and so reaches nothing but this machine.
@@ -35,7 +35,7 @@ def page(cluster):
 def test_it_follows_live_traffic_and_shows_no_users_text(cluster, page):
     page.goto(f"{cluster.url}/dashboard")
     expect(page.locator("#health")).to_have_text("healthy")
-    expect(page.locator(".GPU b")).to_have_text(["router", "prefill-0", "prefill-1", "decode-0"])
+    expect(page.locator(".card b")).to_have_text(["router", "prefill-0", "prefill-1", "decode-0"])
     cluster.tokens_at_once([(random_prompt(100, f"page {i}"), 20) for i in range(4)])
     request_id = cluster.complete(MARKUP, 7, n=2, user=MARKUP)["id"].removeprefix("cmpl-")
 
@@ -69,9 +69,9 @@ def test_it_shows_trouble_and_takes_every_name_as_text(cluster, page):
     page.route("**/dashboard/data*", lambda route: route.fulfill(json=data))
     page.goto(f"{cluster.url}/dashboard")
     expect(page.locator("#health")).to_have_text("degraded")
-    for place in ("#name", "#about", "#banner", "#notices", ".GPU.down"):
+    for place in ("#name", "#about", "#banner", "#notices", ".card.down"):
         expect(page.locator(place)).to_contain_text(MARKUP)
-    assert (page.locator("img").count(), page.locator(".GPU").count()) == (0, 43)
+    assert (page.locator("img").count(), page.locator(".card").count()) == (0, 43)
 
     page.route("**/dashboard/data*", lambda route: route.abort())
     expect(page.locator("#health")).to_have_text("unreachable")

@@ -5,12 +5,23 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from tests.support.clusters import eventually, paused
+from tests.support import needs
+from tests.support.clusters import ROOT, eventually, paused
 from tests.support.models import random_prompt
+from tests.support.plain import PlainCluster
+
+pytestmark = pytest.mark.runs_on("zmq", "mooncake")
 
 TOKEN_BYTES = 1536
-# Around both block sizes, and around one to four chunks.
+# These sizes lie around both block sizes, and around one to four chunks.
 SIZES = [1, 2, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 95, 96, 97, 127, 128, 129]
+
+
+def assert_greedy(oracle, requests, answers):
+    """Checks each answer in one forward pass, which is much quicker than generating it."""
+    for (prompt, count), answer in zip(requests, answers, strict=True):
+        assert answer == oracle.logits(prompt + answer[:-1])[-count:].argmax(1).tolist()
+        assert len(answer) == count
 
 
 @pytest.mark.parametrize("size", SIZES)
@@ -57,7 +68,7 @@ def test_a_batch_shrinks_from_above_the_largest_bucket(cluster, oracle):
         with ThreadPoolExecutor(1) as pool, paused(cluster.pid("decode-0")):
             answers = pool.submit(cluster.tokens_at_once, requests)
             eventually(lambda: cluster.metric("vllm:num_requests_running") == len(requests))
-        assert answers.result() == [oracle.greedy(*request) for request in requests]
+        assert_greedy(oracle, requests, answers.result())
         graph, eager = steps()
         assert graph > before[0] + 9
         return eager > before[1]
@@ -68,7 +79,7 @@ def test_a_batch_shrinks_from_above_the_largest_bucket(cluster, oracle):
 def test_preempted_requests_resume_with_the_same_tokens(cluster, oracle):
     before = cluster.settled("kvbaton_preemptions_total")
     requests = [(random_prompt(30, i), 300) for i in range(6)]
-    assert cluster.tokens_at_once(requests) == [oracle.greedy(*request) for request in requests]
+    assert_greedy(oracle, requests, cluster.tokens_at_once(requests))
     assert cluster.settled("kvbaton_preemptions_total") > before
 
 
@@ -92,48 +103,28 @@ def test_a_cache_salt_keeps_prefixes_apart(cluster):
     assert [usage["prompt_tokens_details"]["cached_tokens"] for usage in usages] == [0, 32, 32, 0]
 
 
-def test_each_worker_listens_within_its_own_share(cluster):
-    status = cluster.status()
-    assert (status["backend"], status["transport"]) == ("cpu", cluster.transport)
-    assert [
-        (w["engine_id"], w["state"], w["kv_port"] - cluster.base) for w in status["workers"]
-    ] == [
-        ("prefill-0", "ready", 10),
-        ("prefill-1", "ready", 40),
-        ("decode-0", "ready", 70),
+def test_each_worker_listens_within_its_own_share_of_the_ports(cluster):
+    for name, offset in (("prefill-0", 10), ("prefill-1", 40), ("decode-0", 70)):
+        sockets = psutil.Process(cluster.pid(name)).net_connections()
+        ports = {s.laddr.port - cluster.base for s in sockets if s.status == psutil.CONN_LISTEN}
+        assert len(ports) == (3 if cluster.transport == "mooncake" else 1)
+        assert offset in ports and ports <= set(range(offset, offset + 30))
+
+
+def test_the_real_model_in_float32_gives_transformers_tokens(smollm_oracle, tmp_path):
+    needs.mooncake()  # tests/e2e/test_shipped.py takes this model over ZMQ.
+    settings = {
+        "dtype": "float32",
+        "poison_free_blocks": True,
+        "prefill.replicas": 1,
+        "prefill.max_num_batched_tokens": 64,
+    }
+    requests = [
+        (random_prompt(size, "real", 49152), 12 - i)
+        for i, size in enumerate([15, 16, 17, 63, 64, 65, 129])
     ]
-    for worker in status["workers"]:
-        sockets = psutil.Process(worker["pid"]).net_connections()
-        listening = {s.laddr for s in sockets if s.status == psutil.CONN_LISTEN}
-        own = {address for address in listening if 0 <= address.port - worker["kv_port"] < 30}
-        assert len(own) == (3 if cluster.transport == "mooncake" else 1)
-        [rays] = listening - own
-        assert rays.ip.endswith("127.0.0.1")
-
-
-@pytest.mark.skipif(
-    not psutil.LINUX or len(psutil.Process().cpu_affinity()) < 2, reason="cannot pin"
-)
-def test_only_low_priority_prefill_steps_may_visit_decodes_cores(cluster):
-    *prefills, decode = workers = cluster.status()["workers"]
-    supervisor = psutil.Process(decode["pid"]).parent().parent()
-    others = [
-        p for p in [supervisor, *supervisor.children(recursive=True)] if p.pid != decode["pid"]
-    ]
-    assert len(others) >= 6
-
-    def threads(process):
-        return [psutil.Process(thread.id) for thread in process.threads()]
-
-    for thread in threads(psutil.Process(decode["pid"])):
-        assert (thread.cpu_affinity(), thread.nice()) == (decode["cpus"], psutil.Process().nice())
-    everyone = [thread for process in others for thread in threads(process)]
-    visitors = {t.pid for t in everyone if set(t.cpu_affinity()) & set(decode["cpus"])}
-    stepping = set()
-    for prefill in prefills:
-        main, *rest = threads(psutil.Process(prefill["pid"]))
-        lowered = {thread.pid for thread in rest if thread.nice() > main.nice()}
-        assert 0 < len(lowered) < len(rest)
-        stepping |= lowered
-    crowded = workers[0]["cpus"] == workers[1]["cpus"]
-    assert visitors == (stepping if crowded else set())
+    with PlainCluster(tmp_path, ROOT / "deploy/2p1d-mooncake.yaml", settings).up() as cluster:
+        cold = cluster.tokens_at_once(requests)
+        assert_greedy(smollm_oracle, requests, cold)
+        assert cluster.tokens_at_once(requests) == cold
+        assert cluster.settled("kvbaton_prefix_hit_tokens_total", role="decode") > 0

@@ -1,5 +1,6 @@
 """The shipped Prometheus and Grafana files, with a real Prometheus that scrapes a live cluster."""
 
+import functools
 import json
 import math
 import re
@@ -62,7 +63,7 @@ def test_each_alert_fires_on_its_trouble_and_not_on_a_blip(tmp_path):
 
 @pytest.fixture
 def prometheus(cluster, tmp_path):
-    """The shipped configuration, but for the port and the pace."""
+    """It has the shipped configuration, except for the port and the intervals."""
     needs.program("prometheus")
     config = yaml.safe_load((FOLDER / "prometheus.yml").read_text())
     config["global"] = {"scrape_interval": "250ms", "evaluation_interval": "1s"}
@@ -71,6 +72,7 @@ def prometheus(cluster, tmp_path):
     (file := tmp_path / "prometheus.yml").write_text(yaml.safe_dump(config))
     address = f"127.0.0.1:{free_ports()}"
     options = {"config.file": file, "storage.tsdb.path": tmp_path, "web.listen-address": address}
+    options["log.level"] = "warn"
     transport = httpx.HTTPTransport(retries=8)
     with (
         subprocess.Popen(["prometheus", *(f"--{k}={v}" for k, v in options.items())]) as process,
@@ -85,7 +87,7 @@ def prometheus(cluster, tmp_path):
             process.terminate()
 
 
-@pytest.mark.parametrize("cluster", ["mooncake"], indirect=True)
+@pytest.mark.runs_on("mooncake")
 def test_every_panel_and_alert_has_data_under_traffic(cluster, prometheus):
     def values(query):
         for name, value in (
@@ -100,23 +102,29 @@ def test_every_panel_and_alert_has_data_under_traffic(cluster, prometheus):
         return [number for number in numbers if math.isfinite(number)]
 
     eventually(lambda: values("kvbaton_ready"))
-    # These do not fit in decode's pool at once.
+    # These do not fit in decode's block pool at once.
     cluster.complete([random_prompt(100, f"scrape {i}") for i in range(3)], 300)
     for _ in range(3):  # So one prefill worker meets it twice.
         cluster.tokens(random_prompt(40, "cached"), 1)
+    ended = ("kvbaton_requests_aborted_total", "kvbaton_requests_refused_total")
+    wanted = {name: cluster.metric(name) + 1 for name in ended}
     next(stream := cluster.stream([1], 500))
     stream.close()
     assert cluster.http.post("/v1/completions", json={}).status_code == 400
-    landed = cluster.settled("kvbaton_kv_transfer_bytes_total")
-    eventually(lambda: values("sum(kvbaton_kv_link_bytes_total)") == [landed])
+    # This does not use `settled`, whose unsigned messages would show as trouble.
+    wanted |= {"kvbaton_kv_blocks_held": 0, "kvbaton_kv_transfers_open": 0}
+    eventually(lambda: all(values(f"sum({name})") == [value] for name, value in wanted.items()))
+    landed = functools.partial(cluster.metric, "kvbaton_kv_transfer_bytes_total")
+    eventually(lambda: values("sum(kvbaton_kv_link_bytes_total)") == [landed()])
 
     dashboards = [json.loads(path.read_text()) for path in FOLDER.glob("grafana/dashboards/*.json")]
     panels = {panel["title"]: panel for board in dashboards for panel in board["panels"]}
     data = {title: [values(t["expr"]) for t in panel["targets"]] for title, panel in panels.items()}
     assert len(data) > 30 and [title for title, found in data.items() if not all(found)] == []
     # Those that show trouble stay at zero, as may a gauge when the traffic is over.
-    quiet = {"Workers down", "Failed", "Handoffs in trouble", "Restarts", "Running and waiting"}
+    quiet = {"Workers down", "Failed", "Restarts", "Running and waiting"}
     quiet |= {"Requests held", "KV cache held", "Handoffs under way"}
+    quiet |= {"Failed handoffs and broken links"}
     assert {title for title, found in data.items() if not any(map(any, found))} == quiet
     for board in dashboards:
         [metric] = re.findall(r"label_values\((\w+), instance\)", json.dumps(board["templating"]))

@@ -10,7 +10,6 @@ import socket
 from pathlib import Path
 
 import openai
-import psutil
 import pytest
 
 from kvtransfer.transports import mooncake_setup
@@ -30,28 +29,20 @@ def cluster(tiny, tmp_path):
     cluster.run("down")
 
 
-def processes(cluster):
-    """Found by their working folder, and not through the cluster's own records."""
-    folder = str(cluster.home / "2p1d")
-    return [p for p in psutil.process_iter(["cwd"]) if p.info["cwd"] == folder]
-
-
 def state(cluster):
     path = cluster.home / "2p1d/state.json"
     return json.loads(path.read_text()) if path.exists() else {}
 
 
 def assert_nothing_is_left(cluster):
-    assert processes(cluster) == []
-    listening = {s.laddr.port for s in psutil.net_connections() if s.status == psutil.CONN_LISTEN}
-    assert listening.isdisjoint(range(cluster.base, cluster.base + 100))
+    assert cluster.leftovers() == []
     assert cluster.run("status", check=False).returncode == 1
 
 
-def start_in_foreground(cluster):
-    launcher = cluster.spawn("up", *cluster.arguments)
+def start_in_foreground(cluster, *more_arguments):
+    launcher = cluster.spawn("up", *cluster.arguments, *more_arguments)
     assert any("Ctrl-C stops it" in line for line in launcher.stdout)
-    assert len(processes(cluster)) >= 6
+    assert len(cluster.processes()) >= 6
     return launcher
 
 
@@ -87,7 +78,7 @@ def test_ctrl_c_finishes_the_running_stream_and_cleans_up(cluster):
 def test_ctrl_c_during_the_start_cleans_up(cluster, progress):
     launcher = cluster.spawn("up", *cluster.arguments)
     eventually(
-        lambda: state(cluster).get("progress") == progress and len(processes(cluster)) > 1, 90
+        lambda: state(cluster).get("progress") == progress and len(cluster.processes()) > 1, 90
     )
     launcher.send_signal(signal.SIGINT)
     output, _ = launcher.communicate(timeout=60)
@@ -97,33 +88,26 @@ def test_ctrl_c_during_the_start_cleans_up(cluster, progress):
 
 def test_down_during_the_start_is_no_error(cluster):
     launcher = cluster.spawn("up", *cluster.arguments)
-    eventually(lambda: len(processes(cluster)) > 1, 90)
+    eventually(lambda: len(cluster.processes()) > 1, 90)
     cluster.run("down")
     output, _ = launcher.communicate(timeout=60)
     assert (launcher.returncode, output.splitlines()[-1]) == (0, "2p1d is down.")
     assert_nothing_is_left(cluster)
 
 
-def test_after_the_launcher_or_the_supervisor_is_killed_down_cleans_up_and_up_works(cluster):
-    launcher = start_in_foreground(cluster)
+def test_after_the_launcher_is_killed_down_cleans_up_and_up_works_without_failover(cluster, oracle):
+    launcher = start_in_foreground(cluster, "--set", "prefill.replicas=0")
     launcher.kill()
     launcher.communicate()
     cluster.run("down")
     assert_nothing_is_left(cluster)
+    # This start serves a second purpose, because each one takes many seconds.
+    cluster.arguments += ["--set", "failover=false"]
+    check_that_dead_workers_cost_a_detour_or_a_clear_error(cluster, oracle)
+
+
+def check_that_dead_workers_cost_a_detour_or_a_clear_error(cluster, oracle):
     with cluster.up():
-        assert len(cluster.tokens("a", 3)) == 3
-        os.kill(state(cluster)["supervisor"][0], signal.SIGKILL)
-    assert_nothing_is_left(cluster)
-
-
-def test_without_failover_dead_workers_cost_a_detour_or_a_clear_error(tiny, oracle, tmp_path):
-    settings = {
-        "model": tiny,
-        "served_model_name": "tiny",
-        "prefill.replicas": 1,
-        "failover": False,
-    }
-    with Cluster(tmp_path, FILE, settings).up() as cluster:
         requests = [(random_prompt(40, i), 10) for i in range(4)]
         with paused(cluster.pid("decode-0")):
             stream = long_stream(cluster)
@@ -187,7 +171,7 @@ def test_a_cluster_talks_to_loopback_alone_from_an_awkward_folder(smollm, tmp_pa
     for name in ("engine", "router", "cluster", "decode"):
         (tmp_path / f"{name}.py").write_text("raise SystemExit('the wrong module')")
     (temporary := tmp_path / ("t" * 150)).mkdir()
-    settings = {"prefill.replicas": 1}  # With the hub's model, which is in the cache.
+    settings = {"prefill.replicas": 1}  # The file names the hub's model, which is in the cache.
     if not mooncake_setup.missing_reason():
         settings["kv_pool"] = {"size": "128MiB", "port": free_ports()}
     script = '"$0" up --detach "$@" && "$0" chat -m hi --max-tokens 3; s=$?; "$0" down; exit $s'

@@ -1,5 +1,6 @@
 """kvbaton installed into a new environment, and run away from the checkout."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -54,10 +55,10 @@ def install(environment, *requirements, variables=()):
     return environment / "bin"
 
 
-def test_a_wheel_runs_the_native_kernels_and_a_plug_in(source, tiny, oracle, tmp_path):
+def test_a_wheel_runs_the_native_kernels(source, tiny, oracle, tmp_path):
     run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, source)
     [wheel] = tmp_path.glob("kvbaton-*-abi3-*.whl")
-    commands = install(tmp_path / "environment", wheel, source / "tests/plugin")
+    commands = install(tmp_path / "environment", wheel)
     shutil.rmtree(source)
 
     with Cluster(tmp_path, tiny, command=[commands / "kvbaton"]).up() as cluster:
@@ -66,24 +67,25 @@ def test_a_wheel_runs_the_native_kernels_and_a_plug_in(source, tiny, oracle, tmp
         assert cluster.tokens(PROMPT, 8) == oracle.greedy(PROMPT, 8)
         assert cluster.settled("kvbaton_decode_steps_total", mode="eager") == 0
 
-    settings = {"backend": "example", "decode.env": {"EXAMPLE_GREETING": "hello $HOME"}}
-    with Cluster(tmp_path, tiny, settings, [commands / "cluster"]).up() as cluster:
+
+def test_without_a_compiler_a_git_url_installs_and_runs_a_plug_in(source, tiny, oracle, tmp_path):
+    missing = ["CC=/missing/cc", "CXX=/missing/c++"]
+    requirements = [f"git+{source.as_uri()}", source / "tests/plugin"]
+    commands = install(tmp_path / "environment", *requirements, variables=missing)
+    settings = {"decode.env": {"EXAMPLE_GREETING": "hello $HOME"}}
+    cluster = Cluster(tmp_path, tiny, settings, [commands / "cluster"])
+
+    checked = cluster.run("check", *cluster.arguments)
+    assert re.search("backend +reference", checked.stdout)
+    for said in ("slow `reference` backend", "/missing/c", "Install a C++ compiler"):
+        assert said in checked.stderr
+    refused = cluster.run("check", *cluster.arguments, "--set", "backend=cpu", check=False)
+    assert (refused.returncode, "were not built" in refused.stderr) == (2, True)
+
+    cluster.arguments += ["--set", "backend=example"]  # It extends the `reference` backend.
+    with cluster.up():
         assert "example cannot capture graphs, so decode-0 runs" in cluster.started.stderr
         assert cluster.tokens(PROMPT, 8) == oracle.greedy(PROMPT, 8)
         assert cluster.settled("kvbaton_decode_steps_total", mode="eager") == 1 + 7
         assert cluster.metric("kvbaton_decode_graphs") == 0
         assert "decode-0   | the example backend says hello $HOME" in cluster.run("logs").stdout
-
-
-def test_a_git_url_installs_without_a_compiler_and_says_why_it_is_slow(
-    source, tiny, oracle, tmp_path
-):
-    missing = ["CC=/missing/cc", "CXX=/missing/c++"]
-    commands = install(tmp_path / "environment", f"git+{source.as_uri()}", variables=missing)
-    with Cluster(tmp_path, tiny, {"prefill.replicas": 0}, [commands / "cluster"]).up() as cluster:
-        assert cluster.status()["backend"] == "reference"
-        for said in ("slow `reference` backend", "/missing/c", "Install a C++ compiler"):
-            assert said in cluster.started.stderr
-        assert cluster.tokens(PROMPT, 8) == oracle.greedy(PROMPT, 8)
-    refused = cluster.run("check", *cluster.arguments, "--set", "backend=cpu", check=False)
-    assert (refused.returncode, "were not built" in refused.stderr) == (2, True)

@@ -1,0 +1,21 @@
+# 2p1d.yaml with a shared KV pool on the Mooncake store. It fits two CPU cores and 6 GB of memory.
+version: 1
+name: 2p1d-pool
+model: HuggingFaceTB/SmolLM2-135M-Instruct   # a hub name or a folder
+dtype: auto
+backend: auto
+max_model_len: 4096
+router:
+  host: 127.0.0.1
+  port: 8000
+kv_pool:
+  size: 1GiB
+  port: 28800-28899
+prefill:
+  replicas: 2
+  kv_port: 28000-28399
+decode:
+  replicas: 1
+  kv_port: 28400-28799
+  cudagraph_mode: FULL_DECODE_ONLY
+  cudagraph_capture_sizes: [1, 2, 4, 8, 16, 24, 32]

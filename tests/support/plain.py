@@ -1,0 +1,136 @@
+"""A cluster file's router and workers as plain processes, with no Ray and no supervisor.
+
+The settings are the ones that `cluster up` plans. Workers are forked from one process that has
+imported torch, so a start costs a few seconds. Nothing is pinned to cores or restarted by itself.
+"""
+
+import contextlib
+import multiprocessing
+import secrets
+import sys
+
+from msgspec.structs import replace
+
+from cluster.config.loader import load_config
+from cluster.host.machine import Machine
+from cluster.planning.deployment import make_plan, plan_resources
+from router.config import WorkerEntry
+from router.structured.source import tokenizer_source
+from tests.support import plain_process
+from tests.support.clusters import ClusterClient, eventually
+
+_START_TIMEOUT_S = 200
+
+
+def planned(target, overrides, folder):
+    """Returns the router's settings, and each worker's list of its ranks' settings."""
+    machine = Machine.probe()
+    plan = make_plan(plan_resources(load_config(str(target), overrides), machine), machine)
+    router = replace(plan.router, secret=secrets.token_hex(32))
+    workers = {}
+    for worker in plan.workers:
+        whole = replace(worker, secret=router.secret, tokenizer=tokenizer_source(router))
+        rendezvous_file = str(folder / f"{worker.engine_id}.ranks")
+        ranks = range(worker.engine.shard.ranks)
+        workers[worker.engine_id] = [whole.for_rank(rank, rendezvous_file) for rank in ranks]
+    return router, workers
+
+
+class _Child:
+    """The parent's end of one process."""
+
+    def __init__(self, role, settings, log_path):
+        # The router must not inherit torch, because it runs without it in production.
+        context = multiprocessing.get_context("spawn" if role == "router" else "forkserver")
+        context.set_forkserver_preload(["prefill.__main__", "decode.__main__"])
+        self._log_path = log_path
+        self._pipe, other_end = context.Pipe()
+        arguments = (role, settings, log_path, other_end)
+        self.process = context.Process(target=plain_process.serve, args=arguments)
+        with other_end:
+            self.process.start()
+
+    def receive(self):
+        with contextlib.suppress(EOFError):
+            if self._pipe.poll(_START_TIMEOUT_S):
+                return self._pipe.recv()
+        raise AssertionError(f"{self._log_path.stem} is silent:\n{self._log_path.read_text()}")
+
+    def call(self, method, *arguments):
+        self._pipe.send((method, arguments))
+        return self.receive()
+
+    def kill(self):
+        if self.process.exitcode:  # Pytest shows this beside the test that fails for it.
+            print(self._log_path.read_text()[-4000:], file=sys.stderr)
+        self.process.kill()
+        self.process.join()
+        self._pipe.close()
+
+
+class PlainCluster(ClusterClient):
+    """Takes the same file and settings as `Cluster`. Each process's log is `home/NAME.log`."""
+
+    def __init__(self, home, target, settings=None):
+        super().__init__(settings or {})
+        self.home = home
+        self._router, self._workers = planned(target, self.overrides, home)
+        self._entries = {
+            name: WorkerEntry(name, ranks[0].role, ranks[0].address)
+            for name, ranks in self._workers.items()
+        }
+        self._children = {}
+
+    @contextlib.contextmanager
+    def up(self):
+        try:
+            self._children["router"] = [_Child("router", self._router, self.home / "router.log")]
+            for name in self._workers:
+                self._start_worker(name)
+            self._wait_until_ready(self._children)
+            with self.connected_to(f"http://{self._router.address}"):
+                yield self
+        finally:
+            for name in list(self._children):
+                self._kill(name)
+
+    def restart(self, name):
+        """Kills a worker and starts it again, as the supervisor would after its death."""
+        self._kill(name)
+        entry = self._entries[name]
+        self._entries[name] = replace(entry, state="starting")
+        self._tell_router()
+        self._start_worker(name)
+        self._entries[name] = replace(entry, starts=entry.starts + 1, restarts=entry.restarts + 1)
+        self._wait_until_ready([name])
+
+    def process(self, name):
+        address = (self._router if name == "router" else self._entries[name]).address
+        pid = self._children[name][0].process.pid
+        return {"pid": pid, "host": address.host, "kv_port": address.port}
+
+    def _start_worker(self, name):
+        (self.home / f"{name}.ranks").unlink(missing_ok=True)
+        self._children[name] = [
+            _Child(rank.role, rank, self.home / f"{name}.log") for rank in self._workers[name]
+        ]
+
+    def _kill(self, name):
+        for child in self._children.pop(name):
+            child.kill()
+
+    def _tell_router(self):
+        return self._children["router"][0].call("update", list(self._entries.values()))
+
+    def _wait_until_ready(self, started):
+        """A cluster is ready once a real handoff has passed over every link."""
+
+        def is_ready():
+            view = self._tell_router()
+            assert view.failures == []
+            return view.is_open and set(view.checked) == set(self._workers)
+
+        for name in started:
+            for child in self._children[name]:
+                child.receive()
+        eventually(is_ready, _START_TIMEOUT_S)
