@@ -8,7 +8,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --no-compile --constraint constraints.txt
 INSTALLED := $(VENV)/.installed
 
-.PHONY: up down install test lint gpu-check
+.PHONY: up down install test test-fast lint gpu-check
 
 up: $(INSTALLED)
 	@exec $(BIN)/cluster up $(FILE) $(ARGS)
@@ -20,6 +20,10 @@ install: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(BIN)/pytest $(ARGS)
+
+# It needs no Ray. tests/tiers.py lists what it leaves out.
+test-fast: $(INSTALLED)
+	$(BIN)/pytest -n 2 -m "not slow" $(ARGS)
 
 # It installs nothing, so that it runs on a machine without a network.
 gpu-check:
@@ -37,6 +41,8 @@ $(INSTALLED): pyproject.toml setup.py constraints.txt $(wildcard engine/backends
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(if $(TORCH_INDEX),$(PIP) --no-deps --index-url $(TORCH_INDEX) torch)
 	$(PIP) --editable '.[mooncake-cpu,dev]'
-	@# Unlike pip, on every core. Some packages ship files for newer Pythons, which do not compile.
-	@$(BIN)/python -m compileall -qq -j 0 $(VENV)/lib cluster decode engine kvbaton kvtransfer prefill router || true
+	@# Python caches the bytecode of the few modules that it imports, unless this variable forbids it.
+	@# Some packages ship files for newer Pythons, which do not compile.
+	@test -z "$$PYTHONDONTWRITEBYTECODE" || $(BIN)/python -m compileall -qq -j 0 $(VENV)/lib \
+		cluster decode engine kvbaton kvtransfer prefill router || true
 	@touch $@

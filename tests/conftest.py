@@ -7,23 +7,17 @@ import torch
 from engine.models.hub import fetch_weights, find_model
 from tests.support.models import SMOLLM, Oracle, write_checkpoint
 
+pytest_plugins = ["tests.tiers"]
 pytest.register_assert_rewrite(
-    "gpucheck", "tests.support.clusters", "tests.support.fleets", "tests.support.stepping"
+    "gpucheck", "tests.support.clusters", "tests.support.engine_client", "tests.support.stepping"
 )
 # The tests run alike on every machine. Triton reads its variable when it is first imported.
 os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
 torch.set_num_threads(1)  # Clusters run beside the tests.
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """With `-n`, the tests that share a cluster or a module's fixture go to one process."""
-    for item in items:
-        scopes = {name: defs[-1].scope for name, defs in item._fixtureinfo.name2fixturedefs.items()}
-        if scopes.get("cluster") == "package":
-            item.add_marker(pytest.mark.xdist_group(item.callspec.params["cluster"]))
-        elif "module" in scopes.values():
-            item.add_marker(pytest.mark.xdist_group(item.path.stem))
+def pytest_configure(config):
+    config.addinivalue_line("markers", "runs_on(*names): the shared clusters that a test runs on")
 
 
 @pytest.fixture(scope="session")
@@ -39,11 +33,11 @@ def oracle(tiny):
 
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
-    """From a family's name to a tiny model's folder and its oracle."""
+    """A function that returns a tiny model's folder and its oracle, given its architecture."""
 
     @functools.cache
-    def make(family):
-        folder = write_checkpoint(tmp_path_factory.mktemp(family), family)
+    def make(architecture):
+        folder = write_checkpoint(tmp_path_factory.mktemp(architecture), architecture)
         return folder, Oracle(folder)
 
     return make

@@ -1,0 +1,66 @@
+"""Which tests `make test-fast` leaves out, and the order in which `pytest -n` starts tests.
+
+Every test that is not listed here is a fast one. It runs with Ray made impossible to import.
+"""
+
+import fnmatch
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+# Each line matches the start of a test's id, below tests/. `*` matches anything.
+# The longest come first, so that no process is left with a long test at the end of a run.
+SLOW = (
+    "e2e/failover/test_operations.py",
+    "sizing/test_suites.py",
+    "gpu/test_serving.py",
+    "gpu/test_compiles.py",
+    "e2e/failover/test_kv_store.py",
+    "soak/",
+    "e2e/failover/test_hosts.py",
+    "e2e/failover/test_ranks.py",
+    "e2e/test_install.py",
+    "e2e/test_shipped.py",
+    "e2e/serving/*mooncake",
+    "e2e/serving/test_openapi.py",
+    "e2e/serving/test_handoff.py::test_the_real_model",
+    "e2e/test_lifecycle.py",
+    "decode/test_speculating_cluster.py",
+    "gpu/test_triton_kernels.py",
+)
+_WITHOUT_RAY = Path(__file__).parent / "support/without_ray"
+
+
+def _rank(item):
+    matching = (i for i, line in enumerate(SLOW) if fnmatch.fnmatch(item.nodeid, f"tests/{line}*"))
+    return next(matching, len(SLOW))
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: needs Ray, or takes too long for `make test-fast`")
+    # Otherwise pytest-xdist starts with the groups that have the most tests.
+    config.option.loadscopereorder = False
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if _rank(item) < len(SLOW):
+            item.add_marker("slow")
+        # The tests that share a module's fixture go to one process, which makes it only once.
+        if any(defs[-1].scope == "module" for defs in item._fixtureinfo.name2fixturedefs.values()):
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))
+    # A single process keeps the files' order, or it would make shared fixtures several times.
+    if hasattr(config, "workerinput"):
+        items.sort(key=_rank)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    with pytest.MonkeyPatch.context() as patch:
+        if not item.get_closest_marker("slow"):
+            patch.setenv("PYTHONPATH", str(_WITHOUT_RAY), prepend=os.pathsep)
+            patch.setitem(sys.modules, "ray", None)
+        return (yield)
