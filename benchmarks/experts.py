@@ -10,36 +10,25 @@ import time
 from collections.abc import Callable
 
 import torch
+from msgspec.structs import replace
 
 from decode.graphs import GraphRunner
 from engine.config import EngineSettings
-from engine.models.spec import ArchitectureFlags, ExpertSpec, ModelSpec, RopeSpec, Routing
+from engine.models.spec import MlpSpec, ModelSpec, MoeSpec, Routing
 from engine.protocol.messages import AttemptId, Capacity, Counters, SamplingParams
 from engine.runner.model_runner import ModelRunner
 from engine.scheduling.output import Row, SchedulerOutput
+from gpucheck.shapes import dummy_model, layer, qwen_attention
 
 LAYERS, ROUNDS, STEPS = 4, 5, 12
 SHAPES = ((16, 8), (64, 8), (128, 8), (128, 2), (128, 4), (128, 16))  # Experts, and chosen ones.
 
 
 def model(count: int, chosen: int) -> ModelSpec:
-    """Layers of half the width of Qwen3-30B-A3B's."""
-    return ModelSpec(
-        *("qwen3_moe", "", None, "bfloat16"),
-        vocab_size=4096,
-        hidden_size=1024,
-        intermediate_size=0,
-        layers=LAYERS,
-        heads=8,
-        kv_heads=2,
-        head_size=128,
-        norm_epsilon=1e-6,
-        max_positions=64,
-        tied_embeddings=True,
-        rope=RopeSpec(1e6),
-        traits=ArchitectureFlags(qk_norm=True),
-        experts=ExpertSpec(tuple(range(LAYERS)), count, chosen, 768, Routing(normalises=True)),
-    )
+    """The layers have half the width of Qwen3-30B-A3B's."""
+    moe = MoeSpec("mlp", count, chosen, MlpSpec("experts", 768), Routing(normalises=True))
+    layers = [layer(qwen_attention(8, 2, 128), moe)] * LAYERS
+    return replace(dummy_model("qwen3_moe", 4096, 1024, layers), tied_embeddings=True)
 
 
 def one_row_step(spec: ModelSpec) -> Callable[[int], object]:

@@ -47,7 +47,7 @@ def run_stage(names: Sequence[str], deadline: float) -> Iterator[tuple[str, dict
             name: subprocess.Popen(
                 [sys.executable, "-m", "gpucheck.parts", name, Path(folder, name)],
                 cwd=Path(__file__).parents[1],
-                process_group=0,  # So that its own workers end with it.
+                process_group=0,  # Its own workers then end with it.
             )
             for name in names
         }
@@ -92,9 +92,8 @@ def main() -> None:
     if missing := [name for name in _MODULES if not importlib.util.find_spec(name)]:
         packages = " ".join(missing).replace("zmq", "pyzmq")
         sys.exit(f"Nothing was checked. First run `{sys.executable} -m pip install {packages}`.")
-    os.environ.pop(
-        "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", None
-    )  # Some images round float32 by default.
+    # Some images round float32 by default.
+    os.environ.pop("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", None)
     os.environ[INTERPRET_VARIABLE] = str(int(options.rehearse))
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     parts: dict[str, dict[str, Any]] = {}
@@ -115,7 +114,9 @@ def main() -> None:
             sys.exit("Nothing was checked or written. ARGS=--rehearse runs without a GPU.")
         report["passed"] = stage == len(_STAGES) and all(part["passed"] for part in parts.values())
         options.json.write_text(json.dumps(report, indent=2) + "\n")
-    caveat = " It is a rehearsal: no GPU ran, and its times mean nothing." * options.rehearse
+    caveat = (
+        " It is a rehearsal: no GPU ran, and its times mean nothing." if options.rehearse else ""
+    )
     print(f"Wrote {options.json}.{caveat}")
     sys.exit(0 if report["passed"] else 1)
 

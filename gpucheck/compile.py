@@ -1,4 +1,4 @@
-"""Compiles, with no GPU, Qwen3-8B's kernels and the other families', and reports what each takes.
+"""Compiles, with no GPU, the kernels of Qwen3-8B and other models, and reports what each takes.
 
 The engine itself runs, on tensors without data, and Triton specialises each launch as it would on
 a GPU. Usage: python -m gpucheck.compile [--json] [--every-head | --whole-families] [CAPABILITY]...
@@ -16,15 +16,14 @@ from typing import Any
 
 import torch
 import triton
-from msgspec.structs import replace
 from torch import Tensor
 from triton.backends.compiler import GPUTarget
 
 from decode.graphs import GraphRunner
-from engine.backends.interface import BackendOptions
+from engine.backends.base import BackendOptions
 from engine.backends.triton.availability import INTERPRET_VARIABLE, is_interpreted
-from engine.backends.triton.backend import TritonBackend
-from engine.backends.triton.devices import Device
+from engine.backends.triton.backend import triton_backend
+from engine.backends.triton.runtime import TritonRuntime
 from engine.config import TransferSettings, WorkerSettings
 from engine.models.spec import HEAD_SIZES, Dtype, ModelSpec
 from engine.protocol.address import Address
@@ -33,13 +32,13 @@ from engine.runner.input_batch import scratch_row
 from engine.runner.model_runner import ModelRunner
 from engine.scheduling.output import KVLocation, SchedulerOutput
 from gpucheck.kernels import DTYPES
-from gpucheck.op_launches import launch_families
-from gpucheck.shapes import FAMILIES, ON_A_CARD, QWEN3_8B
+from gpucheck.op_launches import launch_other_kernels
+from gpucheck.shapes import ARCHITECTURES, ON_A_GPU, QWEN3_8B, dense_model, with_layers
 from kvtransfer.handoff.copiers import make_copier
 from kvtransfer.handoff.layout import Layout
 
-# By compute capability: a GPU's multiprocessors, and the shared memory that one program may have.
-CARDS = MappingProxyType(
+# For each compute capability, this has the multiprocessors and one program's most shared memory.
+GPUS = MappingProxyType(
     {
         80: (108, 163 << 10),
         86: (72, 99 << 10),
@@ -49,7 +48,7 @@ CARDS = MappingProxyType(
         120: (170, 99 << 10),
     }
 )
-# Steps of (rows, tokens in each).
+# These are steps of (rows, tokens in each).
 _SERVED = ((1, 2), (1, 9), (1, 16), (3, 1), (16, 4), (17, 33), (128, 1), (2, 2048))
 
 
@@ -59,22 +58,23 @@ class Usage:
     kernel: str
     constants: dict[str, Any]
     registers: int
-    spilled_bytes: int  # Of each thread.
+    spilled_bytes: int  # Each thread spills this much.
     shared_bytes: int
     shared_limit_bytes: int
-    narrow_loads: int  # Instructions that load two bytes, where a thread could load sixteen.
+    narrow_loads: int  # So many instructions load two bytes, where a thread could load sixteen.
     is_pipelined: bool  # It copies to shared memory while it computes.
     while_serving: bool  # The worker's start did not compile it, so a request would wait.
 
 
-class _Compiler(Device):
+class _Compiler(TritonRuntime):
     """A GPU that only compiles. It is also the driver that Triton asks for its target."""
 
     device = torch.device("meta")
 
     def __init__(self, capability: int) -> None:
         self._capability = capability
-        self.processors, self._shared_limit_bytes = CARDS[capability]
+        processors, self._shared_limit_bytes = GPUS[capability]
+        super().__init__(processors)
         self.is_serving = False
         self.usages: dict[str, Usage] = {}
 
@@ -87,7 +87,9 @@ class _Compiler(Device):
     def get_current_target(self) -> GPUTarget:
         return GPUTarget("cuda", self._capability, 32)
 
-    def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
+    def run_kernel(
+        self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any
+    ) -> None:
         assert 0 < grid[0] < 2**31 and all(0 < size < 2**16 for size in grid[1:]), grid
         compiled = kernel.run(*arguments, grid=grid, warmup=True, **options)
         if compiled.hash not in self.usages:
@@ -106,7 +108,7 @@ class _Compiler(Device):
     def copy(self, to: Tensor, source: Tensor) -> None:
         assert (to.shape, to.dtype) == (source.shape, source.dtype)
 
-    def capture(self, step: Callable[[], None]) -> Callable[[], None]:
+    def capture(self, step: Callable[[], None], tokens_per_row: int = 1) -> Callable[[], None]:
         return step
 
 
@@ -124,11 +126,11 @@ def compile_model(model: ModelSpec, capability: int) -> Iterator[Usage]:
     compiler = _Compiler(capability)
     triton.runtime.driver.set_active(compiler)
     # A third layer launches nothing that the first two do not.
-    engine = ON_A_CARD.engine(
-        1 << 18, model=replace(model, layers=2), max_model_len=32_768, max_num_batched_tokens=4096
+    engine = ON_A_GPU.engine(
+        1 << 18, model=with_layers(model, 2), max_model_len=32_768, max_num_batched_tokens=4096
     )
     runner = ModelRunner(
-        engine, TritonBackend(BackendOptions(getattr(torch, model.dtype)), compiler)
+        engine, triton_backend(BackendOptions(getattr(torch, model.dtype)), compiler)
     )
     settings = WorkerSettings("", "prefill", Address("", 0), engine, TransferSettings(1))
     copier, layout = make_copier(runner, settings), Layout(engine.model.cache_specs)
@@ -150,15 +152,15 @@ def compile_model(model: ModelSpec, capability: int) -> Iterator[Usage]:
     yield from compiler.usages.values()
 
 
-def compile_families(dtype: Dtype, capability: int) -> Iterator[Usage]:
+def compile_other_kernels(dtype: Dtype, capability: int) -> Iterator[Usage]:
     compiler = _Compiler(capability)
     triton.runtime.driver.set_active(compiler)
-    backend = TritonBackend(BackendOptions(getattr(torch, dtype)), compiler)
-    for rows, tokens in ((128, 1), (1, 4096), (1, 1)):  # As a worker's start has them.
-        launch_families(backend, dtype, rows, rows * tokens)
+    backend = triton_backend(BackendOptions(getattr(torch, dtype)), compiler)
+    for rows, tokens in ((128, 1), (1, 4096), (1, 1)):  # A worker's start runs these.
+        launch_other_kernels(backend, dtype, rows, rows * tokens)
     compiler.is_serving = True
     for rows, tokens in _SERVED:
-        launch_families(backend, dtype, rows, rows * tokens)
+        launch_other_kernels(backend, dtype, rows, rows * tokens)
     yield from compiler.usages.values()
 
 
@@ -170,16 +172,18 @@ def main() -> None:
     more.add_argument("--whole-families", action="store_true", help="with their dense kernels")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
-    if not set(options.capabilities) <= set(CARDS):
-        parser.error(f"the capabilities are {', '.join(map(str, CARDS))}")
+    if not set(options.capabilities) <= set(GPUS):
+        parser.error(f"the capabilities are {', '.join(map(str, GPUS))}")
     if is_interpreted():
         parser.error(f"unset {INTERPRET_VARIABLE}")
-    models = list(FAMILIES) if options.whole_families else [QWEN3_8B]
+    models = list(ARCHITECTURES) if options.whole_families else [QWEN3_8B]
     if options.every_head:
-        models = [replace(QWEN3_8B, head_size=s, dtype=d) for d in DTYPES for s in HEAD_SIZES]
+        models = [
+            dense_model(2, QWEN3_8B.vocab_size, 32, 8, s, d) for d in DTYPES for s in HEAD_SIZES
+        ]
     usages = [u for cc in options.capabilities for m in models for u in compile_model(m, cc)]
     for dtype in () if options.whole_families else sorted({model.dtype for model in models}):
-        usages += [u for cc in options.capabilities for u in compile_families(dtype, cc)]
+        usages += [u for cc in options.capabilities for u in compile_other_kernels(dtype, cc)]
     if options.json:
         print(json.dumps([asdict(usage) for usage in usages]))
         return

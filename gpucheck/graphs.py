@@ -1,4 +1,4 @@
-"""A whole model: against `reference`, and its graphs against its eager steps."""
+"""Compares a whole model with `reference`, and its graphs with its eager steps."""
 
 import dataclasses
 import random
@@ -9,21 +9,23 @@ import torch
 from msgspec.structs import replace
 
 from decode.graphs import GraphRunner
-from engine.backends.interface import BackendOptions
-from engine.backends.ops import StateCache
-from engine.backends.reference import ReferenceBackend
-from engine.models.spec import ModelSpec
+from engine.backends.arguments import (
+    StateCache,
+)
+from engine.backends.reference.backend import reference_backend
+from engine.backends.runtime import Runtime
+from engine.models.spec import LayerSpec, ModelSpec, MoeSpec
 from engine.protocol.messages import AttemptId, Counters, SamplingParams
 from engine.runner.model_runner import ModelRunner
 from engine.scheduling.output import Row, SchedulerOutput
-from gpucheck.shapes import BLOCK_SIZE, Shapes
+from gpucheck.shapes import BLOCK_SIZE, Shapes, with_layers
 
-# Of the logits' norm. A wrong head, slot or position moves them by about their whole size.
+# This is a share of the logits' norm. A wrong head, slot or position moves them by about 1.
 _ROUNDING = 0.05
 
 
 def decode_plan(contexts: Sequence[int], blocks_each: int, vocab: int) -> SchedulerOutput:
-    """A row with a cache of its own for each context. Every other one samples as Qwen3 does."""
+    """Gives each context a row with its own blocks. Every other row samples as Qwen3 does."""
     rules = (SamplingParams(1), SamplingParams(1, 0.6, 20, 0.95))
     return SchedulerOutput(
         tuple(
@@ -42,41 +44,42 @@ def decode_plan(contexts: Sequence[int], blocks_each: int, vocab: int) -> Schedu
     )
 
 
-def _pools(runner: ModelRunner) -> list[torch.Tensor]:
-    fields = (field for cache in runner.cache.layers for field in vars(cache).values())
-    return [field for field in fields if isinstance(field, torch.Tensor)]
-
-
 def fill_at_random(runner: ModelRunner) -> None:
-    for pool in _pools(runner):
-        pool.normal_()
+    for cache in runner.cache.layers:
+        for tensor in cache.tensors:
+            tensor.normal_()
 
 
 def _states(runner: ModelRunner) -> list[torch.Tensor]:
-    """Without the scratch state, which rows of padding write in any order."""
+    """Leaves out the scratch state, which rows of padding write in any order."""
     caches = (cache for cache in runner.cache.layers if isinstance(cache, StateCache))
     return [pool[1:] for cache in caches for pool in (cache.inputs, cache.memories)]
 
 
 def check_graphs(shapes: Shapes) -> dict[str, Any]:
-    result, graphs = _check_model(shapes, replace(shapes.model, layers=2))
+    result, graphs = _check_model(shapes, with_layers(shapes.model, 2))
     _check_overlap(graphs, decode_plan([3, 1], _blocks_each(shapes), shapes.model.vocab_size))
     return result
 
 
-def check_families(shapes: Shapes) -> dict[str, Any]:
+def _choosing_every_expert(layer: LayerSpec) -> LayerSpec:
+    """Otherwise rounding could tip a choice of experts, which moves the logits far."""
+    if not isinstance(moe := layer.mlp, MoeSpec):
+        return layer
+    routing = replace(moe.routing, groups=1, kept_groups=1)
+    return replace(layer, mlp=replace(moe, count=moe.chosen, routing=routing))
+
+
+def check_architectures(shapes: Shapes) -> dict[str, Any]:
     results = {}
-    for model in shapes.families:
-        steady = model
-        if experts := model.experts:  # Or rounding could tip a choice, which moves the logits far.
-            routing = replace(experts.routing, groups=1, kept_groups=1)
-            steady = replace(model, experts=replace(experts, count=experts.chosen, routing=routing))
+    for model in shapes.architectures:
+        steady = replace(model, layers=tuple(map(_choosing_every_expert, model.layers)))
         try:
             # Only the result is kept, so that a model's memory is free before the next loads.
             sizes = dataclasses.replace(shapes, model=model)
-            results[model.family] = _check_model(sizes, steady)[0]
+            results[model.architecture] = _check_model(sizes, steady)[0]
         except AssertionError as error:
-            raise AssertionError(f"{model.family}: {error}") from error
+            raise AssertionError(f"{model.architecture}: {error}") from error
     return {"models": results}
 
 
@@ -104,18 +107,18 @@ def _check_model(shapes: Shapes, for_reference: ModelSpec) -> tuple[dict[str, An
 
 
 def _distance(ours: torch.Tensor, theirs: torch.Tensor) -> float:
-    """The largest of any row's."""
+    """Returns the largest distance of any row."""
     return float(((ours - theirs).norm(dim=1) / theirs.norm(dim=1)).max())
 
 
 def _distance_from_reference(shapes: Shapes, model: ModelSpec) -> float:
-    """Two chunks of a prompt and a decode step."""
+    """Runs two chunks of a prompt and a decode step."""
     chunk = shapes.chunk_tokens
     settings = shapes.engine(chunk, model=model)
     ours = ModelRunner(settings)
-    oracle = ReferenceBackend(BackendOptions(ours.backend.options.dtype))
-    oracle.device = ours.backend.device
-    theirs = ModelRunner(settings, oracle)
+    runtime = Runtime()
+    runtime.device = ours.backend.device
+    theirs = ModelRunner(settings, reference_backend(ours.backend.options, runtime))
     tokens = random.choices(range(shapes.model.vocab_size), k=2 * chunk + 1)
     blocks, distances = tuple(range(-(-len(tokens) // BLOCK_SIZE), 0, -1)), []
     for start in range(0, len(tokens), chunk):

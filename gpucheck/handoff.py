@@ -90,7 +90,7 @@ def check_handoff(shapes: Shapes, gpu_bytes: int) -> dict[str, Any]:
     """Free blocks hold NaN, so a frame that is missing, early or late gives an error."""
     model, chunk = shapes.model, shapes.chunk_tokens
     if model.weight_bytes > gpu_bytes / 3:
-        model = replace(model, layers=min(model.layers, 8))
+        model = replace(model, layers=model.layers[:8])
     engine = shapes.engine(chunk, model=model, poison_free_blocks=True, kv_budget=_BUDGET)
     lengths = (1, chunk - 1, chunk, chunk + 1, 4 * chunk + 1)
     generator = random.Random(0)
@@ -126,4 +126,4 @@ def check_handoff(shapes: Shapes, gpu_bytes: int) -> dict[str, Any]:
     sent_tokens = sum(map(len, prompts + crowd))
     assert counters.transfer_bytes == sent_tokens * model.kv_token_bytes, "bytes are missing"
     assert counters.graph_steps and not counters.eager_steps, "decode did not replay its graphs"
-    return {"layers": model.layers, "prompt_tokens": lengths, "pool_tokens": pool_tokens}
+    return {"layers": model.num_layers, "prompt_tokens": lengths, "pool_tokens": pool_tokens}

@@ -1,5 +1,6 @@
-"""Every kernel against `reference`. The tests run the same cases in Triton's interpreter."""
+"""Compares kernels with `reference`. The tests run the same cases in Triton's interpreter."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
@@ -9,26 +10,32 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.backends.interface import Backend, Sampling
-from engine.backends.triton.backend import TritonBackend
+from engine.backends.arguments import (
+    AttentionOptions,
+    Norm,
+    Sampling,
+)
+from engine.backends.base import Backend
 from engine.models.spec import HEAD_SIZES
+from engine.quantization.weight import DenseWeight
 from engine.runner.input_batch import noise_key
 from gpucheck import op_kernels
-from gpucheck.comparing import Case, compare, named, on, oracle, output, randn
-from gpucheck.paged import Paged, ints
+from gpucheck.comparing import Case, compare, named, on, oracle, output, randn, replaced, runtime_of
+from gpucheck.paged import Paged, attention_options, ints
+from gpucheck.penalties import penalize
 
 DTYPES = ("float32", "float16", "bfloat16")
-# Rows of (cached, new) tokens.
+# These are rows of (cached, new) tokens.
 _DECODE = ((0, 1), (63, 1), (64, 1), (200, 1))
 _SEVERAL = ((0, 3), (62, 5))
 _PREFILL = ((0, 35), (63, 1), (50, 20))
 _OVER_A_PREFIX = ((60, 9),)
-# Temperature, top-k and top-p.
+# A rule is a temperature, a top-k and a top-p.
 _RULES = (
-    *((0, 0, 1), (0, 5, 0.5), (1, 0, 1), (0.3, 0, 1), (1e-5, 0, 1), (1e-44, 3, 1), (1.5, 2, 1)),
-    *((1, 1, 1), (1, 2**31 - 1, 1), (1, 0, 0.6), (1, 0, 0), (2, 40, 0.9), (0.6, 20, 0.95)),
-    *((1, 4500, 0.99), (3, 0, 0.999)),
-)
+    (0, 0, 1), (0, 5, 0.5), (1, 0, 1), (0.3, 0, 1), (1e-5, 0, 1), (1e-44, 3, 1), (1.5, 2, 1),
+    (1, 1, 1), (1, 2**31 - 1, 1), (1, 0, 0.6), (1, 0, 0), (2, 40, 0.9), (0.6, 20, 0.95),
+    (1, 4500, 0.99), (3, 0, 0.999),
+)  # fmt: skip
 
 
 def cases(dtype: str) -> Iterator[tuple[str, Case]]:
@@ -37,6 +44,8 @@ def cases(dtype: str) -> Iterator[tuple[str, Case]]:
     for head_size, block, group in zip(HEAD_SIZES, (12, 1, 16, 32), (7, 3, 4, 1), strict=True):
         yield case(attention, head_size=head_size, block_size=block, group=group)
         yield case(rotary_write, head_size=head_size, normed=head_size >= 128)
+    yield case(rotary_write, head_size=256, normed=True, rotary_size=64)
+    yield case(rotary_write, head_size=32, normed=False, rotary_size=18)
     yield from (case(add_norm, width=width) for width in (100, 4096))
     yield from (case(gated_activation, width=width) for width in (100, 1100))
     yield from (case(copy_tokens, heads=heads, head_size=128) for heads in (3, 10))
@@ -44,13 +53,15 @@ def cases(dtype: str) -> Iterator[tuple[str, Case]]:
     if dtype == "float32":
         yield case(many_heads)
         yield from (case(sample, vocab=vocab) for vocab in (3, 9000))
+        yield from (case(penalize, vocab=vocab) for vocab in (7, 4500))
+        yield case(skipped_samples)
         yield from map(case, (feed_tokens, checksum, many_rows, leaping_scores, broken_logits))
     if dtype == "float16":
         yield case(huge_pool)
     yield from op_kernels.cases(dtype)
 
 
-def run(backend: TritonBackend, case: Case) -> None:
+def run(backend: Backend, case: Case) -> None:
     torch.manual_seed(0)
     case(backend)
 
@@ -58,7 +69,8 @@ def run(backend: TritonBackend, case: Case) -> None:
 def _attend(backend: Backend, paged: Paged, data: Tensor, qkv: Tensor) -> list[Tensor]:
     shape = (len(qkv), qkv.shape[1] - 2 * paged.heads * paged.head_size)
     arguments = (on(backend, qkv), paged.cache(backend, data), paged.batch(backend))
-    return [output(backend, "attention", shape, *arguments, 2 * paged.head_size**-0.5)]
+    options = attention_options(2 * paged.head_size**-0.5)
+    return [output(backend, backend.attention.paged_attention, shape, *arguments, options)]
 
 
 def _check_attention(backend: Backend, paged: Paged, tokens: int, group: int) -> None:
@@ -67,59 +79,60 @@ def _check_attention(backend: Backend, paged: Paged, tokens: int, group: int) ->
     compare(backend, lambda ops: _attend(ops, paged, data, qkv))
 
 
-def attention(backend: TritonBackend, head_size: int, block_size: int, group: int) -> None:
+def attention(backend: Backend, head_size: int, block_size: int, group: int) -> None:
     """A GPU's size sets the number of splits, so this pretends to several sizes."""
-    own = backend.streams.processors
-    try:
-        for rows, processors in (
-            *((_DECODE, 0), (_SEVERAL, 1)),
-            *((_PREFILL, 0), (_OVER_A_PREFIX, 10), (_DECODE[-1:], own)),
-        ):
-            backend.streams.processors = processors
+    runtime = runtime_of(backend)
+    shapes = ((_DECODE, 0), (_SEVERAL, 1), (_PREFILL, 0), (_OVER_A_PREFIX, 10))
+    for rows, processors in (*shapes, (_DECODE[-1:], runtime.processors)):
+        with replaced(runtime, "processors", processors):
             paged = Paged(rows, block_size, 2, head_size)
             _check_attention(backend, paged, sum(new for _, new in rows), group)
-    finally:
-        backend.streams.processors = own
 
 
-def many_heads(backend: TritonBackend) -> None:
-    """More query heads for a KV head than the least tile holds."""
+def many_heads(backend: Backend) -> None:
+    """A KV head has more query heads than the least tile holds."""
     _check_attention(backend, Paged([(70, 2)], 16, 1, 32), 2, 24)
 
 
-def many_rows(backend: TritonBackend) -> None:
-    """More than a program scans at once for its own."""
+def many_rows(backend: Backend) -> None:
+    """There are more rows than a program scans at once for its own."""
     rows = [(index % 5, 1 + index % 2) for index in range(140)]
     _check_attention(backend, Paged(rows, 4, 1, 32), 210, 2)
 
 
-def leaping_scores(backend: TritonBackend) -> None:
+def leaping_scores(backend: Backend) -> None:
     paged, data = Paged([(380, 2), (399, 1)], 16, 1, 64), torch.randn(2, 782, 1, 64) / 8
     data[0] += torch.tensor([-1.0, 1, -1, 1.01]).repeat_interleave(100).repeat(2)[:782, None, None]
     compare(backend, lambda ops: _attend(ops, paged, data, torch.full((3, 3 * 64), 4.0)))
 
 
 def _rotate(backend: Backend, paged: Paged, qkv: Tensor, *tables: Tensor) -> list[Tensor]:
-    """The rotated heads, and what the cache then holds. `tables`: cos_sin, and any gains."""
+    """Returns the rotated heads and the cached tokens. `tables` are cos_sin and any norms."""
     cache, batch, qkv = paged.cache(backend), paged.batch(backend), on(backend, qkv)
-    gains: Any = tuple(on(backend, gain) for gain in tables[1:]) or None
-    backend.rotary_write(qkv, tables[0].to(backend.device), gains, 0.01, cache, batch)
+    norm_weights: Any = tuple(on(backend, norm_weight) for norm_weight in tables[1:]) or None
+    cos_sin = tables[0].to(backend.device)
+    options = AttentionOptions(
+        scale=1, cos_sin=cos_sin, qk_norm_weights=norm_weights, qk_norm_epsilon=0.01
+    )
+    backend.attention.rotary_write(qkv, cache, batch, options)
     shape = (2, len(qkv), paged.heads, paged.head_size)
-    cached = output(backend, "read_cache", shape, cache, batch.slots)
+    cached = output(backend, backend.attention.read_cache, shape, cache, batch.slots)
     first = int(batch.block_tables.min())
     written = sum(int((~pool[first:].isnan()).sum()) for pool in (cache.keys, cache.values))
     assert written == cached.numel(), "it wrote other slots"
     return [qkv, cached]
 
 
-def rotary_write(backend: TritonBackend, head_size: int, normed: bool) -> None:
+def rotary_write(
+    backend: Backend, head_size: int, normed: bool, rotary_size: int | None = None
+) -> None:
     paged = Paged([(0, 7), (33, 1), (14, 3)], 16, 3, head_size)
-    qkv, cos_sin = randn(backend, 11, 21 * head_size), torch.randn(40, head_size)
-    gains = [randn(backend, head_size) for _ in range(2 * normed)]
-    compare(backend, lambda ops: _rotate(ops, paged, qkv, cos_sin, *gains))
+    qkv, cos_sin = randn(backend, 11, 21 * head_size), torch.randn(40, rotary_size or head_size)
+    norm_weights = [randn(backend, head_size) for _ in range(2)] if normed else []
+    compare(backend, lambda ops: _rotate(ops, paged, qkv, cos_sin, *norm_weights))
 
 
-def huge_pool(backend: TritonBackend) -> None:
+def huge_pool(backend: Backend) -> None:
     """The blocks in use lie past element 2**31 of each pool. The rest is never touched."""
     rows, heads, size = [(40, 1), (3, 2)], 2, 128
     near, far = (Paged(rows, 16, heads, size, first) for first in (0, 2**31 // (16 * heads * size)))
@@ -133,14 +146,14 @@ def huge_pool(backend: TritonBackend) -> None:
     compare(backend, compute)
 
 
-def add_norm(backend: TritonBackend, width: int) -> None:
+def add_norm(backend: Backend, width: int) -> None:
     residual, delta = randn(backend, 2, 5, width)
-    gain = randn(backend, width)
+    norm_weight = randn(backend, width)
 
     def compute(ops: Backend) -> list[Tensor]:
-        updated, scale = on(ops, residual), on(ops, gain)
+        updated, norm = on(ops, residual), Norm(on(ops, norm_weight), 0.01)
         outputs = [
-            output(ops, "add_norm", (5, width), updated, added, scale, 0.01)
+            output(ops, ops.ops.add_norm, (5, width), updated, added, norm)
             for added in (None, on(ops, delta))
         ]
         return [*outputs, updated]
@@ -148,69 +161,79 @@ def add_norm(backend: TritonBackend, width: int) -> None:
     compare(backend, compute)
 
 
-def gated_activation(backend: TritonBackend, width: int) -> None:
+def gated_activation(backend: Backend, width: int) -> None:
     gate_up = randn(backend, 3, 2 * width, spread=5)
     gate_up[0, :4] = torch.tensor([-1000, -70, 100, 1000])
-    compare(backend, lambda ops: [output(ops, "gated_activation", (3, width), on(ops, gate_up))])
+    compare(
+        backend, lambda ops: [output(ops, ops.ops.gated_activation, (3, width), on(ops, gate_up))]
+    )
 
 
-def linear(backend: TritonBackend) -> None:
-    """With the other work that is torch's."""
+def linear(backend: Backend) -> None:
+    """This case also covers the other work that torch does."""
     weight, bias = randn(backend, 200, 72), randn(backend, 200)
     x, ids = randn(backend, 5, 72, spread=0.1), ints([0, 199, 7, 7])
 
     def compute(ops: Backend) -> list[Tensor]:
-        prepared, inputs = ops.prepare_weight(weight.to(ops.options.dtype)), on(ops, x)
+        prepared, inputs = ops.matmul.prepare_weight(DenseWeight(weight)), on(ops, x)
         return [
-            output(ops, "linear", (5, 200), inputs, prepared, on(ops, bias)),
-            output(ops, "linear", (5, 200), inputs, prepared, None, dtype=torch.float32),
-            output(ops, "embed", (4, 72), prepared, on(ops, ids)),
-            output(ops, "select_rows", (4, 72), inputs, on(ops, ids % 5)),
+            output(ops, ops.matmul.linear, (5, 200), inputs, prepared, on(ops, bias)),
+            output(ops, ops.matmul.linear, (5, 200), inputs, prepared, None, dtype=torch.float32),
+            output(ops, ops.matmul.embed, (4, 72), prepared, on(ops, ids)),
+            output(ops, ops.ops.select_rows, (4, 72), inputs, on(ops, ids % 5)),
         ]
 
     compare(backend, compute)
 
 
-def wide_linear(backend: TritonBackend) -> None:
+def wide_linear(backend: Backend) -> None:
     """A router's logits are never rounded to 16 bits."""
     weight, bias = randn(backend, 40, 1000, spread=0.03), randn(backend, 40)
     for tokens, has_bias in itertools.product((1, 5, 70), (False, True)):
         x = randn(backend, tokens, 1000)
         arguments = (on(backend, x), on(backend, weight), on(backend, bias) if has_bias else None)
-        ours = output(backend, "linear", (tokens, 40), *arguments, dtype=torch.float32)
-        torch.testing.assert_close(ours, x @ weight.T + bias * has_bias, rtol=3e-5, atol=3e-5)
+        ours = output(backend, backend.matmul.linear, (tokens, 40), *arguments, dtype=torch.float32)
+        expected = x @ weight.T + bias if has_bias else x @ weight.T
+        torch.testing.assert_close(ours, expected, rtol=3e-5, atol=3e-5)
 
 
-def feed_tokens(backend: TritonBackend) -> None:
+def feed_tokens(backend: Backend) -> None:
     token_ids, rows = on(backend, ints(range(200))), ints([-1, 2, 0, 1] * 50)
-    backend.feed_tokens(token_ids[:196], on(backend, rows), on(backend, ints([20, -1, 22])))
+    backend.sampler.feed_tokens(token_ids[:196], on(backend, rows), on(backend, ints([20, -1, 22])))
     fed = [token for first in range(0, 196, 4) for token in (first, 22, 20, 0)]
     assert token_ids.tolist() == [*fed, 196, 197, 198, 199], "the tokens differ"
 
 
-def copy_tokens(backend: TritonBackend, heads: int, head_size: int) -> None:
+def copy_tokens(backend: Backend, heads: int, head_size: int) -> None:
     paged = Paged([(0, 18), (0, 3)], 16, heads, head_size)
     data = randn(backend, 2, 21, heads, head_size)
     cache, slots = paged.cache(backend, data), paged.all_slots
     pools = torch.stack([cache.keys, cache.values]).cpu().flatten(1, 2).float()
     assert pools[:, slots].equal(data), "the pool does not hold what was unpacked"
     assert int((~pools.isnan()).sum()) == data.numel(), "it wrote other slots"
-    read = output(backend, "read_cache", data.shape, cache, on(backend, slots.flip(0)))
+    read = output(
+        backend, backend.attention.read_cache, data.shape, cache, on(backend, slots.flip(0))
+    )
     assert read.float().equal(data.flip(1)), "the frame does not hold the pool's tokens"
 
 
-def checksum(backend: TritonBackend) -> None:
+def checksum(backend: Backend) -> None:
     for size in (8, 128, 8 * 4096, 8 * 9001):
         data = torch.randint(256, (size,), dtype=torch.uint8)
         x = data.numpy().view(np.uint64)
         x = x + np.arange(1, len(x) + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
         for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
             x = (x ^ x >> np.uint64(shift)) * np.uint64(factor)
-        total = output(backend, "checksum", (1,), on(backend, data), dtype=torch.int64)
-        assert int(total) % 2**64 == int(x.sum()), f"the sums of {size} bytes differ"
+        total = output(
+            backend, backend.runtime.checksum, (1,), on(backend, data), dtype=torch.int64
+        )
+        plain = output(oracle(), oracle().runtime.checksum, (1,), data, dtype=torch.int64)
+        assert int(total) % 2**64 == int(plain) % 2**64 == int(x.sum()), f"{size} bytes differ"
 
 
-def _draw(backend: Backend, logits: Tensor, rules: Sequence[Sequence[float]]) -> list[int]:
+def _draw(
+    backend: Backend, logits: Tensor, rules: Sequence[Sequence[float]], skips: Tensor | None = None
+) -> list[int]:
     temperatures, top_ks, top_ps = zip(*rules, strict=True)
     tensors = (
         torch.tensor(temperatures, dtype=torch.float32),
@@ -219,12 +242,16 @@ def _draw(backend: Backend, logits: Tensor, rules: Sequence[Sequence[float]]) ->
         ints(noise_key(7, 0, position) for position in range(len(rules))),
     )
     sampling = Sampling(*(tensor.to(backend.device) for tensor in tensors))
+    if skips is not None:
+        sampling = dataclasses.replace(sampling, skips=on(backend, skips))
     shape, logits = (len(rules),), logits.to(backend.device)
-    return output(backend, "sample", shape, logits, sampling, dtype=torch.int32).tolist()
+    return output(
+        backend, backend.sampler.sample, shape, logits, sampling, dtype=torch.int32
+    ).tolist()
 
 
-def sample(backend: TritonBackend, vocab: int) -> None:
-    """Logits that are nearly flat, that are steep, and that tie as they do in 16 bits."""
+def sample(backend: Backend, vocab: int) -> None:
+    """Some logits are nearly flat, some are steep, and some tie as they do in 16 bits."""
     rules = _RULES * 3
     spreads = torch.tensor([0.01, 3, 2]).repeat_interleave(len(_RULES))
     logits = torch.randn(len(rules), vocab) * spreads[:, None]
@@ -235,7 +262,14 @@ def sample(backend: TritonBackend, vocab: int) -> None:
     assert not wrong, f"the tokens differ under the rules {wrong}"
 
 
-def broken_logits(backend: TritonBackend) -> None:
+def skipped_samples(backend: Backend) -> None:
+    """A skipped sample keeps what `output` filled its buffer with."""
+    logits, rules = torch.randn(3, 700), [(1, 5, 0.9)] * 3
+    first, _, last = _draw(oracle(), logits, rules)
+    assert _draw(backend, logits, rules, ints([0, 1, 0])) == [first, -7, last], "the tokens differ"
+
+
+def broken_logits(backend: Backend) -> None:
     logits = torch.randn(4, 1001)
     logits[0, 1000], logits[1, 5], logits[2] = torch.nan, torch.inf, -torch.inf
     logits[3, [700, 19, 531]] = 50

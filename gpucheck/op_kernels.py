@@ -8,19 +8,27 @@ import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
 
-from engine.backends.interface import Batch
-from engine.backends.ops import ExpertWork, LatentCache, ScanWeights, StateCache
-from engine.backends.triton.backend import TritonBackend
+from engine.backends.arguments import (
+    Batch,
+    ExpertWork,
+    LatentCache,
+    MlaOptions,
+    Norm,
+    ScanWeights,
+    StateCache,
+)
+from engine.backends.base import Backend
+from engine.backends.triton import matmul
 from engine.models.spec import LatentSpec, Routing, StateSpec
-from gpucheck.comparing import Case, compare, named, on, output, randn
-from gpucheck.paged import Paged, ints
+from engine.quantization.weight import DenseWeight
+from gpucheck.comparing import Case, compare, named, on, output, randn, replaced, runtime_of
+from gpucheck.paged import Paged, ints, mla_options
 
-# Rows of (cached, new) tokens.
+# These are rows of (cached, new) tokens.
 Rows = Sequence[tuple[int, int]]
 
 
@@ -29,6 +37,7 @@ def cases(dtype: str) -> Iterator[tuple[str, Case]]:
     yield case(head_linear)
     yield case(gates, size=48, parts=3)
     yield case(latent_write, heads=3, rank=48, rotary=48)
+    yield case(latent_write, heads=3, rank=48, rotary=48, is_interleaved=True)
     yield case(experts, count=5, chosen=2, hidden=40, inner=12, tokens=1)
     yield case(latent_attention, heads=3, rank=48, rotary=16, rows=((0, 1), (33, 2)), processors=1)
     yield case(recurrence, is_mamba=dtype == "float16", sizes=(1, 1, 16, 16, 2), counts=(2,))
@@ -49,7 +58,7 @@ def cases(dtype: str) -> Iterator[tuple[str, Case]]:
 
 
 def at_real_sizes(dtype: str) -> Iterator[tuple[str, Case]]:
-    """One rank of DeepSeek-V3 or GLM-4.5, and the whole of Qwen3-Next or Mamba2."""
+    """The sizes are those of one rank of DeepSeek-V3 or GLM-4.5, Qwen3-Next and Mamba2."""
     case = functools.partial(named, dtype)
     yield case(recurrence, is_mamba=False, sizes=(16, 32, 128, 128, 4), counts=(1, 70, 3))
     yield case(recurrence, is_mamba=True, sizes=(8, 128, 128, 64, 4), counts=(1, 70, 3))
@@ -59,45 +68,49 @@ def at_real_sizes(dtype: str) -> Iterator[tuple[str, Case]]:
         yield case(route, count=512, chosen=10, groups=1, kept=1, has_bias=False)
         return
     yield case(gates, size=128, parts=32)
-    yield case(latent_write, heads=16, rank=512, rotary=64)
-    for tokens in (1, 300):  # With few experts, because the oracle holds them in float32.
+    yield case(latent_write, heads=16, rank=512, rotary=64, is_interleaved=True)
+    for tokens in (1, 300):  # The experts are few, as the oracle holds them in float32.
         yield case(experts, count=16, chosen=8, hidden=7168, inner=256, tokens=tokens)
     for rows in (((4000, 1), (0, 1)), ((0, 300), (500, 40))):
         yield case(latent_attention, heads=16, rank=512, rotary=64, rows=rows, processors=132)
 
 
-def _stack(backend: Any, matrices: Tensor) -> Any:
-    return backend.prepare_stack(len(matrices), lambda i: matrices[i].to(backend.options.dtype))
+def _stack(backend: Backend, matrices: Tensor) -> Any:
+    return backend.matmul.prepare_stack(len(matrices), lambda i: DenseWeight(matrices[i]))
 
 
-def head_linear(backend: TritonBackend) -> None:
+def head_linear(backend: Backend) -> None:
     x, matrices = randn(backend, 5, 3, 24, spread=0.2), randn(backend, 3, 40, 24)
     compare(
         backend,
-        lambda ops: [output(ops, "head_linear", (5, 3, 40), on(ops, x), _stack(ops, matrices))],
+        lambda ops: [
+            output(ops, ops.matmul.head_linear, (5, 3, 40), on(ops, x), _stack(ops, matrices))
+        ],
     )
 
 
-def gates(backend: TritonBackend, size: int, parts: int) -> None:
+def gates(backend: Backend, size: int, parts: int) -> None:
     x, gate = randn(backend, 2, 2, parts * size, spread=2)
-    gain = randn(backend, parts * size)
+    norm_weight = randn(backend, parts * size)
     gate[0, :2] = torch.tensor([-1000, 30])
 
-    def compute(ops: Any) -> list[Tensor]:
+    def compute(ops: Backend) -> list[Tensor]:
         results = [on(ops, x) for _ in range(4)]
-        ops.sigmoid_gate(results[0], on(ops, gate))
-        ops.sigmoid_gate(results[1], on(ops, gate[:, 2:3].contiguous()))
+        ops.ops.sigmoid_gate(results[0], on(ops, gate))
+        ops.ops.sigmoid_gate(results[1], on(ops, gate[:, 2:3].contiguous()))
         for result, gates_first in zip(results[2:], (False, True), strict=True):
-            ops.gated_norm(result, on(ops, gate), on(ops, gain), size, 0.01, gates_first)
+            ops.ops.gated_norm(
+                result, on(ops, gate), Norm(on(ops, norm_weight), 0.01), size, gates_first
+            )
         return results
 
     compare(backend, compute)
 
 
 def route(
-    backend: TritonBackend, count: int, chosen: int, groups: int, kept: int, has_bias: bool
+    backend: Backend, count: int, chosen: int, groups: int, kept: int, has_bias: bool
 ) -> None:
-    """Logits that differ, that often tie and that all tie, and then ones that are not numbers."""
+    """The rows' logits differ, often tie, all tie, or are not numbers."""
     logits = torch.randn(7, count)
     if kept == groups:  # Sums that tie only on paper would be settled by rounding.
         logits[2].round_()
@@ -106,34 +119,34 @@ def route(
     bias = torch.randint(-3, 0, (count,)) / 4  # Most ranks are negative.
     rule = Routing(chosen < count, 2.5, groups, kept)
 
-    def compute(ops: Any) -> list[Tensor]:
+    def compute(ops: Backend) -> list[Tensor]:
         weights = torch.empty(7, chosen, device=ops.device)
         arguments = (logits.to(ops.device), bias.to(ops.device) if has_bias else None, rule)
-        ids = output(ops, "route", (7, chosen), weights, *arguments, dtype=torch.int32)
+        ids = output(ops, ops.ops.route, (7, chosen), weights, *arguments, dtype=torch.int32)
         assert all(len(set(row) & set(range(count))) == chosen for row in ids.tolist()), ids
         return [ids[:4], weights[:4]]
 
     compare(backend, compute)
 
 
-def _run_experts(backend: Any, x: Tensor, stacks: Any, ids: Tensor, adds: bool) -> Tensor:
+def _run_experts(backend: Backend, x: Tensor, stacks: Any, ids: Tensor, adds: bool) -> Tensor:
     inner, hidden = stacks[1][0].shape[1], x.shape[1]
     shapes = ((*ids.shape, width) for width in (2 * inner, inner, hidden))
     work = ExpertWork(*(on(backend, torch.full(shape, torch.nan)) for shape in shapes))
     weights = torch.linspace(0.5, 1, ids.numel(), device=backend.device).view(ids.shape)
     out = on(backend, x if adds else x * torch.nan)
     arguments = (stacks, on(backend, ids), weights / ids.shape[1], work, adds)
-    backend.run_experts(out, on(backend, x), *arguments)
+    backend.matmul.run_experts(out, on(backend, x), *arguments)
     return out
 
 
-def _expert_weights(backend: TritonBackend, count: int, hidden: int, inner: int) -> list[Tensor]:
+def _expert_weights(backend: Backend, count: int, hidden: int, inner: int) -> list[Tensor]:
     shapes = ((2 * inner, hidden), (hidden, inner))
     return [randn(backend, count, *shape, spread=shape[1] ** -0.5) for shape in shapes]
 
 
 def experts(
-    backend: TritonBackend, count: int, chosen: int, hidden: int, inner: int, tokens: int
+    backend: Backend, count: int, chosen: int, hidden: int, inner: int, tokens: int
 ) -> None:
     """Every token chooses the last expert, and none the second. Those not chosen hold NaN."""
     x, matrices = randn(backend, tokens, hidden), _expert_weights(backend, count, hidden, inner)
@@ -148,20 +161,20 @@ def experts(
     )
 
 
-def many_pairs(backend: TritonBackend) -> None:
-    """More than a program sorts at once, and enough for the wide tiles."""
-    with mock.patch("engine.backends.triton.ops.BLOCK", 64):
+def many_pairs(backend: Backend) -> None:
+    """There are more pairs than a program sorts at once, and enough for the wide tiles."""
+    with replaced(matmul, "BLOCK", 64):
         experts(backend, count=3, chosen=1, hidden=24, inner=12, tokens=66)
 
 
-def huge_stack(backend: TritonBackend) -> None:
+def huge_stack(backend: Backend) -> None:
     """The chosen expert lies past element 2**31 of its stacks. The rest is never touched."""
     x, matrices = randn(backend, 1, 16), _expert_weights(backend, 1, 16, 16)
     far = 2**31 // 256
     pool = torch.empty(2 * (far + 1) * 256, dtype=backend.options.dtype, device=backend.device)
     stacks = (pool.view(-1, 32, 16), pool.view(-1, 16, 16))
     stacks[0][far], stacks[1][far] = matrices[0][0], matrices[1][0]
-    launch = backend._launch
+    launch = runtime_of(backend).launch
 
     def relabel(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
         """Groups the pairs as if for one expert: a program for each of millions would be slow."""
@@ -170,7 +183,7 @@ def huge_stack(backend: TritonBackend) -> None:
         if is_grouping:
             arguments[1][0] = far
 
-    with mock.patch.object(backend, "_launch", relabel):
+    with replaced(backend.runtime, "launch", relabel):
         compare(
             backend,
             lambda ops: [
@@ -179,7 +192,7 @@ def huge_stack(backend: TritonBackend) -> None:
         )
 
 
-def _latent_cache(backend: Any, paged: Paged, rank: int) -> LatentCache:
+def _latent_cache(backend: Backend, paged: Paged, rank: int) -> LatentCache:
     """A pool of keys for one head has a latent pool's layout."""
     cache = paged.cache(backend)
     spec = LatentSpec(rank, paged.head_size - rank, cache.spec.dtype)
@@ -187,25 +200,33 @@ def _latent_cache(backend: Any, paged: Paged, rank: int) -> LatentCache:
 
 
 def latent_write(
-    backend: TritonBackend, heads: int, rank: int, rotary: int, first_block: int = 0
+    backend: Backend,
+    heads: int,
+    rank: int,
+    rotary: int,
+    first_block: int = 0,
+    is_interleaved: bool = False,
 ) -> None:
     queries, latents = randn(backend, 3, heads, rotary), randn(backend, 3, rank + rotary)
-    cos_sin, gain = torch.randn(14, rotary), randn(backend, rank)
+    cos_sin, norm_weight = torch.randn(14, rotary), randn(backend, rank)
 
-    def compute(ops: Any) -> list[Tensor]:
-        torch.manual_seed(0)  # For the same order of blocks.
+    def compute(ops: Backend) -> list[Tensor]:
+        torch.manual_seed(0)  # Both backends get the same order of blocks.
         first = first_block if ops is backend else 0
         paged = Paged([(11, 2), (0, 1)], 12, 1, rank + rotary, first)
         cache, rotated = _latent_cache(ops, paged, rank), on(ops, queries)
-        tables = (cos_sin.to(ops.device), on(ops, gain))
-        ops.latent_write(rotated, on(ops, latents), *tables, 0.01, cache, paged.batch(ops))
+        norm = Norm(on(ops, norm_weight), 0.01)
+        options = MlaOptions(
+            scale=1, cos_sin=cos_sin.to(ops.device), is_interleaved=is_interleaved, latent_norm=norm
+        )
+        ops.attention.latent_write(rotated, on(ops, latents), cache, paged.batch(ops), options)
         return [rotated, cache.latents[first:].nan_to_num(77)]
 
     compare(backend, compute)
 
 
 def latent_attention(
-    backend: TritonBackend,
+    backend: Backend,
     heads: int,
     rank: int,
     rotary: int,
@@ -218,29 +239,37 @@ def latent_attention(
     queries = [randn(backend, tokens, heads, size) for size in (rank, rotary)]
     latents = randn(backend, sum(map(sum, rows)), width)
 
-    def compute(ops: Any) -> list[Tensor]:
+    def compute(ops: Backend) -> list[Tensor]:
         paged = Paged(rows, 16, 1, width, first_block if ops is backend else 0)
         cache = _latent_cache(ops, paged, rank)
         cache.latents.flatten(0, 1)[on(ops, paged.all_slots)] = on(ops, latents)
         arguments = (*(on(ops, part) for part in queries), cache, paged.batch(ops))
-        return [output(ops, "latent_attention", queries[0].shape, *arguments, 2 * width**-0.5)]
+        return [
+            output(
+                ops,
+                ops.attention.latent_attention,
+                queries[0].shape,
+                *arguments,
+                mla_options(2 * width**-0.5),
+            )
+        ]
 
-    with mock.patch.object(backend.streams, "processors", processors):
+    with replaced(backend.runtime, "processors", processors):
         compare(backend, compute)
 
 
-def huge_latents(backend: TritonBackend) -> None:
+def huge_latents(backend: Backend) -> None:
     first_block = 2**31 // (12 * 32) + 1
     latent_write(backend, 1, 16, 16, first_block)
     latent_attention(backend, 1, 16, 16, [(3, 1)], 0, first_block)
 
 
-def _state_batch(backend: Any, rows: Rows, states: Sequence[int]) -> Batch:
+def _state_batch(backend: Backend, rows: Rows, states: Sequence[int]) -> Batch:
     batch = Paged(rows, 16, 1, 32).batch(backend)
     return dataclasses.replace(batch, states=on(backend, ints(states)))
 
 
-def _state_cache(backend: Any, spec: StateSpec, count: int, first: int = 0) -> StateCache:
+def _state_cache(backend: Backend, spec: StateSpec, count: int, first: int = 0) -> StateCache:
     """The states from `first` on hold NaN. Those before it are never touched."""
     shapes = ((spec.taps - 1, spec.channels), (spec.heads, spec.key_size, spec.value_size))
     pools = [torch.empty(first + count, *shape, device=backend.device) for shape in shapes]
@@ -250,13 +279,13 @@ def _state_cache(backend: Any, spec: StateSpec, count: int, first: int = 0) -> S
 
 
 def recurrence(
-    backend: TritonBackend,
+    backend: Backend,
     is_mamba: bool,
     sizes: Sequence[int],
     counts: Sequence[int],
     first_state: int = 0,
 ) -> None:
-    """Rows of `counts` tokens, and then one more token each beside a row of padding.
+    """Runs rows of `counts` tokens, and then one more token each beside a row of padding.
 
     The oracle takes each row whole. `sizes` are StateSpec's.
     """
@@ -269,7 +298,7 @@ def recurrence(
     lasts = [end - 1 for end in itertools.accumulate(count + 1 for count in counts)]
     states = list(range(2 * rows, 0, -2))
 
-    def compute(ops: Any) -> list[Tensor]:
+    def compute(ops: Backend) -> list[Tensor]:
         first = first_state if ops is backend else 0
         cache, own = _state_cache(ops, spec, 2 * rows + 2, first), [first + s for s in states]
         rates, step_biases, skips = (each.to(ops.device, copy=True) for each in by_head)
@@ -280,10 +309,10 @@ def recurrence(
         def step(tokens: list[int], batch: Batch) -> None:
             inputs, count = on(ops, x[tokens]), len(tokens)
             arguments: Any = (inputs, *filters, cache, batch)
-            convolved[tokens] = output(ops, "convolve", inputs.shape, *arguments).float()
+            convolved[tokens] = output(ops, ops.ops.convolve, inputs.shape, *arguments).float()
             arguments = (inputs.view(count, spec.groups, -1), steps[tokens].to(ops.device), weights)
             shape = (count, scanned.shape[1])
-            scanned[tokens] = output(ops, "scan", shape, *arguments, cache, batch).float()
+            scanned[tokens] = output(ops, ops.ops.scan, shape, *arguments, cache, batch).float()
 
         if ops is backend:
             early = [token for token in range(total) if token not in lasts]
@@ -298,22 +327,22 @@ def recurrence(
     compare(backend, compute)
 
 
-def long_convolution(backend: TritonBackend) -> None:
-    """More tokens than a turn takes, with the most taps, in chunks both longer and shorter."""
+def long_convolution(backend: Backend) -> None:
+    """The convolution has the most taps, and chunks both longer and shorter than a turn."""
     spec = StateSpec(1, 1, 16, 16, 8)
     x, taps = randn(backend, 21, spec.channels), torch.randn(8, spec.channels)
 
-    def compute(ops: Any) -> list[Tensor]:
+    def compute(ops: Backend) -> list[Tensor]:
         cache, chunks = _state_cache(ops, spec, 2), []
         for start, end in itertools.pairwise((0, 9, 11, 21) if ops is backend else (0, 21)):
             inputs, batch = on(ops, x[start:end]), _state_batch(ops, [(start, end - start)], [1])
             arguments = (inputs, taps.to(ops.device), None, cache, batch)
-            chunks.append(output(ops, "convolve", inputs.shape, *arguments))
+            chunks.append(output(ops, ops.ops.convolve, inputs.shape, *arguments))
         return [torch.cat(chunks), cache.inputs[1]]
 
     compare(backend, compute)
 
 
-def huge_states(backend: TritonBackend) -> None:
+def huge_states(backend: Backend) -> None:
     """The memory in use lies past element 2**31 of its pool."""
     recurrence(backend, True, (1, 1, 256, 16, 2), (1,), first_state=2**31 // (256 * 16))

@@ -6,12 +6,32 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from engine.backends.interface import Backend, Batch, KVSpec, LayerCache
-from engine.models.spec import Dtype
+from engine.backends.arguments import (
+    AttentionOptions,
+    Batch,
+    LayerCache,
+    MlaOptions,
+    Norm,
+)
+from engine.backends.base import Backend
+from engine.models.spec import Dtype, KVSpec
 
 
 def ints(values: Iterable[object]) -> Tensor:
     return torch.tensor(list(values), dtype=torch.int32)
+
+
+def attention_options(scale: float) -> AttentionOptions:
+    """The options for `paged_attention` alone, which reads no angles."""
+    return AttentionOptions(scale=scale, cos_sin=torch.empty(0, 0))
+
+
+def mla_options(scale: float) -> MlaOptions:
+    """The options for `latent_attention` alone, which reads no angles and no norm."""
+    unread = torch.empty(0, 0)
+    return MlaOptions(
+        scale=scale, cos_sin=unread, is_interleaved=False, latent_norm=Norm(unread, 0)
+    )
 
 
 class Paged:
@@ -48,12 +68,14 @@ class Paged:
         dtype: Dtype = str(backend.options.dtype).removeprefix("torch.")  # type: ignore[assignment]
         blocks = self._first_block + self._tables.numel()
         spec = KVSpec(self.heads, self.head_size, dtype)
-        cache = backend.allocate_cache(spec, blocks, self.block_size)
+        cache = backend.attention.allocate_cache(spec, blocks, self.block_size)
         for pool in (cache.keys, cache.values):
             pool[self._first_block :] = torch.nan
         if data is not None:
             slots = self.all_slots.to(backend.device)
-            backend.write_cache(cache, slots, data.to(backend.device, backend.options.dtype))
+            backend.attention.write_cache(
+                cache, slots, data.to(backend.device, backend.options.dtype)
+            )
         return cache
 
     def _slots(self, spans: Sequence[range]) -> Tensor:

@@ -1,4 +1,4 @@
-"""One part of the check, in a process of its own: a fault on the GPU ends that process alone."""
+"""Runs one part of the check in a process of its own, so a GPU fault ends that process alone."""
 
 import contextlib
 import dataclasses
@@ -11,24 +11,27 @@ from typing import Any
 import torch
 import triton
 
-from engine.backends.interface import BackendOptions
+from engine.backends.base import BackendOptions
 from engine.backends.triton.availability import is_interpreted
-from engine.backends.triton.backend import TritonBackend
+from engine.backends.triton.backend import triton_backend
 from gpucheck import kernels, op_kernels
-from gpucheck.graphs import check_families, check_graphs
+from gpucheck.comparing import runtime_of
+from gpucheck.graphs import check_architectures, check_graphs
 from gpucheck.handoff import check_handoff
-from gpucheck.shapes import ON_A_CARD, REHEARSAL
+from gpucheck.penalties import penalize
+from gpucheck.shapes import ON_A_GPU, REHEARSAL
 from gpucheck.speed import measure_speed
 
 
 def check_kernels(dtype: str) -> dict[str, Any]:
-    backend, failures = TritonBackend(BackendOptions(getattr(torch, dtype))), {}
+    backend, failures = triton_backend(BackendOptions(getattr(torch, dtype))), {}
     cases = list(kernels.cases(dtype))
     if is_interpreted():
         cases = cases[1:2]
     else:
-        vocab = ON_A_CARD.model.vocab_size
+        vocab = ON_A_GPU.model.vocab_size
         cases.append((f"sample vocab={vocab}", lambda backend: kernels.sample(backend, vocab)))
+        cases.append((f"penalize vocab={vocab}", lambda backend: penalize(backend, vocab)))
         cases += op_kernels.at_real_sizes(dtype)
     for name, case in cases:
         try:
@@ -37,16 +40,16 @@ def check_kernels(dtype: str) -> dict[str, Any]:
             traceback.print_exc()
             failures[name] = f"{type(error).__name__}: {error}"
         with contextlib.suppress(RuntimeError):  # After a fault, every call to the GPU fails.
-            backend.streams.memory()  # Gives a huge pool back: other parts share the GPU.
+            backend.runtime.memory()  # This frees a huge cache for the parts that share the GPU.
     return {"passed": not failures, "cases": len(cases), "failures": failures}
 
 
 def describe_machine() -> dict[str, Any]:
-    backend = TritonBackend(BackendOptions(torch.float32))
+    backend = triton_backend(BackendOptions(torch.float32))
     return {
         "card": None if is_interpreted() else torch.cuda.get_device_name(),
-        "card_bytes": memory.total_bytes if (memory := backend.streams.memory()) else 0,
-        "processors": backend.streams.processors,
+        "card_bytes": memory.total_bytes if (memory := backend.runtime.memory()) else 0,
+        "processors": runtime_of(backend).processors,
         "python": sys.version.split()[0],
         "torch": torch.__version__,
         "triton": triton.__version__,
@@ -54,10 +57,8 @@ def describe_machine() -> dict[str, Any]:
 
 
 def run_part(name: str) -> dict[str, Any]:
-    shapes, gpu_bytes = (
-        REHEARSAL if is_interpreted() else ON_A_CARD,
-        describe_machine()["card_bytes"],
-    )
+    shapes = REHEARSAL if is_interpreted() else ON_A_GPU
+    gpu_bytes = describe_machine()["card_bytes"]
     if 0 < gpu_bytes < 32 << 30:  # Beside the weights, 128 full contexts would barely fit.
         shapes = dataclasses.replace(shapes, chunk_tokens=shapes.chunk_tokens // 2)
     match name.split():
@@ -68,7 +69,7 @@ def run_part(name: str) -> dict[str, Any]:
         case ["graphs"]:
             return check_graphs(shapes)
         case ["families"]:
-            return check_families(shapes)
+            return check_architectures(shapes)
         case ["handoff"]:
             return check_handoff(shapes, gpu_bytes)
         case _:

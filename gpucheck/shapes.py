@@ -1,5 +1,7 @@
 """The sizes that the check runs at: Qwen3-8B's on a GPU, and a toy's in a rehearsal."""
 
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,135 +9,148 @@ from msgspec.structs import replace
 
 from engine.config import EngineSettings
 from engine.models.spec import (
-    ArchitectureFlags,
-    ExpertSpec,
-    LatentAttention,
+    AttentionSpec,
+    Dtype,
+    LayerSpec,
+    MlaSpec,
+    MlpSpec,
     ModelSpec,
-    Recurrence,
+    MoeSpec,
+    NormSpec,
     RopeSpec,
     Routing,
-    Rows,
+    SsmSpec,
     StateSpec,
+    rows_in_turn,
 )
 from engine.protocol.messages import Capacity
 
 BLOCK_SIZE = 16
-QWEN3_8B = ModelSpec(
-    family="qwen3",
-    identity="dummy",
-    folder=None,
-    dtype="bfloat16",
-    vocab_size=151_936,
-    hidden_size=4096,
-    intermediate_size=12_288,
-    layers=36,
-    heads=32,
-    kv_heads=8,
-    head_size=128,
-    norm_epsilon=1e-6,
-    max_positions=40_960,
-    tied_embeddings=False,
-    rope=RopeSpec(rope_theta=1e6),
-    traits=ArchitectureFlags(qk_norm=True),
-)
+_EPSILON = 1e-6
 
 
-def with_layers(model: ModelSpec, count: int) -> ModelSpec:
-    return replace(model, layers=count)
+def qwen_attention(heads: int, kv_heads: int, head_size: int) -> AttentionSpec:
+    norms = NormSpec("q_norm", _EPSILON), NormSpec("k_norm", _EPSILON)
+    rope = RopeSpec(head_size, 1e6)
+    return AttentionSpec("self_attn", heads, kv_heads, head_size, rope, qk_norms=norms)
+
+
+def layer(mixer: AttentionSpec | MlaSpec | SsmSpec, mlp: MlpSpec | MoeSpec | None) -> LayerSpec:
+    mlp_norm = NormSpec("post_attention_layernorm", _EPSILON) if mlp else None
+    return LayerSpec(NormSpec("input_layernorm", _EPSILON), mixer, mlp_norm, mlp)
+
+
+def dummy_model(
+    architecture: str, vocab_size: int, hidden_size: int, layers: Sequence[LayerSpec]
+) -> ModelSpec:
+    return ModelSpec(
+        architecture=architecture,
+        identity="dummy",
+        folder=None,
+        dtype="bfloat16",
+        vocab_size=vocab_size,
+        hidden_size=hidden_size,
+        max_positions=40_960,
+        layers=tuple(layers),
+        final_norm=NormSpec("model.norm", _EPSILON),
+    )
 
 
 def dense_model(
-    layers: int, vocab_size: int, heads: int, kv_heads: int, head_size: int, dtype: Any
+    layers: int, vocab_size: int, heads: int, kv_heads: int, head_size: int, dtype: Dtype
 ) -> ModelSpec:
-    sizes = {"heads": heads, "kv_heads": kv_heads, "head_size": head_size}
-    return replace(QWEN3_8B, layers=layers, vocab_size=vocab_size, dtype=dtype, **sizes)
+    """Returns a model with Qwen3-8B's hidden size and MLP."""
+    each = layer(qwen_attention(heads, kv_heads, head_size), MlpSpec("mlp", 12_288))
+    return replace(dummy_model("qwen3", vocab_size, 4096, [each] * layers), dtype=dtype)
 
 
-def _recurrence(layers: tuple[int, ...], state: StateSpec, is_mamba: bool) -> Recurrence:
-    """Dummy weights need no checkpoint's layout, so each projection is a tensor of its own."""
-    keys, values = state.groups * state.key_size, state.heads * state.value_size
-    totals = (keys, keys, values, values, *[state.heads] * (1 if is_mamba else 2))
-    inputs = tuple(Rows(f"in_{i}", n, 0, n // state.groups) for i, n in enumerate(totals))
-    return Recurrence(layers, state, "mixer", inputs, inputs[:3], is_mamba, False, is_mamba)
+def with_layers(model: ModelSpec, count: int) -> ModelSpec:
+    """Cuts the model's layers short, or repeats them."""
+    return replace(model, layers=tuple(itertools.islice(itertools.cycle(model.layers), count)))
 
 
-# Two layers of each, with a small vocabulary. DeepSeek-V3's are one rank's of eight.
-# Experts come first, because a last layer's MLP sees only the tokens that sample.
-DEEPSEEK_V3 = replace(
-    QWEN3_8B,
-    family="deepseek_v3",
-    vocab_size=4096,
-    hidden_size=7168,
-    intermediate_size=2304,
-    layers=2,
-    heads=16,
-    kv_heads=16,
-    head_size=64,
-    traits=ArchitectureFlags(),
-    experts=ExpertSpec((0,), 256, 8, 256, Routing(True, 2.5, 8, 4), True, shared_size=256),
-    latent=LatentAttention(512, 1536, 128, 128, interleaves=True, scale=192**-0.5),
+def _moe(count: int, chosen: int, inner: int, routing: Routing, **options: Any) -> MoeSpec:
+    expert, shared = MlpSpec("experts", inner), MlpSpec("shared_experts", inner)
+    return MoeSpec("mlp", count, chosen, expert, routing, shared=shared, **options)
+
+
+def _ssm(state: StateSpec, is_mamba: bool) -> SsmSpec:
+    heads = state.heads // state.groups
+    qkv = (state.key_size, state.key_size, heads * state.value_size)
+    steps = (heads,) if is_mamba else (heads, heads)
+    return SsmSpec(
+        name="mixer",
+        state=state,
+        qkv=rows_in_turn("in_proj_qkv", state.groups, *qkv),
+        convolved=rows_in_turn("conv1d", state.groups, *qkv),
+        gate=rows_in_turn("in_proj_z", state.groups, qkv[2])[0],
+        steps=rows_in_turn("in_proj_steps", state.groups, *steps),
+        norm_epsilon=_EPSILON,
+        is_mamba=is_mamba,
+        convolution_has_bias=is_mamba,
+    )
+
+
+QWEN3_8B = dense_model(36, 151_936, 32, 8, 128, "bfloat16")
+GLM_4_5_EXPERTS = _moe(160, 8, 192, Routing(True, 2.5), has_routing_bias=True)
+
+# The other architectures have two layers each, and a small vocabulary. Experts come first, because
+# a last layer's MLP sees only the tokens that sample. DeepSeek-V3's sizes are one rank's of eight.
+_MLA = MlaSpec("self_attn", 16, 512, 1536, 128, 128, RopeSpec(64, 1e6), True, 192**-0.5)
+_DEEPSEEK_EXPERTS = _moe(256, 8, 256, Routing(True, 2.5, 8, 4), has_routing_bias=True)
+DEEPSEEK_V3 = dummy_model(
+    "deepseek_v3", 4096, 7168, [layer(_MLA, _DEEPSEEK_EXPERTS), layer(_MLA, MlpSpec("mlp", 2304))]
 )
-QWEN3_NEXT = replace(
-    QWEN3_8B,
-    family="qwen3_next",
-    vocab_size=4096,
-    hidden_size=2048,
-    intermediate_size=5120,
-    layers=2,
-    heads=16,
-    kv_heads=2,
-    head_size=256,
-    traits=ArchitectureFlags(qk_norm=True, rotary_share=0.25, output_gate=True),
-    experts=ExpertSpec((0,), 512, 10, 512, Routing(True), shared_size=512, shared_has_gate=True),
-    recurrence=_recurrence((0,), StateSpec(16, 32, 128, 128, 4), is_mamba=False),
+_GATED_ATTENTION = replace(qwen_attention(16, 2, 256), rope=RopeSpec(64, 1e6), output_gate=True)
+_DELTA_NET = _ssm(StateSpec(16, 32, 128, 128, 4), is_mamba=False)
+_QWEN_EXPERTS = _moe(512, 10, 512, Routing(True), shared_gate="shared_expert_gate")
+QWEN3_NEXT = dummy_model(
+    "qwen3_next",
+    4096,
+    2048,
+    [layer(_DELTA_NET, _QWEN_EXPERTS), layer(_GATED_ATTENTION, MlpSpec("mlp", 5120))],
 )
-MAMBA2 = replace(
-    QWEN3_8B,
-    family="mamba2",
-    vocab_size=4096,
-    intermediate_size=0,
-    layers=2,
-    heads=0,
-    kv_heads=0,
-    traits=ArchitectureFlags(),
-    recurrence=_recurrence((0, 1), StateSpec(8, 128, 128, 64, 4), is_mamba=True),
-)
-FAMILIES = (DEEPSEEK_V3, QWEN3_NEXT, MAMBA2)
-GLM_4_5_EXPERTS = ExpertSpec((), 160, 8, 192, Routing(True, 2.5), True, shared_size=192)
+_MAMBA = _ssm(StateSpec(8, 128, 128, 64, 4), is_mamba=True)
+MAMBA2 = dummy_model("mamba2", 4096, 4096, [layer(_MAMBA, None)] * 2)
+ARCHITECTURES = (DEEPSEEK_V3, QWEN3_NEXT, MAMBA2)
 
 
 def toy(model: ModelSpec, layers: int = 2) -> ModelSpec:
-    """A family's layers at the least sizes."""
-    experts, latent, recurrence = model.experts, model.latent, model.recurrence
-    if experts:
-        routing = replace(experts.routing, groups=min(experts.routing.groups, 2), kept_groups=1)
-        experts = replace(experts, count=4, chosen=2, inner_size=12, routing=routing)
-    if recurrence:
-        state = StateSpec(1, 1, 16, 16, 2)
-        recurrence = _recurrence(recurrence.layers[:layers], state, recurrence.is_mamba)
-    return replace(
-        model,
-        vocab_size=300,
-        hidden_size=32,
-        intermediate_size=min(model.intermediate_size, 32),
-        layers=layers,
-        heads=min(model.heads, 2),
-        kv_heads=min(model.kv_heads, 2),
-        head_size=32,
-        experts=experts,
-        latent=latent and LatentAttention(32, 16, 16, 16, latent.interleaves, latent.scale),
-        recurrence=recurrence,
-    )
+    """Returns the model's kinds of layer at the least sizes."""
+    small = tuple(_toy_layer(each) for each in model.layers[:layers])
+    return replace(model, vocab_size=300, hidden_size=32, layers=small)
+
+
+def _toy_layer(spec: LayerSpec) -> LayerSpec:
+    mixer, mlp = spec.mixer, spec.mlp
+    if isinstance(mixer, SsmSpec):
+        mixer = _ssm(StateSpec(1, 1, 16, 16, 2), mixer.is_mamba)
+    elif isinstance(mixer, MlaSpec):
+        rope = replace(mixer.rope, size=32)
+        mixer = replace(
+            mixer, heads=2, rank=32, query_rank=16, key_size=16, value_size=16, rope=rope
+        )
+    else:
+        rope = replace(mixer.rope, size=32 * mixer.rope.size // mixer.head_size)
+        mixer = replace(mixer, heads=2, kv_heads=2, head_size=32, rope=rope)
+    if isinstance(mlp, MoeSpec):
+        routing = replace(mlp.routing, groups=min(mlp.routing.groups, 2), kept_groups=1)
+        mlp = _moe(
+            4, 2, 12, routing, has_routing_bias=mlp.has_routing_bias, shared_gate=mlp.shared_gate
+        )
+    elif mlp:
+        mlp = replace(mlp, inner_size=32)
+    return replace(spec, mixer=mixer, mlp=mlp)
 
 
 @dataclass(frozen=True)
 class Shapes:
     model: ModelSpec
-    families: tuple[ModelSpec, ...]
+    architectures: tuple[ModelSpec, ...]
     buckets: tuple[int, ...]
-    chunk_tokens: int  # Of a prefill step, and of each row's context in a timed step.
+    chunk_tokens: int  # A prefill step has so many tokens, as has a timed row's context.
     timed_rows: tuple[int, ...]
-    # Rows, and each one's cached and new tokens. The first has the target.
+    # An entry is a count of rows, and each row's cached and new tokens. The first has the target.
     timed_attention: tuple[tuple[int, int, int], ...]
     prompt_tokens: int
     copy_bytes: int
@@ -154,32 +169,29 @@ class Shapes:
         return replace(settings, **overrides)
 
 
-ON_A_CARD = Shapes(
+ON_A_GPU = Shapes(
     model=QWEN3_8B,
-    families=FAMILIES,
+    architectures=ARCHITECTURES,
     buckets=(1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128),
     chunk_tokens=256,
     timed_rows=(1, 32, 128),
     timed_attention=(
-        *((64, 4095, 1), (64, 4092, 4), (8, 4095, 1), (8, 4092, 4), (8, 4088, 8)),
-        *((1, 32_767, 1), (1, 32_764, 4), (1, 0, 4096)),
+        (64, 4095, 1),
+        (64, 4092, 4),
+        (8, 4095, 1),
+        (8, 4092, 4),
+        (8, 4088, 8),
+        (1, 32_767, 1),
+        (1, 32_764, 4),
+        (1, 0, 4096),
     ),
     prompt_tokens=4096,
     copy_bytes=2 << 30,
     repeats=40,
 )
 REHEARSAL = Shapes(
-    model=replace(
-        QWEN3_8B,
-        vocab_size=300,
-        hidden_size=64,
-        intermediate_size=96,
-        layers=1,
-        heads=2,
-        kv_heads=1,
-        head_size=32,
-    ),
-    families=(toy(MAMBA2, layers=1),),
+    model=dummy_model("qwen3", 300, 64, [layer(qwen_attention(2, 1, 32), MlpSpec("mlp", 96))]),
+    architectures=(toy(MAMBA2, layers=1),),
     buckets=(1, 3),
     chunk_tokens=4,
     timed_rows=(1,),

@@ -1,4 +1,4 @@
-"""Attention, experts and whole steps, beside torch's SDPA and the memory's measured bandwidth."""
+"""Times attention, experts and whole steps, beside torch's SDPA and the memory's bandwidth."""
 
 import functools
 import statistics
@@ -11,16 +11,18 @@ from msgspec.structs import replace
 from torch.nn.functional import scaled_dot_product_attention
 
 from decode.graphs import GraphRunner
-from engine.backends.interface import BackendOptions
-from engine.backends.ops import ExpertWork
-from engine.backends.triton.backend import TritonBackend
-from engine.models.spec import ExpertSpec, item_bytes
+from engine.backends.arguments import (
+    ExpertWork,
+)
+from engine.backends.base import BackendOptions
+from engine.backends.triton.backend import triton_backend
+from engine.models.spec import AttentionSpec, MoeSpec, item_bytes
 from engine.protocol.messages import Counters
 from engine.runner.input_batch import scratch_row
 from engine.runner.model_runner import ModelRunner, Sampled
 from engine.scheduling.output import SchedulerOutput
 from gpucheck.graphs import decode_plan, fill_at_random
-from gpucheck.paged import Paged
+from gpucheck.paged import Paged, attention_options
 from gpucheck.shapes import BLOCK_SIZE, Shapes
 
 _ROUNDS = 3
@@ -29,47 +31,48 @@ _ROUNDS = 3
 class _Bench:
     def __init__(self, shapes: Shapes) -> None:
         self._shapes = shapes
-        self._backend = backend = TritonBackend(BackendOptions(getattr(torch, shapes.model.dtype)))
+        self._backend = backend = triton_backend(BackendOptions(getattr(torch, shapes.model.dtype)))
         self._kind: dict[str, Any] = {"dtype": backend.options.dtype, "device": backend.device}
-        # Kept, because their shared pool lasts only as long as one of them.
+        # Graphs are kept, because their shared pool lasts only as long as one of them.
         self._graphs: list[Callable[[], None]] = []
 
     def time_s(self, call: Callable[[], object], repeats: int = 0) -> float:
-        """The median of a few rounds of calls back to back, after one to warm up."""
+        """Returns the median of a few rounds of calls back to back, after one to warm up."""
         times_s = []
         for calls in (1, *[repeats or self._shapes.repeats] * min(_ROUNDS, self._shapes.repeats)):
             started = time.perf_counter()
             for _ in range(calls):
                 call()
-            self._backend.streams.mark()()
+            self._backend.runtime.record_event()()
             times_s.append((time.perf_counter() - started) / calls)
         return statistics.median(times_s[1:])
 
     def replayed_s(self, call: Callable[[], object]) -> float:
-        """From a graph, because the host takes longer to launch a short kernel than it runs."""
+        """Times a graph, because the host takes longer to launch a short kernel than it runs."""
 
         def calls() -> None:
             for _ in range(self._shapes.repeats):
                 call()
 
-        self._graphs.append(self._backend.capture(calls))
+        self._graphs.append(self._backend.runtime.capture(calls))
         return self.time_s(self._graphs[-1], 1) / self._shapes.repeats
 
     def bandwidth(self) -> float:
-        """In bytes a second: the better of reading, and of copying with both directions counted."""
+        """Returns the bytes a second of reading or of copying (both ways), whichever is more."""
         source, to = torch.rand(2, self._shapes.copy_bytes // 4, device=self._backend.device)
         each_s = min(self.time_s(source.sum), self.time_s(lambda: to.copy_(source)) / 2)
         return self._shapes.copy_bytes / each_s
 
     def attention(self, rows: int, cached: int, new: int) -> dict[str, float]:
         """SDPA gets the same numbers, but contiguous and not paged."""
-        backend, model, length = self._backend, self._shapes.model, cached + new
-        paged = Paged([(cached, new)] * rows, BLOCK_SIZE, model.kv_heads, model.head_size)
-        data = torch.randn(2, rows * length, model.kv_heads, model.head_size, **self._kind)
+        backend, mixer, length = self._backend, self._shapes.model.layers[0].mixer, cached + new
+        assert isinstance(mixer, AttentionSpec)
+        paged = Paged([(cached, new)] * rows, BLOCK_SIZE, mixer.kv_heads, mixer.head_size)
+        data = torch.randn(2, rows * length, mixer.kv_heads, mixer.head_size, **self._kind)
         cache, batch = paged.cache(backend, data), paged.batch(backend)
-        qkv = torch.randn(rows * new, model.qkv_width, **self._kind)
-        out = torch.empty(rows * new, model.query_width, **self._kind)
-        query = qkv[:, : model.query_width].unflatten(1, (model.heads, -1))
+        qkv = torch.randn(rows * new, mixer.qkv_size, **self._kind)
+        out = torch.empty(rows * new, mixer.output_size, **self._kind)
+        query = qkv[:, : mixer.output_size].unflatten(1, (mixer.heads, -1))
         q, k, v = (x.unflatten(0, (rows, -1)).transpose(1, 2).contiguous() for x in (query, *data))
         mask = None
         if cached and new > 1:
@@ -78,8 +81,10 @@ class _Bench:
         sdpa = functools.partial(
             scaled_dot_product_attention, attn_mask=mask, is_causal=not cached, enable_gqa=True
         )
-        scale = model.head_size**-0.5
-        ours_s = self.replayed_s(lambda: backend.attention(out, qkv, cache, batch, scale))
+        options = attention_options(mixer.head_size**-0.5)
+        ours_s = self.replayed_s(
+            lambda: backend.attention.paged_attention(out, qkv, cache, batch, options)
+        )
         by_row = [sdpa(*(x[row, None] for x in (q, k, v))) for row in range(rows)]
         expected = torch.cat(by_row).transpose(1, 2).reshape(out.shape).float()
         distance = float((out - expected).norm() / expected.norm())
@@ -88,9 +93,9 @@ class _Bench:
         # With a mask, SDPA leaves its fastest kernels, so beating it would say nothing.
         return times | {"sdpa_s": self.replayed_s(lambda: sdpa(q, k, v))} if mask is None else times
 
-    def experts(self, spec: ExpertSpec, hidden: int, tokens: int) -> dict[str, float]:
-        """One layer's routed experts, chosen at random."""
-        backend, inner = self._backend, spec.inner_size
+    def experts(self, spec: MoeSpec, hidden: int, tokens: int) -> dict[str, float]:
+        """Times one layer's routed experts, chosen at random."""
+        backend, inner = self._backend, spec.expert.inner_size
         gate_up, down = (
             torch.randn(spec.count, *shape, **self._kind) / hidden**0.5
             for shape in ((2 * inner, hidden), (hidden, inner))
@@ -101,7 +106,7 @@ class _Bench:
         work = ExpertWork(*(torch.empty(*ids.shape, width, **self._kind) for width in widths))
         arguments = (out, x, (gate_up, down), ids.int(), weights, work, False)
         return {
-            "ours_s": self.replayed_s(lambda: backend.run_experts(*arguments)),
+            "ours_s": self.replayed_s(lambda: backend.matmul.run_experts(*arguments)),
             "weight_bytes": len(ids.unique()) * 3 * down[0].nbytes,
             "operations": ids.numel() * 6 * hidden * inner,
         }
@@ -136,14 +141,14 @@ class _Bench:
         }
 
     def _taken_bytes(self) -> tuple[int, int]:
-        """Of the GPU: what torch does not count, and all. Other programs' memory is in both."""
-        if not (memory := self._backend.streams.memory()):
+        """Returns the GPU memory that torch does not count, and all that any program has taken."""
+        if not (memory := self._backend.runtime.memory()):
             return 0, 0
         taken_bytes = memory.total_bytes - memory.free_bytes
         return taken_bytes - memory.held_bytes, taken_bytes
 
     def _step_s(self, start: Callable[[SchedulerOutput], Sampled], plan: SchedulerOutput) -> float:
-        """As a worker runs them: fill the inputs and queue a step, then read the one before."""
+        """Times steps as a worker runs them: it queues a step, then reads the one before."""
         queued = [start(plan)]
 
         def step() -> None:
@@ -161,10 +166,11 @@ def measure_speed(shapes: Shapes) -> dict[str, Any]:
         for rows, cached, new in shapes.timed_attention
     }
     experts = {
-        f"{family.family}, {count} tokens": bench.experts(family.experts, family.hidden_size, count)
-        for family in shapes.families
+        f"{other.architecture}, {count} tokens": bench.experts(block, other.hidden_size, count)
+        for other in shapes.architectures
+        for block in other.blocks
+        if isinstance(block, MoeSpec)
         for count in (max(shapes.timed_rows), tokens)
-        if family.experts
     }
     steps = bench.steps()
     decode, one_row = next(iter(attention.values())), steps["steps_by_rows"][1]

@@ -1,1 +1,1 @@
-"""The kernels that a model runs on."""
+"""Backends: the kernels and the device runtime that models run on. Start at base.py."""

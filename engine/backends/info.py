@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 DeviceKind = Literal["cpu", "cuda"]
-# The kinds of layer beyond a dense transformer's: experts, latent attention and recurrent state.
-Feature = Literal["moe", "mla", "ssm"]
-ALL_FEATURES: frozenset[Feature] = frozenset({"moe", "mla", "ssm"})
+# What some models need beyond a dense transformer's kernels: experts, latent attention, recurrent
+# layers, a rope that rotates only a part of each head, and a gate on attention's output.
+Feature = Literal["moe", "mla", "ssm", "partial_rope", "attention_gate"]
+ALL_FEATURES: frozenset[Feature] = frozenset(get_args(Feature))
+DENSE_ONLY = frozenset({"dense"})
 
 
 @dataclass(frozen=True)
@@ -40,8 +42,9 @@ class BackendInfo:
     # Whether kernels are queued, and run behind the host. Scheduling then overlaps steps.
     is_async: bool = False
     # The weight formats that its matrix products take. Any other is dequantised as it loads.
-    formats: frozenset[str] = frozenset({"dense"})
-    features: frozenset[Feature] = ALL_FEATURES
+    formats: frozenset[str] = DENSE_ONLY
+    # A model that needs a feature which is not listed here is refused.
+    features: frozenset[Feature] = frozenset()
     step_costs: StepCosts = StepCosts()
     # Returns why the backend cannot run on this host, with the fix, or None if it can. It is given
     # the newest major version of CUDA that the driver runs, or 0 if no GPU is involved.

@@ -1,4 +1,7 @@
-"""The interface that models are written against, and that plug-in backends implement.
+"""Version 1 of the backend interface, which is frozen. New backends use `kvbaton.backend`.
+
+Plug-ins import this module, so its names and signatures must never change. v1_adapter.py makes a
+current backend of such a plug-in.
 
 Kernels write into `out` and allocate nothing that outlives them, so a step can be captured.
 Every tensor is contiguous and on the backend's device; index tensors are int32.
@@ -6,54 +9,16 @@ Every tensor is contiguous and on the backend's device; index tensors are int32.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from engine.backends.arguments import Batch, LayerCache, Sampling
+from engine.backends.base import BackendOptions
 from engine.models.spec import KVSpec
 
 __all__ = ["Backend", "BackendOptions", "Batch", "KVSpec", "LayerCache", "Sampling"]
-
-
-@dataclass(frozen=True)
-class BackendOptions:
-    dtype: torch.dtype  # Of the weights and the KV cache.
-    threads: int = 1
-
-
-@dataclass(frozen=True)
-class LayerCache:
-    """One layer's pool. The block is each tensor's first dimension; the rest is the backend's."""
-
-    spec: KVSpec
-    block_size: int
-    keys: Tensor
-    values: Tensor
-
-
-@dataclass(frozen=True)
-class Batch:
-    """One step's rows, their tokens laid end to end. A slot is block * block_size + offset."""
-
-    token_ids: Tensor  # [tokens]
-    feed_rows: Tensor  # [tokens]: see Backend.feed_tokens
-    positions: Tensor  # [tokens]
-    slots: Tensor  # [tokens]
-    query_starts: Tensor  # [rows + 1]
-    lengths: Tensor  # [rows]: with this step's tokens
-    block_tables: Tensor  # [rows, blocks of the longest possible sequence]
-    logit_tokens: Tensor  # [sampling rows]: the tokens whose logits are wanted
-    states: Tensor | None = None  # [rows]: where a recurrent model keeps each row's state
-
-
-@dataclass(frozen=True)
-class Sampling:
-    temperatures: Tensor  # [sampling rows] float32; 0 is greedy
-    top_ks: Tensor  # [sampling rows]; 0 keeps all
-    top_ps: Tensor  # [sampling rows] float32
-    noise_keys: Tensor  # [sampling rows, 2]: a hash of (seed, choice, position)
 
 
 class Backend(ABC):

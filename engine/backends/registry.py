@@ -7,7 +7,7 @@ from types import MappingProxyType
 from typing import Any
 
 from engine.backends.cpu import native
-from engine.backends.info import GPU_STEP_COSTS, BackendInfo, DeviceKind
+from engine.backends.info import ALL_FEATURES, GPU_STEP_COSTS, BackendInfo, DeviceKind
 from engine.backends.triton import availability
 from engine.errors import ConfigError
 
@@ -19,19 +19,25 @@ V1_GROUP = "kvbaton.backends"
 _BUILT_IN = MappingProxyType(
     {
         "triton": BackendInfo(
-            "engine.backends.triton.backend:TritonBackend",
+            "engine.backends.triton.backend:triton_backend",
             device="cuda",
             is_async=True,
+            features=ALL_FEATURES,
             step_costs=GPU_STEP_COSTS,
             missing_reason=availability.missing_reason,
             emulated_by=availability.emulated_by,
         ),
         "cpu": BackendInfo(
-            "engine.backends.cpu.backend:CpuBackend",
+            "engine.backends.cpu.backend:cpu_backend",
+            features=ALL_FEATURES,
             missing_reason=lambda driver_cuda: native.missing_reason(),
             note=lambda: f"{native.choose_instruction_set()} kernels",
         ),
-        "reference": BackendInfo("engine.backends.reference:ReferenceBackend", note=lambda: "slow"),
+        "reference": BackendInfo(
+            "engine.backends.reference.backend:reference_backend",
+            features=ALL_FEATURES,
+            note=lambda: "slow",
+        ),
     }
 )
 
@@ -50,17 +56,19 @@ def backend_info(name: str) -> BackendInfo:
 def _plug_in_info(name: str) -> BackendInfo:
     current, v1 = entry_points(group=GROUP), entry_points(group=V1_GROUP)
     if name in current.names:
-        info = _resolve(name, current[name].value)
+        info = resolve(name, current[name].value)
         if not isinstance(info, BackendInfo):
             raise ConfigError(f"backend: {name} ({current[name].value}) is not a BackendInfo")
         return info
     if name in v1.names:
-        return BackendInfo(v1[name].value)
+        # Its features show only once its class is imported, so a worker checks them.
+        return BackendInfo(v1[name].value, features=ALL_FEATURES)
     known = ", ".join(sorted({*_BUILT_IN, *current.names, *v1.names}))
     raise ConfigError(f"backend: no backend named {name!r} is installed. Use one of: auto, {known}")
 
 
-def _resolve(name: str, target: str) -> Any:
+def resolve(name: str, target: str) -> Any:
+    """Imports the "module:name" that a backend has registered."""
     try:
         return pkgutil.resolve_name(target)
     except (ImportError, AttributeError) as error:
@@ -68,7 +76,7 @@ def _resolve(name: str, target: str) -> Any:
 
 
 def load_backend(name: str) -> Any:
-    return _resolve(name, backend_info(name).factory)
+    return functools.partial(pkgutil.resolve_name("engine.backends.loader:create_backend"), name)
 
 
 def find_backend(name: str) -> Any:

@@ -1,54 +1,60 @@
-"""The one decoder: a mixer and an MLP in each layer, as the model's spec calls for.
+"""The decoder that serves every built-in architecture, built from the model's layer specs.
 
-With several ranks, each holds a part of every layer, and the parts' results are summed. The first
-rank alone holds the embedding and the output head, so the others never see a token.
+With several ranks, each holds a part of every layer, and an all-reduce adds their results up. The
+first rank alone holds the embedding and the output head, so the others never see a token.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from engine.backends.interface import Backend, Batch
-from engine.distributed.group import TpGroup
+from engine.backends.arguments import Batch, Cache, Norm
+from engine.backends.base import Backend
+from engine.models.interface import Collectives
 from engine.models.layers.attention import Attention
-from engine.models.layers.builder import LayerBuilder, Mixer
+from engine.models.layers.base import FeedForward, Mixer
+from engine.models.layers.builder import BlockBuilder, ModelBuilder
 from engine.models.layers.mla import Mla
 from engine.models.layers.mlp import FusedMoe, Mlp
 from engine.models.layers.ssm import Ssm
-from engine.models.spec import ModelSpec
+from engine.models.spec import (
+    AttentionSpec,
+    BlockSpec,
+    MlaSpec,
+    MlpSpec,
+    ModelSpec,
+    MoeSpec,
+    SsmSpec,
+)
+
+# The class that computes each kind of block.
+_BLOCKS: Mapping[type[BlockSpec], Callable[[BlockBuilder[Any]], Any]] = MappingProxyType(
+    {AttentionSpec: Attention, MlaSpec: Mla, SsmSpec: Ssm, MlpSpec: Mlp, MoeSpec: FusedMoe}
+)
 
 
 @dataclass(frozen=True)
 class _Layer:
-    mixer_gain: Tensor
+    mixer_norm: Norm
     mixer: Mixer
-    mlp: tuple[Tensor, Mlp | FusedMoe] | None  # With the gain of its norm.
+    mlp: tuple[Norm, FeedForward] | None
+    caches: tuple[int, ...]  # The layer's indices among the model's caches.
 
 
-def _load_layer(builder: LayerBuilder, index: int) -> _Layer:
-    spec, prefix = builder.spec, f"{builder.spec.names.layers}.{index}."
-    mixer: Mixer
-    if spec.recurrence and index in spec.recurrence.layers:
-        mixer = Ssm(builder, f"{prefix}{spec.recurrence.name}.", spec.recurrence)
-    elif spec.latent:
-        mixer = Mla(builder, prefix + "self_attn.", spec.latent)
-    else:
-        mixer = Attention(builder, prefix + "self_attn.")
-    mlp: Mlp | FusedMoe | None = None
-    if spec.experts and index in spec.experts.layers:
-        mlp = FusedMoe(builder, prefix + "mlp.", spec.experts)
-    elif spec.intermediate_size:
-        mlp = Mlp(builder, prefix + "mlp.", spec.intermediate_size)
-
-    def gain(name: str) -> Tensor:
-        return builder.gain(prefix + name, spec.hidden_size)
-
-    normed = (gain("post_attention_layernorm"), mlp) if mlp else None
-    return _Layer(gain(spec.names.mixer_norm), mixer, normed)
+def _load_layers(builder: ModelBuilder, spec: ModelSpec) -> list[_Layer]:
+    layers, cache_indices, hidden = [], itertools.count(), spec.hidden_size
+    for index, layer in enumerate(spec.layers):
+        prefix = f"{spec.layers_name}.{index}."
+        mixer, *mlps = (_BLOCKS[type(b)](BlockBuilder(builder, prefix, b)) for b in layer.blocks)
+        mlp = (builder.norm(prefix, layer.mlp_norm, hidden), mlps[0]) if layer.mlp_norm else None
+        caches = tuple(next(cache_indices) for _ in layer.mixer.caches(spec.dtype))
+        layers.append(_Layer(builder.norm(prefix, layer.mixer_norm, hidden), mixer, mlp, caches))
+    return layers
 
 
 class Decoder:
@@ -56,72 +62,68 @@ class Decoder:
         self,
         spec: ModelSpec,
         backend: Backend,
-        group: TpGroup,
-        positions: int,
+        group: Collectives,
+        max_positions: int,
         max_tokens: int,
         max_samples: int,
     ) -> None:
-        builder = LayerBuilder(spec, backend, group.rank, group.size, positions, max_tokens)
-        self._epsilon, self._backend, self._group = spec.norm_epsilon, backend, group
-        hidden, table = spec.hidden_size, (spec.vocab_size, spec.hidden_size)
-        if group.rank == 0:
-            self._embedding = backend.prepare_weight(
-                builder.read(f"{spec.names.embedding}.weight", table)
-            )
-            self._final_gain = builder.gain(spec.names.final_norm, hidden)
-            self._head = self._embedding
+        self._backend, self._group = backend, group
+        builder = ModelBuilder(spec, backend, group.rank, group.size, max_positions, max_tokens)
+        own = spec.shard(group.rank, group.size)
+        if own.has_embeddings:
+            self._embedding = self._head = builder.table(spec.embedding_name)
+            self._final_norm = builder.norm("", spec.final_norm, spec.hidden_size)
             if not spec.tied_embeddings:
-                self._head = backend.prepare_weight(builder.read("lm_head.weight", table))
-        self._layers = [_load_layer(builder, index) for index in range(spec.layers)]
-        self._token_buffers = [builder.buffer(name, hidden) for name in ("residual", "x", "delta")]
-        empty = functools.partial(torch.empty, max_samples, device=backend.device)
-        widths = hidden, self._layers[-1].mixer.output.depth
-        self._row_buffers = [empty(width, dtype=backend.activation_dtype) for width in widths]
-        self.logits = empty(builder.shard.vocab_size, dtype=torch.float32)
+                self._head = builder.table("lm_head")
+        self._layers = _load_layers(builder, spec)
+        self._token_buffers = [builder.buffer(*named) for named in own.token_buffers.items()]
+        self._kept_residual, self._kept_mixed, self.logits = (
+            builder.allocate(max_samples, buffer) for buffer in own.sample_buffers.values()
+        )
 
     def forward(
         self,
         batch: Batch,
-        caches: Sequence[Any],
+        caches: Sequence[Cache],
         layer_cached: Callable[[int], None],
         score: Callable[[Tensor], None] | None = None,
     ) -> Tensor:
-        """Returns [sampling rows, vocab] logits, valid until the next step.
-
-        `score` is first given every token's final state, to pass through `head`.
-        """
-        ops, epsilon, group = self._backend, self._epsilon, self._group
+        ops, group = self._backend.ops, self._group
         tokens, rows, is_alone = len(batch.token_ids), len(batch.logit_tokens), group.size == 1
         residual, x, delta = (buffer[:tokens] for buffer in self._token_buffers)
-        kept_residual, kept_mixed = (buffer[:rows] for buffer in self._row_buffers)
+        kept_residual, kept_mixed = self._kept_residual[:rows], self._kept_mixed[:rows]
 
         if group.rank == 0:
-            ops.embed(residual, self._embedding, batch.token_ids)
+            self._backend.matmul.embed(residual, self._embedding, batch.token_ids)
         self._among_ranks(group.broadcast, residual)
-        for index, (layer, cache) in enumerate(zip(self._layers, caches, strict=True)):
-            ops.add_norm(x, residual, delta if index else None, layer.mixer_gain, epsilon)
-            layer.mixer.write(x, cache, batch)
+        for index, layer in enumerate(self._layers):
+            own_caches = [caches[at] for at in layer.caches]
+            ops.add_norm(x, residual, delta if index else None, layer.mixer_norm)
+            layer.mixer.write(x, own_caches, batch)
             is_last = layer is self._layers[-1] and not score
             if is_alone:
-                layer_cached(index)
+                for at in layer.caches:
+                    layer_cached(at)
                 if is_last and not rows:
                     return self.logits[:0]
-            mixed = layer.mixer.read(x, cache, batch)
-            if is_last and rows:  # Nothing more is cached: only the tokens that sample matter.
+            mixed = layer.mixer.read(x, own_caches, batch)
+            if is_last and rows:  # Nothing more is cached, so only the tokens that sample matter.
                 ops.select_rows(kept_residual, residual, batch.logit_tokens)
                 ops.select_rows(kept_mixed, mixed, batch.logit_tokens)
                 residual, mixed, x, delta = kept_residual, kept_mixed, x[:rows], delta[:rows]
             self._among_ranks(group.all_reduce, layer.mixer.output(delta, mixed))
-            if not is_alone:
-                layer_cached(index)  # Only a sum shows that every rank has written its part.
+            if not is_alone:  # Only the all-reduce proves that every rank has written its part.
+                for at in layer.caches:
+                    layer_cached(at)
             if layer.mlp:
-                ops.add_norm(x, residual, delta, layer.mlp[0], epsilon)
-                layer.mlp[1](delta, x)
+                norm, mlp = layer.mlp
+                ops.add_norm(x, residual, delta, norm)
+                mlp(delta, x)
                 self._among_ranks(group.all_reduce, delta)
         if group.rank or not (rows or score):
             return self.logits[:0]
 
-        ops.add_norm(x, residual, delta, self._final_gain, epsilon)
+        ops.add_norm(x, residual, delta, self._final_norm)
         if score:
             score(x)
             if not rows:
@@ -130,10 +132,9 @@ class Decoder:
         return self.head(kept_residual if score else x)
 
     def head(self, states: Tensor) -> Tensor:
-        """The logits of as many final states as a step has samples, valid until the next call."""
-        self._backend.linear(logits := self.logits[: len(states)], states, self._head, None)
+        self._backend.matmul.linear(logits := self.logits[: len(states)], states, self._head, None)
         return logits
 
     def _among_ranks(self, collective: Callable[[Tensor], None], tensor: Tensor) -> None:
         if self._group.size > 1:
-            self._backend.host_call(functools.partial(collective, tensor))
+            self._backend.runtime.host_call(functools.partial(collective, tensor))

@@ -1,4 +1,4 @@
-"""Finding a checkpoint's files, in a folder or on the Hugging Face hub."""
+"""Finds a checkpoint's files, in a folder or on the Hugging Face hub."""
 
 import contextlib
 import json
@@ -33,7 +33,7 @@ def _with_infinity(value: dict[str, Any]) -> Any:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """The files that the weights should be in. They need not exist."""
+    """Returns the files that the weights should be in. They need not exist."""
     if _has(folder, _WEIGHTS) or not _has(folder, _INDEX):
         return [folder / _WEIGHTS]
     shards = read_json(folder / _INDEX).get("weight_map")
@@ -47,7 +47,7 @@ def has_config_alone(folder: Path) -> bool:
 
 
 def find_model(name: str, revision: str | None) -> Path:
-    """The folder with a model's config. From the hub, only the small files are fetched."""
+    """Returns the folder with a model's config. From the hub, only the small files are fetched."""
     # A cached start needs no network, and never changes the model unasked. But another program
     # may have cached only some files, and without generation_config.json, EOS ids would be lost.
     cached = _cached_snapshot(name, revision, "config.json")
@@ -58,9 +58,9 @@ def find_model(name: str, revision: str | None) -> Path:
 
 def find_tokenizer(name: str, revision: str | None) -> Path:
     folder = _cached_snapshot(name, revision, "tokenizer_config.json")
-    if not (folder and _has(folder, *_VOCABULARIES)):
+    if not (folder and has_tokenizer(folder)):
         folder = _small_files("tokenizer", name, folder.name if folder else revision)
-    if not _has(folder, *_VOCABULARIES):
+    if not has_tokenizer(folder):
         raise ConfigError(
             f"tokenizer: {name} has no tokenizer.json. Set `tokenizer` to a folder or hub name"
             " that has one"
@@ -68,13 +68,8 @@ def find_tokenizer(name: str, revision: str | None) -> Path:
     return folder
 
 
-def tokenizer_eos_ids(folder: Path) -> list[int]:
-    if not (_has(folder, "tokenizer_config.json") and _has(folder, "tokenizer.json")):
-        return []
-    token = read_json(folder / "tokenizer_config.json").get("eos_token")
-    text = token.get("content") if isinstance(token, dict) else token
-    added = read_json(folder / "tokenizer.json").get("added_tokens") or ()
-    return [each["id"] for each in added if each["content"] == text]
+def has_tokenizer(folder: Path) -> bool:
+    return _has(folder, *_VOCABULARIES)
 
 
 def fetch_weights(name: str, folder: Path) -> None:
@@ -83,7 +78,7 @@ def fetch_weights(name: str, folder: Path) -> None:
         file = path.relative_to(folder).as_posix()
         if not path.is_file() and not Path(name).is_absolute():
             # A snapshot's folder is named after its commit, so the weights match the config.
-            # One by one on this thread: a snapshot's download would not stop for Ctrl-C.
+            # Files are fetched one by one on this thread, as a snapshot would not stop for Ctrl-C.
             absent = contextlib.suppress(hub_errors.RemoteEntryNotFoundError)
             with _hub_errors("model", name), absent:
                 huggingface_hub.hf_hub_download(name, file, revision=folder.name)
@@ -100,7 +95,7 @@ def _has(folder: Path, *names: str) -> bool:
 
 def _cached_snapshot(name: str, revision: str | None, file: str) -> Path | None:
     if not Path(name).is_absolute():
-        with contextlib.suppress(ValueError):  # Not a hub name: the download will say so.
+        with contextlib.suppress(ValueError):  # If it is no hub name, the download will say so.
             path = huggingface_hub.try_to_load_from_cache(name, file, revision=revision)
             return Path(path).parent if isinstance(path, str) else None
     return None

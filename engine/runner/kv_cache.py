@@ -7,16 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.backends.interface import Backend, LayerCache
-from engine.backends.ops import LatentCache, StateCache
-from engine.backends.streams import streams_of
+from engine.backends.arguments import Cache, LatentCache, LayerCache, StateCache
+from engine.backends.base import Backend
 from engine.config import Shard
 from engine.models.spec import CacheSpec, KVSpec, LatentSpec, ModelSpec, divisions, part_of
 from engine.protocol.messages import Capacity
 from engine.runner.input_batch import slots_of
 from engine.scheduling.output import KVLocation
-
-Cache = LayerCache | LatentCache | StateCache
 
 
 class KVCache:
@@ -33,72 +30,68 @@ class KVCache:
         self._backend, self._block_size = backend, capacity.block_size
         specs = model.shard(shard.rank, shard.ranks).cache_specs
         self.layers = [self._allocate(spec, capacity) for spec in specs]
-        # Each layer's first head or group here, among the whole model's.
+        # For each layer, this is where the rank's heads or groups start among the whole model's.
         self._firsts = [
             part_of(divisions(spec), shard.rank, shard.ranks).start for spec in model.cache_specs
         ]
 
     def pack(
-        self, out: Tensor, room: KVLocation, layers: Sequence[int], tokens: range, heads: range
+        self, out: Tensor, location: KVLocation, layers: Sequence[int], tokens: range, heads: range
     ) -> None:
         """`heads` counts among the whole model's, and for a state it counts groups."""
-        slots = self._slots(room, tokens)
+        slots = self._slots(location, tokens)
         for cache, part, own in self._parts(out, layers, len(tokens), heads):
             if isinstance(cache, StateCache):
-                for piece, stored in _state_pieces(cache, part, room, own):
+                for piece, stored in _state_pieces(cache, part, location, own):
                     piece.copy_(stored)
             elif isinstance(cache, LatentCache):
                 torch.index_select(cache.latents.flatten(0, 1), 0, slots, out=part)
             elif part.shape[2] == cache.spec.heads:
-                self._backend.read_cache(part, cache, slots)
+                self._backend.attention.read_cache(part, cache, slots)
             else:
                 part.copy_(self._all_heads(cache, slots, part)[:, :, own])
 
     def unpack(
-        self, data: Tensor, room: KVLocation, layers: Sequence[int], tokens: range, heads: range
+        self, data: Tensor, location: KVLocation, layers: Sequence[int], tokens: range, heads: range
     ) -> None:
-        slots = self._slots(room, tokens)
+        slots = self._slots(location, tokens)
         for cache, part, own in self._parts(data, layers, len(tokens), heads):
             if isinstance(cache, StateCache):
-                for piece, stored in _state_pieces(cache, part, room, own):
+                for piece, stored in _state_pieces(cache, part, location, own):
                     stored.copy_(piece)
             elif isinstance(cache, LatentCache):
                 cache.latents.flatten(0, 1).index_copy_(0, slots.long(), part)
             elif part.shape[2] == cache.spec.heads:
-                self._backend.write_cache(cache, slots, part)
+                self._backend.attention.write_cache(cache, slots, part)
             else:  # A backend writes whole tokens. No step reads these slots yet.
                 whole = self._all_heads(cache, slots, part)
                 whole[:, :, own] = part
-                self._backend.write_cache(cache, slots, whole)
+                self._backend.attention.write_cache(cache, slots, whole)
 
     def fill(self, value: float, block: int | None = None) -> None:
-        """One block, or everything."""
+        """Fills one block, or else every block and every state."""
         for cache in self.layers:
-            if isinstance(cache, StateCache):
-                pools = [cache.inputs, cache.memories] if block is None else []
-            elif isinstance(cache, LatentCache):
-                pools = [cache.latents]
-            else:
-                pools = [cache.keys, cache.values]
-            for pool in pools:
-                (pool if block is None else pool[block]).fill_(value)
+            if block is None or not isinstance(cache, StateCache):
+                for tensor in cache.tensors:
+                    (tensor if block is None else tensor[block]).fill_(value)
 
     def poison(self, block: int) -> None:
-        """A test mode: whatever reads this block before writing it gets NaN."""
-        streams = streams_of(self._backend)
-        with streams.aside():  # Behind the queued steps, it could land on the next owner's frames.
+        """Serves tests: whatever reads this block before writing it gets NaN."""
+        runtime = self._backend.runtime
+        # Behind the queued steps, the fill could land on the next owner's frames.
+        with runtime.side_stream():
             self.fill(torch.nan, block)
-            streams.mark()()
+            runtime.record_event()()
 
     def _allocate(self, spec: CacheSpec, capacity: Capacity) -> Cache:
-        # With the scratch block and the scratch state.
+        # Padding rows have one more block and one more state as their scratch.
         backend, blocks, states = self._backend, capacity.blocks + 1, capacity.max_num_seqs + 1
         if isinstance(spec, KVSpec):
-            return backend.allocate_cache(spec, blocks, self._block_size)
+            return backend.attention.allocate_cache(spec, blocks, self._block_size)
         if isinstance(spec, LatentSpec):
             shape = (blocks, self._block_size, spec.rank + spec.rotary_size)
             return LatentCache(
-                spec, torch.empty(shape, dtype=backend.options.dtype, device=backend.device)
+                spec, torch.empty(shape, dtype=getattr(torch, spec.dtype), device=backend.device)
             )
         shapes = (spec.taps - 1, spec.channels), (spec.heads, spec.key_size, spec.value_size)
         return StateCache(
@@ -106,36 +99,31 @@ class KVCache:
             *(torch.empty(states, *s, dtype=torch.float32, device=backend.device) for s in shapes),
         )
 
-    def _slots(self, room: KVLocation, tokens: range) -> Tensor:
+    def _slots(self, location: KVLocation, tokens: range) -> Tensor:
         positions = np.arange(tokens.start, tokens.stop)
-        slots = slots_of(np.array(room.blocks), positions, self._block_size)
+        slots = slots_of(np.array(location.blocks), positions, self._block_size)
         return torch.from_numpy(slots).to(self._backend.device, torch.int32)
 
     def _all_heads(self, cache: LayerCache, slots: Tensor, like: Tensor) -> Tensor:
         whole = like.new_empty(2, len(slots), cache.spec.heads, cache.spec.head_size)
-        self._backend.read_cache(whole, cache, slots)
+        self._backend.attention.read_cache(whole, cache, slots)
         return whole
 
     def _parts(
         self, data: Tensor, layers: Sequence[int], tokens: int, heads: range
     ) -> Iterator[tuple[Cache, Tensor, slice]]:
-        """Each layer's bytes in their own type and shape, with the heads as this rank counts."""
+        """Yields each layer's cache, its typed part of `data`, and its heads within this rank."""
         for layer in layers:
-            cache, first, dtype = (
-                self.layers[layer],
-                self._firsts[layer],
-                self._backend.options.dtype,
-            )
+            cache, first = self.layers[layer], self._firsts[layer]
             shape: tuple[int, ...]
             if isinstance(cache, StateCache):
-                dtype, shape = (
-                    torch.float32,
-                    (cache.spec.size_bytes // 4 // cache.spec.groups * len(heads),),
-                )
+                dtype, group_bytes = torch.float32, cache.spec.size_bytes // cache.spec.groups
+                shape = (len(heads) * group_bytes // dtype.itemsize,)
             elif isinstance(cache, LatentCache):
-                shape = tokens, cache.latents.shape[2]
+                dtype, shape = cache.latents.dtype, (tokens, cache.latents.shape[2])
             else:
-                shape = 2, tokens, len(heads), cache.spec.head_size
+                dtype = getattr(torch, cache.spec.dtype)
+                shape = (2, tokens, len(heads), cache.spec.head_size)
             part, data = data.tensor_split([math.prod(shape) * dtype.itemsize])
             yield (
                 cache,
@@ -145,10 +133,10 @@ class KVCache:
 
 
 def _state_pieces(
-    cache: StateCache, part: Tensor, room: KVLocation, own: slice
+    cache: StateCache, part: Tensor, location: KVLocation, own: slice
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """Pairs each piece of a frame with its place in the pool."""
-    inputs = cache.inputs[room.state].unflatten(1, (cache.spec.groups, -1))[:, own]
-    memories = cache.memories[room.state].unflatten(0, (cache.spec.groups, -1))[own]
+    """Pairs each piece of a frame with its place in the cache."""
+    inputs = cache.inputs[location.state].unflatten(1, (cache.spec.groups, -1))[:, own]
+    memories = cache.memories[location.state].unflatten(0, (cache.spec.groups, -1))[own]
     for piece, stored in zip(part.tensor_split([inputs.numel()]), (inputs, memories), strict=True):
         yield piece.view(stored.shape), stored

@@ -1,4 +1,4 @@
-"""How many KV blocks fit in a worker's share of a GPU."""
+"""Works out how many KV blocks fit in a worker's share of a GPU."""
 
 from engine.config import KVCacheBudget
 from engine.models.spec import ModelSpec

@@ -1,11 +1,11 @@
-"""Between a worker's pool and a frame's bytes, with the checksum taken where the bytes are."""
+"""Copies between a worker's KV cache and frames, and takes checksums where the bytes are."""
 
 import numpy as np
 import torch
 import xxhash
 from torch import Tensor
 
-from engine.backends.streams import StreamedBackend
+from engine.backends.runtime import Runtime
 from engine.config import WorkerSettings
 from engine.runner.kv_cache import KVCache
 from engine.runner.model_runner import ModelRunner
@@ -23,16 +23,16 @@ class Copier:
         self._cache, self.layout = cache, layout
         self.slots = slots  # [slots, bytes]: prefill stages frames here, and decode lands them.
 
-    def pack(self, out: Tensor, room: KVLocation, extent: Extent) -> int:
+    def pack(self, out: Tensor, location: KVLocation, extent: Extent) -> int:
         """Fills a part of a slot, and returns its checksum."""
-        self._cache.pack(out, room, *self._where(extent))
+        self._cache.pack(out, location, *self._where(extent))
         return xxhash.xxh3_64_intdigest(out.numpy().data)
 
-    def unpack(self, data: Tensor, checksum: int, room: KVLocation, extent: Extent) -> bool:
+    def unpack(self, data: Tensor, checksum: int, location: KVLocation, extent: Extent) -> bool:
         """Writes nothing, and returns False, if the checksum is wrong."""
         if xxhash.xxh3_64_intdigest(data.numpy().data) != checksum:
             return False
-        self._cache.unpack(data, room, *self._where(extent))
+        self._cache.unpack(data, location, *self._where(extent))
         return True
 
     def _where(self, extent: Extent) -> tuple[list[int], range, range]:
@@ -44,8 +44,8 @@ class DeviceCopier(Copier):
 
     checksum_name = "splitmix"
 
-    def __init__(self, cache: KVCache, backend: StreamedBackend, settings: WorkerSettings) -> None:
-        self._backend, self._streams = backend, backend.streams
+    def __init__(self, cache: KVCache, runtime: Runtime, settings: WorkerSettings) -> None:
+        self._runtime = runtime
         self._direct = settings.transfer.uses_rdma
         _, frame_bytes = shape = slot_shape(settings)
         slots = self._on_device(*shape) if self._direct else self._pinned(*shape)
@@ -53,69 +53,66 @@ class DeviceCopier(Copier):
         self._frame, self._pinned_frame = self._on_device(frame_bytes), self._pinned(frame_bytes)
         self._sum = self._on_device(8).view(torch.int64)
         self._pinned_sum = self._pinned(8).view(torch.int64)
-        self._streams.mark()()  # The pool's first fill is on the steps' stream.
+        self._runtime.record_event()()  # The cache's first fill is on the steps' stream.
         if settings.transfer.peers:
             self._compile(settings)
 
-    def pack(self, out: Tensor, room: KVLocation, extent: Extent) -> int:
-        with self._streams.aside():
+    def pack(self, out: Tensor, location: KVLocation, extent: Extent) -> int:
+        with self._runtime.side_stream():
             frame = out if self._direct else self._frame[: len(out)]
-            self._cache.pack(frame, room, *self._where(extent))
+            self._cache.pack(frame, location, *self._where(extent))
             if not self._direct:
-                self._streams.copy(out, frame)
+                self._runtime.copy(out, frame)
             return self._checksum(frame)
 
-    def unpack(self, data: Tensor, checksum: int, room: KVLocation, extent: Extent) -> bool:
-        with self._streams.aside():
+    def unpack(self, data: Tensor, checksum: int, location: KVLocation, extent: Extent) -> bool:
+        with self._runtime.side_stream():
             frame = data if self._direct else self._upload(data)
             if self._checksum(frame) != checksum:
                 return False
-            self._cache.unpack(frame, room, *self._where(extent))
-            self._streams.mark()()
+            self._cache.unpack(frame, location, *self._where(extent))
+            self._runtime.record_event()()
             return True
 
     def _upload(self, data: Tensor) -> Tensor:
         if not 0 <= data.data_ptr() - self.slots.data_ptr() < self.slots.numel():
-            # ZMQ's own buffer. Unlike torch, numpy wakes no thread pool for the copy.
+            # The data is in the transport's own buffer.
+            # Unlike torch, numpy wakes no thread pool for the copy.
             pinned = self._pinned_frame[: len(data)]
             np.copyto(pinned.numpy(), data.numpy())
             data = pinned
         frame = self._frame[: len(data)]
-        self._streams.copy(frame, data)
+        self._runtime.copy(frame, data)
         return frame
 
     def _checksum(self, frame: Tensor) -> int:
-        """Also waits for all that is queued on the side stream."""
-        self._backend.checksum(self._sum, frame)
-        self._streams.copy(self._pinned_sum, self._sum)
-        self._streams.mark()()
+        """Takes the checksum, and waits for all that is queued on the side stream."""
+        self._runtime.checksum(self._sum, frame)
+        self._runtime.copy(self._pinned_sum, self._sum)
+        self._runtime.record_event()()
         return int(self._pinned_sum) % 2**64
 
     def _compile(self, settings: WorkerSettings) -> None:
         """Takes a frame of each kind out of scratch and back, so that none waits for Triton."""
-        side, room = (
-            "sender" if settings.role == "prefill" else "receiver",
-            KVLocation((SCRATCH_BLOCK,)),
-        )
-        own = (
-            lane for lane in self.layout.lanes if getattr(lane, side) == settings.engine.shard.rank
-        )
+        rank, location = settings.engine.shard.rank, KVLocation((SCRATCH_BLOCK,))
+        sends = settings.role == "prefill"
+        own = (x for x in self.layout.lanes if (x.sender if sends else x.receiver) == rank)
         for lane in {lane.kind: lane for lane in own}.values():
             extent = self.layout.next_extent(lane, 0, 1)
             frame = self._frame if self._direct else self._pinned_frame
             data = frame[: self.layout.size_bytes(extent)]
-            if not self.unpack(data, self.pack(data, room, extent), room, extent):
+            if not self.unpack(data, self.pack(data, location, extent), location, extent):
                 raise RuntimeError("a frame failed its checksum without leaving this worker")
 
     def _on_device(self, *shape: int) -> Tensor:
-        return torch.empty(shape, dtype=torch.uint8, device=self._backend.device)
+        return torch.empty(shape, dtype=torch.uint8, device=self._runtime.device)
 
     def _pinned(self, *shape: int) -> Tensor:
-        return self._streams.host_tensor(shape, torch.uint8)
+        return self._runtime.host_tensor(shape, torch.uint8)
 
 
 def make_copier(runner: ModelRunner, settings: WorkerSettings) -> Copier:
-    if isinstance(runner.backend, StreamedBackend):
-        return DeviceCopier(runner.cache, runner.backend, settings)
+    if runner.backend.runtime.is_async:
+        return DeviceCopier(runner.cache, runner.backend.runtime, settings)
     slots = torch.empty(slot_shape(settings), dtype=torch.uint8)
     return Copier(runner.cache, slots, Layout.of(settings))

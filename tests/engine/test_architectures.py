@@ -9,13 +9,13 @@ import safetensors.torch
 import torch
 from torch.testing import assert_close
 
-from engine.backends.interface import Backend, BackendOptions
-from engine.backends.ops import LayerOps
-from engine.backends.reference import ReferenceBackend
-from engine.backends.registry import load_backend
+from engine.backends.base import BackendOptions
+from engine.backends.loader import create_backend
+from engine.backends.reference.backend import reference_backend
 from engine.errors import ConfigError
 from engine.models.hf_config import describe_model, generation_defaults
 from engine.protocol.messages import Capacity
+from engine.quantization.weight import DenseWeight
 from engine.runner.model_runner import ModelRunner
 from tests.support.models import (
     EOS,
@@ -64,7 +64,7 @@ def test_graphs_padding_and_preemption_change_no_answer(family, checkpoint):
     engine = Stepper(engine_settings(folder, Capacity(14, 16, 5), **options))
     for _ in ("cold", "warm"):
         assert engine.generate(requests) == [oracle.greedy(*request) for request in requests]
-    counters, is_recurrent = engine.counters, describe_model(folder).recurrence is not None
+    counters, is_recurrent = engine.counters, not describe_model(folder).supports_prefix_cache
     assert counters.preemptions and counters.padding_rows and not counters.eager_steps
     assert (counters.prefix_hit_tokens == 0) == is_recurrent
 
@@ -123,13 +123,6 @@ def test_a_shape_that_we_would_get_wrong_is_refused(checkpoint, tmp_path, family
         describe_model(tmp_path)
 
 
-def test_a_backend_with_only_the_dense_kernels_says_so(checkpoint):
-    kernels = {name: getattr(ReferenceBackend, name) for name in Backend.__abstractmethods__}
-    dense = type("Dense", (Backend,), kernels)(BackendOptions(torch.float32))
-    with pytest.raises(ConfigError, match="Dense serves only dense models, and mamba2 is none"):
-        ModelRunner(engine_settings(checkpoint("mamba2")[0], CAPACITY), dense)
-
-
 def test_qwen3_5_takes_what_its_wrapper_says_and_ends_at_its_tokenizers_eos(checkpoint, tmp_path):
     folder = shutil.copytree(checkpoint("qwen3_5")[0], tmp_path / "model")
     (folder / "generation_config.json").unlink()
@@ -142,32 +135,35 @@ def test_qwen3_5_takes_what_its_wrapper_says_and_ends_at_its_tokenizers_eos(chec
         describe_model(folder)
 
 
-def test_a_dense_model_is_not_held_to_the_other_families_keys(tiny, tmp_path):
+def test_a_dense_model_is_not_held_to_the_other_architectures_keys(tiny, tmp_path):
     shutil.copy(tiny / "config.json", tmp_path)
     edit_config(tmp_path, num_experts=None, num_experts_per_tok=0)
-    assert describe_model(tmp_path).experts is None
+    assert not describe_model(tmp_path).is_moe
     with pytest.raises(ConfigError, match="no such key"):
         describe_model(tmp_path, overrides={"num_heads": 8})
 
 
 @pytest.mark.parametrize("family", ["qwen2", *FAMILIES])
 def test_a_backend_gets_only_contiguous_tensors(family, checkpoint):
-    backend, seen = ReferenceBackend(BackendOptions(torch.float32)), []
+    backend, seen = reference_backend(BackendOptions(torch.float32)), []
 
     def watched(kernel, *arguments):
         seen.extend(x.is_contiguous() for x in arguments if isinstance(x, torch.Tensor))
         return kernel(*arguments)
 
-    for name in Backend.__abstractmethods__ | LayerOps.__abstractmethods__:
-        if name != "write_cache":  # Its own rotary_write calls that.
-            setattr(backend, name, functools.partial(watched, getattr(backend, name)))
+    for part in (backend.attention, backend.matmul, backend.ops, backend.sampler):
+        # The reference's own rotary_write calls write_cache.
+        for name in type(part).__base__.__abstractmethods__ - {"write_cache"}:
+            setattr(part, name, functools.partial(watched, getattr(part, name)))
     Stepper(engine_settings(checkpoint(family)[0], CAPACITY), backend).generate([([1, 2, 3], 2)])
     assert set(seen) == {True}
 
 
 @pytest.mark.parametrize("name", ["reference", "triton"])
 def test_a_routers_logits_are_not_rounded_to_16_bits(name):
-    backend = load_backend(name)(BackendOptions(torch.bfloat16))
+    backend = create_backend(name, BackendOptions(torch.bfloat16))
     x, weight, bias = (torch.randn(shape).bfloat16() for shape in ((3, 64), (256, 64), 256))
-    backend.linear(out := torch.empty(3, 256), x, backend.prepare_weight(weight), bias)
+    backend.matmul.linear(
+        out := torch.empty(3, 256), x, backend.matmul.prepare_weight(DenseWeight(weight)), bias
+    )
     assert_close(out, x.float() @ weight.float().T + bias.float(), rtol=0, atol=1e-4)

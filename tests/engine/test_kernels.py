@@ -1,24 +1,32 @@
 """Every native kernel against `reference`, on each instruction set that this machine runs."""
 
+import dataclasses
 import itertools
 
 import pytest
 import torch
 from torch.testing import assert_close
 
+from engine.backends.arguments import (
+    AttentionOptions,
+    Norm,
+    Sampling,
+)
+from engine.backends.base import BackendOptions
 from engine.backends.cpu import _kernels
-from engine.backends.cpu.backend import CpuBackend
+from engine.backends.cpu.backend import cpu_backend
 from engine.backends.cpu.native import ISA_VARIABLE
-from engine.backends.interface import BackendOptions, Sampling
-from engine.backends.reference import ReferenceBackend
+from engine.backends.reference.backend import reference_backend
 from engine.errors import ConfigError
 from engine.models.spec import HEAD_SIZES
+from engine.quantization.weight import DenseWeight
 from engine.runner.input_batch import noise_key
-from gpucheck.paged import Paged, ints
+from gpucheck.paged import Paged, attention_options, ints
+from gpucheck.penalties import penalize
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 # The oracle works in float32 on values that the storage type holds exactly.
-REFERENCE = ReferenceBackend(BackendOptions(torch.float32))
+REFERENCE = reference_backend(BackendOptions(torch.float32))
 CLOSE = {"rtol": 2e-5, "atol": 2e-5}
 
 
@@ -34,18 +42,18 @@ def threads(request):
 
 
 def cpu(dtype=torch.float32, threads=1):
-    return CpuBackend(BackendOptions(dtype, threads))
+    return cpu_backend(BackendOptions(dtype, threads))
 
 
 def randn(*shape, dtype=torch.float32):
     return torch.randn(shape).to(dtype).float()
 
 
-def output(backend, kernel, shape, *arguments, dtype=torch.float32):
+def output(kernel, shape, *arguments, dtype=torch.float32):
     """Runs a kernel into a buffer with a guard behind it."""
     size = torch.Size(shape).numel()
     buffer = torch.full((size + 64,), -7, dtype=dtype)
-    getattr(backend, kernel)(buffer[:size].view(shape), *arguments)
+    kernel(buffer[:size].view(shape), *arguments)
     assert (buffer[size:] == -7).all()
     return buffer[:size].view(shape)
 
@@ -56,20 +64,22 @@ def output(backend, kernel, shape, *arguments, dtype=torch.float32):
 )
 def test_linear(dtype, outputs, depth, threads):
     backend, weight = cpu(dtype, threads), randn(outputs, depth, dtype=dtype)
-    packed = backend.prepare_weight(weight.to(dtype))
+    packed = backend.matmul.prepare_weight(DenseWeight(weight))
     for rows, bias in itertools.product([*range(1, 14), 97, 300], [None, randn(outputs)]):
         x = (torch.randn(rows, depth) / depth**0.5).to(dtype).float()
-        expected = output(REFERENCE, "linear", (rows, outputs), x, weight, bias)
-        assert_close(output(backend, "linear", (rows, outputs), x, packed, bias), expected, **CLOSE)
+        expected = output(REFERENCE.matmul.linear, (rows, outputs), x, weight, bias)
+        assert_close(
+            output(backend.matmul.linear, (rows, outputs), x, packed, bias), expected, **CLOSE
+        )
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_a_rows_product_does_not_depend_on_its_batch_or_the_threads(dtype):
     one, three, x = cpu(dtype), cpu(dtype, 3), randn(110, 1100)
-    weight = one.prepare_weight(randn(200, 1100).to(dtype))
-    alone = torch.cat([output(one, "linear", (1, 200), row[None], weight, None) for row in x])
+    weight = one.matmul.prepare_weight(DenseWeight(randn(200, 1100)))
+    alone = torch.cat([output(one.matmul.linear, (1, 200), row[None], weight, None) for row in x])
     for rows in (2, 3, 4, 5, 6, 7, 110):
-        assert output(three, "linear", (rows, 200), x[:rows], weight, None).equal(alone[:rows])
+        assert output(three.matmul.linear, (rows, 200), x[:rows], weight, None).equal(alone[:rows])
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -79,24 +89,33 @@ def test_embed(dtype, threads):
         randn(150, 37, dtype=dtype),
         ints([0, 149, 64, 63, 7]),
     )
-    embedded = output(backend, "embed", (5, 37), backend.prepare_weight(table.to(dtype)), ids)
-    assert embedded.equal(output(REFERENCE, "embed", (5, 37), table, ids))
+    embedded = output(
+        backend.matmul.embed, (5, 37), backend.matmul.prepare_weight(DenseWeight(table)), ids
+    )
+    assert embedded.equal(output(REFERENCE.matmul.embed, (5, 37), table, ids))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_every_16_bit_value_widens_exactly(dtype):
     backend, table = cpu(dtype), torch.arange(1 << 16).to(torch.int16).view(dtype).view(64, 1024)
-    widened = output(backend, "embed", (64, 1024), backend.prepare_weight(table), ints(range(64)))
+    widened = output(
+        backend.matmul.embed,
+        (64, 1024),
+        backend.matmul.prepare_weight(DenseWeight(table)),
+        ints(range(64)),
+    )
     assert_close(widened, table.float(), rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("width", [5, 64, 100])
 @pytest.mark.parametrize("adds", [False, True])
 def test_add_norm(width, adds, threads):
-    residual, delta, gain = randn(7, width), randn(7, width) if adds else None, randn(width)
+    residual, delta, norm_weight = randn(7, width), randn(7, width) if adds else None, randn(width)
     ours, theirs = residual.clone(), residual.clone()
-    expected = output(REFERENCE, "add_norm", (7, width), theirs, delta, gain, 0.01)
-    actual = output(cpu(threads=threads), "add_norm", (7, width), ours, delta, gain, 0.01)
+    expected = output(REFERENCE.ops.add_norm, (7, width), theirs, delta, Norm(norm_weight, 0.01))
+    actual = output(
+        cpu(threads=threads).ops.add_norm, (7, width), ours, delta, Norm(norm_weight, 0.01)
+    )
     assert_close(actual, expected, **CLOSE)
     assert ours.equal(theirs)
 
@@ -105,40 +124,43 @@ def test_add_norm(width, adds, threads):
 def test_gated_activation(width, threads):
     gate_up = randn(7, 2 * width) * 5
     gate_up[0, :4] = torch.tensor([-1000, -70, 100, 1000])
-    expected = output(REFERENCE, "gated_activation", (7, width), gate_up)
-    actual = output(cpu(threads=threads), "gated_activation", (7, width), gate_up)
+    expected = output(REFERENCE.ops.gated_activation, (7, width), gate_up)
+    actual = output(cpu(threads=threads).ops.gated_activation, (7, width), gate_up)
     assert_close(actual, expected, **CLOSE)
 
 
 def test_select_rows(threads):
     x, indices = randn(9, 21), ints([8, 0, 3, 3])
-    expected = output(REFERENCE, "select_rows", (4, 21), x, indices)
-    assert output(cpu(threads=threads), "select_rows", (4, 21), x, indices).equal(expected)
+    expected = output(REFERENCE.ops.select_rows, (4, 21), x, indices)
+    assert output(cpu(threads=threads).ops.select_rows, (4, 21), x, indices).equal(expected)
 
 
 def test_feed_tokens(threads):
     for backend in (cpu(threads=threads), REFERENCE):
         token_ids = ints([10, 11, 12, 13])
-        backend.feed_tokens(token_ids, ints([-1, 2, 0, 1]), ints([20, -1, 22]))
+        backend.sampler.feed_tokens(token_ids, ints([-1, 2, 0, 1]), ints([20, -1, 22]))
         assert token_ids.tolist() == [10, 22, 20, 0]
 
 
 def read(backend, cache, slots):
     shape = (2, len(slots), cache.spec.heads, cache.spec.head_size)
-    return output(backend, "read_cache", shape, cache, slots, dtype=backend.options.dtype)
+    return output(backend.attention.read_cache, shape, cache, slots, dtype=backend.options.dtype)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("head_size", HEAD_SIZES)
-@pytest.mark.parametrize("normed", [False, True])
-def test_rotary_write(dtype, head_size, normed, threads):
+@pytest.mark.parametrize(("normed", "unrotated"), [(False, 0), (True, 0), (False, 14), (True, 24)])
+def test_rotary_write(dtype, head_size, normed, unrotated, threads):
     paged = Paged([(0, 20), (33, 1), (5, 3)], 16, 2, head_size)
-    qkv, cos_sin = randn(24, 10 * head_size), randn(40, head_size)
-    gains = (randn(head_size), randn(head_size)) if normed else None
+    qkv, cos_sin = randn(24, 10 * head_size), randn(40, head_size - unrotated)
+    norm_weights = (randn(head_size), randn(head_size)) if normed else None
+    options = AttentionOptions(
+        scale=1, cos_sin=cos_sin, qk_norm_weights=norm_weights, qk_norm_epsilon=0.01
+    )
     results = []
     for backend in (cpu(dtype, threads), REFERENCE):
         cache, rotated = paged.cache(backend), qkv.clone()
-        backend.rotary_write(rotated, cos_sin, gains, 0.01, cache, paged.batch(backend))
+        backend.attention.rotary_write(rotated, cache, paged.batch(backend), options)
         results.append((rotated, read(backend, cache, paged.batch(backend).slots)))
         assert (~cache.keys.isnan()).sum() == (~cache.values.isnan()).sum() == 24 * 2 * head_size
     (rotated, cached), (expected, _) = results
@@ -153,7 +175,8 @@ def test_the_cache_rounds_as_torch_does(dtype):
     ties = (torch.arange(1 << 16, dtype=torch.int32) << 16) | 0x8000
     values = torch.cat([ties, ties | 0x1000]).view(torch.float32).view(512, 256)
     cache, qkv = paged.cache(backend), torch.cat([torch.zeros(512, 512), values], dim=1)
-    backend.rotary_write(qkv, torch.ones(512, 256), None, 0, cache, paged.batch(backend))
+    options = AttentionOptions(scale=1, cos_sin=torch.ones(512, 256))
+    backend.attention.rotary_write(qkv, cache, paged.batch(backend), options)
     stored = read(backend, cache, paged.batch(backend).slots)[1, :, 0]
     assert_close(stored, values.to(dtype), rtol=0, atol=0, equal_nan=True)
 
@@ -170,7 +193,14 @@ def test_cache_copies_keep_every_token(dtype, block_size):
 def attend(backend, paged, data, qkv):
     width = qkv.shape[1] - 2 * paged.heads * paged.head_size
     cache = paged.cache(backend, data)
-    return output(backend, "attention", (len(qkv), width), qkv, cache, paged.batch(backend), 0.17)
+    return output(
+        backend.attention.paged_attention,
+        (len(qkv), width),
+        qkv,
+        cache,
+        paged.batch(backend),
+        attention_options(0.17),
+    )
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -205,15 +235,16 @@ def test_attention_follows_scores_that_leap_from_span_to_span():
     assert_close(attend(cpu(), paged, data, qkv), expected, rtol=1e-4, atol=1e-4)
 
 
-def sample(backend, logits, temperature=1.0, top_k=0, top_p=1.0):
+def sample(backend, logits, temperature=1.0, top_k=0, top_p=1.0, skips=None):
     rows = len(logits)
     sampling = Sampling(
         torch.full((rows,), float(temperature)),
         ints([top_k] * rows),
         torch.full((rows,), float(top_p)),
         ints(noise_key(7, 0, position) for position in range(rows)),
+        skips,
     )
-    return output(backend, "sample", (rows,), logits.contiguous(), sampling, dtype=torch.int32)
+    return output(backend.sampler.sample, (rows,), logits.contiguous(), sampling, dtype=torch.int32)
 
 
 @pytest.mark.parametrize(("vocab", "spread"), [(3, 2), (1001, 2), (1001, 0.01), (1001, 300)])
@@ -262,6 +293,24 @@ def test_broken_logits_give_no_token(temperature):
         assert sample(backend, logits, temperature).tolist() == [-1, -1, -1]
 
 
+def test_a_skipped_sample_is_left_as_it_was():
+    logits = randn(3, 100)
+    first, _, last = sample(REFERENCE, logits).tolist()
+    assert sample(cpu(), logits, skips=ints([0, 1, 0])).tolist() == [first, -7, last]
+
+
+@pytest.mark.parametrize("vocab", [7, 1001])
+def test_penalize(vocab, threads):
+    for backend in (cpu(threads=threads), REFERENCE):
+        penalize(backend, vocab)
+
+
+def test_a_cache_may_have_another_dtype_than_the_weights():
+    paged, data, qkv = Paged([(20, 3)], 16, 1, 32), randn(2, 23, 1, 32), randn(3, 96)
+    mixed = dataclasses.replace(cpu(torch.float32), options=BackendOptions(torch.bfloat16))
+    assert attend(mixed, paged, data, qkv).equal(attend(cpu(torch.bfloat16), paged, data, qkv))
+
+
 def test_greedy_takes_the_first_of_equal_maxima():
     logits = torch.zeros(1, 100)
     logits[0, [37, 19, 83]] = 1
@@ -270,7 +319,7 @@ def test_greedy_takes_the_first_of_equal_maxima():
 
 def test_a_capture_runs_nothing_and_its_replay_reads_the_buffers_anew(threads):
     backend, x, out = cpu(threads=threads), randn(4, 8), torch.zeros(2, 8)
-    replay = backend.capture(lambda: backend.select_rows(out, x, ints([3, 1])))
+    replay = backend.runtime.capture(lambda: backend.ops.select_rows(out, x, ints([3, 1])))
     assert not out.any()
     x.neg_()
     replay()
@@ -279,17 +328,23 @@ def test_a_capture_runs_nothing_and_its_replay_reads_the_buffers_anew(threads):
 
 def test_a_replay_leaves_its_padding_rows_out(threads):
     backend, x, weight, out = cpu(threads=threads), randn(8, 40), randn(70, 40), torch.zeros(8, 70)
-    graph = backend.capture(lambda: backend.linear(out, x, backend.prepare_weight(weight), None))
-    backend.replay(graph, 5)
+    graph = backend.runtime.capture(
+        lambda: backend.matmul.linear(
+            out, x, backend.matmul.prepare_weight(DenseWeight(weight)), None
+        )
+    )
+    backend.runtime.replay(graph, 5)
     assert_close(out[:5], x[:5] @ weight.T, **CLOSE)
     assert not out[5:].any()
 
 
 def test_a_team_with_more_threads_than_cores_does_each_item_once():
     backend, residual, ones = cpu(threads=8), torch.zeros(50, 64), torch.ones(50, 64)
-    out, gain = torch.empty(50, 64), torch.ones(64)
-    graph = backend.capture(
-        lambda: [backend.add_norm(out, residual, ones, gain, 0) for _ in range(100)]
+    out, norm_weight = torch.empty(50, 64), torch.ones(64)
+    graph = backend.runtime.capture(
+        lambda: [
+            backend.ops.add_norm(out, residual, ones, Norm(norm_weight, 0)) for _ in range(100)
+        ]
     )
     for _ in range(100):
         graph()

@@ -104,16 +104,13 @@ def test_an_override_of_the_rope_scaling_keeps_the_models_theta(tiny, tmp_path):
     yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096}
     for key in ("rope_scaling", "rope_parameters"):
         spec = describe_model(folder, overrides={key: dict(yarn)})
-        assert (spec.rope.rope_type, spec.rope.rope_theta, spec.max_positions) == (
-            "yarn",
-            777,
-            16384,
-        )
+        rope = spec.layers[0].mixer.rope
+        assert (rope.scaling.rope_type, rope.theta, spec.max_positions) == ("yarn", 777, 16384)
 
 
 def test_an_override_takes_effect_or_is_refused(tmp_path):
     folder = write_checkpoint(tmp_path, "qwen2")
-    assert describe_model(folder, overrides={"num_hidden_layers": 2}).layers == 2
+    assert describe_model(folder, overrides={"num_hidden_layers": 2}).num_layers == 2
     assert generation_defaults(folder, {"eos_token_id": 5}).eos_token_ids == (5,)
     with pytest.raises(ConfigError, match="Did you mean `num_hidden_layers`"):
         describe_model(folder, overrides={"num_hiden_layers": 2})

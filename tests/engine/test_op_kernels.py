@@ -2,7 +2,7 @@
 
 import itertools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,19 +11,27 @@ import torch
 from torch import Tensor
 from torch.testing import assert_close
 
+from engine.backends.arguments import (
+    Batch,
+    ExpertWork,
+    LatentCache,
+    MlaOptions,
+    Norm,
+    ScanWeights,
+    StateCache,
+)
+from engine.backends.base import Backend, BackendOptions
 from engine.backends.cpu import _kernels
-from engine.backends.cpu.backend import CpuBackend
+from engine.backends.cpu.backend import cpu_backend
 from engine.backends.cpu.native import ISA_VARIABLE, choose_instruction_set
-from engine.backends.interface import BackendOptions, Batch
-from engine.backends.ops import ExpertWork, LatentCache, ScanWeights, StateCache
-from engine.backends.reference import ReferenceBackend
+from engine.backends.reference.backend import reference_backend
 from engine.models.spec import LatentSpec, Routing, StateSpec
-from gpucheck.paged import Paged, ints
+from engine.quantization.weight import DenseWeight
+from gpucheck.paged import Paged, ints, mla_options
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 # The oracle works in float32 on values that the storage type holds exactly.
-REFERENCE = ReferenceBackend(BackendOptions(torch.float32))
-Kernels = CpuBackend | ReferenceBackend
+REFERENCE = reference_backend(BackendOptions(torch.float32))
 Rows = Sequence[tuple[int, int]]  # Of cached and new tokens.
 
 
@@ -33,8 +41,8 @@ def instruction_set(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPa
     torch.manual_seed(0)
 
 
-def cpu(dtype: torch.dtype = torch.float32, threads: int = 3) -> CpuBackend:
-    return CpuBackend(BackendOptions(dtype, threads))
+def cpu(dtype: torch.dtype = torch.float32, threads: int = 3) -> Backend:
+    return cpu_backend(BackendOptions(dtype, threads))
 
 
 def randn(*shape: int, dtype: torch.dtype = torch.float32, scale: float = 1) -> Tensor:
@@ -53,18 +61,18 @@ def same(actual: Tensor, expected: Tensor) -> None:
     close(actual, expected, 0)
 
 
-def output(backend: Kernels, kernel: str, shape: Sequence[int], *arguments: object) -> Tensor:
+def output(kernel: Callable[..., None], shape: Sequence[int], *arguments: object) -> Tensor:
     """Runs a kernel into a poisoned buffer with a guard behind it."""
     size = torch.Size(shape).numel()
     buffer = nans(size + 64)
-    getattr(backend, kernel)(buffer[:size].view(*shape), *arguments)
+    kernel(buffer[:size].view(*shape), *arguments)
     assert buffer[:size].isfinite().all()
     assert buffer[size:].isnan().all()
     return buffer[:size].view(*shape)
 
 
-def stack(backend: Kernels, matrices: Tensor) -> Any:
-    return backend.prepare_stack(len(matrices), lambda i: matrices[i].to(backend.options.dtype))
+def stack(backend: Backend, matrices: Tensor) -> Any:
+    return backend.matmul.prepare_stack(len(matrices), lambda i: DenseWeight(matrices[i]))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -72,19 +80,19 @@ def test_linear_with_a_few_outputs(dtype: torch.dtype) -> None:
     backend = cpu(dtype)
     for outputs, rows in itertools.product(range(1, 9), (1, 2, 13)):
         weight, x = randn(outputs, 68, dtype=dtype), randn(rows, 68, dtype=dtype)
-        packed = backend.prepare_weight(weight.to(dtype))
-        close(output(backend, "linear", (rows, outputs), x, packed, None), x @ weight.T)
+        packed = backend.matmul.prepare_weight(DenseWeight(weight))
+        close(output(backend.matmul.linear, (rows, outputs), x, packed, None), x @ weight.T)
 
 
 def test_a_stack_holds_one_unpacked_matrix_at_a_time() -> None:
     seen: list[weakref.ref[Tensor]] = []
 
-    def read(_: int) -> Tensor:
+    def read(_: int) -> DenseWeight:
         assert all(earlier() is None for earlier in seen)
         seen.append(weakref.ref(matrix := randn(64, 8)))
-        return matrix
+        return DenseWeight(matrix)
 
-    cpu().prepare_stack(3, read)
+    cpu().matmul.prepare_stack(3, read)
     assert len(seen) == 3
 
 
@@ -94,10 +102,10 @@ def test_head_linear(dtype: torch.dtype, outputs: int, depth: int) -> None:
     matrices = randn(3, depth, outputs, dtype=dtype, scale=depth**-0.5).mT  # Not contiguous.
     x, shape = randn(31, 3, depth, dtype=dtype), (31, 3, outputs)
     packed = stack(cpu(dtype), matrices)
-    whole = output(cpu(dtype), "head_linear", shape, x, packed)
-    close(whole, output(REFERENCE, "head_linear", shape, x, stack(REFERENCE, matrices)))
+    whole = output(cpu(dtype).matmul.head_linear, shape, x, packed)
+    close(whole, output(REFERENCE.matmul.head_linear, shape, x, stack(REFERENCE, matrices)))
     for rows in (1, 2, 7):
-        part = output(cpu(dtype, 1), "head_linear", (rows, 3, outputs), x[-rows:], packed)
+        part = output(cpu(dtype, 1).matmul.head_linear, (rows, 3, outputs), x[-rows:], packed)
         same(part, whole[-rows:])
 
 
@@ -112,13 +120,13 @@ class FusedMoe:
         self.ids = (2 * torch.rand(tokens, 5).argsort()[:, :3] + 1).int()
 
     def run(
-        self, backend: Kernels, rows: slice = slice(None), onto: Tensor | None = None
+        self, backend: Backend, rows: slice = slice(None), onto: Tensor | None = None
     ) -> Tensor:
         x, inner = self.x[rows], self.down.shape[2]
         work = ExpertWork(*(nans(len(x), 3, width) for width in (2 * inner, inner, x.shape[1])))
         stacks = stack(backend, self.gate_up), stack(backend, self.down)
         out = nans(*x.shape) if onto is None else onto.clone()
-        backend.run_experts(
+        backend.matmul.run_experts(
             out, x, stacks, self.ids[rows], self.weights[rows], work, onto is not None
         )
         return out
@@ -139,11 +147,11 @@ def test_run_experts(dtype: torch.dtype, hidden: int, inner: int) -> None:
 
 
 def route(
-    backend: Kernels, logits: Tensor, bias: Tensor | None, rule: Routing, chosen: int
+    backend: Backend, logits: Tensor, bias: Tensor | None, rule: Routing, chosen: int
 ) -> tuple[Tensor, Tensor]:
     ids = torch.full((len(logits), chosen), -1, dtype=torch.int32)
     weights = nans(len(logits), chosen)
-    backend.route(ids, weights, logits, bias, rule)
+    backend.ops.route(ids, weights, logits, bias, rule)
     return ids, weights
 
 
@@ -184,22 +192,22 @@ def test_broken_logits_still_name_experts(
 def test_sigmoid_gate(width: int, gate_width: int) -> None:
     ours, gate = randn(7, width), randn(7, gate_width, scale=5)
     theirs, gate[:2, 0] = ours.clone(), torch.tensor([-1000, 1000])
-    cpu().sigmoid_gate(ours, gate)
-    REFERENCE.sigmoid_gate(theirs, gate)
+    cpu().ops.sigmoid_gate(ours, gate)
+    REFERENCE.ops.sigmoid_gate(theirs, gate)
     close(ours, theirs)
 
 
 @pytest.mark.parametrize("size", [12, 48, 96])
 @pytest.mark.parametrize("gates_first", [False, True])
 def test_gated_norm(size: int, gates_first: bool) -> None:
-    ours, gate, gain = randn(7, 96), randn(7, 96, scale=3), randn(96)
+    ours, gate, norm_weight = randn(7, 96), randn(7, 96, scale=3), randn(96)
     theirs = ours.clone()
-    cpu().gated_norm(ours, gate, gain, size, 0.01, gates_first)
-    REFERENCE.gated_norm(theirs, gate, gain, size, 0.01, gates_first)
+    cpu().ops.gated_norm(ours, gate, Norm(norm_weight, 0.01), size, gates_first)
+    REFERENCE.ops.gated_norm(theirs, gate, Norm(norm_weight, 0.01), size, gates_first)
     close(ours, theirs)
 
 
-def latent_cache(backend: Kernels, paged: Paged, rank: int, rotary_size: int) -> LatentCache:
+def latent_cache(backend: Backend, paged: Paged, rank: int, rotary_size: int) -> LatentCache:
     shape = (paged.batch(backend).block_tables.numel(), paged.block_size, rank + rotary_size)
     dtype: Any = str(backend.options.dtype).removeprefix("torch.")
     spec = LatentSpec(rank, rotary_size, dtype)
@@ -208,14 +216,22 @@ def latent_cache(backend: Kernels, paged: Paged, rank: int, rotary_size: int) ->
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("rank", "rotary_size"), [(16, 16), (80, 48), (512, 128)])
-def test_latent_write(dtype: torch.dtype, rank: int, rotary_size: int) -> None:
+@pytest.mark.parametrize("is_interleaved", [False, True])
+def test_latent_write(
+    dtype: torch.dtype, rank: int, rotary_size: int, is_interleaved: bool
+) -> None:
     paged = Paged([(0, 20), (33, 1), (5, 3)], 12, 1, 1)
     queries, latents = randn(24, 3, rotary_size), randn(24, rank + rotary_size)
-    inputs = (latents, randn(40, rotary_size), randn(rank), 0.01)
+    options = MlaOptions(
+        scale=1,
+        cos_sin=randn(40, rotary_size),
+        is_interleaved=is_interleaved,
+        latent_norm=Norm(randn(rank), 0.01),
+    )
     results = []
     for backend in (cpu(dtype), cpu(threads=1), REFERENCE):
         cache, rotated = latent_cache(backend, paged, rank, rotary_size), queries.clone()
-        backend.latent_write(rotated, *inputs, cache, paged.batch(backend))
+        backend.attention.latent_write(rotated, latents, cache, paged.batch(backend), options)
         results.append((rotated, cache.latents))
     (rotated, stored), (_, wide), (expected_rotated, expected) = results
     close(rotated, expected_rotated)
@@ -223,12 +239,20 @@ def test_latent_write(dtype: torch.dtype, rank: int, rotary_size: int) -> None:
     same(stored, wide.to(dtype))
 
 
-def attend(backend: Kernels, paged: Paged, latents: Tensor, queries: Tensor, rank: int) -> Tensor:
+def attend(backend: Backend, paged: Paged, latents: Tensor, queries: Tensor, rank: int) -> Tensor:
     cache = latent_cache(backend, paged, rank, latents.shape[1] - rank)
     cache.latents.flatten(0, 1)[paged.all_slots] = latents.to(backend.options.dtype)
     plain, rotary = (part.contiguous() for part in queries.tensor_split([rank], dim=-1))
     batch, scale = paged.batch(backend), latents.shape[1] ** -0.5
-    return output(backend, "latent_attention", plain.shape, plain, rotary, cache, batch, scale)
+    return output(
+        backend.attention.latent_attention,
+        plain.shape,
+        plain,
+        rotary,
+        cache,
+        batch,
+        mla_options(scale),
+    )
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -295,12 +319,12 @@ class Ssm:
         return StateCache(spec, inputs, memories)
 
     def run(
-        self, backend: Kernels, x: Tensor, gates: Tensor, cache: StateCache, batch: Batch
+        self, backend: Backend, x: Tensor, gates: Tensor, cache: StateCache, batch: Batch
     ) -> Tensor:
-        mixed = output(backend, "convolve", x.shape, x, self.taps, self.bias, cache, batch)
+        mixed = output(backend.ops.convolve, x.shape, x, self.taps, self.bias, cache, batch)
         mixed = mixed.unflatten(1, (self.spec.groups, -1))
         shape = (len(x), self.spec.heads * self.spec.value_size)
-        return output(backend, "scan", shape, mixed, gates, self.weights, cache, batch)
+        return output(backend.ops.scan, shape, mixed, gates, self.weights, cache, batch)
 
 
 @pytest.mark.parametrize("is_mamba", [False, True])
@@ -338,9 +362,12 @@ def test_a_scan_does_not_depend_on_chunks_neighbours_or_threads(is_mamba: bool) 
 def test_a_replay_leaves_its_stale_padding_rows_out(dtype: torch.dtype) -> None:
     backend, experts = cpu(dtype), FusedMoe(dtype, 4, 64, 12)
     layer, paged = Ssm(StateSpec(1, 2, 16, 16, 4), False), Paged([(0, 1)] * 4, 4, 1, 1)
-    x, cos_sin, gain, gates = experts.x, randn(1, 16), randn(32), randn(4, 4)
+    x, cos_sin, norm_weight, gates = experts.x, randn(1, 16), randn(32), randn(4, 4)
     logits, latents, rotary = randn(4, 10), randn(4, 32), randn(4, 2, 16)
     logits[:, ::2] = -100
+    options = MlaOptions(
+        scale=0.2, cos_sin=cos_sin, is_interleaved=False, latent_norm=Norm(norm_weight[:16], 0.01)
+    )
     stacks = stack(backend, experts.gate_up), stack(backend, experts.down)
     heads = stack(backend, randn(2, 16, 32, dtype=dtype))
     batch = replace(paged.batch(backend), states=ints([1, 2, 1, 2]))
@@ -355,23 +382,23 @@ def test_a_replay_leaves_its_stale_padding_rows_out(dtype: torch.dtype) -> None:
         queries, attended, rotated = nans(rows, 2, 16), nans(rows, 2, 16), rotary[:rows].clone()
         work = ExpertWork(nans(rows, 3, 24), nans(rows, 3, 12), nans(rows, 3, 64))
         view = replace(batch, lengths=batch.lengths[:rows], block_tables=batch.block_tables[:rows])
-        backend.route(ids, weights, logits[:rows], None, Routing(True))
-        backend.run_experts(summed, x[:rows], stacks, ids, weights, work, False)
-        backend.head_linear(queries, summed.view(rows, 2, 32), heads)
-        backend.latent_write(rotated, latents[:rows], cos_sin, gain[:16], 0.01, cache, view)
-        backend.latent_attention(attended, queries, rotated, cache, view, 0.2)
-        backend.convolve(mixed, summed, layer.taps, None, states, view)
-        backend.scan(scanned, mixed[:, None], gates[:rows], layer.weights, states, view)
-        backend.gated_norm(scanned, latents[:rows], gain, 16, 0.01, True)
-        backend.sigmoid_gate(scanned, attended.flatten(1))
+        backend.ops.route(ids, weights, logits[:rows], None, Routing(True))
+        backend.matmul.run_experts(summed, x[:rows], stacks, ids, weights, work, False)
+        backend.matmul.head_linear(queries, summed.view(rows, 2, 32), heads)
+        backend.attention.latent_write(rotated, latents[:rows], cache, view, options)
+        backend.attention.latent_attention(attended, queries, rotated, cache, view, options)
+        backend.ops.convolve(mixed, summed, layer.taps, None, states, view)
+        backend.ops.scan(scanned, mixed[:, None], gates[:rows], layer.weights, states, view)
+        backend.ops.gated_norm(scanned, latents[:rows], Norm(norm_weight, 0.01), 16, True)
+        backend.ops.sigmoid_gate(scanned, attended.flatten(1))
         results = [weights, summed, queries, attended, mixed, scanned]
         return results, [cache.latents, states.inputs, states.memories]
 
     captured: list[list[Tensor]] = []
-    graph = backend.capture(lambda: captured.extend(step(4)))
+    graph = backend.runtime.capture(lambda: captured.extend(step(4)))
     assert all(tensor.isnan().all() for tensor in itertools.chain(*captured))
     x.neg_()
-    backend.replay(graph, 2)
+    backend.runtime.replay(graph, 2)
     results, caches = step(2)
     for replayed, eager in zip(captured[0], results, strict=True):
         assert replayed[:2].equal(eager)
@@ -387,17 +414,17 @@ def test_host_calls_replay_in_their_place(host_calls: int, monkeypatch: pytest.M
 
     def step() -> None:
         for _ in range(host_calls):
-            backend.sigmoid_gate(x, gate)
-            backend.host_call(lambda: seen.append(float(x[0])))
-        backend.sigmoid_gate(x, gate)
-        backend.sigmoid_gate(x, gate)
+            backend.ops.sigmoid_gate(x, gate)
+            backend.runtime.host_call(lambda: seen.append(float(x[0])))
+        backend.ops.sigmoid_gate(x, gate)
+        backend.ops.sigmoid_gate(x, gate)
 
-    graph = backend.capture(step)
+    graph = backend.runtime.capture(step)
     assert backend.can_capture_host_calls
     assert not seen
     runs, run = list[None](), _kernels.run
     monkeypatch.setattr(_kernels, "run", lambda *arguments: runs.append(run(*arguments)))
-    backend.replay(graph, 1)
+    backend.runtime.replay(graph, 1)
     assert len(runs) == host_calls + 1
     assert x.flatten().tolist() == [16 >> host_calls, 64]
     for again in (graph, step):

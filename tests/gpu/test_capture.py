@@ -1,34 +1,37 @@
 """A step that a CUDA graph can hold: no waiting for the GPU, and the same launches every time."""
 
 import contextlib
+import dataclasses
 from unittest import mock
 
 import pytest
 import torch
-from msgspec.structs import replace
 
 from decode.graphs import GraphRunner
-from engine.backends.interface import BackendOptions
-from engine.backends.triton.backend import TritonBackend
-from engine.backends.triton.devices import CudaDevice
+from engine.backends.base import BackendOptions
+from engine.backends.triton.attention import TritonAttention
+from engine.backends.triton.backend import triton_backend
+from engine.backends.triton.runtime import GpuRuntime
 from engine.errors import ConfigError
 from engine.protocol.messages import Capacity, Counters
 from engine.runner.model_runner import ModelRunner
 from gpucheck.graphs import decode_plan
-from gpucheck.shapes import DEEPSEEK_V3, MAMBA2, QWEN3_NEXT, REHEARSAL, toy
+from gpucheck.shapes import DEEPSEEK_V3, MAMBA2, QWEN3_NEXT, REHEARSAL, toy, with_layers
 from tests.support.capturing import NotCapturable, WatchedDevice
 
 BUCKETS = (1, 4, 16)
 
 
 def captured(plant=lambda batch, scale: scale, model=None):
-    class Planted(TritonBackend):
-        def attention(self, out, qkv, cache, batch, scale):
-            super().attention(out, qkv, cache, batch, plant(batch, scale))
+    class Planted(TritonAttention):
+        def paged_attention(self, out, qkv, cache, batch, options):
+            planted = dataclasses.replace(options, scale=plant(batch, options.scale))
+            super().paged_attention(out, qkv, cache, batch, planted)
 
-    device, model = WatchedDevice(), model or replace(REHEARSAL.model, layers=2)
+    device, model = WatchedDevice(), model or with_layers(REHEARSAL.model, 2)
     settings = REHEARSAL.engine(0, model=model, capacity=Capacity(4096, 16, 16), max_model_len=4096)
-    runner = ModelRunner(settings, Planted(BackendOptions(torch.bfloat16), device))
+    backend = triton_backend(BackendOptions(torch.bfloat16), device)
+    runner = ModelRunner(settings, dataclasses.replace(backend, attention=Planted(device)))
     return device, GraphRunner(runner, BUCKETS, Counters())
 
 
@@ -63,7 +66,7 @@ def test_a_step_launches_what_its_capture_did_whatever_the_lengths(bucket, batch
     ],
     ids=["deepseek_v3", "qwen3_next", "mamba2"],
 )
-def test_so_does_a_step_of_each_family(model, kernels):
+def test_so_does_a_step_of_each_architecture(model, kernels):
     device, graphs = captured(model=toy(model))
     at_capture = device.runs[1]
     assert {launch[0] for launch in at_capture} >= kernels
@@ -104,6 +107,7 @@ def test_a_gpu_warms_each_step_up_on_the_stream_that_captures_it_into_one_pool()
         yield
         events.append("end")
 
+    cuda.get_device_properties.return_value.multi_processor_count = 132
     cuda.current_device.return_value = 0
     cuda.Stream.side_effect = lambda priority=0: f"stream {priority}"
     cuda.stream.side_effect = within
@@ -111,16 +115,17 @@ def test_a_gpu_warms_each_step_up_on_the_stream_that_captures_it_into_one_pool()
     cuda.graph_pool_handle.side_effect = ["pool", "another pool"]
     cuda.synchronize.side_effect = lambda: events.append("wait")
     with mock.patch("torch.cuda", cuda):
-        gpu = CudaDevice()
+        gpu = GpuRuntime()
         graphs = [gpu.capture(lambda: events.append("step")) for _ in range(2)]
     warm_up, capture = (
         [("stream 0",), "step", "end"],
         [("capture", "pool", "stream 0"), "step", "end"],
     )
+    assert (gpu.processors, gpu.device, gpu.is_async) == (132, torch.device("cuda", 0), True)
     assert events == ["wait", *warm_up, *capture] * 2
     assert graphs == [cuda.CUDAGraph.return_value.replay] * 2
 
 
 def test_a_worker_without_a_gpu_says_so():
     with pytest.raises(ConfigError, match=r"needs a GPU, but torch .* finds none"):
-        CudaDevice()
+        GpuRuntime()

@@ -2,36 +2,21 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
-from collections import Counter
 
 import pytest
 
 from tests.support.clusters import ROOT
 
-# How many variants of each are compiled.
-KERNELS = {
-    "add_norm": 2,
-    "checksum": 1,
-    "convolve": 2,
-    "copy_tokens": 2,
-    "expert_linear": 4,
-    "feed_tokens": 1,
-    "gated_activation": 1,
-    "gated_norm": 2,
-    "group_pairs": 1,
-    "latent_attention": 2,
-    "latent_write": 1,
-    "merge_splits": 2,
-    "paged_attention": 2,
-    "rotary_write": 1,
-    "route": 3,
-    "sample": 1,
-    "scan": 2,
-    "sigmoid_gate": 2,
-    "sum_experts": 1,
-}
+
+def launched_kernels():
+    """The kernels that the backend's code names. The other jit functions are their helpers."""
+    source = "".join(path.read_text() for path in (ROOT / "engine/backends/triton").glob("*.py"))
+    return set(re.findall(r"\.launch\(\s*\w+\.(\w+)", source))
+
+
 # These load a token's one gate, and the two halves of its one rotary key.
 NARROW_LOADS = {"sigmoid_gate": 1, "latent_write": 2}
 
@@ -57,7 +42,7 @@ def usages(request, compilers):
 
 
 def test_every_kernel_fits_the_gpu_and_spills_nothing(usages):
-    assert Counter(usage["kernel"] for usage in usages) == KERNELS
+    assert {usage["kernel"] for usage in usages} == launched_kernels()
     for usage in usages:
         assert usage["shared_bytes"] <= usage["shared_limit_bytes"], usage
         assert usage["spilled_bytes"] == 0, usage

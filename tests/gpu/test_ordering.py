@@ -86,11 +86,10 @@ def test_the_pool_takes_what_the_profiling_run_leaves_of_the_share(tiny):
 
 
 def test_a_gpu_that_runs_out_of_memory_at_the_start_names_the_key(tiny, monkeypatch):
-    class Full(LaggingBackend):
-        def prepare_weight(self, weight):
-            raise torch.OutOfMemoryError
+    def full(options):
+        raise torch.OutOfMemoryError
 
-    monkeypatch.setattr("engine.runner.model_runner.load_backend", lambda name: Full)
+    monkeypatch.setattr("engine.runner.model_runner.load_backend", lambda name: full)
     engine, address = (
         settings(tiny, kv_budget=KVCacheBudget(1, 0)),
         Address("127.0.0.1", free_ports()),

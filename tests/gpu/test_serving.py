@@ -73,10 +73,14 @@ def test_a_rehearsal_runs_every_part_of_the_gpu_check_without_ray(tmp_path):
     result = gpu_check("--rehearse", f"--json={tmp_path}/out.json", PYTHONPATH=str(tmp_path))
     assert result.returncode == 0, result.stdout + result.stderr
     report = json.loads((tmp_path / "out.json").read_text())
-    assert (report["rehearsal"], report["passed"], len(report["parts"])) == (True, True, 6)
+    assert report["rehearsal"] and report["passed"]
+    assert report["parts"]["kernels float32"]["cases"] > 0
+    assert report["parts"]["handoff"]["pool_tokens"] > max(
+        report["parts"]["handoff"]["prompt_tokens"]
+    )
     assert set(report["parts"]["graphs"]["distance_from_eager_by_rows"]) == {"1", "2", "3"}
     assert list(report["parts"]["families"]["models"]) == ["mamba2"]
-    assert len(report["parts"]["speed"]["targets"]) == 3
+    assert min(target["measured"] for target in report["parts"]["speed"]["targets"]) > 0
     assert "at least" not in result.stdout
 
 

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from engine.backends.interface import BackendOptions
-from engine.backends.triton.backend import TritonBackend
+from engine.backends.base import BackendOptions
+from engine.backends.triton.backend import triton_backend
 from gpucheck import kernels
 
 CASES = [
@@ -17,4 +17,4 @@ CASES = [
 @pytest.mark.filterwarnings("ignore:All-NaN slice")  # The interpreter's maximum, in `route`.
 @pytest.mark.parametrize(("dtype", "case"), CASES)
 def test_a_kernel_equals_the_reference(dtype, case):
-    kernels.run(TritonBackend(BackendOptions(getattr(torch, dtype))), case)
+    kernels.run(triton_backend(BackendOptions(getattr(torch, dtype))), case)

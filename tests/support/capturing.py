@@ -5,7 +5,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
-from engine.backends.triton.devices import Interpreter
+from engine.backends.triton.runtime import Interpreter
 
 
 class NotCapturable(Exception):
@@ -49,18 +49,17 @@ class WatchedDevice(Interpreter):
     """Lists the launches of each run of a captured step, in place of running its Triton kernels."""
 
     def __init__(self, processors=132):
-        super().__init__()
-        self.processors = processors
+        super().__init__(processors)
         self.runs = []
         self._launches = []
 
-    def launch(self, kernel, grid, *arguments, **options):
+    def run_kernel(self, kernel, grid, *arguments, **options):
         self._launches.append((kernel.__name__, grid, tree_map(_described, (arguments, options))))
 
     def wide_product(self, *tensors):
         self._launches.append(("wide_product", tree_map(_described, tensors)))
 
-    def capture(self, step):
+    def capture(self, step, tokens_per_row=1):
         def replay():
             self._launches = []
             with _NoHostReads(), _Operations(self._launches):

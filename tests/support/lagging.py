@@ -1,15 +1,14 @@
 """A device as late as a GPU may be: queued work runs only when somebody waits for it."""
 
 import contextlib
+import dataclasses
 import functools
 import threading
 import time
-import zlib
 from collections import deque
 
-from engine.backends.interface import Backend
-from engine.backends.reference import ReferenceBackend
-from engine.backends.streams import StreamedBackend, Streams
+from engine.backends.reference.backend import reference_backend
+from engine.backends.runtime import Runtime
 
 
 class _Stream:
@@ -35,8 +34,8 @@ class _Stream:
                 self._done += 1
 
 
-class LaggingStreams(Streams):
-    queues = True
+class LaggingRuntime(Runtime):
+    is_async = can_capture = True
 
     def __init__(self, memory=None):
         self.steps, self.side = _Stream(), _Stream()
@@ -59,11 +58,11 @@ class LaggingStreams(Streams):
         assert self.is_pinned(to) != self.is_pinned(source)
         self.current.add(lambda: to.copy_(source))
 
-    def mark(self):
+    def record_event(self):
         return functools.partial(self.current.run_until, self.current.total)
 
     @contextlib.contextmanager
-    def aside(self):
+    def side_stream(self):
         self._thread.stream = self.side
         try:
             yield
@@ -73,21 +72,38 @@ class LaggingStreams(Streams):
     def memory(self):
         return self._memory
 
+    def queue(self, kernel, *arguments):
+        assert not any(self.is_pinned(x) for x in arguments if hasattr(x, "data_ptr"))
+        self.current.add(functools.partial(kernel, *arguments))
 
-class LaggingBackend(StreamedBackend, ReferenceBackend):
-    def __init__(self, options, memory=None):
-        super().__init__(options)
-        self.streams, self.can_capture = LaggingStreams(memory), True
-        now = ReferenceBackend(options)
-        for name in Backend.__abstractmethods__ - {"prepare_weight", "allocate_cache"}:
-            setattr(self, name, functools.partial(self._queue, getattr(now, name)))
+    def host_call(self, call):
+        self.queue(call)
 
-    def _queue(self, kernel, *arguments):
-        assert not any(self.streams.is_pinned(x) for x in arguments if hasattr(x, "data_ptr"))
-        self.streams.current.add(functools.partial(kernel, *arguments))
-
-    def capture(self, step):
+    def capture(self, step, tokens_per_row=1):
         return step
 
     def checksum(self, out, data):
-        self._queue(lambda out, data: out.fill_(-zlib.crc32(data.numpy())), out, data)
+        self.queue(super().checksum, out, data)
+
+
+class _Queued:
+    """A backend's part, whose kernels are queued. What loads a model still runs at once."""
+
+    def __init__(self, part, runtime):
+        self._part, self._runtime = part, runtime
+
+    def __getattr__(self, name):
+        found = getattr(self._part, name)
+        if not callable(found) or name.startswith(("prepare_", "allocate_")):
+            return found
+        return functools.partial(self._runtime.queue, found)
+
+
+def lagging_backend(options, memory=None):
+    backend = reference_backend(options, LaggingRuntime(memory))
+    names = ("attention", "matmul", "ops", "sampler")
+    parts = {name: _Queued(getattr(backend, name), backend.runtime) for name in names}
+    return dataclasses.replace(backend, **parts)
+
+
+LaggingBackend = lagging_backend  # SHIM

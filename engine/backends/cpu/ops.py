@@ -1,30 +1,13 @@
-"""The `cpu` backend's kernels for experts, latent attention and recurrent state.
-
-As in backend.py, each method lays its arguments out as its kernel's struct in csrc/ has them.
-"""
+"""The `cpu` backend's norms, activations, expert routing and recurrence."""
 
 import math
-from abc import abstractmethod
-from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from engine.backends.interface import Batch
-from engine.backends.ops import ExpertWork, LatentCache, LayerOps, ScanWeights, StateCache
+from engine.backends.arguments import Batch, Norm, ScanWeights, StateCache
+from engine.backends.base import Ops
+from engine.backends.cpu.runtime import Argument, CpuRuntime
 from engine.models.spec import Routing
-
-Argument = Tensor | int | float | None
-
-
-class Stack(NamedTuple):
-    packed: Tensor  # Each matrix as `prepare_weight` leaves it, end to end.
-    matrices: int
-    outputs: int
-    depth: int
-
-
-def _latent_arguments(cache: LatentCache) -> tuple[Argument, ...]:
-    return cache.latents, cache.spec.rank, cache.spec.rotary_size, cache.latents.shape[1]
 
 
 def _state_rows(batch: Batch) -> tuple[Argument, ...]:
@@ -36,30 +19,18 @@ def _width(x: Tensor) -> int:
     return math.prod(x.shape[1:])
 
 
-class CpuOps(LayerOps):
-    @abstractmethod
-    def _call(self, kernel: str, *arguments: Argument) -> None: ...
+class CpuOps(Ops):
+    def __init__(self, runtime: CpuRuntime) -> None:
+        self._call = runtime.call
 
-    def head_linear(self, out: Tensor, x: Tensor, stack: Any) -> None:
-        self._call("head_linear", *stack, out, x, len(x))
+    def add_norm(self, out: Tensor, residual: Tensor, delta: Tensor | None, norm: Norm) -> None:
+        self._call("add_norm", out, residual, delta, norm.weight, *out.shape, float(norm.epsilon))
 
-    def run_experts(
-        self,
-        out: Tensor,
-        x: Tensor,
-        stacks: tuple[Any, Any],
-        ids: Tensor,
-        weights: Tensor,
-        work: ExpertWork,
-        adds: bool,
-    ) -> None:
-        # The rows of `work` are in the order of experts. The activation happens as the second
-        # product loads its input, so `work.gated` is not needed.
-        gate_up, down = stacks
-        choices = (ids, *ids.shape, down.matrices)
-        self._call("expert_linear", *gate_up, *choices, work.gate_up, x, False)
-        self._call("expert_linear", *down, *choices, work.outputs, work.gate_up, True)
-        self._call("sum_experts", *choices, out, work.outputs, weights, down.outputs, adds)
+    def gated_activation(self, out: Tensor, gate_up: Tensor) -> None:
+        self._call("gated_activation", out, gate_up, *out.shape)
+
+    def select_rows(self, out: Tensor, x: Tensor, indices: Tensor) -> None:
+        self._call("select_rows", out, x, indices, *out.shape)
 
     def route(
         self, ids: Tensor, weights: Tensor, logits: Tensor, bias: Tensor | None, rule: Routing
@@ -69,34 +40,6 @@ class CpuOps(LayerOps):
 
     def sigmoid_gate(self, x: Tensor, gate: Tensor) -> None:
         self._call("sigmoid_gate", x, gate, len(x), _width(x), _width(gate))
-
-    def latent_write(
-        self,
-        rotary_queries: Tensor,
-        latents: Tensor,
-        cos_sin: Tensor,
-        gain: Tensor,
-        epsilon: float,
-        cache: LatentCache,
-        batch: Batch,
-    ) -> None:
-        tensors = (rotary_queries, latents, cos_sin, gain, batch.positions, batch.slots)
-        scalars = (*rotary_queries.shape[:2], float(epsilon))
-        self._call("latent_write", *_latent_arguments(cache), *tensors, *scalars)
-
-    def latent_attention(
-        self,
-        out: Tensor,
-        queries: Tensor,
-        rotary_queries: Tensor,
-        cache: LatentCache,
-        batch: Batch,
-        scale: float,
-    ) -> None:
-        tables = batch.block_tables
-        tensors = (out, queries, rotary_queries, batch.query_starts, batch.lengths, tables)
-        scalars = (*tables.shape, queries.shape[1], float(scale))
-        self._call("latent_attention", *_latent_arguments(cache), *tensors, *scalars)
 
     def convolve(
         self,
@@ -123,8 +66,6 @@ class CpuOps(LayerOps):
         sizes = (spec.groups, spec.heads, spec.key_size, spec.value_size, _width(gates))
         self._call("scan", *_state_rows(batch), *tensors, *sizes, *map(float, weights.step_limits))
 
-    def gated_norm(
-        self, x: Tensor, gate: Tensor, gain: Tensor, size: int, epsilon: float, gates_first: bool
-    ) -> None:
-        scalars = (len(x), _width(x), size, gates_first, float(epsilon))
-        self._call("gated_norm", x, gate, gain, *scalars)
+    def gated_norm(self, x: Tensor, gate: Tensor, norm: Norm, size: int, gates_first: bool) -> None:
+        scalars = (len(x), _width(x), size, gates_first, float(norm.epsilon))
+        self._call("gated_norm", x, gate, norm.weight, *scalars)

@@ -1,1 +1,4 @@
-"""A file for each family, which says what its config means. describe.py lists them."""
+"""A file for each architecture, which turns its config.json into layer specs.
+
+hf_config.py has the table that lists them.
+"""

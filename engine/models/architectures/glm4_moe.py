@@ -1,11 +1,20 @@
+"""GLM-4.5: DeepSeek's experts, and attention that rotates only a part of each head."""
+
+from itertools import repeat
 from typing import Any
 
-from engine.models.architectures.common import Fields, grouped_experts, rotary_share, transformer
-from engine.models.spec import ArchitectureFlags
+from engine.models.architectures.common import Architecture, Body, attention, qk_norms, transformer
+from engine.models.architectures.deepseek_v3 import GroupedMoeKeys, grouped_moe_mlps
 
 
-def glm4_moe(config: Any) -> Fields:
-    traits = ArchitectureFlags(
-        config.attention_bias, qk_norm=config.use_qk_norm, rotary_share=rotary_share(config)
+def _describe(config: Any) -> Body:
+    mixer = attention(
+        config,
+        allows_partial_rope=True,
+        qkv_bias=config.attention_bias,
+        qk_norms=qk_norms(config) if config.use_qk_norm else None,
     )
-    return transformer(config, grouped_experts(config)) | {"traits": traits}
+    return transformer(config, repeat(mixer), grouped_moe_mlps(config))
+
+
+GLM4_MOE = Architecture(GroupedMoeKeys, _describe)

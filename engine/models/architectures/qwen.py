@@ -1,34 +1,69 @@
+"""Qwen2, Qwen3 and Qwen3's mixtures of experts."""
+
+from collections.abc import Iterator
+from itertools import repeat
 from typing import Any
 
-from engine.models.architectures.common import Fields, transformer
-from engine.models.spec import ArchitectureFlags, ExpertSpec, Routing
+from engine.models.architectures.common import (
+    Architecture,
+    Body,
+    Count,
+    Keys,
+    Size,
+    attention,
+    dense_mlp,
+    qk_norms,
+    transformer,
+    unsupported,
+)
+from engine.models.spec import AttentionSpec, MlpSpec, MoeSpec, Routing
 
 
-def qwen2(config: Any) -> Fields:
-    return transformer(config) | {"traits": ArchitectureFlags(qkv_bias=True)}
+class MoeKeys(Keys, frozen=True):
+    num_experts: Count = 1
+    num_local_experts: Count = 1
+    num_experts_per_tok: Size = 1
+    moe_intermediate_size: Size = 1
+    shared_expert_intermediate_size: Count = 0
+    decoder_sparse_step: Size = 1
 
 
-def qwen3(config: Any, experts: ExpertSpec | None = None) -> Fields:
-    traits = ArchitectureFlags(config.attention_bias, config.attention_bias, qk_norm=True)
-    return transformer(config, experts) | {"traits": traits}
-
-
-def qwen3_moe(config: Any) -> Fields:
-    return qwen3(config, qwen_experts(config))
-
-
-def qwen_experts(config: Any) -> ExpertSpec:
-    """Qwen3.5 has dropped the keys that have a default here."""
+def moe_mlps(config: Any, shared_size: int = 0) -> Iterator[MlpSpec | MoeSpec]:
+    """Yields each layer's MLP. Qwen3.5 has dropped the keys that have a default here."""
     dense, step = getattr(config, "mlp_only_layers", ()), getattr(config, "decoder_sparse_step", 1)
-    sparse = range(step - 1, config.num_hidden_layers if config.num_experts else 0, step)
-    shared_size = getattr(config, "shared_expert_intermediate_size", 0)
-    return ExpertSpec(
-        layers=tuple(layer for layer in sparse if layer not in dense),
+    moe = MoeSpec(
+        name="mlp",
         count=config.num_experts,
         chosen=config.num_experts_per_tok,
-        inner_size=config.moe_intermediate_size,
+        expert=MlpSpec("experts", config.moe_intermediate_size),
         routing=Routing(getattr(config, "norm_topk_prob", True)),
-        shared_size=shared_size if config.model_type != "qwen3_moe" else 0,
-        shared_name="shared_expert",
-        shared_has_gate=True,
+        shared=MlpSpec("shared_expert", shared_size) if shared_size else None,
+        shared_gate="shared_expert_gate" if shared_size else None,
     )
+    for layer in range(config.num_hidden_layers):
+        is_sparse = config.num_experts and (layer + 1) % step == 0 and layer not in dense
+        yield moe if is_sparse else dense_mlp(config)
+
+
+def _qwen2(config: Any) -> Body:
+    return transformer(config, repeat(attention(config, qkv_bias=True)), repeat(dense_mlp(config)))
+
+
+def _qwen3_attention(config: Any) -> AttentionSpec:
+    has_bias = config.attention_bias
+    return attention(config, qkv_bias=has_bias, output_bias=has_bias, qk_norms=qk_norms(config))
+
+
+def _qwen3(config: Any) -> Body:
+    return transformer(config, repeat(_qwen3_attention(config)), repeat(dense_mlp(config)))
+
+
+def _qwen3_moe(config: Any) -> Body:
+    if config.sliding_window:  # This config has no layer_types that would show it.
+        raise unsupported("sliding-window attention (use_sliding_window)")
+    return transformer(config, repeat(_qwen3_attention(config)), moe_mlps(config))
+
+
+QWEN2 = Architecture(Keys, _qwen2)
+QWEN3 = Architecture(Keys, _qwen3)
+QWEN3_MOE = Architecture(MoeKeys, _qwen3_moe)

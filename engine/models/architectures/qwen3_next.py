@@ -1,34 +1,45 @@
 """Hybrids of gated delta nets and attention. Qwen3.5 differs in how it stores projections."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from itertools import repeat
 from typing import Any
 
-from engine.models.architectures.common import Fields, rotary_share, transformer
-from engine.models.architectures.qwen import qwen_experts
-from engine.models.spec import ArchitectureFlags, Recurrence, Rows, StateSpec, rows_in_turn
+from engine.models.architectures.common import (
+    Architecture,
+    Body,
+    Size,
+    attention,
+    dense_mlp,
+    qk_norms,
+    transformer,
+)
+from engine.models.architectures.qwen import MoeKeys, moe_mlps
+from engine.models.spec import MlpSpec, MoeSpec, Rows, SsmSpec, StateSpec, rows_in_turn
+
+# Returns the rows of the queries, keys, values, output gates, steps and write strengths. It is
+# given the count of groups, and one group's key size, values and heads.
+_Projections = Callable[[int, int, int, int], list[Rows]]
 
 
-def qwen3_next(config: Any) -> Fields:
-    def inputs(state: StateSpec, key: int, values: int, heads: int) -> tuple[Rows, ...]:
-        """Each group has its own of every projection side by side."""
-        size, firsts = 2 * key + 2 * values, (0, key, 2 * key, 2 * key + values)
-        wide = [Rows("in_proj_qkvz", state.groups * size, first, size) for first in firsts]
-        return *wide, *(Rows("in_proj_ba", 2 * state.heads, at, 2 * heads) for at in (heads, 0))
-
-    return _hybrid(config, inputs)
+class _Keys(MoeKeys, frozen=True):
+    linear_num_key_heads: Size = 1
+    linear_num_value_heads: Size = 1
 
 
-def qwen3_5(config: Any) -> Fields:
-    def inputs(state: StateSpec, key: int, values: int, heads: int) -> tuple[Rows, ...]:
-        sizes = {"qkv": (key, key, values), "z": (values,), "a": (heads,), "b": (heads,)}
-        named = (rows_in_turn(f"in_proj_{n}", state.groups, *of) for n, of in sizes.items())
-        return tuple(rows for each in named for rows in each)
+def _side_by_side(groups: int, key: int, values: int, heads: int) -> list[Rows]:
+    """In Qwen3-Next, each group has its own rows of every projection side by side."""
+    stride = 2 * key + 2 * values
+    places = ((0, key), (key, key), (2 * key, values), (2 * key + values, values))
+    wide = [Rows("in_proj_qkvz", first, stride, size) for first, size in places]
+    return wide + [Rows("in_proj_ba", first, 2 * heads, heads) for first in (heads, 0)]
 
-    return _hybrid(config, inputs)
+
+def _apart(groups: int, key: int, values: int, heads: int) -> list[Rows]:
+    sizes = {"qkv": (key, key, values), "z": (values,), "a": (heads,), "b": (heads,)}
+    return [rows for n, of in sizes.items() for rows in rows_in_turn(f"in_proj_{n}", groups, *of)]
 
 
-def _hybrid(config: Any, inputs: Callable[[StateSpec, int, int, int], tuple[Rows, ...]]) -> Fields:
-    """`inputs` is given a group's sizes: of its key, of its values, and its count of heads."""
+def _delta_net(config: Any, projections: _Projections) -> SsmSpec:
     groups, key = config.linear_num_key_heads, config.linear_key_head_dim
     state = StateSpec(
         groups,
@@ -38,23 +49,45 @@ def _hybrid(config: Any, inputs: Callable[[StateSpec, int, int, int], tuple[Rows
         config.linear_conv_kernel_dim,
     )
     heads = state.heads // groups
-    recurrence = Recurrence(
-        layers=tuple(i for i, kind in enumerate(config.layer_types) if kind == "linear_attention"),
-        state=state,
+    values = heads * state.value_size
+    q, k, v, gate, steps, strengths = projections(groups, key, values, heads)
+    return SsmSpec(
         name="linear_attn",
-        inputs=inputs(state, key, heads * state.value_size, heads),
-        convolved=rows_in_turn("conv1d", groups, key, key, heads * state.value_size),
+        state=state,
+        qkv=(q, k, v),
+        convolved=rows_in_turn("conv1d", groups, key, key, values),
+        gate=gate,
+        steps=(steps, strengths),
+        norm_epsilon=config.rms_norm_eps,
     )
-    traits = ArchitectureFlags(
-        config.attention_bias,
-        config.attention_bias,
-        qk_norm=True,
-        rotary_share=rotary_share(config),
+
+
+def _hybrid(config: Any, projections: _Projections, mlps: Iterable[MlpSpec | MoeSpec]) -> Body:
+    delta_net = _delta_net(config, projections)
+    full = attention(
+        config,
+        allows_partial_rope=True,
+        qkv_bias=config.attention_bias,
+        output_bias=config.attention_bias,
+        qk_norms=qk_norms(config, is_centered=True),
         output_gate=True,
-        centred_norms=True,
     )
-    experts = None if config.model_type == "qwen3_5_text" else qwen_experts(config)
-    return transformer(config, experts) | {
-        "traits": traits,
-        "recurrence": recurrence if recurrence.layers else None,
-    }
+    mixers = [delta_net if kind == "linear_attention" else full for kind in config.layer_types]
+    return transformer(config, mixers, mlps, is_centered=True)
+
+
+def _qwen3_next(config: Any) -> Body:
+    return _hybrid(config, _side_by_side, moe_mlps(config, config.shared_expert_intermediate_size))
+
+
+def _qwen3_5(config: Any) -> Body:
+    return _hybrid(config, _apart, repeat(dense_mlp(config)))
+
+
+def _qwen3_5_moe(config: Any) -> Body:
+    return _hybrid(config, _apart, moe_mlps(config, config.shared_expert_intermediate_size))
+
+
+QWEN3_NEXT = Architecture(_Keys, _qwen3_next)
+QWEN3_5 = Architecture(_Keys, _qwen3_5)
+QWEN3_5_MOE = Architecture(_Keys, _qwen3_5_moe)

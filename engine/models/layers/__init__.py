@@ -1,1 +1,1 @@
-"""The layers that every family is built from, written against the backend interface."""
+"""The layers that every architecture is built from, written against the backend interface."""

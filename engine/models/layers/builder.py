@@ -1,108 +1,124 @@
-"""What a layer is built with: this rank's part of the weights, and the layers' buffers."""
+"""Gives layers what their specs declare: this rank's part of the weights, and shared buffers."""
 
-from dataclasses import dataclass
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
 
-from engine.backends.interface import Backend, Batch
-from engine.backends.ops import LayerOps
-from engine.errors import ConfigError
+from engine.backends.arguments import Norm
+from engine.backends.base import Backend
+from engine.models.checkpoint import Checkpoint
+from engine.models.layers.base import Linear, Matrix
 from engine.models.rope import cos_sin_table
-from engine.models.spec import ModelSpec, part_of
-from engine.models.weights import Weights
+from engine.models.spec import BlockSpec, BufferSpec, ModelSpec, NormSpec, RopeSpec, part_of
+from engine.quantization.weight import DenseWeight, Weight
+
+Spec = TypeVar("Spec", bound=BlockSpec)
 
 
-@dataclass(frozen=True)
-class Linear:
-    backend: Backend
-    weight: Any
-    bias: Tensor | None
-    depth: int
+class ModelBuilder:
+    """Holds what all of a model's layers share."""
 
-    def __call__(self, out: Tensor, x: Tensor) -> Tensor:
-        """`out` may have more rows than `x`. Returns those that were written."""
-        self.backend.linear(out := out[: len(x)], x, self.weight, self.bias)
-        return out
-
-
-class Mixer(Protocol):
-    """The part of a layer in which tokens meet, cut where its cache is complete."""
-
-    output: Linear  # With several ranks, it gives a partial sum.
-
-    def write(self, x: Tensor, cache: Any, batch: Batch) -> None: ...
-
-    def read(self, x: Tensor, cache: Any, batch: Batch) -> Tensor:
-        """Follows `write`, and returns the input of `output`."""
-
-
-class LayerBuilder:
     def __init__(
-        self, spec: ModelSpec, backend: Backend, rank: int, ranks: int, positions: int, tokens: int
+        self,
+        spec: ModelSpec,
+        backend: Backend,
+        rank: int,
+        ranks: int,
+        max_positions: int,
+        max_tokens: int,
     ) -> None:
-        self.spec, self.shard = spec, spec.shard(rank, ranks)
-        self.backend, self.rank, self._ranks = backend, rank, ranks
-        self.read = Weights(spec, backend.device).read
-        self._tokens = tokens
-        self._buffers: dict[tuple[str, tuple[int, ...]], Tensor] = {}
-        table = cos_sin_table(spec.rope, spec.rotary_size, spec.head_size, positions)
-        self.cos_sin = table.to(backend.device)
+        self.spec, self.backend, self.rank, self.ranks = spec, backend, rank, ranks
+        self.checkpoint = Checkpoint(spec, backend.device)
+        self._max_positions, self._max_tokens = max_positions, max_tokens
+        self._buffers: dict[tuple[str, BufferSpec], Tensor] = {}
+        self._cos_sin: dict[RopeSpec, Tensor] = {}
 
-    @property
-    def kernels(self) -> LayerOps:
-        if not isinstance(self.backend, LayerOps):
-            raise ConfigError(
-                f"backend: {type(self.backend).__name__} serves only dense models, and"
-                f" {self.spec.family} is none. Write `backend: auto`"
-            )
-        return self.backend
+    def allocate(self, rows: int, spec: BufferSpec) -> Tensor:
+        dtype = getattr(torch, spec.dtype) if spec.dtype else self.backend.activation_dtype
+        return torch.empty(rows, *spec.shape, dtype=dtype, device=self.backend.device)
 
-    def part(self, count: int, size: int = 1) -> range:
-        """This rank's rows or columns, of `count` units that have `size` each."""
-        units = part_of(count, self.rank, self._ranks)
-        return range(units.start * size, units.stop * size)
+    def buffer(self, name: str, spec: BufferSpec) -> Tensor:
+        """Steps work in these buffers, so the addresses in a captured step stay valid."""
+        if (name, spec) not in self._buffers:
+            self._buffers[name, spec] = self.allocate(self._max_tokens, spec)
+        return self._buffers[name, spec]
 
-    def buffer(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        """With a row for each token. Steps work in these, so a capture's addresses stay valid."""
-        if (name, shape) not in self._buffers:
-            kind, device = dtype or self.backend.activation_dtype, self.backend.device
-            self._buffers[name, shape] = torch.empty(
-                self._tokens, *shape, dtype=kind, device=device
-            )
-        return self._buffers[name, shape]
+    def cos_sin(self, rope: RopeSpec) -> Tensor:
+        if rope not in self._cos_sin:
+            self._cos_sin[rope] = cos_sin_table(rope, self._max_positions).to(self.backend.device)
+        return self._cos_sin[rope]
 
-    def vector(self, values: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        kind, layout = dtype or self.backend.activation_dtype, torch.contiguous_format
-        return values.to(self.backend.device, kind, copy=True, memory_format=layout)
+    def on_device(self, values: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """Copies a small tensor to the device, by default in the activation dtype."""
+        dtype, layout = dtype or self.backend.activation_dtype, torch.contiguous_format
+        return values.to(self.backend.device, dtype, copy=True, memory_format=layout)
 
-    def gain(self, name: str, size: int) -> Tensor:
-        gain = self.read(f"{name}.weight", (size,))
-        return self.vector(gain.float() + 1 if self.spec.traits.centred_norms else gain)
+    def norm(self, prefix: str, spec: NormSpec, size: int) -> Norm:
+        weight = self.checkpoint.read_tensor(f"{prefix}{spec.name}.weight", (size,))
+        return Norm(
+            self.on_device(weight.float() + 1 if spec.is_centered else weight), spec.epsilon
+        )
 
-    def rows(self, name: str, shape: tuple[int, int], rows: range | None, has_bias: bool) -> Tensor:
-        """A part of a projection, with any bias as a last column so that both can be rearranged."""
-        weight = self.read(f"{name}.weight", shape, rows)
-        if not has_bias:
+    def table(self, name: str) -> Any:
+        """Loads and prepares the embedding or the output head."""
+        shape = (self.spec.vocab_size, self.spec.hidden_size)
+        weight = self.checkpoint.read_weight(f"{name}.weight", shape, range(shape[0]))
+        return self.backend.matmul.prepare_weight(self.for_backend(weight))
+
+    def for_backend(self, weight: Weight) -> Weight:
+        """Dequantises a weight whose format the backend has not declared."""
+        if weight.format in self.backend.formats:
             return weight
-        return torch.cat([weight, self.read(f"{name}.bias", shape[:1], rows)[:, None]], dim=1)
+        return DenseWeight(weight.dequantize(self.backend.options.dtype))
 
-    def linear(self, parts: list[Tensor], has_bias: bool = False) -> Linear:
-        """Several results of `rows` that take one input, as one matrix."""
-        weight, bias = torch.cat(parts) if len(parts) > 1 else parts[0], None
-        if has_bias:
-            weight, bias = weight[:, :-1], self.vector(weight[:, -1])
-        return self._prepare(weight, bias)
 
-    def output(self, name: str, count: int, size: int, has_bias: bool) -> Linear:
-        """Back to the hidden size from this rank's columns. The first rank adds the bias."""
-        hidden, bias = self.spec.hidden_size, None
-        weight = self.read(f"{name}.weight", (hidden, count * size), None, self.part(count, size))
-        if has_bias and self.rank == 0:
-            bias = self.vector(self.read(f"{name}.bias", (hidden,)))
-        return self._prepare(weight, bias)
+class BlockBuilder(Generic[Spec]):
+    """Loads one mixer or MLP. `whole` has the checkpoint's sizes, and `own` has this rank's."""
 
-    def _prepare(self, weight: Tensor, bias: Tensor | None) -> Linear:
-        prepared = self.backend.prepare_weight(weight.contiguous())
-        return Linear(self.backend, prepared, bias, weight.shape[1])
+    def __init__(self, model: ModelBuilder, parent: str, spec: Spec) -> None:
+        self.model, self.backend = model, model.backend
+        self.prefix = f"{parent}{spec.name}."
+        self.whole, self.own = spec, spec.shard(model.ranks)
+
+    def buffers(self) -> dict[str, Tensor]:
+        specs = self.own.buffers(self.model.spec.hidden_size)
+        return {name: self.model.buffer(name, spec) for name, spec in specs.items()}
+
+    def part(self, whole: int, own: int) -> range:
+        """Returns where this rank's `own` rows or columns lie among the `whole`."""
+        first = part_of(whole // own, self.model.rank, self.model.ranks).start * own
+        return range(first, first + own)
+
+    def matrix(self, name: str, rows: range | None = None) -> Matrix:
+        """Reads a declared matrix: the given rows, or else the part that this rank's spec has."""
+        hidden, checkpoint = self.model.spec.hidden_size, self.model.checkpoint
+        whole, own = (spec.matrices(hidden)[name] for spec in (self.whole, self.own))
+        rows, columns = (
+            rows or self.part(whole.rows, own.rows),
+            self.part(whole.columns, own.columns),
+        )
+        shape = (whole.rows, whole.columns)
+        weight = checkpoint.read_weight(f"{self.prefix}{name}.weight", shape, rows)
+        bias = None
+        # Where ranks divide the columns, only one term of their all-reduce may have the bias.
+        if whole.has_bias and columns.start == 0:
+            bias = checkpoint.read_tensor(f"{self.prefix}{name}.bias", shape[:1], rows)
+        return Matrix(weight.select_columns(columns), bias)
+
+    def linear(self, matrix: Matrix) -> Linear:
+        matmul = self.backend.matmul
+        bias = None if matrix.bias is None else self.model.on_device(matrix.bias)
+        return Linear(matmul, matmul.prepare_weight(self.model.for_backend(matrix.weight)), bias)
+
+    def stack(self, count: int, read: Callable[[int], Weight]) -> Any:
+        return self.backend.matmul.prepare_stack(count, lambda i: self.model.for_backend(read(i)))
+
+    def norm(self, spec: NormSpec, size: int) -> Norm:
+        return self.model.norm(self.prefix, spec, size)
+
+    def tensor(
+        self, name: str, shape: tuple[int, ...], rows: range | None = None, is_exact: bool = False
+    ) -> Tensor:
+        return self.model.checkpoint.read_tensor(self.prefix + name, shape, rows, is_exact)

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "formats.h"
-#include "rowwise.h"
+#include "rope.h"
 
 namespace kvbaton {
 namespace {
@@ -36,46 +36,34 @@ KVBATON_INLINE void copy_key(typename Format::Item* to, int64_t to_columns,
     __builtin_memcpy(to + d * to_columns, from + d * from_columns, Format::kPack * sizeof *to);
 }
 
-constexpr int kMaxHeadSize = 256;
-
 struct RotaryWriteArgs {
   Cache cache;
   float* qkv;            // [tokens, (query_heads + 2 * cache.heads) * head_size]
-  const float* cos_sin;  // [positions, 2, head_size / 2]
+  const float* cos_sin;  // [positions, 2, (head_size - unrotated) / 2]
   const int32_t* positions;
   const int32_t* slots;
-  const float* query_gain;  // [head_size], or null
-  const float* key_gain;
+  const float* query_norm;  // [head_size], or null
+  const float* key_norm;
   int64_t tokens, query_heads;
   double epsilon;
+  int64_t unrotated;  // How many elements at the end of each head are not rotated.
 };
-
-inline void rotate(float* head, const float* gain, const float* cos_sin, int64_t size, float epsilon) {
-  if (gain) rms_norm(head, head, gain, size, epsilon);
-  const int64_t half = size / 2;
-  for (int64_t i = 0; i < half; i += kLanes) {
-    const Floats low = load<Floats>(head + i), high = load<Floats>(head + half + i);
-    const Floats cos = load<Floats>(cos_sin + i), sin = load<Floats>(cos_sin + half + i);
-    store(head + i, low * cos - high * sin);
-    store(head + half + i, high * cos + low * sin);
-  }
-}
 
 template <class Format>
 void rotary_write(const RotaryWriteArgs& args, const Thread& thread) {
   const Cache& cache = args.cache;
-  const int64_t size = cache.head_size;
+  const int64_t size = cache.head_size, rotary_size = size - args.unrotated;
   for (const int64_t token : row_turns(args.tokens, thread)) {
     float* query = args.qkv + token * (args.query_heads + 2 * cache.heads) * size;
-    const float* cos_sin = args.cos_sin + args.positions[token] * size;
+    const float* cos_sin = args.cos_sin + args.positions[token] * rotary_size;
     for (int64_t head = 0; head < args.query_heads; ++head)
-      rotate(query + head * size, args.query_gain, cos_sin, size, args.epsilon);
+      rotate(query + head * size, args.query_norm, cos_sin, size, rotary_size, args.epsilon);
     const int64_t block = args.slots[token] / cache.block_size;
     const int64_t offset = args.slots[token] % cache.block_size;
     for (int64_t head = 0; head < cache.heads; ++head) {
       float* key = query + (args.query_heads + head) * size;
       const float* value = key + cache.heads * size;
-      rotate(key, args.key_gain, cos_sin, size, args.epsilon);
+      rotate(key, args.key_norm, cos_sin, size, rotary_size, args.epsilon);
       typename Format::Item narrowed[kMaxHeadSize];
       for (int64_t d = 0; d < size; ++d) narrowed[d] = Format::narrow(key[d]);
       copy_key<Format>(cache.key<Format>(block, offset, head), cache.block_size, narrowed, 1, size);

@@ -10,7 +10,8 @@ namespace kvbaton {
 #define KVBATON_KERNELS(X)                                                                       \
   X(feed_tokens) X(embed) X(add_norm) X(linear) X(rotary_write) X(attention) X(gated_activation) \
   X(select_rows) X(sample) X(copy_cache) X(head_linear) X(route) X(expert_linear) X(sum_experts) \
-  X(sigmoid_gate) X(latent_write) X(latent_attention) X(convolve) X(scan) X(gated_norm)
+  X(sigmoid_gate) X(latent_write) X(latent_attention) X(convolve) X(scan) X(gated_norm)      \
+  X(penalize)
 
 // How weights and the KV cache are stored. Activations are always float32.
 enum Storage : int64_t { kFloat32 = 0, kBfloat16 = 1, kFloat16 = 2 };

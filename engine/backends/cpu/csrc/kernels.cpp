@@ -3,6 +3,7 @@
 #include "cache.h"
 #include "latent.h"
 #include "linear.h"
+#include "penalize.h"
 #include "recurrent.h"
 #include "route.h"
 #include "rowwise.h"

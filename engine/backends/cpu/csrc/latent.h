@@ -6,6 +6,7 @@
 // run in order, so nothing about the batch changes a result.
 #pragma once
 
+#include "rope.h"
 #include "rowwise.h"
 #include "tile.h"
 
@@ -26,33 +27,29 @@ struct LatentWriteArgs {
   float* rotary_queries;  // [tokens, heads, rotary_size]
   const float* latents;   // [tokens, rank + rotary_size]
   const float* cos_sin;   // [positions, 2, rotary_size / 2]
-  const float* gain;      // [rank]
+  const float* norm_weight;  // [rank]
   const int32_t* positions;
   const int32_t* slots;
   int64_t tokens, heads;
   double epsilon;
+  int64_t interleaved;  // Rotary pairs arrive as neighbours. They are stored as halves.
 };
 
-// Unlike `rotate`, it takes halves that are narrower than a vector.
-__attribute__((noinline)) void rotate_halves(float* __restrict low, float* __restrict high,
-                                             const float* cos_sin, int64_t half) {
-  for (int64_t i = 0; i < half; ++i) {
-    const float cos = cos_sin[i], sin = cos_sin[half + i], a = low[i], b = high[i];
-    low[i] = a * cos - b * sin;
-    high[i] = b * cos + a * sin;
-  }
+inline void rotate_rotary_part(float* part, const float* cos_sin, int64_t size, bool interleaved) {
+  if (interleaved) deinterleave(part, size);
+  rotate_halves(part, part + size / 2, cos_sin, size / 2);
 }
 
 // Rotates a token's queries, and leaves what is to be stored in `latent`.
 __attribute__((noinline)) void form_latent(const LatentWriteArgs& args, int64_t token, float* latent) {
-  const int64_t rank = args.cache.rank, size = args.cache.rotary_size, half = size / 2;
+  const int64_t rank = args.cache.rank, size = args.cache.rotary_size;
   const float* cos_sin = args.cos_sin + args.positions[token] * size;
   float* query = args.rotary_queries + token * args.heads * size;
   for (int64_t head = 0; head < args.heads; ++head, query += size)
-    rotate_halves(query, query + half, cos_sin, half);
+    rotate_rotary_part(query, cos_sin, size, args.interleaved);
   __builtin_memcpy(latent, args.latents + token * (rank + size), (rank + size) * sizeof(float));
-  rms_norm(latent, latent, args.gain, rank, args.epsilon);
-  rotate_halves(latent + rank, latent + rank + half, cos_sin, half);
+  rms_norm(latent, latent, args.norm_weight, rank, args.epsilon);
+  rotate_rotary_part(latent + rank, cos_sin, size, args.interleaved);
 }
 
 template <class Format>

@@ -7,14 +7,14 @@ namespace kvbaton {
 namespace {
 
 // `out` may be `x`.
-inline void rms_norm(float* out, const float* x, const float* gain, int64_t width, float epsilon) {
+inline void rms_norm(float* out, const float* x, const float* weight, int64_t width, float epsilon) {
   Floats squares{};
   for (int64_t i = 0; i < width; i += kLanes) {
     const Floats value = load_some(x + i, width - i);
     squares = multiply_add(value, value, squares);
   }
   const float scale = 1 / __builtin_sqrtf(sum_lanes(squares) / width + epsilon);
-  for (int64_t i = 0; i < width; ++i) out[i] = x[i] * scale * gain[i];
+  for (int64_t i = 0; i < width; ++i) out[i] = x[i] * scale * weight[i];
 }
 
 // out = silu(gate) * x. `out` may be `x`.
@@ -27,7 +27,7 @@ struct AddNormArgs {
   float* out;          // [rows, width]
   float* residual;     // [rows, width]
   const float* delta;  // [rows, width], or null
-  const float* gain;   // [width]
+  const float* weight;  // [width]
   int64_t rows, width;
   double epsilon;
 };
@@ -39,7 +39,7 @@ void add_norm(const AddNormArgs& args, const Thread& thread) {
     const int64_t at = row * width;
     if (args.delta)
       for (int64_t i = at; i < at + width; ++i) args.residual[i] += args.delta[i];
-    rms_norm(args.out + at, args.residual + at, args.gain, width, args.epsilon);
+    rms_norm(args.out + at, args.residual + at, args.weight, width, args.epsilon);
   }
 }
 
@@ -81,7 +81,7 @@ void sigmoid_gate(const SigmoidGateArgs& args, const Thread& thread) {
 struct GatedNormArgs {
   float* x;           // [rows, width]
   const float* gate;  // [rows, width]
-  const float* gain;  // [width]
+  const float* weight;  // [width]
   int64_t rows, width, size, gates_first;
   double epsilon;
 };
@@ -91,7 +91,7 @@ __attribute__((noinline)) void norm_and_gate(const GatedNormArgs& args, int64_t 
   const float* gate = args.gate + row * args.width;
   if (args.gates_first) silu_gate(x, gate, x, args.width);
   for (int64_t at = 0; at < args.width; at += args.size)
-    rms_norm(x + at, x + at, args.gain + at, args.size, args.epsilon);
+    rms_norm(x + at, x + at, args.weight + at, args.size, args.epsilon);
   if (!args.gates_first) silu_gate(x, gate, x, args.width);
 }
 

@@ -1,4 +1,4 @@
-// Seeded sampling without a sort. Backend.sample states the rule that this follows.
+// Seeded sampling without a sort. Sampler.sample states the rule that this follows.
 #pragma once
 
 #include "turns.h"
@@ -14,6 +14,7 @@ struct SampleArgs {
   const float* top_ps;
   const uint32_t* noise_keys;  // [rows, 2]
   int64_t rows, vocabulary;
+  const int32_t* skips;  // [rows], or null
 };
 
 KVBATON_INLINE Bits scramble(Bits x) {
@@ -125,7 +126,8 @@ inline int32_t sample_row(const SampleArgs& args, int64_t row, const Thread& thr
 
 template <class>
 void sample(const SampleArgs& args, const Thread& thread) {
-  for (const int64_t row : row_turns(args.rows, thread)) args.out[row] = sample_row(args, row, thread);
+  for (const int64_t row : row_turns(args.rows, thread))
+    if (!args.skips || !args.skips[row]) args.out[row] = sample_row(args, row, thread);
 }
 
 }  // namespace

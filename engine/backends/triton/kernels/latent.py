@@ -11,15 +11,26 @@ from engine.backends.triton.kernels.attention import FLOOR, first_tile, product,
 
 @triton.jit
 def _rotate(
-    to: tl.tensor, source: tl.tensor, inside: tl.tensor, angles: tl.tensor, HALF: tl.constexpr
+    to: tl.tensor,
+    source: tl.tensor,
+    inside: tl.tensor,
+    angles: tl.tensor,
+    HALF: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
 ) -> None:
     """`to` and `source` point at the start of each head, and may be the same."""
-    pair = tl.arange(0, triton.next_power_of_2(HALF))[None, :]
-    inside &= pair < HALF
+    LANES: tl.constexpr = triton.next_power_of_2(HALF)
+    pair = tl.arange(0, LANES)[None, :]
     cos = tl.load(angles + pair, pair < HALF, 0.0)
     sin = tl.load(angles + HALF + pair, pair < HALF, 0.0)
-    low = tl.load(source + pair, inside, 0.0).to(tl.float32)
-    high = tl.load(source + HALF + pair, inside, 0.0).to(tl.float32)
+    if INTERLEAVED:  # One wide load is split, because loads with a stride would be narrow.
+        element = tl.arange(0, 2 * LANES)[None, :]
+        both = tl.load(source + element, inside & (element < 2 * HALF), 0.0).to(tl.float32)
+        low, high = tl.split(tl.reshape(both, [both.shape[0], LANES, 2]))
+    else:
+        low = tl.load(source + pair, inside & (pair < HALF), 0.0).to(tl.float32)
+        high = tl.load(source + HALF + pair, inside & (pair < HALF), 0.0).to(tl.float32)
+    inside &= pair < HALF
     tl.debug_barrier()
     tl.store(to + pair, (low * cos - high * sin).to(to.dtype.element_ty), inside)
     tl.store(to + HALF + pair, (high * cos + low * sin).to(to.dtype.element_ty), inside)
@@ -31,29 +42,37 @@ def latent_write(
     latents: tl.tensor,
     pool: tl.tensor,  # [slots, RANK + ROTARY]
     cos_sin: tl.tensor,
-    gain: tl.tensor,
+    norm_weight: tl.tensor,
     positions: tl.tensor,
     slots: tl.tensor,
     epsilon: tl.float32,
     HEADS: tl.constexpr,
     RANK: tl.constexpr,
     ROTARY: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
     BLOCK: tl.constexpr,  # A program's share of one token's heads. The first also has its latent.
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     angles = cos_sin + tl.load(positions + token).to(tl.int64) * ROTARY
     head = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[:, None]
     heads = rotary_queries + (token * HEADS + head) * ROTARY
-    _rotate(heads, heads, head < HEADS, angles, ROTARY // 2)
+    _rotate(heads, heads, head < HEADS, angles, ROTARY // 2, INTERLEAVED)
     if tl.program_id(1) == 0:
         latent = latents + token * (RANK + ROTARY)
         slot = pool + tl.load(slots + token).to(tl.int64) * (RANK + ROTARY)
         column = tl.arange(0, triton.next_power_of_2(RANK))
         x = tl.load(latent + column, column < RANK, 0.0).to(tl.float32)
         x *= tl.rsqrt(tl.sum(x * x, 0) / RANK + epsilon)
-        x *= tl.load(gain + column, column < RANK, 0.0).to(tl.float32)
+        x *= tl.load(norm_weight + column, column < RANK, 0.0).to(tl.float32)
         tl.store(slot + column, x.to(pool.dtype.element_ty), column < RANK)
-        _rotate(slot + RANK, latent + RANK, tl.full([1, 1], 1, tl.int1), angles, ROTARY // 2)
+        _rotate(
+            slot + RANK,
+            latent + RANK,
+            tl.full([1, 1], 1, tl.int1),
+            angles,
+            ROTARY // 2,
+            INTERLEAVED,
+        )
 
 
 @triton.jit

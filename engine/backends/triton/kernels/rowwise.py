@@ -25,16 +25,16 @@ def feed_tokens(
 def add_norm(
     out: tl.tensor,
     residual: tl.tensor,
-    delta: tl.tensor,  # Or None.
-    gain: tl.tensor,
+    delta: tl.tensor,  # It may be None.
+    weight: tl.tensor,
     epsilon: tl.float32,
     WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,  # At least WIDTH.
+    BLOCK: tl.constexpr,  # It is at least WIDTH.
 ) -> None:
     column = tl.arange(0, BLOCK)
     inside = column < WIDTH
     at = tl.program_id(0).to(tl.int64) * WIDTH + column
-    scale = tl.load(gain + column, inside, 0.0).to(tl.float32)
+    scale = tl.load(weight + column, inside, 0.0).to(tl.float32)
     stored = tl.load(residual + at, inside, 0.0)
     if delta is not None:
         added = stored.to(tl.float32) + tl.load(delta + at, inside, 0.0).to(tl.float32)
@@ -81,7 +81,7 @@ def sigmoid_gate(
 def gated_norm(
     x: tl.tensor,
     gate: tl.tensor,
-    gain: tl.tensor,
+    weight: tl.tensor,
     width: tl.int32,
     epsilon: tl.float32,
     SIZE: tl.constexpr,
@@ -96,7 +96,7 @@ def gated_norm(
     gated = values * silu(tl.load(gate + at, inside, 0.0).to(tl.float32))
     normed = gated if GATES_FIRST else values
     gated *= tl.rsqrt(tl.sum(normed * normed, 1) / SIZE + epsilon)[:, None]
-    gated *= tl.load(gain + first + lanes, inside, 0.0).to(tl.float32)
+    gated *= tl.load(weight + first + lanes, inside, 0.0).to(tl.float32)
     tl.debug_barrier()
     tl.store(x + at, gated.to(x.dtype.element_ty), inside)
 
@@ -109,33 +109,46 @@ def rotary_write(
     cos_sin: tl.tensor,
     positions: tl.tensor,
     slots: tl.tensor,
-    query_gain: tl.tensor,  # Both or neither may be None.
-    key_gain: tl.tensor,
+    query_norm: tl.tensor,  # Both or neither may be None.
+    key_norm: tl.tensor,
     epsilon: tl.float32,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
+    ROTARY: tl.constexpr,  # So many of a head's elements are rotated.
     BLOCK: tl.constexpr,  # A program's share of one token's query, key and value heads.
 ) -> None:
+    """A rotated head is stored with its pairs in its two halves, each followed by some rest."""
     HALF: tl.constexpr = HEAD_SIZE // 2
+    PAIRS: tl.constexpr = ROTARY // 2
     token = tl.program_id(0).to(tl.int64)
     head = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[:, None]
     pair = tl.arange(0, HALF)[None, :]
     inside = head < HEADS + 2 * KV_HEADS
     rotates = head < HEADS + KV_HEADS
-    at = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * HEAD_SIZE + pair
+    start = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * HEAD_SIZE
+    at = start + pair
     plain_low = tl.load(at, inside, 0.0)
     plain_high = tl.load(at + HALF, inside, 0.0)
-
-    low = plain_low.to(tl.float32)
-    high = plain_high.to(tl.float32)
-    if query_gain is not None:
+    angles = cos_sin + tl.load(positions + token).to(tl.int64) * ROTARY + pair
+    if ROTARY == HEAD_SIZE:
+        low_at = pair
+        high_at = pair + HALF
+        low = plain_low.to(tl.float32)
+        high = plain_high.to(tl.float32)
+        cos = tl.load(angles)
+        sin = tl.load(angles + HALF)
+    else:
+        low_at = pair + tl.where(pair < PAIRS, 0, PAIRS)
+        high_at = pair + tl.where(pair < PAIRS, PAIRS, HALF)
+        low = tl.load(start + low_at, rotates, 0.0).to(tl.float32)
+        high = tl.load(start + high_at, rotates, 0.0).to(tl.float32)
+        cos = tl.load(angles, pair < PAIRS, 1.0)
+        sin = tl.load(angles + PAIRS, pair < PAIRS, 0.0)
+    if query_norm is not None:
         shrink = tl.rsqrt(tl.sum(low * low + high * high, 1) / HEAD_SIZE + epsilon)[:, None]
-        low *= shrink * _gains(query_gain + pair, key_gain + pair, head < HEADS)
-        high *= shrink * _gains(query_gain + HALF + pair, key_gain + HALF + pair, head < HEADS)
-    angles = cos_sin + tl.load(positions + token).to(tl.int64) * HEAD_SIZE + pair
-    cos = tl.load(angles)
-    sin = tl.load(angles + HALF)
+        low *= shrink * _norm_weights(query_norm + low_at, key_norm + low_at, head < HEADS)
+        high *= shrink * _norm_weights(query_norm + high_at, key_norm + high_at, head < HEADS)
     turned_low = (low * cos - high * sin).to(qkv.dtype.element_ty)
     turned_high = (high * cos + low * sin).to(qkv.dtype.element_ty)
     tl.debug_barrier()
@@ -154,5 +167,5 @@ def rotary_write(
 
 
 @triton.jit
-def _gains(of_queries: tl.tensor, of_keys: tl.tensor, is_query: tl.tensor) -> tl.tensor:
+def _norm_weights(of_queries: tl.tensor, of_keys: tl.tensor, is_query: tl.tensor) -> tl.tensor:
     return tl.where(is_query, tl.load(of_queries).to(tl.float32), tl.load(of_keys).to(tl.float32))

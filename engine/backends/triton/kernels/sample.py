@@ -1,4 +1,4 @@
-"""Seeded sampling without a sort, a program for each row. Backend.sample states the rule.
+"""Seeded sampling without a sort, a program for each row. Sampler.sample states the rule.
 
 A token's gap is how far its log-probability lies below the likeliest token's. Top-k and top-p each
 come down to a limit on the gap, which a bisection finds. Bisecting a whole vocabulary would read it
@@ -116,10 +116,14 @@ def sample(
     top_ks: tl.tensor,
     top_ps: tl.tensor,
     noise_keys: tl.tensor,
+    skips: tl.tensor,  # It may be None.
     VOCAB: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
+    if skips is not None:  # noqa: SIM102 (Triton settles this test as it compiles.)
+        if tl.load(skips + row) != 0:
+            return
     logits = all_logits + row * VOCAB
     lanes = tl.arange(0, LANES)
     best = tl.full([LANES], float("-inf"), tl.float32)

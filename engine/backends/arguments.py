@@ -1,0 +1,147 @@
+"""The records that kernels take: a step's inputs, the caches, and each layer's options.
+
+A record grows by a field with a default, so a backend's signatures never change.
+"""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from engine.models.spec import KVSpec, LatentSpec, StateSpec
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One step's rows, their tokens laid end to end. A slot is block * block_size + offset."""
+
+    token_ids: Tensor  # [tokens]
+    feed_rows: Tensor  # [tokens]: see `feed_tokens`
+    positions: Tensor  # [tokens]
+    slots: Tensor  # [tokens]
+    query_starts: Tensor  # [rows + 1]
+    lengths: Tensor  # [rows]: with this step's tokens
+    block_tables: Tensor  # [rows, blocks of the longest possible sequence]
+    logit_tokens: Tensor  # [samples]: the tokens whose logits are wanted
+    states: Tensor | None = None  # [rows]: where a recurrent model keeps each row's state
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperatures: Tensor  # [samples] float32; 0 is greedy
+    top_ks: Tensor  # [samples]; 0 keeps all
+    top_ps: Tensor  # [samples] float32
+    noise_keys: Tensor  # [samples, 2]: a hash of (seed, choice, position)
+    # [samples]. Where it is not 0 the token is not needed, and a backend may leave `out` as it is.
+    skips: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Penalties:
+    """The input of `Sampler.penalize`. Every tensor but `counts` has an entry for each sample."""
+
+    # [requests, vocab]: twice the times that a token is in the output, plus 1 if in the prompt.
+    counts: Tensor
+    rows: Tensor  # The sample's row of `counts`, or -1 for no penalty.
+    # This many entries of Batch.token_ids, which end with the sample's own token, are output
+    # tokens that `counts` lacks.
+    uncounted: Tensor
+    repetition: Tensor  # float32
+    frequency: Tensor  # float32
+    presence: Tensor  # float32
+    min_p_gaps: Tensor  # float32: temperature * log(min_p), or -inf for no min_p
+
+
+@dataclass(frozen=True)
+class LayerCache:
+    """One layer's keys and values. Each tensor is indexed by block; the rest is the backend's."""
+
+    spec: KVSpec
+    block_size: int
+    keys: Tensor
+    values: Tensor
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return self.keys, self.values
+
+
+@dataclass(frozen=True)
+class LatentCache:
+    """One layer's latents. The engine copies them itself, so every backend has this layout."""
+
+    spec: LatentSpec
+    latents: Tensor  # [blocks, block_size, rank + rotary_size]
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return (self.latents,)
+
+
+@dataclass(frozen=True)
+class StateCache:
+    """One layer's recurrent states, in float32, indexed by `Batch.states`.
+
+    A row that starts at position 0 takes its state for zeros, whatever is there. Padding rows all
+    have state 0, so they may write it at the same time.
+    """
+
+    spec: StateSpec
+    inputs: Tensor  # [states, taps - 1, channels]: the convolution's last inputs, the oldest first
+    memories: Tensor  # [states, heads, key_size, value_size]
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return self.inputs, self.memories
+
+
+Cache = LayerCache | LatentCache | StateCache
+
+
+@dataclass(frozen=True)
+class Norm:
+    """An RMS norm."""
+
+    weight: Tensor
+    epsilon: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionOptions:
+    """What one layer's grouped-query attention needs beside its inputs and its cache."""
+
+    scale: float
+    # [positions, rotary size] float32: each row holds the cosines, then the sines. Only the first
+    # `rotary size` elements of a head are rotated, and element i pairs with i + rotary size / 2.
+    cos_sin: Tensor
+    # The weights of the RMS norms that each query head and each key head pass before rotation.
+    qk_norm_weights: tuple[Tensor, Tensor] | None = None
+    qk_norm_epsilon: float = 1e-6
+
+
+@dataclass(frozen=True, kw_only=True)
+class MlaOptions:
+    """What one layer's latent attention needs beside its inputs and its cache."""
+
+    scale: float
+    cos_sin: Tensor  # [positions, rotary_size] float32: the cosines, then the sines
+    is_interleaved: bool  # Whether rotary pairs are neighbours, and not in two halves.
+    latent_norm: Norm
+
+
+@dataclass(frozen=True)
+class ExpertWork:
+    """Buffers for what each token's chosen experts compute."""
+
+    gate_up: Tensor  # [tokens, chosen, 2 * inner]
+    gated: Tensor  # [tokens, chosen, inner]
+    outputs: Tensor  # [tokens, chosen, hidden]
+
+
+@dataclass(frozen=True)
+class ScanWeights:
+    """The weights of a recurrent layer's scan. Each tensor is [heads], in float32."""
+
+    rates: Tensor
+    step_biases: Tensor
+    skips: Tensor | None  # Mamba has them, and the delta rule does not.
+    step_limits: tuple[float, float]  # Both are finite.

@@ -1,0 +1,96 @@
+"""The `cpu` backend's attention. csrc/cache.h describes the layout of its cache."""
+
+import torch
+from torch import Tensor
+
+from engine.backends.arguments import AttentionOptions, Batch, LatentCache, LayerCache, MlaOptions
+from engine.backends.base import Attention
+from engine.backends.cpu.runtime import Argument, CpuRuntime
+from engine.models.spec import KVSpec
+
+
+def _cache_arguments(cache: LayerCache) -> tuple[Argument, ...]:
+    return cache.keys, cache.values, cache.spec.heads, cache.spec.head_size, cache.block_size
+
+
+class CpuAttention(Attention):
+    def __init__(self, runtime: CpuRuntime) -> None:
+        self._runtime = runtime
+
+    def allocate_cache(self, spec: KVSpec, blocks: int, block_size: int) -> LayerCache:
+        shape, dtype = (
+            (blocks, spec.heads * spec.head_size * block_size),
+            getattr(torch, spec.dtype),
+        )
+        keys, values = (self._runtime.arena.zeros(shape, dtype) for _ in range(2))
+        return LayerCache(spec, block_size, keys, values)
+
+    def read_cache(self, out: Tensor, cache: LayerCache, slots: Tensor) -> None:
+        self._copy(cache, out, slots, into_cache=False)
+
+    def write_cache(self, cache: LayerCache, slots: Tensor, data: Tensor) -> None:
+        self._copy(cache, data, slots, into_cache=True)
+
+    def rotary_write(
+        self, qkv: Tensor, cache: LayerCache, batch: Batch, options: AttentionOptions
+    ) -> None:
+        (tokens, width), head_size = qkv.shape, cache.spec.head_size
+        query_heads = width // head_size - 2 * cache.spec.heads
+        unrotated = head_size - options.cos_sin.shape[1]
+        norm_weights = options.qk_norm_weights or (None, None)
+        tensors = (qkv, options.cos_sin, batch.positions, batch.slots, *norm_weights)
+        scalars = (tokens, query_heads, float(options.qk_norm_epsilon), unrotated)
+        self._call_on_kv("rotary_write", cache, *tensors, *scalars)
+
+    def paged_attention(
+        self, out: Tensor, qkv: Tensor, cache: LayerCache, batch: Batch, options: AttentionOptions
+    ) -> None:
+        tensors = (out, qkv, batch.query_starts, batch.lengths, batch.block_tables)
+        heads = out.shape[1] // cache.spec.head_size
+        scalars = (*batch.block_tables.shape, heads, float(options.scale))
+        self._call_on_kv("attention", cache, *tensors, *scalars)
+
+    def latent_write(
+        self,
+        rotary_queries: Tensor,
+        latents: Tensor,
+        cache: LatentCache,
+        batch: Batch,
+        options: MlaOptions,
+    ) -> None:
+        norm = options.latent_norm
+        tensors = (
+            rotary_queries,
+            latents,
+            options.cos_sin,
+            norm.weight,
+            batch.positions,
+            batch.slots,
+        )
+        scalars = (*rotary_queries.shape[:2], float(norm.epsilon), options.is_interleaved)
+        self._call_on_latents("latent_write", cache, *tensors, *scalars)
+
+    def latent_attention(
+        self,
+        out: Tensor,
+        queries: Tensor,
+        rotary_queries: Tensor,
+        cache: LatentCache,
+        batch: Batch,
+        options: MlaOptions,
+    ) -> None:
+        tables = batch.block_tables
+        tensors = (out, queries, rotary_queries, batch.query_starts, batch.lengths, tables)
+        scalars = (*tables.shape, queries.shape[1], float(options.scale))
+        self._call_on_latents("latent_attention", cache, *tensors, *scalars)
+
+    def _call_on_kv(self, kernel: str, cache: LayerCache, *arguments: Argument) -> None:
+        self._runtime.call(kernel, *_cache_arguments(cache), *arguments, storage=cache.keys.dtype)
+
+    def _call_on_latents(self, kernel: str, cache: LatentCache, *arguments: Argument) -> None:
+        layout = (cache.latents, cache.spec.rank, cache.spec.rotary_size, cache.latents.shape[1])
+        self._runtime.call(kernel, *layout, *arguments, storage=cache.latents.dtype)
+
+    def _copy(self, cache: LayerCache, flat: Tensor, slots: Tensor, into_cache: bool) -> None:
+        arguments = (*_cache_arguments(cache), flat, slots, len(slots), into_cache)
+        self._runtime.call_beside_steps("copy_cache", *arguments, storage=cache.keys.dtype)

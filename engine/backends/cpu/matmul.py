@@ -1,0 +1,79 @@
+"""The `cpu` backend's matrix products, on weights that are packed as csrc/linear.h describes."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from engine.backends.arguments import ExpertWork
+from engine.backends.base import Matmul
+from engine.backends.cpu.runtime import CpuRuntime
+from engine.quantization.weight import Weight
+
+_STRIPE = 64
+
+
+class _Stack(NamedTuple):
+    packed: Tensor  # The packed matrices lie end to end.
+    matrices: int
+    outputs: int
+    depth: int
+
+
+class CpuMatmul(Matmul):
+    def __init__(self, runtime: CpuRuntime) -> None:
+        self._runtime, self._call = runtime, runtime.call
+
+    def prepare_weight(self, weight: Weight) -> Any:
+        panels = self._panels(weight)
+        return self._runtime.arena.zeros(tuple(panels.shape), panels.dtype).copy_(panels)
+
+    def linear(self, out: Tensor, x: Tensor, weight: Any, bias: Tensor | None) -> None:
+        self._call("linear", out, x, weight, bias, *out.shape, x.shape[1], out.shape[1])
+
+    def embed(self, out: Tensor, weight: Any, token_ids: Tensor) -> None:
+        self._call("embed", out, token_ids, weight, *out.shape)
+
+    def prepare_stack(self, count: int, read: Callable[[int], Weight]) -> Any:
+        first = read(0)
+        (outputs, depth), panels = first.shape, self._panels(first)
+        packed = self._runtime.arena.zeros((count, *panels.shape), panels.dtype)
+        packed[0] = panels
+        del first, panels  # Only one unpacked matrix is held at a time.
+        for index in range(1, count):
+            packed[index] = self._panels(read(index))
+        return _Stack(packed, count, outputs, depth)
+
+    def head_linear(self, out: Tensor, x: Tensor, stack: Any) -> None:
+        self._call("head_linear", *stack, out, x, len(x))
+
+    def run_experts(
+        self,
+        out: Tensor,
+        x: Tensor,
+        stacks: tuple[Any, Any],
+        ids: Tensor,
+        weights: Tensor,
+        work: ExpertWork,
+        adds: bool,
+    ) -> None:
+        # The rows of `work` are in the order of experts. The activation happens as the second
+        # product loads its input, so `work.gated` is not needed.
+        gate_up, down = stacks
+        choices = (ids, *ids.shape, down.matrices)
+        self._call("expert_linear", *gate_up, *choices, work.gate_up, x, False)
+        self._call("expert_linear", *down, *choices, work.outputs, work.gate_up, True)
+        self._call("sum_experts", *choices, out, work.outputs, weights, down.outputs, adds)
+
+    def _panels(self, weight: Weight) -> Tensor:
+        """Returns a view whose contiguous copy is the packed form."""
+        matrix = weight.dequantize(self._runtime.dtype)
+        pack = 2 if matrix.dtype == torch.bfloat16 else 1
+        padding = (0, -matrix.shape[1] % pack, 0, -matrix.shape[0] % _STRIPE)
+        if any(padding):
+            matrix = functional.pad(matrix, padding)
+        if pack == 2:
+            matrix = matrix.view(torch.int32)
+        return matrix.view(-1, self._runtime.panel_columns, matrix.shape[1]).mT

@@ -1,0 +1,93 @@
+"""Calls the native kernels, and records and replays them.
+
+Outside a capture a call runs at once. Inside one, it joins a list that a single native call
+replays. A host call ends one such list and starts the next. Calls to torch are not recorded.
+"""
+
+import struct
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from engine.backends.base import BackendOptions
+from engine.backends.cpu import _kernels
+from engine.backends.cpu.memory import HugePageArena
+from engine.backends.cpu.native import choose_instruction_set
+from engine.backends.runtime import Graph, Runtime
+
+# A kernel takes its arguments in the order of its struct in csrc/.
+Argument = Tensor | int | float | None
+_STORAGES = (torch.float32, torch.bfloat16, torch.float16)  # As `Storage` in csrc/call.h has them.
+
+
+@dataclass
+class _Recording:
+    team: object
+    # Each stage is a list of kernel calls and the host call that follows them.
+    stages: list[tuple[bytes, Callable[[], None]]] = field(default_factory=list)
+    program: bytes = b""  # The kernel calls after the last stage.
+    # Programs hold bare addresses, so their tensors must be kept alive.
+    arguments: list[tuple[Argument, ...]] = field(default_factory=list)
+
+    def __call__(self, live_tokens: int = sys.maxsize) -> None:
+        for program, host_call in self.stages:
+            _kernels.run(self.team, program, live_tokens)
+            host_call()
+        _kernels.run(self.team, self.program, live_tokens)
+
+
+class CpuRuntime(Runtime):
+    can_capture = True
+    can_capture_host_calls = True
+
+    def __init__(self, options: BackendOptions) -> None:
+        instruction_set = choose_instruction_set()
+        self.dtype = options.dtype
+        self.arena = HugePageArena()
+        self._step_team = _kernels.make_team(instruction_set, options.threads)
+        self._copy_team = _kernels.make_team(instruction_set, 1)
+        self.panel_columns = _kernels.panel_columns(self._step_team)
+        self._kernel_numbers = {name: n for n, name in enumerate(_kernels.kernel_names())}
+        self._recording: _Recording | None = None
+
+    def capture(self, step: Callable[[], None], tokens_per_row: int = 1) -> Graph:
+        self._recording = recording = _Recording(self._step_team)
+        try:
+            step()
+        finally:
+            self._recording = None
+        return recording
+
+    def replay(self, graph: Graph, live_tokens: int) -> None:
+        assert isinstance(graph, _Recording)
+        graph(live_tokens)
+
+    def host_call(self, call: Callable[[], None]) -> None:
+        if self._recording is None:
+            call()
+        else:
+            self._recording.stages.append((self._recording.program, call))
+            self._recording.program = b""
+
+    def call(self, kernel: str, *arguments: Argument, storage: torch.dtype | None = None) -> None:
+        """Runs or records a step's kernel. `storage` is a cache's dtype, if it touches a cache."""
+        call = self._encode(kernel, arguments, storage or self.dtype)
+        if self._recording is None:
+            _kernels.run(self._step_team, call)
+        else:
+            self._recording.program += call
+            self._recording.arguments.append(arguments)
+
+    def call_beside_steps(self, kernel: str, *arguments: Argument, storage: torch.dtype) -> None:
+        """Runs a kernel on the calling thread alone, so a step may run at the same time."""
+        _kernels.run(self._copy_team, self._encode(kernel, arguments, storage))
+
+    def _encode(self, kernel: str, arguments: tuple[Argument, ...], storage: torch.dtype) -> bytes:
+        layout = "".join("d" if isinstance(argument, float) else "q" for argument in arguments)
+        words = [a.data_ptr() if isinstance(a, Tensor) else a or 0 for a in arguments]
+        unused_bytes = 8 * (_kernels.CALL_WORDS - len(words))
+        number = self._kernel_numbers[kernel]
+        return struct.pack(f"=qq{layout}{unused_bytes}x", number, _STORAGES.index(storage), *words)

@@ -1,0 +1,143 @@
+"""Attention in plain torch. A cache is [blocks, block_size, heads, head_size]."""
+
+import itertools
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from engine.backends.arguments import AttentionOptions, Batch, LatentCache, LayerCache, MlaOptions
+from engine.backends.base import Attention
+from engine.models.spec import KVSpec
+
+
+def rows_of(batch: Batch) -> Iterator[tuple[int, slice, int]]:
+    """Yields each row, its tokens, and the position of its first token."""
+    spans = itertools.pairwise(batch.query_starts.tolist())
+    for row, ((start, end), length) in enumerate(zip(spans, batch.lengths.tolist(), strict=True)):
+        yield row, slice(start, end), length - (end - start)
+
+
+def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    return functional.rms_norm(x.float(), weight.shape, weight.float(), epsilon)
+
+
+def spread_pairs(heads: Tensor, rotary_size: int) -> Tensor:
+    """Reorders partly rotary heads so that each pair is (i, i + head_size / 2)."""
+    low, high = heads[..., :rotary_size].tensor_split(2, dim=-1)
+    first_rest, second_rest = heads[..., rotary_size:].tensor_split(2, dim=-1)
+    return torch.cat([low, first_rest, high, second_rest], dim=-1)
+
+
+def widen_angles(cos_sin: Tensor, head_size: int) -> Tensor:
+    """Matches `spread_pairs`: the elements that are not rotary get the angle 0."""
+    cos, sin = cos_sin.chunk(2, dim=-1)
+    zeros = cos.new_zeros(len(cos), (head_size - cos_sin.shape[1]) // 2)
+    return torch.cat([cos, zeros + 1, sin, zeros], dim=-1)
+
+
+def split_heads(qkv: Tensor, spec: KVSpec) -> tuple[Tensor, Tensor, Tensor]:
+    heads = qkv.unflatten(1, (-1, spec.head_size))
+    queries, keys, values = heads.tensor_split([-2 * spec.heads, -spec.heads], dim=1)
+    return queries, keys, values
+
+
+def rotate_qkv(qkv: Tensor, spec: KVSpec, positions: Tensor, options: AttentionOptions) -> Tensor:
+    """Norms and rotates queries and keys in place. Returns the keys and values, stacked."""
+    queries, keys, values = split_heads(qkv, spec)
+    rotary_size = options.cos_sin.shape[1]
+    angles = widen_angles(options.cos_sin[positions], spec.head_size)
+    for heads, weight in zip((queries, keys), options.qk_norm_weights or (None, None), strict=True):
+        x = spread_pairs(heads, rotary_size)
+        if weight is not None:
+            x = rms_norm(x, spread_pairs(weight, rotary_size), options.qk_norm_epsilon)
+        heads.copy_(_rotate(x, angles))
+    return torch.stack([keys, values])
+
+
+def attend(out: Tensor, qkv: Tensor, cache: LayerCache, batch: Batch, scale: float) -> None:
+    queries, _, _ = split_heads(qkv, cache.spec)
+    for row, tokens, first in rows_of(batch):
+        length = first + tokens.stop - tokens.start
+        blocks = batch.block_tables[row, : -(-length // cache.block_size)]
+        keys, values = (_by_slot(tensor[blocks])[:length] for tensor in cache.tensors)
+        positions = torch.arange(length, device=qkv.device)
+        query, key, value = (x.float().transpose(0, 1) for x in (queries[tokens], keys, values))
+        visible = positions <= positions[first:, None]
+        mixed = functional.scaled_dot_product_attention(
+            query[None], key[None], value[None], visible, scale=scale, enable_gqa=True
+        )
+        out[tokens] = mixed[0].transpose(0, 1).flatten(1)
+
+
+def _rotate(heads: Tensor, cos_sin: Tensor, is_interleaved: bool = False) -> Tensor:
+    """`heads` is [tokens, heads, size], and `cos_sin` has a row for each token."""
+    cos, sin = cos_sin[:, None].chunk(2, dim=-1)
+    x = heads.float()
+    low, high = (x[..., 0::2], x[..., 1::2]) if is_interleaved else x.chunk(2, dim=-1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+
+
+def _by_slot(blocks: Tensor) -> Tensor:
+    return blocks.flatten(0, 1)
+
+
+class ReferenceAttention(Attention):
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def allocate_cache(self, spec: KVSpec, blocks: int, block_size: int) -> LayerCache:
+        shape = (2, blocks, block_size, spec.heads, spec.head_size)
+        keys, values = torch.empty(shape, dtype=getattr(torch, spec.dtype), device=self.device)
+        return LayerCache(spec, block_size, keys, values)
+
+    def read_cache(self, out: Tensor, cache: LayerCache, slots: Tensor) -> None:
+        out[0] = _by_slot(cache.keys)[slots]
+        out[1] = _by_slot(cache.values)[slots]
+
+    def write_cache(self, cache: LayerCache, slots: Tensor, data: Tensor) -> None:
+        _by_slot(cache.keys)[slots], _by_slot(cache.values)[slots] = data.to(cache.keys)
+
+    def rotary_write(
+        self, qkv: Tensor, cache: LayerCache, batch: Batch, options: AttentionOptions
+    ) -> None:
+        self.write_cache(cache, batch.slots, rotate_qkv(qkv, cache.spec, batch.positions, options))
+
+    def paged_attention(
+        self, out: Tensor, qkv: Tensor, cache: LayerCache, batch: Batch, options: AttentionOptions
+    ) -> None:
+        attend(out, qkv, cache, batch, options.scale)
+
+    def latent_write(
+        self,
+        rotary_queries: Tensor,
+        latents: Tensor,
+        cache: LatentCache,
+        batch: Batch,
+        options: MlaOptions,
+    ) -> None:
+        angles, rank, norm = options.cos_sin[batch.positions], cache.spec.rank, options.latent_norm
+        rotary_queries.copy_(_rotate(rotary_queries, angles, options.is_interleaved))
+        normed = rms_norm(latents[:, :rank], norm.weight, norm.epsilon)
+        rotated = _rotate(latents[:, None, rank:], angles, options.is_interleaved)[:, 0]
+        _by_slot(cache.latents)[batch.slots] = torch.cat([normed, rotated], dim=1).to(cache.latents)
+
+    def latent_attention(
+        self,
+        out: Tensor,
+        queries: Tensor,
+        rotary_queries: Tensor,
+        cache: LatentCache,
+        batch: Batch,
+        options: MlaOptions,
+    ) -> None:
+        for row, tokens, first in rows_of(batch):
+            query = torch.cat([queries[tokens], rotary_queries[tokens]], dim=-1).float()
+            length = first + len(query)
+            blocks = batch.block_tables[row, : -(-length // cache.latents.shape[1])]
+            latents = cache.latents[blocks].flatten(0, 1)[:length].float()
+            positions = torch.arange(length, device=self.device)
+            is_later = positions > positions[first:, None, None]
+            scores = (query @ latents.T * options.scale).masked_fill(is_later, -torch.inf)
+            out[tokens] = scores.softmax(-1) @ latents[:, : cache.spec.rank]

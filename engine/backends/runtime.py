@@ -1,0 +1,112 @@
+"""How work reaches a backend's device: copies, streams, events and captured graphs."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+# A Wait returns once the work that was queued before its making is done. Any thread may call it.
+Wait = Callable[[], None]
+# A Graph runs a captured step again, with all of its padding.
+Graph = Callable[[], None]
+
+
+@dataclass(frozen=True)
+class DeviceMemory:
+    total_bytes: int
+    free_bytes: int
+    held_bytes: int  # This process's tensors and workspaces take this much.
+
+
+class Runtime:
+    """As it stands, this serves a backend whose work is done when its call returns."""
+
+    device = torch.device("cpu")
+    is_async = False  # Whether work is queued, and runs behind the host.
+    can_capture = False
+    can_capture_host_calls = False
+
+    def host_tensor(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Allocates host memory that `copy` can use."""
+        return torch.empty(shape, dtype=dtype)
+
+    def copy(self, to: Tensor, source: Tensor) -> None:
+        """Queues a copy. The host may touch neither tensor until a later event is reached."""
+        to.copy_(source)
+
+    def upload(self, values: ArrayLike, dtype: torch.dtype, device: Any = None) -> Tensor:  # SHIM
+        """Queues a copy of the host's values into a new tensor on the device."""
+        array = np.asarray(values)
+        staged = self.host_tensor(array.shape, dtype)
+        staged.numpy()[...] = array
+        if not self.is_async:
+            return staged.to(self.device)
+        self.copy(copied := torch.empty(array.shape, dtype=dtype, device=self.device), staged)
+        return copied
+
+    def download(self, source: Tensor) -> Tensor:
+        """Queues a copy into a new host tensor, to be read once a later event is reached."""
+        self.copy(host := self.host_tensor(tuple(source.shape), source.dtype), source)
+        return host
+
+    def record_event(self) -> Wait:
+        """Marks the end of this thread's stream."""
+        return lambda: None
+
+    def side_stream(self) -> contextlib.AbstractContextManager[Any]:
+        """Within this context, the thread's work goes to a stream that does not wait for steps."""
+        return contextlib.nullcontext()
+
+    def memory(self) -> DeviceMemory | None:
+        """Returns None if tensors live in the host's memory."""
+        return None
+
+    def capture(self, step: Callable[[], None], tokens_per_row: int = 1) -> Graph:
+        """Records the kernels that `step` calls. It is called only if `can_capture` is set.
+
+        With several tokens per row, every token samples, and a replay's rows may differ in length
+        from each other and from the capture's.
+        """
+        raise NotImplementedError(f"{type(self).__name__} cannot capture a step")
+
+    def replay(self, graph: Graph, live_tokens: int) -> None:
+        """Runs a captured step.
+
+        The tokens from `live_tokens` on are padding, in rows of their own. Nothing reads their
+        results, so they may be left out.
+        """
+        graph()
+
+    def host_call(self, call: Callable[[], None]) -> None:
+        """Makes a call in its place among a step's kernels, such as an all-reduce.
+
+        With `can_capture_host_calls`, a captured step repeats its effect at every replay.
+        """
+        call()
+
+    def checksum(self, out: Tensor, data: Tensor) -> None:
+        """Sets the one int64 of `out` to the sum of SplitMix64 of each word and its place.
+
+        `data` is a frame's bytes on the device, a multiple of eight. Only an asynchronous runtime
+        is asked, because the host cannot read its frames.
+        """
+        words = data.view(torch.int64)
+        places = torch.arange(1, len(words) + 1, device=words.device)
+        x = words + places * (0x9E3779B97F4A7C15 - 2**64)
+        x = _xor_shifted(x, 30) * (0xBF58476D1CE4E5B9 - 2**64)
+        x = _xor_shifted(x, 27) * (0x94D049BB133111EB - 2**64)
+        out.copy_(_xor_shifted(x, 31).sum())
+
+    queues = property(lambda self: self.is_async)  # SHIM
+    mark = property(lambda self: self.record_event)  # SHIM
+    aside = property(lambda self: self.side_stream)  # SHIM
+
+
+def _xor_shifted(x: Tensor, bits: int) -> Tensor:
+    """Returns x ^ (x >> bits) for unsigned words. torch has signed ones, and shifts the sign in."""
+    return x ^ ((x >> bits) & (2 ** (64 - bits) - 1))

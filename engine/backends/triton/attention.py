@@ -1,0 +1,194 @@
+"""The `triton` backend's attention. A cache is [blocks, block_size, heads, head_size]."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from engine.backends.arguments import AttentionOptions, Batch, LatentCache, LayerCache, MlaOptions
+from engine.backends.base import Attention
+from engine.backends.triton.kernels import attention, frames, latent, rowwise
+from engine.backends.triton.runtime import BLOCK, TritonRuntime
+from engine.backends.triton.tiling import MAX_SPLITS, Tiling, tile_attention, tile_latent_attention
+from engine.models.spec import KVSpec
+
+
+class TritonAttention(Attention):
+    def __init__(self, runtime: TritonRuntime) -> None:
+        self._runtime = runtime
+
+    def allocate_cache(self, spec: KVSpec, blocks: int, block_size: int) -> LayerCache:
+        shape = (2, blocks, block_size, spec.heads, spec.head_size)
+        keys, values = torch.empty(
+            shape, dtype=getattr(torch, spec.dtype), device=self._runtime.device
+        )
+        return LayerCache(spec, block_size, keys, values)
+
+    def read_cache(self, out: Tensor, cache: LayerCache, slots: Tensor) -> None:
+        self._copy_tokens(out, cache, slots, into_cache=False)
+
+    def write_cache(self, cache: LayerCache, slots: Tensor, data: Tensor) -> None:
+        self._copy_tokens(data, cache, slots, into_cache=True)
+
+    def rotary_write(
+        self, qkv: Tensor, cache: LayerCache, batch: Batch, options: AttentionOptions
+    ) -> None:
+        spec = cache.spec
+        all_heads, block = qkv.shape[1] // spec.head_size, 2 * BLOCK // spec.head_size
+        self._runtime.launch(
+            rowwise.rotary_write,
+            (len(qkv), cdiv(all_heads, block)),
+            qkv,
+            cache.keys,
+            cache.values,
+            options.cos_sin,
+            batch.positions,
+            batch.slots,
+            *(options.qk_norm_weights or (None, None)),
+            float(options.qk_norm_epsilon),
+            HEADS=all_heads - 2 * spec.heads,
+            KV_HEADS=spec.heads,
+            HEAD_SIZE=spec.head_size,
+            ROTARY=options.cos_sin.shape[1],
+            BLOCK=block,
+        )
+
+    def paged_attention(
+        self, out: Tensor, qkv: Tensor, cache: LayerCache, batch: Batch, options: AttentionOptions
+    ) -> None:
+        spec, tokens = cache.spec, len(out)
+        heads = out.shape[1] // spec.head_size
+        rows, table_width = batch.block_tables.shape
+        tiling = tile_attention(spec, heads // spec.heads, rows, tokens, self._runtime.processors)
+        with self._merging(out, spec.head_size, tiling) as outputs:
+            self._runtime.launch(
+                attention.paged_attention,
+                (tiling.tiles * spec.heads, tiling.splits),
+                *outputs,
+                qkv,
+                cache.keys,
+                cache.values,
+                batch.query_starts,
+                batch.lengths,
+                batch.block_tables,
+                rows,
+                table_width,
+                options.scale * math.log2(math.e),
+                KV_HEADS=spec.heads,
+                GROUP=heads // spec.heads,
+                HEAD_SIZE=spec.head_size,
+                BLOCK_SIZE=cache.block_size,
+                QUERIES=tiling.queries,
+                KEYS=tiling.keys,
+                WIDEN=self._runtime.widens(qkv.dtype),
+                num_warps=tiling.warps,
+                num_stages=tiling.stages,
+            )
+
+    def latent_write(
+        self,
+        rotary_queries: Tensor,
+        latents: Tensor,
+        cache: LatentCache,
+        batch: Batch,
+        options: MlaOptions,
+    ) -> None:
+        tokens, heads, rotary_size = rotary_queries.shape
+        block = min(next_power_of_2(heads), 2 * BLOCK // next_power_of_2(rotary_size))
+        self._runtime.launch(
+            latent.latent_write,
+            (tokens, cdiv(heads, block)),
+            rotary_queries,
+            latents,
+            cache.latents,
+            options.cos_sin,
+            options.latent_norm.weight,
+            batch.positions,
+            batch.slots,
+            float(options.latent_norm.epsilon),
+            HEADS=heads,
+            RANK=cache.spec.rank,
+            ROTARY=rotary_size,
+            INTERLEAVED=options.is_interleaved,
+            BLOCK=block,
+        )
+
+    def latent_attention(
+        self,
+        out: Tensor,
+        queries: Tensor,
+        rotary_queries: Tensor,
+        cache: LatentCache,
+        batch: Batch,
+        options: MlaOptions,
+    ) -> None:
+        spec, (tokens, heads, rank) = cache.spec, out.shape
+        rows, table_width = batch.block_tables.shape
+        tiling = tile_latent_attention(spec, heads, rows, tokens, self._runtime.processors)
+        with self._merging(out, rank, tiling) as outputs:
+            self._runtime.launch(
+                latent.latent_attention,
+                (tiling.tiles * cdiv(heads, tiling.queries), tiling.splits),
+                *outputs,
+                queries,
+                rotary_queries,
+                cache.latents,
+                batch.query_starts,
+                batch.lengths,
+                batch.block_tables,
+                rows,
+                table_width,
+                options.scale * math.log2(math.e),
+                HEADS=heads,
+                RANK=rank,
+                ROTARY=spec.rotary_size,
+                BLOCK_SIZE=cache.latents.shape[1],
+                QUERIES=tiling.queries,
+                KEYS=tiling.keys,
+                WIDEN=self._runtime.widens(queries.dtype),
+                num_warps=tiling.warps,
+                num_stages=tiling.stages,
+            )
+
+    @contextlib.contextmanager
+    def _merging(self, out: Tensor, head_size: int, tiling: Tiling) -> Iterator[tuple[Tensor, ...]]:
+        """Gives an attention kernel its three outputs, and then merges its splits into `out`."""
+        outputs = (
+            out,
+            self._runtime.workspace("partials", tiling.most_partials * head_size),
+            self._runtime.workspace("statistics", tiling.most_partials * 2),
+        )
+        yield outputs
+        if tiling.splits > 1:
+            self._runtime.launch(
+                attention.merge_splits,
+                (out.numel() // head_size,),
+                *outputs,
+                tiling.splits,
+                HEAD_SIZE=head_size,
+                MAX_SPLITS=MAX_SPLITS,
+                num_warps=4 if head_size <= 256 else 8,
+            )
+
+    def _copy_tokens(
+        self, flat: Tensor, cache: LayerCache, slots: Tensor, into_cache: bool
+    ) -> None:
+        width = cache.spec.heads * cache.spec.head_size
+        columns = min(BLOCK, next_power_of_2(width))
+        per_program = 2 * BLOCK // columns
+        self._runtime.launch(
+            frames.copy_tokens,
+            (cdiv(len(slots), per_program), cdiv(width, columns)),
+            flat,
+            cache.keys,
+            cache.values,
+            slots,
+            len(slots),
+            INTO_CACHE=into_cache,
+            WIDTH=width,
+            TOKENS=per_program,
+            COLUMNS=columns,
+        )

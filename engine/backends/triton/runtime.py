@@ -1,0 +1,90 @@
+"""Launches Triton kernels: on a CUDA GPU, or on the CPU in Triton's interpreter."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from triton import cdiv
+
+from engine.backends.cuda import CudaRuntime
+from engine.backends.runtime import Graph, Runtime
+from engine.backends.triton.kernels import frames
+
+BLOCK = 1024  # A program of four warps takes this many elements: 16 bytes a thread in 16 bits.
+
+
+class TritonRuntime(Runtime):
+    is_async = True
+    can_capture = True
+    can_capture_host_calls = True
+    multiplies_bfloat16 = True
+
+    def __init__(self, processors: int) -> None:
+        self.processors = processors  # The GPU's count of streaming multiprocessors.
+        self.workspaces: dict[str, list[Tensor]] = {}
+
+    def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
+        # Triton is changing its default for fusion, and warns until one is chosen.
+        self.run_kernel(kernel, grid, *arguments, enable_fp_fusion=True, **options)
+
+    def run_kernel(
+        self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any
+    ) -> None:
+        kernel[grid](*arguments, **options)
+
+    def wide_product(self, out: Tensor, a: Tensor, b: Tensor) -> None:
+        """Multiplies 16-bit matrices into float32. cuBLAS sums in float32, so none is widened."""
+        torch.mm(a, b, out_dtype=out.dtype, out=out)
+
+    def widens(self, dtype: torch.dtype) -> bool:
+        """Whether tiles of this dtype are multiplied in float32."""
+        return dtype == torch.float32 or (dtype == torch.bfloat16 and not self.multiplies_bfloat16)
+
+    def workspace(self, name: str, size: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        """Returns memory for a step's own use. The warm-up brings each workspace to its full size.
+
+        One that is outgrown is kept, because a graph may hold its address.
+        """
+        made = self.workspaces.setdefault(name, [])
+        if not made or len(made[-1]) < size:
+            made.append(torch.empty(size, dtype=dtype, device=self.device))
+        return made[-1][:size]
+
+    def checksum(self, out: Tensor, data: Tensor) -> None:
+        words = data.view(torch.int64)
+        out.zero_()
+        self.launch(frames.checksum, (cdiv(len(words), 4096),), out, words, len(words), BLOCK=4096)
+
+
+class GpuRuntime(TritonRuntime, CudaRuntime):
+    def __init__(self) -> None:
+        CudaRuntime.__init__(self)
+        properties = torch.cuda.get_device_properties(self.device)
+        TritonRuntime.__init__(self, properties.multi_processor_count)
+
+
+class Interpreter(TritonRuntime):
+    """Serves tests. Work is done at once, but the engine stages and waits as it does for a GPU."""
+
+    multiplies_bfloat16 = False  # The interpreter's tl.dot takes the bits for integers.
+
+    def __init__(self, processors: int = 1) -> None:
+        super().__init__(processors)
+        self._lock = threading.Lock()  # The interpreter keeps the running program's id in a global.
+
+    def run_kernel(
+        self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any
+    ) -> None:
+        # Lanes that are masked off compute infinities, as they do on a GPU.
+        with self._lock, np.errstate(all="ignore"):
+            super().run_kernel(kernel, grid, *arguments, **options)
+
+    def wide_product(self, out: Tensor, a: Tensor, b: Tensor) -> None:
+        torch.mm(a.float(), b.float(), out=out)  # torch has `out_dtype` only on a GPU.
+
+    def capture(self, step: Callable[[], None], tokens_per_row: int = 1) -> Graph:
+        """Nothing is recorded: the step runs again, on the same static buffers."""
+        return step

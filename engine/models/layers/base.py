@@ -1,0 +1,68 @@
+"""The pieces that layers are made of, and the two protocols that the decoder calls."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from engine.backends.arguments import Batch
+from engine.backends.base import Matmul
+from engine.quantization.weight import Weight
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A weight and its bias as they are loaded, before the backend has prepared them."""
+
+    weight: Weight
+    bias: Tensor | None = None
+
+    def select_rows(self, rows: range) -> "Matrix":
+        bias = None if self.bias is None else self.bias[rows.start : rows.stop]
+        return Matrix(self.weight.select_rows(rows), bias)
+
+    def split_heads(self, heads: int, first_rows: int) -> tuple["Matrix", "Matrix"]:
+        """Returns the first so many rows of every head, and then the other rows of every head."""
+        size = self.weight.shape[0] // heads
+        starts = range(0, heads * size, size)
+        return (
+            concat([self.select_rows(range(at, at + first_rows)) for at in starts]),
+            concat([self.select_rows(range(at + first_rows, at + size)) for at in starts]),
+        )
+
+
+def concat(matrices: Sequence[Matrix]) -> Matrix:
+    """Stacks the rows of matrices that take one input. Either all have a bias, or none has."""
+    first, *others = matrices
+    biases = [matrix.bias for matrix in matrices if matrix.bias is not None]
+    weight = first.weight.concat([other.weight for other in others])
+    return Matrix(weight, torch.cat(biases) if biases else None)
+
+
+@dataclass(frozen=True)
+class Linear:
+    matmul: Matmul
+    weight: Any
+    bias: Tensor | None
+
+    def __call__(self, out: Tensor, x: Tensor) -> Tensor:
+        """`out` may have more rows than `x`. Returns the rows that were written."""
+        self.matmul.linear(out := out[: len(x)], x, self.weight, self.bias)
+        return out
+
+
+class Mixer(Protocol):
+    """The part of a layer in which tokens meet, cut in two where its caches are complete."""
+
+    output: Linear  # With several ranks, it gives one rank's term of the all-reduce.
+
+    def write(self, x: Tensor, caches: Sequence[Any], batch: Batch) -> None: ...
+
+    def read(self, x: Tensor, caches: Sequence[Any], batch: Batch) -> Tensor:
+        """Follows `write`, and returns the input of `output`."""
+
+
+class FeedForward(Protocol):
+    def __call__(self, out: Tensor, x: Tensor) -> None: ...

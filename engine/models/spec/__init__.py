@@ -1,0 +1,52 @@
+"""A model as plain numbers: enough to plan its memory and to build it, without torch."""
+
+from engine.models.spec.block import BlockSpec, BufferSpec, MatrixSpec, NormSpec, part_of
+from engine.models.spec.cache import (
+    CacheSpec,
+    Dtype,
+    KVSpec,
+    LatentSpec,
+    StateSpec,
+    divisions,
+    item_bytes,
+)
+from engine.models.spec.mixer import (
+    HEAD_SIZES,
+    AttentionSpec,
+    MlaSpec,
+    RopeScaling,
+    RopeSpec,
+    Rows,
+    SsmSpec,
+    rows_in_turn,
+)
+from engine.models.spec.mlp import MlpSpec, MoeSpec, Routing
+from engine.models.spec.model import LayerSpec, ModelSpec
+
+__all__ = [
+    "HEAD_SIZES",
+    "AttentionSpec",
+    "BlockSpec",
+    "BufferSpec",
+    "CacheSpec",
+    "Dtype",
+    "KVSpec",
+    "LatentSpec",
+    "LayerSpec",
+    "MatrixSpec",
+    "MlaSpec",
+    "MlpSpec",
+    "ModelSpec",
+    "MoeSpec",
+    "NormSpec",
+    "RopeScaling",
+    "RopeSpec",
+    "Routing",
+    "Rows",
+    "SsmSpec",
+    "StateSpec",
+    "divisions",
+    "item_bytes",
+    "part_of",
+    "rows_in_turn",
+]

@@ -1,0 +1,76 @@
+"""What every mixer and MLP declares: its matrices, its buffers and how ranks divide it.
+
+A shape is written here once. The memory plan adds these declarations up, and the layers are loaded
+from them.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Literal, NamedTuple, Self
+
+import msgspec
+
+from engine.backends.info import Feature
+
+
+def part_of(total: int, rank: int, ranks: int) -> range:
+    """Returns a rank's heads or columns. With fewer of those than ranks, neighbours share one."""
+    first = rank * total // ranks
+    return range(first, max((rank + 1) * total // ranks, first + 1))
+
+
+class MatrixSpec(NamedTuple):
+    rows: int
+    columns: int
+    has_bias: bool = False
+
+
+class BufferSpec(NamedTuple):
+    """Working memory with a row for each token. Layers share a buffer of one name and shape."""
+
+    shape: tuple[int, ...]
+    dtype: Literal["float32", "int32"] | None = None  # None is the backend's activation dtype.
+
+    def token_bytes(self, value_bytes: int) -> int:
+        return math.prod(self.shape) * (4 if self.dtype else value_bytes)
+
+
+class NormSpec(msgspec.Struct, frozen=True, omit_defaults=True):
+    """An RMS norm, by its name in the checkpoint."""
+
+    name: str
+    epsilon: float
+    is_centered: bool = False  # The checkpoint stores the weight's distance from 1.
+
+
+class BlockSpec(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A mixer or an MLP. `hidden` is always the model's hidden size."""
+
+    name: str  # The checkpoint has the block under this name, within its layer.
+
+    def matrices(self, hidden: int) -> dict[str, MatrixSpec]:
+        """Returns the weight matrices, by their names within the block."""
+        raise NotImplementedError
+
+    def buffers(self, hidden: int) -> dict[str, BufferSpec]:
+        raise NotImplementedError
+
+    def shard(self, ranks: int) -> Self:
+        """Returns the sizes of what each of so many ranks holds."""
+        raise NotImplementedError
+
+    def sharded_sizes(self, ranks: int) -> dict[str, int]:
+        """Returns the sizes that a TP size must divide, by the words that an error uses."""
+        raise NotImplementedError
+
+    def problems(self) -> Iterator[str]:
+        """Yields each size that the kernels cannot compute."""
+        yield from ()
+
+    def features(self) -> set[Feature]:
+        """Returns what a backend must offer for this block."""
+        return set()
+
+    def weight_count(self, hidden: int) -> int:
+        """Counts the values in the matrices. Biases and norm weights are too small to matter."""
+        return sum(matrix.rows * matrix.columns for matrix in self.matrices(hidden).values())

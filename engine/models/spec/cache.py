@@ -1,0 +1,63 @@
+"""The three kinds of cache. Planning, allocation and the handoff see a model only as these."""
+
+from typing import Literal
+
+import msgspec
+
+Dtype = Literal["bfloat16", "float16", "float32"]
+
+
+def item_bytes(dtype: Dtype) -> int:
+    return 4 if dtype == "float32" else 2
+
+
+class KVSpec(msgspec.Struct, frozen=True, tag="kv"):
+    """A cache of one key and one value for each token and head."""
+
+    heads: int
+    head_size: int
+    dtype: Dtype
+
+    @property
+    def token_bytes(self) -> int:
+        return 2 * self.heads * self.head_size * item_bytes(self.dtype)
+
+
+class LatentSpec(msgspec.Struct, frozen=True, tag="latent"):
+    """A cache of one latent for each token, which all heads share."""
+
+    rank: int
+    rotary_size: int
+    dtype: Dtype
+
+    @property
+    def token_bytes(self) -> int:
+        return (self.rank + self.rotary_size) * item_bytes(self.dtype)
+
+
+class StateSpec(msgspec.Struct, frozen=True, tag="state"):
+    """A float32 state for each sequence. The heads of a group share their query and key."""
+
+    groups: int
+    heads: int
+    key_size: int
+    value_size: int
+    taps: int  # The convolution spans this many tokens.
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.groups * self.key_size + self.heads * self.value_size
+
+    @property
+    def size_bytes(self) -> int:
+        return 4 * ((self.taps - 1) * self.channels + self.heads * self.key_size * self.value_size)
+
+
+CacheSpec = KVSpec | LatentSpec | StateSpec
+
+
+def divisions(spec: CacheSpec) -> int:
+    """Ranks divide a cache by KV heads or by groups. Every rank holds the whole of a latent."""
+    if isinstance(spec, LatentSpec):
+        return 1
+    return spec.heads if isinstance(spec, KVSpec) else spec.groups

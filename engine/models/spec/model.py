@@ -1,0 +1,142 @@
+"""A model as a list of layer specs, and the totals that planning takes from them."""
+
+import msgspec
+from msgspec.structs import replace
+
+from engine.backends.info import Feature
+from engine.models.spec.block import BlockSpec, BufferSpec, NormSpec
+from engine.models.spec.cache import CacheSpec, Dtype, StateSpec, item_bytes
+from engine.models.spec.mixer import AttentionSpec, MlaSpec, SsmSpec
+from engine.models.spec.mlp import MlpSpec, MoeSpec
+from engine.quantization.layouts import Quantization
+
+
+class LayerSpec(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A norm and a mixer, and then usually a norm and an MLP. Each adds to the residual."""
+
+    mixer_norm: NormSpec
+    mixer: AttentionSpec | MlaSpec | SsmSpec
+    mlp_norm: NormSpec | None = None
+    mlp: MlpSpec | MoeSpec | None = None
+
+    @property
+    def blocks(self) -> tuple[BlockSpec, ...]:
+        return (self.mixer, self.mlp) if self.mlp else (self.mixer,)
+
+    def shard(self, ranks: int) -> "LayerSpec":
+        mlp = self.mlp.shard(ranks) if self.mlp else None
+        return replace(self, mixer=self.mixer.shard(ranks), mlp=mlp)
+
+    def weight_bytes(self, hidden: int, dtype: Dtype) -> int:
+        return sum(block.weight_count(hidden) for block in self.blocks) * item_bytes(dtype)
+
+
+class ModelSpec(msgspec.Struct, frozen=True):
+    architecture: str
+    identity: str  # Two identities are equal only for equal weights and settings.
+    folder: str | None  # With None, the weights are dummies.
+    dtype: Dtype
+    vocab_size: int
+    hidden_size: int
+    max_positions: int
+    layers: tuple[LayerSpec, ...]
+    final_norm: NormSpec
+    tied_embeddings: bool = False
+    embedding_name: str = "model.embed_tokens"
+    layers_name: str = "model.layers"
+    quantization: Quantization | None = None
+    # Among the shards of a model, only the first rank's holds the embedding and the output head.
+    has_embeddings: bool = True
+
+    def shard(self, rank: int, ranks: int) -> "ModelSpec":
+        """Returns the sizes of what one rank holds."""
+        if ranks == 1:
+            return self
+        layers = tuple(layer.shard(ranks) for layer in self.layers)
+        return replace(self, layers=layers, has_embeddings=rank == 0)
+
+    @property
+    def num_layers(self) -> int:
+        return len(self.layers)
+
+    @property
+    def blocks(self) -> tuple[BlockSpec, ...]:
+        """The distinct mixers and MLPs."""
+        return tuple(dict.fromkeys(block for layer in self.layers for block in layer.blocks))
+
+    @property
+    def features(self) -> frozenset[Feature]:
+        """What a backend must offer to serve the model."""
+        return frozenset(feature for block in self.blocks for feature in block.features())
+
+    @property
+    def is_moe(self) -> bool:
+        return "moe" in self.features
+
+    @property
+    def quantization_label(self) -> str | None:
+        return self.quantization.layout.label if self.quantization else None
+
+    @property
+    def cache_specs(self) -> tuple[CacheSpec, ...]:
+        """Every layer's caches, in order. Outside the model, a "layer" is an index into these."""
+        return tuple(cache for layer in self.layers for cache in layer.mixer.caches(self.dtype))
+
+    @property
+    def kv_token_bytes(self) -> int:
+        return sum(s.token_bytes for s in self.cache_specs if not isinstance(s, StateSpec))
+
+    @property
+    def state_bytes(self) -> int:
+        """The size of one sequence's recurrent states."""
+        return sum(s.size_bytes for s in self.cache_specs if isinstance(s, StateSpec))
+
+    @property
+    def supports_prefix_cache(self) -> bool:
+        """A recurrent state sums up a whole sequence, so no part of it can be shared."""
+        return not self.state_bytes
+
+    @property
+    def supports_rollback(self) -> bool:
+        """Whether a rejected draft token can be taken back. A recurrent state cannot forget."""
+        return not self.state_bytes
+
+    @property
+    def weight_bytes(self) -> int:
+        """The size of the weights once they are loaded, and so dequantised."""
+        size_bytes = sum(layer.weight_bytes(self.hidden_size, self.dtype) for layer in self.layers)
+        if self.has_embeddings:
+            tables = 1 if self.tied_embeddings else 2
+            size_bytes += tables * self.vocab_size * self.hidden_size * item_bytes(self.dtype)
+        return size_bytes
+
+    def rope_bytes(self, positions: int) -> int:
+        ropes = {layer.mixer.rope for layer in self.layers if not isinstance(layer.mixer, SsmSpec)}
+        return 4 * positions * sum(rope.size for rope in ropes)
+
+    @property
+    def token_buffers(self) -> dict[str, BufferSpec]:
+        """The decoder's own buffers that have a row for each token."""
+        return dict.fromkeys(("residual", "x", "delta"), BufferSpec((self.hidden_size,)))
+
+    @property
+    def sample_buffers(self) -> dict[str, BufferSpec]:
+        """The decoder's buffers that have a row for each sample."""
+        return {
+            "residual": BufferSpec((self.hidden_size,)),
+            "mixed": BufferSpec((self.layers[-1].mixer.output_size,)),
+            "logits": BufferSpec((self.vocab_size if self.has_embeddings else 0,), "float32"),
+        }
+
+    def activation_bytes(self, tokens: int, samples: int, value_bytes: int = 4) -> int:
+        named = set(self.token_buffers.items())
+        for block in self.blocks:
+            named.update(block.buffers(self.hidden_size).items())
+        token_bytes = sum(buffer.token_bytes(value_bytes) for _, buffer in named)
+        sample_bytes = sum(b.token_bytes(value_bytes) for b in self.sample_buffers.values())
+        return tokens * token_bytes + samples * sample_bytes
+
+    family = property(lambda self: self.architecture)  # SHIM
+    fp8_block = property(lambda self: self.quantization)  # SHIM
+    latent = property(lambda self: "mla" in self.features)  # SHIM
+    head_size = property(lambda self: self.rope_bytes(1) // 4)  # SHIM

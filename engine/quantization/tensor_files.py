@@ -1,0 +1,54 @@
+"""Reads slices of named tensors from a set of safetensors files."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from engine.errors import ConfigError
+
+_UNQUANTIZED = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+
+class TensorFiles:
+    def __init__(self, paths: Iterable[Path]) -> None:
+        self._file_of: dict[str, Path] = {}
+        for path in paths:
+            try:
+                with safe_open(path, "pt") as file:
+                    self._file_of |= dict.fromkeys(file.keys(), path)
+            except (OSError, SafetensorError) as error:
+                raise ConfigError(
+                    f"model: cannot read {path} ({error}). Download or save it again"
+                ) from error
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._file_of
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        with safe_open(self._file_of[name], "pt") as file:
+            return tuple(file.get_slice(name).get_shape())
+
+    def read(self, name: str, shape: tuple[int, ...], cuts: Sequence[range]) -> Tensor:
+        """Checks the tensor's shape, and reads the given range of each leading dimension."""
+        # The file is opened anew each time, so that its pages leave this process with the tensor.
+        with safe_open(self._file_of[name], "pt") as file:
+            stored = file.get_slice(name)
+            if tuple(stored.get_shape()) != shape:
+                raise ConfigError(
+                    f"model: {name} has the shape {tuple(stored.get_shape())}, but config.json"
+                    f" (with hf_overrides) calls for {shape}"
+                )
+            ranges = [*cuts, *map(range, shape[len(cuts) :])]
+            tensor: Tensor = stored[tuple(slice(cut.start, cut.stop) for cut in ranges)]
+        return tensor
+
+    def read_unquantized(self, name: str, shape: tuple[int, ...], cuts: Sequence[range]) -> Tensor:
+        tensor = self.read(name, shape, cuts)
+        if tensor.dtype not in _UNQUANTIZED:
+            raise ConfigError(
+                f"model: {name} is quantised ({tensor.dtype}), which is not supported"
+            )
+        return tensor
