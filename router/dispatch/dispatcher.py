@@ -82,8 +82,6 @@ class Dispatcher:
         if self.queued >= self._max_queued:
             raise ApiError(429, "The server's queue is full. Try again shortly.")
 
-    require_room = require_capacity
-
     def submit(self, request_ids: Sequence[str], record: ResumeRecord) -> None:
         """Queues the choices of one prompt. The caller has checked `require_capacity`."""
         first = Request(AttemptId(request_ids[0]), record)

@@ -12,7 +12,7 @@ import msgspec
 
 from router.config import RouterSettings, WorkerEntry
 from router.monitor.metrics import Metrics, decode_cache_use
-from router.monitor.timer import RequestTimer, Stage
+from router.monitor.timeline import RequestTimeline, Stage
 from router.monitor.workers import bytes_by_source
 from router.workers.client import EngineClient
 
@@ -166,7 +166,7 @@ class LiveView:
             samples=[sample for sample in self._samples if sample.at > after],
             workers=[self._worker(entry) for entry in registry.entries.values()],
             links=[link for link in links if link.bytes_per_s or link.is_broken],
-            requests=[self._request(timer) for timer in metrics.recent],
+            requests=[self._request(timeline) for timeline in metrics.recent],
             notices=list(self._notices),
         )
 
@@ -212,16 +212,19 @@ class LiveView:
             tokens_per_s=self._rate(name, "tokens"),
         )
 
-    def _request(self, timer: RequestTimer) -> Request:
+    def _request(self, timeline: RequestTimeline) -> Request:
         return Request(
-            id=timer.request_id,
-            outcome=timer.outcome,
-            workers=timer.workers,
-            prompt_tokens=timer.prompt_tokens,
-            output_tokens=sum(timer.tokens),
-            choices=len(timer.tokens),
-            resumes=timer.resumes,
-            stages=[(stage, at + self._to_unix) for stage, at in timer.stages],
-            first_token_at=timer.first_token_at + self._to_unix if timer.first_token_at else None,
-            ended_at=timer.ended + self._to_unix if timer.ended else None,
+            id=timeline.request_id,
+            outcome=timeline.outcome,
+            workers=timeline.workers,
+            prompt_tokens=timeline.prompt_tokens,
+            output_tokens=sum(timeline.output_tokens),
+            choices=len(timeline.output_tokens),
+            resumes=timeline.resumes,
+            stages=[(stage, at + self._to_unix) for stage, at in timeline.stages],
+            first_token_at=self._unix_time(timeline.first_token_at),
+            ended_at=self._unix_time(timeline.ended_at),
         )
+
+    def _unix_time(self, at: float) -> float | None:
+        return at + self._to_unix if at else None

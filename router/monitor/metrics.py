@@ -3,7 +3,7 @@
 import contextlib
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, get_args
+from typing import get_args
 
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -14,11 +14,9 @@ from router.dispatch.actions import Cause
 from router.dispatch.dispatcher import Dispatcher
 from router.errors import ApiError
 from router.monitor.histogram import Histogram
+from router.monitor.timeline import RequestTimeline
 from router.monitor.workers import WorkerCollector
 from router.routing.registry import WorkerRegistry
-
-if TYPE_CHECKING:
-    from router.monitor.timer import RequestTimer
 
 _SECONDS = tuple(round(m * 10.0**e, 4) for e in range(-3, 3) for m in (1, 1.5, 2.5, 4, 6))
 _TOKENS = tuple(m * 10**e for e in range(6) for m in (1, 2, 5))
@@ -43,7 +41,7 @@ class Metrics(Collector):
         self.outcomes = dict.fromkeys(("stop", "length", "abort", "error"), 0)
         self.resumes: dict[Cause, int] = dict.fromkeys(get_args(Cause), 0)
         self.refusals = dict.fromkeys(_REFUSALS, 0)  # The keys are HTTP statuses.
-        self.recent: deque[RequestTimer] = deque(maxlen=_RECENT_REQUESTS)
+        self.recent: deque[RequestTimeline] = deque(maxlen=_RECENT_REQUESTS)
         self._registry = CollectorRegistry()
         self._registry.register(self)
         workers = WorkerCollector(settings.transport, dispatcher.registry, dispatcher.link_health)

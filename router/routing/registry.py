@@ -41,8 +41,6 @@ class WorkerRegistry:
             return max(report.capacity.tokens for report in reports)
         return self._last_decode_pool_tokens if role == "decode" else None
 
-    pool_tokens = block_pool_tokens
-
     def replace(self, entries: Iterable[WorkerEntry]) -> None:
         """The caller must then call `Dispatcher.review`."""
         self.entries = {entry.engine_id: entry for entry in entries}

@@ -84,9 +84,6 @@ class EngineClient:
 
     # The frontend calls these methods.
 
-    def trouble(self) -> str | None:
-        return self.unready_reason()
-
     def unready_reason(self) -> str | None:
         """Says why a new request could not be served now."""
         if self._closed_because:

@@ -1,4 +1,4 @@
-"""The real dispatcher in front of workers that a test has started."""
+"""Puts the router's real engine client in front of workers that a test has started."""
 
 import asyncio
 import contextlib

@@ -7,7 +7,7 @@ const CHARTS = [
   { title: "Requests", format: number, series: [["running", "running", "decode"], ["waiting", "waiting", "transfer"]], least: 2 },
 ];
 const PLOT = { left: 48, top: 6, bottom: 120 };
-let pointedShare = null; // How far along the time axis the pointer is.
+let pointedShare = null; // The pointer is this far along the time axis.
 
 function makeCharts(redraw) {
   for (const chart of CHARTS) {

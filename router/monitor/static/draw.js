@@ -1,4 +1,4 @@
-// Making elements and writing figures. Text enters the page only as text nodes, never as markup.
+// These helpers make elements and format figures. Text enters the page only as text nodes, never as markup.
 
 const byId = (id) => document.getElementById(id);
 

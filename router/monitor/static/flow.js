@@ -1,8 +1,8 @@
-// The router and the workers as cards, and the links between them with their KV rates.
+// Draws the router and the workers as cards, and the links between them with their KV rates.
 
 const STATE_COLORS = { ready: "good", starting: "warn", restarting: "warn", draining: "warn", removed: "dim" };
 const stateColor = (state) => STATE_COLORS[state] ?? "bad";
-const MOST_DETAILED_CARDS = 4; // In a column.
+const MOST_DETAILED_CARDS = 4; // The limit applies to each column.
 const MOST_IDLE_LINKS = 36;
 const MOST_LABELS = 8;
 

@@ -53,7 +53,7 @@ async function poll() {
     const response = await fetch(`dashboard/data?after=${samples.at(-1)?.at ?? 0}`, { signal: AbortSignal.timeout(5000) });
     if (response.ok) fresh = await response.json();
   } catch {
-    // The router is away, which the page says below.
+    // The router is away, and the page reports that.
   }
   document.querySelector("main").classList.toggle("stale", !fresh);
   if (!fresh) {
@@ -84,7 +84,7 @@ byId("pause").onclick = ({ target }) => {
   target.textContent = isPaused ? "Resume" : "Pause";
   if (isPaused) setHealth("paused", "dim");
 };
-// Not on a click alone: a redraw between press and release would swallow it.
+// A click alone is not enough, because a redraw between press and release would swallow it.
 byId("timeline").onpointerdown = byId("timeline").onclick = ({ target }) => {
   const row = target.closest("tbody tr");
   if (row) chooseRequest(row.dataset.id);

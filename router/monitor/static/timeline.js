@@ -2,7 +2,7 @@
 
 const STAGES = ["queue", "prefill", "transfer", "decode"];
 const OUTCOMES = { running: ["running", ""], stop: ["done", "good"], length: ["done (length)", "good"], abort: ["hung up", "dim"], error: ["failed", "bad"] };
-const ROW_PX = 22, ROWS_IN_VIEW = 17; // As page.css has them.
+const ROW_PX = 22, ROWS_IN_VIEW = 17; // Both values must match page.css.
 let chosenRequest = null;
 
 function spansOf(request, now) {
