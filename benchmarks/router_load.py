@@ -25,7 +25,7 @@ import psutil
 import tokenizers
 from stand_in import StandIns, Streams
 
-from cluster.ray_runtime.actors import Host
+from cluster.ray_runtime.actors import ServiceActor
 from engine.models.hf_config import GenerationDefaults
 from engine.models.hub import find_tokenizer
 from engine.protocol.address import Address
@@ -41,7 +41,7 @@ CHAT = {"messages": [{"role": "user", "content": "Tell me a story."}], "max_toke
 def host_router(settings: RouterSettings, cpu: int, log_path: str, pipe: Connection) -> None:
     """Runs the router's actor without Ray, and answers each True with its CPU time so far."""
     os.sched_setaffinity(0, [cpu])
-    host = Host("router", log_path, {})
+    host = ServiceActor("router", log_path, {})
     host.load(settings)
     serving = threading.Thread(target=host.call, args=["serve"], daemon=True)
     serving.start()

@@ -1,10 +1,11 @@
-"""Everything that one worker is told at its start."""
+"""The settings of one rank of a worker. cluster/planning/settings.py builds them."""
 
 from typing import Any, Literal
 
 import msgspec
 from msgspec.structs import replace
 
+from engine.backends.registry import backend_info
 from engine.models.spec import ModelSpec, part_of
 from engine.protocol.address import Address
 from engine.protocol.kv_store import StoreAccess
@@ -12,10 +13,10 @@ from engine.protocol.messages import Capacity, Role
 
 
 class KVCacheBudget(msgspec.Struct, frozen=True):
-    """For a worker that sizes its own pool, once it has seen what the rest takes."""
+    """With a budget, a worker sizes its own block pool, once it has seen what the rest takes."""
 
-    gpu_share: float  # Of the GPU's memory, for all of this worker's needs.
-    reserved_bytes: int  # For what that measurement misses: the driver, graphs and frames.
+    gpu_share: float  # All of the worker's needs must fit in this share of the GPU's memory.
+    reserved_bytes: int  # It covers what the worker cannot measure: the driver, graphs and frames.
 
 
 class Shard(msgspec.Struct, frozen=True):
@@ -23,7 +24,7 @@ class Shard(msgspec.Struct, frozen=True):
 
     rank: int = 0
     ranks: int = 1
-    rendezvous_file: str = ""  # Where they find each other. It must not exist before.
+    rendezvous_file: str = ""  # The ranks find each other through it. It must not exist yet.
 
 
 class EngineSettings(msgspec.Struct, frozen=True):
@@ -33,18 +34,18 @@ class EngineSettings(msgspec.Struct, frozen=True):
     max_model_len: int
     max_num_batched_tokens: int
     threads: int = 1
-    capture_sizes: tuple[int, ...] = ()  # Empty: every step runs eagerly.
+    capture_sizes: tuple[int, ...] = ()  # With no sizes, every step runs eagerly.
     enable_prefix_caching: bool = True
     async_scheduling: bool = False
     poison_free_blocks: bool = False
-    kv_budget: KVCacheBudget | None = None  # With one, `capacity.blocks` is only an estimate.
+    kv_budget: KVCacheBudget | None = None  # If set, `capacity.blocks` is only an estimate.
     shard: Shard = Shard()
-    speculative_tokens: int = 0  # The longest draft that a decode row may carry.
+    speculative_tokens: int = 0  # A decode row may carry at most this many draft tokens.
     speculative_method: str = "suffix"  # It names a row of decode.speculation.drafter.DRAFTERS.
 
     @property
     def own_model(self) -> ModelSpec:
-        """The sizes of what this rank holds."""
+        """Returns the spec of the shard that this rank holds."""
         return self.model.shard(self.shard.rank, self.shard.ranks)
 
     @property
@@ -53,22 +54,23 @@ class EngineSettings(msgspec.Struct, frozen=True):
 
     @property
     def max_verified_tokens(self) -> int:
-        """Of a step with drafts. In a larger one, a token costs as much as a right guess saves."""
+        """Returns the most tokens in a step that verifies draft tokens."""
         if not self.speculative_tokens:
             return 0
         wanted = self.capacity.max_num_seqs * (1 + self.speculative_tokens)
-        return min(wanted, self.max_step_tokens, 256 if self.backend == "triton" else 32)
+        worthwhile = backend_info(self.backend).step_costs.max_verified_tokens
+        return min(wanted, self.max_step_tokens, worthwhile)
 
     @property
     def max_samples(self) -> int:
-        """Of one step: the rows of its logits."""
+        """Returns the most rows that one step's logits can have."""
         return max(self.capacity.max_num_seqs, self.max_verified_tokens)
 
 
 class TokenizerSource(msgspec.Struct, frozen=True):
-    """What grammars are compiled for. A worker's host need not have the tokenizer's files."""
+    """The tokenizer that grammars are compiled for. A worker's node need not have its files."""
 
-    definition: bytes  # As in tokenizer.json.
+    definition: bytes  # It is the content of tokenizer.json.
     vocab_size: int
     eos_token_ids: tuple[int, ...]
 
@@ -90,7 +92,7 @@ def MooncakeSettings(*fields: Any) -> TransportSettings:
 
 
 class TransferSettings(msgspec.Struct, frozen=True):
-    peers: int  # The number of workers in the other role.
+    peers: int  # The other role had this many workers when this one was placed.
     timeout_s: float = 15.0
     transport: TransportSettings = TransportSettings()
     peer_ranks: int = 1
@@ -113,9 +115,9 @@ class WorkerSettings(msgspec.Struct, frozen=True):
     address: Address
     engine: EngineSettings
     transfer: TransferSettings
-    secret: str = ""  # The cluster's. It signs every message.
-    router_timeout_s: float | None = None  # After this long a silence, it drops its requests.
-    step_timeout_s: float | None = None  # After this long in one step, it ends itself.
+    secret: str = ""  # The cluster's secret signs every message.
+    router_timeout_s: float | None = None  # It drops its requests after so long without a poll.
+    step_timeout_s: float | None = None  # It ends itself after so long in one step.
     silence_timeout_s: float = 8.0  # A rank that answers no probe for this long counts as dead.
     log_steps: bool = False
     tokenizer: TokenizerSource = TokenizerSource(b"", 0, ())
@@ -123,7 +125,7 @@ class WorkerSettings(msgspec.Struct, frozen=True):
 
     @property
     def tp_sizes(self) -> tuple[int, int]:
-        """The ranks of a prefill worker, and of a decode worker."""
+        """Returns the TP size of a prefill worker, and that of a decode worker."""
         own, other = self.engine.shard.ranks, self.transfer.peer_ranks
         return (own, other) if self.role == "prefill" else (other, own)
 

@@ -11,6 +11,7 @@ from engine.protocol.messages import Role
 
 # A `format` names a spelling that cluster/config/values.py reads.
 Seconds = Annotated[float, Meta(gt=0, lt=1e6, extra={"format": "seconds"})]
+WorkerState = Literal["starting", "serving", "draining", "failed"]
 
 
 class RouterConfig(msgspec.Struct, frozen=True):
@@ -32,7 +33,7 @@ class WorkerEntry(msgspec.Struct, frozen=True):
     engine_id: str
     role: Role
     address: Address
-    state: Literal["starting", "serving", "draining", "failed"] = "serving"
+    state: WorkerState = "serving"
     starts: int = 0  # It counts every attempt, so that even a quick restart shows.
     restarts: int = 0  # It counts only the restarts that succeeded.
 
@@ -81,30 +82,12 @@ class RouterSettings(msgspec.Struct, frozen=True):
     reasoning_parser: str | None = None
     cluster_name: str = ""
     restarts: int = 0  # How often the router itself has been restarted.
-    # The fields from here on are being replaced by `config`.
-    api_key: str | None = None
-    max_queued_requests: int = 1024
-    keep_alive_s: int = 120
-    drain_timeout_s: float = 30.0
-    failover_timeout_s: float = 0.0
-    allowed_origins: tuple[str, ...] = ()
-    routing: RoutingSettings = RoutingSettings()
-
-    def __post_init__(self) -> None:
-        keys = "api_key max_queued_requests keep_alive_s drain_timeout_s failover_timeout_s"
-        names, force = [*keys.split(), "allowed_origins"], msgspec.structs.force_setattr
-        if not hasattr(config := self.config, "policy"):
-            old = {name: getattr(self, name) for name in names}
-            old |= {"host": config.host, "port": config.port} if config else {}
-            old |= {name: getattr(self.routing, name) for name in ("policy", "local_prefill_steps")}
-            force(self, "config", RouterConfig(**old))
-            force(self, "model_identity", self.routing.model_identity)
-            return
-        for name in names:
-            force(self, name, getattr(config, name))
-        routing = RoutingSettings(config.policy, self.model_identity, config.local_prefill_steps)
-        force(self, "routing", routing)
 
     @property
     def address(self) -> Address:
         return Address(self.config.host, self.config.port)
+
+    @property
+    def routing(self) -> RoutingSettings:
+        config = self.config
+        return RoutingSettings(config.policy, self.model_identity, config.local_prefill_steps)

@@ -15,12 +15,13 @@ from cluster.cli.doctor import run_doctor
 from cluster.cli.join import run_join
 from cluster.cli.logs import show_logs, show_request
 from cluster.cli.lookup import choose_folder, not_running, running_cluster
+from cluster.cli.plan_display import show_plan, show_resources
 from cluster.cli.up import run_up
 from cluster.config.loader import load_config
 from cluster.config.schema import ClusterConfig
 from cluster.host.machine import Machine
 from cluster.host.process_setup import keep_torch_from_transformers
-from cluster.planning.deployment import make_plan, plan_resources
+from cluster.planning.deployment import plan_deployment, plan_resources
 from cluster.supervisor import control, launch
 from cluster.supervisor.state import ClusterError, StateFolder
 from engine.errors import ConfigError
@@ -49,29 +50,28 @@ def up(
 @app.command()
 def check(target: Target, overrides: Overrides = None) -> None:
     """Validate a cluster file, and print its port and memory plan. Starts nothing."""
-    config, machine = load_config(target, overrides or ()), Machine.probe()
-    resources = plan_resources(config, machine)
+    config = load_config(target, overrides or ())
+    resources = plan_resources(config, Machine.probe())
     if StateFolder.named(config.name).running():
         display.warn([f"{config.name} is running, so its ports were not tested"])
     else:
         resources.check_ports_free()
     is_folder = Path(config.model).is_absolute()
-    # Enough to plan with, before hundreds of gigabytes are fetched.
+    # A config.json is enough to plan with, before hundreds of gigabytes are fetched.
     is_bare = is_folder and not config.tokenizer and has_config_alone(Path(config.model))
-    plan = make_plan(resources, machine, needs_tokenizer=not is_bare)
+    plan = plan_deployment(resources, needs_tokenizer=not is_bare)
+    warnings = list(plan.warnings)
     if is_bare:
-        plan.warnings.append(
-            f"model: {config.model} has no weights or tokenizer yet. `up` needs them"
-        )
+        warnings.append(f"model: {config.model} has no weights or tokenizer yet. `up` needs them")
     else:
         if is_folder and config.load_format != "dummy":
-            fetch_weights(config.model, Path(plan.model_folder))  # For a folder, this only looks.
-        from router.frontend.tokenizer import Tokenizer  # Seconds to import.
+            fetch_weights(config.model, Path(config.model))  # For a folder, this only looks.
+        from router.frontend.tokenizer import Tokenizer  # It takes seconds to import.
 
-        Tokenizer(plan.router.tokenizer_folder, plan.router.chat_template)
-    display.show_resources(resources)
-    display.warn(plan.warnings)
-    display.show_plan(resources, plan, machine.memory_bytes)
+        Tokenizer(plan.checkpoint.tokenizer_folder, config.chat_template)
+    show_resources(resources)
+    display.warn(warnings)
+    show_plan(plan)
     display.say(f"{config.name} is valid.", "green")
 
 
@@ -173,7 +173,7 @@ def join(
 def down(name: Name = None) -> None:
     """Finish the running requests, then stop a cluster."""
     folders = StateFolder.all()
-    # One whose supervisor was killed may still have processes to clean up.
+    # A cluster whose supervisor was killed may still have processes to clean up.
     started = [f for f in folders if f.running()] or [f for f in folders if f.read()]
     folder = choose_folder(name, started)
     if folder and (state := folder.read()):

@@ -3,27 +3,24 @@
 import resource
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Literal
 
 from cluster.cli import display
 from cluster.config.schema import ClusterConfig
 from cluster.config.values import format_bytes
-from cluster.host.machine import Machine
+from cluster.host.free_ports import check_router_free, check_store_free, check_workers_free
+from cluster.host.machine import Machine, ephemeral_ports
+from cluster.planning.backend import auto_backend, takes_gpus
 from cluster.planning.deployment import plan_resources
-from cluster.planning.ports import (
-    check_free,
-    check_pool_free,
-    ephemeral_warnings,
-    plan_ports,
-    pool_ports,
-    worker_host,
-)
+from cluster.planning.ports import ephemeral_warnings, plan_ports, plan_store_ports, worker_host
+from cluster.planning.slots import Slots
 from cluster.supervisor import control
 from cluster.supervisor.state import ClusterError, State, StateFolder
-from engine.backends.cpu import native
-from engine.backends.triton import availability
+from engine.backends.registry import backend_info
 from engine.errors import ConfigError
 from engine.protocol.address import Address
 from kvtransfer.transports import mooncake_setup
+from kvtransfer.transports.registry import DEFAULT_TRANSPORT, TRANSPORTS, TransportInfo
 
 _LEAST_LOCKED_BYTES = 256 << 20
 
@@ -31,12 +28,12 @@ _LEAST_LOCKED_BYTES = 256 << 20
 @dataclass(frozen=True)
 class Finding:
     subject: str
-    verdict: str  # ok; absent, which this cluster can do without; or problem.
+    verdict: Literal["ok", "absent", "problem"]  # The cluster can do without what is "absent".
     detail: str
 
 
 def run_doctor(config: ClusterConfig, running: list[State]) -> bool:
-    """Prints the findings. False if one is a problem."""
+    """Prints the findings, and returns False if one is a problem."""
     findings = examine(config, Machine.probe())
     findings += [finding for state in running for finding in _links(state)]
     styles = {"ok": "green", "absent": None, "problem": "red"}
@@ -47,15 +44,20 @@ def run_doctor(config: ClusterConfig, running: list[State]) -> bool:
 
 
 def examine(config: ClusterConfig, machine: Machine) -> list[Finding]:
-    gpu = _gpu(config, machine)
-    on_gpu = gpu.verdict == "ok" and config.backend in (None, "triton")
-    mooncake = config.kv_transfer.transport == "mooncake" and config.prefill.replicas > 0
+    try:
+        wants_gpu = config.backend is None or takes_gpus(config.backend)
+    except ConfigError as error:
+        return [Finding("plan", "problem", str(error))]
+    gpu, transfer = _gpu(config, machine, wants_gpu), config.kv_transfer
+    on_gpu = gpu.verdict == "ok" and wants_gpu
+    named = TRANSPORTS.get(transfer.transport) if config.prefill.replicas else None
+    transport = named or DEFAULT_TRANSPORT
     findings = [
-        _cpu_kernels(needed=config.backend in (None, "cpu") and not on_gpu),
+        _cpu_kernels(needed=config.backend in (None, auto_backend(on_gpu=False)) and not on_gpu),
         gpu,
-        _mooncake(needed=mooncake or config.kv_pool.size is not None),
-        _rdma(needed=mooncake and config.kv_transfer.protocol == "rdma", on_gpu=on_gpu),
-        _ports(config, mooncake),
+        _mooncake(needed=transport.name == "mooncake" or config.kv_pool.size is not None),
+        _rdma(needed=transport.takes_protocol and transfer.protocol == "rdma", on_gpu=on_gpu),
+        _ports(config, transport),
     ]
     if all(finding.verdict != "problem" for finding in findings):
         try:  # Each part is there, but they may still not add up to this cluster.
@@ -87,26 +89,28 @@ def _lacking(subject: str, needed: bool, reason: str) -> Finding:
 
 
 def _cpu_kernels(needed: bool) -> Finding:
+    info = backend_info(auto_backend(on_gpu=False))
     try:
-        if reason := native.missing_reason():
+        if reason := info.missing_reason(0):
             return _lacking("CPU kernels", needed, reason)
-        return Finding("CPU kernels", "ok", native.choose_instruction_set())
+        return Finding("CPU kernels", "ok", info.note().removesuffix(" kernels"))
     except ConfigError as error:
         return _lacking("CPU kernels", needed, str(error))
 
 
-def _gpu(config: ClusterConfig, machine: Machine) -> Finding:
-    gpus = machine.find_gpus()
+def _gpu(config: ClusterConfig, machine: Machine, wants_gpu: bool) -> Finding:
+    backend = config.backend if config.backend and wants_gpu else auto_backend(on_gpu=True)
+    gpus, emulated_by = machine.find_gpus(backend), backend_info(backend).emulated_by()
     if gpus.usable:
         listed = "; ".join(f"{gpu.id}: {gpu}" for gpu in gpus.usable)
-        if availability.is_interpreted():
-            unset = f"Unset {availability.INTERPRET_VARIABLE}, which keeps the kernels on the CPU"
-            return _lacking("GPU", config.backend in (None, "triton"), f"{listed}. {unset}")
+        if emulated_by:
+            unset = f"Unset {emulated_by}, which keeps the kernels on the CPU"
+            return _lacking("GPU", wants_gpu, f"{listed}. {unset}")
         return Finding("GPU", "ok", listed)
     if config.backend is None:
         needed = gpus.is_fault or bool(config.prefill.gpus or config.decode.gpus)
     else:
-        needed = config.backend == "triton" and not availability.is_interpreted()
+        needed = wants_gpu and not emulated_by
     return _lacking("GPU", needed, gpus.reason)
 
 
@@ -137,11 +141,13 @@ def _rdma(needed: bool, on_gpu: bool) -> Finding:
     return Finding("RDMA", "ok", ", ".join(active))
 
 
-def _ports(config: ClusterConfig, mooncake: bool) -> Finding:
+def _ports(config: ClusterConfig, transport: TransportInfo) -> Finding:
     router = Address(config.router.host, config.router.port)
     running = [state for folder in StateFolder.all() if (state := folder.running())]
     try:
-        workers = [] if config.ray.spans_hosts else plan_ports(config, mooncake)
+        workers = (
+            [] if config.ray.spans_hosts else plan_ports(config, Slots.whole(config), transport)
+        )
         ports = {worker.ranks[0] for worker in workers}
         owners = [
             s.name
@@ -154,10 +160,12 @@ def _ports(config: ClusterConfig, mooncake: bool) -> Finding:
             )
             is_ours = owners[0] == config.name or not config.model
             return Finding("ports", "ok" if is_ours else "problem", detail)
-        check_free(router, worker_host(config), workers)
-        if pool := pool_ports(config):
-            check_pool_free(config.ray.host or "127.0.0.1", pool)
+        check_router_free(router)
+        check_workers_free(worker_host(config), transport.name, workers)
+        if store_ports := plan_store_ports(config):
+            check_store_free(config.ray.host or "127.0.0.1", store_ports)
     except ConfigError as error:
         return Finding("ports", "problem", str(error))
     listed = ", ".join([str(router.port), *(str(worker.ranks[0]) for worker in workers)])
-    return Finding("ports", "ok", ". ".join([f"{listed} are free", *ephemeral_warnings(workers)]))
+    warnings = ephemeral_warnings(workers, ephemeral_ports())
+    return Finding("ports", "ok", ". ".join([f"{listed} are free", *warnings]))

@@ -8,9 +8,9 @@ from typing import TypeVar
 
 from cluster.cli import display
 from cluster.config import values
-from cluster.config.yaml_reader import read_text
+from cluster.config.files import read_text
 from cluster.ray_runtime.bootstrap import TOKEN_VARIABLE, own_address_towards
-from cluster.ray_runtime.joined_node import NodeOrder
+from cluster.ray_runtime.joined_node import JoinSettings
 from cluster.supervisor.launch import Launch, interruptible
 from engine.errors import ConfigError
 
@@ -28,12 +28,13 @@ def run_join(
             f"joining needs the cluster's token. Give --token-file, or set {TOKEN_VARIABLE}"
         )
     own = own_address_towards(head, "ADDRESS")
-    order = NodeOrder(head, _read("--host", values.own_host, host) if host else own, token, amounts)
+    own = _read("--host", values.own_host, host) if host else own
+    settings = JoinSettings(head, own, token, amounts)
     name = "join-" + re.sub(r"[^A-Za-z0-9.]+", "-", str(head)).strip("-")[-59:]
-    launch = Launch(name, "cluster.ray_runtime.joined_node", order, url=str(head), is_node=True)
+    launch = Launch(name, "cluster.ray_runtime.joined_node", settings, url=str(head), is_node=True)
     with interruptible(launch):
         if launch.follow(lambda state: state.phase == "ready", 0.05):
-            display.say(f"{order.host} has joined {head}.", "bold green")
+            display.say(f"{settings.host} has joined {head}.", "bold green")
             if detach:
                 display.say(f"It leaves with that cluster, or with `cluster down {name}`.")
                 return launch.detach()
@@ -43,7 +44,7 @@ def run_join(
             except KeyboardInterrupt:
                 display.say()
     launch.stop(drain=False)
-    display.say(f"{order.host} has left.")
+    display.say(f"{settings.host} has left.")
 
 
 def _read_resources(options: Sequence[str]) -> dict[str, float]:

@@ -24,13 +24,13 @@ def show_logs(folder: StateFolder, worker: str | None, lines: int, follow: bool)
         files = {worker: files[worker]}
     offsets = {name: _print_from(path, 0, lines) for name, path in files.items()}
     while follow:
-        follow = folder.running() is not None  # One more round after its end.
+        follow = folder.running() is not None  # One more round follows the cluster's end.
         time.sleep(0.2)
         offsets = {name: _print_from(path, offsets[name], None) for name, path in files.items()}
 
 
 def show_request(folder: StateFolder, request_id: str) -> None:
-    """Takes the X-Request-Id, or the id in the reply's body. Times are each host's own."""
+    """Takes the X-Request-Id, or the id in the reply's body. Each time is by its host's clock."""
     found = re.fullmatch(r"(?:[a-z]+[-_])?([0-9a-f]{32})", request_id.strip().lower())
     if not found:
         raise ConfigError("--request: expected a reply's X-Request-Id, which has 32 hex digits")

@@ -6,9 +6,10 @@ from pathlib import Path
 import psutil
 
 from cluster.cli import display
+from cluster.cli.plan_display import show_resources
 from cluster.config.schema import ClusterConfig
 from cluster.host.machine import Machine
-from cluster.planning.deployment import ResourcePlan, make_plan, plan_resources
+from cluster.planning.deployment import ResourcePlan, plan_deployment, plan_resources
 from cluster.ray_runtime.bootstrap import token_path
 from cluster.supervisor.launch import Launch, interruptible
 from cluster.supervisor.state import State
@@ -17,16 +18,15 @@ from engine.protocol.address import Address
 
 
 def run_up(config: ClusterConfig, detach: bool) -> None:
-    machine = Machine.probe()
-    resources = plan_resources(config, machine)
+    resources = plan_resources(config, Machine.probe())
     launch = launch_supervisor(resources)
     with interruptible(launch):
-        if _start(launch, resources, machine):
+        if _start(launch, resources):
             if detach:
                 display.say(f"Stop it with `cluster down {config.name}`.")
                 launch.detach()
                 return
-            _stay(launch)
+            _follow_until_down(launch)
     launch.stop(drain=False)
     display.say(f"{config.name} is down.")
 
@@ -40,26 +40,26 @@ def launch_supervisor(resources: ResourcePlan) -> Launch:
         resources.check_ports_free,
         url=resources.url,
         model=config.served_model_name[0],
-        backend=resources.backend,
+        backend=resources.backend or "auto",
         transport=resources.transport,
         api_key=config.router.api_key,
         drain_timeout_s=config.router.drain_timeout_s,
     )
 
 
-def _start(launch: Launch, resources: ResourcePlan, machine: Machine) -> bool:
-    """False if the cluster was taken down before it was ready."""
-    display.show_resources(resources)
+def _start(launch: Launch, resources: ResourcePlan) -> bool:
+    """Returns False if the cluster was taken down before it was ready."""
+    show_resources(resources)
     display.say("Reading the model's files", "dim")
-    plan = make_plan(resources, machine)
+    plan = plan_deployment(resources)
     display.warn(plan.warnings)
     config = resources.config
-    # On several hosts, each fetches a hub model's weights for itself.
-    if config.load_format != "dummy" and (resources.ports or Path(config.model).is_absolute()):
-        fetch_weights(config.model, Path(plan.model_folder))
+    # On several nodes, each fetches a hub model's weights for itself.
+    if config.load_format != "dummy" and (resources.layout or Path(config.model).is_absolute()):
+        fetch_weights(config.model, Path(plan.checkpoint.folder))
     if config.ray.host:
         display.show_join(Address(config.ray.host, config.ray.port), token_path(launch.folder.path))
-    launch.order(plan)
+    launch.send(plan)
 
     console, shown = display.console(), ""
     with console.status("") as spinner:
@@ -78,11 +78,11 @@ def _start(launch: Launch, resources: ResourcePlan, machine: Machine) -> bool:
     return True
 
 
-def _stay(launch: Launch) -> None:
+def _follow_until_down(launch: Launch) -> None:
     seen: dict[str, tuple[str, int]] = {}
 
     def report_failures(state: State) -> bool:
-        for name, process in state.kept.items():
+        for name, process in state.supervised.items():
             if process.detail and seen.get(name) != (process.state, process.restarts):
                 seen[name] = process.state, process.restarts
                 if process.state == "ready":

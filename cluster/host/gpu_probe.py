@@ -9,17 +9,17 @@ import os
 import msgspec
 
 from cluster.config.values import format_bytes
-from engine.backends.triton import availability
+from engine.backends.registry import backend_info
 
 VISIBLE_VARIABLE = "CUDA_VISIBLE_DEVICES"
-_OLDEST = (8, 0)  # Ampere: the first with bfloat16, and the oldest that Triton supports.
+_OLDEST = (8, 0)  # Ampere is the first with bfloat16, and the oldest that Triton supports.
 _NO_DEVICE = 100
 _ATTRIBUTES = (75, 76, 20)  # The capability's two numbers, and the compute mode.
 _EXCLUSIVE_MODE = 3
 
 
 class Gpu(msgspec.Struct, frozen=True):
-    id: str  # As CUDA_VISIBLE_DEVICES names it.
+    id: str  # CUDA_VISIBLE_DEVICES names the GPU by this.
     name: str
     memory_bytes: int
     capability: tuple[int, int]
@@ -31,7 +31,7 @@ class Gpu(msgspec.Struct, frozen=True):
 
 class Gpus(msgspec.Struct, frozen=True):
     usable: tuple[Gpu, ...] = ()
-    # Why none is usable, with the fix.
+    # This says why none is usable, and how to fix that.
     reason: str = "there is no NVIDIA driver. Install one, or start the container with `--gpus all`"
     is_fault: bool = False  # There is a GPU or a driver, so somebody probably wants it used.
 
@@ -40,7 +40,8 @@ class _DriverError(Exception):
     pass
 
 
-def find_gpus() -> Gpus:
+def find_gpus(backend: str | None = None) -> Gpus:
+    """With a `backend`, GPUs count as usable only if that backend can run on them."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
@@ -60,7 +61,7 @@ def find_gpus() -> Gpus:
         capability = ".".join(map(str, gpus[0].capability))
         reason = f"{gpus[0].name} has compute capability {capability}. Use a GPU with 8.0 or more"
         return Gpus((), reason, is_fault=True)
-    if missing := availability.missing_reason(version // 1000):
+    if backend and (missing := backend_info(backend).missing_reason(version // 1000)):
         return Gpus((), f"{usable[0].name} is there, but {missing}", is_fault=True)
     return Gpus(usable, "")
 

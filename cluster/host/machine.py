@@ -9,19 +9,21 @@ from pathlib import Path
 
 import psutil
 
+from cluster.config.values import PortRange
 from cluster.host.gpu_probe import Gpus, find_gpus
 
 _CGROUP = Path("/sys/fs/cgroup")
 
-# The logical CPUs of one physical core.
+# A physical core is the tuple of its logical CPUs.
 Core = tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class Machine:
     cores: tuple[Core, ...]
-    memory_bytes: int  # Available now.
-    find_gpus: Callable[[], Gpus] = Gpus  # Starting the driver can take seconds.
+    memory_bytes: int  # This much was available when the machine was probed.
+    # Starting the driver can take seconds, so GPUs are found on demand, for a backend or for any.
+    find_gpus: Callable[[str | None], Gpus] = lambda backend: Gpus()
 
     @classmethod
     def probe(cls) -> "Machine":
@@ -29,6 +31,12 @@ class Machine:
         cores = _cores()[: min(cpu_limits(_CGROUP, membership), default=None)]
         memory = min([psutil.virtual_memory().available, *memory_limits(_CGROUP, membership)])
         return cls(cores, memory, functools.cache(find_gpus))
+
+
+def ephemeral_ports() -> PortRange:
+    """Returns the ports that outgoing connections take. macOS and the BSDs use IANA's range."""
+    ends = _read(Path("/proc/sys/net/ipv4/ip_local_port_range")) or "49152 65535"
+    return PortRange(*map(int, ends.split()))
 
 
 def _read(path: Path) -> str:
@@ -50,7 +58,7 @@ def _cores() -> tuple[Core, ...]:
 
 
 def _groups(root: Path, membership: str, controller: str) -> Iterator[Path]:
-    """This process's cgroups and their ancestors, in both versions' hierarchies."""
+    """Yields this process's cgroups and their ancestors, in both versions' hierarchies."""
     for line in membership.splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
@@ -67,7 +75,7 @@ def cpu_limits(root: Path, membership: str) -> Iterator[int]:
 
 
 def memory_limits(root: Path, membership: str) -> Iterator[int]:
-    """What is left under each limit. Cached files do not count as used."""
+    """Yields what is left under each limit. Cached files do not count as used."""
     for group in _groups(root, membership, "memory"):
         limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
         if limit.isdigit():

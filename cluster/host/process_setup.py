@@ -4,12 +4,12 @@ import logging
 import os
 import sys
 
-# Ray runs with a HOME of its own. This holds the real one for ours.
+# Ray runs with a HOME of its own. This variable keeps the real one for our processes.
 USERS_HOME_VARIABLE = "KVBATON_USERS_HOME"
 
 
 def return_home() -> None:
-    """Back to the user's HOME, where the model cache is."""
+    """Restores the user's HOME, where the model cache is."""
     if home := os.environ.get(USERS_HOME_VARIABLE):
         os.environ["HOME"] = home
 

@@ -22,7 +22,7 @@ class ProcessId(msgspec.Struct, frozen=True, array_like=True):
         return cls(process.pid, process.create_time() - origin)
 
     def find(self) -> psutil.Process | None:
-        """The process, if it is still alive."""
+        """Returns the process, if it is still alive."""
         with contextlib.suppress(psutil.Error):
             process = psutil.Process(self.pid)
             if abs(self.of(process).started_s - self.started_s) < 0.005 and not _has_ended(process):
@@ -45,26 +45,26 @@ def descendants(process: psutil.Process) -> list[ProcessId]:
 
 
 def with_descendants(known: Iterable[ProcessId]) -> list[ProcessId]:
-    """Those that still run, and this process's descendants.
+    """Returns the known processes that still run, and this process's descendants.
 
-    The known ones are kept after their parents die, when they can no longer be found so.
+    A known process is kept after its parent dies, when it is no longer a descendant.
     """
     found = (*known, *descendants(psutil.Process()))
     return list({process.pid: process for process in found if process.find()}.values())
 
 
 def wait_for_exit(processes: Iterable[ProcessId], timeout_s: float) -> list[ProcessId]:
-    """Returns those that are still alive."""
+    """Returns the processes that are still alive."""
     deadline, alive = time.monotonic() + timeout_s, list(processes)
-    while (
-        alive := [process for process in alive if process.find()]
-    ) and time.monotonic() < deadline:
+    while True:
+        alive = [process for process in alive if process.find()]
+        if not alive or time.monotonic() >= deadline:
+            return alive
         time.sleep(0.02)
-    return alive
 
 
 def reap_children() -> None:
-    """Or those that have ended would be listed until the system gets round to them."""
+    """Children that have ended would otherwise stay listed until the system reaps them."""
     with contextlib.suppress(ChildProcessError):
         while os.waitpid(-1, os.WNOHANG)[0]:
             pass
@@ -74,7 +74,7 @@ def kill_trees(roots: Iterable[ProcessId]) -> list[ProcessId]:
     """Kills processes with their descendants. Returns any that would not die."""
     stopped: dict[int, ProcessId] = {}
     pending = list(roots)
-    # Stopped first, so that none starts a child, or orphans one, after we have looked.
+    # Each is stopped first, so that none starts a child, or orphans one, after we have looked.
     while pending:
         identity = pending.pop(0)
         if identity.pid not in stopped and (process := identity.find()):

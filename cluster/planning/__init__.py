@@ -1,1 +1,1 @@
-"""Turns a cluster file and the facts of its hosts into each process's settings."""
+"""From a cluster file to each process's settings. deployment.py gives the order of the steps."""

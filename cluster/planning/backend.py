@@ -1,70 +1,73 @@
-"""Which backend a cluster runs on, and on which GPUs."""
+"""Which backend a node runs, and which GPUs it can use. Backends are known only by their info."""
 
 import msgspec
 
 from cluster.config.schema import ClusterConfig
-from cluster.host.gpu_probe import Gpus
+from cluster.host.gpu_probe import Gpu, Gpus
 from cluster.host.machine import Machine
-from cluster.planning.gpu_assignment import GpuPlan, plan_gpus
-from engine.backends.cpu import native
-from engine.backends.registry import find_backend
-from engine.backends.triton import availability
+from cluster.planning.slots import ROLES
+from engine.backends.registry import auto_backends, backend_info
 from engine.errors import ConfigError
 
 
 class BackendChoice(msgspec.Struct, frozen=True):
     name: str
     note: str = ""
-    gpus: GpuPlan | None = None
+    gpus: tuple[Gpu, ...] = ()  # The GPUs that the node's workers share out.
+    warnings: tuple[str, ...] = ()
 
 
-def choose_backend(config: ClusterConfig, machine: Machine, warnings: list[str]) -> BackendChoice:
-    name = config.backend and find_backend(config.backend).name
-    sections = {"prefill": config.prefill, "decode": config.decode}
-    asker = next((role for role, section in sections.items() if section.gpus), None)
-    if name in (None, "triton"):
-        gpus = machine.find_gpus()
+def auto_backend(on_gpu: bool) -> str:
+    """Returns the first choice of `backend: auto`."""
+    return auto_backends("cuda" if on_gpu else "cpu")[0]
+
+
+def takes_gpus(backend: str) -> bool:
+    return backend_info(backend).device == "cuda"
+
+
+def choose_backend(config: ClusterConfig, name: str | None, machine: Machine) -> BackendChoice:
+    """A `name` of None means `auto`. A backend that is named never falls back to another."""
+    asker = next((role for role in ROLES if config.section(role).gpus), None)
+    warnings = []
+    if name is None or takes_gpus(name):
+        candidate = name or auto_backend(on_gpu=True)
+        gpus = machine.find_gpus(candidate)
         if asker and not gpus.usable:
             raise ConfigError(f"{asker}.gpus: no GPU can be used: {gpus.reason}. Or remove the key")
         if name or gpus.usable:
-            return _triton(config, gpus, warnings)
+            return _on_gpus(candidate, gpus)
         if gpus.is_fault:
             warnings.append(f"backend: running on the CPU, because {gpus.reason}")
     elif asker:
-        raise ConfigError(f"{asker}.gpus: only the `triton` backend takes GPUs. Remove the key")
+        raise ConfigError(f"{asker}.gpus: the `{name}` backend takes no GPUs. Remove the key")
     warnings += [
         f"{role}.gpu_memory_utilization: it has no effect without a GPU. See kv_cache_memory_bytes"
-        for role, section in sections.items()
-        if section.gpu_memory_utilization
+        for role in ROLES
+        if config.section(role).gpu_memory_utilization
     ]
-    return _native(config, warnings) if name in (None, "cpu") else BackendChoice(name)
+    chosen, fallback = name or auto_backend(on_gpu=False), auto_backends("cpu")[-1]
+    if reason := backend_info(chosen).missing_reason(0):
+        if name:
+            raise ConfigError(f"backend: {reason}. Or write `backend: {fallback}`, which is slow")
+        warnings.append(f"backend: running the slow `{fallback}` backend, because {reason}")
+        chosen = fallback
+    return BackendChoice(chosen, backend_info(chosen).note(), (), tuple(warnings))
 
 
-def _triton(config: ClusterConfig, found: Gpus, warnings: list[str]) -> BackendChoice:
-    gpus = plan_gpus(config, found.usable) if found.usable else None
-    if gpus and gpus.warning:
-        warnings.append(gpus.warning)
-    if availability.is_interpreted():
-        if reason := availability.missing_reason(0):
+def _on_gpus(name: str, gpus: Gpus) -> BackendChoice:
+    info = backend_info(name)
+    if variable := info.emulated_by():
+        if reason := info.missing_reason(0):
             raise ConfigError(f"backend: {reason}")
-        warnings.append(
-            f"backend: {availability.INTERPRET_VARIABLE} is set, so the kernels run in Python on"
-            " the CPU. That is for tests, on tiny models"
+        warning = (
+            f"backend: {variable} is set, so the kernels run in Python on the CPU."
+            " That is for tests, on tiny models"
         )
-        return BackendChoice("triton", "interpreted", gpus)
-    if not gpus:
+        return BackendChoice(name, "interpreted", gpus.usable, (warning,))
+    if not gpus.usable:
         raise ConfigError(
-            f"backend: triton needs a GPU, but {found.reason}. Or write `backend: cpu`"
+            f"backend: {name} needs a GPU, but {gpus.reason}."
+            f" Or write `backend: {auto_backend(on_gpu=False)}`"
         )
-    used = [str(gpu) for gpu in dict.fromkeys(seat.gpu for seat in gpus.seats)]
-    note = "; ".join(f"{used.count(kind)} x {kind}" for kind in dict.fromkeys(used))
-    return BackendChoice("triton", note, gpus)
-
-
-def _native(config: ClusterConfig, warnings: list[str]) -> BackendChoice:
-    if (reason := native.missing_reason()) is None:
-        return BackendChoice("cpu", f"{native.choose_instruction_set()} kernels")
-    if config.backend:
-        raise ConfigError(f"backend: {reason}. Or write `backend: reference`, which is slow")
-    warnings.append(f"backend: running the slow `reference` backend, because {reason}")
-    return BackendChoice("reference", "slow")
+    return BackendChoice(name, info.note(), gpus.usable)

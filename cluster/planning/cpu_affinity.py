@@ -1,101 +1,73 @@
-"""Which cores each process runs on. Decode comes first on its own, so prefill cannot stall it."""
+"""Which cores each process runs on. Decode gets its own first, so that prefill cannot stall it."""
 
-import contextlib
-import os
 from collections.abc import Sequence
 
 import msgspec
-import psutil
 
-from cluster.config.schema import ClusterConfig, RoleConfig
+from cluster.config.schema import ClusterConfig
 from cluster.host.machine import Core
+from cluster.planning.slots import ROLES, Slots
 from engine.errors import ConfigError
-
-# Against a thread of normal priority, it gets about 3% of a core.
-_PREFILL_NICENESS = 15
+from engine.protocol.messages import Role
 
 
 class CpuAffinity(msgspec.Struct, frozen=True):
     threads: int
     cpus: tuple[int, ...]
-    # Where its steps may run as well. Its low priority leaves them only what decode does not use.
+    # Its steps may run on these too. Their low priority leaves them only what decode does not use.
     spare_cpus: tuple[int, ...] = ()
 
 
 class CorePlan(msgspec.Struct, frozen=True):
-    prefill: list[CpuAffinity]
+    prefill: list[CpuAffinity]  # Each list has one entry for each of the role's slots.
     decode: list[CpuAffinity]
-    shared: tuple[int, ...]  # The CPUs of the router and of Ray.
+    shared: tuple[int, ...]  # The router and Ray run on these CPUs.
     warning: str | None
 
+    def of(self, role: Role) -> list[CpuAffinity]:
+        return self.prefill if role == "prefill" else self.decode
 
-def plan_cores(config: ClusterConfig, cores: Sequence[Core]) -> CorePlan:
-    prefill, decode = config.prefill, config.decode
-    for role, section in (("prefill", prefill), ("decode", decode)):
-        if section.threads and section.threads > len(_cpus(cores)):
+
+def plan_cores(config: ClusterConfig, slots: Slots, cores: Sequence[Core]) -> CorePlan:
+    for role in ROLES:
+        if (threads := config.section(role).threads) and threads > len(_cpus(cores)):
             raise ConfigError(
-                f"{role}.threads: {section.threads} is more than this machine's"
-                f" {len(_cpus(cores))} CPUs. Write `threads: auto`"
+                f"{role}.threads: {threads} is more than this machine's {len(_cpus(cores))} CPUs."
+                " Write `threads: auto`"
             )
-    if not decode.replicas:  # On one of several hosts.
-        return CorePlan(_seats(prefill, cores, cores), [], _cpus(cores), None)
-    if decode.threads:
-        wanted = decode.threads * decode.replicas
-    elif prefill.threads or not prefill.replicas:
-        wanted = len(cores) - (prefill.threads or 0) * prefill.replicas
+    prefills, prefill_threads = len(slots.prefill), config.prefill.threads
+    decodes, decode_threads = len(slots.decode), config.decode.threads
+    if not decodes:
+        return CorePlan(_divide(prefills, prefill_threads, cores, cores), [], _cpus(cores), None)
+    if decode_threads:
+        wanted = decode_threads * decodes
+    elif prefill_threads or not prefills:
+        wanted = len(cores) - (prefill_threads or 0) * prefills
     else:
-        wanted = max(len(cores) // 2, decode.replicas)
+        wanted = max(len(cores) // 2, decodes)
     # With `auto`, decode leaves prefill at least one core.
-    most = len(cores) - 1 if prefill.replicas and not decode.threads else len(cores)
+    most = len(cores) - 1 if prefills and not decode_threads else len(cores)
     count = max(1, min(wanted, most))
     own, rest = cores[-count:], cores[:-count] or cores
-    plan = CorePlan(_seats(prefill, rest, cores), _seats(decode, own, cores), _cpus(rest), None)
-    if any(set(seat.cpus) & set(other.cpus) for seat in plan.prefill for other in plan.decode):
+    prefill = _divide(prefills, prefill_threads, rest, cores)
+    decode = _divide(decodes, decode_threads, own, cores)
+    warning = None
+    if any(set(one.cpus) & set(other.cpus) for one in prefill for other in decode):
         warning = "threads: prefill and decode have to share CPUs, so prefill will slow decode"
-        return msgspec.structs.replace(plan, warning=warning)
-    if not prefill.threads and prefill.replicas > len(rest):
-        lent = [msgspec.structs.replace(seat, spare_cpus=_cpus(own)) for seat in plan.prefill]
-        return msgspec.structs.replace(plan, prefill=lent)
-    return plan
+    elif not prefill_threads and prefills > len(rest):
+        prefill = [CpuAffinity(each.threads, each.cpus, _cpus(own)) for each in prefill]
+    return CorePlan(prefill, decode, _cpus(rest), warning)
 
 
-def _seats(
-    role: RoleConfig, cores: Sequence[Core], everything: Sequence[Core]
+def _divide(
+    workers: int, threads: int | None, cores: Sequence[Core], all_cores: Sequence[Core]
 ) -> list[CpuAffinity]:
-    threads = role.threads or max(1, len(cores) // max(1, role.replicas))
-    if threads * role.replicas <= len(cores):
-        return [
-            CpuAffinity(threads, _cpus(cores[i * threads :][:threads]))
-            for i in range(role.replicas)
-        ]
-    return [
-        CpuAffinity(threads, _cpus(cores if threads <= len(cores) else everything))
-    ] * role.replicas
+    """Workers that do not fit side by side share the role's cores, or even all of the node's."""
+    threads = threads or max(1, len(cores) // max(1, workers))
+    if threads * workers <= len(cores):
+        return [CpuAffinity(threads, _cpus(cores[i * threads :][:threads])) for i in range(workers)]
+    return [CpuAffinity(threads, _cpus(cores if threads <= len(cores) else all_cores))] * workers
 
 
 def _cpus(cores: Sequence[Core]) -> tuple[int, ...]:
     return tuple(sorted(cpu for core in cores for cpu in core))
-
-
-def pin(pid: int, cpus: Sequence[int]) -> None:
-    """Pins every thread of a process, on systems that can. Later threads inherit it."""
-    if not hasattr(os, "sched_setaffinity"):
-        return
-    with contextlib.suppress(psutil.Error):
-        for thread in psutil.Process(pid).threads():
-            with contextlib.suppress(OSError):  # It has ended meanwhile.
-                os.sched_setaffinity(thread.id, cpus)
-
-
-def give_way(pid: int, compute_threads: Sequence[int], seat: CpuAffinity) -> None:
-    """Has a pinned prefill worker's steps yield to the router, to decode and to every handoff.
-
-    Its other threads keep their priority and their CPUs, so that frames do not wait for a step.
-    """
-    if not hasattr(os, "sched_setaffinity"):
-        return
-    for thread_id in compute_threads:
-        with contextlib.suppress(OSError):
-            niceness = os.getpriority(os.PRIO_PROCESS, pid)
-            os.setpriority(os.PRIO_PROCESS, thread_id, niceness + _PREFILL_NICENESS)
-            os.sched_setaffinity(thread_id, seat.cpus + seat.spare_cpus)

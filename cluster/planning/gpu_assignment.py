@@ -1,43 +1,48 @@
 """Which GPU each worker gets, and how much of it.
 
-Ray makes the assignment. It gives a fraction the fullest GPU that has room, and leaves an actor
-waiting for ever if none has. So the plan plays that rule through first, largest share first, and
-the supervisor starts the actors in the same order.
+Ray makes the assignment, since a shared Ray has other users. It gives a fraction the fullest GPU
+that has room, and leaves an actor waiting for ever if none has. So the plan plays that rule through
+first, largest share first, and the supervisor starts the actors in the same order.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import msgspec
 
-from cluster.config.schema import ClusterConfig, RoleConfig
+from cluster.config.schema import ClusterConfig
 from cluster.host.gpu_probe import Gpu
+from cluster.planning.slots import ROLES, Slots
 from engine.errors import ConfigError
+from engine.protocol.messages import Role
 
-_WHOLE = 10_000  # Ray counts resources in these parts.
+_WHOLE = 10_000  # Ray counts a resource in this many parts.
 
 
 class GpuAssignment(msgspec.Struct, frozen=True):
-    gpu: Gpu
+    gpu: Gpu  # For a worker of several ranks, this is the smallest of their GPUs.
     share: float
 
 
 class GpuPlan(msgspec.Struct, frozen=True):
-    gpus: tuple[Gpu, ...]
-    seats: list[
-        GpuAssignment
-    ]  # Prefill's workers, then decode's. Of several ranks, the smallest GPU.
+    assignments: dict[str, GpuAssignment]  # The keys are engine ids.
     warning: str | None
 
 
-def plan_gpus(config: ClusterConfig, gpus: tuple[Gpu, ...]) -> GpuPlan:
-    sections, count = (config.prefill, config.decode), len(gpus)
-    # From here on, each rank counts as a worker.
-    prefills, decodes = (section.replicas * section.tensor_parallel_size for section in sections)
-    prefill, decode = map(_asked_share, sections)
-    if not prefills:
-        prefill = 0
-    if not decodes:  # On one of several hosts.
-        decode = 0
+def plan_gpus(
+    config: ClusterConfig, slots: Slots, gpus: tuple[Gpu, ...], fixed_shares: Mapping[Role, float]
+) -> GpuPlan:
+    """A role's entry in `fixed_shares` takes the place of its `gpus` key."""
+    asked = {role: fixed_shares.get(role, config.section(role).gpus) for role in ROLES}
+    # These lists name each rank's worker. An empty slot keeps its share for the next worker.
+    prefill_ranks, decode_ranks = (
+        [name for name in slots.of(role) for _ in range(config.section(role).tensor_parallel_size)]
+        for role in ROLES
+    )
+    prefills, decodes, count = len(prefill_ranks), len(decode_ranks), len(gpus)
+    prefill, decode = (
+        _parts(asked[role], config.section(role).tensor_parallel_size) if slots.of(role) else 0
+        for role in ROLES
+    )
     if prefill is None and decode is None:
         # Decode comes first, with GPUs of its own, as long as that leaves prefill one.
         decode = _WHOLE if count > decodes else _WHOLE // -(-(prefills + decodes) // count)
@@ -47,7 +52,7 @@ def plan_gpus(config: ClusterConfig, gpus: tuple[Gpu, ...]) -> GpuPlan:
         prefill = _largest_share(prefills, [decode] * decodes, count)
     shares = [prefill] * prefills + [decode] * decodes
     if not all(shares) or (places := _place(shares, count)) is None:
-        raise _shortfall(config, count)
+        raise _shortfall(config, slots, asked, count)
     if shared := [gpus[at] for at in places if gpus[at].is_exclusive and places.count(at) > 1]:
         raise ConfigError(
             f"gpus: GPU {shared[0].id} takes one process at a time, so workers cannot share it."
@@ -56,61 +61,61 @@ def plan_gpus(config: ClusterConfig, gpus: tuple[Gpu, ...]) -> GpuPlan:
     warning = None
     if set(places[:prefills]) & set(places[prefills:]):
         warning = "gpus: prefill and decode take turns on one GPU, so prefill will slow decode"
-    seats = [
-        GpuAssignment(gpus[at], share / _WHOLE) for at, share in zip(places, shares, strict=True)
-    ]
-    ranks = iter(seats)
-    groups = (
-        [next(ranks) for _ in range(section.tensor_parallel_size)]
-        for section in sections
-        for _ in range(section.replicas)
-    )
-    return GpuPlan(gpus, [min(g, key=lambda seat: seat.gpu.memory_bytes) for g in groups], warning)
+    by_worker: dict[str, list[GpuAssignment]] = {}
+    for name, at, share in zip(prefill_ranks + decode_ranks, places, shares, strict=True):
+        if name:
+            by_worker.setdefault(name, []).append(GpuAssignment(gpus[at], share / _WHOLE))
+    smallest = {
+        name: min(ranks, key=lambda rank: rank.gpu.memory_bytes)
+        for name, ranks in by_worker.items()
+    }
+    return GpuPlan(smallest, warning)
 
 
-def _asked_share(section: RoleConfig) -> int | None:
-    if section.tensor_parallel_size > 1:
+def _parts(share: float | None, tp_size: int) -> int | None:
+    if tp_size > 1:
         return _WHOLE  # NCCL takes no two ranks on one GPU.
-    return None if section.gpus is None else int(section.gpus * _WHOLE + 1e-6)
+    return None if share is None else int(share * _WHOLE + 1e-6)
 
 
 def _place(shares: Sequence[int], gpus: int) -> list[int] | None:
-    """Each worker's GPU."""
+    """Returns the GPU of each share, or None if they do not fit."""
     free, places = [_WHOLE] * gpus, [0] * len(shares)
     for worker in sorted(range(len(shares)), key=lambda worker: -shares[worker]):
-        if not (roomy := [gpu for gpu in range(gpus) if free[gpu] >= shares[worker]]):
+        if not (candidates := [gpu for gpu in range(gpus) if free[gpu] >= shares[worker]]):
             return None
-        places[worker] = min(roomy, key=free.__getitem__)
+        places[worker] = min(candidates, key=free.__getitem__)
         free[places[worker]] -= shares[worker]
     return places
 
 
 def _largest_share(workers: int, others: list[int], gpus: int) -> int:
-    """Of `workers` equal ones that fit beside the others, which are equal too. 0 if none does."""
-    rooms = {_WHOLE - sum(others[:beside]) for beside in range(len(others) + 1)}
-    shares = {room // sharers for room in rooms if room > 0 for sharers in range(1, workers + 1)}
+    """Returns the largest share that `workers` can each have beside the equal `others`, or 0."""
+    remainders = {_WHOLE - sum(others[:beside]) for beside in range(len(others) + 1)}
+    shares = {
+        left // sharers for left in remainders if left > 0 for sharers in range(1, workers + 1)
+    }
     fitting = (s for s in sorted(shares, reverse=True) if _place([s] * workers + others, gpus))
     return next(fitting, 0)
 
 
-def _shortfall(config: ClusterConfig, gpus: int) -> ConfigError:
-    sections = {"prefill": config.prefill, "decode": config.decode}
-    roles = {role: section for role, section in sections.items() if section.replicas}
-    if ranked := [role for role, section in roles.items() if section.tensor_parallel_size > 1]:
-        needs = " and ".join(
-            f"{section.replicas} {role} of {section.tensor_parallel_size}"
-            for role, section in roles.items()
-        )
+def _shortfall(
+    config: ClusterConfig, slots: Slots, asked: Mapping[Role, float | None], gpus: int
+) -> ConfigError:
+    counts = {role: len(slots.of(role)) for role in ROLES if slots.of(role)}
+    tp_sizes = {role: config.section(role).tensor_parallel_size for role in counts}
+    if ranked := [role for role in counts if tp_sizes[role] > 1]:
+        needs = " and ".join(f"{counts[role]} {role} of {tp_sizes[role]}" for role in counts)
         return ConfigError(
             f"{ranked[-1]}.tensor_parallel_size: each rank takes a whole GPU, and the workers"
             f" ({needs}) do not fit on this machine's {gpus}. Lower it or `replicas`, or add hosts"
         )
-    asked = " and ".join(
-        f"{section.replicas} {role} with {f'{section.gpus:g}' if section.gpus else 'a share'} each"
-        for role, section in roles.items()
+    needs = " and ".join(
+        f"{counts[role]} {role} with {f'{asked[role]:g}' if asked[role] else 'a share'} each"
+        for role in counts
     )
-    key = max(roles, key=lambda role: roles[role].replicas * (roles[role].gpus or 0))
+    key = max(counts, key=lambda role: counts[role] * (asked[role] or 0))
     return ConfigError(
-        f"{key}.gpus: the workers ({asked}) do not fit on this machine's {gpus}"
+        f"{key}.gpus: the workers ({needs}) do not fit on this machine's {gpus}"
         f" GPU{'s' if gpus > 1 else ''}, and none can span two. Lower it, or write `gpus: auto`"
     )

@@ -1,4 +1,4 @@
-"""A decode worker's graphs, and how far it speculates."""
+"""The sizes of a decode worker's graphs, and the length of its drafts."""
 
 from cluster.config.schema import DecodeConfig
 from engine.errors import ConfigError
@@ -10,25 +10,22 @@ _DEFAULT_VERIFIED_TOKENS = 64
 
 def speculative_tokens(decode: DecodeConfig, model: ModelSpec) -> int:
     tokens = _longest_draft(decode)
-    if tokens and model.state_bytes:
+    if tokens and not model.supports_rollback:
         raise ConfigError(
             "decode.speculative_config: this model has recurrent layers, whose state cannot be"
-            " taken back after a wrong guess. Remove the key"
+            " taken back after a rejected draft token. Remove the key"
         )
-    if (
-        tokens
-        and decode.cudagraph_mode != "NONE"
-        and set(decode.cudagraph_capture_sizes or ()) == {1}
-    ):
+    has_graphs = decode.cudagraph_mode != "NONE"
+    if tokens and has_graphs and set(decode.cudagraph_capture_sizes or ()) == {1}:
         raise ConfigError(
             "decode.cudagraph_capture_sizes: sizes count tokens, so a graph of 1 has no room for"
-            f" speculative_config's guesses. Add {1 + tokens}"
+            f" speculative_config's draft tokens. Add {1 + tokens}"
         )
     return tokens
 
 
 def capture_sizes(decode: DecodeConfig, max_num_seqs: int) -> tuple[int, ...]:
-    """In tokens. decode/buckets.py makes the graphs' shapes from them."""
+    """The sizes count tokens. decode/buckets.py makes the graphs' shapes from them."""
     if decode.cudagraph_mode == "NONE":
         return ()
     sizes, most = decode.cudagraph_capture_sizes, max_num_seqs * (1 + _longest_draft(decode))

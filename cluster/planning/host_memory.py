@@ -1,106 +1,78 @@
-"""The memory plan: each worker's KV pool, and whether the whole cluster fits."""
+"""The plan of a node's main memory: what each worker takes, and whether they all fit."""
 
 import math
+from collections.abc import Sequence
 
-from cluster.config.schema import RoleConfig
 from cluster.config.values import format_bytes
-from engine.config import WorkerSettings
+from cluster.planning.roles import RoleSpec
+from engine.config import EngineSettings
 from engine.errors import ConfigError
-from engine.models.spec import ModelSpec
-from engine.protocol.messages import Capacity, Role
 from engine.runner.kv_sizing import cache_bytes
-from kvtransfer.handoff.layout import slot_shape
 
-# Resident sizes, rounded up: Python with torch and Ray's client; and Ray, router and launcher.
-_WORKER_PROCESS_BYTES = 350 << 20
-_SHARED_PROCESS_BYTES = 870 << 20
-_GPU_PROCESS_BYTES = 3 << 29  # An allowance: CUDA's libraries and Triton's compiler come on top.
-_COURIER_BYTES = 100 << 20  # A prefill rank's process for the shared pool, with their buffers.
+# These are resident sizes, rounded up.
+_WORKER_PROCESS_BYTES = 350 << 20  # It covers Python with torch and Ray's client.
+_SHARED_PROCESS_BYTES = 870 << 20  # It covers Ray, the router and the launcher.
+_GPU_PROCESS_BYTES = 3 << 29  # It allows for CUDA's libraries and Triton's compiler as well.
+_STORE_CLIENT_BYTES = 100 << 20  # It covers a rank's client of the KV store, with its buffers.
 
 
-def pool_capacity(
-    role: Role, section: RoleConfig, model: ModelSpec, max_model_len: int, max_num_seqs: int
-) -> Capacity:
-    """`model` is one rank's shard."""
-    block_bytes = section.block_size * model.kv_token_bytes
-    longest = -(-max_model_len // section.block_size)
-    if not block_bytes:  # No layer attends, so blocks only count tokens.
-        blocks = longest * max_num_seqs
-    elif section.kv_cache_memory_bytes is None:
-        budget = (512 << 20 if role == "decode" else 192 << 20) // block_bytes
-        blocks = max(longest, min(budget, longest * max_num_seqs))
-    else:
-        blocks = section.kv_cache_memory_bytes // block_bytes
-    capacity = Capacity(blocks, section.block_size, max_num_seqs)
-    if capacity.tokens < 3:  # The trial request at the start needs that many.
+def token_counts_bytes(engine: EngineSettings) -> int:
+    """The first rank samples, so it alone counts each request's tokens for the penalties."""
+    if engine.shard.rank:
+        return 0
+    return 4 * (engine.capacity.max_num_seqs + 1) * engine.model.vocab_size
+
+
+def worker_bytes(spec: RoleSpec, on_gpu: bool) -> int:
+    """Returns what all of a worker's ranks take once their block pools are full."""
+    beside_model = math.prod(spec.frame_slots()) + (_STORE_CLIENT_BYTES if spec.uses_store else 0)
+    if on_gpu:
+        return spec.ranks * (_GPU_PROCESS_BYTES + beside_model)
+    models = sum(_model_bytes(spec.engine_settings(rank)) for rank in range(spec.ranks))
+    return models + spec.ranks * (_WORKER_PROCESS_BYTES + beside_model)
+
+
+def require_fit(
+    workers: Sequence[RoleSpec], on_gpu: bool, store_bytes: int, available_bytes: int
+) -> int:
+    """Returns the memory that the node needs. `workers` has the spec of each of its workers."""
+    by_role = {spec.role: spec for spec in workers}
+    sizes = {role: worker_bytes(spec, on_gpu) for role, spec in by_role.items()}
+    needed = sum(sizes[spec.role] for spec in workers) + _SHARED_PROCESS_BYTES
+    if needed + store_bytes <= available_bytes:
+        return needed + store_bytes
+    available = format_bytes(available_bytes)
+    if needed <= available_bytes:
         raise ConfigError(
-            f"{role}.kv_cache_memory_bytes: {format_bytes(section.kv_cache_memory_bytes or 0)} is"
-            f" too little: a block takes {format_bytes(block_bytes)}. Give a unit, as in 512MiB"
+            f"kv_pool.size: the KV store needs {format_bytes(store_bytes)} of memory and the rest"
+            f" of the cluster {format_bytes(needed)}, but {available} is available. Lower it"
         )
-    return capacity
-
-
-def pool_bytes(worker: WorkerSettings) -> int:
-    """Of one rank, with its states."""
-    return cache_bytes(worker.engine.own_model, worker.engine.capacity)
-
-
-def worker_bytes(worker: WorkerSettings) -> int:
-    return sum(_rank_bytes(worker.for_rank(rank, "")) for rank in range(worker.engine.shard.ranks))
-
-
-def _rank_bytes(rank: WorkerSettings) -> int:
-    engine, model = rank.engine, rank.engine.own_model
-    buffers = model.activation_bytes(engine.max_step_tokens, engine.max_samples)
-    buffers += math.prod(slot_shape(rank)) + 4 * engine.max_model_len * model.head_size
-    processes = _WORKER_PROCESS_BYTES + _courier_bytes(rank)
-    return model.weight_bytes + pool_bytes(rank) + buffers + processes
-
-
-def _courier_bytes(worker: WorkerSettings) -> int:
-    return _COURIER_BYTES if worker.kv_pool else 0
-
-
-def require_host_fit(workers: list[WorkerSettings], available_bytes: int) -> int:
-    """For workers on GPUs, whose weights and pools are not in the host's memory."""
-    needed = sum(
-        w.engine.shard.ranks * (math.prod(slot_shape(w)) + _GPU_PROCESS_BYTES + _courier_bytes(w))
-        for w in workers
-    )
-    if (needed := needed + _SHARED_PROCESS_BYTES) > available_bytes:
+    if on_gpu or not workers:
         raise ConfigError(
             f"replicas: {len(workers)} workers need {format_bytes(needed)} of the host's memory,"
-            f" but {format_bytes(available_bytes)} is available. Use fewer"
+            f" but {available} is available. Use fewer"
         )
-    return needed
-
-
-def require_fit(workers: list[WorkerSettings], available_bytes: int) -> int:
-    """Returns what the cluster needs once its pools are full."""
-    needed = sum(map(worker_bytes, workers)) + _SHARED_PROCESS_BYTES
-    if needed <= available_bytes:
-        return needed
-    pools = sum(worker.engine.shard.ranks * pool_bytes(worker) for worker in workers)
-    weights = workers[0].engine.model.weight_bytes
-    if needed - pools < available_bytes:
-        key = f"{max(workers, key=pool_bytes).role}.kv_cache_memory_bytes"
+    model, caches = workers[0].model, sum(spec.ranks * _cache_bytes(spec) for spec in workers)
+    if needed - caches < available_bytes:
+        key = f"{max(workers, key=_cache_bytes).role}.kv_cache_memory_bytes"
         fix = "Lower it, or max_model_len"
-        if workers[0].engine.model.state_bytes:
+        if model.state_bytes:
             fix += ", or max_num_seqs: each sequence has a state"
     else:
         key, fix = "model", "Use a smaller model or dtype, fewer replicas or smaller batches"
     raise ConfigError(
-        f"{key}: the plan needs {format_bytes(needed)} of memory, but"
-        f" {format_bytes(available_bytes)} is available ({len(workers)} workers with"
-        f" {format_bytes(weights)} of weights each, and {format_bytes(pools)} of KV cache). {fix}"
+        f"{key}: the plan needs {format_bytes(needed)} of memory, but {available} is available"
+        f" ({len(workers)} workers with {format_bytes(model.weight_bytes)} of weights each, and"
+        f" {format_bytes(caches)} of KV cache). {fix}"
     )
 
 
-def small_pool_warnings(workers: list[WorkerSettings]) -> list[str]:
-    engines = {worker.role: worker.engine for worker in workers}
-    return [
-        f"{role}.kv_cache_memory_bytes: the pool holds {engine.capacity.tokens} tokens, fewer than"
-        f" max_model_len ({engine.max_model_len}). Longer requests are refused"
-        for role, engine in engines.items()
-        if engine.capacity.tokens < engine.max_model_len
-    ]
+def _cache_bytes(spec: RoleSpec) -> int:
+    return cache_bytes(spec.model.shard(0, spec.ranks), spec.capacity)
+
+
+def _model_bytes(engine: EngineSettings) -> int:
+    model = engine.own_model
+    buffers = model.activation_bytes(engine.max_step_tokens, engine.max_samples)
+    buffers += model.rope_bytes(engine.max_model_len) + token_counts_bytes(engine)
+    return model.weight_bytes + cache_bytes(model, engine.capacity) + buffers

@@ -1,191 +1,186 @@
-"""Which host each worker runs on, and its settings there.
+"""Which node each worker runs on. These are pure functions, and a Placement never changes.
 
-A host is planned as if it were a cluster of its own workers alone, so ports, cores, GPUs and
-memory are all per host. A running worker's ports and share of a GPU never change.
+Ports, cores, GPUs and memory all belong to a node, so each node is planned by itself.
 """
 
 import itertools
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-
-from msgspec.structs import replace
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
 from cluster.config.schema import ClusterConfig
-from cluster.host.node_agent import ModelOrder
 from cluster.planning.cpu_affinity import CpuAffinity
-from cluster.planning.deployment import ResourcePlan
-from cluster.planning.ports import WorkerPorts, ports_for_more
-from cluster.ray_runtime.nodes import Node, Unreachable
-from engine.config import WorkerSettings
+from cluster.planning.deployment import DeploymentPlan
+from cluster.planning.layout import NodeLayout, lay_out
+from cluster.planning.node_facts import LOCAL_NODE, NodeFacts
+from cluster.planning.slots import ROLES, Slots
+from cluster.planning.workers import WorkerPlan, plan_workers
 from engine.errors import ConfigError
 from engine.protocol.messages import Role
 
-ROLES: tuple[Role, ...] = ("prefill", "decode")
-# What a worker asks Ray for. It keeps workers off nodes with no CPUs, such as KubeRay's heads.
+# A worker asks Ray for this much CPU, which keeps it off nodes with none, such as KubeRay's heads.
 WORKER_CPUS = 0.01
 # A worker would rather join this many more of its own role than one of the other.
 _MIXING_COST = 1.5
+_ROUNDING = 1e-6
 
 
 @dataclass(frozen=True)
-class Assignment:
-    site: Node
-    settings: WorkerSettings
-    ports: WorkerPorts
-    gpu_share: float
+class NodeOffer:
+    """What Ray lists of a node."""
+
+    node_id: str
+    address: str
+    resources: Mapping[str, float]
 
 
-@dataclass
-class _HostPlan:
-    # A worker's place in its list is its place in the host's plan. None: one has left that place.
-    slots: dict[Role, list[str | None]] = field(default_factory=lambda: {r: [] for r in ROLES})
-    resources: ResourcePlan | None = None
-    workers: dict[str, WorkerSettings] = field(default_factory=dict)
+class FactsNeeded(Exception):
+    """Workers would go to nodes whose facts were not given. Fetch those, and call again.
 
-    def count(self, role: Role) -> int:
-        return sum(name is not None for name in self.slots[role])
+    So only the nodes that get a worker are asked for their facts, however large their Ray is.
+    """
 
-    def index(self, name: str) -> int:
-        return [*self.slots["prefill"], *self.slots["decode"]].index(name)
+    def __init__(self, node_ids: list[str]) -> None:
+        self.node_ids = node_ids
 
 
+@dataclass(frozen=True)
 class Placement:
-    def __init__(self, config: ClusterConfig, transport: str, model: ModelOrder) -> None:
-        self.config = config
-        self._transport, self._model = transport, model
-        self._hosts: dict[Node, _HostPlan] = {}
-        # The ports and the share of a GPU that each worker of a role has on a host.
-        self._fixed: dict[tuple[Node, Role], tuple[int, float | None]] = {}
+    layouts: Mapping[str, NodeLayout]  # The keys are the ids of the nodes that have workers.
+    workers: Mapping[str, WorkerPlan]  # The keys are engine ids.
 
-    def resources(self, site: Node) -> ResourcePlan | None:
-        return self._hosts[site].resources if site in self._hosts else None
+    @classmethod
+    def of(cls, plan: DeploymentPlan) -> "Placement":
+        """Returns what `cluster up` has placed itself: all the workers on one node, or none."""
+        layouts = {LOCAL_NODE: plan.resources.layout} if plan.resources.layout else {}
+        return cls(layouts, {worker.engine_id: worker for worker in plan.workers})
+
+    def node_id(self, engine_id: str) -> str:
+        return next(key for key, layout in self.layouts.items() if engine_id in layout.assignments)
 
     def warnings(self) -> list[str]:
-        resource_plans = [
-            (site, host.resources) for site, host in self._hosts.items() if host.resources
-        ]
-        return [
-            f"{text} (on {s.address})"
-            for s, resources in resource_plans
-            for text in resources.warnings
-        ]
+        layouts = self.layouts.values()
+        return [f"{text} (on {each.facts.host})" for each in layouts for text in each.warnings]
 
-    def seat(self, site: Node, name: str) -> CpuAffinity:
-        host = self._hosts[site]
-        assert host.resources is not None
-        return host.resources.seats[host.index(name)]
+    def affinity(self, engine_id: str) -> CpuAffinity:
+        """Returns a worker's cores as they are now. They change as other workers come and go."""
+        return self.layouts[self.node_id(engine_id)].assignments[engine_id].cpu
 
-    async def assign(
-        self, wanted: dict[Role, list[str]], totals: dict[Role, int], sites: Sequence[Node]
-    ) -> dict[str, Assignment]:
-        """Places all of the wanted workers, or none. `totals` are the replicas with them."""
-        hosts, chosen = dict(self._hosts), {}
-        # In turns, so that the roles take different hosts.
-        turns = itertools.zip_longest(*([(r, name) for name in wanted[r]] for r in reversed(ROLES)))
-        for role, name in filter(None, itertools.chain(*turns)):
-            site, hosts[site] = await self._choose(role, name, hosts, sites)
-            chosen[name] = site
-        self._hosts = hosts
-        return {name: self._settle(name, site, totals) for name, site in chosen.items()}
 
-    def release(self, site: Node, name: str) -> None:
-        """Its place stays free for the next worker, and its cores stay idle until then."""
-        host = self._hosts[site]
-        for role, slots in host.slots.items():
-            slots[:] = [None if other == name else other for other in slots]
-            if not host.count(role):
-                self._fixed.pop((site, role), None)
+def place(
+    plan: DeploymentPlan,
+    current: Placement,
+    wanted: Mapping[str, Role],
+    offers: Sequence[NodeOffer],
+    facts: Mapping[str, NodeFacts | str],
+) -> Placement:
+    """Adds all of the `wanted` workers that have no node yet, or raises ConfigError.
 
-    async def replan(self, site: Node) -> None:
-        """After workers have left, the others get their cores."""
-        host = self._hosts[site]
-        if any(map(host.count, ROLES)):
-            self._hosts[site] = await self._plan(site, host.slots)
+    In `facts`, a node that can run no worker has the reason instead.
+    """
+    config, transport = plan.resources.config, plan.resources.transport
+    replicas = Counter(wanted.values())
+    slots = {node_id: layout.slots for node_id, layout in current.layouts.items()}
 
-    def shortfall(self, sites: Sequence[Node]) -> str | None:
-        """Why these hosts' resources cannot hold the file's workers."""
-        taken: dict[str, float] = {}  # The roles may ask for the same resource.
-        for role in ROLES:
-            section = self.config.section(role)
-            needs = section.resources | {"CPU": WORKER_CPUS}
-            room = sum(
-                min(int(s.resources.get(n, 0) / x + 1e-6) for n, x in needs.items()) for s in sites
-            )
-            taken |= {n: taken.get(n, 0) + x * section.replicas for n, x in needs.items()}
-            is_overdrawn = any(
-                x - 1e-6 > sum(s.resources.get(n, 0) for s in sites) for n, x in taken.items()
-            )
-            if room < section.replicas or is_overdrawn:
-                return self._lack(role, sites)
-        return None
+    def plan_node(node_id: str, own_slots: Slots) -> tuple[NodeLayout, list[WorkerPlan]]:
+        if isinstance(known := facts[node_id], str):
+            raise ConfigError(known)
+        layout = lay_out(config, transport, known, own_slots, current.layouts.get(node_id))
+        return layout, plan_workers(config, transport, plan.checkpoint, layout, replicas)[0]
 
-    async def _choose(
-        self, role: Role, name: str, hosts: dict[Node, _HostPlan], sites: Sequence[Node]
-    ) -> tuple[Node, _HostPlan]:
-        def crowding(site: Node) -> float:
-            host = hosts.get(site, _HostPlan())
-            workers = sum(map(host.count, ROLES))
-            return workers + (_MIXING_COST if workers > host.count(role) else 0)
-
+    def choose_node(role: Role, engine_id: str) -> str:
         refusals = []
-        for site in sorted(sites, key=crowding):
-            slots = {r: list(names) for r, names in hosts.get(site, _HostPlan()).slots.items()}
-            place = [*slots[role], None].index(None)
-            slots[role][place : place + 1] = [name]
-            if self._has_resources(site, slots):
-                try:
-                    return site, await self._plan(site, slots)
-                except (ConfigError, Unreachable) as error:
-                    refusals.append(
-                        f"{error} (on {site.address})" if len(sites) > 1 else str(error)
-                    )
-        raise ConfigError(refusals[0] if refusals else self._lack(role, sites))
+        for offer in sorted(offers, key=lambda o: _crowding(slots.get(o.node_id, Slots()), role)):
+            with_it = slots.get(offer.node_id, Slots()).adding(role, engine_id)
+            if not _has_resources(config, offer, with_it):
+                continue
+            try:
+                # A lone node is planned only with all its workers, so that errors count them all.
+                if offer.node_id in facts and len(offers) > 1:
+                    plan_node(offer.node_id, with_it)
+                return offer.node_id
+            except ConfigError as error:
+                refusals.append(f"{error} (on {offer.address})")
+        raise ConfigError(refusals[0] if refusals else _lack(config, role, offers))
 
-    def _has_resources(self, site: Node, slots: dict[Role, list[str | None]]) -> bool:
-        left = dict(site.resources)
-        for role, names in slots.items():
-            for name, amount in (
-                self.config.section(role).resources | {"CPU": WORKER_CPUS}
-            ).items():
-                left[name] = left.get(name, 0) - amount * len(list(filter(None, names)))
-        return min(left.values()) > -1e-6
+    chosen = {}
+    for engine_id in _in_turns({n: role for n, role in wanted.items() if n not in current.workers}):
+        node_id = chosen[engine_id] = choose_node(wanted[engine_id], engine_id)
+        slots[node_id] = slots.get(node_id, Slots()).adding(wanted[engine_id], engine_id)
+    changed = list(dict.fromkeys(chosen.values()))
+    if unknown := [node_id for node_id in changed if node_id not in facts]:
+        raise FactsNeeded(unknown)
+    layouts, workers = dict(current.layouts), dict(current.workers)
+    for node_id in changed:
+        layouts[node_id], planned = plan_node(node_id, slots[node_id])
+        workers |= {worker.engine_id: worker for worker in planned if worker.engine_id in chosen}
+    return Placement(layouts, workers)
 
-    def _lack(self, role: Role, sites: Sequence[Node]) -> str:
-        needs = self.config.section(role).resources or {"CPU": WORKER_CPUS}
-        wanted = ", ".join(f"{amount:g} of {name}" for name, amount in needs.items())
-        offered = ", ".join(f"{sum(s.resources.get(n, 0) for s in sites):g} of {n}" for n in needs)
-        return (
-            f"{role}.resources: each worker needs {wanted}, and no host has room for another."
-            f" The cluster's {len(sites)} host{'s have' if len(sites) > 1 else ' has'} {offered}."
-            " Add a host with `cluster join --resources`, or lower it"
+
+def release(plan: DeploymentPlan, current: Placement, engine_ids: Iterable[str]) -> Placement:
+    """Removes workers. Those that stay on their nodes get their cores, but not their ports."""
+    config, transport = plan.resources.config, plan.resources.transport
+    layouts, workers = dict(current.layouts), dict(current.workers)
+    for engine_id in engine_ids:
+        del workers[engine_id]
+        layout = layouts[node_id := current.node_id(engine_id)]
+        if (slots := layout.slots.without(engine_id)) == Slots():
+            del layouts[node_id]
+        else:
+            layouts[node_id] = lay_out(config, transport, layout.facts, slots, layout)
+    return Placement(layouts, workers)
+
+
+def shortfall(config: ClusterConfig, offers: Sequence[NodeOffer]) -> str | None:
+    """Says why these nodes' Ray resources cannot hold the file's workers, or returns None."""
+    taken: dict[str, float] = {}  # Both roles may ask for the same resource.
+    for role in ROLES:
+        needs, replicas = _needs(config, role), config.section(role).replicas
+        fitting = sum(
+            min(
+                int(offer.resources.get(name, 0) / each + _ROUNDING) for name, each in needs.items()
+            )
+            for offer in offers
         )
+        taken |= {name: taken.get(name, 0) + each * replicas for name, each in needs.items()}
+        if fitting < replicas or any(taken[n] - _ROUNDING > _total(offers, n) for n in taken):
+            return _lack(config, role, offers)
+    return None
 
-    async def _plan(self, site: Node, slots: dict[Role, list[str | None]]) -> _HostPlan:
-        config, host = self.config, _HostPlan({role: list(slots[role]) for role in ROLES})
-        for role, names in host.slots.items():
-            while names and names[-1] is None:
-                names.pop()
-            section = replace(self.config.section(role), replicas=len(names))
-            if (fixed := self._fixed.get((site, role))) and names:
-                kv_port = ports_for_more(role, section, fixed[0], config.kv_pool.size is not None)
-                section = replace(section, kv_port=kv_port, gpus=fixed[1])
-            config = replace(config, **{role: section})
-        if config.ray.spans_hosts:
-            config = replace(config, kv_transfer=replace(config.kv_transfer, host=site.address))
-        arguments = config, self._transport, self._model
-        host.resources, workers = await site.call("plan", *arguments, timeout_s=60)
-        names = [*host.slots["prefill"], *host.slots["decode"]]
-        host.workers = {name: worker for name, worker in zip(names, workers, strict=True) if name}
-        return host
 
-    def _settle(self, name: str, site: Node, totals: dict[Role, int]) -> Assignment:
-        host = self._hosts[site]
-        resources, worker = host.resources, host.workers[name]
-        assert resources is not None
-        ports = resources.ports[host.index(name)]
-        share = resources.gpus.seats[host.index(name)].share if resources.gpus else None
-        self._fixed[site, worker.role] = len(ports.share.ports), share
-        # At least one, because `cluster scale` may add some later.
-        peers = max(1, sum(totals.values()) - totals[worker.role])
-        worker = replace(worker, engine_id=name, transfer=replace(worker.transfer, peers=peers))
-        return Assignment(site, worker, ports, share or 0)
+def _in_turns(workers: Mapping[str, Role]) -> list[str]:
+    """Alternates the roles, starting with decode, so that they take different nodes."""
+    by_role = ([name for name in workers if workers[name] == role] for role in reversed(ROLES))
+    return [name for turn in itertools.zip_longest(*by_role) for name in turn if name]
+
+
+def _crowding(slots: Slots, role: Role) -> float:
+    workers = sum(map(slots.count, ROLES))
+    return workers + (_MIXING_COST if workers > slots.count(role) else 0)
+
+
+def _needs(config: ClusterConfig, role: Role) -> dict[str, float]:
+    return config.section(role).resources | {"CPU": WORKER_CPUS}
+
+
+def _total(offers: Sequence[NodeOffer], resource: str) -> float:
+    return sum(offer.resources.get(resource, 0) for offer in offers)
+
+
+def _has_resources(config: ClusterConfig, offer: NodeOffer, slots: Slots) -> bool:
+    left = dict(offer.resources)
+    for role in ROLES:
+        for name, each in _needs(config, role).items():
+            left[name] = left.get(name, 0) - each * slots.count(role)
+    return min(left.values()) > -_ROUNDING
+
+
+def _lack(config: ClusterConfig, role: Role, offers: Sequence[NodeOffer]) -> str:
+    needs = config.section(role).resources or {"CPU": WORKER_CPUS}
+    wanted = ", ".join(f"{each:g} of {name}" for name, each in needs.items())
+    offered = ", ".join(f"{_total(offers, name):g} of {name}" for name in needs)
+    return (
+        f"{role}.resources: each worker needs {wanted}, and no host has room for another."
+        f" The cluster's {len(offers)} host{'s have' if len(offers) > 1 else ' has'} {offered}."
+        " Add a host with `cluster join --resources`, or lower it"
+    )

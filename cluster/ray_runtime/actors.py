@@ -1,4 +1,4 @@
-"""The Ray actor that hosts a worker, the router or a host's agent, and the handle to one."""
+"""The Ray actor that runs a worker's rank, the router or a node agent, and the handle to one."""
 
 import asyncio
 import contextlib
@@ -6,14 +6,16 @@ import gc
 import logging
 import os
 import pkgutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import MappingProxyType
-from typing import Any
+from typing import Any, Protocol, TypeVar, TypeVarTuple
 
 from cluster.host.gpu_probe import VISIBLE_VARIABLE
 from cluster.host.process_setup import keep_torch_from_transformers, return_home, start_logging
 from cluster.supervisor.state import ClusterError
 from engine.errors import ConfigError
+from engine.protocol.messages import Report
+from router.config import LinkTime, RouterView, WorkerEntry
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +29,26 @@ _SERVICES = MappingProxyType(
     }
 )
 
+T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
+
+
+class Service(Protocol):
+    """The supervisor calls services through protocols, since their modules are slow to import."""
+
+    def serve(self) -> None: ...
+    def stop(self) -> None: ...
+
+
+class RankService(Service, Protocol):
+    def report(self) -> Report: ...
+    def compute_threads(self) -> set[int]: ...
+
+
+class RouterService(Service, Protocol):
+    def update(self, workers: list[WorkerEntry]) -> RouterView: ...
+    def time_links(self) -> list[LinkTime]: ...
+
 
 @contextlib.contextmanager
 def _logged() -> Iterator[None]:
@@ -38,10 +60,10 @@ def _logged() -> Iterator[None]:
         raise
 
 
-class Host:
+class ServiceActor:
     """`serve` blocks, so the actor needs more threads for the calls that come during it."""
 
-    def __init__(self, role: str, log_path: str | None, environment: dict[str, str]) -> None:
+    def __init__(self, kind: str, log_path: str | None, environment: dict[str, str]) -> None:
         return_home()
         os.environ.update(environment)
         if log_path:
@@ -49,26 +71,26 @@ class Host:
             for stream in (1, 2):  # Native libraries write there too.
                 os.dup2(log_file, stream)
         start_logging()
-        self._role = role
+        self._kind = kind
         self._service: Any = None
 
     def identify(self) -> tuple[int, str | None]:
-        """The process id, and the GPUs that Ray has assigned."""
+        """Returns the process id, and the GPUs that Ray has assigned."""
         return os.getpid(), os.environ.get(VISIBLE_VARIABLE)
 
     def load(self, *settings: Any) -> None:
         # Imports and loading make long-lived objects by the million, and no garbage to speak of.
         gc.disable()
-        if self._role not in ("prefill", "decode"):
+        if self._kind not in ("prefill", "decode"):
             keep_torch_from_transformers()
         with _logged():
-            self._service = pkgutil.resolve_name(_SERVICES[self._role])(*settings)
+            self._service = pkgutil.resolve_name(_SERVICES[self._kind])(*settings)
         # A full collection would otherwise walk them all, in the middle of someone's stream.
         gc.freeze()
         gc.enable()
 
     def call(self, name: str, *arguments: Any) -> Any:
-        """One of the service's methods or attributes."""
+        """Calls one of the service's methods, or reads one of its attributes."""
         with _logged():
             member = getattr(self._service, name)
             return member(*arguments) if callable(member) else member
@@ -80,8 +102,8 @@ class ProcessDied(ClusterError):
         self.name = name
 
 
-class Bundles:
-    """A Ray placement group on one node, so that a worker's ranks get their GPUs all or none."""
+class PlacementGroup:
+    """It lies on one node, and gets a worker's ranks either all of their GPUs or none."""
 
     def __init__(self, node_id: str, needs: list[dict[str, float]]) -> None:
         import ray
@@ -99,18 +121,18 @@ class Bundles:
 
 
 class Actor:
-    """The supervisor's end. Ray's errors come out as ConfigError or ClusterError."""
+    """A handle to a ServiceActor. Ray's errors become ConfigError or ClusterError."""
 
     def __init__(
         self,
         name: str,
-        role: str,
-        place: "str | tuple[Bundles, int]",
+        kind: str,
+        place: str | tuple[PlacementGroup, int],
         log_path: str | None = None,
         environment: dict[str, str] | None = None,
         **options: Any,
     ) -> None:
-        """`place` is a node's id, or one of some bundles."""
+        """`place` is a node's id, or a placement group and the index of a bundle in it."""
         import ray
         from ray.util import scheduling_strategies as strategies
 
@@ -125,15 +147,15 @@ class Actor:
             options["scheduling_strategy"] = strategies.PlacementGroupSchedulingStrategy(
                 group, index
             )
-        actor_class: Any = ray.remote(Host).options(**options)
-        self._handle = actor_class.remote(role, log_path, environment or {})
+        actor_class: Any = ray.remote(ServiceActor).options(**options)
+        self._handle = actor_class.remote(kind, log_path, environment or {})
 
     async def identify(self) -> tuple[int, str | None]:
         found: tuple[int, str | None] = await self._result(self._handle.identify.remote())
         return found
 
     async def load(self, *settings: Any) -> None:
-        """It may take any time, as long as the process answers meanwhile."""
+        """Loading may take any time, as long as the process answers meanwhile."""
         loading = asyncio.ensure_future(self._result(self._handle.load.remote(*settings)))
         try:
             while not (await asyncio.wait([loading], timeout=2))[0]:
@@ -145,8 +167,10 @@ class Actor:
         finally:
             loading.cancel()
 
-    async def call(self, name: str, *arguments: Any) -> Any:
-        return await self._result(self._handle.call.remote(name, *arguments))
+    async def call(self, method: Callable[[Any, *Arguments], T], *arguments: *Arguments) -> T:
+        """`method` is unbound, as in `RouterService.update`. Only its name is sent."""
+        result: T = await self._result(self._handle.call.remote(method.__name__, *arguments))
+        return result
 
     async def kill(self) -> None:
         import ray

@@ -1,6 +1,6 @@
 """Starting or joining a Ray, so that it talks to nothing but the cluster's own addresses.
 
-Ray reads its environment on import, so these must come before anything imports it.
+Ray reads its environment on import, so these functions must be called before anything imports it.
 """
 
 import ipaddress
@@ -21,7 +21,7 @@ from engine.errors import ConfigError
 from engine.protocol.address import Address
 
 TOKEN_VARIABLE = "KVBATON_JOIN_TOKEN"
-OBJECT_STORE_BYTES = 80 << 20  # About Ray's least. Tokens and KV never pass through it.
+OBJECT_STORE_BYTES = 80 << 20  # This is about Ray's least. Tokens and KV never pass through it.
 NO_TPU = {"TPU": 0.0}  # Ray would ask a metadata address about any TPU that it found.
 
 
@@ -30,7 +30,7 @@ def token_path(state_folder: Path) -> Path:
 
 
 def folder_for_ray(ray_folder: str) -> str:
-    """One level down, because Ray opens its own folder to every user."""
+    """Ray gets a subfolder, because Ray opens its own folder to every user."""
     return os.path.join(ray_folder, "r")
 
 
@@ -110,7 +110,7 @@ def attach_to_ray(state_folder: Path, address: Address) -> None:
 
 
 def _find_ray() -> Address:
-    """Where `ray start` leaves its head's address."""
+    """Reads the head's address from where `ray start` leaves it."""
     folder = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
     try:
         return values.address(
@@ -124,7 +124,7 @@ def _find_ray() -> Address:
 
 
 def own_address_towards(address: Address, key: str) -> str:
-    """This host's address as that peer sees it."""
+    """Returns this host's address as the peer at `address` sees it."""
     try:
         with socket.create_connection((address.host, address.port), timeout=5) as connection:
             return str(connection.getsockname()[0])

@@ -29,28 +29,30 @@ log = logging.getLogger("cluster.ray_runtime.joined_node")
 _JOIN_S = 60
 
 
-class NodeOrder(msgspec.Struct, frozen=True):
+class JoinSettings(msgspec.Struct, frozen=True):
     head: Address
     host: str
     token: str
     resources: dict[str, float]
 
 
-def _start_node(folder: StateFolder, state: State, order: NodeOrder) -> "subprocess.Popen[bytes]":
+def _start_node(
+    folder: StateFolder, state: State, settings: JoinSettings
+) -> "subprocess.Popen[bytes]":
     gpus = find_gpus().usable
-    isolate(folder.path, order.token, gpus)
+    isolate(folder.path, settings.token, gpus)
     os.environ[LOGS_VARIABLE] = state.ray_folder
     options = {
-        "address": order.head,
+        "address": settings.head,
         "num-cpus": 2,
         "num-gpus": len(gpus),
-        "resources": json.dumps(order.resources | NO_TPU),
+        "resources": json.dumps(settings.resources | NO_TPU),
         "object-store-memory": OBJECT_STORE_BYTES,
         "temp-dir": folder_for_ray(state.ray_folder),
-        "min-worker-port": 0,  # Any free one, as on the head.
+        "min-worker-port": 0,  # Workers take any free port, as on the head.
         "max-worker-port": 0,
     }
-    command = [sys.executable, "-P", "-u", "-m", "cluster.ray_runtime.start_node", order.host]
+    command = [sys.executable, "-P", "-u", "-m", "cluster.ray_runtime.start_node", settings.host]
     with (folder.logs / "ray.log").open("wb") as output:
         return subprocess.Popen(
             [*command, *(f"--{name}={value}" for name, value in options.items())],
@@ -69,23 +71,24 @@ def _head_has_gone(head: Address) -> bool:
     return False
 
 
-def _follow(folder: StateFolder, state: State, order: NodeOrder, orders: LaunchInput) -> str:
+def _follow(
+    folder: StateFolder, state: State, settings: JoinSettings, launch_input: LaunchInput
+) -> str:
     """Returns what went wrong, if anything did."""
-    node, started = _start_node(folder, state, order), time.monotonic()
-    while not orders.is_abandoned:
+    node, started = _start_node(folder, state, settings), time.monotonic()
+    while not launch_input.is_abandoned:
         time.sleep(0.1 if state.phase == "starting" else 1)
         if state.phase == "starting":
             said = (folder.logs / "ray.log").read_text(errors="replace")
             if re.search("unauthenticated|AuthenticationError", said, re.IGNORECASE):
-                return f"the Ray at {order.head} refuses this token"
+                return f"the Ray at {settings.head} refuses this token"
             if node.poll() is not None or time.monotonic() - started > _JOIN_S:
                 last = said.strip().splitlines()[-1:] or ["it said nothing"]
-                return (
-                    f"Ray could not join {order.head}: {last[0]}. See `cluster logs {state.name}`"
-                )
+                see = f"See `cluster logs {state.name}`"
+                return f"Ray could not join {settings.head}: {last[0]}. {see}"
             if "Ray runtime started" in said:
                 state.phase = "ready"
-        elif _head_has_gone(order.head):
+        elif _head_has_gone(settings.head):
             break
         elif node.poll() is not None:
             return (
@@ -99,13 +102,13 @@ def _follow(folder: StateFolder, state: State, order: NodeOrder, orders: LaunchI
 def main() -> None:
     """Runs in its own state folder."""
     start_logging()
-    folder, orders = StateFolder(Path.cwd()), LaunchInput()
-    order, state = orders.take(NodeOrder), folder.read()
+    folder, launch_input = StateFolder(Path.cwd()), LaunchInput()
+    settings, state = launch_input.take(JoinSettings), folder.read()
     assert state is not None
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with contextlib.suppress(KeyboardInterrupt):
-            state.error = _follow(folder, state, order, orders)
+            state.error = _follow(folder, state, settings, launch_input)
         if state.error:
             log.error("%s", state.error)
             state.phase = "failed"

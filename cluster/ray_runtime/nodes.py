@@ -1,17 +1,24 @@
-"""The hosts of a cluster's Ray, and the agent on each."""
+"""The nodes of a cluster's Ray, and the calls to the node agent on each."""
 
 import asyncio
 import contextlib
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TypeVar, TypeVarTuple
 
 from cluster.host.node_agent import NodeAgent
 from cluster.host.processes import ProcessId
+from cluster.planning.node_facts import LOCAL_NODE
+from cluster.planning.placement import NodeOffer
 from cluster.ray_runtime.actors import Actor, ProcessDied
 from cluster.supervisor.state import ClusterError
 
 _ANSWER_S = 10.0
+_AGENT_START_S = 60
+
+T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
 
 
 class Unreachable(ClusterError):
@@ -20,32 +27,44 @@ class Unreachable(ClusterError):
 
 @dataclass(eq=False)
 class Node:
-    node_id: str
+    ray_id: str
     address: str
     resources: dict[str, float]
     local_agent: NodeAgent | None = None
-    is_alive: bool = True  # As Ray sees it. It takes about a minute to give a host up.
+    is_alive: bool = True  # This is Ray's view, and Ray takes about a minute to give a node up.
     answers: bool = True
-    log_bytes: dict[str, int] = field(default_factory=dict)  # Fetched from its agent so far.
-    processes: dict[str, ProcessId | None] = field(default_factory=dict)  # For a new agent.
+    log_bytes: dict[str, int] = field(default_factory=dict)  # It counts what has been fetched.
+    processes: dict[str, ProcessId | None] = field(
+        default_factory=dict
+    )  # A new agent inherits them.
     # A download takes one of the agent's few threads for long, and one is enough.
     fetching: asyncio.Lock = field(default_factory=asyncio.Lock)
     _actor: Actor | None = None
     _starting: asyncio.Lock = field(default_factory=asyncio.Lock)
 
-    async def call(self, method: str, *arguments: Any, timeout_s: float | None = _ANSWER_S) -> Any:
-        """Calls its agent, which is started if need be."""
-        if self.local_agent:
+    @property
+    def offer(self) -> NodeOffer:
+        node_id = LOCAL_NODE if self.local_agent else self.ray_id
+        return NodeOffer(node_id, self.address, self.resources)
+
+    async def call(
+        self,
+        method: Callable[[NodeAgent, *Arguments], T],
+        *arguments: *Arguments,
+        timeout_s: float | None = _ANSWER_S,
+    ) -> T:
+        """Calls a method of the node's agent, which is started if need be."""
+        if agent := self.local_agent:
             try:
-                return await asyncio.to_thread(getattr(self.local_agent, method), *arguments)
+                return await asyncio.to_thread(lambda: method(agent, *arguments))
             except OSError as error:
                 raise ClusterError(f"this host failed: {error}") from error
         try:
-            async with self._starting, asyncio.timeout(60):
+            async with self._starting, asyncio.timeout(_AGENT_START_S):
                 if self._actor is None:
-                    actor = Actor(f"the agent on {self.address}", "agent", self.node_id)
+                    actor = Actor(f"the agent on {self.address}", "agent", self.ray_id)
                     await actor.load()
-                    await actor.call("inherit", self.processes)
+                    await actor.call(NodeAgent.inherit, self.processes)
                     self._actor = actor
             async with asyncio.timeout(timeout_s):
                 result = await self._actor.call(method, *arguments)
@@ -74,41 +93,40 @@ class Nodes:
     def local(self) -> Node:
         return self._known[self._local_id]
 
-    def local_processes(self) -> list[ProcessId]:
-        return self._local_agent.processes()
+    def find(self, node_id: str) -> Node:
+        """Takes the id that placement knows the node by."""
+        return self.local if node_id == LOCAL_NODE else self._known[node_id]
 
     async def refresh(self) -> list[Node]:
-        """Those that are alive, this one first."""
+        """Returns the nodes that are alive, with the local one first."""
         import ray
 
-        for node in await asyncio.to_thread(ray.nodes):
-            node_id = node["NodeID"]
-            if node_id not in self._known:
-                agent = self._local_agent if node_id == self._local_id else None
-                self._known[node_id] = Node(
-                    node_id, node["NodeManagerAddress"], node["Resources"], agent
-                )
-            self._known[node_id].is_alive = node["Alive"]
-        alive = [site for site in self._known.values() if site.is_alive]
-        return sorted(alive, key=lambda site: (site.node_id != self._local_id, site.address))
+        for listed in await asyncio.to_thread(ray.nodes):
+            if (ray_id := listed["NodeID"]) not in self._known:
+                agent = self._local_agent if ray_id == self._local_id else None
+                address, resources = listed["NodeManagerAddress"], listed["Resources"]
+                self._known[ray_id] = Node(ray_id, address, resources, agent)
+            self._known[ray_id].is_alive = listed["Alive"]
+        alive = [node for node in self._known.values() if node.is_alive]
+        return sorted(alive, key=lambda node: (node.ray_id != self._local_id, node.address))
 
-    async def tend(self) -> None:
-        """Brings the other hosts' logs here, where they outlast those hosts."""
+    async def poll(self) -> None:
+        """Polls the agents, and copies other nodes' logs here, where they outlast those nodes."""
 
-        async def tend_one(site: Node) -> None:
+        async def poll_one(node: Node) -> None:
             with contextlib.suppress(ClusterError, OSError):  # Logs are not worth the cluster.
-                sent_bytes = None if site.local_agent else site.log_bytes
-                for name, data in (await site.call("tend", sent_bytes)).items():
-                    site.log_bytes[name] = site.log_bytes.get(name, 0) + len(data)
+                sent_bytes = None if node.local_agent else node.log_bytes
+                for name, data in (await node.call(NodeAgent.poll, sent_bytes)).items():
+                    node.log_bytes[name] = node.log_bytes.get(name, 0) + len(data)
                     (path := self._logs / Path(name).name).touch(0o600)
                     with path.open("ab") as file:
                         file.write(data)
 
-        await asyncio.gather(*map(tend_one, self._in_use()))
+        await asyncio.gather(*map(poll_one, self._in_use()))
 
     async def end_all(self) -> None:
-        ends = (site.call("end_all", timeout_s=3) for site in self._in_use())
+        ends = (node.call(NodeAgent.end_all, timeout_s=3) for node in self._in_use())
         await asyncio.gather(*ends, return_exceptions=True)
 
     def _in_use(self) -> list[Node]:
-        return [site for site in self._known.values() if site.is_in_use]
+        return [node for node in self._known.values() if node.is_in_use]

@@ -1,4 +1,6 @@
-"""`ray start` for a node that joins a head. Usage: python -m cluster.ray_start HOST OPTION...
+"""`ray start` for a node that joins a head.
+
+Usage: python -m cluster.ray_runtime.start_node HOST OPTION...
 
 Ray lets a node join only with the setting that also has its processes look for their address by
 routing to a public one. So the setting stays off for them, and here the address is given.

@@ -1,139 +1,186 @@
-"""A cluster's workers and router: starting them, keeping them, and changing their number."""
+"""The controller that moves a cluster's running processes toward the wanted replicas.
+
+`cluster up` and `cluster scale` are both one call of `ReplicaController.reconcile`.
+"""
 
 import asyncio
 import contextlib
 import logging
 import secrets
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 
-from msgspec.structs import replace
-
-from cluster.host.node_agent import ModelOrder
-from cluster.planning.cpu_affinity import CpuAffinity, pin
+from cluster.host.node_agent import NodeAgent
+from cluster.host.pinning import pin
+from cluster.planning import kv_store
+from cluster.planning.deployment import DeploymentPlan
 from cluster.planning.gpu_memory import require_length
-from cluster.planning.placement import ROLES, Placement
-from cluster.planning.ports import pool_ports
-from cluster.ray_runtime.nodes import Nodes, Unreachable
-from cluster.supervisor.kv_store import HOLDER, MASTER, StoreSupervisor
-from cluster.supervisor.restarts import ProcessSupervisor, all_or_none
+from cluster.planning.node_facts import LOCAL_NODE, NodeFacts
+from cluster.planning.placement import FactsNeeded, Placement, place, release
+from cluster.planning.settings import Runtime, router_settings
+from cluster.planning.slots import ROLES, engine_ids
+from cluster.planning.workers import WorkerPlan
+from cluster.ray_runtime.nodes import Node, Nodes, Unreachable
+from cluster.supervisor.kv_store import MASTER, SEGMENT_SERVER, StoreSupervisor
+from cluster.supervisor.restarts import PROBE_S, ProcessSupervisor, all_or_none
 from cluster.supervisor.router import RouterSupervisor
 from cluster.supervisor.state import ClusterError, ProcessStatus, State
 from cluster.supervisor.worker import SupervisorContext, WorkerSupervisor
 from engine.errors import ConfigError
 from engine.protocol.messages import Role
-from router.config import RouterSettings, RouterView, WorkerEntry
-from router.structured.source import tokenizer_source
+from router.config import WorkerEntry
+from router.frontend.tokenizer_source import tokenizer_source
 
 log = logging.getLogger(__name__)
 
-_UPDATE_S, _QUICK_UPDATE_S = 0.5, 0.05
-# A worker whose trials have found no room by then counts as ready: the cluster is busy, not broken.
-_TRIAL_S = 20
-_PATIENCE_STARTS = 3  # A command waits for a worker through this many.
+_QUICK_POLL_S = 0.05  # This period applies while some process is about to become ready.
+# A worker whose links are still unchecked after this long counts as ready. The checks have found
+# no capacity, so the cluster is busy, and not broken.
+_LINK_CHECK_S = 20
+_AWAITED_STARTS = 3  # A command waits for a process through this many starts.
+_FACTS_S = 60
 
 
 class ReplicaController:
     def __init__(
         self,
-        placement: Placement,
-        sites: Nodes,
-        model: ModelOrder,
-        router: RouterSettings,
+        plan: DeploymentPlan,
+        weights_digest: str | None,
+        nodes: Nodes,
         state: State,
         publish: Callable[[str | None], None],
         tasks: asyncio.TaskGroup,
     ) -> None:
-        self._placement, self._sites, self._state = placement, sites, state
-        self._publish, self._tasks = publish, tasks
-        self._config, secret = placement.config, secrets.token_hex(32)
-        self._has_changed = asyncio.Event()
-        self._pool: StoreSupervisor | None = None
-        if ports := pool_ports(self._config):
-            self._pool = StoreSupervisor(self._config, ports, sites.local, self._changed)
-            state.kv_pool = self._pool.status
-        self._around = SupervisorContext(
-            self._config,
-            model,
-            secret,
-            tokenizer_source(router),
-            self._changed,
-            self._tell_router,
-            self._move,
-            asyncio.Lock(),
-            self._pool.master if self._pool else None,
-        )
-        settings = replace(router, workers=(), secret=secret)
-        self.router = RouterSupervisor(settings, sites.local, state.router, self._changed)
+        """`publish` writes `state` out, with a new line of progress if it is given one."""
+        self._plan, self._config = plan, plan.resources.config
+        self._nodes, self._state, self._publish, self._tasks = nodes, state, publish, tasks
+        self.placement, self._placing = Placement.of(plan), asyncio.Lock()
         self._workers: dict[str, WorkerSupervisor] = {}
-        self._keeping: dict[ProcessSupervisor, asyncio.Task[None]] = {}
-        self._planning = asyncio.Lock()
-        self._view: RouterView | None = None
+        self._supervising: dict[ProcessSupervisor, asyncio.Task[None]] = {}
+        self._has_changed = asyncio.Event()
+        self._link_failures: list[str] = []
+        self._store: StoreSupervisor | None = None
+        if ports := plan.resources.store_ports:
+            self._store = StoreSupervisor(self._config, ports, nodes.local, self._changed)
+            state.kv_pool = self._store.status
+        secret = secrets.token_hex(32)
+        self.router = RouterSupervisor(plan, secret, nodes.local, state.router, self._changed)
+        tokenizer = tokenizer_source(router_settings(plan, secret))
+        runtime = Runtime(secret, tokenizer, self._store.master if self._store else None)
+        self._context = SupervisorContext(
+            plan, runtime, weights_digest, self._changed, self._update_router, self._relocate
+        )
+        tasks.create_task(self._follow_router())
 
-    async def start(self) -> None:
-        """Returns once a real handoff has passed over every link. Any trouble fails the start."""
-        counts = {role: getattr(self._config, role).replicas for role in ROLES}
-        added = await self._place(counts)
-        pools = [self._pool] if self._pool else []
-        for pool in pools:  # First, so that every worker starts connected.
-            await pool.start()
-            self._keep(pool)
-        await all_or_none([self._load(added), self.router.start()])
-        self._tasks.create_task(self._follow_router())
-        for supervisor in (*added, self.router):
-            self._keep(supervisor)
-        self._publish("Trying a request")
-        await self._until_ready([*added, self.router, *pools])
-        if self._view and self._view.failures:
-            raise ClusterError(self._view.failures[0].rstrip("."))
-        await self._pin()  # Only now: loading should have every core.
+    def replicas(self) -> dict[Role, int]:
+        return {role: len(self._of(role)) for role in ROLES}
 
-    async def scale(self, counts: dict[Role, int]) -> None:
-        """New workers come first, so that a role can grow while the other shrinks."""
-        decodes = self._of("decode")
-        kept = decodes[: counts["decode"]]
-        if kept != decodes and all(worker.status.state != "ready" for worker in kept):
-            raise ClusterError(
-                f"that would leave no decode worker that is ready: {kept[0].name} is"
-                f" {kept[0].status.state}. Wait for it, or revive it with `cluster drain`"
-            )
-        added = await self._place(counts)
+    async def reconcile(self, replicas: Mapping[Role, int]) -> None:
+        """Returns once the cluster has these workers, and each link has carried a real handoff.
+
+        New workers start before any leave, so that one role can grow while the other shrinks.
+        If one of them fails, the cluster keeps the workers that it had.
+        """
+        self._require_ready_decode_worker(replicas["decode"])
+        wanted = {name: role for role in ROLES for name in engine_ids(role, replicas[role])}
+        async with self._placing:
+            self.placement = await self._place(self.placement, wanted, await self._nodes.refresh())
+        added = [
+            WorkerSupervisor(*self._placed(name), self._context)
+            for name in wanted
+            if name not in self._workers
+        ]
+        self._workers |= {worker.name: worker for worker in added}
+        self._changed()
         try:
-            await self._load(added)
-            for worker in added:
-                self._keep(worker)
-            await self._until_ready(added)
+            await self._start(added)
         except (ClusterError, ConfigError):
-            await self._remove(added)
+            if not self._is_starting:  # A failed first start ends the whole cluster anyway.
+                await self._remove(added)
             raise
-        await self._remove([w for role in ROLES for w in self._of(role)[counts[role] :]])
+        await self._remove([worker for name, worker in self._workers.items() if name not in wanted])
 
     async def drain(self, name: str) -> None:
         supervisors: dict[str, ProcessSupervisor] = dict(self._workers)
-        if self._pool:
-            supervisors |= dict.fromkeys((MASTER, HOLDER), self._pool)
+        if self._store:
+            supervisors |= dict.fromkeys((MASTER, SEGMENT_SERVER), self._store)
         if not (supervisor := supervisors.get(name)):
             known = ", ".join(supervisors)
             raise ConfigError(f"--worker: {self._state.name} has no {name!r}. Use one of: {known}")
         if supervisor.status.state in ("ready", "failed"):  # Otherwise it is starting already.
             supervisor.status.state = "draining"
-            supervisor.report(None)
+            supervisor.request_restart(None)
         await self._until_ready([supervisor])
 
-    def counts(self) -> dict[Role, int]:
-        return {role: len(self._of(role)) for role in ROLES}
+    @property
+    def _is_starting(self) -> bool:
+        return self._state.phase == "starting"
 
     def _of(self, role: Role) -> list[WorkerSupervisor]:
         return [worker for worker in self._workers.values() if worker.status.role == role]
 
-    async def _place(self, counts: dict[Role, int]) -> list[WorkerSupervisor]:
-        names = {r: [f"{r}-{i}" for i in range(len(self._of(r)), counts[r])] for r in ROLES}
-        async with self._planning:
-            assignments = await self._placement.assign(names, counts, await self._sites.refresh())
-        added = [WorkerSupervisor(assignments[n], self._around) for r in ROLES for n in names[r]]
-        self._workers |= {worker.name: worker for worker in added}
-        self._changed()
-        return added
+    def _require_ready_decode_worker(self, count: int) -> None:
+        decodes = self._of("decode")
+        kept = decodes[:count]
+        if kept != decodes and all(worker.status.state != "ready" for worker in kept):
+            raise ClusterError(
+                f"that would leave no decode worker that is ready: {kept[0].name} is"
+                f" {kept[0].status.state}. Wait for it, or revive it with `cluster drain`"
+            )
+
+    async def _place(
+        self, current: Placement, wanted: Mapping[str, Role], nodes: Sequence[Node]
+    ) -> Placement:
+        facts: dict[str, NodeFacts | str] = {
+            node_id: layout.facts
+            for node_id, layout in current.layouts.items()
+            if self._nodes.find(node_id).answers
+        }
+        while True:
+            try:
+                return place(self._plan, current, wanted, [node.offer for node in nodes], facts)
+            except FactsNeeded as needed:
+                found = await asyncio.gather(*map(self._fetch_facts, needed.node_ids))
+                facts |= zip(needed.node_ids, found, strict=True)
+
+    async def _fetch_facts(self, node_id: str) -> NodeFacts | str:
+        """Returns the node's facts, or the reason why it can take no worker."""
+        node, backend = self._nodes.find(node_id), self._state.backend
+        store_bytes = kv_store.memory_bytes(self._config) if node_id == LOCAL_NODE else 0
+        try:
+            return await node.call(
+                NodeAgent.facts, self._plan, backend, node.address, store_bytes, timeout_s=_FACTS_S
+            )
+        except (ConfigError, Unreachable) as error:
+            return str(error)
+
+    def _placed(self, name: str) -> tuple[WorkerPlan, Node]:
+        return self.placement.workers[name], self._nodes.find(self.placement.node_id(name))
+
+    async def _relocate(self, worker: WorkerSupervisor) -> None:
+        """Moves a worker to another node that has room. With none, it waits for its own node."""
+        async with self._placing:
+            others = [n for n in await self._nodes.refresh() if n.answers and n is not worker.node]
+            wanted = {name: plan.role for name, plan in self.placement.workers.items()}
+            without_it = release(self._plan, self.placement, [worker.name])
+            with contextlib.suppress(ConfigError):
+                self.placement = await self._place(without_it, wanted, others)
+                worker.move(*self._placed(worker.name))
+                log.info("%s moves to %s", worker.name, worker.node.address)
+        if not worker.node.is_alive:
+            raise Unreachable(f"its host {worker.node.address} is gone, and no other has room")
+
+    async def _start(self, workers: list[WorkerSupervisor]) -> None:
+        """Starts new workers, and the KV store and the router if they have never been started."""
+        stores = [self._store] if self._store and not self._store.starts else []
+        routers = [] if self.router.starts else [self.router]
+        for store in stores:  # It comes first, so that every worker starts connected.
+            await store.start()
+            self._supervise(store)
+        await all_or_none([self._load(workers), *(router.start() for router in routers)])
+        for supervisor in (*workers, *routers):
+            self._supervise(supervisor)
+        self._show_progress("Trying a request")
+        await self._until_ready([*workers, *routers, *stores])
 
     async def _load(self, workers: list[WorkerSupervisor]) -> None:
         loaded = []
@@ -141,145 +188,120 @@ class ReplicaController:
         async def load(worker: WorkerSupervisor) -> None:
             await worker.start()
             loaded.append(worker)
-            if self._state.phase == "starting":
-                self._publish(f"Loading the model ({len(loaded)} of {len(workers)} workers done)")
+            self._show_progress(f"Loading the model ({len(loaded)} of {len(workers)} workers done)")
 
-        await all_or_none(
-            map(load, sorted(workers, key=lambda worker: -worker.assignment.gpu_share))
-        )
-        reports = [(w.assignment.settings, w.report_at_start) for w in workers]
-        require_length([(settings, r.capacity.tokens) for settings, r in reports if r])
+        # Ray must see the largest shares first: see cluster/planning/gpu_assignment.py.
+        await all_or_none(map(load, sorted(workers, key=lambda worker: -worker.plan.gpu_share)))
+        reports = [(w.plan, w.report_at_start) for w in workers if w.report_at_start]
+        measured = {plan.engine_id: r.capacity.tokens for plan, r in reports if plan.kv_budget}
+        require_length(measured, {plan.engine_id: plan.spec for plan, _ in reports})
         self._state.warnings += [
-            f"backend: {settings.engine.backend} cannot capture graphs, so {settings.engine_id}"
-            " runs every step eagerly"
-            for settings, report in reports
-            if settings.engine.capture_sizes and report and not report.graphs
+            f"backend: {plan.spec.backend} cannot capture graphs, so {plan.engine_id} runs every"
+            " step eagerly"
+            for plan, report in reports
+            if plan.spec.capture_sizes and not report.graphs
         ]
 
-    def _keep(self, supervisor: ProcessSupervisor) -> None:
+    def _supervise(self, supervisor: ProcessSupervisor) -> None:
         def may_restart() -> bool:
             stopping = supervisor is self.router and self._state.phase == "draining"
-            return self._config.failover and self._state.phase != "starting" and not stopping
+            return self._config.failover and not self._is_starting and not stopping
 
         supervisor.serve()
-        self._keeping[supervisor] = self._tasks.create_task(supervisor.keep(may_restart))
+        self._supervising[supervisor] = self._tasks.create_task(supervisor.supervise(may_restart))
 
-    async def _until_ready(
-        self, supervisors: list[ProcessSupervisor] | list[WorkerSupervisor]
-    ) -> None:
-        most_starts = {
-            supervisor: supervisor.starts + _PATIENCE_STARTS for supervisor in supervisors
-        }
-        while waiting := [
-            supervisor for supervisor in supervisors if supervisor.status.state != "ready"
-        ]:
-            for supervisor in waiting:
-                if (
-                    supervisor.status.state == "failed"
-                    or supervisor.starts > most_starts[supervisor]
-                ):
-                    raise ClusterError(supervisor.status.detail)
-            if self._state.phase == "starting" and self._view and self._view.failures:
+    async def _until_ready(self, supervisors: Sequence[ProcessSupervisor]) -> None:
+        most_starts = {each: each.starts + _AWAITED_STARTS for each in supervisors}
+        while True:
+            waiting = [each for each in supervisors if each.status.state != "ready"]
+            for each in waiting:
+                if each.status.state == "failed" or each.starts > most_starts[each]:
+                    raise ClusterError(each.status.detail)
+            if self._is_starting and self._link_failures:
+                raise ClusterError(self._link_failures[0].rstrip("."))
+            if not waiting:
                 return
-            await asyncio.sleep(_QUICK_UPDATE_S)
+            await asyncio.sleep(_QUICK_POLL_S)
 
     async def _remove(self, workers: list[WorkerSupervisor]) -> None:
-        keepings = [self._keeping.pop(worker) for worker in workers if worker in self._keeping]
-        for keeping in keepings:
-            keeping.cancel()
-        await asyncio.gather(*keepings, return_exceptions=True)
+        """Ends these workers, if there are any, and then divides the cores among the rest."""
+        tasks = [self._supervising.pop(worker) for worker in workers if worker in self._supervising]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
         for worker in workers:
-            worker.status.state = "draining"  # All at once, or requests would move twice.
+            worker.status.state = "draining"  # They drain together, or requests would move twice.
         for worker in workers:
             await worker.retire()
             await worker.end()
             del self._workers[worker.name]
             self._changed()
-        async with self._planning:
-            for worker in workers:
-                self._placement.release(worker.site, worker.name)
-            for site in {worker.site for worker in workers}:
-                with contextlib.suppress(ClusterError, ConfigError):
-                    await self._placement.replan(site)
-        await self._tell_router()
+        async with self._placing:
+            self.placement = release(self._plan, self.placement, [w.name for w in workers])
+        await self._update_router()
         await self._pin()
-
-    async def _move(self, worker: WorkerSupervisor) -> None:
-        """To another host that has room. With none, it stays, and waits for its own."""
-        async with self._planning:
-            others = [s for s in await self._sites.refresh() if s.answers and s is not worker.site]
-            wanted = {role: [worker.name] * (role == worker.status.role) for role in ROLES}
-            with contextlib.suppress(ConfigError):
-                assignments = await self._placement.assign(wanted, self.counts(), others)
-                self._placement.release(worker.site, worker.name)
-                worker.move(assignments[worker.name])
-                log.info("%s moves to %s", worker.name, worker.site.address)
-        if not worker.site.is_alive:
-            raise Unreachable(f"its host {worker.site.address} is gone, and no other has room")
 
     def _changed(self) -> None:
         self._has_changed.set()
-        workers = [worker.status for role in ROLES for worker in self._of(role)]
-        self._state.workers = workers
+        self._state.workers = [worker.status for role in ROLES for worker in self._of(role)]
         self._publish(None)
 
-    async def _tell_router(self) -> None:
-        told: list[WorkerEntry] = []
+    def _show_progress(self, progress: str) -> None:
+        if self._is_starting:
+            self._publish(progress)
+
+    async def _update_router(self) -> None:
+        """Sends the router the list of workers, and acts on what it has seen of them."""
+        sent: list[WorkerEntry] = []
 
         def entries() -> list[WorkerEntry]:
-            told.extend(worker.entry for worker in self._workers.values())
-            return told
+            sent.extend(worker.entry for worker in self._workers.values())
+            return sent
 
-        if not (view := await self.router.update(entries, self._config.failover)):
+        if not (view := await self.router.update(entries)):
             return
-        self._view, now = view, time.monotonic()
+        self._link_failures, now = view.failures, asyncio.get_running_loop().time()
         became_ready: list[ProcessStatus] = []
-        for entry in told:
+        for entry in sent:
             worker = self._workers.get(entry.engine_id)
             if not worker or worker.entry != entry or entry.state != "serving":
                 continue
             if worker.name in view.silent and (self._config.failover or not worker.answers_since):
-                worker.report(f"{worker.name} froze or was cut off: it was silent for 8 s")
+                silence = f"it was silent for {self._config.silence_timeout_s:g} s"
+                worker.request_restart(f"{worker.name} froze or was cut off: {silence}")
             elif worker.name in view.alive and worker.status.state != "ready":
                 worker.answers_since = worker.answers_since or now
-                if worker.name in view.checked or now - worker.answers_since > _TRIAL_S:
+                if worker.name in view.checked or now - worker.answers_since > _LINK_CHECK_S:
                     became_ready.append(worker.status)
         if self.router.status.state != "ready" and view.is_open:
             became_ready.append(self.router.status)
         for status in became_ready:
             status.state = "ready"
         if became_ready:
-            if self._state.phase != "starting":
+            if not self._is_starting:  # While the cluster starts, loading should have every core.
                 await self._pin()
             self._changed()
 
     async def _follow_router(self) -> None:
         while True:
             self._has_changed.clear()
-            await self._tell_router()
+            await self._update_router()
             if self.router.status.state == "failed" and self._state.phase == "ready":
                 raise ClusterError(self.router.status.detail)
             supervisors = (self.router, *self._workers.values())
-            is_trying = any(k.is_serving and k.status.state != "ready" for k in supervisors)
+            is_pending = any(s.is_serving and s.status.state != "ready" for s in supervisors)
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_QUICK_UPDATE_S if is_trying else _UPDATE_S):
+                async with asyncio.timeout(_QUICK_POLL_S if is_pending else PROBE_S):
                     await self._has_changed.wait()
 
     async def _pin(self) -> None:
-        if resources := self._placement.resources(self._sites.local):
-            local = (w for w in self._workers.values() if w.site is self._sites.local)
-            workers = {pid for w in local for pid in w.status.rank_pids}
+        if layout := self.placement.layouts.get(LOCAL_NODE):
+            local = (w for w in self._workers.values() if w.node is self._nodes.local)
+            ranks = {pid for worker in local for pid in worker.status.rank_pids}
             for process in (self._state.supervisor, *self._state.processes):
-                if process.pid not in workers and process.find():
-                    pin(process.pid, resources.cores.shared)
+                if process.pid not in ranks and process.find():
+                    pin(process.pid, layout.cores.shared)
         for worker in list(self._workers.values()):
-            if worker.is_serving and worker.site.answers:
-                await self._pin_worker(worker, self._placement.seat(worker.site, worker.name))
+            if worker.is_serving and worker.node.answers:
+                await worker.pin(self.placement.affinity(worker.name))
         self._publish(None)
-
-    async def _pin_worker(self, worker: WorkerSupervisor, seat: CpuAffinity) -> None:
-        gives_way = worker.status.role == "prefill" and not worker.assignment.gpu_share
-        worker.status.cpus = seat.cpus
-        with contextlib.suppress(ClusterError):
-            for name, threads in list(worker.compute_threads.items()):
-                await worker.site.call("pin", name, seat, threads * gives_way)

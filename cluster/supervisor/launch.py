@@ -28,11 +28,11 @@ class Launch:
         self,
         name: str,
         module: str,
-        first_order: msgspec.Struct,
+        first_input: msgspec.Struct,
         check: Callable[[], None] = lambda: None,
-        **facts: Any,
+        **fields: Any,
     ) -> None:
-        """`check` runs once the name is claimed, and `facts` are the first state's."""
+        """`check` runs once the name is claimed, and `fields` go into the first State."""
         self.folder = StateFolder.named(name)
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             # SIGHUP stays ignored under nohup. A shell ignores SIGINT for any background job.
@@ -47,18 +47,18 @@ class Launch:
             self.folder.stop_marker.unlink(missing_ok=True)
             self._process = _spawn_supervisor(self.folder, lock, module)
         supervisor = ProcessId.of(psutil.Process(self._process.pid))
-        self.state = State(name, supervisor, _make_ray_folder(), **facts)
+        self.state = State(name, supervisor, _make_ray_folder(), **fields)
         self.folder.write(self.state)
-        self.order(first_order)
+        self.send(first_input)
 
-    def order(self, order: msgspec.Struct) -> None:
-        self._order(msgspec.json.encode(order) + b"\n")
+    def send(self, value: msgspec.Struct) -> None:
+        self._write_line(msgspec.json.encode(value) + b"\n")
 
     def detach(self) -> None:
-        self._order(DETACH)
+        self._write_line(DETACH)
 
     def follow(self, until: Callable[[State], bool], interval_s: float) -> bool:
-        """True once `until` holds, False if the cluster was taken down. Raises if it failed."""
+        """Returns True once `until` holds, or False if the cluster is down. Raises if it failed."""
         while True:
             status = self._process.poll()
             state = self.folder.read()
@@ -85,7 +85,7 @@ class Launch:
         stop(self.folder, self.state, drain)
         self._process.poll()
 
-    def _order(self, line: bytes) -> None:
+    def _write_line(self, line: bytes) -> None:
         assert self._process.stdin is not None
         with contextlib.suppress(BrokenPipeError):  # `follow` finds out why.
             self._process.stdin.write(line)
@@ -122,7 +122,7 @@ def _spawn_supervisor(
     folder: StateFolder, lock: IO[bytes], module: str
 ) -> "subprocess.Popen[bytes]":
     environment = dict(os.environ)
-    if paths := environment.get("PYTHONPATH"):  # It runs in another folder.
+    if paths := environment.get("PYTHONPATH"):  # The supervisor runs in another folder.
         absolute = (os.path.abspath(path) for path in paths.split(os.pathsep) if path)
         environment["PYTHONPATH"] = os.pathsep.join(absolute)
     (folder.logs / "supervisor.log").touch(0o600)

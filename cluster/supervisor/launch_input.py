@@ -1,7 +1,7 @@
 """What a command tells the process that it starts, one JSON line each, on that process's input.
 
-A supervisor gets the Outline and then the Plan. With `--detach`, the word below follows. Input that
-ends without it means that the launcher has gone, and stops everything.
+A supervisor gets the ResourcePlan and then the DeploymentPlan. With `--detach`, DETACH follows.
+If the input ends without DETACH, the launcher has gone, and everything stops.
 """
 
 import queue
@@ -35,4 +35,4 @@ class LaunchInput:
                 return
             self._lines.put(line)
         self.is_abandoned = True
-        self._lines.put(b"")  # So that `take` fails instead of waiting.
+        self._lines.put(b"")  # This makes `take` fail instead of waiting.

@@ -1,32 +1,40 @@
-"""Keeping one process running: noticing its end, saying why, and starting it again."""
+"""The supervisor of one process, which notices its end, says why, and starts it again."""
 
 import asyncio
 import contextlib
 import logging
-import time
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine, Iterable
 from typing import Any
 
-from cluster.ray_runtime.actors import Actor, ProcessDied
+from cluster.host.node_agent import NodeAgent
+from cluster.ray_runtime.actors import Actor, ProcessDied, Service
 from cluster.ray_runtime.nodes import Node, Unreachable
-from cluster.supervisor.state import ClusterError, ProcessStatus
+from cluster.supervisor.state import ClusterError, ProcessState, ProcessStatus
 from engine.errors import ConfigError
 
 log = logging.getLogger(__name__)
 
-# After this many in a row it stays down. With their waits they outlast Mooncake's minute of ports.
+# A process stays down after this many failed starts in a row. Their delays add up to more than the
+# minute for which Mooncake cannot take a port again.
 MAX_FAILED_STARTS = 7
+PROBE_S = 0.5
 _STEADY_S = 60  # A process that has served this long restarts at once.
 _PLACING_S = 120
 _DEATH_NEWS_S = 1.0
 
 
 def restart_delay_s(deaths: int, failed_starts: int) -> float:
-    """Both are counted in a row. A process that gets to serve at all waits only seconds."""
+    """Both arguments count a run. A process that gets to serve at all waits only seconds."""
     if failed_starts:
         return float(min(2 ** (failed_starts - 1), 30))
     return 0.0 if deaths <= 1 else 0.25 * 2.0 ** min(deaths - 2, 4)
+
+
+def allowed_silent_probes(silence_timeout_s: float) -> int:
+    """Silence is counted in probes, so that a supervisor that was itself held up blames nobody."""
+    return math.ceil(silence_timeout_s / PROBE_S)
 
 
 async def all_or_none(calls: Iterable[Coroutine[Any, Any, object]]) -> None:
@@ -40,11 +48,11 @@ async def all_or_none(calls: Iterable[Coroutine[Any, Any, object]]) -> None:
 
 
 async def _first_failure(actors: list[Actor]) -> Exception | None:
-    """Has them serve. One rank's death makes the others fail, often before Ray tells of it."""
+    """Has the actors serve. A rank's death makes the others fail, often before Ray reports it."""
 
     async def serve(actor: Actor) -> Exception | None:
         try:
-            await actor.call("serve")
+            await actor.call(Service.serve)
         except (ClusterError, ConfigError) as error:
             return error
         return None
@@ -52,13 +60,13 @@ async def _first_failure(actors: list[Actor]) -> Exception | None:
     calls, first = [asyncio.create_task(serve(actor)) for actor in actors], None
     try:
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(None) as patience:
+            async with asyncio.timeout(None) as deadline:
                 for call in asyncio.as_completed(calls):
                     if isinstance(error := await call, ProcessDied):
                         return error
                     if error and not first:
                         first = error
-                        patience.reschedule(asyncio.get_running_loop().time() + _DEATH_NEWS_S)
+                        deadline.reschedule(asyncio.get_running_loop().time() + _DEATH_NEWS_S)
         return first
     finally:
         for running in calls:
@@ -66,27 +74,27 @@ async def _first_failure(actors: list[Actor]) -> Exception | None:
 
 
 class ProcessSupervisor(ABC):
-    site: Node
+    node: Node
 
     def __init__(self, name: str, status: ProcessStatus, changed: Callable[[], None]) -> None:
         self.name = name
         self.status = status
-        self.actors: dict[str, Actor] = {}  # By process name. A worker has one for each rank.
+        self.actors: dict[str, Actor] = {}  # The keys are process names. Each rank has an actor.
         self._ending: dict[str, Actor] = {}
         self.starts = 0
         self._changed = changed
         self._serving: asyncio.Task[Any] | None = None
-        # Why it has to be restarted. None: because the user asked.
-        self._trouble: asyncio.Queue[str | None] = asyncio.Queue()
+        # Each item says why a restart is needed, or is None if the user asked for one.
+        self._causes: asyncio.Queue[str | None] = asyncio.Queue()
 
     @property
     def actor(self) -> Actor | None:
-        """The first."""
+        """For a worker, this is the actor of its first rank."""
         return self.actors.get(self.name)
 
     @property
     def is_serving(self) -> bool:
-        """It has loaded. It is ready once the router says so."""
+        """Whether the process has loaded. It is ready only once the router says so."""
         return self._serving is not None
 
     @abstractmethod
@@ -98,7 +106,7 @@ class ProcessSupervisor(ABC):
         return
 
     async def _watch(self) -> str | None:
-        """Returns when it has stopped serving: why, or None if it was told to."""
+        """Waits until the process stops serving. Returns why, or None if it was told to stop."""
         error = await _first_failure(list(self.actors.values()))
         if isinstance(error, ProcessDied):
             return f"{error.name} died: {await self._cause(error.name)}"
@@ -113,28 +121,27 @@ class ProcessSupervisor(ABC):
             raise ClusterError(f"{error.name} died as it started: {cause}") from error
 
     def serve(self) -> None:
-        self._trouble = asyncio.Queue()
-        trouble = self._trouble
+        causes = self._causes = asyncio.Queue()
 
         async def watch() -> None:
             if cause := await self._watch():
-                trouble.put_nowait(cause)
+                causes.put_nowait(cause)
 
         self._serving = asyncio.create_task(watch())
         self._changed()
 
-    def report(self, trouble: str | None) -> None:
-        self._trouble.put_nowait(trouble)
+    def request_restart(self, cause: str | None) -> None:
+        self._causes.put_nowait(cause)
 
-    async def keep(self, may_restart: Callable[[], bool]) -> None:
-        """Runs for as long as the process belongs to the cluster. `serve` comes first."""
-        deaths = 0
+    async def supervise(self, may_restart: Callable[[], bool]) -> None:
+        """Runs for as long as the process belongs to the cluster. Call `serve` first."""
+        deaths, clock = 0, asyncio.get_running_loop().time
         while True:
-            since = time.monotonic()
-            if trouble := await self._trouble.get():
-                log.error("%s", trouble)
-                deaths = 1 if time.monotonic() - since > _STEADY_S else deaths + 1
-                self.status.detail = trouble
+            since = clock()
+            if cause := await self._causes.get():
+                log.error("%s", cause)
+                deaths = 1 if clock() - since > _STEADY_S else deaths + 1
+                self.status.detail = cause
                 self._become("restarting" if may_restart() else "failed")
             else:
                 deaths = 0
@@ -149,18 +156,19 @@ class ProcessSupervisor(ABC):
         await self._leave()
 
     async def end(self) -> None:
-        """If it is cancelled, another call does what is left."""
+        """If this call is cancelled, the next one does what is left."""
         if self._serving:
             self._serving.cancel()
         self._ending |= self.actors
-        self.actors, self._serving, self._trouble = {}, None, asyncio.Queue()
+        self.actors, self._serving, self._causes = {}, None, asyncio.Queue()
         self.status.pid = None
         self._changed()
         for actor in self._ending.values():
             await actor.kill()  # It frees the actor's resources too.
-        for name in (self._ending or [self.name]) if self.site.is_alive else ():
-            with contextlib.suppress(ClusterError):
-                await self.site.call("end", name, timeout_s=3)
+        if self.node.is_alive:
+            for name in self._ending or [self.name]:
+                with contextlib.suppress(ClusterError):
+                    await self.node.call(NodeAgent.end, name, timeout_s=3)
         self._ending = {}
 
     async def _restart(self, deaths: int) -> None:
@@ -172,12 +180,12 @@ class ProcessSupervisor(ABC):
                 await self.start()
             except (ClusterError, ConfigError) as error:
                 log.error("%s did not start: %s", self.name, error)
-                # A host may be away for any time, and waiting for it costs nothing.
-                waits += isinstance(error, Unreachable)
-                failed_starts += not isinstance(error, Unreachable)
-                self.status.detail = (
-                    f"{cause or self.name + ' was drained'}. Its restart failed: {error}"
-                )
+                if isinstance(error, Unreachable):
+                    waits += 1  # A node may be away for any time, and waiting costs nothing.
+                else:
+                    failed_starts += 1
+                before = cause or f"{self.name} was drained"
+                self.status.detail = f"{before}. Its restart failed: {error}"
                 await self.end()
             else:
                 self.status.restarts += 1
@@ -186,27 +194,27 @@ class ProcessSupervisor(ABC):
         self._become("failed")
 
     async def _adopt(self, actor: Actor) -> tuple[int, str | None]:
-        """Returns its process id, and the GPUs that Ray has given it."""
+        """Returns the actor's process id, and the GPUs that Ray has given it."""
         self.actors[actor.name] = actor
         try:
             async with asyncio.timeout(_PLACING_S):
                 pid, gpus = await actor.identify()
         except TimeoutError:
             raise ClusterError(
-                f"Ray found no room for {self.name} on {self.site.address} in {_PLACING_S} s."
+                f"Ray found no room for {self.name} on {self.node.address} in {_PLACING_S} s."
                 " See what else holds that host's GPUs or resources"
             ) from None
         self.status.pid = self.status.pid or pid
-        self.site.processes[actor.name] = await self.site.call("adopt", actor.name, pid)
+        self.node.processes[actor.name] = await self.node.call(NodeAgent.adopt, actor.name, pid)
         self._changed()
         return pid, gpus
 
     async def _cause(self, name: str) -> str:
         try:
-            return str(await self.site.call("cause_of_death", name, timeout_s=3))
+            return await self.node.call(NodeAgent.cause_of_death, name, timeout_s=3)
         except ClusterError as error:
             return str(error)
 
-    def _become(self, state: Any) -> None:
+    def _become(self, state: ProcessState) -> None:
         self.status.state = state
         self._changed()

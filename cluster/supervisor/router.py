@@ -1,64 +1,60 @@
-"""Keeping the router running, and in step with the list of workers."""
+"""The router's supervisor, which also sends it the list of workers."""
 
 import asyncio
 import contextlib
 from collections.abc import Callable
 
-from msgspec.structs import replace
-
-from cluster.ray_runtime.actors import Actor
+from cluster.host.node_agent import NodeAgent
+from cluster.planning.deployment import DeploymentPlan
+from cluster.planning.settings import router_settings
+from cluster.ray_runtime.actors import Actor, RouterService
 from cluster.ray_runtime.nodes import Node
-from cluster.supervisor.restarts import ProcessSupervisor
+from cluster.supervisor.restarts import PROBE_S, ProcessSupervisor, allowed_silent_probes
 from cluster.supervisor.state import ClusterError, ProcessStatus
-from router.config import RouterSettings, RouterView, WorkerEntry
-
-_WAIT_S = 0.5
-# Counted in waits, not seconds: a supervisor that was itself held up must not blame the router.
-_SILENT_WAITS = 16
+from router.config import RouterView, WorkerEntry
 
 
 class RouterSupervisor(ProcessSupervisor):
     def __init__(
         self,
-        settings: RouterSettings,
-        site: Node,
+        plan: DeploymentPlan,
+        secret: str,
+        node: Node,
         status: ProcessStatus,
         changed: Callable[[], None],
     ) -> None:
         super().__init__("router", status, changed)
-        self.site = site
-        self._settings = settings
+        self.node = node
+        self._plan, self._config, self._secret = plan, plan.resources.config, secret
         self._updating = asyncio.Lock()
 
-    async def update(
-        self, entries: Callable[[], list[WorkerEntry]], may_restart: bool
-    ) -> RouterView | None:
-        """None if there is no router to answer. One call at a time, so that none overtakes."""
+    async def update(self, entries: Callable[[], list[WorkerEntry]]) -> RouterView | None:
+        """Returns None if no router answers. Calls go one at a time, so that none overtakes."""
         async with self._updating:
             if not (self.actor and self.is_serving):
                 return None
-            call = asyncio.create_task(self.actor.call("update", entries()))
-            for _ in range(_SILENT_WAITS):
-                if (await asyncio.wait([call], timeout=_WAIT_S))[0]:
-                    with contextlib.suppress(ClusterError):  # Its keeper hears of that too.
-                        view: RouterView = call.result()
-                        return view
+            timeout_s = self._config.silence_timeout_s
+            call = asyncio.create_task(self.actor.call(RouterService.update, entries()))
+            for _ in range(allowed_silent_probes(timeout_s)):
+                if (await asyncio.wait([call], timeout=PROBE_S))[0]:
+                    with contextlib.suppress(ClusterError):  # `_watch` hears of the death too.
+                        return call.result()
                     return None
             call.cancel()
-            if may_restart:
-                self.report(f"the router froze: it was silent for {_SILENT_WAITS * _WAIT_S:g} s")
+            if self._config.failover:
+                self.request_restart(f"the router froze: it was silent for {timeout_s:g} s")
             return None
 
     async def finish_requests(self) -> None:
         if self.actor and self._serving:
             with contextlib.suppress(ClusterError, TimeoutError):
-                async with asyncio.timeout(self._settings.drain_timeout_s + 5):
+                async with asyncio.timeout(self._config.router.drain_timeout_s + 5):
                     serving = self._serving
-                    await self.actor.call("stop")
+                    await self.actor.call(RouterService.stop)
                     await asyncio.wait([serving])
 
     async def _load(self) -> None:
-        log_path = await self.site.call("prepare", self.name)
-        await self._adopt(actor := Actor(self.name, "router", self.site.node_id, log_path))
-        restarts = self.status.restarts + (self.starts > 1)
-        await actor.load(replace(self._settings, restarts=restarts))
+        log_path = await self.node.call(NodeAgent.prepare, self.name)
+        await self._adopt(actor := Actor(self.name, "router", self.node.ray_id, log_path))
+        restarts = self.status.restarts + 1 if self.starts > 1 else 0
+        await actor.load(router_settings(self._plan, self._secret, restarts=restarts))

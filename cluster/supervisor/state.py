@@ -12,16 +12,21 @@ from cluster.host.processes import ProcessId
 from engine.errors import ConfigError
 from engine.protocol.messages import Role
 
+STORE_NAME = "the KV store"
+
 
 class ClusterError(Exception):
     """A command failed, and not because of what the user wrote."""
 
 
+ProcessState = Literal["starting", "ready", "draining", "restarting", "failed"]
+
+
 class ProcessStatus(msgspec.Struct, kw_only=True):
-    state: Literal["starting", "ready", "draining", "restarting", "failed"] = "starting"
+    state: ProcessState = "starting"
     pid: int | None = None
     restarts: int = 0
-    detail: str = ""  # Why it last died.
+    detail: str = ""  # It says why the process last died.
 
 
 class WorkerStatus(ProcessStatus, kw_only=True):
@@ -35,13 +40,13 @@ class WorkerStatus(ProcessStatus, kw_only=True):
     gpu_share: float = 0.0
 
 
-class PoolStatus(ProcessStatus, kw_only=True):
-    """The shared KV pool. `pid`, `host` and `port` are its master's."""
+class StoreStatus(ProcessStatus, kw_only=True):
+    """The KV store's `pid`, `host` and `port` are those of its master."""
 
     host: str
     port: int
     size_bytes: int
-    pids: dict[str, int] = {}  # By process name.
+    pids: dict[str, int] = {}  # The keys are process names.
 
 
 class State(msgspec.Struct):
@@ -56,24 +61,25 @@ class State(msgspec.Struct):
     router: ProcessStatus = msgspec.field(default_factory=ProcessStatus)
     api_key: str | None = None
     drain_timeout_s: float = 0.0
-    is_node: bool = False  # Not a cluster, but this host's part in the one at `url`.
+    is_node: bool = False  # If so, this host has only joined the cluster at `url`.
     processes: list[ProcessId] = []
     phase: Literal["starting", "ready", "draining", "failed"] = "starting"
     progress: str = "Starting Ray"
     warnings: list[str] = []
     error: str = ""
     error_is_config: bool = False
-    kv_pool: PoolStatus | None = None
+    kv_pool: StoreStatus | None = None
 
     @property
-    def kept(self) -> dict[str, ProcessStatus]:
-        """All that the supervisor restarts, by name."""
-        kept: dict[str, ProcessStatus] = {worker.engine_id: worker for worker in self.workers}
-        return kept | {"router": self.router} | ({"the pool": self.kv_pool} if self.kv_pool else {})
+    def supervised(self) -> dict[str, ProcessStatus]:
+        """Returns all that the supervisor restarts, by name."""
+        named: dict[str, ProcessStatus] = {worker.engine_id: worker for worker in self.workers}
+        named["router"] = self.router
+        return named | ({STORE_NAME: self.kv_pool} if self.kv_pool else {})
 
     @property
     def condition(self) -> str:
-        has_failures = any(p.state in ("failed", "restarting") for p in self.kept.values())
+        has_failures = any(p.state in ("failed", "restarting") for p in self.supervised.values())
         return "degraded" if self.phase == "ready" and has_failures else self.phase
 
 
@@ -92,7 +98,7 @@ class StateFolder:
         self.path = path
         self.name = path.name
         self.logs = path / "logs"
-        # Tells a launcher that its supervisor was killed on purpose.
+        # This file tells a launcher that its supervisor was killed on purpose.
         self.stop_marker = path / "stopped"
         self._file = path / "state.json"
 

@@ -1,126 +1,128 @@
-"""Keeping one worker running, on its host or on another if that one is lost."""
+"""The supervisor of one worker, which runs it on its node, or on another if that one is lost."""
 
 import asyncio
+import contextlib
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from msgspec.structs import replace
-
-from cluster.config.schema import ClusterConfig
-from cluster.host.node_agent import ModelOrder
-from cluster.planning.placement import WORKER_CPUS, Assignment
-from cluster.ray_runtime.actors import Actor, Bundles
+from cluster.host.node_agent import NodeAgent
+from cluster.planning.cpu_affinity import CpuAffinity
+from cluster.planning.deployment import DeploymentPlan
+from cluster.planning.placement import WORKER_CPUS
+from cluster.planning.settings import Runtime, rank_settings
+from cluster.planning.workers import WorkerPlan
+from cluster.ray_runtime.actors import Actor, PlacementGroup, RankService
 from cluster.ray_runtime.nodes import Node
 from cluster.supervisor.restarts import ProcessSupervisor, all_or_none
-from cluster.supervisor.state import WorkerStatus
-from engine.config import TokenizerSource
+from cluster.supervisor.state import ClusterError, WorkerStatus
 from engine.protocol.address import Address
 from engine.protocol.messages import Report
-from router.config import WorkerEntry
+from router.config import WorkerEntry, WorkerState
 
-_RANK_CPUS = 0.0001  # The least that Ray counts. It takes no empty bundle.
+_RANK_CPUS = 0.0001  # Ray takes no empty bundle, and this is the least that it counts.
 
 
 @dataclass(frozen=True)
 class SupervisorContext:
-    config: ClusterConfig
-    model: ModelOrder
-    secret: str
-    tokenizer: TokenizerSource
+    """What the supervisors of all of a cluster's workers share."""
+
+    deployment: DeploymentPlan
+    runtime: Runtime
+    weights_digest: str | None  # A hub model has none, since its commit names its weights.
     changed: Callable[[], None]
-    tell_router: Callable[[], Awaitable[object]]
+    update_router: Callable[[], Awaitable[object]]
     relocate: Callable[["WorkerSupervisor"], Awaitable[None]]
-    placing: (
-        asyncio.Lock
-    )  # Held until Ray has chosen a worker's GPU: see cluster/planning/gpu_assignment.py.
-    pool_master: Address | None
+    # A worker holds this until Ray has chosen its GPUs: see cluster/planning/gpu_assignment.py.
+    assigning_gpus: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
 class WorkerSupervisor(ProcessSupervisor):
     status: WorkerStatus
 
-    def __init__(self, assignment: Assignment, around: SupervisorContext) -> None:
-        settings = assignment.settings
-        status = WorkerStatus(engine_id=settings.engine_id, role=settings.role)
-        super().__init__(settings.engine_id, status, around.changed)
-        self._around = around
+    def __init__(self, plan: WorkerPlan, node: Node, context: SupervisorContext) -> None:
+        status = WorkerStatus(engine_id=plan.engine_id, role=plan.role)
+        super().__init__(plan.engine_id, status, context.changed)
+        self._context, self._config = context, context.deployment.resources.config
         self.report_at_start: Report | None = None
-        self.compute_threads: dict[str, list[int]] = {}  # By process name.
-        self._bundles: Bundles | None = None
-        self.answers_since: float | None = None
-        self.move(assignment)
+        self.answers_since: float | None = None  # The router first heard from it at this time.
+        self._compute_threads: dict[str, list[int]] = {}  # The keys are process names.
+        self._group: PlacementGroup | None = None
+        self.move(plan, node)
 
     @property
     def entry(self) -> WorkerEntry:
-        status, transfer = self.status, self._around.config.kv_transfer
-        address = Address(transfer.advertise_host or status.host, status.kv_port)
-        entry = WorkerEntry(
-            self.name, status.role, address, "starting", self.starts, status.restarts
+        """Returns what the router is told of this worker."""
+        status, host = self.status, self._config.kv_transfer.advertise_host or self.plan.host
+        state: WorkerState = "serving" if self.is_serving else "starting"
+        return WorkerEntry(
+            engine_id=self.name,
+            role=status.role,
+            address=Address(host, status.kv_port),
+            state=status.state if status.state in ("draining", "failed") else state,
+            starts=self.starts,
+            restarts=status.restarts,
         )
-        if status.state in ("draining", "failed"):
-            return replace(entry, state=status.state)
-        return replace(entry, state="serving") if self.is_serving else entry
 
-    def move(self, assignment: Assignment) -> None:
-        self.assignment = assignment
-        self.site: Node = assignment.site
-        self.status.host = assignment.settings.address.host
-        self.status.kv_port = assignment.settings.address.port
+    def move(self, plan: WorkerPlan, node: Node) -> None:
+        self.plan, self.node = plan, node
+        self.status.host, self.status.kv_port = plan.host, plan.address.port
+
+    async def pin(self, affinity: CpuAffinity) -> None:
+        yields = self.plan.role == "prefill" and not self.plan.gpu_share
+        self.status.cpus = affinity.cpus
+        with contextlib.suppress(ClusterError):
+            for name, threads in list(self._compute_threads.items()):
+                await self.node.call(NodeAgent.pin, name, affinity, threads if yields else [])
 
     async def end(self) -> None:
-        self.status.rank_pids, self.compute_threads = [], {}
+        self.status.rank_pids, self._compute_threads = [], {}
         await super().end()
-        if self._bundles:
-            await self._bundles.remove()
-        self._bundles = None
+        if self._group:
+            await self._group.remove()
+        self._group = None
 
     async def _load(self) -> None:
-        around, self.answers_since = self._around, None
-        if not (self.site.is_alive and self.site.answers):
-            await around.relocate(self)
-        site, settings = self.site, self.assignment.settings
-        async with around.placing if self.assignment.gpu_share else asyncio.Lock():
+        context, self.answers_since = self._context, None
+        if not (self.node.is_alive and self.node.answers):
+            await context.relocate(self)
+        async with context.assigning_gpus if self.plan.gpu_share else contextlib.nullcontext():
             await self._start_ranks()
-        async with site.fetching:
-            folder = settings.engine.model.folder
-            await site.call("require_weights", around.model, folder, timeout_s=None)
-        if settings.kv_pool and around.pool_master:
-            settings = replace(
-                settings, kv_pool=replace(settings.kv_pool, master=around.pool_master)
-            )
-        rendezvous_file = await site.call("new_meeting", self.name)
-        ranks = [
-            replace(settings, secret=around.secret).for_rank(r, rendezvous_file)
-            for r in range(len(self.actors))
-        ]
-        ranks[0] = replace(ranks[0], tokenizer=around.tokenizer)
-        await all_or_none(map(Actor.load, self.actors.values(), ranks))
-        self.report_at_start = await self.actors[self.name].call("report")
+        if folder := self.plan.spec.model.folder:
+            model, digest = self._config.model, context.weights_digest
+            async with self.node.fetching:
+                await self.node.call(
+                    NodeAgent.require_weights, model, folder, digest, timeout_s=None
+                )
+        rendezvous_file = await self.node.call(NodeAgent.new_rendezvous_file, self.name)
+        ranks = rank_settings(context.deployment, self.plan, context.runtime, rendezvous_file)
+        await all_or_none(
+            actor.load(settings)
+            for actor, settings in zip(self.actors.values(), ranks, strict=True)
+        )
+        self.report_at_start = await self.actors[self.name].call(RankService.report)
         for name, actor in self.actors.items():
-            self.compute_threads[name] = list(await actor.call("compute_threads"))
+            self._compute_threads[name] = list(await actor.call(RankService.compute_threads))
 
     async def _start_ranks(self) -> None:
-        site, role, share = self.site, self.status.role, self.assignment.gpu_share
-        section = self._around.config.section(role)
-        names = [self.name, *(f"{self.name}.{r}" for r in range(1, section.tensor_parallel_size))]
-        # The first comes last: the others' old processes must be gone when its ports are tested.
-        logs = {name: await site.call("prepare", name) for name in names[1:]}
-        logs[self.name] = await site.call(
-            "prepare", self.name, self.status.host, self.assignment.ports
-        )
+        node, plan, share = self.node, self.plan, self.plan.gpu_share
+        section = self._config.section(plan.role)
+        names = [self.name, *(f"{self.name}.{rank}" for rank in range(1, plan.spec.ranks))]
+        logs = {name: await node.call(NodeAgent.prepare, name) for name in names}
+        ports = plan.assignment.ports
+        await node.call(NodeAgent.check_ports, plan.host, plan.spec.transport, ports)
         # A worker's CPUs and resources are counted once, on its first rank.
         needs = [{"CPU": WORKER_CPUS, "GPU": share} | section.resources]
-        needs += [{"CPU": _RANK_CPUS, "GPU": share}] * len(names[1:])
-        self._bundles = Bundles(site.node_id, needs) if len(names) > 1 else None
+        needs += [{"CPU": _RANK_CPUS, "GPU": share} for _ in names[1:]]
+        self._group = PlacementGroup(node.ray_id, needs) if len(names) > 1 else None
         for rank, (name, need) in enumerate(zip(names, needs, strict=True)):
-            place = (self._bundles, rank) if self._bundles else site.node_id
+            place = (self._group, rank) if self._group else node.ray_id
             resources = {} if rank else section.resources
             options = {"num_cpus": need["CPU"], "num_gpus": share, "resources": resources}
-            self.actors[name] = Actor(name, role, place, logs[name], section.env, **options)
+            self.actors[name] = Actor(name, plan.role, place, logs[name], section.env, **options)
         found = [await self._adopt(actor) for actor in list(self.actors.values())]
         self.status.rank_pids, self.status.gpu_share = [pid for pid, _ in found], share
         self.status.gpu = ",".join(gpus or "" for _, gpus in found) if share else None
         self._changed()
 
     async def _leave(self) -> None:
-        await self._around.tell_router()  # It moves the requests before it answers.
+        await self._context.update_router()  # The router moves the requests before it answers.

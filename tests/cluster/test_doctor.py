@@ -27,7 +27,7 @@ def findings(tmp_path, monkeypatch):
 
     def find(*overrides, gpus=None):
         config = load_config(str(ROOT / "deploy/2p1d.yaml"), [*ports, *overrides])
-        machine = Machine(((0,), (1,)), 8 << 30, lambda: gpus or Gpus())
+        machine = Machine(((0,), (1,)), 8 << 30, lambda backend: gpus or Gpus())
         return {f.subject: f"{f.verdict}: {f.detail}" for f in examine(config, machine)}
 
     return find

@@ -1,18 +1,22 @@
-"""The shared pool's ports and memory in the plan, and what is refused."""
+"""The KV store's ports and memory in the plan, and what is refused."""
 
 import re
 import socket
 
 import pytest
 
-from cluster.cli import display
+from cluster.cli.plan_display import show_plan
 from cluster.config.loader import load_config
 from cluster.host.machine import Machine
 from cluster.planning import kv_store
-from cluster.planning.deployment import make_plan, plan_resources
-from cluster.planning.ports import plan_ports, ports_for_more
+from cluster.planning.deployment import plan_deployment, plan_resources
+from cluster.planning.ports import plan_ports
+from cluster.planning.settings import Runtime, rank_settings
+from cluster.planning.slots import Slots
 from engine.errors import ConfigError
+from engine.protocol.address import Address
 from kvtransfer.transports import mooncake_setup
+from kvtransfer.transports.registry import transport_info
 from tests.support import needs
 from tests.support.clusters import ROOT, free_ports
 
@@ -26,7 +30,7 @@ def planned(tiny):
     def make(*overrides):
         config = load_config(str(ROOT / "deploy/2p1d-pool.yaml"), [f"model={tiny}", *overrides])
         resources = plan_resources(config, MACHINE)
-        return resources, make_plan(resources, MACHINE)
+        return resources, plan_deployment(resources)
 
     return make
 
@@ -34,13 +38,19 @@ def planned(tiny):
 def test_the_plan_shows_every_port_and_counts_the_memory(planned, capsys):
     options = "kv_transfer.transport=mooncake", "prefill.tensor_parallel_size=2"
     resources, plan = planned(*options)
-    display.show_plan(resources, plan, MACHINE.memory_bytes)
+    show_plan(plan)
     printed = capsys.readouterr().out
     assert "master 28800, its HTTP 28801, holder 28802-28899" in printed
     assert re.search("prefill-1 +28100-28199 +28100-28101 +28102-28191 +28192-28199", printed)
-    assert [bool(worker.kv_pool) for worker in plan.workers] == [True, True, False]
+    runtime = Runtime("", store_master=Address("10.0.0.1", 28800))
+    stores = [rank_settings(plan, worker, runtime, "")[0].kv_pool for worker in plan.workers]
+    assert [store and (str(store.master), store.first_port) for store in stores] == [
+        ("10.0.0.1:28800", 28092),
+        ("10.0.0.1:28800", 28192),
+        None,
+    ]
     resources, without = planned(*options, "kv_pool.size=null")
-    assert (resources.pool, without.workers[0].kv_pool) == (None, None)
+    assert (resources.store_ports, resources.assignments[0].ports.store) == (None, None)
     assert plan.memory_bytes - without.memory_bytes == (1024 + 160 + 4 * 100) << 20
 
 
@@ -52,7 +62,7 @@ def test_the_plan_shows_every_port_and_counts_the_memory(planned, capsys):
         ("kv_pool.size=0", "kv_pool.size: 0 bytes is too little: Mooncake needs 16 MiB"),
         ("kv_pool.size=16MiB prefill.block_size=1024", "kv_pool.size: .*1.5 MiB.*`size: 30MiB`"),
         ("kv_pool.size=1TiB", "kv_pool.size: 1024 GiB does not fit"),
-        ("kv_pool.size=7GiB", "kv_pool.size: the pool needs 7.2 GiB .* 8 GiB is available"),
+        ("kv_pool.size=7GiB", "kv_pool.size: the KV store needs 7.2 GiB .* 8 GiB is available"),
         ("kv_pool.port=28800-28808", "kv_pool.port: 28800-28808 is too small"),
         ("kv_pool.port=1000", "kv_pool.port: .*below 1024"),
         ("kv_pool.port=40000", "kv_pool.port: .*Mooncake ignores"),
@@ -106,5 +116,7 @@ def test_a_taken_port_is_found_before_anything_starts(planned):
 def test_a_base_port_leaves_room_for_more_workers_of_many_ranks():
     ranks = "prefill.kv_port=27000", "prefill.tensor_parallel_size=8"
     config = load_config(str(ROOT / "deploy/2p1d-pool.yaml"), ranks)
-    share = plan_ports(config, mooncake=True)[0].share
-    assert str(ports_for_more("prefill", config.prefill, len(share.ports), True)) == "27000-27207"
+    mooncake = transport_info("mooncake")
+    size = len(plan_ports(config, Slots.whole(config), mooncake)[0].share.ports)
+    added = plan_ports(config, Slots.numbered(3, 1), mooncake, {"prefill": size})[2]
+    assert (added.engine_id, str(added.share)) == ("prefill-2", "27208-27311")

@@ -6,15 +6,20 @@ import socket
 import sys
 from pathlib import Path
 
+import msgspec
 import pytest
 
 from cluster.config.loader import load_config
-from cluster.host.machine import Machine, cpu_limits, memory_limits
-from cluster.planning.cpu_affinity import plan_cores
-from cluster.planning.deployment import make_plan, plan_resources
-from cluster.planning.ports import ephemeral_warnings, plan_ports
+from cluster.host.machine import Machine, cpu_limits, ephemeral_ports, memory_limits
+from cluster.planning import cpu_affinity, ports
+from cluster.planning.deployment import DeploymentPlan, plan_deployment, plan_resources
+from cluster.planning.host_memory import token_counts_bytes
+from cluster.planning.settings import Runtime, rank_settings, router_settings
+from cluster.planning.slots import Slots
+from engine.config import Shard, TokenizerSource
 from engine.errors import ConfigError
 from kvtransfer.transports import mooncake_setup
+from kvtransfer.transports.registry import PortNeeds, TransportInfo, transport_info
 from tests.support import needs
 from tests.support.clusters import ROOT, Cluster, free_ports
 
@@ -26,7 +31,16 @@ def config(*overrides):
 
 
 def plan(*overrides, machine=TWO_CORES):
-    return make_plan(plan_resources(config(*overrides), machine), machine)
+    return plan_deployment(plan_resources(config(*overrides), machine))
+
+
+def plan_ports(config, mooncake):
+    transport = transport_info("mooncake" if mooncake else "zmq")
+    return ports.plan_ports(config, Slots.whole(config), transport)
+
+
+def plan_cores(config, cores):
+    return cpu_affinity.plan_cores(config, Slots.whole(config), cores)
 
 
 @pytest.mark.parametrize(
@@ -45,7 +59,7 @@ def test_each_worker_takes_a_hundred_ports_or_an_equal_share(overrides, shares):
 
 def test_ranks_come_first_in_a_share_and_mooncake_has_the_rest():
     second = plan_ports(config("prefill.tensor_parallel_size=2"), mooncake=True)[1]
-    assert (second.engine_id, second.ranks, str(second.mooncake)) == (
+    assert (second.engine_id, second.ranks, str(second.transport)) == (
         "prefill-1",
         (28100, 28101),
         "28102-28199",
@@ -81,8 +95,8 @@ def test_a_bad_range_is_refused_with_the_worker_and_the_port(override, mooncake,
 def test_the_ephemeral_range_gets_a_warning():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    assert ephemeral_warnings(plan_ports(config(), False)) == []
-    [warning] = ephemeral_warnings(plan_ports(config(f"decode.kv_port={port}"), False))
+    assert ports.ephemeral_warnings(plan_ports(config(), False), ephemeral_ports()) == []
+    [warning] = plan_resources(config(f"decode.kv_port={port}"), TWO_CORES).warnings
     assert "decode-0" in warning
     assert "ephemeral" in warning
 
@@ -98,9 +112,9 @@ def test_the_ephemeral_range_gets_a_warning():
 def test_ports_in_use_are_named(offsets, message):
     needs.mooncake()
     base = free_ports()
-    ports = [f"router.port={base}", f"prefill.kv_port={base + 10}-{base + 29}"]
-    ports += [f"decode.kv_port={base + 30}-{base + 39}", "kv_transfer.transport=mooncake"]
-    resources = plan_resources(config(*ports), TWO_CORES)
+    keys = [f"router.port={base}", f"prefill.kv_port={base + 10}-{base + 29}"]
+    keys += [f"decode.kv_port={base + 30}-{base + 39}", "kv_transfer.transport=mooncake"]
+    resources = plan_resources(config(*keys), TWO_CORES)
     resources.check_ports_free()
     held = [socket.create_server(("127.0.0.1", base + offset)) for offset in offsets]
     with pytest.raises(ConfigError, match=message.format(base + offsets[0])):
@@ -126,10 +140,10 @@ def test_ports_in_use_are_named(offsets, message):
     ],
 )
 def test_decode_gets_cores_of_its_own(cores, overrides, prefill, decode):
-    seats = plan_cores(config(*overrides), [(cpu,) for cpu in range(cores)])
-    assert [(seat.threads, seat.cpus) for seat in seats.prefill] == prefill
-    assert [(seat.threads, seat.cpus) for seat in seats.decode] == decode
-    assert seats.warning is None
+    planned = plan_cores(config(*overrides), [(cpu,) for cpu in range(cores)])
+    assert [(each.threads, each.cpus) for each in planned.prefill] == prefill
+    assert [(each.threads, each.cpus) for each in planned.decode] == decode
+    assert planned.warning is None
 
 
 @pytest.mark.parametrize(
@@ -144,14 +158,18 @@ def test_decode_gets_cores_of_its_own(cores, overrides, prefill, decode):
     ],
 )
 def test_prefill_workers_that_outnumber_their_cores_may_use_decodes(cores, overrides, spare):
-    seats = plan_cores(config(*overrides), [(cpu,) for cpu in range(cores)])
-    assert {seat.spare_cpus for seat in seats.prefill} == {spare}
-    assert {seat.spare_cpus for seat in seats.decode} == {()}
+    planned = plan_cores(config(*overrides), [(cpu,) for cpu in range(cores)])
+    assert {each.spare_cpus for each in planned.prefill} == {spare}
+    assert {each.spare_cpus for each in planned.decode} == {()}
 
 
 def test_hyperthreads_stay_with_their_core_and_sharing_gets_a_warning():
-    seats = plan_cores(config(), [(0, 2), (1, 3)])
-    assert (seats.shared, seats.decode[0].cpus, seats.decode[0].threads) == ((0, 2), (1, 3), 1)
+    planned = plan_cores(config(), [(0, 2), (1, 3)])
+    assert (planned.shared, planned.decode[0].cpus, planned.decode[0].threads) == (
+        (0, 2),
+        (1, 3),
+        1,
+    )
     assert "share" in plan_cores(config(), [(0,)]).warning
     assert "share" in plan_cores(config("decode.threads=2"), [(0,), (1,)]).warning
 
@@ -194,7 +212,7 @@ def test_the_shipped_cluster_is_planned_within_4_gb(smollm):
     ],
 )
 def test_capture_sizes_end_at_the_largest_batch(tiny, overrides, sizes):
-    assert plan(f"model={tiny}", *overrides).workers[-1].engine.capture_sizes == sizes
+    assert plan(f"model={tiny}", *overrides).workers[-1].spec.capture_sizes == sizes
 
 
 @pytest.mark.parametrize(
@@ -236,7 +254,7 @@ def test_a_named_transport_never_falls_back(monkeypatch):
 
 def test_an_open_router_gets_a_warning_and_workers_stay_on_loopback():
     resources = plan_resources(config("router.host=0.0.0.0"), TWO_CORES)
-    assert (resources.host, resources.url) == ("127.0.0.1", "http://127.0.0.1:8000")
+    assert (resources.layout.facts.host, resources.url) == ("127.0.0.1", "http://127.0.0.1:8000")
     assert "router.api_key" in resources.warnings[0]
 
 
@@ -245,20 +263,57 @@ def test_each_rank_has_a_port_and_a_part_of_mooncakes_and_of_the_threads():
     assert str(plan_ports(ranked, mooncake=True)[-1].share) == "28400-28543"
     needs.mooncake()
     three = ["decode.tensor_parallel_size=3", "kv_transfer.transport=mooncake"]
-    *prefills, decode = plan(
-        *three, machine=Machine(tuple((c,) for c in range(12)), 16 << 30)
-    ).workers
-    assert {worker.tp_sizes for worker in (*prefills, decode)} == {(1, 3)}
-    ranks = [decode.for_rank(rank, "") for rank in range(3)]
+    planned = plan(*three, machine=Machine(tuple((c,) for c in range(12)), 16 << 30))
+    runtime = Runtime("secret", TokenizerSource(b"{}", 9, (1,)))
+    *prefills, ranks = (rank_settings(planned, w, runtime, "file") for w in planned.workers)
+    assert {rank.tp_sizes for worker in (*prefills, ranks) for rank in worker} == {(1, 3)}
+    assert [rank.engine.shard for rank in ranks] == [Shard(r, 3, "file") for r in range(3)]
+    assert [(rank.secret, rank.tokenizer.vocab_size) for rank in ranks] == [
+        ("secret", 9),
+        ("secret", 0),
+        ("secret", 0),
+    ]
     assert [(rank.address.port, rank.engine.threads) for rank in ranks] == [
         (28400, 2),
         (28401, 2),
         (28402, 2),
     ]
-    ports = [
-        (rank.transfer.mooncake.first_port, rank.transfer.mooncake.last_port) for rank in ranks
-    ]
-    assert ports == [(28403, 28434), (28435, 28466), (28467, 28499)]
+    transports = [rank.transfer.transport for rank in ranks]
+    ends = [(transport.first_port, transport.last_port) for transport in transports]
+    assert ends == [(28403, 28434), (28435, 28466), (28467, 28499)]
+
+
+def test_a_transports_row_is_all_that_the_port_plan_needs():
+    other = TransportInfo("other", "Other", "", PortNeeds(least=3, ignored=range(29000, 29010)))
+
+    def planned(kv_port):
+        given = config("prefill.replicas=0", f"decode.kv_port={kv_port}")
+        return ports.plan_ports(given, Slots.whole(given), other)
+
+    assert str(planned("28400-28403")[0].transport) == "28401-28403"
+    with pytest.raises(ConfigError, match=r"needs 4 \(1 for its ranks, 3 for Other\)"):
+        planned("28400-28402")
+    with pytest.raises(ConfigError, match="Other ignores a range with an end in 29000-29009"):
+        planned("29000")
+
+
+def test_the_files_keys_reach_the_settings_of_every_process(tiny):
+    planned = plan(f"model={tiny}", "silence_timeout_s=3", "router.keep_alive_s=7")
+    router = router_settings(planned, "secret")
+    assert (router.silence_timeout_s, router.config.keep_alive_s) == (3, 7)
+    [worker] = rank_settings(planned, planned.workers[0], Runtime("secret"), "")
+    assert (worker.silence_timeout_s, worker.router_timeout_s) == (3, 5)
+
+
+def test_a_plan_reaches_the_supervisor_unchanged(tiny):
+    planned = plan(f"model={tiny}", "decode.speculative_config.method=suffix")
+    assert msgspec.json.decode(msgspec.json.encode(planned), type=DeploymentPlan) == planned
+
+
+def test_the_first_rank_alone_holds_token_counts(tiny):
+    spec = plan(f"model={tiny}", "decode.tensor_parallel_size=2").workers[-1].spec
+    sizes = [token_counts_bytes(spec.engine_settings(rank)) for rank in (0, 1)]
+    assert sizes == [65 * spec.model.vocab_size * 4, 0]
 
 
 def test_the_deepseek_example_is_planned_from_its_config_alone(tmp_path):

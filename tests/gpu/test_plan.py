@@ -7,14 +7,17 @@ from importlib import metadata
 
 import pytest
 
+from cluster.cli.plan_display import show_resources
 from cluster.config.loader import load_config
 from cluster.host.gpu_probe import Gpu, Gpus, find_gpus
 from cluster.host.machine import Machine
-from cluster.planning import host_memory
-from cluster.planning.deployment import make_plan, plan_resources
+from cluster.planning.deployment import plan_deployment, plan_resources
 from cluster.planning.gpu_memory import require_length
+from engine.backends import registry
+from engine.backends.info import BackendInfo
 from engine.backends.triton import availability
 from engine.errors import ConfigError
+from engine.runner.kv_sizing import cache_bytes
 from gpucheck.shapes import QWEN3_8B
 from kvtransfer.transports import mooncake_setup
 from tests.support.clusters import ROOT
@@ -52,7 +55,7 @@ def qwen3_8b(tmp_path_factory):
 def machine(count, mebibytes=H100_MIB):
     gpus = tuple(Gpu(str(index), "H100", mebibytes << 20, (9, 0)) for index in range(count))
     found = Gpus(gpus, "") if count else Gpus()
-    return Machine(tuple((cpu,) for cpu in range(8)), 16 << 30, lambda: found)
+    return Machine(tuple((cpu,) for cpu in range(8)), 16 << 30, lambda backend: found)
 
 
 def resources(on, *overrides, file="2p1d-gpu.yaml"):
@@ -60,11 +63,11 @@ def resources(on, *overrides, file="2p1d-gpu.yaml"):
 
 
 def plan(model, on, *overrides):
-    return make_plan(resources(on, f"model={model}", *overrides), on)
+    return plan_deployment(resources(on, f"model={model}", *overrides))
 
 
 @pytest.mark.parametrize(
-    ("count", "overrides", "seats"),
+    ("count", "overrides", "shares"),
     [
         (1, [], "0:0.3333 0:0.3333 0:0.3333"),
         (2, [], "1:0.5 1:0.5 0:1"),
@@ -83,30 +86,63 @@ def plan(model, on, *overrides):
         (1, ["prefill.replicas=0", "decode.replicas=2", "prefill.gpus=1"], "0:0.5 0:0.5"),
     ],
 )
-def test_cards_are_shared_out(count, overrides, seats):
-    gpus = resources(machine(count), *overrides).gpus
-    assert " ".join(f"{seat.gpu.id}:{seat.share:g}" for seat in gpus.seats) == seats
+def test_gpus_are_shared_out(count, overrides, shares):
+    gpus = [each.gpu for each in resources(machine(count), *overrides).assignments]
+    assert " ".join(f"{each.gpu.id}:{each.share:g}" for each in gpus) == shares
 
 
-def test_auto_takes_a_gpu_if_there_is_one_and_says_when_the_roles_share_it():
+def test_auto_takes_a_gpu_if_there_is_one_and_says_when_the_roles_share_it(capsys):
     shared, apart, none = (resources(machine(count), file="2p1d.yaml") for count in (1, 2, 0))
-    assert (shared.backend, shared.backend_note) == ("triton", "1 x H100, 79.2 GiB")
+    show_resources(shared)
+    assert "backend    triton (1 x H100, 79.2 GiB)" in capsys.readouterr().out
     assert "take turns on one GPU" in shared.warnings[0]
     assert (apart.backend, apart.warnings) == ("triton", [])
-    assert (none.backend, none.gpus, none.warnings) == ("cpu", None, [])
-    assert resources(machine(1), "backend=cpu").gpus is None
+    assert (none.backend, none.on_gpu, none.warnings) == ("cpu", False, [])
+    assert [each.gpu for each in resources(machine(1), "backend=cpu").assignments] == [None] * 3
+
+
+@pytest.fixture
+def plug_in(monkeypatch):
+    """Installs a backend named `mine`, with these fields in its info."""
+
+    def install(**fields):
+        info = BackendInfo("mine:Backend", **fields)
+        monkeypatch.setattr(registry, "_plug_in_info", {"mine": info}.__getitem__)
+
+    return install
+
+
+def test_a_plug_in_that_declares_a_gpu_is_given_one(plug_in, qwen3_8b):
+    plug_in(device="cuda", is_async=True)
+    workers = plan(qwen3_8b, machine(3), "backend=mine", "decode.gpus=1").workers
+    assert [(w.assignment.gpu.gpu.id, w.gpu_share) for w in workers] == [(id, 1) for id in "012"]
+    engine = workers[-1].engine_settings()
+    assert (engine.backend, engine.async_scheduling) == ("mine", True)
+    assert engine.kv_budget.gpu_share == 0.9
+    with pytest.raises(ConfigError, match="mine needs a GPU, but there is no NVIDIA driver"):
+        resources(machine(0), "backend=mine")
+    plug_in(device="cpu")
+    assert not resources(machine(3), "backend=mine").on_gpu
+
+
+def test_a_backend_that_lacks_a_models_layers_is_refused(plug_in, checkpoint):
+    plug_in(features=frozenset({"moe"}))
+    with pytest.raises(ConfigError, match="mine cannot run mamba2, which needs ssm layers"):
+        plan(checkpoint("mamba2")[0], machine(0), "backend=mine", "max_model_len=512")
 
 
 def test_a_gpu_that_takes_one_process_is_not_shared():
     gpu = Gpu("0", "H100", 80 << 30, (9, 0), is_exclusive=True)
-    exclusive = Machine(((0,), (1,)), 8 << 30, lambda: Gpus((gpu,), ""))
+    exclusive = Machine(((0,), (1,)), 8 << 30, lambda backend: Gpus((gpu,), ""))
     with pytest.raises(ConfigError, match="GPU 0 takes one process at a time"):
         resources(exclusive)
-    assert resources(exclusive, "prefill.replicas=0").gpus.seats[0].gpu == gpu
+    assert resources(exclusive, "prefill.replicas=0").assignments[0].gpu.gpu == gpu
 
 
 def test_a_gpu_that_cannot_be_used_is_not_passed_over_in_silence():
-    faulty = Machine(((0,), (1,)), 8 << 30, lambda: Gpus((), "torch lacks CUDA", is_fault=True))
+    faulty = Machine(
+        ((0,), (1,)), 8 << 30, lambda backend: Gpus((), "torch lacks CUDA", is_fault=True)
+    )
     assert resources(faulty, file="2p1d.yaml").warnings == [
         "backend: running on the CPU, because torch lacks CUDA"
     ]
@@ -117,7 +153,7 @@ def test_a_gpu_that_cannot_be_used_is_not_passed_over_in_silence():
     [
         (0, [], "triton needs a GPU, but there is no NVIDIA driver.*`backend: cpu`"),
         (0, ["backend=auto", "decode.gpus=1"], "decode.gpus: no GPU can be used"),
-        (1, ["backend=cpu", "prefill.gpus=0.5"], "prefill.gpus: only the `triton` backend"),
+        (1, ["backend=cpu", "prefill.gpus=0.5"], "prefill.gpus: the `cpu` backend takes no GPUs"),
         (2, ["prefill.gpus=1"], r"prefill.gpus: .*2 prefill with 1 each.* 2 GPUs"),
         (2, ["prefill.gpus=0.6", "decode.gpus=0.6"], "do not fit on this machine's 2 GPUs"),
         (1, ["decode.gpus=1"], "decode.gpus: .* do not fit on this machine's 1 GPU,"),
@@ -148,12 +184,12 @@ def test_rdma_to_a_gpu_needs_mooncakes_cuda_build(monkeypatch, tmp_path):
 @pytest.mark.parametrize(("count", "mebibytes"), [(1, H100_MIB), (3, L4_MIB)])
 def test_the_shipped_file_fits_the_gpus_that_it_names(qwen3_8b, count, mebibytes):
     workers = plan(qwen3_8b, machine(count, mebibytes)).workers
-    assert workers[0].engine.model.weight_bytes == QWEN3_8B.weight_bytes
+    assert workers[0].spec.model.weight_bytes == QWEN3_8B.weight_bytes
     for worker in workers:
-        taken = host_memory.pool_bytes(worker) + QWEN3_8B.weight_bytes
+        taken = cache_bytes(worker.spec.model, worker.capacity) + QWEN3_8B.weight_bytes
         budget = 0.9 * count / 3 * (mebibytes << 20)
         assert budget - (2 << 30) < taken < budget - (1 << 30)
-        assert worker.engine.async_scheduling
+        assert worker.spec.async_scheduling
 
 
 def test_a_length_that_cannot_fit_is_refused_with_the_largest_that_can(qwen3_8b):
@@ -167,8 +203,9 @@ def test_a_length_that_cannot_fit_is_refused_with_the_largest_that_can(qwen3_8b)
     with pytest.raises(ConfigError, match=f"`max_model_len: {largest}`"):
         planned(largest + 1)
     # The same goes for what the workers then measure.
+    measured = {"prefill-0": largest, "prefill-1": 3200, "decode-0": 1600}
     with pytest.raises(ConfigError, match=r"decode-0's GPU .* `max_model_len: 1600`"):
-        require_length(list(zip(workers, (largest, 3200, 1600), strict=True)))
+        require_length(measured, {worker.engine_id: worker.spec for worker in workers})
 
 
 def test_weights_that_do_not_fit_a_share_are_refused(qwen3_8b):
@@ -177,7 +214,7 @@ def test_weights_that_do_not_fit_a_share_are_refused(qwen3_8b):
 
 
 def test_a_given_pool_size_replaces_the_measured_one(qwen3_8b):
-    decode = plan(qwen3_8b, machine(1), "decode.kv_cache_memory_bytes=2304MiB").workers[-1].engine
+    decode = plan(qwen3_8b, machine(1), "decode.kv_cache_memory_bytes=2304MiB").workers[-1]
     assert (decode.capacity.tokens, decode.kv_budget) == (16_384, None)
     with pytest.raises(ConfigError, match=r"kv_cache_memory_bytes: .* room for \d+MiB at most"):
         plan(qwen3_8b, machine(1), "decode.kv_cache_memory_bytes=20GiB")
@@ -197,12 +234,12 @@ def found(stub_driver, monkeypatch, tmp_path):
         (tmp_path / "version.py").write_text(f"cuda: str | None = {cuda!r}")
         for name, value in ({"STUB_CARDS": "2 81079 90"} | environment).items():
             monkeypatch.setenv(name, value)
-        return find_gpus()
+        return find_gpus("triton")
 
     return find
 
 
-def test_cards_are_named_as_the_workers_will_see_them(found):
+def test_gpus_are_named_as_the_workers_will_see_them(found):
     assert found().usable == tuple(Gpu(id, "Stub 90", 81_079 << 20, (9, 0)) for id in "01")
     assert [gpu.id for gpu in found(CUDA_VISIBLE_DEVICES="GPU-8f, 3").usable] == ["GPU-8f", "3"]
     three = found(STUB_CARDS="3 81079 90", CUDA_VISIBLE_DEVICES="0,1,2").usable
@@ -239,11 +276,9 @@ def test_we_read_the_interpreters_variable_as_triton_does(value, monkeypatch):
 def test_each_rank_takes_a_whole_gpu_and_plans_for_its_own_shard(qwen3_8b):
     ranked = [f"model={qwen3_8b}", "decode.tensor_parallel_size=2"]
     planned = resources(machine(3), *ranked)
-    assert [seat.share for seat in planned.gpus.seats] == [0.5, 0.5, 1]
-    halves = make_plan(planned, machine(3)).workers[-1].engine.capacity.tokens
-    whole = (
-        make_plan(resources(machine(3), ranked[0]), machine(3)).workers[-1].engine.capacity.tokens
-    )
+    assert [each.gpu.share for each in planned.assignments] == [0.5, 0.5, 1]
+    halves = plan_deployment(planned).workers[-1].capacity.tokens
+    whole = plan(qwen3_8b, machine(3)).workers[-1].capacity.tokens
     assert 2 * whole < halves < 2.3 * whole
     with pytest.raises(
         ConfigError, match=r"decode\.tensor_parallel_size: each rank takes a whole GPU"
@@ -254,13 +289,13 @@ def test_each_rank_takes_a_whole_gpu_and_plans_for_its_own_shard(qwen3_8b):
 
 
 def test_states_come_out_of_the_gpu_before_the_pool(checkpoint):
-    def decode(family, rows):
+    def decode(architecture, rows):
         given = [
-            f"model={checkpoint(family)[0]}",
+            f"model={checkpoint(architecture)[0]}",
             "max_model_len=512",
             f"decode.max_num_seqs={rows}",
         ]
-        return make_plan(resources(machine(3, 2400), *given), machine(3, 2400)).workers[-1].engine
+        return plan_deployment(resources(machine(3, 2400), *given)).workers[-1].engine_settings()
 
     few, many = decode("qwen3_next", 1), decode("qwen3_next", 2048)
     lost_bytes = (few.capacity.tokens - many.capacity.tokens) * few.model.kv_token_bytes

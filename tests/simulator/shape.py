@@ -68,5 +68,5 @@ def _speculating(engine, chance):
         engine,
         speculative_tokens=pick([0, 0, 1, 3, 3, 6]),
         capture_sizes=pick([(), (1, 2, 4, 8, 16)]),
-        backend=pick(["stand-in", "triton", "triton"]),  # Drafts are cheap on a GPU, so common.
+        backend=pick(["cpu", "triton", "triton"]),  # Drafts are cheap on a GPU, so common.
     )

@@ -13,9 +13,10 @@ from msgspec.structs import replace
 
 from cluster.config.loader import load_config
 from cluster.host.machine import Machine
-from cluster.planning.deployment import make_plan, plan_resources
+from cluster.planning.deployment import plan_deployment, plan_resources
+from cluster.planning.settings import Runtime, rank_settings, router_settings
 from router.config import WorkerEntry
-from router.structured.source import tokenizer_source
+from router.frontend.tokenizer_source import tokenizer_source
 from tests.support import plain_process
 from tests.support.clusters import ClusterClient, eventually
 
@@ -24,15 +25,13 @@ _START_TIMEOUT_S = 200
 
 def planned(target, overrides, folder):
     """Returns the router's settings, and each worker's list of its ranks' settings."""
-    machine = Machine.probe()
-    plan = make_plan(plan_resources(load_config(str(target), overrides), machine), machine)
-    router = replace(plan.router, secret=secrets.token_hex(32))
-    workers = {}
-    for worker in plan.workers:
-        whole = replace(worker, secret=router.secret, tokenizer=tokenizer_source(router))
-        rendezvous_file = str(folder / f"{worker.engine_id}.ranks")
-        ranks = range(worker.engine.shard.ranks)
-        workers[worker.engine_id] = [whole.for_rank(rank, rendezvous_file) for rank in ranks]
+    plan = plan_deployment(plan_resources(load_config(str(target), overrides), Machine.probe()))
+    router = router_settings(plan, secrets.token_hex(32))
+    runtime = Runtime(router.secret, tokenizer_source(router))
+    workers = {
+        each.engine_id: rank_settings(plan, each, runtime, str(folder / f"{each.engine_id}.ranks"))
+        for each in plan.workers
+    }
     return router, workers
 
 

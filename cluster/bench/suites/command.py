@@ -49,7 +49,10 @@ def run_suites(
         plan_here(pool_config(config))
     if "speculation" in settings.suites:
         plan_here(speculation_configs(config)[1])
-    if "routing" in settings.suites and plan_here(plain(config)).model.state_bytes:
+    if (
+        "routing" in settings.suites
+        and not plan_here(plain(config)).checkpoint.model.supports_prefix_cache
+    ):
         raise ConfigError(
             "--suite routing: this model has recurrent layers, so it reuses no prefix"
         )

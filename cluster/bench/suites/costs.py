@@ -20,7 +20,7 @@ from cluster.bench.suites.trial import Probe, Reply, plain, probing, trial_clust
 from cluster.bench.workloads import Request
 from cluster.config.schema import ClusterConfig
 from cluster.host.machine import Machine
-from cluster.planning.deployment import make_plan, plan_resources
+from cluster.planning.deployment import plan_deployment, plan_resources
 from cluster.sizing.costs import Costs, WorkerCosts
 from cluster.supervisor.state import State, state_root
 from engine.config import EngineSettings
@@ -40,9 +40,10 @@ class Calibration:
         machine = Machine.probe()
         self._config = _one_of_each(plain(config), machine)
         self._resources = plan_resources(self._config, machine)
-        self._engines = [worker.engine for worker in make_plan(self._resources, machine).workers]
-        gpus = self._resources.gpus
-        self._hardware = gpus.gpus[0].name if gpus else describe_host().cpu
+        self._workers = plan_deployment(self._resources).workers
+        self._engines = [worker.engine_settings() for worker in self._workers]
+        gpu = self._workers[0].assignment.gpu
+        self._hardware = gpu.gpu.name if gpu else describe_host().cpu
         version = importlib.metadata.version("kvbaton")
         facts = self._engines, self._resources.transport, self._hardware, version
         key = hashlib.sha256(msgspec.json.encode(facts)).hexdigest()[:16]
@@ -74,7 +75,7 @@ class Calibration:
         return Costs(
             model=self._config.served_model_name[0],
             hardware=self._hardware,
-            unit="card" if self._resources.gpus else "core",
+            unit="card" if self._resources.on_gpu else "core",
             max_model_len=decode.max_model_len,
             reuses_prefixes=not decode.model.state_bytes,
             prefill=self._worker(0, prefill, prefill_curve),
@@ -84,17 +85,15 @@ class Calibration:
         )
 
     def _worker(self, index: int, engine: EngineSettings, curve: StepCurve) -> WorkerCosts:
-        capacity, gpus, blocks = engine.capacity, self._resources.gpus, engine.capacity.blocks
+        capacity, blocks = engine.capacity, engine.capacity.blocks
+        cpu, gpu = self._workers[index].assignment.cpu, self._workers[index].assignment.gpu
         # Its steps had the GPU to themselves, so it is planned with all of the memory too.
-        if gpus and engine.kv_budget and engine.own_model.kv_token_bytes:
-            seat, block_bytes = (
-                gpus.seats[index],
-                capacity.block_size * engine.own_model.kv_token_bytes,
-            )
-            rest = engine.kv_budget.gpu_share * (1 / seat.share - 1)
-            blocks += int(rest * seat.gpu.memory_bytes) // block_bytes
+        if gpu and engine.kv_budget and engine.own_model.kv_token_bytes:
+            block_bytes = capacity.block_size * engine.own_model.kv_token_bytes
+            rest = engine.kv_budget.gpu_share * (1 / gpu.share - 1)
+            blocks += int(rest * gpu.gpu.memory_bytes) // block_bytes
         return WorkerCosts(
-            engine.shard.ranks if gpus else engine.threads,
+            engine.shard.ranks if gpu else cpu.threads,
             *(blocks, capacity.block_size, capacity.max_num_seqs, engine.max_num_batched_tokens),
             curve,
         )
@@ -105,9 +104,9 @@ def _one_of_each(config: ClusterConfig, machine: Machine) -> ClusterConfig:
     resources, prefill, decode = plan_resources(config, machine), config.prefill, config.decode
     if not prefill.replicas:
         prefill = replace(prefill, tensor_parallel_size=decode.tensor_parallel_size)
-    if not resources.gpus:
-        prefill = replace(prefill, threads=resources.seats[0].threads)
-        decode = replace(decode, threads=resources.seats[-1].threads)
+    if not resources.on_gpu:
+        prefill = replace(prefill, threads=resources.assignments[0].cpu.threads)
+        decode = replace(decode, threads=resources.assignments[-1].cpu.threads)
     return replace(
         config,
         prefill=replace(prefill, replicas=1, gpus=None),

@@ -23,7 +23,7 @@ def pool_config(config: ClusterConfig) -> ClusterConfig:
     base = plain(config)
     prefill, decode = replace(base.prefill, replicas=1), replace(base.decode, replicas=1)
     base = replace(base, prefill=prefill, decode=decode)
-    engines = [worker.engine for worker in plan_here(base).workers]
+    engines = [worker.engine_settings() for worker in plan_here(base).workers]
     limit = min(min(engine.max_model_len, engine.capacity.tokens) for engine in engines)
     if limit < (needed := _REQUEST.prompt_tokens + _REQUEST.output_tokens):
         raise ConfigError(

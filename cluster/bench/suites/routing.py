@@ -134,7 +134,7 @@ def _cache_blocks(requests: Sequence[Request], block_size: int) -> int:
 
 def _with_caches(config: ClusterConfig, blocks: int) -> ClusterConfig:
     config = replace(config, prefill=replace(config.prefill, replicas=_WORKERS))
-    engine = plan_here(config).workers[0].engine
+    engine = plan_here(config).workers[0].engine_settings()
     size_bytes = blocks * engine.capacity.block_size * engine.own_model.kv_token_bytes
     return replace(config, prefill=replace(config.prefill, kv_cache_memory_bytes=size_bytes))
 
@@ -142,15 +142,16 @@ def _with_caches(config: ClusterConfig, blocks: int) -> ClusterConfig:
 def _seats(config: ClusterConfig, costs: Costs) -> tuple[tuple[str, float], ...]:
     """Which workers take turns on the same cores or GPU."""
     resources = plan_resources(config, machine := Machine.probe())
-    if resources.gpus:
+    if gpus := [each.gpu for each in resources.assignments if each.gpu]:
         own = [costs.prefill.units] * _WORKERS + [costs.decode.units] * config.decode.replicas
         return tuple(
-            (seat.gpu.id if units == 1 else str(-index - 1), units)
-            for index, (seat, units) in enumerate(zip(resources.gpus.seats, own, strict=True))
+            (assigned.gpu.id if units == 1 else str(-index - 1), units)
+            for index, (assigned, units) in enumerate(zip(gpus, own, strict=True))
         )
-    if resources.cores.warning or resources.seats[0].spare_cpus:
-        return (("all", len(machine.cores)),) * len(resources.seats)
+    affinities = [each.cpu for each in resources.assignments]
+    if (resources.layout and resources.layout.cores.warning) or affinities[0].spare_cpus:
+        return (("all", len(machine.cores)),) * len(affinities)
     return tuple(
-        (str(seat.cpus), sum(core[0] in seat.cpus for core in machine.cores))
-        for seat in resources.seats
+        (str(affinity.cpus), sum(core[0] in affinity.cpus for core in machine.cores))
+        for affinity in affinities
     )

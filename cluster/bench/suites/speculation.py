@@ -26,14 +26,14 @@ def speculation_configs(config: ClusterConfig) -> tuple[ClusterConfig, ClusterCo
     """Each has one decode worker like the file's, which prefills for itself."""
     base = plain(config)
     resources, decode = plan_resources(base, Machine.probe()), replace(base.decode, replicas=1)
-    if resources.gpus:  # Both are on the same GPUs.
+    if resources.on_gpu:  # Both are on the same GPUs.
         half = (decode.gpu_memory_utilization or _GPU_UTILIZATION) / 2
         decode = replace(decode, gpus=None, gpu_memory_utilization=half)
     else:
-        decode = replace(decode, threads=resources.seats[-1].threads)
+        decode = replace(decode, threads=resources.assignments[-1].cpu.threads)
     base = replace(base, prefill=replace(base.prefill, replicas=0), decode=decode)
     asked = config.decode.speculative_config
-    last = resources.ports[-1].share
+    last = resources.assignments[-1].ports.share
     middle = (last.first + last.last) // 2
     halves = replace(last, last=middle), replace(last, first=middle + 1)
     speculating = replace(

@@ -19,7 +19,7 @@ from cluster.bench.workloads import Request
 from cluster.cli.up import launch_supervisor
 from cluster.config.schema import ClusterConfig, KVStoreConfig, RayConfig, SpeculativeConfig
 from cluster.host.machine import Machine
-from cluster.planning.deployment import DeploymentPlan, make_plan, plan_resources
+from cluster.planning.deployment import DeploymentPlan, plan_deployment, plan_resources
 from cluster.supervisor.state import ClusterError, State
 from engine.models.hub import fetch_weights
 
@@ -39,21 +39,18 @@ def plain(config: ClusterConfig) -> ClusterConfig:
 
 
 def plan_here(config: ClusterConfig) -> DeploymentPlan:
-    machine = Machine.probe()
-    return make_plan(plan_resources(config, machine), machine)
+    return plan_deployment(plan_resources(config, Machine.probe()))
 
 
 @contextlib.contextmanager
 def trial_cluster(config: ClusterConfig) -> Iterator[State]:
     """It ends with this process, however that ends."""
-    machine = Machine.probe()
-    resources = plan_resources(config, machine)
-    plan = make_plan(resources, machine)
+    plan = plan_here(config)
     if config.load_format != "dummy":
-        fetch_weights(config.model, Path(plan.model_folder))
-    launch = launch_supervisor(resources)
+        fetch_weights(config.model, Path(plan.checkpoint.folder))
+    launch = launch_supervisor(plan.resources)
     try:
-        launch.order(plan)
+        launch.send(plan)
         if not launch.follow(lambda state: state.phase == "ready", 0.05):
             raise ClusterError(f"{config.name} was taken down before it was ready")
         yield launch.state

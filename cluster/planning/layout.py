@@ -1,0 +1,76 @@
+"""How a node's ports, cores and GPUs are divided among its workers. It needs no model."""
+
+import msgspec
+
+from cluster.config.schema import ClusterConfig
+from cluster.host.gpu_probe import VISIBLE_VARIABLE
+from cluster.planning.cpu_affinity import CorePlan, CpuAffinity, plan_cores
+from cluster.planning.gpu_assignment import GpuAssignment, GpuPlan, plan_gpus
+from cluster.planning.node_facts import NodeFacts
+from cluster.planning.ports import WorkerPorts, ephemeral_warnings, plan_ports
+from cluster.planning.slots import ROLES, Slots
+from engine.errors import ConfigError
+from kvtransfer.transports.registry import transport_info
+
+
+class Assignment(msgspec.Struct, frozen=True):
+    """What one worker has of its node."""
+
+    ports: WorkerPorts
+    cpu: CpuAffinity
+    gpu: GpuAssignment | None
+
+
+class NodeLayout(msgspec.Struct, frozen=True):
+    facts: NodeFacts
+    slots: Slots
+    assignments: dict[str, Assignment]  # The keys are engine ids, with prefill's first.
+    cores: CorePlan
+    warnings: list[str]
+
+
+def lay_out(
+    config: ClusterConfig,
+    transport: str,
+    facts: NodeFacts,
+    slots: Slots,
+    previous: NodeLayout | None = None,
+) -> NodeLayout:
+    """A role that has workers in `previous` keeps the size of its shares of ports and of GPUs.
+
+    Those cannot change under a running worker. Its cores can.
+    """
+    running = {a.ports.role: a for a in previous.assignments.values()} if previous else {}
+    gpus = GpuPlan({}, None)
+    if facts.backend.gpus:
+        gpu_shares = {role: a.gpu.share for role, a in running.items() if a.gpu}
+        gpus = plan_gpus(config, slots, facts.backend.gpus, gpu_shares)
+    port_counts = {role: len(a.ports.share.ports) for role, a in running.items()}
+    ports = plan_ports(config, slots, transport_info(transport), port_counts)
+    cores = plan_cores(config, slots, facts.cores)
+
+    warnings = [gpus.warning, *facts.backend.warnings]
+    for role in ROLES:
+        section, affinities = config.section(role), cores.of(role)
+        if not facts.backend.gpus:
+            if affinities and section.tensor_parallel_size > affinities[0].threads:
+                warnings.append(
+                    f"{role}.tensor_parallel_size: its ranks outnumber a worker's threads, so they"
+                    " take turns. On a CPU, one rank with several `threads` is faster"
+                )
+        elif VISIBLE_VARIABLE in section.env:
+            raise ConfigError(
+                f"{role}.env: Ray sets each worker's {VISIBLE_VARIABLE}. To choose among the GPUs,"
+                " set it for `cluster up`"
+            )
+    warnings += [*ephemeral_warnings(ports, facts.ephemeral_ports), cores.warning]
+
+    assignments = {
+        own.engine_id: Assignment(
+            own,
+            cores.of(own.role)[slots.of(own.role).index(own.engine_id)],
+            gpus.assignments.get(own.engine_id),
+        )
+        for own in ports
+    }
+    return NodeLayout(facts, slots, assignments, cores, list(filter(None, warnings)))

@@ -1,0 +1,166 @@
+"""A role's section of the cluster file, with each `auto` worked out for a model and a backend."""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+
+import msgspec
+
+from cluster.config.schema import ClusterConfig, RoleConfig, TransferConfig
+from cluster.config.values import PortRange, format_bytes
+from cluster.planning import graphs
+from engine.backends.registry import backend_info
+from engine.config import (
+    EngineSettings,
+    KVCacheBudget,
+    Shard,
+    TransferSettings,
+    TransportSettings,
+    WorkerSettings,
+)
+from engine.errors import ConfigError
+from engine.models.spec import ModelSpec
+from engine.protocol.address import Address
+from engine.protocol.messages import Capacity, Role
+from kvtransfer.handoff.layout import slot_shape
+
+# The keys are the role and whether it is on a GPU.
+# The values are max_num_seqs and max_num_batched_tokens.
+_DEFAULT_BATCHES = MappingProxyType(
+    {
+        ("prefill", False): (16, 128),
+        ("decode", False): (64, 256),
+        ("prefill", True): (64, 4096),
+        ("decode", True): (256, 2048),
+    }
+)
+# The default max_num_seqs keeps a rank's recurrent states within these sizes.
+_CPU_STATE_BYTES, _GPU_STATE_BYTES = 1 << 30, 8 << 30
+_DEFAULT_CACHE_BYTES = MappingProxyType({"prefill": 192 << 20, "decode": 512 << 20})
+
+
+class RoleSpec(msgspec.Struct, frozen=True, kw_only=True):
+    """What all of a role's workers on one node have in common."""
+
+    role: Role
+    model: ModelSpec
+    backend: str
+    ranks: int
+    capacity: Capacity  # A GPU's memory decides `blocks` instead, unless the file gives a size.
+    max_model_len: int
+    max_num_batched_tokens: int
+    capture_sizes: tuple[int, ...]
+    speculative_tokens: int
+    speculative_method: str
+    enable_prefix_caching: bool
+    async_scheduling: bool
+    poison_free_blocks: bool
+    transport: str
+    transfer: TransferConfig
+    peers: int
+    peer_ranks: int
+    uses_store: bool
+
+    def engine_settings(
+        self,
+        rank: int = 0,
+        rendezvous_file: str = "",
+        worker_threads: int = 1,
+        capacity: Capacity | None = None,
+        kv_budget: KVCacheBudget | None = None,
+    ) -> EngineSettings:
+        """The memory plans call this with the defaults, to learn the sizes of a rank's buffers."""
+        return EngineSettings(
+            model=self.model,
+            backend=self.backend,
+            capacity=capacity or self.capacity,
+            max_model_len=self.max_model_len,
+            max_num_batched_tokens=self.max_num_batched_tokens,
+            threads=max(1, worker_threads // self.ranks),
+            capture_sizes=self.capture_sizes,
+            enable_prefix_caching=self.enable_prefix_caching,
+            async_scheduling=self.async_scheduling,
+            poison_free_blocks=self.poison_free_blocks,
+            kv_budget=kv_budget,
+            shard=Shard(rank, self.ranks, rendezvous_file),
+            speculative_tokens=self.speculative_tokens,
+            speculative_method=self.speculative_method,
+        )
+
+    def transfer_settings(self, ports: PortRange | None = None) -> TransferSettings:
+        first, last = (ports.first, ports.last) if ports else (0, 0)
+        keys = self.transfer
+        transport = TransportSettings(self.transport, first, last, keys.protocol, keys.device)
+        return TransferSettings(self.peers, keys.timeout_s, transport, self.peer_ranks)
+
+    def frame_slots(self) -> tuple[int, int]:
+        """Returns a rank's number of frame slots and the bytes in each, wherever it is placed."""
+        engine, transfer = self.engine_settings(), self.transfer_settings()
+        return slot_shape(WorkerSettings(self.role, self.role, Address("", 0), engine, transfer))
+
+
+def resolve_role(
+    config: ClusterConfig,
+    role: Role,
+    model: ModelSpec,
+    max_model_len: int,
+    backend: str,
+    on_gpu: bool,
+    transport: str,
+    replicas: Mapping[Role, int],
+) -> RoleSpec:
+    """`replicas` counts the workers of the whole cluster."""
+    section, info = config.section(role), backend_info(backend)
+    if lacking := sorted(model.features - info.features):
+        raise ConfigError(
+            f"backend: {backend} cannot run {model.architecture}, which needs"
+            f" {' and '.join(lacking)} layers. Choose another backend"
+        )
+    peer_role: Role = "decode" if role == "prefill" else "prefill"
+    shard = model.shard(0, section.tensor_parallel_size)
+    max_num_seqs, max_num_batched_tokens = _DEFAULT_BATCHES[role, on_gpu]
+    if shard.state_bytes:
+        states = (_GPU_STATE_BYTES if on_gpu else _CPU_STATE_BYTES) // shard.state_bytes
+        max_num_seqs = min(max_num_seqs, max(4, states))
+    max_num_seqs = section.max_num_seqs or max_num_seqs
+    decodes, overlaps = role == "decode", section.async_scheduling
+    return RoleSpec(
+        role=role,
+        model=model,
+        backend=backend,
+        ranks=section.tensor_parallel_size,
+        capacity=_capacity(role, section, shard, max_model_len, max_num_seqs),
+        max_model_len=max_model_len,
+        max_num_batched_tokens=section.max_num_batched_tokens or max_num_batched_tokens,
+        capture_sizes=graphs.capture_sizes(config.decode, max_num_seqs) if decodes else (),
+        speculative_tokens=graphs.speculative_tokens(config.decode, model) if decodes else 0,
+        speculative_method=config.decode.speculative_config.method or "suffix",
+        enable_prefix_caching=config.enable_prefix_caching,
+        async_scheduling=info.is_async if overlaps is None else overlaps,
+        poison_free_blocks=config.poison_free_blocks,
+        transport=transport,
+        transfer=config.kv_transfer,
+        peers=max(1, replicas[peer_role]),  # `cluster scale` may add the first one later.
+        peer_ranks=config.section(peer_role).tensor_parallel_size,
+        uses_store=not decodes and config.kv_pool.size is not None,
+    )
+
+
+def _capacity(
+    role: Role, section: RoleConfig, shard: ModelSpec, max_model_len: int, max_num_seqs: int
+) -> Capacity:
+    block_bytes = section.block_size * shard.kv_token_bytes
+    longest = -(-max_model_len // section.block_size)
+    if not block_bytes:  # No layer attends, so blocks only count tokens.
+        blocks = longest * max_num_seqs
+    elif section.kv_cache_memory_bytes is None:
+        blocks = _DEFAULT_CACHE_BYTES[role] // block_bytes
+        blocks = max(longest, min(blocks, longest * max_num_seqs))
+    else:
+        blocks = section.kv_cache_memory_bytes // block_bytes
+    capacity = Capacity(blocks, section.block_size, max_num_seqs)
+    if capacity.tokens < 3:  # The request that checks a link at the start has that many.
+        raise ConfigError(
+            f"{role}.kv_cache_memory_bytes: {format_bytes(section.kv_cache_memory_bytes or 0)} is"
+            f" too little: a block takes {format_bytes(block_bytes)}. Give a unit, as in 512MiB"
+        )
+    return capacity

@@ -1,0 +1,59 @@
+"""The checks of a cluster file that span several keys, and need no node and no model."""
+
+import ipaddress
+
+from cluster.config import values
+from cluster.config.schema import ClusterConfig
+from cluster.planning.ports import worker_host
+from cluster.planning.slots import ROLES
+from engine.errors import ConfigError
+
+
+def require_consistent(config: ClusterConfig) -> None:
+    ray, transfer = config.ray, config.kv_transfer
+    for role in ROLES:
+        section = config.section(role)
+        if section.tensor_parallel_size > 1 and section.gpus not in (None, 1):
+            raise ConfigError(
+                f"{role}.gpus: with tensor_parallel_size, each rank takes a whole GPU. Remove it"
+            )
+        if bad := [name for name in section.env if not name or "=" in name]:
+            raise ConfigError(f"{role}.env: {bad[0]!r} cannot name a variable. Write `NAME: value`")
+    for key in (*ROLES, "ray"):
+        for name in getattr(config, key).resources:
+            try:
+                values.resource_name(name)
+            except values.BadValue as error:
+                raise ConfigError(f"{key}.resources: expected {error}, not {name!r}") from None
+    if ray.address and (ray.host or ray.resources):
+        raise ConfigError(
+            "ray: `host` and `resources` start a Ray, and `address` uses one. Pick one"
+        )
+    if ray.min_hosts > 1 and not ray.spans_hosts:
+        raise ConfigError("ray.min_hosts: for others to join, set `ray.host` to this one's address")
+    if ray.spans_hosts and (transfer.host or transfer.advertise_host):
+        raise ConfigError(
+            "kv_transfer: on several hosts, each worker has its Ray node's address."
+            " Remove `host` and `advertise_host`"
+        )
+
+
+def exposure_warnings(config: ClusterConfig) -> list[str]:
+    """Says what the cluster opens to the network."""
+    warnings, spans_hosts = [], config.ray.spans_hosts
+    if not ipaddress.ip_address(config.router.host).is_loopback and not config.router.api_key:
+        warnings.append(
+            f"router.host: anyone who reaches {config.router.host} can use the model."
+            " Set router.api_key, or KVBATON_API_KEY"
+        )
+    if spans_hosts or not ipaddress.ip_address(worker_host(config)).is_loopback:
+        warnings.append(
+            f"{'ray' if spans_hosts else 'kv_transfer.host'}: prompts and KV cross the network"
+            " unencrypted. Keep it a trusted one"
+        )
+    if spans_hosts and config.kv_pool.size:
+        warnings.append(
+            "kv_pool: on several hosts, whoever reaches kv_pool.port can read and change the"
+            " cached KV: Mooncake has no authentication"
+        )
+    return warnings

@@ -1,1 +1,0 @@
-from router.frontend.tokenizer_source import tokenizer_source as tokenizer_source

@@ -1,0 +1,213 @@
+"""ReplicaController with the real plan and supervisors, on stand-ins for Ray and its processes."""
+
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+
+from cluster.config.loader import load_config
+from cluster.host.machine import Machine
+from cluster.host.node_agent import NodeAgent
+from cluster.host.processes import ProcessId
+from cluster.planning.deployment import plan_deployment, plan_resources
+from cluster.ray_runtime.actors import ProcessDied
+from cluster.ray_runtime.nodes import Node, Nodes, Unreachable
+from cluster.supervisor.controller import ReplicaController
+from cluster.supervisor.state import ClusterError, State
+from engine.errors import ConfigError
+from router.config import RouterView
+from tests.support.clusters import ROOT
+from tests.support.virtual_time import now, run
+
+MACHINE = Machine(tuple((cpu,) for cpu in range(8)), 16 << 30)
+NO_PROCESS = ProcessId(2**22 + 1, 0)  # Linux has no such pid, so nothing is really pinned.
+
+
+class FakeNode(Node):
+    async def call(self, method, *arguments, timeout_s=None):
+        if not self.is_alive:
+            raise Unreachable(f"the host {self.address} does not answer")
+        if method is NodeAgent.facts:
+            return method(self.agent, *arguments)
+        return "it was killed" if method is NodeAgent.cause_of_death else ""
+
+
+class FakeNodes(Nodes):
+    def __init__(self, count, folder):
+        self._local_id, self._known = "1", {}
+        for number in range(1, count + 1):
+            agent = NodeAgent(folder, MACHINE)
+            node = FakeNode(str(number), f"10.0.0.{number}", {"CPU": 1})
+            node.agent, node.local_agent = agent, agent if number == 1 else None
+            self._known[node.ray_id] = node
+
+    async def refresh(self):
+        return [node for node in self._known.values() if node.is_alive]
+
+
+class FakeActor:
+    def __init__(self, cluster, name):
+        self.cluster, self.name, self.death = cluster, name, asyncio.Event()
+        self.is_frozen = False
+        cluster.actors[name] = self
+
+    async def identify(self):
+        return NO_PROCESS.pid, None
+
+    async def load(self, settings):
+        await asyncio.sleep(1)
+        if self.name in self.cluster.unloadable:
+            raise ConfigError(f"{self.name} has no weights")
+        self.settings = settings
+        self.cluster.events.append(f"load {self.name}")
+
+    async def kill(self):
+        self.cluster.events.append(f"kill {self.name}")
+
+    async def call(self, method, *arguments):
+        if method.__name__ == "serve" or self.is_frozen:
+            await self.death.wait()
+            raise ProcessDied(self.name)
+        if method.__name__ == "update":
+            return self.cluster.view(*arguments)
+        if method.__name__ == "report":
+            return SimpleNamespace(graphs=1, capacity=self.settings.engine.capacity)
+        return []
+
+
+class FakeCluster:
+    def __init__(self, plan, nodes):
+        self.plan, self.nodes = plan, nodes
+        self.actors, self.events, self.unloadable, self.link_failures = {}, [], set(), []
+        self.state = State("c", NO_PROCESS, "", "", backend="cpu")
+
+    async def up(self):
+        tasks = SimpleNamespace(create_task=asyncio.create_task)
+        self.controller = ReplicaController(
+            self.plan, None, self.nodes, self.state, lambda progress: None, tasks
+        )
+        await self.controller.reconcile(self.plan.resources.replicas)
+        self.state.phase = "ready"
+        self.events.clear()
+
+    async def scale(self, prefill, decode):
+        await self.controller.reconcile({"prefill": prefill, "decode": decode})
+
+    def view(self, entries):
+        for entry in entries:
+            if entry.is_leaving and f"drain {entry.engine_id}" not in self.events:
+                self.events.append(f"drain {entry.engine_id}")
+        serving = [entry.engine_id for entry in entries if entry.state == "serving"]
+        silent = [name for name in serving if self.actors[name].is_frozen]
+        alive = [name for name in serving if name not in silent]
+        return RouterView(bool(alive), alive, alive, silent, self.link_failures)
+
+    def shown(self, field):
+        return {worker.engine_id: getattr(worker, field) for worker in self.state.workers}
+
+
+@pytest.fixture
+def make(tiny, tmp_path, monkeypatch):
+    def make(*overrides, nodes=1):
+        keys = [f"model={tiny}", "backend=cpu", "kv_transfer.transport=zmq", *overrides]
+        config = load_config(str(ROOT / "deploy/2p1d.yaml"), keys)
+        plan = plan_deployment(plan_resources(config, MACHINE))
+        cluster = FakeCluster(plan, FakeNodes(nodes, tmp_path))
+        for module in ("worker", "router"):
+            actor = f"cluster.supervisor.{module}.Actor"
+            monkeypatch.setattr(actor, lambda name, *_, **options: FakeActor(cluster, name))
+        return cluster
+
+    return make
+
+
+def scenario(test):
+    """Runs an async test that takes the `make` fixture, on the virtual clock."""
+    return lambda make: run(test(make))
+
+
+@scenario
+async def test_up_starts_the_planned_workers_with_one_secret(make):
+    await (cluster := make()).up()
+    assert cluster.shown("state") == dict.fromkeys(["prefill-0", "prefill-1", "decode-0"], "ready")
+    assert cluster.shown("cpus")["decode-0"] == (4, 5, 6, 7)
+    for worker in cluster.plan.workers:
+        assert cluster.actors[worker.engine_id].settings.address == worker.address
+    [secret] = {actor.settings.secret for actor in cluster.actors.values()}
+    assert len(secret) == 64
+
+
+@scenario
+async def test_a_broken_link_fails_the_start(make):
+    cluster = make()
+    cluster.link_failures = ["prefill-0 cannot reach decode-0."]
+    with pytest.raises(ClusterError, match=r"prefill-0 cannot reach decode-0$"):
+        await cluster.up()
+
+
+@scenario
+async def test_new_workers_start_before_others_drain_and_leave(make):
+    await (cluster := make()).up()
+    await cluster.scale(prefill=1, decode=2)
+    assert cluster.events == ["load decode-1", "drain prefill-1", "kill prefill-1"]
+    assert cluster.shown("cpus") == {
+        "prefill-0": (0, 1, 2, 3),
+        "decode-0": (4, 5),
+        "decode-1": (6, 7),
+    }
+    await cluster.scale(prefill=1, decode=2)
+    assert len(cluster.events) == 3
+
+
+@scenario
+async def test_a_scale_that_fails_leaves_the_cluster_as_it_was(make):
+    await (cluster := make()).up()
+    before, cluster.unloadable = cluster.shown("cpus"), {"decode-2"}
+    with pytest.raises(ConfigError, match="decode-2 has no weights"):
+        await cluster.scale(prefill=1, decode=3)
+    with pytest.raises(ConfigError, match="is full with 4 workers"):
+        await cluster.scale(prefill=5, decode=1)
+    assert cluster.shown("cpus") == before
+    cluster.unloadable = set()
+    await cluster.scale(prefill=2, decode=2)
+    assert cluster.shown("kv_port")["decode-1"] == 28500
+
+
+@scenario
+async def test_the_last_ready_decode_worker_is_not_scaled_away(make):
+    await (cluster := make("decode.replicas=2", "failover=false")).up()
+    cluster.actors["decode-0"].death.set()
+    await asyncio.sleep(5)
+    with pytest.raises(ClusterError, match="no decode worker that is ready: decode-0 is failed"):
+        await cluster.scale(prefill=2, decode=1)
+    await cluster.controller.drain("decode-0")
+    await cluster.scale(prefill=2, decode=1)
+    assert cluster.state.condition == "ready"
+
+
+@scenario
+async def test_a_silent_worker_and_a_silent_router_are_restarted(make):
+    await (cluster := make("silence_timeout_s=3")).up()
+    cluster.actors["decode-0"].is_frozen = True
+    await asyncio.sleep(5)
+    assert cluster.shown("detail")["decode-0"].endswith("cut off: it was silent for 3 s")
+    assert (cluster.shown("restarts")["decode-0"], cluster.state.condition) == (1, "ready")
+
+    cluster.actors["router"].is_frozen, frozen_at = True, now()
+    while "kill router" not in cluster.events:
+        await asyncio.sleep(0.01)
+    assert 3 <= now() - frozen_at < 3.6
+    await asyncio.sleep(5)
+    assert cluster.state.router.detail == "the router froze: it was silent for 3 s"
+    assert (cluster.actors["router"].settings.restarts, cluster.state.condition) == (1, "ready")
+
+
+@scenario
+async def test_a_worker_moves_when_its_node_is_lost(make):
+    await (cluster := make("ray.host=10.0.0.1", "prefill.replicas=1", nodes=3)).up()
+    assert cluster.shown("host") == {"prefill-0": "10.0.0.2", "decode-0": "10.0.0.1"}
+    cluster.nodes.find("2").is_alive = False
+    cluster.actors["prefill-0"].death.set()
+    await asyncio.sleep(5)
+    assert cluster.actors["prefill-0"].settings.address.host == "10.0.0.3"
+    assert (cluster.shown("host")["prefill-0"], cluster.state.condition) == ("10.0.0.3", "ready")
