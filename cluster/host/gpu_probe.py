@@ -3,8 +3,9 @@
 Unlike nvidia-smi, the driver honours CUDA_VISIBLE_DEVICES and numbers GPUs as the workers will.
 """
 
-import ctypes
 import os
+from collections.abc import Callable
+from typing import Any
 
 import msgspec
 
@@ -13,9 +14,6 @@ from engine.backends.registry import backend_info
 
 VISIBLE_VARIABLE = "CUDA_VISIBLE_DEVICES"
 _OLDEST = (8, 0)  # Ampere is the first with bfloat16, and the oldest that Triton supports.
-_NO_DEVICE = 100
-_ATTRIBUTES = (75, 76, 20)  # The capability's two numbers, and the compute mode.
-_EXCLUSIVE_MODE = 3
 
 
 class Gpu(msgspec.Struct, frozen=True):
@@ -32,7 +30,10 @@ class Gpu(msgspec.Struct, frozen=True):
 class Gpus(msgspec.Struct, frozen=True):
     usable: tuple[Gpu, ...] = ()
     # This says why none is usable, and how to fix that.
-    reason: str = "there is no NVIDIA driver. Install one, or start the container with `--gpus all`"
+    reason: str = (
+        "there is no NVIDIA driver. Install one for CUDA 12 or later, or start the container with"
+        " `--gpus all`"
+    )
     is_fault: bool = False  # There is a GPU or a driver, so somebody probably wants it used.
 
 
@@ -42,15 +43,16 @@ class _DriverError(Exception):
 
 def find_gpus(backend: str | None = None) -> Gpus:
     """With a `backend`, GPUs count as usable only if that backend can run on them."""
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return Gpus()
     visible = os.environ.get(VISIBLE_VARIABLE)
     try:
+        from cuda.bindings import driver  # Its import would slow the commands that need no GPU.
+
         gpus = _list_gpus(driver, visible)
-        version = _ask(driver, "cuDriverGetVersion")
-    except _DriverError as error:
+        version = _ask(driver.cuDriverGetVersion)
+    except (ImportError, RuntimeError):  # This system has no bindings, or no driver loads.
+        return Gpus()
+    # The bindings raise KeyError or ValueError for a status that is newer than they are.
+    except (_DriverError, KeyError, ValueError) as error:
         fix = "See whether nvidia-smi works. After a driver's upgrade, reboot"
         return Gpus((), f"the NVIDIA driver fails ({error}). {fix}", is_fault=True)
     if not gpus and visible is not None:
@@ -66,34 +68,36 @@ def find_gpus(backend: str | None = None) -> Gpus:
     return Gpus(usable, "")
 
 
-def _list_gpus(driver: ctypes.CDLL, visible: str | None) -> list[Gpu]:
-    if (status := driver.cuInit(0)) == _NO_DEVICE:
+def _list_gpus(driver: Any, visible: str | None) -> list[Gpu]:
+    [status] = driver.cuInit(0)
+    if status == driver.CUresult.CUDA_ERROR_NO_DEVICE:
         return []
-    _require(driver, "cuInit", status)
+    if status:
+        raise _DriverError(f"cuInit: {status.name}")
     gpus = []
-    for index in range(_ask(driver, "cuDeviceGetCount")):
-        device = _ask(driver, "cuDeviceGet", index)
-        name, size = ctypes.create_string_buffer(256), ctypes.c_size_t()
-        _require(driver, "cuDeviceGetName", driver.cuDeviceGetName(name, len(name), device))
-        _require(driver, "cuDeviceTotalMem", driver.cuDeviceTotalMem_v2(ctypes.byref(size), device))
+    for index in range(_ask(driver.cuDeviceGetCount)):
+        device = _ask(driver.cuDeviceGet, index)
         major, minor, mode = (
-            _ask(driver, "cuDeviceGetAttribute", number, device) for number in _ATTRIBUTES
+            _ask(driver.cuDeviceGetAttribute, attribute, device)
+            for attribute in (
+                driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
+                driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
+                driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_MODE,
+            )
         )
-        gpu_id = visible.split(",")[index].strip() if visible else str(index)
-        label = name.value.decode(errors="replace")
-        gpus.append(Gpu(gpu_id, label, size.value, (major, minor), mode == _EXCLUSIVE_MODE))
+        gpu = Gpu(
+            id=visible.split(",")[index].strip() if visible else str(index),
+            name=_ask(driver.cuDeviceGetName, 256, device).partition(b"\0")[0].decode(),
+            memory_bytes=_ask(driver.cuDeviceTotalMem, device),
+            capability=(major, minor),
+            is_exclusive=mode == driver.CUcomputemode.CU_COMPUTEMODE_EXCLUSIVE_PROCESS,
+        )
+        gpus.append(gpu)
     return gpus
 
 
-def _ask(driver: ctypes.CDLL, function: str, *arguments: int) -> int:
-    """Calls a function whose first argument takes its answer, an int."""
-    answer = ctypes.c_int()
-    _require(driver, function, getattr(driver, function)(ctypes.byref(answer), *arguments))
-    return answer.value
-
-
-def _require(driver: ctypes.CDLL, function: str, status: int) -> None:
+def _ask(function: Callable[..., Any], *arguments: Any) -> Any:
+    status, answer = function(*arguments)
     if status:
-        name = ctypes.c_char_p()
-        driver.cuGetErrorName(status, ctypes.byref(name))
-        raise _DriverError(f"{function}: {name.value.decode() if name.value else status}")
+        raise _DriverError(f"{function.__name__}: {status.name}")
+    return answer

@@ -1,15 +1,17 @@
 """Finding GPUs, sharing them out, and what fits on them."""
 
-import ctypes
 import json
+import os
 import re
-from importlib import metadata
+import subprocess
+import sys
 
+import msgspec
 import pytest
 
 from cluster.cli.plan_display import show_resources
 from cluster.config.loader import load_config
-from cluster.host.gpu_probe import Gpu, Gpus, find_gpus
+from cluster.host.gpu_probe import Gpu, Gpus
 from cluster.host.machine import Machine
 from cluster.planning.deployment import plan_deployment, plan_resources
 from cluster.planning.gpu_memory import require_length
@@ -220,21 +222,30 @@ def test_a_given_pool_size_replaces_the_measured_one(qwen3_8b):
         plan(qwen3_8b, machine(1), "decode.kv_cache_memory_bytes=20GiB")
 
 
-@pytest.fixture
-def found(stub_driver, monkeypatch, tmp_path):
-    """What `find_gpus` makes of a driver, an environment and a torch built for some CUDA."""
-    load, describe = ctypes.CDLL, metadata.distribution
-    monkeypatch.setattr(ctypes, "CDLL", lambda name: load(stub_driver / name))
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
-    torch = describe("torch")
-    monkeypatch.setattr(torch, "locate_file", lambda name: tmp_path / "version.py")
-    monkeypatch.setattr(metadata, "distribution", lambda n: torch if n == "torch" else describe(n))
+PROBE = """
+import msgspec
+from cluster.host.gpu_probe import find_gpus
+print(msgspec.json.encode(find_gpus("triton")).decode())
+"""
 
-    def find(cuda="12.8", **environment):
-        (tmp_path / "version.py").write_text(f"cuda: str | None = {cuda!r}")
-        for name, value in ({"STUB_CARDS": "2 81079 90"} | environment).items():
-            monkeypatch.setenv(name, value)
-        return find_gpus("triton")
+
+@pytest.fixture
+def found(stub_driver, tmp_path):
+    """What `find_gpus` makes of a driver, an environment and a torch built for some CUDA.
+
+    It runs in a process of its own, since a process never unloads its driver.
+    """
+    for name in ("torch", "torch-2.dist-info"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "torch-2.dist-info/METADATA").write_text("Name: torch\nVersion: 2")
+
+    def find(cuda="12.8", **variables):
+        (tmp_path / "torch/version.py").write_text(f"cuda: str | None = {cuda!r}")
+        environment = {k: v for k, v in os.environ.items() if k != "CUDA_VISIBLE_DEVICES"}
+        environment |= {"LD_LIBRARY_PATH": str(stub_driver), "STUB_CARDS": "2 81079 90"}
+        environment |= {"PYTHONPATH": f"{tmp_path}:{ROOT}"} | variables
+        printed = subprocess.check_output([sys.executable, "-c", PROBE], env=environment)
+        return msgspec.json.decode(printed, type=Gpus)
 
     return find
 
@@ -253,7 +264,7 @@ def test_gpus_are_named_as_the_workers_will_see_them(found):
         ({"STUB_CARDS": "0 0 0", "CUDA_VISIBLE_DEVICES": ""}, "DEVICES='' names no GPU", False),
         ({"STUB_CARDS": "1 15360 75"}, "compute capability 7.5", True),
         ({"STUB_INIT": "803"}, "cuInit: CUDA_ERROR_SYSTEM_DRIVER_MISMATCH", True),
-        ({"STUB_INIT": "12345"}, "cuInit: 12345", True),
+        ({"STUB_INIT": "12345"}, "the NVIDIA driver fails (12345", True),
         ({"cuda": None}, "built without CUDA", True),
         ({"cuda": "13.0"}, "built for CUDA 13.0, but the driver runs only CUDA 12", True),
         ({"PATH": "", "CC": ""}, "needs a C compiler", True),

@@ -3,6 +3,7 @@
 #include <cuda.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 static int count, mebibytes, capability;
 
@@ -35,7 +36,16 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
   return CUDA_SUCCESS;
 }
 
-CUresult cuGetErrorName(CUresult status, const char** name) {
-  if (status != CUDA_ERROR_SYSTEM_DRIVER_MISMATCH) return *name = NULL, CUDA_ERROR_INVALID_VALUE;
-  return *name = "CUDA_ERROR_SYSTEM_DRIVER_MISMATCH", CUDA_SUCCESS;
+// cuda-bindings looks every function up through this one.
+CUresult cuGetProcAddress(const char* name, void** function, int version, cuuint64_t flags,
+                          CUdriverProcAddressQueryResult* status) {
+#define OFFER(known) if (!strcmp(name, #known)) return *function = known, CUDA_SUCCESS
+  OFFER(cuInit);
+  OFFER(cuDriverGetVersion);
+  OFFER(cuDeviceGetCount);
+  OFFER(cuDeviceGet);
+  OFFER(cuDeviceGetName);
+  OFFER(cuDeviceTotalMem);
+  OFFER(cuDeviceGetAttribute);
+  return *function = NULL, CUDA_ERROR_NOT_FOUND;
 }
