@@ -1,4 +1,4 @@
-"""What the suites of one run share."""
+"""Holds what the suites of one run share: the config, the trace, the costs and the result."""
 
 import functools
 from dataclasses import dataclass, field
@@ -17,7 +17,7 @@ class Bench:
     trace: list[Request]
     result: Result
     progress: Progress
-    suite: str = field(init=False)  # The one that runs now.
+    suite: str = field(init=False)  # This suite is running now.
 
     @functools.cached_property
     def costs(self) -> Costs:

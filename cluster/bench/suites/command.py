@@ -10,11 +10,11 @@ from cluster.bench.options import check_numbers, check_outputs
 from cluster.bench.report import reporting
 from cluster.bench.results import Settings
 from cluster.bench.suites.bench import Bench
-from cluster.bench.suites.pool import measure_pool, pool_config
+from cluster.bench.suites.kv_store import kv_store_config, measure_kv_store
 from cluster.bench.suites.routing import measure_routing
 from cluster.bench.suites.scale import measure_scale
 from cluster.bench.suites.speculation import measure_speculation, speculation_configs
-from cluster.bench.suites.trial import plain, plan_here
+from cluster.bench.suites.trial import baseline_config, plan_here
 from cluster.bench.traces import read_trace
 from cluster.cli import display
 from cluster.config.loader import load_config
@@ -25,7 +25,7 @@ SUITES: Mapping[str, Callable[[Bench], object]] = MappingProxyType(
     {
         "costs": lambda bench: bench.costs,
         "routing": measure_routing,
-        "pool": measure_pool,
+        "pool": measure_kv_store,
         "speculation": measure_speculation,
         "scale": measure_scale,
     }
@@ -44,14 +44,14 @@ def run_suites(
     rows, warnings = read_trace(trace) if trace else ([], [])
     if trace and not any(row.hash_ids for row in rows):
         raise ConfigError(f"{trace} has no hash_ids, so nothing in it repeats. Use Mooncake's")
-    # Now, and not after minutes of the other suites.
+    # A suite that cannot be planned fails now, and not after minutes of the other suites.
     if "pool" in settings.suites:
-        plan_here(pool_config(config))
+        plan_here(kv_store_config(config))
     if "speculation" in settings.suites:
         plan_here(speculation_configs(config)[1])
     if (
         "routing" in settings.suites
-        and not plan_here(plain(config)).checkpoint.model.supports_prefix_cache
+        and not plan_here(baseline_config(config)).checkpoint.model.supports_prefix_cache
     ):
         raise ConfigError(
             "--suite routing: this model has recurrent layers, so it reuses no prefix"
@@ -64,8 +64,9 @@ def run_suites(
     display.warn(warnings)
     with reporting(settings, warnings, json_path, None) as (result, progress):
         bench = Bench(config, rows, result, progress)
-        for bench.suite in settings.suites:
-            SUITES[bench.suite](bench)
+        for name in settings.suites:
+            bench.suite = name
+            SUITES[name](bench)
         result.complete = True
 
 

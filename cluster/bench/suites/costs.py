@@ -16,7 +16,7 @@ from cluster.bench.figures import gaps
 from cluster.bench.host import describe_host
 from cluster.bench.results import Settings
 from cluster.bench.stream import Stream
-from cluster.bench.suites.trial import Probe, Reply, plain, probing, trial_cluster
+from cluster.bench.suites.trial import Probe, Reply, baseline_config, probing, trial_cluster
 from cluster.bench.workloads import Request
 from cluster.config.schema import ClusterConfig
 from cluster.host.machine import Machine
@@ -38,7 +38,7 @@ _LEAST_TOKENS = 128
 class Calibration:
     def __init__(self, config: ClusterConfig) -> None:
         machine = Machine.probe()
-        self._config = _one_of_each(plain(config), machine)
+        self._config = _one_of_each(baseline_config(config), machine)
         self._resources = plan_resources(self._config, machine)
         self._workers = plan_deployment(self._resources).workers
         self._engines = [worker.engine_settings() for worker in self._workers]
@@ -50,7 +50,7 @@ class Calibration:
         self._path: Path = state_root() / ".costs" / f"{key}.json"
 
     def saved(self) -> Costs | None:
-        """From the last measurement of the same workers on this machine."""
+        """Returns the costs from the last measurement of the same workers on this machine."""
         try:
             return msgspec.json.decode(self._path.read_bytes(), type=Costs)
         except (OSError, msgspec.DecodeError):
@@ -77,7 +77,7 @@ class Calibration:
             hardware=self._hardware,
             unit="card" if self._resources.on_gpu else "core",
             max_model_len=decode.max_model_len,
-            reuses_prefixes=not decode.model.state_bytes,
+            reuses_prefixes=decode.model.supports_prefix_cache,
             prefill=self._worker(0, prefill, prefill_curve),
             decode=self._worker(1, decode, decode_curve),
             intake=intake,
@@ -87,20 +87,23 @@ class Calibration:
     def _worker(self, index: int, engine: EngineSettings, curve: StepCurve) -> WorkerCosts:
         capacity, blocks = engine.capacity, engine.capacity.blocks
         cpu, gpu = self._workers[index].assignment.cpu, self._workers[index].assignment.gpu
-        # Its steps had the GPU to themselves, so it is planned with all of the memory too.
+        # The timed steps had the GPU to themselves, so the worker gets all of its memory too.
         if gpu and engine.kv_budget and engine.own_model.kv_token_bytes:
             block_bytes = capacity.block_size * engine.own_model.kv_token_bytes
             rest = engine.kv_budget.gpu_share * (1 / gpu.share - 1)
             blocks += int(rest * gpu.gpu.memory_bytes) // block_bytes
         return WorkerCosts(
-            engine.shard.ranks if gpu else cpu.threads,
-            *(blocks, capacity.block_size, capacity.max_num_seqs, engine.max_num_batched_tokens),
-            curve,
+            units=engine.shard.ranks if gpu else cpu.threads,
+            blocks=blocks,
+            block_size=capacity.block_size,
+            max_num_seqs=capacity.max_num_seqs,
+            max_num_batched_tokens=engine.max_num_batched_tokens,
+            curve=curve,
         )
 
 
 def _one_of_each(config: ClusterConfig, machine: Machine) -> ClusterConfig:
-    """With the threads that the file gives each worker."""
+    """Returns one worker of each role, with the threads that the file would give it."""
     resources, prefill, decode = plan_resources(config, machine), config.prefill, config.decode
     if not prefill.replicas:
         prefill = replace(prefill, tensor_parallel_size=decode.tensor_parallel_size)
@@ -117,7 +120,7 @@ def _one_of_each(config: ClusterConfig, machine: Machine) -> ClusterConfig:
 async def time_workers(
     probe: Probe, prefill: EngineSettings, decode: EngineSettings
 ) -> tuple[StepCurve, StepCurve, LinearTime, LinearTime]:
-    """The prefill and the decode worker's steps, then a request's intake and its transfer."""
+    """Returns the times of prefill steps, decode steps, a request's intake and its transfer."""
     limit = min(decode.max_model_len, prefill.capacity.tokens, decode.capacity.tokens)
     if limit < _LEAST_TOKENS:
         raise ConfigError(
@@ -130,7 +133,7 @@ async def time_workers(
 
     most_rows = min(decode.capacity.max_num_seqs, max(decode.capacity.tokens // 256, 1))
     steps = StepCurve(
-        tuple([(n, await timer.decode_s(n, _SHORT_TOKENS)) for n in _ladder(most_rows, 2)])
+        tuple([(n, await timer.decode_s(n, _SHORT_TOKENS)) for n in _sizes_up_to(most_rows, 2)])
     )
     rows = min(_LONG_ROWS, most_rows)
     extra_s = await timer.decode_s(rows, long) - steps.at(rows)
@@ -138,7 +141,7 @@ async def time_workers(
 
     sizes = {
         size: [await timer.prefill(Request(0, size, 2)) for _ in range(_REPEATS)]
-        for size in _ladder(chunk, 4)
+        for size in _sizes_up_to(chunk, 4)
     }
     curve = StepCurve(
         tuple((n, statistics.median(s for s, _ in tries)) for n, tries in sizes.items())
@@ -146,7 +149,7 @@ async def time_workers(
     intake_s = statistics.median(reply.first_token_s - s for s, reply in sizes[1])
     handoff_s = statistics.median(_first_gap_s(reply) for _, reply in sizes[1])
 
-    # A prefix that only the prefill worker has. The next request has to send all of it.
+    # Only the prefill worker gets this prefix, so the next request has to send all of it.
     shared = Request(0, long, 1, hash_ids=(0,), block_tokens=long)
     await timer.prefill(shared)
     step_s, whole = await timer.prefill(replace(shared, prompt_tokens=long + 1, output_tokens=2))
@@ -161,8 +164,8 @@ async def time_workers(
     return (
         StepCurve(curve.steps_s, max(extra_s, 0) / pairs),
         decode_curve,
-        _delay(intake_s, whole.first_token_s - step_s, long),
-        _delay(handoff_s - steps.at(1), _first_gap_s(whole) - steps.at(1), long),
+        _linear_time(intake_s, whole.first_token_s - step_s, long),
+        _linear_time(handoff_s - steps.at(1), _first_gap_s(whole) - steps.at(1), long),
     )
 
 
@@ -173,7 +176,7 @@ class _Timer:
         self._totals: list[float] = []
 
     async def decode_s(self, rows: int, context_tokens: int) -> float:
-        """As a client sees it, so with the worker's loop around the step."""
+        """Times a step as a client sees it, which includes the worker's loop around it."""
         request = Request(0, context_tokens, self._longest_tokens - context_tokens)
         streams, client = [Stream() for _ in range(rows)], self._probe.client
         tasks = [
@@ -189,7 +192,7 @@ class _Timer:
 
         pairs = list(zip(streams, tasks, strict=True))
         try:
-            async with self._probe.patience():
+            async with self._probe.timeout():
                 await until(2 + _TIMED_STEPS)
         finally:
             for task in tasks:
@@ -199,7 +202,7 @@ class _Timer:
         return max(statistics.median(gaps(last.times_s[1 : 2 + _TIMED_STEPS])), 1e-6)
 
     async def prefill(self, request: Request) -> tuple[float, Reply]:
-        """With the time in steps, by the worker's own clock."""
+        """Returns the time spent in steps, by the worker's own clock, and the reply."""
         names = "prefill_tokens_total", "step_seconds_total"
         if not self._totals:
             settled = await self._probe.settled("prefill", *names)
@@ -211,7 +214,7 @@ class _Timer:
         return self._totals[1] - before_s, reply
 
 
-def _ladder(top: int, factor: int) -> Iterator[int]:
+def _sizes_up_to(top: int, factor: int) -> Iterator[int]:
     yield from itertools.takewhile(top.__gt__, (factor**power for power in itertools.count()))
     yield top
 
@@ -220,5 +223,6 @@ def _first_gap_s(reply: Reply) -> float:
     return reply.times_s[-1] - reply.times_s[0]
 
 
-def _delay(short_s: float, long_s: float, tokens: int) -> LinearTime:
-    return LinearTime(fixed_s := max(short_s, 0), max(long_s - fixed_s, 0) / tokens)
+def _linear_time(short_s: float, long_s: float, tokens: int) -> LinearTime:
+    fixed_s = max(short_s, 0)
+    return LinearTime(fixed_s, max(long_s - fixed_s, 0) / tokens)

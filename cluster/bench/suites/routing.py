@@ -1,4 +1,4 @@
-"""A scaled trace on caches too small for it, with each policy, and the simulator beside it."""
+"""The `routing` suite replays a trace on small caches with each policy, live and simulated."""
 
 import statistics
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from cluster.bench.results import Figures, Run, Settings
 from cluster.bench.suites.bench import Bench
-from cluster.bench.suites.trial import plain, plan_here, probing, trial_cluster
+from cluster.bench.suites.trial import baseline_config, plan_here, probing, trial_cluster
 from cluster.bench.turn import Turn
 from cluster.bench.workloads import Request, Workload, scaled_to_fit, whole_conversations
 from cluster.config.schema import ClusterConfig
@@ -26,15 +26,15 @@ _REQUESTS = 250
 _SAMPLES = 10
 _WORKERS = 2
 _OF_ONE = "% of that one's"
-_CACHED_SHARE = 0.125  # Of the trace's distinct blocks, on all prefill workers together.
-_LOAD = 0.4  # The share of the time that each prefill worker would need with no cache.
+_CACHED_SHARE = 0.125  # All prefill workers together hold this share of the distinct blocks.
+_LOAD = 0.4  # With no cache, each prefill worker would be busy for this share of the time.
 
 
 @dataclass(frozen=True)
 class _Sample:
     workload: Workload
-    blocks: int  # Of each prefill worker.
-    single_hits: int  # Of one cache as large as all of theirs, in tokens.
+    blocks: int  # Each prefill worker has this many blocks.
+    single_hits: int  # One cache as large as all of theirs would hit this many tokens.
 
     @classmethod
     def of(cls, rows: Sequence[Request], costs: Costs, settings: Settings) -> "_Sample":
@@ -71,8 +71,8 @@ def measure_routing(bench: Bench) -> None:
     for cache, tokens in (("an endless", endless), ("one as large as both", sample.single_hits)):
         bench.note(f"hits of a cache: {cache}", 100 * tokens / prompt_tokens, "% of prompt tokens")
 
-    base = _with_caches(plain(bench.config), sample.blocks)
-    layout = Layout(_WORKERS, base.decode.replicas, _seats(base, costs))
+    base = _with_caches(baseline_config(bench.config), sample.blocks)
+    layout = Layout(_WORKERS, base.decode.replicas, _shared_hardware(base, costs))
     whole = _Sample.of(bench.trace, costs, settings)
     for policy, least_hits, most_work in (("cache_aware", 90, 65), ("round_robin", None, None)):
         with trial_cluster(replace(base, router=replace(base.router, policy=policy))) as state:
@@ -83,7 +83,7 @@ def measure_routing(bench: Bench) -> None:
         bench.progress.step(f"simulating {policy}")
         as_run = replace(costs, decode=replace(costs.decode, blocks=decode_blocks))
         _compare(bench, policy, run.figures, sample.simulate(as_run, policy, layout, settings))
-        # So few requests hit more or less by chance.
+        # The hits of so few requests depend on the sample, so other samples are simulated too.
         *hits, of_whole = (
             each.percent_hit(each.simulate(as_run, policy, layout, settings))
             for each in (*others, whole)
@@ -97,20 +97,20 @@ def measure_routing(bench: Bench) -> None:
 
 
 def _compare(bench: Bench, policy: str, live: Figures, simulated: Figures) -> None:
-    for name, real, paper in (
+    for name, real, modeled in (
         ("first token", live.ttft_s, simulated.ttft_s),
         ("gap", live.gap_s, simulated.gap_s),
     ):
-        if real and paper and real.p50:
-            bench.note(f"{policy}: median {name}", 1000 * paper.p50, "ms", is_simulated=True)
-            error = 100 * abs(paper.p50 / real.p50 - 1)
+        if real and modeled and real.p50:
+            bench.note(f"{policy}: median {name}", 1000 * modeled.p50, "ms", is_simulated=True)
+            error = 100 * abs(modeled.p50 / real.p50 - 1)
             bench.note(f"  off the live {1000 * real.p50:.4g} ms by", error, "%", at_most=20)
 
 
 async def _replay(
     bench: Bench, state: State, workload: Workload, policy: str
 ) -> tuple[Run, float, int]:
-    """With the busiest prefill worker's share of the work, and a decode worker's blocks."""
+    """Returns the run, the busiest prefill worker's share, and a decode worker's blocks."""
     settings, progress = bench.result.settings, bench.progress
     async with probing(state, settings, policy) as probe:
         bench.result.servers.append(probe.client.info)
@@ -126,7 +126,7 @@ async def _replay(
 
 
 def _cache_blocks(requests: Sequence[Request], block_size: int) -> int:
-    """Of each worker. It has to hold the longest request."""
+    """Returns the blocks for each prefill worker, which must hold the longest request."""
     distinct = {name for i, r in enumerate(requests) for name in block_hashes(r, i, block_size)}
     longest = max(request.prompt_tokens + request.output_tokens for request in requests)
     return max(int(_CACHED_SHARE * len(distinct) / _WORKERS), -(-longest // block_size))
@@ -139,8 +139,8 @@ def _with_caches(config: ClusterConfig, blocks: int) -> ClusterConfig:
     return replace(config, prefill=replace(config.prefill, kv_cache_memory_bytes=size_bytes))
 
 
-def _seats(config: ClusterConfig, costs: Costs) -> tuple[tuple[str, float], ...]:
-    """Which workers take turns on the same cores or GPU."""
+def _shared_hardware(config: ClusterConfig, costs: Costs) -> tuple[tuple[str, float], ...]:
+    """Names each worker's cores or GPU, with their number. Workers with one name take turns."""
     resources = plan_resources(config, machine := Machine.probe())
     if gpus := [each.gpu for each in resources.assignments if each.gpu]:
         own = [costs.prefill.units] * _WORKERS + [costs.decode.units] * config.decode.replicas

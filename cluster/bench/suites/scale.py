@@ -1,4 +1,4 @@
-"""Routing for more workers than are here: the time of a decision, and the trace on paper."""
+"""The `scale` suite times routing decisions and simulates a trace, for up to 128 workers."""
 
 import random
 import statistics
@@ -25,9 +25,9 @@ from router.routing.registry import WorkerRegistry
 from router.routing.request import RoutingRequest
 
 _SIZES = 8, 128
-_LOAD = 0.5  # The share of the time that each prefill worker would need with no cache.
+_LOAD = 0.5  # With no cache, each prefill worker would be busy for this share of the time.
 _PROMPT_TOKENS = 16_000
-_CAPACITY = Capacity(25_000, 16, 64)  # As on a GPU of 80 GB.
+_CAPACITY = Capacity(25_000, 16, 64)  # A GPU of 80 GB holds about this much.
 _DECISIONS = 200
 
 
@@ -58,12 +58,12 @@ def measure_scale(bench: Bench) -> None:
 
 
 def time_decisions(workers: int) -> tuple[float, float]:
-    """The medians of a request's way from `submit` to its orders, and of its hashing.
+    """Returns the median times to dispatch a request and to hash its prompt.
 
     Every cache is full and has some of the prompt's start, and every worker has requests.
     """
-    chance, size = random.Random(0), _CAPACITY.block_size
-    start = [chance.getrandbits(64) for _ in range(_PROMPT_TOKENS // size)]
+    generator, size = random.Random(0), _CAPACITY.block_size
+    start = [generator.getrandbits(64) for _ in range(_PROMPT_TOKENS // size)]
     keys: list[int] = []
     entries = [
         WorkerEntry(str(index), "decode" if index % 2 else "prefill", Address(str(index), 1))
@@ -71,10 +71,12 @@ def time_decisions(workers: int) -> tuple[float, float]:
     ]
     dispatcher = Dispatcher(WorkerRegistry(entries), workers * _DECISIONS, hasher=lambda *_: keys)
     for entry in entries:
-        cached = array("Q", start[: chance.randrange(len(start))])
-        cached.frombytes(chance.randbytes(8 * (_CAPACITY.blocks - len(cached))))
+        cached = array("Q", start[: generator.randrange(len(start))])
+        cached.frombytes(generator.randbytes(8 * (_CAPACITY.blocks - len(cached))))
         report = Report(
-            *("", _CAPACITY, Counters()),
+            "",
+            _CAPACITY,
+            Counters(),
             cache=CacheChanges(cached.tobytes(), is_whole=True),
             prefill_steps=[(4096, 0.1)],
             decode_steps=[(8, 0.01)],
@@ -82,9 +84,9 @@ def time_decisions(workers: int) -> tuple[float, float]:
         dispatcher.report(entry.engine_id, report)
     decisions_s, hashings_s = [], []
     for index in range(workers + _DECISIONS):
-        record = ResumeRecord(tuple(chance.randbytes(_PROMPT_TOKENS)), SamplingParams(256))
-        shared = start[: chance.randrange(len(start))]
-        keys = shared + [chance.getrandbits(64) for _ in range(len(start) - 1 - len(shared))]
+        record = ResumeRecord(tuple(generator.randbytes(_PROMPT_TOKENS)), SamplingParams(256))
+        shared = start[: generator.randrange(len(start))]
+        keys = shared + [generator.getrandbits(64) for _ in range(len(start) - 1 - len(shared))]
         started = time.perf_counter()
         block_hasher("")(RoutingRequest("", record), size)
         hashed = time.perf_counter()
@@ -92,5 +94,5 @@ def time_decisions(workers: int) -> tuple[float, float]:
         dispatcher.poll()
         decisions_s.append(time.perf_counter() - hashed)
         hashings_s.append(hashed - started)
-    assert not dispatcher.queued, "a request found no room, so its decision was not timed"
+    assert not dispatcher.queued, "a request found no worker, so its decision was not timed"
     return statistics.median(decisions_s[workers:]), statistics.median(hashings_s)

@@ -1,4 +1,4 @@
-"""The same chats on two workers, one of which speculates. They take turns, request by request."""
+"""The `speculation` suite sends the same chats in turn to two workers, of which one drafts."""
 
 import secrets
 import statistics
@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from cluster.bench.edits import copy_and_edit, no_repeats
 from cluster.bench.suites.bench import Bench
-from cluster.bench.suites.trial import Probe, Reply, plain, probing, trial_cluster
+from cluster.bench.suites.trial import Probe, Reply, baseline_config, probing, trial_cluster
 from cluster.config.schema import ClusterConfig, SpeculativeConfig
 from cluster.host.machine import Machine
 from cluster.planning.deployment import plan_resources
@@ -23,10 +23,10 @@ _GPU_UTILIZATION = 0.9
 
 
 def speculation_configs(config: ClusterConfig) -> tuple[ClusterConfig, ClusterConfig]:
-    """Each has one decode worker like the file's, which prefills for itself."""
-    base = plain(config)
+    """Each cluster has one decode worker like the file's, which prefills for itself."""
+    base = baseline_config(config)
     resources, decode = plan_resources(base, Machine.probe()), replace(base.decode, replicas=1)
-    if resources.on_gpu:  # Both are on the same GPUs.
+    if resources.on_gpu:  # Both clusters are on the same GPUs.
         half = (decode.gpu_memory_utilization or _GPU_UTILIZATION) / 2
         decode = replace(decode, gpus=None, gpu_memory_utilization=half)
     else:
@@ -75,7 +75,7 @@ async def _measure(bench: Bench, first: State, second: State) -> None:
 async def _take_turns(
     probes: tuple[Probe, Probe], task: Callable[[int], str], temperature: float
 ) -> list[list[list[Reply]]]:
-    """By worker, task and round."""
+    """Returns the replies, indexed by worker, task and round."""
     replies: list[list[list[Reply]]] = [[[] for _ in range(_TASKS)] for _ in probes]
     for turn in range(_ROUNDS):
         for index in range(_TASKS):
@@ -96,7 +96,9 @@ async def _take_turns(
 
 def _tokens_per_s(tasks: list[list[Reply]], with_prompt: bool) -> float:
     def seconds(reply: Reply) -> float:
-        return reply.times_s[-1] - reply.times_s[0] + with_prompt * reply.first_token_s
+        decode_s = reply.times_s[-1] - reply.times_s[0]
+        return decode_s + reply.first_token_s if with_prompt else decode_s
 
-    tokens = sum(statistics.median(r.tokens - (not with_prompt) for r in task) for task in tasks)
+    untimed_tokens = 0 if with_prompt else 1  # The prompt's step makes the first token.
+    tokens = sum(statistics.median(r.tokens - untimed_tokens for r in task) for task in tasks)
     return tokens / max(sum(statistics.median(map(seconds, task)) for task in tasks), 1e-9)

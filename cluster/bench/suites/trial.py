@@ -24,8 +24,8 @@ from cluster.supervisor.state import ClusterError, State
 from engine.models.hub import fetch_weights
 
 
-def plain(config: ClusterConfig) -> ClusterConfig:
-    """On this host alone, and without the features that a suite switches on for itself."""
+def baseline_config(config: ClusterConfig) -> ClusterConfig:
+    """Keeps the cluster on this host, without the features that a suite switches on itself."""
     return replace(
         config,
         name=f"{config.name[:54]}-bench",
@@ -44,7 +44,7 @@ def plan_here(config: ClusterConfig) -> DeploymentPlan:
 
 @contextlib.contextmanager
 def trial_cluster(config: ClusterConfig) -> Iterator[State]:
-    """It ends with this process, however that ends."""
+    """The cluster ends with this process, however that ends."""
     plan = plan_here(config)
     if config.load_format != "dummy":
         fetch_weights(config.model, Path(plan.checkpoint.folder))
@@ -77,15 +77,15 @@ class Probe:
         return self.client.body(request, self._salt, index)
 
     async def ask(self, body: bytes, path: str = "/v1/completions") -> Reply:
-        stream, sent_at = Stream(), time.perf_counter()
-        async with self.patience():
+        stream, sent_s = Stream(), time.perf_counter()
+        async with self.timeout():
             await self.client.complete(body, stream, path)
         times_s, usage = stream.token_times_s(), stream.usage
         cached = usage.prompt_tokens_details and usage.prompt_tokens_details.cached_tokens
-        return Reply(times_s[0] - sent_at, times_s, usage.completion_tokens or 0, cached or 0)
+        return Reply(times_s[0] - sent_s, times_s, usage.completion_tokens or 0, cached or 0)
 
     async def metrics(self, role: str, *names: str) -> list[dict[str, float]]:
-        """Each of our metrics by engine id, at one moment. A name may end in `=` and a label."""
+        """Returns each metric's values by engine id. A name may end in `=` and a label's value."""
         page = (await self.client.get("/metrics")).decode()
         samples = [s for family in text_string_to_metric_families(page) for s in family.samples]
         return [
@@ -99,12 +99,12 @@ class Probe:
         ]
 
     async def settled(self, role: str, *names: str) -> list[dict[str, float]]:
-        await asyncio.sleep(1)  # They are at most that old.
+        await asyncio.sleep(1)  # The router's metrics are at most one second old.
         return await self.metrics(role, *names)
 
     async def totals(self, role: str, *names: str, at_least: float = 0) -> list[float]:
-        """Their sums, once the first has come so far. Workers report four times a second."""
-        async with self.patience():
+        """Returns each metric's total over the workers, once the first has reached `at_least`."""
+        async with self.timeout():
             while True:
                 totals = [sum(each.values()) for each in await self.metrics(role, *names)]
                 if totals[0] >= at_least:
@@ -112,7 +112,7 @@ class Probe:
                 await asyncio.sleep(0.05)
 
     @contextlib.asynccontextmanager
-    async def patience(self) -> AsyncIterator[None]:
+    async def timeout(self) -> AsyncIterator[None]:
         try:
             async with asyncio.timeout(self._timeout_s):
                 yield

@@ -1,4 +1,4 @@
-"""A long prompt's first token, computed and then fetched from the shared pool by new workers."""
+"""The `pool` suite times long prompts, first computed and then fetched from the KV store."""
 
 import asyncio
 import statistics
@@ -7,7 +7,7 @@ import uvloop
 from msgspec.structs import replace
 
 from cluster.bench.suites.bench import Bench
-from cluster.bench.suites.trial import plain, plan_here, probing, trial_cluster
+from cluster.bench.suites.trial import baseline_config, plan_here, probing, trial_cluster
 from cluster.bench.workloads import Request
 from cluster.config.schema import ClusterConfig
 from cluster.supervisor import control
@@ -16,11 +16,11 @@ from engine.errors import ConfigError
 
 _REQUEST = Request(0, 2048, 2)
 _PROMPTS = 3
-_LEAST_POOL_BYTES = 256 << 20
+_LEAST_STORE_BYTES = 256 << 20
 
 
-def pool_config(config: ClusterConfig) -> ClusterConfig:
-    base = plain(config)
+def kv_store_config(config: ClusterConfig) -> ClusterConfig:
+    base = baseline_config(config)
     prefill, decode = replace(base.prefill, replicas=1), replace(base.decode, replicas=1)
     base = replace(base, prefill=prefill, decode=decode)
     engines = [worker.engine_settings() for worker in plan_here(base).workers]
@@ -30,13 +30,13 @@ def pool_config(config: ClusterConfig) -> ClusterConfig:
             f"max_model_len: the pool suite needs {needed} tokens, and it or a KV cache allows"
             f" only {limit}"
         )
-    size = max(2 * _PROMPTS * needed * engines[0].model.kv_token_bytes, _LEAST_POOL_BYTES)
+    size = max(2 * _PROMPTS * needed * engines[0].model.kv_token_bytes, _LEAST_STORE_BYTES)
     return replace(base, kv_pool=replace(config.kv_pool, size=size))
 
 
-def measure_pool(bench: Bench) -> None:
+def measure_kv_store(bench: Bench) -> None:
     bench.progress.step("computing prompts, and fetching them from the pool")
-    with trial_cluster(pool_config(bench.config)) as state:
+    with trial_cluster(kv_store_config(bench.config)) as state:
         computed_s, fetched_s, hit_tokens = uvloop.run(_measure(bench, state))
     bench.note(f"first token of {_REQUEST.prompt_tokens:,}, computed", 1000 * computed_s, "ms")
     bench.note("and when only the pool has them", 1000 * fetched_s, "ms")
@@ -50,7 +50,7 @@ async def _measure(bench: Bench, state: State) -> tuple[float, float, float]:
         computed = []
         for body in bodies:
             computed.append(await probe.ask(body))
-            async with probe.patience():
+            async with probe.timeout():
                 while any((await probe.settled("prefill", "pool_pending_blocks"))[0].values()):
                     pass
         for worker in state.workers:
