@@ -34,17 +34,27 @@ SEEDED = {
 }
 BACKEND = """
 import os, time
-from engine.backends.cpu.backend import CpuBackend
+from engine.backends.info import BackendInfo
 
-class Fragile(CpuBackend):
-    def embed(self, out, weight, token_ids):
+INFO = BackendInfo("fragile:create")
+
+def create(options):
+    from engine.backends.cpu.backend import cpu_backend
+
+    backend = cpu_backend(options)
+    embed = backend.matmul.embed
+
+    def fragile_embed(out, weight, token_ids):
         prompts = bytes(min(token_id, 255) for token_id in token_ids.tolist())
         if b"crash" in prompts:
             os.abort()
         if b"stick" in prompts and not os.path.exists("stuck"):
             open("stuck", "w").close()
             time.sleep(1000)
-        super().embed(out, weight, token_ids)
+        embed(out, weight, token_ids)
+
+    backend.matmul.embed = fragile_embed
+    return backend
 """
 
 
@@ -55,7 +65,7 @@ def cluster(tiny, tmp_path_factory):
     home = tmp_path_factory.mktemp("home")
     (plugin := home / "plugin/fragile-1.dist-info").mkdir(parents=True)
     (plugin / "METADATA").write_text("Name: fragile\nVersion: 1")
-    (plugin / "entry_points.txt").write_text("[kvbaton.backends]\nfragile = fragile:Fragile")
+    (plugin / "entry_points.txt").write_text("[kvbaton.backends.v2]\nfragile = fragile:INFO")
     (plugin.parent / "fragile.py").write_text(BACKEND)
     paths = os.pathsep.join([str(plugin.parent), os.environ.get("PYTHONPATH", "")])
     settings = {
@@ -260,7 +270,7 @@ def test_another_cluster_comes_and_goes_beside_it_and_keeps_its_key_secret(clust
     }
     with load.running(), Cluster(home, ROOT / "deploy/colocated.yaml", settings).up() as other:
         assert other.tokens([5], 5) == oracle.greedy([5], 5)
-        assert "pool holds 160 tokens" in other.started.stderr
+        assert "the block pool holds 160 tokens" in other.started.stderr
         printed = [other.started, other.run("status", "--json"), other.run("logs")]
         assert not any("s3cret" in result.stdout for result in printed)
         other.run("chat", "-m", "hi", "--max-tokens", "2")  # It finds the key by itself.
