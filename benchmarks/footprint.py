@@ -1,4 +1,4 @@
-"""A cluster's time to ready, and its resident memory at rest and once its pools are full.
+"""A cluster's time to ready, and its resident memory at rest and once its block pools are full.
 
 Usage: python benchmarks/footprint.py [FILE]
 """
@@ -17,17 +17,17 @@ import httpx
 import psutil
 
 STARTS = 5
-# More tokens than all the default pools of the shipped clusters hold.
+# These are more tokens than all the default block pools of a shipped cluster hold.
 PROMPTS, PROMPT_TOKENS = 52, 500
 
 
 def resident_gb(launcher: int) -> float:
-    """A plain sum, so pages that processes share count once for each."""
+    """It is a plain sum, so pages that processes share count once for each."""
     root = psutil.Process(launcher)
     return sum(p.memory_info().rss for p in [root, *root.children(recursive=True)]) / 1e9
 
 
-def fill_pools(url: str) -> None:
+def fill_block_pools(url: str) -> None:
     def ask(seed: int) -> None:
         prompt = random.Random(seed).choices(range(100, 10_000), k=PROMPT_TOKENS)
         body = {"prompt": prompt, "max_tokens": 4, "ignore_eos": True}
@@ -47,8 +47,8 @@ def start_once(file: str, measure_memory: bool) -> float:
             ready_s = time.monotonic() - started
             if measure_memory:
                 print(f"resident at rest: {resident_gb(launcher.pid):.2f} GB")
-                fill_pools(ready.partition(" at ")[2].split()[0])
-                print(f"resident with full pools: {resident_gb(launcher.pid):.2f} GB")
+                fill_block_pools(ready.partition(" at ")[2].split()[0])
+                print(f"resident with full block pools: {resident_gb(launcher.pid):.2f} GB")
         finally:
             launcher.terminate()
             launcher.communicate()

@@ -40,7 +40,7 @@ def token_times(client: httpx.Client, prompt_tokens: int, max_tokens: int) -> It
 
 
 def measure(client: httpx.Client) -> tuple[float, float]:
-    """The pause, and the first-token time of a new prompt as long as the stream's context."""
+    """Returns the pause, and the first-token time of a prompt as long as the stream's context."""
     while (now := status())["state"] != "ready":
         time.sleep(0.5)
     started = time.monotonic()

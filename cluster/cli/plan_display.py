@@ -52,7 +52,7 @@ def show_plan(plan: DeploymentPlan) -> None:
             config, Slots.one_of_each(config), transport_info(resources.transport)
         )
         table([_role_row(plan, ports) for ports in first_ports])
-        say("Hosts, cores and pools are chosen at the start, from the hosts that are there then.")
+        say("Hosts, cores and KV caches are chosen at the start, from the hosts that are there.")
         return
     say(f"graphs     {', '.join(map(str, plan.workers[-1].spec.capture_sizes)) or 'none'}")
     say(f"router     {resources.url}")

@@ -13,7 +13,7 @@ from engine.errors import ConfigError
 class BackendChoice(msgspec.Struct, frozen=True):
     name: str
     note: str = ""
-    gpus: tuple[Gpu, ...] = ()  # The GPUs that the node's workers share out.
+    gpus: tuple[Gpu, ...] = ()  # The node's workers share these out.
     warnings: tuple[str, ...] = ()
 
 

@@ -16,7 +16,7 @@ _DEFAULT_MAX_MODEL_LEN = 8192
 
 
 class Checkpoint(msgspec.Struct, frozen=True):
-    name: str  # A hub name, or an absolute path.
+    name: str  # It is a hub name or an absolute path.
     folder: str
     model: ModelSpec
     max_model_len: int

@@ -8,7 +8,7 @@ from kvtransfer.store.layout import least_pool_bytes, pool_blocks
 from kvtransfer.store.master import master_program
 from kvtransfer.transports import mooncake_setup
 
-_LEAST_BYTES = 16 << 20  # Mooncake allocates no less.
+_LEAST_BYTES = 16 << 20  # Mooncake allocates no smaller segment.
 # The master and the segment server take this much beside the store's own bytes, rounded up.
 _PROCESS_BYTES = 160 << 20
 _OR_REMOVE = "remove `kv_pool.size`"

@@ -14,12 +14,12 @@ LOCAL_NODE = "local"
 
 
 class NodeFacts(msgspec.Struct, frozen=True):
-    host: str  # The address that its workers listen on.
+    host: str  # Its workers listen on this address.
     cores: tuple[Core, ...]
     memory_bytes: int
     ephemeral_ports: PortRange
     backend: BackendChoice
-    store_bytes: int  # The memory that the KV store takes, if it is on this node.
+    store_bytes: int  # The KV store takes this much memory, if it is on this node.
     model_folder: str | None  # None means the folder that `cluster up` found.
 
 

@@ -22,6 +22,7 @@ from engine.models.spec import ModelSpec
 from engine.protocol.address import Address
 from engine.protocol.messages import Capacity, Role
 from kvtransfer.handoff.layout import slot_shape
+from kvtransfer.transports.registry import transport_info
 
 # The keys are the role and whether it is on a GPU.
 # The values are max_num_seqs and max_num_batched_tokens.
@@ -87,9 +88,10 @@ class RoleSpec(msgspec.Struct, frozen=True, kw_only=True):
         )
 
     def transfer_settings(self, ports: PortRange | None = None) -> TransferSettings:
-        first, last = (ports.first, ports.last) if ports else (0, 0)
-        keys = self.transfer
-        transport = TransportSettings(self.transport, first, last, keys.protocol, keys.device)
+        keys, (first, last) = self.transfer, (ports.first, ports.last) if ports else (0, 0)
+        transport = TransportSettings(self.transport, first, last)
+        if transport_info(self.transport).takes_protocol:
+            transport = TransportSettings(self.transport, first, last, keys.protocol, keys.device)
         return TransferSettings(self.peers, keys.timeout_s, transport, self.peer_ranks)
 
     def frame_slots(self) -> tuple[int, int]:

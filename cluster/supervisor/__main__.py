@@ -78,7 +78,7 @@ class Supervisor:
         else:
             actors = max(2, len(self._resources.assignments) + 1)
             start_private_ray(self._folder.path, self._state.ray_folder, config.ray, actors, gpus)
-        return_home()  # Ray's processes have theirs by now.
+        return_home()  # Ray's processes have inherited their own HOME by now.
         return NodeAgent(self._folder.logs, machine)
 
     async def _supervise(self, agent: NodeAgent) -> None:
@@ -169,7 +169,7 @@ class Supervisor:
         if progress:
             state.progress = progress
             log.info("%s", progress)
-        # On somebody else's Ray, the workers are no descendants.
+        # On somebody else's Ray, the workers are not this process's descendants.
         workers = self._agent.processes() if self._agent else []
         state.processes = with_descendants([*state.processes, *workers])
         try:

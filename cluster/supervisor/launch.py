@@ -22,7 +22,7 @@ from engine.errors import ConfigError
 
 
 class Launch:
-    """A supervisor that this process started."""
+    """The handle to a supervisor that this process started."""
 
     def __init__(
         self,

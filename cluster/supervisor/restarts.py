@@ -34,7 +34,8 @@ def restart_delay_s(deaths: int, failed_starts: int) -> float:
 
 def allowed_silent_probes(silence_timeout_s: float) -> int:
     """Silence is counted in probes, so that a supervisor that was itself held up blames nobody."""
-    return math.ceil(silence_timeout_s / PROBE_S)
+    # The answer to a probe may be read only with the next, so one unanswered probe proves nothing.
+    return max(2, math.ceil(silence_timeout_s / PROBE_S))
 
 
 async def all_or_none(calls: Iterable[Coroutine[Any, Any, object]]) -> None:

@@ -23,15 +23,15 @@ class PortNeeds(msgspec.Struct, frozen=True):
 
 class TransportInfo(msgspec.Struct, frozen=True):
     name: str
-    title: str  # The name as messages and tables spell it.
-    implementation: str  # The `Transport` subclass, as "module:class".
+    title: str  # Messages and tables spell the name like this.
+    implementation: str  # It names the `Transport` subclass, as "module:class".
     ports: PortNeeds = PortNeeds()  # They come on top of each rank's kv_port.
     needs_landing_slots: bool = False  # Without them, frames land in the transport's own buffers.
-    takes_protocol: bool = False  # Whether it reads kv_transfer.protocol and kv_transfer.device.
-    exposure: str = ""  # What it opens to the network, for the user to read.
-    # Says why the transport's library does not load on this host, or returns None.
+    takes_protocol: bool = False  # If so, it reads kv_transfer.protocol and kv_transfer.device.
+    exposure: str = ""  # This tells the user what the transport opens to the network.
+    # This says why the transport's library does not load on this host, or returns None.
     missing_reason: Callable[[], str | None] = lambda: None
-    # Takes the protocol, the device and whether frames are on a GPU. Returns an error or None.
+    # This takes the protocol, the device and whether frames are on a GPU, and returns any error.
     setup_problem: Callable[[str, str, bool], str | None] = lambda protocol, device, on_gpu: None
 
 

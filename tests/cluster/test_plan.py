@@ -16,7 +16,7 @@ from cluster.planning.deployment import DeploymentPlan, plan_deployment, plan_re
 from cluster.planning.host_memory import token_counts_bytes
 from cluster.planning.settings import Runtime, rank_settings, router_settings
 from cluster.planning.slots import Slots
-from engine.config import Shard, TokenizerSource
+from engine.config import Shard, TokenizerSource, TransportSettings
 from engine.errors import ConfigError
 from kvtransfer.transports import mooncake_setup
 from kvtransfer.transports.registry import PortNeeds, TransportInfo, transport_info
@@ -250,6 +250,12 @@ def test_a_named_transport_never_falls_back(monkeypatch):
     monkeypatch.setitem(sys.modules, "mooncake.engine", None)
     with pytest.raises(ConfigError, match=r"Mooncake does not load.*mooncake-cpu"):
         plan("kv_transfer.transport=mooncake")
+
+
+def test_a_cluster_without_handoffs_ignores_the_transports_protocol(tiny):
+    rdma = "kv_transfer={transport: mooncake, protocol: rdma}"
+    [worker] = plan(f"model={tiny}", "prefill.replicas=0", rdma).workers
+    assert worker.spec.transfer_settings().transport == TransportSettings("zmq")
 
 
 def test_an_open_router_gets_a_warning_and_workers_stay_on_loopback():
