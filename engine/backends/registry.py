@@ -77,10 +77,3 @@ def resolve(name: str, target: str) -> Any:
 
 def load_backend(name: str) -> Any:
     return functools.partial(pkgutil.resolve_name("engine.backends.loader:create_backend"), name)
-
-
-def find_backend(name: str) -> Any:
-    from types import SimpleNamespace
-
-    backend_info(name)
-    return SimpleNamespace(name=name)

@@ -12,8 +12,9 @@ from msgspec.structs import replace
 
 from engine.config import WorkerSettings
 from engine.models.spec import CacheSpec, StateSpec, divisions, part_of
+from kvtransfer.transports.registry import transport_info
 
-CREDITS_PER_PEER = 4  # For each pair of ranks that can work at the same time.
+CREDITS_PER_PEER = 4  # Each pair of ranks that can work at the same time has this many.
 _FRAME_BYTES = 4 << 20
 _LAYER_GROUPS = 8
 
@@ -27,7 +28,7 @@ class Extent(msgspec.Struct, frozen=True, array_like=True):
     end: int
     first_head: int  # For a state, these count groups. A latent is one head.
     end_head: int
-    kind: str = "kv"  # Or "state". Only those of the layers that are of this kind.
+    kind: str = "kv"  # The frame holds only the layers of this kind: "kv" or "state".
     sender: int = 0
     receiver: int = 0
 
@@ -55,7 +56,7 @@ class Layout:
         self.credits = CREDITS_PER_PEER * min(ranks)
         size = -(-len(specs) // _LAYER_GROUPS)
         self.groups = [range(i, min(i + size, len(specs))) for i in range(0, len(specs), size)]
-        # With the index of the layer group that each waits for.
+        # Each lane maps to the index of the layer group that it waits for.
         self.lanes = {lane: i for i, group in enumerate(self.groups) for lane in self._lanes(group)}
         self._unit_bytes = {lane: self._bytes_of_unit(lane) for lane in self.lanes}
         self.frame_bytes = max(_FRAME_BYTES, *self._unit_bytes.values())
@@ -69,7 +70,7 @@ class Layout:
         return [n for n in extent.layers if isinstance(self._specs[n], StateSpec) == is_state]
 
     def next_extent(self, lane: Extent, start: int, end: int) -> Extent:
-        """As much of [start, end) as fits in a frame. A state stands for all of its tokens."""
+        """Returns as much of [start, end) as fits in a frame. A state covers all its tokens."""
         if lane.kind != "state":
             end = min(end, start + self.frame_bytes // self._unit_bytes[lane])
         return replace(lane, start=start, end=end)
@@ -78,12 +79,17 @@ class Layout:
         return self._unit_bytes[extent.lane] * (1 if extent.kind == "state" else len(extent.tokens))
 
     def _lanes(self, group: range) -> Iterator[Extent]:
+        specs = self._specs
+        paged = [layer for layer in group if not isinstance(specs[layer], StateSpec)]
+        # Caches share frames only if ranks divide them alike.
+        for total, alike in itertools.groupby(paged, lambda layer: divisions(specs[layer])):
+            layers = list(alike)
+            yield from self._divide(Extent(layers[0], layers[-1] + 1, 0, 0, 0, 0), total)
         # A state can take megabytes, so each has frames of its own.
-        wholes = [Extent(group.start, group.stop, 0, 0, 0, 0)]
-        wholes += [Extent(layer, layer + 1, 0, 0, 0, 0, "state") for layer in group]
-        for whole in wholes:
-            if layers := self.layers(whole):
-                yield from self._divide(whole, divisions(self._specs[layers[0]]))
+        for layer in group:
+            if layer not in paged:
+                state = Extent(layer, layer + 1, 0, 0, 0, 0, "state")
+                yield from self._divide(state, divisions(specs[layer]))
 
     def _divide(self, whole: Extent, total: int) -> Iterator[Extent]:
         senders, receivers = self._ranks
@@ -105,14 +111,16 @@ class Layout:
                 )
 
     def _bytes_of_unit(self, lane: Extent) -> int:
-        """Of one token, or of a state."""
+        """Returns what a lane takes for one token, or for one state."""
         specs = [self._specs[layer] for layer in self.layers(lane)]
         whole = sum(s.size_bytes if isinstance(s, StateSpec) else s.token_bytes for s in specs)
         return whole // divisions(specs[0]) * len(lane.heads)
 
 
 def slot_shape(settings: WorkerSettings) -> tuple[int, int]:
-    """A rank's frame slots, and the bytes in each. ZMQ lands frames in buffers of its own."""
+    """Returns a rank's count of frame slots, and the bytes in each."""
     layout = Layout.of(settings)
-    lands_inline = settings.role == "decode" and settings.transfer.mooncake is None
-    return 0 if lands_inline else layout.credits * settings.transfer.peers, layout.frame_bytes
+    transport = transport_info(settings.transfer.transport.name)
+    if settings.role == "decode" and not transport.needs_landing_slots:
+        return 0, layout.frame_bytes
+    return layout.credits * settings.transfer.peers, layout.frame_bytes

@@ -9,7 +9,7 @@ CHECKSUM_BYTES = 8
 # One call moves this much. More is no faster, and a lookup may have to wait for one such call.
 _PIECE_BYTES = 4 << 20
 # Eviction starts at nine tenths, and frees room only after a call has returned.
-_PIECES_IN_POOL = 16
+_PIECES_IN_STORE = 16
 _USABLE_SHARE = 0.8  # The store's allocator also rounds each value up, by an eighth at most.
 
 
@@ -24,20 +24,22 @@ class StoreLayout:
         self.publishes = parts.index(self.heads) == rank
         self.part_bytes = block_size * engine.own_model.kv_token_bytes
         self.value_bytes = self.part_bytes + CHECKSUM_BYTES
-        self.block_bytes = block_size * engine.model.kv_token_bytes  # Of all its parts.
+        self.block_bytes = (
+            block_size * engine.model.kv_token_bytes
+        )  # This counts every rank's part.
         self.pool_blocks = pool_blocks(size_bytes, self.block_bytes)
-        piece_blocks = min(_PIECE_BYTES // self.part_bytes, self.pool_blocks // _PIECES_IN_POOL)
+        piece_blocks = min(_PIECE_BYTES // self.part_bytes, self.pool_blocks // _PIECES_IN_STORE)
         self.piece_blocks = max(1, piece_blocks)
         self.buffer_bytes = self.piece_blocks * self.value_bytes
-        # All that changes a value's bytes, beside what a block's hash covers.
+        # The namespace has all that changes a value's bytes and that a block's hash leaves out.
         self.namespace = f"{engine.backend} {engine.model.dtype} {block_size} {ranks} {self.heads}"
 
 
 def pool_blocks(size_bytes: int, block_bytes: int) -> int:
-    """How many a pool can be counted on to hold."""
+    """Returns how many blocks a store can be counted on to hold."""
     return int(_USABLE_SHARE * size_bytes) // block_bytes
 
 
 def least_pool_bytes(block_bytes: int) -> int:
-    """With less, a call of one block could find the pool full."""
-    return math.ceil(_PIECES_IN_POOL * block_bytes / _USABLE_SHARE)
+    """With less, a call of one block could find the store full."""
+    return math.ceil(_PIECES_IN_STORE * block_bytes / _USABLE_SHARE)

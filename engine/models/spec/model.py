@@ -135,8 +135,3 @@ class ModelSpec(msgspec.Struct, frozen=True):
         token_bytes = sum(buffer.token_bytes(value_bytes) for _, buffer in named)
         sample_bytes = sum(b.token_bytes(value_bytes) for b in self.sample_buffers.values())
         return tokens * token_bytes + samples * sample_bytes
-
-    family = property(lambda self: self.architecture)  # SHIM
-    fp8_block = property(lambda self: self.quantization)  # SHIM
-    latent = property(lambda self: "mla" in self.features)  # SHIM
-    head_size = property(lambda self: self.rope_bytes(1) // 4)  # SHIM
