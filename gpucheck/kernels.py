@@ -16,7 +16,7 @@ from engine.backends.arguments import (
     Sampling,
 )
 from engine.backends.base import Backend
-from engine.models.spec import HEAD_SIZES
+from engine.models.spec import HEAD_SIZES, Dtype
 from engine.quantization.weight import DenseWeight
 from engine.runner.input_batch import noise_key
 from gpucheck import op_kernels
@@ -24,7 +24,7 @@ from gpucheck.comparing import Case, compare, named, on, oracle, output, randn, 
 from gpucheck.paged import Paged, attention_options, ints
 from gpucheck.penalties import penalize
 
-DTYPES = ("float32", "float16", "bfloat16")
+DTYPES: tuple[Dtype, ...] = ("float32", "float16", "bfloat16")
 # These are rows of (cached, new) tokens.
 _DECODE = ((0, 1), (63, 1), (64, 1), (200, 1))
 _SEVERAL = ((0, 3), (62, 5))

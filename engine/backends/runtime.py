@@ -109,4 +109,5 @@ class Runtime:
 
 def _xor_shifted(x: Tensor, bits: int) -> Tensor:
     """Returns x ^ (x >> bits) for unsigned words. torch has signed ones, and shifts the sign in."""
-    return x ^ ((x >> bits) & (2 ** (64 - bits) - 1))
+    mask = (1 << (64 - bits)) - 1
+    return x ^ ((x >> bits) & mask)

@@ -1,4 +1,4 @@
-"""Whether the native kernels can run here, and on which instruction set. Imports no torch."""
+"""Tells whether the native kernels can run here, and on which instruction set, without torch."""
 
 import importlib
 import os
@@ -10,7 +10,7 @@ ISA_VARIABLE = "KVBATON_CPU_ISA"
 
 
 def missing_reason() -> str | None:
-    """Why the kernels cannot be used, with the fix. None if they can."""
+    """Returns why the kernels cannot be used, with the fix, or None if they can."""
     try:
         importlib.import_module("engine.backends.cpu._kernels")
     except ImportError as error:

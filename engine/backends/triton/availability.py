@@ -1,4 +1,4 @@
-"""Whether the `triton` backend can run here. Imports neither torch nor Triton."""
+"""Tells whether the `triton` backend can run here. It imports neither torch nor Triton."""
 
 import importlib.util
 import os
@@ -12,7 +12,7 @@ INTERPRET_VARIABLE = "TRITON_INTERPRET"
 
 
 def is_interpreted() -> bool:
-    """Triton then runs kernels in Python, on the CPU. It reads the variable once, on import."""
+    """Whether Triton runs kernels in Python on the CPU. It reads the variable once, on import."""
     return os.environ.get(INTERPRET_VARIABLE, "").lower() in ("1", "y", "yes", "on", "true")
 
 
@@ -21,7 +21,7 @@ def emulated_by() -> str | None:
 
 
 def missing_reason(driver_cuda: int) -> str | None:
-    """Why the installed software cannot use a GPU, with the fix. None if it can.
+    """Returns why the installed software cannot use a GPU, with the fix, or None if it can.
 
     `driver_cuda` is the newest major version of CUDA that the driver runs.
     """

@@ -7,27 +7,27 @@ from engine.models.spec import KVSpec, LatentSpec, item_bytes
 MAX_SPLITS = 32
 # Up to this many new tokens a row, a step is bound by reading the cache.
 _DECODE_TOKENS = 8
-# Of keys in one turn of the loop. It keeps every tiling within the 99 KiB of shared memory that
-# the smallest GPUs allow a program (compute capability 8.6 and 8.9).
+# One turn of the loop reads this much of the keys. That keeps every tiling within the 99 KiB of
+# shared memory that the smallest GPUs allow a program (compute capability 8.6 and 8.9).
 _TURN_BYTES = 16 << 10
 
 
 @dataclass(frozen=True)
 class Tiling:
-    queries: int  # (token, head) pairs in a tile.
+    queries: int  # A tile has so many (token, head) pairs.
     keys: int
     warps: int
     stages: int
     tiles: int
     splits: int
-    most_partials: int  # Of any step with this kind of tile, whatever its rows and tokens.
+    most_partials: int  # No step with this kind of tile has more partial results.
 
 
 def tile_attention(spec: KVSpec, group: int, rows: int, tokens: int, processors: int) -> Tiling:
     head_bytes = spec.head_size * item_bytes(spec.dtype)
     if tokens <= _DECODE_TOKENS * rows:
-        # The least tile that tensor cores take, and many short programs: rows differ in length.
-        # Several share a processor, so one computes while the others load.
+        # This is the least tile that tensor cores take. Rows differ in length, so programs are
+        # short. Several share a processor, so one computes while the others load.
         queries, programs, stages = 16, 16 * processors, 3
     else:
         # One program fills a processor. The block table takes half of its stages, and the rest
@@ -42,7 +42,7 @@ def tile_attention(spec: KVSpec, group: int, rows: int, tokens: int, processors:
     return Tiling(
         queries=queries,
         keys=min(64, _TURN_BYTES // head_bytes),
-        # With four, the results of 64 queries of 256 would spill out of the registers.
+        # With four warps, the results of 64 queries of 256 would spill out of the registers.
         warps=8 if queries >= 128 or queries * spec.head_size >= 64 * 256 else 4,
         stages=stages,
         tiles=tiles,
@@ -75,18 +75,18 @@ def tile_latent_attention(
 
 @dataclass(frozen=True)
 class ExpertTiling:
-    pairs: int  # (token, expert) pairs in a tile.
-    columns: int  # Rows of an expert's matrix that a program reads.
+    pairs: int  # A tile has so many (token, expert) pairs.
+    columns: int  # A program reads so many rows of an expert's matrix.
     depth: int
     stages: int
-    tiles: int  # Enough for any choice of experts.
+    tiles: int  # So many tiles suffice for any choice of experts.
 
 
 def tile_experts(experts: int, pairs: int, value_bytes: int) -> ExpertTiling:
     if value_bytes == 4:
         size, columns, depth, stages = 16, 64, 32, 2
     elif pairs <= 16 * experts:
-        # Bound by reading the weights: the least tile, and enough programs to load side by side.
+        # The step waits for the weights, so many programs with the least tile load side by side.
         size, columns, depth, stages = 16, 64, 128, 4
     else:
         size, columns, depth, stages = 64, 128, 64, 3

@@ -15,7 +15,7 @@ _ROW_SCAN = tl.constexpr(128)
 
 @triton.jit
 def first_tile(query_start: tl.tensor, row: tl.tensor, TILE_TOKENS: tl.constexpr) -> tl.tensor:
-    """Each row has one tile for its first token, and room for the rest without a prefix sum."""
+    """Each row has one tile for its first token, and more for the rest, without a prefix sum."""
     return row + (query_start - row) // TILE_TOKENS
 
 
@@ -55,15 +55,15 @@ def paged_attention(
     table_width: tl.int32,
     log2_scale: tl.float32,
     KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,  # Query heads for each KV head.
+    GROUP: tl.constexpr,  # So many query heads share a KV head.
     HEAD_SIZE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
-    QUERIES: tl.constexpr,  # (token, head) pairs in a tile.
-    KEYS: tl.constexpr,  # Positions in a turn of the loop.
-    WIDEN: tl.constexpr,  # Multiply in float32.
+    QUERIES: tl.constexpr,  # A tile has so many (token, head) pairs.
+    KEYS: tl.constexpr,  # A turn of the loop takes so many positions.
+    WIDEN: tl.constexpr,  # Whether tiles are multiplied in float32.
 ) -> None:
     TILE_TOKENS: tl.constexpr = QUERIES // GROUP
-    # Last first: a prompt's later tiles take longest, and should not be left to run alone.
+    # The last tile goes first: a prompt's later tiles take longest, and should not run alone.
     tile = (tl.num_programs(0) - 1 - tl.program_id(0)) // KV_HEADS
     kv_head = tl.program_id(0) % KV_HEADS
     split = tl.program_id(1)
@@ -95,10 +95,10 @@ def paged_attention(
     top = tl.full([QUERIES], FLOOR, tl.float32)
     mass = tl.zeros([QUERIES], tl.float32)
     mixed = tl.zeros([QUERIES, HEAD_SIZE], tl.float32)
-    # From 0: in a loop from `start`, Triton 3.9 loads the cache two bytes at a time.
+    # The loop counts from 0. From `start`, Triton 3.9 loads the cache two bytes at a time.
     for turn in range(tl.cdiv(tl.maximum(end - start, 0), KEYS)):
         seen = start + turn * KEYS + tl.arange(0, KEYS)
-        is_cached = seen < end  # Beyond it, a slot may hold NaN, which no weight of 0 would cancel.
+        is_cached = seen < end  # Later slots may hold NaN, which no weight of 0 would cancel.
         block = tl.load(table + seen // BLOCK_SIZE, is_cached, 0)
         slot = block.to(tl.int64) * BLOCK_SIZE + seen % BLOCK_SIZE
         at = (slot * KV_HEADS + kv_head)[:, None] * HEAD_SIZE
@@ -134,7 +134,7 @@ def merge_splits(
     HEAD_SIZE: tl.constexpr,
     MAX_SPLITS: tl.constexpr,
 ) -> None:
-    """A program for each token and head."""
+    """Each program merges the splits of one token and head."""
     place = tl.program_id(0).to(tl.int64)
     depth = tl.arange(0, triton.next_power_of_2(HEAD_SIZE))
     is_split = tl.arange(0, MAX_SPLITS) < splits

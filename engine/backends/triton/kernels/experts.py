@@ -13,7 +13,7 @@ import triton.language as tl
 from engine.backends.triton.kernels.attention import product
 from engine.backends.triton.kernels.rowwise import silu
 
-# Ranks below any real one: of NaN, and of an expert whose group is out. Those taken have -inf.
+# A NaN, and an expert whose group is out, rank below any real score. Chosen experts get -inf.
 _WORST = tl.constexpr(-1e38)
 _EXCLUDED = tl.constexpr(-2e38)
 _NOBODY = tl.constexpr(1 << 30)
@@ -39,7 +39,7 @@ def route(
     ids: tl.tensor,
     weights: tl.tensor,
     logits: tl.tensor,
-    bias: tl.tensor,  # Or None.
+    bias: tl.tensor,  # It may be None.
     scale: tl.float32,
     CHOSEN: tl.constexpr,
     GROUPS: tl.constexpr,
@@ -47,7 +47,7 @@ def route(
     GROUP_SIZE: tl.constexpr,
     NORMALISES: tl.constexpr,
 ) -> None:
-    """A program for each token."""
+    """Each program chooses one token's experts."""
     token = tl.program_id(0).to(tl.int64)
     group = tl.arange(0, triton.next_power_of_2(GROUPS))[:, None]
     member = tl.arange(0, triton.next_power_of_2(GROUP_SIZE))[None, :]
@@ -79,7 +79,7 @@ def route(
 
 @triton.jit
 def _tiles_before(expert: tl.tensor, pairs_before: tl.tensor, tile_pairs: tl.tensor) -> tl.tensor:
-    """Room for the lower experts' full tiles and a partial one each, without a prefix sum."""
+    """Skips the lower experts' full tiles and a partial one each, without a prefix sum."""
     return tl.minimum(expert, pairs_before) + pairs_before // tile_pairs
 
 
@@ -92,7 +92,7 @@ def group_pairs(
     tile_pairs: tl.int32,
     BLOCK: tl.constexpr,
 ) -> None:
-    """A program for each expert. Each reads all the ids, so none waits for another."""
+    """Each program serves one expert and reads all the ids, so none waits for another."""
     expert, lanes = tl.program_id(0), tl.arange(0, BLOCK)
     lower = tl.zeros([BLOCK], tl.int32)
     for first in range(0, pairs, BLOCK):
@@ -123,11 +123,11 @@ def expert_linear(
     chosen: tl.int32,
     width: tl.int32,
     depth: tl.int32,
-    GATED: tl.constexpr,  # out = silu(first half) * second half.
+    GATED: tl.constexpr,  # If so, out = silu(first half) * second half.
     PAIRS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,  # Of a turn of the loop.
-    WIDEN: tl.constexpr,  # Multiply in float32.
+    DEPTH: tl.constexpr,  # A turn of the loop takes this much of the depth.
+    WIDEN: tl.constexpr,  # Whether tiles are multiplied in float32.
 ) -> None:
     """A tile's programs are neighbours, as are an expert's tiles: they share what L2 holds."""
     tile = tiles + 3 * (tl.program_id(0) // tl.cdiv(width, COLUMNS))

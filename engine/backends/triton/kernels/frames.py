@@ -1,4 +1,4 @@
-"""Packing tokens into a frame, unpacking them, and the frame's checksum."""
+"""The kernels that pack tokens into a frame, unpack them, and take a frame's checksum."""
 
 import triton
 import triton.language as tl

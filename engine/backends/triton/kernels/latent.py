@@ -50,7 +50,7 @@ def latent_write(
     RANK: tl.constexpr,
     ROTARY: tl.constexpr,
     INTERLEAVED: tl.constexpr,
-    BLOCK: tl.constexpr,  # A program's share of one token's heads. The first also has its latent.
+    BLOCK: tl.constexpr,  # A program takes so many heads. A token's first also takes its latent.
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     angles = cos_sin + tl.load(positions + token).to(tl.int64) * ROTARY
@@ -99,9 +99,9 @@ def latent_attention(
     RANK: tl.constexpr,
     ROTARY: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
-    QUERIES: tl.constexpr,  # (token, head) pairs in a tile.
-    KEYS: tl.constexpr,  # Positions in a turn of the loop.
-    WIDEN: tl.constexpr,  # Multiply in float32.
+    QUERIES: tl.constexpr,  # A tile has so many (token, head) pairs.
+    KEYS: tl.constexpr,  # A turn of the loop takes so many positions.
+    WIDEN: tl.constexpr,  # Whether tiles are multiplied in float32.
 ) -> None:
     SHARES: tl.constexpr = triton.cdiv(HEADS, QUERIES)
     GROUP: tl.constexpr = min(HEADS, QUERIES)

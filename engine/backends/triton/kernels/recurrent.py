@@ -12,7 +12,7 @@ from engine.backends.triton.kernels.rowwise import silu
 def _row(
     query_starts: tl.tensor, lengths: tl.tensor, states: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """The program's first token, its number of tokens, its state, and its first position."""
+    """Returns the program's first token, its count of tokens, its state and its first position."""
     row = tl.program_id(0)
     start = tl.load(query_starts + row)
     count = tl.load(query_starts + row + 1) - start
@@ -22,7 +22,7 @@ def _row(
 
 @triton.jit
 def _has_past(position: tl.tensor, like: tl.tensor) -> tl.tensor:
-    """A whole mask: Triton 3.9's interpreter cannot broadcast a comparison of scalars."""
+    """Returns a whole mask: Triton 3.9's interpreter cannot broadcast a comparison of scalars."""
     return tl.full(like.shape, 0, tl.int32) < position
 
 
@@ -46,15 +46,15 @@ def convolve(
     out: tl.tensor,
     x: tl.tensor,
     taps: tl.tensor,
-    bias: tl.tensor,  # Or None.
+    bias: tl.tensor,  # It may be None.
     pool: tl.tensor,  # [states, TAPS - 1, channels]
     query_starts: tl.tensor,
     lengths: tl.tensor,
     states: tl.tensor,
     channels: tl.int32,
     TAPS: tl.constexpr,
-    TOKENS: tl.constexpr,  # In a turn of the loop: at least TAPS - 1.
-    BLOCK: tl.constexpr,  # A program's channels.
+    TOKENS: tl.constexpr,  # A turn of the loop takes so many, and at least TAPS - 1.
+    BLOCK: tl.constexpr,  # A program takes so many channels.
 ) -> None:
     start, count, state, position = _row(query_starts, lengths, states)
     channel = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[None, :]
@@ -96,7 +96,7 @@ def scan(
     gates: tl.tensor,
     rates: tl.tensor,
     step_biases: tl.tensor,
-    skips: tl.tensor,  # Or None, for the delta rule.
+    skips: tl.tensor,  # It is None under the delta rule.
     pool: tl.tensor,  # [states, HEADS, KEY_SIZE, VALUE_SIZE]
     query_starts: tl.tensor,
     lengths: tl.tensor,
@@ -107,13 +107,13 @@ def scan(
     HEADS: tl.constexpr,
     KEY_SIZE: tl.constexpr,
     VALUE_SIZE: tl.constexpr,
-    VALUES: tl.constexpr,  # A program's columns of one head's memory. It divides VALUE_SIZE.
+    VALUES: tl.constexpr,  # A program takes so many of a memory's columns. It divides VALUE_SIZE.
 ) -> None:
     """Under both rules a column of the memory depends on no other, so it stays in registers."""
     GROUP_VALUES: tl.constexpr = HEADS // GROUPS * VALUE_SIZE
     GROUP_WIDTH: tl.constexpr = 2 * KEY_SIZE + GROUP_VALUES
     start, count, state, position = _row(query_starts, lengths, states)
-    first = tl.program_id(1) * VALUES  # Among all heads' values.
+    first = tl.program_id(1) * VALUES  # This counts among all heads' values.
     head = first // VALUE_SIZE
     depth, lanes = tl.arange(0, triton.next_power_of_2(KEY_SIZE)), tl.arange(0, VALUES)
     is_key = depth < KEY_SIZE

@@ -29,7 +29,7 @@ def add_norm(
     weight: tl.tensor,
     epsilon: tl.float32,
     WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,  # It is at least WIDTH.
+    BLOCK: tl.constexpr,  # The block is at least WIDTH.
 ) -> None:
     column = tl.arange(0, BLOCK)
     inside = column < WIDTH
@@ -85,7 +85,7 @@ def gated_norm(
     width: tl.int32,
     epsilon: tl.float32,
     SIZE: tl.constexpr,
-    PARTS: tl.constexpr,  # A program's share of one token's runs of SIZE columns.
+    PARTS: tl.constexpr,  # A program takes so many of one token's runs of SIZE columns.
     GATES_FIRST: tl.constexpr,
 ) -> None:
     lanes = tl.arange(0, triton.next_power_of_2(SIZE))[None, :]
@@ -116,9 +116,9 @@ def rotary_write(
     KV_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
     ROTARY: tl.constexpr,  # So many of a head's elements are rotated.
-    BLOCK: tl.constexpr,  # A program's share of one token's query, key and value heads.
+    BLOCK: tl.constexpr,  # A program takes so many of one token's query, key and value heads.
 ) -> None:
-    """A rotated head is stored with its pairs in its two halves, each followed by some rest."""
+    """A rotated head is stored with its pairs at the starts of its two halves."""
     HALF: tl.constexpr = HEAD_SIZE // 2
     PAIRS: tl.constexpr = ROTARY // 2
     token = tl.program_id(0).to(tl.int64)

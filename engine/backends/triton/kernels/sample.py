@@ -43,7 +43,7 @@ def _gaps(
 def _weigh(
     gaps: tl.tensor, count: tl.tensor, limit: tl.tensor, by_mass: tl.tensor, LANES: tl.constexpr
 ) -> tl.tensor:
-    """The number of the listed tokens that are within the limit, or their mass."""
+    """Returns the number of the listed tokens that are within the limit, or their mass."""
     total = tl.zeros([LANES], tl.float32)
     for first in range(0, count, LANES):
         at = first + tl.arange(0, LANES)
@@ -56,7 +56,7 @@ def _weigh(
 def _limit(
     gaps: tl.tensor, count: tl.tensor, wanted: tl.tensor, by_mass: tl.tensor, LANES: tl.constexpr
 ) -> tl.tensor:
-    """The least limit within which the listed tokens weigh `wanted`, or else the largest float."""
+    """Returns the least limit within which the tokens weigh `wanted`, or the largest float."""
     low = tl.full([], 0, tl.int32)  # Floats that are not negative are ordered as their bits are.
     high = tl.full([], _LARGEST_BITS, tl.int32)
     for _ in range(31):

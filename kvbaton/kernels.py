@@ -1,0 +1,61 @@
+"""The names that implement a backend. docs/backends.md shows how they fit together."""
+
+from engine.backends.arguments import (
+    AttentionOptions,
+    Batch,
+    ExpertWork,
+    LatentCache,
+    LayerCache,
+    MlaOptions,
+    Norm,
+    Penalties,
+    Sampling,
+    ScanWeights,
+    StateCache,
+)
+from engine.backends.base import Attention, Backend, BackendOptions, Matmul, Ops, Sampler
+from engine.backends.cuda import CudaRuntime
+from engine.backends.loader import create_backend
+from engine.backends.reference.attention import ReferenceAttention
+from engine.backends.reference.backend import reference_backend
+from engine.backends.reference.matmul import ReferenceMatmul
+from engine.backends.reference.ops import ReferenceOps
+from engine.backends.reference.sampler import ReferenceSampler, gumbel_noise
+from engine.backends.runtime import DeviceMemory, Runtime
+from engine.models.spec import KVSpec, LatentSpec, Routing, StateSpec
+from engine.quantization.weight import Weight
+
+__all__ = [
+    "Attention",
+    "AttentionOptions",
+    "Backend",
+    "BackendOptions",
+    "Batch",
+    "CudaRuntime",
+    "DeviceMemory",
+    "ExpertWork",
+    "KVSpec",
+    "LatentCache",
+    "LatentSpec",
+    "LayerCache",
+    "Matmul",
+    "MlaOptions",
+    "Norm",
+    "Ops",
+    "Penalties",
+    "ReferenceAttention",
+    "ReferenceMatmul",
+    "ReferenceOps",
+    "ReferenceSampler",
+    "Routing",
+    "Runtime",
+    "Sampler",
+    "Sampling",
+    "ScanWeights",
+    "StateCache",
+    "StateSpec",
+    "Weight",
+    "create_backend",
+    "gumbel_noise",
+    "reference_backend",
+]

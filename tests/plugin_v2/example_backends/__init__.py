@@ -1,0 +1,11 @@
+"""Declares two backends. The command line imports this module, so it must not import torch."""
+
+from kvbaton.backend import GPU_STEP_COSTS, BackendInfo
+
+TORCH_ATTENTION = BackendInfo(
+    "example_backends.attention:create",
+    features=frozenset({"moe", "ssm", "partial_rope", "attention_gate"}),
+)
+TORCH_GPU = BackendInfo(
+    "example_backends.gpu:create", device="cuda", is_async=True, step_costs=GPU_STEP_COSTS
+)
