@@ -36,8 +36,8 @@ def our_step(name: str) -> tuple[Callable[[], object], int]:
 
     def step(start: int = -1) -> None:
         start %= len(tokens)
-        row = Row(AttemptId(""), start, tokens[start:], blocks, start == 0, SamplingParams(1), 0)
-        tokens.extend(graphs.start(SchedulerOutput((row,)))().token_ids)
+        row = Row(AttemptId(""), start, tokens[start:], blocks, start == 0, SamplingParams(1), 0, 1)
+        tokens.extend(graphs.start(SchedulerOutput.of([row], 16))().token_ids)
 
     step(0)
     return step, spec.weight_bytes
@@ -50,13 +50,13 @@ def transformers_step(name: str) -> Callable[[], object]:
     def step() -> None:
         nonlocal output
         token = output.logits[:, -1:].argmax(-1)
-        output = model(token, cache=output.past_key_values)
+        output = model(token, past_key_values=output.past_key_values)
 
     return step
 
 
 def memory_reads(size_bytes: int) -> dict[str, Callable[[], object]]:
-    """Ways to read that many bytes, on huge pages as the weights are. CPUs differ in the best."""
+    """Returns ways to read that many bytes from huge pages. The best differs between CPUs."""
     memory = HugePageArena().zeros((size_bytes // 4 // 8192, 8192), torch.float32).fill_(1)
     halves, vector = memory.view(2, -1), torch.ones(8192)
     return {
@@ -78,7 +78,7 @@ def main() -> None:
         **memory_reads(weight_bytes),
     }
     times_ms: dict[str, list[float]] = {label: [] for label in steps}
-    for _ in range(ROUNDS):  # In turns, so that a noisy neighbour hits all alike.
+    for _ in range(ROUNDS):  # They take turns, so that a noisy neighbour hits all alike.
         for label, step in steps.items():
             for _ in range(STEPS):
                 started = time.perf_counter()

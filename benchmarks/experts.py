@@ -3,7 +3,6 @@
 Usage: python benchmarks/experts.py
 """
 
-import functools
 import os
 import statistics
 import time
@@ -34,8 +33,12 @@ def model(count: int, chosen: int) -> ModelSpec:
 def one_row_step(spec: ModelSpec) -> Callable[[int], object]:
     settings = EngineSettings(spec, "cpu", Capacity(4, 16, 1), 64, 16)
     graphs = GraphRunner(ModelRunner(settings), [1], Counters())
-    row = functools.partial(Row, AttemptId(""), 0, blocks=(1,), is_prefill=False, samples=0)
-    return lambda token: graphs.start(SchedulerOutput((row([token], params=SamplingParams(1)),)))()
+
+    def step(token: int) -> object:
+        row = Row(AttemptId(""), 0, [token], (1,), False, SamplingParams(1), 0, request_row=1)
+        return graphs.start(SchedulerOutput.of([row], 16))()
+
+    return step
 
 
 def main() -> None:

@@ -9,19 +9,19 @@ import random
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
 
 import zmq
 from msgspec.structs import replace
 
 from cluster.config.loader import load_config
 from cluster.host.machine import Machine
-from cluster.planning.cpu_affinity import pin
-from cluster.planning.deployment import make_plan, plan_resources
-from decode.worker import DecodeWorker
+from cluster.host.pinning import pin
+from cluster.planning.deployment import plan_deployment, plan_resources
+from cluster.planning.settings import Runtime, rank_settings
+from decode.__main__ import start_rank as start_decode
 from engine.config import WorkerSettings
 from engine.models.hub import fetch_weights
 from engine.protocol import wire
@@ -37,10 +37,12 @@ from engine.protocol.messages import (
     Tokens,
 )
 from engine.protocol.sockets import open_socket
-from engine.runner.model_runner import Sampled
-from engine.scheduling.output import KVLocation, SchedulerOutput
-from kvtransfer.handoff.protocol import Frame
-from prefill.worker import PrefillWorker
+from engine.runner.model_runner import OnLayerCached, PendingResult
+from engine.scheduling.output import SchedulerOutput
+from engine.worker.rank import Reply
+from kvtransfer.handoff.layout import Layout
+from kvtransfer.handoff.ops import FetchFrame, UnpackFrame
+from prefill.__main__ import start_rank as start_prefill
 
 RUNS = 5
 
@@ -48,20 +50,29 @@ RUNS = 5
 def serve(settings: WorkerSettings, cpus: tuple[int, ...], log: Connection) -> None:
     """Logs each prefill step's start and end, or each frame's landing time and size."""
 
-    class TimedPrefill(PrefillWorker):
-        def _step(self, plan: SchedulerOutput) -> Sampled:
-            started, sampled = time.monotonic(), super()._step(plan)
-            log.send((started, time.monotonic()))
-            return sampled
+    worker = (start_prefill if settings.role == "prefill" else start_decode)(settings)
+    rank, start_step = worker.rank, worker.rank.start_step
 
-    class TimedDecode(DecodeWorker):
-        def unpack(
-            self, data: Any, frame: Frame, room: KVLocation, then: Callable[[bool], None]
-        ) -> None:
-            super().unpack(data, frame, room, then)
-            log.send((time.monotonic(), data.nbytes))
+    def timed_step(output: SchedulerOutput, layer_cached: OnLayerCached) -> PendingResult:
+        started, result = time.monotonic(), start_step(output, layer_cached)
+        log.send((started, time.monotonic()))
+        return result
 
-    worker = (TimedPrefill if settings.role == "prefill" else TimedDecode)(settings)
+    def timed_unpack(op: UnpackFrame, reply: Reply) -> None:
+        unpack(op, reply)
+        log.send((time.monotonic(), sizes.pop(op.fetch_id)))
+
+    def sized_fetch(op: FetchFrame, reply: Reply) -> None:
+        sizes[op.fetch_id] = layout.size_bytes(op.frame.extent)
+        fetch(op, reply)
+
+    if settings.role == "prefill":
+        rank.start_step = timed_step
+    else:
+        sizes: dict[int, int] = {}
+        layout = Layout.of(settings)
+        fetch, unpack = rank.operations[FetchFrame], rank.operations[UnpackFrame]
+        rank.operations |= {FetchFrame: sized_fetch, UnpackFrame: timed_unpack}
     pin(multiprocessing.current_process().pid or 0, cpus)
     worker.serve()
 
@@ -95,7 +106,7 @@ class Remote:
 
 
 def hand_off(prefill: Remote, decode: Remote, tokens: int) -> tuple[float, float, float]:
-    """The prefill's time, the share of bytes landed at its end, and the time that the rest took."""
+    """Returns the prefill's time, the share of bytes landed by then, and the time for the rest."""
     key = AttemptId(random.randbytes(8).hex())
     record = ResumeRecord(tuple(random.choices(range(100, 40_000), k=tokens)), SamplingParams(2))
     prefill.socket.send(wire.encode(Prefill(key, record, hand_off=True)))
@@ -114,9 +125,14 @@ def main() -> None:
         config = load_config(target, [f"kv_transfer.transport={transport}", "prefill.replicas=1"])
         resources = plan_resources(config, machine)
         resources.check_ports_free()
-        plan = make_plan(resources, machine)
-        fetch_weights(config.model, Path(plan.model_folder))
-        prefill, decode = map(Remote, plan.workers, (seat.cpus for seat in resources.seats))
+        plan = plan_deployment(resources)
+        fetch_weights(config.model, Path(plan.checkpoint.folder))
+        prefill, decode = (
+            Remote(
+                rank_settings(plan, worker, Runtime(secret=""), "")[0], worker.assignment.cpu.cpus
+            )
+            for worker in plan.workers
+        )
         hand_off(prefill, decode, 16)  # Connects the two.
         runs = [hand_off(prefill, decode, tokens) for _ in range(RUNS)]
         for worker in (prefill, decode):

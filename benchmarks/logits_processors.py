@@ -12,14 +12,15 @@ from typing import Any
 import torch
 
 from decode.graphs import GraphRunner
-from decode.scheduler import DecodeScheduler
+from decode.policy import DecodePolicy
 from engine.config import EngineSettings, TokenizerSource
 from engine.models.hf_config import describe_model, generation_defaults
 from engine.models.hub import fetch_weights, find_model
 from engine.protocol.messages import AttemptId, Capacity, Counters, ResumeRecord, SamplingParams
-from engine.runner.model_runner import ModelRunner, Sampled
+from engine.runner.model_runner import ModelRunner, PendingResult
 from engine.sampling.grammar import Grammars
 from engine.scheduling.block_pool import BlockPool
+from engine.scheduling.scheduler import Scheduler
 from router.structured.lark import Lark
 
 PROMPT = tuple(range(100, 356))
@@ -55,11 +56,11 @@ def main() -> None:
     )
     settings, counters = EngineSettings(spec, "cpu", Capacity(256, 16, 16), 512, 256), Counters()
     graphs = GraphRunner(runner := ModelRunner(settings), [1, 16], counters)
-    scheduler = DecodeScheduler(settings, BlockPool(256), counters)
+    scheduler = Scheduler(settings, BlockPool(256), counters, DecodePolicy(settings))
 
     finish, spent_ms = runner.finish, []
 
-    def timed_finish(*arguments: Any) -> Sampled:
+    def timed_finish(*arguments: Any) -> PendingResult:
         started = time.perf_counter()
         sampled = finish(*arguments)
         spent_ms.append(1000 * (time.perf_counter() - started))
@@ -71,7 +72,8 @@ def main() -> None:
         record = ResumeRecord(PROMPT, SamplingParams(1 + STEPS, temperature=0.8, **fields))
         for row in range(rows):
             sequence = scheduler.add(AttemptId("", 0, row), record, remote_kv=False)
-            sequence.matcher = grammars.matcher(fields["grammar"]) if "grammar" in fields else None
+            if "grammar" in fields:
+                sequence.use_grammar(grammars.matcher(fields["grammar"]))
         scheduler.admit()
         times_ms, started = [], time.perf_counter()
         while plan := scheduler.schedule():
@@ -83,7 +85,7 @@ def main() -> None:
 
     for rows in (1, 16):
         times_ms: dict[str, list[tuple[float, float]]] = {label: [] for label in features()}
-        for _ in range(ROUNDS):  # In turns, so that a noisy neighbour hits all alike.
+        for _ in range(ROUNDS):  # They take turns, so that a noisy neighbour hits all alike.
             for label, fields in features().items():
                 times_ms[label] += steps_ms(rows, fields)
         for label, times in times_ms.items():

@@ -9,7 +9,7 @@ from engine.config import EngineSettings
 
 class Bucket(NamedTuple):
     rows: int
-    width: int  # Tokens per row. A step's own rows may differ, and its padding makes up the sum.
+    width: int  # This counts tokens per row. Rows may differ, and padding makes up the sum.
 
     @property
     def tokens(self) -> int:
@@ -25,14 +25,14 @@ class Buckets:
             buckets.add(Bucket(min(size, settings.capacity.max_num_seqs), 1))
             tokens = min(size, settings.max_verified_tokens)
             width = min(1 + settings.speculative_tokens, tokens, self._longest_row)
-            while width > 1:  # The narrower ones are for steps in which only some rows guess.
+            while width > 1:  # The narrower ones are for steps in which only some rows draft.
                 buckets.add(Bucket(tokens // width, width))
                 width = (width + 1) // 2
         self.all = sorted(buckets, key=lambda bucket: (bucket.tokens, bucket.rows))
         self._found: dict[tuple[int, int], Bucket | None] = {}
 
     def holding(self, rows: int, tokens: int) -> Bucket | None:
-        """The smallest that a step of decode rows can be padded to."""
+        """Returns the smallest bucket that a step of decode rows can be padded to."""
         if (rows, tokens) not in self._found:
             large = self.all[bisect.bisect_left(self.all, tokens, key=lambda b: b.tokens) :]
             fitting = (bucket for bucket in large if self._holds(bucket, rows, tokens))

@@ -1,11 +1,12 @@
 """FULL_DECODE_ONLY: a batch of decode rows alone replays one captured step; others run eagerly."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from decode.buckets import Bucket, Buckets
+from engine.backends.runtime import Graph
 from engine.protocol.messages import Counters
-from engine.runner.model_runner import ModelRunner, Sampled
+from engine.runner.model_runner import ModelRunner, OnLayerCached, PendingResult, ignore_layer
 from engine.scheduling.output import SchedulerOutput
 
 
@@ -13,38 +14,41 @@ class GraphRunner:
     def __init__(
         self, runner: ModelRunner, capture_sizes: Iterable[int], counters: Counters
     ) -> None:
-        self._runner = runner
+        self._runner, self._runtime = runner, runner.runtime
         self._counters = counters
-        backend = runner.backend
-        captures = backend.can_capture and (
-            runner.group.size == 1 or backend.can_capture_host_calls
+        can_capture = self._runtime.can_capture and (
+            runner.group.size == 1 or self._runtime.can_capture_host_calls
         )
-        self._buckets = Buckets(runner.settings, capture_sizes if captures else ())
-        # Largest first, so that the smaller graphs fit in the memory that it has claimed.
+        self._buckets = Buckets(runner.settings, capture_sizes if can_capture else ())
+        # The largest comes first, so that the smaller graphs fit in the memory that it has claimed.
         self._graphs = {bucket: self._capture(bucket) for bucket in reversed(self._buckets.all)}
-        runner.streams.mark()()
+        self._runtime.record_event()()
 
     def __len__(self) -> int:
         return len(self._graphs)
 
-    def start(self, plan: SchedulerOutput) -> Sampled:
-        if not plan.decode_only:
-            return self._runner.start(plan)
-        rows, tokens, backend = len(plan.rows), plan.tokens, self._runner.backend
+    def start(
+        self, output: SchedulerOutput, layer_cached: OnLayerCached = ignore_layer
+    ) -> PendingResult:
+        """Queues one step. Only a step with a prompt in it reports its layers."""
+        if not output.decode_only:
+            return self._runner.start(output, layer_cached)
+        rows = len(output.model_input.starts)
         self._counters.decode_rows += rows
-        bucket = self._buckets.holding(rows, tokens)
+        bucket = self._buckets.holding(rows, output.tokens)
         if bucket is None:
             self._counters.eager_steps += 1
-            return self._runner.start(plan)
-        self._runner.inputs.fill(plan, *bucket)
-        replay = backend.replay if bucket.width == 1 else backend.replay_drafts
-        replay(self._graphs[bucket], tokens)
+            return self._runner.start(output)
+        self._runner.fill(output, bucket.rows, bucket.width)
+        self._runtime.replay(self._graphs[bucket], output.tokens)
         self._counters.graph_steps += 1
         self._counters.padding_rows += bucket.rows - rows
-        return self._runner.finish(plan)
+        return self._runner.finish(output)
 
-    def _capture(self, bucket: Bucket) -> Callable[[], None]:
-        counts = self._runner.inputs.fill(SchedulerOutput(()), *bucket)
-        graph = self._runner.backend.capture(functools.partial(self._runner.launch, *counts))
+    def _capture(self, bucket: Bucket) -> Graph:
+        padding_alone = SchedulerOutput.of((), self._runner.capacity.block_size)
+        shape = self._runner.fill(padding_alone, bucket.rows, bucket.width)
+        step = functools.partial(self._runner.launch, shape)
+        graph = self._runtime.capture(step, tokens_per_row=bucket.width)
         graph()  # A bucket that cannot replay should fail the start, not a request.
         return graph

@@ -28,9 +28,8 @@ from engine.config import TransferSettings, WorkerSettings
 from engine.models.spec import HEAD_SIZES, Dtype, ModelSpec
 from engine.protocol.address import Address
 from engine.protocol.messages import Counters
-from engine.runner.input_batch import scratch_row
 from engine.runner.model_runner import ModelRunner
-from engine.scheduling.output import KVLocation, SchedulerOutput
+from engine.scheduling.output import KVLocation, SchedulerOutput, scratch_row
 from gpucheck.kernels import DTYPES
 from gpucheck.op_launches import launch_other_kernels
 from gpucheck.shapes import ARCHITECTURES, ON_A_GPU, QWEN3_8B, dense_model, with_layers
@@ -138,7 +137,7 @@ def compile_model(model: ModelSpec, capability: int) -> Iterator[Usage]:
     compiler.is_serving = True
     graphs = GraphRunner(runner, engine.capture_sizes, Counters())
     for rows, tokens in _SERVED:
-        plan = SchedulerOutput((scratch_row(tokens),) * rows)
+        plan = SchedulerOutput.of([scratch_row(tokens)] * rows, runner.capacity.block_size)
         runner.start(plan)
         if tokens == 1:
             graphs.start(plan)

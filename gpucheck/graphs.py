@@ -27,8 +27,8 @@ _ROUNDING = 0.05
 def decode_plan(contexts: Sequence[int], blocks_each: int, vocab: int) -> SchedulerOutput:
     """Gives each context a row with its own blocks. Every other row samples as Qwen3 does."""
     rules = (SamplingParams(1), SamplingParams(1, 0.6, 20, 0.95))
-    return SchedulerOutput(
-        tuple(
+    return SchedulerOutput.of(
+        [
             Row(
                 AttemptId(str(row)),
                 context,
@@ -37,10 +37,11 @@ def decode_plan(contexts: Sequence[int], blocks_each: int, vocab: int) -> Schedu
                 False,
                 rules[row % 2],
                 samples=context,
-                state=1 + row,
+                request_row=1 + row,
             )
             for row, context in enumerate(contexts)
-        )
+        ],
+        BLOCK_SIZE,
     )
 
 
@@ -122,9 +123,11 @@ def _distance_from_reference(shapes: Shapes, model: ModelSpec) -> float:
     tokens = random.choices(range(shapes.model.vocab_size), k=2 * chunk + 1)
     blocks, distances = tuple(range(-(-len(tokens) // BLOCK_SIZE), 0, -1)), []
     for start in range(0, len(tokens), chunk):
-        row = Row(AttemptId(""), start, tokens[start:][:chunk], blocks, True, SamplingParams(1), 0)
+        row = Row(
+            AttemptId(""), start, tokens[start:][:chunk], blocks, True, SamplingParams(1), 0, 1
+        )
         for runner in (ours, theirs):
-            runner.start(SchedulerOutput((replace(row, state=1),)))()
+            runner.start(SchedulerOutput.of([row], BLOCK_SIZE))()
         distances.append(_distance(ours.model.logits[:1], theirs.model.logits[:1]))
     return float(torch.tensor(distances).max())  # Unlike Python's max, it keeps a NaN.
 
@@ -143,7 +146,7 @@ def _graph_against_eager(
         assert state[rows:].equal(saved[rows:]), f"with {rows} rows, it changed another's state"
         state.copy_(saved)
     logits.fill_(torch.nan)
-    runner.launch(*runner.inputs.fill(plan, bucket))
+    runner.launch(runner.fill(plan, bucket))
     eager, distance = runner.finish(plan)().token_ids, _distance(replayed_logits, logits[:rows])
     assert distance < _ROUNDING, f"with {rows} rows, the graph's logits are {distance:.3f} off"
     assert distance > 0 or replayed == eager, f"with {rows} rows, equal logits gave other tokens"
@@ -158,15 +161,16 @@ def _check_overlap(graphs: GraphRunner, first: SchedulerOutput, steps: int = 4) 
     # The first row has all that is done outside the graph, but for a grammar.
     params = SamplingParams(1, 0.8, repetition_penalty=1.3, frequency_penalty=-1, min_p=0.1)
     params = replace(params, presence_penalty=0.5, logit_bias=((7, 2.0),), logprobs=2)
-    steered = replace(first.rows[0], params=params, history=[5, 6, 5], samples=2)
-    first = SchedulerOutput((steered, *first.rows[1:]))
+    processed = replace(first.rows[0], params=params, history=[5, 6, 5], samples=2)
+    first = SchedulerOutput.of([processed, *first.rows[1:]], BLOCK_SIZE)
 
     def later(step: int, **changes: Sequence[Any]) -> SchedulerOutput:
-        return SchedulerOutput(
-            tuple(
+        return SchedulerOutput.of(
+            [
                 replace(row, start=row.start + step, **{k: v[at] for k, v in changes.items()})
                 for at, row in enumerate(first.rows)
-            )
+            ],
+            BLOCK_SIZE,
         )
 
     in_turn = [graphs.start(first)()]

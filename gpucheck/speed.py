@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from msgspec.structs import replace
 from torch.nn.functional import scaled_dot_product_attention
 
 from decode.graphs import GraphRunner
@@ -17,10 +16,9 @@ from engine.backends.arguments import (
 from engine.backends.base import BackendOptions
 from engine.backends.triton.backend import triton_backend
 from engine.models.spec import AttentionSpec, MoeSpec, item_bytes
-from engine.protocol.messages import Counters
-from engine.runner.input_batch import scratch_row
-from engine.runner.model_runner import ModelRunner, Sampled
-from engine.scheduling.output import SchedulerOutput
+from engine.protocol.messages import AttemptId, Counters, SamplingParams
+from engine.runner.model_runner import ModelRunner, PendingResult
+from engine.scheduling.output import Row, SchedulerOutput
 from gpucheck.graphs import decode_plan, fill_at_random
 from gpucheck.paged import Paged, attention_options
 from gpucheck.shapes import BLOCK_SIZE, Shapes
@@ -130,7 +128,8 @@ class _Bench:
                 "eager_s": self._step_s(runner.start, plan),
             }
         token_ids = torch.randint(shapes.model.vocab_size, (prompt,)).tolist()
-        plan = SchedulerOutput((replace(scratch_row(), token_ids=token_ids, blocks=prompt_blocks),))
+        row = Row(AttemptId(""), 0, token_ids, prompt_blocks, True, SamplingParams(1), 0, 1)
+        plan = SchedulerOutput.of([row], BLOCK_SIZE)
         return {
             "step_context_tokens": shapes.chunk_tokens,
             "steps_by_rows": times,
@@ -147,7 +146,9 @@ class _Bench:
         taken_bytes = memory.total_bytes - memory.free_bytes
         return taken_bytes - memory.held_bytes, taken_bytes
 
-    def _step_s(self, start: Callable[[SchedulerOutput], Sampled], plan: SchedulerOutput) -> float:
+    def _step_s(
+        self, start: Callable[[SchedulerOutput], PendingResult], plan: SchedulerOutput
+    ) -> float:
         """Times steps as a worker runs them: it queues a step, then reads the one before."""
         queued = [start(plan)]
 

@@ -1,7 +1,33 @@
-"""A prefill worker as a plain process, without Ray."""
+"""Puts a prefill worker together. Run as a module, it is one rank as a plain process."""
 
-from engine.worker.leader import run_as_process
-from prefill.follower import start_rank
+from engine.config import WorkerSettings
+from engine.protocol.messages import Prefill
+from engine.scheduling.core import EngineCore
+from engine.worker.rank import Rank
+from engine.worker.worker import Worker, run_as_process
+from kvtransfer.handoff.connectors import SendConnector
+from kvtransfer.handoff.protocol import Read, ToSender
+from kvtransfer.handoff.send_endpoint import SendEndpoint
+from kvtransfer.store.connector import StoreConnector
+from kvtransfer.store.endpoint import StoreEndpoint
+from prefill.policy import PrefillPolicy
+
+
+def start_rank(settings: WorkerSettings) -> Worker:
+    rank = Rank(settings, accepted=Prefill | ToSender | Read)
+    rank.attach(handoff := SendEndpoint(rank))
+    if store := StoreEndpoint(rank) if settings.kv_pool else None:
+        rank.attach(store)
+    if settings.engine.shard.rank:
+        return Worker(rank)
+
+    policy, blocks = PrefillPolicy(settings.engine), rank.runner.capacity.blocks
+    core = EngineCore(settings, rank.epoch, blocks, rank.counters, policy)
+    core.add_connector(SendConnector(core, handoff.fingerprint))
+    if store:
+        core.add_connector(StoreConnector(core, store.started_connected))
+    return Worker(rank, core)
+
 
 if __name__ == "__main__":
     run_as_process(start_rank)

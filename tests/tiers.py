@@ -27,7 +27,6 @@ SLOW = (
     "e2e/serving/test_openapi.py",
     "e2e/serving/test_handoff.py::test_the_real_model",
     "e2e/test_lifecycle.py",
-    "decode/test_speculating_cluster.py",
     "gpu/test_triton_kernels.py",
 )
 _WITHOUT_RAY = Path(__file__).parent / "support/without_ray"

@@ -25,9 +25,9 @@ def single_cache_hits(requests: Sequence[Request], blocks: int, block_size: int)
     for index, request in enumerate(requests):
         hashes = block_hashes(request, index, block_size)
         reusable = hashes[: (request.prompt_tokens - 1) // block_size]
-        if claimed := pool.claim(-(-request.prompt_tokens // block_size), reusable):
-            for block, block_hash in zip(claimed[0], hashes, strict=False):
-                pool.publish(block, block_hash)
-            pool.release(claimed[0])
-            hits += claimed[1] * block_size
+        if allocated := pool.allocate(-(-request.prompt_tokens // block_size), reusable):
+            for block, block_hash in zip(allocated[0], hashes, strict=False):
+                pool.cache_block(block, block_hash)
+            pool.free(allocated[0])
+            hits += allocated[1] * block_size
     return hits

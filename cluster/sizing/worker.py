@@ -105,7 +105,7 @@ class Worker:
     def end(self, key: AttemptId) -> None:
         self._waiting.pop(key, None)
         if attempt := self.running.pop(key, None):
-            self.pool.release(attempt.blocks)
+            self.pool.free(attempt.blocks)
             if self._waiting:
                 self._wake()
 
@@ -210,24 +210,24 @@ class Worker:
         return attempt.hashes[: (attempt.prefill_end - 1) // self.capacity.block_size]
 
     def _admit(self, attempt: Attempt, tokens: int) -> bool:
-        claimed = self.pool.claim(self.capacity.blocks_for(tokens), self._reusable(attempt))
-        if claimed:
-            attempt.blocks, hits = claimed
+        allocated = self.pool.allocate(self.capacity.blocks_for(tokens), self._reusable(attempt))
+        if allocated:
+            attempt.blocks, hits = allocated
             attempt.cached = attempt.computed = hits * self.capacity.block_size
             attempt.admitted_at = self._clock.now
             self.running[attempt.key] = self._waiting.pop(attempt.key)
-        return bool(claimed)
+        return bool(allocated)
 
     def _computed(self, attempt: Attempt, end: int) -> None:
         size = self.capacity.block_size
         for index in range(attempt.computed // size, min(end // size, len(attempt.hashes))):
-            self.pool.publish(attempt.blocks[index], attempt.hashes[index])
+            self.pool.cache_block(attempt.blocks[index], attempt.hashes[index])
         attempt.computed = end
 
     def _grow(self, attempt: Attempt) -> bool:
         while len(attempt.blocks) * self.capacity.block_size < attempt.tokens:
-            if claimed := self.pool.claim(1):
-                attempt.blocks += claimed[0]
+            if allocated := self.pool.allocate(1):
+                attempt.blocks += allocated[0]
             else:
                 self._preempt(youngest := next(reversed(self.running.values())))
                 if youngest is attempt:

@@ -1,8 +1,8 @@
-"""Which guesses are worth their place in a step.
+"""Decides which draft tokens are worth their place in a step.
 
 A step's time is taken to grow as hypot(free tokens, tokens): flat while it waits for the weights,
-and in proportion once it waits for arithmetic. A step takes its rows' likeliest guesses for as long
-as they raise the tokens that it can expect in that time. So doubtful guesses go first as a batch
+and in proportion once it waits for arithmetic. A step takes its rows' likeliest draft tokens for as
+long as they raise the tokens that it can expect in that time. So doubtful ones go first as a batch
 grows, and a full batch has none.
 """
 
@@ -13,15 +13,16 @@ from collections import Counter
 from collections.abc import Iterator
 
 from decode.buckets import Buckets
-from decode.speculation.suffix import BEST_CHANCE, Suffixes
+from decode.speculation.drafter import DRAFTERS, Drafter
+from decode.speculation.suffix import BEST_CHANCE
 from engine.backends.registry import backend_info
 from engine.config import EngineSettings
 from engine.protocol.messages import AttemptId
-from engine.scheduling.scheduler import Sequence
+from engine.scheduling.sequence import Sequence
 
-# For all rows together, so that a long prompt is indexed over many steps and holds none of them up.
+# All rows share this limit, so that a long prompt is indexed over many steps and holds none up.
 _INDEXED_A_STEP = 1024
-# Of the rows without a good match. In a larger batch they take turns, to spare the host's time.
+# So many rows without a good match are searched. More take turns, to spare the host's time.
 _SEARCHED_A_STEP = 8
 # The chances and the costs are estimates, so a smaller gain is not worth trying for.
 _LEAST_GAIN = 1.02
@@ -40,65 +41,66 @@ class Speculation:
         self._buckets = Buckets(settings, settings.capture_sizes)
         self._free_tokens = _free_tokens(settings)
         self._skips_padding = backend_info(settings.backend).step_costs.skips_padding
-        self._suffixes: dict[AttemptId, Suffixes] = {}
+        self._make_drafter = DRAFTERS[settings.speculative_method]
+        self._drafters: dict[AttemptId, Drafter] = {}
         self._steps = 0
 
     def forget(self, key: AttemptId) -> None:
-        self._suffixes.pop(key, None)
+        self._drafters.pop(key, None)
 
-    def doubts(self, sequence: Sequence) -> bool:
-        """Whether its draft in flight has lost its match, so a row after it would be void."""
+    def expects_rejection(self, sequence: Sequence) -> bool:
+        """Returns whether its draft in flight now looks wrong, so a row after it would be void."""
         if not sequence.draft or sequence.planned < len(sequence.tokens):
             return False
-        suffixes = self._suffixes[sequence.key]
-        suffixes.index(1 + self.longest)
-        return not suffixes.follow() or suffixes.guess(len(sequence.draft))[0] != sequence.draft
+        drafter = self._drafters[sequence.key]
+        drafter.index(1 + self.longest)
+        return not drafter.catch_up() or drafter.propose(len(sequence.draft))[0] != sequence.draft
 
     def drafts(
         self, sequences: list[Sequence], may_borrow: bool
     ) -> list[tuple[Sequence, list[int]]]:
-        """For a step of these decode rows. Without `may_borrow`, drafts stay in their blocks."""
+        """Chooses drafts for these decode rows. Without `may_borrow`, they stay in their blocks."""
         rows = len(sequences)
-        room = min(self._settings.max_verified_tokens - rows, rows * self.longest)
+        spare = min(self._settings.max_verified_tokens - rows, rows * self.longest)
         plain_cost = self._cost(rows, rows)
-        if plain_cost is None or room <= 0:
+        if plain_cost is None or spare <= 0:
             return []
         least_chance = rows * (self._time(rows + 1) / self._time(rows) - 1)
         if least_chance >= BEST_CHANCE / _LEAST_GAIN:
             return []
-        guesses, offers = {}, []
-        for row, suffixes in self._promising(sequences, least_chance):
-            guesses[row], chances = self._guess(sequences[row], suffixes, may_borrow)
+        proposed, offers = {}, []
+        for row, drafter in self._promising(sequences, least_chance):
+            proposed[row], chances = self._longest_draft(sequences[row], drafter, may_borrow)
             offers += [(*offer, row) for offer in self._offers(chances, least_chance)]
-        # The sort is stable, so a row's guesses stay in their order.
+        # The sort is stable, so a row's draft tokens stay in their order.
         offers.sort(key=operator.itemgetter(0), reverse=True)
         expected, best_rate, taken = float(rows), _LEAST_GAIN * rows / plain_cost, 0
-        for count, (_, gain, _) in enumerate(offers[:room], 1):
+        for count, (_, gain, _) in enumerate(offers[:spare], 1):
             expected += gain
             if (cost := self._cost(rows, rows + count)) and expected / cost > best_rate:
                 best_rate, taken = expected / cost, count
         lengths = Counter(row for *_, row in offers[:taken])
-        return [(sequences[row], guesses[row][:length]) for row, length in lengths.items()]
+        return [(sequences[row], proposed[row][:length]) for row, length in lengths.items()]
 
     def _promising(
         self, sequences: list[Sequence], least_chance: float
-    ) -> Iterator[tuple[int, Suffixes]]:
-        """The rows whose next token can be guessed with more than this chance."""
+    ) -> Iterator[tuple[int, Drafter]]:
+        """Yields the rows whose next token can be drafted with more than this chance."""
         self._steps += 1
         period, unindexed = -(-len(sequences) // _SEARCHED_A_STEP), _INDEXED_A_STEP
         for row, sequence in enumerate(sequences):
-            if (suffixes := self._suffixes.get(sequence.key)) is None:
-                suffixes = self._suffixes[sequence.key] = Suffixes(sequence.tokens)
-            if suffixes.chance > least_chance or (row + self._steps) % period == 0:
+            if (drafter := self._drafters.get(sequence.key)) is None:
+                drafter = self._drafters[sequence.key] = self._make_drafter(sequence.tokens)
+            if drafter.chance > least_chance or (row + self._steps) % period == 0:
                 # Even with the budget spent, an index keeps pace with its answer.
-                unindexed -= suffixes.index(max(unindexed, period + self.longest))
-                if suffixes.follow() and suffixes.chance > least_chance:
-                    yield row, suffixes
+                unindexed -= drafter.index(max(unindexed, period + self.longest))
+                if drafter.catch_up() and drafter.chance > least_chance:
+                    yield row, drafter
 
-    def _guess(
-        self, sequence: Sequence, suffixes: Suffixes, may_borrow: bool
+    def _longest_draft(
+        self, sequence: Sequence, drafter: Drafter, may_borrow: bool
     ) -> tuple[list[int], list[float]]:
-        """The longest draft that its next row may have, and the chance of getting to each guess."""
+        """Returns its next row's longest draft, and the chance of reaching each token of that."""
         params, first = sequence.record.params, sequence.planned + 1
         count = min(self.longest, params.max_tokens - 1 - sequence.output_position(first))
         if not may_borrow:
@@ -106,25 +108,25 @@ class Speculation:
         if count <= 0 or (sequence.matcher and not sequence.matcher.can_look_ahead):
             return [], []
         in_flight = first - len(sequence.tokens)
-        guesses, chances = suffixes.guess(in_flight + count)
+        proposed, chances = drafter.propose(in_flight + count)
         draft = [
-            *itertools.takewhile(lambda t: t not in params.stop_token_ids, guesses[in_flight:])
+            *itertools.takewhile(lambda t: t not in params.stop_token_ids, proposed[in_flight:])
         ]
         # If what the row assumes fails, it is void with or without a draft.
         reached = [*itertools.accumulate(chances[len(sequence.assumes) :], operator.mul)]
         return draft, reached[in_flight - len(sequence.assumes) :][: len(draft)]
 
     def _offers(self, chances: list[float], least: float) -> list[tuple[float, float]]:
-        """Each guess's chance, and the tokens that it adds to what the step can expect."""
+        """Returns each draft token's chance, and what it adds to the step's expected tokens."""
         chances = [chance for chance in chances if chance > least]
         if not self._settings.async_scheduling:
             return list(zip(chances, chances, strict=True))
-        # A wrong guess also costs the row its next step, which has been planned by then.
+        # A rejection also costs the row its next step, which has been planned by then.
         offers = [(now, now - (before - now)) for before, now in itertools.pairwise([1, *chances])]
         return offers if sum(gain for _, gain in offers) > 0 else []
 
     def _cost(self, rows: int, tokens: int) -> float | None:
-        """None for a step that would miss the graphs, which no draft makes up for."""
+        """Returns None for a step that would miss the graphs, which no draft makes up for."""
         if not self._buckets.all:
             return self._time(tokens)
         if (bucket := self._buckets.holding(rows, tokens)) is None:

@@ -15,7 +15,7 @@ from torch import Tensor, distributed
 from engine.config import Shard
 
 # One rank may take far longer to load than another. The first rank notices a dead or frozen one.
-_PATIENCE = timedelta(hours=6)
+_TIMEOUT = timedelta(hours=6)
 
 
 class TpGroup:
@@ -25,14 +25,14 @@ class TpGroup:
             self._peers = _join(shard, device)
 
     def all_reduce(self, tensor: Tensor) -> None:
-        """In place, on every rank. On a GPU, it is only queued."""
+        """Sums in place, on every rank. On a GPU, the sum is only queued."""
         self._peers.allreduce([tensor]).wait()
 
     def broadcast(self, tensor: Tensor) -> None:
-        """From the first rank."""
+        """Copies the first rank's tensor to the others."""
         self._peers.broadcast(tensor, 0).wait()
 
-    def least(self, number: int) -> int:
+    def all_reduce_min(self, number: int) -> int:
         numbers = torch.zeros(self.size, dtype=torch.int64, device=self._device)
         numbers[self.rank] = number
         if self.size > 1:
@@ -41,31 +41,31 @@ class TpGroup:
 
 
 def _join(shard: Shard, device: torch.device) -> Any:
-    # Not init_process_group, whose store listens on every interface.
+    # This avoids init_process_group, whose store listens on every interface.
     api: Any = distributed
     store = api.FileStore(shard.rendezvous_file, shard.ranks)
-    store.set_timeout(_PATIENCE)
+    store.set_timeout(_TIMEOUT)
     if device.type == "cuda":
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         options = api.ProcessGroupNCCL.Options()
-        options._timeout = _PATIENCE
+        options._timeout = _TIMEOUT
         return api.ProcessGroupNCCL(store, shard.rank, shard.ranks, options)
     options = api.ProcessGroupGloo._Options()
-    options._timeout, options._threads = _PATIENCE, 1
-    with _starting_polite_threads():
+    options._timeout, options._threads = _TIMEOUT, 1
+    with _starting_batch_threads():
         options._devices = [api.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
         return api.ProcessGroupGloo(store, shard.rank, shard.ranks, options)
 
 
 @contextlib.contextmanager
-def _starting_polite_threads() -> Iterator[None]:
+def _starting_batch_threads() -> Iterator[None]:
     """Threads that start within it do not take a core from another thread when they wake.
 
     Gloo's socket thread would interrupt the one that holds its lock, and then spin on that lock for
-    a whole time slice. That makes a small sum ten times as slow.
+    a whole time slice. That makes a small all-reduce ten times as slow.
     """
     with contextlib.ExitStack() as undo:
-        with contextlib.suppress(AttributeError, OSError):  # Not Linux, or a sandbox.
+        with contextlib.suppress(AttributeError, OSError):  # It needs Linux, and no sandbox.
             if os.sched_getscheduler(0) == os.SCHED_OTHER:
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
                 undo.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))

@@ -17,15 +17,15 @@ class SamplingParams(msgspec.Struct, frozen=True):
     top_k: int = 0  # 0 keeps every token.
     top_p: float = 1.0
     seed: int = 0
-    stop_token_ids: tuple[int, ...] = ()  # With the model's EOS ids, unless they are ignored.
+    stop_token_ids: tuple[int, ...] = ()  # These include the EOS ids, unless those are ignored.
     repetition_penalty: float = 1.0
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     min_p: float = 0.0
     min_tokens: int = 0  # Until then, no stop token is drawn.
     logit_bias: tuple[tuple[int, float], ...] = ()
-    grammar: str = ""  # In llguidance's Lark syntax.
-    # The alternatives to give with each token's log-probability. None: no log-probabilities.
+    grammar: str = ""  # It is written in llguidance's Lark syntax.
+    # Each token's log-probability comes with so many alternatives. None asks for neither.
     logprobs: int | None = None
     prompt_logprobs: int | None = None
 
@@ -33,13 +33,16 @@ class SamplingParams(msgspec.Struct, frozen=True):
     def has_penalty(self) -> bool:
         return bool(self.frequency_penalty or self.presence_penalty or self.repetition_penalty != 1)
 
-    def processes_logits(self, position: int) -> bool:
-        """Whether the logits of this output position are changed before they are sampled."""
+    @property
+    def has_min_p(self) -> bool:
+        return bool(self.min_p and self.temperature)
+
+    def needs_host(self, position: int) -> bool:
+        """Returns whether the host must change or read the logits of this output position."""
         return bool(
             self.grammar
             or self.logit_bias
-            or self.has_penalty
-            or (self.min_p and self.temperature)
+            or self.logprobs is not None
             or (position < self.min_tokens and self.stop_token_ids)
         )
 
@@ -51,7 +54,7 @@ class ResumeRecord(msgspec.Struct, frozen=True):
     params: SamplingParams
     output_ids: tuple[int, ...] = ()
     cache_salt: str = ""
-    # Names the choices of one prompt. They share its blocks, even with prefix caching off.
+    # This names the choices of one prompt. They share its blocks, even with prefix caching off.
     family: str = ""
 
     @property
@@ -60,7 +63,7 @@ class ResumeRecord(msgspec.Struct, frozen=True):
         return self.params.prompt_logprobs is not None and not self.output_ids
 
     def finish_reason(self, position: int, token_id: int) -> FinishReason | None:
-        """The one finish test. It runs after every token, whichever worker sampled it."""
+        """Is the one test for an answer's end, whichever worker sampled the token."""
         if token_id in self.params.stop_token_ids:
             return "stop"
         return "length" if position + 1 >= self.params.max_tokens else None
@@ -71,27 +74,27 @@ class AttemptId(msgspec.Struct, frozen=True, array_like=True):
 
     request_id: str  # A request's further choices add a suffix to it.
     attempt: int = 0
-    choice: int = 0  # Among those of its prompt. It goes into the sampling noise.
+    choice: int = 0  # The index among its prompt's choices goes into the sampling noise.
 
     def __str__(self) -> str:
-        """As logs name it. `cluster logs --request` looks for the first part."""
+        """Names it for the logs. `cluster logs --request` looks for the first part."""
         return f"request {self.request_id}" + (f" (try {self.attempt + 1})" if self.attempt else "")
 
 
 class Logprob(msgspec.Struct, frozen=True, array_like=True, gc=False):
     value: float
-    top_ids: list[int]  # The likeliest first.
+    top_ids: list[int]  # The likeliest comes first.
     top_values: list[float]
 
 
 class Token(msgspec.Struct, frozen=True, array_like=True):
     key: AttemptId
-    position: int  # Within the output.
+    position: int  # It counts from the start of the output.
     token_id: int
     finish_reason: FinishReason | None = None
-    cached_tokens: int = 0  # Prompt tokens that its sampler did not have to compute.
+    cached_tokens: int = 0  # Its worker did not have to compute so many of the prompt's tokens.
     logprob: Logprob | None = None
-    prompt_logprobs: list[Logprob] | None = None  # For each prompt token but the first.
+    prompt_logprobs: list[Logprob] | None = None  # The first prompt token has none.
 
 
 class Message(msgspec.Struct, frozen=True, tag=True):
@@ -108,13 +111,24 @@ class Source(msgspec.Struct, frozen=True):
 class Prefill(Message, frozen=True):
     key: AttemptId
     record: ResumeRecord
-    hand_off: bool  # False when the first token is known to be the last.
+    hand_off: bool  # It is False when the first token is known to be the last.
+
+    @property
+    def remote_kv(self) -> bool:
+        return self.hand_off
 
 
 class Decode(Message, frozen=True):
     key: AttemptId
     record: ResumeRecord
     source: Source | None  # Without one, the decode worker prefills.
+
+    @property
+    def remote_kv(self) -> bool:
+        return self.source is not None
+
+
+Request = Prefill | Decode
 
 
 class Cancel(Message, frozen=True):
@@ -124,7 +138,7 @@ class Cancel(Message, frozen=True):
 class Poll(Message, frozen=True):
     """Asks for a Report. Whoever polls a worker is its router."""
 
-    # How often the router has given the worker up. Orders may have been lost each time.
+    # The router has given the worker up so often. Messages may have been lost each time.
     losses: int = 0
 
 
@@ -133,7 +147,7 @@ class CacheChanges(msgspec.Struct, frozen=True, array_like=True):
 
     stored: bytes
     evicted: bytes = b""
-    is_whole: bool = False  # Then it holds no others. Each session begins so.
+    is_whole: bool = False  # Then the worker holds no others, as at a session's start.
 
 
 class Tokens(Message, frozen=True):
@@ -173,12 +187,12 @@ class Counters(msgspec.Struct):
     padding_rows: int = 0
     step_s: float = 0.0
     preemptions: int = 0
-    transfer_bytes_from: dict[str, int] = {}  # By the prefill worker's address.
+    transfer_bytes_from: dict[str, int] = {}  # The keys are prefill workers' addresses.
     transfer_failures: int = 0
     rejected_messages: int = 0
     spec_draft_tokens: int = 0
     spec_accepted_tokens: int = 0
-    pool: StoreCounters | None = None  # With a shared KV pool.
+    pool: StoreCounters | None = None  # Only a worker with the KV store has these.
 
     @property
     def transfer_bytes(self) -> int:
@@ -194,7 +208,7 @@ class Report(Message, frozen=True):
     graphs: int = 0
     session: int = 0  # It rises whenever the worker drops all of its requests.
     chunk_tokens: int = 1 << 20
-    # The rest is news since the last Poll. A step is its tokens or its rows, and its seconds.
+    # These tell what has happened since the last Poll. A step is its tokens or rows, and its time.
     cache: CacheChanges | None = None
     prefill_steps: list[tuple[int, float]] = []
     decode_steps: list[tuple[int, float]] = []

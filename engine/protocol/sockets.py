@@ -21,7 +21,7 @@ def open_socket(context: "zmq.Context[SocketT]", kind: int, address: Address) ->
 
 
 def dial(context: "zmq.Context[SocketT]", address: Address, name: str) -> SocketT:
-    """A lasting link to a worker.
+    """Opens a lasting link to a worker.
 
     Both ends give up a connection that has gone silent, and this end makes a new one. TCP alone
     would take minutes to recover from a cut link, and would never notice a damaged length field.

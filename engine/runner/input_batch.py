@@ -5,161 +5,182 @@ import math
 import struct
 from collections import deque
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 import xxhash
+from torch import Tensor
 
-from engine.backends.interface import Batch, Sampling
-from engine.backends.streams import Streams, Wait
+from engine.backends.arguments import Batch
+from engine.backends.runtime import Runtime, Wait
 from engine.config import EngineSettings
-from engine.protocol.messages import AttemptId, SamplingParams
+from engine.runner.block_tables import BlockTables
 from engine.scheduling.block_pool import SCRATCH_BLOCK
-from engine.scheduling.output import Row, SchedulerOutput
+from engine.scheduling.output import SCRATCH_ROW, ModelInput, SchedulerOutput
 
-_ALIGNMENT_WORDS = 16  # Triton compiles another kernel for a pointer that is not aligned.
-
-
-def scratch_row(tokens: int = 1, drafted: int = 0) -> Row:
-    """A row of padding or of a warm-up. All of its positions fall in the scratch block."""
-    return Row(AttemptId(""), 0, [0] * tokens, (), False, SamplingParams(1), 0, drafted=drafted)
+ALIGNMENT_WORDS = 16  # Triton compiles another kernel for a pointer that is not aligned.
+_NO_NOISE = (0, 0)  # A greedy sample does not read its key.
 
 
-def padding(rows: int, tokens: int) -> tuple[Row, ...]:
-    """Rows that share the tokens evenly, and sample after each."""
-    if not rows:
-        return ()
-    size, longer = divmod(tokens, rows)
-    shorter = (scratch_row(size, size - 1),) * (rows - longer)
-    return shorter + (scratch_row(size + 1, size),) * longer if longer else shorter
+class StepShape(NamedTuple):
+    """A step's sizes, with its padding."""
+
+    rows: int
+    tokens: int
+    samples: int
 
 
 def noise_key(seed: int, choice: int, position: int) -> tuple[int, ...]:
-    """Noise depends on nothing else, so no generator state has to follow a request around."""
+    """Returns a sample's two int32 words of noise.
+
+    They depend on nothing else, so no generator state has to follow a request around.
+    """
     return struct.unpack("<ii", xxhash.xxh3_64_digest(struct.pack("<qqq", seed, choice, position)))
+
+
+def slots_of(table: np.ndarray, positions: np.ndarray, block_size: int) -> np.ndarray:
+    slots: np.ndarray = table[positions // block_size] * block_size + positions % block_size
+    return slots
 
 
 @dataclass
 class _HostCopy:
-    words: torch.Tensor
+    words: Tensor
     arrays: dict[str, np.ndarray]
     uploaded: Wait = lambda: None
 
 
 class InputBatch:
-    """The inputs share one buffer, so that one copy takes them to a device."""
+    """The inputs share one buffer, so that one copy takes them to the device."""
 
-    def __init__(self, settings: EngineSettings, device: torch.device, streams: Streams) -> None:
+    def __init__(self, settings: EngineSettings, runtime: Runtime) -> None:
         tokens, rows = settings.max_step_tokens, settings.max_samples
         self._block_size = settings.capacity.block_size
-        self._streams = streams
+        self._runtime = runtime
         shapes: dict[str, tuple[int, ...]] = {
             **dict.fromkeys(("token_ids", "feed_rows", "positions", "slots"), (tokens,)),
-            **dict.fromkeys(("lengths", "logit_tokens", "temperatures", "top_ks"), (rows,)),
-            **dict.fromkeys(("top_ps", "states"), (rows,)),
+            **dict.fromkeys(("lengths", "request_rows"), (rows,)),
+            **dict.fromkeys(("logit_tokens", "sample_rows", "uncounted"), (rows,)),
             "query_starts": (rows + 1,),
             "noise_keys": (rows, 2),
-            # Last, so that the copy can stop after the rows in use.
-            "block_tables": (rows, settings.capacity.blocks_for(settings.max_model_len)),
         }
-        sizes = (
-            math.prod(shape) + -math.prod(shape) % _ALIGNMENT_WORDS for shape in shapes.values()
-        )
+        sizes = (aligned(math.prod(shape)) for shape in shapes.values())
         *starts, size = itertools.accumulate(sizes, initial=0)
-        self._tables_start = starts[-1]
 
-        def fields(words: torch.Tensor) -> dict[str, torch.Tensor]:
-            named = {
+        def fields(words: Tensor) -> dict[str, Tensor]:
+            return {
                 name: words[start : start + math.prod(shape)].view(shape)
                 for (name, shape), start in zip(shapes.items(), starts, strict=True)
             }
-            return named | {n: named[n].view(torch.float32) for n in ("temperatures", "top_ps")}
 
-        self._words = torch.zeros(size, dtype=torch.int32, device=device)
-        self._tensors = fields(self._words)
+        self._words = torch.zeros(size, dtype=torch.int32, device=runtime.device)
+        self.tensors = fields(self._words)
+        self._tables = BlockTables(settings, runtime)
         hosts = [self._words]
-        if streams.queues or device.type != "cpu":
-            # Two, so that a step is filled while the copy for the one before still waits its turn.
-            hosts = [streams.host_tensor((size,), torch.int32).zero_() for _ in range(2)]
+        if runtime.is_async or runtime.device.type != "cpu":
+            # With two, a step is filled while the copy for the one before still waits its turn.
+            hosts = [runtime.host_tensor((size,), torch.int32).zero_() for _ in range(2)]
         self._hosts = deque(
             _HostCopy(words, {name: field.numpy() for name, field in fields(words).items()})
             for words in hosts
         )
 
-    def fill(
-        self, plan: SchedulerOutput, padded_rows: int = 0, width: int = 1
-    ) -> tuple[int, int, int]:
-        """Rewrites every row in use, padding too. Returns the counts that `views` takes.
+    def fill(self, output: SchedulerOutput, padded_rows: int = 0, width: int = 1) -> StepShape:
+        """Rewrites every row in use, padding too.
 
         Padding brings a step of decode rows to `padded_rows` rows of `width` tokens on average.
         """
         self._hosts.rotate()
-        host = self._hosts[0]
+        host, step = self._hosts[0], output.model_input
         host.uploaded()
-        arrays = host.arrays
-        rows = plan.rows
-        if padded_rows > len(rows):
-            rows += padding(padded_rows - len(rows), padded_rows * width - plan.tokens)
-        tokens = samples = 0
-        for index, row in enumerate(rows):
-            self._fill_row(arrays, index, row, tokens)
-            tokens += len(row.token_ids)
-            if row.samples is None:
-                continue
-            for ahead in range(1 + row.drafted):
-                arrays["logit_tokens"][samples] = tokens - 1 - row.drafted + ahead
-                arrays["temperatures"][samples] = row.params.temperature
-                arrays["top_ks"][samples] = row.params.top_k
-                arrays["top_ps"][samples] = row.params.top_p
-                key = noise_key(row.params.seed, row.key.choice, row.samples + ahead)
-                arrays["noise_keys"][samples] = key
-                samples += 1
+        padding = even_shares(padded_rows * width - output.tokens, padded_rows - len(step.starts))
+        request_rows = step.request_rows + [SCRATCH_ROW] * len(padding)
+        shape = self._fill_layout(host.arrays, step, request_rows, padding)
+        _fill_samples(host.arrays, output)
         if host.words is not self._words:
-            used = self._tables_start + arrays["block_tables"][: len(rows)].size
-            self._streams.copy(self._words[:used], host.words[:used])
-            host.uploaded = self._streams.mark()
-        return len(rows), tokens, samples
+            self._runtime.copy(self._words, host.words)
+            host.uploaded = self._runtime.record_event()
+        self._tables.update(request_rows, self.tensors["request_rows"], step.block_updates)
+        return shape
 
-    def views(self, rows: int, tokens: int, samples: int) -> tuple[Batch, Sampling]:
-        tensors = self._tensors
-        batch = Batch(
+    def batch(self, shape: StepShape) -> Batch:
+        tensors, (rows, tokens, samples) = self.tensors, shape
+        return Batch(
             token_ids=tensors["token_ids"][:tokens],
             feed_rows=tensors["feed_rows"][:tokens],
             positions=tensors["positions"][:tokens],
             slots=tensors["slots"][:tokens],
             query_starts=tensors["query_starts"][: rows + 1],
             lengths=tensors["lengths"][:rows],
-            block_tables=tensors["block_tables"][:rows],
+            block_tables=self._tables.by_step_row[:rows],
             logit_tokens=tensors["logit_tokens"][:samples],
-            states=tensors["states"][:rows],
+            states=tensors["request_rows"][:rows],
         )
-        sampling = Sampling(
-            temperatures=tensors["temperatures"][:samples],
-            top_ks=tensors["top_ks"][:samples],
-            top_ps=tensors["top_ps"][:samples],
-            noise_keys=tensors["noise_keys"][:samples],
-        )
-        return batch, sampling
 
-    def _fill_row(
-        self, arrays: dict[str, np.ndarray], index: int, row: Row, first_token: int
-    ) -> None:
-        tokens = slice(first_token, first_token + len(row.token_ids))
-        table = arrays["block_tables"][index]
-        table[: len(row.blocks)] = row.blocks
-        table[len(row.blocks) :] = SCRATCH_BLOCK
-        arrays["token_ids"][tokens] = row.token_ids
-        arrays["feed_rows"][tokens] = -1
-        arrays["feed_rows"][first_token] = row.feed_row
-        # Arrays cost microseconds each, which a decode row does not need to pay.
-        positions = row.start if len(row.token_ids) == 1 else np.arange(row.start, row.end)
-        arrays["positions"][tokens] = positions
-        arrays["slots"][tokens] = slots_of(table, positions, self._block_size)
-        arrays["query_starts"][index + 1] = tokens.stop
-        arrays["lengths"][index] = row.end
-        arrays["states"][index] = row.state
+    def _fill_layout(
+        self,
+        arrays: dict[str, np.ndarray],
+        step: ModelInput,
+        request_rows: list[int],
+        padding: list[int],
+    ) -> StepShape:
+        """`padding` has the token count of each padding row. All of those tokens sample."""
+        starts = np.array(step.starts + [0] * len(padding))
+        token_counts = np.array(step.token_counts + padding)
+        sample_counts = np.array(step.sample_counts + padding)
+        ends, sample_ends = token_counts.cumsum(), sample_counts.cumsum()
+        firsts, live = ends - token_counts, len(step.token_ids)
+        rows, tokens, samples = shape = StepShape(len(starts), int(ends[-1]), int(sample_ends[-1]))
+
+        arrays["request_rows"][:rows] = request_rows
+        arrays["query_starts"][1 : rows + 1] = ends
+        arrays["lengths"][:rows] = starts + token_counts
+
+        positions = np.arange(tokens) + (starts - firsts).repeat(token_counts)
+        arrays["positions"][:tokens] = positions
+        arrays["token_ids"][:live] = step.token_ids
+        arrays["slots"][:live] = step.slots
+        if padding:
+            arrays["token_ids"][live:tokens] = 0
+            scratch = SCRATCH_BLOCK * self._block_size
+            arrays["slots"][live:tokens] = scratch + positions[live:] % self._block_size
+        arrays["feed_rows"][:tokens] = -1
+        arrays["feed_rows"][firsts[: len(step.feed_rows)]] = step.feed_rows
+
+        # A row samples after its last tokens.
+        logit_tokens = np.arange(samples) + (ends - sample_ends).repeat(sample_counts)
+        arrays["logit_tokens"][:samples] = logit_tokens
+        arrays["sample_rows"][:samples] = arrays["request_rows"][:rows].repeat(sample_counts)
+        return shape
 
 
-def slots_of(table: np.ndarray, positions: np.ndarray | int, block_size: int) -> np.ndarray:
-    slots: np.ndarray = table[positions // block_size] * block_size + positions % block_size
-    return slots
+def _fill_samples(arrays: dict[str, np.ndarray], output: SchedulerOutput) -> None:
+    """Fills what depends on each sample's output position."""
+    samples = [
+        (row, row.samples, ahead)
+        for row in output.rows
+        if row.samples is not None
+        for ahead in range(1 + row.drafted)
+    ]
+    keys = [
+        noise_key(row.params.seed, row.key.choice, first + ahead)
+        if row.params.temperature
+        else _NO_NOISE
+        for row, first, ahead in samples
+    ]
+    arrays["noise_keys"].ravel()[: 2 * len(keys)] = [*itertools.chain.from_iterable(keys)]
+    # The token counts end before a row's first sampling input, unless that belongs to the prompt.
+    uncounted = [ahead + 1 if first else ahead for _, first, ahead in samples]
+    arrays["uncounted"][: len(samples)] = uncounted
+
+
+def aligned(words: int) -> int:
+    return words + -words % ALIGNMENT_WORDS
+
+
+def even_shares(total: int, count: int) -> list[int]:
+    if count <= 0:
+        return []
+    size, longer = divmod(total, count)
+    return [size] * (count - longer) + [size + 1] * longer

@@ -1,168 +1,212 @@
-"""A model, its KV pool and its input buffers: turns a step plan into sampled tokens."""
+"""Runs one rank's part of a step: it holds the model, the KV cache and the input buffers."""
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
 
-import msgspec
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
-from engine.backends.interface import Backend, BackendOptions
-from engine.backends.registry import load_backend
-from engine.backends.streams import streams_of
+from engine.backends.base import Backend, BackendOptions
+from engine.backends.loader import create_backend
 from engine.config import EngineSettings
 from engine.distributed.group import TpGroup
 from engine.errors import ConfigError
-from engine.models.decoder import Decoder
+from engine.models.loader import load_model
 from engine.protocol.messages import AttemptId, Capacity, Logprob
-from engine.runner.input_batch import InputBatch, padding, scratch_row
+from engine.runner.input_batch import InputBatch, StepShape, even_shares
 from engine.runner.kv_cache import KVCache
 from engine.runner.kv_sizing import blocks_within, cache_bytes
 from engine.sampling.logits_processors import LogitsProcessors
-from engine.sampling.logprobs import queue_scores
-from engine.scheduling.output import SchedulerOutput, StepResult
+from engine.sampling.logprobs import queue_logprobs
+from engine.sampling.sampler import Sampler
+from engine.scheduling.output import Row, SchedulerOutput, StepResult, scratch_row
 
 log = logging.getLogger(__name__)
 
-# Waits for a queued step, and returns its result.
-Sampled = Callable[[], StepResult]
-_PromptScores = tuple[AttemptId, Callable[[], list[Logprob]]]
+# Calling one waits for a queued step, and returns its result.
+PendingResult = Callable[[], StepResult]
+# It hears of each layer once that layer's KV has been queued.
+OnLayerCached = Callable[[int], None]
+_PromptLogprobs = tuple[AttemptId, Callable[[], list[Logprob]]]
+
+
+def ignore_layer(layer: int) -> None:
+    """Stands for an OnLayerCached when nobody listens."""
 
 
 class ModelRunner:
+    """A step is `fill`, then `launch` or a replay of it, then `finish`. `start` does all three."""
+
     def __init__(self, settings: EngineSettings, backend: Backend | None = None) -> None:
-        spec, rows = settings.model, settings.max_samples
-        self.settings = settings
+        spec, samples = settings.model, settings.max_samples
         options = BackendOptions(getattr(torch, spec.dtype), settings.threads)
-        self.backend: Backend = backend or load_backend(settings.backend)(options)
-        self.streams = streams_of(self.backend)
-        self.group = TpGroup(settings.shard, self.backend.device)
-        self.model = Decoder(
-            spec, self.backend, self.group, settings.max_model_len, settings.max_step_tokens, rows
-        )
-        self.inputs = InputBatch(settings, self.backend.device, self.streams)
-        # It outlives a step: the next one may take its input tokens from here.
-        self._sampled = torch.zeros(rows, dtype=torch.int32, device=self.backend.device)
-        self._last_sampled: Callable[[], list[int]] = list
-        self.capacity = self._profile(settings) if self.streams.queues else settings.capacity
+        self.settings = settings
+        self.backend = backend or create_backend(settings.backend, options)
+        self.runtime, device = self.backend.runtime, self.backend.device
+        self.group = TpGroup(settings.shard, device)
+        limits = settings.max_model_len, settings.max_step_tokens, samples
+        self.model = load_model(spec, self.backend, self.group, *limits)
+        self.inputs = InputBatch(settings, self.runtime)
+        # The output head is not divided, so the first rank alone has logits to sample.
+        has_head = self.group.rank == 0
+        self._sampler = Sampler(settings, self.backend, self.inputs) if has_head else None
+        # This outlives a step, because the next one may take its input tokens from it.
+        self._sampled = torch.zeros(samples, dtype=torch.int32, device=device)
+        self._read_last_samples: Callable[[], list[int]] = list
+        self._shape = StepShape(0, 0, 0)
+        self._needs_host = False  # Then the filled step is sampled by `finish`, not by `launch`.
+        self.capacity = self._profile(settings) if self.runtime.is_async else settings.capacity
         self.cache = KVCache(self.backend, spec, settings.shard, self.capacity)
 
     def start(
-        self, plan: SchedulerOutput, layer_cached: Callable[[int], None] = lambda layer: None
-    ) -> Sampled:
-        """Queues one eager step. `layer_cached` hears of each layer once its K and V are queued."""
-        scores: list[_PromptScores] = []
+        self, output: SchedulerOutput, layer_cached: OnLayerCached = ignore_layer
+    ) -> PendingResult:
+        """Queues one eager step."""
+        prompt_logprobs: list[_PromptLogprobs] = []
 
         def score(states: Tensor) -> None:
-            scores.extend(self._score_prompts(plan, states))
+            prompt_logprobs.extend(self._score_prompts(output, states))
 
-        is_scored = any(row.targets for row in plan.rows)
-        self.launch(*self.inputs.fill(plan), layer_cached, score if is_scored else None)
-        return self.finish(plan, scores)
+        scores_prompts = output.model_input.scores_prompts
+        self.launch(self.fill(output), layer_cached, score if scores_prompts else None)
+        return self.finish(output, prompt_logprobs)
+
+    def fill(self, output: SchedulerOutput, padded_rows: int = 0, width: int = 1) -> StepShape:
+        """Sends a step's inputs, and what its request rows lack, to the device."""
+        self._shape = self.inputs.fill(output, padded_rows, width)
+        if self._sampler:
+            rows = _sampling_rows(output)
+            self._sampler.update(rows)
+            self._needs_host = self._any_needs_host(rows)
+            if self._needs_host:
+                self._sampler.select_none()
+            else:
+                self._sampler.select(self._shape.samples)
+        return self._shape
 
     def launch(
         self,
-        rows: int,
-        tokens: int,
-        samples: int,
-        layer_cached: Callable[[int], None] = lambda layer: None,
+        shape: StepShape,
+        layer_cached: OnLayerCached = ignore_layer,
         score: Callable[[Tensor], None] | None = None,
     ) -> None:
-        """A whole step's kernels over the filled inputs. This is what a graph captures."""
-        batch, sampling = self.inputs.views(rows, tokens, samples)
-        self.backend.feed_tokens(batch.token_ids, batch.feed_rows, self._sampled)
+        """Queues a whole step's kernels over the filled inputs. This is what a graph captures."""
+        batch, kernels = self.inputs.batch(shape), self.backend.sampler
+        kernels.feed_tokens(batch.token_ids, batch.feed_rows, self._sampled)
         logits = self.model.forward(batch, self.cache.layers, layer_cached, score)
-        if len(logits):
-            self.backend.sample(self._sampled[:samples], logits, sampling)
+        if self._sampler and len(logits) and not self._needs_host:
+            if kernels.can_capture_penalties:
+                self._sampler.penalize(logits, batch)
+            self._sampler.sample(self._sampled, logits)
 
-    def finish(self, plan: SchedulerOutput, prompt_scores: Sequence[_PromptScores] = ()) -> Sampled:
-        """Follows a step's kernels or its graph, and queues copies of all that the host needs.
-
-        If any row's logits have to change, the step is sampled again. So its graph need not know.
-        """
-        rows = [row for row in plan.rows if row.samples is not None]
-        owners = [row for row in rows for _ in range(1 + row.drafted)]  # Of each sample.
-        counts = {i: n for i, row in enumerate(owners) if (n := row.params.logprobs) is not None}
-        is_processed = any(row.params.processes_logits(row.samples or 0) for row in rows)
+    def finish(
+        self, output: SchedulerOutput, prompt_logprobs: Sequence[_PromptLogprobs] = ()
+    ) -> PendingResult:
+        """Follows a step's kernels or its graph, and queues copies of all that the host needs."""
+        samples = sum(output.model_input.sample_counts)
         failures: dict[AttemptId, str] = {}
-        read_scores: Callable[[], list[Logprob]] = list
-        if is_processed or counts:
-            logits = self.model.logits[: len(owners)]
-            processors = LogitsProcessors(logits, rows, self.streams)
-            failures = processors.follow_grammars(self._last_sampled)
-            if counts:  # Before biases, penalties and temperature, as vLLM's are.
-                scored = self.streams.upload(list(counts), torch.int64, logits.device)
-                logprobs = logits[scored].log_softmax(1)
-            if is_processed:
-                batch, sampling = self.inputs.views(len(plan.rows), plan.tokens, len(owners))
-                processors.adjust(batch.token_ids[batch.logit_tokens])
-                self.backend.sample(self._sampled[: len(owners)], logits, sampling)
-            if counts:
-                chosen, alternatives = self._sampled[scored], list(counts.values())
-                read_scores = queue_scores(logprobs, chosen, alternatives, self.streams)
-        # All of them, so that torch's cache of pinned memory always has a piece of this size.
-        host, wait = self.streams.download(self._sampled), self.streams.mark()
+        read_logprobs: Callable[[], dict[int, Logprob]] = dict
+        if self._sampler and self._needs_host:
+            failures, read_logprobs = self._process_and_sample(self._sampler, output, samples)
+        # The whole buffer is copied, so that torch's cache of pinned memory has a piece this size.
+        host, wait = self.runtime.download(self._sampled), self.runtime.record_event()
 
-        def sampled() -> list[int]:
+        def read_samples() -> list[int]:
             wait()
-            return host[: len(owners)].tolist()
+            return host[:samples].tolist()
 
         def result() -> StepResult:
-            token_ids = sampled()
+            token_ids = read_samples()
             prompts: dict[AttemptId, list[Logprob]] = {}
-            for key, read in prompt_scores:
+            for key, read in prompt_logprobs:
                 prompts.setdefault(key, []).extend(read())
-            scores = dict(zip(counts, read_scores(), strict=True))
-            return StepResult(token_ids, scores, prompts, failures)
+            return StepResult(token_ids, read_logprobs(), prompts, failures)
 
-        self._last_sampled = sampled
+        self._read_last_samples = read_samples
         return result
 
-    def _score_prompts(self, plan: SchedulerOutput, states: Tensor) -> Iterator[_PromptScores]:
-        """A few tokens at a time, since a whole chunk's logits could take gigabytes."""
+    def _any_needs_host(self, rows: Sequence[Row]) -> bool:
+        if any(row.params.needs_host(row.samples or 0) for row in rows):
+            return True
+        return not self.backend.sampler.can_capture_penalties and any(
+            row.params.has_penalty or row.params.has_min_p for row in rows
+        )
+
+    def _process_and_sample(
+        self, sampler: Sampler, output: SchedulerOutput, samples: int
+    ) -> tuple[dict[AttemptId, str], Callable[[], dict[int, Logprob]]]:
+        """Returns the grammars' failures, and what reads the samples' log-probabilities."""
+        rows, logits = _sampling_rows(output), self.model.logits[:samples]
+        owners = [row for row in rows for _ in range(row.sample_count)]
+        wanted = {i: n for i, row in enumerate(owners) if (n := row.params.logprobs) is not None}
+        processors = LogitsProcessors(logits, rows, self.runtime)
+        failures = processors.apply_grammars(self._read_last_samples)
+        if wanted:  # They are taken before biases, penalties and temperature, as vLLM's are.
+            indices = self.runtime.upload(list(wanted), torch.int64)
+            logprobs = logits[indices].log_softmax(1)
+        processors.add_biases()
+        sampler.select(samples)
+        sampler.penalize(logits, self.inputs.batch(self._shape._replace(samples=samples)))
+        sampler.sample(self._sampled, logits)
+        if not wanted:
+            return failures, dict
+        read = queue_logprobs(logprobs, self._sampled[indices], [*wanted.values()], self.runtime)
+        return failures, lambda: dict(zip(wanted, read(), strict=True))
+
+    def _score_prompts(self, output: SchedulerOutput, states: Tensor) -> Iterator[_PromptLogprobs]:
+        """Works on a few tokens at a time, since a whole chunk's logits could take gigabytes."""
         first, size = 0, len(self.model.logits)
-        for row in plan.rows:
+        for row in output.rows:
             for at in range(0, len(row.targets), size):
                 targets = row.targets[at : at + size]
                 logits = self.model.head(states[first + at : first + at + len(targets)])
-                chosen = self.streams.upload(targets, torch.int64, logits.device)
+                chosen = self.runtime.upload(targets, torch.int64)
                 counts = [row.params.prompt_logprobs or 0] * len(targets)
-                yield row.key, queue_scores(logits.log_softmax(1), chosen, counts, self.streams)
+                yield row.key, queue_logprobs(logits.log_softmax(1), chosen, counts, self.runtime)
             first += len(row.token_ids)
 
     def _profile(self, settings: EngineSettings) -> Capacity:
-        """Runs the extreme steps on the scratch block alone, and sizes the pool from what is left.
+        """Runs the extreme steps on the scratch block, and sizes the KV cache from what is left.
 
         They compile every kernel that a step can launch, and grow every workspace to its full size.
         """
         capacity, spec = settings.capacity, settings.own_model
-        scratch = msgspec.structs.replace(capacity, blocks=0, max_num_seqs=0)
+        scratch = replace(capacity, blocks=0, max_num_seqs=0)
         self.cache = KVCache(self.backend, settings.model, settings.shard, scratch)
-        longest = min(settings.max_step_tokens, settings.max_model_len)
-        fullest = min(capacity.max_num_seqs, -(-settings.max_step_tokens // longest))
-        largest = fullest, min(longest, settings.max_step_tokens // fullest)
-        for rows, tokens in dict.fromkeys(
-            [(capacity.max_num_seqs, 1), largest, (1, longest), (1, 1)]
-        ):
-            self.start(SchedulerOutput((scratch_row(tokens),) * rows))()
-        verified = settings.max_verified_tokens
-        for width in range(2, min(1 + settings.speculative_tokens, verified, longest) + 1):
-            self.start(SchedulerOutput(padding(1, width)))()
-            self.start(SchedulerOutput(padding(-(-verified // width), verified)))()
-        budget, memory = settings.kv_budget, self.streams.memory()
+        for rows in _extreme_steps(settings):
+            self.start(SchedulerOutput.of(rows, capacity.block_size))()
+        budget, memory = settings.kv_budget, self.runtime.memory()
         if budget is None or memory is None:
             return capacity
-        room = blocks_within(budget, spec, capacity, memory.total_bytes, memory.held_bytes)
-        capacity = msgspec.structs.replace(capacity, blocks=self.group.least(room))
-        pool_bytes = cache_bytes(spec, capacity)
-        held, pool, free = (
-            f"{size / 2**30:.1f} GiB" for size in (memory.held_bytes, pool_bytes, memory.free_bytes)
+        blocks = blocks_within(budget, spec, capacity, memory.total_bytes, memory.held_bytes)
+        capacity = replace(capacity, blocks=self.group.all_reduce_min(blocks))
+        kv_bytes = cache_bytes(spec, capacity)
+        held, kv, free = (
+            f"{size / 2**30:.1f} GiB" for size in (memory.held_bytes, kv_bytes, memory.free_bytes)
         )
-        log.info("weights and buffers take %s, which leaves %s for the KV cache", held, pool)
+        log.info("weights and buffers take %s, which leaves %s for the KV cache", held, kv)
         # The context has taken its part of the reserve. Graphs and frames have yet to take theirs.
-        if pool_bytes + budget.reserved_bytes // 2 > memory.free_bytes:
+        if kv_bytes + budget.reserved_bytes // 2 > memory.free_bytes:
             raise ConfigError(
-                f"gpu_memory_utilization: it leaves {pool} for a worker's KV cache, but only {free}"
+                f"gpu_memory_utilization: it leaves {kv} for a worker's KV cache, but only {free}"
                 " of the GPU is free. Lower it, or stop the other programs that nvidia-smi lists"
             )
         return capacity
+
+
+def _sampling_rows(output: SchedulerOutput) -> list[Row]:
+    return [row for row in output.rows if row.samples is not None]
+
+
+def _extreme_steps(settings: EngineSettings) -> Iterator[list[Row]]:
+    most_rows, most_tokens = settings.capacity.max_num_seqs, settings.max_step_tokens
+    longest = min(most_tokens, settings.max_model_len)
+    fullest = min(most_rows, -(-most_tokens // longest))
+    largest = fullest, min(longest, most_tokens // fullest)
+    for rows, tokens in dict.fromkeys([(most_rows, 1), largest, (1, longest), (1, 1)]):
+        yield [scratch_row(tokens)] * rows
+    verified = settings.max_verified_tokens
+    for width in range(2, min(1 + settings.speculative_tokens, verified, longest) + 1):
+        for counts in ([width], even_shares(verified, -(-verified // width))):
+            yield [scratch_row(count, drafted=count - 1) for count in counts]

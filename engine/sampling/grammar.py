@@ -1,6 +1,6 @@
-"""Following a grammar with llguidance: which tokens may come next.
+"""Follows a grammar with llguidance, to say which tokens may come next.
 
-A guide's state is a function of the grammar and the output ids, so any worker can rebuild it.
+A matcher's state is a function of the grammar and the output ids, so any worker can rebuild it.
 """
 
 import functools
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from engine.config import TokenizerSource
 
-if TYPE_CHECKING:  # Imported on first use, so that `make gpu-check` runs without it.
+if TYPE_CHECKING:  # It is imported on first use, so that `make gpu-check` runs without it.
     import llguidance
 
 _CACHED_GRAMMARS = 32
@@ -44,11 +44,11 @@ class GrammarMatcher:
 
     @property
     def is_complete(self) -> bool:
-        """Only an end-of-sequence token may follow."""
+        """Says whether only an end-of-sequence token may follow."""
         return self._matcher.is_stopped()
 
     def mask(self, position: int, previous_id: int) -> bytes:
-        """A bit for each token that may stand at this output position, the lowest bit first.
+        """Returns a bit for each token that may stand at this output position, the lowest first.
 
         The positions that it has skipped since the last call hold the start of the last draft.
         """
@@ -62,7 +62,7 @@ class GrammarMatcher:
         return mask
 
     def look_ahead(self, draft: Sequence[int]) -> list[tuple[bytes, bool]]:
-        """The mask and `is_complete` after each guess, as far as the grammar allows them."""
+        """Returns the mask and `is_complete` after each draft token that the grammar allows."""
         self._draft, matcher = draft, self._matcher
         states = []
         for token_id in draft if self.can_look_ahead else ():
@@ -73,7 +73,7 @@ class GrammarMatcher:
                 break
             states.append((mask, matcher.is_stopped()))
         if matcher.is_error() or (states and not matcher.rollback(len(states))):
-            # A guess led to a dead end, or the grammar has a rule with `stop` or `max_tokens`,
+            # A draft led to a dead end, or the grammar has a rule with `stop` or `max_tokens`,
             # which llguidance cannot undo. It never leaves an error, and starting anew is slow.
             self._matcher, self.can_look_ahead = self._replayed(), False
         return states

@@ -21,12 +21,12 @@ def chain_hash(parent: bytes, token_ids: Sequence[int]) -> bytes:
 
 
 def block_key(block_hash: bytes) -> int:
-    """What the router knows a block by. It only steers requests, so a collision costs only time."""
+    """Returns the router's name for a block. It only guides routing, so a collision costs time."""
     return int.from_bytes(block_hash[:8])
 
 
 def block_keys(root: bytes, token_ids: Sequence[int], block_size: int) -> list[int]:
-    """Of the full blocks."""
+    """Returns the keys of the full blocks."""
     keys, parent = [], root
     for end in range(block_size, len(token_ids) + 1, block_size):
         parent = chain_hash(parent, token_ids[end - block_size : end])
@@ -35,23 +35,23 @@ def block_keys(root: bytes, token_ids: Sequence[int], block_size: int) -> list[i
 
 
 class BlockPool:
-    def __init__(self, blocks: int, scrub: Callable[[int], None] | None = None) -> None:
-        """`scrub` is told of each block whose contents nobody may rely on any longer."""
-        self._size = blocks
-        self._scrub = scrub
-        self._holders: dict[int, int] = {}
+    def __init__(self, blocks: int, poison: Callable[[int], None] | None = None) -> None:
+        """`poison` is told of each block whose contents nobody may rely on any longer."""
+        self.size = blocks
+        self._poison = poison
+        self._ref_counts: dict[int, int] = {}
         self._empty = list(range(blocks, SCRATCH_BLOCK, -1))
-        self._evictable: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # The stalest comes first.
         self._block_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
-        self._changes: dict[bytes, bool] | None = None  # Whether each is cached now.
+        self._changes: dict[bytes, bool] | None = None  # It says whether each is cached now.
 
     @property
     def held(self) -> int:
-        return len(self._holders)
+        return len(self._ref_counts)
 
     def contents(self) -> CacheChanges:
-        """All that is cached. From now on, `changes` tells what follows."""
+        """Returns all that is cached. From now on, `changes` tells what follows."""
         self._changes = {}
         return CacheChanges(_packed(self._block_of), is_whole=True)
 
@@ -64,7 +64,7 @@ class BlockPool:
         return CacheChanges(stored, evicted)
 
     def find(self, prefix: Iterable[bytes]) -> list[int]:
-        """The cached blocks that `prefix` starts with."""
+        """Returns the cached blocks that `prefix` starts with."""
         blocks = []
         for block_hash in prefix:
             if (block := self._block_of.get(block_hash)) is None:
@@ -72,32 +72,32 @@ class BlockPool:
             blocks.append(block)
         return blocks
 
-    def claim(self, total: int, prefix: Iterable[bytes] = ()) -> tuple[list[int], int] | None:
+    def allocate(self, total: int, prefix: Iterable[bytes] = ()) -> tuple[list[int], int] | None:
         """Takes `total` blocks or none. Returns them, and how many of `prefix` were cached."""
         blocks = self.find(prefix)
         hits = len(blocks)
-        if total - sum(block in self._holders for block in blocks) > self._size - self.held:
+        if total - sum(block in self._ref_counts for block in blocks) > self.size - self.held:
             return None
         for block in blocks:
             self._evictable.pop(block, None)
         blocks += [self._take() for _ in range(total - hits)]
         for block in blocks:
-            self._holders[block] = self._holders.get(block, 0) + 1
+            self._ref_counts[block] = self._ref_counts.get(block, 0) + 1
         return blocks, hits
 
-    def publish(self, block: int, block_hash: bytes) -> None:
+    def cache_block(self, block: int, block_hash: bytes) -> None:
         """Offers a block for reuse. All of its layers must be written, and stay as they are."""
         if block_hash not in self._block_of:
             self._block_of[block_hash] = block
             self._hash_of[block] = block_hash
             self._note(block_hash, True)
 
-    def release(self, blocks: Sequence[int]) -> None:
-        # Last first: a prefix's tail is useless without its head, so it should be evicted sooner.
+    def free(self, blocks: Sequence[int]) -> None:
+        # A prefix's tail is useless without its head, so it should be evicted sooner.
         for block in reversed(blocks):
-            self._holders[block] -= 1
-            if self._holders[block] == 0:
-                del self._holders[block]
+            self._ref_counts[block] -= 1
+            if self._ref_counts[block] == 0:
+                del self._ref_counts[block]
                 if block in self._hash_of:
                     self._evictable[block] = None
                 else:
@@ -117,8 +117,8 @@ class BlockPool:
             self._changes[block_hash] = is_cached
 
     def _discard(self, block: int) -> None:
-        if self._scrub:
-            self._scrub(block)
+        if self._poison:
+            self._poison(block)
         self._empty.append(block)
 
 

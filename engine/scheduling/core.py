@@ -1,13 +1,11 @@
-"""What both workers decide, as a state machine: their dealings with the router, and their turn.
+"""All of a worker's decisions, as a state machine: events and the time in, actions out.
 
-A `Process` carries it out: the real worker with sockets, threads and a model, or the simulator.
+It is the same for every role. A role is the scheduling policy and the connectors that it is given.
 """
 
 import logging
-from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable
-from typing import Generic, Protocol, TypeVar
+from collections.abc import Iterable
 
 from msgspec.structs import replace
 
@@ -16,175 +14,213 @@ from engine.protocol.messages import (
     AttemptId,
     Cancel,
     Counters,
-    Decode,
-    Message,
     Poll,
-    Prefill,
     Report,
-    ResumeRecord,
+    Request,
     Returned,
     Token,
     Tokens,
 )
 from engine.scheduling.block_pool import BlockPool
-from engine.scheduling.output import GrammarMatcher, SchedulerOutput, StepResult
-from engine.scheduling.scheduler import Scheduler, Sequence
+from engine.scheduling.connector import KVConnector
+from engine.scheduling.events import (
+    Action,
+    Call,
+    CallEnded,
+    CompileGrammar,
+    Event,
+    LayerCached,
+    Outbox,
+    Peer,
+    PoisonBlock,
+    Received,
+    RunStep,
+    Send,
+    StepEnded,
+)
+from engine.scheduling.output import GrammarMatcher, SchedulerOutput
+from engine.scheduling.scheduler import Policy, Scheduler
 
 log = logging.getLogger(__name__)
 
-_REPORTED_STEPS = 16  # Of each kind: a sample is enough.
-
-SchedulerT = TypeVar("SchedulerT", bound=Scheduler)
+_REPORTED_STEPS = 16  # A report has at most this many of each kind, since a sample is enough.
 
 
-class Process(Protocol):
-    """No method blocks, or calls back before it returns."""
-
-    settings: WorkerSettings
-    epoch: str
-    counters: Counters
-    scrub: Callable[[int], None] | None  # See BlockPool.
-
-    def send(self, peer: bytes, message: Message) -> None:
-        """To a peer that has connected to this worker. One that has gone misses the message."""
-
-    def run(self, plan: SchedulerOutput, then: Callable[[StepResult], None]) -> None:
-        """Steps run in order, and `then` gets each one's result."""
-
-    def compile(self, record: ResumeRecord, then: Callable[[GrammarMatcher | str], None]) -> None:
-        """Makes the guide for a record's grammar beside the steps, or says why it cannot."""
-
-
-class EngineCore(ABC, Generic[SchedulerT]):
-    def __init__(self, process: Process, scheduler: type[SchedulerT]) -> None:
-        self._process = process
-        self._settings, self.counters = process.settings, process.counters
-        engine = self._settings.engine
-        self.pool = BlockPool(engine.capacity.blocks, process.scrub)
-        self.scheduler = scheduler(engine, self.pool, self.counters)
-        self._router: bytes | None = None
+class EngineCore:
+    def __init__(
+        self,
+        settings: WorkerSettings,
+        epoch: str,
+        blocks: int,
+        counters: Counters,
+        policy: Policy,
+        graphs: int = 0,
+    ) -> None:
+        """`blocks` is the size of the KV cache, which a worker on a GPU measures as it starts."""
+        self.settings, self.epoch, self.counters = settings, epoch, counters
+        self.outbox: Outbox = []
+        self.pool = BlockPool(blocks, self._poison if settings.engine.poison_free_blocks else None)
+        self.scheduler = Scheduler(settings.engine, self.pool, counters, policy)
+        self.connectors = self.scheduler.connectors
+        self._graphs = graphs
+        self._watched_layers: frozenset[int] = frozenset()
+        self._router: Peer | None = None
         self._router_losses = 0
         self._router_heard_at: float | None = None
         self._session = 0
-        self._owes_contents = False
+        self._owes_cache_contents = False
         self._prefill_steps: deque[tuple[int, float]] = deque(maxlen=_REPORTED_STEPS)
         self._decode_steps: deque[tuple[int, float]] = deque(maxlen=_REPORTED_STEPS)
 
-    @abstractmethod
-    def _handle(self, peer: bytes, message: Message, now: float) -> None:
-        """Takes one of this role's own messages."""
+    def add_connector(self, connector: KVConnector) -> None:
+        self.connectors.append(connector)
+        self._watched_layers |= connector.watched_layers
 
-    @abstractmethod
-    def _cancel(self, key: AttemptId, now: float) -> None: ...
+    def step(self, events: Iterable[Event], now: float) -> list[Action]:
+        """One pass of the worker's loop. It also comes several times a second without events."""
+        for event in events:
+            match event:
+                case Received():
+                    self._take_message(event, now)
+                case LayerCached(output, layer):
+                    for connector in self.connectors:
+                        connector.on_layer_cached(output, layer)
+                case StepEnded(output, result, elapsed_s):
+                    self._note_step_time(output, elapsed_s)
+                    self.scheduler.record(result)
+                case CallEnded(then, result):
+                    then(result, now)
+        self._check_router_silence(now)
+        self._send_outputs()
 
-    @abstractmethod
-    def _hand_off(self, now: float) -> None:
-        """Carries out what this role's end of the handoff wants done."""
+        self.scheduler.admit()
+        self._poll_connectors(now)
+        self._schedule()
+        # Scheduling can start a connector's load, and the end of one gives the scheduler work.
+        while self._poll_connectors(now):
+            self._schedule()
+        self._send_outputs()
 
-    @abstractmethod
-    def _told(self, news: Token | Returned, now: float) -> None:
-        """Passes on to the handoff what the scheduler has told the router."""
+        actions = self.outbox.copy()
+        self.outbox.clear()
+        return actions
 
     def report(self) -> Report:
-        engine = self._settings.engine
         return Report(
-            *(self._process.epoch, engine.capacity, self.counters, self.pool.held),
+            epoch=self.epoch,
+            capacity=self.scheduler.capacity,
+            counters=self.counters,
+            blocks_held=self.pool.held,
+            transfers_open=sum(connector.open_transfers for connector in self.connectors),
+            graphs=self._graphs,
             session=self._session,
-            chunk_tokens=engine.max_num_batched_tokens,
+            chunk_tokens=self.settings.engine.max_num_batched_tokens,
         )
 
-    def timed(self, plan: SchedulerOutput, elapsed_s: float) -> None:
-        is_first, self.counters.step_s = not self.counters.step_s, self.counters.step_s + elapsed_s
-        if is_first:  # It touches the weights for the first time, so it says nothing of the others.
-            return
-        if plan.decode_only:
-            self._decode_steps.append((len(plan.rows), elapsed_s))
-        else:
-            self._prefill_steps.append((plan.tokens, elapsed_s))
-
-    def take(self, peer: bytes, message: Message, now: float) -> None:
-        if isinstance(message, Poll):
-            if (peer, message.losses) != (self._router, self._router_losses):
-                self._drop_requests("the router has started afresh", now)
-            self._router, self._router_losses = peer, message.losses
-            self._router_heard_at = now
-            self._process.send(peer, self._report_with_news())
+    def _take_message(self, received: Received, now: float) -> None:
+        peer, message = received.peer, received.message
+        if message is None:
+            if peer == self._router:  # It may have been a request, or a cancel.
+                self._drop_requests("a message from the router was damaged")
+        elif isinstance(message, Poll):
+            self._answer_poll(peer, message, now)
         elif isinstance(message, Cancel):
-            self._cancel(message.key, now)
-        elif not isinstance(message, Prefill | Decode):
-            self._handle(peer, message, now)
+            self.scheduler.end(message.key)
+        elif not isinstance(message, Request):
+            for connector in self.connectors:
+                connector.on_message(received, now)
         # Any other router learns from its next report that its requests are gone.
         elif peer == self._router and not self.scheduler.has(message.key):
             self._router_heard_at = now
-            self._handle(peer, message, now)
+            self._add_request(message, now)
 
-    def reject(self, peer: bytes | None, now: float) -> None:
-        """Bytes came that were no message. From the router, they may have been an order."""
-        self.counters.rejected_messages += 1
-        if peer is not None and peer == self._router:
-            self._drop_requests("a message from the router was damaged", now)
+    def _add_request(self, request: Request, now: float) -> None:
+        key, record = request.key, request.record
+        sequence = self.scheduler.add(key, record, request.remote_kv)
 
-    def turn(self, now: float) -> None:
-        """Follows every batch of events, and comes several times a second without any."""
-        limit_s, heard_at = self._settings.router_timeout_s, self._router_heard_at
-        if limit_s and heard_at is not None and now - heard_at > limit_s:
-            self._router_heard_at = None
-            self._drop_requests(f"the router has been silent for {limit_s:g} s", now)
-        self._tell_router(now)
-        self._hand_off(now)
-        depth = 2 if self._settings.engine.async_scheduling else 1
-        while self.scheduler.steps_in_flight < depth and (plan := self.scheduler.schedule()):
-            self._process.run(plan, self.scheduler.record)
-        self._tell_router(now)
-
-    def _report_with_news(self) -> Report:
-        report = replace(
-            self.report(),
-            cache=self.pool.contents() if self._owes_contents else self.pool.changes(),
-            prefill_steps=list(self._prefill_steps),
-            decode_steps=list(self._decode_steps),
-        )
-        self._owes_contents = False
-        self._prefill_steps.clear()
-        self._decode_steps.clear()
-        return report
-
-    def _add(self, key: AttemptId, record: ResumeRecord, remote_kv: bool) -> Sequence:
-        sequence = self.scheduler.add(key, record, remote_kv)
-
-        def compiled(matcher: GrammarMatcher | str) -> None:
+        def compiled(matcher: GrammarMatcher | str, now: float) -> None:
             if not isinstance(matcher, str):
-                sequence.matcher = matcher
+                sequence.use_grammar(matcher)
             elif self.scheduler.has(key):
                 self.scheduler.abort(Returned(key, "grammar", matcher))
 
-        if record.params.grammar:
-            self._process.compile(record, compiled)
-        return sequence
+        if grammar := record.params.grammar:
+            self.outbox.append(Call(0, CompileGrammar(grammar, record.output_ids), compiled))
+        for connector in self.connectors:
+            connector.on_request(request, sequence, now)
 
-    def _drop_requests(self, reason: str, now: float) -> None:
+    def _schedule(self) -> None:
+        depth = 2 if self.settings.engine.async_scheduling else 1
+        while self.scheduler.steps_in_flight < depth and (output := self.scheduler.schedule()):
+            self.outbox.append(RunStep(output, self._watched_layers))
+
+    def _poll_connectors(self, now: float) -> bool:
+        gained_work = [connector.poll(now) for connector in self.connectors]
+        return any(gained_work)
+
+    def _send_outputs(self) -> None:
+        outputs = self.scheduler.drain()
+        if self._router is None:
+            return
+        # Tokens go first, because a returned attempt resumes after the last that the router has.
+        if tokens := [output for output in outputs if isinstance(output, Token)]:
+            self.outbox.append(Send(self._router, Tokens(tokens, self.pool.changes())))
+        self.outbox += [Send(self._router, item) for item in outputs if isinstance(item, Returned)]
+
+    def _answer_poll(self, peer: Peer, poll: Poll, now: float) -> None:
+        if (peer, poll.losses) != (self._router, self._router_losses):
+            self._drop_requests("the router has started afresh")
+        self._router, self._router_losses, self._router_heard_at = peer, poll.losses, now
+        report = replace(
+            self.report(),
+            cache=self.pool.contents() if self._owes_cache_contents else self.pool.changes(),
+            prefill_steps=list(self._prefill_steps),
+            decode_steps=list(self._decode_steps),
+        )
+        self.outbox.append(Send(peer, report))
+        self._owes_cache_contents = False
+        self._prefill_steps.clear()
+        self._decode_steps.clear()
+
+    def _check_router_silence(self, now: float) -> None:
+        limit_s, heard_at = self.settings.router_timeout_s, self._router_heard_at
+        if limit_s and heard_at is not None and now - heard_at > limit_s:
+            self._router_heard_at = None
+            self._drop_requests(f"the router has been silent for {limit_s:g} s")
+
+    def _drop_requests(self, reason: str) -> None:
         """Starts a new session, in which the router knows that this worker holds nothing."""
         self._session += 1
-        engine = self._settings.engine
-        self._owes_contents = engine.enable_prefix_caching and not engine.model.state_bytes
-        if keys := [*self.scheduler.waiting, *self.scheduler.running]:
+        engine = self.settings.engine
+        self._owes_cache_contents = (
+            engine.enable_prefix_caching and engine.model.supports_prefix_cache
+        )
+        keys: list[AttemptId] = [*self.scheduler.waiting, *self.scheduler.running]
+        if keys:
             log.warning("dropped %d requests: %s", len(keys), reason)
         for key in keys:
-            self._cancel(key, now)
+            self.scheduler.end(key)
 
-    def _handoff_failed(self, key: AttemptId, reason: str) -> None:
-        log.warning("%s handoff failed: %s", key, reason)
-        self.counters.transfer_failures += 1
-        self.scheduler.abort(Returned(key, "handoff", reason))
+    def _note_step_time(self, output: SchedulerOutput, elapsed_s: float) -> None:
+        # The first step touches the weights for the first time, so it says nothing of the others.
+        if self.counters.step_s and output.decode_only:
+            self._decode_steps.append((len(output.rows), elapsed_s))
+        elif self.counters.step_s:
+            self._prefill_steps.append((output.tokens, elapsed_s))
+        self.counters.step_s += elapsed_s
+        for connector in self.connectors:
+            connector.on_step_timed(output, elapsed_s)
+        if self.settings.log_steps:
+            chunks = [len(row.token_ids) for row in output.rows if row.is_prefill]
+            log.info(
+                "step: %d decode rows, %d prefill tokens in %d rows, %d blocks held, %.2f ms",
+                len(output.rows) - len(chunks),
+                sum(chunks),
+                len(chunks),
+                self.pool.held,
+                1000 * elapsed_s,
+            )
 
-    def _tell_router(self, now: float) -> None:
-        if not (news := self.scheduler.drain()):
-            return
-        tokens = [item for item in news if isinstance(item, Token)]
-        returned = [item for item in news if isinstance(item, Message)]
-        # Tokens first: a returned attempt resumes after the last one that the router has.
-        for message in [Tokens(tokens, self.pool.changes()), *returned] if tokens else returned:
-            if self._router:
-                self._process.send(self._router, message)
-        for item in news:
-            self._told(item, now)
+    def _poison(self, block: int) -> None:
+        ranks = range(self.settings.engine.shard.ranks)
+        self.outbox += [Call(rank, PoisonBlock(block)) for rank in ranks]

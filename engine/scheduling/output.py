@@ -1,4 +1,4 @@
-"""What a scheduler asks the model runner to do in one step, and what comes of it."""
+"""What the scheduler asks the model runner to do in one step, and what comes of it."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -6,10 +6,14 @@ from typing import Protocol
 import msgspec
 
 from engine.protocol.messages import AttemptId, Logprob, SamplingParams
+from engine.scheduling.block_pool import SCRATCH_BLOCK
+
+# Padding and warm-up steps use this request row. No request is ever given it.
+SCRATCH_ROW = 0
 
 
 class GrammarMatcher(Protocol):
-    """See engine/sampling/grammar.py. A scheduler only hands it to the steps of its sequence."""
+    """The scheduler only hands a matcher to its sequence's steps. See sampling/grammar.py."""
 
     @property
     def is_complete(self) -> bool: ...
@@ -26,29 +30,38 @@ class KVLocation(msgspec.Struct, frozen=True, array_like=True):
     """Where a worker keeps one sequence's cache."""
 
     blocks: tuple[int, ...]
-    state: int = 0
+    state: int = SCRATCH_ROW  # A recurrent model keeps a sequence's state in its request row.
 
 
-class Row(msgspec.Struct, frozen=True):
+class Row(msgspec.Struct, frozen=True, gc=False):
+    """One request's part of a step.
+
+    From its admission to its end, a request owns one request row of the device's tables: its block
+    table, sampling parameters, token counts and recurrent state. So a Row brings only what those
+    lack. With the defaults, it brings everything.
+    """
+
     key: AttemptId
-    start: int  # The position of its first token: everything before is in the cache.
+    start: int  # The position of its first token. Every token before that is in the cache.
     token_ids: list[int]
-    blocks: tuple[int, ...]
+    blocks: Sequence[int]
     is_prefill: bool
     params: SamplingParams
     # The first output position that this row samples. None for a chunk that ends inside the prompt.
     samples: int | None
-    # If not negative, the row's first token is not known yet: it is this sample of the step before.
-    feed_row: int = -1
-    # For a row with a penalty: the sequence's tokens before the first one that samples.
+    request_row: int
+    known_blocks: int = 0  # The request row already holds this many of `blocks`.
+    is_first_sample: bool = True  # The request row does not hold `params` or any counts yet.
+    # For a penalty: the tokens that the counts lack, up to the first input that samples. That input
+    # is included only if it belongs to the prompt.
     history: Sequence[int] = ()
+    # If not negative, the first token is not known yet: it is this sample of the step before.
+    feed_row: int = -1
     matcher: GrammarMatcher | None = None
-    # For a row that scores its prompt: the prompt token that follows each of its own, if any does.
+    # To score a prompt: the prompt token that follows each of `token_ids`, if any does.
     targets: Sequence[int] = ()
-    state: int = 0  # Where a recurrent model keeps its state. 0 is scratch.
-    # So many of its last tokens are guesses. It samples after each of them too.
-    drafted: int = 0
-    # The draft of its row in the step before. Unless all of that holds, this row is void.
+    drafted: int = 0  # So many of the last tokens are draft tokens. It samples after each one too.
+    # The request's draft in the step before. Unless all of that is accepted, this row is void.
     assumes: Sequence[int] = ()
 
     @property
@@ -64,21 +77,89 @@ class Row(msgspec.Struct, frozen=True):
         return self.start + len(self.token_ids)
 
 
+class BlockUpdate(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """New entries for the block table of one of a step's rows."""
+
+    row: int  # Its index in the step.
+    first: int
+    blocks: list[int]
+
+
+class ModelInput(msgspec.Struct, frozen=True):
+    """All that the model's layers need of a step. Every rank gets it."""
+
+    # These have an entry for each row.
+    request_rows: list[int]
+    starts: list[int]
+    token_counts: list[int]
+    sample_counts: list[int]
+    feed_rows: list[int]
+    # These have an entry for each token.
+    token_ids: list[int]
+    slots: list[int]
+
+    block_updates: list[BlockUpdate]
+    decode_only: bool  # By phase, not by shape: a one-token prompt is still prefill.
+    scores_prompts: bool
+
+
 class SchedulerOutput(msgspec.Struct, frozen=True):
-    rows: tuple[Row, ...]
+    rows: Sequence[Row]  # Only the rank that samples gets these.
+    model_input: ModelInput
+
+    @classmethod
+    def of(cls, rows: Sequence[Row], block_size: int) -> "SchedulerOutput":
+        prefills = [row for row in rows if row.is_prefill]
+        model_input = ModelInput(
+            request_rows=[row.request_row for row in rows],
+            starts=[row.start for row in rows],
+            token_counts=[len(row.token_ids) for row in rows],
+            sample_counts=[0 if row.samples is None else 1 + row.drafted for row in rows],
+            feed_rows=[row.feed_row for row in rows],
+            token_ids=[token_id for row in rows for token_id in row.token_ids],
+            slots=[
+                row.blocks[position // block_size] * block_size + position % block_size
+                for row in rows
+                for position in range(row.start, row.start + len(row.token_ids))
+            ],
+            block_updates=[
+                BlockUpdate(index, row.known_blocks, list(row.blocks[row.known_blocks :]))
+                for index, row in enumerate(rows)
+                if row.known_blocks < len(row.blocks)
+            ],
+            decode_only=not prefills,
+            scores_prompts=any(row.targets for row in prefills),
+        )
+        return cls(rows, model_input)
 
     @property
     def tokens(self) -> int:
-        return sum([len(row.token_ids) for row in self.rows])
+        return len(self.model_input.token_ids)
 
     @property
     def decode_only(self) -> bool:
-        """By phase, not by shape: a one-token prompt is still prefill."""
-        return not any(row.is_prefill for row in self.rows)
+        return self.model_input.decode_only
 
 
 class StepResult(msgspec.Struct, frozen=True):
     token_ids: list[int]  # Each row's samples, end to end.
-    logprobs: dict[int, Logprob] = {}  # By the place in `token_ids`.
+    logprobs: dict[int, Logprob] = {}  # By the index in `token_ids`.
     prompt_logprobs: dict[AttemptId, list[Logprob]] = {}  # One for each of a row's targets.
     grammar_failures: dict[AttemptId, str] = {}
+
+
+def scratch_row(tokens: int = 1, drafted: int = 0) -> Row:
+    """Returns a row for a warm-up step. All of its positions fall in the scratch block."""
+    return Row(
+        key=AttemptId(""),
+        start=0,
+        token_ids=[0] * tokens,
+        blocks=[SCRATCH_BLOCK] * tokens,
+        is_prefill=False,
+        params=SamplingParams(1),
+        samples=0,
+        request_row=SCRATCH_ROW,
+        known_blocks=tokens,
+        is_first_sample=False,
+        drafted=drafted,
+    )

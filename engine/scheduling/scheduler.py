@@ -1,79 +1,58 @@
-"""What both roles' schedulers share: sequences, their blocks, prefill chunks and step results.
+"""A worker's sequences and their blocks. It plans each step by a policy, and records its result.
 
 A step may be in flight while the next is planned. So a sequence that ends keeps its blocks until
 every step that names it has been recorded, and every copy to or from them is done.
+
+A row may end in a draft, and then gains a token for each draft token that equals the sample before
+it. A step that is planned while a draft is in flight assumes that all of it is accepted. If it is
+not, the later row is void: its samples are dropped, and its slots are written again.
 """
 
-from abc import ABC, abstractmethod
-from array import array
 from collections import deque
 from collections.abc import Iterable, Iterator
+from typing import Protocol
+
+from msgspec.structs import replace
 
 from engine.config import EngineSettings
-from engine.protocol.messages import AttemptId, Counters, Logprob, ResumeRecord, Returned, Token
-from engine.scheduling.block_pool import BlockPool, chain_hash, root_hash
-from engine.scheduling.output import GrammarMatcher, KVLocation, Row, SchedulerOutput, StepResult
-from engine.scheduling.policy import PATIENCE as PATIENCE
+from engine.protocol.messages import AttemptId, Counters, ResumeRecord, Returned, Token
+from engine.scheduling.block_pool import BlockPool, root_hash
+from engine.scheduling.connector import KVConnector
+from engine.scheduling.output import SCRATCH_ROW, Row, SchedulerOutput, StepResult
+from engine.scheduling.policy import prompt_due
+from engine.scheduling.sequence import Sequence
 
 
-class Sequence:
-    """One attempt, as a worker holds it."""
+class Policy(Protocol):
+    """A role's way to fill a step: see prefill/policy.py and decode/policy.py."""
 
-    def __init__(self, key: AttemptId, record: ResumeRecord, remote_kv: bool, root: bytes) -> None:
-        self.key = key
-        self.record = record
-        self.remote_kv = remote_kv  # Its KV cache is yet to be sent, or yet to arrive.
-        self.tokens = [*record.prompt_ids, *record.output_ids]
-        self.prefill_end = len(self.tokens)
-        self.blocks: tuple[int, ...] = ()
-        self.state = 0
-        self.hashes = [root]  # hashes[n] names the first n blocks.
-        self.published = 0  # Leading blocks that the prefix cache has been offered.
-        self.cached = 0  # Tokens found in the prefix cache.
-        self.planned = 0  # Tokens whose KV is written, or will be by a step in flight.
-        self.users = 0  # Steps in flight and frame copies that name its blocks.
-        self.feed_row = -1  # Of its last sample, among those of its latest step.
-        self.draft: list[int] = []  # The guesses that end its latest row.
-        self.assumes: list[int] = []  # See Row.
-        self.arrived = 0  # The worker's count of prefilled tokens then: a clock for ageing.
-        self.matcher: GrammarMatcher | None = (
-            None  # The role sets it, once the grammar is compiled.
-        )
-        self.prompt_logprobs: list[Logprob] | None = [] if record.scores_prompt else None
+    decodes: bool  # Whether a sequence goes on here after its first token.
 
-    @property
-    def room(self) -> KVLocation:
-        return KVLocation(self.blocks, self.state)
+    def admit(self, scheduler: "Scheduler") -> None:
+        """Gives blocks to the waiting sequences that need them before any step."""
 
-    @property
-    def lacks_matcher(self) -> bool:
-        return self.matcher is None and bool(self.record.params.grammar)
+    def choose(self, scheduler: "Scheduler") -> list[tuple[Sequence, int]]:
+        """Returns the next step's sequences, each with its number of tokens before any draft."""
 
-    def output_position(self, token_index: int) -> int:
-        return token_index - len(self.record.prompt_ids)
+    def forget(self, key: AttemptId) -> None:
+        """Drops whatever it keeps for an attempt that has ended."""
 
 
-class Scheduler(ABC):
-    def __init__(self, settings: EngineSettings, pool: BlockPool, counters: Counters) -> None:
-        self._settings = settings
-        self._capacity = settings.capacity
-        self._pool = pool
-        self._counters = counters
-        # A state stands for a whole prefix, so blocks without it are of no use to another sequence.
-        self._has_states = settings.model.state_bytes > 0
-        self._free_states = list(range(self._capacity.max_num_seqs, 0, -1))
+class Scheduler:
+    def __init__(
+        self, settings: EngineSettings, pool: BlockPool, counters: Counters, policy: Policy
+    ) -> None:
+        self.pool, self.counters, self.policy = pool, counters, policy
+        self.capacity = replace(settings.capacity, blocks=pool.size)
+        self.connectors: list[KVConnector] = []
         self.waiting: dict[AttemptId, Sequence] = {}
-        self.running: dict[AttemptId, Sequence] = {}  # Oldest first.
+        self.running: dict[AttemptId, Sequence] = {}  # The oldest comes first.
+        self._settings = settings
+        self._can_cache_prefixes = settings.model.supports_prefix_cache
+        self._free_rows = list(range(self.capacity.max_num_seqs, SCRATCH_ROW, -1))
         self._leaving: set[Sequence] = set()
         self._in_flight: deque[list[tuple[Sequence, Row]]] = deque()
-        self._outbox: list[Token | Returned] = []
-
-    @abstractmethod
-    def _choose(self) -> list[tuple[Sequence, int]]:
-        """The next step's sequences, each with its number of tokens before any draft."""
-
-    def _computes_prompt(self, sequence: Sequence) -> bool:
-        return True
+        self._outputs: list[Token | Returned] = []
 
     @property
     def steps_in_flight(self) -> int:
@@ -83,178 +62,233 @@ class Scheduler(ABC):
         return key in self.waiting or key in self.running
 
     def add(self, key: AttemptId, record: ResumeRecord, remote_kv: bool) -> Sequence:
-        # Without prefix caching, only a family publishes blocks, and only to itself.
+        # Without prefix caching, only a choice group caches blocks, and only for itself.
         salt = record.cache_salt if self._settings.enable_prefix_caching else record.family
         root = root_hash(self._settings.model.identity, salt)
-        sequence = self.waiting[key] = Sequence(key, record, remote_kv, root)
-        sequence.arrived = self._counters.prefill_tokens
+        sequence = Sequence(key, record, remote_kv, root, self.counters.prefill_tokens)
+        self.waiting[key] = sequence
         return sequence
 
     def end(self, key: AttemptId) -> None:
         """Lets go of an attempt, if it is still here."""
+        self.policy.forget(key)
+        for connector in self.connectors:
+            connector.on_ended(key)
         self.waiting.pop(key, None)
         if sequence := self.running.pop(key, None):
             self._leaving.add(sequence)
-            self._release_if_unused(sequence)
-
-    def hold(self, key: AttemptId) -> Sequence:
-        """Keeps a running sequence's blocks from any other until `unpin`, even if it ends."""
-        sequence = self.running[key]
-        sequence.users += 1
-        return sequence
-
-    def unpin(self, sequence: Sequence) -> None:
-        sequence.users -= 1
-        if sequence in self._leaving:
-            self._release_if_unused(sequence)
+            self._free_if_unpinned(sequence)
 
     def abort(self, returned: Returned) -> None:
+        """Ends an unfinished attempt, and tells the router why."""
         self.end(returned.key)
-        self._outbox.append(returned)
+        self._outputs.append(returned)
 
-    def drain(self) -> list[Token | Returned]:
-        """What the router has yet to hear."""
-        outbox, self._outbox = self._outbox, []
-        return outbox
+    def admit(self) -> None:
+        self.policy.admit(self)
 
     def schedule(self) -> SchedulerOutput | None:
-        step = []
-        samples = 0
-        for sequence, count in self._choose():
-            row = self._row(sequence, count)
+        step, samples = [], 0
+        for sequence, count in self.policy.choose(self):
+            row = sequence.next_row(count)
             step.append((sequence, row))
-            sequence.planned = row.end
-            sequence.users += 1
+            sequence.pins += 1
             if row.samples is not None:
-                samples += row.sample_count
+                samples += 1 + row.drafted
                 sequence.feed_row = samples - 1
         if not step:
             return None
         self._in_flight.append(step)
-        return SchedulerOutput(tuple(row for _, row in step))
+        return SchedulerOutput.of([row for _, row in step], self.capacity.block_size)
 
     def record(self, result: StepResult) -> None:
         """Takes the result of the oldest step in flight."""
         end = 0
         for sequence, row in self._in_flight.popleft():
             first, end = end, end + row.sample_count
-            sequence.users -= 1
+            sequence.pins -= 1
             if row.is_prefill:
-                self._counters.prefill_tokens += len(row.token_ids)
+                self.counters.prefill_tokens += len(row.token_ids)
             if sequence in self._leaving:
-                self._release_if_unused(sequence)
-            else:
-                self._take(sequence, row, result, first)
+                self._free_if_unpinned(sequence)
+                continue
+            is_void = row.assumes and len(sequence.tokens) <= row.start
+            if not is_void:
+                self._record_row(sequence, row, result, first)
+            if (row.drafted or is_void) and sequence.key in self.running:
+                self._free_draft_blocks(sequence)
 
-    def _take(self, sequence: Sequence, row: Row, result: StepResult, first: int) -> None:
-        """Takes a row's result. Its samples begin at `first`."""
-        if row.matcher and (failure := result.grammar_failures.get(row.key)):
-            self.abort(Returned(row.key, "grammar", failure))
-        elif row.samples is not None and result.token_ids[first] < 0:
-            self.abort(Returned(row.key, "error", "the model's logits are not finite"))
-        else:
-            self._publish(sequence, row.end - row.drafted)
-            if row.targets and sequence.prompt_logprobs is not None:
-                sequence.prompt_logprobs += result.prompt_logprobs[row.key]
-            if row.samples is not None:
-                self._append(sequence, self._token(sequence, row, result, first))
+    def drain(self) -> list[Token | Returned]:
+        """Returns what the router has yet to hear."""
+        outputs, self._outputs = self._outputs, []
+        return outputs
 
-    def _row(self, sequence: Sequence, count: int) -> Row:
-        start, end = sequence.planned, sequence.planned + count
-        known, record = start < len(sequence.tokens), sequence.record
-        samples = sequence.output_position(end) if end >= sequence.prefill_end else None
-        is_penalised = samples is not None and record.params.has_penalty
-        history = array("i", sequence.tokens[: end - 1] + sequence.assumes) if is_penalised else ()
-        return Row(
-            key=sequence.key,
-            start=start,
-            token_ids=(sequence.tokens[start:end] if known else [0]) + sequence.draft,
-            blocks=sequence.blocks,
-            is_prefill=start < sequence.prefill_end,
-            params=record.params,
-            samples=samples,
-            feed_row=-1 if known else sequence.feed_row,
-            history=history,
-            matcher=sequence.matcher,
-            state=sequence.state,
-            targets=record.prompt_ids[start + 1 : end + 1] if record.scores_prompt else (),
-            drafted=len(sequence.draft),
-            assumes=sequence.assumes,
-        )
+    # Policies use these.
 
-    def _token(self, sequence: Sequence, row: Row, result: StepResult, sample: int) -> Token:
-        position = sequence.output_position(len(sequence.tokens))
-        token_id = result.token_ids[sample]
-        return Token(
-            key=sequence.key,
-            position=position,
-            token_id=token_id,
-            finish_reason=sequence.record.finish_reason(position, token_id),
-            cached_tokens=sequence.cached if row.is_prefill else 0,
-            logprob=result.logprobs.get(sample),
-            prompt_logprobs=sequence.prompt_logprobs if row.is_prefill else None,
-        )
-
-    def _append(self, sequence: Sequence, token: Token) -> None:
-        sequence.tokens.append(token.token_id)
-        self._outbox.append(token)
-        if token.finish_reason:
-            self.end(sequence.key)
-
-    def _admit(self, sequence: Sequence, tokens: int) -> bool:
-        """Gives a waiting sequence blocks for `tokens`, cached ones where there are any."""
-        if len(self.running) >= self._capacity.max_num_seqs or not self._free_states:
+    def allocate(self, sequence: Sequence, tokens: int) -> bool:
+        """Admits a waiting sequence with blocks for `tokens`, cached ones where there are any."""
+        if not self._free_rows:
             return False
-        claimed = self._pool.claim(self._capacity.blocks_for(tokens), self._prefix(sequence))
-        if claimed is None:
+        allocated = self.pool.allocate(self.capacity.blocks_for(tokens), self.prefix(sequence))
+        if allocated is None:
             return False
-        blocks, sequence.published = claimed
-        sequence.blocks = tuple(blocks)
-        if self._has_states:
-            sequence.state = self._free_states.pop()
-        sequence.cached = sequence.planned = sequence.published * self._capacity.block_size
-        self._counters.prefix_hit_tokens += sequence.cached
+        blocks, sequence.cached_blocks = allocated
+        sequence.add_blocks(blocks)
+        sequence.request_row = self._free_rows.pop()
+        sequence.planned = sequence.cached_blocks * self.capacity.block_size
+        sequence.cached_tokens = sequence.planned
+        self.counters.prefix_hit_tokens += sequence.cached_tokens
         self.running[sequence.key] = self.waiting.pop(sequence.key)
+        for connector in self.connectors:
+            connector.on_admitted(sequence)
         return True
 
-    def _short_first(self, sequences: Iterable[Sequence]) -> list[Sequence]:
-        """Those with a prompt left to compute, in the order to do it."""
+    def extend(self, sequence: Sequence, tokens: int) -> bool:
+        """Gives a running sequence blocks for `tokens` in all, if there are enough."""
+        missing = self.capacity.blocks_for(tokens) - len(sequence.blocks)
+        if missing <= 0:
+            return True
+        if allocated := self.pool.allocate(missing):
+            sequence.add_blocks(allocated[0])
+        return allocated is not None
+
+    def short_first(self, sequences: Iterable[Sequence]) -> list[Sequence]:
+        """Returns those with a prompt left to compute, in the order in which to compute them."""
 
         def due(sequence: Sequence) -> int:
             done = sequence.planned
             if sequence.key in self.waiting:
-                done = len(self._pool.find(self._prefix(sequence))) * self._capacity.block_size
-            return sequence.arrived + PATIENCE * (sequence.prefill_end - done)
+                found = [connector.external_blocks(sequence) for connector in self.connectors]
+                found.append(len(self.pool.find(self.prefix(sequence))))
+                done = max(found) * self.capacity.block_size
+            return prompt_due(sequence.arrived, sequence.prefill_end - done)
 
-        return sorted(
-            (s for s in sequences if s.planned < s.prefill_end and not s.lacks_matcher), key=due
+        unfinished = (s for s in sequences if s.planned < s.prefill_end and not s.awaits_grammar)
+        return sorted(unfinished, key=due)
+
+    def is_held_back(self, sequence: Sequence) -> bool:
+        return any(connector.holds_back(sequence) for connector in self.connectors)
+
+    def expects_blocks(self) -> bool:
+        """Returns whether blocks may come free when a step or copy in flight ends."""
+        rows = (row for step in self._in_flight for _, row in step)
+        return bool(self._leaving) or any(row.drafted or row.assumes for row in rows)
+
+    # Connectors use these.
+
+    def pin(self, key: AttemptId) -> Sequence:
+        """Keeps a running sequence's blocks from any other until `unpin`, even if it ends."""
+        sequence = self.running[key]
+        sequence.pins += 1
+        return sequence
+
+    def unpin(self, sequence: Sequence) -> None:
+        sequence.pins -= 1
+        if sequence in self._leaving:
+            self._free_if_unpinned(sequence)
+
+    def prefix(self, sequence: Sequence) -> Iterator[bytes]:
+        """Yields the hashes of the leading blocks that a sequence may take from a cache."""
+        size = self.capacity.block_size
+        reusable = (sequence.prefill_end - 1) // size  # The last token is computed for its logits.
+        is_computed_here = not (self.policy.decodes and sequence.remote_kv)
+        if sequence.record.scores_prompt and is_computed_here:
+            reusable = 0  # Scoring needs every token's logits.
+        return (sequence.block_hash(index, size) for index in range(reusable))
+
+    def load_blocks(self, sequence: Sequence, blocks: int) -> None:
+        """Notes that a connector has filled so many more of a prompt's blocks."""
+        sequence.planned += blocks * self.capacity.block_size
+        sequence.cached_tokens = sequence.planned
+        self._cache_blocks(sequence, sequence.planned)
+
+    def start_decoding(self, key: AttemptId, first: Token) -> None:
+        """Notes that a prompt's whole KV cache has arrived, with the token that follows it."""
+        sequence = self.running[key]
+        sequence.remote_kv = False
+        sequence.planned = sequence.prefill_end
+        self._cache_blocks(sequence, sequence.prefill_end)
+        position = sequence.output_position(sequence.prefill_end)
+        reason = sequence.record.finish_reason(position, first.token_id)
+        self._append(sequence, replace(first, key=key, position=position, finish_reason=reason))
+
+    def _record_row(self, sequence: Sequence, row: Row, result: StepResult, first: int) -> None:
+        """`first` is the index of the row's first sample in the result."""
+        if row.matcher and (failure := result.grammar_failures.get(row.key)):
+            self.abort(Returned(row.key, "grammar", failure))
+        elif row.samples is not None and result.token_ids[first] < 0:
+            self.abort(Returned(row.key, "error", "the model's logits are not finite"))
+        elif row.is_prefill:
+            self._record_chunk(sequence, row, result, first)
+        else:
+            self._accept(sequence, result, first)
+            if row.drafted:
+                self._verify_draft(sequence, row, result, first)
+
+    def _record_chunk(self, sequence: Sequence, row: Row, result: StepResult, sample: int) -> None:
+        self._cache_blocks(sequence, row.end)
+        for connector in self.connectors:
+            connector.on_chunk_computed(sequence, row.end)
+        if row.targets and sequence.prompt_logprobs is not None:
+            sequence.prompt_logprobs += result.prompt_logprobs[row.key]
+        if row.samples is None:
+            return
+        token = replace(
+            self._token(sequence, result, sample),
+            cached_tokens=sequence.cached_tokens,
+            prompt_logprobs=sequence.prompt_logprobs,
         )
+        for connector in self.connectors:
+            connector.on_first_token(token)
+        self._append(sequence, token)
+        if not (token.finish_reason or sequence.remote_kv or self.policy.decodes):
+            self.end(sequence.key)
 
-    def _prefix(self, sequence: Sequence) -> Iterator[bytes]:
-        # The last token is always computed, for its logits. To be scored, all of them are.
-        reusable = (sequence.prefill_end - 1) // self._capacity.block_size
-        if sequence.record.scores_prompt and self._computes_prompt(sequence):
-            reusable = 0
-        return (self._hash(sequence, index) for index in range(reusable))
+    def _verify_draft(self, sequence: Sequence, row: Row, result: StepResult, first: int) -> None:
+        for sample, draft_id in enumerate(row.draft, first + 1):
+            if sequence.key not in self.running:
+                return
+            # A sample that failed is drawn again by the next row, which reports the failure.
+            if draft_id != sequence.tokens[-1] or result.token_ids[sample] < 0:
+                sequence.planned = len(sequence.tokens) - 1
+                return
+            self.counters.spec_accepted_tokens += 1
+            self._accept(sequence, result, sample)
 
-    def _hash(self, sequence: Sequence, index: int) -> bytes:
-        size, hashes = self._capacity.block_size, sequence.hashes
-        for block in range(len(hashes) - 1, index + 1):
-            hashes.append(
-                chain_hash(hashes[-1], sequence.tokens[block * size : (block + 1) * size])
-            )
-        return hashes[index + 1]
+    def _accept(self, sequence: Sequence, result: StepResult, sample: int) -> None:
+        """Takes the sample that follows a decoding sequence's last token."""
+        if len(sequence.tokens) % self.capacity.block_size == 0:
+            self._cache_blocks(sequence, len(sequence.tokens))
+        self._append(sequence, self._token(sequence, result, sample))
 
-    def _publish(self, sequence: Sequence, computed: int) -> None:
+    def _token(self, sequence: Sequence, result: StepResult, sample: int) -> Token:
+        position = sequence.output_position(len(sequence.tokens))
+        token_id = result.token_ids[sample]
+        reason = sequence.record.finish_reason(position, token_id)
+        return Token(sequence.key, position, token_id, reason, logprob=result.logprobs.get(sample))
+
+    def _append(self, sequence: Sequence, token: Token) -> None:
+        sequence.tokens.append(token.token_id)
+        self._outputs.append(token)
+        if token.finish_reason:
+            self.end(sequence.key)
+
+    def _cache_blocks(self, sequence: Sequence, computed_tokens: int) -> None:
         is_wanted = self._settings.enable_prefix_caching or sequence.record.family
-        if is_wanted and not self._has_states:
-            for index in range(sequence.published, computed // self._capacity.block_size):
-                self._pool.publish(sequence.blocks[index], self._hash(sequence, index))
-                sequence.published = index + 1
+        if is_wanted and self._can_cache_prefixes:
+            size = self.capacity.block_size
+            for index in range(sequence.cached_blocks, computed_tokens // size):
+                self.pool.cache_block(sequence.blocks[index], sequence.block_hash(index, size))
+                sequence.cached_blocks = index + 1
 
-    def _release_if_unused(self, sequence: Sequence) -> None:
-        if sequence.users == 0:
+    def _free_draft_blocks(self, sequence: Sequence) -> None:
+        """Frees the blocks that only rejected draft tokens needed, unless a step writes there."""
+        ends = [row.end for step in self._in_flight for owner, row in step if owner is sequence]
+        needed = self.capacity.blocks_for(max([len(sequence.tokens), *ends]))
+        self.pool.free(sequence.keep_blocks(needed))
+
+    def _free_if_unpinned(self, sequence: Sequence) -> None:
+        if sequence.pins == 0:
             self._leaving.remove(sequence)
-            self._pool.release(sequence.blocks)
-            if self._has_states:
-                self._free_states.append(sequence.state)
+            self.pool.free(sequence.blocks)
+            self._free_rows.append(sequence.request_row)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 
 
 class LoopQueue:
-    """Calls to be made on the loop's thread. Its file descriptor is readable when one waits."""
+    """Holds calls for the loop's thread. Its file descriptor is readable while one waits."""
 
     def __init__(self) -> None:
         self._calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
@@ -22,7 +22,7 @@ class LoopQueue:
 
     def post(self, call: Callable[[], None]) -> None:
         self._calls.put(call)
-        with contextlib.suppress(OSError):  # Full, and so already readable; or closed.
+        with contextlib.suppress(OSError):  # It is closed, or full and so readable already.
             self._writer.send(b"!")
 
     def take(self) -> Iterator[Callable[[], None]]:

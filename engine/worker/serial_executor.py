@@ -1,4 +1,4 @@
-"""Work that waits for a device, kept off a worker's loop and off its step thread."""
+"""Runs work that may block off a worker's loop, one piece at a time."""
 
 import functools
 import queue
@@ -19,17 +19,16 @@ class SerialExecutor:
         self._queue: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._thread = loop_queue.start_thread(name, self._run) if may_wait else None
 
-    def submit(self, work: Callable[[], T], then: Callable[[T], None]) -> None:
-        def errand() -> None:
-            self._loop_queue.post(functools.partial(then, work()))
+    def submit(self, work: Callable[[], T], then: Callable[[T], None] | None = None) -> None:
+        def task() -> None:
+            result = work()
+            if then:
+                self._loop_queue.post(functools.partial(then, result))
 
         if self._thread:
-            self._queue.put(errand)
+            self._queue.put(task)
         else:
-            errand()
-
-    def after(self, wait: Callable[[], None], call: Callable[[], None]) -> None:
-        self.submit(wait, lambda _: call())
+            task()
 
     def close(self) -> None:
         if self._thread:
@@ -37,5 +36,5 @@ class SerialExecutor:
             self._thread.join()
 
     def _run(self) -> None:
-        while errand := self._queue.get():
-            errand()
+        while task := self._queue.get():
+            task()

@@ -26,7 +26,7 @@ class Fingerprint(msgspec.Struct, frozen=True):
     transport: str
     model: str
     checksum: str = "xxh3"
-    ranks: tuple[int, int] = (1, 1)  # Prefill's and decode's.
+    ranks: tuple[int, int] = (1, 1)  # These are prefill's TP size and decode's.
 
     @classmethod
     def of(cls, settings: WorkerSettings, transport: str, checksum: str) -> "Fingerprint":
@@ -48,6 +48,14 @@ class Remote(msgspec.Struct, frozen=True, array_like=True):
     address: int
 
 
+def is_inline(extent: Extent, remote: Remote | None) -> bool:
+    """Returns whether a frame's bytes follow its header, which saves them a round trip.
+
+    Headers pass between the first ranks, so only those ranks' bytes can.
+    """
+    return not (remote or extent.sender or extent.receiver)
+
+
 class Ask(Message, frozen=True):
     key: AttemptId
     fingerprint: Fingerprint
@@ -62,16 +70,15 @@ class Frame(Message, frozen=True):
     extent: Extent
     checksum: int
     remote: Remote | None = None
-    slot: int = 0  # Of its sender's, for a Read.
+    slot: int = 0  # A Read names this staging slot of the sending rank.
 
     @property
     def is_inline(self) -> bool:
-        """Whether its bytes follow it."""
-        return not (self.remote or self.extent.sender or self.extent.receiver)
+        return is_inline(self.extent, self.remote)
 
 
 class Read(Message, frozen=True):
-    """Over ZMQ, only the first ranks' bytes follow their header. Other ranks ask each other."""
+    """Asks a prefill rank for the bytes of a frame that came over ZMQ without them."""
 
     serial: int
     slot: int
@@ -79,7 +86,7 @@ class Read(Message, frozen=True):
 
 
 class Bytes(Message, frozen=True):
-    """They follow it."""
+    """Answers a Read. The frame's bytes follow this message."""
 
     serial: int
 
@@ -116,4 +123,4 @@ class Ended(msgspec.Struct, frozen=True):
 
     key: AttemptId
     failure: str | None = None
-    first: Token | None = None  # On the decode side, after a success.
+    first: Token | None = None  # The decode side has this after a success.

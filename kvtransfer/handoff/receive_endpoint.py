@@ -1,111 +1,88 @@
-"""Where frames reach a decode rank: its links to prefill ranks, its transport, and its copier."""
+"""The handoff's endpoint on a decode rank: it fetches frames, and copies them into the cache."""
 
 import functools
-import itertools
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import zmq
 from torch import Tensor
 
-from engine.protocol import wire
 from engine.protocol.address import Address
-from engine.protocol.messages import Message
-from engine.protocol.sockets import dial
-from engine.scheduling.output import KVLocation
-from engine.worker.rank import Rank
+from engine.scheduling.events import Received
+from engine.worker.rank import Endpoint, Operations, Rank, Reply
 from kvtransfer.handoff.copiers import make_copier
-from kvtransfer.handoff.protocol import Bytes, Fingerprint, Frame, Read, ToReceiver
-from kvtransfer.transports.interface import Landed
-from kvtransfer.transports.registry import open_transport
-
-# In handoff timeouts. A link that is unused for so long may lead to a worker that is gone for good.
-_IDLE_TIMEOUTS = 40
-
-
-@dataclass
-class _Link:
-    socket: "zmq.Socket[bytes]"
-    used_at: float = 0.0
+from kvtransfer.handoff.ops import FetchFrame, ReleaseFrame, UnpackFrame
+from kvtransfer.handoff.protocol import Bytes, Fingerprint, Frame, Read
+from kvtransfer.transports.interface import open_transport
 
 
 @dataclass(frozen=True)
-class _Pull:
+class _PendingRead:
     finish: Callable[[memoryview | None], None]
     deadline: float
 
 
-class ReceiveEndpoint:
-    def __init__(
-        self, rank: Rank, on_message: Callable[[Address, Message, memoryview | None], None]
-    ) -> None:
-        """`on_message` gets what prefill workers say of handoffs, with any bytes behind it."""
-        self._rank, self._on_message = rank, on_message
+@dataclass(frozen=True)
+class _Fetched:
+    frame: Frame
+    data: Tensor | None
+    release: Callable[[], None]
+
+
+class ReceiveEndpoint(Endpoint):
+    def __init__(self, rank: Rank) -> None:
+        self._messenger, self._copies = rank.messenger, rank.copies
+        self._timeout_s = rank.settings.transfer.timeout_s
         self._copier = make_copier(rank.runner, rank.settings)
         self._transport = open_transport(rank.settings, self._copier.slots, rank.loop_queue)
         names = self._transport.name, self._copier.checksum_name
         self.fingerprint = Fingerprint.of(rank.settings, *names)
-        self._decoder = wire.Decoder(ToReceiver | Bytes, rank.settings.secret)
-        self._links: dict[Address, _Link] = {}
-        self._epochs: dict[Address, str] = {}  # Of each prefill worker's last frame.
-        self._pulls: dict[int, _Pull] = {}
-        self._serials = itertools.count()
+        self._epochs: dict[Address, str] = {}  # Each prefill worker's last frame had this epoch.
+        self._reads: dict[int, _PendingRead] = {}
+        self._fetched: dict[int, _Fetched] = {}
 
-    def send_to(self, address: Address, message: Message) -> None:
-        """Over the one connection to that prefill rank."""
-        if address not in self._links:
-            # Named, so that the other end still knows us after a reconnect.
-            self._links[address] = _Link(dial(self._rank.context, address, self._rank.epoch))
-            self._rank.watch(self._links[address].socket, functools.partial(self._take, address))
-        link = self._links[address]
-        link.used_at = time.monotonic()
-        link.socket.send(wire.encode(message, self._rank.settings.secret))
+    @property
+    def operations(self) -> Operations:
+        return {FetchFrame: self._fetch, UnpackFrame: self._unpack, ReleaseFrame: self._release}
 
-    def fetch(
-        self,
-        source: Address,
-        frame: Frame,
-        inline: memoryview | None,
-        size_bytes: int,
-        landed: Landed,
-    ) -> None:
-        """`source` is the first rank of the frame's worker."""
-        if self._epochs.setdefault(source, frame.epoch) != frame.epoch:
-            self._epochs[source] = frame.epoch
-            self._transport.lose_peer()
+    def intercept(self, received: Received) -> bool:
+        if not isinstance(received.message, Bytes):
+            return False
+        if read := self._reads.pop(received.message.serial, None):
+            read.finish(received.payload)
+        return True
 
-        def finish(data: memoryview | None) -> None:
-            self._transport.fetch(frame, data, size_bytes, landed)
-
-        if frame.remote or frame.is_inline:
-            return finish(inline)
-        deadline = time.monotonic() + self._rank.settings.transfer.timeout_s
-        self._pulls[serial := next(self._serials)] = _Pull(finish, deadline)
-        self.send_to(source.shifted(frame.extent.sender), Read(serial, frame.slot, size_bytes))
-
-    def unpack(
-        self, data: Tensor, frame: Frame, room: KVLocation, then: Callable[[bool], None]
-    ) -> None:
-        arguments = (data, frame.checksum, room, frame.extent)
-        self._rank.copies.submit(functools.partial(self._copier.unpack, *arguments), then)
-
-    def tend(self, now: float) -> None:
-        for serial in [serial for serial, pull in self._pulls.items() if pull.deadline <= now]:
-            self._pulls.pop(serial).finish(None)
-        for address, link in list(self._links.items()):
-            if now - link.used_at > _IDLE_TIMEOUTS * self._rank.settings.transfer.timeout_s:
-                self._rank.forget(self._links.pop(address).socket)
+    def on_tick(self, now: float) -> None:
+        for serial in [serial for serial, read in self._reads.items() if read.deadline <= now]:
+            self._reads.pop(serial).finish(None)
 
     def close(self) -> None:
         self._transport.close()
 
-    def _take(self, address: Address, parts: list[zmq.Frame]) -> None:
-        self._links[address].used_at = time.monotonic()
-        message = self._rank.read(self._decoder, parts[0].bytes, None)
-        data = parts[1].buffer if len(parts) > 1 else None
-        if isinstance(message, Bytes):
-            if pull := self._pulls.pop(message.serial, None):
-                pull.finish(data)
-        elif message:
-            self._on_message(address, message, data)
+    def _fetch(self, op: FetchFrame, reply: Reply) -> None:
+        frame, size_bytes = op.frame, self._copier.layout.size_bytes(op.frame.extent)
+        if self._epochs.setdefault(op.source, frame.epoch) != frame.epoch:
+            self._epochs[op.source] = frame.epoch
+            self._transport.lose_peer()
+
+        def landed(data: Tensor | None, release: Callable[[], None]) -> None:
+            self._fetched[op.fetch_id] = _Fetched(frame, data, release)
+            reply(data is not None)
+
+        def finish(inline: memoryview | None) -> None:
+            self._transport.fetch(frame, inline, size_bytes, landed)
+
+        if frame.remote or frame.is_inline:
+            return finish(op.inline)
+        self._reads[op.fetch_id] = _PendingRead(finish, time.monotonic() + self._timeout_s)
+        sender = op.source.shifted(frame.extent.sender)
+        self._messenger.send(sender, Read(op.fetch_id, frame.slot, size_bytes))
+
+    def _unpack(self, op: UnpackFrame, reply: Reply) -> None:
+        fetched = self._fetched[op.fetch_id]
+        assert fetched.data is not None
+        arguments = fetched.data, fetched.frame.checksum, op.location, fetched.frame.extent
+        self._copies.submit(functools.partial(self._copier.unpack, *arguments), reply)
+
+    def _release(self, op: ReleaseFrame, reply: Reply) -> None:
+        self._fetched.pop(op.fetch_id).release()

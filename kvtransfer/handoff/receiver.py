@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass, field
 
-import msgspec
-
 from engine.protocol.address import Address
-from engine.protocol.messages import AttemptId, Message, Source, Token
+from engine.protocol.messages import AttemptId, Source, Token
+from engine.scheduling.events import Send
 from kvtransfer.handoff.layout import Extent, Layout
 from kvtransfer.handoff.protocol import (
     Abort,
@@ -19,12 +18,6 @@ from kvtransfer.handoff.protocol import (
     KeepAlive,
 )
 
-
-class Send(msgspec.Struct, frozen=True):
-    peer: Address
-    message: Message
-
-
 Action = Send | Ended
 
 
@@ -32,9 +25,9 @@ Action = Send | Ended
 class _Transfer:
     source: Source
     end: int
-    offered: dict[Extent, int]  # For each lane, where its next frame must start.
+    offered: dict[Extent, int]  # Each lane's next frame must start here.
     deadline: float
-    # Not by serial: only an extent is checked to come once.
+    # These are extents and not serials, because only an extent is checked to come once.
     fetching: set[Extent] = field(default_factory=set)
     first: Token | None = None
 
@@ -63,7 +56,7 @@ class Receiver:
         self._transfers.pop(key, None)
 
     def offered(self, peer: Address, frame: Frame, now: float) -> bool:
-        """Whether to fetch a frame's bytes. If so, `landed` must follow."""
+        """Returns whether to fetch a frame's bytes. If so, `landed` must follow."""
         if transfer := self._heard(peer, frame.key, now):
             extent, lane = frame.extent, frame.extent.lane
             if frame.epoch != transfer.source.epoch:
@@ -82,7 +75,7 @@ class Receiver:
         return False
 
     def landed(self, peer: Address, frame: Frame, failure: str | None) -> None:
-        """A fetched frame is in the pool, has failed, or came after its transfer's end."""
+        """Notes that a fetched frame is in the cache, has failed, or came too late."""
         self._actions.append(Send(peer, Credit(frame.serial)))
         if transfer := self._transfers.get(frame.key):
             transfer.fetching.discard(frame.extent)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import msgspec
 
 from engine.protocol.messages import AttemptId, Message, Token
+from engine.scheduling.events import Send
 from kvtransfer.handoff.layout import Extent, Layout
 from kvtransfer.handoff.protocol import (
     Abort,
@@ -18,13 +19,8 @@ from kvtransfer.handoff.protocol import (
 )
 
 
-class Send(msgspec.Struct, frozen=True):
-    peer: bytes
-    message: Message
-
-
 class Pack(msgspec.Struct, frozen=True):
-    """Copy an extent from the pool into an arena slot, and offer it to the peer as a Frame."""
+    """Copies an extent from the cache into a staging slot, and offers it to the peer as a Frame."""
 
     peer: bytes
     key: AttemptId
@@ -39,12 +35,12 @@ Action = Send | Pack | Ended
 @dataclass
 class _Transfer:
     tokens: int
-    ready: list[int]  # For each layer group, the tokens that are in the pool.
-    packed: list[int]  # For each lane, the tokens that need no packing any more.
-    deadline: float | None  # For the ask, and later for the acknowledgement.
+    ready: list[int]  # The cache holds so many tokens of each layer group.
+    packed: list[int]  # So many tokens of each lane need no packing any more.
+    deadline: float | None  # It applies to the ask, and later to the acknowledgement.
     peer: bytes | None = None
     first: Token | None = None
-    may_have_more: bool = False  # To pack. There can be hundreds of lanes to look through.
+    may_have_more: bool = False  # This spares a look through what can be hundreds of lanes.
     committed: bool = False
     keep_alive_at: float = 0.0
 
@@ -68,7 +64,7 @@ class Sender:
         self._parked: dict[AttemptId, tuple[bytes, Ask, float]] = {}
         self._tombstones: dict[AttemptId, float] = {}
         self._free_slots = list(range(slots))
-        self._loans: dict[int, _Lease] = {}  # By serial.
+        self._leases: dict[int, _Lease] = {}  # The keys are frames' serials.
         self._serial = 0
         self._actions: list[Action] = []
 
@@ -84,7 +80,7 @@ class Sender:
             self._take_ask(parked[0], parked[1], now)
 
     def advance(self, key: AttemptId, group: int, tokens: int) -> None:
-        """The pool holds the first `tokens` tokens of this layer group."""
+        """Notes that the cache holds the first `tokens` tokens of this layer group."""
         if transfer := self._transfers.get(key):
             transfer.ready[group], transfer.may_have_more = tokens, True
 
@@ -96,15 +92,15 @@ class Sender:
         """Ends a transfer in silence: whoever cancels a request tells its decode worker too."""
         self._transfers.pop(key, None)
         self._parked.pop(key, None)
-        self._tombstones.pop(key, None)  # So that the table stays in order of expiry.
+        self._tombstones.pop(key, None)  # This keeps the table in order of expiry.
         self._tombstones[key] = now + self._timeout_s
 
     def receive(self, peer: bytes, message: Message, now: float) -> None:
         match message:
             case Ask():
                 self._take_ask(peer, message, now)
-            case Credit(serial) if serial in self._loans and self._loans[serial].peer == peer:
-                self._free_slots.append(self._loans.pop(serial).slot)
+            case Credit(serial) if serial in self._leases and self._leases[serial].peer == peer:
+                self._free_slots.append(self._leases.pop(serial).slot)
             case Ack(key) if key in self._transfers and self._transfers[key].committed:
                 del self._transfers[key]
                 self._actions.append(Ended(key))
@@ -114,7 +110,7 @@ class Sender:
                 self.cancel(key, now)
 
     def poll(self, now: float) -> list[Action]:
-        """What to do, in order: a Send goes out after the frames of the Packs before it."""
+        """Returns what to do, in order: a Send goes out after the frames of the Packs before it."""
         self._expire(now)
         for key, transfer in self._transfers.items():
             if transfer.peer is not None and not transfer.committed:
@@ -149,7 +145,7 @@ class Sender:
 
     def _pack(self, key: AttemptId, transfer: _Transfer, peer: bytes, now: float) -> bool:
         """Returns whether it stopped for lack of a credit or a slot."""
-        credits = self.layout.credits - sum(loan.peer == peer for loan in self._loans.values())
+        credits = self.layout.credits - sum(lease.peer == peer for lease in self._leases.values())
         for index, (lane, group) in enumerate(self.layout.lanes.items()):
             ready = transfer.ready[group]
             if lane.kind == "state" and ready < transfer.tokens:
@@ -162,16 +158,16 @@ class Sender:
                 credits -= 1
                 self._serial += 1
                 slot = self._free_slots.pop()
-                self._loans[self._serial] = _Lease(peer, key, slot, now + self._timeout_s)
+                self._leases[self._serial] = _Lease(peer, key, slot, now + self._timeout_s)
                 self._actions.append(Pack(peer, key, self._serial, slot, extent))
         return False
 
     def _expire(self, now: float) -> None:
-        for serial, loan in list(self._loans.items()):
-            if loan.deadline <= now:
+        for serial, lease in list(self._leases.items()):
+            if lease.deadline <= now:
                 # A late read of the slot gets other bytes, and fails its checksum.
-                self._free_slots.append(self._loans.pop(serial).slot)
-                self._fail(loan.key, "the decode worker did not take a frame in time", now)
+                self._free_slots.append(self._leases.pop(serial).slot)
+                self._fail(lease.key, "the decode worker did not take a frame in time", now)
         for key, transfer in list(self._transfers.items()):
             if transfer.deadline is not None and transfer.deadline <= now:
                 awaited = "acknowledge" if transfer.committed else "ask for"

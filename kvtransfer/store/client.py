@@ -1,7 +1,7 @@
-"""A prefill worker's use of the pool, as a state machine: events and the time in, actions out.
+"""A worker's use of the KV store, as a state machine: events and the time in, actions out.
 
-One order is under way at a time. Lookups go first, then the fetch, then publishing. Whoever waits
-for a lookup or a fetch is told its end, whatever the store does.
+One operation is under way at a time. Lookups go first, then the fetch, then publishing. Whoever
+waits for a lookup or a fetch is told its end, whatever the store does.
 """
 
 import logging
@@ -20,27 +20,27 @@ from kvtransfer.store.cost_model import FetchCostModel
 from kvtransfer.store.layout import StoreLayout
 from kvtransfer.store.ops import (
     OUTAGES,
-    Call,
     CopyIn,
     CopyOut,
     ErrorKind,
     Find,
     Get,
-    Order,
     Outcome,
     Probe,
     Put,
     Remove,
+    StoreCall,
+    StoreOp,
 )
 
 log = logging.getLogger(__name__)
 
-_PROBE_S = 1.0  # When idle, so that it is seldom a request that finds the pool down.
+_PROBE_S = 1.0  # An idle worker probes, so that it is seldom a request that finds the store down.
 _FIRST_RETRY_S, _LAST_RETRY_S = 0.25, 2.0
 
 
 class Found(msgspec.Struct, frozen=True):
-    """A lookup has ended. The pool has this many of its leading blocks."""
+    """A lookup has ended. The store has this many of its leading blocks."""
 
     key: AttemptId
     blocks: int
@@ -53,29 +53,29 @@ class Landed(msgspec.Struct, frozen=True):
 
 
 class FetchEnded(msgspec.Struct, frozen=True):
-    """Nothing more is written to its blocks."""
+    """Nothing more is written to the fetch's blocks."""
 
 
-Action = Order | Found | Landed | FetchEnded
+Action = StoreOp | Found | Landed | FetchEnded
 _Then = Callable[[Outcome, float], None]
 
 
 @dataclass
 class _Fetch:
-    hashes: Sequence[bytes]  # Those still to come, as are the blocks.
+    hashes: Sequence[bytes]  # These and the blocks are still to come.
     blocks: tuple[int, ...]
     is_copying: bool = False
 
 
 @dataclass
 class _Offer:
-    hashes: Sequence[bytes]  # Those still to go.
-    is_checked: bool = False  # The pool lacks them all.
+    hashes: Sequence[bytes]  # These are still to go.
+    is_checked: bool = False  # The store lacks them all.
 
 
 @dataclass
 class _Job:
-    order: Order
+    op: StoreOp
     then: _Then
     started_at: float
     deadline: float | None
@@ -84,14 +84,14 @@ class _Job:
 class StoreClient:
     def __init__(self, settings: WorkerSettings, cache: BlockPool, counters: StoreCounters) -> None:
         assert settings.kv_pool is not None
-        self.shape = StoreLayout(settings)
-        self.speeds = FetchCostModel(settings.engine.capacity.block_size)
+        self.layout = StoreLayout(settings)
+        self.costs = FetchCostModel(settings.engine.capacity.block_size)
         self._access, self._cache, self._counters = settings.kv_pool, cache, counters
-        self._most_pending = settings.engine.capacity.blocks  # More cannot be in the cache.
+        self._most_pending = cache.size  # More cannot be in the cache.
         counters.failures = dict.fromkeys(get_args(ErrorKind), 0)
         self._lookups: dict[AttemptId, Sequence[bytes]] = {}
         self._fetch: _Fetch | None = None
-        self._suspects: list[bytes] = []
+        self._corrupt: list[bytes] = []
         self._offers: deque[_Offer] = deque()
         self._copying_out: tuple[Sequence[bytes], list[int]] | None = None
         self._job: _Job | None = None
@@ -99,7 +99,7 @@ class StoreClient:
         self._actions: list[Action] = []
 
     def look_up(self, key: AttemptId, hashes: Sequence[bytes], now: float) -> bool:
-        """Whether it is worth waiting for a Found."""
+        """Returns whether it is worth waiting for a Found."""
         if not self._counters.is_up:
             self._counters.skipped_as_down += 1
         elif self._is_worth(len(hashes), now):
@@ -110,7 +110,7 @@ class StoreClient:
         self._lookups.pop(key, None)
 
     def fetch(self, hashes: Sequence[bytes], blocks: tuple[int, ...]) -> None:
-        """One at a time. Nothing else may use `blocks` until FetchEnded."""
+        """Starts the one fetch. Nothing else may use `blocks` until FetchEnded."""
         self._fetch = _Fetch(hashes, blocks)
 
     def end_fetch(self) -> None:
@@ -122,13 +122,13 @@ class StoreClient:
             self._actions.append(FetchEnded())
 
     def offer(self, hashes: Sequence[bytes]) -> None:
-        """Blocks of the prefix cache. None is held: one that is evicted first is dropped."""
+        """Publishes cached blocks. None is pinned, so one that is evicted first is dropped."""
         self._offers.append(_Offer(hashes))
         while self._pending() > self._most_pending:
             self._drop(self._offers[0])
 
     def finish(self, outcome: Outcome, now: float) -> None:
-        """Takes the outcome of the order that is under way."""
+        """Takes the outcome of the operation that is under way."""
         assert self._job is not None
         job, self._job = self._job, None
         if outcome.trouble in OUTAGES:
@@ -138,15 +138,15 @@ class StoreClient:
             self._counters.failures[outcome.trouble] += 1
         if self._counters.is_up:
             self._probe_at = now + _PROBE_S
-        if isinstance(job.order, Probe) and self._counters.is_up:
-            self.speeds.called(now - job.started_at)
+        if isinstance(job.op, Probe) and self._counters.is_up:
+            self.costs.called(now - job.started_at)
         job.then(outcome, now)
 
     def poll(self, now: float) -> list[Action]:
         """Must follow whatever may evict a block, before that block can be cached again."""
         self._check_copy_out()
         if (job := self._job) and job.deadline is not None and now >= job.deadline:
-            # No other order follows until its outcome has come: the buffer may be in use.
+            # No other operation follows until its outcome has come: the buffer may be in use.
             job.deadline, job.then = None, lambda *_: None
             self._go_down(Outcome((), "timeout", "it did not answer in time"), now)
         if self._fetch and not self._counters.is_up:
@@ -164,22 +164,22 @@ class StoreClient:
             self.end_fetch()
         if self._fetch:
             return self._get(self._fetch, now)
-        if self._suspects:
-            suspects, self._suspects = self._suspects, []
-            return self._start(Remove(suspects), lambda *_: None, now)
+        if self._corrupt:
+            corrupt, self._corrupt = self._corrupt, []
+            return self._start(Remove(corrupt), lambda *_: None, now)
         while self._offers and self._counters.is_up and not self._job:
             self._publish(self._offers[0], now)
         if not self._job and now >= self._probe_at:
             self._start(Probe(), self._come_up, now)
 
-    def _start(self, order: Order, then: _Then, now: float) -> None:
-        # A copy is this worker's own work, and nobody waits for a pool that is down.
-        is_timed = isinstance(order, Call) and self._counters.is_up
-        self._job = _Job(order, then, now, now + self._access.timeout_s if is_timed else None)
-        self._actions.append(order)
+    def _start(self, op: StoreOp, then: _Then, now: float) -> None:
+        # A copy is this worker's own work, and nobody waits for a store that is down.
+        is_timed = isinstance(op, StoreCall) and self._counters.is_up
+        self._job = _Job(op, then, now, now + self._access.timeout_s if is_timed else None)
+        self._actions.append(op)
 
     def _is_worth(self, blocks: int, now: float) -> bool:
-        is_worth = self._access.always_fetch or self.speeds.fetching_wins(blocks, now)
+        is_worth = self._access.always_fetch or self.costs.fetching_wins(blocks, now)
         self._counters.skipped_as_slower += not is_worth
         return is_worth
 
@@ -191,7 +191,7 @@ class StoreClient:
         self._start(Find(self._lookups[key]), found, now)
 
     def _get(self, fetch: _Fetch, started_at: float) -> None:
-        piece = fetch.hashes[: self.shape.piece_blocks]
+        piece = fetch.hashes[: self.layout.piece_blocks]
 
         def got(outcome: Outcome, now: float) -> None:
             count = outcome.leading(len(piece))
@@ -199,7 +199,7 @@ class StoreClient:
                 # The rest is computed and published again anyway. Finding its damage piece by
                 # piece would take a request for each.
                 log.warning("the pool holds a corrupt block, so the rest of its prompt is removed")
-                self._suspects += fetch.hashes[count:]
+                self._corrupt += fetch.hashes[count:]
             if fetch is not self._fetch:
                 return
             if not count:
@@ -210,8 +210,8 @@ class StoreClient:
 
         def copied(count: int, now: float) -> None:
             fetch.blocks, fetch.is_copying = fetch.blocks[count:], False
-            self.speeds.fetched(count, now - started_at, now)
-            self._counters.fetched_bytes += count * self.shape.block_bytes
+            self.costs.fetched(count, now - started_at, now)
+            self._counters.fetched_bytes += count * self.layout.block_bytes
             self._actions.append(Landed(count))
             if not fetch.hashes:
                 self.end_fetch()
@@ -220,7 +220,7 @@ class StoreClient:
 
     def _publish(self, offer: _Offer, now: float) -> None:
         def checked(outcome: Outcome, now: float) -> None:
-            if offer.hashes:  # Or it has been dropped meanwhile.
+            if offer.hashes:  # Otherwise it has been dropped meanwhile.
                 offer.hashes = [offer.hashes[place] for place in outcome.missing]
                 offer.is_checked = True
 
@@ -234,14 +234,14 @@ class StoreClient:
 
         def put(outcome: Outcome, now: float) -> None:
             stored = len(blocks) - len(outcome.missing)
-            self._counters.published_bytes += stored * self.shape.block_bytes
+            self._counters.published_bytes += stored * self.layout.block_bytes
             offer.hashes = offer.hashes[stored:]
             if outcome.missing:  # What follows a gap could never be fetched.
                 self._drop(offer)
 
         if offer.hashes and not offer.is_checked:
             self._start(Find(offer.hashes), checked, now)
-        elif blocks := self._cache.find(offer.hashes[: self.shape.piece_blocks]):
+        elif blocks := self._cache.find(offer.hashes[: self.layout.piece_blocks]):
             self._copying_out = offer.hashes[: len(blocks)], blocks
             self._start(CopyOut(tuple(blocks)), copied, now)
         else:
@@ -273,7 +273,7 @@ class StoreClient:
         self._counters.is_up = False
         self._probe_at, self._retry_s = now + self._retry_s, min(2 * self._retry_s, _LAST_RETRY_S)
         self._actions += [Found(key, 0) for key in self._lookups]
-        self._lookups, self._suspects = {}, []
-        # The others wait for the pool. This one may have lost its start, or be the cause.
+        self._lookups, self._corrupt = {}, []
+        # The others wait for the store. This one may have lost its start, or be the cause.
         if self._offers and self._offers[0].is_checked:
             self._drop(self._offers[0])

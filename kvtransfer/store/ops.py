@@ -1,4 +1,4 @@
-"""What each rank of a prefill worker is told to do with the pool, one order at a time.
+"""What each rank of a prefill worker is told to do with the KV store, one operation at a time.
 
 Blocks pass through a rank's landing buffer: CopyOut then Put, or Get then CopyIn. So the store
 never reads or writes the cache, and only the two copies name its blocks.
@@ -9,55 +9,15 @@ from typing import Literal
 
 import msgspec
 
-# After the first two, the pool is left alone until a probe succeeds.
+from engine.scheduling.events import Op
+
 ErrorKind = Literal["timeout", "error", "corrupt", "full"]
+# After one of these, the store is left alone until a probe succeeds.
 OUTAGES: tuple[ErrorKind, ...] = ("timeout", "error")
 
 
-class Call(msgspec.Struct, frozen=True, tag=True):
-    """To the store."""
-
-    hashes: Sequence[bytes] = ()
-
-
-class Probe(Call, frozen=True):
-    """Reads the holder's beacon, which takes both master and holder. Connects first if need be."""
-
-
-class Find(Call, frozen=True):
-    """It also makes what it finds the last to be evicted."""
-
-
-class Get(Call, frozen=True):
-    pass
-
-
-class Put(Call, frozen=True):
-    pass
-
-
-class Remove(Call, frozen=True):
-    pass
-
-
-class Copy(msgspec.Struct, frozen=True, tag=True):
-    blocks: tuple[int, ...]
-
-
-class CopyIn(Copy, frozen=True):
-    pass
-
-
-class CopyOut(Copy, frozen=True):
-    pass
-
-
-StoreCall = Probe | Find | Get | Put | Remove
-Order = StoreCall | CopyIn | CopyOut
-
-
 class Outcome(msgspec.Struct, frozen=True):
-    missing: tuple[int, ...] = ()  # The places, in rising order, of the hashes that it failed for.
+    missing: tuple[int, ...] = ()  # It failed for the hashes at these rising indices.
     trouble: ErrorKind | None = None
     detail: str = ""
 
@@ -71,5 +31,49 @@ class Outcome(msgspec.Struct, frozen=True):
         return cls(missing, worst.trouble, worst.detail)
 
     def leading(self, total: int) -> int:
-        """A block is of no use without all those before it."""
+        """Counts the blocks before the first gap, since the others are of no use."""
         return self.missing[0] if self.missing else total
+
+
+class _Call(Op, frozen=True):
+    result_type = Outcome
+
+    hashes: Sequence[bytes] = ()
+
+
+class Probe(_Call, frozen=True):
+    """Reads the health key, which needs the master and the segment server. It connects first."""
+
+
+class Find(_Call, frozen=True):
+    """Looks for blocks, and makes those that it finds the last to be evicted."""
+
+
+class Get(_Call, frozen=True):
+    pass
+
+
+class Put(_Call, frozen=True):
+    pass
+
+
+class Remove(_Call, frozen=True):
+    pass
+
+
+class _Copy(Op, frozen=True):
+    result_type = Outcome
+
+    blocks: tuple[int, ...]
+
+
+class CopyIn(_Copy, frozen=True):
+    pass
+
+
+class CopyOut(_Copy, frozen=True):
+    pass
+
+
+StoreCall = Probe | Find | Get | Put | Remove
+StoreOp = StoreCall | CopyIn | CopyOut

@@ -42,13 +42,16 @@ def test_padding_rows_spare_a_pool_that_is_full_to_its_last_block(stepper, oracl
     assert engine.counters.preemptions == 0
 
 
-def test_a_one_token_prompt_is_prefill_and_a_decode_step_is_one_native_call(stepper, monkeypatch):
+@pytest.mark.parametrize("more", [{}, {"repetition_penalty": 1.1, "min_p": 0.05}])
+def test_a_one_token_prompt_is_prefill_and_a_decode_step_is_one_native_call(
+    stepper, monkeypatch, more
+):
     engine, calls, run = stepper(), [], _kernels.run
     monkeypatch.setattr(_kernels, "run", lambda *arguments: calls.append(run(*arguments)))
-    engine.generate([([5], 1)], temperature=0.8, top_k=20, top_p=0.9)
+    engine.generate([([5], 1)], temperature=0.8, top_k=20, top_p=0.9, **more)
     eager_calls = len(calls)
     assert (engine.counters.graph_steps, engine.counters.eager_steps) == (0, 0)
-    engine.generate([([5], 7)], temperature=0.8, top_k=20, top_p=0.9)
+    engine.generate([([5], 7)], temperature=0.8, top_k=20, top_p=0.9, **more)
     assert (engine.counters.graph_steps, len(calls)) == (6, 2 * eager_calls + 6)
 
 

@@ -1,4 +1,4 @@
-"""What the scheduler guesses, and when it does not, with a script in the model's place."""
+"""What the scheduler drafts, and when it does not, with a script in the model's place."""
 
 import random
 from collections import deque
@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from cluster.config.schema import DecodeConfig, SpeculativeConfig
 from cluster.planning.graphs import capture_sizes, speculative_tokens
 from decode.buckets import Buckets
-from decode.scheduler import DecodeScheduler
-from decode.speculation.suffix import Suffixes
+from decode.policy import DecodePolicy
+from decode.speculation.suffix import SuffixDrafter
 from engine.errors import ConfigError
 from engine.models.hf_config import describe_model
 from engine.protocol.messages import (
@@ -24,6 +24,7 @@ from engine.protocol.messages import (
 )
 from engine.scheduling.block_pool import BlockPool
 from engine.scheduling.output import StepResult
+from engine.scheduling.scheduler import Scheduler
 from tests.support.models import engine_settings
 
 PASSAGE = list(range(1000, 1200))
@@ -38,7 +39,9 @@ class Scripted:
         options = {"speculative_tokens": 3, "max_num_batched_tokens": 1 << 16} | options
         self.settings = engine_settings(tiny, capacity or Capacity(8192, 16, 256), **options)
         self.counters, self.pool = Counters(), BlockPool(self.settings.capacity.blocks)
-        self.scheduler = DecodeScheduler(self.settings, self.pool, self.counters)
+        self.scheduler = Scheduler(
+            self.settings, self.pool, self.counters, DecodePolicy(self.settings)
+        )
         self.steps, self.overlaps = [], []  # Of decode rows alone.
         self._texts, self._outputs, self._plans = {}, {}, deque()
 
@@ -72,7 +75,7 @@ class Scripted:
         while self.plan():
             self.record()
         assert self._outputs == {key: answer for key, (_, answer) in self._texts.items()}
-        assert self.pool.held == 0 and not self.scheduler._speculation._suffixes
+        assert self.pool.held == 0 and not self.scheduler.policy.speculation._drafters
         return self
 
     def _sample(self, row):
@@ -83,18 +86,18 @@ class Scripted:
             yield answer[first + ahead] if holds else 0
 
 
-def guess(tokens, count=3):
-    suffixes = Suffixes(tokens)
-    suffixes.index(len(tokens))
-    assert suffixes.follow()
-    return suffixes.guess(count)[0]
+def draft_after(tokens, count=3):
+    drafter = SuffixDrafter(tokens)
+    drafter.index(len(tokens))
+    assert drafter.catch_up()
+    return drafter.propose(count)[0]
 
 
 def test_the_longest_match_wins_and_then_the_latest():
-    assert guess([1, 2, 3, 10, 11, 12, 2, 3, 20, 21, 22, 1, 2, 3]) == [10, 11, 12]
-    assert guess([1, 2, 3, 10, 11, 12, 2, 3, 20, 21, 22, 2, 3]) == [20, 21, 22]
-    assert guess([9, 1, 2, 1, 2], 5) == [1, 2, 1, 2, 1]
-    assert guess([1, 2, 3, 2]) == guess([7]) == []
+    assert draft_after([1, 2, 3, 10, 11, 12, 2, 3, 20, 21, 22, 1, 2, 3]) == [10, 11, 12]
+    assert draft_after([1, 2, 3, 10, 11, 12, 2, 3, 20, 21, 22, 2, 3]) == [20, 21, 22]
+    assert draft_after([9, 1, 2, 1, 2], 5) == [1, 2, 1, 2, 1]
+    assert draft_after([1, 2, 3, 2]) == draft_after([7]) == []
 
 
 @pytest.mark.parametrize("overlaps", [False, True])
@@ -125,15 +128,15 @@ def test_it_backs_off_while_matches_mislead_and_comes_back_when_they_hold(tiny):
 
 
 def test_drafts_thin_out_as_the_batch_grows_and_a_full_one_has_none(tiny):
-    def share_guessed(rows, **options):
+    def share_drafted(rows, **options):
         engine = Scripted(tiny, **options)
         for _ in range(rows):
             engine.add(PASSAGE, PASSAGE[:60])
         return engine.run().counters.spec_draft_tokens / (rows * 60)
 
-    assert share_guessed(1) > share_guessed(6) > share_guessed(16) == 0
-    assert share_guessed(32, backend="triton") > 0.5
-    assert share_guessed(256, backend="triton") == 0
+    assert share_drafted(1) > share_drafted(6) > share_drafted(16) == 0
+    assert share_drafted(32, backend="triton") > 0.5
+    assert share_drafted(256, backend="triton") == 0
 
 
 def test_a_long_prompt_is_indexed_a_part_at_a_time(tiny):
@@ -183,7 +186,7 @@ def test_no_row_is_planned_on_a_draft_that_has_lost_its_match(tiny):
     assert not any(row.assumes for plan in engine.steps for row in plan.rows)
 
 
-def test_a_sample_that_fails_after_a_guess_is_drawn_again(tiny):
+def test_a_sample_that_fails_after_a_draft_token_is_drawn_again(tiny):
     engine = drafting(tiny, PASSAGE[20:100])
     engine.record()
     engine.plan()

@@ -68,9 +68,9 @@ def test_min_tokens_holds_off_every_stop_token_until_then(engine):
             assert (len(output), output[-1]) == (least + 1, 5)
 
 
-def test_logprobs_are_the_models_own_whatever_steers_the_choice(engine, oracle):
-    steered = {"temperature": 1.5, "frequency_penalty": 1.0, "logit_bias": ((9, 4.0),)}
-    outputs = engine.generate(REQUESTS, logprobs=3, prompt_logprobs=2, **steered)
+def test_logprobs_are_the_models_own_whatever_changes_the_choice(engine, oracle):
+    processed = {"temperature": 1.5, "frequency_penalty": 1.0, "logit_bias": ((9, 4.0),)}
+    outputs = engine.generate(REQUESTS, logprobs=3, prompt_logprobs=2, **processed)
     assert engine.counters.preemptions
     for (prompt, _), output, tokens in zip(REQUESTS, outputs, engine.tokens, strict=True):
         assert [token.prompt_logprobs is None for token in tokens] == [False] + [True] * 29
@@ -120,7 +120,8 @@ def test_a_grammar_that_leads_nowhere_fails_its_own_row_alone(engine, oracle):
     grammar = 'start: "ab" loop\nloop: loop'
     for name, params in (("lost", SamplingParams(9, grammar=grammar)), ("ok", SamplingParams(9))):
         sequence = engine.scheduler.add(AttemptId(name), ResumeRecord((1, 2), params), False)
-        sequence.matcher = engine.grammars.matcher(grammar) if params.grammar else None
+        if params.grammar:
+            sequence.use_grammar(engine.grammars.matcher(grammar))
     engine.scheduler.admit()
     while plan := engine.scheduler.schedule():
         engine.scheduler.record(engine.graphs.start(plan)())

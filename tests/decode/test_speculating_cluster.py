@@ -2,12 +2,10 @@
 
 import itertools
 import json
-import os
-import signal
 
 from engine.protocol.messages import Capacity
-from tests.support.clusters import Cluster
 from tests.support.models import engine_settings
+from tests.support.plain import PlainCluster
 from tests.support.stepping import Stepper
 
 SETTINGS = {
@@ -27,16 +25,15 @@ def test_answers_stay_the_same_with_a_schema_and_through_a_workers_death(tiny, t
     plain = Stepper(engine_settings(tiny, Capacity(256, 16, 1), max_model_len=4096))
     [expected] = plain.generate([([1, 2], 1200)], logit_bias=(BIAS,), **SEEDED)
     assert 40 < sum(token != BIAS[0] for token in expected) < 400
-    with Cluster(tmp_path, tiny, SETTINGS).up() as cluster:
+    with PlainCluster(tmp_path, tiny, SETTINGS).up() as cluster:
         [choice] = cluster.complete("Flags", 400, guided_json=FLAGS, ignore_eos=False)["choices"]
         flags = json.loads(choice["text"])
         assert len(flags) == 20 and set(flags) <= {"enabled", "off"}
         assert cluster.settled("kvbaton_spec_accepted_tokens_total") > 20
 
-        pid = cluster.pid("decode-0")
         stream = cluster.stream([1, 2], 1200, logit_bias=dict([BIAS]), **SEEDED)
         tokens = list(itertools.islice(stream, 30))
-        os.kill(pid, signal.SIGKILL)
+        cluster.restart("decode-0")
         assert tokens + list(stream) == expected
         assert cluster.metric("kvbaton_requests_resumed_total", cause="worker_lost") == 1
         accepted = cluster.settled("kvbaton_spec_accepted_tokens_total")

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from decode.speculation import budget
-from engine.backends.interface import BackendOptions
+from engine.backends.base import BackendOptions
 from engine.protocol.messages import Capacity
 from engine.sampling.grammar import GrammarError, Grammars
 from tests.support.engine_client import connected_client, generate
-from tests.support.lagging import LaggingBackend
+from tests.support.lagging import lagging_backend
 from tests.support.models import (
     EOS,
     SECOND_EOS,
@@ -43,10 +43,10 @@ class Seer:
     def index(self, most):
         return 0
 
-    def follow(self):
+    def catch_up(self):
         return True
 
-    def guess(self, count):
+    def propose(self, count):
         places = range(len(self._tokens), len(self._tokens) + count)
         text = self._text + [0] * (count + 2)
         return [text[at] ^ (at % 7 == 0) for at in places], [self.chance] * count
@@ -54,7 +54,7 @@ class Seer:
 
 def foresee(monkeypatch, prompts, answers):
     texts = [prompt + answer for prompt, answer in zip(prompts, answers, strict=True)]
-    monkeypatch.setattr(budget, "Suffixes", functools.partial(Seer, texts))
+    monkeypatch.setattr(budget, "DRAFTERS", {"suffix": functools.partial(Seer, texts)})
     monkeypatch.setattr(budget, "_free_tokens", lambda settings: 64)
     return texts
 
@@ -119,13 +119,13 @@ def test_so_is_the_answer_whatever_runs_the_step(compare, options):
 
 
 def test_a_device_that_runs_behind_the_host_gets_its_tokens_fed_forward(compare):
-    device = LaggingBackend(BackendOptions(torch.float32))
+    device = lagging_backend(BackendOptions(torch.float32))
     assert compare(backend="reference", device=device).counters.eager_steps == 0
 
 
-@pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_moe"])
-def test_latent_attention_and_experts_verify_too(compare, checkpoint, family):
-    assert compare(folder=checkpoint(family)[0]).counters.eager_steps == 0
+@pytest.mark.parametrize("architecture", ["deepseek_v3", "qwen3_moe"])
+def test_latent_attention_and_experts_verify_too(compare, checkpoint, architecture):
+    assert compare(folder=checkpoint(architecture)[0]).counters.eager_steps == 0
 
 
 def test_a_further_rank_follows_drafts_after_a_real_handoff(checkpoint, monkeypatch, tmp_path):
@@ -158,16 +158,16 @@ def test_a_preempted_answer_resumes_the_same(compare):
     assert compare({"temperature": 1.0}, capacity=TIGHT).counters.preemptions
 
 
-def test_the_prefix_cache_gets_no_rejected_guess(compare, oracle):
+def test_the_prefix_cache_gets_no_rejected_draft(compare, oracle):
     engine = compare()
-    engine.scheduler._speculation = None
+    engine.scheduler.policy.speculation = None
     turns = [([*text, 1], 3) for text in engine.texts]
     assert engine.generate(turns) == [oracle.greedy(*turn) for turn in turns]
     assert [tokens[0].cached_tokens for tokens in engine.tokens] == [40, 40, 44]
 
 
 @pytest.mark.parametrize("min_tokens", [0, 40])
-def test_a_grammar_is_followed_through_right_wrong_and_forbidden_guesses(compare, min_tokens):
+def test_a_grammar_is_followed_through_right_wrong_and_forbidden_drafts(compare, min_tokens):
     sampling = {"grammar": "start: /[a-z]{9}-(yes|no)-[0-9]{12}é/", "temperature": 1.0} | STOPS
     engine = compare(sampling | {"min_tokens": min_tokens}, capacity=TIGHT)
     assert all(tokens[-1].finish_reason == "stop" for tokens in engine.tokens)
@@ -180,7 +180,7 @@ def test_a_grammar_that_cannot_be_rolled_back_goes_on_without_drafts(compare):
     assert engine.counters.spec_draft_tokens <= 2 * 3 * len(REQUESTS)
 
 
-def test_a_dead_end_fails_a_guide_only_once_the_answer_gets_there():
+def test_a_dead_end_fails_a_matcher_only_once_the_answer_gets_there():
     a, b, c = byte_tokenizer().convert_tokens_to_ids(list("abc"))
     grammars = Grammars(tokenizer_source())
     spared, lost = (grammars.matcher('start: "a" ("b" loop | "cc")\nloop: loop') for _ in range(2))

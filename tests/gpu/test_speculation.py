@@ -5,8 +5,8 @@ import torch
 from msgspec.structs import replace
 
 from decode.graphs import GraphRunner
-from engine.backends.interface import BackendOptions
-from engine.backends.triton.backend import TritonBackend
+from engine.backends.base import BackendOptions
+from engine.backends.triton.backend import triton_backend
 from engine.protocol.messages import AttemptId, Capacity, Counters, SamplingParams
 from engine.runner.model_runner import ModelRunner
 from engine.scheduling.output import Row, SchedulerOutput
@@ -16,10 +16,18 @@ from tests.support.models import Oracle, engine_settings, write_checkpoint
 from tests.support.stepping import Stepper
 
 
-def drafting(start, drafted):
+def drafting(request_row, start, drafted):
     blocks, token_ids = tuple(range(1, 257)), [5] * (1 + drafted)
     return Row(
-        AttemptId(""), start, token_ids, blocks, False, SamplingParams(9), 1, drafted=drafted
+        AttemptId(""),
+        start,
+        token_ids,
+        blocks,
+        False,
+        SamplingParams(9),
+        1,
+        request_row,
+        drafted=drafted,
     )
 
 
@@ -28,15 +36,17 @@ def test_a_step_launches_what_its_capture_did_whatever_its_drafts(model):
     sizes = {"capacity": Capacity(4096, 16, 4), "max_model_len": 4096, "max_num_batched_tokens": 16}
     settings = replace(REHEARSAL.engine(0, model=model, **sizes), speculative_tokens=3)
     device, counters = WatchedDevice(), Counters()
-    runner = ModelRunner(settings, TritonBackend(BackendOptions(torch.bfloat16), device))
-    workspaces = {name: len(made) for name, made in runner.backend._workspaces.items()}
+    runner = ModelRunner(settings, triton_backend(BackendOptions(torch.bfloat16), device))
+    workspaces = {name: len(made) for name, made in runner.runtime.workspaces.items()}
     graphs = GraphRunner(runner, [16], counters)
     at_capture = device.runs[1]  # Four rows of four tokens. Eight rows of two came before.
     for drafts in ([3, 3, 3, 3], [3, 1, 2], [0, 2]):
-        graphs.start(SchedulerOutput(tuple(map(drafting, [4000, 15, 700, 64], drafts))))
+        graphs.start(
+            SchedulerOutput.of([*map(drafting, range(1, 5), [4000, 15, 700, 64], drafts)], 16)
+        )
         assert device.runs[-1] == at_capture
     assert counters.eager_steps == 0
-    assert workspaces == {name: len(made) for name, made in runner.backend._workspaces.items()}
+    assert workspaces == {name: len(made) for name, made in runner.runtime.workspaces.items()}
 
 
 def test_uneven_drafts_get_transformers_scores(tmp_path):

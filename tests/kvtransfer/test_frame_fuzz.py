@@ -1,13 +1,12 @@
 """A peer that has the cluster's secret may still send nonsense. Neither end may act on it."""
 
 import random
-from unittest.mock import Mock
 
 import msgspec
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from decode.core import DecodeCore
+from decode.policy import DecodePolicy
 from engine.models.spec import KVSpec
 from engine.protocol.address import Address
 from engine.protocol.messages import (
@@ -22,6 +21,9 @@ from engine.protocol.messages import (
     Token,
     Tokens,
 )
+from engine.scheduling.core import EngineCore
+from engine.scheduling.events import Call, CallEnded, Received, RunStep, Send
+from kvtransfer.handoff.connectors import ReceiveConnector
 from kvtransfer.handoff.layout import Extent
 from kvtransfer.handoff.protocol import (
     Abort,
@@ -163,19 +165,19 @@ def test_prefill_reads_only_what_it_has_computed_and_gets_its_slots_back(script,
 @example(VOCABULARY)
 def test_a_commits_token_reaches_the_model_only_if_it_is_in_the_vocabulary(token_id):
     worker_settings = Shape(random.Random(0)).settings("decode", "decode")
-    process = Mock(settings=worker_settings, epoch="decode", counters=Counters(), scrub=None)
-    process.fetch.side_effect = lambda peer, frame, data, size, landed: landed(data, lambda: None)
-    process.unpack.side_effect = lambda data, frame, blocks, then: then(True)
-    role = DecodeCore(process, FINGERPRINT)
-    role.take(b"router", Poll(), 0)
-    record = ResumeRecord((1,), SamplingParams(9))
-    role.take(b"router", Decode(KEY, record, Source(PREFILL, "epoch")), 0)
-    role.turn(0)
-    for layer in range(LAYERS):
-        frame = Frame(KEY, "epoch", layer, Extent(layer, layer + 1, 0, 1, 0, HEADS), 0)
-        role.take_from(PREFILL, frame, b"bytes", 0)
-    role.take_from(PREFILL, Commit(KEY, "epoch", Token(KEY, 0, token_id)), None, 0)
-    role.turn(0)
+    policy = DecodePolicy(worker_settings.engine)
+    core = EngineCore(worker_settings, "decode", 9, Counters(), policy)
+    core.add_connector(ReceiveConnector(core, FINGERPRINT))
+    request = Decode(KEY, ResumeRecord((1,), SamplingParams(9)), Source(PREFILL, "epoch"))
+    core.step([Received(b"router", Poll()), Received(b"router", request)], 0)
+    extents = [Extent(layer, layer + 1, 0, 1, 0, HEADS) for layer in range(LAYERS)]
+    messages = [Frame(KEY, "epoch", serial, extent, 0) for serial, extent in enumerate(extents)]
+    messages.append(Commit(KEY, "epoch", Token(KEY, 0, token_id)))
+    events, actions = [Received(PREFILL, message, b"bytes") for message in messages], []
+    while events:  # Every fetch and every copy succeeds.
+        actions += (latest := core.step(events, 0))
+        events = [CallEnded(a.then, True) for a in latest if isinstance(a, Call) and a.then]
     is_known = 0 <= token_id < VOCABULARY
-    assert isinstance(process.send.call_args.args[1], Tokens if is_known else Returned)
-    assert process.run.called == bool(role.pool.held) == is_known
+    [told] = [a.message for a in actions if isinstance(a, Send) and a.peer == b"router"]
+    assert isinstance(told, Tokens if is_known else Returned)
+    assert any(isinstance(a, RunStep) for a in actions) == bool(core.pool.held) == is_known

@@ -8,7 +8,7 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from engine.backends.interface import BackendOptions
+from engine.backends.base import BackendOptions
 from engine.config import Shard, TransferSettings, WorkerSettings
 from engine.protocol.address import Address
 from engine.protocol.kv_store import StoreAccess
@@ -24,7 +24,7 @@ from kvtransfer.store.ops import Find, Get, Outcome, Probe, Put, Remove
 from kvtransfer.store.spawn import spawn
 from tests.support import needs
 from tests.support.clusters import eventually, free_ports, is_free, paused
-from tests.support.lagging import LaggingBackend
+from tests.support.lagging import lagging_backend
 from tests.support.models import engine_settings
 
 BLOCK = 4
@@ -38,7 +38,7 @@ class Pool:
         self._start(stack, "master", MasterSettings(self.master, self.master.shifted(1)))
         eventually(lambda: not is_free(base))
         memory = StoreSettings(self.master, "127.0.0.1", base + 2, base + 19, SIZE_BYTES)
-        self.holder, link = self._start(stack, "holder", memory)
+        self.segment_server, link = self._start(stack, "segment_server", memory)
         link.recv_bytes()
 
     def settings(self, engine, timeout_s=10, secret=""):
@@ -81,7 +81,7 @@ def test_a_value_is_one_whole_block_whatever_it_was_put_with(pool, checkpoint, f
     is_lagging = backend == "lagging"
     engine = engine_of(checkpoint(family)[0], backend="reference" if is_lagging else backend)
     runner = ModelRunner(
-        engine, LaggingBackend(BackendOptions(torch.float32)) if is_lagging else None
+        engine, lagging_backend(BackendOptions(torch.float32)) if is_lagging else None
     )
     shape = StoreLayout(settings := pool.settings(engine))
 
@@ -95,7 +95,7 @@ def test_a_value_is_one_whole_block_whatever_it_was_put_with(pool, checkpoint, f
             range(BLOCK * len(blocks)),
             shape.heads,
         )
-        runner.streams.mark()()
+        runner.runtime.record_event()()
         return frame
 
     kv_of(*range(1, 9), becomes=torch.randn(8 * shape.part_bytes // 4))
@@ -134,11 +134,14 @@ def test_a_sound_value_under_another_key_is_corrupt(pool, tiny):
         new_hashes(2),
         StoreLayout(settings := pool.settings(engine_of(tiny))).value_bytes,
     )
-    with link_to(settings) as link, open(f"/proc/{pool.holder.pid}/mem", "r+b", 0) as memory:
+    with (
+        link_to(settings) as link,
+        open(f"/proc/{pool.segment_server.pid}/mem", "r+b", 0) as memory,
+    ):
         link.buffer[: 2 * size] = os.urandom(2 * size)
         assert link.call(Put(hashes)) == Outcome()
         first, second = link.buffer[:size], link.buffer[size : 2 * size]
-        assert overwrite(memory, pool.holder.pid, second, first)
+        assert overwrite(memory, pool.segment_server.pid, second, first)
         assert link.call(Get(hashes)) == Outcome((1,), "corrupt")
 
 
@@ -161,7 +164,7 @@ def test_a_full_store_evicts_the_oldest_for_a_write_and_refuses_when_all_is_in_u
         for piece in pieces:
             eventually(lambda piece=piece: link.call(Put(piece)) == Outcome())
         assert link.call(Find(pieces[0])).missing and not link.call(Find(pieces[-1])).missing
-        assert link.call(Probe()) == Outcome()  # The beacon is never evicted.
+        assert link.call(Probe()) == Outcome()  # The health key is never evicted.
         in_use = []
 
         def is_refused():
@@ -175,36 +178,40 @@ def test_a_full_store_evicts_the_oldest_for_a_write_and_refuses_when_all_is_in_u
         link.call(Remove(in_use))
 
 
-def test_a_read_from_a_frozen_holder_ends_with_its_courier_and_never_lands(pool, tiny):
+def test_a_read_from_a_frozen_segment_server_ends_with_its_client_process_and_never_lands(
+    pool, tiny
+):
     hashes, others = new_hashes(1), set(psutil.Process().children())
     with link_to(pool.settings(engine_of(tiny), timeout_s=0.5)) as link:
         link.buffer[:4] = b"late"
         eventually(lambda: link.call(Put(hashes)) == Outcome())
         link.buffer[:4] = b"live"
-        [courier] = set(psutil.Process().children()) - others
-        with paused(pool.holder.pid):
-            eventually(lambda: psutil.Process(pool.holder.pid).status() == psutil.STATUS_STOPPED)
+        [client] = set(psutil.Process().children()) - others
+        with paused(pool.segment_server.pid):
+            eventually(
+                lambda: psutil.Process(pool.segment_server.pid).status() == psutil.STATUS_STOPPED
+            )
             assert link.call(Get(hashes)).trouble == "timeout"
-        assert not courier.is_running()
+        assert not client.is_running()
         eventually(lambda: link.call(Find(hashes)) == Outcome())
         assert link.buffer[:4] == b"live"
         eventually(lambda: link.call(Probe()) == Outcome())
 
 
-def test_a_frozen_courier_is_replaced_even_in_the_middle_of_a_long_call(pool, tiny):
+def test_a_frozen_client_process_is_replaced_even_in_the_middle_of_a_long_call(pool, tiny):
     others = set(psutil.Process().children())
     with link_to(pool.settings(engine_of(tiny), timeout_s=0.5)) as link:
         eventually(lambda: link.call(Probe()) == Outcome())
-        [courier] = set(psutil.Process().children()) - others
-        courier.suspend()
-        eventually(lambda: courier.status() == psutil.STATUS_STOPPED)
+        [client] = set(psutil.Process().children()) - others
+        client.suspend()
+        eventually(lambda: client.status() == psutil.STATUS_STOPPED)
         assert link.call(Find(new_hashes(1) * 30_000)).trouble == "error"
-        assert not courier.is_running()
+        assert not client.is_running()
 
 
-def test_no_courier_is_started_for_a_dead_master(pool, tiny, monkeypatch):
+def test_no_client_process_is_started_for_a_dead_master(pool, tiny, monkeypatch):
     settings = pool.settings(engine_of(tiny))
     nowhere = replace(settings.kv_pool, master=pool.master.shifted(99))
-    monkeypatch.delattr("kvtransfer.store.courier_link.spawn")
+    monkeypatch.delattr("kvtransfer.store.client_handle.spawn")
     with link_to(replace(settings, kv_pool=nowhere)) as link:
         assert "ConnectionRefusedError" in link.call(Probe()).detail

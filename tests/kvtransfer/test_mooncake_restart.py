@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from engine.config import MooncakeSettings
+from engine.config import TransportSettings
 from engine.worker.loop_queue import LoopQueue
 from kvtransfer.handoff.protocol import Remote
 from kvtransfer.transports.mooncake import MooncakeTransport
@@ -18,10 +18,10 @@ from tests.support.hosts import two_hosts
 
 PEER = """
 import ctypes, sys
-from engine.config import MooncakeSettings
+from engine.config import TransportSettings
 from kvtransfer.transports.mooncake_setup import start_engine
 data = ctypes.create_string_buffer(bytes([int(sys.argv[1])]) * 4096)
-engine, address = start_engine("127.0.0.1", MooncakeSettings(20000, 20002))
+engine, address = start_engine("127.0.0.1", TransportSettings("mooncake", 20000, 20002))
 engine.register_memory(ctypes.addressof(data), 4096)
 print(address, ctypes.addressof(data), flush=True)
 sys.stdin.read()
@@ -60,6 +60,8 @@ def test_ten_restarts_on_three_ports():
 
 if __name__ == "__main__":
     loop_queue, slots = LoopQueue(), torch.zeros(2, 4096, dtype=torch.uint8)
-    transport = MooncakeTransport(slots, "127.0.0.1", MooncakeSettings(21000, 21099), loop_queue)
+    transport = MooncakeTransport(
+        slots, "127.0.0.1", TransportSettings("mooncake", 21000, 21099), loop_queue
+    )
     segments = [read_from_a_new_peer(transport, loop_queue, start) for start in range(1, 12)]
     assert len(set(segments)) <= 3

@@ -1,4 +1,4 @@
-"""Every family, and every pairing of degrees, through a real handoff in float32."""
+"""Every family, and every pairing of TP sizes, through a real handoff in float32."""
 
 import asyncio
 import itertools

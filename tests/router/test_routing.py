@@ -68,12 +68,12 @@ class Cluster:
 
     def cache(self, name, tokens, salt="", model="model", skip=0):
         pool, parent = self.pools[name], root_hash(model, salt)
-        blocks, _ = pool.claim(len(tokens) // BLOCK)
+        blocks, _ = pool.allocate(len(tokens) // BLOCK)
         for index, block in enumerate(blocks):
             parent = chain_hash(parent, tokens[index * BLOCK :][:BLOCK])
             if not 0 < index <= skip:
-                pool.publish(block, parent)
-        pool.release(blocks)
+                pool.cache_block(block, parent)
+        pool.free(blocks)
         self.dispatcher.tokens(name, Tokens([], pool.changes()))
 
     def send(self, tokens, now=0, salt="", choices=1, **params):

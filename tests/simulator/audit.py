@@ -3,19 +3,29 @@
 from collections import Counter
 
 from engine.scheduling.block_pool import block_key
-from kvtransfer.handoff.layout import slot_shape
 from tests.simulator.world import require
 
 
 def blocks_are_conserved(worker):
     """Each block is empty, cached, or held once for each sequence that names it."""
-    pool, scheduler = worker.role.pool, worker.role.scheduler
+    pool, scheduler = worker.core.pool, worker.core.scheduler
     sequences = [*scheduler.running.values(), *scheduler._leaving]
     named = Counter([block for sequence in sequences for block in sequence.blocks])
-    require(pool._holders == dict(named), f"{worker.name}'s blocks and their holders differ")
+    require(pool._ref_counts == dict(named), f"{worker.name}'s blocks and their holders differ")
     blocks = sorted([*pool._empty, *pool._evictable, *named])
     every_block = list(range(1, worker.settings.engine.capacity.blocks + 1))
     require(blocks == every_block, f"{worker.name} has lost or doubled a block")
+    rows = sorted([*scheduler._free_rows, *(sequence.request_row for sequence in sequences)])
+    every_row = list(range(1, scheduler.capacity.max_num_seqs + 1))
+    require(rows == every_row, f"{worker.name} has lost or doubled a request row")
+
+
+def cached_blocks_are_final(worker):
+    size = worker.settings.engine.capacity.block_size
+    for sequence in worker.core.scheduler.running.values():
+        # Its last token has not been through the model, so a draft token may lie in that slot.
+        is_final = sequence.cached_blocks * size < len(sequence.tokens)
+        require(is_final, f"{sequence.key} has cached a block that may still change")
 
 
 def leftovers(supervisor):
@@ -26,7 +36,7 @@ def leftovers(supervisor):
     registry = router.registry
     yield from _named("the router", **router.holdings())
     for name, worker in supervisor.workers.items():
-        report, seen = worker.role.report(), registry.alive.get(name)
+        report, seen = worker.core.report(), registry.alive.get(name)
         if not seen or (seen.epoch, seen.session) != (report.epoch, report.session):
             yield f"the router does not know {name} as it is"
         elif not router.is_answered_by(name):
@@ -38,25 +48,34 @@ def leftovers(supervisor):
 
 def _cached_keys(worker):
     if worker.settings.engine.enable_prefix_caching:
-        return dict.fromkeys(map(block_key, worker.role.pool._block_of))
+        return dict.fromkeys(map(block_key, worker.core.pool._block_of))
 
 
 def _worker_leftovers(worker, report):
-    role = worker.role
+    scheduler, handoff = worker.core.scheduler, worker.handoff
     blocks_are_conserved(worker)
     yield from _named(
         worker.name,
         blocks=report.blocks_held,
         transfers=report.transfers_open,
-        sequences=role.scheduler.waiting or role.scheduler.running,
-        steps=role.scheduler.steps_in_flight,
+        sequences=scheduler.waiting or scheduler.running,
+        steps=scheduler.steps_in_flight,
     )
     if worker.settings.role == "prefill":
-        slots, _ = slot_shape(worker.settings)
-        is_whole = sorted(role._sender._free_slots) == list(range(slots))
-        yield from _named(worker.name, staging_slots=not is_whole, asks=role._sender._parked)
+        is_whole = sorted(handoff._sender._free_slots) == list(range(worker.slots))
+        yield from _named(
+            worker.name,
+            staging_slots=not is_whole,
+            asks=handoff._sender._parked,
+            unsent_frames=handoff._queue,
+        )
     else:
-        yield from _named(worker.name, landing_slots=worker.reads, sources=role._sources)
+        yield from _named(
+            worker.name,
+            landing_slots=worker.reads,
+            fetched_frames=worker.fetched,
+            sources=handoff._sources,
+        )
 
 
 def _named(owner, **held):

@@ -2,16 +2,24 @@
 
 import functools
 
-_SPELLS = (
-    *("delay", "damage", "reset", "corruption", "failed read", "late read"),
-    *("slow step", "slow copy", "damaged order", "damaged handoff"),
+SPELLS = (
+    "delay",
+    "damage",
+    "reset",
+    "corruption",
+    "failed read",
+    "late read",
+    "slow step",
+    "slow copy",
+    "damaged order",
+    "damaged handoff",
 )
 
 
 class Faults:
     def __init__(self, world, supervisor):
         self._world, self._chance, self._supervisor = world, world.chance, supervisor
-        self._kinds = {
+        self.kinds = {
             "crash": self._crash,
             "crash for good": functools.partial(self._crash, gives_up=True),
             "freeze": self._freeze,
@@ -24,10 +32,10 @@ class Faults:
             "cut link": self._cut,
             "hang-up": self._hang_up,
             "stalled client": self._stall,
-        } | {f"spell of {name}": functools.partial(self._spell, name) for name in _SPELLS}
+        } | {f"spell of {name}": functools.partial(self._spell, name) for name in SPELLS}
 
     def plan(self, duration_s):
-        weighted = [*self._kinds, "crash", "crash", "hang-up", "stalled client"]
+        weighted = [*self.kinds, "crash", "crash", "hang-up", "stalled client"]
         kinds = self._chance.sample(weighted, self._chance.choice([1, 2, 4, 8]))
         for _ in range(self._chance.choice([0, 3, 6, 10, 16])):
             self._world.after(
@@ -37,7 +45,7 @@ class Faults:
     def _inject(self, kind):
         """Each kind returns what it struck, or nothing if it found no victim."""
         self._world.note("FAULT", kind)
-        if victim := self._kinds[kind]():
+        if victim := self.kinds[kind]():
             self._world.note("FAULT", kind, "struck", victim)
             self._world.totals["faults", kind] += 1
 

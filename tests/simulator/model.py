@@ -38,6 +38,13 @@ class Cache:
     def __init__(self, layers, capacity):
         self._size = capacity.block_size
         self._layers = [[_SCRUBBED] * (capacity.tokens + self._size) for _ in range(layers)]
+        # As on a device, a request row keeps its block table from step to step.
+        self._tables = [[] for _ in range(1 + capacity.max_num_seqs)]
+
+    def update_tables(self, model_input):
+        for update in model_input.block_updates:
+            table = self._tables[model_input.request_rows[update.row]]
+            table[update.first : update.first + len(update.blocks)] = update.blocks
 
     def scrub(self, block):
         for values in self._layers:
@@ -45,14 +52,14 @@ class Cache:
 
     def write(self, layer, row, token_ids):
         values = self._layers[layer]
-        slots = self._slots(row.blocks, range(max(row.start - 1, 0), row.end))
+        slots = self._slots(self._tables[row.request_row], range(max(row.start - 1, 0), row.end))
         before = values[slots.pop(0)] if row.start else 1
         for slot, token_id in zip(slots, token_ids, strict=True):
             before = values[slot] = _value(layer, token_id, before)
 
     def sample(self, row, ahead):
-        """After so many of the row's guesses."""
-        slots = self._slots(row.blocks, range(row.end - row.drafted + ahead))
+        """Samples after so many of the row's draft tokens."""
+        slots = self._slots(self._tables[row.request_row], range(row.end - row.drafted + ahead))
         layers = [[values[slot] for slot in slots] for values in self._layers]
         return _sample(layers, (row.params.seed, row.key.choice), row.samples + ahead)
 

@@ -4,7 +4,7 @@ import random
 
 from msgspec.structs import replace
 
-from engine.config import EngineSettings, MooncakeSettings, TransferSettings, WorkerSettings
+from engine.config import EngineSettings, TransferSettings, TransportSettings, WorkerSettings
 from engine.protocol.address import Address
 from engine.protocol.messages import Capacity
 from gpucheck.shapes import dense_model
@@ -24,7 +24,7 @@ class Shape:
         self.max_backlog = pick([2, 5])
         self.router_timeout_s = pick([None, 6, 30])
         self._timeout_s = pick([1, 1, 2, 4])
-        self._mooncake = pick([None, MooncakeSettings(1, 2)])
+        self._transport = pick([TransportSettings(), TransportSettings("mooncake", 1, 2)])
         # Heads so many that a frame holds 4, 16 or 64 tokens.
         heads = pick([4096, 1024, 256])
         model = dense_model(self.layers, VOCABULARY, heads, heads, 32, "float32")
@@ -36,7 +36,7 @@ class Shape:
 
     def settings(self, engine_id, role):
         peers = max(1, self.replicas["decode" if role == "prefill" else "prefill"])
-        transfer = TransferSettings(peers, self._timeout_s, self._mooncake)
+        transfer = TransferSettings(peers, self._timeout_s, self._transport)
         return WorkerSettings(
             engine_id,
             role,
@@ -52,11 +52,12 @@ def _engine(chance, model):
     block_size, tokens = pick([1, 2, 3, 4, 8, 16]), pick([24, 32, 48, 96])
     return EngineSettings(
         model,
-        "stand-in",
+        "cpu",
         Capacity(-(-tokens // block_size), block_size, pick([1, 2, 4, 8, 8])),
         max_model_len=4096,
         max_num_batched_tokens=pick([4, 9, 16, 64]),
         enable_prefix_caching=chance.random() < 0.8,
+        poison_free_blocks=True,
         async_scheduling=chance.random() < 0.5,
     )
 

@@ -3,22 +3,41 @@ import subprocess
 import sys
 from collections import Counter
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
 from tests.simulator import planted
+from tests.simulator.faults import SPELLS, Faults
 from tests.simulator.router import watch_local_prefills
 from tests.simulator.run import SeedFailed, run_seed
 
 SEEDS = range(300)
+KINDS = {
+    "mishaps": {*SPELLS, "poisoning"},
+    "outcomes": {
+        "answered",
+        "hung up",
+        "its leader failed",
+        "the router died",
+        "429, queue full",
+        "500, logits not finite",
+        "500, lost two workers",
+        "500, poison",
+        "503, no decode worker in time",
+        "503, no decode worker to wait for",
+    },
+    "returned": {"error", "handoff", "paused", "preempted"},
+}
 
 
 def test_every_promise_holds_under_every_kind_of_fault(monkeypatch):
     verdicts = watch_local_prefills(monkeypatch)
     totals = sum(map(run_seed, SEEDS), Counter())
     # A kind that is no longer reached would pass unnoticed.
-    kinds = Counter(group for group, _ in totals)
-    assert kinds == {"faults": 22, "mishaps": 11, "outcomes": 10, "returned": 4, "run": 1}, totals
+    faults = set(Faults(Mock(), Mock()).kinds)
+    for group, names in (KINDS | {"faults": faults}).items():
+        assert {name for kind, name in totals if kind == group} == names, group
     assert totals["outcomes", "answered"] > 10 * len(SEEDS)
     assert verdicts.count(True) > 20
 
@@ -28,7 +47,7 @@ def test_every_promise_holds_under_every_kind_of_fault(monkeypatch):
     [
         (planted.copies_do_not_hold_blocks, "wrong token"),
         (planted.a_cancel_waits_for_the_handoff, "has blocks left"),
-        (planted.a_damaged_order_is_only_counted, "hangs"),
+        (planted.a_damaged_request_is_ignored, "hangs"),
     ],
 )
 def test_a_planted_bug_is_caught_and_its_seed_replays_it(plant, symptom, monkeypatch):

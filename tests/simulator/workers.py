@@ -1,22 +1,37 @@
-"""What stands in for prefill/worker.py and decode/worker.py, around the real roles."""
+"""Stands in for a worker's sockets, threads and model, around the real engine core."""
 
 import functools
 from collections import defaultdict, deque
 from types import SimpleNamespace
 
-from decode.core import DecodeCore
+from decode.policy import DecodePolicy
 from engine.protocol.messages import Counters
+from engine.scheduling.core import EngineCore
+from engine.scheduling.events import (
+    Call,
+    CallEnded,
+    CompileGrammar,
+    LayerCached,
+    PoisonBlock,
+    Received,
+    RunStep,
+    Send,
+    StepEnded,
+)
 from engine.scheduling.output import StepResult
+from kvtransfer.handoff.connectors import ReceiveConnector, SendConnector
 from kvtransfer.handoff.layout import slot_shape
-from kvtransfer.handoff.protocol import Fingerprint, Frame, Remote
-from prefill.core import PrefillCore
+from kvtransfer.handoff.ops import FetchFrame, Packed, PackFrame, ReleaseFrame, UnpackFrame
+from kvtransfer.handoff.protocol import Fingerprint, Remote
+from kvtransfer.transports.registry import transport_info
+from prefill.policy import PrefillPolicy
 from tests.simulator import audit
 from tests.simulator.model import Cache, checksum
 from tests.simulator.network import DAMAGED
 from tests.simulator.process import Lane, Process
 from tests.simulator.world import require
 
-_GUIDE = SimpleNamespace(can_look_ahead=True)
+_MATCHER = SimpleNamespace(can_look_ahead=True)
 
 
 class Worker(Process):
@@ -25,44 +40,103 @@ class Worker(Process):
         super().__init__(world, network)
         self.settings, self.name = settings, settings.engine_id
         self.epoch, self.counters = world.name(self.name), Counters()
-        self.peers = {}
+        self.peers, self._links = {}, {}
         self._shape, self._curses, self._on_poisoned = shape, curses, on_poisoned
         self._cache = Cache(shape.layers, settings.engine.capacity)
-        self.scrub = self._cache.scrub
         self._steps, self._copies, self._grammars = Lane(self), Lane(self), Lane(self)
+        self._events = []
         self._sampled = []  # It outlives a step, as the runner's buffer does.
-        self.role = self._make_role(Fingerprint.of(settings, "stand-in", "hash"))
+        self.staging = defaultdict(list)
+        self.slots, _ = slot_shape(settings)
+        self.reads = 0  # Each holds a landing slot.
+        self.fetched = {}
+        self._backlog = deque()
+        policy, connector = self.role
+        blocks = settings.engine.capacity.blocks
+        self.core = EngineCore(settings, self.epoch, blocks, self.counters, policy(settings.engine))
+        self.handoff = connector(self.core, Fingerprint.of(settings, "stand-in", "hash"))
+        self.core.add_connector(self.handoff)
         network.listen(settings.address, self)
 
     def turn(self):
-        self.role.turn(self.world.now)
+        events, self._events = self._events, []
+        for action in self.core.step(events, self.world.now):
+            match action:
+                case Send(peer, message, payload):
+                    self._send(peer, message, payload)
+                case RunStep(output, watched_layers):
+                    self._run(output, watched_layers)
+                case Call(_, op, then):
+                    self._call(op, functools.partial(self._reply, then))
+        if any(isinstance(event, StepEnded) for event in events):
+            audit.blocks_are_conserved(self)
+            audit.cached_blocks_are_final(self)
 
-    def take(self, peer, message):
-        self.world.note(self.name, "<-", peer, message)
-        if message is DAMAGED:
-            self.role.reject(peer, self.world.now)
-        else:
-            self.role.take(peer, message, self.world.now)
+    def take(self, peer, message, payload=None):
+        self.world.note(self.name, "<-", getattr(peer, "host", peer), message)
+        self._events.append(Received(peer, None if message is DAMAGED else message, payload))
 
-    def send(self, peer, message, payload=None):
-        if link := self.peers.get(peer):
-            link.reply(message, payload)
+    def _happens(self, event):
+        self.post(lambda: self._events.append(event))
 
-    def compile(self, record, then):
-        self._grammars.submit(self._step_s(), self.post, then, _GUIDE)
+    def _reply(self, then, result):
+        self._happens(CallEnded(then, result))
 
-    def _compute(self, plan, layers):
-        for row in plan.rows:
+    def _send(self, peer, message, payload):
+        if isinstance(peer, bytes | str):
+            if link := self.peers.get(peer):
+                link.reply(message, payload and payload())
+            return
+        if peer not in self._links:
+            self._links[peer] = self.dial(self.epoch, peer, functools.partial(self.take, peer))
+        self._links[peer].send(message)
+
+    def _call(self, op, reply):
+        match op:
+            case PoisonBlock(block):
+                self._cache.scrub(block)
+            case CompileGrammar():
+                self._grammars.submit(self._step_s(), reply, _MATCHER)
+            case PackFrame():
+                self._copies.submit(self._copy_s(), self._pack, op, reply)
+            case FetchFrame() if op.frame.remote:
+                self._backlog.append((op, reply))
+                self._start_reads()
+            case FetchFrame():
+                self._land(op, op.inline, reply)
+            case UnpackFrame():
+                self._copies.submit(self._copy_s(), self._unpack, op, reply)
+            case ReleaseFrame(fetch_id):
+                frame, _ = self.fetched.pop(fetch_id)
+                if frame.remote:
+                    self.reads -= 1
+                    self._start_reads()
+
+    def _run(self, output, watched_layers):
+        ends = sorted({*watched_layers, self._shape.layers - 1})
+        for first, last in zip([0, *(end + 1 for end in ends)], ends, strict=False):
+            layers, is_watched = range(first, last + 1), last in watched_layers
+            duration_s = self._step_s() / len(ends)
+            self._steps.submit(duration_s, self._compute, output, layers, is_watched)
+        sampling_s = self.world.about(self._shape.step_s / 4) if watched_layers else 0
+        self._steps.submit(sampling_s, self._sample, output)
+
+    def _compute(self, output, layers, is_watched):
+        if layers.start == 0:
+            self._cache.update_tables(output.model_input)
+        for row in output.rows:
             require(row.matcher or not row.params.grammar, f"{row.key} runs without its grammar")
             token_ids = row.token_ids
             if row.feed_row >= 0:
                 token_ids = [self._sampled[row.feed_row], *row.draft]
             for layer in layers:
                 self._cache.write(layer, row, token_ids)
+        if is_watched:
+            self._happens(LayerCached(output, layers[-1]))
 
-    def _end_step(self, plan, then):
+    def _sample(self, output):
         samples = []
-        for row in plan.rows:
+        for row in output.rows:
             for ahead in range(row.sample_count):
                 curse = self._curses.get((row.key.request_id, row.samples + ahead))
                 if curse == "poison":
@@ -70,17 +144,44 @@ class Worker(Process):
                     return
                 samples.append(-1 if curse == "nan" else self._cache.sample(row, ahead))
         self._sampled[: len(samples)] = samples
-        self.post(self._record, plan, then, samples)
+        self._happens(StepEnded(output, StepResult(samples), self._shape.step_s))
 
-    def _record(self, plan, then, samples):
-        self.role.timed(plan, self._shape.step_s)
-        then(StepResult(samples))
-        audit.blocks_are_conserved(self)
-        size = self.settings.engine.capacity.block_size
-        for sequence in self.role.scheduler.running.values():
-            # Its last token has not been through the model, so a guess may lie in that slot.
-            is_settled = sequence.published * size < len(sequence.tokens)
-            require(is_settled, f"{sequence.key} has published a block that may still change")
+    def _pack(self, op, reply):
+        data = self._cache.pack(op.location.blocks, op.extent)
+        self.staging[op.slot][: len(data)] = data
+        if transport_info(self.settings.transfer.transport.name).needs_landing_slots:
+            reply(Packed(checksum(data), Remote(self.name, op.slot)))
+        else:  # The slot is read when the frame is sent, as a view of it would be.
+            reply(Packed(checksum(data), None, lambda: self.staging[op.slot][: len(data)]))
+
+    def _start_reads(self):
+        while self._backlog and self.reads < self.slots:
+            self.reads += 1
+            # A late one outlasts its lease, and so finds another frame in the slot.
+            late_s = self.settings.transfer.timeout_s * self.world.befalls("late read")
+            self.world.after(late_s + self._copy_s(), self._read, *self._backlog.popleft())
+
+    def _read(self, op, reply):
+        frame, data = op.frame, None
+        size = len(frame.extent.layers) * len(frame.extent.tokens)
+        for owner in self.network.listeners.values():
+            if owner.name == frame.remote.segment:
+                data = (owner.staging[frame.remote.address] + [0] * size)[:size]
+        self._land(op, data, reply)
+
+    def _land(self, op, data, reply):
+        if data and self.world.befalls("failed read"):
+            data = None
+        if data and self.world.befalls("corruption"):
+            data[self.world.chance.randrange(len(data))] ^= 1
+        self.fetched[op.fetch_id] = op.frame, data
+        reply(data is not None)
+
+    def _unpack(self, op, reply):
+        frame, data = self.fetched[op.fetch_id]
+        if is_intact := checksum(data) == frame.checksum:
+            self._cache.unpack(data, op.location.blocks, frame.extent)
+        reply(is_intact)
 
     def _step_s(self):
         return self.world.about(0.8 if self.world.befalls("slow step") else self._shape.step_s)
@@ -90,103 +191,8 @@ class Worker(Process):
 
 
 class PrefillWorker(Worker):
-    def _make_role(self, fingerprint):
-        self.staging = defaultdict(list)
-        return PrefillCore(self, fingerprint)
-
-    def run(self, plan, then):
-        groups = self.role.layout.groups
-        for index in range(len(groups)):
-            self._steps.submit(self._step_s() / len(groups), self._compute_group, plan, index)
-        self._steps.submit(self.world.about(self._shape.step_s / 4), self._end_step, plan, then)
-
-    def offer(self, pack, room, packed):
-        self._copies.submit(self._copy_s(), self._pack, pack, room.blocks, packed)
-
-    def send_after_frames(self, peer, message):
-        self._copies.submit(0, self.post, self.send, peer, message)
-
-    def _compute_group(self, plan, index):
-        self._compute(plan, self.role.layout.groups[index])
-        self.post(self.role.announce, plan, index)
-
-    def _pack(self, pack, blocks, packed):
-        data = self._cache.pack(blocks, pack.extent)
-        self.staging[pack.slot][: len(data)] = data
-        remote = Remote(self.name, pack.slot) if self.settings.transfer.mooncake else None
-        frame = Frame(pack.key, self.epoch, pack.serial, pack.extent, checksum(data), remote)
-
-        def send():
-            packed()
-            self.send(pack.peer, frame, None if remote else self.staging[pack.slot][: len(data)])
-
-        self.post(send)
+    role = PrefillPolicy, SendConnector
 
 
 class DecodeWorker(Worker):
-    def _make_role(self, fingerprint):
-        self._links = {}
-        self.landing_slots, _ = slot_shape(self.settings)
-        self.reads = 0  # Each holds a landing slot.
-        self._backlog = deque()
-        return DecodeCore(self, fingerprint)
-
-    def run(self, plan, then):
-        self._steps.submit(self._step_s(), self._step, plan, then)
-
-    def send_to(self, source, message):
-        if source not in self._links:
-            take = functools.partial(self._take_from, source)
-            self._links[source] = self.dial(self.epoch, source, take)
-        self._links[source].send(message)
-
-    def fetch(self, source, frame, inline, size_bytes, landed):
-        if frame.remote:
-            self._backlog.append((frame, landed))
-            self._start_reads()
-        else:
-            landed(self._in_transit(inline), lambda: None)
-
-    def unpack(self, data, frame, room, then):
-        self._copies.submit(self._copy_s(), self._unpack, data, frame, room.blocks, then)
-
-    def _step(self, plan, then):
-        self._compute(plan, range(self._shape.layers))
-        self._end_step(plan, then)
-
-    def _take_from(self, source, message, payload):
-        self.world.note(self.name, "<-", source.host, message)
-        if message is DAMAGED:
-            self.role.reject(None, self.world.now)
-        else:
-            self.role.take_from(source, message, payload, self.world.now)
-
-    def _start_reads(self):
-        while self._backlog and self.reads < self.landing_slots:
-            self.reads += 1
-            # A late one outlasts its loan, and so finds another frame in the slot.
-            late_s = self.settings.transfer.timeout_s * self.world.befalls("late read")
-            self.world.after(late_s + self._copy_s(), self._read, *self._backlog.popleft())
-
-    def _read(self, frame, landed):
-        data, size = None, len(frame.extent.layers) * len(frame.extent.tokens)
-        for owner in self.network.listeners.values():
-            if owner.name == frame.remote.segment:
-                data = (owner.staging[frame.remote.address] + [0] * size)[:size]
-        self.post(landed, data and self._in_transit(data), self._end_read)
-
-    def _end_read(self):
-        self.reads -= 1
-        self._start_reads()
-
-    def _in_transit(self, data):
-        if self.world.befalls("failed read"):
-            return None
-        if self.world.befalls("corruption"):
-            data[self.world.chance.randrange(len(data))] ^= 1
-        return data
-
-    def _unpack(self, data, frame, blocks, then):
-        if is_intact := checksum(data) == frame.checksum:
-            self._cache.unpack(data, blocks, frame.extent)
-        self.post(then, is_intact)
+    role = DecodePolicy, ReceiveConnector

@@ -9,12 +9,13 @@ from cluster.bench.workloads import Request, scaled_to_fit, whole_conversations
 from cluster.sizing.blocks import block_hashes, single_cache_hits
 from cluster.sizing.simulation import Layout, Simulation
 from cluster.sizing.worker import Worker
-from decode.scheduler import DecodeScheduler
+from decode.policy import DecodePolicy
 from engine.protocol.messages import AttemptId, Capacity, Counters, ResumeRecord, SamplingParams
 from engine.scheduling.block_pool import BlockPool, block_keys
 from engine.scheduling.output import StepResult
+from engine.scheduling.scheduler import Scheduler
 from engine.scheduling.step_time import LinearTime, StepCurve
-from prefill.scheduler import PrefillScheduler
+from prefill.policy import PrefillPolicy
 from router.config import RoutingSettings
 from tests.support.models import engine_settings
 
@@ -119,8 +120,9 @@ def test_simulated_workers_take_the_steps_that_the_schedulers_would(
     simulate(costs, requests, Layout(1 - colocated, 1))
 
     settings = engine_settings(tiny, Capacity(400, 16, 16), max_num_batched_tokens=64)
-    kind = DecodeScheduler if colocated else PrefillScheduler
-    scheduler, real, plan = kind(settings, BlockPool(400), Counters()), [], None
+    policy = DecodePolicy if colocated else PrefillPolicy
+    scheduler = Scheduler(settings, BlockPool(400), Counters(), policy(settings))
+    real, plan = [], None
     for index, request in enumerate(requests):
         prompt = tuple(make_prompt(request, "", index, as_text=False))
         record = ResumeRecord(prompt, SamplingParams(request.output_tokens))

@@ -4,30 +4,33 @@ import contextlib
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-from decode import follower as decode
+from decode.__main__ import start_rank as start_decode
 from engine.config import Shard, TransferSettings, WorkerSettings
 from engine.protocol.address import Address
 from engine.protocol.messages import Capacity
-from prefill import follower as prefill
+from prefill.__main__ import start_rank as start_prefill
 from tests.support.clusters import free_ports
 from tests.support.models import engine_settings
+
+
+def start_rank(settings):
+    return {"prefill": start_prefill, "decode": start_decode}[settings.role](settings)
 
 
 @contextlib.contextmanager
 def workers_of(folder, tp_sizes, scratch, **options):
     """A prefill and a decode worker, each as a list of ranks. They differ in block size."""
-    base, roles = free_ports(), {"prefill": prefill, "decode": decode}
-    settings = []
+    base, settings = free_ports(), []
     for index, (role, block_size) in enumerate([("prefill", 16), ("decode", 8)]):
-        own = {"shard": Shard(0, tp_sizes[index]), "capture_sizes": (1, 4) * index}
-        engine = engine_settings(folder, Capacity(64, block_size, 4), **own | options)
         transfer = TransferSettings(1, peer_ranks=tp_sizes[1 - index])
-        first = WorkerSettings(
-            role, role, Address("127.0.0.1", base + 10 * index), engine, transfer
-        )
-        settings += [first.for_rank(r, str(scratch / role)) for r in range(tp_sizes[index])]
+        for rank in range(tp_sizes[index]):
+            shard = Shard(rank, tp_sizes[index], str(scratch / role))
+            own = {"shard": shard, "capture_sizes": (1, 4) if role == "decode" else ()}
+            engine = engine_settings(folder, Capacity(64, block_size, 4), **own | options)
+            address = Address("127.0.0.1", base + 10 * index + rank)
+            settings.append(WorkerSettings(role, role, address, engine, transfer))
     with ThreadPoolExecutor(len(settings)) as pool:
-        ranks = list(pool.map(lambda each: roles[each.role].start_rank(each), settings))
+        ranks = list(pool.map(start_rank, settings))
     threads = [threading.Thread(target=rank.serve, daemon=True) for rank in ranks]
     for thread in threads:
         thread.start()

@@ -1,16 +1,17 @@
-"""A decode scheduler and its model, stepped by hand without sockets or threads."""
+"""A decode worker's scheduler and its model, stepped by hand without sockets or threads."""
 
 from collections import deque
 
 import torch
 
 from decode.graphs import GraphRunner
-from decode.scheduler import DecodeScheduler
+from decode.policy import DecodePolicy
 from engine.protocol.messages import AttemptId, Counters, ResumeRecord, Returned, SamplingParams
 from engine.runner.model_runner import ModelRunner
 from engine.sampling.grammar import Grammars
 from engine.scheduling.block_pool import BlockPool
 from engine.scheduling.output import Row, SchedulerOutput
+from engine.scheduling.scheduler import Scheduler
 from tests.support.models import tokenizer_source
 
 
@@ -19,10 +20,9 @@ def logits_at(settings, token_ids, ends):
     runner, logits, blocks = ModelRunner(settings), [], tuple(range(16, 0, -1))
     runner.cache.fill(float("nan"))
     for start, end in zip([0, *ends], ends, strict=False):
-        row = Row(
-            AttemptId(""), start, token_ids[start:end], blocks, True, SamplingParams(1), 0, state=1
-        )
-        batch, _ = runner.inputs.views(*runner.inputs.fill(SchedulerOutput((row,))))
+        row = Row(AttemptId(""), start, token_ids[start:end], blocks, True, SamplingParams(1), 0, 1)
+        output = SchedulerOutput.of([row], settings.capacity.block_size)
+        batch = runner.inputs.batch(runner.fill(output))
         logits.append(runner.model.forward(batch, runner.cache.layers, lambda _: None).clone())
     return torch.cat(logits)
 
@@ -34,7 +34,7 @@ class Stepper:
         self.counters = Counters()
         self.graphs = GraphRunner(self.runner, settings.capture_sizes, self.counters)
         self.pool = BlockPool(settings.capacity.blocks, self.runner.cache.poison)
-        self.scheduler = DecodeScheduler(settings, self.pool, self.counters)
+        self.scheduler = Scheduler(settings, self.pool, self.counters, DecodePolicy(settings))
         self.grammars = Grammars(tokenizer_source())
         self.tokens = []  # Of the last `generate`, in full.
         self._depth = 2 if settings.async_scheduling else 1
@@ -43,17 +43,17 @@ class Stepper:
         """`requests` are (prompt, max_tokens). Preempted ones resume when another has ended."""
         outputs, self.tokens = [[] for _ in requests], [[] for _ in requests]
         queued, live, plans, attempt = list(range(len(requests))), 0, deque(), 0
-        has_room = True
+        has_capacity = True
         while queued or live or plans:
-            while queued and (has_room or not live):
+            while queued and (has_capacity or not live):
                 index, attempt, live = queued.pop(0), attempt + 1, live + 1
                 prompt, max_tokens = requests[index]
                 params = SamplingParams(max_tokens, **sampling)
                 record = ResumeRecord(tuple(prompt), params, tuple(outputs[index]))
                 sequence = self.scheduler.add(AttemptId(str(index), attempt), record, False)
                 if params.grammar:
-                    sequence.matcher = self.grammars.matcher(params.grammar, record.output_ids)
-            has_room = False
+                    sequence.use_grammar(self.grammars.matcher(params.grammar, record.output_ids))
+            has_capacity = False
             self.scheduler.admit()
             while len(plans) < self._depth and (plan := self.scheduler.schedule()):
                 plans.append(self.graphs.start(plan))
@@ -70,6 +70,6 @@ class Stepper:
                     outputs[index].append(news.token_id)
                     self.tokens[index].append(news)
                     if news.finish_reason:
-                        live, has_room = live - 1, True
+                        live, has_capacity = live - 1, True
         assert self.pool.held == 0
         return outputs

@@ -3,14 +3,15 @@
 from engine.protocol.messages import AttemptId, Capacity, Counters, ResumeRecord, SamplingParams
 from engine.scheduling.block_pool import BlockPool
 from engine.scheduling.output import StepResult
-from prefill.scheduler import PrefillScheduler
+from engine.scheduling.scheduler import Scheduler
+from prefill.policy import PrefillPolicy
 from tests.support.models import engine_settings, random_prompt
 
 
 class Worker:
     def __init__(self, model, blocks=200):
         settings = engine_settings(model, Capacity(blocks, 16, 16), max_num_batched_tokens=64)
-        self.scheduler = PrefillScheduler(settings, BlockPool(blocks), Counters())
+        self.scheduler = Scheduler(settings, BlockPool(blocks), Counters(), PrefillPolicy(settings))
 
     def add(self, name, size, prefix=()):
         record = ResumeRecord((*prefix, *random_prompt(size, name)), SamplingParams(1))

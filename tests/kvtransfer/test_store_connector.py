@@ -1,4 +1,4 @@
-"""What a prefill worker does with the shared pool, on virtual time. No model or store runs.
+"""What a prefill worker does with the KV store, on virtual time. No model or store runs.
 
 A block's stand-in KV is the tuple of all tokens up to its end. Each step checks the KV before it.
 """
@@ -23,10 +23,20 @@ from engine.protocol.messages import (
     SamplingParams,
     Tokens,
 )
+from engine.scheduling.core import EngineCore
+from engine.scheduling.events import (
+    Call,
+    CallEnded,
+    PoisonBlock,
+    Received,
+    RunStep,
+    Send,
+    StepEnded,
+)
 from engine.scheduling.output import StepResult
-from kvtransfer.handoff.protocol import Fingerprint
+from kvtransfer.store.connector import StoreConnector
 from kvtransfer.store.ops import CopyIn, CopyOut, Find, Get, Outcome, Probe, Put, Remove
-from prefill.kv_store_core import PoolRole
+from prefill.policy import PrefillPolicy
 from tests.support.models import engine_settings, random_prompt
 
 BLOCK, BLOCK_BYTES = 16, 16 * 1536
@@ -35,8 +45,6 @@ CORRUPT = "corrupt"
 
 
 class Worker:
-    epoch = "epoch"
-
     def __init__(self, engine, store, always_fetch):
         access = StoreAccess(POOL_BYTES, Address("", 0), 0, 0, always_fetch=always_fetch)
         self.settings = WorkerSettings(
@@ -44,31 +52,31 @@ class Worker:
         )
         self.counters, self.store, self.store_room = Counters(), store, float("inf")
         self.kv, self.buffer, self.prompts, self.cached = {}, [], {}, {}
-        self.steps, self.order, self.history = deque(), None, []
+        self.steps, self.op, self.history = deque(), None, []
         self.now, self.token_s, self.block_s = 0.0, 1e-3, 1e-3
-        self.role = PoolRole(self, Fingerprint.of(self.settings, "zmq", "xxh3"))
+        blocks, policy = engine.capacity.blocks, PrefillPolicy(engine)
+        self.core = EngineCore(self.settings, "epoch", blocks, self.counters, policy)
+        self.core.add_connector(StoreConnector(self.core, is_up=False))
         self.counts = self.counters.pool
         self.take(Poll())
         self.settle()
 
-    def scrub(self, block):
-        self.kv.pop(block, None)
-
-    def send(self, peer, message):
-        for token in message.tokens if isinstance(message, Tokens) else ():
-            self.cached[token.key.request_id] = token.cached_tokens
-
-    def run(self, plan, then):
-        self.steps.append((plan, then))
-
-    def order_pool(self, order, then):
-        assert self.order is None
-        self.order = order, then
-        self.history.append(type(order))
+    def happen(self, *events):
+        for action in self.core.step(events, self.now):
+            match action:
+                case Call(op=PoisonBlock(block)):
+                    self.kv.pop(block, None)
+                case Call(_, op, then):
+                    assert self.op is None
+                    self.op = op, then
+                    self.history.append(type(op))
+                case RunStep(output):
+                    self.steps.append(output)
+                case Send(message=Tokens(tokens)):
+                    self.cached |= {token.key.request_id: token.cached_tokens for token in tokens}
 
     def take(self, message):
-        self.role.take(b"router", message, self.now)
-        self.role.turn(self.now)
+        self.happen(Received(b"router", message))
 
     def add(self, name, prompt, salt="", **params):
         self.prompts[name] = salt, *prompt
@@ -77,36 +85,36 @@ class Worker:
 
     def wait(self, seconds):
         self.now += seconds
-        self.role.turn(self.now)
+        self.happen()
 
     def step(self):
-        plan, then = self.steps.popleft()
+        plan = self.steps.popleft()
         for row in plan.rows:
             for index, block in enumerate(row.blocks[: -(-row.end // BLOCK)]):
                 right = self.prompts[row.key.request_id][: 1 + min(row.end, (index + 1) * BLOCK)]
                 if index < row.start // BLOCK:
                     assert self.kv[block] == right
                 self.kv[block] = right
-        self.role.timed(plan, self.token_s * sum(len(row.token_ids) for row in plan.rows))
         scores = {row.key: [] for row in plan.rows}
-        then(StepResult([0] * sum(row.sample_count for row in plan.rows), prompt_logprobs=scores))
-        self.wait(0)
+        result = StepResult(
+            [0] * sum(row.sample_count for row in plan.rows), prompt_logprobs=scores
+        )
+        self.happen(StepEnded(plan, result, self.token_s * plan.tokens))
 
     def answer(self, outcome=None):
-        (order, then), self.order = self.order, None
-        then(outcome or self._carry_out(order), self.now)
-        self.wait(0)
+        (order, then), self.op = self.op, None
+        self.happen(CallEnded(then, outcome or self._carry_out(order)))
 
     def answer_until(self, kind, count=1):
         """Leaves that order under way."""
-        start = len(self.history) - bool(self.order)
+        start = len(self.history) - bool(self.op)
         while self.history[start:].count(kind) < count:
-            self.answer() if self.order else self.step()
+            self.answer() if self.op else self.step()
 
     def settle(self):
-        while self.order or self.steps:
-            self.answer() if self.order else self.step()
-        assert self.role.pool.held == 0
+        while self.op or self.steps:
+            self.answer() if self.op else self.step()
+        assert self.core.pool.held == 0
         assert not (self.counts.is_up and self.counts.pending_blocks)
 
     def serve(self, prompt, **options):
@@ -140,7 +148,9 @@ class Worker:
 
 @pytest.fixture(scope="module")
 def engine(tiny):
-    return engine_settings(tiny, Capacity(100, BLOCK, 8), max_num_batched_tokens=64)
+    return engine_settings(
+        tiny, Capacity(100, BLOCK, 8), max_num_batched_tokens=64, poison_free_blocks=True
+    )
 
 
 @pytest.fixture
@@ -216,8 +226,8 @@ def test_a_pooled_prompt_passes_a_shorter_one_and_steps_go_on_during_its_fetch(p
     pooled.add("pooled", PROMPT)
     pooled.answer()
     pooled.step()
-    assert isinstance(pooled.order[0], Get) and pooled.steps
-    while pooled.order:
+    assert isinstance(pooled.op[0], Get) and pooled.steps
+    while pooled.op:
         pooled.answer()
     pooled.settle()
     assert list(pooled.cached) == ["pooled", "cold"]
@@ -228,7 +238,7 @@ def test_a_cancel_frees_blocks_as_soon_as_no_copy_names_them(pooled, during, hel
     pooled.add("a", PROMPT)
     pooled.answer_until(during)
     pooled.take(Cancel(AttemptId("a")))
-    assert pooled.role.pool.held == held
+    assert pooled.core.pool.held == held
     orders = len(pooled.history)
     pooled.settle()
     assert (pooled.history[orders:], pooled.cached, pooled.counts.hit_tokens) == ([], {}, 0)
@@ -249,11 +259,11 @@ def test_a_silent_pool_costs_one_timeout_and_is_skipped_until_it_answers(
     assert pooled.cached == {"a": cached, "b": 0}
     assert (pooled.counts.is_up, pooled.counts.failures["timeout"]) == (False, 1)
     pooled.answer()  # Too late.
-    assert pooled.order is None
+    assert pooled.op is None
     pooled.wait(0.3)
     pooled.answer(Outcome((), "error"))
     pooled.wait(0.3)
-    assert pooled.order is None
+    assert pooled.op is None
     pooled.wait(0.3)
     pooled.answer()
     assert (pooled.counts.is_up, pooled.counts.skipped_as_down) == (True, 1)
@@ -261,7 +271,7 @@ def test_a_silent_pool_costs_one_timeout_and_is_skipped_until_it_answers(
 
 def test_an_idle_worker_notices_an_outage_and_publishes_after_it(start, store):
     (worker := start()).wait(1.1)
-    assert isinstance(worker.order[0], Probe)
+    assert isinstance(worker.op[0], Probe)
     worker.answer(Outcome((), "error"))
     assert (worker.counts.is_up, worker.counts.failures["error"]) == (False, 1)
     worker.serve(PROMPT)
@@ -289,10 +299,10 @@ def test_publishing_waits_for_the_first_token_and_holds_no_block(start):
     (worker := start()).add("a", PROMPT)
     worker.answer()
     while worker.steps:
-        assert worker.order is None
+        assert worker.op is None
         worker.step()
     worker.answer_until(CopyOut)
-    assert (worker.role.pool.held, worker.counts.pending_blocks) == (0, 12)
+    assert (worker.core.pool.held, worker.counts.pending_blocks) == (0, 12)
 
 
 def test_a_prompt_that_crowds_the_cache_is_published_as_it_is_computed(start, store):
@@ -306,7 +316,7 @@ def test_a_prompt_that_crowds_the_cache_is_published_as_it_is_computed(start, st
 def test_a_block_that_is_evicted_during_its_copy_is_not_published(start, store):
     (worker := start(blocks=2)).add("a", PROMPT[:20])
     worker.answer_until(CopyOut)
-    [block] = worker.order[0].blocks
+    [block] = worker.op[0].blocks
     # The last two share a step, so the last evicts the block, and then caches it in the same place.
     for name, prompt in {"b": [1], "c": [2], "d": PROMPT[:16]}.items():
         worker.add(name, prompt)
@@ -353,9 +363,9 @@ def test_any_order_of_events_ends_every_request_with_the_right_kv(start, store):
                     del store[damaged]
             elif roll < 0.18:
                 worker.wait(chance.choice([0.3, 1.1]))
-            elif roll < 0.2 and worker.order and not isinstance(worker.order[0], CopyIn | CopyOut):
+            elif roll < 0.2 and worker.op and not isinstance(worker.op[0], CopyIn | CopyOut):
                 worker.answer(Outcome((), "error"))
-            elif roll < 0.7 and worker.order:
+            elif roll < 0.7 and worker.op:
                 worker.answer()
             elif worker.steps:
                 worker.step()

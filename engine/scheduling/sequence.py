@@ -1,0 +1,97 @@
+"""One attempt at a request, as a worker holds it."""
+
+from array import array
+
+from engine.protocol.messages import AttemptId, Logprob, ResumeRecord
+from engine.scheduling.block_pool import chain_hash
+from engine.scheduling.output import SCRATCH_ROW, GrammarMatcher, KVLocation, Row
+
+
+class Sequence:
+    def __init__(
+        self, key: AttemptId, record: ResumeRecord, remote_kv: bool, root_hash: bytes, arrived: int
+    ) -> None:
+        self.key = key
+        self.record = record
+        self.remote_kv = remote_kv  # Its KV cache is yet to be sent, or yet to arrive.
+        self.arrived = arrived  # The worker's count of prefilled tokens then: a clock for ageing.
+        self.tokens = [*record.prompt_ids, *record.output_ids]
+        self.prefill_end = len(self.tokens)
+        self.request_row = SCRATCH_ROW  # It gets its own when it is admitted.
+        # Steps in flight refer to this array, so it is replaced and never changed in place.
+        self.blocks = array("i")
+        self.cached_blocks = 0  # Leading blocks that the prefix cache has been offered.
+        self.cached_tokens = 0  # Tokens that it did not have to compute.
+        self.planned = 0  # Tokens whose KV is written, or will be by a step in flight.
+        self.pins = 0  # Steps in flight and copies that name its blocks.
+        self.feed_row = -1  # The index of its last sample, among those of its latest step.
+        self.draft: list[int] = []  # The draft tokens that end its latest row.
+        self.assumes: list[int] = []  # See Row.
+        self.matcher: GrammarMatcher | None = None
+        self.awaits_grammar = bool(record.params.grammar)
+        self.prompt_logprobs: list[Logprob] | None = [] if record.scores_prompt else None
+        self._prompt_end = len(record.prompt_ids)
+        self._has_penalty = record.params.has_penalty
+        self._hashes = [root_hash]  # Entry n names the first n blocks.
+        # These say what its request row holds, once the steps in flight have run.
+        self._known_blocks = 0
+        self._counted_tokens = 0
+        self._has_sampled = False
+
+    @property
+    def location(self) -> KVLocation:
+        return KVLocation(tuple(self.blocks), self.request_row)
+
+    def output_position(self, token_index: int) -> int:
+        return token_index - self._prompt_end
+
+    def use_grammar(self, matcher: GrammarMatcher) -> None:
+        self.matcher, self.awaits_grammar = matcher, False
+
+    def add_blocks(self, blocks: list[int]) -> None:
+        self.blocks = self.blocks + array("i", blocks)
+
+    def keep_blocks(self, count: int) -> "array[int]":
+        """Keeps so many leading blocks, and returns the others."""
+        self.blocks, dropped = self.blocks[:count], self.blocks[count:]
+        self._known_blocks = min(self._known_blocks, count)
+        return dropped
+
+    def block_hash(self, index: int, block_size: int) -> bytes:
+        hashes = self._hashes
+        for block in range(len(hashes) - 1, index + 1):
+            tokens = self.tokens[block * block_size : (block + 1) * block_size]
+            hashes.append(chain_hash(hashes[-1], tokens))
+        return hashes[index + 1]
+
+    def next_row(self, count: int) -> Row:
+        """Plans `count` more tokens and the draft. The row must then be run, in its turn."""
+        start, end = self.planned, self.planned + count
+        is_known, is_prefill = start < len(self.tokens), start < self.prefill_end
+        samples = end - self._prompt_end if end >= self.prefill_end else None
+        history: list[int] | tuple[()] = ()
+        if self._has_penalty and samples is not None:
+            history = self.tokens[self._counted_tokens : end - 1 if samples else end]
+            self._counted_tokens += len(history)
+        is_scored = is_prefill and self.prompt_logprobs is not None
+        row = Row(
+            key=self.key,
+            start=start,
+            token_ids=(self.tokens[start:end] if is_known else [0]) + self.draft,
+            blocks=self.blocks,
+            is_prefill=is_prefill,
+            params=self.record.params,
+            samples=samples,
+            request_row=self.request_row,
+            known_blocks=self._known_blocks,
+            is_first_sample=not self._has_sampled,
+            history=history,
+            feed_row=-1 if is_known else self.feed_row,
+            matcher=self.matcher,
+            targets=self.record.prompt_ids[start + 1 : end + 1] if is_scored else (),
+            drafted=len(self.draft),
+            assumes=self.assumes,
+        )
+        self.planned = end + len(self.draft)
+        self._known_blocks, self._has_sampled = len(self.blocks), samples is not None
+        return row

@@ -1,0 +1,34 @@
+"""Compiles requests' grammars on a thread of their own, beside the steps."""
+
+import contextlib
+
+from engine.sampling.grammar import GrammarError, GrammarMatcher, Grammars
+from engine.scheduling.events import CompileGrammar
+from engine.worker.rank import Endpoint, Operations, Rank, Reply
+from engine.worker.serial_executor import SerialExecutor
+
+
+class GrammarEndpoint(Endpoint):
+    def __init__(self, rank: Rank, is_preloaded: bool) -> None:
+        """A worker with streams preloads the tokenizer, since a later load would stall them."""
+        self._grammars = Grammars(rank.settings.tokenizer)
+        if is_preloaded:
+            with contextlib.suppress(GrammarError):  # The router refuses grammars then.
+                _ = self._grammars.tokenizer
+        self._compiler = SerialExecutor("grammars", rank.loop_queue, may_wait=True)
+
+    @property
+    def operations(self) -> Operations:
+        return {CompileGrammar: self._compile}
+
+    def close(self) -> None:
+        self._compiler.close()
+
+    def _compile(self, op: CompileGrammar, reply: Reply) -> None:
+        def make() -> GrammarMatcher | str:
+            try:
+                return self._grammars.matcher(op.grammar, op.output_ids)
+            except GrammarError as error:
+                return str(error)
+
+        self._compiler.submit(make, reply)

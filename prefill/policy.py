@@ -1,0 +1,39 @@
+"""How a prefill worker fills a step: with chunks of prompts, the short prompts first."""
+
+from engine.config import EngineSettings
+from engine.protocol.messages import AttemptId
+from engine.scheduling.policy import chunk_budget
+from engine.scheduling.scheduler import Scheduler
+from engine.scheduling.sequence import Sequence
+
+
+class PrefillPolicy:
+    decodes = False
+
+    def __init__(self, settings: EngineSettings) -> None:
+        self._max_tokens = settings.max_num_batched_tokens
+
+    def admit(self, scheduler: Scheduler) -> None:
+        """Admits nothing early, so that a prompt can reuse what the one before it caches."""
+
+    def choose(self, scheduler: Scheduler) -> list[tuple[Sequence, int]]:
+        chosen, scheduled, is_admitting = [], 0, True
+        sequences = [*scheduler.running.values(), *scheduler.waiting.values()]
+        for sequence in scheduler.short_first(sequences):
+            budget = chunk_budget(self._max_tokens, scheduled, self.decodes)
+            if budget <= 0:
+                break
+            if scheduler.is_held_back(sequence):
+                continue
+            if sequence.key in scheduler.waiting:
+                # No prompt passes one that lacks blocks, or small ones could keep it out forever.
+                is_admitting = is_admitting and scheduler.allocate(sequence, sequence.prefill_end)
+                if not is_admitting or scheduler.is_held_back(sequence):
+                    continue
+            count = min(sequence.prefill_end - sequence.planned, budget)
+            chosen.append((sequence, count))
+            scheduled += count
+        return chosen
+
+    def forget(self, key: AttemptId) -> None:
+        """Does nothing, since this policy keeps nothing for a sequence."""
