@@ -126,29 +126,20 @@ def rotary_write(
     pair = tl.arange(0, HALF)[None, :]
     inside = head < HEADS + 2 * KV_HEADS
     rotates = head < HEADS + KV_HEADS
-    start = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * HEAD_SIZE
-    at = start + pair
+    at = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * HEAD_SIZE + pair
     plain_low = tl.load(at, inside, 0.0)
     plain_high = tl.load(at + HALF, inside, 0.0)
-    angles = cos_sin + tl.load(positions + token).to(tl.int64) * ROTARY + pair
-    if ROTARY == HEAD_SIZE:
-        low_at = pair
-        high_at = pair + HALF
-        low = plain_low.to(tl.float32)
-        high = plain_high.to(tl.float32)
-        cos = tl.load(angles)
-        sin = tl.load(angles + HALF)
-    else:
-        low_at = pair + tl.where(pair < PAIRS, 0, PAIRS)
-        high_at = pair + tl.where(pair < PAIRS, PAIRS, HALF)
-        low = tl.load(start + low_at, rotates, 0.0).to(tl.float32)
-        high = tl.load(start + high_at, rotates, 0.0).to(tl.float32)
-        cos = tl.load(angles, pair < PAIRS, 1.0)
-        sin = tl.load(angles + PAIRS, pair < PAIRS, 0.0)
+
+    low, high = _spread_pairs(plain_low, plain_high, at, inside, pair, PAIRS, HALF)
     if query_norm is not None:
         shrink = tl.rsqrt(tl.sum(low * low + high * high, 1) / HEAD_SIZE + epsilon)[:, None]
-        low *= shrink * _norm_weights(query_norm + low_at, key_norm + low_at, head < HEADS)
-        high *= shrink * _norm_weights(query_norm + high_at, key_norm + high_at, head < HEADS)
+        query_low, query_high = _norm_weights(query_norm + pair, head < HEADS, pair, PAIRS, HALF)
+        key_low, key_high = _norm_weights(key_norm + pair, head >= HEADS, pair, PAIRS, HALF)
+        low *= shrink * tl.where(head < HEADS, query_low, key_low)
+        high *= shrink * tl.where(head < HEADS, query_high, key_high)
+    angles = cos_sin + tl.load(positions + token).to(tl.int64) * ROTARY + pair
+    cos = tl.load(angles, pair < PAIRS, 1.0)
+    sin = tl.load(angles + PAIRS, pair < PAIRS, 0.0)
     turned_low = (low * cos - high * sin).to(qkv.dtype.element_ty)
     turned_high = (high * cos + low * sin).to(qkv.dtype.element_ty)
     tl.debug_barrier()
@@ -167,5 +158,32 @@ def rotary_write(
 
 
 @triton.jit
-def _norm_weights(of_queries: tl.tensor, of_keys: tl.tensor, is_query: tl.tensor) -> tl.tensor:
-    return tl.where(is_query, tl.load(of_queries).to(tl.float32), tl.load(of_keys).to(tl.float32))
+def _spread_pairs(
+    first: tl.tensor,
+    second: tl.tensor,
+    at: tl.tensor,
+    inside: tl.tensor,
+    pair: tl.tensor,
+    PAIRS: tl.constexpr,
+    HALF: tl.constexpr,
+) -> tl.tensor:
+    """Turns the two halves of a head at `at` into halves that start with its rotary pairs.
+
+    It loads a shifted half and selects, because a gather would load two bytes at a time.
+    """
+    low = first.to(tl.float32)
+    high = second.to(tl.float32)
+    if PAIRS < HALF:
+        shifted = tl.load(at + PAIRS, inside, 0.0).to(tl.float32)
+        low = tl.where(pair < PAIRS, low, shifted)
+        high = tl.where(pair < PAIRS, shifted, high)
+    return low, high
+
+
+@triton.jit
+def _norm_weights(
+    at: tl.tensor, inside: tl.tensor, pair: tl.tensor, PAIRS: tl.constexpr, HALF: tl.constexpr
+) -> tl.tensor:
+    """Each head loads the weights for itself. A single row would load two bytes a thread."""
+    first = tl.load(at, inside, 0.0)
+    return _spread_pairs(first, tl.load(at + HALF, inside, 0.0), at, inside, pair, PAIRS, HALF)
