@@ -16,10 +16,11 @@ from engine.backends.arguments import Batch
 from engine.backends.runtime import Runtime, Wait
 from engine.config import EngineSettings
 from engine.runner.block_tables import BlockTables
+from engine.sampling.sampler import SampleInputs
 from engine.scheduling.block_pool import SCRATCH_BLOCK
 from engine.scheduling.output import SCRATCH_ROW, ModelInput, SchedulerOutput
 
-ALIGNMENT_WORDS = 16  # Triton compiles another kernel for a pointer that is not aligned.
+_ALIGNMENT_WORDS = 16  # Triton compiles another kernel for a pointer that is not aligned.
 _NO_NOISE = (0, 0)  # A greedy sample does not read its key.
 
 
@@ -65,7 +66,7 @@ class InputBatch:
             "query_starts": (rows + 1,),
             "noise_keys": (rows, 2),
         }
-        sizes = (aligned(math.prod(shape)) for shape in shapes.values())
+        sizes = (_aligned(math.prod(shape)) for shape in shapes.values())
         *starts, size = itertools.accumulate(sizes, initial=0)
 
         def fields(words: Tensor) -> dict[str, Tensor]:
@@ -75,7 +76,10 @@ class InputBatch:
             }
 
         self._words = torch.zeros(size, dtype=torch.int32, device=runtime.device)
-        self.tensors = fields(self._words)
+        self._tensors = tensors = fields(self._words)
+        self.sample_inputs = SampleInputs(
+            tensors["sample_rows"], tensors["uncounted"], tensors["noise_keys"]
+        )
         self._tables = BlockTables(settings, runtime)
         hosts = [self._words]
         if runtime.is_async or runtime.device.type != "cpu":
@@ -101,11 +105,11 @@ class InputBatch:
         if host.words is not self._words:
             self._runtime.copy(self._words, host.words)
             host.uploaded = self._runtime.record_event()
-        self._tables.update(request_rows, self.tensors["request_rows"], step.block_updates)
+        self._tables.update(request_rows, self._tensors["request_rows"], step.block_updates)
         return shape
 
     def batch(self, shape: StepShape) -> Batch:
-        tensors, (rows, tokens, samples) = self.tensors, shape
+        tensors, (rows, tokens, samples) = self._tensors, shape
         return Batch(
             token_ids=tensors["token_ids"][:tokens],
             feed_rows=tensors["feed_rows"][:tokens],
@@ -175,8 +179,8 @@ def _fill_samples(arrays: dict[str, np.ndarray], output: SchedulerOutput) -> Non
     arrays["uncounted"][: len(samples)] = uncounted
 
 
-def aligned(words: int) -> int:
-    return words + -words % ALIGNMENT_WORDS
+def _aligned(words: int) -> int:
+    return words + -words % _ALIGNMENT_WORDS
 
 
 def even_shares(total: int, count: int) -> list[int]:

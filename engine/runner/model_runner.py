@@ -19,7 +19,7 @@ from engine.runner.kv_cache import KVCache
 from engine.runner.kv_sizing import blocks_within, cache_bytes
 from engine.sampling.logits_processors import LogitsProcessors
 from engine.sampling.logprobs import queue_logprobs
-from engine.sampling.sampler import Sampler
+from engine.sampling.sampler import BatchSampler
 from engine.scheduling.output import Row, SchedulerOutput, StepResult, scratch_row
 
 log = logging.getLogger(__name__)
@@ -49,8 +49,9 @@ class ModelRunner:
         self.model = load_model(spec, self.backend, self.group, *limits)
         self.inputs = InputBatch(settings, self.runtime)
         # The output head is not divided, so the first rank alone has logits to sample.
-        has_head = self.group.rank == 0
-        self._sampler = Sampler(settings, self.backend, self.inputs) if has_head else None
+        self._sampler = None
+        if self.group.rank == 0:
+            self._sampler = BatchSampler(settings, self.backend, self.inputs.sample_inputs)
         # This outlives a step, because the next one may take its input tokens from it.
         self._sampled = torch.zeros(samples, dtype=torch.int32, device=device)
         self._read_last_samples: Callable[[], list[int]] = list
@@ -134,7 +135,7 @@ class ModelRunner:
         )
 
     def _process_and_sample(
-        self, sampler: Sampler, output: SchedulerOutput, samples: int
+        self, sampler: BatchSampler, output: SchedulerOutput, samples: int
     ) -> tuple[dict[AttemptId, str], Callable[[], dict[int, Logprob]]]:
         """Returns the grammars' failures, and what reads the samples' log-probabilities."""
         rows, logits = _sampling_rows(output), self.model.logits[:samples]

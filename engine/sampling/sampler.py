@@ -7,6 +7,7 @@ it instead. Either way a batch is sampled once.
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,7 +17,6 @@ from engine.backends.arguments import Batch, Penalties, Sampling
 from engine.backends.base import Backend
 from engine.config import EngineSettings
 from engine.protocol.messages import SamplingParams
-from engine.runner.input_batch import InputBatch, aligned
 from engine.scheduling.output import SCRATCH_ROW, Row
 
 _INTEGERS = ("skips", "top_ks", "count_rows")
@@ -39,19 +39,29 @@ def _parameter_words(params: SamplingParams, request_row: int) -> np.ndarray:
     return np.concatenate([np.array(integers, np.int32), float_words])
 
 
-class Sampler:
-    def __init__(self, settings: EngineSettings, backend: Backend, inputs: InputBatch) -> None:
+class SampleInputs(NamedTuple):
+    """The buffers with what changes from step to step. Each has an entry for each sample."""
+
+    request_rows: Tensor
+    uncounted: Tensor  # See Penalties.
+    noise_keys: Tensor
+
+
+class BatchSampler:
+    def __init__(self, settings: EngineSettings, backend: Backend, inputs: SampleInputs) -> None:
         self._runtime, self._kernels, self._inputs = backend.runtime, backend.sampler, inputs
         request_rows, device = 1 + settings.capacity.max_num_seqs, backend.device
         self._vocab_size = settings.model.vocab_size
         # A row is cleared when a request with a penalty takes it, and no other is ever read.
         self._counts = torch.empty(request_rows, self._vocab_size, dtype=torch.int32, device=device)
+        self._flat_counts = self._counts.view(-1)
         self._increment = torch.tensor(_IN_OUTPUT, dtype=torch.int32, device=device)
         self._assumed: list[int] = []  # Drafts in flight are counted at these places.
 
         scratch = torch.from_numpy(_parameter_words(SamplingParams(1), SCRATCH_ROW)).to(device)
         self._by_request_row = scratch[:, None].repeat(1, request_rows)
-        self._by_sample = scratch[:, None].repeat(1, aligned(settings.max_samples))
+        # Its rows are padded, since Triton compiles another kernel for a pointer out of line.
+        self._by_sample = scratch[:, None].repeat(1, 16 * math.ceil(settings.max_samples / 16))
         self._fields = dict(zip(_INTEGERS + _FLOATS, self._by_sample, strict=True))
         self._fields |= {name: self._fields[name].view(torch.float32) for name in _FLOATS}
 
@@ -79,7 +89,7 @@ class Sampler:
 
     def select(self, samples: int) -> None:
         """Gives each of the step's samples the parameters of its request."""
-        owners = self._inputs.tensors["sample_rows"][:samples]
+        owners = self._inputs.request_rows[:samples]
         source, selected = self._by_request_row, self._by_sample[:, :samples]
         self._runtime.host_call(lambda: selected.copy_(source.index_select(1, owners)))
 
@@ -93,7 +103,7 @@ class Sampler:
         penalties = Penalties(
             counts=self._counts,
             rows=fields["count_rows"][:samples],
-            uncounted=self._inputs.tensors["uncounted"][:samples],
+            uncounted=self._inputs.uncounted[:samples],
             repetition=fields["repetition"][:samples],
             frequency=fields["frequency"][:samples],
             presence=fields["presence"][:samples],
@@ -107,7 +117,7 @@ class Sampler:
             temperatures=fields["temperatures"][:samples],
             top_ks=fields["top_ks"][:samples],
             top_ps=fields["top_ps"][:samples],
-            noise_keys=self._inputs.tensors["noise_keys"][:samples],
+            noise_keys=self._inputs.noise_keys[:samples],
             skips=fields["skips"][:samples],
         )
         self._kernels.sample(out[:samples], logits, sampling)
@@ -130,5 +140,5 @@ class Sampler:
     def _count(self, places: list[int], sign: int) -> None:
         if places:
             indices = self._runtime.upload(places, torch.int64)
-            counts, increments = self._counts.view(-1), self._increment.expand(len(places))
+            counts, increments = self._flat_counts, self._increment.expand(len(places))
             self._runtime.host_call(lambda: counts.index_add_(0, indices, increments, alpha=sign))
