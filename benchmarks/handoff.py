@@ -20,7 +20,7 @@ from cluster.config.loader import load_config
 from cluster.host.machine import Machine
 from cluster.host.pinning import pin
 from cluster.planning.deployment import plan_deployment, plan_resources
-from cluster.planning.settings import Runtime, rank_settings
+from cluster.planning.settings import StartupInfo, rank_settings
 from decode.__main__ import start_rank as start_decode
 from engine.config import WorkerSettings
 from engine.models.hub import fetch_weights
@@ -129,7 +129,8 @@ def main() -> None:
         fetch_weights(config.model, Path(plan.checkpoint.folder))
         prefill, decode = (
             Remote(
-                rank_settings(plan, worker, Runtime(secret=""), "")[0], worker.assignment.cpu.cpus
+                rank_settings(plan, worker, StartupInfo(secret=""), "")[0],
+                worker.assignment.cpu.cpus,
             )
             for worker in plan.workers
         )

@@ -1,12 +1,11 @@
 """The settings of one rank of a worker. cluster/planning/settings.py builds them."""
 
-from typing import Any, Literal
+from typing import Literal
 
 import msgspec
-from msgspec.structs import replace
 
 from engine.backends.registry import backend_info
-from engine.models.spec import ModelSpec, part_of
+from engine.models.spec import ModelSpec
 from engine.protocol.address import Address
 from engine.protocol.kv_store import StoreAccess
 from engine.protocol.messages import Capacity, Role
@@ -86,23 +85,11 @@ class TransportSettings(msgspec.Struct, frozen=True):
     device: str = ""
 
 
-def MooncakeSettings(*fields: Any) -> TransportSettings:
-    """It is being replaced by TransportSettings."""
-    return TransportSettings("mooncake", *fields)
-
-
 class TransferSettings(msgspec.Struct, frozen=True):
     peers: int  # The other role had this many workers when this one was placed.
     timeout_s: float = 15.0
     transport: TransportSettings = TransportSettings()
     peer_ranks: int = 1
-    mooncake: TransportSettings | None = None  # It is being replaced by `transport`.
-
-    def __post_init__(self) -> None:
-        own = self.transport or TransportSettings()
-        own = own if own.name != "zmq" else self.mooncake or own
-        msgspec.structs.force_setattr(self, "transport", own)
-        msgspec.structs.force_setattr(self, "mooncake", own if own.name == "mooncake" else None)
 
     @property
     def uses_rdma(self) -> bool:
@@ -128,18 +115,3 @@ class WorkerSettings(msgspec.Struct, frozen=True):
         """Returns the TP size of a prefill worker, and that of a decode worker."""
         own, other = self.engine.shard.ranks, self.transfer.peer_ranks
         return (own, other) if self.role == "prefill" else (other, own)
-
-    def for_rank(self, rank: int, rendezvous_file: str) -> "WorkerSettings":
-        """From the first rank's. The ranks divide the worker's threads and Mooncake's ports."""
-        ranks, mooncake = self.engine.shard.ranks, self.transfer.mooncake
-        if mooncake:
-            ports = part_of(mooncake.last_port + 1 - mooncake.first_port, rank, ranks)
-            first, last = (mooncake.first_port + port for port in (ports[0], ports[-1]))
-            mooncake = replace(mooncake, first_port=first, last_port=last)
-        shard, threads = Shard(rank, ranks, rendezvous_file), max(1, self.engine.threads // ranks)
-        return replace(
-            self,
-            address=self.address.shifted(rank),
-            engine=replace(self.engine, shard=shard, threads=threads),
-            transfer=replace(self.transfer, transport=mooncake or self.transfer.transport),
-        )

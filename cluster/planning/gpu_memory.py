@@ -110,7 +110,9 @@ class GpuMemory:
         engine, model, rows = self._engine, self._model, self._engine.max_samples
         activations = model.activation_bytes(engine.max_step_tokens, rows, item_bytes(model.dtype))
         sampling = 4 * rows * model.vocab_size + token_counts_bytes(engine)
-        block_tables = 4 * rows * engine.capacity.blocks_for(max_model_len)
+        # There is a block table for each row of a step, and one for each request row.
+        table_rows = rows + engine.capacity.max_num_seqs + 1
+        block_tables = 4 * table_rows * engine.capacity.blocks_for(max_model_len)
         tables = model.rope_bytes(max_model_len) + block_tables
         # Dummy weights are put together on the GPU, which leaves holes between them.
         weights = model.weight_bytes + (0 if model.folder else model.weight_bytes // 16)

@@ -15,8 +15,8 @@ _ROUTER_GRACE_S = 2.0
 _NO_TOKENIZER = TokenizerSource(b"", 0, ())
 
 
-class Runtime(msgspec.Struct, frozen=True):
-    """What workers are told that is known only once the cluster starts."""
+class StartupInfo(msgspec.Struct, frozen=True):
+    """The part of the workers' settings that is known only once the cluster starts."""
 
     secret: str
     tokenizer: TokenizerSource = _NO_TOKENIZER
@@ -24,15 +24,15 @@ class Runtime(msgspec.Struct, frozen=True):
 
 
 def rank_settings(
-    plan: DeploymentPlan, worker: WorkerPlan, runtime: Runtime, rendezvous_file: str
+    plan: DeploymentPlan, worker: WorkerPlan, startup: StartupInfo, rendezvous_file: str
 ) -> list[WorkerSettings]:
     """Returns the settings of each of a worker's ranks, in order."""
     config, spec, ports = plan.resources.config, worker.spec, worker.assignment.ports
     section, store = config.section(worker.role), None
-    if ports.store and config.kv_pool.size and runtime.store_master:
+    if ports.store and config.kv_pool.size and startup.store_master:
         store = StoreAccess(
             size_bytes=config.kv_pool.size,
-            master=runtime.store_master,
+            master=startup.store_master,
             first_port=ports.store.first,
             last_port=ports.store.last,
             timeout_s=config.kv_pool.timeout_s,
@@ -47,12 +47,12 @@ def rank_settings(
             transfer=spec.transfer_settings(
                 rank_ports(ports.transport, rank, spec.ranks) if ports.transport else None
             ),
-            secret=runtime.secret,
+            secret=startup.secret,
             router_timeout_s=config.silence_timeout_s + _ROUTER_GRACE_S,
             step_timeout_s=section.step_timeout_s,
             silence_timeout_s=config.silence_timeout_s,
             log_steps=section.log_steps,
-            tokenizer=_NO_TOKENIZER if rank else runtime.tokenizer,  # Only the first rank samples.
+            tokenizer=_NO_TOKENIZER if rank else startup.tokenizer,  # Only the first rank samples.
             kv_pool=store,
         )
         for rank, port in enumerate(ports.ranks)

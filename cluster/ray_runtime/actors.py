@@ -42,7 +42,7 @@ class Service(Protocol):
 
 class RankService(Service, Protocol):
     def report(self) -> Report: ...
-    def compute_threads(self) -> set[int]: ...
+    def compute_threads(self) -> set[int]: ...  # On the service, it is an attribute.
 
 
 class RouterService(Service, Protocol):

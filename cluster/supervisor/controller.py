@@ -16,7 +16,7 @@ from cluster.planning.deployment import DeploymentPlan
 from cluster.planning.gpu_memory import require_length
 from cluster.planning.node_facts import LOCAL_NODE, NodeFacts
 from cluster.planning.placement import FactsNeeded, Placement, place, release
-from cluster.planning.settings import Runtime, router_settings
+from cluster.planning.settings import StartupInfo, router_settings
 from cluster.planning.slots import ROLES, engine_ids
 from cluster.planning.workers import WorkerPlan
 from cluster.ray_runtime.nodes import Node, Nodes, Unreachable
@@ -65,9 +65,9 @@ class ReplicaController:
         secret = secrets.token_hex(32)
         self.router = RouterSupervisor(plan, secret, nodes.local, state.router, self._changed)
         tokenizer = tokenizer_source(router_settings(plan, secret))
-        runtime = Runtime(secret, tokenizer, self._store.master if self._store else None)
+        startup = StartupInfo(secret, tokenizer, self._store.master if self._store else None)
         self._context = SupervisorContext(
-            plan, runtime, weights_digest, self._changed, self._update_router, self._relocate
+            plan, startup, weights_digest, self._changed, self._update_router, self._relocate
         )
         tasks.create_task(self._follow_router())
 

@@ -9,7 +9,7 @@ from cluster.host.node_agent import NodeAgent
 from cluster.planning.cpu_affinity import CpuAffinity
 from cluster.planning.deployment import DeploymentPlan
 from cluster.planning.placement import WORKER_CPUS
-from cluster.planning.settings import Runtime, rank_settings
+from cluster.planning.settings import StartupInfo, rank_settings
 from cluster.planning.workers import WorkerPlan
 from cluster.ray_runtime.actors import Actor, PlacementGroup, RankService
 from cluster.ray_runtime.nodes import Node
@@ -27,7 +27,7 @@ class SupervisorContext:
     """What the supervisors of all of a cluster's workers share."""
 
     deployment: DeploymentPlan
-    runtime: Runtime
+    startup: StartupInfo
     weights_digest: str | None  # A hub model has none, since its commit names its weights.
     changed: Callable[[], None]
     update_router: Callable[[], Awaitable[object]]
@@ -94,7 +94,7 @@ class WorkerSupervisor(ProcessSupervisor):
                     NodeAgent.require_weights, model, folder, digest, timeout_s=None
                 )
         rendezvous_file = await self.node.call(NodeAgent.new_rendezvous_file, self.name)
-        ranks = rank_settings(context.deployment, self.plan, context.runtime, rendezvous_file)
+        ranks = rank_settings(context.deployment, self.plan, context.startup, rendezvous_file)
         await all_or_none(
             actor.load(settings)
             for actor, settings in zip(self.actors.values(), ranks, strict=True)

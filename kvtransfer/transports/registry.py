@@ -3,10 +3,8 @@
 A new transport is a subclass of `Transport` in a file of its own, and a row here.
 """
 
-import pkgutil
 from collections.abc import Callable
 from types import MappingProxyType
-from typing import Any
 
 import msgspec
 
@@ -57,8 +55,3 @@ DEFAULT_TRANSPORT, BETWEEN_HOSTS = _ZMQ, _MOONCAKE
 
 def transport_info(name: str) -> TransportInfo:
     return TRANSPORTS[name]
-
-
-def open_transport(*arguments: Any) -> Any:
-    """It has moved to interface.py."""
-    return pkgutil.resolve_name("kvtransfer.transports.interface:open_transport")(*arguments)

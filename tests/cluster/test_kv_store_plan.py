@@ -11,7 +11,7 @@ from cluster.host.machine import Machine
 from cluster.planning import kv_store
 from cluster.planning.deployment import plan_deployment, plan_resources
 from cluster.planning.ports import plan_ports
-from cluster.planning.settings import Runtime, rank_settings
+from cluster.planning.settings import StartupInfo, rank_settings
 from cluster.planning.slots import Slots
 from engine.errors import ConfigError
 from engine.protocol.address import Address
@@ -42,8 +42,8 @@ def test_the_plan_shows_every_port_and_counts_the_memory(planned, capsys):
     printed = capsys.readouterr().out
     assert "master 28800, its HTTP 28801, holder 28802-28899" in printed
     assert re.search("prefill-1 +28100-28199 +28100-28101 +28102-28191 +28192-28199", printed)
-    runtime = Runtime("", store_master=Address("10.0.0.1", 28800))
-    stores = [rank_settings(plan, worker, runtime, "")[0].kv_pool for worker in plan.workers]
+    startup = StartupInfo("", store_master=Address("10.0.0.1", 28800))
+    stores = [rank_settings(plan, worker, startup, "")[0].kv_pool for worker in plan.workers]
     assert [store and (str(store.master), store.first_port) for store in stores] == [
         ("10.0.0.1:28800", 28092),
         ("10.0.0.1:28800", 28192),

@@ -14,7 +14,7 @@ from cluster.host.machine import Machine, cpu_limits, ephemeral_ports, memory_li
 from cluster.planning import cpu_affinity, ports
 from cluster.planning.deployment import DeploymentPlan, plan_deployment, plan_resources
 from cluster.planning.host_memory import token_counts_bytes
-from cluster.planning.settings import Runtime, rank_settings, router_settings
+from cluster.planning.settings import StartupInfo, rank_settings, router_settings
 from cluster.planning.slots import Slots
 from engine.config import Shard, TokenizerSource, TransportSettings
 from engine.errors import ConfigError
@@ -270,8 +270,8 @@ def test_each_rank_has_a_port_and_a_part_of_mooncakes_and_of_the_threads():
     needs.mooncake()
     three = ["decode.tensor_parallel_size=3", "kv_transfer.transport=mooncake"]
     planned = plan(*three, machine=Machine(tuple((c,) for c in range(12)), 16 << 30))
-    runtime = Runtime("secret", TokenizerSource(b"{}", 9, (1,)))
-    *prefills, ranks = (rank_settings(planned, w, runtime, "file") for w in planned.workers)
+    startup = StartupInfo("secret", TokenizerSource(b"{}", 9, (1,)))
+    *prefills, ranks = (rank_settings(planned, w, startup, "file") for w in planned.workers)
     assert {rank.tp_sizes for worker in (*prefills, ranks) for rank in worker} == {(1, 3)}
     assert [rank.engine.shard for rank in ranks] == [Shard(r, 3, "file") for r in range(3)]
     assert [(rank.secret, rank.tokenizer.vocab_size) for rank in ranks] == [
@@ -307,7 +307,7 @@ def test_the_files_keys_reach_the_settings_of_every_process(tiny):
     planned = plan(f"model={tiny}", "silence_timeout_s=3", "router.keep_alive_s=7")
     router = router_settings(planned, "secret")
     assert (router.silence_timeout_s, router.config.keep_alive_s) == (3, 7)
-    [worker] = rank_settings(planned, planned.workers[0], Runtime("secret"), "")
+    [worker] = rank_settings(planned, planned.workers[0], StartupInfo("secret"), "")
     assert (worker.silence_timeout_s, worker.router_timeout_s) == (3, 5)
 
 

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from cluster.config.loader import load_config
 from cluster.host.machine import Machine
 from cluster.planning.deployment import plan_deployment, plan_resources
-from cluster.planning.settings import Runtime, rank_settings, router_settings
+from cluster.planning.settings import StartupInfo, rank_settings, router_settings
 from router.config import WorkerEntry
 from router.frontend.tokenizer_source import tokenizer_source
 from tests.support import plain_process
@@ -27,9 +27,9 @@ def planned(target, overrides, folder):
     """Returns the router's settings, and each worker's list of its ranks' settings."""
     plan = plan_deployment(plan_resources(load_config(str(target), overrides), Machine.probe()))
     router = router_settings(plan, secrets.token_hex(32))
-    runtime = Runtime(router.secret, tokenizer_source(router))
+    startup = StartupInfo(router.secret, tokenizer_source(router))
     workers = {
-        each.engine_id: rank_settings(plan, each, runtime, str(folder / f"{each.engine_id}.ranks"))
+        each.engine_id: rank_settings(plan, each, startup, str(folder / f"{each.engine_id}.ranks"))
         for each in plan.workers
     }
     return router, workers
