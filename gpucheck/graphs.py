@@ -59,7 +59,12 @@ def _states(runner: ModelRunner) -> list[torch.Tensor]:
 
 def check_graphs(shapes: Shapes) -> dict[str, Any]:
     result, graphs = _check_model(shapes, with_layers(shapes.model, 2))
-    _check_overlap(graphs, decode_plan([3, 1], _blocks_each(shapes), shapes.model.vocab_size))
+    # Penalties and min_p are in the graph. A bias and logprobs add work outside it.
+    in_graph = SamplingParams(1, 0.8, repetition_penalty=1.3, frequency_penalty=-1, min_p=0.1)
+    in_graph = replace(in_graph, presence_penalty=0.5)
+    for params in (in_graph, replace(in_graph, logit_bias=((7, 2.0),), logprobs=2)):
+        plan = decode_plan([3, 1], _blocks_each(shapes), shapes.model.vocab_size)
+        _check_overlap(graphs, plan, params)
     return result
 
 
@@ -156,11 +161,13 @@ def _graph_against_eager(
     return distance
 
 
-def _check_overlap(graphs: GraphRunner, first: SchedulerOutput, steps: int = 4) -> None:
-    """Steps that are all queued before any is read give what steps in turn give."""
-    # The first row has all that is done outside the graph, but for a grammar.
-    params = SamplingParams(1, 0.8, repetition_penalty=1.3, frequency_penalty=-1, min_p=0.1)
-    params = replace(params, presence_penalty=0.5, logit_bias=((7, 2.0),), logprobs=2)
+def _check_overlap(
+    graphs: GraphRunner, first: SchedulerOutput, params: SamplingParams, steps: int = 4
+) -> None:
+    """Steps that are all queued before any is read give what steps in turn give.
+
+    The first row samples with `params`.
+    """
     processed = replace(first.rows[0], params=params, history=[5, 6, 5], samples=2)
     first = SchedulerOutput.of([processed, *first.rows[1:]], BLOCK_SIZE)
 

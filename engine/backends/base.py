@@ -281,11 +281,3 @@ class Backend:
     @property
     def device(self) -> torch.device:
         return self.runtime.device
-
-    def __getattr__(self, name: str) -> Any:  # SHIM
-        name = {"replay_drafts": "replay"}.get(name, name)
-        if name == "streams":
-            return self.runtime
-        if name == "_workspaces":
-            return self.runtime.workspaces
-        return getattr(self.sampler if hasattr(self.sampler, name) else self.runtime, name)

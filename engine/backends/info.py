@@ -51,5 +51,5 @@ class BackendInfo:
     missing_reason: Callable[[int], str | None] = lambda driver_cuda: None
     # Returns the words that `cluster up` prints beside the backend's name.
     note: Callable[[], str] = lambda: ""
-    # Returns the environment variable that now makes a GPU backend run on the CPU, if one does.
+    # Returns an environment variable that is set and makes a GPU backend run on the CPU.
     emulated_by: Callable[[], str | None] = lambda: None

@@ -73,7 +73,3 @@ def resolve(name: str, target: str) -> Any:
         return pkgutil.resolve_name(target)
     except (ImportError, AttributeError) as error:
         raise ConfigError(f"backend: {name} ({target}) cannot be loaded: {error}") from error
-
-
-def load_backend(name: str) -> Any:
-    return functools.partial(pkgutil.resolve_name("engine.backends.loader:create_backend"), name)

@@ -39,7 +39,7 @@ class Runtime:
         """Queues a copy. The host may touch neither tensor until a later event is reached."""
         to.copy_(source)
 
-    def upload(self, values: ArrayLike, dtype: torch.dtype, device: Any = None) -> Tensor:  # SHIM
+    def upload(self, values: ArrayLike, dtype: torch.dtype) -> Tensor:
         """Queues a copy of the host's values into a new tensor on the device."""
         array = np.asarray(values)
         staged = self.host_tensor(array.shape, dtype)
@@ -82,8 +82,8 @@ class Runtime:
         """
         graph()
 
-    def host_call(self, call: Callable[[], None]) -> None:
-        """Makes a call in its place among a step's kernels, such as an all-reduce.
+    def host_call(self, call: Callable[[], object]) -> None:
+        """Makes a call in its place among a step's kernels, such as an all-reduce or torch code.
 
         With `can_capture_host_calls`, a captured step repeats its effect at every replay.
         """
@@ -101,10 +101,6 @@ class Runtime:
         x = _xor_shifted(x, 30) * (0xBF58476D1CE4E5B9 - 2**64)
         x = _xor_shifted(x, 27) * (0x94D049BB133111EB - 2**64)
         out.copy_(_xor_shifted(x, 31).sum())
-
-    queues = property(lambda self: self.is_async)  # SHIM
-    mark = property(lambda self: self.record_event)  # SHIM
-    aside = property(lambda self: self.side_stream)  # SHIM
 
 
 def _xor_shifted(x: Tensor, bits: int) -> Tensor:

@@ -68,7 +68,7 @@ class _Runtime(Runtime):
         assert isinstance(graph, _Graph)
         graph.replay(graph.graph, live_tokens)
 
-    def host_call(self, call: Callable[[], None]) -> None:
+    def host_call(self, call: Callable[[], Any]) -> None:
         self._plug_in.host_call(call)
 
 

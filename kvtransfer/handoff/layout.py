@@ -93,22 +93,18 @@ class Layout:
 
     def _divide(self, whole: Extent, total: int) -> Iterator[Extent]:
         senders, receivers = self._ranks
-        held = [part_of(total, rank, senders) for rank in range(senders)]
-        holders = [[r for r, part in enumerate(held) if head in part] for head in range(total)]
+        holders: dict[range, list[int]] = {}
+        for rank in range(senders):
+            holders.setdefault(part_of(total, rank, senders), []).append(rank)
         for receiver in range(receivers):
-            chosen = {
-                head: holders[head][receiver % len(holders[head])]
-                for head in part_of(total, receiver, receivers)
-            }
-            for sender, heads in itertools.groupby(chosen, chosen.__getitem__):
-                first = min(run := list(heads))
-                yield replace(
-                    whole,
-                    first_head=first,
-                    end_head=first + len(run),
-                    sender=sender,
-                    receiver=receiver,
-                )
+            wanted = part_of(total, receiver, receivers)
+            for held, ranks in holders.items():
+                first, end = max(held.start, wanted.start), min(held.stop, wanted.stop)
+                if first < end:
+                    sender = ranks[receiver % len(ranks)]
+                    yield replace(
+                        whole, first_head=first, end_head=end, sender=sender, receiver=receiver
+                    )
 
     def _bytes_of_unit(self, lane: Extent) -> int:
         """Returns what a lane takes for one token, or for one state."""

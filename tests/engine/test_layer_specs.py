@@ -1,5 +1,7 @@
 """What planning and the handoff make of a list of layer specs."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from msgspec.structs import replace
@@ -11,8 +13,10 @@ from engine.models.layers.builder import ModelBuilder
 from engine.models.limits import sharding_problem
 from engine.models.loader import load_model
 from engine.models.spec import KVSpec, LatentSpec
-from gpucheck.shapes import DEEPSEEK_V3, MAMBA2, QWEN3_NEXT, toy
+from engine.runner.model_runner import ModelRunner
+from gpucheck.shapes import BLOCK_SIZE, DEEPSEEK_V3, MAMBA2, QWEN3_NEXT, REHEARSAL, toy
 from kvtransfer.handoff.layout import Layout
+from kvtransfer.store.block_copier import BlockCopier
 from tests.support.models import FAMILIES
 
 
@@ -60,3 +64,21 @@ def test_caches_that_ranks_divide_differently_travel_in_different_frames():
         if lane.receiver == 1
     )
     assert received == 8 * (pair[0].token_bytes // 2 + pair[1].token_bytes)
+
+
+def test_blocks_of_caches_of_different_sizes_come_back_from_the_stores_values():
+    first, second = toy(DEEPSEEK_V3).layers
+    narrow = replace(second, mixer=replace(second.mixer, rank=16))
+    model = replace(toy(DEEPSEEK_V3), layers=(first, first, narrow))
+    engine = REHEARSAL.engine(4, model=model, backend="reference")
+    runner, part_bytes = ModelRunner(engine), BLOCK_SIZE * model.kv_token_bytes
+    layout = SimpleNamespace(
+        piece_blocks=3, part_bytes=part_bytes, value_bytes=part_bytes + 8, heads=range(1)
+    )
+    copier = BlockCopier(runner, engine, layout, values := bytearray(3 * layout.value_bytes))
+    latents = [cache.latents.normal_() for cache in runner.cache.layers]
+    copier.copy_out((1, 2))
+    second_block = torch.cat([each[2].flatten() for each in latents]).view(torch.uint8)
+    assert values[layout.value_bytes :][:part_bytes] == bytes(second_block.tolist())
+    copier.copy_in((4, 3))
+    assert all(each[[4, 3]].equal(each[[1, 2]]) for each in latents)

@@ -104,6 +104,3 @@ def lagging_backend(options, memory=None):
     names = ("attention", "matmul", "ops", "sampler")
     parts = {name: _Queued(getattr(backend, name), backend.runtime) for name in names}
     return dataclasses.replace(backend, **parts)
-
-
-LaggingBackend = lagging_backend  # SHIM

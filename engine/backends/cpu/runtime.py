@@ -27,7 +27,7 @@ _STORAGES = (torch.float32, torch.bfloat16, torch.float16)  # As `Storage` in cs
 class _Recording:
     team: object
     # Each stage is a list of kernel calls and the host call that follows them.
-    stages: list[tuple[bytes, Callable[[], None]]] = field(default_factory=list)
+    stages: list[tuple[bytes, Callable[[], object]]] = field(default_factory=list)
     program: bytes = b""  # The kernel calls after the last stage.
     # Programs hold bare addresses, so their tensors must be kept alive.
     arguments: list[tuple[Argument, ...]] = field(default_factory=list)
@@ -65,7 +65,7 @@ class CpuRuntime(Runtime):
         assert isinstance(graph, _Recording)
         graph(live_tokens)
 
-    def host_call(self, call: Callable[[], None]) -> None:
+    def host_call(self, call: Callable[[], object]) -> None:
         if self._recording is None:
             call()
         else:

@@ -23,6 +23,3 @@ def triton_backend(options: BackendOptions, runtime: TritonRuntime | None = None
         ops=TritonOps(runtime),
         sampler=TritonSampler(runtime),
     )
-
-
-TritonBackend = triton_backend  # SHIM

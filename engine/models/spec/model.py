@@ -93,7 +93,7 @@ class ModelSpec(msgspec.Struct, frozen=True):
 
     @property
     def supports_prefix_cache(self) -> bool:
-        """A recurrent state sums up a whole sequence, so no part of it can be shared."""
+        """A recurrent state covers a whole sequence, so no part of it can be shared."""
         return not self.state_bytes
 
     @property
