@@ -41,11 +41,11 @@ class Runtime:
 
     def upload(self, values: ArrayLike, dtype: torch.dtype) -> Tensor:
         """Queues a copy of the host's values into a new tensor on the device."""
+        if not self.is_async:
+            return torch.from_numpy(np.array(values)).to(self.device, dtype)
         array = np.asarray(values)
         staged = self.host_tensor(array.shape, dtype)
         staged.numpy()[...] = array
-        if not self.is_async:
-            return staged.to(self.device)
         self.copy(copied := torch.empty(array.shape, dtype=dtype, device=self.device), staged)
         return copied
 

@@ -1,1 +1,1 @@
-"""Model families, their checkpoints and their weights."""
+"""Models: their specs, their checkpoints and their layers. Start at spec/ and decoder.py."""

@@ -14,7 +14,7 @@ import msgspec
 
 from engine.errors import ConfigError
 from engine.models.architectures import deepseek_v3, glm4_moe, llama, mamba2, qwen, qwen3_next
-from engine.models.architectures.common import Architecture, unsupported
+from engine.models.architectures.common import Architecture, Keys, unsupported
 from engine.models.hub import has_tokenizer, read_json, weight_files
 from engine.models.limits import shape_problem
 from engine.models.spec import Dtype, ModelSpec
@@ -82,8 +82,11 @@ def generation_defaults(
     from transformers import GenerationConfig
 
     path = folder / "generation_config.json"
+    stored = read_json(path) if path.is_file() else {}
+    # transformers would refuse the file for a fault in any key, even in one that we never read.
+    used = stored.keys() & {"eos_token_id", *GenerationDefaults.__struct_fields__}
     try:
-        generation = GenerationConfig.from_dict(read_json(path) if path.is_file() else {})
+        generation = GenerationConfig(**{key: stored[key] for key in used})
         given = generation.to_diff_dict()
         eos = overrides.get("eos_token_id", generation.eos_token_id)
         if eos is None:
@@ -148,7 +151,9 @@ def _with_overrides(
     stored: Mapping[str, Any], overrides: Mapping[str, Any], architecture: Architecture
 ) -> dict[str, Any]:
     keys = _with_flat_rope(stored)
-    known = [*keys, *architecture.keys.__struct_fields__, *_ALSO_READ]
+    # A dense model takes only the common keys, and any other takes those of every architecture.
+    checked = [Keys] if architecture.keys is Keys else [a.keys for a in ARCHITECTURES.values()]
+    known = [*keys, *(key for each in checked for key in each.__struct_fields__), *_ALSO_READ]
     if unknown := [key for key in overrides if key not in known]:
         close = "".join(f" Did you mean `{k}`?" for k in get_close_matches(unknown[0], known, 1))
         raise ConfigError(f"hf_overrides.{unknown[0]}: config.json has no such key.{close}")

@@ -143,6 +143,12 @@ def test_a_dense_model_is_not_held_to_the_other_architectures_keys(tiny, tmp_pat
         describe_model(tmp_path, overrides={"num_heads": 8})
 
 
+def test_an_override_of_another_architectures_key_is_accepted_and_changes_nothing(checkpoint):
+    folder, _ = checkpoint("qwen3_moe")
+    overrides = {"n_group": 2, "kv_lora_rank": 16, "num_heads": 8}
+    assert describe_model(folder, overrides=overrides) == describe_model(folder)
+
+
 @pytest.mark.parametrize("family", ["qwen2", *FAMILIES])
 def test_a_backend_gets_only_contiguous_tensors(family, checkpoint):
     backend, seen = reference_backend(BackendOptions(torch.float32)), []

@@ -133,6 +133,14 @@ def test_every_eos_id_and_the_sampling_defaults_come_from_the_generation_config(
     assert (defaults.eos_token_ids, defaults.temperature, defaults.top_k) == ((EOS,), 0.6, 0)
 
 
+@pytest.mark.parametrize("unread", [{"max_new_tokens": 0}, {"cache_implementation": "ours"}])
+def test_a_generation_key_that_we_never_read_cannot_refuse_a_model(tiny, tmp_path, unread):
+    folder, used = edited(tiny, tmp_path), {"top_p": 0.5, "eos_token_id": 7}
+    (folder / "generation_config.json").write_text(json.dumps(used | unread))
+    defaults = generation_defaults(folder, {})
+    assert (defaults.eos_token_ids, defaults.top_p) == ((7,), 0.5)
+
+
 def test_dummy_weights_need_only_a_config_and_are_the_same_on_every_worker(tiny, tmp_path):
     shutil.copy(tiny / "config.json", tmp_path)
     settings = EngineSettings(
