@@ -101,7 +101,7 @@ def test_after_the_launcher_is_killed_down_cleans_up_and_up_works_without_failov
     launcher.communicate()
     cluster.run("down")
     assert_nothing_is_left(cluster)
-    # This start serves a second purpose, because each one takes many seconds.
+    # A start takes many seconds, so the second one also serves to test `failover: false`.
     cluster.arguments += ["--set", "failover=false"]
     check_that_dead_workers_cost_a_detour_or_a_clear_error(cluster, oracle)
 

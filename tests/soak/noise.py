@@ -11,7 +11,7 @@ HOST = "127.0.0.2"
 
 class NoisyRelays:
     def __init__(self, ports, seed):
-        self.bytes_per_flip = None  # None: it is quiet.
+        self.bytes_per_flip = None  # With None, no bit is flipped.
         self.flips = 0
         self._ports, self._chance = ports, random.Random(seed)
 

@@ -31,7 +31,7 @@ class Host:
                 assert setns(own.fileno(), _NETWORK) == 0
 
     def limit_rate(self, rate):
-        """Of what it sends. None lifts the limit."""
+        """Limits the rate at which this host sends. None lifts the limit."""
         limit = ["tbf", "rate", rate, "burst", "16kb", "latency", "1s"] if rate else []
         command = ["qdisc", "add" if rate else "del", "dev", "cable", "root", *limit]
         subprocess.run([*self.prefix, "tc", *command], check=True)

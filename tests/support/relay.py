@@ -9,8 +9,8 @@ class Relay:
         self._target_port = target_port
         self.flowing = asyncio.Event()
         self.flowing.set()
-        self.held = asyncio.Event()  # Set when bytes wait for `flowing`.
-        self.corruptions = 0  # Of this many large reads, a byte is flipped.
+        self.held = asyncio.Event()  # It is set when bytes wait for `flowing`.
+        self.corruptions = 0  # The next this many large reads each get one bit flipped.
 
     async def serve(self, client_reader, client_writer):
         reader, writer = await asyncio.open_connection("127.0.0.1", self._target_port)

@@ -238,7 +238,7 @@ def test_tokenize_and_detokenize(cluster):
     def post(route, **body):
         return cluster.http.post(route, json=body).json()
 
-    text = "héllo 🦀" * 100  # More than the model can take.
+    text = "héllo 🦀" * 100  # This is longer than the context.
     counted = post("/tokenize", prompt=text, return_token_strs=True)
     assert counted["tokens"] == TOKENIZER.encode(text)
     assert (counted["count"], counted["max_model_len"]) == (1101, 512)

@@ -31,7 +31,7 @@ def test_each_conversation_returns_to_the_worker_that_has_it(cluster, oracle):
     starts = [random_prompt(96, f"conversation {index}") for index in range(4)]
     before = cluster.settled(PREFILLED, role="prefill")
     assert [cached(cluster.complete(start, 1)) for start in starts] == [0] * 4
-    # In an order in which taking turns would miss.
+    # In this order, round-robin routing would miss the cache.
     for index in (1, 1, 0, 2, 2, 3):
         prompt = starts[index] + random_prompt(15, f"turn {index}")
         reply = cluster.complete(prompt, 1)

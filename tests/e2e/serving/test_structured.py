@@ -23,7 +23,7 @@ class Verdict(pydantic.BaseModel):
     sure: bool
 
 
-# Short: the context holds 512 bytes.
+# The tools are short, because the context holds only 512 bytes.
 MOOD = {"properties": {"m": {"enum": ["a", "é"]}}, "required": ["m"]}
 FUNCTIONS = [{"name": "f", "parameters": MOOD, "strict": True}, {"name": "g", "strict": True}]
 TOOLS = [{"type": "function", "function": function} for function in FUNCTIONS]
@@ -32,7 +32,7 @@ ID = byte_tokenizer().convert_tokens_to_ids
 
 
 def scripted(*tokens):
-    """Fields that make the model write these tokens, none of which may be in its prompt."""
+    """Returns fields that make the model write these tokens, none of which may be in its prompt."""
     biases = {ID(token): 100 - 12 * index for index, token in enumerate(tokens)}
     return {"logit_bias": biases, "repetition_penalty": 100, "temperature": 0}
 
@@ -173,7 +173,7 @@ def test_an_empty_pattern_leaves_room_for_reasoning(cluster):
 
 
 def stream_response(cluster, **options):
-    """The events, which must be whole by the client's own types, and the final response."""
+    """Returns the events' types and the final response. The client's own types check both."""
     with cluster.client.responses.stream(model="tiny", **options) as stream:
         events = list(stream)
     raw = cluster.client.responses.with_streaming_response.create(
