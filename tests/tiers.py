@@ -50,7 +50,7 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker("slow")
         # The tests that share a module's fixture go to one process, which makes it only once.
         if any(defs[-1].scope == "module" for defs in item._fixtureinfo.name2fixturedefs.values()):
-            item.add_marker(pytest.mark.xdist_group(item.path.stem))
+            item.add_marker(pytest.mark.xdist_group(str(item.path)))
     # A single process keeps the files' order, or it would make shared fixtures several times.
     if hasattr(config, "workerinput"):
         items.sort(key=_rank)
