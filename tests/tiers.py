@@ -24,10 +24,21 @@ SLOW = (
     "e2e/test_install.py",
     "e2e/test_shipped.py",
     "e2e/serving/*mooncake",
+    "kvtransfer/test_kv_store.py",
     "e2e/serving/test_openapi.py",
-    "e2e/serving/test_handoff.py::test_the_real_model",
     "e2e/test_lifecycle.py",
+    "simulator/test_seeds.py::test_every_promise",
+    "*real_model",
+    "kvtransfer/test_mooncake_restart.py",
+    "kvtransfer/test_faults.py",
+    "router/test_streams.py::test_a_client_that_stops_reading",
+    "e2e/serving/test_routing.py::test_by_default",
+    "simulator/test_seeds.py::test_a_trace",
     "gpu/test_triton_kernels.py",
+    "kvtransfer/test_frame_fuzz.py",
+    "kvtransfer/test_ranks.py",
+    "engine/test_architectures.py",
+    "engine/test_kernels.py",
 )
 _WITHOUT_RAY = Path(__file__).parent / "support/without_ray"
 
