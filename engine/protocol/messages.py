@@ -55,7 +55,7 @@ class ResumeRecord(msgspec.Struct, frozen=True):
     output_ids: tuple[int, ...] = ()
     cache_salt: str = ""
     # This names the choices of one prompt. They share its blocks, even with prefix caching off.
-    family: str = ""
+    choice_group: str = ""
 
     @property
     def scores_prompt(self) -> bool:
@@ -192,7 +192,7 @@ class Counters(msgspec.Struct):
     rejected_messages: int = 0
     spec_draft_tokens: int = 0
     spec_accepted_tokens: int = 0
-    pool: StoreCounters | None = None  # Only a worker with the KV store has these.
+    kv_store: StoreCounters | None = None  # Only a worker with the KV store has these.
 
     @property
     def transfer_bytes(self) -> int:

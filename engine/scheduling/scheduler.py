@@ -63,7 +63,7 @@ class Scheduler:
 
     def add(self, key: AttemptId, record: ResumeRecord, remote_kv: bool) -> Sequence:
         # Without prefix caching, only a choice group caches blocks, and only for itself.
-        salt = record.cache_salt if self._settings.enable_prefix_caching else record.family
+        salt = record.cache_salt if self._settings.enable_prefix_caching else record.choice_group
         root = root_hash(self._settings.model.identity, salt)
         sequence = Sequence(key, record, remote_kv, root, self.counters.prefill_tokens)
         self.waiting[key] = sequence
@@ -274,7 +274,7 @@ class Scheduler:
             self.end(sequence.key)
 
     def _cache_blocks(self, sequence: Sequence, computed_tokens: int) -> None:
-        is_wanted = self._settings.enable_prefix_caching or sequence.record.family
+        is_wanted = self._settings.enable_prefix_caching or sequence.record.choice_group
         if is_wanted and self._can_cache_prefixes:
             size = self.capacity.block_size
             for index in range(sequence.cached_blocks, computed_tokens // size):

@@ -131,11 +131,11 @@ class StoreClient:
         """Takes the outcome of the operation that is under way."""
         assert self._job is not None
         job, self._job = self._job, None
-        if outcome.trouble in OUTAGES:
+        if outcome.error_kind in OUTAGES:
             self._go_down(outcome, now)
             return
-        if outcome.trouble:
-            self._counters.failures[outcome.trouble] += 1
+        if outcome.error_kind:
+            self._counters.failures[outcome.error_kind] += 1
         if self._counters.is_up:
             self._probe_at = now + _PROBE_S
         if isinstance(job.op, Probe) and self._counters.is_up:
@@ -195,7 +195,7 @@ class StoreClient:
 
         def got(outcome: Outcome, now: float) -> None:
             count = outcome.leading(len(piece))
-            if outcome.trouble == "corrupt":
+            if outcome.error_kind == "corrupt":
                 # The rest is computed and published again anyway. Finding its damage piece by
                 # piece would take a request for each.
                 log.warning("the pool holds a corrupt block, so the rest of its prompt is removed")
@@ -267,9 +267,9 @@ class StoreClient:
         self._probe_at = now + _PROBE_S
 
     def _go_down(self, outcome: Outcome, now: float) -> None:
-        if self._counters.is_up and outcome.trouble:
+        if self._counters.is_up and outcome.error_kind:
             log.warning("the pool is down, and is skipped until it answers: %s", outcome.detail)
-            self._counters.failures[outcome.trouble] += 1
+            self._counters.failures[outcome.error_kind] += 1
         self._counters.is_up = False
         self._probe_at, self._retry_s = now + self._retry_s, min(2 * self._retry_s, _LAST_RETRY_S)
         self._actions += [Found(key, 0) for key in self._lookups]

@@ -49,7 +49,7 @@ class ClientHandle:
         except (OSError, EOFError, msgspec.DecodeError) as error:
             outcome = Outcome((), "error", f"its client process or the master is gone: {error!r}")
         # After an error too: Mooncake cannot reach a new segment server on an old one's port.
-        if outcome.trouble in OUTAGES:
+        if outcome.error_kind in OUTAGES:
             self._kill()
         return outcome
 
@@ -68,7 +68,7 @@ class ClientHandle:
                 files=(self._file,),
                 stall_timeout_s=self._timeout_s,  # A long prompt's hashes overfill the socket.
             )
-            if (started := _outcome(self._child, _START_S)).trouble:
+            if (started := _outcome(self._child, _START_S)).error_kind:
                 return started
         self._child.connection.send_bytes(msgspec.msgpack.encode(call))
         return _outcome(self._child, self._timeout_s)

@@ -85,8 +85,8 @@ class _ClientProcess:
         for place, (key, code) in enumerate(zip(keys, codes, strict=True)):
             stored, checksum = self._checksums(place, key)
             if code != self._settings.value_bytes or stored != checksum:
-                trouble: ErrorKind | None = None if code in _ABSENT else "corrupt"
-                return Outcome(tuple(range(place, len(keys))), trouble)
+                error_kind: ErrorKind | None = None if code in _ABSENT else "corrupt"
+                return Outcome(tuple(range(place, len(keys))), error_kind)
         return Outcome()
 
     def _put(self, keys: list[str]) -> Outcome:
@@ -136,7 +136,7 @@ def main() -> None:
     os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), niceness)
     connection.send_bytes(msgspec.msgpack.encode(started))
     calls: msgspec.msgpack.Decoder[StoreCall] = msgspec.msgpack.Decoder(StoreCall)
-    while not started.trouble:
+    while not started.error_kind:
         outcome = client.execute(calls.decode(connection.recv_bytes()))
         connection.send_bytes(msgspec.msgpack.encode(outcome))
 

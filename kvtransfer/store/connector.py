@@ -19,7 +19,7 @@ class StoreConnector(KVConnector):
         self._scheduler, self._pool, self._outbox = core.scheduler, core.pool, core.outbox
         self._ranks = core.settings.engine.shard.ranks
         self._block_size = core.scheduler.capacity.block_size
-        self._counters = core.counters.pool = StoreCounters(is_up=is_up)
+        self._counters = core.counters.kv_store = StoreCounters(is_up=is_up)
         self._client = StoreClient(core.settings, core.pool, self._counters)
         self._lookup_starts: dict[AttemptId, int] = {}  # The first block of each open lookup.
         self._stored_ends: dict[AttemptId, int] = {}  # Where each hit ends, until admission.

@@ -29,9 +29,9 @@ class StoreEndpoint(Endpoint):
         # A worker connects before it serves, so that its first request can use the store.
         first: queue.SimpleQueue[Outcome] = queue.SimpleQueue()
         self._calls.submit(lambda: first.put(self._client.call(Probe())))
-        if (outcome := first.get()).trouble:
+        if (outcome := first.get()).error_kind:
             log.warning("starting without the pool: %s", outcome.detail)
-        self.started_connected = not outcome.trouble
+        self.started_connected = not outcome.error_kind
 
     @property
     def operations(self) -> Operations:

@@ -18,7 +18,7 @@ OUTAGES: tuple[ErrorKind, ...] = ("timeout", "error")
 
 class Outcome(msgspec.Struct, frozen=True):
     missing: tuple[int, ...] = ()  # It failed for the hashes at these rising indices.
-    trouble: ErrorKind | None = None
+    error_kind: ErrorKind | None = None
     detail: str = ""
 
     @classmethod
@@ -26,9 +26,9 @@ class Outcome(msgspec.Struct, frozen=True):
         """A block counts only if every rank has its part."""
         missing = tuple(sorted({place for outcome in outcomes for place in outcome.missing}))
         worst = max(
-            outcomes, key=lambda outcome: (outcome.trouble in OUTAGES, bool(outcome.trouble))
+            outcomes, key=lambda outcome: (outcome.error_kind in OUTAGES, bool(outcome.error_kind))
         )
-        return cls(missing, worst.trouble, worst.detail)
+        return cls(missing, worst.error_kind, worst.detail)
 
     def leading(self, total: int) -> int:
         """Counts the blocks before the first gap, since the others are of no use."""

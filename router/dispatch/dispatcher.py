@@ -90,7 +90,7 @@ class Dispatcher:
         if len(request_ids) == 1:
             return
         group = first.group = ChoiceGroup(leader=first)
-        first.record = replace(record, family=request_ids[0])
+        first.record = replace(record, choice_group=request_ids[0])
         # Only the first choice computes the prompt's logprobs.
         record = replace(first.record, params=replace(record.params, prompt_logprobs=None))
         for choice, request_id in enumerate(request_ids[1:], 1):

@@ -52,8 +52,8 @@ class WorkerCollector(Collector):
         yield "prefill_tokens_total", "Prompt tokens computed.", {}, counts.prefill_tokens
         yield "prefix_hit_tokens_total", "Cache hits.", local, counts.prefix_hit_tokens
         yield "rejected_messages_total", "Malformed messages.", {}, counts.rejected_messages
-        if counts.pool:
-            yield from store_samples(counts.pool)
+        if counts.kv_store:
+            yield from store_samples(counts.kv_store)
         if worker.role != "decode":
             return
         steps = "Steps of decode rows alone."

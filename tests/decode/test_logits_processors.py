@@ -134,8 +134,8 @@ def test_a_grammar_that_leads_nowhere_fails_its_own_row_alone(engine, oracle):
 def test_choices_share_their_prompt_but_nothing_else_does_with_prefix_caching_off(tiny):
     engine = Stepper(engine_settings(tiny, Capacity(64, 16, 4), enable_prefix_caching=False))
     cached = []
-    for index, family in enumerate(["a", "a", "b", "", ""]):
-        record = ResumeRecord(tuple(range(40)), SamplingParams(1), family=family)
+    for index, group in enumerate(["a", "a", "b", "", ""]):
+        record = ResumeRecord(tuple(range(40)), SamplingParams(1), choice_group=group)
         engine.scheduler.add(AttemptId(str(index)), record, False)
         engine.scheduler.admit()
         while plan := engine.scheduler.schedule():

@@ -171,7 +171,7 @@ def test_a_full_store_evicts_the_oldest_for_a_write_and_refuses_when_all_is_in_u
             in_use.extend(piece := new_hashes(shape.piece_blocks))
             outcome = link.call(Put(piece))
             link.call(Find(in_use))
-            return outcome.trouble == "full" and outcome.missing
+            return outcome.error_kind == "full" and outcome.missing
 
         while not is_refused():
             assert len(in_use) < 20 * shape.pool_blocks
@@ -191,7 +191,7 @@ def test_a_read_from_a_frozen_segment_server_ends_with_its_client_process_and_ne
             eventually(
                 lambda: psutil.Process(pool.segment_server.pid).status() == psutil.STATUS_STOPPED
             )
-            assert link.call(Get(hashes)).trouble == "timeout"
+            assert link.call(Get(hashes)).error_kind == "timeout"
         assert not client.is_running()
         eventually(lambda: link.call(Find(hashes)) == Outcome())
         assert link.buffer[:4] == b"live"
@@ -205,7 +205,7 @@ def test_a_frozen_client_process_is_replaced_even_in_the_middle_of_a_long_call(p
         [client] = set(psutil.Process().children()) - others
         client.suspend()
         eventually(lambda: client.status() == psutil.STATUS_STOPPED)
-        assert link.call(Find(new_hashes(1) * 30_000)).trouble == "error"
+        assert link.call(Find(new_hashes(1) * 30_000)).error_kind == "error"
         assert not client.is_running()
 
 

@@ -57,7 +57,7 @@ class Worker:
         blocks, policy = engine.capacity.blocks, PrefillPolicy(engine)
         self.core = EngineCore(self.settings, "epoch", blocks, self.counters, policy)
         self.core.add_connector(StoreConnector(self.core, is_up=False))
-        self.counts = self.counters.pool
+        self.counts = self.counters.kv_store
         self.take(Poll())
         self.settle()
 

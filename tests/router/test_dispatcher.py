@@ -400,7 +400,11 @@ def test_further_choices_follow_the_first_to_its_workers_once_its_kv_has_landed(
     actions = dispatcher.poll()
     assert (actions[0], placed(actions)) == (Landed("a"), {"b": route, "c": route})
     order = sent(actions)[route[0]]
-    assert (order.key.choice, order.record.family, order.record.scores_prompt) == (2, "a", False)
+    assert (order.key.choice, order.record.choice_group, order.record.scores_prompt) == (
+        2,
+        "a",
+        False,
+    )
 
 
 def test_choices_wait_for_capacity_where_their_prompt_is_cached():
