@@ -13,7 +13,7 @@ from kvtransfer.handoff.receive_endpoint import ReceiveEndpoint
 
 
 def start_rank(settings: WorkerSettings) -> Worker:
-    rank = Rank(settings, accepted=Decode, replies=ToReceiver | Bytes)
+    rank = Rank(settings, accepted=Decode, replies=ToReceiver | Bytes, receives_kv=True)
     # The graphs come before the transport, since nothing else may touch the device in a capture.
     graphs = GraphRunner(rank.runner, settings.engine.capture_sizes, rank.counters)
     rank.start_step = graphs.start

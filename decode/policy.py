@@ -34,7 +34,7 @@ class DecodePolicy:
         for sequence in list(scheduler.running.values()):
             # An older sequence may just have preempted this one.
             if sequence.key in scheduler.running and self._wants_token(sequence):
-                has_slot = sequence.planned < len(sequence.blocks) * self._block_size
+                has_slot = sequence.num_computed_tokens < len(sequence.blocks) * self._block_size
                 if has_slot or _grow(scheduler, sequence):
                     decoding.append(sequence)
                 else:
@@ -42,7 +42,7 @@ class DecodePolicy:
         chunks = self._chunks(scheduler, len(decoding))
         if self.speculation:
             for sequence in decoding:
-                is_fed = sequence.planned >= len(sequence.tokens)
+                is_fed = sequence.num_computed_tokens >= len(sequence.tokens)
                 sequence.assumes, sequence.draft = sequence.draft if is_fed else [], []
             # A step with a prompt in it is full already, and replays no graph.
             if decoding and not chunks and not is_short_of_blocks:
@@ -55,9 +55,10 @@ class DecodePolicy:
 
     def _wants_token(self, sequence: Sequence) -> bool:
         return (
-            sequence.planned >= sequence.prefill_end
+            sequence.num_computed_tokens >= sequence.prefill_end
             and not sequence.awaits_grammar
-            and sequence.output_position(sequence.planned + 1) < sequence.record.params.max_tokens
+            and sequence.output_position(sequence.num_computed_tokens + 1)
+            < sequence.record.params.max_tokens
             and not (self.speculation and self.speculation.expects_rejection(sequence))
         )
 
@@ -66,7 +67,7 @@ class DecodePolicy:
         for sequence in scheduler.short_first(scheduler.running.values()):
             budget = chunk_budget(self._max_tokens, scheduled, self.decodes)
             if budget > 0 and not (sequence.remote_kv or scheduler.is_held_back(sequence)):
-                count = min(sequence.prefill_end - sequence.planned, budget)
+                count = min(sequence.prefill_end - sequence.num_computed_tokens, budget)
                 chunks.append((sequence, count))
                 scheduled += count
         return chunks
@@ -74,7 +75,7 @@ class DecodePolicy:
 
 def _grow(scheduler: Scheduler, sequence: Sequence) -> bool:
     """Finds a slot for one more token. Returns False if the sequence must sit this step out."""
-    while not scheduler.extend(sequence, sequence.planned + 1):
+    while not scheduler.extend(sequence, sequence.num_computed_tokens + 1):
         if scheduler.expects_blocks():
             return False
         youngest = next(reversed(scheduler.running.values()))
@@ -96,5 +97,5 @@ def _add_drafts(scheduler: Scheduler, speculation: Speculation, sequences: list[
     for sequence, draft in speculation.drafts(sequences, may_borrow):
         sequence.draft = draft
         scheduler.counters.spec_draft_tokens += len(draft)
-        has_blocks = scheduler.extend(sequence, sequence.planned + 1 + len(draft))
+        has_blocks = scheduler.extend(sequence, sequence.num_computed_tokens + 1 + len(draft))
         assert has_blocks

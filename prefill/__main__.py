@@ -14,7 +14,7 @@ from prefill.policy import PrefillPolicy
 
 
 def start_rank(settings: WorkerSettings) -> Worker:
-    rank = Rank(settings, accepted=Prefill | ToSender | Read)
+    rank = Rank(settings, accepted=Prefill | ToSender | Read, receives_kv=bool(settings.kv_pool))
     rank.attach(handoff := SendEndpoint(rank))
     if store := StoreEndpoint(rank) if settings.kv_pool else None:
         rank.attach(store)

@@ -30,7 +30,7 @@ class PrefillPolicy:
                 is_admitting = is_admitting and scheduler.allocate(sequence, sequence.prefill_end)
                 if not is_admitting or scheduler.is_held_back(sequence):
                     continue
-            count = min(sequence.prefill_end - sequence.planned, budget)
+            count = min(sequence.prefill_end - sequence.num_computed_tokens, budget)
             chosen.append((sequence, count))
             scheduled += count
         return chosen

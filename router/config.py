@@ -11,7 +11,7 @@ from engine.protocol.messages import Role
 
 # A `format` names a spelling that cluster/config/values.py reads.
 Seconds = Annotated[float, Meta(gt=0, lt=1e6, extra={"format": "seconds"})]
-WorkerState = Literal["starting", "serving", "draining", "failed"]
+WorkerPhase = Literal["starting", "serving", "draining", "failed"]
 
 
 class RouterConfig(msgspec.Struct, frozen=True):
@@ -33,7 +33,7 @@ class WorkerEntry(msgspec.Struct, frozen=True):
     engine_id: str
     role: Role
     address: Address
-    state: WorkerState = "serving"
+    state: WorkerPhase = "serving"
     starts: int = 0  # It counts every attempt, so that even a quick restart shows.
     restarts: int = 0  # It counts only the restarts that succeeded.
 

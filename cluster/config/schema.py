@@ -12,6 +12,7 @@ from msgspec import Meta
 
 from cluster.config import values
 from cluster.config.values import PortRange, choice
+from decode.speculation.drafter import DRAFTERS
 from engine.models.spec import Dtype
 from engine.protocol.address import Address
 from engine.protocol.messages import Role
@@ -44,6 +45,7 @@ FORMATS: Mapping[str, Callable[[str], Any]] = MappingProxyType(
         "seconds": values.seconds,
         "share": values.share,
         "size": values.size_bytes,
+        "speculative_method": choice(*DRAFTERS),
         "text_or_empty": values.text_or_empty,
         "tool_call_parser": choice(*TOOL_FORMATS),
         "transport": choice("auto", *TRANSPORTS),
@@ -129,7 +131,7 @@ class PrefillConfig(RoleConfig, frozen=True):
 class SpeculativeConfig(msgspec.Struct, frozen=True):
     """Either key switches speculative decoding on."""
 
-    method: Literal["suffix"] | None = None
+    method: Annotated[str, _format("speculative_method")] | None = None
     num_speculative_tokens: Annotated[int, Meta(ge=1, le=15)] | None = None
 
 

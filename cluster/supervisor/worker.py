@@ -17,7 +17,7 @@ from cluster.supervisor.restarts import ProcessSupervisor, all_or_none
 from cluster.supervisor.state import ClusterError, WorkerStatus
 from engine.protocol.address import Address
 from engine.protocol.messages import Report
-from router.config import WorkerEntry, WorkerState
+from router.config import WorkerEntry, WorkerPhase
 
 _RANK_CPUS = 0.0001  # Ray takes no empty bundle, and this is the least that it counts.
 
@@ -53,7 +53,7 @@ class WorkerSupervisor(ProcessSupervisor):
     def entry(self) -> WorkerEntry:
         """Returns what the router is told of this worker."""
         status, host = self.status, self._config.kv_transfer.advertise_host or self.plan.host
-        state: WorkerState = "serving" if self.is_serving else "starting"
+        state: WorkerPhase = "serving" if self.is_serving else "starting"
         return WorkerEntry(
             engine_id=self.name,
             role=status.role,

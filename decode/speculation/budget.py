@@ -14,7 +14,6 @@ from collections.abc import Iterator
 
 from decode.buckets import Buckets
 from decode.speculation.drafter import DRAFTERS, Drafter
-from decode.speculation.suffix import BEST_CHANCE
 from engine.backends.registry import backend_info
 from engine.config import EngineSettings
 from engine.protocol.messages import AttemptId
@@ -26,6 +25,8 @@ _INDEXED_A_STEP = 1024
 _SEARCHED_A_STEP = 8
 # The chances and the costs are estimates, so a smaller gain is not worth trying for.
 _LEAST_GAIN = 1.02
+# No draft token is taken to be surer than this, so a batch that needs more is not searched at all.
+_HIGHEST_CHANCE = 0.97
 
 
 def _free_tokens(settings: EngineSettings) -> float:
@@ -50,7 +51,7 @@ class Speculation:
 
     def expects_rejection(self, sequence: Sequence) -> bool:
         """Returns whether its draft in flight now looks wrong, so a row after it would be void."""
-        if not sequence.draft or sequence.planned < len(sequence.tokens):
+        if not sequence.draft or sequence.num_computed_tokens < len(sequence.tokens):
             return False
         drafter = self._drafters[sequence.key]
         drafter.index(1 + self.longest)
@@ -66,7 +67,7 @@ class Speculation:
         if plain_cost is None or spare <= 0:
             return []
         least_chance = rows * (self._time(rows + 1) / self._time(rows) - 1)
-        if least_chance >= BEST_CHANCE / _LEAST_GAIN:
+        if least_chance >= _HIGHEST_CHANCE / _LEAST_GAIN:
             return []
         proposed, offers = {}, []
         for row, drafter in self._promising(sequences, least_chance):
@@ -101,7 +102,7 @@ class Speculation:
         self, sequence: Sequence, drafter: Drafter, may_borrow: bool
     ) -> tuple[list[int], list[float]]:
         """Returns its next row's longest draft, and the chance of reaching each token of that."""
-        params, first = sequence.record.params, sequence.planned + 1
+        params, first = sequence.record.params, sequence.num_computed_tokens + 1
         count = min(self.longest, params.max_tokens - 1 - sequence.output_position(first))
         if not may_borrow:
             count = min(count, len(sequence.blocks) * self._settings.capacity.block_size - first)
@@ -112,7 +113,8 @@ class Speculation:
         draft = [
             *itertools.takewhile(lambda t: t not in params.stop_token_ids, proposed[in_flight:])
         ]
-        # If what the row assumes fails, it is void with or without a draft.
+        # The proposals begin with the tokens that steps in flight will decide. If the draft among
+        # those is rejected, this row is void whatever we choose, so its chances do not count.
         reached = [*itertools.accumulate(chances[len(sequence.assumes) :], operator.mul)]
         return draft, reached[in_flight - len(sequence.assumes) :][: len(draft)]
 

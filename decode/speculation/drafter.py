@@ -1,4 +1,8 @@
-"""The interface of a drafter, and the table of them. A new drafter is one file and one row here."""
+"""The interface of a drafter, and the table of them.
+
+These drafters run on the host and see only token ids, as n-gram and suffix matching do. A new one
+is one file and one row here. A drafter with a model would also need a place in the model runner.
+"""
 
 from collections.abc import Callable, Mapping
 from types import MappingProxyType

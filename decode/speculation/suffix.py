@@ -10,7 +10,7 @@ _FIRST_CHANCES = (0.0, 0.0, 0.25, 0.4, 0.5, 0.6, 0.7, 0.75, 0.8, 0.8, 0.8, 0.8, 
 _LONG = len(_FIRST_CHANCES) - 1
 _LONGEST_COMPARED = 32
 _LEARNING_RATE = 0.1
-BEST_CHANCE = 0.97
+_BEST_CHANCE = 0.97
 
 
 class SuffixDrafter:
@@ -53,7 +53,7 @@ class SuffixDrafter:
         while (place := self._seen) < len(tokens):
             holds = self._length > 0 and tokens[self._source] == tokens[place]
             if kind := min(self._length, _LONG):
-                chances[kind] += _LEARNING_RATE * ((BEST_CHANCE if holds else 0) - chances[kind])
+                chances[kind] += _LEARNING_RATE * ((_BEST_CHANCE if holds else 0) - chances[kind])
             if holds:
                 self._source += 1
                 self._length += 1

@@ -135,8 +135,8 @@ class Scheduler:
         blocks, sequence.cached_blocks = allocated
         sequence.add_blocks(blocks)
         sequence.request_row = self._free_rows.pop()
-        sequence.planned = sequence.cached_blocks * self.capacity.block_size
-        sequence.cached_tokens = sequence.planned
+        sequence.num_computed_tokens = sequence.cached_blocks * self.capacity.block_size
+        sequence.cached_tokens = sequence.num_computed_tokens
         self.counters.prefix_hit_tokens += sequence.cached_tokens
         self.running[sequence.key] = self.waiting.pop(sequence.key)
         for connector in self.connectors:
@@ -156,14 +156,16 @@ class Scheduler:
         """Returns those with a prompt left to compute, in the order in which to compute them."""
 
         def due(sequence: Sequence) -> int:
-            done = sequence.planned
+            done = sequence.num_computed_tokens
             if sequence.key in self.waiting:
                 found = [connector.external_blocks(sequence) for connector in self.connectors]
                 found.append(len(self.pool.find(self.prefix(sequence))))
                 done = max(found) * self.capacity.block_size
             return prompt_due(sequence.arrived, sequence.prefill_end - done)
 
-        unfinished = (s for s in sequences if s.planned < s.prefill_end and not s.awaits_grammar)
+        unfinished = (
+            s for s in sequences if s.num_computed_tokens < s.prefill_end and not s.awaits_grammar
+        )
         return sorted(unfinished, key=due)
 
     def is_held_back(self, sequence: Sequence) -> bool:
@@ -198,15 +200,15 @@ class Scheduler:
 
     def load_blocks(self, sequence: Sequence, blocks: int) -> None:
         """Notes that a connector has filled so many more of a prompt's blocks."""
-        sequence.planned += blocks * self.capacity.block_size
-        sequence.cached_tokens = sequence.planned
-        self._cache_blocks(sequence, sequence.planned)
+        sequence.num_computed_tokens += blocks * self.capacity.block_size
+        sequence.cached_tokens = sequence.num_computed_tokens
+        self._cache_blocks(sequence, sequence.num_computed_tokens)
 
     def start_decoding(self, key: AttemptId, first: Token) -> None:
         """Notes that a prompt's whole KV cache has arrived, with the token that follows it."""
         sequence = self.running[key]
         sequence.remote_kv = False
-        sequence.planned = sequence.prefill_end
+        sequence.num_computed_tokens = sequence.prefill_end
         self._cache_blocks(sequence, sequence.prefill_end)
         position = sequence.output_position(sequence.prefill_end)
         reason = sequence.record.finish_reason(position, first.token_id)
@@ -250,7 +252,7 @@ class Scheduler:
                 return
             # A sample that failed is drawn again by the next row, which reports the failure.
             if draft_id != sequence.tokens[-1] or result.token_ids[sample] < 0:
-                sequence.planned = len(sequence.tokens) - 1
+                sequence.num_computed_tokens = len(sequence.tokens) - 1
                 return
             self.counters.spec_accepted_tokens += 1
             self._accept(sequence, result, sample)

@@ -14,18 +14,19 @@ class Sequence:
         self.key = key
         self.record = record
         self.remote_kv = remote_kv  # Its KV cache is yet to be sent, or yet to arrive.
-        self.arrived = arrived  # The worker's count of prefilled tokens then: a clock for ageing.
+        self.arrived = arrived  # The worker had prefilled so many tokens by then.
         self.tokens = [*record.prompt_ids, *record.output_ids]
         self.prefill_end = len(self.tokens)
         self.request_row = SCRATCH_ROW  # It gets its own when it is admitted.
         # Steps in flight refer to this array, so it is replaced and never changed in place.
         self.blocks = array("i")
-        self.cached_blocks = 0  # Leading blocks that the prefix cache has been offered.
-        self.cached_tokens = 0  # Tokens that it did not have to compute.
-        self.planned = 0  # Tokens whose KV is written, or will be by a step in flight.
-        self.pins = 0  # Steps in flight and copies that name its blocks.
-        self.feed_row = -1  # The index of its last sample, among those of its latest step.
-        self.draft: list[int] = []  # The draft tokens that end its latest row.
+        self.cached_blocks = 0  # The prefix cache has been offered so many leading blocks.
+        self.cached_tokens = 0  # It did not have to compute so many tokens.
+        # The KV of so many tokens is written, or will be by a step in flight.
+        self.num_computed_tokens = 0
+        self.pins = 0  # So many steps in flight and copies name its blocks.
+        self.feed_row = -1  # This indexes its last sample, among those of its latest step.
+        self.draft: list[int] = []  # These draft tokens end its latest row.
         self.assumes: list[int] = []  # See Row.
         self.matcher: GrammarMatcher | None = None
         self.awaits_grammar = bool(record.params.grammar)
@@ -66,7 +67,7 @@ class Sequence:
 
     def next_row(self, count: int) -> Row:
         """Plans `count` more tokens and the draft. The row must then be run, in its turn."""
-        start, end = self.planned, self.planned + count
+        start, end = self.num_computed_tokens, self.num_computed_tokens + count
         is_known, is_prefill = start < len(self.tokens), start < self.prefill_end
         samples = end - self._prompt_end if end >= self.prefill_end else None
         history: list[int] | tuple[()] = ()
@@ -92,6 +93,6 @@ class Sequence:
             drafted=len(self.draft),
             assumes=self.assumes,
         )
-        self.planned = end + len(self.draft)
+        self.num_computed_tokens = end + len(self.draft)
         self._known_blocks, self._has_sampled = len(self.blocks), samples is not None
         return row

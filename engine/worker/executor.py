@@ -55,6 +55,8 @@ class _RemoteRank:
 
 
 class Executor(Endpoint):
+    """It is attached to its own rank as an endpoint, to hear the others' replies and the tick."""
+
     def __init__(self, local: Rank) -> None:
         self._local, self._settings = local, local.settings
         ranks = range(1, self._settings.engine.shard.ranks)

@@ -36,7 +36,7 @@ def ignore(result: object) -> None:
 
 
 class Endpoint:
-    """Carries out some of a rank's operations. A connector has one on each rank."""
+    """Serves some of a rank's operations and messages. Each connector has one on every rank."""
 
     @property
     def operations(self) -> Operations:
@@ -55,7 +55,9 @@ class Endpoint:
 
 
 class Rank:
-    def __init__(self, settings: WorkerSettings, accepted: Any, replies: Any = RpcReply) -> None:
+    def __init__(
+        self, settings: WorkerSettings, accepted: Any, replies: Any = RpcReply, *, receives_kv: bool
+    ) -> None:
         """Takes the unions of a role's messages: on the kv_port, and on links that it dials."""
         self.settings = settings
         self.epoch = secrets.token_hex(8)
@@ -84,7 +86,7 @@ class Rank:
         self.copies = SerialExecutor("copies", self.loop_queue, self.runner.runtime.is_async)
         if settings.engine.poison_free_blocks:
             self.runner.cache.fill(torch.nan)
-        elif settings.role == "decode" or settings.kv_pool:
+        elif receives_kv:
             # Otherwise the first touch of its pages would stall the streams, or a fetch.
             self.runner.cache.fill(0)
 

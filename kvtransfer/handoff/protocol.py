@@ -8,6 +8,9 @@
     Ack        ------------>
 
 Either side may send Abort at any time. Frames name absolute positions, never blocks.
+
+Over ZMQ, a frame's bytes follow it only if they go from one first rank to the other. Otherwise the
+rank that needs them sends Read to the rank that has them, which answers with Bytes.
 """
 
 import msgspec

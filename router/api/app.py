@@ -15,7 +15,7 @@ from starlette.types import ASGIApp
 from router.api.handler import GenerateHandler
 from router.api.middleware import with_middleware
 from router.api.openai.schemas import Model, ModelList
-from router.api.openapi import Endpoint, describe
+from router.api.openapi import ApiRoute, describe
 from router.api.parsing import BodyReader
 from router.api.registry import DIALECTS
 from router.api.tokenize import (
@@ -60,7 +60,7 @@ class _Api:
             for name in settings.model_names
         }
         self.endpoints = [
-            Endpoint(
+            ApiRoute(
                 path,
                 GenerateHandler(dialect, services, self._bodies),
                 dialect.summary,
@@ -71,9 +71,9 @@ class _Api:
             )
             for path, dialect in DIALECTS.items()
         ]
-        open_route = functools.partial(Endpoint, is_open=True)
+        open_route = functools.partial(ApiRoute, is_open=True)
         self.endpoints += [
-            Endpoint(
+            ApiRoute(
                 "/tokenize",
                 self.tokenize,
                 "Text to ids.",
@@ -81,10 +81,10 @@ class _Api:
                 TokenizeBody,
                 {"prompt": "Hi"},
             ),
-            Endpoint("/detokenize", self.detokenize, "Ids to text.", Detokenized, DetokenizeBody),
-            Endpoint("/v1/models", self.models, "The model's names.", ModelList),
-            Endpoint("/v1/models/{name:path}", self.model, "One of them.", Model),
-            Endpoint("/openapi.json", self.openapi, "This document.", "application/json"),
+            ApiRoute("/detokenize", self.detokenize, "Ids to text.", Detokenized, DetokenizeBody),
+            ApiRoute("/v1/models", self.models, "The model's names.", ModelList),
+            ApiRoute("/v1/models/{name:path}", self.model, "One of them.", Model),
+            ApiRoute("/openapi.json", self.openapi, "This document.", "application/json"),
             open_route("/health", self.health, "200 while the router runs.", Status),
             open_route("/ready", self.ready, "200 while requests can be served.", Status),
             open_route(

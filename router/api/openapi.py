@@ -12,7 +12,7 @@ from router.client_json import Json
 
 
 @dataclass(frozen=True)
-class Endpoint:
+class ApiRoute:
     path: str
     handler: Callable[..., Any]  # Starlette takes a function of a request, or an ASGI application.
     summary: str
@@ -27,8 +27,8 @@ class Endpoint:
         return "POST" if self.body else "GET"
 
 
-def describe(endpoints: Sequence[Endpoint], has_key: bool) -> Json:
-    kinds = [kind for e in endpoints for kind in (e.body, e.reply) if isinstance(kind, type)]
+def describe(routes: Sequence[ApiRoute], has_key: bool) -> Json:
+    kinds = [kind for e in routes for kind in (e.body, e.reply) if isinstance(kind, type)]
     references, schemas = msgspec.json.schema_components(
         [Error, *kinds], ref_template="#/components/schemas/{name}"
     )
@@ -37,26 +37,26 @@ def describe(endpoints: Sequence[Endpoint], has_key: bool) -> Json:
         for kind, reference in zip([Error, *kinds], references, strict=True)
     }
 
-    def operation(endpoint: Endpoint) -> Json:
-        content = json_of.get(endpoint.reply) or {endpoint.reply: {}}
-        if "stream" in getattr(endpoint.body, "__struct_fields__", ()):
+    def operation(route: ApiRoute) -> Json:
+        content = json_of.get(route.reply) or {route.reply: {}}
+        if "stream" in getattr(route.body, "__struct_fields__", ()):
             content = content | {"text/event-stream": {}}
         described: Json = {
-            "operationId": endpoint.operation_id or endpoint.handler.__name__,
-            "summary": endpoint.summary,
+            "operationId": route.operation_id or route.handler.__name__,
+            "summary": route.summary,
             "responses": {
                 "200": {"description": "Done.", "content": content},
                 "default": {"description": "An error.", "content": json_of[Error]},
             },
         }
-        if endpoint.body:
-            [(media_type, media)] = json_of[endpoint.body].items()
-            example = {"example": endpoint.example} if endpoint.example else {}
+        if route.body:
+            [(media_type, media)] = json_of[route.body].items()
+            example = {"example": route.example} if route.example else {}
             described["requestBody"] = {"required": True, "content": {media_type: media | example}}
-        if "{name" in endpoint.path:
+        if "{name" in route.path:
             name = {"name": "name", "in": "path", "required": True, "schema": {"type": "string"}}
             described["parameters"] = [name]
-        if has_key and not endpoint.is_open:
+        if has_key and not route.is_open:
             described["security"] = [{"api_key": []}]
         return described
 
@@ -67,7 +67,7 @@ def describe(endpoints: Sequence[Endpoint], has_key: bool) -> Json:
             "version": version("kvbaton"),
             "description": "OpenAI's API. In a body, a null counts as absent.",
         },
-        "paths": {e.path.replace(":path", ""): {e.method.lower(): operation(e)} for e in endpoints},
+        "paths": {e.path.replace(":path", ""): {e.method.lower(): operation(e)} for e in routes},
         "components": {
             "schemas": schemas,
             "securitySchemes": {"api_key": {"type": "http", "scheme": "bearer"}},

@@ -1,4 +1,8 @@
-"""The table of API dialects. To add one, write a Dialect and give it a row."""
+"""The table of API dialects. To add one, write a Dialect and give it a row.
+
+All dialects share the check of the API key (middleware.py), and the description of an error in
+/openapi.json (openapi.py).
+"""
 
 from collections.abc import Mapping
 from types import MappingProxyType

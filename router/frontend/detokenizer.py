@@ -103,11 +103,11 @@ class Detokenizer:
 class StopMatcher:
     """Holds back text for as long as it could be the start of a stop string."""
 
-    __slots__ = ("_held", "_include_stop", "_initials", "_spared", "_stops", "matched")
+    __slots__ = ("_held", "_include_stop", "_initials", "_stops", "_tokens_left", "matched")
 
-    def __init__(self, stops: Sequence[str], include_stop: bool, spared: int = 0) -> None:
-        """No stop string ends within the first `spared` texts."""
-        self._spared = spared
+    def __init__(self, stops: Sequence[str], include_stop: bool, min_tokens: int = 0) -> None:
+        """`add` gets one token's text at a time. No stop string counts before `min_tokens`."""
+        self._tokens_left = min_tokens
         self._stops = stops
         self._initials = frozenset(stop[0] for stop in stops)
         self._include_stop = include_stop
@@ -115,14 +115,14 @@ class StopMatcher:
         self.matched = False
 
     def add(self, text: str, is_last: bool) -> str:
-        self._spared -= 1
+        self._tokens_left -= 1
         if not self._held and (not self._stops or self._initials.isdisjoint(text)):
             return text
         old, text, self._held = len(self._held), self._held + text, ""
         # The match that ends first, so that the result does not depend on how text is cut up.
         found = [
             (at + len(stop), at)
-            for stop in (self._stops if self._spared < 0 else ())
+            for stop in (self._stops if self._tokens_left < 0 else ())
             if (at := text.find(stop, max(old - len(stop) + 1, 0))) >= 0
         ]
         if found:

@@ -69,7 +69,7 @@ class InputProcessor:
             raise ApiError(404, message, "model", "model_not_found")
 
     async def prepare(self, request: GenerateRequest) -> PreparedRequest:
-        """The queue has a place for the request, if it is submitted before the next `await`."""
+        """The caller must submit the result before its next `await`, or the queue may fill."""
         settings, engine = self._settings, self._engine
         self.require_model(request.model)
         engine.require_capacity()  # An overloaded router should not spend time on tokenizing.
