@@ -66,7 +66,7 @@ class DecodePolicy:
         chunks = []
         for sequence in scheduler.short_first(scheduler.running.values()):
             budget = chunk_budget(self._max_tokens, scheduled, self.decodes)
-            if budget > 0 and not (sequence.remote_kv or scheduler.is_held_back(sequence)):
+            if budget > 0 and not sequence.remote_kv:
                 count = min(sequence.prefill_end - sequence.num_computed_tokens, budget)
                 chunks.append((sequence, count))
                 scheduled += count

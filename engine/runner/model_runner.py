@@ -13,13 +13,14 @@ from engine.config import EngineSettings
 from engine.distributed.group import TpGroup
 from engine.errors import ConfigError
 from engine.models.loader import load_model
-from engine.protocol.messages import AttemptId, Capacity, Logprob
+from engine.protocol.messages import AttemptId, Capacity, Logprob, SamplingParams
 from engine.runner.input_batch import InputBatch, StepShape, even_shares
 from engine.runner.kv_cache import KVCache
 from engine.runner.kv_sizing import blocks_within, cache_bytes
 from engine.sampling.logits_processors import LogitsProcessors
 from engine.sampling.logprobs import queue_logprobs
 from engine.sampling.sampler import BatchSampler
+from engine.scheduling.block_pool import SCRATCH_BLOCK
 from engine.scheduling.output import Row, SchedulerOutput, StepResult, scratch_row
 
 log = logging.getLogger(__name__)
@@ -177,6 +178,10 @@ class ModelRunner:
         self.cache = KVCache(self.backend, settings.model, settings.shard, scratch)
         for rows in _extreme_steps(settings):
             self.start(SchedulerOutput.of(rows, capacity.block_size))()
+        # No request is to wait for the kernels that write its row. This step is never launched.
+        penalised = SamplingParams(1, presence_penalty=1)
+        row = Row(AttemptId(""), 0, [0], [SCRATCH_BLOCK], False, penalised, 2, 1, history=[0, 0])
+        self.fill(SchedulerOutput.of([row], capacity.block_size))
         budget, memory = settings.kv_budget, self.runtime.memory()
         if budget is None or memory is None:
             return capacity

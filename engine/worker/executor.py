@@ -27,6 +27,10 @@ from engine.worker.messenger import Messenger
 from engine.worker.rank import Endpoint, Rank, Reply, ignore
 from engine.worker.rpc import Ping, RpcReply, RpcRequest, RunModel
 
+# These hold however short silence_timeout_s is. A rank may still be starting its transport when the
+# first rank begins to serve.
+_LEAST_PINGS, _LEAST_PINGS_AT_START = 2, 8
+
 
 class _RankHandle(Protocol):
     def call(self, op: Op, reply: Reply | None) -> None: ...
@@ -38,6 +42,7 @@ class _RemoteRank:
         self._call_ids = itertools.count()
         self._awaited: dict[int, tuple[Any, Reply]] = {}
         self.unanswered_pings = 0
+        self.has_answered = False
         messenger.connect_rank(address)
 
     def call(self, op: Op, reply: Reply | None) -> None:
@@ -49,7 +54,7 @@ class _RemoteRank:
         self._messenger.send(self._address, RpcRequest(encoded, call_id))
 
     def take(self, message: RpcReply) -> None:
-        self.unanswered_pings = 0
+        self.unanswered_pings, self.has_answered = 0, True
         result_type, reply = self._awaited.pop(message.call_id)
         reply(msgspec.msgpack.decode(message.result, type=result_type))
 
@@ -108,7 +113,8 @@ class Executor(Endpoint):
     def on_tick(self, now: float) -> None:
         # Silence is counted in pings, so that a rank that was itself held up blames no other.
         for number, rank in enumerate(self._remote.values(), 1):
-            if (count := rank.unanswered_pings) >= self._settings.silence_timeout_s:
+            least = _LEAST_PINGS if rank.has_answered else _LEAST_PINGS_AT_START
+            if (count := rank.unanswered_pings) >= max(self._settings.silence_timeout_s, least):
                 raise TimeoutError(f"its rank {number} froze: it was silent for {count} s")
             rank.unanswered_pings += 1
             rank.call(Ping(), ignore)

@@ -104,4 +104,5 @@ class StoreConnector(KVConnector):
             if len(outcomes) == self._ranks:
                 self._client.finish(Outcome.of_ranks(outcomes), now)
 
-        self._outbox += [Call(rank, op, gather) for rank in range(self._ranks)]
+        # The first rank comes last, since on a CPU it copies before it tells any later one.
+        self._outbox += [Call(rank, op, gather) for rank in reversed(range(self._ranks))]
