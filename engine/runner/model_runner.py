@@ -182,6 +182,7 @@ class ModelRunner:
         penalised = SamplingParams(1, presence_penalty=1)
         row = Row(AttemptId(""), 0, [0], [SCRATCH_BLOCK], False, penalised, 2, 1, history=[0, 0])
         self.fill(SchedulerOutput.of([row], capacity.block_size))
+        self.runtime.record_event()()
         budget, memory = settings.kv_budget, self.runtime.memory()
         if budget is None or memory is None:
             return capacity
