@@ -122,13 +122,13 @@ def launch_other_kernels(backend: Backend, dtype: Dtype, rows: int, tokens: int)
     step.sampling(QWEN3_8B.vocab_size)
     step.experts(GLM_4_5_EXPERTS, 5120)
     for model in ARCHITECTURES:
-        for block in model.blocks:
-            match block:
+        for sublayer in model.sublayers:
+            match sublayer:
                 case MoeSpec():
-                    step.experts(block, model.hidden_size)
+                    step.experts(sublayer, model.hidden_size)
                 case SsmSpec():
-                    step.recurrence(block)
+                    step.recurrence(sublayer)
                 case MlaSpec():
-                    step.latent_attention(block, dtype)
+                    step.latent_attention(sublayer, dtype)
                 case AttentionSpec():
-                    step.partial_rope(block, dtype)
+                    step.partial_rope(sublayer, dtype)

@@ -128,7 +128,7 @@ def _toy_layer(spec: LayerSpec) -> LayerSpec:
     elif isinstance(mixer, MlaSpec):
         rope = replace(mixer.rope, size=32)
         mixer = replace(
-            mixer, heads=2, rank=32, query_rank=16, key_size=16, value_size=16, rope=rope
+            mixer, heads=2, kv_lora_rank=32, q_lora_rank=16, key_size=16, value_size=16, rope=rope
         )
     else:
         rope = replace(mixer.rope, size=32 * mixer.rope.size // mixer.head_size)

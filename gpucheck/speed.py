@@ -167,10 +167,10 @@ def measure_speed(shapes: Shapes) -> dict[str, Any]:
         for rows, cached, new in shapes.timed_attention
     }
     experts = {
-        f"{other.architecture}, {count} tokens": bench.experts(block, other.hidden_size, count)
+        f"{other.architecture}, {count} tokens": bench.experts(sublayer, other.hidden_size, count)
         for other in shapes.architectures
-        for block in other.blocks
-        if isinstance(block, MoeSpec)
+        for sublayer in other.sublayers
+        if isinstance(sublayer, MoeSpec)
         for count in (max(shapes.timed_rows), tokens)
     }
     steps = bench.steps()

@@ -1,4 +1,4 @@
-"""Version 1 of the backend interface, which is frozen. New backends use `kvbaton.backend`.
+"""The frozen backend interface of release 0.1.0 (version 1). The live interface is in base.py.
 
 Plug-ins import this module, so its names and signatures must never change. v1_adapter.py makes a
 current backend of such a plug-in.

@@ -155,8 +155,6 @@ class _Ops(ReferenceOps):
 
 
 class _Sampler(ReferenceSampler):
-    can_capture_penalties = False  # A plug-in's capture may record only its own kernels.
-
     def __init__(self, plug_in: v1.Backend) -> None:
         self._plug_in = plug_in
 

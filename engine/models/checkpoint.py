@@ -29,6 +29,7 @@ class Checkpoint:
         self._files = TensorFiles(weight_files(Path(spec.folder)) if spec.folder else [])
         self._quantization = spec.quantization
         reader = spec.quantization.layout.reader if spec.quantization else DENSE_READER
+        self._suffix = spec.quantization.layout.suffix if spec.quantization else ".weight"
         self._reader = pkgutil.resolve_name(reader)
 
     def read_tensor(
@@ -44,6 +45,7 @@ class Checkpoint:
         """Reads some rows of a matrix, in the format that its checkpoint's layout gives."""
         if self._folder is None:
             return DenseWeight(self.read_tensor(name, shape, rows))
+        name = self._find(name.removesuffix(".weight") + self._suffix) or name
         place = self._in_stack(name, shape, rows) or (self._require(name), shape, [rows])
         weight: Weight = self._reader(self._files, *place, self._quantization)
         return weight

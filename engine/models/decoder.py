@@ -18,22 +18,22 @@ from engine.backends.base import Backend
 from engine.models.interface import Collectives
 from engine.models.layers.attention import Attention
 from engine.models.layers.base import FeedForward, Mixer
-from engine.models.layers.builder import BlockBuilder, ModelBuilder
+from engine.models.layers.builder import ModelBuilder, SublayerBuilder
 from engine.models.layers.mla import Mla
 from engine.models.layers.mlp import FusedMoe, Mlp
 from engine.models.layers.ssm import Ssm
 from engine.models.spec import (
     AttentionSpec,
-    BlockSpec,
     MlaSpec,
     MlpSpec,
     ModelSpec,
     MoeSpec,
     SsmSpec,
+    SublayerSpec,
 )
 
-# The class that computes each kind of block.
-_BLOCKS: Mapping[type[BlockSpec], Callable[[BlockBuilder[Any]], Any]] = MappingProxyType(
+# The class that computes each kind of sublayer.
+_SUBLAYERS: Mapping[type[SublayerSpec], Callable[[SublayerBuilder[Any]], Any]] = MappingProxyType(
     {AttentionSpec: Attention, MlaSpec: Mla, SsmSpec: Ssm, MlpSpec: Mlp, MoeSpec: FusedMoe}
 )
 
@@ -50,7 +50,9 @@ def _load_layers(builder: ModelBuilder, spec: ModelSpec) -> list[_Layer]:
     layers, cache_indices, hidden = [], itertools.count(), spec.hidden_size
     for index, layer in enumerate(spec.layers):
         prefix = f"{spec.layers_name}.{index}."
-        mixer, *mlps = (_BLOCKS[type(b)](BlockBuilder(builder, prefix, b)) for b in layer.blocks)
+        mixer, *mlps = (
+            _SUBLAYERS[type(b)](SublayerBuilder(builder, prefix, b)) for b in layer.sublayers
+        )
         mlp = (builder.norm(prefix, layer.mlp_norm, hidden), mlps[0]) if layer.mlp_norm else None
         caches = tuple(next(cache_indices) for _ in layer.mixer.caches(spec.dtype))
         layers.append(_Layer(builder.norm(prefix, layer.mixer_norm, hidden), mixer, mlp, caches))

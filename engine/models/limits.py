@@ -4,10 +4,10 @@ from engine.models.spec import ModelSpec
 
 
 def shape_problem(spec: ModelSpec) -> str | None:
-    return next((problem for block in spec.blocks for problem in block.problems()), None)
+    return next((problem for sublayer in spec.sublayers for problem in sublayer.problems()), None)
 
 
 def sharding_problem(spec: ModelSpec, ranks: int) -> str | None:
     """Names a count that so many ranks cannot divide."""
-    sizes = (size for block in spec.blocks for size in block.sharded_sizes(ranks).items())
+    sizes = (size for sublayer in spec.sublayers for size in sublayer.sharded_sizes(ranks).items())
     return next((f"{size} {name}" for name, size in sizes if size % ranks), None)

@@ -66,7 +66,8 @@ def read_block_fp8(
         return read_dense(files, name, shape, cuts, None)
     if (scale_name := f"{name}_scale_inv") not in files:
         raise ConfigError(f"model: {name} is in FP8, but the weights lack {scale_name}")
-    block_rows, block_columns = quantization.group_shape
+    options = dict(quantization.options)
+    block_rows, block_columns = int(options["block_rows"]), int(options["block_columns"])
     grid = (*shape[:-2], -(-shape[-2] // block_rows), -(-shape[-1] // block_columns))
     scales = files.read(scale_name, grid, cuts[:-1])
     if not scales.is_floating_point():

@@ -40,11 +40,6 @@ def noise_key(seed: int, choice: int, position: int) -> tuple[int, ...]:
     return struct.unpack("<ii", xxhash.xxh3_64_digest(struct.pack("<qqq", seed, choice, position)))
 
 
-def slots_of(table: np.ndarray, positions: np.ndarray, block_size: int) -> np.ndarray:
-    slots: np.ndarray = table[positions // block_size] * block_size + positions % block_size
-    return slots
-
-
 @dataclass
 class _HostCopy:
     words: Tensor

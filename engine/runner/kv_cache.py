@@ -12,7 +12,6 @@ from engine.backends.base import Backend
 from engine.config import Shard
 from engine.models.spec import CacheSpec, KVSpec, LatentSpec, ModelSpec, divisions, part_of
 from engine.protocol.messages import Capacity
-from engine.runner.input_batch import slots_of
 from engine.scheduling.output import KVLocation
 
 
@@ -100,8 +99,8 @@ class KVCache:
         )
 
     def _slots(self, location: KVLocation, tokens: range) -> Tensor:
-        positions = np.arange(tokens.start, tokens.stop)
-        slots = slots_of(np.array(location.blocks), positions, self._block_size)
+        blocks, offsets = np.divmod(np.arange(tokens.start, tokens.stop), self._block_size)
+        slots = np.array(location.blocks)[blocks] * self._block_size + offsets
         return torch.from_numpy(slots).to(self._backend.device, torch.int32)
 
     def _all_heads(self, cache: LayerCache, slots: Tensor, like: Tensor) -> Tensor:

@@ -68,7 +68,7 @@ def test_caches_that_ranks_divide_differently_travel_in_different_frames():
 
 def test_blocks_of_caches_of_different_sizes_come_back_from_the_stores_values():
     first, second = toy(DEEPSEEK_V3).layers
-    narrow = replace(second, mixer=replace(second.mixer, rank=16))
+    narrow = replace(second, mixer=replace(second.mixer, kv_lora_rank=16))
     model = replace(toy(DEEPSEEK_V3), layers=(first, first, narrow))
     engine = REHEARSAL.engine(4, model=model, backend="reference")
     runner, part_bytes = ModelRunner(engine), BLOCK_SIZE * model.kv_token_bytes

@@ -1,10 +1,18 @@
 """Rearranging a weight gives what rearranging its values would, in every format."""
 
+import shutil
+
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
+from engine.protocol.messages import Capacity
+from engine.quantization import layouts
+from engine.quantization.dense import read_dense
 from engine.quantization.fp8 import Fp8Weight
 from engine.quantization.weight import DenseWeight
+from tests.support.models import edit_config, engine_settings
+from tests.support.stepping import logits_at
 
 
 def fp8(rows, columns, group_size=16):
@@ -50,3 +58,26 @@ def test_weights_keep_their_format_when_they_are_joined_if_they_can(first, secon
     joined = top.concat([bottom])
     assert joined.format == format
     assert holds(joined, torch.cat([top_values, bottom_values]))
+
+
+def read_doubled(files, name, shape, cuts, quantization):
+    """The reader of a made-up layout, which stores each projection times a factor."""
+    stored = read_dense(files, name, shape, cuts, None)
+    factor = dict(quantization.options)["factor"] if name.endswith(".qweight") else 1
+    return DenseWeight(stored.values / factor)
+
+
+def test_a_layout_with_its_own_names_and_options_is_a_reader_and_a_row(tiny, tmp_path, monkeypatch):
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    tensors = load_file(tiny / "model.safetensors")
+    for name in [name for name in tensors if "proj" in name]:
+        tensors[name.replace(".weight", ".qweight")] = 2 * tensors.pop(name)
+    save_file(tensors, folder / "model.safetensors")
+    edit_config(folder, quantization_config={"quant_method": "doubled", "factor": 2})
+    row = layouts.Layout("doubled", f"{__name__}:read_doubled", dict, suffix=".qweight")
+    monkeypatch.setattr(layouts, "LAYOUTS", {"doubled": row})
+    ours, plain = (
+        logits_at(engine_settings(each, Capacity(16, 16, 1)), [1, 2, 3], [3])
+        for each in (folder, tiny)
+    )
+    assert ours.equal(plain)

@@ -101,6 +101,7 @@ class _Queued:
 
 def lagging_backend(options, memory=None):
     backend = reference_backend(options, LaggingRuntime(memory))
+    backend.sampler.can_capture_penalties = True  # As on a GPU.
     names = ("attention", "matmul", "ops", "sampler")
     parts = {name: _Queued(getattr(backend, name), backend.runtime) for name in names}
     return dataclasses.replace(backend, **parts)

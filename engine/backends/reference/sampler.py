@@ -34,6 +34,10 @@ def _keep_likeliest(scores: Tensor, top_k: int, top_p: Tensor) -> Tensor:
 
 
 class ReferenceSampler(Sampler):
+    # Its penalties pass over all logits about ten times, so only steps that have some call them.
+    # The graphs of a version 1 plug-in could not hold them either.
+    can_capture_penalties = False
+
     def feed_tokens(self, token_ids: Tensor, feed_rows: Tensor, sampled: Tensor) -> None:
         fed = sampled[feed_rows.clamp(min=0)].clamp(min=0)
         token_ids.copy_(torch.where(feed_rows >= 0, fed, token_ids))

@@ -80,8 +80,8 @@ def transformer(
         NormSpec(name, config.rms_norm_eps, is_centered)
         for name in ("input_layernorm", "post_attention_layernorm", "model.norm")
     )
-    blocks = zip(range(config.num_hidden_layers), mixers, mlps, strict=False)
-    layers = tuple(LayerSpec(mixer_norm, mixer, mlp_norm, mlp) for _, mixer, mlp in blocks)
+    sublayers = zip(range(config.num_hidden_layers), mixers, mlps, strict=False)
+    layers = tuple(LayerSpec(mixer_norm, mixer, mlp_norm, mlp) for _, mixer, mlp in sublayers)
     positions, scaling = config.max_position_embeddings, _rope_scaling(config)
     if scaling and scaling.rope_type == "yarn":
         positions = max(positions, int(scaling.original_max_position_embeddings * scaling.factor))

@@ -77,8 +77,8 @@ def _describe(config: Any) -> Body:
     mixer = MlaSpec(
         name="self_attn",
         heads=config.num_attention_heads,
-        rank=config.kv_lora_rank,
-        query_rank=config.q_lora_rank,
+        kv_lora_rank=config.kv_lora_rank,
+        q_lora_rank=config.q_lora_rank,
         key_size=config.qk_nope_head_dim,
         value_size=config.v_head_dim,
         rope=rope,

@@ -7,12 +7,14 @@ from torch import Tensor
 
 from engine.backends.arguments import AttentionOptions, Batch, LayerCache
 from engine.models.layers.base import concat
-from engine.models.layers.builder import BlockBuilder
+from engine.models.layers.builder import SublayerBuilder
 from engine.models.spec import AttentionSpec
 
 
 class Attention:
-    def __init__(self, builder: BlockBuilder[AttentionSpec]) -> None:
+    """A Mixer: `write` and `read` are the two halves of its forward pass."""
+
+    def __init__(self, builder: SublayerBuilder[AttentionSpec]) -> None:
         spec, size = builder.own, builder.own.head_size
         self._backend, self._buffers = builder.backend, builder.buffers()
         queries, self._gate = builder.matrix("q_proj"), None

@@ -54,14 +54,19 @@ class Linear:
 
 
 class Mixer(Protocol):
-    """The part of a layer in which tokens meet, cut in two where its caches are complete."""
+    """The part of a layer in which tokens meet.
+
+    `write` and `read` are the two halves of its forward pass. Between them the layer's caches are
+    complete, so the handoff can start to send them.
+    """
 
     output: Linear  # With several ranks, it gives one rank's term of the all-reduce.
 
-    def write(self, x: Tensor, caches: Sequence[Any], batch: Batch) -> None: ...
+    def write(self, x: Tensor, caches: Sequence[Any], batch: Batch) -> None:
+        """Projects the step's tokens, and stores what later tokens need in the caches."""
 
     def read(self, x: Tensor, caches: Sequence[Any], batch: Batch) -> Tensor:
-        """Follows `write`, and returns the input of `output`."""
+        """Finishes the forward pass that `write` began, and returns the input of `output`."""
 
 
 class FeedForward(Protocol):

@@ -11,10 +11,10 @@ from engine.backends.base import Backend
 from engine.models.checkpoint import Checkpoint
 from engine.models.layers.base import Linear, Matrix
 from engine.models.rope import cos_sin_table
-from engine.models.spec import BlockSpec, BufferSpec, ModelSpec, NormSpec, RopeSpec, part_of
+from engine.models.spec import BufferSpec, ModelSpec, NormSpec, RopeSpec, SublayerSpec, part_of
 from engine.quantization.weight import DenseWeight, Weight
 
-Spec = TypeVar("Spec", bound=BlockSpec)
+Spec = TypeVar("Spec", bound=SublayerSpec)
 
 
 class ModelBuilder:
@@ -74,7 +74,7 @@ class ModelBuilder:
         return DenseWeight(weight.dequantize(self.backend.options.dtype))
 
 
-class BlockBuilder(Generic[Spec]):
+class SublayerBuilder(Generic[Spec]):
     """Loads one mixer or MLP. `whole` has the checkpoint's sizes, and `own` has this rank's."""
 
     def __init__(self, model: ModelBuilder, parent: str, spec: Spec) -> None:

@@ -8,19 +8,21 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from engine.backends.arguments import Batch, LatentCache, MlaOptions
-from engine.models.layers.builder import BlockBuilder
+from engine.models.layers.builder import SublayerBuilder
 from engine.models.spec import MlaSpec
 from engine.quantization.weight import Weight
 
 
 class Mla:
-    def __init__(self, builder: BlockBuilder[MlaSpec]) -> None:
+    """A Mixer: `write` and `read` are the two halves of its forward pass."""
+
+    def __init__(self, builder: SublayerBuilder[MlaSpec]) -> None:
         spec = builder.own
         self._backend, self._buffers = builder.backend, builder.buffers()
         self._compress = None
-        if spec.query_rank is not None:
+        if spec.q_lora_rank is not None:
             self._compress = builder.linear(builder.matrix("q_a_proj"))
-            self._query_norm = builder.norm(spec.query_norm, spec.query_rank)
+            self._query_norm = builder.norm(spec.query_norm, spec.q_lora_rank)
         queries = builder.matrix("q_b_proj" if self._compress else "q_proj")
         self._query, self._rotary_query = map(
             builder.linear, queries.split_heads(spec.heads, spec.key_size)
@@ -40,7 +42,7 @@ class Mla:
             scale=spec.scale,
             cos_sin=builder.model.cos_sin(spec.rope),
             is_interleaved=spec.is_interleaved,
-            latent_norm=builder.norm(spec.latent_norm, spec.rank),
+            latent_norm=builder.norm(spec.latent_norm, spec.kv_lora_rank),
         )
 
     def write(self, x: Tensor, caches: Sequence[LatentCache], batch: Batch) -> None:

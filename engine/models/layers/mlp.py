@@ -6,16 +6,16 @@ from torch import Tensor
 
 from engine.backends.arguments import ExpertWork
 from engine.models.layers.base import Matrix, concat
-from engine.models.layers.builder import BlockBuilder
+from engine.models.layers.builder import SublayerBuilder
 from engine.models.spec import MlpSpec, MoeSpec
 
 
-def _gate_up(builder: BlockBuilder[MlpSpec]) -> Matrix:
+def _gate_up(builder: SublayerBuilder[MlpSpec]) -> Matrix:
     return concat([builder.matrix("gate_proj"), builder.matrix("up_proj")])
 
 
 class Mlp:
-    def __init__(self, builder: BlockBuilder[MlpSpec]) -> None:
+    def __init__(self, builder: SublayerBuilder[MlpSpec]) -> None:
         self._ops, self._buffers = builder.backend.ops, builder.buffers()
         self._gate_up = builder.linear(_gate_up(builder))
         self._down = builder.linear(builder.matrix("down_proj"))
@@ -27,7 +27,7 @@ class Mlp:
 
 
 class FusedMoe:
-    def __init__(self, builder: BlockBuilder[MoeSpec]) -> None:
+    def __init__(self, builder: SublayerBuilder[MoeSpec]) -> None:
         spec, model = builder.whole, builder.model
         self._backend, self._buffers, self._routing = (
             builder.backend,
@@ -37,9 +37,9 @@ class FusedMoe:
         # The router is read first, because its shape shows a wrong count of experts.
         self._router = builder.linear(builder.matrix("gate"))
 
-        def expert(index: int) -> BlockBuilder[MlpSpec]:
+        def expert(index: int) -> SublayerBuilder[MlpSpec]:
             numbered = replace(spec.expert, name=f"{spec.expert.name}.{index}")
-            return BlockBuilder(model, builder.prefix, numbered)
+            return SublayerBuilder(model, builder.prefix, numbered)
 
         self._stacks = (
             builder.stack(spec.count, lambda index: _gate_up(expert(index)).weight),
@@ -50,7 +50,7 @@ class FusedMoe:
             bias = builder.tensor("gate.e_score_correction_bias", (spec.count,), is_exact=True)
             self._bias = model.on_device(bias, torch.float32)
         if spec.shared:
-            self._shared = Mlp(BlockBuilder(model, builder.prefix, spec.shared))
+            self._shared = Mlp(SublayerBuilder(model, builder.prefix, spec.shared))
         if spec.shared_gate:
             self._shared_gate = builder.linear(builder.matrix(spec.shared_gate))
 

@@ -7,12 +7,14 @@ from torch import Tensor
 
 from engine.backends.arguments import Batch, Norm, ScanWeights, StateCache
 from engine.models.layers.base import Matrix, concat
-from engine.models.layers.builder import BlockBuilder
+from engine.models.layers.builder import SublayerBuilder
 from engine.models.spec import Rows, SsmSpec
 
 
 class Ssm:
-    def __init__(self, builder: BlockBuilder[SsmSpec]) -> None:
+    """A Mixer: `write` and `read` are the two halves of its forward pass."""
+
+    def __init__(self, builder: SublayerBuilder[SsmSpec]) -> None:
         spec, state, own = builder.whole, builder.whole.state, builder.own
         self._ops, self._buffers = builder.backend.ops, builder.buffers()
         self._groups, self._is_mamba = own.state.groups, spec.is_mamba

@@ -1,6 +1,5 @@
 """A model as plain numbers: enough to plan its memory and to build it, without torch."""
 
-from engine.models.spec.block import BlockSpec, BufferSpec, MatrixSpec, NormSpec, part_of
 from engine.models.spec.cache import (
     CacheSpec,
     Dtype,
@@ -22,11 +21,11 @@ from engine.models.spec.mixer import (
 )
 from engine.models.spec.mlp import MlpSpec, MoeSpec, Routing
 from engine.models.spec.model import LayerSpec, ModelSpec
+from engine.models.spec.sublayer import BufferSpec, MatrixSpec, NormSpec, SublayerSpec, part_of
 
 __all__ = [
     "HEAD_SIZES",
     "AttentionSpec",
-    "BlockSpec",
     "BufferSpec",
     "CacheSpec",
     "Dtype",
@@ -45,6 +44,7 @@ __all__ = [
     "Rows",
     "SsmSpec",
     "StateSpec",
+    "SublayerSpec",
     "divisions",
     "item_bytes",
     "part_of",

@@ -8,8 +8,8 @@ import msgspec
 from msgspec.structs import replace
 
 from engine.backends.info import Feature
-from engine.models.spec.block import BlockSpec, BufferSpec, MatrixSpec, NormSpec
 from engine.models.spec.cache import Dtype, KVSpec, LatentSpec, StateSpec
+from engine.models.spec.sublayer import BufferSpec, MatrixSpec, NormSpec, SublayerSpec
 
 HEAD_SIZES = (32, 64, 128, 256)
 
@@ -41,7 +41,7 @@ def _vector_problems(name: str, size: int, most: int) -> Iterator[str]:
         yield f"{name} of {size} (not a multiple of 16 up to {most})"
 
 
-class AttentionSpec(BlockSpec, frozen=True, tag="attention"):
+class AttentionSpec(SublayerSpec, frozen=True, tag="attention"):
     """Grouped-query attention."""
 
     heads: int
@@ -99,12 +99,12 @@ class AttentionSpec(BlockSpec, frozen=True, tag="attention"):
         return features | {"partial_rope"} if self.rope.size < self.head_size else features
 
 
-class MlaSpec(BlockSpec, frozen=True, tag="mla"):
+class MlaSpec(SublayerSpec, frozen=True, tag="mla"):
     """Multi-head latent attention."""
 
     heads: int
-    rank: int
-    query_rank: int | None  # With None, queries are not compressed.
+    kv_lora_rank: int  # The latent has this size.
+    q_lora_rank: int | None  # With None, queries are not compressed.
     key_size: int  # This leaves out the key's rotary part, whose size is the rope's.
     value_size: int
     rope: RopeSpec
@@ -120,33 +120,37 @@ class MlaSpec(BlockSpec, frozen=True, tag="mla"):
         return self.heads * self.value_size
 
     def caches(self, dtype: Dtype) -> tuple[LatentSpec]:
-        return (LatentSpec(self.rank, self.rope.size, dtype),)
+        return (LatentSpec(self.kv_lora_rank, self.rope.size, dtype),)
 
     def matrices(self, hidden: int) -> dict[str, MatrixSpec]:
         query_rows = self.heads * (self.key_size + self.rope.size)
         queries = {"q_proj": MatrixSpec(query_rows, hidden)}
-        if self.query_rank is not None:
+        if self.q_lora_rank is not None:
             queries = {
-                "q_a_proj": MatrixSpec(self.query_rank, hidden, self.has_bias),
-                "q_b_proj": MatrixSpec(query_rows, self.query_rank),
+                "q_a_proj": MatrixSpec(self.q_lora_rank, hidden, self.has_bias),
+                "q_b_proj": MatrixSpec(query_rows, self.q_lora_rank),
             }
         return queries | {
-            "kv_a_proj_with_mqa": MatrixSpec(self.rank + self.rope.size, hidden, self.has_bias),
-            "kv_b_proj": MatrixSpec(self.heads * (self.key_size + self.value_size), self.rank),
+            "kv_a_proj_with_mqa": MatrixSpec(
+                self.kv_lora_rank + self.rope.size, hidden, self.has_bias
+            ),
+            "kv_b_proj": MatrixSpec(
+                self.heads * (self.key_size + self.value_size), self.kv_lora_rank
+            ),
             "o_proj": MatrixSpec(hidden, self.output_size, self.has_bias),
         }
 
     def buffers(self, hidden: int) -> dict[str, BufferSpec]:
         buffers = {
-            "latents": BufferSpec((self.rank + self.rope.size,)),
+            "latents": BufferSpec((self.kv_lora_rank + self.rope.size,)),
             "queries": BufferSpec((self.heads, self.key_size)),
             "rotary_queries": BufferSpec((self.heads, self.rope.size)),
-            "latent_queries": BufferSpec((self.heads, self.rank)),
-            "latent_values": BufferSpec((self.heads, self.rank)),
+            "latent_queries": BufferSpec((self.heads, self.kv_lora_rank)),
+            "latent_values": BufferSpec((self.heads, self.kv_lora_rank)),
             "values": BufferSpec((self.heads, self.value_size)),
         }
-        if self.query_rank is not None:
-            buffers["compressed"] = buffers["normed"] = BufferSpec((self.query_rank,))
+        if self.q_lora_rank is not None:
+            buffers["compressed"] = buffers["normed"] = BufferSpec((self.q_lora_rank,))
         return buffers
 
     def shard(self, ranks: int) -> Self:
@@ -156,7 +160,7 @@ class MlaSpec(BlockSpec, frozen=True, tag="mla"):
         return {"attention heads": self.heads}
 
     def problems(self) -> Iterator[str]:
-        yield from _vector_problems("a kv_lora_rank", self.rank, 512)
+        yield from _vector_problems("a kv_lora_rank", self.kv_lora_rank, 512)
         yield from _vector_problems("a qk_rope_head_dim", self.rope.size, 128)
 
     def features(self) -> set[Feature]:
@@ -181,7 +185,7 @@ def rows_in_turn(tensor: str, groups: int, *sizes: int) -> tuple[Rows, ...]:
     return tuple(Rows(tensor, groups * sum(sizes[:i]), size, size) for i, size in enumerate(sizes))
 
 
-class SsmSpec(BlockSpec, frozen=True, tag="ssm"):
+class SsmSpec(SublayerSpec, frozen=True, tag="ssm"):
     """A short convolution and a scan: Mamba 2, or a gated delta net."""
 
     state: StateSpec

@@ -7,10 +7,10 @@ import msgspec
 from msgspec.structs import replace
 
 from engine.backends.info import Feature
-from engine.models.spec.block import BlockSpec, BufferSpec, MatrixSpec
+from engine.models.spec.sublayer import BufferSpec, MatrixSpec, SublayerSpec
 
 
-class MlpSpec(BlockSpec, frozen=True, tag="mlp"):
+class MlpSpec(SublayerSpec, frozen=True, tag="mlp"):
     inner_size: int
     has_bias: bool = False
 
@@ -39,7 +39,7 @@ class Routing(msgspec.Struct, frozen=True):
     kept_groups: int = 1
 
 
-class MoeSpec(BlockSpec, frozen=True, tag="moe"):
+class MoeSpec(SublayerSpec, frozen=True, tag="moe"):
     count: int
     chosen: int
     expert: MlpSpec  # In the checkpoint, each expert's number follows this spec's name.

@@ -4,10 +4,10 @@ import msgspec
 from msgspec.structs import replace
 
 from engine.backends.info import Feature
-from engine.models.spec.block import BlockSpec, BufferSpec, NormSpec
 from engine.models.spec.cache import CacheSpec, Dtype, StateSpec, item_bytes
 from engine.models.spec.mixer import AttentionSpec, MlaSpec, SsmSpec
 from engine.models.spec.mlp import MlpSpec, MoeSpec
+from engine.models.spec.sublayer import BufferSpec, NormSpec, SublayerSpec
 from engine.quantization.layouts import Quantization
 
 
@@ -20,7 +20,7 @@ class LayerSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     mlp: MlpSpec | MoeSpec | None = None
 
     @property
-    def blocks(self) -> tuple[BlockSpec, ...]:
+    def sublayers(self) -> tuple[SublayerSpec, ...]:
         return (self.mixer, self.mlp) if self.mlp else (self.mixer,)
 
     def shard(self, ranks: int) -> "LayerSpec":
@@ -28,7 +28,7 @@ class LayerSpec(msgspec.Struct, frozen=True, omit_defaults=True):
         return replace(self, mixer=self.mixer.shard(ranks), mlp=mlp)
 
     def weight_bytes(self, hidden: int, dtype: Dtype) -> int:
-        return sum(block.weight_count(hidden) for block in self.blocks) * item_bytes(dtype)
+        return sum(sublayer.weight_count(hidden) for sublayer in self.sublayers) * item_bytes(dtype)
 
 
 class ModelSpec(msgspec.Struct, frozen=True):
@@ -60,14 +60,16 @@ class ModelSpec(msgspec.Struct, frozen=True):
         return len(self.layers)
 
     @property
-    def blocks(self) -> tuple[BlockSpec, ...]:
+    def sublayers(self) -> tuple[SublayerSpec, ...]:
         """The distinct mixers and MLPs."""
-        return tuple(dict.fromkeys(block for layer in self.layers for block in layer.blocks))
+        return tuple(
+            dict.fromkeys(sublayer for layer in self.layers for sublayer in layer.sublayers)
+        )
 
     @property
     def features(self) -> frozenset[Feature]:
         """What a backend must offer to serve the model."""
-        return frozenset(feature for block in self.blocks for feature in block.features())
+        return frozenset(feature for sublayer in self.sublayers for feature in sublayer.features())
 
     @property
     def is_moe(self) -> bool:
@@ -130,8 +132,8 @@ class ModelSpec(msgspec.Struct, frozen=True):
 
     def activation_bytes(self, tokens: int, samples: int, value_bytes: int = 4) -> int:
         named = set(self.token_buffers.items())
-        for block in self.blocks:
-            named.update(block.buffers(self.hidden_size).items())
+        for sublayer in self.sublayers:
+            named.update(sublayer.buffers(self.hidden_size).items())
         token_bytes = sum(buffer.token_bytes(value_bytes) for _, buffer in named)
         sample_bytes = sum(b.token_bytes(value_bytes) for b in self.sample_buffers.values())
         return tokens * token_bytes + samples * sample_bytes

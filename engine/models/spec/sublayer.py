@@ -43,13 +43,13 @@ class NormSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     is_centered: bool = False  # The checkpoint stores the weight's distance from 1.
 
 
-class BlockSpec(msgspec.Struct, frozen=True, omit_defaults=True):
+class SublayerSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     """A mixer or an MLP. `hidden` is always the model's hidden size."""
 
-    name: str  # The checkpoint has the block under this name, within its layer.
+    name: str  # The checkpoint has the sublayer under this name, within its layer.
 
     def matrices(self, hidden: int) -> dict[str, MatrixSpec]:
-        """Returns the weight matrices, by their names within the block."""
+        """Returns the weight matrices, by their names within the sublayer."""
         raise NotImplementedError
 
     def buffers(self, hidden: int) -> dict[str, BufferSpec]:
@@ -68,7 +68,7 @@ class BlockSpec(msgspec.Struct, frozen=True, omit_defaults=True):
         yield from ()
 
     def features(self) -> set[Feature]:
-        """Returns what a backend must offer for this block."""
+        """Returns what a backend must offer for this sublayer."""
         return set()
 
     def weight_count(self, hidden: int) -> int:
