@@ -4,10 +4,10 @@ import re
 import shutil
 import subprocess
 import sys
-import sysconfig
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.support.clusters import ROOT, Cluster
 from tests.support.models import random_prompt
@@ -49,7 +49,7 @@ def install(environment, *requirements, variables=()):
     pip = [sys.executable, "-m", "pip", "--python", python]
     run("env", *variables, *pip, "install", "--no-deps", *requirements)
     [packages] = environment.glob("lib/python*/site-packages")
-    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    (packages / "borrowed.pth").write_text(str(Path(torch.__file__).parents[1]))
     origin = run(python, "-P", "-c", "import engine; print(engine.__file__)")
     assert Path(origin.strip()).is_relative_to(packages)
     return environment / "bin"
