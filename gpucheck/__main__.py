@@ -104,10 +104,11 @@ def main() -> None:
         "passed": False,
         "parts": parts,
     }
-    end = time.monotonic() + _LIMIT_S
+    patience = 2 if options.rehearse else 1  # Triton's interpreter is slow on a busy CPU.
+    end = time.monotonic() + patience * _LIMIT_S
     for stage, (names, limit_s) in enumerate(_STAGES, 1):
         parts_now = [name for name in names if not (options.rehearse and name in _UNREHEARSED)]
-        for name, result in run_stage(parts_now, min(end, time.monotonic() + limit_s)):
+        for name, result in run_stage(parts_now, min(end, time.monotonic() + patience * limit_s)):
             parts[name] = result
             show(name, result, options.rehearse)
         if not parts["machine"]["passed"]:
