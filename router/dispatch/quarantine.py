@@ -30,6 +30,7 @@ class _History:
     # The last attempt had these workers, and a step on one of them may still include it.
     last_workers: tuple[str | None, ...] = ()
     is_suspect: bool = False  # A worker died with it, whether or not it got a strike for that.
+    was_decoding: bool = False  # It may have been decoding on a worker that died.
     strikes: set[tuple[str, str]] = field(default_factory=set)  # Each is (engine id, epoch).
     struck_at_report: int = 0
 
@@ -71,6 +72,7 @@ class Quarantine:
         for request in held:
             history = self._histories[request]
             history.is_suspect = True
+            history.was_decoding |= engine_id == request.decode and not _awaits_kv(request)
             if _may_have_killed(request, engine_id, was_alone=len(held) == 1):
                 history.strikes.add((engine_id, epoch))
                 history.struck_at_report = self._reports
@@ -104,11 +106,11 @@ class Quarantine:
 
     def clear(self, request: Request) -> bool:
         """Takes a request that has proved harmless. Returns whether others may be waiting on it."""
-        self._histories.pop(request, None)
+        history = self._histories.pop(request, _History())
         was_watched = request in self._placed_suspects
-        # A dead worker may have been more than three tokens further into a long output than the
-        # router had heard, so the token that killed it can still be ahead.
-        may_still_kill = request.resumed_at >= HARMLESS_TOKENS
+        # A dead worker may have been more than three tokens further into the output than the router
+        # had heard, even if that was none. So the token that killed it can still be ahead.
+        may_still_kill = history.was_decoding or request.resumed_at >= HARMLESS_TOKENS
         self._stop_watching(request, (request.prefill, request.decode) if may_still_kill else ())
         return was_watched
 
@@ -158,7 +160,10 @@ class Quarantine:
 
 def _may_have_killed(request: Request, engine_id: str, was_alone: bool) -> bool:
     """Among several requests only the new ones count, so a long output can outlive many deaths."""
-    new_tokens = len(request.output) - request.resumed_at
-    if engine_id == request.decode and request.state == "handing_off" and not new_tokens:
-        return False  # It was still waiting for its KV cache.
-    return was_alone or new_tokens < HARMLESS_TOKENS
+    if engine_id == request.decode and _awaits_kv(request):
+        return False
+    return was_alone or len(request.output) - request.resumed_at < HARMLESS_TOKENS
+
+
+def _awaits_kv(request: Request) -> bool:
+    return request.state == "handing_off" and len(request.output) == request.resumed_at

@@ -339,6 +339,23 @@ def test_a_request_with_a_strike_is_kept_from_a_poison_request_without_one(is_wi
     assert sent(dispatcher.poll())["d"].key == AttemptId("b", 1)
 
 
+def test_a_poison_token_may_lie_far_beyond_the_little_that_the_router_had_heard():
+    dispatcher = make(failover_timeout_s=60)
+    for key in (A, B):
+        submit(dispatcher, key.request_id)
+        advance(dispatcher, key, range(1))
+    dispatcher.lose("d", "its later tokens were lost with its connection")
+    hear(dispatcher, "p0", "p1")
+    hear(dispatcher, "d", epoch="new")
+    [first] = {order.key for order in sent(dispatcher.poll()).values()}
+    advance(dispatcher, first, range(1, 4))
+    for _ in range(4):
+        assert sent(dispatcher.poll()) == {}
+        hear(dispatcher, "p0", "p1")
+        hear(dispatcher, "d", epoch="new")
+    assert {first, sent(dispatcher.poll())["d"].key} == {A_AGAIN, AttemptId("b", 1)}
+
+
 def test_answers_without_a_strike_resume_together():
     dispatcher = make(failover_timeout_s=60)
     for key in (A, B):
