@@ -18,8 +18,8 @@ from engine.protocol.messages import Capacity
 from engine.quantization.weight import DenseWeight
 from engine.runner.model_runner import ModelRunner
 from tests.support.models import (
+    ARCHITECTURES,
     EOS,
-    FAMILIES,
     Oracle,
     edit_config,
     engine_settings,
@@ -30,18 +30,27 @@ from tests.support.models import (
 from tests.support.stepping import Stepper, logits_at
 
 CAPACITY = Capacity(16, 16, 1)
-VARIANTS = {family: {"family": family} for family in FAMILIES} | {
-    "stacked experts": {"family": "qwen3_5_moe_text", "stacks_experts": True},
-    "qwen3_5_text": {"family": "qwen3_5_text", "tie_word_embeddings": True},
-    "sparse steps": {"family": "qwen3_moe", "decoder_sparse_step": 3, "norm_topk_prob": False},
-    "glm in one group": {"family": "glm4_moe", "n_group": 1, "topk_group": 1, "use_qk_norm": False},
+VARIANTS = {architecture: {"architecture": architecture} for architecture in ARCHITECTURES} | {
+    "stacked experts": {"architecture": "qwen3_5_moe_text", "stacks_experts": True},
+    "qwen3_5_text": {"architecture": "qwen3_5_text", "tie_word_embeddings": True},
+    "sparse steps": {
+        "architecture": "qwen3_moe",
+        "decoder_sparse_step": 3,
+        "norm_topk_prob": False,
+    },
+    "glm in one group": {
+        "architecture": "glm4_moe",
+        "n_group": 1,
+        "topk_group": 1,
+        "use_qk_norm": False,
+    },
     "deepseek without extras": {
-        "family": "deepseek_v3",
+        "architecture": "deepseek_v3",
         "q_lora_rank": None,
         "attention_bias": False,
     }
     | {"rope_interleave": False, "rope_parameters": None, "first_k_dense_replace": 0},
-    "mamba in one group": {"family": "mamba2", "n_groups": 1, "use_conv_bias": False}
+    "mamba in one group": {"architecture": "mamba2", "n_groups": 1, "use_conv_bias": False}
     | {"use_bias": False, "conv_kernel": 2, "time_step_limit": (0.3, 0.9)},
 }
 PROMPT, ENDS = random_prompt(100, 0), [1, 2, 33, 35, 64, 65, 96, 99, 100]
@@ -56,10 +65,10 @@ def test_float32_logits_match_through_chunks(variant, tmp_path):
         assert_close(actual, expected, rtol=0, atol=5e-4)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_graphs_padding_and_preemption_change_no_answer(family, checkpoint):
-    folder, oracle = checkpoint(family)
-    requests = [(random_prompt(5 + 9 * i, family), 30 - 2 * i) for i in range(6)]
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_graphs_padding_and_preemption_change_no_answer(architecture, checkpoint):
+    folder, oracle = checkpoint(architecture)
+    requests = [(random_prompt(5 + 9 * i, architecture), 30 - 2 * i) for i in range(6)]
     options = {"capture_sizes": (1, 5), "async_scheduling": True}
     engine = Stepper(engine_settings(folder, Capacity(14, 16, 5), **options))
     for _ in ("cold", "warm"):
@@ -69,9 +78,9 @@ def test_graphs_padding_and_preemption_change_no_answer(family, checkpoint):
     assert (counters.prefix_hit_tokens == 0) == is_recurrent
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_the_plan_knows_the_size_of_the_weights(family, checkpoint):
-    folder, _ = checkpoint(family)
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_the_plan_knows_the_size_of_the_weights(architecture, checkpoint):
+    folder, _ = checkpoint(architecture)
     tensors = safetensors.torch.load_file(folder / "model.safetensors")
     matrices = sum(t.nbytes for n, t in tensors.items() if t.ndim > 1 and "visual" not in n)
     assert describe_model(folder).weight_bytes == pytest.approx(matrices, rel=0.02)
@@ -103,7 +112,7 @@ def test_any_other_quantisation_is_refused_by_name(checkpoint, tmp_path, changes
 
 
 @pytest.mark.parametrize(
-    ("family", "changes", "message"),
+    ("architecture", "changes", "message"),
     [
         ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func 'softmax'"),
         ("deepseek_v3", {"kv_lora_rank": 40}, "kv_lora_rank of 40"),
@@ -116,8 +125,10 @@ def test_any_other_quantisation_is_refused_by_name(checkpoint, tmp_path, changes
         ("mamba2", {"conv_kernel": 9}, "convolution over 9"),
     ],
 )
-def test_a_shape_that_we_would_get_wrong_is_refused(checkpoint, tmp_path, family, changes, message):
-    shutil.copy(checkpoint(family)[0] / "config.json", tmp_path)
+def test_a_shape_that_we_would_get_wrong_is_refused(
+    checkpoint, tmp_path, architecture, changes, message
+):
+    shutil.copy(checkpoint(architecture)[0] / "config.json", tmp_path)
     edit_config(tmp_path, **changes)
     with pytest.raises(ConfigError, match=message):
         describe_model(tmp_path)
@@ -149,8 +160,8 @@ def test_an_override_of_another_architectures_key_is_accepted_and_changes_nothin
     assert describe_model(folder, overrides=overrides) == describe_model(folder)
 
 
-@pytest.mark.parametrize("family", ["qwen2", *FAMILIES])
-def test_a_backend_gets_only_contiguous_tensors(family, checkpoint):
+@pytest.mark.parametrize("architecture", ["qwen2", *ARCHITECTURES])
+def test_a_backend_gets_only_contiguous_tensors(architecture, checkpoint):
     backend, seen = reference_backend(BackendOptions(torch.float32)), []
 
     def watched(kernel, *arguments):
@@ -161,7 +172,9 @@ def test_a_backend_gets_only_contiguous_tensors(family, checkpoint):
         # The reference's own rotary_write calls write_cache.
         for name in type(part).__base__.__abstractmethods__ - {"write_cache"}:
             setattr(part, name, functools.partial(watched, getattr(part, name)))
-    Stepper(engine_settings(checkpoint(family)[0], CAPACITY), backend).generate([([1, 2, 3], 2)])
+    Stepper(engine_settings(checkpoint(architecture)[0], CAPACITY), backend).generate(
+        [([1, 2, 3], 2)]
+    )
     assert set(seen) == {True}
 
 

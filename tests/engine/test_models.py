@@ -34,16 +34,20 @@ VARIANTS = {
     "tied": {"tie_word_embeddings": True},
     "sharded": {"shard_size": "100KB"},
     "llama with biases": {"attention_bias": True, "mlp_bias": True},
-    "qwen2": {"family": "qwen2"},
-    "qwen3": {"family": "qwen3", "head_dim": 128},
-    "qwen3 with biases": {"family": "qwen3", "attention_bias": True, "tie_word_embeddings": True},
+    "qwen2": {"architecture": "qwen2"},
+    "qwen3": {"architecture": "qwen3", "head_dim": 128},
+    "qwen3 with biases": {
+        "architecture": "qwen3",
+        "attention_bias": True,
+        "tie_word_embeddings": True,
+    },
     "one KV head of 256": {"num_key_value_heads": 1, "head_dim": 256},
     "linear rope": {"rope_parameters": {"rope_type": "linear", "rope_theta": 500.0, "factor": 4.0}},
     "llama3 rope": {
         "rope_parameters": SCALED
         | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
     },
-    "yarn": {"family": "qwen2", "rope_parameters": SCALED | {"rope_type": "yarn"}},
+    "yarn": {"architecture": "qwen2", "rope_parameters": SCALED | {"rope_type": "yarn"}},
     "yarn with options": {
         "rope_parameters": SCALED
         | {"rope_type": "yarn", "beta_fast": 4.0, "beta_slow": 0.5, "truncate": False}

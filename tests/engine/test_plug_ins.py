@@ -17,7 +17,7 @@ from engine.errors import ConfigError
 from engine.protocol.messages import Capacity
 from kvbaton.kernels import BackendOptions, ReferenceMatmul
 from tests.support.clusters import ROOT
-from tests.support.models import FAMILIES, engine_settings, in_block_fp8, random_prompt
+from tests.support.models import ARCHITECTURES, engine_settings, in_block_fp8, random_prompt
 from tests.support.stepping import Stepper
 
 OPTIONS = BackendOptions(torch.float32)
@@ -94,7 +94,7 @@ for name in interface.Backend.__abstractmethods__:
 Recording.__abstractmethods__ = frozenset()
 
 
-@pytest.mark.parametrize("architecture", ["qwen2", *FAMILIES])
+@pytest.mark.parametrize("architecture", ["qwen2", *ARCHITECTURES])
 def test_the_version_1_example_serves_every_architecture(architecture, checkpoint, install):
     install_example(install, "plugin")
     folder, oracle = checkpoint(architecture)

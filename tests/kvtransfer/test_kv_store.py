@@ -75,11 +75,13 @@ def new_hashes(count):
 
 
 @pytest.mark.parametrize(
-    ("family", "backend"), [("deepseek_v3", "cpu"), ("llama", "triton"), ("llama", "lagging")]
+    ("architecture", "backend"), [("deepseek_v3", "cpu"), ("llama", "triton"), ("llama", "lagging")]
 )
-def test_a_value_is_one_whole_block_whatever_it_was_put_with(pool, checkpoint, family, backend):
+def test_a_value_is_one_whole_block_whatever_it_was_put_with(
+    pool, checkpoint, architecture, backend
+):
     is_lagging = backend == "lagging"
-    engine = engine_of(checkpoint(family)[0], backend="reference" if is_lagging else backend)
+    engine = engine_of(checkpoint(architecture)[0], backend="reference" if is_lagging else backend)
     runner = ModelRunner(
         engine, lagging_backend(BackendOptions(torch.float32)) if is_lagging else None
     )
@@ -120,9 +122,11 @@ def test_values_are_apart_by_all_that_changes_their_bytes(pool, tiny):
         assert link.call(Find(hashes)) == Outcome((0, 1))
 
 
-@pytest.mark.parametrize(("family", "values"), [("llama", [0, 0, 2, 2]), ("deepseek_v3", [0] * 4)])
-def test_ranks_with_the_same_heads_or_latents_share_a_value(pool, checkpoint, family, values):
-    engines = (engine_of(checkpoint(family)[0], shard=Shard(rank, 4)) for rank in range(4))
+@pytest.mark.parametrize(
+    ("architecture", "values"), [("llama", [0, 0, 2, 2]), ("deepseek_v3", [0] * 4)]
+)
+def test_ranks_with_the_same_heads_or_latents_share_a_value(pool, checkpoint, architecture, values):
+    engines = (engine_of(checkpoint(architecture)[0], shard=Shard(rank, 4)) for rank in range(4))
     shapes = [StoreLayout(pool.settings(engine)) for engine in engines]
     names = [shape.namespace for shape in shapes]
     assert list(map(names.index, names)) == values

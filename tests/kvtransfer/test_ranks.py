@@ -1,4 +1,4 @@
-"""Every family, and every pairing of TP sizes, through a real handoff in float32."""
+"""Every architecture, and every pairing of TP sizes, through a real handoff in float32."""
 
 import asyncio
 import itertools
@@ -10,7 +10,7 @@ from engine.models.hf_config import describe_model
 from engine.models.spec import KVSpec, LatentSpec, StateSpec, divisions, part_of
 from kvtransfer.handoff.layout import Layout
 from tests.support.engine_client import connected_client, generate
-from tests.support.models import FAMILIES, Oracle, in_block_fp8, random_prompt
+from tests.support.models import ARCHITECTURES, Oracle, in_block_fp8, random_prompt
 from tests.support.ranks import workers_of
 
 # One token, one chunk, and several. The last finds the one before it in both prefix caches.
@@ -28,9 +28,9 @@ def answers(workers):
 
 
 @pytest.mark.parametrize(
-    ("family", "tp_sizes"),
+    ("architecture", "tp_sizes"),
     [
-        *((family, (1, 1)) for family in ["qwen2", "qwen3", *FAMILIES]),
+        *((architecture, (1, 1)) for architecture in ["qwen2", "qwen3", *ARCHITECTURES]),
         # With two KV heads, four ranks hold each twice.
         *(("llama", tp_sizes) for tp_sizes in [(2, 1), (1, 2), (2, 2), (4, 1), (2, 4), (4, 2)]),
         *itertools.product(["deepseek_v3", "qwen3_next"], [(2, 1), (1, 2)]),
@@ -41,8 +41,8 @@ def answers(workers):
     ],
     ids=str,
 )
-def test_greedy_tokens_equal_transformers(family, tp_sizes, checkpoint, tmp_path):
-    folder, oracle = checkpoint(family)
+def test_greedy_tokens_equal_transformers(architecture, tp_sizes, checkpoint, tmp_path):
+    folder, oracle = checkpoint(architecture)
     with workers_of(folder, tp_sizes, tmp_path, async_scheduling=tp_sizes[1] == 2) as workers:
         assert answers(workers) == [oracle.greedy(prompt, 8) for prompt in [*PROMPTS, LONGER]]
         model, counters = describe_model(folder), workers[1][0].counters

@@ -82,8 +82,8 @@ _YARN = {
     "mscale": 1.0,
     "mscale_all_dim": 1.0,
 }
-# What a tiny model of each family needs beside a tiny Llama's sizes.
-FAMILIES = {
+# What a tiny model of each architecture needs beside a tiny Llama's sizes.
+ARCHITECTURES = {
     "qwen3_moe": _EXPERTS | {"num_experts": 8, "mlp_only_layers": [1], "norm_topk_prob": True},
     "glm4_moe": _GROUPED | {"use_qk_norm": True},
     "deepseek_v3": _GROUPED
@@ -98,7 +98,12 @@ FAMILIES = {
 
 
 def write_checkpoint(
-    folder, family="llama", shard_size="1GB", dtype=torch.float32, stacks_experts=False, **overrides
+    folder,
+    architecture="llama",
+    shard_size="1GB",
+    dtype=torch.float32,
+    stacks_experts=False,
+    **overrides,
 ):
     """Every parameter is random, and large enough that a wrong cache changes the tokens."""
     sizes = {
@@ -114,13 +119,15 @@ def write_checkpoint(
         "bos_token_id": BOS,
         "eos_token_id": EOS,
     }
-    sizes = copy.deepcopy(sizes | FAMILIES.get(family.removesuffix("_text"), {}) | overrides)
+    sizes = copy.deepcopy(
+        sizes | ARCHITECTURES.get(architecture.removesuffix("_text"), {}) | overrides
+    )
     kind = transformers.AutoModelForCausalLM
-    if family in ("qwen3_5", "qwen3_5_moe"):  # As they are published: with a vision tower.
+    if architecture in ("qwen3_5", "qwen3_5_moe"):  # As they are published: with a vision tower.
         vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
         kind = transformers.AutoModelForImageTextToText
         sizes = {"text_config": sizes, "vision_config": vision | {"out_hidden_size": 96}}
-    model = kind.from_config(transformers.AutoConfig.for_model(family, **sizes))
+    model = kind.from_config(transformers.AutoConfig.for_model(architecture, **sizes))
     generator = torch.Generator().manual_seed(1)
     biases = [(name, b) for name, b in model.named_buffers() if name.endswith("correction_bias")]
     for name, parameter in [*model.named_parameters(), *biases]:
