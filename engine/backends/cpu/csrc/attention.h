@@ -32,7 +32,7 @@ struct Span {
   using Item = typename Format::Item;
   const Item* keys[kSpanVectors];
   const Item* values[kSpanVectors];
-  // The keys' pages, cut into as many contiguous parts. For prefetching.
+  // Prefetching reads the keys' pages as this many contiguous parts.
   const Item* key_parts[kSpanVectors];
   int64_t key_columns;
 
@@ -50,7 +50,7 @@ struct Span {
     }
   }
 
-  // For block sizes that would split a vector: a copy in `spare`.
+  // If the block size would split a vector, the span is copied to `spare`.
   void gather(const Cache& cache, const int32_t* table, int64_t head, int64_t start, int64_t end,
               Item* spare) {
     const int64_t size = cache.head_size;
@@ -75,10 +75,10 @@ struct Span {
 struct Query {
   float scaled[kMaxHeadSize];
   float mixed[kMaxHeadSize];  // Weighted values, in the order that `Format::unpack` gives them.
-  float weights[kSpan];       // The current span's: first its scores.
-  Floats totals;              // Of all weights so far, by lane.
+  float weights[kSpan];       // These start as the current span's scores.
+  Floats totals;              // Each lane sums its weights so far.
   float top;                  // The score that has weight 1.
-  float decay;                // What the current span's new top does to older weights.
+  float decay;                // A new top scales the older weights by this.
   int64_t visible;
   float* out;
 };

@@ -6,7 +6,7 @@
 
 namespace kvbaton {
 
-// In the order of every kernel table. Python looks a kernel's number up by its name.
+// Every kernel table has this order. Python looks a kernel's number up by its name.
 #define KVBATON_KERNELS(X)                                                                       \
   X(feed_tokens) X(embed) X(add_norm) X(linear) X(rotary_write) X(attention) X(gated_activation) \
   X(select_rows) X(sample) X(copy_cache) X(head_linear) X(route) X(expert_linear) X(sum_experts) \
@@ -27,7 +27,7 @@ struct Call {
 // Any of a team's threads may join a call. They divide its items among them: see Turns.
 struct Thread {
   int64_t count;
-  int64_t* claimed;  // How many of the call's items have been taken. Shared, and atomic.
+  int64_t* claimed;  // The threads share this atomic count of the items taken.
   // A call works on no more rows than this: the others are a replayed graph's padding.
   int64_t live_rows;
   // This thread's 64-byte aligned working memory, valid until it asks again.
@@ -38,7 +38,7 @@ using Kernel = void (*)(const Call&, const Thread&);
 
 #define KVBATON_ONE(name) +1
 struct KernelSet {
-  int64_t panel_columns;  // Of its packed weights: see linear.h.
+  int64_t panel_columns;  // This describes its packed weights: see linear.h.
   Kernel kernels[KVBATON_KERNELS(KVBATON_ONE)];
 };
 

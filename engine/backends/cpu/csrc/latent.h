@@ -80,10 +80,10 @@ struct LatentAttentionArgs {
 constexpr int kLatentRows = kRegisters == 32 ? 12 : 6;
 constexpr int kLatentSpan = 48;
 static_assert(kLatentSpan % kLatentRows == 0);
-// An odd number of cache lines, so that a column's entries fall into different sets.
+// This is an odd number of cache lines, so that a column's entries fall into different sets.
 constexpr int kLatentPitch = kMaxLatent + 16;
 constexpr int kBundleQueries = 2 * kLanes;
-// With a span, this many fit in the L2 cache.
+// This many fit in the L2 cache beside a span.
 constexpr int kLatentQueryBlock = 64;
 
 // Up to two vectors of queries on their way through the context. Scores are in units of log 2.
@@ -228,7 +228,7 @@ void latent_attention(const LatentAttentionArgs& args, const Thread& thread) {
   int64_t block = kLatentQueryBlock;
   while (block > kLanes && args.query_starts[rows] * args.heads <= block * (thread.count - 1))
     block /= 2;
-  Turns turns(INT64_MAX, thread, 1);  // As in `attention`.
+  Turns turns(INT64_MAX, thread, 1);  // As in `attention`, the items are not counted first.
   for (int64_t row = 0, item = 0; row < rows; ++row) {
     const Context context{args.cache, args.block_tables + row * args.table_width,
                           sizeof(typename Format::Item), widen_latent<Format>};

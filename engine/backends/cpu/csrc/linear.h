@@ -10,14 +10,14 @@ namespace {
 
 // The columns that a thread takes at a time, and the most that a tile takes.
 constexpr int kStripe = 64;
-// As wide as the tallest tile, which therefore reads the weights in order. A tile of one or two
-// rows reads several panels side by side, and several streams come faster from memory than one.
+// A panel is as wide as the tallest tile, which therefore reads the weights in order. A tile of one
+// or two rows reads several panels side by side, and several streams come faster than one.
 constexpr int kPanel = tile_vectors(kTileRows, kStripe) * kLanes;
 static_assert(tile_vectors(kTileRows / 2, kStripe) * kLanes == kPanel,
               "tiles that share the weights must be equally wide");
 // The rows of x that pass over the weights together. They stay in the L2 cache meanwhile.
 constexpr int64_t kBlockBytes = 192 << 10;
-// Measured best: 2 KB with AVX2, and 4 KB with AVX-512. Panels read side by side divide it.
+// 2 KB measured best with AVX2, and 4 KB with AVX-512. Panels read side by side divide it.
 constexpr int kPrefetchBytes = 256 * greatest(kLanes, 8);
 
 struct LinearArgs {
@@ -26,7 +26,7 @@ struct LinearArgs {
   const void* weight;
   const float* bias;  // [outputs], or null
   int64_t rows, outputs, depth;
-  int64_t out_stride;  // From one row of `out` to the next.
+  int64_t out_stride;  // The rows of `out` lie this far apart.
 };
 
 #if defined(__AVX512BF16__)

@@ -16,7 +16,7 @@ struct InstructionSet {
   const KernelSet* kernels;
 };
 
-// Fastest first.
+// The fastest instruction set comes first.
 std::vector<InstructionSet> usable_sets() {
   std::vector<InstructionSet> sets{{"portable", &kernels_portable}};
 #if defined(KVBATON_HAS_AVX2)

@@ -78,7 +78,7 @@ struct ScanArgs {
   const float* gates;  // [tokens, gate_width]
   const float* rates;  // [heads]
   const float* step_biases;
-  const float* skips;  // Null under the delta rule.
+  const float* skips;  // It is null under the delta rule.
   float* memories;     // [states, heads, key_size, value_size]
   int64_t groups, heads, key_size, value_size, gate_width;
   double least_step, greatest_step;
@@ -118,7 +118,7 @@ struct HeadScan {
   const float *query, *value, *skip;
   const Factors* factors;
   float *out, *memory;
-  float* spare;  // Room for a strip.
+  float* spare;  // It can hold one strip.
   int64_t tokens, x_stride, out_stride, key_size, value_size;
 };
 
@@ -144,7 +144,7 @@ __attribute__((noinline)) void scan_strip(const HeadScan scan, int64_t column) {
       for (int at = 0; at < kWidth; at += 16) __builtin_prefetch(value + scan.x_stride + at);
     }
 
-    Tile<1, Vectors> even, odd, seen;  // Two sums, so that neither waits for itself.
+    Tile<1, Vectors> even, odd, seen;  // There are two sums, so that neither waits for itself.
     for (int64_t k = 0; !scan.skip && k < size; k += 2) {
       const float* row = from + k * from_pitch;
       even.add(key + k, 0, [&](int v) { return load<Floats>(row + v * kLanes); });

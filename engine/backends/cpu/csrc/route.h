@@ -1,4 +1,4 @@
-// Choosing each token's experts.
+// The kernel that chooses each token's experts.
 #pragma once
 
 #include "turns.h"

@@ -33,7 +33,7 @@ KVBATON_INLINE Floats gumbel_noise(Ints token_ids, const uint32_t* key) {
 struct Candidates {
   int32_t* ids;
   float* gaps;     // How far each log-probability lies below the likeliest token's.
-  float* weights;  // Null: each weighs 1.
+  float* weights;  // If it is null, each token weighs 1.
   int64_t size;
 
   float weigh(float limit) const {
@@ -62,7 +62,7 @@ struct Candidates {
 
   // Keeps the fewest likeliest tokens that weigh `wanted`, with their ties.
   void keep_likeliest(float wanted) {
-    // A rough limit first: it usually leaves so few that the exact search costs nothing.
+    // A rough limit comes first: it usually leaves so few that the exact search costs nothing.
     float rough = 2;
     while (rough < 64 && weigh(rough) < wanted) rough *= 1.5f;
     if (rough < 64) keep_within(rough);

@@ -95,9 +95,9 @@ struct ExpertPlan {
     int32_t expert, first, rows;
   };
 
-  float* words;  // Room for one block's operand.
-  float* gated;  // And for one row of it, before it is converted.
-  int32_t* tokens;  // Of each sorted row.
+  float* words;  // This holds one block's operand.
+  float* gated;  // This holds one operand row before it is converted.
+  int32_t* tokens;  // Each sorted row has an entry.
   Block* blocks;
   int64_t block_count = 0;
 

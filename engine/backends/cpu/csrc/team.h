@@ -38,7 +38,7 @@ class Bell {
     --sleepers_;
   }
 
-  // To be called after whatever may have made a condition true.
+  // Call this after whatever may have made a condition true.
   void ring() {
     if (sleepers_ == 0) return;
     std::lock_guard<std::mutex> lock(mutex_);
@@ -67,7 +67,7 @@ class Team {
 
   const KernelSet& set() const { return set_; }
 
-  // One caller at a time.
+  // Only one thread may call this at a time.
   void run(const char* program, size_t calls, int64_t live_rows) {
     live_rows_ = live_rows;
     for (size_t i = 0; i < calls; ++i) {
@@ -93,7 +93,8 @@ class Team {
       call_opened_.wait([&] { return call = open_call_, call != kNone && call != done; });
       if (call == kClosing) return;
       ++joined_;
-      if (open_call_ == call) work();  // If so, the leader will see that this thread has joined.
+      // If the call is still open, the leader will see that this thread has joined.
+      if (open_call_ == call) work();
       --joined_;
       helper_left_.ring();
     }
