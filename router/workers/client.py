@@ -32,7 +32,15 @@ _OPENING_S = 10
 class EventQueue:
     """A request's events, for its one reader. An asyncio.Queue costs several times as much."""
 
-    __slots__ = ("_loop", "_next", "backlog", "max_backlog", "on_drained", "request_ids")
+    __slots__ = (
+        "_loop",
+        "_next",
+        "backlog",
+        "max_backlog",
+        "on_drained",
+        "on_paused",
+        "request_ids",
+    )
 
     def __init__(self, request_ids: list[str]) -> None:
         self.request_ids = request_ids  # Each choice has its own id.
@@ -42,6 +50,8 @@ class EventQueue:
         self._next: asyncio.Future[Event] | None = None
         self.backlog: deque[Event] = deque()
         self.on_drained: Callable[[], None] | None = None  # It is called once, and then unset.
+        # It is called whenever the request is paused because its client does not read.
+        self.on_paused: Callable[[], None] | None = None
 
     def put(self, event: Event) -> None:
         if self._next is None or self._next.done():
@@ -243,5 +253,7 @@ class EngineClient:
                     if len(events.backlog) >= events.max_backlog and isinstance(action, Token):
                         events.on_drained = functools.partial(self._resume, events.request_ids)
                         self.dispatcher.pause(request_id)
+                        if events.on_paused:
+                            events.on_paused()
                 else:
                     self.link_health.observe(action, now)
