@@ -56,6 +56,8 @@ class ResumeRecord(msgspec.Struct, frozen=True):
     cache_salt: str = ""
     # This names the choices of one prompt. They share its blocks, even with prefix caching off.
     choice_group: str = ""
+    # The choice is one of many in its request, so a busy worker serves other requests first.
+    is_bulk: bool = False
 
     @property
     def scores_prompt(self) -> bool:
