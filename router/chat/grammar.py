@@ -3,13 +3,17 @@
 from collections.abc import Mapping
 
 import msgspec
+from msgspec.structs import replace
 
-from router.chat.splitter import ExpectedParts
+from engine.sampling.grammar import GrammarError
+from router.chat.splitter import ExpectedParts, ToolUse
 from router.errors import ApiError
 from router.structured.formats import OutputFormat
-from router.structured.lark import Grammar, Lark
+from router.structured.lark import Grammar, Lark, grammar_refused
+from router.structured.schemas import as_arguments
 
 _MAX_BYTES = 512 << 10  # A grammar of this size fits in a worker's message.
+_MAX_TOOLS_BYTES = 2 << 20  # Most of a tool's schema is descriptions, which a grammar leaves out.
 
 
 def grammar_for(
@@ -17,15 +21,13 @@ def grammar_for(
 ) -> Grammar | None:
     lark, use = Lark(marker_ids), expected.tool_use
     if use and use.is_required:
-        field, answer = "tools", use.format.grammar(lark, use.tools, use.several, after_text=False)
+        field, answer = "tools", _calls(lark, use, after_text=False)
     elif wanted:
-        field = wanted.field
-        _require_small(msgspec.json.encode(wanted), field)  # Megabytes take seconds to rewrite.
-        answer = wanted.expression(lark)
+        field, answer = wanted.field, _format(lark, wanted)
         if use:
-            answer += f" | {use.format.grammar(lark, use.tools, use.several, after_text=False)}"
+            answer += f" | {_calls(lark, use, after_text=False)}"
     elif use and any(tool.is_strict for tool in use.tools):
-        field, answer = "tools", use.format.grammar(lark, use.tools, use.several, after_text=True)
+        field, answer = "tools", _calls(lark, use, after_text=True)
     else:
         return None
     if thinking := expected.thinking:
@@ -33,10 +35,29 @@ def grammar_for(
         if not thinking.is_open:
             reasoning = rf'("\n"? {lark.marker(thinking.format.opening)} {reasoning})?'
         answer = f"{reasoning} ({answer})"
-    _require_small((text := lark.finish(answer)).encode(), field)
+    if len((text := lark.finish(answer)).encode()) > _MAX_BYTES:
+        raise grammar_refused(field, f"its grammar is larger than {_MAX_BYTES >> 10} KiB")
     return Grammar(text, field)
 
 
-def _require_small(data: bytes, field: str) -> None:
-    if len(data) > _MAX_BYTES:
-        raise ApiError(400, f"`{field}` is larger than {_MAX_BYTES >> 10} KiB.", field)
+def _format(lark: Lark, wanted: OutputFormat) -> str:
+    _require_small(wanted, _MAX_BYTES, wanted.field)
+    try:
+        return wanted.expression(lark)
+    except GrammarError as error:
+        raise grammar_refused(wanted.field, str(error)) from None
+
+
+def _calls(lark: Lark, use: ToolUse, after_text: bool) -> str:
+    _require_small([(tool.name, tool.parameters) for tool in use.tools], _MAX_TOOLS_BYTES, "tools")
+    tools = [replace(tool, parameters=as_arguments(tool.parameters)) for tool in use.tools]
+    try:
+        return use.format.grammar(lark, tools, use.several, after_text)
+    except GrammarError as error:
+        raise grammar_refused("tools", str(error)) from None
+
+
+def _require_small(value: object, max_bytes: int, field: str) -> None:
+    """Megabytes would take seconds to rewrite."""
+    if len(msgspec.json.encode(value)) > max_bytes:
+        raise ApiError(400, f"`{field}` is larger than {max_bytes >> 10} KiB.", field)

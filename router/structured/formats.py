@@ -1,7 +1,5 @@
 """The formats that a client may demand of an answer."""
 
-import re
-
 import msgspec
 
 from router.client_json import Json, parse_object
@@ -24,7 +22,8 @@ class RegexFormat(msgspec.Struct, frozen=True):
     pattern: str
 
     def expression(self, lark: Lark) -> str:
-        if re.search(r"(?<!\\)(\\\\)*\\\Z", self.pattern[-1024:]):  # llguidance would drop it.
+        backslashes = len(self.pattern) - len(self.pattern.rstrip("\\"))
+        if backslashes % 2:  # llguidance would drop the last.
             message = f"The pattern in `{self.field}` ends in a lone backslash."
             raise ApiError(400, message, self.field)
         return lark.regex(self.pattern)

@@ -6,10 +6,13 @@ from typing import Any
 
 import msgspec
 
-from router.structured.schemas import closed
+from router.errors import ApiError
+from router.structured.forcing import MAX_FORCED_CHARS, pattern_chars, schema_chars
+from router.structured.schemas import for_llguidance
 
 # Only one optional space is allowed, since a model that may write white space may never stop.
 _JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_NO_FORCING = '%llguidance {"no_forcing": true}\n'
 
 
 class Grammar(msgspec.Struct, frozen=True):
@@ -17,11 +20,12 @@ class Grammar(msgspec.Struct, frozen=True):
     field: str  # An error names this field of the client's.
 
     def unforced(self) -> "Grammar":
-        """Where only one text can follow, llguidance allows only the tokenizer's tokens for it.
+        """Allows any spelling of fixed text, which a text that spells a special token needs."""
+        return Grammar(_NO_FORCING + self.text.removeprefix(_NO_FORCING), self.field)
 
-        If that text spells a special token, the grammar then refuses it. This allows any spelling.
-        """
-        return Grammar(f'%llguidance {{"no_forcing": true}}\n{self.text}', self.field)
+
+def grammar_refused(field: str, fault: str) -> ApiError:
+    return ApiError(400, f"`{field}` cannot be enforced: {fault}.", field, "invalid_grammar")
 
 
 def literal(text: str) -> str:
@@ -36,11 +40,11 @@ class Lark:
     def __init__(self, marker_ids: Mapping[str, int]) -> None:
         """`marker_ids` has the markers that are tokens of their own. No text matches those."""
         self._marker_ids = marker_ids
-        self._rules: list[str] = []
+        self._names: dict[tuple[str, str], str] = {}  # Equal definitions share one name.
+        self._fixed_chars = 0
 
     def rule(self, expression: str, options: str = "") -> str:
-        self._rules.append(f"{(name := f'rule_{len(self._rules)}')}{options}: {expression}")
-        return name
+        return self._define("rule", f"{options}: {expression}")
 
     def one_of(self, texts: list[str]) -> str:
         """The texts become one lexeme, since the parser could not follow thousands."""
@@ -49,12 +53,16 @@ class Lark:
     def regex(self, pattern: str) -> str:
         from llguidance import regex_to_lark  # At the top, it would slow the command line.
 
+        self._fixed_chars += pattern_chars(pattern)
         return f"/{regex_to_lark(pattern, 'd')}/" if pattern else '""'  # `//` begins a comment.
 
     def json(self, schema: dict[str, Any], is_lenient: bool = False) -> str:
         """A lenient schema passes over the keywords that llguidance cannot enforce."""
         options = _JSON_OPTIONS | {"lenient": is_lenient, "coerce_one_of": is_lenient}
-        return self.rule(f"%json {json.dumps(closed(schema) | {'x-guidance': options})}")
+        rewritten = for_llguidance(schema, is_lenient) | {"x-guidance": options}
+        if self._fixed_chars <= MAX_FORCED_CHARS:
+            self._fixed_chars += schema_chars(rewritten)
+        return self.rule(f"%json {msgspec.json.encode(rewritten).decode()}")
 
     def marker(self, text: str) -> str:
         return f"<[{self._marker_ids[text]}]>" if text in self._marker_ids else literal(text)
@@ -79,8 +87,12 @@ class Lark:
 
     def lexeme(self, expression: str) -> str:
         """The expression has only literals and regexes, which `&` and `~` may combine."""
-        self._rules.append(f"{(name := f'TEXT_{len(self._rules)}')}: {expression}")
-        return name
+        return self._define("TEXT", f": {expression}")
 
     def finish(self, expression: str) -> str:
-        return "\n".join([f"start: {expression}", *self._rules])
+        rules = (name + definition for (_, definition), name in self._names.items())
+        text = "\n".join([f"start: {expression}", *rules])
+        return text if self._fixed_chars + len(text) <= MAX_FORCED_CHARS else _NO_FORCING + text
+
+    def _define(self, kind: str, definition: str) -> str:
+        return self._names.setdefault((kind, definition), f"{kind}_{len(self._names)}")

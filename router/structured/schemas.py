@@ -1,53 +1,142 @@
-"""Narrows a JSON schema to what its author will have meant."""
+"""Rewrites a JSON schema to say what its author will have meant, in words that llguidance knows."""
 
-import copy
 from collections.abc import Iterator
 from typing import Any
+from urllib.parse import unquote
 
-_HOLD_SCHEMAS = ("items", "additionalProperties", "prefixItems", "anyOf", "oneOf", "allOf")
+import msgspec
+
+from engine.sampling.grammar import GrammarError
+
+Schema = dict[str, Any]
+
+_BRANCHES = ("$ref", "anyOf", "oneOf", "allOf")
+_HOLD_SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", *_BRANCHES[1:])
 _NAME_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
-_BRANCHES = frozenset(["$ref", "anyOf", "oneOf", "allOf"])
-_OBJECT_RULES = frozenset(["properties", "required", "minProperties", "patternProperties"])
+_ANNOTATIONS = ("description", "title", "$comment")
+# An object with one of these may need, or allow, keys that its `properties` do not list.
+_OTHER_KEYS = frozenset(
+    {"minProperties", "patternProperties", "propertyNames", "unevaluatedProperties", "enum"}
+    | {"const", "if", "dependencies", "dependentRequired", "dependentSchemas"}
+)
+_SHAPES = _OTHER_KEYS | {"properties", "required", "items", "prefixItems"}
 
 
-def closed(schema: dict[str, Any]) -> dict[str, Any]:
-    """An object that lists its properties gets no others, unless the schema allows them by name.
+def for_llguidance(schema: Schema, is_lenient: bool = False) -> Schema:
+    """Returns a copy in which `nullable` allows null, and objects have only the keys they list.
 
-    JSON Schema's default lets a model add keys until its tokens run out. Every value that the
-    result accepts, the original accepts too. Where two schemas describe one object, closing either
-    could shut out the other's keys, so such a schema is left as it is.
+    JSON Schema's default lets a model add keys until its tokens run out. Where two schemas describe
+    one object, closing either could shut out the other's keys, so then no object is closed.
     """
-    schema = copy.deepcopy(schema)
-    nodes = list(_walk(schema))
-    if any(_combines(node) for node in nodes):
-        return schema
+    copy: Schema = msgspec.json.decode(msgspec.json.encode(schema))
+    nodes = list(_walk(copy))
+    may_close = not any(map(_combines, nodes))
     for node in nodes:
-        named, required = node.get("properties"), node.get("required", [])
-        if (
-            isinstance(named, dict)
-            and isinstance(required, list)
-            and all(isinstance(name, str) and name in named for name in required)
-            and node.keys().isdisjoint(("minProperties", "patternProperties", "enum", "const"))
-        ):
+        # An object that lists no property at all is one whose keys are not known in advance.
+        if may_close and _lists_all_keys(node) and node["properties"]:
             node.setdefault("additionalProperties", False)
+        for key in _ANNOTATIONS:
+            if isinstance(node.get(key), str):
+                del node[key]
+        _check_integers(node, is_lenient)
+        if node.get("nullable") is True:
+            _allow_null(node)
+    return copy
+
+
+def as_arguments(schema: Schema) -> Schema:
+    """A tool's arguments are never null, and empty `properties` mean that it takes none."""
+    schema = {key: value for key, value in schema.items() if key != "nullable"}
+    if _lists_all_keys(schema) and not (schema["properties"] or _combines(schema)):
+        schema.setdefault("additionalProperties", False)
     return schema
 
 
-def _combines(node: dict[str, Any]) -> bool:
-    branches, every = _BRANCHES & node.keys(), node.get("allOf")
-    is_several = len(branches) > 1 or (isinstance(every, list) and len(every) > 1)
-    # Narrowing one branch of a oneOf could let through a value that matches two.
-    return is_several or "oneOf" in node or bool(branches and _OBJECT_RULES & node.keys())
+def referred_to(node: Schema, root: Schema) -> Any:
+    """Follows a local `$ref`. `referencing` would also step into a string, or by -1."""
+    reference = node.get("$ref")
+    if not isinstance(reference, str) or reference.partition("/")[0] != "#":
+        return None
+    target: Any = root
+    for step in unquote(reference).split("/")[1:]:
+        key = step.replace("~1", "/").replace("~0", "~")
+        if isinstance(target, list) and key.isdecimal() and len(key) < 10:
+            target = target[int(key)] if int(key) < len(target) else None
+        else:
+            target = target.get(key) if isinstance(target, dict) else None
+    return target
 
 
-def _walk(node: Any) -> Iterator[dict[str, Any]]:
-    if isinstance(node, list):
-        for item in node:
-            yield from _walk(item)
-    elif isinstance(node, dict):
+def _walk(root: Schema) -> Iterator[Schema]:
+    """Yields each subschema once, those that only a `$ref` leads to included."""
+    waiting: list[Any] = [root]
+    seen: set[int] = set()
+    while waiting:
+        node = waiting.pop()
+        if not isinstance(node, dict | list) or id(node) in seen:
+            continue
+        seen.add(id(node))
+        if isinstance(node, list):
+            waiting += node
+            continue
         yield node
-        for key in _HOLD_SCHEMAS:
-            yield from _walk(node.get(key))
-        for key in _NAME_SCHEMAS:
-            if isinstance(named := node.get(key), dict):
-                yield from _walk(list(named.values()))
+        for key, value in node.items():
+            if key in _HOLD_SCHEMAS:
+                waiting.append(value)
+            elif key in _NAME_SCHEMAS and isinstance(value, dict):
+                waiting += value.values()
+            elif key == "$ref":
+                waiting.append(referred_to(node, root))
+
+
+def _combines(node: Schema) -> bool:
+    branches, every = node.keys() & _BRANCHES, node.get("allOf")
+    return bool(
+        len(branches) > 1
+        or (isinstance(every, list) and len(every) > 1)
+        or "oneOf" in node  # Narrowing one branch could let through a value that matches two.
+        or (branches and not _SHAPES.isdisjoint(node))
+        or (node.get("properties") and node.get("patternProperties"))
+    )
+
+
+def _lists_all_keys(node: Schema) -> bool:
+    named, required = node.get("properties"), node.get("required", [])
+    return (
+        isinstance(named, dict)
+        and isinstance(required, list)
+        and all(isinstance(name, str) and name in named for name in required)
+        and _OTHER_KEYS.isdisjoint(node)
+    )
+
+
+def _allow_null(node: Schema) -> None:
+    """Subschemas stay where they are if they can, since a `$ref` may name one."""
+    del node["nullable"]
+    if "type" in node:
+        types = node["type"] if isinstance(node["type"], list) else [node["type"]]
+        node["type"] = types if "null" in types else [*types, "null"]
+    if isinstance(node.get("enum"), list) and None not in node["enum"]:
+        node["enum"].append(None)
+    others = {key: node.pop(key) for key in ("const", *_BRANCHES) if key in node}
+    if others.keys() == {"anyOf"} and isinstance(others["anyOf"], list):
+        node["anyOf"] = [*others["anyOf"], {"type": "null"}]
+    elif others:
+        node["anyOf"] = [others, {"type": "null"}]
+
+
+def _check_integers(node: Schema, is_lenient: bool) -> None:
+    """llguidance holds numbers as doubles, so it would demand a neighbour of a long integer."""
+    for key in ("const", "enum"):
+        if key in node and (rounded := next(_long_integers(node[key]), None)):
+            if not is_lenient:
+                raise GrammarError(f"the integer {rounded} in its `{key}` is beyond 2^53")
+            del node[key]
+
+
+def _long_integers(value: Any) -> Iterator[int]:
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _long_integers(item)
+    elif isinstance(value, int) and abs(value) > 1 << 53:
+        yield value

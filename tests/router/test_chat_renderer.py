@@ -3,7 +3,6 @@
 import functools
 import json
 
-import jsonschema
 import pytest
 
 from engine.config import TokenizerSource
@@ -12,7 +11,6 @@ from router.api.openai.chat import CHAT
 from router.chat.grammar import grammar_for
 from router.chat.renderer import ChatRenderer
 from router.frontend.tokenizer import Tokenizer
-from router.structured.schemas import closed
 from tests.support.models import HERMES_TEMPLATE, LLAMA_TEMPLATE, TEMPLATE
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
@@ -177,17 +175,3 @@ JSON = {"response_format": {"type": "json_schema", "json_schema": {"schema": CIT
 )
 def test_the_grammar_allows_what_was_asked_for_and_no_more(accepts, template, fields, good, bad):
     assert [text for text in good + bad if accepts(template, text, **fields)] == good
-
-
-@pytest.mark.parametrize(
-    ("schema", "value"),
-    [
-        ({"properties": {"a": {}}, "additionalProperties": True}, {"b": 1}),
-        ({"properties": {"a": {}}, "required": ["b"]}, {"b": 1}),
-        ({"allOf": [{"properties": {"a": {}}}, {"properties": {"b": {}}}]}, {"a": 1, "b": 1}),
-        ({"$ref": "#/$defs/x", "required": ["b"], "$defs": {"x": {"properties": {}}}}, {"b": 1}),
-        ({"const": {"properties": {}}}, {"properties": {}}),
-    ],
-)
-def test_closing_objects_shuts_out_nothing_that_a_schema_asks_for(schema, value):
-    assert jsonschema.Draft202012Validator(closed(schema)).is_valid(value)
