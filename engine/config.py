@@ -69,7 +69,7 @@ class EngineSettings(msgspec.Struct, frozen=True):
 class TokenizerSource(msgspec.Struct, frozen=True):
     """The tokenizer that grammars are compiled for. A worker's node need not have its files."""
 
-    definition: bytes  # It is the content of tokenizer.json.
+    definition: bytes  # It has tokenizer.json's format.
     vocab_size: int
     eos_token_ids: tuple[int, ...]
 

@@ -8,20 +8,26 @@ from cluster.config.schema import ClusterConfig
 from cluster.planning.slots import ROLES
 from engine.errors import ConfigError
 from engine.models.hf_config import GenerationDefaults, describe_model, generation_defaults
-from engine.models.hub import find_model, find_tokenizer
+from engine.models.hub import find_model, find_tokenizer, weight_files
+from engine.models.inventory import Inventory
 from engine.models.limits import sharding_problem
 from engine.models.spec import ModelSpec
+from engine.models.tokenizer import TokenizerSpec, read_tokenizer
 
 _DEFAULT_MAX_MODEL_LEN = 8192
 
 
 class Checkpoint(msgspec.Struct, frozen=True):
+    """It holds all but the weights by value, so a change to the files reaches no process."""
+
     name: str  # It is a hub name or an absolute path.
     folder: str
     model: ModelSpec
     max_model_len: int
     tokenizer_folder: str
+    tokenizer: TokenizerSpec
     defaults: GenerationDefaults
+    warnings: list[str]
 
     @property
     def commit(self) -> str | None:
@@ -46,11 +52,40 @@ def find_checkpoint(config: ClusterConfig, needs_tokenizer: bool = True) -> Chec
                 f"{role}.tensor_parallel_size: {tp_size} ranks cannot divide the model's {problem}."
                 f" Use one of: {', '.join(possible)}"
             )
-    if not needs_tokenizer:
-        tokenizer = folder
-    elif config.tokenizer:
-        tokenizer = find_tokenizer(config.tokenizer, None)
-    else:
-        tokenizer = find_tokenizer(config.model, config.revision)
-    defaults = generation_defaults(folder, config.hf_overrides, tokenizer)
-    return Checkpoint(config.model, str(folder), model, max_model_len, str(tokenizer), defaults)
+    model, warnings = _with_stored_tensors(model)
+    tokenizer, tokenizer_folder = TokenizerSpec(), folder
+    if needs_tokenizer:
+        name = config.tokenizer or config.model
+        # A snapshot's folder names its commit, which stays the same even if the branch moves now.
+        tokenizer_folder = find_tokenizer(name, folder.name if name == config.model else None)
+        tokenizer = read_tokenizer(tokenizer_folder, model.vocab_size)
+    return Checkpoint(
+        name=config.model,
+        folder=str(folder),
+        model=model,
+        max_model_len=max_model_len,
+        tokenizer_folder=str(tokenizer_folder),
+        tokenizer=tokenizer,
+        defaults=generation_defaults(folder, config.hf_overrides, tokenizer.eos_token_id),
+        warnings=[*warnings, *tokenizer.warnings],
+    )
+
+
+def _with_stored_tensors(model: ModelSpec) -> tuple[ModelSpec, list[str]]:
+    """Returns the model as its weights show it to be, and the warnings about them.
+
+    If the weights are yet to be fetched, each worker finds the same, and logs the warnings.
+    """
+    if not (model.folder and all(path.is_file() for path in weight_files(Path(model.folder)))):
+        return model, []
+    inventory = Inventory(model)
+    (embedding, head), warnings = inventory.table_names(), inventory.warnings()
+    if model.tied_embeddings and head != embedding:
+        model = msgspec.structs.replace(model, tied_embeddings=False)
+        warnings.append(
+            f"model: config.json ties the output head to the embedding, but the stored {head}"
+            " differs from it. Both are used, as in transformers"
+        )
+    if Path(model.folder or "", "adapter_config.json").is_file():
+        warnings.append("model: the adapter in its folder is not applied. Merge it into the model")
+    return model, warnings

@@ -115,7 +115,8 @@ def plan_resources(config: ClusterConfig, machine: Machine) -> ResourcePlan:
 def plan_deployment(resources: ResourcePlan, needs_tokenizer: bool = True) -> DeploymentPlan:
     config = resources.config
     checkpoint = find_checkpoint(config, needs_tokenizer)
-    warnings = kv_store.check_model(config, checkpoint.model, checkpoint.max_model_len)
+    warnings = list(checkpoint.warnings)
+    warnings += kv_store.check_model(config, checkpoint.model, checkpoint.max_model_len)
     if resources.layout:
         workers, needed_bytes = plan_workers(
             config, resources.transport, checkpoint, resources.layout, resources.replicas

@@ -6,6 +6,7 @@ first rank alone holds the embedding and the output head, so the others never se
 
 import functools
 import itertools
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
@@ -31,6 +32,8 @@ from engine.models.spec import (
     SsmSpec,
     SublayerSpec,
 )
+
+log = logging.getLogger(__name__)
 
 # The class that computes each kind of sublayer.
 _SUBLAYERS: Mapping[type[SublayerSpec], Callable[[SublayerBuilder[Any]], Any]] = MappingProxyType(
@@ -73,10 +76,13 @@ class Decoder:
         builder = ModelBuilder(spec, backend, group.rank, group.size, max_positions, max_tokens)
         own = spec.shard(group.rank, group.size)
         if own.has_embeddings:
-            self._embedding = self._head = builder.table(spec.embedding_name)
+            inventory = builder.checkpoint.inventory
+            for warning in inventory.warnings():
+                log.warning("%s", warning)
+            embedding, head = inventory.table_names()
+            self._embedding = builder.table(embedding)
+            self._head = self._embedding if head == embedding else builder.table(head)
             self._final_norm = builder.norm("", spec.final_norm, spec.hidden_size)
-            if not spec.tied_embeddings:
-                self._head = builder.table("lm_head")
         self._layers = _load_layers(builder, spec)
         self._token_buffers = [builder.buffer(*named) for named in own.token_buffers.items()]
         self._kept_residual, self._kept_mixed, self.logits = (

@@ -15,7 +15,7 @@ import msgspec
 from engine.errors import ConfigError
 from engine.models.architectures import deepseek_v3, glm4_moe, llama, mamba2, qwen, qwen3_next
 from engine.models.architectures.common import Architecture, Keys, unsupported
-from engine.models.hub import has_tokenizer, read_json, weight_files
+from engine.models.hub import read_json, weight_files
 from engine.models.limits import shape_problem
 from engine.models.spec import Dtype, ModelSpec
 from engine.quantization.layouts import parse_quantization
@@ -37,6 +37,7 @@ ARCHITECTURES: Mapping[str, Architecture] = MappingProxyType(
 )
 # An override may name these keys even if config.json lacks them.
 _ALSO_READ = ("eos_token_id", "quantization_config", "use_sliding_window")
+_BESIDE_SCALING = frozenset({"rope_theta", "partial_rotary_factor"})
 # A multimodal config states these keys for its text model too.
 _INHERITED = ("dtype", "torch_dtype", "quantization_config", "tie_word_embeddings", "architectures")
 
@@ -69,6 +70,7 @@ def describe_model(
         hidden_size=config.hidden_size,
         tied_embeddings=config.tie_word_embeddings,
         quantization=parse_quantization(keys.get("quantization_config")),
+        prediction_layers=keys.get("num_nextn_predict_layers") or 0,
         **architecture.describe(config)._asdict(),
     )
     if problem := shape_problem(spec):
@@ -77,40 +79,27 @@ def describe_model(
 
 
 def generation_defaults(
-    folder: Path, overrides: Mapping[str, Any], tokenizer: Path | None = None
+    folder: Path, overrides: Mapping[str, Any], tokenizer_eos_id: int | None = None
 ) -> GenerationDefaults:
+    """A fine-tune's configs may name only the end of a document, so the tokenizer's EOS counts."""
     from transformers import GenerationConfig
 
     path = folder / "generation_config.json"
     stored = read_json(path) if path.is_file() else {}
+    _, keys, config = _load_config(folder, overrides)
     # transformers would refuse the file for a fault in any key, even in one that we never read.
     used = stored.keys() & {"eos_token_id", *GenerationDefaults.__struct_fields__}
     try:
         generation = GenerationConfig(**{key: stored[key] for key in used})
         given = generation.to_diff_dict()
         eos = overrides.get("eos_token_id", generation.eos_token_id)
-        if eos is None:
-            eos = _fallback_eos_ids(folder, overrides, tokenizer or folder)
-        given["eos_token_ids"] = [eos] if isinstance(eos, int) else eos
+        eos = keys.get("eos_token_id") if eos is None else eos
+        ids = dict.fromkeys([*(eos if isinstance(eos, list) else [eos]), tokenizer_eos_id])
+        # The model can never produce an id outside its vocabulary, and no mask has room for one.
+        given["eos_token_ids"] = [i for i in ids if i is not None and 0 <= i < config.vocab_size]
         return msgspec.convert(given, GenerationDefaults)
     except (ValueError, TypeError, msgspec.ValidationError) as error:
         raise ConfigError(f"model: {path}: {_one_line(error)}") from error
-
-
-def _fallback_eos_ids(folder: Path, overrides: Mapping[str, Any], tokenizer: Path) -> list[int]:
-    """config.json may name only the end of a document, so the tokenizer's EOS counts as well."""
-    from transformers import AutoTokenizer
-
-    named = _load_config(folder, overrides)[1].get("eos_token_id")
-    ids = [*named] if isinstance(named, list) else [named]
-    if has_tokenizer(tokenizer):
-        try:
-            ids.append(
-                AutoTokenizer.from_pretrained(tokenizer, trust_remote_code=False).eos_token_id
-            )
-        except Exception as error:  # The tokenizers library raises a bare Exception.
-            raise ConfigError(f"tokenizer: cannot load {tokenizer}: {_one_line(error)}") from error
-    return [token_id for token_id in dict.fromkeys(ids) if token_id is not None]
 
 
 def _load_config(
@@ -120,6 +109,8 @@ def _load_config(
     if not (folder / "config.json").is_file():
         raise ConfigError(f"model: {folder} has no config.json. Give the checkpoint's own folder")
     stored = read_json(folder / "config.json")
+    if named := stored.get("transformers_weights"):
+        raise unsupported(f"a file of weights that config.json names ({named})")
     model_type = str(overrides.get("model_type", stored.get("model_type")))
     if not (architecture := ARCHITECTURES.get(model_type.removesuffix("_text"))):
         raise ConfigError(
@@ -165,12 +156,17 @@ def _with_overrides(
 def _with_flat_rope(config: Mapping[str, Any]) -> dict[str, Any]:
     """Spells rope the older way, so that an override of the scaling keeps the model's theta."""
     flat = dict(config)
-    if isinstance(rope := flat.get("rope_parameters"), dict):
-        del flat["rope_parameters"]
-        flat["rope_scaling"] = {name: value for name, value in rope.items() if name != "rope_theta"}
-        flat |= {
-            name: rope[name] for name in ("rope_theta", "partial_rotary_factor") if name in rope
-        }
+    newer, older = flat.get("rope_parameters"), flat.get("rope_scaling")
+    # Where a config has both spellings, transformers reads the older one alone.
+    if isinstance(rope := older or newer, dict):
+        flat.pop("rope_parameters", None)
+        flat["rope_scaling"] = {name: rope[name] for name in rope if name not in _BESIDE_SCALING}
+        flat |= {name: rope[name] for name in _BESIDE_SCALING if name in rope}
+        if isinstance(newer, dict) and (lost := newer.keys() & _BESIDE_SCALING - flat.keys()):
+            raise ConfigError(
+                f"model: config.json has rope_scaling, which hides the {min(lost)} in its"
+                " rope_parameters. Move the scaling's keys into rope_parameters"
+            )
     return flat
 
 
@@ -179,6 +175,8 @@ def _refuse_unsupported(config: Any) -> None:
     kinds = set(getattr(config, "layer_types", None) or ())
     if not any(name.endswith(("ForCausalLM", "ForConditionalGeneration")) for name in classes):
         raise unsupported(f"{classes[0]}, which does not generate text,")
+    if not getattr(config, "is_causal", True):
+        raise unsupported("attention to later tokens (is_causal: false)")
     if config.hidden_act not in ("silu", "swish"):
         raise unsupported(f"hidden_act {config.hidden_act!r}")
     if "sliding_attention" in kinds:

@@ -11,10 +11,15 @@ from huggingface_hub import errors as hub_errors
 
 from engine.errors import ConfigError
 
-_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
+_SMALL_FILES = (
+    "config.json", "generation_config.json", _INDEX, "tokenizer.json", "tokenizer_config.json",
+    "special_tokens_map.json", "added_tokens.json", "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
+)  # fmt: skip
+_OLDER_VOCABULARIES = ("*.model", "*.tiktoken", "vocab.json", "merges.txt")
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -39,7 +44,10 @@ def weight_files(folder: Path) -> list[Path]:
     shards = read_json(folder / _INDEX).get("weight_map")
     if not isinstance(shards, dict):
         raise ConfigError(f"model: {folder / _INDEX} has no weight_map")
-    return [folder / name for name in sorted({str(name) for name in shards.values()})]
+    names = sorted({str(name) for name in shards.values()})
+    if outside := [name for name in names if Path(name).is_absolute() or ".." in Path(name).parts]:
+        raise ConfigError(f"model: {folder / _INDEX} names {outside[0]}, outside its folder")
+    return [folder / name for name in names]
 
 
 def has_config_alone(folder: Path) -> bool:
@@ -48,28 +56,19 @@ def has_config_alone(folder: Path) -> bool:
 
 def find_model(name: str, revision: str | None) -> Path:
     """Returns the folder with a model's config. From the hub, only the small files are fetched."""
-    # A cached start needs no network, and never changes the model unasked. But another program
-    # may have cached only some files, and without generation_config.json, EOS ids would be lost.
-    cached = _cached_snapshot(name, revision, "config.json")
-    if cached and _has(cached, "generation_config.json") and _has(cached, _WEIGHTS, _INDEX):
-        return cached
-    return _small_files("model", name, cached.name if cached else revision)
+    return _small_files("model", name, revision)
 
 
 def find_tokenizer(name: str, revision: str | None) -> Path:
-    folder = _cached_snapshot(name, revision, "tokenizer_config.json")
-    if not (folder and has_tokenizer(folder)):
-        folder = _small_files("tokenizer", name, folder.name if folder else revision)
-    if not has_tokenizer(folder):
+    folder = _small_files("tokenizer", name, revision)
+    if not (_has(folder, "tokenizer.json") or Path(name).is_absolute()):
+        _download("tokenizer", name, folder.name, _OLDER_VOCABULARIES)
+    if not _has(folder, *_VOCABULARIES):
         raise ConfigError(
             f"tokenizer: {name} has no tokenizer.json. Set `tokenizer` to a folder or hub name"
             " that has one"
         )
     return folder
-
-
-def has_tokenizer(folder: Path) -> bool:
-    return _has(folder, *_VOCABULARIES)
 
 
 def fetch_weights(name: str, folder: Path) -> None:
@@ -93,22 +92,41 @@ def _has(folder: Path, *names: str) -> bool:
     return any((folder / name).is_file() for name in names)
 
 
-def _cached_snapshot(name: str, revision: str | None, file: str) -> Path | None:
-    if not Path(name).is_absolute():
-        with contextlib.suppress(ValueError):  # If it is no hub name, the download will say so.
-            path = huggingface_hub.try_to_load_from_cache(name, file, revision=revision)
-            return Path(path).parent if isinstance(path, str) else None
-    return None
-
-
 def _small_files(key: str, name: str, revision: str | None) -> Path:
-    """Without a network, the hub's client gives what its cache has."""
+    """A cached model stays at its commit, and needs no network unless its files may be partial."""
     if Path(name).is_absolute():
         return Path(name)
+    with contextlib.suppress(ValueError):  # If it is no hub name, the download will say so.
+        cached = huggingface_hub.try_to_load_from_cache(name, "config.json", revision=revision)
+        if isinstance(cached, str):
+            folder = Path(cached).parent
+            if _looks_complete(name, folder):
+                return folder
+            revision = folder.name
+    return _download(key, name, revision, _SMALL_FILES)
+
+
+def _looks_complete(name: str, folder: Path) -> bool:
+    """A download may have been interrupted, or another program may have fetched only some files."""
+    try:  # Newer clients keep each commit's list of files, and check the folder against it.
+        huggingface_hub.snapshot_download(
+            name, revision=folder.name, allow_patterns=list(_SMALL_FILES), local_files_only=True
+        )
+    except OSError:
+        return False
+    needed = ("generation_config.json", "tokenizer.json", "tokenizer_config.json")
+    if not (all(_has(folder, file) for file in needed) and _has(folder, _WEIGHTS, _INDEX)):
+        return False
+    config = folder / "tokenizer_config.json"
+    return _has(folder, "chat_template.jinja") or "chat_template" in read_json(config)
+
+
+def _download(key: str, name: str, revision: str | None, patterns: tuple[str, ...]) -> Path:
+    """Without a network, the hub's client gives what its cache has."""
     with _hub_errors(key, name):
         return Path(
             huggingface_hub.snapshot_download(
-                name, revision=revision, allow_patterns=_SMALL_FILES, ignore_patterns=["*/*"]
+                name, revision=revision, allow_patterns=list(patterns)
             )
         )
 

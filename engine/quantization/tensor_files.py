@@ -1,10 +1,10 @@
 """Reads slices of named tensors from a set of safetensors files."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from torch import Tensor
 
 from engine.errors import ConfigError
@@ -13,16 +13,9 @@ _UNQUANTIZED = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
 class TensorFiles:
-    def __init__(self, paths: Iterable[Path]) -> None:
-        self._file_of: dict[str, Path] = {}
-        for path in paths:
-            try:
-                with safe_open(path, "pt") as file:
-                    self._file_of |= dict.fromkeys(file.keys(), path)
-            except (OSError, SafetensorError) as error:
-                raise ConfigError(
-                    f"model: cannot read {path} ({error}). Download or save it again"
-                ) from error
+    def __init__(self, file_of: Mapping[str, Path]) -> None:
+        """`file_of` gives each tensor's file."""
+        self._file_of = file_of
 
     def __contains__(self, name: str) -> bool:
         return name in self._file_of

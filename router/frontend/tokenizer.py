@@ -1,29 +1,28 @@
 """The model's tokenizer, loaded once and shared by every request."""
 
 from collections.abc import Collection
-from typing import Any
+from pathlib import Path
 
-from transformers import AutoTokenizer
+import tokenizers
+from transformers import PreTrainedTokenizerBase
 
-from engine.errors import ConfigError
+from engine.models.tokenizer import TokenizerSpec, read_tokenizer
 from router.chat.template import ChatTemplate
 from router.frontend.detokenizer import Vocabulary
 
 
 class Tokenizer:
-    def __init__(self, folder: str, chat_template: str | None) -> None:
-        try:
-            hf_tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            self._backend = hf_tokenizer.backend_tokenizer
-        except Exception as error:  # Its loaders raise many types, bare Exception among them.
-            reason = " ".join(str(error).split())[:300]
-            raise ConfigError(f"tokenizer: cannot load the one in {folder}: {reason}") from error
-        self._backend.no_truncation()
-        self._backend.no_padding()
+    def __init__(self, spec: TokenizerSpec | str, chat_template: str | None) -> None:
+        if isinstance(spec, str):
+            spec = read_tokenizer(Path(spec))
+        self._definition = spec.definition
+        self._backend = tokenizers.Tokenizer.from_buffer(spec.definition)
         self.longest_token = max(map(len, self._backend.get_vocab()))
         self._added = self._backend.get_added_tokens_decoder()
         self._vocabularies: dict[tuple[bool, tuple[int, ...]], Vocabulary] = {}
-        self.chat_template = ChatTemplate(hf_tokenizer, chat_template)
+        # This class renders templates, and holds no second copy of the vocabulary.
+        renderer = PreTrainedTokenizerBase(chat_template=spec.chat_template, **spec.special_tokens)
+        self.chat_template = ChatTemplate(renderer, chat_template)
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # The batch form releases the GIL.
@@ -54,7 +53,7 @@ class Tokenizer:
         return str(self._backend.decode_batch([token_ids], skip_special_tokens=False)[0])
 
     def definition(self) -> bytes:
-        return str(self._backend.to_str()).encode()
+        return self._definition
 
     def vocabulary(self, skip_special_tokens: bool, shown: tuple[int, ...] = ()) -> Vocabulary:
         """The tokens in `shown` are never skipped."""

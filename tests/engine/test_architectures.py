@@ -14,6 +14,7 @@ from engine.backends.loader import create_backend
 from engine.backends.reference.backend import reference_backend
 from engine.errors import ConfigError
 from engine.models.hf_config import describe_model, generation_defaults
+from engine.models.inventory import Inventory
 from engine.protocol.messages import Capacity
 from engine.quantization.weight import DenseWeight
 from engine.runner.model_runner import ModelRunner
@@ -59,6 +60,7 @@ PROMPT, ENDS = random_prompt(100, 0), [1, 2, 33, 35, 64, 65, 96, 99, 100]
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_float32_logits_match_through_chunks(variant, tmp_path):
     folder = write_checkpoint(tmp_path, **VARIANTS[variant])
+    assert Inventory(describe_model(folder)).warnings() == []
     expected = Oracle(folder).logits(PROMPT)[[end - 1 for end in ENDS]]
     for backend in ("reference", "cpu"):
         actual = logits_at(engine_settings(folder, CAPACITY, backend=backend), PROMPT, ENDS)
@@ -88,6 +90,7 @@ def test_the_plan_knows_the_size_of_the_weights(architecture, checkpoint):
 
 def test_block_fp8_is_dequantised(checkpoint, tmp_path):
     quantised, exact = in_block_fp8(checkpoint("deepseek_v3")[0], tmp_path)
+    assert Inventory(describe_model(quantised)).warnings() == []
     expected = Oracle(exact).logits(PROMPT)[[end - 1 for end in ENDS]]
     actual = logits_at(engine_settings(quantised, CAPACITY, backend="reference"), PROMPT, ENDS)
     assert_close(actual, expected, rtol=0, atol=5e-4)
@@ -122,6 +125,7 @@ def test_any_other_quantisation_is_refused_by_name(checkpoint, tmp_path, changes
         ("qwen3_moe", {"use_sliding_window": True, "sliding_window": 64}, "sliding"),
         ("qwen3_moe", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("qwen3_next", {"linear_num_value_heads": 6}, "6 recurrent heads in 4 groups"),
+        ("qwen3_5_moe_text", {"norm_topk_prob": False}, "norm_topk_prob"),
         ("mamba2", {"conv_kernel": 9}, "convolution over 9"),
     ],
 )
@@ -134,12 +138,12 @@ def test_a_shape_that_we_would_get_wrong_is_refused(
         describe_model(tmp_path)
 
 
-def test_qwen3_5_takes_what_its_wrapper_says_and_ends_at_its_tokenizers_eos(checkpoint, tmp_path):
+def test_qwen3_5_takes_what_its_wrapper_says_and_its_text_models_eos(checkpoint, tmp_path):
     folder = shutil.copytree(checkpoint("qwen3_5")[0], tmp_path / "model")
     (folder / "generation_config.json").unlink()
     text = json.loads((folder / "config.json").read_text())["text_config"]
     edit_config(folder, text_config=text | {"eos_token_id": 5, "tie_word_embeddings": True})
-    assert generation_defaults(folder, {}).eos_token_ids == (5, EOS)
+    assert generation_defaults(folder, {}, EOS).eos_token_ids == (5, EOS)
     assert not describe_model(folder).tied_embeddings
     edit_config(folder, architectures=["Qwen3_5ForSequenceClassification"])
     with pytest.raises(ConfigError, match="does not generate text"):

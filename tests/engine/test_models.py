@@ -2,9 +2,7 @@
 
 import json
 import shutil
-from pathlib import Path
 
-import huggingface_hub
 import pytest
 import safetensors.torch
 import torch
@@ -13,13 +11,13 @@ from torch.testing import assert_close
 from engine.config import EngineSettings
 from engine.errors import ConfigError
 from engine.models.hf_config import describe_model, generation_defaults
-from engine.models.hub import fetch_weights, find_model
+from engine.models.hub import fetch_weights
+from engine.models.inventory import Inventory
 from engine.protocol.messages import Capacity
 from engine.runner.model_runner import ModelRunner
 from tests.support.models import (
     EOS,
     SECOND_EOS,
-    SMOLLM,
     Oracle,
     engine_settings,
     random_prompt,
@@ -67,6 +65,7 @@ def edited(tiny, tmp_path, **changes):
 def test_float32_logits_match(variant, tmp_path):
     folder = write_checkpoint(tmp_path, **VARIANTS[variant])
     assert (len(list(folder.glob("*.safetensors"))) > 1) == (variant == "sharded")
+    assert Inventory(describe_model(folder)).warnings() == []
     prompt, ends = random_prompt(130, 0), [1, 33, 64, 65, 96, 128, 129, 130]
     expected = Oracle(folder).logits(prompt)[[end - 1 for end in ends]]
     for backend in ("cpu", "reference"):
@@ -112,21 +111,39 @@ def test_an_override_of_the_rope_scaling_keeps_the_models_theta(tiny, tmp_path):
         assert (rope.scaling.rope_type, rope.theta, spec.max_positions) == ("yarn", 777, 16384)
 
 
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"rope_theta": 500.0, "rope_scaling": {"rope_type": "linear", "factor": 4.0}},
+        {
+            "rope_parameters": SCALED | {"rope_type": "yarn"},
+            "original_max_position_embeddings": 512,
+        },
+    ],
+)
+def test_of_two_spellings_of_the_rope_the_one_that_transformers_reads_counts(
+    tiny, tmp_path, changes
+):
+    folder, prompt = edited(tiny, tmp_path, **changes), random_prompt(30, 0)
+    actual = logits_at(engine_settings(folder, CAPACITY), prompt, [30])
+    assert_close(actual, Oracle(folder).logits(prompt)[-1:], rtol=0, atol=3e-4)
+
+
+def test_a_window_that_only_transformers_cache_applies_limits_the_context(tiny, tmp_path):
+    folder, prompt = edited(tiny, tmp_path, sliding_window=16), random_prompt(10, 0)
+    assert describe_model(folder).max_positions == 16
+    assert describe_model(folder, overrides={"sliding_window": None}).max_positions == 4096
+    windowed, full = (Oracle(each).greedy(prompt, 30) for each in (folder, tiny))
+    assert windowed[:6] == full[:6]
+    assert windowed != full
+
+
 def test_an_override_takes_effect_or_is_refused(tmp_path):
     folder = write_checkpoint(tmp_path, "qwen2")
     assert describe_model(folder, overrides={"num_hidden_layers": 2}).num_layers == 2
     assert generation_defaults(folder, {"eos_token_id": 5}).eos_token_ids == (5,)
     with pytest.raises(ConfigError, match="Did you mean `num_hidden_layers`"):
         describe_model(folder, overrides={"num_hiden_layers": 2})
-
-
-def test_a_hub_cache_that_another_program_filled_in_part_is_completed(monkeypatch, tmp_path):
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
-    folder = Path(huggingface_hub.hf_hub_download(SMOLLM, "config.json")).parent
-    assert [path.name for path in folder.iterdir()] == ["config.json"]
-    assert find_model(SMOLLM, None) == folder
-    assert (folder / "generation_config.json").is_file()
-    assert not (folder / "model.safetensors").exists()
 
 
 def test_every_eos_id_and_the_sampling_defaults_come_from_the_generation_config(tiny, tmp_path):
@@ -176,6 +193,10 @@ def test_the_identity_changes_with_whatever_changes_the_cache(tiny, tmp_path):
         ({"head_dim": 512}, "head size of 512"),
         ({"num_key_value_heads": 3}, "4 attention heads over 3"),
         ({"num_hidden_layers": 0}, "num_hidden_layers"),
+        ({"num_hidden_layers": 10**9}, "<= 1024.*num_hidden_layers"),
+        ({"is_causal": False}, "is_causal"),
+        ({"transformers_weights": "other.safetensors"}, "other.safetensors"),
+        ({"rope_scaling": {"rope_type": "linear", "factor": 2.0}}, "hides the rope_theta"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"architectures": [1]}, "architectures"),
         ({"rope_parameters": "yarn"}, "rope_parameters"),

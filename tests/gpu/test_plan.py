@@ -8,6 +8,7 @@ import sys
 
 import msgspec
 import pytest
+import safetensors.torch
 
 from cluster.cli.plan_display import show_resources
 from cluster.config.loader import load_config
@@ -49,7 +50,7 @@ def qwen3_8b(tmp_path_factory):
         "max_position_embeddings": 40_960,
     }
     (folder / "config.json").write_text(json.dumps(config))
-    (folder / "model.safetensors").touch()
+    safetensors.torch.save_file({}, folder / "model.safetensors")
     byte_tokenizer().save_pretrained(folder)
     return folder
 

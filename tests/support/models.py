@@ -165,8 +165,11 @@ def in_block_fp8(folder, to, **changes):
 
 
 def edit_config(folder, **changes):
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | changes))
+    edit_json(folder / "config.json", **changes)
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 def engine_settings(folder, capacity, dtype=None, backend="cpu", **overrides):

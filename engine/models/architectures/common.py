@@ -18,6 +18,8 @@ from engine.models.spec import (
     SsmSpec,
 )
 
+_MAX_LAYERS = 1024  # Planning and transformers' config both take time for each layer.
+
 Size = Annotated[int, msgspec.Meta(ge=1)]
 Count = Annotated[int, msgspec.Meta(ge=0)]
 Positive = Annotated[float, msgspec.Meta(gt=0, le=1e30)]
@@ -33,7 +35,8 @@ class Keys(msgspec.Struct, frozen=True):
     vocab_size: Size = 1
     hidden_size: Size = 1
     intermediate_size: Size = 1
-    num_hidden_layers: Size = 1
+    num_hidden_layers: Annotated[int, msgspec.Meta(ge=1, le=_MAX_LAYERS)] = 1
+    num_nextn_predict_layers: Annotated[int, msgspec.Meta(ge=0, le=_MAX_LAYERS)] | None = None
     num_attention_heads: Size = 1
     num_key_value_heads: Size | None = None
     head_dim: Size | None = None
@@ -48,6 +51,8 @@ class Keys(msgspec.Struct, frozen=True):
     attention_bias: bool = False
     mlp_bias: bool = False
     partial_rotary_factor: Positive = 1.0
+    sliding_window: Count | None = None
+    attention_chunk_size: Count | None = None
 
 
 class Body(NamedTuple):
@@ -85,6 +90,10 @@ def transformer(
     positions, scaling = config.max_position_embeddings, _rope_scaling(config)
     if scaling and scaling.rope_type == "yarn":
         positions = max(positions, int(scaling.original_max_position_embeddings * scaling.factor))
+    if not getattr(config, "layer_types", None):
+        # transformers' cache then applies these keys, which change nothing within one window.
+        windows = (getattr(config, key, 0) for key in ("sliding_window", "attention_chunk_size"))
+        positions = min([positions, *filter(None, windows)])
     return Body(layers, final_norm, positions)
 
 
@@ -128,6 +137,8 @@ def _rope_scaling(config: Any) -> RopeScaling | None:
             )
         return None
     longest = config.max_position_embeddings
+    if outer := getattr(config, "original_max_position_embeddings", None):
+        given["original_max_position_embeddings"] = outer  # transformers prefers this one.
     original = _rope_value(given.setdefault("original_max_position_embeddings", longest), Size)
     scaling: RopeScaling = _rope_value({"factor": longest / original} | given, RopeScaling)
     return scaling

@@ -12,6 +12,7 @@ from engine.models.architectures.common import (
     dense_mlp,
     qk_norms,
     transformer,
+    unsupported,
 )
 from engine.models.architectures.qwen import MoeKeys, moe_mlps
 from engine.models.spec import MlpSpec, MoeSpec, Rows, SsmSpec, StateSpec, rows_in_turn
@@ -85,6 +86,8 @@ def _qwen3_5(config: Any) -> Body:
 
 
 def _qwen3_5_moe(config: Any) -> Body:
+    if not getattr(config, "norm_topk_prob", True):  # vLLM reads this key, and transformers not.
+        raise unsupported("norm_topk_prob False in a qwen3_5_moe model")
     return _hybrid(config, _apart, moe_mlps(config, config.shared_expert_intermediate_size))
 
 

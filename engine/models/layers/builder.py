@@ -64,7 +64,7 @@ class ModelBuilder:
     def table(self, name: str) -> Any:
         """Loads and prepares the embedding or the output head."""
         shape = (self.spec.vocab_size, self.spec.hidden_size)
-        weight = self.checkpoint.read_weight(f"{name}.weight", shape, range(shape[0]))
+        weight = self.checkpoint.read_weight(name, shape, range(shape[0]))
         return self.backend.matmul.prepare_weight(self.for_backend(weight))
 
     def for_backend(self, weight: Weight) -> Weight:

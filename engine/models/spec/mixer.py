@@ -74,6 +74,10 @@ class AttentionSpec(SublayerSpec, frozen=True, tag="attention"):
             "o_proj": MatrixSpec(hidden, self.output_size, self.output_bias),
         }
 
+    def tensor_names(self, hidden: int) -> Iterator[str]:
+        yield from super().tensor_names(hidden)
+        yield from (f"{norm.name}.weight" for norm in self.qk_norms or ())
+
     def buffers(self, hidden: int) -> dict[str, BufferSpec]:
         buffers = {"qkv": BufferSpec((self.qkv_size,)), "mixed": BufferSpec((self.output_size,))}
         return buffers | {"gates": buffers["mixed"]} if self.output_gate else buffers
@@ -139,6 +143,12 @@ class MlaSpec(SublayerSpec, frozen=True, tag="mla"):
             ),
             "o_proj": MatrixSpec(hidden, self.output_size, self.has_bias),
         }
+
+    def tensor_names(self, hidden: int) -> Iterator[str]:
+        yield from super().tensor_names(hidden)
+        yield f"{self.latent_norm.name}.weight"
+        if self.q_lora_rank is not None:
+            yield f"{self.query_norm.name}.weight"
 
     def buffers(self, hidden: int) -> dict[str, BufferSpec]:
         buffers = {
@@ -212,6 +222,14 @@ class SsmSpec(SublayerSpec, frozen=True, tag="ssm"):
             totals[rows.tensor] += self.state.groups * rows.size
         inputs = {name: MatrixSpec(total, hidden, self.has_bias) for name, total in totals.items()}
         return inputs | {"out_proj": MatrixSpec(hidden, self.output_size, self.has_bias)}
+
+    def tensor_names(self, hidden: int) -> Iterator[str]:
+        yield from super().tensor_names(hidden)
+        yield from ("A_log", "dt_bias", "norm.weight")
+        kinds = ("weight", "bias") if self.convolution_has_bias else ("weight",)
+        yield from {f"{rows.tensor}.{kind}" for rows in self.convolved for kind in kinds}
+        if self.is_mamba:
+            yield "D"
 
     def buffers(self, hidden: int) -> dict[str, BufferSpec]:
         return {

@@ -52,6 +52,15 @@ class MoeSpec(SublayerSpec, frozen=True, tag="moe"):
         router = {"gate": MatrixSpec(self.count, hidden)}
         return router | {self.shared_gate: MatrixSpec(1, hidden)} if self.shared_gate else router
 
+    def tensor_names(self, hidden: int) -> Iterator[str]:
+        yield from super().tensor_names(hidden)
+        for name in self.expert.tensor_names(hidden):
+            yield from (f"{self.expert.name}.{index}.{name}" for index in range(self.count))
+        if self.shared:
+            yield from (f"{self.shared.name}.{name}" for name in self.shared.tensor_names(hidden))
+        if self.has_routing_bias:
+            yield "gate.e_score_correction_bias"
+
     def buffers(self, hidden: int) -> dict[str, BufferSpec]:
         chosen, inner = self.chosen, self.expert.inner_size
         buffers = {

@@ -1,5 +1,7 @@
 """A model as a list of layer specs, and the totals that planning takes from them."""
 
+from collections.abc import Iterator
+
 import msgspec
 from msgspec.structs import replace
 
@@ -27,6 +29,11 @@ class LayerSpec(msgspec.Struct, frozen=True, omit_defaults=True):
         mlp = self.mlp.shard(ranks) if self.mlp else None
         return replace(self, mixer=self.mixer.shard(ranks), mlp=mlp)
 
+    def tensor_names(self, hidden: int) -> Iterator[str]:
+        yield from (f"{norm.name}.weight" for norm in (self.mixer_norm, self.mlp_norm) if norm)
+        for sublayer in self.sublayers:
+            yield from (f"{sublayer.name}.{name}" for name in sublayer.tensor_names(hidden))
+
     def weight_bytes(self, hidden: int, dtype: Dtype) -> int:
         return sum(sublayer.weight_count(hidden) for sublayer in self.sublayers) * item_bytes(dtype)
 
@@ -45,6 +52,7 @@ class ModelSpec(msgspec.Struct, frozen=True):
     embedding_name: str = "model.embed_tokens"
     layers_name: str = "model.layers"
     quantization: Quantization | None = None
+    prediction_layers: int = 0  # So many stored layers follow the last, and are not served.
     # Among the shards of a model, only the first rank's holds the embedding and the output head.
     has_embeddings: bool = True
 
@@ -54,6 +62,14 @@ class ModelSpec(msgspec.Struct, frozen=True):
             return self
         layers = tuple(layer.shard(ranks) for layer in self.layers)
         return replace(self, layers=layers, has_embeddings=rank == 0)
+
+    def tensor_names(self) -> Iterator[str]:
+        """Yields the name of every tensor that the model reads, as transformers would store it."""
+        for name in (self.embedding_name, self.final_norm.name, "lm_head"):
+            yield f"{name}.weight"
+        for index, layer in enumerate(self.layers):
+            prefix = f"{self.layers_name}.{index}."
+            yield from (prefix + name for name in layer.tensor_names(self.hidden_size))
 
     @property
     def num_layers(self) -> int:

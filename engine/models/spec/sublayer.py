@@ -52,6 +52,13 @@ class SublayerSpec(msgspec.Struct, frozen=True, omit_defaults=True):
         """Returns the weight matrices, by their names within the sublayer."""
         raise NotImplementedError
 
+    def tensor_names(self, hidden: int) -> Iterator[str]:
+        """Yields the name, within the sublayer, of every tensor that its layer reads."""
+        for name, matrix in self.matrices(hidden).items():
+            yield f"{name}.weight"
+            if matrix.has_bias:
+                yield f"{name}.bias"
+
     def buffers(self, hidden: int) -> dict[str, BufferSpec]:
         raise NotImplementedError
 

@@ -1,0 +1,124 @@
+"""Which tensors a checkpoint stores, and under which names the model finds them.
+
+Planning reads it too, so it imports no torch.
+"""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+
+from engine.errors import ConfigError
+from engine.models.hub import weight_files
+from engine.models.spec import ModelSpec
+
+HEAD = "lm_head.weight"
+_EXPERT = re.compile(r"(.*\.experts\.)(\d+)\.(gate|up|down)_proj\.weight")
+# Vision towers, multi-token prediction and stored rotary tables are no part of the text model.
+_NOT_SERVED = re.compile(r"(model\.)?(visual|mtp)\.|.*rotary_emb\.")
+_COMPARED_BYTES = 1 << 20
+
+
+class Inventory:
+    def __init__(self, spec: ModelSpec) -> None:
+        self._spec = spec
+        self._suffix = spec.quantization.layout.suffix if spec.quantization else ".weight"
+        self.file_of: dict[str, Path] = {}
+        self._copies: Counter[str] = Counter()
+        # As in transformers, the index only lists the files, and a later file's tensor wins.
+        for path in weight_files(Path(spec.folder)) if spec.folder else ():
+            try:
+                with safe_open(path, "numpy") as file:
+                    names = file.keys()
+            except (OSError, SafetensorError) as error:
+                raise ConfigError(
+                    f"model: cannot read {path} ({error}). Download or save it again"
+                ) from error
+            self.file_of |= dict.fromkeys(names, path)
+            self._copies.update(names)
+
+    def find(self, name: str) -> str | None:
+        """A bare model's names lack the prefix, and a multimodal model's have a longer one."""
+        prefix = self._spec.layers_name.partition(".")[0] + "."
+        names = (
+            name,
+            name.removeprefix(prefix),
+            prefix + name,
+            name.replace(prefix, f"{prefix}language_model.", 1),
+        )
+        return next((name for name in names if name in self.file_of), None)
+
+    def find_matrix(self, name: str) -> str | None:
+        """A checkpoint may store a quantised matrix under another suffix."""
+        return self.find(name.removesuffix(".weight") + self._suffix) or self.find(name)
+
+    def find_stack(self, name: str) -> tuple[str, int, str] | None:
+        """Some checkpoints hold a layer's experts in two tensors, with gate above up.
+
+        Returns the stored name, the expert's number, and "gate", "up" or "down".
+        """
+        if not (found := _EXPERT.fullmatch(name)) or self.find_matrix(name):
+            return None
+        stored = self.find(found[1] + ("down_proj" if found[3] == "down" else "gate_up_proj"))
+        return (stored, int(found[2]), found[3]) if stored else None
+
+    def table_names(self) -> tuple[str, str]:
+        """Returns the names of the embedding and of the output head, which are equal if tied.
+
+        As in transformers, a tied checkpoint may store either one, and two that differ stay apart.
+        """
+        embedding = f"{self._spec.embedding_name}.weight"
+        if not self._spec.tied_embeddings:
+            return embedding, HEAD
+        first, second = self.find_matrix(embedding), self.find_matrix(HEAD)
+        if first and second and not self._are_equal(first, second):
+            return embedding, HEAD
+        return (HEAD, HEAD) if second and not first else (embedding, embedding)
+
+    def warnings(self) -> list[str]:
+        """Names the stored tensors that have no effect on the answers."""
+        problems = {
+            "are stored in several files, of which the last counts": [
+                name for name, copies in self._copies.items() if copies > 1
+            ],
+            "are not used, because config.json does not call for them": self._unused(),
+        }
+        return [
+            f"model: these tensors {problem}: {', '.join(names[:3])}"
+            + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+            for problem, names in problems.items()
+            if names
+        ]
+
+    def _unused(self) -> list[str]:
+        spec, used = self._spec, set()
+        for name in spec.tensor_names():
+            stack = self.find_stack(name)
+            used.add(stack[0] if stack else self.find_matrix(name) or name)
+        # A quantised matrix keeps its scales beside it.
+        modules = {name.rpartition(".")[0] for name in used} if spec.quantization else set()
+        first = spec.num_layers  # DeepSeek and GLM store multi-token prediction as further layers.
+        drafts = [f"{spec.layers_name}.{first + i}." for i in range(spec.prediction_layers)]
+        return [
+            name
+            for name in sorted(self.file_of.keys() - used)
+            if not (_NOT_SERVED.match(name) or name.startswith(tuple(drafts)))
+            and (name.endswith(".bias") or name.rpartition(".")[0] not in modules)
+        ]
+
+    def _are_equal(self, first: str, second: str) -> bool:
+        pairs = zip(self._content(first), self._content(second), strict=True)
+        return all(ours == theirs for ours, theirs in pairs)
+
+    def _content(self, name: str) -> Iterator[object]:
+        """Yields a tensor's type and shape, and then its bytes. NumPy cannot hold a bfloat16."""
+        with self.file_of[name].open("rb") as file:
+            entry = json.loads(file.read(int.from_bytes(file.read(8), "little")))[name]
+            yield entry["dtype"], entry["shape"]
+            start, end = entry["data_offsets"]
+            file.seek(start, 1)
+            for at in range(start, end, _COMPARED_BYTES):
+                yield file.read(min(_COMPARED_BYTES, end - at))
