@@ -28,6 +28,7 @@ from stand_in import StandIns, Streams
 from cluster.ray_runtime.actors import ServiceActor
 from engine.models.hf_config import GenerationDefaults
 from engine.models.hub import find_tokenizer
+from engine.models.tokenizer import read_tokenizer
 from engine.protocol.address import Address
 from router.config import RouterConfig, RouterSettings
 
@@ -89,7 +90,7 @@ class Bench:
             vocab_size=self._tokenizer.get_vocab_size(),
             max_model_len=8192,
             defaults=GenerationDefaults(),
-            tokenizer_folder=str(self._folder),
+            tokenizer=read_tokenizer(self._folder),
         )
         with tempfile.NamedTemporaryFile("r") as log, contextlib.closing(self._workers):
             process = multiprocessing.get_context("spawn").Process(

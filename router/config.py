@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Meta
 
 from engine.models.hf_config import GenerationDefaults
+from engine.models.tokenizer import TokenizerSpec
 from engine.protocol.address import Address
 from engine.protocol.messages import Role
 
@@ -73,7 +74,7 @@ class RouterSettings(msgspec.Struct, frozen=True):
     vocab_size: int
     max_model_len: int
     defaults: GenerationDefaults
-    tokenizer_folder: str
+    tokenizer: TokenizerSpec
     chat_template: str | None = None
     model_identity: str = ""  # Block hashes start from it.
     silence_timeout_s: float = 8.0  # A worker that answers no probe for this long counts as dead.

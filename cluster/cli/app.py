@@ -68,7 +68,7 @@ def check(target: Target, overrides: Overrides = None) -> None:
             fetch_weights(config.model, Path(config.model))  # For a folder, this only looks.
         from router.frontend.tokenizer import Tokenizer  # It takes seconds to import.
 
-        Tokenizer(plan.checkpoint.tokenizer_folder, config.chat_template)
+        Tokenizer(plan.checkpoint.tokenizer, config.chat_template)
     show_resources(resources)
     display.warn(warnings)
     show_plan(plan)

@@ -24,7 +24,6 @@ class Checkpoint(msgspec.Struct, frozen=True):
     folder: str
     model: ModelSpec
     max_model_len: int
-    tokenizer_folder: str
     tokenizer: TokenizerSpec
     defaults: GenerationDefaults
     warnings: list[str]
@@ -53,7 +52,7 @@ def find_checkpoint(config: ClusterConfig, needs_tokenizer: bool = True) -> Chec
                 f" Use one of: {', '.join(possible)}"
             )
     model, warnings = _with_stored_tensors(model)
-    tokenizer, tokenizer_folder = TokenizerSpec(), folder
+    tokenizer = TokenizerSpec()
     if needs_tokenizer:
         name = config.tokenizer or config.model
         # A snapshot's folder names its commit, which stays the same even if the branch moves now.
@@ -64,7 +63,6 @@ def find_checkpoint(config: ClusterConfig, needs_tokenizer: bool = True) -> Chec
         folder=str(folder),
         model=model,
         max_model_len=max_model_len,
-        tokenizer_folder=str(tokenizer_folder),
         tokenizer=tokenizer,
         defaults=generation_defaults(folder, config.hf_overrides, tokenizer.eos_token_id),
         warnings=[*warnings, *tokenizer.warnings],

@@ -72,7 +72,7 @@ def router_settings(
         vocab_size=checkpoint.model.vocab_size,
         max_model_len=checkpoint.max_model_len,
         defaults=checkpoint.defaults,
-        tokenizer_folder=checkpoint.tokenizer_folder,
+        tokenizer=checkpoint.tokenizer,
         chat_template=config.chat_template,
         model_identity=checkpoint.model.identity,
         silence_timeout_s=config.silence_timeout_s,

@@ -52,7 +52,7 @@ class _Tokenized(msgspec.Struct, frozen=True):
 class InputProcessor:
     def __init__(self, settings: RouterSettings, engine: EngineClient) -> None:
         self._settings, self._engine = settings, engine
-        self._tokenizer = Tokenizer(settings.tokenizer_folder, settings.chat_template)
+        self._tokenizer = Tokenizer(settings.tokenizer, settings.chat_template)
         self._renderer = ChatRenderer(
             self._tokenizer.chat_template, settings.tool_call_parser, settings.reasoning_parser
         )

@@ -150,6 +150,9 @@ def test_a_step_that_never_ends_restarts_its_worker(cluster, oracle):
 
 def test_a_dead_router_is_restarted_and_its_requests_are_dropped(cluster, oracle):
     router, decode = cluster.pid("router"), cluster.pid("decode-0")
+    # No process may read these again, in this test or in the restarts and scaling that follow.
+    for path in [*cluster.home.glob("model/*.json"), cluster.home / "model/chat_template.jinja"]:
+        path.write_text("replaced")
     with paused(decode):
         next(stream := cluster.stream([4], 4000))
         os.kill(router, signal.SIGKILL)
@@ -159,6 +162,9 @@ def test_a_dead_router_is_restarted_and_its_requests_are_dropped(cluster, oracle
     cluster.wait_until_clean()
     assert cluster.tokens([4], 5) == oracle.greedy([4], 5)
     assert cluster.pid("decode-0") == decode
+    chat = {"messages": [{"role": "user", "content": "Hi"}], "guided_choice": ["positive"]}
+    reply = cluster.http.post("/v1/chat/completions", json=chat).json()
+    assert reply["choices"][0]["message"]["content"] == "positive"
 
 
 def test_scaling_and_draining_under_load_fail_no_request(cluster, tiny):
