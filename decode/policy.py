@@ -4,6 +4,7 @@ When blocks run out, the youngest sequence goes back to the router. Its resume r
 again by a prefill worker, so the recompute does not stall the others.
 """
 
+from decode.mask_budget import MaskBudget
 from decode.speculation.budget import Speculation
 from engine.config import EngineSettings
 from engine.protocol.messages import AttemptId, Returned
@@ -18,6 +19,7 @@ class DecodePolicy:
     def __init__(self, settings: EngineSettings) -> None:
         self._max_tokens = settings.max_num_batched_tokens
         self._block_size = settings.capacity.block_size
+        self._mask_budget = MaskBudget()
         self.speculation = Speculation(settings) if settings.speculative_tokens else None
 
     def admit(self, scheduler: Scheduler) -> None:
@@ -39,6 +41,7 @@ class DecodePolicy:
                     decoding.append(sequence)
                 else:
                     is_short_of_blocks = True
+        decoding = self._mask_budget.choose(decoding)
         chunks = self._chunks(scheduler, len(decoding))
         if self.speculation:
             for sequence in decoding:

@@ -28,6 +28,7 @@ class SamplingParams(msgspec.Struct, frozen=True):
     # Each token's log-probability comes with so many alternatives. None asks for neither.
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    is_grammar_slow: bool = False  # The router's check found it slow to compile.
 
     @property
     def has_penalty(self) -> bool:

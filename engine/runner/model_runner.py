@@ -13,7 +13,7 @@ from engine.config import EngineSettings
 from engine.distributed.group import TpGroup
 from engine.errors import ConfigError
 from engine.models.loader import load_model
-from engine.protocol.messages import AttemptId, Capacity, Logprob, SamplingParams
+from engine.protocol.messages import AttemptId, Capacity, Logprob, Returned, SamplingParams
 from engine.runner.input_batch import InputBatch, StepShape, even_shares
 from engine.runner.kv_cache import KVCache
 from engine.runner.kv_sizing import blocks_within, cache_bytes
@@ -107,7 +107,7 @@ class ModelRunner:
     ) -> PendingResult:
         """Follows a step's kernels or its graph, and queues copies of all that the host needs."""
         samples = sum(output.model_input.sample_counts)
-        failures: dict[AttemptId, str] = {}
+        failures: dict[AttemptId, Returned] = {}
         read_logprobs: Callable[[], dict[int, Logprob]] = dict
         if self._sampler and self._needs_host:
             failures, read_logprobs = self._process_and_sample(self._sampler, output, samples)
@@ -137,7 +137,7 @@ class ModelRunner:
 
     def _process_and_sample(
         self, sampler: BatchSampler, output: SchedulerOutput, samples: int
-    ) -> tuple[dict[AttemptId, str], Callable[[], dict[int, Logprob]]]:
+    ) -> tuple[dict[AttemptId, Returned], Callable[[], dict[int, Logprob]]]:
         """Returns the grammars' failures, and what reads the samples' log-probabilities."""
         rows, logits = _sampling_rows(output), self.model.logits[:samples]
         owners = [row for row in rows for _ in range(row.sample_count)]

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from engine.backends.runtime import Runtime
-from engine.protocol.messages import AttemptId
-from engine.sampling.grammar import GrammarError
+from engine.protocol.messages import AttemptId, Returned
+from engine.sampling.masks import MaskJob, make_masks
 from engine.scheduling.output import Row
 
 # This bias is far below what penalties and temperature can make up for, and cannot overflow.
@@ -34,13 +34,13 @@ class LogitsProcessors:
         self._runtime = runtime
         self._complete: set[int] = set()  # The samples at which a grammar has ended.
 
-    def apply_grammars(self, previous: Callable[[], list[int]]) -> dict[AttemptId, str]:
+    def apply_grammars(self, previous: Callable[[], list[int]]) -> dict[AttemptId, Returned]:
         """Masks what each row's grammar forbids. Returns why any row cannot go on.
 
         `previous` waits for the samples of the step before. This step is already on the device, so
         the masks are made while it runs.
         """
-        masks, failures = {}, {}
+        jobs = {}
         for first, (row, ahead) in enumerate(self._samples):
             if ahead or not row.matcher or row.samples is None:
                 continue
@@ -49,15 +49,13 @@ class LogitsProcessors:
                 *held, last_id = previous()[row.feed_row - len(row.assumes) : row.feed_row + 1]
                 if row.assumes and (held != list(row.assumes) or last_id < 0):
                     continue  # The row is void, so its grammar stays where it is.
-            try:
-                mask = row.matcher.mask(row.samples, max(last_id, 0))
-            except GrammarError as error:
-                failures[row.key] = str(error)
+            jobs[first] = MaskJob(row, row.matcher, max(last_id, 0))
+        masks, failures = {}, {}
+        for first, result in zip(jobs, make_masks([*jobs.values()]), strict=True):
+            if isinstance(result, Returned):
+                failures[result.key] = result
                 continue
-            states = [(mask, row.matcher.is_complete), *row.matcher.look_ahead(row.draft)]
-            # Nothing may follow a draft token that the grammar refuses: such a sample is -1.
-            states += [(bytes(len(mask)), False)] * (row.sample_count - len(states))
-            for index, (mask, is_complete) in enumerate(states, first):
+            for index, (mask, is_complete) in enumerate(result, first):
                 masks[index] = mask
                 if is_complete:
                     self._complete.add(index)

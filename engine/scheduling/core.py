@@ -145,7 +145,8 @@ class EngineCore:
                 self.scheduler.abort(Returned(key, "grammar", matcher))
 
         if grammar := record.params.grammar:
-            self.outbox.append(Call(0, CompileGrammar(grammar, record.output_ids), compiled))
+            op = CompileGrammar(grammar, record.output_ids, record.params.is_grammar_slow)
+            self.outbox.append(Call(0, op, compiled))
         for connector in self.connectors:
             connector.on_request(request, sequence, now)
 

@@ -36,6 +36,7 @@ class CompileGrammar(Op, frozen=True):
 
     grammar: str
     output_ids: tuple[int, ...]
+    is_slow: bool
 
 
 class Send(msgspec.Struct, frozen=True):

@@ -5,7 +5,7 @@ from typing import Protocol
 
 import msgspec
 
-from engine.protocol.messages import AttemptId, Logprob, SamplingParams
+from engine.protocol.messages import AttemptId, Logprob, Returned, SamplingParams
 from engine.scheduling.block_pool import SCRATCH_BLOCK
 
 # Padding and warm-up steps use this request row. No request is ever given it.
@@ -14,6 +14,9 @@ SCRATCH_ROW = 0
 
 class GrammarMatcher(Protocol):
     """The scheduler only hands a matcher to its sequence's steps. See sampling/grammar.py."""
+
+    is_abandoned: bool
+    mask_s: float
 
     @property
     def is_complete(self) -> bool: ...
@@ -145,7 +148,7 @@ class StepResult(msgspec.Struct, frozen=True):
     token_ids: list[int]  # Each row's samples, end to end.
     logprobs: dict[int, Logprob] = {}  # By the index in `token_ids`.
     prompt_logprobs: dict[AttemptId, list[Logprob]] = {}  # One for each of a row's targets.
-    grammar_failures: dict[AttemptId, str] = {}
+    grammar_failures: dict[AttemptId, Returned] = {}
 
 
 def scratch_row(tokens: int = 1, drafted: int = 0) -> Row:

@@ -217,7 +217,7 @@ class Scheduler:
     def _record_row(self, sequence: Sequence, row: Row, result: StepResult, first: int) -> None:
         """`first` is the index of the row's first sample in the result."""
         if row.matcher and (failure := result.grammar_failures.get(row.key)):
-            self.abort(Returned(row.key, "grammar", failure))
+            self.abort(failure)
         elif row.samples is not None and result.token_ids[first] < 0:
             self.abort(Returned(row.key, "error", "the model's logits are not finite"))
         elif row.is_prefill:

@@ -1,4 +1,8 @@
-"""Compiles requests' grammars on a thread of their own, beside the steps."""
+"""Compiles requests' grammars beside the steps.
+
+Slow grammars have a thread of their own. So do those of resumed requests, which have to be led
+through the output so far. A new request with a small grammar waits for neither.
+"""
 
 import contextlib
 
@@ -15,14 +19,18 @@ class GrammarEndpoint(Endpoint):
         if is_preloaded:
             with contextlib.suppress(GrammarError):  # The router refuses grammars then.
                 _ = self._grammars.tokenizer
-        self._compiler = SerialExecutor("grammars", rank.loop_queue, may_wait=True)
+        self._compilers = {
+            kind: SerialExecutor(f"{kind} grammars", rank.loop_queue, may_wait=True)
+            for kind in ("quick", "slow", "resumed")
+        }
 
     @property
     def operations(self) -> Operations:
         return {CompileGrammar: self._compile}
 
     def close(self) -> None:
-        self._compiler.close()
+        for compiler in self._compilers.values():
+            compiler.close()
 
     def _compile(self, op: CompileGrammar, reply: Reply) -> None:
         def make() -> GrammarMatcher | str:
@@ -31,4 +39,5 @@ class GrammarEndpoint(Endpoint):
             except GrammarError as error:
                 return str(error)
 
-        self._compiler.submit(make, reply)
+        kind = "slow" if op.is_slow else "resumed" if op.output_ids else "quick"
+        self._compilers[kind].submit(make, reply)

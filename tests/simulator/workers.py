@@ -31,7 +31,7 @@ from tests.simulator.network import DAMAGED
 from tests.simulator.process import Lane, Process
 from tests.simulator.world import require
 
-_MATCHER = SimpleNamespace(can_look_ahead=True)
+_MATCHER = SimpleNamespace(can_look_ahead=True, mask_s=0.01)
 
 
 class Worker(Process):
