@@ -16,6 +16,7 @@ IGNORED_PORTS = range(32768, 61000)
 PORTS_PER_START = 2
 MIN_PORTS = 4 * PORTS_PER_START
 RDMA_FOLDER = Path("/sys/class/infiniband")
+VERBS_FOLDER, DEVICE_FILES = Path("/sys/class/infiniband_verbs"), Path("/dev/infiniband")
 GPU_DIRECT_FIX = (
     "For RDMA to a GPU, run `modprobe nvidia-peermem`, or set WITH_NVIDIA_PEERMEM=0 to use DMA-BUF."
     " Or write `protocol: tcp`"
@@ -61,17 +62,36 @@ def is_active(device: str) -> bool:
     return any(state.read_text().split()[-1:] == ["ACTIVE"] for state in states)
 
 
+def _can_open(device: str) -> bool:
+    """A container sees its host's devices in /sys, even if it was given none of their files."""
+    names = VERBS_FOLDER.glob("*/ibdev")
+    files = (DEVICE_FILES / n.parent.name for n in names if n.read_text().strip() == device)
+    return any(os.access(file, os.R_OK | os.W_OK) for file in files)
+
+
+def rdma_problem(named: str) -> str | None:
+    """Says why Mooncake could use none of the named RDMA devices, or of all if none is named."""
+    if not (devices := rdma_devices()):
+        return "this machine has no RDMA device. Load the adapter's driver"
+    wanted = [name for name in named.split(",") if name] or devices
+    if unknown := [name for name in wanted if name not in devices]:
+        return f"there is no {unknown[0]!r}. In kv_transfer.device, use: {', '.join(devices)}"
+    if not (active := list(filter(is_active, wanted))):
+        fix = "Check the cable, and the subnet manager or the interface"
+        return f"no port of {', '.join(wanted)} is active. {fix}"
+    if not any(map(_can_open, active)):
+        fix = f"Load ib_uverbs, and give a container {DEVICE_FILES}"
+        return f"{', '.join(active)} has no file in {DEVICE_FILES} that this user can open. {fix}"
+    return None
+
+
 def setup_problem(protocol: str, device: str, on_gpu: bool) -> str | None:
     """Says why this host cannot run Mooncake with these keys of `kv_transfer`, or returns None."""
     if reason := missing_reason():
         return f"kv_transfer.transport: {reason}. Or write `transport: zmq`"
     if protocol != "rdma":
         return None
-    if not (devices := rdma_devices()):
-        return "kv_transfer.protocol: this machine has no RDMA device. Write `protocol: tcp`"
-    if unknown := [name for name in device.split(",") if name and name not in devices]:
-        return f"kv_transfer.device: there is no {unknown[0]}. Use: {', '.join(devices)}"
-    if on_gpu and (reason := gpu_missing_reason()):
+    if reason := rdma_problem(device) or (gpu_missing_reason() if on_gpu else None):
         return f"kv_transfer.protocol: {reason}. Or write `protocol: tcp`"
     return None
 
@@ -81,12 +101,17 @@ def start_engine(host: str, settings: TransportSettings) -> tuple[Any, Address]:
 
     Mooncake reads its settings from the environment, once: a process gets one port range.
     """
+    # The plan has checked this too, but a worker may start long after it was made.
+    if settings.protocol == "rdma" and (reason := rdma_problem(settings.device)):
+        raise ConfigError(f"kv_transfer.protocol: {reason}. Or write `protocol: tcp`")
     os.environ["MC_MIN_RPC_PORT"] = str(settings.first_port)
     os.environ["MC_MAX_RPC_PORT"] = str(settings.last_port)
     os.environ.setdefault("MC_TCP_ENABLE_CONNECTION_POOL", "1")
-    # Mooncake only tests whether these are set. `protocol` alone does not choose its transport.
+    # Mooncake only tests whether these are set. `protocol` alone does not choose its transport:
+    # with no adapter that it can use, it would fall back to TCP and report success.
     for name, wanted in (
         ("MC_FORCE_TCP", settings.protocol == "tcp"),
+        ("MC_FORCE_HCA", settings.protocol == "rdma"),
         ("MC_USE_IPV6", ":" in host),
     ):
         os.environ.pop(name, None)

@@ -173,7 +173,7 @@ def test_what_cannot_be_placed_is_refused(count, overrides, message):
 
 def test_rdma_to_a_gpu_needs_mooncakes_cuda_build(monkeypatch, tmp_path):
     monkeypatch.setattr(mooncake_setup, "missing_reason", lambda: None)
-    monkeypatch.setattr(mooncake_setup, "rdma_devices", lambda: ["mlx5_0"])
+    monkeypatch.setattr(mooncake_setup, "rdma_problem", lambda named: None)
     installed = tmp_path / "mooncake_transfer_engine_non_cuda-0.3.dist-info"
     installed.mkdir()
     (installed / "METADATA").write_text("Name: mooncake-transfer-engine-non-cuda")
