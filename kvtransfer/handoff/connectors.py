@@ -14,7 +14,6 @@ from engine.scheduling.events import Call, Received, Send
 from engine.scheduling.output import SchedulerOutput
 from engine.scheduling.scheduler import Scheduler
 from engine.scheduling.sequence import Sequence
-from kvtransfer.handoff.layout import slot_shape
 from kvtransfer.handoff.ops import FetchFrame, Packed, PackFrame, ReleaseFrame, UnpackFrame
 from kvtransfer.handoff.protocol import Abort, Commit, Ended, Fingerprint, Frame, KeepAlive
 from kvtransfer.handoff.receiver import Receiver
@@ -33,8 +32,7 @@ class SendConnector(KVConnector):
 
     def __init__(self, core: EngineCore, fingerprint: Fingerprint) -> None:
         self._scheduler, self._outbox, self._epoch = core.scheduler, core.outbox, core.epoch
-        slots, _ = slot_shape(core.settings)
-        self._sender = Sender(fingerprint, core.epoch, slots, core.settings.transfer.timeout_s)
+        self._sender = Sender(fingerprint, core.epoch, core.settings.transfer.timeout_s)
         self._group_ending_at = {g[-1]: index for index, g in enumerate(self._sender.layout.groups)}
         self._ended: list[AttemptId] = []
         # Ranks pack at their own pace, but the receiver needs its messages in order.
@@ -72,6 +70,8 @@ class SendConnector(KVConnector):
 
     def poll(self, now: float) -> bool:
         self._cancel_ended(now)
+        if self._is_full():
+            self._sender.fail_stalled(now)
         for action in self._sender.poll(now):
             match action:
                 case Pack():
@@ -86,6 +86,14 @@ class SendConnector(KVConnector):
             self._queue.popleft()
             self._outbox.append(send)
         return bool(self._ended)  # Their blocks have come free.
+
+    def _is_full(self) -> bool:
+        """Returns whether a prompt lacks blocks, or the router sends no more for lack of rows."""
+        scheduler, capacity = self._scheduler, self._scheduler.capacity
+        if len(scheduler.running) + len(scheduler.waiting) >= capacity.max_num_seqs:
+            return True
+        free = capacity.blocks - scheduler.pool.held
+        return any(capacity.blocks_for(s.prefill_end) > free for s in scheduler.waiting.values())
 
     def _cancel_ended(self, now: float) -> None:
         for key in self._ended:

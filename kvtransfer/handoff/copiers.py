@@ -11,7 +11,8 @@ from engine.runner.kv_cache import KVCache
 from engine.runner.model_runner import ModelRunner
 from engine.scheduling.block_pool import SCRATCH_BLOCK
 from engine.scheduling.output import KVLocation
-from kvtransfer.handoff.layout import Extent, Layout, slot_shape
+from kvtransfer.handoff.layout import Extent, Layout
+from kvtransfer.handoff.slots import FrameSlots
 
 
 class Copier:
@@ -19,9 +20,8 @@ class Copier:
 
     checksum_name = "xxh3"
 
-    def __init__(self, cache: KVCache, slots: Tensor, layout: Layout) -> None:
-        self._cache, self.layout = cache, layout
-        self.slots = slots  # [slots, bytes]: prefill stages frames here, and decode lands them.
+    def __init__(self, cache: KVCache, slots: FrameSlots, layout: Layout) -> None:
+        self._cache, self.slots, self.layout = cache, slots, layout
 
     def pack(self, out: Tensor, location: KVLocation, extent: Extent) -> int:
         """Fills a part of a slot, and returns its checksum."""
@@ -47,8 +47,8 @@ class DeviceCopier(Copier):
     def __init__(self, cache: KVCache, runtime: Runtime, settings: WorkerSettings) -> None:
         self._runtime = runtime
         self._direct = settings.transfer.uses_rdma
-        _, frame_bytes = shape = slot_shape(settings)
-        slots = self._on_device(*shape) if self._direct else self._pinned(*shape)
+        slots = FrameSlots.of(settings, self._slots_on_device if self._direct else self._pinned)
+        frame_bytes = slots.frame_bytes
         super().__init__(cache, slots, Layout.of(settings))
         self._frame, self._pinned_frame = self._on_device(frame_bytes), self._pinned(frame_bytes)
         self._sum = self._on_device(8).view(torch.int64)
@@ -75,7 +75,7 @@ class DeviceCopier(Copier):
             return True
 
     def _upload(self, data: Tensor) -> Tensor:
-        if not 0 <= data.data_ptr() - self.slots.data_ptr() < self.slots.numel():
+        if not self.slots.holds(data):
             # The data is in the transport's own buffer.
             # Unlike torch, numpy wakes no thread pool for the copy.
             pinned = self._pinned_frame[: len(data)]
@@ -104,6 +104,13 @@ class DeviceCopier(Copier):
             if not self.unpack(data, self.pack(data, location, extent), location, extent):
                 raise RuntimeError("a frame failed its checksum without leaving this worker")
 
+    def _slots_on_device(self, *shape: int) -> Tensor:
+        """The allocator reuses a stream's memory while queued kernels may still write to it."""
+        with self._runtime.side_stream():
+            slots = self._on_device(*shape)
+            self._runtime.record_event()()
+            return slots
+
     def _on_device(self, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=torch.uint8, device=self._runtime.device)
 
@@ -114,5 +121,5 @@ class DeviceCopier(Copier):
 def make_copier(runner: ModelRunner, settings: WorkerSettings) -> Copier:
     if runner.backend.runtime.is_async:
         return DeviceCopier(runner.cache, runner.backend.runtime, settings)
-    slots = torch.empty(slot_shape(settings), dtype=torch.uint8)
+    slots = FrameSlots.of(settings, lambda *shape: torch.empty(shape, dtype=torch.uint8))
     return Copier(runner.cache, slots, Layout.of(settings))

@@ -114,7 +114,7 @@ class Layout:
 
 
 def slot_shape(settings: WorkerSettings) -> tuple[int, int]:
-    """Returns a rank's count of frame slots, and the bytes in each."""
+    """Returns the count of frame slots that a rank starts with, and the bytes in each."""
     layout = Layout.of(settings)
     transport = transport_info(settings.transfer.transport.name)
     if settings.role == "decode" and not transport.needs_landing_slots:

@@ -27,9 +27,9 @@ class SendEndpoint(Endpoint):
         if not isinstance(read := received.message, Read):
             return False
         slots = self._copier.slots
-        if slots.is_cpu and 0 <= read.slot < len(slots) and 0 < read.size_bytes <= slots.shape[1]:
-            data = slots[read.slot, : read.size_bytes].numpy().data
-            self._messenger.send(received.peer, Bytes(read.serial), data)
+        is_in_range = 0 <= read.slot < len(slots) and 0 < read.size_bytes <= slots.frame_bytes
+        if is_in_range and (data := slots[read.slot, : read.size_bytes]).is_cpu:
+            self._messenger.send(received.peer, Bytes(read.serial), data.numpy().data)
         return True
 
     def close(self) -> None:

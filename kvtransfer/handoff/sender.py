@@ -1,5 +1,6 @@
 """The prefill side of the handoff, as a state machine: events and the time in, actions out."""
 
+import itertools
 from dataclasses import dataclass
 
 import msgspec
@@ -17,6 +18,10 @@ from kvtransfer.handoff.protocol import (
     Fingerprint,
     KeepAlive,
 )
+
+# A decode worker that owes an answer for this long counts as stalled. A healthy one takes
+# milliseconds, because its loop does not wait for its steps.
+STALL_S = 1.0
 
 
 class Pack(msgspec.Struct, frozen=True):
@@ -37,12 +42,15 @@ class _Transfer:
     tokens: int
     ready: list[int]  # The cache holds so many tokens of each layer group.
     packed: list[int]  # So many tokens of each lane need no packing any more.
-    deadline: float | None  # It applies to the ask, and later to the acknowledgement.
+    waiting_since: float | None  # It waits for the ask, and later for the acknowledgement.
     peer: bytes | None = None
     first: Token | None = None
     may_have_more: bool = False  # This spares a look through what can be hundreds of lanes.
     committed: bool = False
     keep_alive_at: float = 0.0
+
+    def has_waited_since(self, time_s: float) -> bool:
+        return self.waiting_since is not None and self.waiting_since <= time_s
 
 
 @dataclass(frozen=True)
@@ -50,11 +58,11 @@ class _Lease:
     peer: bytes
     key: AttemptId
     slot: int
-    deadline: float
+    sent_at: float
 
 
 class Sender:
-    def __init__(self, fingerprint: Fingerprint, epoch: str, slots: int, timeout_s: float) -> None:
+    def __init__(self, fingerprint: Fingerprint, epoch: str, timeout_s: float) -> None:
         self.layout = Layout(fingerprint.cache, fingerprint.ranks)
         self._fingerprint = fingerprint
         self._epoch = epoch
@@ -63,8 +71,8 @@ class Sender:
         # The router's messages and the decode worker's race. Both tables hold expiry times.
         self._parked: dict[AttemptId, tuple[bytes, Ask, float]] = {}
         self._tombstones: dict[AttemptId, float] = {}
-        self._free_slots = list(range(slots))
         self._leases: dict[int, _Lease] = {}  # The keys are frames' serials.
+        self._credited_at: dict[bytes | None, float] = {}  # It has only the last STALL_S.
         self._serial = 0
         self._actions: list[Action] = []
 
@@ -73,7 +81,7 @@ class Sender:
 
     def open(self, key: AttemptId, tokens: int, now: float) -> None:
         ready, packed = [0] * len(self.layout.groups), [0] * len(self.layout.lanes)
-        self._transfers[key] = _Transfer(tokens, ready, packed, now + self._timeout_s)
+        self._transfers[key] = _Transfer(tokens, ready, packed, now)
         if key in self._tombstones:
             self._fail(key, "the decode worker gave up before the request came", now)
         elif parked := self._parked.pop(key, None):
@@ -100,7 +108,8 @@ class Sender:
             case Ask():
                 self._take_ask(peer, message, now)
             case Credit(serial) if serial in self._leases and self._leases[serial].peer == peer:
-                self._free_slots.append(self._leases.pop(serial).slot)
+                del self._leases[serial]
+                self._credited_at[peer] = now
             case Ack(key) if key in self._transfers and self._transfers[key].committed:
                 del self._transfers[key]
                 self._actions.append(Ended(key))
@@ -108,6 +117,18 @@ class Sender:
                 if key in self._transfers:
                     self._actions.append(Ended(key, reason))
                 self.cancel(key, now)
+
+    def fail_stalled(self, now: float) -> None:
+        """Fails the transfers of stalled decode workers, without waiting for their deadlines.
+
+        A worker that still returns credits is only slow, however old its frames are.
+        """
+        since = now - STALL_S
+        late_peers = {lease.peer for lease in self._leases.values() if lease.sent_at <= since}
+        for key, transfer in list(self._transfers.items()):
+            is_late = transfer.peer in late_peers or transfer.has_waited_since(since)
+            if is_late and self._credited_at.get(transfer.peer, since) <= since:
+                self._fail(key, "the decode worker has stalled, and other prompts need room", now)
 
     def poll(self, now: float) -> list[Action]:
         """Returns what to do, in order: a Send goes out after the frames of the Packs before it."""
@@ -124,7 +145,7 @@ class Sender:
             if ask.key not in self._tombstones:
                 self._parked[ask.key] = (peer, ask, now + self._timeout_s)
         elif transfer.peer is None:
-            transfer.peer, transfer.deadline = peer, None
+            transfer.peer, transfer.waiting_since = peer, None
             transfer.packed = [ask.start] * len(transfer.packed)
             transfer.keep_alive_at = now + self._timeout_s / 4
             if difference := self._fingerprint.difference(ask.fingerprint):
@@ -136,7 +157,7 @@ class Sender:
         if transfer.may_have_more:
             transfer.may_have_more = self._pack(key, transfer, peer, now)
         if transfer.first and min(transfer.packed) == transfer.tokens:
-            transfer.committed, transfer.deadline = True, now + self._timeout_s
+            transfer.committed, transfer.waiting_since = True, now
             self._actions.append(Send(peer, Commit(key, self._epoch, transfer.first)))
         elif now >= transfer.keep_alive_at:
             # A prefill may take minutes, so the decode worker times our silence instead.
@@ -144,35 +165,37 @@ class Sender:
             self._actions.append(Send(peer, KeepAlive(key)))
 
     def _pack(self, key: AttemptId, transfer: _Transfer, peer: bytes, now: float) -> bool:
-        """Returns whether it stopped for lack of a credit or a slot."""
+        """Returns whether it stopped for lack of a credit. There is a slot for every credit."""
         credits = self.layout.credits - sum(lease.peer == peer for lease in self._leases.values())
         for index, (lane, group) in enumerate(self.layout.lanes.items()):
             ready = transfer.ready[group]
             if lane.kind == "state" and ready < transfer.tokens:
                 continue  # It goes once, after the last chunk.
             while transfer.packed[index] < ready:
-                if not (credits and self._free_slots):
+                if not credits:
                     return True
                 extent = self.layout.next_extent(lane, transfer.packed[index], ready)
                 transfer.packed[index] = extent.end
                 credits -= 1
                 self._serial += 1
-                slot = self._free_slots.pop()
-                self._leases[self._serial] = _Lease(peer, key, slot, now + self._timeout_s)
+                taken = {lease.slot for lease in self._leases.values()}
+                slot = next(slot for slot in itertools.count() if slot not in taken)
+                self._leases[self._serial] = _Lease(peer, key, slot, now)
                 self._actions.append(Pack(peer, key, self._serial, slot, extent))
         return False
 
     def _expire(self, now: float) -> None:
         for serial, lease in list(self._leases.items()):
-            if lease.deadline <= now:
+            if lease.sent_at <= now - self._timeout_s:
                 # A late read of the slot gets other bytes, and fails its checksum.
-                self._free_slots.append(self._leases.pop(serial).slot)
+                del self._leases[serial]
                 self._fail(lease.key, "the decode worker did not take a frame in time", now)
         for key, transfer in list(self._transfers.items()):
-            if transfer.deadline is not None and transfer.deadline <= now:
+            if transfer.has_waited_since(now - self._timeout_s):
                 awaited = "acknowledge" if transfer.committed else "ask for"
                 self._fail(key, f"the decode worker did not {awaited} the KV cache in time", now)
         self._parked = {key: parked for key, parked in self._parked.items() if parked[2] > now}
+        self._credited_at = {p: at for p, at in self._credited_at.items() if at > now - STALL_S}
         while self._tombstones and self._tombstones[oldest := next(iter(self._tombstones))] <= now:
             del self._tombstones[oldest]
 

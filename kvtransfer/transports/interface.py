@@ -13,6 +13,7 @@ from torch import Tensor
 from engine.config import WorkerSettings
 from engine.worker.loop_queue import LoopQueue
 from kvtransfer.handoff.protocol import Frame, Remote
+from kvtransfer.handoff.slots import FrameSlots
 from kvtransfer.transports.registry import transport_info
 
 # The worker's loop calls this with a frame's bytes, or None if they were lost, and with a function
@@ -24,8 +25,8 @@ class Transport(ABC):
     name: str
 
     @classmethod
-    def open(cls, settings: WorkerSettings, slots: Tensor, loop_queue: LoopQueue) -> Self:
-        """`slots` has one row for each frame that this rank can hold at a time."""
+    def open(cls, settings: WorkerSettings, slots: FrameSlots, loop_queue: LoopQueue) -> Self:
+        """`slots` may gain regions while the transport is open."""
         return cls()
 
     @abstractmethod
@@ -47,7 +48,7 @@ class Transport(ABC):
         return
 
 
-def open_transport(settings: WorkerSettings, slots: Tensor, loop_queue: LoopQueue) -> Transport:
+def open_transport(settings: WorkerSettings, slots: FrameSlots, loop_queue: LoopQueue) -> Transport:
     info = transport_info(settings.transfer.transport.name)
     kind: type[Transport] = pkgutil.resolve_name(info.implementation)
     return kind.open(settings, slots, loop_queue)

@@ -2,13 +2,13 @@
 
 import contextlib
 import functools
+import itertools
 import logging
 import os
 import queue
 import socket
 import time
-from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import psutil
@@ -20,6 +20,7 @@ from engine.protocol.address import Address
 from engine.worker.loop_queue import LoopQueue
 from kvtransfer.handoff.layout import CREDITS_PER_PEER
 from kvtransfer.handoff.protocol import Frame, Remote
+from kvtransfer.handoff.slots import FrameSlots
 from kvtransfer.transports.interface import Landed, Transport
 from kvtransfer.transports.mooncake_setup import GPU_DIRECT_FIX, start_engine
 
@@ -35,7 +36,8 @@ _TRIES, _RETRY_WITHIN_S = 2 + CREDITS_PER_PEER, 1.0
 class _Read:
     remote: Remote
     epoch: str
-    size_bytes: int
+    slot: int
+    data: Tensor  # The bytes land in this part of the slot.
     landed: Landed
     tries: int = 0
     started_at: float = 0.0
@@ -45,6 +47,17 @@ class _Read:
 class _Engine:
     native: Any
     address: Address
+    registered_regions: int = 0
+    epochs: dict[str, str] = field(default_factory=dict)  # Each peer's epoch, by segment.
+    answered: set[str] = field(default_factory=set)  # These segments have answered a probe.
+
+    def register(self, slots: FrameSlots) -> None:
+        """Registers the regions that are new. An RDMA peer looks up an address that it lacks."""
+        for region in slots.regions[self.registered_regions :]:
+            if self.native.register_memory(region.data_ptr(), region.nbytes):
+                fix = "For RDMA, raise `ulimit -l`" if region.is_cpu else GPU_DIRECT_FIX
+                raise ConfigError(f"kv_transfer: Mooncake could not register memory. {fix}")
+            self.registered_regions += 1
 
     def __del__(self) -> None:
         """Mooncake's destructor holds the GIL until its listener wakes, for up to a second."""
@@ -61,42 +74,43 @@ class MooncakeTransport(Transport):
     name = "mooncake"
 
     def __init__(
-        self, slots: Tensor, host: str, settings: TransportSettings, loop_queue: LoopQueue
+        self, slots: FrameSlots, host: str, settings: TransportSettings, loop_queue: LoopQueue
     ) -> None:
         self._slots, self._host, self._settings = slots, host, settings
-        if slots.is_cpu:
-            slots.zero_()  # Reads into untouched pages are several times slower.
+        for region in slots.regions:
+            if region.is_cpu:
+                region.zero_()  # Reads into untouched pages are several times slower.
         self._start_engine()
         self._loop_queue = loop_queue
-        self._free_slots = list(range(len(slots)))
-        self._backlog: deque[_Read] = deque()
-        self._submitted: queue.SimpleQueue[tuple[_Read, int] | None] = queue.SimpleQueue()
-        # First contact with a peer blocks, for a minute if that peer is frozen.
+        self._reads: dict[int, _Read] = {}  # The keys are the slots that are taken.
+        self._submitted: queue.SimpleQueue[_Read | None] = queue.SimpleQueue()
         loop_queue.start_thread("mooncake", self._run_reads)
 
     @classmethod
-    def open(cls, settings: WorkerSettings, slots: Tensor, loop_queue: LoopQueue) -> Self:
+    def open(cls, settings: WorkerSettings, slots: FrameSlots, loop_queue: LoopQueue) -> Self:
         return cls(slots, settings.address.host, settings.transfer.transport, loop_queue)
 
     def _start_engine(self) -> None:
-        engine, address = start_engine(self._host, self._settings)
-        if engine.register_memory(self._slots.data_ptr(), self._slots.nbytes):
-            fix = "For RDMA, raise `ulimit -l`" if self._slots.is_cpu else GPU_DIRECT_FIX
-            raise ConfigError(f"kv_transfer: Mooncake could not register memory. {fix}")
-        self._engine, self._has_lost_peer = _Engine(engine, address), False
-        self._epochs: dict[str, str] = {}  # The epoch of each peer it has met, by segment.
+        engine = _Engine(*start_engine(self._host, self._settings))
+        engine.register(self._slots)
+        self._engine, self._has_lost_peer = engine, False
 
     def expose(self, data: Tensor) -> Remote | None:
+        self._engine.register(self._slots)
         return Remote(str(self._engine.address), data.data_ptr())
 
     def fetch(
         self, frame: Frame, inline: memoryview | None, size_bytes: int, landed: Landed
     ) -> None:
-        if frame.remote is None:
-            landed(None, lambda: None)
-        else:
-            self._backlog.append(_Read(frame.remote, frame.epoch, size_bytes, landed))
-            self._submit()
+        # A peer exceeds its credits only after it has given up on reads that have not ended. More
+        # reads would hang too, and take ever more slots.
+        held = sum(read.epoch == frame.epoch for read in self._reads.values())
+        if frame.remote is None or held >= self._slots.per_peer:
+            return landed(None, lambda: None)
+        slot = next(slot for slot in itertools.count() if slot not in self._reads)
+        data = self._slots[slot, :size_bytes]
+        self._reads[slot] = read = _Read(frame.remote, frame.epoch, slot, data, landed)
+        self._submitted.put(read)
 
     def lose_peer(self) -> None:
         self._has_lost_peer = True
@@ -104,52 +118,76 @@ class MooncakeTransport(Transport):
     def close(self) -> None:
         self._submitted.put(None)
 
-    def _submit(self) -> None:
-        while self._backlog and self._free_slots:
-            self._submitted.put((self._backlog.popleft(), self._free_slots.pop()))
-
-    def _finish(self, read: _Read, slot: int, succeeded: bool) -> None:
+    def _finish(self, read: _Read, succeeded: bool) -> None:
         is_recent = time.monotonic() - read.started_at < _RETRY_WITHIN_S
         if not succeeded and is_recent and read.tries < _TRIES:
-            return self._submitted.put((read, slot))
-        data = self._slots[slot, : read.size_bytes] if succeeded else None
-        read.landed(data, functools.partial(self._release, slot))
+            return self._submitted.put(read)
+        read.landed(read.data if succeeded else None, functools.partial(self._release, read.slot))
 
     def _release(self, slot: int) -> None:
-        self._free_slots.append(slot)
-        self._submit()
+        del self._reads[slot]
+
+    def _report(self, read: _Read, succeeded: bool) -> None:
+        self._loop_queue.post(functools.partial(self._finish, read, succeeded))
 
     def _run_reads(self) -> None:
         """A read cannot be cancelled, so its slot stays taken until Mooncake says it has ended."""
         # The keys are Mooncake's batch ids. Each read keeps alive the engine that it began on.
-        active: dict[int, tuple[_Engine, _Read, int]] = {}
+        active: dict[int, tuple[_Engine, _Read]] = {}
         started = 0.0
         while True:
             pause_s = _POLL_S if time.monotonic() < started + 1 else _STALLED_POLL_S
             try:
-                if (job := self._submitted.get(timeout=pause_s if active else None)) is None:
+                if (read := self._submitted.get(timeout=pause_s if active else None)) is None:
                     return
             except queue.Empty:
                 pass
             else:
                 started = time.monotonic()
-                if batch := self._start(*job):
-                    active[batch] = (self._engine, *job)
-                else:
-                    self._loop_queue.post(functools.partial(self._finish, *job, False))
+                if batch := self._start(read):
+                    active[batch] = self._engine, read
             for batch in list(active):
                 status = active[batch][0].native.transfer_check_status(batch)
                 if status in (_DONE, _FAILED):
-                    done = functools.partial(self._finish, *active.pop(batch)[1:], status == _DONE)
-                    self._loop_queue.post(done)
+                    self._report(active.pop(batch)[1], status == _DONE)
 
-    def _start(self, read: _Read, slot: int) -> int:
-        """Returns the batch id, or 0 if the read could not start."""
-        to, source = self._slots[slot].data_ptr(), read.remote
+    def _start(self, read: _Read) -> int:
+        """Returns the batch id, or 0 if the read has failed or will be submitted again."""
+        source = read.remote
         read.tries, read.started_at = read.tries + 1, time.monotonic()
-        # An engine never forgets a peer. It keeps the sockets to one that has died, and cannot
-        # reach a new one on the same port.
-        is_reused = self._epochs.get(source.segment, read.epoch) != read.epoch
+        if not self._prepare_engine(source.segment, read.epoch):
+            self._report(read, False)
+            return 0
+        engine = self._engine
+        if source.segment not in engine.answered:
+            self._loop_queue.start_thread("probe", functools.partial(self._probe, engine, read))
+            return 0
+        engine.register(self._slots)
+        places = [read.data.data_ptr()], [source.address], [len(read.data)]
+        if not (batch := int(engine.native.batch_transfer_async_read(source.segment, *places))):
+            engine.answered.discard(source.segment)
+            self._report(read, False)
+        return batch
+
+    def _probe(self, engine: _Engine, read: _Read) -> None:
+        """Waits for a new peer to answer, on a thread of its own and without a lock.
+
+        The first read from a peer holds the whole engine's lock until that peer answers, which
+        takes a minute if it is frozen.
+        """
+        if engine.native.send_probe(read.remote.segment):
+            return self._report(read, False)
+        engine.answered.add(read.remote.segment)
+        read.tries -= 1
+        self._submitted.put(read)
+
+    def _prepare_engine(self, segment: str, epoch: str) -> bool:
+        """Starts a new engine if a peer has been replaced. Returns whether it can reach this one.
+
+        An engine never forgets a peer. It keeps the sockets to one that has died, and cannot reach
+        a new one on the same port.
+        """
+        is_reused = self._engine.epochs.get(segment, epoch) != epoch
         if is_reused or self._has_lost_peer:
             log.info("a prefill worker has been replaced, so Mooncake starts anew")
             self._has_lost_peer = False
@@ -158,10 +196,6 @@ class MooncakeTransport(Transport):
             except ConfigError as error:  # The old engine's ports come free within a minute.
                 log.warning("%s", error)
                 if is_reused:
-                    return 0
-        self._epochs[source.segment] = read.epoch
-        return int(
-            self._engine.native.batch_transfer_async_read(
-                source.segment, [to], [source.address], [read.size_bytes]
-            )
-        )
+                    return False
+        self._engine.epochs[segment] = epoch
+        return True

@@ -66,10 +66,10 @@ def test_frames_are_on_the_device_for_rdma_and_pinned_otherwise(tiny, protocol):
     runner = ModelRunner(settings(tiny), lagging_backend(OPTIONS))
     transfer = TransferSettings(1, transport=TransportSettings("mooncake", 0, 0, protocol))
     copier = make_copier(runner, WorkerSettings("", "decode", None, settings(tiny), transfer))
-    assert runner.runtime.is_pinned(copier.slots) == (protocol == "tcp")
     layout, keys = Layout(settings(tiny).model.cache_specs), runner.cache.layers[1].keys.normal_()
     extent, before = layout.next_extent([*layout.lanes][1], 0, 32), keys.clone()
-    data = copier.slots[2, : layout.size_bytes(extent)]
+    data = copier.slots[len(copier.slots) + 2, : layout.size_bytes(extent)]
+    assert list(map(runner.runtime.is_pinned, copier.slots.regions)) == [protocol == "tcp"] * 2
     checksum = copier.pack(data, KVLocation((5, 3)), extent)
     data[77] ^= 1
     assert not copier.unpack(data, checksum, KVLocation((7, 8)), extent)

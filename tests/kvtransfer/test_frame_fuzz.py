@@ -134,7 +134,7 @@ def test_decode_writes_only_what_it_asked_for_and_commits_only_all_of_it(edits, 
 @fuzz
 @given(st.lists(st.tuples(st.sampled_from([b"one", b"two"]), TO_SENDER), max_size=8), st.data())
 def test_prefill_reads_only_what_it_has_computed_and_gets_its_slots_back(script, data):
-    sender, actions = Sender(FINGERPRINT, "epoch", SLOTS, TIMEOUT_S), []
+    sender, actions = Sender(FINGERPRINT, "epoch", TIMEOUT_S), []
     opens_at = data.draw(st.integers(0, len(script)))
     for index, item in enumerate([*script, None]):
         if index == opens_at:

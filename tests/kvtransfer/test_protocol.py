@@ -10,7 +10,7 @@ from engine.protocol.address import Address
 from engine.protocol.messages import AttemptId, Source, Token
 from kvtransfer.handoff import receiver, sender
 from kvtransfer.handoff.layout import CREDITS_PER_PEER, Layout
-from kvtransfer.handoff.protocol import Ask, Commit, Ended, Fingerprint, Frame
+from kvtransfer.handoff.protocol import Ask, Commit, Credit, Ended, Fingerprint, Frame
 
 # 16 layers in 8 groups, with 64 tokens to a frame.
 FINGERPRINT = Fingerprint(1, "float32", (KVSpec(16, 256, "float32"),) * 16, "zmq", "model")
@@ -21,7 +21,7 @@ FIRST = Token(KEY, 0, 42)
 class Link:
     def __init__(self, decode_fingerprint=FINGERPRINT):
         self.now = 0.0
-        self.sender = sender.Sender(FINGERPRINT, "epoch", 2 * CREDITS_PER_PEER, TIMEOUT_S)
+        self.sender = sender.Sender(FINGERPRINT, "epoch", TIMEOUT_S)
         self.receiver = receiver.Receiver(decode_fingerprint, TIMEOUT_S)
         self.fetching = []
         self.written, self.prefill_ended, self.decode_ended = [], [], []
@@ -147,13 +147,39 @@ def test_a_frame_that_lands_after_a_cancel_is_not_written_and_returns_its_credit
     assert len(link.sender.poll(0)) == CREDITS_PER_PEER
 
 
-def test_a_stalled_peer_holds_only_its_own_credits():
+def start_sending(prefill, peer):
+    prefill.open(key := AttemptId(peer.decode()), 1000, 0)
+    prefill.receive(peer, Ask(key, FINGERPRINT, 0, 1000), 0)
+    prefill.advance(key, 0, 1000)
+    return prefill.poll(0)
+
+
+def test_any_number_of_stalled_peers_hold_only_their_own_credits_and_slots():
+    prefill, slots = Link().sender, []
+    for peer in (b"%d" % number for number in range(20)):
+        packs = start_sending(prefill, peer)
+        assert [pack.peer for pack in packs] == [peer] * CREDITS_PER_PEER
+        slots += [pack.slot for pack in packs]
+    assert slots == list(range(20 * CREDITS_PER_PEER))
+
+
+def test_a_peer_is_stalled_if_it_owes_an_answer_and_not_if_it_is_slow_or_owes_none():
     prefill = Link().sender
-    for peer in (b"stalled", b"healthy"):
-        prefill.open(key := AttemptId(peer.decode()), 1000, 0)
-        prefill.receive(peer, Ask(key, FINGERPRINT, 0, 1000), 0)
-        prefill.advance(key, 0, 1000)
-        assert [pack.peer for pack in prefill.poll(0)] == [peer] * CREDITS_PER_PEER
+    start_sending(prefill, b"takes no frame")
+    prefill.open(AttemptId("never asks"), 1000, 0)
+    for name, start in (("never acknowledges", 1000), ("waits its turn", 0)):
+        prefill.open(key := AttemptId(name), 1000, 0)
+        prefill.receive(name.encode(), Ask(key, FINGERPRINT, start, 1000), 0)
+    prefill.finish(Token(AttemptId("never acknowledges"), 0, 42))
+    serial = start_sending(prefill, b"slow")[-1].serial
+    prefill.receive(b"slow", Credit(serial), sender.STALL_S / 2)
+
+    def failed(now):
+        prefill.fail_stalled(now)
+        return {a.key.request_id for a in prefill.poll(now) if isinstance(a, Ended)}
+
+    assert failed(0.9 * sender.STALL_S) == set()
+    assert failed(sender.STALL_S) == {"takes no frame", "never asks", "never acknowledges"}
 
 
 def test_a_slow_prefill_outlasts_the_timeout():
