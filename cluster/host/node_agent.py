@@ -16,9 +16,8 @@ import psutil
 
 from cluster.host.free_ports import check_workers_free
 from cluster.host.machine import Machine
-from cluster.host.pinning import deprioritize, pin
+from cluster.host.pinning import pin
 from cluster.host.processes import ProcessId, kill_trees
-from cluster.planning.cpu_affinity import CpuAffinity
 from cluster.planning.deployment import DeploymentPlan
 from cluster.planning.node_facts import NodeFacts, find_facts
 from cluster.planning.ports import WorkerPorts
@@ -126,10 +125,9 @@ class NodeAgent:
             return "the system ran out of memory and killed it"
         return "it was killed, or exited by itself"
 
-    def pin(self, name: str, affinity: CpuAffinity, yielding_threads: list[int]) -> None:
+    def pin(self, name: str, cpus: tuple[int, ...]) -> None:
         if (process := self._processes.get(name)) and process.find():
-            pin(process.pid, affinity.cpus)
-            deprioritize(process.pid, yielding_threads, affinity.cpus + affinity.spare_cpus)
+            pin(process.pid, cpus)
 
     def poll(self, sent_bytes: dict[str, int] | None) -> dict[str, bytes]:
         """Notes out-of-memory kills, and returns the logs' whole lines beyond `sent_bytes`."""

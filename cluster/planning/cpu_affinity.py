@@ -14,7 +14,7 @@ from engine.protocol.messages import Role
 class CpuAffinity(msgspec.Struct, frozen=True):
     threads: int
     cpus: tuple[int, ...]
-    # Its steps may run on these too. Their low priority leaves them only what decode does not use.
+    # Its steps may run on these too, while the decode workers that own them are idle.
     spare_cpus: tuple[int, ...] = ()
 
 

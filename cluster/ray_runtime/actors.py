@@ -15,6 +15,7 @@ from cluster.host.process_setup import keep_torch_from_transformers, return_home
 from cluster.supervisor.state import ClusterError
 from engine.errors import ConfigError
 from engine.protocol.messages import Report
+from engine.worker.cpu_yielding import SharedCpus
 from router.config import LinkTime, RouterView, WorkerEntry
 
 log = logging.getLogger(__name__)
@@ -42,7 +43,8 @@ class Service(Protocol):
 
 class RankService(Service, Protocol):
     def report(self) -> Report: ...
-    def compute_threads(self) -> set[int]: ...  # On the service, it is an attribute.
+    def step_thread(self) -> int: ...  # On the service, it is an attribute.
+    def share_cpus(self, shared: SharedCpus) -> None: ...
 
 
 class RouterService(Service, Protocol):

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
-_LEAST_SHARE = 0.03  # A prefill worker's low priority still gets it this share of a busy core.
+_LEAST_SHARE = 0.03  # A prefill worker that yields to decode still gets this share of its core.
 
 
 class Clock:

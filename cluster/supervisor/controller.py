@@ -27,6 +27,7 @@ from cluster.supervisor.state import ClusterError, ProcessStatus, State
 from cluster.supervisor.worker import SupervisorContext, WorkerSupervisor
 from engine.errors import ConfigError
 from engine.protocol.messages import Role
+from engine.worker.cpu_yielding import DecodeRank
 from router.config import WorkerEntry
 from router.frontend.tokenizer_source import tokenizer_source
 
@@ -303,5 +304,11 @@ class ReplicaController:
                     pin(process.pid, layout.cores.shared)
         for worker in list(self._workers.values()):
             if worker.is_serving and worker.node.answers:
-                await worker.pin(self.placement.affinity(worker.name))
+                decode_ranks = tuple(
+                    DecodeRank(thread_id, self.placement.affinity(decode.name).cpus)
+                    for decode in self._of("decode")
+                    if decode.node is worker.node
+                    for thread_id in decode.step_threads.values()
+                )
+                await worker.pin(self.placement.affinity(worker.name), decode_ranks)
         self._publish(None)

@@ -17,9 +17,11 @@ from cluster.supervisor.restarts import ProcessSupervisor, all_or_none
 from cluster.supervisor.state import ClusterError, WorkerStatus
 from engine.protocol.address import Address
 from engine.protocol.messages import Report
+from engine.worker.cpu_yielding import DecodeRank, SharedCpus
 from router.config import WorkerEntry, WorkerPhase
 
 _RANK_CPUS = 0.0001  # Ray takes no empty bundle, and this is the least that it counts.
+_SHARE_CPUS_S = 0.5  # A frozen rank is not waited for. It gets the call when it runs again.
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class WorkerSupervisor(ProcessSupervisor):
         self._context, self._config = context, context.deployment.resources.config
         self.report_at_start: Report | None = None
         self.answers_since: float | None = None  # The router first heard from it at this time.
-        self._compute_threads: dict[str, list[int]] = {}  # The keys are process names.
+        self.step_threads: dict[str, int] = {}  # The keys are process names.
         self._group: PlacementGroup | None = None
         self.move(plan, node)
 
@@ -67,15 +69,22 @@ class WorkerSupervisor(ProcessSupervisor):
         self.plan, self.node = plan, node
         self.status.host, self.status.kv_port = plan.host, plan.address.port
 
-    async def pin(self, affinity: CpuAffinity) -> None:
+    async def pin(self, affinity: CpuAffinity, decode_ranks: tuple[DecodeRank, ...]) -> None:
+        """`decode_ranks` are those of this worker's node. Prefill steps on a CPU yield to them."""
         yields = self.plan.role == "prefill" and not self.plan.gpu_share
+        shared = SharedCpus(affinity.cpus + affinity.spare_cpus, decode_ranks)
         self.status.cpus = affinity.cpus
-        with contextlib.suppress(ClusterError):
-            for name, threads in list(self._compute_threads.items()):
-                await self.node.call(NodeAgent.pin, name, affinity, threads if yields else [])
+        for name in list(self.step_threads):
+            # This comes first, or the steps could return to the CPUs that they had before.
+            if yields and (actor := self.actors.get(name)):
+                with contextlib.suppress(ClusterError, TimeoutError):
+                    async with asyncio.timeout(_SHARE_CPUS_S):
+                        await actor.call(RankService.share_cpus, shared)
+            with contextlib.suppress(ClusterError):
+                await self.node.call(NodeAgent.pin, name, affinity.cpus)
 
     async def end(self) -> None:
-        self.status.rank_pids, self._compute_threads = [], {}
+        self.status.rank_pids, self.step_threads = [], {}
         await super().end()
         if self._group:
             await self._group.remove()
@@ -101,7 +110,7 @@ class WorkerSupervisor(ProcessSupervisor):
         )
         self.report_at_start = await self.actors[self.name].call(RankService.report)
         for name, actor in self.actors.items():
-            self._compute_threads[name] = list(await actor.call(RankService.compute_threads))
+            self.step_threads[name] = await actor.call(RankService.step_thread)
 
     async def _start_ranks(self) -> None:
         node, plan, share = self.node, self.plan, self.plan.gpu_share

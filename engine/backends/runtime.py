@@ -89,6 +89,12 @@ class Runtime:
         """
         call()
 
+    def call_between_kernels(self, call: Callable[[], None]) -> None:
+        """Asks for a call before each kernel of an eager step, which lets the step yield its CPU.
+
+        A runtime may ignore this. Its steps then yield only between layers.
+        """
+
     def checksum(self, out: Tensor, data: Tensor) -> None:
         """Sets the one int64 of `out` to the sum of SplitMix64 of each word and its place.
 

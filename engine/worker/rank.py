@@ -6,8 +6,10 @@ two more wait for the device: one for steps' results, and one for copies.
 """
 
 import secrets
+import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any
 
 import psutil
@@ -19,6 +21,7 @@ from engine.protocol.messages import Cancel, Counters, Poll
 from engine.runner.model_runner import ModelRunner, OnLayerCached, PendingResult
 from engine.scheduling.events import Op, PoisonBlock, Received
 from engine.scheduling.output import SchedulerOutput, StepResult
+from engine.worker.cpu_yielding import CpuYielding
 from engine.worker.loop_queue import LoopQueue
 from engine.worker.messenger import Messenger
 from engine.worker.rpc import RpcReply, RpcRequest
@@ -81,7 +84,9 @@ class Rank:
         self.start_step: Callable[[SchedulerOutput, OnLayerCached], PendingResult]
         self.start_step = self.runner.start
         self._steps = SerialExecutor("step", self.loop_queue, may_wait=True)
-        self.compute_threads = _thread_ids() - others  # These are the system's ids.
+        self.step_thread = _thread_id_of(self._steps)
+        self.yielding = CpuYielding(_thread_ids() - others)
+        self.runner.runtime.call_between_kernels(self.yielding.check)
         self._results = SerialExecutor("results", self.loop_queue, self.runner.runtime.is_async)
         self.copies = SerialExecutor("copies", self.loop_queue, self.runner.runtime.is_async)
         if settings.engine.poison_free_blocks:
@@ -127,6 +132,7 @@ class Rank:
                 # The device must have written the layer, or a frame could be packed too early.
                 written = self.runner.runtime.record_event()
                 self._results.submit(written, lambda _: on_layer(layer))
+            self.yielding.check()  # Not every runtime makes calls between its kernels.
 
         self._steps.submit(
             lambda: self._results.submit(self.start_step(output, layer_cached), on_result)
@@ -159,5 +165,12 @@ def _load(settings: WorkerSettings) -> ModelRunner:
         ) from error
 
 
+def _thread_id_of(executor: SerialExecutor) -> int:
+    found: Future[int] = Future()
+    executor.submit(lambda: found.set_result(threading.get_native_id()))
+    return found.result()
+
+
 def _thread_ids() -> set[int]:
+    """Returns the system's ids of this process's threads."""
     return {thread.id for thread in psutil.Process().threads()} if psutil.LINUX else set()

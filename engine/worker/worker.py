@@ -18,6 +18,7 @@ from engine.protocol.messages import Report
 from engine.scheduling.core import EngineCore
 from engine.scheduling.events import Call, Op, Peer, RunStep, Send
 from engine.scheduling.output import SchedulerOutput
+from engine.worker.cpu_yielding import SharedCpus
 from engine.worker.executor import Executor
 from engine.worker.grammar_endpoint import GrammarEndpoint
 from engine.worker.rank import Rank, ignore
@@ -31,7 +32,7 @@ class Worker:
 
     def __init__(self, rank: Rank, core: EngineCore | None = None) -> None:
         self.rank, self.settings, self.counters = rank, rank.settings, rank.counters
-        self.compute_threads = rank.compute_threads
+        self.step_thread = rank.step_thread
         self.core = core
         if core:
             rank.attach(GrammarEndpoint(rank, is_preloaded=core.scheduler.policy.decodes))
@@ -49,6 +50,10 @@ class Worker:
     def stop(self) -> None:
         """May be called from any thread."""
         self.rank.stop()
+
+    def share_cpus(self, shared: SharedCpus) -> None:
+        """May be called from any thread."""
+        self.rank.yielding.share(shared)
 
     def report(self) -> Report:
         assert self.core is not None

@@ -4,7 +4,6 @@ import ctypes
 import importlib
 import logging
 import mmap
-import os
 import threading
 import time
 from typing import Any
@@ -21,7 +20,7 @@ from kvtransfer.store.mooncake import (
 log = logging.getLogger("kvtransfer.store.segment_server")
 
 _MADV_POPULATE_WRITE = 23
-_TOUCH_BYTES = 16 << 20
+_TOUCH_BYTES, _TOUCH_PAUSE_S = 16 << 20, 0.005
 
 
 class _HealthKey:
@@ -47,13 +46,14 @@ class _HealthKey:
 
 def _touch(address: int, size_bytes: int) -> None:
     """A write to fresh pages is slow. This changes no byte, so the store may be in use."""
-    os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), 19)
     advise = ctypes.CDLL(None).madvise
     advise.argtypes = ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int
     first, end = address - address % mmap.PAGESIZE, address + size_bytes
     advise(first, end - first, mmap.MADV_HUGEPAGE)
     for start in range(first, end, _TOUCH_BYTES):
         advise(start, min(_TOUCH_BYTES, end - start), _MADV_POPULATE_WRITE)
+        # At a low priority instead, a busy CPU would hold it up with the address space locked.
+        time.sleep(_TOUCH_PAUSE_S)
 
 
 def main() -> None:

@@ -98,8 +98,8 @@ def test_each_worker_listens_on_its_planned_port_and_ray_on_loopback(cluster):
 @pytest.mark.skipif(
     not psutil.LINUX or len(psutil.Process().cpu_affinity()) < 2, reason="cannot pin"
 )
-def test_only_low_priority_prefill_steps_may_visit_decodes_cores(cluster):
-    *prefills, decode = workers = cluster.status()["workers"]
+def test_only_prefill_steps_visit_decodes_cores_and_nothing_has_a_low_priority(cluster):
+    *prefills, decode = cluster.status()["workers"]
     supervisor = psutil.Process(decode["pid"]).parent().parent()
     others = [
         p for p in [supervisor, *supervisor.children(recursive=True)] if p.pid != decode["pid"]
@@ -112,12 +112,12 @@ def test_only_low_priority_prefill_steps_may_visit_decodes_cores(cluster):
     for thread in threads(psutil.Process(decode["pid"])):
         assert (thread.cpu_affinity(), thread.nice()) == (decode["cpus"], psutil.Process().nice())
     everyone = [thread for process in others for thread in threads(process)]
+    cluster.tokens([7] * 20, 1)  # The decode worker stays idle.
     visitors = {t.pid for t in everyone if set(t.cpu_affinity()) & set(decode["cpus"])}
-    stepping = set()
+    assert bool(visitors) == (prefills[0]["cpus"] == prefills[1]["cpus"])
     for prefill in prefills:
         main, *rest = threads(psutil.Process(prefill["pid"]))
-        lowered = {thread.pid for thread in rest if thread.nice() > main.nice()}
-        assert 0 < len(lowered) < len(rest)
-        stepping |= lowered
-    crowded = workers[0]["cpus"] == workers[1]["cpus"]
-    assert visitors == (stepping if crowded else set())
+        assert {thread.nice() for thread in (main, *rest)} == {psutil.Process().nice()}
+        assert any(thread.pid not in visitors for thread in rest)
+        visitors -= {thread.pid for thread in rest}
+    assert not visitors

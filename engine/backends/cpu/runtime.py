@@ -52,6 +52,7 @@ class CpuRuntime(Runtime):
         self.panel_columns = _kernels.panel_columns(self._step_team)
         self._kernel_numbers = {name: n for n, name in enumerate(_kernels.kernel_names())}
         self._recording: _Recording | None = None
+        self._between_kernels: Callable[[], None] = lambda: None
 
     def capture(self, step: Callable[[], None], tokens_per_row: int = 1) -> Graph:
         self._recording = recording = _Recording(self._step_team)
@@ -72,10 +73,14 @@ class CpuRuntime(Runtime):
             self._recording.stages.append((self._recording.program, call))
             self._recording.program = b""
 
+    def call_between_kernels(self, call: Callable[[], None]) -> None:
+        self._between_kernels = call
+
     def call(self, kernel: str, *arguments: Argument, storage: torch.dtype | None = None) -> None:
         """Runs or records a step's kernel. `storage` is a cache's dtype, if it touches a cache."""
         call = self._encode(kernel, arguments, storage or self.dtype)
         if self._recording is None:
+            self._between_kernels()
             _kernels.run(self._step_team, call)
         else:
             self._recording.program += call
