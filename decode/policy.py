@@ -1,7 +1,8 @@
 """How a decode worker fills a step: every decoding sequence gets a token, and prompts the rest.
 
-When blocks run out, the youngest sequence goes back to the router. Its resume record is prefilled
-again by a prefill worker, so the recompute does not stall the others.
+When blocks run out, the youngest sequence goes back to the router, and those of bulk requests go
+first. Its resume record is prefilled again by a prefill worker, so the recompute does not stall the
+others.
 """
 
 from decode.mask_budget import MaskBudget
@@ -25,11 +26,9 @@ class DecodePolicy:
     def admit(self, scheduler: Scheduler) -> None:
         """Reserves blocks at once, so that a KV cache has somewhere to land."""
         for sequence in list(scheduler.waiting.values()):
-            if scheduler.allocate(sequence, sequence.prefill_end + 1):
-                continue
-            if scheduler.expects_blocks():
-                break
-            _preempt(scheduler, sequence)
+            is_admitted = scheduler.allocate(sequence, sequence.prefill_end + 1)
+            if not is_admitted and not scheduler.expects_blocks():
+                _preempt(scheduler, sequence)
 
     def choose(self, scheduler: Scheduler) -> list[tuple[Sequence, int]]:
         decoding, is_short_of_blocks = [], bool(scheduler.waiting)
@@ -41,6 +40,8 @@ class DecodePolicy:
                     decoding.append(sequence)
                 else:
                     is_short_of_blocks = True
+        # A bulk sequence may have been preempted by a younger one.
+        decoding = [sequence for sequence in decoding if sequence.key in scheduler.running]
         decoding = self._mask_budget.choose(decoding)
         chunks = self._chunks(scheduler, len(decoding))
         if self.speculation:
@@ -67,9 +68,9 @@ class DecodePolicy:
 
     def _chunks(self, scheduler: Scheduler, scheduled: int) -> list[tuple[Sequence, int]]:
         chunks = []
-        for sequence in scheduler.short_first(scheduler.running.values()):
-            budget = chunk_budget(self._max_tokens, scheduled, self.decodes)
-            if budget > 0 and not sequence.remote_kv:
+        local = (sequence for sequence in scheduler.running.values() if not sequence.remote_kv)
+        for sequence in scheduler.short_first(local):
+            if (budget := chunk_budget(self._max_tokens, scheduled, self.decodes)) > 0:
                 count = min(sequence.prefill_end - sequence.num_computed_tokens, budget)
                 chunks.append((sequence, count))
                 scheduled += count
@@ -81,9 +82,11 @@ def _grow(scheduler: Scheduler, sequence: Sequence) -> bool:
     while not scheduler.extend(sequence, sequence.num_computed_tokens + 1):
         if scheduler.expects_blocks():
             return False
-        youngest = next(reversed(scheduler.running.values()))
-        _preempt(scheduler, youngest)
-        if youngest is sequence:
+        # The oldest sequence goes last even if it is bulk, so that one always gets to its end.
+        oldest, *others = scheduler.running.values()
+        victim = max(reversed(others), key=lambda other: other.record.is_bulk, default=oldest)
+        _preempt(scheduler, victim)
+        if victim is sequence:
             return False
     return True
 

@@ -21,7 +21,7 @@ from engine.protocol.messages import (
     Token,
 )
 from engine.scheduling.block_pool import BlockPool
-from engine.scheduling.policy import chunk_budget, prompt_due
+from engine.scheduling.policy import PendingPrompt, chunk_budget, prompt_order
 
 # The tokens of a run take their blocks, and reach the router, only when the run ends.
 _LONGEST_RUN_STEPS = 32
@@ -77,6 +77,7 @@ class Worker:
         self.running: dict[AttemptId, Attempt] = {}
         self._prefill_steps: list[tuple[int, float]] = []
         self._decode_steps: list[tuple[int, float]] = []
+        self._last_tokens_left = 0  # See `prompt_order`.
         self._job: Job | None = None
         self._steps, self._step_s = 0, 0.0  # The job is a run of this many equal steps.
 
@@ -134,6 +135,7 @@ class Worker:
         step_s = decode.curve.at(len(rows)) if rows else 0
         size, self._steps = len(rows) + sum(count for _, count in chunks), 1
         if chunks:
+            self._last_tokens_left = chunks[0][0].prefill_end - chunks[0][0].computed
             slowdown = prefill.units / self._own.units
             pairs = sum(attempt.computed * count for attempt, count in chunks)
             step_s = max(step_s, slowdown * prefill.curve.at(size))
@@ -156,11 +158,11 @@ class Worker:
         self._device.start(self._job)
 
     def _chunks(self, rows: int) -> list[tuple[Attempt, int]]:
-        def due(attempt: Attempt) -> int:
+        def pending(attempt: Attempt) -> PendingPrompt:
             done = attempt.computed
             if attempt.key in self._waiting:
                 done = len(self.pool.find(self._reusable(attempt))) * self.capacity.block_size
-            return prompt_due(attempt.arrived, attempt.prefill_end - done)
+            return PendingPrompt(attempt.arrived, attempt.prefill_end - done)
 
         prompts = [
             attempt
@@ -168,7 +170,8 @@ class Worker:
             if attempt.computed < attempt.prefill_end and not (self.decodes and attempt.remote_kv)
         ]
         chunks, scheduled, is_admitting = [], rows, True
-        for attempt in sorted(prompts, key=due):
+        for index in prompt_order([*map(pending, prompts)], self._last_tokens_left):
+            attempt = prompts[index]
             budget = chunk_budget(self._own.max_num_batched_tokens, scheduled, self.decodes)
             if budget <= 0:
                 break

@@ -19,7 +19,7 @@ from engine.protocol.messages import AttemptId, Counters, ResumeRecord, Returned
 from engine.scheduling.block_pool import BlockPool, root_hash
 from engine.scheduling.connector import KVConnector
 from engine.scheduling.output import SCRATCH_ROW, Row, SchedulerOutput, StepResult
-from engine.scheduling.policy import prompt_due
+from engine.scheduling.policy import PendingPrompt, prompt_order
 from engine.scheduling.sequence import Sequence
 
 
@@ -53,6 +53,7 @@ class Scheduler:
         self._leaving: set[Sequence] = set()
         self._in_flight: deque[list[tuple[Sequence, Row]]] = deque()
         self._outputs: list[Token | Returned] = []
+        self._last_tokens_left = 0  # See `prompt_order`.
 
     @property
     def steps_in_flight(self) -> int:
@@ -98,6 +99,8 @@ class Scheduler:
                 sequence.feed_row = samples - 1
         if not step:
             return None
+        lefts = (sequence.prefill_end - row.start for sequence, row in step if row.is_prefill)
+        self._last_tokens_left = next(lefts, self._last_tokens_left)
         self._in_flight.append(step)
         return SchedulerOutput.of([row for _, row in step], self.capacity.block_size)
 
@@ -155,18 +158,21 @@ class Scheduler:
     def short_first(self, sequences: Iterable[Sequence]) -> list[Sequence]:
         """Returns those with a prompt left to compute, in the order in which to compute them."""
 
-        def due(sequence: Sequence) -> int:
+        def pending(sequence: Sequence) -> PendingPrompt:
             done = sequence.num_computed_tokens
             if sequence.key in self.waiting:
                 found = [connector.external_blocks(sequence) for connector in self.connectors]
                 found.append(len(self.pool.find(self.prefix(sequence))))
                 done = max(found) * self.capacity.block_size
-            return prompt_due(sequence.arrived, sequence.prefill_end - done)
+            # A bulk request can put a prompt in every row, and a newcomer must pass them all.
+            weight = self.capacity.max_num_seqs if sequence.record.is_bulk else 1
+            return PendingPrompt(sequence.arrived, sequence.prefill_end - done, weight)
 
-        unfinished = (
+        unfinished = [
             s for s in sequences if s.num_computed_tokens < s.prefill_end and not s.awaits_grammar
-        )
-        return sorted(unfinished, key=due)
+        ]
+        order = prompt_order([pending(s) for s in unfinished], self._last_tokens_left)
+        return [unfinished[index] for index in order]
 
     def is_held_back(self, sequence: Sequence) -> bool:
         return any(connector.holds_back(sequence) for connector in self.connectors)

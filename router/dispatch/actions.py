@@ -8,7 +8,9 @@ from engine.protocol.messages import Message, Token
 from router.errors import ApiError
 
 # A cause says why an attempt ended before its request did.
-Cause = Literal["worker_lost", "worker_stopped", "handoff_failed", "preempted", "slow_client"]
+Cause = Literal[
+    "worker_lost", "worker_stopped", "handoff_failed", "preempted", "fair_share", "slow_client"
+]
 
 
 class Send(msgspec.Struct, frozen=True):

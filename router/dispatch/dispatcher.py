@@ -2,13 +2,15 @@
 
 A request's life:
 1. `submit` queues it.
-2. `poll` asks the routing policy for workers that have capacity, and sends it to them.
+2. In its turn, `poll` finds or makes room for it, and sends it where the routing policy says.
 3. `token` accepts only the next token of the current attempt, and passes it on.
 4. If the attempt is lost, `_retry` queues a new one, which starts from the resume record.
 5. The last token, a failure or the client ends it with `cancel`.
 """
 
+import itertools
 import logging
+import math
 from collections.abc import Sequence
 
 from msgspec.structs import replace
@@ -27,9 +29,12 @@ from engine.protocol.messages import (
 )
 from router.config import RoutingSettings
 from router.dispatch.actions import Action, Cause, Failed, Interrupted, Landed, Placed, Send
+from router.dispatch.fair_queue import MAX_INTERACTIVE_CHOICES, yielding_to
 from router.dispatch.link_health import CANARY, LinkHealth
+from router.dispatch.preemption import victims_for
 from router.dispatch.quarantine import HARMLESS_TOKENS, Quarantine
-from router.dispatch.request import ChoiceGroup, Request, RequestTable
+from router.dispatch.request import ChoiceGroup, ParentRequest, Request
+from router.dispatch.table import RequestTable
 from router.errors import ApiError, no_decode_worker
 from router.routing.candidates import Routes
 from router.routing.decision import RoutingContext
@@ -43,6 +48,8 @@ log = logging.getLogger(__name__)
 
 # After this many failed handoffs in a row, a decode worker prefills the request itself.
 _MAX_FAILED_HANDOFFS = 2
+# Placing a request takes the router about as long as hashing and sending this many more tokens.
+_PLACEMENT_TOKENS = 256
 
 
 class Dispatcher:
@@ -53,7 +60,9 @@ class Dispatcher:
         failover_timeout_s: float = 0,
         routing: RoutingSettings = RoutingSettings(),
         hasher: BlockHasher | None = None,
+        budget_tokens: float = math.inf,
     ) -> None:
+        """Once it has placed `budget_tokens`, it places no more until `renew_budget`."""
         self.registry = registry
         self.link_health = LinkHealth(registry)
         self._quarantine = Quarantine()
@@ -63,9 +72,11 @@ class Dispatcher:
         self._routing = routing
         self._policy = POLICIES[routing.policy]
         self._hasher = hasher or block_hasher(routing.model_identity)
-        self._unroutable_since: dict[Request, float] = {}
+        self._budget_tokens = self._tokens_left = budget_tokens
+        self._unroutable_since: dict[ParentRequest, float] = {}
         self._actions: list[Action] = []
         self._needs_dispatch = False
+        self._routes_may_differ = False  # Then the parked requests are worth another look.
 
     @property
     def running(self) -> int:
@@ -76,33 +87,38 @@ class Dispatcher:
         """The number of live requests that are on no worker, whatever they wait for."""
         return len(self._requests.by_id) - self._requests.placed
 
+    @property
+    def is_out_of_budget(self) -> bool:
+        return self._tokens_left <= 0
+
     # The clients call these methods.
 
     def require_capacity(self) -> None:
-        if self.queued >= self._max_queued:
+        if len(self._requests.queue.unserved) >= self._max_queued:
             raise ApiError(429, "The server's queue is full. Try again shortly.")
 
     def submit(self, request_ids: Sequence[str], record: ResumeRecord) -> None:
-        """Queues the choices of one prompt. The caller has checked `require_capacity`."""
-        first = Request(AttemptId(request_ids[0]), record)
-        self._requests.add(first)
+        """Queues a client's request that has one prompt."""
+        self.submit_prompts([(request_ids, record)])
+
+    def submit_prompts(self, prompts: Sequence[tuple[Sequence[str], ResumeRecord]]) -> None:
+        """Queues a client's request, given as each prompt with the ids of its choices.
+
+        The first id also names the whole request. The caller has checked `require_capacity`.
+        """
+        choices = sum(len(request_ids) for request_ids, _ in prompts)
+        parent = ParentRequest(prompts[0][0][0], is_bulk=choices > MAX_INTERACTIVE_CHOICES)
+        for request_ids, record in prompts:
+            self._add_prompt(parent, request_ids, replace(record, is_bulk=parent.is_bulk))
         self._needs_dispatch = True
-        if len(request_ids) == 1:
-            return
-        group = first.group = ChoiceGroup(leader=first)
-        first.record = replace(record, choice_group=request_ids[0])
-        # Only the first choice computes the prompt's logprobs.
-        record = replace(first.record, params=replace(record.params, prompt_logprobs=None))
-        for choice, request_id in enumerate(request_ids[1:], 1):
-            key = AttemptId(request_id, 0, choice)
-            self._requests.add(Request(key, record, "following", group))
 
     def submit_pinned(self, request_id: str, record: ResumeRecord, workers: Sequence[str]) -> None:
         """Queues a request that tests one worker, or a prefill worker's link to a decode worker.
 
         It goes ahead of the clients' requests, and a failure ends it without a retry.
         """
-        self._requests.add(Request(AttemptId(request_id), record, pinned_to=tuple(workers)))
+        parent = ParentRequest(request_id)
+        self._requests.add(Request(AttemptId(request_id), record, parent, pinned_to=tuple(workers)))
         self._needs_dispatch = True
 
     def cancel(self, request_id: str) -> None:
@@ -110,7 +126,6 @@ class Dispatcher:
             return
         self._quarantine.ended(request)
         self._withdraw(request)
-        self._unroutable_since.pop(request, None)
         self._requests.move(request, "end")
         if request.group and request.is_leader:
             # No decode worker has the prompt yet, so the group needs a new leader, unless the
@@ -118,15 +133,20 @@ class Dispatcher:
             needs_no_decode = len(request.output) == request.record.params.max_tokens
             self._release_followers(request.group, everyone=needs_no_decode)
 
-    def pause(self, request_id: str) -> None:
-        """Takes a request off its workers until `resume`."""
-        if (request := self._requests.by_id.get(request_id)) and request.is_placed:
-            self._end_attempt(request, "slow_client", "paused: its client is not reading")
-            self._requests.move(request, "pause")
+    def pause(self, parent_id: str) -> None:
+        """Keeps all choices of a client's request off the workers until `resume`."""
+        if parent := self._requests.parents.get(parent_id):
+            parent.is_paused = True
+            self._requests.queue.update(parent)
+            for request in reversed(list(parent.placed)):
+                self._end_attempt(request, "slow_client", "paused: its client is not reading")
+                self._requests.move(request, "retry")
+            self._needs_dispatch = True
 
-    def resume(self, request_id: str) -> None:
-        if (request := self._requests.by_id.get(request_id)) and request.state == "paused":
-            self._requests.move(request, "resume")
+    def resume(self, parent_id: str) -> None:
+        if (parent := self._requests.parents.get(parent_id)) and parent.is_paused:
+            parent.is_paused = False
+            self._requests.queue.join(parent)  # Its own client held it up.
             self._needs_dispatch = True
 
     def fail_all(self, error: ApiError) -> None:
@@ -146,7 +166,7 @@ class Dispatcher:
         if self.registry.is_serving(engine_id):
             self.registry.update(engine_id, report)
             self._quarantine.worker_reported(engine_id)
-        self._needs_dispatch = True
+        self._reconsider()
 
     def lose(self, engine_id: str, reason: str, has_died: bool = True) -> None:
         if not (last := self.registry.alive.get(engine_id)):
@@ -160,7 +180,7 @@ class Dispatcher:
             self._retry(request, cause, f"{engine_id} was lost: {reason}")
         self._quarantine.worker_removed(engine_id)
         self.registry.remove(engine_id)
-        self._needs_dispatch = True
+        self._reconsider()
 
     def tokens(self, engine_id: str, message: Tokens) -> None:
         if message.cache and (worker := self.registry.workers.get(engine_id)):
@@ -217,7 +237,7 @@ class Dispatcher:
 
     def review(self) -> None:
         """Follows a change to the registry's entries, and makes `poll` check the deadlines."""
-        self._needs_dispatch = True
+        self._reconsider()
         for engine_id in list(self.registry.alive):
             if not self.registry.is_serving(engine_id):
                 self.lose(engine_id, "it is being stopped", has_died=False)
@@ -228,19 +248,40 @@ class Dispatcher:
         for request_id, workers in self.link_health.review(now).items():
             self.submit_pinned(request_id, CANARY, workers)
 
+    def renew_budget(self) -> None:
+        self._tokens_left = self._budget_tokens
+
     def poll(self, now: float = 0) -> list[Action]:
         """Places the requests that can be placed, and returns the actions since the last poll."""
         if self._quarantine.detained:
             for request, error in self._quarantine.expired(now):
                 self._fail(request, error)
-        if self._needs_dispatch:
+        if self._needs_dispatch and not self.is_out_of_budget:
             self._dispatch_pinned()
             self._dispatch(now)
-            self._needs_dispatch = False
+            self._needs_dispatch = self.is_out_of_budget
         actions, self._actions = self._actions, []
         return actions
 
     # These methods start an attempt.
+
+    def _add_prompt(
+        self, parent: ParentRequest, request_ids: Sequence[str], record: ResumeRecord
+    ) -> None:
+        first = Request(AttemptId(request_ids[0]), record, parent)
+        self._requests.add(first)
+        if len(request_ids) == 1:
+            return
+        group = first.group = ChoiceGroup(leader=first)
+        first.record = replace(record, choice_group=request_ids[0])
+        # Only the first choice computes the prompt's logprobs.
+        record = replace(first.record, params=replace(record.params, prompt_logprobs=None))
+        for choice, request_id in enumerate(request_ids[1:], 1):
+            key = AttemptId(request_id, 0, choice)
+            self._requests.add(Request(key, record, parent, "following", group))
+
+    def _reconsider(self) -> None:
+        self._needs_dispatch = self._routes_may_differ = True
 
     def _dispatch_pinned(self) -> None:
         for request in list(self._requests.pinned_queue):
@@ -252,29 +293,60 @@ class Dispatcher:
                 self._place(request, workers)
 
     def _dispatch(self, now: float) -> None:
-        """Places requests in order, so that a long prompt cannot be overtaken forever.
-
-        Only a request that waits for something other than capacity is skipped.
-        """
-        queue, skipped = self._requests.queue, 0
-        failures: list[tuple[Request, ApiError]] = []
-        # The dict is rebuilt, so that a wait ends even for a request that this pass does not reach.
-        unroutable_since, self._unroutable_since = self._unroutable_since, {}
-        while skipped < len(queue):
-            request = queue[skipped]
-            if not (routes := self._routes(request)):
-                since = self._unroutable_since[request] = unroutable_since.get(request, now)
-                if error := self._failover_error(now - since):
-                    failures.append((request, error))
-                skipped += 1
-            elif not (routes := self._quarantine.isolate(request, routes)):
-                skipped += 1
-            elif routes := _with_capacity(request, routes):
-                self._place(request, self._decide(request, routes, now))
-            else:
+        """Serves the queue until none of its candidates can be placed."""
+        queue = self._requests.queue
+        unroutable_since: dict[ParentRequest, float] = {}
+        if self._routes_may_differ:
+            # The dict is rebuilt, so that a wait ends even for a request that is not reached.
+            unroutable_since, self._unroutable_since = self._unroutable_since, {}
+            self._routes_may_differ = False
+            queue.unpark()
+        while not self.is_out_of_budget:
+            for request in queue.candidates():
+                if not (routes := self._routes(request)):
+                    self._await_workers(request, unroutable_since.get(request.parent, now), now)
+                elif not (routes := self._quarantine.isolate(request, routes)):
+                    queue.park(request.parent)
+                elif routes := self._find_room(request, routes):
+                    self._place(request, self._decide(request, routes, now))
+                else:
+                    continue
                 break
-        for request, error in failures:
+            else:
+                return
+
+    def _await_workers(self, request: Request, since: float, now: float) -> None:
+        self._unroutable_since[request.parent] = since
+        if error := self._failover_error(now - since):
             self._fail(request, error)
+        else:
+            self._requests.queue.park(request.parent)
+
+    def _find_room(self, request: Request, routes: Routes) -> Routes | None:
+        """Returns the routes that can take a request now, after any preemption that it is due.
+
+        A choice waits for its leader's prefill worker. It does not wait for the decode worker,
+        whose capacity may be minutes away, since doing without that one costs only a transfer.
+        """
+        group, tokens, table = (
+            None if request.output else request.group,
+            request.tokens,
+            self._requests,
+        )
+        if group:
+            routes = routes.preferring(group.prefill)
+        if free := routes.among(lambda worker: worker.has_capacity(tokens)):
+            if not table.queue.claim_free_room(request):
+                return None
+        else:
+            yielding = yielding_to(request.parent, table.preemptible, table.placed)
+            if not (victims := victims_for(request, routes, yielding)):
+                return None
+            for victim in victims:
+                self._end_attempt(victim, "fair_share", f"it made room for {request.key}")
+                table.move(victim, "retry")
+            free = routes.among(lambda worker: worker.has_capacity(tokens))
+        return free.preferring(group.decode) if group else free
 
     def _routes(self, request: Request) -> Routes:
         unchecked, record = self.link_health.unchecked_workers, request.record
@@ -296,7 +368,8 @@ class Dispatcher:
 
     def _decide(self, request: Request, routes: Routes, now: float) -> Sequence[WorkerState]:
         request_id = request.key.request_id
-        view = RoutingRequest(request_id, request.record, request.output, request.is_leader)
+        keys = request.group.block_keys if request.group and not request.output else {}
+        view = RoutingRequest(request_id, request.record, request.output, request.is_leader, keys)
         context = RoutingContext(self._routing, self.registry.latency, self._hasher, now)
         decision = self._policy(view, routes, context)
         self.registry.record(request_id, decision, now)
@@ -318,7 +391,8 @@ class Dispatcher:
                 self._actions.append(Send(name, Prefill(request.key, record, hands_off)))
         names = tuple(worker.engine_id for worker in workers)
         log.info("%s sent to %s", request.key, " and ".join(names))
-        request.resumed_at = len(request.output)
+        request.resumed_at, request.overtaken_tokens = len(request.output), 0
+        self._tokens_left -= request.tokens + _PLACEMENT_TOKENS
         self._hold_blocks(request)
         self._quarantine.placed(request)
         if request.group and request.is_leader:
@@ -346,11 +420,11 @@ class Dispatcher:
         request.prefill = None
         self._requests.move(request, "land")
         self._actions.append(Landed(request.key.request_id))
-        self._needs_dispatch = True
+        self._reconsider()
 
     def _release_followers(self, group: ChoiceGroup, everyone: bool) -> None:
         """Queues all of a group's waiting choices, or only the next one as the new leader."""
-        released = list(group.followers) if everyone else list(group.followers)[:1]
+        released = list(itertools.islice(group.followers, None if everyone else 1))
         group.leader = None if everyone or not released else released[0]
         for request in reversed(released):
             self._requests.move(request, "release")
@@ -359,7 +433,7 @@ class Dispatcher:
     def _mark_harmless(self, request: Request) -> None:
         request.failed_handoffs = 0
         if self._quarantine.clear(request):
-            self._needs_dispatch = True
+            self._reconsider()
 
     # These methods end an attempt.
 
@@ -391,18 +465,6 @@ class Dispatcher:
         for worker in self._workers_of(request):
             worker.release(request.key.request_id)
             self._actions.append(Send(worker.engine_id, Cancel(request.key)))
+            self._reconsider()
         request.prefill = request.decode = None
         self._needs_dispatch = True
-
-
-def _with_capacity(request: Request, routes: Routes) -> Routes:
-    """Returns the routes that can take a request now, and steers a choice after its leader.
-
-    A choice waits for its leader's prefill worker. It does not wait for the decode worker, whose
-    capacity may be minutes away, since doing without that one costs only a transfer.
-    """
-    group, tokens = None if request.output else request.group, request.tokens
-    if group:
-        routes = routes.preferring(group.prefill)
-    routes = routes.among(lambda worker: worker.has_capacity(tokens))
-    return routes.preferring(group.decode) if group and routes else routes

@@ -1,10 +1,10 @@
 """The dispatcher's live requests, and the one table of transitions between their states.
 
-Each choice of a client's request is a request here.
+Each choice of a client's request is a request here, and the client's request is their parent.
 """
 
 from array import array
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
@@ -13,16 +13,13 @@ from engine.protocol.messages import AttemptId, ResumeRecord
 
 State = Literal[
     "following",  # It waits until the leader of its choice group has cached the prompt.
-    "queued",  # It waits for workers.
+    "queued",  # It waits for workers, or for its client to read on.
     "handing_off",  # A prefill worker and a decode worker both hold it.
     "running",  # One worker holds it.
-    "paused",  # Its client is not reading.
     "quarantined",  # It seems to kill workers, and fails unless one of them answers again.
     "ended",
 ]
-Trigger = Literal[
-    "release", "place", "place_pair", "land", "retry", "pause", "resume", "quarantine", "end"
-]
+Trigger = Literal["release", "place", "place_pair", "land", "retry", "quarantine", "end"]
 
 TRANSITIONS: Mapping[State, Mapping[Trigger, State]] = {
     "following": {"release": "queued", "end": "ended"},
@@ -30,15 +27,30 @@ TRANSITIONS: Mapping[State, Mapping[Trigger, State]] = {
     "handing_off": {
         "land": "running",
         "retry": "queued",
-        "pause": "paused",
         "quarantine": "quarantined",
         "end": "ended",
     },
-    "running": {"retry": "queued", "pause": "paused", "quarantine": "quarantined", "end": "ended"},
-    "paused": {"resume": "queued", "end": "ended"},
+    "running": {"retry": "queued", "quarantine": "quarantined", "end": "ended"},
     "quarantined": {"release": "queued", "end": "ended"},
     "ended": {},
 }
+
+
+@dataclass(eq=False, slots=True)
+class ParentRequest:
+    """A client's request, with the choices of all of its prompts."""
+
+    parent_id: str  # It is the id of the first choice.
+    is_bulk: bool = False  # It has so many choices that it gives way to other requests.
+    is_paused: bool = False  # Its client is not reading.
+    arrival: int = 0  # The queue numbers the parents.
+    live: int = 0  # So many choices have not ended.
+    queued: "OrderedDict[Request, None]" = field(default_factory=OrderedDict)
+    placed: dict["Request", None] = field(default_factory=dict)
+
+    @property
+    def next_choice(self) -> "Request":
+        return next(iter(self.queued))
 
 
 @dataclass(eq=False, slots=True)
@@ -50,12 +62,14 @@ class ChoiceGroup:
     # The leader was placed on these workers.
     prefill: str | None = None
     decode: str | None = None
+    block_keys: dict[int, list[int]] = field(default_factory=dict)  # See RoutingRequest.
 
 
 @dataclass(eq=False, slots=True)
 class Request:
     key: AttemptId
     record: ResumeRecord  # The record stays as it was submitted, and new tokens go into `output`.
+    parent: ParentRequest
     state: State = "queued"  # Only `RequestTable.move` changes the state.
     group: ChoiceGroup | None = None
     pinned_to: tuple[str, ...] = ()  # A request that tests a link names its own workers.
@@ -66,6 +80,7 @@ class Request:
     held_output: int = 0  # Up to this length, `output` needs no further block on either worker.
     resumed_at: int = 0  # `output` had this length when the current attempt began.
     failed_handoffs: int = 0  # The count starts again once an attempt makes progress.
+    overtaken_tokens: int = 0  # So many have passed it at the head of the queue.
 
     @property
     def tokens(self) -> int:
@@ -78,45 +93,3 @@ class Request:
     @property
     def is_leader(self) -> bool:
         return self.group is not None and self.group.leader is self
-
-
-class RequestTable:
-    """Owns the live requests, and keeps the queues in step with their states."""
-
-    def __init__(self) -> None:
-        self.by_id: dict[str, Request] = {}
-        self.queue: deque[Request] = deque()
-        self.pinned_queue: deque[Request] = deque()
-        self.placed = 0
-
-    def add(self, request: Request) -> None:
-        self.by_id[request.key.request_id] = request
-        if request.state == "queued":
-            self._queue_of(request).append(request)
-        elif request.group:
-            request.group.followers[request] = None
-
-    def move(self, request: Request, trigger: Trigger) -> None:
-        state = TRANSITIONS[request.state].get(trigger)
-        if state is None:
-            raise RuntimeError(f"{request.key} is {request.state}, so it cannot {trigger}")
-
-        if request.state == "queued":
-            self._queue_of(request).remove(request)
-        elif request.state == "following" and request.group:
-            del request.group.followers[request]
-        elif request.is_placed:
-            self.placed -= 1
-
-        request.state = state
-        if state == "queued" and trigger == "resume":
-            self._queue_of(request).append(request)  # Its own client held it up.
-        elif state == "queued":
-            self._queue_of(request).appendleft(request)  # It has already had its wait.
-        elif state == "ended":
-            del self.by_id[request.key.request_id]
-        elif request.is_placed:
-            self.placed += 1
-
-    def _queue_of(self, request: Request) -> deque[Request]:
-        return self.pinned_queue if request.pinned_to else self.queue

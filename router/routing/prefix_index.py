@@ -1,7 +1,6 @@
 """Finds how much of a prompt each worker has in its prefix cache."""
 
 import bisect
-import functools
 import itertools
 from collections.abc import Callable
 
@@ -15,12 +14,13 @@ BlockHasher = Callable[[RoutingRequest, int], list[int]]
 
 def block_hasher(model_identity: str) -> BlockHasher:
     """Returns a hasher that gives each block the key that a worker would give it."""
-    keys = functools.lru_cache(maxsize=2)(block_keys)  # The choices of a prompt come in a row.
 
     def hash_blocks(request: RoutingRequest, block_size: int) -> list[int]:
-        record = request.record
-        root = root_hash(model_identity, record.cache_salt)
-        return keys(root, (*record.prompt_ids, *request.output)[:-1], block_size)
+        if block_size not in request.block_keys:
+            root = root_hash(model_identity, request.record.cache_salt)
+            token_ids = (*request.record.prompt_ids, *request.output)[:-1]
+            request.block_keys[block_size] = block_keys(root, token_ids, block_size)
+        return request.block_keys[block_size]
 
     return hash_blocks
 

@@ -1,7 +1,7 @@
 """The view of a request that a routing policy gets."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from engine.protocol.messages import ResumeRecord
 
@@ -13,6 +13,8 @@ class RoutingRequest:
     output: Sequence[int] = ()  # These tokens have been generated since `record` was submitted.
     # The leader of a choice group must leave its prompt on a prefill worker for the other choices.
     must_hand_off: bool = False
+    # This keeps the keys of its blocks, by block size. The choices of a prompt share one dict.
+    block_keys: dict[int, list[int]] = field(default_factory=dict)
 
     @property
     def tokens(self) -> int:

@@ -112,6 +112,14 @@ class WorkerState:
             not self.decodes or self.has_blocks(tokens)
         )
 
+    def shortfall(self, tokens: int) -> tuple[int, int]:
+        """Returns the rows and the blocks that must come free before `has_capacity` holds."""
+        blocks = self.blocks + self._blocks_for(tokens) - self.capacity.blocks
+        return self.requests + 1 - self.capacity.max_num_seqs, blocks if self.decodes else 0
+
+    def blocks_of(self, request_id: str) -> int:
+        return self._blocks_by_request[request_id]
+
     def has_blocks(self, tokens: int) -> bool:
         free = self.capacity.blocks - self.blocks
         # The first comparison is quicker, and settles most cases.

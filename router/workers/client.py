@@ -27,6 +27,10 @@ _TICK_S = 0.25
 MAX_BACKLOG = 1024
 # A router that has a decode worker waits this long for the other workers before it opens.
 _OPENING_S = 10
+# Hashing and sending this many tokens of prompts takes a few milliseconds. The dispatcher then
+# rests, so that the event loop can serve the streams.
+DISPATCH_BUDGET_TOKENS = 1 << 15
+_DISPATCH_REST_S = 0.002
 
 
 class EventQueue:
@@ -85,7 +89,9 @@ class EngineClient:
             settings.config.max_queued_requests,
             settings.config.failover_timeout_s,
             settings.routing,
+            budget_tokens=DISPATCH_BUDGET_TOKENS,
         )
+        self._renewal: asyncio.TimerHandle | None = None
         self.link_health = self.dispatcher.link_health
         self._peers: dict[str, _Peer] = {}
         self._readers: dict[str, EventQueue] = {}  # The keys are request ids.
@@ -115,10 +121,9 @@ class EngineClient:
         self, prompts: Iterable[tuple[Sequence[str], ResumeRecord]]
     ) -> Iterator[EventQueue]:
         """Takes each prompt with the ids of its choices. Leaving the block cancels them all."""
-        request_ids: list[str] = []
-        for choice_ids, record in prompts:
-            self.dispatcher.submit(choice_ids, record)
-            request_ids += choice_ids
+        prompts = list(prompts)
+        self.dispatcher.submit_prompts(prompts)
+        request_ids = [request_id for choice_ids, _ in prompts for request_id in choice_ids]
         with self._reading(request_ids) as events:
             yield events
 
@@ -232,9 +237,20 @@ class EngineClient:
                 self.dispatcher.cancel(request_id)
             self._act()
 
-    def _resume(self, request_ids: list[str]) -> None:
-        for request_id in request_ids:
-            self.dispatcher.resume(request_id)
+    def _pause(self, events: EventQueue) -> None:
+        parent_id = events.request_ids[0]
+        events.on_drained = functools.partial(self._resume, parent_id)
+        self.dispatcher.pause(parent_id)
+        if events.on_paused:
+            events.on_paused()
+
+    def _resume(self, parent_id: str) -> None:
+        self.dispatcher.resume(parent_id)
+        self._act()
+
+    def _renew_budget(self) -> None:
+        self._renewal = None
+        self.dispatcher.renew_budget()
         self._act()
 
     def _act(self) -> None:
@@ -244,16 +260,17 @@ class EngineClient:
             if self.link_health.needs_review(now):
                 self.dispatcher.review_links(now)
             if not (actions := self.dispatcher.poll(now)):
-                return
+                break
             for action in actions:
                 if isinstance(action, Send):
                     self._peers[action.engine_id].connection.send(action.message)
-                elif events := self._readers.get(request_id := request_id_of(action)):
+                elif events := self._readers.get(request_id_of(action)):
                     events.put(action)
-                    if len(events.backlog) >= events.max_backlog and isinstance(action, Token):
-                        events.on_drained = functools.partial(self._resume, events.request_ids)
-                        self.dispatcher.pause(request_id)
-                        if events.on_paused:
-                            events.on_paused()
+                    is_behind = len(events.backlog) >= events.max_backlog
+                    if is_behind and isinstance(action, Token) and not events.on_drained:
+                        self._pause(events)
                 else:
                     self.link_health.observe(action, now)
+        if self.dispatcher.is_out_of_budget and not self._renewal:
+            loop = asyncio.get_running_loop()
+            self._renewal = loop.call_later(_DISPATCH_REST_S, self._renew_budget)

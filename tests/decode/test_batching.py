@@ -19,8 +19,8 @@ def stepper(request, tiny):
     return make
 
 
-def add(engine, prompt, max_tokens, name="a"):
-    record = ResumeRecord(tuple(prompt), SamplingParams(max_tokens))
+def add(engine, prompt, max_tokens, name="a", is_bulk=False):
+    record = ResumeRecord(tuple(prompt), SamplingParams(max_tokens), is_bulk=is_bulk)
     engine.scheduler.add(AttemptId(name), record, remote_kv=False)
     engine.scheduler.admit()
 
@@ -53,6 +53,19 @@ def test_a_one_token_prompt_is_prefill_and_a_decode_step_is_one_native_call(
     assert (engine.counters.graph_steps, engine.counters.eager_steps) == (0, 0)
     engine.generate([([5], 7)], temperature=0.8, top_k=20, top_p=0.9, **more)
     assert (engine.counters.graph_steps, len(calls)) == (6, 2 * eager_calls + 6)
+
+
+def test_a_full_pool_sends_back_a_bulk_requests_choice_before_a_younger_chat(stepper):
+    engine = stepper(Capacity(4, 16, 8))
+    for name in ("oldest", "older", "young"):
+        add(engine, random_prompt(2, name), 30, name, is_bulk=True)
+    add(engine, random_prompt(14, 0), 30, "chat")
+    news = []
+    while plan := engine.scheduler.schedule():
+        engine.scheduler.record(engine.graphs.start(plan)())
+        news += engine.scheduler.drain()
+    returned = [item.key.request_id for item in news if isinstance(item, Returned)]
+    assert returned == ["young", "older", "chat"]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

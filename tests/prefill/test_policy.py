@@ -1,5 +1,7 @@
 """The order in which a prefill worker computes its prompts. No model runs."""
 
+import pytest
+
 from engine.protocol.messages import AttemptId, Capacity, Counters, ResumeRecord, SamplingParams
 from engine.scheduling.block_pool import BlockPool
 from engine.scheduling.output import StepResult
@@ -13,8 +15,9 @@ class Worker:
         settings = engine_settings(model, Capacity(blocks, 16, 16), max_num_batched_tokens=64)
         self.scheduler = Scheduler(settings, BlockPool(blocks), Counters(), PrefillPolicy(settings))
 
-    def add(self, name, size, prefix=()):
-        record = ResumeRecord((*prefix, *random_prompt(size, name)), SamplingParams(1))
+    def add(self, name, size, prefix=(), is_bulk=False):
+        prompt = (*prefix, *random_prompt(size, name))
+        record = ResumeRecord(prompt, SamplingParams(1), is_bulk=is_bulk)
         self.scheduler.add(AttemptId(name), record, remote_kv=False)
 
     def step(self):
@@ -68,6 +71,26 @@ def test_endless_short_prompts_delay_a_long_one_by_at_most_four_times_its_length
         if any(token.key.request_id == "long" for token in worker.scheduler.drain()):
             break
     assert 3 * 320 < passed <= 4 * 320
+
+
+@pytest.mark.parametrize("blocks", [45, 400])
+def test_a_short_prompt_waits_for_no_long_one_however_overdue(tiny, blocks):
+    worker = Worker(tiny, blocks)
+    for number in range(8):
+        worker.add(f"long {number}", 640)
+    for _ in range(62):
+        worker.step()
+    worker.add("short", 20)
+    assert worker.step() == {"short": 20}
+
+
+def test_a_short_prompt_passes_the_equally_short_ones_of_a_bulk_request(tiny):
+    worker = Worker(tiny)
+    for number in range(15):
+        worker.add(str(number), 20, is_bulk=True)
+    worker.step()
+    worker.add("short", 30)
+    assert worker.step() == {"short": 30}
 
 
 def test_only_the_tokens_that_are_not_cached_count_as_length(tiny):

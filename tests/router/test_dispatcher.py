@@ -20,7 +20,8 @@ from router.config import WorkerEntry
 from router.dispatch.actions import Failed, Interrupted, Landed, Placed, Send
 from router.dispatch.dispatcher import Dispatcher
 from router.dispatch.link_health import CANARY
-from router.dispatch.request import Request, RequestTable
+from router.dispatch.request import ParentRequest, Request
+from router.dispatch.table import RequestTable
 from router.errors import ApiError
 from router.routing.registry import WorkerRegistry
 
@@ -111,7 +112,7 @@ def test_a_first_token_that_ends_the_answer_cancels_the_handoff():
 def test_a_request_waits_in_the_router_until_decode_has_capacity(decode):
     dispatcher = make(decode)
     submit(dispatcher, "a")
-    assert submit(dispatcher, "b") == submit(dispatcher, "short", size=1) == []
+    assert submit(dispatcher, "b") == submit(dispatcher, "later", size=19) == []
     dispatcher.cancel("a")
     assert [*placed(dispatcher.poll())][:1] == ["b"]
 
@@ -201,11 +202,11 @@ def test_a_pinned_request_fails_with_its_worker_and_waits_for_none():
 
 
 def test_a_transition_that_is_not_in_the_table_is_refused_and_changes_nothing():
-    table, request = RequestTable(), Request(A, CANARY)
+    table, request = RequestTable(), Request(A, CANARY, ParentRequest("a"))
     table.add(request)
     with pytest.raises(RuntimeError, match="request a is queued, so it cannot land"):
         table.move(request, "land")
-    assert (request.state, list(table.queue), table.placed) == ("queued", [request], 0)
+    assert (request.state, table.queue.candidates(), table.placed) == ("queued", [request], 0)
 
 
 def test_a_preempted_request_resumes_through_a_prefill_worker_however_often():
@@ -382,14 +383,13 @@ def test_an_answer_that_gets_on_outlives_any_number_of_deaths():
         assert (key.attempt, len(order.record.output_ids)) == (death + 1, 3 * death + 3)
 
 
-def test_a_paused_request_leaves_its_workers_and_counts_as_queued():
+def test_a_paused_request_leaves_its_workers_and_takes_no_place_in_the_queue():
     dispatcher = make(max_queued=1)
     submit(dispatcher, "a")
     advance(dispatcher, A, range(4))
     dispatcher.pause("a")
     assert sent(dispatcher.poll(), Cancel) == {"d": Cancel(A)}
-    with pytest.raises(ApiError, match="queue is full"):
-        submit(dispatcher, "b")
+    assert [*placed(submit(dispatcher, "b"))] == ["b"]
     dispatcher.resume("a")
     assert sent(dispatcher.poll())["d"].record.output_ids == (5,) * 4
 

@@ -3,6 +3,7 @@
 from collections import Counter
 
 from engine.scheduling.block_pool import block_key
+from engine.scheduling.policy import PATIENCE
 from tests.simulator.world import require
 
 
@@ -26,6 +27,40 @@ def cached_blocks_are_final(worker):
         # Its last token has not been through the model, so a draft token may lie in that slot.
         is_final = sequence.cached_blocks * size < len(sequence.tokens)
         require(is_final, f"{sequence.key} has cached a block that may still change")
+
+
+def no_small_request_waits_behind_a_large_one(dispatcher):
+    """The smallest request with nothing on a worker waits only for its equals or an overdue one."""
+    table = dispatcher._requests
+    waiting = [
+        parent
+        for parent in table.parents.values()
+        if parent.queued
+        and not (parent.placed or parent.is_paused or parent in table.queue._parked)
+    ]
+    if not (small := [parent.next_choice for parent in waiting if not parent.is_bulk]):
+        return
+    request = min(small, key=lambda request: (request.tokens, request.parent.arrival))
+    routes = dispatcher._quarantine.isolate(request, dispatcher._routes(request))
+    if request.group and not request.output:
+        routes = routes.preferring(request.group.prefill)
+
+    def has_room(worker):
+        return worker.has_capacity(request.tokens)
+
+    def has_room_or_a_second_choice(worker):
+        parents = [table.by_id[name].parent for name in worker._blocks_by_request]
+        has_blocks = not worker.decodes or worker.has_blocks(request.tokens)
+        return has_room(worker) or (has_blocks and len(set(parents)) < len(parents))
+
+    if routes.among(has_room):
+        oldest = min(waiting, key=lambda parent: parent.arrival)
+        size = oldest.next_choice.tokens * oldest.live
+        is_overdue = oldest.next_choice.overtaken_tokens >= PATIENCE * size
+        require(is_overdue, f"{request.key} waits although there is room for it")
+    else:
+        is_full = not routes.among(has_room_or_a_second_choice)
+        require(is_full, f"{request.key} waits for another request's further choices")
 
 
 def leftovers(supervisor):

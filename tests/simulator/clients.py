@@ -67,6 +67,8 @@ class Client:
             is_placed = isinstance(event, Placed)
             require(is_placed != self._is_placed, f"{self.name} heard {event} twice")
             self._has_started, self._is_placed = True, is_placed
+            if not is_placed and event.cause == "fair_share":
+                self._world.totals["returned", event.cause] += 1
 
     def end(self, outcome):
         self._world.note(self.name, "ends:", outcome)
@@ -114,7 +116,7 @@ class Client:
 
     def _read_on(self):
         self._backlog = None
-        self.router.dispatcher.resume(self.name)
+        self.router.dispatcher.resume(self._group[0].name)
         self.router.act()
 
     def _check_token(self, token):
@@ -130,15 +132,15 @@ class Client:
             self._backlog += 1
             if self._backlog >= self._shape.max_backlog:
                 self._world.totals["returned", "paused"] += 1
-                self.router.dispatcher.pause(self.name)
+                self.router.dispatcher.pause(self._group[0].name)
 
     def _excuse(self, error):
         """The cause of an error, if the design allows it."""
         router, shape, text = self.router, self._shape, str(error)
         lost, killed = self.lost_epochs, self.lost_epochs & self._supervisor.poisoned_epochs
         if error.status == 429:
-            cause, canaries = "429, queue full", len(router.link_health._canaries)
-            is_fair = len(router.clients) - 1 + canaries >= shape.max_queued
+            others = {client._group[0] for client in router.clients.values()} - {self._group[0]}
+            cause, is_fair = "429, queue full", len(others) >= shape.max_queued
         elif error.code == "worker_killed" and self.curse == "poison":
             # A poison that acts late gets no strike at first, so it may kill more.
             is_prompt = (self.name, 0) in self._supervisor.curses
@@ -174,7 +176,7 @@ def draw_clients(world, shape, supervisor):
         max_tokens = min(chance.choice([1, 2, 3, 6, 10, 16, 24]), limit - len(prompt))
         stops_at = chance.randrange(max_tokens) if chance.random() < 0.2 else None
         clients.append(first := Client(world, shape, supervisor, prompt, max_tokens, stops_at))
-        for _ in range(chance.choice([0] * 4 + [1, 3]) if world.is_elaborate else 0):
+        for _ in range(chance.choice([0] * 16 + [1, 1, 3, 3, 9]) if world.is_elaborate else 0):
             clients.append(Client(world, shape, supervisor, prompt, max_tokens, first=first))
     for curse, client in zip(("poison", "nan"), chance.sample(clients, 2), strict=True):
         if chance.random() < 0.2:

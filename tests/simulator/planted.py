@@ -3,6 +3,7 @@
 from engine.protocol.messages import Cancel
 from engine.scheduling.core import EngineCore
 from engine.scheduling.scheduler import Scheduler
+from router.dispatch.fair_queue import FairQueue
 
 
 def copies_do_not_hold_blocks(monkeypatch):
@@ -23,6 +24,22 @@ def a_cancel_waits_for_the_handoff(monkeypatch):
             take(self, received, now)
 
     monkeypatch.setattr(EngineCore, "_take_message", take_message)
+
+
+def nothing_passes_the_head_of_the_queue(monkeypatch):
+    """A short prompt waits behind a long one that has no room."""
+    candidates = FairQueue.candidates
+    monkeypatch.setattr(FairQueue, "candidates", lambda self: candidates(self)[:1])
+
+
+def whatever_fits_passes_the_head_of_the_queue(monkeypatch):
+    """Short prompts keep a long one out for as long as they come."""
+    monkeypatch.setattr(FairQueue, "claim_free_room", lambda self, request: True)
+
+
+def no_choice_is_preempted_for_another_request(monkeypatch):
+    """One request's choices keep every row until they end."""
+    monkeypatch.setattr("router.dispatch.dispatcher.victims_for", lambda *_: [])
 
 
 def a_damaged_request_is_ignored(monkeypatch):

@@ -7,10 +7,12 @@ from router.dispatch.dispatcher import Dispatcher
 from router.routing import cache_aware
 from router.routing.policy import POLICIES
 from router.routing.registry import WorkerRegistry
+from tests.simulator import audit
 from tests.simulator.network import DAMAGED
 from tests.simulator.process import Process
 
 _SILENT_POLLS = 32
+_DISPATCH_REST_S = 0.002
 
 
 def watch_local_prefills(monkeypatch):
@@ -33,7 +35,10 @@ class Router(Process):
         policy = world.chance.choice([*POLICIES, "cache_aware", "cache_aware"])
         identity = shape.engines["decode"].model.identity
         routing = RoutingSettings(policy, identity, world.chance.choice([1, 100]))
-        self.dispatcher = Dispatcher(self.registry, shape.max_queued, shape.wait_s, routing)
+        self.dispatcher = Dispatcher(
+            self.registry, shape.max_queued, shape.wait_s, routing, None, shape.budget_tokens
+        )
+        self._is_resting = False
         self.link_health = self.dispatcher.link_health
         self._connections = {}
         self.clients = {}
@@ -108,15 +113,21 @@ class Router(Process):
                     client.put(action)
                 else:
                     self.link_health.observe(action, now)
+        if not self.dispatcher.is_out_of_budget:
+            audit.no_small_request_waits_behind_a_large_one(self.dispatcher)
+        elif not self._is_resting:
+            self._is_resting = True
+            self.world.after(_DISPATCH_REST_S, self.post, self._renew_budget)
         self._has_decode = self.link_health.has_decode
         self.is_open |= self._has_decode
 
     def holdings(self):
         """Names everything that must be empty once the cluster is idle and healed."""
         dispatcher, workers = self.dispatcher, self.registry.workers.values()
+        table = dispatcher._requests
         return {
-            "requests": dispatcher._requests.by_id or dispatcher.running,
-            "queue": dispatcher._requests.queue or dispatcher._requests.pinned_queue,
+            "requests": table.by_id or table.parents or table.preemptible or dispatcher.running,
+            "queue": table.queue or table.queue.unserved or table.pinned_queue,
             "suspects": not dispatcher._quarantine.is_empty,
             "unroutable_requests": dispatcher._unroutable_since,
             "canaries": self.link_health._canaries,
@@ -130,6 +141,11 @@ class Router(Process):
 
     def cached_keys(self, engine_id):
         return self.registry.workers[engine_id].cached
+
+    def _renew_budget(self):
+        self._is_resting = False
+        self.dispatcher.renew_budget()
+        self.act()
 
     def _send(self, engine_id, message):
         self._connections[engine_id].send(message)

@@ -12,6 +12,7 @@ from tests.simulator.world import Violation, World, require
 
 _PATIENCE_S = 60  # Half of the longest wait for a decode worker, so no such error hides a hang.
 _LOOK_S = 0.25
+_CROWD, _MOST_OVERTAKERS = 4, 400
 
 
 class SeedFailed(Exception):
@@ -54,6 +55,8 @@ def _run(world):
     for client in clients:
         require(not client.curse or client.outcome != "answered", f"{client.name} cannot end well")
     _prove_links(world, shape, supervisor)
+    if world.is_crowded:
+        _prove_no_starvation(world, shape, supervisor)
 
 
 def _settle(world, supervisor, clients):
@@ -96,3 +99,30 @@ def _prove_links(world, shape, supervisor):
     if pairs:
         is_handed_off = prefilled == [counters.prefill_tokens for counters in decodes]
         require(is_handed_off, "after healing, a decode worker still prefills")
+
+
+def _prove_no_starvation(world, shape, supervisor):
+    """A prompt that fills a pool, and a bulk request, must end while small requests keep coming."""
+    crowd = []
+
+    def keep_crowd_up():
+        for _ in range(_CROWD - sum(not client.outcome for client in crowd)):
+            max_tokens = world.chance.randint(4, 12)
+            crowd.append(Client(world, shape, supervisor, [2000 + len(crowd)], max_tokens))
+            crowd[-1].submit()
+        world.run(2 * shape.step_s)
+
+    keep_crowd_up()
+    longest = min(shape.pool_tokens("decode") - 2, shape.pool_tokens("prefill"))
+    large = [Client(world, shape, supervisor, [3000] * longest, 2)]
+    large.append(first := Client(world, shape, supervisor, [3001], 3))
+    large += [Client(world, shape, supervisor, [3001], 3, first=first) for _ in range(9)]
+    for client in large:
+        client.submit()
+    deadline = world.now + 10 * _PATIENCE_S
+    while left := [client.name for client in large if not client.outcome]:
+        require(len(crowd) < _MOST_OVERTAKERS and world.now < deadline, f"{left[0]} starves")
+        keep_crowd_up()
+    _settle(world, supervisor, crowd)
+    for client in crowd + large:
+        require(client.outcome == "answered", f"in a crowd, {client.name}: {client.outcome}")

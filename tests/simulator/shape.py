@@ -22,6 +22,7 @@ class Shape:
         self.max_queued = pick([6, 100, 100, 100])
         self.wait_s = pick([0, 1.5, 1.5, 120, 120, 120])
         self.max_backlog = pick([2, 5])
+        self.budget_tokens = pick([1, 1000, 1 << 15])
         self.router_timeout_s = pick([None, 6, 30])
         self._timeout_s = pick([1, 1, 2, 4])
         self._transport = pick([TransportSettings(), TransportSettings("mooncake", 1, 2)])

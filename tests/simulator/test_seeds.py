@@ -27,7 +27,7 @@ KINDS = {
         "503, no decode worker in time",
         "503, no decode worker to wait for",
     },
-    "returned": {"error", "handoff", "paused", "preempted"},
+    "returned": {"error", "fair_share", "handoff", "paused", "preempted"},
 }
 
 
@@ -48,6 +48,9 @@ def test_every_promise_holds_under_every_kind_of_fault(monkeypatch):
         (planted.copies_do_not_hold_blocks, "wrong token"),
         (planted.a_cancel_waits_for_the_handoff, "has blocks left"),
         (planted.a_damaged_request_is_ignored, "hangs"),
+        (planted.nothing_passes_the_head_of_the_queue, "although there is room"),
+        (planted.whatever_fits_passes_the_head_of_the_queue, "starves"),
+        (planted.no_choice_is_preempted_for_another_request, "further choices"),
     ],
 )
 def test_a_planted_bug_is_caught_and_its_seed_replays_it(plant, symptom, monkeypatch):

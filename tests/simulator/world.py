@@ -19,6 +19,7 @@ class World:
     def __init__(self, seed, trace=None):
         self.chance = random.Random(seed)
         self.is_elaborate = seed % 2 == 0  # Its requests have several choices, and grammars.
+        self.is_crowded = seed % 15 == 0  # At its end, small requests try to starve large ones.
         self.now = 0.0
         self.trace = trace
         self.totals = Counter()
