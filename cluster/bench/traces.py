@@ -1,4 +1,4 @@
-"""Reads Mooncake's JSON lines and Azure's CSV, also after a spreadsheet has saved them."""
+"""Reads Mooncake's and Bailian's JSON lines and Azure's CSV, also as a spreadsheet saves them."""
 
 import csv
 import datetime
@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from cluster.bench import cells
-from cluster.bench.workloads import Request
+from cluster.bench.workloads import HASH_BLOCK_TOKENS, Request
 from cluster.config.files import read_text
 from cluster.config.values import BadValue
 from engine.errors import ConfigError
@@ -27,6 +27,11 @@ _FIELDS = {
     "output": ("GeneratedTokens", "output_length"),
 }
 _DAY_S = 86400
+_BAILIAN_BLOCK_TOKENS = 16
+_BLOCK_SIZES = tuple(2**power for power in range(12, -1, -1))
+# A Unix time above each bound counts so many units to a second.
+_UNIX_UNITS = ((1e17, 10**9), (1e14, 10**6), (1e11, 1000))
+_USUAL_RATES_PER_S = 0.01, 100
 _MINUTES_AND_SECONDS = re.compile(r"(?<![0-9:])([0-9]{1,2}):([0-5][0-9][.,][0-9]+)")
 _DAY_AND_MONTH = re.compile(r"[^0-9]*([0-9]{1,2})[./ -]+([0-9]{1,2})[./ -]+[0-9]")
 _T = TypeVar("_T")
@@ -40,6 +45,11 @@ class _Row:
     @property
     def is_mooncake(self) -> bool:
         return "inputlength" in self.cells
+
+    @property
+    def is_bailian(self) -> bool:
+        """Bailian's traces have Mooncake's fields and a few more, but other units."""
+        return self.is_mooncake and "parentchatid" in self.cells
 
     def name(self, field: str) -> str:
         azure, mooncake = _FIELDS[field]
@@ -75,14 +85,16 @@ def read_trace(path: Path) -> tuple[list[Request], list[str]]:
         raise ConfigError(f"{path} holds no requests")
     prompts, outputs = _counts(rows, "prompt"), _counts(rows, "output")
     has_clock = ":" in rows[0].text("time")
-    times_s = _clock_times_s(rows) if has_clock else _numeric_times_s(rows)
-    warnings = []
+    warnings: list[str] = []
+    times_s = _clock_times_s(rows) if has_clock else _numeric_times_s(rows, warnings)
     if has_clock and len(rows) > 1 and not any(at_s % 60 for at_s in times_s):
         warnings.append(f"every time in {path.name} is a whole minute. Did it lose its seconds?")
-    first_s = min(times_s)
+    first_s, hash_ids = min(times_s), list(map(_hash_ids, rows))
+    block_tokens = _block_tokens(rows, prompts, hash_ids, warnings)
+    columns = zip(times_s, prompts, outputs, hash_ids, _conversations(rows, times_s), strict=True)
     requests = [
-        Request(round(at_s - first_s, 6), prompt, output, hash_ids=_hash_ids(row))
-        for row, at_s, prompt, output in zip(rows, times_s, prompts, outputs, strict=True)
+        Request(round(at_s - first_s, 6), prompt, output, "both", ids, block_tokens, conversation)
+        for at_s, prompt, output, ids, conversation in columns
     ]
     return sorted(requests, key=lambda request: request.arrival_s), warnings
 
@@ -165,6 +177,8 @@ def _counts(rows: Sequence[_Row], field: str) -> list[int]:
 
 def _hash_ids(row: _Row) -> tuple[int, ...]:
     cell = row.cells.get("hashids")
+    if isinstance(cell, list) and set(map(type, cell)) <= {int}:  # A trace has millions of these.
+        return tuple(cell)
     ids = re.findall(r"[^\s\[\],;']+", "" if cell is None else str(cell))
     try:
         return tuple(int(re.sub(r"\.0+$", "", each)) for each in ids)
@@ -174,15 +188,103 @@ def _hash_ids(row: _Row) -> tuple[int, ...]:
         ) from None
 
 
-def _numeric_times_s(rows: Sequence[_Row]) -> list[float]:
-    if rows[0].is_mooncake:
-        return [row.read("time", partial(cells.number, is_whole=True)) / 1000 for row in rows]
-    values = [row.read("time", cells.number) for row in rows]
-    if all(36526 <= value < 73051 for value in values):  # Spreadsheets count 2000 to 2099 in days.
-        return [value * _DAY_S for value in values]
-    if min(values) > 1e11:  # Such a Unix time counts milliseconds.
-        return [value / 1000 for value in values]
-    return values
+def _block_tokens(
+    rows: Sequence[_Row],
+    prompts: Sequence[int],
+    hash_ids: Sequence[tuple[int, ...]],
+    warnings: list[str],
+) -> int:
+    """No trace states how many tokens an id stands for, but its lengths and numbers of ids do."""
+    usual = _BAILIAN_BLOCK_TOKENS if rows[0].is_bailian else HASH_BLOCK_TOKENS
+    hashed = [each for each in zip(rows, prompts, map(len, hash_ids), strict=True) if each[2]]
+
+    def misfits(size: int) -> list[tuple[_Row, int, int]]:
+        # A prompt's last, partial block may have an id or not.
+        return [each for each in hashed if abs(each[1] - size * each[2]) >= size]
+
+    # If all rows have equally many ids, then too few of them may just name a shared beginning.
+    counts_vary = len({count for _, _, count in hashed}) > 1
+    others = (size for size in _BLOCK_SIZES if size < usual or counts_vary)
+    size = min((usual, *others), key=lambda size: len(misfits(size)))
+    if hashed and 2 * len(misfits(size)) >= len(hashed):
+        size = usual
+        for row, tokens, count in misfits(size):
+            if size * count > tokens:
+                raise ConfigError(
+                    f"{row.where}: {count} hash_ids are too many for {tokens} tokens, and no other"
+                    f" block size fits the trace. Give one id for each {size} tokens, or for"
+                    " another power of two"
+                )
+    if size != usual:
+        warnings.append(
+            f"each of the trace's hash_ids is read as {size} tokens, not {usual}, since that fits"
+            " its lengths"
+        )
+    if odd := misfits(size):
+        row, tokens, count = odd[0]
+        warnings.append(
+            f"{row.where}: {count} hash_ids of {size} tokens each do not add up to {tokens} tokens."
+            f" In {len(odd)} such requests, the ids are used as far as they and the prompt go"
+        )
+    return size
+
+
+def _conversations(rows: Sequence[_Row], times_s: Sequence[float]) -> list[str]:
+    """Returns the `chat_id` that each request's conversation began with, if the trace has those."""
+    chats = [str(row.cells.get("chatid", "")) if row.is_bailian else "" for row in rows]
+    firsts: dict[str, str] = {}
+    for index in sorted(range(len(rows)), key=times_s.__getitem__):
+        if chat := chats[index]:
+            firsts[chat] = firsts.get(str(rows[index].cells["parentchatid"]), chat)
+    return [firsts.get(chat, "") for chat in chats]
+
+
+def _numeric_times_s(rows: Sequence[_Row], warnings: list[str]) -> list[float]:
+    counts_ms = rows[0].is_mooncake and not rows[0].is_bailian
+    values = (
+        _mostly_whole_times(rows) if counts_ms else [r.read("time", cells.number) for r in rows]
+    )
+    first, last = min(values), max(values)
+    if not rows[0].is_mooncake and first >= 36526 and last < 73051:
+        return [value * _DAY_S for value in values]  # Spreadsheets count 2000 to 2099 in days.
+    for bound, units_per_s in _UNIX_UNITS:
+        if first > bound:
+            return [value / units_per_s for value in values]
+    if counts_ms and first >= 1.5e9 and last < 2.2e9:  # These are the years 2017 to 2039.
+        warnings.append("the trace's timestamps look like Unix times, so they are read as seconds")
+        return values
+    if last > first:
+        _check_unit(rows, values, counts_ms, warnings)
+    return [value / 1000 for value in values] if counts_ms else values
+
+
+def _mostly_whole_times(rows: Sequence[_Row]) -> list[float]:
+    """In 2.125 the mark sets off thousands, unless a cell such as 4.5 uses it for decimals."""
+    texts = [row.text("time") for row in rows]
+    marks = {found[1] for text in texts if (found := re.search(r"([.,])[0-9]{1,2}$", text))}
+    return [
+        row.read("time", partial(cells.number, is_whole=marks.isdisjoint(text)))
+        for row, text in zip(rows, texts, strict=True)
+    ]
+
+
+def _check_unit(
+    rows: Sequence[_Row], values: Sequence[float], counts_ms: bool, warnings: list[str]
+) -> None:
+    """Other tools write these fields in other units, which shows as a rate that few servers see."""
+    unit, units_per_s = ("milliseconds", 1000) if counts_ms else ("seconds", 1)
+    rate_per_s = units_per_s * (len(values) - 1) / (max(values) - min(values))
+    reading = f"read as {unit}, the trace's times give {rate_per_s:.3g} requests a second"
+    least_per_s, most_per_s = _USUAL_RATES_PER_S
+    if rate_per_s < least_per_s:
+        warnings.append(f"{reading}. If they count thousandths of that, use --time-scale 0.001")
+    elif rate_per_s > most_per_s and counts_ms:
+        for row, value in zip(rows, values, strict=True):
+            if value % 1:
+                raise row.refusal(
+                    "time", f"it may count seconds, since {reading}. Write whole milliseconds"
+                )
+        warnings.append(f"{reading}. If they are seconds, use --time-scale 1000")
 
 
 def _clock_times_s(rows: Sequence[_Row]) -> list[float]:

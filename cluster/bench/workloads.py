@@ -23,6 +23,7 @@ class Request(msgspec.Struct, frozen=True):
     # Equal ids stand for equal runs of `block_tokens` tokens, which scaling may make fractional.
     hash_ids: tuple[int, ...] = ()
     block_tokens: float = HASH_BLOCK_TOKENS
+    conversation: str = ""  # Some traces say which requests are turns of one conversation.
 
 
 class Workload(msgspec.Struct, frozen=True):
@@ -87,7 +88,7 @@ def replay(rows: Sequence[Request], settings: Settings) -> Workload:
             settings.prompt_tokens or max(round(row.prompt_tokens * length_scale), 1),
             settings.output_tokens or max(round(row.output_tokens * length_scale), 1),
             hash_ids=row.hash_ids,
-            block_tokens=HASH_BLOCK_TOKENS * length_scale,
+            block_tokens=row.block_tokens * length_scale,
         )
         for row in rows
     )
@@ -97,10 +98,10 @@ def replay(rows: Sequence[Request], settings: Settings) -> Workload:
 
 def whole_conversations(rows: Sequence[Request], count: int, seed: int) -> list[Request]:
     """Samples about `count` requests from all of a trace, since its start has no later turns."""
-    conversations: dict[tuple[int, ...], list[Request]] = {}
+    conversations: dict[object, list[Request]] = {}
     for index, row in enumerate(rows):
         # Two blocks identify a conversation, since many begin with the same system prompt.
-        conversations.setdefault(row.hash_ids[:2] or (index, 0, 0), []).append(row)
+        conversations.setdefault(row.conversation or row.hash_ids[:2] or index, []).append(row)
     chosen: list[Request] = []
     for turns in random.Random(seed).sample(list(conversations.values()), len(conversations)):
         if len(chosen) >= count:

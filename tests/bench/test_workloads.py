@@ -1,11 +1,13 @@
 """Built-in workloads, and traces in the forms that people save them in."""
 
+import json
+
 import pytest
 
 from cluster.bench.prompts import make_prompt
 from cluster.bench.results import Settings
 from cluster.bench.traces import read_trace
-from cluster.bench.workloads import Request, built_in, replay
+from cluster.bench.workloads import Request, built_in, replay, whole_conversations
 from engine.errors import ConfigError
 
 HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
@@ -106,6 +108,70 @@ def test_a_trace_loads_however_it_was_saved(read, form):
     assert [row.hash_ids for row in rows] == ([(4, 5, 6), (4,)] if "mooncake" in form else [(), ()])
 
 
+def lines(times, lengths=(1200, 70), counts=(3, 1), **fields):
+    rows = (
+        {"timestamp": at, "input_length": tokens, "output_length": 5, "hash_ids": [*range(count)]}
+        for at, tokens, count in zip(times, lengths, counts, strict=True)
+    )
+    return "\n".join(json.dumps(row | fields) for row in rows)
+
+
+BAILIAN = [
+    {"chat_id": chat, "parent_chat_id": parent, "timestamp": at_s, "input_length": 64}
+    | {"output_length": 2, "hash_ids": [1, 2, 10 + chat, 20 + chat]}
+    for chat, parent, at_s in [(0, -1, 0.0), (1, -1, 2.125), (2, 0, 4.5), (3, 2, 61.0)]
+]
+BAILIAN_COLUMNS = [BAILIAN[0], *(map(str, row.values()) for row in BAILIAN)]
+
+
+@pytest.mark.parametrize(
+    "text", ["\n".join(map(json.dumps, BAILIAN)), "\n".join(map(";".join, BAILIAN_COLUMNS))]
+)
+def test_bailians_trace_counts_seconds_and_blocks_of_16(read, text):
+    rows, warnings = read(text)
+    requests = replay(rows, Settings()).requests
+    assert ([r.arrival_s for r in requests], warnings) == ([0, 2.125, 4.5, 61], [])
+    a, b = (make_prompt(requests[index], "salt", index, False) for index in (0, 1))
+    assert a[:32] == b[:32] and a[32] != b[32]
+    samples = {tuple(whole_conversations(rows, 1, seed)) for seed in range(9)}
+    assert samples == {(rows[1],), (rows[0], *rows[2:])}
+
+
+@pytest.mark.parametrize(
+    ("lengths", "counts", "size", "warning"),
+    [
+        ((1200, 70), (2, 0), 512, ""),
+        ((1200, 70), (75, 5), 16, "read as 16 tokens"),
+        ((1200, 70), (18, 1), 64, "read as 64 tokens"),
+        ((9000, 3000), (9, 3), 1024, "read as 1024 tokens"),
+        ((2048, 2048), (1, 1), 512, "line 1: 1 hash_ids of 512 tokens each do not add up to 2048"),
+        ((1200, 900, 1000), (3, 2, 9), 512, "line 3: 9 hash_ids"),
+    ],
+)
+def test_the_block_size_follows_from_the_lengths(read, lengths, counts, size, warning):
+    rows, warnings = read(lines(range(0, 500 * len(counts), 500), lengths, counts))
+    assert {row.block_tokens for row in rows} == {size}
+    assert [warning in each for each in warnings] == ([True] if warning else [])
+
+
+@pytest.mark.parametrize(
+    ("content", "span_s", "warning"),
+    [
+        (lines([0.5, 2500.5]), 2.5, ""),
+        (lines([1750000000, 1750000002.5]), 2.5, "read as seconds"),
+        *((lines([175 * 10**n, 175 * 10**n + 25 * 10 ** (n - 8)]), 2.5, "") for n in (10, 13, 16)),
+        (at(1750000000000000, 1750000002500000), 2.5, ""),
+        (lines([0, 2]), 0.002, "If they are seconds, use --time-scale 1000"),
+        (lines([0, 2500000]), 2500, "use --time-scale 0.001"),
+        (at(0, 2500), 2500, "use --time-scale 0.001"),
+    ],
+)
+def test_another_unit_of_time_is_never_misread_in_silence(read, content, span_s, warning):
+    rows, warnings = read(content)
+    assert rows[1].arrival_s == pytest.approx(span_s)
+    assert [warning in each for each in warnings] == ([True] if warning else [])
+
+
 def test_whole_minutes_are_read_as_written_with_a_warning(read):
     rows, [warning] = read(at("3/14/2024 9:05:00", "3/14/2024 9:05:00") + "3/14/2024 9:06,1,1\n")
     assert [row.arrival_s for row in rows] == [0, 0, 60] and "whole minute" in warning
@@ -132,6 +198,12 @@ def test_whole_minutes_are_read_as_written_with_a_warning(read):
         (MOONCAKE[:-9], "line 2: not valid JSON"),
         (MOONCAKE.replace("70", "7.125"), "line 2: input_length"),
         (MOONCAKE.replace("[4]", '["x"]'), "line 2: hash_ids"),
+        (lines([0, 2.125]), "line 2: timestamp is '2.125': it may count seconds"),
+        (
+            "timestamp,input_length,output_length\n2.125,9,9\n4.5,9,9",
+            "line 2: .* may count seconds",
+        ),
+        (lines([0, 900], (4800, 960), (100, 20)), "line 1: 100 hash_ids are too many for 4800"),
         (HEADER, "holds no requests"),
         ("a,b\n1,2\n", "neither a CSV file with the headings"),
     ],
