@@ -2,6 +2,9 @@
 
 import msgspec
 
+# A parser waits on no longer a run of white space, or each token would cost more than the last.
+MAX_SPACE_CHARS = 1024
+
 
 class Reasoning(msgspec.Struct, frozen=True, gc=False):
     text: str
@@ -28,15 +31,18 @@ class CallEnd(msgspec.Struct, frozen=True, gc=False):
 Part = Reasoning | Content | CallStart | Arguments | CallEnd
 
 
-def split_before(text: str, marker: str, is_last: bool) -> tuple[str, str, bool]:
-    """Cuts text where the marker, with the white space before it, begins or may yet begin.
+def find_marker(text: str, start: int, marker: str, is_last: bool) -> tuple[int, int | None]:
+    """Returns where the marker, with the white space before it, begins or may yet begin.
 
-    Returns both sides, and whether the marker is there in full.
+    If the marker is there in full, the second number is its end.
     """
-    if (at := text.find(marker)) < 0:
-        if is_last:
-            return text, "", False
-        starts = range(max(len(text) - len(marker) + 1, 0), len(text))
-        at = next((start for start in starts if marker.startswith(text[start:])), len(text))
-    before = text[:at].rstrip()
-    return before, text[len(before) :], text.startswith(marker, at)
+    end = None
+    if (at := text.find(marker, start)) >= 0:
+        end = at + len(marker)
+    elif is_last:
+        return len(text), None
+    else:
+        places = range(max(len(text) - len(marker) + 1, start), len(text))
+        at = next((place for place in places if marker.startswith(text[place:])), len(text))
+    earliest = max(at - MAX_SPACE_CHARS, start)
+    return earliest + len(text[earliest:at].rstrip()), end

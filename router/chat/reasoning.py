@@ -6,7 +6,7 @@ from typing import Literal
 
 import msgspec
 
-from router.chat.parts import split_before
+from router.chat.parts import MAX_SPACE_CHARS, find_marker
 
 
 class ReasoningFormat(msgspec.Struct, frozen=True):
@@ -44,7 +44,9 @@ class ReasoningParser:
         text, self._held, reasoning = self._held + text, "", ""
         if self._state == "before":
             opening, start = self._format.opening, text.lstrip()
-            if start.startswith(opening):
+            if len(text) - len(start) > MAX_SPACE_CHARS:
+                self._state = "after"
+            elif start.startswith(opening):
                 self._state, text = "opened", start.removeprefix(opening)
             elif opening.startswith(start) and not is_last:
                 self._held, text = text, ""
@@ -53,11 +55,12 @@ class ReasoningParser:
         if self._state == "opened" and (text := text.lstrip()):
             self._state = "within"
         if self._state == "within":
-            reasoning, rest, is_closed = split_before(text, self._format.closing, is_last)
-            if is_closed:
-                self._state, text = "closed", rest.partition(self._format.closing)[2]
+            cut, end = find_marker(text, 0, self._format.closing, is_last)
+            reasoning = text[:cut]
+            if end is None:
+                self._held, text = text[cut:], ""
             else:
-                self._held, text = rest, ""
+                self._state, text = "closed", text[end:]
         if self._state == "closed" and (text := text.lstrip("\n")):
             self._state = "after"
         return reasoning, text

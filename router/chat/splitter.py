@@ -1,18 +1,24 @@
 """Splits one choice's text into reasoning, content and tool calls, whether streamed or not."""
 
+import functools
+
 import msgspec
 
 from router.chat.parts import CallEnd, CallStart, Content, Part, Reasoning
 from router.chat.reasoning import ReasoningParser, Thinking
-from router.chat.tools.base import Tool, ToolFormat
+from router.chat.tools.base import OfferedTools, Tool, ToolFormat
 from router.chat.tools.cursor import ToolParser
 
 
-class ToolUse(msgspec.Struct, frozen=True):
+class ToolUse(msgspec.Struct, frozen=True, dict=True):
     format: ToolFormat
     tools: tuple[Tool, ...]  # The answer may call only these tools.
     is_required: bool
     several: bool
+
+    @functools.cached_property
+    def offered(self) -> OfferedTools:
+        return OfferedTools(self.tools)
 
 
 class ExpectedParts(msgspec.Struct, frozen=True):
@@ -31,7 +37,7 @@ class Splitter:
         use = expected.tool_use
         self._reasoning = ReasoningParser(expected.thinking) if expected.thinking else None
         self._calls = (
-            ToolParser(lambda cursor: use.format.parse(cursor, use.tools)) if use else None
+            ToolParser(lambda cursor: use.format.parse(cursor, use.offered)) if use else None
         )
         self._several = bool(use and use.several)
         self.has_whole_calls = False  # There is at least one call, and none is unfinished.

@@ -75,6 +75,7 @@ def deepseek(arguments):
     return f"{BEGIN}{CALL}f{SEP}{arguments}{CALL_END}{END}"
 
 
+HUGE_SUM = f"{{1: {10**310}+1j}}"
 CASES = [
     *(
         (
@@ -107,6 +108,7 @@ CASES = [
     ("glm47", glm("note", "12"), call("f", '{"note": "12"}')),
     ("glm47", glm("at", "{'x': None}"), call("f", '{"at": {"x": null}}')),
     ("glm47", glm("at", "{1, 2}"), call("f", '{"at": "{1, 2}"}')),
+    ("glm47", glm("at", HUGE_SUM), call("f", dumps({"at": HUGE_SUM}))),
     ("glm47", glm("day", '"2020-01-02"'), call("f", '{"day": "2020-01-02"}')),
     ("glm47", glm("new", "NaN"), call("f", '{"new": "NaN"}')),
     (
@@ -173,6 +175,25 @@ def test_a_string_is_released_as_it_comes(name, key):
     head = write(name, ("f", {key: "a@"})).partition("@")[0]
     assert splitter.add(head, False)[0] == CallStart("f")
     assert splitter.add("bc", False) == [Arguments("bc")]
+
+
+@pytest.mark.parametrize(
+    ("text", "is_read"),
+    [
+        (repr({"x": [{"old": 'it\'s, "a"\n' * 50, "all": True}] * 50}), True),
+        (repr({"x": [True] * 1000}), False),
+        (f"{{#'\n1: [{'1,' * 3000}]}}", False),
+    ],
+    ids=["long strings", "many values", "values behind a comment"],
+)
+def test_a_python_literal_is_read_unless_it_has_thousands_of_values(text, is_read):
+    value = json.loads(split(expected("glm47"), [glm("at", text)])[1].text)["at"]
+    assert (repr(value) if is_read else value) == text
+
+
+def test_a_nullable_parameter_may_be_null():
+    tools = (Tool("f", {"properties": {"a": {"type": "string", "nullable": True}}}, True),)
+    assert split(expected("glm47", tools), [glm("a", "null")]) == call("f", '{"a": null}')
 
 
 class Judge:

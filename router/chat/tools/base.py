@@ -7,8 +7,12 @@ from typing import Any
 import msgspec
 
 from router.chat.tools.cursor import Cursor, Step
+from router.chat.tools.parameters import Budget, Parameters
+from router.chat.tools.unquoted import ValueType
 from router.errors import ApiError
 from router.structured.lark import Lark
+
+_MAX_LOOKUP_ITEMS = 1_000_000  # This is thousands of parameters, and some tens of milliseconds.
 
 
 class Tool(msgspec.Struct, frozen=True):
@@ -29,6 +33,31 @@ class Tool(msgspec.Struct, frozen=True):
         return cls(name, schema, bool(strict), description or "")
 
 
+class OfferedTools:
+    """What parsers look up in a request's tools. All of its choices share one instance.
+
+    The lookups run on the event loop. So a schema is read only when a call needs it, and once.
+    """
+
+    def __init__(self, tools: Sequence[Tool]) -> None:
+        self._schemas = {tool.name: tool.parameters for tool in tools}
+        self.names = self._schemas.keys()
+        self._budget = Budget(_MAX_LOOKUP_ITEMS)
+        self._parameters: dict[str | None, Parameters] = {}
+        self._types: dict[tuple[Parameters, str | None], ValueType] = {}
+
+    def type_of(self, name: str, key: str) -> ValueType:
+        """A model may invent names and keys without end, so the unknown ones share an entry."""
+        known = name if name in self._schemas else None
+        if not (parameters := self._parameters.get(known)):
+            parameters = Parameters(self._schemas.get(name, {}), self._budget)
+            self._parameters[known] = parameters
+        entry = parameters, key if parameters.lists(key) else None
+        if entry not in self._types:
+            self._types[entry] = ValueType(parameters.branches(parameters.schema_of(key)))
+        return self._types[entry]
+
+
 class ToolFormat(ABC):
     # Markers that are special tokens are kept in the text, for the parser to find.
     markers: tuple[str, ...]
@@ -46,7 +75,7 @@ class ToolFormat(ABC):
         return False
 
     @abstractmethod
-    def parse(self, cursor: Cursor, tools: Sequence[Tool]) -> Step[None]:
+    def parse(self, cursor: Cursor, offered: OfferedTools) -> Step[None]:
         """Reads one whole answer, and adds its parts to the cursor."""
 
     @abstractmethod

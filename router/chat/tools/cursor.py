@@ -1,7 +1,8 @@
 """The one mechanism of every tool parser: it reads an answer as if all of it were there.
 
 A format's syntax is a generator over a Cursor. Each step yields until enough text has come to
-decide it, so what is read cannot depend on where the text was cut.
+decide it, so what is read cannot depend on where the text was cut. No step waits on more than
+a bounded amount of text, so a token's cost does not grow with the answer.
 """
 
 import functools
@@ -9,12 +10,12 @@ import re
 from collections.abc import Callable, Collection, Generator
 from typing import TypeVar
 
-from router.chat.parts import Arguments, Content, Part, split_before
+from router.chat.parts import MAX_SPACE_CHARS, Arguments, Content, Part, find_marker
 
 _T = TypeVar("_T")
 Step = Generator[None, None, _T]
 
-_SPACE = re.compile(r"\s*")
+_SPACE = re.compile(rf"\s{{0,{MAX_SPACE_CHARS}}}")
 _NAME = re.compile(r"[^<>\n]{0,1024}")
 _LIKELY_NAME = re.compile(r"[\w.:/-]+")
 
@@ -24,12 +25,14 @@ class Cursor:
         self.parts: list[Part] = []
         self._text, self._at = "", 0
         self._held_from: int | None = None
+        self._held: list[str] = []  # This is the held text that came before `_text`.
         self._is_last = False
 
     def extend(self, text: str, is_last: bool) -> None:
-        if self._held_from is None:
-            self._text, self._at = self._text[self._at :], 0
-        self._text += text
+        if self._held_from is not None:
+            self._held.append(self._text[self._held_from : self._at])
+            self._held_from = 0
+        self._text, self._at = self._text[self._at :] + text, 0
         self._is_last = is_last
 
     def hold(self) -> None:
@@ -37,7 +40,8 @@ class Cursor:
         self._held_from = self._at
 
     def release(self) -> str:
-        text, self._held_from = self._text[self._held_from : self._at], None
+        text = "".join([*self._held, self._text[self._held_from : self._at]])
+        self._held, self._held_from = [], None
         return text
 
     def attempt(self, step: Step[str]) -> Step[str]:
@@ -65,11 +69,11 @@ class Cursor:
         or nothing at the answer's end.
         """
         while True:
-            before, rest, is_found = split_before(self._text[self._at :], marker, self._is_last)
-            if before:
-                self.parts.append(Content(self._advance(len(before))))
-            if is_found:
-                return self._advance(rest.index(marker) + len(marker))
+            cut, end = find_marker(self._text, self._at, marker, self._is_last)
+            if cut > self._at:
+                self.parts.append(Content(self._advance(cut - self._at)))
+            if end is not None:
+                return self._advance(end - cut)
             if self._is_last:
                 return ""
             yield
@@ -115,7 +119,10 @@ class Cursor:
 
     def put_back(self, text: str) -> None:
         """The text must be what the last step returned."""
-        self._at -= len(text)
+        if len(text) <= self._at:
+            self._at -= len(text)
+        else:
+            self._text, self._at = text + self._text[self._at :], 0
 
     def skip_unfinished(self, marker: str) -> None:
         """Drops the beginning of the marker, if the answer was cut off within it."""
@@ -131,7 +138,10 @@ class Cursor:
         return name if name in offered or _LIKELY_NAME.fullmatch(name) else ""
 
     def match(self, pattern: re.Pattern[str]) -> Step[str]:
-        """Reads a run of the characters that the pattern allows. The run may be empty."""
+        """Reads a run of the characters that the pattern allows. The run may be empty.
+
+        The pattern must limit the run's length, since the run is read again for each token.
+        """
         while True:
             match = pattern.match(self._text, self._at)
             assert match

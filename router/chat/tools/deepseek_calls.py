@@ -5,12 +5,10 @@ import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-import msgspec
-
 from router.chat.parts import Arguments, CallEnd, CallStart
-from router.chat.tools.base import Tool, ToolFormat
+from router.chat.tools.base import OfferedTools, Tool, ToolFormat
 from router.chat.tools.cursor import Cursor, Step
-from router.chat.tools.json_scanner import read_nested
+from router.chat.tools.json_scanner import is_json, read_nested
 from router.structured.lark import Lark, literal
 
 
@@ -50,9 +48,8 @@ class DeepSeekCalls(ToolFormat):
         # V3's first template writes calls only where content is None, which transformers drops.
         return all(piece.strip() in template for piece in (*self.markers, *self.before_arguments))
 
-    def parse(self, cursor: Cursor, tools: Sequence[Tool]) -> Step[None]:
-        names = {tool.name for tool in tools}
-        return cursor.content_and_calls(_OPENING, lambda: self._read(names, cursor))
+    def parse(self, cursor: Cursor, offered: OfferedTools) -> Step[None]:
+        return cursor.content_and_calls(_OPENING, lambda: self._read(offered.names, cursor))
 
     def grammar(self, lark: Lark, tools: Sequence[Tool], several: bool, after_text: bool) -> str:
         call = lark.rule(
@@ -110,8 +107,4 @@ def _read_arguments(cursor: Cursor) -> Step[bool]:
     # A backtick begins the fence that closes the arguments.
     if not (yield from read_nested(cursor, send, send_escaped, "{", "}", breaks="<`")):
         return False
-    try:
-        msgspec.json.decode("".join(pieces), type=msgspec.Raw)
-    except (msgspec.DecodeError, RecursionError):
-        return False
-    return True
+    return is_json("".join(pieces))

@@ -7,15 +7,16 @@ from dataclasses import dataclass
 
 import msgspec
 
-from router.chat.parts import Arguments, CallEnd, CallStart, Content
-from router.chat.tools.base import Tool, ToolFormat
+from router.chat.parts import MAX_SPACE_CHARS, Arguments, CallEnd, CallStart, Content
+from router.chat.tools.base import OfferedTools, Tool, ToolFormat
 from router.chat.tools.cursor import Cursor, Step
 from router.chat.tools.json_scanner import read_nested, until_unquoted
 from router.structured.lark import Lark, literal
 
 _ARGUMENT_KEYS = ("arguments", "parameters")  # Models mix them up.
 _CALL_KEYS = ("name", "type", *_ARGUMENT_KEYS)
-_BETWEEN_CALLS = re.compile(r"[ \t\r\n};,]*")  # Models often write one brace too many.
+# Models often write one brace too many.
+_BETWEEN_CALLS = re.compile(rf"[ \t\r\n}};,]{{0,{MAX_SPACE_CHARS}}}")
 
 
 @dataclass(frozen=True)
@@ -37,9 +38,9 @@ class JsonCalls(ToolFormat):
         call = "".join([*self._head(name), arguments, "}"])
         return f"{self.opening}\n{call}\n{self.closing}" if self.closing else call
 
-    def parse(self, cursor: Cursor, tools: Sequence[Tool]) -> Step[None]:
+    def parse(self, cursor: Cursor, offered: OfferedTools) -> Step[None]:
         """What turns out not to be a call is content, to the last character."""
-        names = {tool.name for tool in tools}
+        names = offered.names
         if not self.closing:
             space = yield from cursor.skip_space()
             if (yield from cursor.peek("{")):
@@ -166,5 +167,6 @@ class _CallObject:
             self._is_call = True
             self._cursor.release()
             self._cursor.parts.append(CallStart(self._name))
-        self._cursor.parts += map(Arguments, self._unsent)
-        self._unsent.clear()
+        if self._unsent:
+            self._cursor.parts.append(Arguments("".join(self._unsent)))
+            self._unsent.clear()

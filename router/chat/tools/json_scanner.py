@@ -2,9 +2,20 @@
 
 from collections.abc import Callable, Iterable
 
+import msgspec
+
 from router.chat.tools.cursor import Cursor, Step
 
 Sink = Callable[[str], object]
+
+
+def is_json(text: str) -> bool:
+    """No value is built, so even a long text takes little time."""
+    try:
+        msgspec.json.decode(text, type=msgspec.Raw)
+    except (msgspec.DecodeError, RecursionError):
+        return False
+    return True
 
 
 def until_unquoted(

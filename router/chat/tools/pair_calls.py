@@ -1,18 +1,16 @@
 """Tool calls whose arguments are written as pairs of a key and an unquoted value."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
-
-import msgspec
+from collections.abc import Collection, Iterable, Sequence
 
 from router.chat.parts import Arguments, CallEnd, CallStart
-from router.chat.tools.base import Tool, ToolFormat
+from router.chat.tools.base import OfferedTools, Tool, ToolFormat
 from router.chat.tools.cursor import Cursor, Step
 from router.chat.tools.pair_grammar import PairGrammar
 from router.chat.tools.pair_syntax import PairSyntax
-from router.chat.tools.parameters import Parameters
 from router.chat.tools.unquoted import UnquotedValue, spell
+from router.client_json import parse_object
+from router.errors import ApiError
 from router.structured.lark import Lark, literal
 
 
@@ -29,9 +27,8 @@ class PairCalls(ToolFormat):
     def write_all(self, calls: Sequence[tuple[str, str]]) -> str:
         return self._syntax.line_end.join(self._write(*call) for call in calls)
 
-    def parse(self, cursor: Cursor, tools: Sequence[Tool]) -> Step[None]:
-        schemas = {tool.name: tool.parameters for tool in tools}
-        return cursor.content_and_calls(self._syntax.opening, lambda: self._read(schemas, cursor))
+    def parse(self, cursor: Cursor, offered: OfferedTools) -> Step[None]:
+        return cursor.content_and_calls(self._syntax.opening, lambda: self._read(offered, cursor))
 
     def grammar(self, lark: Lark, tools: Sequence[Tool], several: bool, after_text: bool) -> str:
         s = self._syntax
@@ -49,8 +46,8 @@ class PairCalls(ToolFormat):
     def _write(self, name: str, arguments: str) -> str:
         s = self._syntax
         try:
-            values = msgspec.json.decode(arguments, type=dict[str, Any])
-        except (msgspec.DecodeError, RecursionError):  # A model once wrote these arguments badly.
+            values = parse_object(arguments.encode())
+        except ApiError:  # A model once wrote these arguments badly.
             values = {"arguments": arguments}
         pieces = [s.opening, *s.before_name, name, *s.after_name]
         for key, value in values.items():
@@ -58,15 +55,14 @@ class PairCalls(ToolFormat):
             pieces += [spell(value, s.is_python), s.padding, s.value_closing, s.line_end]
         return "".join([*pieces, *s.closing])
 
-    def _read(self, schemas: Mapping[str, dict[str, Any]], cursor: Cursor) -> Step[bool]:
+    def _read(self, offered: OfferedTools, cursor: Cursor) -> Step[bool]:
         s = self._syntax
-        if not (name := (yield from cursor.attempt(self._read_head(schemas, cursor)))):
+        if not (name := (yield from cursor.attempt(self._read_head(offered.names, cursor)))):
             return False
         cursor.parts += [CallStart(name), Arguments("{")]
-        parameters, comma = Parameters(schemas.get(name, {})), ""
-        closing = _visible(s.closing)
+        closing, comma = _visible(s.closing), ""
         while (marker := (yield from cursor.until(s.key_opening, *closing))) == s.key_opening:
-            if not (yield from self._read_pair(parameters, comma, cursor)):
+            if not (yield from self._read_pair(offered, name, comma, cursor)):
                 return True
             comma = ", "
         if marker:
@@ -74,25 +70,27 @@ class PairCalls(ToolFormat):
             yield from cursor.expect(*closing[closing.index(marker) + 1 :])
         return True
 
-    def _read_head(self, schemas: Mapping[str, Any], cursor: Cursor) -> Step[str]:
+    def _read_head(self, names: Collection[str], cursor: Cursor) -> Step[str]:
         s = self._syntax
         if not (yield from cursor.expect(*_visible(s.before_name))):
             return ""
         yield from cursor.skip_space()
-        name = yield from cursor.name(schemas)
+        name = yield from cursor.name(names)
         if not (name and (yield from cursor.expect(*_visible(s.after_name)))):
             return ""
         yield from cursor.skip_space()
         return name if (yield from cursor.peek(s.key_opening, *_visible(s.closing))) else ""
 
-    def _read_pair(self, parameters: Parameters, comma: str, cursor: Cursor) -> Step[bool]:
+    def _read_pair(
+        self, offered: OfferedTools, name: str, comma: str, cursor: Cursor
+    ) -> Step[bool]:
         """Returns whether the answer has the whole pair."""
         s = self._syntax
         pieces: list[str] = []
         if not (yield from cursor.until(s.key_closing, sink=pieces.append)):
             return False
         key = "".join(pieces).strip()
-        value = UnquotedValue(parameters.branches(parameters.schema_of(key)), s.is_python)
+        value = UnquotedValue(offered.type_of(name, key), s.is_python)
 
         def send(text: str) -> None:
             if text:

@@ -1,6 +1,5 @@
 """From a tool's schema to the grammar of its keys and unquoted values."""
 
-import json
 import re
 from typing import Any
 
@@ -9,6 +8,7 @@ from router.chat.tools.pair_syntax import PairSyntax
 from router.chat.tools.parameters import (
     TYPES,
     UNRESOLVED,
+    Budget,
     Parameters,
     Schema,
     listed_values,
@@ -28,6 +28,7 @@ _ANY = r"/(?s:.*)/"
 # Each parameter carries its own copy of what it refers to, so a small schema can ask for gigabytes.
 _MAX_CHARS = 2 << 20
 _LEAST_CHARS_PER_PAIR = 256
+_MAX_LOOKUP_ITEMS = 4_000_000
 
 
 class PairGrammar:
@@ -35,11 +36,11 @@ class PairGrammar:
 
     def __init__(self, lark: Lark, syntax: PairSyntax) -> None:
         self._lark, self._syntax = lark, syntax
-        self._chars_left = _MAX_CHARS
+        self._chars, self._lookups = Budget(_MAX_CHARS), Budget(_MAX_LOOKUP_ITEMS)
 
     def of(self, tool: Tool) -> str:
         """Returns an expression for the tool's pairs, in the schema's order."""
-        parameters = Parameters(tool.parameters)
+        parameters = Parameters(tool.parameters, self._lookups)
         objects = (self._object(tool, parameters, each) for each in parameters.objects)
         return self._lark.rule(" | ".join(objects))
 
@@ -51,6 +52,7 @@ class PairGrammar:
         others = schema.get("additionalProperties", "properties" not in schema)
         listed = properties(schema)
         listed = listed | {key: others or {} for key in required if key not in listed}
+        self._spend(sum(map(len, listed)))
         pairs = [
             self._pair(literal(key), self._value(tool, parameters, value))
             + ("" if key in required else "?")
@@ -73,7 +75,7 @@ class PairGrammar:
         """Returns an expression for a value and the marker that closes it."""
         branches = parameters.branches(schema)
         if not any(each["type"] in ("string", *_WORDS) for each in branches):
-            return self._json(tool, parameters.standalone(schema))
+            return self._json(tool, parameters.standalone(schema, self._spend))
         texts: list[str] = []
         options: list[str] = []
         # Any text is some value then, and JSON beside it would bind nothing.
@@ -89,7 +91,7 @@ class PairGrammar:
             elif kind == "string" and not (tool.is_strict and is_quoted(branch)):
                 texts.append(self._string(tool, branch, [] if is_free else branches))
             elif not is_free or kind == "string":
-                options.append(self._json(tool, parameters.standalone(branch)))
+                options.append(self._json(tool, parameters.standalone(branch, self._spend)))
             self._spend(len(str(values)))
         return " | ".join([*options, self._unquoted(texts)] if texts else options)
 
@@ -98,7 +100,6 @@ class PairGrammar:
 
     def _json(self, tool: Tool, schema: Schema) -> str:
         s = self._syntax
-        self._spend(len(json.dumps(schema)))
         value = self._lark.json(schema, not tool.is_strict)
         return f"{value} {self._lark.markers(s.padding, s.value_closing)}"
 
@@ -126,8 +127,7 @@ class PairGrammar:
         return lark.lexeme(f"{text} {literal(s.padding + s.value_closing)}")
 
     def _spend(self, chars: int) -> None:
-        self._chars_left -= chars
-        if self._chars_left < 0:
+        if not self._chars.spend(chars):
             raise ApiError(400, "`tools` is too large to be enforced.", "tools")
 
 
