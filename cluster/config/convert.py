@@ -15,7 +15,7 @@ from cluster.config import values
 from cluster.config.hints import explain_unknown
 from cluster.config.schema import FORMATS, ClusterConfig
 from cluster.config.values import BadValue
-from cluster.config.yaml_reader import Text, duplicate_key, normal_key, parse
+from cluster.config.yaml_reader import MAX_VALUES, Text, duplicate_key, normal_key, parse
 from engine.errors import ConfigError
 
 
@@ -53,6 +53,8 @@ def _read(hint: Any, value: Any, path: str, where: str) -> Any:
         if isinstance(value, str) and re.fullmatch(r"[\d\s,-]+", value):
             value = value.split(",")
         items = value if isinstance(value, list) else [value]
+        if len(items) > MAX_VALUES:
+            raise ConfigError(f"{where}: {path}: the limit is {MAX_VALUES:,} values")
         return tuple(_scalar(get_args(kind)[0], item, path, where) for item in items)
     return _scalar(hint, value, path, where)
 

@@ -17,6 +17,8 @@ from engine.errors import ConfigError
 API_KEY_VARIABLE = "KVBATON_API_KEY"
 # The keys below these are the user's own, so they keep their spelling.
 _FREE_FORM = ("hf_overrides", "env", "resources")
+_MAX_OVERRIDES = 1000
+_MAX_OVERRIDE_DEPTH = 16
 
 
 def load_config(target: str, overrides: Sequence[str] = ()) -> ClusterConfig:
@@ -31,6 +33,8 @@ def load_config(target: str, overrides: Sequence[str] = ()) -> ClusterConfig:
             f"{target}: a cluster file holds `key: value` lines, such as `model: NAME`"
         )
     root = root or {}
+    if len(overrides) > _MAX_OVERRIDES:
+        raise ConfigError(f"--set: the limit is {_MAX_OVERRIDES:,} overrides. Use a cluster file")
     overridden = {_override(root, override) for override in overrides}
     _check_version(root)
     fields = read_section(ClusterConfig, root)
@@ -88,6 +92,8 @@ def _override(root: dict[Text, Any], override: str) -> str:
         raise ConfigError(
             f"--set {override}: expected KEY=VALUE, such as `--set decode.replicas=2`"
         )
+    if len(keys) > _MAX_OVERRIDE_DEPTH:
+        raise ConfigError(f"{where[:80]}: the limit is {_MAX_OVERRIDE_DEPTH} levels of keys")
     section, is_free_form = root, False
     for depth, key in enumerate(keys, 1):
         if not is_free_form:

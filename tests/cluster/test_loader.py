@@ -222,3 +222,40 @@ def test_what_is_not_a_cluster_file_or_an_override(load, content, overrides, mes
 def test_a_missing_file_is_not_taken_for_a_models_name(tmp_path):
     with pytest.raises(ConfigError, match=r"nope\.yaml: No such file"):
         load_config(str(tmp_path / "nope.yaml"))
+
+
+def aliased(value, levels):
+    """Each level names the one before it ten times."""
+    lists = (f"  a{n + 1}: &a{n + 1} [{f'*a{n},' * 10}]\n" for n in range(levels))
+    return f"hf_overrides:\n  a0: &a0 {value}\n{''.join(lists)}"
+
+
+SIZES = "decode.cudagraph_capture_sizes"
+TOO_LARGE = "the limit is 10,000 values"
+OVERSIZED = {
+    # The list is never closed, so reading on to its end would give another error.
+    "a long list": (f"served_model_name: [{'a,' * 200_000}", [], TOO_LARGE),
+    "many documents": ("---\n" * 100_000, [], TOO_LARGE),
+    "aliases of lists": (aliased("x", 9), [], TOO_LARGE),
+    "aliases of a long value": (aliased("x" * 20_000, 3), [], TOO_LARGE),
+    "aliases of a long key": (aliased(f"{{? {'x' * 20_000}}}", 3), [], TOO_LARGE),
+    "many wide tabs": ("decode:\n" + " " * 16 + "replicas: 1\n" + "\t" * 99_000, [], TOO_LARGE),
+    "deep lists": ("hf_overrides:\n" + "- " * 2000, [], "nested too deeply"),
+    "a list in one text": ("", [f"{SIZES}={'1,' * 20_000}1"], TOO_LARGE),
+    "a deep override": ("", [f"hf_overrides{'.a' * 5000}=1"], "the limit is 16 levels"),
+    "many overrides": ("", [f"key{n}=1" for n in range(1001)], "the limit is 1,000 overrides"),
+    "many replicas": ("decode: {replicas: 1000000000}", [], "from 1 to 512"),
+    "a huge graph": ("", [f"{SIZES}=1000000000"], "from 1 to 4096"),
+}
+
+
+@pytest.mark.parametrize(("content", "overrides", "message"), OVERSIZED.values(), ids=OVERSIZED)
+def test_what_would_take_long_to_read_is_refused_with_its_limit(load, content, overrides, message):
+    with pytest.raises(ConfigError, match=message):
+        load(f"model: a/b\n{content}", *overrides)
+
+
+def test_a_long_blank_line_and_every_capture_size_are_within_the_limits(load):
+    sizes = list(range(1, 4097))
+    config = load(f"model: a/b\n{' ' * 100_000}\ndecode: {{cudagraph_capture_sizes: {sizes}}}")
+    assert list(config.decode.cudagraph_capture_sizes) == sizes
