@@ -16,6 +16,8 @@ const svg = (tag, attributes = {}, ...children) =>
   fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 const span = (classes, text) => html("span", { class: classes }, text);
 const swatch = (color, text) => html("span", { class: color }, html("i"), text);
+// Messages mark commands with backticks, as they do in a terminal.
+const withCode = (text) => text.split(/`([^`]+)`/).map((part, index) => (index % 2 ? html("code", {}, part) : part));
 
 const percent = (share) => `${Math.round(100 * share)}%`;
 const clock = (at) => new Date(1000 * at).toLocaleTimeString([], { hourCycle: "h23" });

@@ -37,18 +37,23 @@ function drawFlow(data, latest) {
 
   const origin = byId("links").getBoundingClientRect();
   const paths = [], labels = [];
+  // On a narrow screen the flow runs downwards. In `connect`, x runs with the flow and y across it.
+  const isDownwards = getComputedStyle(byId("flow")).flexDirection === "column";
+  const [start, end, side, breadth] = isDownwards ? ["top", "bottom", "left", "width"] : ["left", "right", "top", "height"];
+  const onScreen = (x, y) => (isDownwards ? [y, x] : [x, y]);
   // A label sits at `along` of the way, so that those of crossing links do not meet.
   function connect(from, to, classes, width, label, along) {
     const [a, b] = [from.getBoundingClientRect(), to.getBoundingClientRect()];
-    const [x1, y1] = [a.right - origin.left, a.top + a.height / 2 - origin.top];
-    const [x2, y2] = [b.left - origin.left, b.top + b.height / 2 - origin.top];
+    const [x1, y1] = [a[end] - origin[start], a[side] + a[breadth] / 2 - origin[side]];
+    const [x2, y2] = [b[start] - origin[start], b[side] + b[breadth] / 2 - origin[side]];
     const middle = (x1 + x2) / 2, t = along, u = 1 - t;
-    const d = `M${x1} ${y1}C${middle} ${y1} ${middle} ${y2} ${x2} ${y2}`;
+    const d = `M${onScreen(x1, y1)}C${onScreen(middle, y1)} ${onScreen(middle, y2)} ${onScreen(x2, y2)}`;
     paths.push(svg("path", { d, class: classes, style: { strokeWidth: width } }));
     if (!label) return;
     const x = u ** 3 * x1 + 3 * u * t * middle + t ** 3 * x2;
     const y = y1 + (y2 - y1) * (3 * u * t * t + t ** 3);
-    labels.push(svg("text", { x, y: y + 4, "data-link": `${from.dataset.name} ${to.dataset.name}` }, label));
+    const [left, top] = onScreen(x, y);
+    labels.push(svg("text", { x: left, y: top + 4, "data-link": `${from.dataset.name} ${to.dataset.name}` }, label));
   }
 
   for (const worker of prefills.length ? prefills : decodes) {
@@ -71,7 +76,7 @@ function drawFlow(data, latest) {
         isBroken ? "broken" : rate ? "busy transfer" : "",
         rate && !isBroken ? 1.5 + (2.5 * rate) / rates[0] : 1.5,
         isLabelled && (isBroken ? "down" : rate ? byteRate(rate) : "idle"),
-        decodes.length === 1 ? 0.42 : index % 2 ? 0.72 : 0.28,
+        decodes.length === 1 ? 0.42 : 0.5 + (index % 2 ? 1 : -1) * (isDownwards ? 0.1 : 0.22),
       );
     }
   }

@@ -1,11 +1,14 @@
 // Asks the router once a second, and draws the header and the tiles.
 
 const HISTORY_S = 900;
-let data = null, samples = [], isPaused = false;
+let data = null, samples = [], isPaused = false, shownBanner = "";
 
-function setHealth(text, color, banner) {
+function setHealth(text, color, banner = "") {
   Object.assign(byId("health"), { textContent: text, className: `pill ${color}` });
-  Object.assign(byId("banner"), { textContent: banner ?? "", hidden: !banner });
+  // A redraw would clear the selection of someone who is copying its command.
+  if (banner !== shownBanner) byId("banner").replaceChildren(...withCode(banner));
+  shownBanner = banner;
+  byId("banner").hidden = !banner;
   document.title = [data?.name, text, "kvbaton"].filter(Boolean).join(" · ");
 }
 

@@ -25,7 +25,7 @@ function chooseRequest(id) {
 }
 
 function drawTimeline(requests, now, isAligned) {
-  if (!requests.length) return byId("timeline").replaceChildren(span("dim", "No request yet. Try `cluster chat`."));
+  if (!requests.length) return byId("timeline").replaceChildren(html("span", { class: "dim" }, ...withCode("No request yet. Try `cluster chat`.")));
   const arrival = (request) => request.stages[0][1];
   // The axis fits the rows in view, so that an old or a long request does not squeeze them.
   const top = Math.min(Math.floor(byId("timeline").scrollTop / ROW_PX), requests.length - 1);

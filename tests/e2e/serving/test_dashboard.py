@@ -52,7 +52,7 @@ def test_it_follows_live_traffic_and_shows_no_users_text(cluster, page):
     expect(page.locator("[data-tile='Gap between tokens, p50'] b")).to_contain_text(" ms")
     page.get_by_role("button", name="Pause").click()
     row.get_by_role("button").click()
-    expect(page.locator("code")).to_have_text(f"cluster logs --request {request_id}")
+    expect(page.locator("#selected code")).to_have_text(f"cluster logs --request {request_id}")
     assert "onerror" not in cluster.http.get("/dashboard/data").text
 
 
@@ -72,6 +72,12 @@ def test_it_shows_trouble_and_takes_every_name_as_text(cluster, page):
     for place in ("#name", "#about", "#banner", "#notices", ".card.down"):
         expect(page.locator(place)).to_contain_text(MARKUP)
     assert (page.locator("img").count(), page.locator(".card").count()) == (0, 43)
+    expect(page.locator("#banner code")).to_have_text("cluster status")
+    assert "`" not in page.locator("body").inner_text()
+
+    page.set_viewport_size({"width": 390, "height": 800})
+    rights = "all => all.map(each => each.getBoundingClientRect().right)"
+    assert max(page.locator(".card, .panel, #banner").evaluate_all(rights)) <= 390
 
     page.route("**/dashboard/data*", lambda route: route.abort())
     expect(page.locator("#health")).to_have_text("unreachable")
