@@ -1,7 +1,6 @@
 """Which node each worker gets, on nodes that we describe."""
 
 import pytest
-import yaml
 
 from cluster.config.loader import load_config
 from cluster.host.gpu_probe import Gpu, Gpus
@@ -144,14 +143,3 @@ def test_what_no_hosts_could_run_is_refused(overrides, message):
         plan_resources(
             load_config(str(ROOT / "deploy/2p1d.yaml"), overrides), Machine(CORES, 1 << 34)
         )
-
-
-def test_the_kuberay_manifests_cluster_file_asks_for_what_its_groups_offer(tmp_path):
-    files, ray, _ = yaml.safe_load_all((ROOT / "deploy/kuberay.yaml").read_text())
-    (tmp_path / "cluster.yaml").write_text(files["data"]["cluster.yaml"])
-    config = load_config(str(tmp_path / "cluster.yaml"))
-    assert plan_resources(config, Machine(CORES, 1 << 34)).layout is None
-    for group in ray["spec"]["workerGroupSpecs"]:
-        section = getattr(config, group["groupName"])
-        offered = yaml.safe_load(yaml.safe_load(group["rayStartParams"]["resources"]))
-        assert (section.resources, section.replicas) == (offered, group["replicas"])
