@@ -5,6 +5,7 @@ that has room, and leaves an actor waiting for ever if none has. So the plan pla
 first, largest share first, and the supervisor starts the actors in the same order.
 """
 
+import itertools
 from collections.abc import Mapping, Sequence
 
 import msgspec
@@ -91,10 +92,12 @@ def _place(shares: Sequence[int], gpus: int) -> list[int] | None:
 
 def _largest_share(workers: int, others: list[int], gpus: int) -> int:
     """Returns the largest share that `workers` can each have beside the equal `others`, or 0."""
-    remainders = {_WHOLE - sum(others[:beside]) for beside in range(len(others) + 1)}
+    remainders = {_WHOLE - taken for taken in itertools.accumulate(others, initial=0)}
+    most = (gpus * _WHOLE - sum(others)) // workers
     shares = {
         left // sharers for left in remainders if left > 0 for sharers in range(1, workers + 1)
     }
+    shares = {share for share in shares if share <= most}
     fitting = (s for s in sorted(shares, reverse=True) if _place([s] * workers + others, gpus))
     return next(fitting, 0)
 

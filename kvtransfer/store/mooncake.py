@@ -1,6 +1,5 @@
 """Connects to the Mooncake store. Only the KV store's own processes do so, once each."""
 
-import importlib
 import logging
 import os
 import socket
@@ -10,6 +9,7 @@ import msgspec
 import psutil
 
 from engine.protocol.address import Address
+from kvtransfer.transports.mooncake_setup import import_mooncake
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ def open_store(settings: StoreSettings) -> Any:
     os.environ["MC_FORCE_TCP"] = os.environ["MC_TCP_ENABLE_CONNECTION_POOL"] = "1"
     if own.is_ipv6:
         os.environ["MC_USE_IPV6"] = "1"
-    store = importlib.import_module("mooncake.store").MooncakeDistributedStore()
+    store = import_mooncake("mooncake.store").MooncakeDistributedStore()
     # Peers ask each other for their metadata, so there is no server for it.
     arguments = str(own), "P2PHANDSHAKE", settings.size_bytes, 0, "tcp", "", str(settings.master)
     if code := store.setup(*arguments):

@@ -1,9 +1,11 @@
 """What Mooncake needs from the machine and from the port plan, and starting its engine."""
 
-import importlib
+import ctypes
+import importlib.util
 import os
 from importlib import metadata
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from engine.config import TransportSettings
@@ -21,24 +23,36 @@ GPU_DIRECT_FIX = (
     "For RDMA to a GPU, run `modprobe nvidia-peermem`, or set WITH_NVIDIA_PEERMEM=0 to use DMA-BUF."
     " Or write `protocol: tcp`"
 )
+_CUDA_EXTRAS = "the extra for torch's CUDA (`mooncake-cuda13` for 13, `mooncake` for 12)"
+
+
+def import_mooncake(name: str) -> ModuleType:
+    """Mooncake's CUDA builds do not look for the CUDA runtime where pip installs it for torch."""
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        nvidia = importlib.util.find_spec("nvidia")
+        for folder in (nvidia and nvidia.submodule_search_locations) or ():
+            for runtime in Path(folder).glob("*/lib/libcudart.so.*"):
+                if runtime.name in str(error):
+                    ctypes.CDLL(str(runtime))
+                    return importlib.import_module(name)
+        raise
 
 
 def missing_reason() -> str | None:
     """Says why Mooncake cannot be loaded and how to fix that, or returns None."""
     try:
-        importlib.import_module("mooncake.engine")
+        import_mooncake("mooncake.engine")
     except ImportError as error:
-        if "libibverbs" in str(error):
-            fix = "Install libibverbs (on Debian and Ubuntu: apt-get install libibverbs1)"
+        if any(name in str(error) for name in ("libibverbs", "libmlx5", "libcurl", "libnuma")):
+            fix = "On Debian or Ubuntu, run: apt-get install ibverbs-providers libcurl4 libnuma1"
         elif "libcudart" in str(error):
-            fix = (
-                "Its wheel must match the CUDA runtime: mooncake-transfer-engine for CUDA 12, and"
-                " mooncake-transfer-engine-cuda13 for 13. For TCP, the `mooncake-cpu` extra will do"
-            )
+            fix = f"Replace it with {_CUDA_EXTRAS}. For TCP, the `mooncake-cpu` extra will do"
         elif "libcuda" in str(error):
-            fix = "Without CUDA, replace kvbaton's `mooncake` extra with `mooncake-cpu`"
+            fix = "Without an NVIDIA driver, replace it with kvbaton's `mooncake-cpu` extra"
         else:
-            fix = "On Linux, install kvbaton's `mooncake-cpu` extra (with CUDA: `mooncake`)"
+            fix = f"On Linux, install the `mooncake-cpu` extra, or with a GPU {_CUDA_EXTRAS}"
         return f"Mooncake does not load ({error}). {fix}"
     return None
 
@@ -48,7 +62,7 @@ def gpu_missing_reason() -> str | None:
     if any(metadata.distributions(name="mooncake-transfer-engine-non-cuda")):
         return (
             "this Mooncake is built without CUDA, and cannot reach a GPU over RDMA. Uninstall"
-            " mooncake-transfer-engine-non-cuda, and install kvbaton's `mooncake` extra"
+            f" mooncake-transfer-engine-non-cuda, and install {_CUDA_EXTRAS}"
         )
     return None
 

@@ -20,8 +20,9 @@ from engine.models.spec import (
 
 _MAX_LAYERS = 1024  # Planning and transformers' config both take time for each layer.
 
-Size = Annotated[int, msgspec.Meta(ge=1)]
-Count = Annotated[int, msgspec.Meta(ge=0)]
+# The upper bounds are far above any real model's. They keep planning quick and its sums finite.
+Size = Annotated[int, msgspec.Meta(ge=1, le=1 << 32)]
+Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 32)]
 Positive = Annotated[float, msgspec.Meta(gt=0, le=1e30)]
 
 
