@@ -1,5 +1,7 @@
 """The `cluster` command. Exit status: 0 done, 2 a bad file or usage, 1 anything else."""
 
+import errno
+import importlib.metadata
 import json
 import sys
 from pathlib import Path
@@ -10,11 +12,18 @@ import typer
 
 from cluster.cli import bench, display
 from cluster.cli import plan as sizing_cli
-from cluster.cli.arguments import Name, Overrides, Target
+from cluster.cli.arguments import Commands, Name, Overrides, Target
 from cluster.cli.doctor import run_doctor
 from cluster.cli.join import run_join
 from cluster.cli.logs import show_logs, show_request
-from cluster.cli.lookup import choose_folder, not_running, running_cluster
+from cluster.cli.lookup import (
+    choose_folder,
+    current_state,
+    latest_folder,
+    leftovers,
+    not_running,
+    running_cluster,
+)
 from cluster.cli.plan_display import show_plan, show_resources
 from cluster.cli.up import run_up
 from cluster.config.loader import load_config
@@ -23,16 +32,33 @@ from cluster.host.machine import Machine
 from cluster.host.process_setup import keep_torch_from_transformers
 from cluster.planning.deployment import plan_deployment, plan_resources
 from cluster.supervisor import control, launch
-from cluster.supervisor.state import ClusterError, StateFolder
+from cluster.supervisor.state import ClusterError, StateFolder, state_root
 from engine.errors import ConfigError
 from engine.models.hub import fetch_weights, has_config_alone
 
 app = typer.Typer(
     help="Serve a language model from separate prefill and decode workers.",
+    cls=Commands,
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"kvbaton {importlib.metadata.version('kvbaton')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version."),
+    ] = False,
+) -> None:
+    pass
 
 
 @app.command()
@@ -106,7 +132,12 @@ def status(
     name: Name = None, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False
 ) -> None:
     """Show a cluster's workers."""
-    state = running_cluster(name, or_node=True)
+    state = current_state(name)
+    display.warn(leftovers(StateFolder.all()))
+    try:
+        StateFolder.named(state.name).require_room()
+    except ClusterError as error:
+        display.warn([f"{state.name} may be losing log lines: {error}"])
     for worker in state.workers:
         if (state.phase, worker.state) == ("draining", "ready"):
             worker.state = "draining"
@@ -123,6 +154,8 @@ def status(
     else:
         display.say(f"{state.name} is {state.condition} at {state.url}", "bold")
         display.say(f"model {state.model}, backend {state.backend}, transport {state.transport}")
+        if state.phase != "ready":
+            display.say(state.error or state.progress)
         display.show_workers(state)
 
 
@@ -137,7 +170,7 @@ def scale(
         raise ConfigError("give --prefill N, --decode N, or both")
     state = running_cluster(name)
     control.ask(state, control.Scale(prefill, decode))
-    display.show_workers(running_cluster(state.name))
+    display.show_workers(current_state(state.name))
 
 
 @app.command()
@@ -174,12 +207,14 @@ def down(name: Name = None) -> None:
     """Finish the running requests, then stop a cluster."""
     folders = StateFolder.all()
     # A cluster whose supervisor was killed may still have processes to clean up.
-    started = [f for f in folders if f.running()] or [f for f in folders if f.read()]
-    folder = choose_folder(name, started)
-    if folder and (state := folder.read()):
+    states = [(f, s) for f in folders if not name and (s := f.read()) and not s.supervisor.find()]
+    chosen = choose_folder(name, [folder for folder in folders if folder.running()])
+    if chosen and (state := chosen.read()):
+        states.append((chosen, state))
+    for folder, state in states:
         launch.stop(folder, state, drain=True)
         display.say(f"{state.name} is down.")
-    else:
+    if not states:
         display.say(f"Nothing to do: {not_running(name)}.")
 
 
@@ -192,24 +227,31 @@ def logs(
             "--worker", "-w", help="An engine id, router, supervisor, pool-master or pool-holder."
         ),
     ] = None,
-    lines: Annotated[int, typer.Option("--lines", "-n", min=0, help="From each log's end.")] = 100,
+    lines: Annotated[
+        int, typer.Option("--lines", "-n", min=0, metavar="N", help="From each log's end.")
+    ] = 100,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing.")] = False,
     request: Annotated[
         str | None, typer.Option(metavar="ID", help="One request's stages, from every log.")
     ] = None,
+    run: Annotated[
+        int | None,
+        typer.Option(min=0, metavar="N", help="An earlier run: 1 is the one before the latest."),
+    ] = None,
 ) -> None:
-    """Print a cluster's logs. They stay until it starts again."""
-    folders = StateFolder.all()
-    latest = sorted(folders, key=lambda folder: folder.logs.stat().st_mtime)[-1:]
-    folder = choose_folder(name, [folder for folder in folders if folder.running()] or latest)
-    if folder is None or not folder.logs.is_dir():
-        raise ClusterError(f"there are no logs{f' of {name}' if name else ''}")
+    """Print a cluster's logs, also after it has stopped or has been started again."""
+    running = [folder for folder in StateFolder.all() if folder.running()]
+    folder = choose_folder(name, running or latest_folder())
+    if folder is None or not folder.path.is_dir():
+        raise ClusterError(f"there are no logs{f' of {name}' if name else ''} in {state_root()}")
+    if run and follow:
+        raise ConfigError("an earlier --run has ended, so it takes no --follow")
     if request is None:
-        show_logs(folder, worker, lines, follow)
+        show_logs(folder, run or 0, worker, min(lines, sys.maxsize), follow)
     elif worker or follow:
         raise ConfigError("--request reads every log once, so it takes no --worker or --follow")
     else:
-        show_request(folder, request)
+        show_request(folder, run, request)
 
 
 @app.command()
@@ -242,3 +284,8 @@ def main() -> None:
     except (ConfigError, ClusterError) as error:
         display.error(str(error))
         sys.exit(2 if isinstance(error, ConfigError) else 1)
+    except OSError as error:
+        if not error.filename and error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        display.error(f"{error.filename or 'cannot write'}: {error.strerror}")
+        sys.exit(1)

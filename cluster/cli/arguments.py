@@ -1,8 +1,9 @@
 """Arguments that several commands take."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 Target = Annotated[str, typer.Argument(metavar="FILE", help="A cluster file, or a model's name.")]
 Overrides = Annotated[
@@ -18,3 +19,17 @@ TimeScale = Annotated[
 ]
 Ttft = Annotated[str, typer.Option(metavar="TIME", help="Limit on the first token.")]
 Itl = Annotated[str, typer.Option(metavar="TIME", help="Limit on each request's p99 gap.")]
+
+
+class Commands(TyperGroup):
+    """Typer's help shows a flag's type, as if the flag took a value. Here it shows none."""
+
+    def get_params(self, context: Any) -> list[Any]:
+        own = super().get_params(context)
+        others = (
+            each for command in self.commands.values() for each in command.get_params(context)
+        )
+        for parameter in (*own, *others):
+            if getattr(parameter, "is_flag", False):
+                parameter.metavar = ""
+        return own

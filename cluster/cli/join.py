@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from cluster.cli import display
+from cluster.cli.terminal import outlive_terminal
 from cluster.config import values
 from cluster.config.files import read_text
 from cluster.ray_runtime.bootstrap import TOKEN_VARIABLE, own_address_towards
@@ -31,6 +32,7 @@ def run_join(
     own = _read("--host", values.own_host, host) if host else own
     settings = JoinSettings(head, own, token, amounts)
     name = "join-" + re.sub(r"[^A-Za-z0-9.]+", "-", str(head)).strip("-")[-59:]
+    outlive_terminal()
     launch = Launch(name, "cluster.ray_runtime.joined_node", settings, url=str(head), is_node=True)
     with interruptible(launch):
         if launch.follow(lambda state: state.phase == "ready", 0.05):

@@ -4,59 +4,127 @@ import contextlib
 import re
 import time
 from collections import deque
+from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path
+from typing import NamedTuple
 
 from cluster.cli import display
+from cluster.host.log_files import Position, files_of, logs_in, read_after
+from cluster.supervisor.run_logs import run_folders
 from cluster.supervisor.state import ClusterError, StateFolder
 from engine.errors import ConfigError
 
-_STAMP = re.compile(rb"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d,\d{3}")
+_REQUEST_LINE = re.compile(
+    rb"(\d{4}-\d\d-\d\d \d\d:\d\d:\d\d,\d{3}) \w+ \S+: request ([0-9a-f]{32}) (.*)"
+)
+# The dashboard shows the first eight digits. A reply's body has a prefix, such as `cmpl-`.
+_OWN_ID = re.compile(r"(?:[a-z]+[-_](?=[0-9a-f]{32}))?([0-9a-f]{8,32})")
+_CLOSING_STAGE = re.compile(r'ended|\S+ "')  # The second is the access line.
 
 
-def show_logs(folder: StateFolder, worker: str | None, lines: int, follow: bool) -> None:
-    files = {path.stem: path for path in sorted(folder.logs.glob("*.log"))}
-    if worker is not None:
-        if worker not in files:
-            raise ConfigError(
-                f"--worker: {folder.name} has no {worker!r}. Use one of: {', '.join(files)}"
-            )
-        files = {worker: files[worker]}
-    offsets = {name: _print_from(path, 0, lines) for name, path in files.items()}
+class _Stage(NamedTuple):
+    at: datetime
+    source: str
+    text: str
+
+
+def show_logs(folder: StateFolder, run: int, worker: str | None, lines: int, follow: bool) -> None:
+    logs = _run_folder(folder, run)
+    names = [path.stem for path in logs_in(logs)]
+    if worker is not None and worker not in names:
+        raise ConfigError(
+            f"--worker: {folder.name} has no {worker!r}. Use one of: {', '.join(names)}"
+        )
+
+    def chosen() -> list[Path]:  # A log may appear at any time, as after `cluster scale`.
+        return [path for path in logs_in(logs) if worker in (None, path.stem)]
+
+    positions = {path: _print_last(path, lines) for path in chosen()}
     while follow:
         follow = folder.running() is not None  # One more round follows the cluster's end.
         time.sleep(0.2)
-        offsets = {name: _print_from(path, offsets[name], None) for name, path in files.items()}
+        positions |= {path: _print_after(path, positions.get(path)) for path in chosen()}
 
 
-def show_request(folder: StateFolder, request_id: str) -> None:
-    """Takes the X-Request-Id, or the id in the reply's body. Each time is by its host's clock."""
-    found = re.fullmatch(r"(?:[a-z]+[-_])?([0-9a-f]{32})", request_id.strip().lower())
-    if not found:
-        raise ConfigError("--request: expected a reply's X-Request-Id, which has 32 hex digits")
-    marker, stages = f": request {found[1]} ".encode(), []
-    for path in folder.logs.glob("*.log"):
-        with path.open("rb") as file:
-            for line in file:
-                if marker in line and (stamp := _STAMP.search(line)):
-                    at = datetime.fromisoformat(stamp[0].decode().replace(",", "."))
-                    text = line.partition(marker)[2].decode(errors="replace").rstrip()
-                    stages.append((at, path.stem, text))
-    if not stages:
-        raise ClusterError(f"{folder.name}'s logs have no request {found[1]}")
-    # Within one millisecond, the router's line comes first unless it is the last.
-    stages.sort(key=lambda s: (s[0], s[2].startswith("ended"), s[1] != "router"))
-    print(f"request {found[1]} at {stages[0][0].isoformat(' ', 'milliseconds')}")
-    for at, source, text in stages:
-        offset_ms = 1000 * (at - stages[0][0]).total_seconds()
-        print(f"{offset_ms:8.0f} ms  {source:<10} {display.printable(text)}")
+def show_request(folder: StateFolder, run: int | None, wanted: str) -> None:
+    """Takes our id, its start, or the caller's own id. Each time is by its host's clock."""
+    if not re.fullmatch(r"[!-~]{1,128}", wanted := wanted.strip()):
+        raise ConfigError(
+            "--request: expected a reply's id or X-Request-Id, which has at most 128 ASCII"
+            " characters and no spaces"
+        )
+    runs = run_folders(folder.logs) if run is None else [_run_folder(folder, run)]
+    requests = {key: stages for logs in runs for key, stages in _find(logs, wanted).items()}
+    if not requests:
+        raise ClusterError(f"{folder.name}'s logs have no request {wanted}")
+    for request_id, stages in sorted(requests.items(), key=lambda request: min(request[1])):
+        # Within one millisecond, the router's lines come first unless they are the last.
+        stages.sort(key=lambda s: (s.at, bool(_CLOSING_STAGE.match(s.text)), s.source != "router"))
+        print(f"request {request_id} at {stages[0].at.isoformat(' ', 'milliseconds')}")
+        for at, source, text in stages:
+            offset_ms = 1000 * (at - stages[0].at).total_seconds()
+            print(f"{offset_ms:8.0f} ms  {source:<10} {display.printable(text)}")
 
 
-def _print_from(path: Path, offset: int, last_lines: int | None) -> int:
-    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:  # A new start removes it.
-        file.seek(offset)
-        for line in deque(file, last_lines):
-            text = display.printable(line.decode(errors="replace").rstrip())
-            print(f"{path.stem:<10} | {text}", flush=True)
-        return file.tell()
-    return 0
+def _run_folder(folder: StateFolder, run: int) -> Path:
+    runs = run_folders(folder.logs)
+    if run >= len(runs):
+        raise ConfigError(f"--run: the oldest run of {folder.name} with logs is {len(runs) - 1}")
+    return runs[run]
+
+
+def _find(logs: Path, wanted: str) -> dict[str, list[_Stage]]:
+    """A caller's id may look like one of ours, so `wanted` is tried as both."""
+    ending = f" caller_id={wanted}".encode()
+    lines = _request_lines(logs / "router.log", ending)
+    ids = {line[2] for line in lines if line[3].endswith(ending)}
+    if own := _OWN_ID.fullmatch(wanted.lower()):
+        start = own[1].encode()
+        lines = (line for path in logs_in(logs) for line in _request_lines(path, start))
+        ids |= {line[2] for line in lines if line[2].startswith(start)}
+    requests: dict[str, list[_Stage]] = {}
+    for path in logs_in(logs) if ids else ():
+        for line in _request_lines(path, min(ids) if len(ids) == 1 else b""):
+            if line[2] in ids:
+                at = datetime.fromisoformat(line[1].decode().replace(",", "."))
+                stage = _Stage(at, path.stem, line[3].decode(errors="replace"))
+                requests.setdefault(line[2].decode(), []).append(stage)
+    return requests
+
+
+def _request_lines(path: Path, containing: bytes) -> Iterator[re.Match[bytes]]:
+    data, position = read_after(path, Position())
+    while data:
+        if containing in data:
+            lines = (line for line in data.splitlines() if containing in line)
+            yield from filter(None, map(_REQUEST_LINE.search, lines))
+        data, position = read_after(path, position)
+
+
+def _print_last(path: Path, count: int) -> Position:
+    lines: list[bytes] = []
+    end = Position()
+    for name, status in reversed(files_of(path)):
+        with contextlib.suppress(FileNotFoundError), name.open("rb") as file:
+            lines[:0] = deque(file, count - len(lines))
+            if not end.offset:  # The writer may not have moved on to an empty file yet.
+                end = Position(status.st_ino, file.tell())
+        if len(lines) == count and end.offset:
+            break
+    _print(path, lines)
+    return end
+
+
+def _print_after(path: Path, position: Position | None) -> Position:
+    data, position = read_after(path, position or Position())
+    while data:
+        _print(path, data.splitlines())
+        data, position = read_after(path, position)
+    return position
+
+
+def _print(path: Path, lines: list[bytes]) -> None:
+    for line in lines:
+        text = display.printable(line.decode(errors="replace").rstrip())
+        print(f"{path.stem:<10} | {text}", flush=True)

@@ -7,6 +7,7 @@ import psutil
 
 from cluster.cli import display
 from cluster.cli.plan_display import show_resources
+from cluster.cli.terminal import outlive_terminal
 from cluster.config.schema import ClusterConfig
 from cluster.host.machine import Machine
 from cluster.planning.deployment import ResourcePlan, plan_deployment, plan_resources
@@ -18,6 +19,7 @@ from engine.protocol.address import Address
 
 
 def run_up(config: ClusterConfig, detach: bool) -> None:
+    outlive_terminal()
     resources = plan_resources(config, Machine.probe())
     launch = launch_supervisor(resources)
     with interruptible(launch):

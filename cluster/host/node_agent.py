@@ -15,6 +15,7 @@ from pathlib import Path
 import psutil
 
 from cluster.host.free_ports import check_workers_free
+from cluster.host.log_files import Position, end_of, logs_in, read_after
 from cluster.host.machine import Machine
 from cluster.host.pinning import pin
 from cluster.host.processes import ProcessId, kill_trees
@@ -27,7 +28,6 @@ from engine.models.hub import fetch_weights, find_model, weight_files
 # `cluster join` names in this variable the folder for the logs of its node's workers.
 LOGS_VARIABLE = "KVBATON_NODE_LOGS"
 _SAMPLES, _SAMPLE_BYTES = 256, 16 << 10
-_LOG_BYTES = 4 << 20  # One call returns at most this much of each log.
 
 
 def sample_weights(folder: Path) -> str:
@@ -52,7 +52,7 @@ class NodeAgent:
         self._owns_logs = logs is None
         self._logs = logs or Path(tempfile.mkdtemp("", "logs-", os.environ.get(LOGS_VARIABLE)))
         self._processes: dict[str, ProcessId] = {}
-        self._log_starts: dict[str, int] = {}
+        self._log_starts: dict[str, Position] = {}
         self._memory_kills, self._memory_kill_at = _count_memory_kills(), -float("inf")
 
     def has_gpus(self, backend: str) -> bool:
@@ -71,7 +71,7 @@ class NodeAgent:
         """Ends the last process of this name, and returns the path of the log for the next."""
         self.end(name)
         path = self._logs / f"{name}.log"
-        self._log_starts[name] = path.stat().st_size if path.exists() else 0
+        self._log_starts[name] = end_of(path)
         return str(path)
 
     def check_ports(self, host: str, transport: str, ports: WorkerPorts) -> None:
@@ -117,8 +117,9 @@ class NodeAgent:
         """The exit status goes to Ray, which does not pass it on, so the log is searched."""
         self._watch_memory()
         with contextlib.suppress(OSError), (self._logs / f"{name}.log").open("rb") as file:
-            tail = os.fstat(file.fileno()).st_size - (64 << 10)
-            file.seek(max(self._log_starts.get(name, 0), tail))
+            status, start = os.fstat(file.fileno()), self._log_starts.get(name, Position())
+            is_same_file = status.st_ino == start.inode and status.st_size >= start.offset
+            file.seek(max(start.offset if is_same_file else 0, status.st_size - (64 << 10)))
             if crash := re.search(rb"Fatal Python error: ([\w -]+)", file.read()):
                 return f"it crashed ({crash[1].decode().lower()})"
         if time.monotonic() - self._memory_kill_at < 5:
@@ -129,18 +130,13 @@ class NodeAgent:
         if (process := self._processes.get(name)) and process.find():
             pin(process.pid, cpus)
 
-    def poll(self, sent_bytes: dict[str, int] | None) -> dict[str, bytes]:
-        """Notes out-of-memory kills, and returns the logs' whole lines beyond `sent_bytes`."""
+    def poll(self, sent: dict[str, Position] | None) -> dict[str, tuple[bytes, Position]]:
+        """Notes out-of-memory kills, and returns each log's next lines beyond `sent`."""
         self._watch_memory()
-        if sent_bytes is None:
+        if sent is None:
             return {}
-        gained = {}
-        for path in self._logs.glob("*.log"):
-            with path.open("rb") as file:
-                file.seek(sent_bytes.get(path.name, 0))
-                data = file.read(_LOG_BYTES)
-            gained[path.name] = data if len(data) == _LOG_BYTES else data[: data.rfind(b"\n") + 1]
-        return gained
+        paths = logs_in(self._logs)
+        return {path.name: read_after(path, sent.get(path.name, Position())) for path in paths}
 
     def _watch_memory(self) -> None:
         if (kills := _count_memory_kills()) > self._memory_kills:

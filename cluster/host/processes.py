@@ -4,6 +4,7 @@ import contextlib
 import os
 import time
 from collections.abc import Iterable
+from pathlib import Path
 
 import msgspec
 import psutil
@@ -29,6 +30,12 @@ class ProcessId(msgspec.Struct, frozen=True, array_like=True):
                 return process
         return None
 
+    def is_stopped(self) -> bool:
+        """Whether a signal, such as SIGSTOP, holds the process still."""
+        with contextlib.suppress(psutil.Error):
+            return bool((process := self.find()) and process.status() == psutil.STATUS_STOPPED)
+        return False
+
 
 def _has_ended(process: psutil.Process) -> bool:
     # A zombie's other threads hold its sockets until the last of them has gone.
@@ -41,6 +48,19 @@ def descendants(process: psutil.Process) -> list[ProcessId]:
         for child in process.children(recursive=True):
             with contextlib.suppress(psutil.Error):
                 found.append(ProcessId.of(child))
+    return found
+
+
+def in_session(leader: ProcessId, folder: Path) -> list[ProcessId]:
+    """Finds the processes that `leader` started in `folder`, even if it has died since.
+
+    The folder tells them from those of a later session that was given the same id.
+    """
+    found, real_folder = [], os.path.realpath(folder)
+    for pid in psutil.pids():
+        with contextlib.suppress(psutil.Error, OSError):
+            if os.getsid(pid) == leader.pid and psutil.Process(pid).cwd() == real_folder:
+                found.append(ProcessId.of(psutil.Process(pid)))
     return found
 
 

@@ -6,12 +6,20 @@ import gc
 import logging
 import os
 import pkgutil
+import re
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Protocol, TypeVar, TypeVarTuple
 
 from cluster.host.gpu_probe import VISIBLE_VARIABLE
-from cluster.host.process_setup import keep_torch_from_transformers, return_home, start_logging
+from cluster.host.hub_settings import apply_hub_settings
+from cluster.host.process_setup import (
+    keep_torch_from_transformers,
+    raise_file_limit,
+    return_home,
+    start_logging,
+)
 from cluster.supervisor.state import ClusterError
 from engine.errors import ConfigError
 from engine.protocol.messages import Report
@@ -21,6 +29,7 @@ from router.config import LinkTime, RouterView, WorkerEntry
 log = logging.getLogger(__name__)
 
 _LOADING_SILENCE_S = 60  # An import of torch from a slow disk holds the GIL for long.
+_SECRET_VARIABLE = re.compile(r"(^|_)(TOKEN|KEY|SECRET|PASSWORD)(_|$)", re.IGNORECASE)
 _SERVICES = MappingProxyType(
     {
         "prefill": "prefill.__main__:start_rank",
@@ -68,17 +77,17 @@ class ServiceActor:
     def __init__(self, kind: str, log_path: str | None, environment: dict[str, str]) -> None:
         return_home()
         os.environ.update(environment)
-        if log_path:
-            log_file = os.open(log_path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-            for stream in (1, 2):  # Native libraries write there too.
-                os.dup2(log_file, stream)
-        start_logging()
+        start_logging(Path(log_path) if log_path else None, handles_text=kind == "router")
+        raise_file_limit()  # Somebody else's Ray may have been started under a low one.
         self._kind = kind
         self._service: Any = None
 
     def identify(self) -> tuple[int, str | None]:
         """Returns the process id, and the GPUs that Ray has assigned."""
         return os.getpid(), os.environ.get(VISIBLE_VARIABLE)
+
+    def use_hub(self, settings: dict[str, str]) -> None:
+        apply_hub_settings(settings)
 
     def load(self, *settings: Any) -> None:
         # Imports and loading make long-lived objects by the million, and no garbage to speak of.
@@ -140,8 +149,10 @@ class Actor:
 
         self.name = name
         options = {"num_cpus": 0, "max_concurrency": 4} | options
-        if environment:  # Some variables count only at a process's start.
-            options["runtime_env"] = {"env_vars": environment}
+        environment = environment or {}
+        # Some variables count only at a process's start. But Ray logs these, so no key may be one.
+        if early := {k: v for k, v in environment.items() if not _SECRET_VARIABLE.search(k)}:
+            options["runtime_env"] = {"env_vars": early}
         if isinstance(place, str):
             options["scheduling_strategy"] = strategies.NodeAffinitySchedulingStrategy(place, False)
         else:
@@ -150,11 +161,15 @@ class Actor:
                 group, index
             )
         actor_class: Any = ray.remote(ServiceActor).options(**options)
-        self._handle = actor_class.remote(kind, log_path, environment or {})
+        self._handle = actor_class.remote(kind, log_path, environment)
 
     async def identify(self) -> tuple[int, str | None]:
         found: tuple[int, str | None] = await self._result(self._handle.identify.remote())
         return found
+
+    async def use_hub(self, settings: dict[str, str]) -> None:
+        """Call it before `load`. Ray neither logs nor stores the arguments of a call."""
+        await self._result(self._handle.use_hub.remote(settings))
 
     async def load(self, *settings: Any) -> None:
         """Loading may take any time, as long as the process answers meanwhile."""

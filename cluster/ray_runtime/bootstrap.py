@@ -17,6 +17,7 @@ from cluster.config import values
 from cluster.config.schema import RayConfig
 from cluster.host.gpu_probe import VISIBLE_VARIABLE, Gpu
 from cluster.host.process_setup import USERS_HOME_VARIABLE
+from cluster.ray_runtime.ray_logs import ROTATION, folder_for_ray
 from engine.errors import ConfigError
 from engine.protocol.address import Address
 
@@ -27,11 +28,6 @@ NO_TPU = {"TPU": 0.0}  # Ray would ask a metadata address about any TPU that it 
 
 def token_path(state_folder: Path) -> Path:
     return state_folder / "ray-home" / "auth_token"
-
-
-def folder_for_ray(ray_folder: str) -> str:
-    """Ray gets a subfolder, because Ray opens its own folder to every user."""
-    return os.path.join(ray_folder, "r")
 
 
 def isolate(state_folder: Path, token: str | None, gpus: Sequence[Gpu]) -> None:
@@ -50,6 +46,7 @@ def isolate(state_folder: Path, token: str | None, gpus: Sequence[Gpu]) -> None:
         token_path(state_folder).touch(0o600)
         token_path(state_folder).write_text(token)
         os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN_PATH=str(token_path(state_folder)))
+        os.environ.update(ROTATION)
     os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())  # It would follow HOME.
     os.environ[USERS_HOME_VARIABLE] = str(users_home)
     os.environ.update(
@@ -58,6 +55,8 @@ def isolate(state_folder: Path, token: str | None, gpus: Sequence[Gpu]) -> None:
         # Unless it is given an address, Ray then binds to loopback, instead of finding one by
         # routing to a public address.
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+        # Under `uv run`, Ray would upload the working folder, which holds the key and the token.
+        RAY_ENABLE_UV_RUN_RUNTIME_ENV="0",
         # The memory plan has been checked. Ray's monitor would kill workers for others' use.
         RAY_memory_monitor_refresh_ms="0",
         RAY_worker_niceness="0",  # By default, Ray's actors yield to every other process.

@@ -17,11 +17,12 @@ import msgspec
 
 from cluster.host.gpu_probe import find_gpus
 from cluster.host.node_agent import LOGS_VARIABLE
-from cluster.host.process_setup import start_logging
+from cluster.host.process_setup import raise_file_limit, start_logging
 from cluster.host.processes import kill_trees, with_descendants
-from cluster.ray_runtime.bootstrap import NO_TPU, OBJECT_STORE_BYTES, folder_for_ray, isolate
+from cluster.ray_runtime.bootstrap import NO_TPU, OBJECT_STORE_BYTES, isolate
+from cluster.ray_runtime.ray_logs import PRUNING_S, folder_for_ray, prune_ray_logs
 from cluster.supervisor.launch_input import LaunchInput
-from cluster.supervisor.state import State, StateFolder
+from cluster.supervisor.state import ClusterError, State, StateFolder
 from engine.protocol.address import Address
 
 log = logging.getLogger("cluster.ray_runtime.joined_node")
@@ -76,6 +77,7 @@ def _follow(
 ) -> str:
     """Returns what went wrong, if anything did."""
     node, started = _start_node(folder, state, settings), time.monotonic()
+    pruned_at = started
     while not launch_input.is_abandoned:
         time.sleep(0.1 if state.phase == "starting" else 1)
         if state.phase == "starting":
@@ -88,6 +90,7 @@ def _follow(
                 return f"Ray could not join {settings.head}: {last[0]}. {see}"
             if "Ray runtime started" in said:
                 state.phase = "ready"
+                folder.write(state)  # The launcher waits for this, so it has to succeed.
         elif _head_has_gone(settings.head):
             break
         elif node.poll() is not None:
@@ -95,14 +98,19 @@ def _follow(
                 "this host's Ray node has ended, as it does when cut off for a minute. Join again"
             )
         state.processes = with_descendants(state.processes)
-        folder.write(state)
+        with contextlib.suppress(ClusterError):  # A full disk must not end the host's workers.
+            folder.write(state)
+        if time.monotonic() - pruned_at > PRUNING_S:
+            pruned_at = time.monotonic()
+            prune_ray_logs(state.ray_folder)
     return ""
 
 
 def main() -> None:
     """Runs in its own state folder."""
-    start_logging()
     folder, launch_input = StateFolder(Path.cwd()), LaunchInput()
+    start_logging(folder.logs / "supervisor.log")
+    raise_file_limit()
     settings, state = launch_input.take(JoinSettings), folder.read()
     assert state is not None
     signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar, TypeVarTuple
 
+from cluster.host.log_files import Position, append
 from cluster.host.node_agent import NodeAgent
 from cluster.host.processes import ProcessId
 from cluster.planning.node_facts import LOCAL_NODE
@@ -31,9 +32,10 @@ class Node:
     address: str
     resources: dict[str, float]
     local_agent: NodeAgent | None = None
+    hub_settings: Callable[[], dict[str, str]] = dict
     is_alive: bool = True  # This is Ray's view, and Ray takes about a minute to give a node up.
     answers: bool = True
-    log_bytes: dict[str, int] = field(default_factory=dict)  # It counts what has been fetched.
+    fetched_logs: dict[str, Position] = field(default_factory=dict)
     processes: dict[str, ProcessId | None] = field(
         default_factory=dict
     )  # A new agent inherits them.
@@ -63,6 +65,7 @@ class Node:
             async with self._starting, asyncio.timeout(_AGENT_START_S):
                 if self._actor is None:
                     actor = Actor(f"the agent on {self.address}", "agent", self.ray_id)
+                    await actor.use_hub(await asyncio.to_thread(self.hub_settings))
                     await actor.load()
                     await actor.call(NodeAgent.inherit, self.processes)
                     self._actor = actor
@@ -71,7 +74,7 @@ class Node:
         except (TimeoutError, ProcessDied) as error:
             self.answers = False
             if isinstance(error, ProcessDied):
-                self._actor, self.log_bytes = None, {}
+                self._actor, self.fetched_logs = None, {}
             raise Unreachable(f"the host {self.address} does not answer") from error
         self.answers = True
         return result
@@ -82,11 +85,13 @@ class Node:
 
 
 class Nodes:
-    def __init__(self, local_agent: NodeAgent, logs: Path) -> None:
+    def __init__(
+        self, local_agent: NodeAgent, logs: Path, hub_settings: Callable[[], dict[str, str]]
+    ) -> None:
         import ray
 
         self._local_id = ray.get_runtime_context().get_node_id()
-        self._local_agent, self._logs = local_agent, logs
+        self._local_agent, self._logs, self._hub_settings = local_agent, logs, hub_settings
         self._known: dict[str, Node] = {}
 
     @property
@@ -105,7 +110,7 @@ class Nodes:
             if (ray_id := listed["NodeID"]) not in self._known:
                 agent = self._local_agent if ray_id == self._local_id else None
                 address, resources = listed["NodeManagerAddress"], listed["Resources"]
-                self._known[ray_id] = Node(ray_id, address, resources, agent)
+                self._known[ray_id] = Node(ray_id, address, resources, agent, self._hub_settings)
             self._known[ray_id].is_alive = listed["Alive"]
         alive = [node for node in self._known.values() if node.is_alive]
         return sorted(alive, key=lambda node: (node.ray_id != self._local_id, node.address))
@@ -115,12 +120,10 @@ class Nodes:
 
         async def poll_one(node: Node) -> None:
             with contextlib.suppress(ClusterError, OSError):  # Logs are not worth the cluster.
-                sent_bytes = None if node.local_agent else node.log_bytes
-                for name, data in (await node.call(NodeAgent.poll, sent_bytes)).items():
-                    node.log_bytes[name] = node.log_bytes.get(name, 0) + len(data)
-                    (path := self._logs / Path(name).name).touch(0o600)
-                    with path.open("ab") as file:
-                        file.write(data)
+                sent = None if node.local_agent else node.fetched_logs
+                for name, (data, end) in (await node.call(NodeAgent.poll, sent)).items():
+                    node.fetched_logs[name] = end
+                    append(self._logs / Path(name).name, data)
 
         await asyncio.gather(*map(poll_one, self._in_use()))
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import logging
 import os
 import shutil
@@ -9,19 +10,19 @@ import signal
 import time
 from pathlib import Path
 
-import psutil
-
+from cluster.host.hub_settings import read_hub_settings
 from cluster.host.machine import Machine
 from cluster.host.node_agent import NodeAgent, sample_weights
-from cluster.host.process_setup import return_home, start_logging
-from cluster.host.processes import descendants, kill_trees, reap_children, with_descendants
+from cluster.host.process_setup import raise_file_limit, return_home, start_logging
+from cluster.host.processes import kill_trees, reap_children, with_descendants
 from cluster.planning.backend import auto_backend, takes_gpus
 from cluster.planning.checkpoint import Checkpoint
 from cluster.planning.deployment import DeploymentPlan, ResourcePlan
 from cluster.planning.placement import shortfall
-from cluster.ray_runtime.actors import RouterService
 from cluster.ray_runtime.bootstrap import attach_to_ray, start_private_ray
+from cluster.ray_runtime.health import until_ray_is_lost
 from cluster.ray_runtime.nodes import Node, Nodes
+from cluster.ray_runtime.ray_logs import PRUNING_S, keep_ray_logs, log_ray_notices, prune_ray_logs
 from cluster.supervisor import control
 from cluster.supervisor.controller import ReplicaController
 from cluster.supervisor.launch_input import LaunchInput
@@ -32,6 +33,7 @@ from engine.protocol.messages import Role
 log = logging.getLogger("cluster.supervisor")
 
 _TICK_S = 0.05
+_DRAIN_WITHOUT_RAY_S = 10  # Ray ends this process a minute after it has lost its head.
 
 
 class _Stopped(Exception):
@@ -46,6 +48,7 @@ class Supervisor:
         self._resources, self._config = resources, resources.config
         self._is_signalled = False
         self._agent: NodeAgent | None = None
+        self._is_recorded = True  # Whether the state file is up to date.
 
     def run(self) -> None:
         try:
@@ -66,7 +69,8 @@ class Supervisor:
                 self._state.error_is_config = is_config
                 self._publish()
         finally:
-            kill_trees([*self._state.processes, *descendants(psutil.Process())])
+            processes = with_descendants(self._folder.processes(self._state))
+            kill_trees(process for process in processes if process.pid != os.getpid())
             reap_children()
             shutil.rmtree(self._state.ray_folder, ignore_errors=True)
 
@@ -78,34 +82,51 @@ class Supervisor:
         else:
             actors = max(2, len(self._resources.assignments) + 1)
             start_private_ray(self._folder.path, self._state.ray_folder, config.ray, actors, gpus)
+        log_ray_notices()
         return_home()  # Ray's processes have inherited their own HOME by now.
         return NodeAgent(self._folder.logs, machine)
 
     async def _supervise(self, agent: NodeAgent) -> None:
-        self._nodes = Nodes(agent, self._folder.logs)
+        self._nodes = Nodes(agent, self._folder.logs, self._hub_settings)
         await self._nodes.refresh()
+        self._control = await control.listen(self._state, self._carry_out)
         try:
             async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(self._watch_nodes())
-                starting = tasks.create_task(self._start(tasks))
-                while not (self._is_signalled or self._input.is_abandoned):
+                tasks.create_task(self._keep_files())
+                ray_loss = tasks.create_task(until_ray_is_lost(self._nodes))
+                tasks.create_task(self._start(tasks))
+                while not (self._is_signalled or self._input.is_abandoned or ray_loss.done()):
                     await asyncio.sleep(_TICK_S if self._state.phase == "starting" else 0.2)
-                if starting.done():
-                    self._state.phase = "draining"
-                    self._publish("Draining")
-                    await self._controller.router.finish_requests()
-                raise _Stopped
+                if not ray_loss.done():
+                    await self._drain("Draining")
+                    raise _Stopped
+                # Requests do not pass through Ray, so those that are running may still end well.
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(_DRAIN_WITHOUT_RAY_S):
+                        await self._drain(f"Draining, because {ray_loss.result()}")
+                keep_ray_logs(self._state.ray_folder, self._folder.logs / "ray.log")
+                raise ClusterError(f"{ray_loss.result()}, so the cluster must be started again")
         finally:
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._nodes.poll(), 2)
-            await self._nodes.end_all()
+            for last_call, timeout_s in ((self._nodes.poll, 2), (self._nodes.end_all, 12)):
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(last_call(), timeout_s)
+
+    async def _drain(self, progress: str) -> None:
+        if self._state.phase == "ready":
+            self._state.phase = "draining"
+            self._publish(progress)
+            await self._controller.router.finish_requests()
+
+    def _hub_settings(self) -> dict[str, str]:
+        """Other hosts get the Hub's token only if they have a model to download."""
+        return {} if Path(self._config.model).is_absolute() else read_hub_settings()
 
     async def _start(self, tasks: asyncio.TaskGroup) -> None:
         while not self._input.has_next or self._input.is_abandoned:
             await asyncio.sleep(_TICK_S)
         plan = self._input.take(DeploymentPlan)
         self._model = plan.checkpoint.model
-        digest = _weights_digest(plan.checkpoint)
+        digest = await asyncio.to_thread(_weights_digest, plan.checkpoint)
         nodes = await self._wait_for_nodes()
         self._state.backend = self._resources.backend or await _choose_auto_backend(nodes)
         self._publish("Starting the workers")
@@ -115,9 +136,9 @@ class Supervisor:
         await self._controller.reconcile(self._resources.replicas)
         if not self._resources.layout:  # Otherwise `cluster up` has printed them already.
             self._state.warnings += self._controller.placement.warnings()
-        self._control = await control.listen(self._state, self._carry_out)
         self._state.phase = "ready"
         self._publish("Serving")
+        self._folder.write(self._state)  # The launcher waits for this, so it has to succeed.
 
     async def _wait_for_nodes(self) -> list[Node]:
         """Returns the nodes, once enough of them have joined."""
@@ -136,14 +157,15 @@ class Supervisor:
                 self._publish(progress)
             await asyncio.sleep(0.25)
 
-    async def _watch_nodes(self) -> None:
-        while True:
+    async def _keep_files(self) -> None:
+        """Collects the other hosts' logs, and writes the state again if it is lost or stale."""
+        for seconds in itertools.count(1):
             await asyncio.sleep(1)
             await self._nodes.poll()
-            if self._config.ray.spans_hosts or self._state.condition == "degraded":
-                await self._nodes.refresh()
-                if not self._nodes.local.is_alive:
-                    raise ClusterError("this host's Ray node has died")
+            if not (self._is_recorded and self._folder.has_state):
+                self._publish()
+            if seconds % PRUNING_S == 0:
+                prune_ray_logs(self._state.ray_folder)
 
     async def _carry_out(self, command: control.Command) -> control.Reply:
         log.info("carrying out %s", command)
@@ -155,10 +177,7 @@ class Supervisor:
             case control.Drain(engine_id):
                 await self._controller.drain(engine_id)
             case control.TimeLinks():
-                if not (router := self._controller.router).actor or not router.is_serving:
-                    raise ClusterError("the router is restarting. Try again once it is ready")
-                links = await router.actor.call(RouterService.time_links)
-                spec = self._model
+                links, spec = await self._controller.router.time_links(), self._model
                 return control.Reply(
                     links=links, kv_token_bytes=spec.kv_token_bytes, state_bytes=spec.state_bytes
                 )
@@ -174,10 +193,14 @@ class Supervisor:
         state.processes = with_descendants([*state.processes, *workers])
         try:
             self._folder.write(state)
-        except OSError as error:  # A full disk must not end a cluster that serves.
+        except ClusterError as error:  # A full disk must not end a cluster that serves.
             if state.phase == "starting":
                 raise
-            log.error("cannot write the cluster's state: %s", error)
+            if self._is_recorded:
+                log.error("%s", error)
+            self._is_recorded = False
+        else:
+            self._is_recorded = True
 
 
 def _weights_digest(checkpoint: Checkpoint) -> str | None:
@@ -196,8 +219,9 @@ async def _choose_auto_backend(nodes: list[Node]) -> str:
 
 def main() -> None:
     """Runs in the cluster's state folder."""
-    start_logging()
     folder, launch_input = StateFolder(Path.cwd()), LaunchInput()
+    start_logging(folder.logs / "supervisor.log")
+    raise_file_limit()
     resources, state = launch_input.take(ResourcePlan), folder.read()
     assert state is not None
     Supervisor(folder, state, resources, launch_input).run()

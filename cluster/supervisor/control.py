@@ -1,16 +1,21 @@
-"""How commands reach a running supervisor: one JSON line each way, over a private Unix socket."""
+"""How commands reach a running supervisor: one JSON line each way, over a private Unix socket.
+
+While it works on a command, the supervisor sends a space each second. Silence means that it is
+frozen, however long the command takes.
+"""
 
 import asyncio
-import contextlib
+import os
 import socket
 from collections.abc import Awaitable, Callable
-from pathlib import Path
 
 import msgspec
 
-from cluster.supervisor.state import ClusterError, State
+from cluster.supervisor.state import ClusterError, State, StateFolder
 from engine.errors import ConfigError
 from router.config import LinkTime
+
+SILENCE_S = 10.0
 
 
 class Scale(msgspec.Struct, frozen=True, tag=True):
@@ -26,6 +31,10 @@ class TimeLinks(msgspec.Struct, frozen=True, tag=True):
     pass
 
 
+class GetState(msgspec.Struct, frozen=True, tag=True):
+    pass
+
+
 Command = Scale | Drain | TimeLinks
 
 
@@ -35,44 +44,91 @@ class Reply(msgspec.Struct, frozen=True):
     links: list[LinkTime] = []
     kv_token_bytes: int = 0
     state_bytes: int = 0
+    state: State | None = None
 
 
 def _path(state: State) -> str:
-    return str(Path(state.ray_folder, "control"))  # The state folder's path may be too long.
+    return os.path.join(state.ray_folder, "control")  # The state folder's path may be too long.
+
+
+def is_listening(state: State) -> bool:
+    """A supervisor listens once Ray has started. A host that has only joined never does."""
+    return os.path.exists(_path(state))
+
+
+def current_state(recorded: State, silence_s: float = SILENCE_S) -> State:
+    """The state file is out of date if the supervisor is frozen, or if the disk is full."""
+    if recorded.supervisor.is_stopped():
+        pid = recorded.supervisor.pid
+        raise ClusterError(
+            f"{recorded.name}'s supervisor has been stopped by a signal, so nothing watches or"
+            f" restarts the workers. Continue it with `kill -CONT {pid}`, or run"
+            f" `cluster down {recorded.name}`"
+        )
+    if not is_listening(recorded):
+        return recorded
+    return _exchange(recorded, GetState(), silence_s).state or recorded
 
 
 def ask(state: State, command: Command) -> Reply:
     """Returns once the command is carried out. It goes on if this process is ended."""
-    if state.phase != "ready":
-        raise ClusterError(f"{state.name} is {state.phase}. Try again once it is ready")
-    line = b""
-    with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as connection:
-        connection.connect(_path(state))
-        connection.sendall(msgspec.json.encode(command) + b"\n")
-        with connection.makefile("rb") as replies:
-            line = replies.readline()
-    if not line:
-        raise ClusterError(f"{state.name}'s supervisor did not answer. See `cluster status`")
-    reply = msgspec.json.decode(line, type=Reply)
+    # A frozen supervisor gets no command, since it would carry that out whenever it woke.
+    _require_ready(current_state(state, SILENCE_S))
+    reply = _exchange(state, command, SILENCE_S)
     if reply.error:
         raise (ConfigError if reply.error_is_config else ClusterError)(reply.error)
     return reply
 
 
+def _require_ready(state: State) -> None:
+    if state.phase != "ready":
+        raise ClusterError(f"{state.name} is {state.phase}. Try again once it is ready")
+
+
+def _exchange(state: State, command: Command | GetState, silence_s: float) -> Reply:
+    try:
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.settimeout(silence_s)
+            connection.connect(_path(state))
+            connection.sendall(msgspec.json.encode(command) + b"\n")
+            with connection.makefile("rb") as replies:
+                return msgspec.json.decode(replies.readline(), type=Reply)
+    except (TimeoutError, BlockingIOError):  # The second means that its backlog is full.
+        raise ClusterError(
+            f"{state.name}'s supervisor (pid {state.supervisor.pid}) has been silent for"
+            f" {silence_s:g} s, so nothing may be watching or restarting the workers. See"
+            f" `cluster logs {state.name} --worker supervisor`, or run `cluster down {state.name}`"
+        ) from None
+    except (OSError, msgspec.DecodeError):
+        last = StateFolder.named(state.name).read()
+        raise ClusterError(
+            f"{state.name} has ended: {last.error}"
+            if last and last.error
+            else f"{state.name}'s supervisor did not answer. See `cluster status`"
+        ) from None
+
+
 async def listen(state: State, carry_out: Callable[[Command], Awaitable[Reply]]) -> asyncio.Server:
-    one_at_a_time, decoder = asyncio.Lock(), msgspec.json.Decoder(Command)
+    one_at_a_time, decoder = asyncio.Lock(), msgspec.json.Decoder(Command | GetState)
+
+    async def reply_to(line: bytes) -> Reply:
+        try:
+            if isinstance(command := decoder.decode(line), GetState):
+                return Reply(state=state)
+            async with asyncio.Lock() if isinstance(command, TimeLinks) else one_at_a_time:
+                _require_ready(state)
+                return await carry_out(command)
+        except (ClusterError, ConfigError, msgspec.DecodeError) as error:
+            return Reply(str(error), isinstance(error, ConfigError))
 
     async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         try:
-            command = decoder.decode(await reader.readline())
-            async with asyncio.Lock() if isinstance(command, TimeLinks) else one_at_a_time:
-                reply = await carry_out(command)
-        except (ClusterError, ConfigError, msgspec.DecodeError) as error:
-            reply = Reply(str(error), isinstance(error, ConfigError))
-        except BaseException:
+            reply = asyncio.create_task(reply_to(await reader.readline()))
+            while not (await asyncio.wait([reply], timeout=SILENCE_S / 10))[0]:
+                if not writer.is_closing():
+                    writer.write(b" ")
+            writer.write(msgspec.json.encode(reply.result()) + b"\n")
+        finally:
             writer.close()
-            raise
-        writer.write(msgspec.json.encode(reply) + b"\n")
-        writer.close()
 
     return await asyncio.start_unix_server(answer, _path(state))

@@ -222,6 +222,7 @@ class ReplicaController:
                 raise ClusterError(self._link_failures[0].rstrip("."))
             if not waiting:
                 return
+            self.router.require_answers()
             await asyncio.sleep(_QUICK_POLL_S)
 
     async def _remove(self, workers: list[WorkerSupervisor]) -> None:

@@ -12,16 +12,18 @@ import subprocess
 import time
 from collections.abc import Awaitable, Callable
 from multiprocessing.connection import Connection
+from pathlib import Path
 
 import msgspec
 
 from cluster.config.schema import ClusterConfig
 from cluster.host.free_ports import check_store_free
+from cluster.host.log_files import pipe_to
 from cluster.host.node_agent import NodeAgent
 from cluster.planning.ports import StorePorts
 from cluster.ray_runtime.nodes import Node
 from cluster.supervisor.restarts import PROBE_S, ProcessSupervisor, allowed_silent_probes
-from cluster.supervisor.state import STORE_NAME, ClusterError, StoreStatus, private_opener
+from cluster.supervisor.state import STORE_NAME, ClusterError, StoreStatus
 from engine.protocol.address import Address
 from kvtransfer.store.master import MasterSettings
 from kvtransfer.store.mooncake import StoreSettings
@@ -81,7 +83,7 @@ class StoreSupervisor(ProcessSupervisor):
     async def _spawn(self, name: str, module: str, settings: msgspec.Struct) -> None:
         path = await self.node.call(NodeAgent.prepare, name)
         try:
-            with open(path, "ab", opener=private_opener) as log:
+            with pipe_to(Path(path)) as log:
                 # A child dies with the thread that made it, so the event loop's thread makes it.
                 process, _ = self._children[name] = spawn(
                     f"kvtransfer.store.{module}", settings, log

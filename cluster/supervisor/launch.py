@@ -1,6 +1,7 @@
 """Starting a cluster's supervisor, following it, and taking a cluster down."""
 
 import contextlib
+import fcntl
 import os
 import shutil
 import signal
@@ -16,9 +17,15 @@ import msgspec
 import psutil
 
 from cluster.host.processes import ProcessId, kill_trees, wait_for_exit
+from cluster.supervisor import control
 from cluster.supervisor.launch_input import DETACH
-from cluster.supervisor.state import ClusterError, State, StateFolder
+from cluster.supervisor.run_logs import begin_run
+from cluster.supervisor.state import FIRST_PROGRESS, ClusterError, State, StateFolder, require_room
 from engine.errors import ConfigError
+
+_RAY_START_S = 120
+_BUSY_START_S = 60  # While it starts, a supervisor may be held up by imports from a slow disk.
+_INPUT_BYTES = 1 << 20  # The plan fits in the pipe, so a frozen supervisor cannot block `send`.
 
 
 class Launch:
@@ -35,20 +42,27 @@ class Launch:
         """`check` runs once the name is claimed, and `fields` go into the first State."""
         self.folder = StateFolder.named(name)
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            # SIGHUP stays ignored under nohup. A shell ignores SIGINT for any background job.
+            # SIGHUP stays ignored if it is. A shell ignores SIGINT for any background job.
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, signal.default_int_handler)
-        with self.folder.lock() as lock:
+        with self.folder.lock() as lock, contextlib.ExitStack() as undo:
             if leftover := self.folder.read():
                 stop(self.folder, leftover, drain=False)
             check()
-            for log in self.folder.logs.glob("*.log"):
-                log.unlink()
+            self.folder.require_room()
+            ray_folder = _make_ray_folder()
+            undo.callback(shutil.rmtree, ray_folder, ignore_errors=True)
+            begin_run(self.folder.logs)
             self.folder.stop_marker.unlink(missing_ok=True)
             self._process = _spawn_supervisor(self.folder, lock, module)
-        supervisor = ProcessId.of(psutil.Process(self._process.pid))
-        self.state = State(name, supervisor, _make_ray_folder(), **fields)
-        self.folder.write(self.state)
+            undo.callback(self._process.kill)
+            supervisor = ProcessId.of(psutil.Process(self._process.pid))
+            self.state = State(name, supervisor, ray_folder, **fields)
+            self.folder.write(self.state)
+            undo.pop_all()
+        with contextlib.suppress(AttributeError, OSError):  # Only Linux can enlarge a pipe.
+            fcntl.fcntl(self._process.stdin or -1, fcntl.F_SETPIPE_SZ, _INPUT_BYTES)
+        self._started_at = self._ran_at = self._asked_at = time.monotonic()
         self.send(first_input)
 
     def send(self, value: msgspec.Struct) -> None:
@@ -73,17 +87,41 @@ class Launch:
             if status == 0 or (status and self.folder.stop_marker.exists()):
                 return False
             if status is not None:
+                self.folder.require_room()  # Otherwise it could not have recorded the cause.
                 raise ClusterError(
                     f"the supervisor ended with status {status}."
                     f" See `cluster logs {self.state.name} --worker supervisor`"
                 )
             if until(self.state):
                 return True
+            if self.state.phase == "starting":
+                self._require_answers()
             time.sleep(interval_s)
 
     def stop(self, drain: bool) -> None:
         stop(self.folder, self.state, drain)
         self._process.poll()
+
+    def _require_answers(self) -> None:
+        """A start may take any time, as long as the supervisor is not frozen."""
+        now, state = time.monotonic(), self.state
+        if not state.supervisor.is_stopped():
+            self._ran_at = now
+        elif now - self._ran_at < control.SILENCE_S:
+            return
+        else:
+            raise ClusterError("a signal stopped the supervisor during the start. Start again")
+        if not control.is_listening(state):
+            if state.progress == FIRST_PROGRESS and now - self._started_at > _RAY_START_S:
+                see = f"See `cluster logs {state.name}`"
+                raise ClusterError(f"Ray has not started in {_RAY_START_S} s. {see}")
+        elif now - self._asked_at > control.SILENCE_S:
+            try:
+                control.current_state(state, _BUSY_START_S)
+            except ClusterError:
+                if wait_for_exit([state.supervisor], 1):  # Otherwise `follow` finds out why.
+                    raise
+            self._asked_at = time.monotonic()
 
     def _write_line(self, line: bytes) -> None:
         assert self._process.stdin is not None
@@ -105,12 +143,16 @@ def interruptible(launch: Launch) -> Iterator[None]:
 def stop(folder: StateFolder, state: State, drain: bool) -> None:
     """Leaves nothing of a cluster but its logs, whatever condition it is in."""
     if supervisor := state.supervisor.find():
-        folder.stop_marker.touch()
+        with contextlib.suppress(OSError):  # A full disk must not keep a cluster alive.
+            folder.stop_marker.touch()
     if supervisor and drain and state.phase in ("ready", "draining"):
         with contextlib.suppress(psutil.Error):
             supervisor.terminate()
+            supervisor.resume()  # If a signal has stopped it, it can still finish the requests.
         wait_for_exit([state.supervisor], state.drain_timeout_s + 10)
-    if survivors := kill_trees([state.supervisor, *state.processes]):
+    if (current := folder.read()) and current.supervisor == state.supervisor:
+        state = current
+    if survivors := kill_trees(folder.processes(state)):
         pids = ", ".join(str(process.pid) for process in survivors)
         raise ClusterError(f"these processes of {state.name} would not end: {pids}")
     shutil.rmtree(state.ray_folder, ignore_errors=True)
@@ -142,4 +184,5 @@ def _spawn_supervisor(
 def _make_ray_folder() -> str:
     # Ray's socket paths must fit in about 100 bytes, and it adds some 70 of its own.
     short_temp = len(os.fsencode(tempfile.gettempdir())) <= 16 or not Path("/tmp").is_dir()
-    return tempfile.mkdtemp(prefix="kvb-", dir=None if short_temp else "/tmp")
+    require_room(parent := tempfile.gettempdir() if short_temp else "/tmp", "TMPDIR")
+    return tempfile.mkdtemp(prefix="kvb-", dir=parent)

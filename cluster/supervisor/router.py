@@ -11,7 +11,7 @@ from cluster.ray_runtime.actors import Actor, RouterService
 from cluster.ray_runtime.nodes import Node
 from cluster.supervisor.restarts import PROBE_S, ProcessSupervisor, allowed_silent_probes
 from cluster.supervisor.state import ClusterError, ProcessStatus
-from router.config import RouterView, WorkerEntry
+from router.config import LinkTime, RouterView, WorkerEntry
 
 
 class RouterSupervisor(ProcessSupervisor):
@@ -27,6 +27,7 @@ class RouterSupervisor(ProcessSupervisor):
         self.node = node
         self._plan, self._config, self._secret = plan, plan.resources.config, secret
         self._updating = asyncio.Lock()
+        self._is_left_frozen = False
 
     async def update(self, entries: Callable[[], list[WorkerEntry]]) -> RouterView | None:
         """Returns None if no router answers. Calls go one at a time, so that none overtakes."""
@@ -37,13 +38,35 @@ class RouterSupervisor(ProcessSupervisor):
             call = asyncio.create_task(self.actor.call(RouterService.update, entries()))
             for _ in range(allowed_silent_probes(timeout_s)):
                 if (await asyncio.wait([call], timeout=PROBE_S))[0]:
+                    self._is_left_frozen = False
                     with contextlib.suppress(ClusterError):  # `_watch` hears of the death too.
                         return call.result()
                     return None
             call.cancel()
             if self._config.failover:
                 self.request_restart(f"the router froze: it was silent for {timeout_s:g} s")
+            else:
+                self._is_left_frozen = True
             return None
+
+    def require_answers(self) -> None:
+        """Ends a wait for the router that nothing else would end."""
+        if self._is_left_frozen:
+            raise ClusterError(
+                f"the router (pid {self.status.pid}) is frozen, and `failover: false` leaves it"
+                " so. Run `cluster down`, and start again"
+            )
+
+    async def time_links(self) -> list[LinkTime]:
+        if not (self.actor and self.is_serving):
+            raise ClusterError("the router is restarting. Try again once it is ready")
+        timing = asyncio.create_task(self.actor.call(RouterService.time_links))
+        try:
+            while not (await asyncio.wait([timing], timeout=PROBE_S))[0]:
+                self.require_answers()
+            return timing.result()
+        finally:
+            timing.cancel()
 
     async def finish_requests(self) -> None:
         if self.actor and self._serving:

@@ -1,18 +1,22 @@
 """A cluster's private folder: its lock, its logs, and the state that its supervisor publishes."""
 
+import errno
 import fcntl
 import os
+import tempfile
 from pathlib import Path
 from typing import IO, Literal
 
 import msgspec
 
 from cluster.config import values
-from cluster.host.processes import ProcessId
+from cluster.host.processes import ProcessId, in_session
 from engine.errors import ConfigError
 from engine.protocol.messages import Role
 
 STORE_NAME = "the KV store"
+FIRST_PROGRESS = "Starting Ray"
+_LEAST_ROOM_BYTES = 1 << 20
 
 
 class ClusterError(Exception):
@@ -64,7 +68,7 @@ class State(msgspec.Struct):
     is_node: bool = False  # If so, this host has only joined the cluster at `url`.
     processes: list[ProcessId] = []
     phase: Literal["starting", "ready", "draining", "failed"] = "starting"
-    progress: str = "Starting Ray"
+    progress: str = FIRST_PROGRESS
     warnings: list[str] = []
     error: str = ""
     error_is_config: bool = False
@@ -83,8 +87,24 @@ class State(msgspec.Struct):
         return "degraded" if self.phase == "ready" and has_failures else self.phase
 
 
-def private_opener(path: str, flags: int) -> int:
+def _private_opener(path: str, flags: int) -> int:
     return os.open(path, flags, 0o600)
+
+
+def cannot_write(folder: Path | str, error: OSError, variable: str) -> ClusterError:
+    """`variable` is the environment variable that chooses the folder."""
+    is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+    fix = "Free some space there, or point" if is_full else "Point"
+    return ClusterError(f"cannot write {folder} ({error.strerror}). {fix} {variable} elsewhere")
+
+
+def require_room(folder: Path | str, variable: str) -> None:
+    """Only a real write finds out about quotas and inodes too."""
+    try:
+        with tempfile.TemporaryFile(dir=folder) as probe:
+            probe.write(bytes(_LEAST_ROOM_BYTES))
+    except OSError as error:
+        raise cannot_write(folder, error, variable) from error
 
 
 def state_root() -> Path:
@@ -111,7 +131,9 @@ class StateFolder:
 
     @classmethod
     def all(cls) -> list["StateFolder"]:
-        return [cls(logs.parent) for logs in sorted(state_root().glob("*/logs"))]
+        # Someone may have removed a running cluster's logs, to make room.
+        marks = (*state_root().glob("*/logs"), *state_root().glob("*/state.json"))
+        return [cls(path) for path in sorted({mark.parent for mark in marks})]
 
     def lock(self) -> IO[bytes]:
         """Claims the name, for as long as any process keeps the returned file open."""
@@ -122,9 +144,7 @@ class StateFolder:
             (self.path / "lock").touch(0o600)
             file = (self.path / "lock").open("wb")
         except OSError as error:
-            raise ClusterError(
-                f"cannot write {self.path} ({error.strerror}). Point KVBATON_HOME elsewhere"
-            ) from error
+            raise self.cannot_write(error) from error
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -145,11 +165,29 @@ class StateFolder:
         state = self.read()
         return state if state and state.supervisor.find() else None
 
+    def processes(self, state: State) -> list[ProcessId]:
+        """Returns the cluster's live processes on this host, whether recorded in time or not."""
+        found = (state.supervisor, *state.processes, *in_session(state.supervisor, self.path))
+        return list({process.pid: process for process in found if process.find()}.values())
+
+    @property
+    def has_state(self) -> bool:
+        return self._file.exists()
+
     def write(self, state: State) -> None:
         draft = self._file.with_suffix(".new")
-        with open(draft, "wb", opener=private_opener) as file:
-            file.write(msgspec.json.encode(state))
-        draft.replace(self._file)
+        try:
+            with open(draft, "wb", opener=_private_opener) as file:
+                file.write(msgspec.json.encode(state))
+            draft.replace(self._file)
+        except OSError as error:
+            raise self.cannot_write(error) from error
+
+    def require_room(self) -> None:
+        require_room(self.path, "KVBATON_HOME")
+
+    def cannot_write(self, error: OSError) -> ClusterError:
+        return cannot_write(self.path, error, "KVBATON_HOME")
 
     def forget(self) -> None:
         self._file.unlink(missing_ok=True)

@@ -211,3 +211,13 @@ async def test_a_worker_moves_when_its_node_is_lost(make):
     await asyncio.sleep(5)
     assert cluster.actors["prefill-0"].settings.address.host == "10.0.0.3"
     assert (cluster.shown("host")["prefill-0"], cluster.state.condition) == ("10.0.0.3", "ready")
+
+
+@scenario
+async def test_no_command_waits_for_a_frozen_router_that_nothing_restarts(make):
+    await (cluster := make("failover=false")).up()
+    cluster.actors["router"].is_frozen = True
+    with pytest.raises(ClusterError, match=r"the router .* is frozen"):
+        await cluster.controller.router.time_links()
+    with pytest.raises(ClusterError, match=r"the router .* is frozen"):
+        await cluster.controller.drain("decode-0")

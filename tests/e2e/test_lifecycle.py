@@ -14,7 +14,7 @@ import pytest
 
 from kvtransfer.transports import mooncake_setup
 from tests.support import needs
-from tests.support.clusters import COMMAND, ROOT, Cluster, eventually, free_ports, paused
+from tests.support.clusters import COMMAND, ROOT, Cluster, eventually, free_ports, full_disk, paused
 from tests.support.models import random_prompt
 
 FILE = ROOT / "deploy/2p1d.yaml"
@@ -59,6 +59,8 @@ def test_ctrl_c_finishes_the_running_stream_and_cleans_up(cluster):
     launcher = start_in_foreground(cluster)
     ray_folder = Path(state(cluster)["ray_folder"])
     assert ray_folder.is_dir()
+    for pid in (launcher.pid, *(process.pid for process in cluster.processes())):
+        os.kill(pid, signal.SIGHUP)
     again = cluster.run("up", *cluster.arguments, check=False)
     assert (again.returncode, "already running" in again.stderr) == (1, True)
     with cluster.connected():
@@ -103,27 +105,41 @@ def test_after_the_launcher_is_killed_down_cleans_up_and_up_works_without_failov
     assert_nothing_is_left(cluster)
     # A start takes many seconds, so the second one also serves to test `failover: false`.
     cluster.arguments += ["--set", "failover=false"]
-    check_that_dead_workers_cost_a_detour_or_a_clear_error(cluster, oracle)
+    with cluster.up():
+        assert "prefill-0" in cluster.run("logs").stdout
+        assert "decode-0" in (earlier := cluster.run("logs", "--run", "1").stdout)
+        assert "prefill-0" not in earlier
+        with full_disk(cluster.home / "2p1d"):
+            check_that_dead_workers_cost_a_detour_or_a_clear_error(cluster, oracle)
+        eventually(lambda: cluster.process("decode-0")["state"] == "failed")
+        check_that_the_loss_of_ray_ends_the_cluster_with_its_cause(cluster)
+
+
+def check_that_the_loss_of_ray_ends_the_cluster_with_its_cause(cluster):
+    [gcs] = [process for process in cluster.processes() if process.name() == "gcs_server"]
+    gcs.kill()
+    eventually(lambda: not cluster.leftovers())
+    status = cluster.run("status", check=False)
+    assert (status.returncode, f"gcs_server (pid {gcs.pid}) died" in status.stderr) == (1, True)
+    assert "raylet.out: " in (cluster.home / "2p1d/logs/ray.log").read_text()
 
 
 def check_that_dead_workers_cost_a_detour_or_a_clear_error(cluster, oracle):
-    with cluster.up():
-        requests = [(random_prompt(40, i), 10) for i in range(4)]
-        with paused(cluster.pid("decode-0")):
-            stream = long_stream(cluster)
-            os.kill(cluster.pid("prefill-0"), signal.SIGKILL)
-        assert len(list(stream)) == 3000
-        assert cluster.tokens_at_once(requests) == [oracle.greedy(*r) for r in requests]
+    requests = [(random_prompt(40, i), 10) for i in range(4)]
+    with paused(cluster.pid("decode-0")):
+        stream = long_stream(cluster)
+        os.kill(cluster.pid("prefill-0"), signal.SIGKILL)
+    assert len(list(stream)) == 3000
+    assert cluster.tokens_at_once(requests) == [oracle.greedy(*r) for r in requests]
 
-        pid, stream = cluster.pid("decode-0"), long_stream(cluster)
-        os.kill(pid, signal.SIGKILL)
-        with pytest.raises(openai.APIError, match="No decode worker"):
-            list(stream)
-        assert [cluster.http.get(p).status_code for p in ("/health", "/ready")] == [200, 503]
-        assert cluster.http.post("/v1/completions", json={"prompt": "a"}).status_code == 503
-        eventually(lambda: [w["state"] for w in cluster.status()["workers"]] == ["failed"] * 2)
-        assert cluster.status()["state"] == "degraded"
-    assert_nothing_is_left(cluster)
+    pid, stream = cluster.pid("decode-0"), long_stream(cluster)
+    os.kill(pid, signal.SIGKILL)
+    with pytest.raises(openai.APIError, match="No decode worker"):
+        list(stream)
+    assert [cluster.http.get(p).status_code for p in ("/health", "/ready")] == [200, 503]
+    assert cluster.http.post("/v1/completions", json={"prompt": "a"}).status_code == 503
+    eventually(lambda: [w["state"] for w in cluster.status()["workers"]] == ["failed"] * 2)
+    assert cluster.status()["state"] == "degraded"
 
 
 @pytest.mark.parametrize("fault", ["key", "port", "model", "weights"])
@@ -166,7 +182,10 @@ def test_check_prints_the_plan_and_starts_nothing(cluster):
 
 
 def test_a_cluster_talks_to_loopback_alone_from_an_awkward_folder(smollm, tmp_path):
-    """The folder has packages named like ours, and the temporary folder's path is long."""
+    """The folder has packages named like ours, and the temporary folder's path is long.
+
+    The command's parent looks like `uv run`, under which a stock Ray uploads the working folder.
+    """
     needs.program("strace")
     for name in ("engine", "router", "cluster", "decode"):
         (tmp_path / f"{name}.py").write_text("raise SystemExit('the wrong module')")
@@ -174,9 +193,13 @@ def test_a_cluster_talks_to_loopback_alone_from_an_awkward_folder(smollm, tmp_pa
     settings = {"prefill.replicas": 1}  # The file names the hub's model, which is in the cache.
     if not mooncake_setup.missing_reason():
         settings["kv_pool"] = {"size": "128MiB", "port": free_ports()}
-    script = '"$0" up --detach "$@" && "$0" chat -m hi --max-tokens 3; s=$?; "$0" down; exit $s'
+    script = (
+        'c=$1; shift; "$c" up -d "$@" && "$c" chat -m hi --max-tokens 3; s=$?; "$c" down; exit $s'
+    )
     trace = ["strace", "-f", "-qq", "--seccomp-bpf", "-e", "trace=connect,sendto", "-o", "trace"]
-    command = [*trace, "sh", "-c", script, COMMAND]
+    (tmp_path / "run").write_text(script)
+    (tmp_path / "uv").symlink_to(shutil.which("sh"))
+    command = [*trace, "./uv", "run", COMMAND]
     cluster = Cluster(tmp_path, FILE, settings, command, {"TMPDIR": str(temporary)})
     cluster.run(*cluster.arguments)
     addresses = re.findall(r'(?:inet_addr\(|AF_INET6, )"([^"]+)"', (tmp_path / "trace").read_text())

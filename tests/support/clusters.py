@@ -72,6 +72,23 @@ def paused(pid):
         os.kill(pid, signal.SIGCONT)
 
 
+@contextlib.contextmanager
+def full_disk(state_folder):
+    """Every write of this cluster's state fails, as on a full disk."""
+
+    def has_linked():
+        with contextlib.suppress(FileExistsError):  # A write is under way.
+            draft.symlink_to("/dev/full")
+        return draft.is_symlink()
+
+    draft = state_folder / "state.new"
+    eventually(has_linked)
+    try:
+        yield
+    finally:
+        draft.unlink()
+
+
 class Refused(Exception):
     """A request got an error. The arguments are the HTTP status and the error's message."""
 

@@ -8,12 +8,13 @@ import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 import pytest
 
 from cluster.host.processes import ProcessId, kill_trees
-from tests.support import needs
+from tests.support import gated_hub, needs
 from tests.support.clusters import COMMAND, SHORT_SILENCE_S, Cluster, eventually, is_free
 from tests.support.hosts import two_hosts
 from tests.support.models import random_prompt
@@ -23,7 +24,9 @@ TRACE = ["strace", "-f", "-qq", "--seccomp-bpf", "-e", "trace=connect,sendto", "
 
 
 @pytest.fixture
-def hosts():
+def hosts(monkeypatch):
+    for name in [name for name in os.environ if name.startswith("HF_") or "proxy" in name.lower()]:
+        monkeypatch.delenv(name)
     with two_hosts() as hosts, hosts[0].entered():
         yield hosts
 
@@ -45,6 +48,7 @@ def users_ray(head, folder):
         ]
         command += ['--resources={"TPU": 0, "decode": 1}', f"--temp-dir={temporary}"]
         command += ["--object-store-memory=80000000"]
+        command = ["sh", "-c", 'ulimit -Sn 1024 && exec "$@"', "sh", *command]
         environment = os.environ | private | credentials
         ray = subprocess.Popen(
             command, env=environment, cwd=folder, stdout=subprocess.PIPE, text=True
@@ -77,13 +81,17 @@ def test_a_cut_link_costs_no_answer(hosts, tiny, oracle, tmp_path, transport, ra
         if ray == "ours":
             settings |= {"ray.host": head.address, "ray.resources.decode": 1}
             settings["kv_transfer.transport"] = "zmq"
+            environment |= stack.enter_context(gated_hub.gated_hub(tiny, head.address))
+            environment["HF_HOME"] = str(tmp_path / "hub")
         else:  # `auto` takes Mooncake here.
             settings |= {"ray.address": "auto", "ray.wait_s": 120}
             settings |= {"kv_pool.size": "16MiB", "kv_pool.fetch": "always"}
             environment |= {"RAY_ADDRESS": address} | stack.enter_context(users_ray(head, tmp_path))
-        cluster = Cluster(tmp_path, tiny, settings, env=environment)
+        model = gated_hub.NAME if ray == "ours" else tiny
+        cluster = Cluster(tmp_path, model, settings, env=environment)
         traced = [*other.prefix, *TRACE, tmp_path / "trace", COMMAND]
-        node = Cluster(tmp_path / "other", "", command=traced, env={"KVBATON_JOIN_TOKEN": TOKEN})
+        own = {"KVBATON_JOIN_TOKEN": TOKEN, "HF_HOME": str(tmp_path / "other/hub")}
+        node = Cluster(tmp_path / "other", "", command=traced, env=own)
         beside = Cluster(tmp_path / "other", "", command=[*other.prefix, COMMAND])
         stack.callback(beside.run, "down")
         stack.callback(cluster.run, "down")
@@ -98,6 +106,10 @@ def test_a_cut_link_costs_no_answer(hosts, tiny, oracle, tmp_path, transport, ra
         assert status["transport"] == transport
         assert [worker["host"] for worker in status["workers"]] == [other.address, head.address]
         assert status["workers"][0]["pid"] in processes_on(other)
+        soft, hard = psutil.Process(status["router"]["pid"]).rlimit(psutil.RLIMIT_NOFILE)
+        assert soft == hard
+        if ray == "ours":
+            check_that_the_hubs_token_is_used_and_in_no_file(cluster, node)
         check_a_cut(cluster, other, oracle)
         if "kv_pool.size" in settings:
             check_the_store(cluster, head, oracle)
@@ -112,6 +124,14 @@ def test_a_cut_link_costs_no_answer(hosts, tiny, oracle, tmp_path, transport, ra
     reached = re.findall(r'(?:inet_addr\(|AF_INET6, )"([^"]+)"', (tmp_path / "trace").read_text())
     reached = {ipaddress.ip_address(address.removeprefix("::ffff:")) for address in reached}
     assert {str(a) for a in reached if not a.is_loopback} == {head.address, other.address}
+
+
+def check_that_the_hubs_token_is_used_and_in_no_file(cluster, node):
+    assert list(node.home.glob("hub/**/model.safetensors"))
+    folders = [cluster.home, *(Path(each.state()["ray_folder"]) for each in (cluster, node))]
+    files = [path for folder in folders for path in folder.rglob("*") if path.is_file()]
+    files.remove(cluster.home / "trace")  # The test's own trace shows the start of each request.
+    assert [path for path in files if gated_hub.TOKEN.encode() in path.read_bytes()] == []
 
 
 def check_the_store(cluster, head, oracle):

@@ -78,6 +78,7 @@ def cluster(tiny, tmp_path_factory):
         "prefill.step_timeout_s": 4,
         "decode.kv_port": "27200-27399",
         "decode.log_steps": True,
+        "decode.env.HF_TOKEN": "a-workers-own-token",
     }
     environment = {"PYTHONPATH": paths, "KVBATON_API_KEY": "from-the-environment"}
     with Cluster(home, ROOT / "deploy/2p1d.yaml", settings, env=environment).up() as cluster:
@@ -197,6 +198,7 @@ def test_scaling_and_draining_under_load_fail_no_request(cluster, tiny):
         cluster.run("scale", "--prefill", "1")
     assert set(load.outcomes) == {"right", "hung up"}
     assert workers() == first
+    assert "OOM" not in (cluster.home / "2p1d/logs/supervisor.log").read_text()
     assert cluster.run("drain", "--worker", "decode-1", check=False).returncode == 2
 
 
@@ -237,6 +239,18 @@ def test_the_key_comes_from_the_environment_and_the_files_are_private(cluster):
     paths = [folder, Path(cluster.state()["ray_folder"]), *folder.glob("logs/*")]
     paths += [folder / name for name in ("state.json", "lock", "ray-home/auth_token")]
     assert {stat.S_IMODE(path.stat().st_mode) for path in paths} == {0o700, 0o600}
+
+
+def test_no_log_holds_a_prompt_or_a_key(cluster):
+    prompt = "a-private-prompt"
+    cluster.complete(prompt, 3, stop=prompt, guided_regex=f"{prompt}.*")
+    assert cluster.http.post("/v1/completions", json={"prompt": prompt, "n": prompt}).is_error
+    folder, rays_folder = cluster.home / "2p1d", Path(cluster.state()["ray_folder"])
+    files = [path for path in (*folder.glob("logs/*"), *rays_folder.rglob("*")) if path.is_file()]
+    assert {"router.log", "gcs_server.out"} <= {path.name for path in files}
+    rays_token = (folder / "ray-home/auth_token").read_text()
+    for secret in (prompt, "from-the-environment", "a-workers-own-token", rays_token):
+        assert [path.name for path in files if secret.encode() in path.read_bytes()] == []
 
 
 def test_bench_measures_the_running_cluster_with_fresh_prompts(cluster, tmp_path):
