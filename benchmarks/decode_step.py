@@ -1,6 +1,6 @@
 """A one-row decode step against transformers' eager step and the memory's limit, on one core.
 
-Usage: python benchmarks/decode_step.py [MODEL]
+Usage: python -m benchmarks.decode_step [MODEL]
 """
 
 import os

@@ -1,6 +1,6 @@
 """Whether a step's time follows the chosen experts or all of them, on one core with dummy weights.
 
-Usage: python benchmarks/experts.py
+Usage: python -m benchmarks.experts
 """
 
 import os

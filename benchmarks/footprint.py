@@ -1,6 +1,6 @@
 """A cluster's time to ready, and its resident memory at rest and once its block pools are full.
 
-Usage: python benchmarks/footprint.py [FILE]
+Usage: python -m benchmarks.footprint [FILE]
 """
 
 import os

@@ -1,7 +1,7 @@
 """How much of a KV cache has landed when its prefill ends, on each transport.
 
 One prefill and one decode worker of deploy/2p1d.yaml run as plain processes on their planned
-cores. This script stands in for the router. Usage: python benchmarks/handoff.py [PROMPT_TOKENS]
+cores. This script stands in for the router. Usage: python -m benchmarks.handoff [PROMPT_TOKENS]
 """
 
 import multiprocessing

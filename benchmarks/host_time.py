@@ -1,7 +1,7 @@
 """The host's time for a decode step: to schedule it, send its inputs and record its result.
 
 The graph's replay is left out, since on a GPU that is the device's time. The figure is this
-thread's CPU time, as the median over rounds of 32 steps. Usage: python benchmarks/host_time.py
+thread's CPU time, as the median over rounds of 32 steps. Usage: python -m benchmarks.host_time
 """
 
 import itertools

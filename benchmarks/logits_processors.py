@@ -1,6 +1,6 @@
 """What each sampling feature adds to a decode step on one core, with every row using it.
 
-Usage: python benchmarks/logits_processors.py [MODEL]
+Usage: python -m benchmarks.logits_processors [MODEL]
 """
 
 import os

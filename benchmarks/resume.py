@@ -1,6 +1,6 @@
 """How long a stream pauses when its decode worker is killed and a spare one is there.
 
-Usage: python benchmarks/resume.py
+Usage: python -m benchmarks.resume
 """
 
 import itertools

@@ -1,6 +1,6 @@
 """The router's CPU time and memory, on one core, while it streams from stand-in workers.
 
-Usage: python benchmarks/router_load.py [--short] [--model MODEL]
+Usage: python -m benchmarks.router_load [--short] [--model MODEL]
 """
 
 import argparse
@@ -23,8 +23,8 @@ from typing import Any
 import msgspec
 import psutil
 import tokenizers
-from stand_in import StandIns, Streams
 
+from benchmarks.stand_in import StandIns, Streams
 from cluster.ray_runtime.actors import ServiceActor
 from engine.models.hf_config import GenerationDefaults
 from engine.models.hub import find_tokenizer

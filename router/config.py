@@ -22,6 +22,8 @@ class RouterConfig(msgspec.Struct, frozen=True):
     port: Annotated[int, Meta(ge=1, le=65535)] = 8000
     api_key: str | None = None
     max_queued_requests: Annotated[int, Meta(ge=1, le=1_000_000)] = 1024
+    max_connections: Annotated[int, Meta(ge=1, le=1_000_000)] = 8192
+    request_memory: Annotated[int, Meta(ge=1 << 20, extra={"format": "size"})] = 256 << 20
     keep_alive_s: Annotated[int, Meta(ge=1, le=86_400)] = 120
     drain_timeout_s: Seconds = 30.0
     failover_timeout_s: Seconds = 300.0  # How long a request waits for a decode worker's restart.

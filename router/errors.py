@@ -33,3 +33,8 @@ def too_long(limit: int, detail: str, param: str) -> ApiError:
     # Clients match on the code, and on the words "maximum context length".
     message = f"This model's maximum context length is {limit} tokens. However, {detail}."
     return ApiError(400, message, param, "context_length_exceeded")
+
+
+def over_limit(status: int, message: str, limit: str, param: str | None = None) -> ApiError:
+    """The code names the limit, as the table in docs/failures.md does."""
+    return ApiError(status, message, param, f"{limit}_limit")

@@ -1,27 +1,76 @@
-"""A thread with a bounded queue, which keeps one kind of slow work off the event loop."""
+"""Runs a request's slow work off the event loop, so that a small job never waits for a large one.
+
+Jobs are sorted by size into queues, each with one thread. A queue keeps the order of arrival, so no
+job starves, and only one job of each size takes memory at a time. A job that turns out slower than
+its size suggested starts again in the next queue, so it must be safe to run twice.
+"""
 
 import asyncio
+import threading
+import time
+import traceback
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import NamedTuple, TypeVar
 
-from router.errors import ApiError
+from router.errors import ApiError, over_limit
 
 T = TypeVar("T")
+# A job calls this between its steps. It raises if the job is cancelled or has used up its time.
+Checkpoint = Callable[[], None]
 
 
-class BoundedExecutor:
-    def __init__(self, name: str, max_waiting: int) -> None:
-        """`name` says, in the plural, what waits. A client may see it in an error."""
-        self._name, self._max_waiting = name, max_waiting
-        self._thread = ThreadPoolExecutor(1, name)
-        self._waiting = 0
+class SizeClass(NamedTuple):
+    max_size_bytes: float
+    max_cpu_s: float
 
-    async def run(self, work: Callable[..., T], *arguments: Any) -> T:
-        if self._waiting >= self._max_waiting:
-            raise ApiError(429, f"Too many {self._name} wait to be read. Try again shortly.")
-        self._waiting += 1
-        try:
-            return await asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
-        finally:
-            self._waiting -= 1
+
+SIZE_CLASSES = (
+    SizeClass(16 << 10, 0.05),
+    SizeClass(128 << 10, 0.5),
+    SizeClass(1 << 20, 5),
+    SizeClass(float("inf"), 60),
+)
+
+
+class _OutOfTime(BaseException):
+    """Like a cancellation, it must pass through the handlers of a job's own errors."""
+
+
+class SizedExecutor:
+    def __init__(self, size_classes: tuple[SizeClass, ...] = SIZE_CLASSES) -> None:
+        self._queues = [(each, ThreadPoolExecutor(1, "requests")) for each in size_classes]
+
+    async def run(self, size_bytes: int, job: Callable[[Checkpoint], T]) -> T:
+        """Cancelling this drops a job that waits, and ends a running one at its next checkpoint."""
+        loop, cancelled = asyncio.get_running_loop(), threading.Event()
+        for (max_size_bytes, max_cpu_s), thread in self._queues:
+            if size_bytes > max_size_bytes:
+                continue
+            try:
+                return await loop.run_in_executor(thread, _run, job, max_cpu_s, cancelled)
+            except _OutOfTime:
+                continue
+            except asyncio.CancelledError:
+                cancelled.set()
+                raise
+        message = f"Reading this request took more than {max_cpu_s:g} s of CPU time."
+        raise over_limit(400, message, "cpu_time")
+
+
+def _run(job: Callable[[Checkpoint], T], max_cpu_s: float, cancelled: threading.Event) -> T:
+    deadline = time.thread_time() + max_cpu_s
+
+    def checkpoint() -> None:
+        if cancelled.is_set():
+            raise asyncio.CancelledError
+        if time.thread_time() > deadline:
+            raise _OutOfTime
+
+    try:
+        return job(checkpoint)
+    except (ApiError, _OutOfTime, asyncio.CancelledError) as error:
+        # An error is freed only by the garbage collector, so its frames must not keep the request.
+        error.__context__ = error.__cause__ = None
+        traceback.clear_frames(error.__traceback__)
+        raise

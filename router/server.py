@@ -1,20 +1,27 @@
 """The router's process: it owns the listening socket and the event loop, from start to drain."""
 
 import asyncio
+import functools
 import gc
 import logging
+import resource
 import socket
+import sys
 import threading
 from concurrent.futures import Future
+from typing import Any
 
 import uvicorn
 import uvloop
 
 from engine.errors import ConfigError
 from router.api.app import build_app
+from router.api.connections import ConnectionTable, HttpConnection
 from router.config import LinkTime, RouterSettings, RouterView, WorkerEntry
+from router.executor import SizedExecutor
 from router.frontend.generation import Services
 from router.frontend.input_processor import InputProcessor
+from router.memory import MemoryBudget
 from router.monitor.live import LiveView
 from router.monitor.metrics import Metrics
 from router.workers.client import EngineClient
@@ -28,6 +35,10 @@ log = logging.getLogger(__name__)
 _GC_THRESHOLDS = (10_000, 2, 2)
 # The system hangs up on a client that has taken none of its waiting bytes for this long.
 _STALLED_CLIENT_MS = 300_000
+# While a thread prepares a request, the event loop waits this long for the GIL at each system call.
+_GIL_SWITCH_S = 0.0005
+# The router keeps this many file descriptors for its own use, and four more for each worker.
+_OTHER_FILES = 256
 
 
 class Router:
@@ -51,9 +62,13 @@ class Router:
             settings, self._client.dispatcher, lambda: not self._client.unready_reason()
         )
         self._live = LiveView(settings, self._client, metrics)
+        memory = MemoryBudget(settings.config.request_memory)
+        services = Services(self._input_processor, self._client, metrics, memory, SizedExecutor())
+        self._connections = ConnectionTable(_max_connections(settings))
+        protocol: Any = functools.partial(HttpConnection, self._connections)
         self._config = uvicorn.Config(
-            build_app(settings, Services(self._input_processor, self._client, metrics), self._live),
-            http="httptools",
+            build_app(settings, services, self._live),
+            http=protocol,
             ws="none",
             lifespan="off",
             log_config=None,
@@ -68,6 +83,7 @@ class Router:
     def serve(self) -> None:
         """Returns after `stop`, once the running requests have ended."""
         gc.set_threshold(*_GC_THRESHOLDS)
+        sys.setswitchinterval(_GIL_SWITCH_S)
         try:
             uvloop.run(self._serve())
         except ExceptionGroup as errors:
@@ -97,8 +113,8 @@ class Router:
         self._loop.set_result(asyncio.get_running_loop())
         server = uvicorn.Server(self._config)
         async with asyncio.TaskGroup() as tasks:
-            connections = tasks.create_task(self._client.run())
-            sampling = tasks.create_task(self._live.run())
+            loops = (self._client.run(), self._live.run(), self._connections.run())
+            background = [tasks.create_task(each) for each in loops]
             http = tasks.create_task(server.serve([self._socket]))
             opening = tasks.create_task(self._open())
             await asyncio.wrap_future(self._stopping)
@@ -106,10 +122,20 @@ class Router:
             await self._client.drain(self._settings.config.drain_timeout_s)
             server.should_exit = True
             await http
-            connections.cancel()
-            sampling.cancel()
+            for task in background:
+                task.cancel()
 
     async def _open(self) -> None:
         await self._client.open()
         log.info("ready on http://%s", self._settings.address)
         self.ready.set()
+
+
+def _max_connections(settings: RouterSettings) -> int:
+    """Beyond the limit on open files, a client would be dropped without a reply."""
+    wanted, (files, _) = settings.config.max_connections, resource.getrlimit(resource.RLIMIT_NOFILE)
+    room = max(files - _OTHER_FILES - 4 * len(settings.workers), files // 2)
+    if files == resource.RLIM_INFINITY or wanted <= room:
+        return wanted
+    log.warning("a limit of %d open files leaves room for only %d connections", files, room)
+    return room

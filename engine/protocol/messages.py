@@ -1,5 +1,6 @@
 """What the router and the workers say to each other."""
 
+import struct
 from typing import Literal
 
 import msgspec
@@ -85,9 +86,20 @@ class AttemptId(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Logprob(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """A prompt may have millions of alternatives, so they are packed in little-endian arrays."""
+
     value: float
-    top_ids: list[int]  # The likeliest comes first.
-    top_values: list[float]
+    packed_ids: bytes
+    packed_values: bytes
+
+    @property
+    def top_ids(self) -> list[int]:
+        """The likeliest comes first."""
+        return list(struct.unpack(f"<{len(self.packed_ids) // 4}i", self.packed_ids))
+
+    @property
+    def top_values(self) -> list[float]:
+        return list(struct.unpack(f"<{len(self.packed_values) // 4}f", self.packed_values))
 
 
 class Token(msgspec.Struct, frozen=True, array_like=True):

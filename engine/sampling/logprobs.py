@@ -23,9 +23,15 @@ def queue_logprobs(
     top_ids = runtime.download(top.indices)
 
     def read() -> list[Logprob]:
-        rows = values.tolist(), top_ids.tolist(), top_values.tolist(), alternatives
+        all_ids, all_values = (
+            top_ids.numpy().astype("<i4"),
+            top_values.float().numpy().astype("<f4"),
+        )
         return [
-            Logprob(value, ids[:n], best[:n]) for value, ids, best, n in zip(*rows, strict=True)
+            Logprob(value, ids[:n].tobytes(), best[:n].tobytes())
+            for value, ids, best, n in zip(
+                values.tolist(), all_ids, all_values, alternatives, strict=True
+            )
         ]
 
     return read

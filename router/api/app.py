@@ -7,7 +7,7 @@ import msgspec
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
@@ -16,17 +16,17 @@ from router.api.handler import GenerateHandler
 from router.api.middleware import with_middleware
 from router.api.openai.schemas import Model, ModelList
 from router.api.openapi import ApiRoute, describe
-from router.api.parsing import BodyReader
 from router.api.registry import DIALECTS
+from router.api.small_replies import json_response, refusal
 from router.api.tokenize import (
     DetokenizeBody,
     Detokenized,
     TokenizeBody,
     Tokenized,
-    parse_detokenize,
-    parse_tokenize,
+    TokenizerRoute,
+    detokenize,
+    tokenize,
 )
-from router.api.writer import error_response, json_response
 from router.client_json import Json
 from router.config import RouterSettings
 from router.errors import ApiError
@@ -45,7 +45,7 @@ def build_app(settings: RouterSettings, services: Services, live: LiveView) -> A
     routes.append(
         Route("/v1/responses/{rest:path}", _refuse_stored, methods=["GET", "POST", "DELETE"])
     )
-    handled = dict.fromkeys((ApiError, HTTPException, ClientDisconnect, Exception), _explain)
+    handled = dict.fromkeys((ApiError, HTTPException, Exception), _explain)
     open_paths = {endpoint.path for endpoint in api.endpoints if endpoint.is_open}
     app = Starlette(routes=routes, exception_handlers=handled)
     return with_middleware(app, settings.config, open_paths)
@@ -54,7 +54,7 @@ def build_app(settings: RouterSettings, services: Services, live: LiveView) -> A
 class _Api:
     def __init__(self, settings: RouterSettings, services: Services, live: LiveView) -> None:
         self._settings, self._services, self._live = settings, services, live
-        self._input_processor, self._bodies = services.input_processor, BodyReader()
+        self._input_processor = services.input_processor
         self._models = {
             name: Model(name, "model", int(time.time()), "kvbaton", settings.max_model_len)
             for name in settings.model_names
@@ -62,7 +62,7 @@ class _Api:
         self.endpoints = [
             ApiRoute(
                 path,
-                GenerateHandler(dialect, services, self._bodies),
+                GenerateHandler(dialect, services),
                 dialect.summary,
                 dialect.reply_type,
                 dialect.body_type,
@@ -75,13 +75,21 @@ class _Api:
         self.endpoints += [
             ApiRoute(
                 "/tokenize",
-                self.tokenize,
+                TokenizerRoute(tokenize, services),
                 "Text to ids.",
                 Tokenized,
                 TokenizeBody,
                 {"prompt": "Hi"},
+                operation_id="tokenize",
             ),
-            ApiRoute("/detokenize", self.detokenize, "Ids to text.", Detokenized, DetokenizeBody),
+            ApiRoute(
+                "/detokenize",
+                TokenizerRoute(detokenize, services),
+                "Ids to text.",
+                Detokenized,
+                DetokenizeBody,
+                operation_id="detokenize",
+            ),
             ApiRoute("/v1/models", self.models, "The model's names.", ModelList),
             ApiRoute("/v1/models/{name:path}", self.model, "One of them.", Model),
             ApiRoute("/openapi.json", self.openapi, "This document.", "application/json"),
@@ -93,18 +101,6 @@ class _Api:
             open_route("/dashboard", self.dashboard, "A live page.", "text/html"),
             open_route("/dashboard/data", self.dashboard_data, "Internal to that page.", Snapshot),
         ]
-
-    async def tokenize(self, request: Request) -> Response:
-        body, prompt = await self._bodies.read(request, parse_tokenize)
-        self._input_processor.require_model(body.model)
-        ids = await self._input_processor.tokenize(prompt, body.add_special_tokens)
-        names = await self._input_processor.token_names(ids) if body.return_token_strs else None
-        return json_response(Tokenized(len(ids), self._settings.max_model_len, ids, names))
-
-    async def detokenize(self, request: Request) -> Response:
-        body = await self._bodies.read(request, parse_detokenize)
-        self._input_processor.require_model(body.model)
-        return json_response(Detokenized(await self._input_processor.detokenize(body.tokens)))
 
     async def models(self, request: Request) -> Response:
         return json_response(ModelList("list", list(self._models.values())))
@@ -153,10 +149,13 @@ async def _refuse_stored(request: Request) -> Response:
 async def _explain(request: Request, error: Exception) -> Response:
     headers = None
     if isinstance(error, HTTPException):
-        message, headers = f"{error.detail}: {request.method} {request.url.path}", error.headers
+        message, headers = (
+            f"{error.detail}: {request.method} {request.url.path[:200]}",
+            error.headers,
+        )
         error = ApiError(error.status_code, message)
     if not isinstance(error, ApiError):
         error = ApiError(500, "The router failed. See `cluster logs --worker router`.")
-    response = error_response(error, request.scope["path"])
+    response = refusal(error, request.scope)
     response.headers.update(headers or {})
     return response

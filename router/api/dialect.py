@@ -1,7 +1,7 @@
 """What an HTTP dialect provides: a way from its body to a GenerateRequest, and from deltas back."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Generic
 
@@ -14,17 +14,34 @@ from router.frontend.request import GenerateRequest
 
 
 class ReplyEncoder(ABC):
-    """Writes the reply to one request, either with `whole` or with the three stream methods."""
+    """Writes the reply to one request, either with `add` and `whole` or as a stream.
+
+    It is constructed off the event loop, and should keep only what it needs of the body.
+    """
+
+    held_bytes = 0  # It keeps about this much of the body.
+    token_bytes = 8  # A token adds about this much to a whole reply.
+
+    def add_prompt(self, first: OutputDelta) -> Iterator[int]:
+        """Sees each choice's first delta, and encodes what the reply repeats of its prompt.
+
+        It works in short steps, and yields the bytes that each has taken.
+        """
+        yield from ()
 
     @abstractmethod
-    def whole(self, deltas: list[OutputDelta]) -> Any:
-        """Returns the reply as a value that msgspec can encode."""
+    def add(self, delta: OutputDelta) -> int:
+        """Keeps what the whole reply needs of a delta, and returns the bytes that this takes."""
+
+    @abstractmethod
+    def whole(self) -> list[bytes]:
+        """Returns the reply's JSON in pieces."""
 
     @abstractmethod
     def stream_start(self) -> bytes: ...
 
     @abstractmethod
-    def stream_delta(self, delta: OutputDelta) -> bytes: ...
+    def stream_delta(self, delta: OutputDelta) -> list[bytes]: ...
 
     @abstractmethod
     def stream_end(self, error: ApiError | None) -> bytes: ...

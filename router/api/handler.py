@@ -2,49 +2,63 @@
 
 import asyncio
 import contextlib
+import functools
 from typing import Any
 
 from starlette.requests import Request
 from starlette.types import Receive, Scope, Send
 
-from router.api.dialect import Dialect
-from router.api.parsing import BodyReader
+from router.api.dialect import Dialect, ReplyEncoder
+from router.api.exchange import Exchange
 from router.api.writer import ReplyWriter
+from router.executor import Checkpoint
 from router.frontend.generation import Generation, Services
+from router.frontend.input_processor import PoolTokens
 from router.monitor.timer import RequestTimer
 
 
 class GenerateHandler:
     """The ASGI application of one dialect's route."""
 
-    def __init__(self, dialect: Dialect[Any], services: Services, bodies: BodyReader) -> None:
-        self._dialect, self._services, self._bodies = dialect, services, bodies
+    def __init__(self, dialect: Dialect[Any], services: Services) -> None:
+        self._dialect, self._services = dialect, services
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        services = self._services
+        exchange = Exchange(Request(scope, receive), send, services.memory, services.executor)
         # In a task of its own, a token wakes the request without passing through the middleware.
-        await asyncio.create_task(self._serve(Request(scope, receive), send))
+        await asyncio.create_task(self._serve(exchange))
 
-    async def _serve(self, http: Request, send: Send) -> None:
-        """An ApiError that is raised before the reply has begun becomes the reply."""
-        dialect, services, metrics = self._dialect, self._services, self._services.metrics
-        request_id, writer = http.scope["request_id"], ReplyWriter(http, send)
+    async def _serve(self, exchange: Exchange) -> None:
+        services = self._services
+        with contextlib.ExitStack() as admission:
+            admission.enter_context(services.metrics.counting_refusals())
+            async with exchange.open():
+                await exchange.read_body()
+                timer = RequestTimer(services.metrics, exchange.request_id)
+                pools = services.input_processor.require_room()
+                job = functools.partial(self._prepare, exchange, pools)
+                generation, encoder = await exchange.work_on_body(job)
 
+                # 3. The request gets the memory for its reply, and its grammar is checked.
+                writer = ReplyWriter(exchange, generation, encoder)
+                writer.reserve(services.memory)
+                await services.input_processor.admit(generation.prepared)
+                admission.close()
+
+                # 4. The dispatcher sends each choice to workers, whose tokens come back as deltas.
+                running = generation.run(services, timer, writer.hold_backlog)
+                async with contextlib.aclosing(running) as deltas:
+                    # 5. The dialect converts the deltas to its reply.
+                    await writer.write(deltas)
+
+    def _prepare(
+        self, exchange: Exchange, pools: PoolTokens, data: bytes, checkpoint: Checkpoint
+    ) -> tuple[Generation, ReplyEncoder]:
+        """Runs off the event loop. Nothing that it returns keeps the prompt's text."""
         # 1. The dialect converts its body to the internal request.
-        with metrics.counting_refusals():
-            body, request = await self._bodies.read(http, dialect.parse)
-        timer = RequestTimer(metrics, request_id)
-
-        async with writer.until_hang_up():
-            # 2. The chat is rendered, the prompts are tokenized, and every limit is checked.
-            with metrics.counting_refusals():
-                prepared = await services.input_processor.prepare(request)
-
-            # 3. The dispatcher sends each choice to workers, whose tokens come back as deltas.
-            generation = Generation(request_id, request, prepared)
-            async with contextlib.aclosing(generation.run(services, timer)) as deltas:
-                # 4. The dialect converts the deltas to its reply.
-                encoder = dialect.encoder(body, generation)
-                if request.stream:
-                    await writer.write_stream(generation, deltas, encoder)
-                else:
-                    await writer.write_whole(generation, deltas, encoder)
+        body, request = self._dialect.parse(data)
+        # 2. The chat is rendered, the prompts are tokenized, and every limit is checked.
+        prepared = self._services.input_processor.prepare(request, pools, checkpoint)
+        generation = Generation(exchange.request_id, request, prepared, exchange.caller_id)
+        return generation, self._dialect.encoder(body, generation)

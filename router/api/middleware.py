@@ -1,17 +1,17 @@
-"""The middleware that every request passes: its id, CORS and the API key.
+"""The middleware that every request passes: the access log, CORS and the API key.
 
 All of it is pure ASGI, since Starlette's BaseHTTPMiddleware would hide hang-ups from the routes.
 """
 
 import hmac
-import secrets
 from collections.abc import Collection
 
 from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from router.api.writer import error_response
+from router.api.access_log import AccessRecord
+from router.api.small_replies import refusal
 from router.config import RouterConfig
 from router.errors import ApiError
 
@@ -28,25 +28,30 @@ def with_middleware(app: ASGIApp, config: RouterConfig, open_paths: Collection[s
             allow_headers=("*",),
             expose_headers=("X-Request-Id", "Retry-After"),
         )
-    return _WithId(app)
+    return _WithAccessLog(app)
 
 
-class _WithId:
+class _WithAccessLog:
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request_id = secrets.token_hex(16)
+        record: AccessRecord = scope["access_record"]
         # The wrappers of `send` look only at a response's start, so a stream's body skips them.
         # The scope is copied, since the server's own would form a cycle with its `send`.
-        scope = {**scope, "request_id": request_id, "send_body": send}
+        scope = {**scope, "send_body": send}
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
-                message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
+                message["headers"] = [*message["headers"], record.header]
+                record.status = message["status"]
+            record.sent_bytes += len(message.get("body", b""))
             await send(message)
 
-        await self._app(scope, receive, send_with_id)
+        try:
+            await self._app(scope, receive, send_with_id)
+        finally:
+            record.write()
 
 
 def _with_key(app: ASGIApp, api_key: str, open_paths: Collection[str]) -> ASGIApp:
@@ -56,6 +61,6 @@ def _with_key(app: ASGIApp, api_key: str, open_paths: Collection[str]) -> ASGIAp
         if (scheme.lower() == "bearer" and matches) or scope["path"] in open_paths:
             return await app(scope, receive, send)
         error = ApiError(401, "The API key is missing or wrong.", None, "invalid_api_key")
-        await error_response(error, scope["path"])(scope, receive, send)
+        await refusal(error, scope)(scope, receive, send)
 
     return check

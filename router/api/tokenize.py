@@ -1,15 +1,26 @@
-"""The bodies and replies of vLLM's /tokenize and /detokenize."""
+"""vLLM's routes /tokenize and /detokenize."""
 
-from typing import Annotated
+from collections.abc import Callable
+from typing import Annotated, Any
 
 from msgspec import Meta, Struct
+from starlette.requests import Request
+from starlette.types import Receive, Scope, Send
 
+from router.api.exchange import Exchange
+from router.api.json_pieces import JsonString, encode_pieces
 from router.api.openai.chat_body import ChatBody, ChatMessage
 from router.api.openai.fields import REFUSED
 from router.api.parsing import convert, parse_body
 from router.chat.conversation import Conversation
 from router.client_json import parse_object
 from router.errors import ApiError
+from router.executor import Checkpoint
+from router.frontend.generation import Services
+from router.frontend.input_processor import InputProcessor
+
+# The context does not limit these routes' tokens, so they cost more than a prompt of their size.
+_WEIGHT = 4
 
 
 class TokenizeBody(Struct, frozen=True):
@@ -38,15 +49,46 @@ class Detokenized(Struct):
     prompt: str
 
 
-def parse_tokenize(data: bytes) -> tuple[TokenizeBody, str | Conversation]:
+class TokenizerRoute:
+    """The ASGI application of a route whose whole work is one job off the event loop."""
+
+    def __init__(
+        self, job: Callable[[InputProcessor, bytes, Checkpoint], Any], services: Services
+    ) -> None:
+        self._job, self._services = job, services
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        services = self._services
+        exchange = Exchange(Request(scope, receive), send, services.memory, services.executor)
+
+        def job(data: bytes, checkpoint: Checkpoint) -> list[bytes]:
+            return encode_pieces(self._job(services.input_processor, data, checkpoint))
+
+        async with exchange.open():
+            await exchange.read_body()
+            pieces = await exchange.work_on_body(job, _WEIGHT)
+            exchange.hold(sum(map(len, pieces)))
+            await exchange.write_json(pieces)
+
+
+def tokenize(processor: InputProcessor, data: bytes, checkpoint: Checkpoint) -> Tokenized:
     fields = parse_object(data)
     body = convert(fields, TokenizeBody, {})
     if (body.prompt is None) == (body.messages is None):
         raise ApiError(400, "Give either `prompt` or `messages`.", "prompt")
-    if body.prompt is not None:
-        return body, body.prompt
-    return body, convert(fields, ChatBody, REFUSED).conversation()
+    prompt: str | Conversation | None = body.prompt
+    if prompt is None:
+        prompt = convert(fields, ChatBody, REFUSED).conversation()
+    processor.require_model(body.model)
+    ids = processor.tokenize(prompt, body.add_special_tokens, checkpoint)
+    names = processor.token_names(ids) if body.return_token_strs else None
+    return Tokenized(len(ids), processor.max_model_len, ids, names)
 
 
-def parse_detokenize(data: bytes) -> DetokenizeBody:
-    return parse_body(data, DetokenizeBody, {})
+def detokenize(processor: InputProcessor, data: bytes, checkpoint: Checkpoint) -> Detokenized:
+    body = parse_body(data, DetokenizeBody, {})
+    processor.require_model(body.model)
+    text: Any = JsonString()
+    for piece in processor.detokenize(body.tokens, checkpoint):
+        text.extend(piece)
+    return Detokenized(text)

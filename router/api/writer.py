@@ -1,21 +1,14 @@
-"""Writes replies to the connection, and notices when the client hangs up."""
+"""Writes a generation's reply, streamed or whole, and accounts for the memory that it takes."""
 
 import asyncio
-import contextlib
-from collections.abc import AsyncGenerator, AsyncIterator
-from typing import Any
-
-import msgspec
-from starlette.requests import Request
-from starlette.responses import Response
-from starlette.types import Send
+from collections.abc import AsyncGenerator
 
 from router.api.dialect import ReplyEncoder
-from router.api.openai.errors import error_body
-from router.api.registry import DIALECTS
+from router.api.exchange import Exchange
 from router.errors import ApiError
 from router.frontend.generation import Generation
 from router.frontend.output_processor import OutputDelta
+from router.memory import MemoryBudget
 
 _Deltas = AsyncGenerator[OutputDelta, None]
 
@@ -24,80 +17,84 @@ _STREAM_HEADERS = (
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 )
-
-
-def json_response(content: Any, status: int = 200) -> Response:
-    return Response(msgspec.json.encode(content), status, media_type="application/json")
-
-
-def error_response(error: ApiError, path: str) -> Response:
-    """The error is in the dialect of its path. Other paths use OpenAI's."""
-    body = DIALECTS[path].error_body(error) if path in DIALECTS else error_body(error)
-    response = json_response(body, error.status)
-    if error.status in (429, 503):
-        response.headers["Retry-After"] = "1"
-    return response
+_BACKLOG_BYTES = 1 << 20  # This covers the tokens that wait for a client, and the socket's buffer.
+_DELTAS_PER_TURN = 256  # A backlog's deltas come without a wait, so the writer has to pause itself.
 
 
 class ReplyWriter:
-    def __init__(self, http: Request, send: Send) -> None:
-        self._http, self._send = http, send
+    def __init__(self, exchange: Exchange, generation: Generation, encoder: ReplyEncoder) -> None:
+        self._exchange, self._generation, self._encoder = exchange, generation, encoder
+        self._spare_bytes = 0  # So much has been reserved for the reply, and not used yet.
+        self._holds_backlog = False
 
-    @contextlib.asynccontextmanager
-    async def until_hang_up(self) -> AsyncIterator[None]:
-        """Cancels the block when the client hangs up. The body must have been read."""
-        deadline = asyncio.timeout(None)
+    def reserve(self, memory: MemoryBudget) -> None:
+        """Refuses a reply that could not be held, and reserves as much as is certain to come."""
+        request, records = self._generation.request, self._generation.prepared.records
+        scored = sum(len(record.prompt_ids) for record in records if record.scores_prompt)
+        asked = certain = 0
+        if not request.stream:
+            most = request.n * sum(record.params.max_tokens for record in records)
+            least = request.n * len(records) * request.sampling.min_tokens
+            certain = most if request.sampling.ignore_eos else least
+            # Without `max_tokens`, the answers seldom fill the context, so they are let start.
+            asked = certain if request.max_tokens is None else most
+        token_bytes = self._encoder.token_bytes
+        advice = "Stream it, or ask for fewer choices, tokens or log-probabilities."
+        memory.require_fits((scored + asked) * token_bytes, "The reply", advice)
+        self._spare_bytes = (scored + certain) * token_bytes
+        held_bytes = self._generation.held_bytes + self._encoder.held_bytes
+        self._exchange.hold(held_bytes + self._spare_bytes)
 
-        async def listen() -> None:
-            while (await self._http.receive())["type"] != "http.disconnect":
-                pass
-            deadline.reschedule(0)
+    def hold_backlog(self) -> None:
+        """The client has stopped reading."""
+        if not self._holds_backlog:
+            self._holds_backlog = True
+            self._exchange.hold_or_end(_BACKLOG_BYTES)
 
-        try:
-            async with deadline:
-                listening = asyncio.create_task(listen())
-                try:
-                    yield
-                finally:
-                    listening.cancel()
-        except TimeoutError:
-            if not deadline.expired():
-                raise
+    async def write(self, deltas: _Deltas) -> None:
+        await (self._write_stream if self._generation.request.stream else self._write_whole)(deltas)
 
-    async def write_whole(
-        self, generation: Generation, deltas: _Deltas, encoder: ReplyEncoder
-    ) -> None:
-        collected = [delta async for delta in deltas]
-        if generation.request.logprobs is None:
-            reply = encoder.whole(collected)
-        else:  # Log-probabilities may take long enough to stall the streams.
-            reply = await asyncio.to_thread(encoder.whole, collected)
-        await json_response(reply)(self._http.scope, self._http.receive, self._send)
+    async def _write_whole(self, deltas: _Deltas) -> None:
+        async for delta in deltas:
+            if delta.token.position == 0:
+                await self._add_prompt(delta)
+            self._use(self._encoder.add(delta))
+        await self._exchange.write_json(self._encoder.whole())
 
-    async def write_stream(
-        self, generation: Generation, deltas: _Deltas, encoder: ReplyEncoder
-    ) -> None:
+    async def _write_stream(self, deltas: _Deltas) -> None:
+        exchange, encoder = self._exchange, self._encoder
         # The headers wait for the first token, so that an early failure gets a real status.
-        delta = await anext(deltas)
-        headers = list(_STREAM_HEADERS)
-        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
-        send_body = self._http.scope["send_body"]
-        scores_prompts = generation.prepared.records[0].scores_prompt
-        body = encoder.stream_start()
+        delta, count = await anext(deltas), 0
+        await exchange.begin_reply(_STREAM_HEADERS)
+        pieces = [encoder.stream_start()]
         try:
             while True:
-                # A first token brings the log-probabilities of its whole prompt.
-                if scores_prompts and delta.token.position == 0:
-                    body += await asyncio.to_thread(encoder.stream_delta, delta)
-                else:
-                    body += encoder.stream_delta(delta)
-                if generation.is_over:
+                if is_first := delta.token.position == 0:
+                    await self._add_prompt(delta)
+                pieces += encoder.stream_delta(delta)
+                if self._generation.is_over:
                     break
-                if body:
-                    await send_body({"type": "http.response.body", "body": body, "more_body": True})
-                body, delta = b"", await anext(deltas)
-            body += encoder.stream_end(None)
+                if is_first:  # It may repeat the whole prompt.
+                    await exchange.write_pieces(pieces)
+                elif pieces:
+                    await exchange.write(b"".join(pieces))
+                pieces, count = [], count + 1
+                if count % _DELTAS_PER_TURN == 0:
+                    await asyncio.sleep(0)
+                delta = await anext(deltas)
+            pieces.append(encoder.stream_end(None))
         except ApiError as error:
-            body = encoder.stream_end(error)
+            exchange.log_error(error)
+            pieces.append(encoder.stream_end(error))
         await deltas.aclose()  # A slow reader must not keep the workers busy.
-        await send_body({"type": "http.response.body", "body": body})
+        await exchange.write_pieces(pieces, is_last=True)
+
+    async def _add_prompt(self, first: OutputDelta) -> None:
+        for size_bytes in self._encoder.add_prompt(first):
+            self._use(size_bytes)
+            await asyncio.sleep(0)
+
+    def _use(self, size_bytes: int) -> None:
+        if size_bytes > self._spare_bytes:
+            self._exchange.hold(size_bytes - self._spare_bytes)
+        self._spare_bytes = max(self._spare_bytes - size_bytes, 0)

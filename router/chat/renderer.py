@@ -6,6 +6,7 @@ from router.chat.reasoning import REASONING_FORMATS, ReasoningFormat, Thinking
 from router.chat.splitter import ExpectedParts, ToolUse
 from router.chat.template import ChatTemplate, template_message, template_tool
 from router.chat.template_probe import TemplateTools
+from router.executor import Checkpoint
 
 
 class ChatRenderer:
@@ -29,7 +30,9 @@ class ChatRenderer:
         self.summary = f"tools are described {how}, and called as {self._tools.name}"
         self.summary += "; reasoning is split from content" if self._reasoning else ""
 
-    def render(self, chat: Conversation) -> tuple[str, ExpectedParts]:
+    def render(
+        self, chat: Conversation, checkpoint: Checkpoint = lambda: None
+    ) -> tuple[str, ExpectedParts]:
         messages = [template_message(message) for message in chat.messages]
         tools = chat.callable_tools()
         # With `tool_choice: none`, a model that saw the tools would still try to call them.
@@ -48,7 +51,7 @@ class ChatRenderer:
             )
         continues = chat.continue_final_message
         text = self._template.render(
-            messages, kwargs, chat.add_generation_prompt and not continues, continues
+            messages, kwargs, chat.add_generation_prompt and not continues, continues, checkpoint
         )
         thinking = None
         if self._reasoning:

@@ -8,6 +8,7 @@ from router.chat.conversation import ConversationMessage, EarlierCall
 from router.chat.tools.base import Tool
 from router.client_json import Json, parse_object
 from router.errors import ApiError
+from router.executor import Checkpoint
 
 TemplateMessage = dict[str, Any]
 
@@ -23,6 +24,20 @@ _RESERVED_KWARGS = frozenset(
         "tokenize",
     ]
 )
+
+
+class _CheckedMessage(dict[str, Any]):
+    """Lets a template be interrupted when it reads a message. Some take quadratic time."""
+
+    __slots__ = ("_checkpoint",)
+
+    def __init__(self, message: TemplateMessage, checkpoint: Checkpoint) -> None:
+        super().__init__(message)
+        self._checkpoint = checkpoint
+
+    def __getitem__(self, key: str) -> Any:
+        self._checkpoint()
+        return super().__getitem__(key)
 
 
 class ChatTemplate:
@@ -44,6 +59,7 @@ class ChatTemplate:
         kwargs: dict[str, Any],
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
+        checkpoint: Checkpoint = lambda: None,
     ) -> str:
         if not self.source:
             raise ApiError(
@@ -58,7 +74,7 @@ class ChatTemplate:
             messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
         try:
             text = self._hf_tokenizer.apply_chat_template(
-                messages,
+                [_CheckedMessage(message, checkpoint) for message in messages],
                 tokenize=False,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,

@@ -2,19 +2,26 @@
 
 import itertools
 import logging
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from engine.protocol.messages import Token
+from router.client_json import held_bytes
 from router.dispatch.actions import Failed
+from router.executor import SizedExecutor
 from router.frontend.input_processor import InputProcessor, PreparedRequest
 from router.frontend.output_processor import OutputDelta, OutputProcessor
 from router.frontend.request import GenerateRequest
+from router.memory import MemoryBudget
 from router.monitor.metrics import Metrics
 from router.monitor.timer import RequestTimer
 from router.workers.client import EngineClient
 
 log = logging.getLogger(__name__)
+
+_CHOICE_BYTES = 4 << 10  # This is about what a choice's parsers and the dispatcher's entry take.
 
 
 @dataclass(frozen=True)
@@ -22,6 +29,8 @@ class Services:
     input_processor: InputProcessor
     engine: EngineClient
     metrics: Metrics
+    memory: MemoryBudget
+    executor: SizedExecutor
 
 
 @dataclass(slots=True)
@@ -36,16 +45,30 @@ class Usage:
 
 class Generation:
     def __init__(
-        self, request_id: str, request: GenerateRequest, prepared: PreparedRequest
+        self,
+        request_id: str,
+        request: GenerateRequest,
+        prepared: PreparedRequest,
+        caller_id: str = "",
     ) -> None:
-        self.request_id, self.request, self.prepared = request_id, request, prepared
+        self.request_id, self.prepared, self._caller_id = request_id, prepared, caller_id
+        # The prepared request has the prompt and the format in a much smaller form.
+        self.request = replace(request, prompt=[], output_format=None)
+        self.held_bytes = (
+            prepared.held_bytes
+            + held_bytes(self.request)
+            + _CHOICE_BYTES * len(prepared.records) * request.n
+        )
         self.usage = Usage(sum(len(record.prompt_ids) for record in prepared.records))
         self.is_over = False  # This is set just before the last delta is yielded.
 
     async def run(
-        self, services: Services, timer: RequestTimer
+        self, services: Services, timer: RequestTimer, on_paused: Callable[[], None]
     ) -> AsyncGenerator[OutputDelta, None]:
-        """Closing the generator cancels every choice on its workers."""
+        """Closing the generator cancels every choice on its workers.
+
+        `on_paused` is called when a choice is paused because its deltas are not being read.
+        """
         request, prepared, usage, engine = self.request, self.prepared, self.usage, services.engine
         ids_by_prompt = self._choice_ids()
         running = {
@@ -54,8 +77,11 @@ class Generation:
         }
         is_shown = request.max_tokens != 0  # Prefill samples a token even if none was asked for.
         outcome, is_cut = "abort", False
-        log.info("request %s arrived, with %d prompt tokens", self.request_id, usage.prompt_tokens)
+        caller = f" caller_id={self._caller_id}" if self._caller_id else ""
+        arrival = "request %s arrived, with %d prompt tokens%s"
+        log.info(arrival, self.request_id, usage.prompt_tokens, caller)
         with engine.generate(zip(ids_by_prompt, prepared.records, strict=True)) as events:
+            events.on_paused = on_paused
             timer.admitted(usage.prompt_tokens, len(running))
             try:
                 while running:

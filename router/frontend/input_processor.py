@@ -2,6 +2,10 @@
 
 import itertools
 import logging
+import sys
+from array import array
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import msgspec
 
@@ -10,10 +14,12 @@ from router.chat.conversation import Conversation
 from router.chat.grammar import grammar_for
 from router.chat.renderer import ChatRenderer
 from router.chat.splitter import ExpectedParts
+from router.client_json import held_bytes
 from router.config import RouterSettings
-from router.errors import ApiError, too_long
-from router.executor import BoundedExecutor
+from router.errors import ApiError
+from router.executor import Checkpoint
 from router.frontend.detokenizer import Detokenizer, Vocabulary
+from router.frontend.prompt_limits import PromptLimits, require_few_tokens
 from router.frontend.request import GenerateRequest, RawPrompts, prompt_field
 from router.frontend.sampling_params import make_record, require_known, sampling_params
 from router.frontend.tokenizer import Tokenizer
@@ -24,14 +30,21 @@ from router.workers.client import EngineClient
 
 log = logging.getLogger(__name__)
 
-_MAX_WAITING = 1024  # Each thread's queue holds this many, or max_queued_requests if more.
-_MAX_PROMPT_SCORES = 1 << 22
-_MAX_COUNTED_CHARACTERS = 1 << 20  # /tokenize also counts what is too long for the model.
+_MAX_WAITING_GRAMMARS = 1024  # It is max_queued_requests if that is more.
+_TOKENS_PER_CHECKPOINT = 1024
+_PROMPT_TOKEN_BYTES = 12  # This includes the token's share of its block's hash.
+
+
+class PoolTokens(NamedTuple):
+    """The longest sequence that each role's block pool can hold, if that is known."""
+
+    prefill: int | None
+    decode: int | None
 
 
 class Echo(msgspec.Struct, frozen=True):
     text: str
-    offsets: list[int]  # Each token begins at its offset in the text.
+    offsets: Sequence[int]  # Each token begins at its offset in the text.
 
 
 class PreparedRequest(msgspec.Struct, frozen=True):
@@ -40,13 +53,17 @@ class PreparedRequest(msgspec.Struct, frozen=True):
     echoes: list[Echo]  # Each prompt has one echo, if the request asks for them.
     expected: ExpectedParts
     vocabulary: Vocabulary
-
-
-class _Tokenized(msgspec.Struct, frozen=True):
-    prompts: list[list[int]]
-    echoes: list[Echo] = []
-    expected: ExpectedParts = ExpectedParts()
+    is_chat: bool = False
     grammar: Grammar | None = None
+
+    @property
+    def held_bytes(self) -> int:
+        """Estimates the memory that this request keeps while it runs."""
+        tokens = sum(len(record.prompt_ids) for record in self.records)
+        echoed = sum(sys.getsizeof(echo.text) + 4 * len(echo.offsets) for echo in self.echoes)
+        tools = self.expected.tool_use.tools if self.expected.tool_use else ()
+        grammar = sys.getsizeof(self.grammar.text) if self.grammar else 0
+        return _PROMPT_TOKEN_BYTES * tokens + echoed + held_bytes(tools) + grammar
 
 
 class InputProcessor:
@@ -57,9 +74,11 @@ class InputProcessor:
             self._tokenizer.chat_template, settings.tool_call_parser, settings.reasoning_parser
         )
         log.info("%s", self._renderer.summary)
+        self.max_model_len = settings.max_model_len
+        self._limits = PromptLimits(self._tokenizer, settings.max_model_len)
+        self._ids = list(range(settings.vocab_size))
         self._marker_ids = self._tokenizer.added_ids(self._renderer.markers)
-        max_waiting = max(_MAX_WAITING, settings.config.max_queued_requests)
-        self._thread = BoundedExecutor("prompts", max_waiting)
+        max_waiting = max(_MAX_WAITING_GRAMMARS, settings.config.max_queued_requests)
         self._checker = GrammarChecker(lambda: tokenizer_source(settings), max_waiting)
 
     def require_model(self, name: str) -> None:
@@ -68,78 +87,88 @@ class InputProcessor:
             message = f"The model `{name[:200]}` does not exist. This server has: {served}."
             raise ApiError(404, message, "model", "model_not_found")
 
-    async def prepare(self, request: GenerateRequest) -> PreparedRequest:
-        """The caller must submit the result before its next `await`, or the queue may fill."""
-        settings, engine = self._settings, self._engine
-        self.require_model(request.model)
-        engine.require_capacity()  # An overloaded router should not spend time on tokenizing.
-        tokenized = _already_tokenized(request) or await self._thread.run(self._tokenize, request)
+    def require_room(self) -> PoolTokens:
+        """Refuses a request that the cluster cannot take now, before any work is spent on it."""
+        engine = self._engine
         engine.require_open()
-        grammar, expected = tokenized.grammar, tokenized.expected
-        params = sampling_params(request, settings, grammar.text if grammar else "")
-        limits = engine.block_pool_tokens("prefill"), engine.block_pool_tokens("decode")
-        records = [
-            make_record(request, ids, params, settings, *limits) for ids in tokenized.prompts
-        ]
-        if grammar:
-            await self._checker.require_valid(grammar)
-            engine.require_open()
         engine.require_capacity()
+        return PoolTokens(engine.block_pool_tokens("prefill"), engine.block_pool_tokens("decode"))
+
+    def prepare(
+        self, request: GenerateRequest, pools: PoolTokens, checkpoint: Checkpoint
+    ) -> PreparedRequest:
+        """Does all the work that grows with the request, so it must run off the event loop."""
+        settings = self._settings
+        self.require_model(request.model)
+        if isinstance(request.prompt, Conversation):
+            text, expected = self._render(request.prompt, checkpoint)
+            adds = request.add_special_tokens
+            prompts = [self._shared(self._limits.encode(text, adds, "messages", checkpoint))]
+            echoes: list[Echo] = []
+        else:
+            expected = ExpectedParts()
+            prompts, echoes = self._tokenize_raw(request.prompt, request, checkpoint)
+        grammar = self._grammar(request, expected)
+        checkpoint()
+        params = sampling_params(request, settings, grammar.text if grammar else "")
+        records = [make_record(request, ids, params, settings, *pools) for ids in prompts]
         shown = () if expected.is_plain else tuple(self._marker_ids.values())
         vocabulary = self._tokenizer.vocabulary(request.sampling.skip_special_tokens, shown)
+        is_chat = isinstance(request.prompt, Conversation)
         return PreparedRequest(
-            settings.model_names[0], records, tokenized.echoes, expected, vocabulary
+            settings.model_names[0], records, echoes, expected, vocabulary, is_chat, grammar
         )
 
-    async def tokenize(
-        self, prompt: str | Conversation, add_special_tokens: bool | None
+    async def admit(self, prepared: PreparedRequest) -> None:
+        """The caller must submit the request before its next `await`, or the queue may fill."""
+        if prepared.grammar:
+            await self._checker.require_valid(prepared.grammar)
+        self._engine.require_open()
+        self._engine.require_capacity()
+
+    def tokenize(
+        self, prompt: str | Conversation, add_special_tokens: bool | None, checkpoint: Checkpoint
     ) -> list[int]:
         """By default, special tokens are added only to raw text, since a template has its own."""
         adds = isinstance(prompt, str) if add_special_tokens is None else add_special_tokens
+        text = prompt if isinstance(prompt, str) else self._render(prompt, checkpoint)[0]
+        return self._limits.encode_any(text, adds, prompt_field(prompt), checkpoint)
 
-        def encode() -> list[int]:
-            text = prompt if isinstance(prompt, str) else self._render(prompt)[0]
-            if len(text) > _MAX_COUNTED_CHARACTERS:
-                self._require_short(text, prompt_field(prompt))
-            return self._tokenizer.encode(text, adds)
+    def token_names(self, token_ids: list[int]) -> list[str]:
+        return self._tokenizer.names(token_ids)
 
-        return await self._thread.run(encode)
-
-    async def token_names(self, token_ids: list[int]) -> list[str]:
-        return await self._thread.run(self._tokenizer.names, token_ids)
-
-    async def detokenize(self, token_ids: list[int]) -> str:
+    def detokenize(self, token_ids: list[int], checkpoint: Checkpoint) -> Iterator[str]:
+        """Yields the text in pieces. Special tokens are kept."""
         require_known(token_ids, self._settings.vocab_size, "tokens")
-        return await self._thread.run(self._tokenizer.decode, token_ids)
+        for texts in self._texts(token_ids, False, checkpoint):
+            yield "".join(texts)
 
     def close(self) -> None:
         self._checker.close()
 
-    def _tokenize(self, request: GenerateRequest) -> _Tokenized:
-        if not isinstance(request.prompt, Conversation):
-            return self._tokenize_raw(request.prompt, request)
-        text, expected = self._render(request.prompt)
-        self._require_short(text, "messages")
-        prompt = self._tokenizer.encode(text, request.add_special_tokens)
-        return _Tokenized([prompt], [], expected, self._grammar(request, expected))
-
-    def _tokenize_raw(self, raw: RawPrompts, request: GenerateRequest) -> _Tokenized:
-        prompts, echoes, scores = [], [], 0
+    def _tokenize_raw(
+        self, raw: RawPrompts, request: GenerateRequest, checkpoint: Checkpoint
+    ) -> tuple[list[tuple[int, ...]], list[Echo]]:
+        prompts, echoes, tokens = [], [], 0
         for given in raw:
             if isinstance(given, str):
-                self._require_short(given, "prompt")
-                prompts.append(self._tokenizer.encode(given, request.add_special_tokens))
+                ids = self._limits.encode(given, request.add_special_tokens, "prompt", checkpoint)
             else:
-                prompts.append(given)
-            if len(prompts[-1]) >= self._settings.max_model_len:
-                break  # This prompt is about to be refused.
+                ids = given
+            if len(ids) >= self.max_model_len:
+                return [tuple(ids)], []  # This prompt is about to be refused.
+            require_few_tokens(tokens := tokens + len(ids), "prompt")
+            prompts.append(self._shared(ids, "prompt"))
             if request.echo:
-                scores += len(prompts[-1]) * request.n * (1 + (request.logprobs or 0))
-                if scores > _MAX_PROMPT_SCORES:
-                    message = f"The reply would echo more than {_MAX_PROMPT_SCORES} tokens."
-                    raise ApiError(400, f"{message} Send fewer prompts at once.", "echo")
-                echoes.append(self._echo(given, request))
-        return _Tokenized(prompts, echoes, grammar=self._grammar(request, ExpectedParts()))
+                require_few_tokens(tokens * request.n * (1 + (request.logprobs or 0)), "echo")
+                echoes.append(self._echo(given, request, checkpoint))
+            checkpoint()
+        return prompts, echoes
+
+    def _shared(self, token_ids: list[int], field: str = "messages") -> tuple[int, ...]:
+        """Prompts that share one object for each id take 8 bytes a token, instead of 40."""
+        require_known(token_ids, self._settings.vocab_size, field)
+        return tuple(map(self._ids.__getitem__, token_ids))
 
     def _grammar(self, request: GenerateRequest, expected: ExpectedParts) -> Grammar | None:
         grammar = grammar_for(request.output_format, expected, self._marker_ids)
@@ -148,30 +177,27 @@ class InputProcessor:
             return grammar.unforced()
         return grammar
 
-    def _render(self, chat: Conversation) -> tuple[str, ExpectedParts]:
-        # Rendering so many messages would take seconds.
-        if len(chat.messages) > (limit := self._settings.max_model_len):
-            raise too_long(limit, f"your chat has {len(chat.messages)} messages", "messages")
-        return self._renderer.render(chat)
+    def _render(self, chat: Conversation, checkpoint: Checkpoint) -> tuple[str, ExpectedParts]:
+        self._limits.require_renderable(chat)
+        return self._renderer.render(chat, checkpoint)
 
-    def _require_short(self, text: str, field: str) -> None:
-        """This check spares the tokenizer megabytes of text that could never fit."""
-        if len(text) > (limit := self._settings.max_model_len) * self._tokenizer.longest_token:
-            raise too_long(limit, f"your prompt has {len(text)} characters", field)
-
-    def _echo(self, prompt: str | list[int], request: GenerateRequest) -> Echo:
+    def _echo(
+        self, prompt: str | list[int], request: GenerateRequest, checkpoint: Checkpoint
+    ) -> Echo:
         if isinstance(prompt, str):
-            return Echo(prompt, self._tokenizer.offsets(prompt, request.add_special_tokens))
-        require_known(prompt, self._settings.vocab_size, "prompt")
-        detokenizer = Detokenizer(self._tokenizer.vocabulary(request.sampling.skip_special_tokens))
-        texts = [detokenizer.add(token_id) for token_id in prompt]
-        offsets = list(itertools.accumulate(map(len, texts[:-1]), initial=0))
-        return Echo("".join(texts) + detokenizer.flush(), offsets)
+            offsets = self._tokenizer.offsets(prompt, request.add_special_tokens)
+            return Echo(prompt, array("i", offsets))
+        pieces = self._texts(prompt, request.sampling.skip_special_tokens, checkpoint)
+        texts = list(itertools.chain.from_iterable(pieces))
+        starts = itertools.accumulate(map(len, texts[:-2]), initial=0)
+        return Echo("".join(texts), array("i", starts))
 
-
-def _already_tokenized(request: GenerateRequest) -> _Tokenized | None:
-    """One prompt of token ids is spared the trip to the tokenizer's thread."""
-    prompts = request.prompt
-    if isinstance(prompts, Conversation) or request.echo or request.output_format:
-        return None
-    return _Tokenized([prompts[0]]) if len(prompts) == 1 and isinstance(prompts[0], list) else None
+    def _texts(
+        self, token_ids: list[int], skip_special_tokens: bool, checkpoint: Checkpoint
+    ) -> Iterator[list[str]]:
+        """Yields each token's text in batches, and then the text of any bytes that are left."""
+        detokenizer = Detokenizer(self._tokenizer.vocabulary(skip_special_tokens))
+        for start in range(0, len(token_ids), _TOKENS_PER_CHECKPOINT):
+            checkpoint()
+            yield [*map(detokenizer.add, token_ids[start : start + _TOKENS_PER_CHECKPOINT])]
+        yield [detokenizer.flush()]

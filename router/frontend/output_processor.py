@@ -5,7 +5,6 @@ from typing import Literal
 import msgspec
 
 from engine.protocol.messages import Token
-from router.chat.conversation import Conversation
 from router.chat.parts import Content, Part
 from router.chat.splitter import Splitter
 from router.frontend.detokenizer import Detokenizer, StopMatcher
@@ -36,7 +35,7 @@ class OutputProcessor:
         self.index = index
         # A completion continues its prompt's text. A chat's answer starts afresh.
         prompt_ids = prepared.records[index // request.n].prompt_ids
-        context = () if isinstance(request.prompt, Conversation) else prompt_ids
+        context = () if prepared.is_chat else prompt_ids
         self._detokenizer = Detokenizer(prepared.vocabulary, context)
         self._shows_stop = request.sampling.include_stop_str_in_output
         self._stops = StopMatcher(request.stop, self._shows_stop, request.sampling.min_tokens)

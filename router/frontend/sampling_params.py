@@ -1,4 +1,4 @@
-"""From a request and a prompt's ids to a resume record. Every id and limit is checked here."""
+"""From a request and a prompt's ids to a resume record. Its limits are checked here."""
 
 import secrets
 from collections.abc import Sequence
@@ -52,7 +52,7 @@ def sampling_params(
 
 def make_record(
     request: GenerateRequest,
-    prompt_ids: list[int],
+    prompt_ids: tuple[int, ...],
     params: SamplingParams,
     settings: RouterSettings,
     prefill_tokens: int | None,
@@ -82,11 +82,10 @@ def make_record(
         raise too_long(limit, detail, field)
     if options.min_tokens > max_tokens:
         raise ApiError(400, f"`min_tokens` is more than the {max_tokens} allowed.", "min_tokens")
-    require_known(prompt_ids, settings.vocab_size, field)
     seed = secrets.randbits(63) if options.seed is None else options.seed
     # Prefill always ends in a token. With `max_tokens: 0`, the client is not shown it.
     params = replace(params, max_tokens=max_tokens or 1, seed=seed)
-    return ResumeRecord(tuple(prompt_ids), params, cache_salt=request.cache_salt)
+    return ResumeRecord(prompt_ids, params, cache_salt=request.cache_salt)
 
 
 def require_known(token_ids: Sequence[int], vocab_size: int, field: str) -> None:

@@ -420,7 +420,7 @@ def test_host_calls_replay_in_their_place(host_calls: int, monkeypatch: pytest.M
         backend.ops.sigmoid_gate(x, gate)
 
     graph = backend.runtime.capture(step)
-    assert backend.can_capture_host_calls
+    assert backend.runtime.can_capture_host_calls
     assert not seen
     runs, run = list[None](), _kernels.run
     monkeypatch.setattr(_kernels, "run", lambda *arguments: runs.append(run(*arguments)))

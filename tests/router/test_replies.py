@@ -6,7 +6,7 @@ import pytest
 from openai.types.responses import ResponseStreamEvent
 from pydantic import TypeAdapter
 
-from engine.protocol.messages import AttemptId, ResumeRecord, SamplingParams, Token
+from engine.protocol.messages import AttemptId, Logprob, ResumeRecord, SamplingParams, Token
 from router.api.openai.chat import CHAT
 from router.api.openai.chat_body import ChatBody
 from router.api.openai.completions import COMPLETIONS, CompletionBody
@@ -18,9 +18,11 @@ from router.api.tokenize import TokenizeBody
 from router.chat.parts import Arguments, CallStart, Content
 from router.chat.splitter import ExpectedParts
 from router.errors import ApiError
+from router.frontend.detokenizer import Vocabulary
 from router.frontend.generation import Generation
-from router.frontend.input_processor import PreparedRequest
+from router.frontend.input_processor import Echo, PreparedRequest
 from router.frontend.output_processor import OutputDelta
+from tests.support.models import byte_tokenizer
 
 BODIES = [ChatBody(messages=[], stream=True), CompletionBody(prompt="", stream=True)]
 
@@ -38,7 +40,7 @@ def delta(text, parts=None):
 def chunk(body, text, **fields):
     dialect = CHAT if isinstance(body, ChatBody) else COMPLETIONS
     encoder = encoder_for(dialect, msgspec.structs.replace(body, **fields), "<text>")
-    events = encoder.stream_start() + encoder.stream_delta(delta(text))
+    events = encoder.stream_start() + b"".join(encoder.stream_delta(delta(text)))
     assert events.startswith(b"data: ") and events.endswith(b"\n\n") and events.count(b"\n") == 2
     return json.loads(events.removeprefix(b"data: ")) | {"created": 0}
 
@@ -55,8 +57,8 @@ def test_a_middle_chunk_is_the_same_with_or_without_token_ids(body, include_usag
 
 def test_a_response_that_fails_midway_closes_its_items_and_says_why():
     encoder = encoder_for(RESPONSES, ResponsesBody(input="Hi", stream=True))
-    data = encoder.stream_start() + encoder.stream_delta(
-        delta("", [Content("So"), CallStart("f"), Arguments('{"a')])
+    data = encoder.stream_start() + b"".join(
+        encoder.stream_delta(delta("", [Content("So"), CallStart("f"), Arguments('{"a')]))
     )
     data += encoder.stream_end(ApiError(503, "Gone."))
     events = [json.loads(line[6:]) for line in data.splitlines() if line.startswith(b"data: ")]
@@ -76,3 +78,19 @@ def test_the_manual_says_what_becomes_of_every_field():
     for dialect in DIALECTS.values():
         fields |= {*dialect.body_type.__struct_fields__, *dialect.refused}
     assert [name for name in sorted(fields) if f"`{name}`" not in manual] == []
+
+
+def test_a_prompts_scores_are_encoded_in_short_steps_and_once_for_all_choices():
+    body = CompletionBody(prompt="", echo=True, logprobs=0, n=2, max_tokens=0)
+    records = [ResumeRecord((1,) * 10_000, SamplingParams(1))]
+    vocabulary = Vocabulary(byte_tokenizer().backend_tokenizer, frozenset())
+    prepared = PreparedRequest("m", records, [Echo("", range(10_000))], ExpectedParts(), vocabulary)
+    encoder = COMPLETIONS.encoder(body, Generation("id", body.to_request(), prepared))
+    scores = [Logprob(-1.5, b"", b"")] * 9999
+    first = OutputDelta(0, Token(AttemptId("id"), 0, 7, prompt_logprobs=scores), "")
+    second = OutputDelta(1, Token(AttemptId("id"), 0, 7), "")
+    assert max(encoder.add_prompt(first)) < 4096
+    assert list(encoder.add_prompt(second)) == []
+    assert encoder.add(first) == encoder.add(second) == 0
+    choices = json.loads(b"".join(encoder.whole()))["choices"]
+    assert [each["logprobs"]["token_logprobs"] for each in choices] == [[None] + [-1.5] * 9999] * 2

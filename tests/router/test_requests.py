@@ -7,7 +7,7 @@ import pytest
 from router.api.openai.chat import CHAT
 from router.api.openai.completions import COMPLETIONS
 from router.api.openai.responses import RESPONSES
-from router.api.writer import error_response
+from router.api.small_replies import error_response
 from router.chat.conversation import ConversationMessage
 from router.chat.template import template_message, template_tool
 from router.errors import ApiError

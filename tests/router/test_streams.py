@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import json
-import random
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -12,40 +11,21 @@ import httpx
 import pytest
 from msgspec.structs import replace
 
-from benchmarks.stand_in import StandIns, Streams
-from engine.models.hf_config import GenerationDefaults
-from engine.protocol.address import Address
-from router.api.openai.completions import CompletionEncoder
+from benchmarks.stand_in import Streams
 from router.api.openai.responses_body import ResponsesBody
-from router.config import RouterConfig, RouterSettings
 from router.frontend.tokenizer import Tokenizer
-from router.server import Router
 from router.structured.lark import Lark
-from tests.support.clusters import free_ports
-from tests.support.models import VOCAB, byte_tokenizer
+from tests.support.models import byte_tokenizer
+from tests.support.stand_in_router import stand_in_router
 
 TOKENIZER = byte_tokenizer()
 
 
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):
-    folder, base = tmp_path_factory.mktemp("tokenizer"), free_ports()
-    TOKENIZER.save_pretrained(folder)
-    address, script = Address("127.0.0.1", base), random.Random(0).choices(range(VOCAB), k=999)
-    with contextlib.closing(StandIns(base + 1, script)) as workers:
-        model = ("m",), VOCAB, 1 << 17, GenerationDefaults(), str(folder)
-        limits = {"max_queued_requests": 2, "drain_timeout_s": 0, "failover_timeout_s": 60}
-        config = RouterConfig(host=address.host, port=address.port, **limits)
-        router = workers.router = Router(RouterSettings(config, workers.entries, "zmq", *model))
-        serving = threading.Thread(target=router.serve)
-        serving.start()
-        try:
-            workers.pass_canary()
-            assert router.ready.wait(60)
-            yield address, workers
-        finally:
-            router.stop()
-            serving.join()
+    folder = tmp_path_factory.mktemp("tokenizer")
+    with stand_in_router(folder, max_queued_requests=2, failover_timeout_s=60) as served:
+        yield served
 
 
 def test_each_of_many_streams_gets_its_own_tokens_in_order_one_event_a_step(served):
@@ -173,12 +153,7 @@ def test_a_body_that_says_it_is_too_large_is_refused_unread(served):
             {"input": "a" * 300_000, "model": "other"},
         ),
         (Tokenizer, "names", "/tokenize", {"prompt": "a", "return_token_strs": True}),
-        (
-            CompletionEncoder,
-            "stream_delta",
-            "/v1/completions",
-            {"prompt": [1], "max_tokens": 0, "echo": True, "logprobs": 1, "stream": True},
-        ),
+        (Tokenizer, "offsets", "/v1/completions", {"prompt": "a", "max_tokens": 0, "echo": True}),
     ],
 )
 def test_work_that_grows_with_a_request_is_kept_off_the_event_loop(

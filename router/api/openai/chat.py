@@ -2,11 +2,13 @@
 
 import secrets
 from collections import Counter
+from typing import Any
 
-from msgspec import UNSET
+from msgspec import UNSET, UnsetType
 
 from engine.protocol.messages import Token
 from router.api.dialect import Dialect
+from router.api.json_pieces import JsonArray
 from router.api.openai.chat_body import ChatBody
 from router.api.openai.choices import ChoicesEncoder
 from router.api.openai.errors import error_body
@@ -21,101 +23,124 @@ from router.api.openai.schemas import (
     MessageToolCall,
     TokenLogprob,
 )
-from router.chat.parts import Arguments, CallStart, Content, Reasoning
+from router.chat.parts import Arguments, CallStart, Content, Part, Reasoning
 from router.frontend.generation import Generation
-from router.frontend.output_processor import OutputDelta
+from router.frontend.output_processor import FinishReason, OutputDelta
 
 
 def new_call_id() -> str:
     return f"call_{secrets.token_hex(12)}"
 
 
-class ChatEncoder(ChoicesEncoder):
+class ChatAnswer:
+    def __init__(self, encoder: "ChatEncoder", index: int, is_start: bool, is_chunk: bool) -> None:
+        self._encoder, self._is_chunk = encoder, is_chunk
+        self.index, self.is_start = index, is_start
+        self._content, self._reasoning = bytearray(), bytearray()
+        self._calls: list[tuple[MessageToolCall, bytearray]] = []
+        self._finish_reason: FinishReason | None = None
+        # These stand in for the lists that the reply's schema declares.
+        self._logprobs: Any = None if encoder.request.logprobs is None else JsonArray()
+        self._token_ids: Any = JsonArray() if encoder.shows_ids else UNSET
+
+    def add(self, delta: OutputDelta) -> int:
+        self._finish_reason, size_bytes = delta.finish_reason, len(delta.text)
+        for part in delta.as_parts():
+            self._add_part(part)
+        if self._logprobs:
+            size_bytes += self._logprobs.extend([self._encoder.logprob(delta.token)])
+        if self._token_ids:
+            size_bytes += self._token_ids.extend([delta.token.token_id])
+        return size_bytes
+
+    def choice(self) -> ChatChoice:
+        choice = ChatChoice(
+            index=self.index, finish_reason=self._finish_reason, token_ids=self._token_ids
+        )
+        if self._logprobs:
+            choice.logprobs = ChatLogprobs(self._logprobs)
+        if self._is_chunk:
+            choice.delta = self.message(self.is_start and self._encoder.request.n == 1)
+        else:
+            choice.message = self.message(has_role=True)
+        return choice
+
+    def message(self, has_role: bool) -> Message:
+        message = Message("assistant" if has_role else UNSET, self._content.decode())
+        if self._reasoning:
+            message.reasoning = message.reasoning_content = self._reasoning.decode()
+        for call, arguments in self._calls:
+            call.function.arguments = arguments.decode()
+        if self._calls:
+            message.tool_calls = [call for call, _ in self._calls]
+        # Without tools, the content is always text: clients print it unchecked.
+        may_call = self._encoder.prepared.expected.tool_use
+        if not message.content and (may_call if self._is_chunk else self._calls):
+            message.content = UNSET if self._is_chunk else None
+        return message
+
+    def _add_part(self, part: Part) -> None:
+        call_counts = self._encoder.call_counts
+        match part:
+            case Content(text):
+                self._content += text.encode()
+            case Reasoning(text):
+                self._reasoning += text.encode()
+            case CallStart(name):
+                index = call_counts[self.index] if self._is_chunk else UNSET
+                call_counts[self.index] += 1
+                call = MessageToolCall(FunctionCall("", name), index, new_call_id(), "function")
+                self._calls.append((call, bytearray()))
+            case Arguments(text):
+                if not self._calls:  # The call began in an earlier chunk.
+                    call = MessageToolCall(FunctionCall(""), call_counts[self.index] - 1)
+                    self._calls.append((call, bytearray()))
+                self._calls[-1][1].extend(text.encode())
+
+
+class ChatEncoder(ChoicesEncoder[ChatAnswer]):
+    logprob_bytes = 80
+
     def __init__(self, body: ChatBody, generation: Generation) -> None:
         super().__init__(body, generation)
-        self._calls: Counter[int] = Counter()  # This counts each choice's calls so far.
+        self.call_counts: Counter[int] = Counter()  # This counts each choice's calls so far.
 
     def stream_start(self) -> bytes:
         """OpenAI's stream helpers need to meet several choices in order, and without logprobs."""
-        if self._request.n == 1:
+        if self.request.n == 1:
             return b""
-        chunks = []
-        for index in range(self._request.n):
-            chunks.append(chunk := self._reply([], is_chunk=True))
-            message = self._message([], has_role=True, is_chunk=True)
-            chunk.choices = [ChatChoice(index=index, delta=message)]
-            if self._body.return_token_ids:
-                chunk.choices[0].token_ids = []
-        return b"".join(map(self._chunk_event, chunks))
+        pieces = []
+        for index in range(self.request.n):
+            message = ChatAnswer(self, index, is_start=True, is_chunk=True).message(has_role=True)
+            chunk = self._reply([], is_chunk=True)
+            token_ids: list[int] | UnsetType = [] if self.shows_ids else UNSET
+            chunk.choices = [ChatChoice(index=index, delta=message, token_ids=token_ids)]
+            pieces += self._chunk_event(chunk)
+        return b"".join(pieces)
 
-    def _reply(self, runs: list[list[OutputDelta]], is_chunk: bool) -> ChatCompletion:
-        kind = "chat.completion.chunk" if is_chunk else "chat.completion"
-        choices = [self._choice(run, is_chunk) for run in runs]
-        name = f"chatcmpl-{self._generation.request_id}"
-        reply = ChatCompletion(name, kind, self._created, self._prepared.model, choices)
-        is_first = runs and runs[0][0].index == 0 and runs[0][0].token.position == 0
-        if is_first and self._body.return_token_ids:  # vLLM puts them here too.
-            reply.prompt_token_ids = self._prepared.records[0].prompt_ids
-        return reply
-
-    def _choice(self, run: list[OutputDelta], is_chunk: bool) -> ChatChoice:
-        choice = ChatChoice(index=run[0].index, finish_reason=run[-1].finish_reason)
-        if is_chunk:
-            has_role = self._request.n == 1 and run[0].token.position == 0
-            choice.delta = self._message(run, has_role, is_chunk=True)
-        else:
-            choice.message = self._message(run, has_role=True, is_chunk=False)
-        if self._request.logprobs is not None:
-            choice.logprobs = ChatLogprobs([self._logprob(delta.token) for delta in run])
-        if self._body.return_token_ids:
-            choice.token_ids = [delta.token.token_id for delta in run]
-        return choice
-
-    def _message(self, run: list[OutputDelta], has_role: bool, is_chunk: bool) -> Message:
-        content, reasoning = [], []
-        calls: list[tuple[MessageToolCall, list[str]]] = []
-        for delta in run:
-            for part in delta.as_parts():
-                match part:
-                    case Content(text):
-                        content.append(text)
-                    case Reasoning(text):
-                        reasoning.append(text)
-                    case CallStart(name):
-                        index = self._calls[delta.index] if is_chunk else UNSET
-                        self._calls[delta.index] += 1
-                        function = FunctionCall("", name)
-                        calls.append(
-                            (MessageToolCall(function, index, new_call_id(), "function"), [])
-                        )
-                    case Arguments(text):
-                        if not calls:  # The call began in an earlier chunk.
-                            index = self._calls[delta.index] - 1
-                            calls.append((MessageToolCall(FunctionCall(""), index), []))
-                        calls[-1][1].append(text)
-        message = Message("assistant" if has_role else UNSET, "".join(content))
-        if reasoning:
-            message.reasoning = message.reasoning_content = "".join(reasoning)
-        for call, arguments in calls:
-            call.function.arguments = "".join(arguments)
-        if calls:
-            message.tool_calls = [call for call, _ in calls]
-        # Without tools, the content is always text: clients print it unchecked.
-        if not message.content and (self._prepared.expected.tool_use if is_chunk else calls):
-            message.content = UNSET if is_chunk else None
-        return message
-
-    def _logprob(self, token: Token) -> TokenLogprob:
+    def logprob(self, token: Token) -> TokenLogprob:
         score = token.logprob
         assert score is not None
         top = [*map(self._alternative, score.top_ids, score.top_values)]
         own = self._alternative(token.token_id, score.value)
         return TokenLogprob(own.token, own.logprob, own.bytes, top)
 
+    def _answer(self, first: OutputDelta, is_chunk: bool) -> ChatAnswer:
+        return ChatAnswer(self, first.index, first.token.position == 0, is_chunk)
+
+    def _reply(self, answers: list[ChatAnswer], is_chunk: bool) -> ChatCompletion:
+        kind = "chat.completion.chunk" if is_chunk else "chat.completion"
+        choices = [answer.choice() for answer in answers]
+        name = f"chatcmpl-{self._generation.request_id}"
+        reply = ChatCompletion(name, kind, self._created, self.prepared.model, choices)
+        is_first = answers and answers[0].index == 0 and answers[0].is_start
+        if is_first and self.shows_ids:  # vLLM puts them here too.
+            reply.prompt_token_ids = self.prepared.records[0].prompt_ids
+        return reply
+
     def _alternative(self, token_id: int, value: float) -> Alternative:
-        data = self._prepared.vocabulary.bytes_of(token_id)
-        as_id = self._body.return_tokens_as_token_ids
-        name = f"token_id:{token_id}" if as_id else data.decode(errors="replace")
+        data = self.prepared.vocabulary.bytes_of(token_id)
+        name = f"token_id:{token_id}" if self.names_by_id else data.decode(errors="replace")
         return Alternative(name, value, list(data))
 
 

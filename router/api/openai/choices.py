@@ -2,13 +2,14 @@
 
 import time
 from abc import abstractmethod
-from typing import Any
+from typing import Any, Generic, Protocol, TypeVar
 
 import msgspec
 from msgspec import UNSET
 
 from engine.protocol.messages import AttemptId, Token
 from router.api.dialect import ReplyEncoder
+from router.api.json_pieces import encode_pieces
 from router.api.openai.errors import error_body
 from router.api.openai.fields import GenerationBody
 from router.api.openai.schemas import (
@@ -26,69 +27,89 @@ _TEXT_MARK = "<text>"
 _DONE = b"data: [DONE]\n\n"
 
 
-class ChoicesEncoder(ReplyEncoder):
+class Answer(Protocol):
+    """What one choice has produced, either in all or for one chunk."""
+
+    def add(self, delta: OutputDelta) -> int:
+        """Returns the bytes that the delta takes here."""
+
+
+AnswerT = TypeVar("AnswerT", bound=Answer)
+
+
+class ChoicesEncoder(ReplyEncoder, Generic[AnswerT]):
     """A stream has an event for every token, even one without text, so clients can time them."""
 
+    logprob_bytes: int  # A token's log-probability, or an alternative, takes about this much JSON.
+
     def __init__(self, body: GenerationBody, generation: Generation) -> None:
-        self._body, self._generation = body, generation
-        self._request, self._prepared = generation.request, generation.prepared
+        self._generation, self._stream_options = generation, body.stream_options
+        self.shows_ids, self.names_by_id = body.return_token_ids, body.return_tokens_as_token_ids
+        self.request, self.prepared = generation.request, generation.prepared
         self._created = int(time.time())
         # A choice's middle chunks usually differ only in their text, so the bytes around the text
         # are encoded once for each choice.
-        self._only_text_varies = self._request.logprobs is None and not (
+        self._only_text_varies = self.request.logprobs is None and not (
             body.return_token_ids or body.stream_options.continuous_usage_stats
         )
         self._around_text: dict[int, tuple[bytes, bytes]] = {}
+        self._answers: dict[int, AnswerT] = {}
+        if self.request.logprobs is not None:
+            self.token_bytes += self.logprob_bytes * (1 + self.request.logprobs)
 
     @abstractmethod
-    def _reply(self, runs: list[list[OutputDelta]], is_chunk: bool) -> Completion | ChatCompletion:
-        """Returns a reply that has a choice for each run of deltas."""
+    def _answer(self, first: OutputDelta, is_chunk: bool) -> AnswerT:
+        """Returns an empty answer, to which `first` will be added."""
 
-    def whole(self, deltas: list[OutputDelta]) -> Completion | ChatCompletion:
-        runs: dict[int, list[OutputDelta]] = {}
-        for delta in deltas:
-            runs.setdefault(delta.index, []).append(delta)
-        reply = self._reply([runs[0]], is_chunk=False)
-        choices: list[Any] = reply.choices
-        for index in range(1, len(runs)):
-            # Encoding all choices in one call could hold the GIL for seconds.
-            [choice] = self._reply([runs[index]], is_chunk=False).choices
-            choices.append(msgspec.Raw(msgspec.json.encode(choice)))
+    @abstractmethod
+    def _reply(self, answers: list[AnswerT], is_chunk: bool) -> Completion | ChatCompletion:
+        """Returns a reply that has a choice for each answer."""
+
+    def add(self, delta: OutputDelta) -> int:
+        if not (answer := self._answers.get(delta.index)):
+            answer = self._answers[delta.index] = self._answer(delta, is_chunk=False)
+        return answer.add(delta)
+
+    def whole(self) -> list[bytes]:
+        answers = [self._answers.pop(index) for index in range(len(self._answers))]
+        reply = self._reply(answers, is_chunk=False)
         reply.usage = self._usage()
-        return reply
+        return encode_pieces(reply)
 
     def stream_start(self) -> bytes:
         return b""
 
-    def stream_delta(self, delta: OutputDelta) -> bytes:
+    def stream_delta(self, delta: OutputDelta) -> list[bytes]:
         is_middle = delta.token.position and not delta.finish_reason
         if not (self._only_text_varies and is_middle and delta.parts is None):
             return self._chunk(delta)
         if not (around := self._around_text.get(delta.index)):
             sample = self._chunk(OutputDelta(delta.index, Token(AttemptId(""), 1, 0), _TEXT_MARK))
-            before, _, after = sample.rpartition(msgspec.json.encode(_TEXT_MARK))
+            before, _, after = b"".join(sample).rpartition(msgspec.json.encode(_TEXT_MARK))
             around = self._around_text[delta.index] = before, after
-        return msgspec.json.encode(delta.text).join(around)
+        return [msgspec.json.encode(delta.text).join(around)]
 
     def stream_end(self, error: ApiError | None) -> bytes:
         if error:
-            return _event(error_body(error)) + _DONE
-        if not self._body.stream_options.include_usage:
+            return b"".join(_event(error_body(error))) + _DONE
+        if not self._stream_options.include_usage:
             return _DONE
         chunk = self._reply([], is_chunk=True)
         chunk.usage = self._usage()
-        return _event(chunk) + _DONE
+        return b"".join(_event(chunk)) + _DONE
 
-    def _chunk(self, delta: OutputDelta) -> bytes:
-        return self._chunk_event(self._reply([[delta]], is_chunk=True))
+    def _chunk(self, delta: OutputDelta) -> list[bytes]:
+        answer = self._answer(delta, is_chunk=True)
+        answer.add(delta)
+        return self._chunk_event(self._reply([answer], is_chunk=True))
 
-    def _chunk_event(self, chunk: Completion | ChatCompletion) -> bytes:
-        if (options := self._body.stream_options).include_usage:
+    def _chunk_event(self, chunk: Completion | ChatCompletion) -> list[bytes]:
+        if (options := self._stream_options).include_usage:
             chunk.usage = self._usage() if options.continuous_usage_stats else None
         return _event(chunk)
 
     def _usage(self) -> TokenUsage:
-        usage, may_reason = self._generation.usage, self._prepared.expected.thinking
+        usage, may_reason = self._generation.usage, self.prepared.expected.thinking
         return TokenUsage(
             usage.prompt_tokens,
             usage.completion_tokens,
@@ -98,5 +119,5 @@ class ChoicesEncoder(ReplyEncoder):
         )
 
 
-def _event(content: Any) -> bytes:
-    return b"data: " + msgspec.json.encode(content) + b"\n\n"
+def _event(content: Any) -> list[bytes]:
+    return [b"data: ", *encode_pieces(content), b"\n\n"]

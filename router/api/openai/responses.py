@@ -1,5 +1,6 @@
 """The dialect of /v1/responses, and its reply, which is built by the same steps as its stream."""
 
+import sys
 import time
 from typing import Any, Literal
 
@@ -17,7 +18,7 @@ from router.api.openai.responses_body import (
     TextOptions,
 )
 from router.chat.parts import Arguments, CallEnd, CallStart, Content, Part, Reasoning
-from router.client_json import Json
+from router.client_json import Json, held_bytes
 from router.errors import ApiError
 from router.frontend.generation import Generation
 from router.frontend.output_processor import FinishReason, OutputDelta
@@ -82,23 +83,26 @@ class ResponsesEncoder(ReplyEncoder):
             reasoning=body.reasoning,
             metadata=body.metadata,
         )
+        self.held_bytes = held_bytes(self._response)
 
-    def whole(self, deltas: list[OutputDelta]) -> Response:
-        for delta in deltas:
-            self.stream_delta(delta)
+    def add(self, delta: OutputDelta) -> int:
+        self.stream_delta(delta)
+        return sys.getsizeof(delta.text)
+
+    def whole(self) -> list[bytes]:
         self.stream_end(None)
-        return self._response
+        return [msgspec.json.encode(self._response)]
 
     def stream_start(self) -> bytes:
         self._emit("response.created", response=self._response)
         self._emit("response.in_progress", response=self._response)
         return self._drain()
 
-    def stream_delta(self, delta: OutputDelta) -> bytes:
+    def stream_delta(self, delta: OutputDelta) -> list[bytes]:
         self._finish = delta.finish_reason
         for part in delta.as_parts():
             self._take(part)
-        return self._drain()
+        return [events] if (events := self._drain()) else []
 
     def stream_end(self, error: ApiError | None) -> bytes:
         response, usage = self._response, self._generation.usage

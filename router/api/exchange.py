@@ -1,0 +1,158 @@
+"""One request's HTTP exchange: its body, its share of memory, its reply and a hang-up."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable, Iterable
+from typing import TypeVar
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import Send
+
+from router.api.access_log import AccessRecord
+from router.api.json_pieces import PIECE_BYTES
+from router.errors import ApiError, over_limit
+from router.executor import Checkpoint, SizedExecutor
+from router.memory import MemoryBudget, Reservation
+
+T = TypeVar("T")
+
+MAX_BODY_BYTES = 16 << 20
+BODY_TIMEOUT_S = 120
+_REQUEST_BYTES = 16 << 10  # This is about what any request's tasks and objects take.
+
+
+class Exchange:
+    def __init__(
+        self, http: Request, send: Send, memory: MemoryBudget, executor: SizedExecutor
+    ) -> None:
+        self._http, self._send, self._memory, self._executor = http, send, memory, executor
+        self._record: AccessRecord = http.scope["access_record"]
+        self.request_id, self.caller_id = self._record.request_id, self._record.caller_id
+        self._reservation = Reservation(self._end)
+        self._deadline = asyncio.timeout(None)
+        self._ending: ApiError | None = None
+        self._listener: asyncio.Task[None] | None = None
+        self._body = bytearray()
+        self._has_replied = False
+
+    @contextlib.asynccontextmanager
+    async def open(self) -> AsyncIterator[None]:
+        """Cancels the block if the client hangs up, or if the request is evicted.
+
+        An ApiError that is raised before the reply has begun becomes the reply.
+        """
+        try:
+            async with self._deadline:
+                try:
+                    headers = self._http.scope["headers"]
+                    self.hold(_REQUEST_BYTES + sum(len(n) + len(v) for n, v in headers))
+                    yield
+                finally:
+                    self._memory.release(self._reservation)
+                    self._body = bytearray()
+                    if self._listener:
+                        self._listener.cancel()
+        except ClientDisconnect:
+            pass
+        except TimeoutError:
+            if not self._deadline.expired():
+                raise
+            if self._ending and not self._has_replied:
+                raise self._ending from None
+            if self._ending:
+                self.log_error(self._ending)
+                self._http.scope["abort"]()
+                await asyncio.sleep(0)  # uvicorn must hear of that, or it reports a fault.
+
+    def log_error(self, error: ApiError) -> None:
+        """Puts a failure that came after the reply's status into the access line."""
+        self._record.error_code = error.code or str(error.status)
+
+    def hold(self, size_bytes: int) -> None:
+        """Takes more of the router's memory, or raises an ApiError. A negative size frees some."""
+        self._memory.resize(self._reservation, self._reservation.size_bytes + size_bytes)
+
+    def hold_or_end(self, size_bytes: int) -> None:
+        """Is `hold` for a caller outside the request's own task."""
+        try:
+            self.hold(size_bytes)
+        except ApiError as error:
+            self._end(error)
+
+    async def read_body(self) -> None:
+        """A body that says how long it is gets its memory, or a refusal, before it is read."""
+        held_bytes = int(self._http.headers.get("content-length", 0))
+        _require_short(held_bytes)
+        self.hold(held_bytes)
+        self._memory.begin_wait(self._reservation)
+        try:
+            async with asyncio.timeout(BODY_TIMEOUT_S):
+                async for chunk in self._http.stream():
+                    self._body += chunk
+                    _require_short(size_bytes := len(self._body))
+                    if size_bytes > held_bytes:
+                        self.hold(size_bytes - held_bytes)
+                        held_bytes = size_bytes
+        except TimeoutError:
+            message = f"The body did not arrive within {BODY_TIMEOUT_S} s."
+            raise over_limit(408, message, "body_time") from None
+        self._memory.end_wait(self._reservation)
+        self._listener = asyncio.create_task(self._listen())
+
+    async def work_on_body(self, job: Callable[[bytes, Checkpoint], T], weight: int = 1) -> T:
+        """Runs a job off the event loop, and then frees the body.
+
+        The job waits among those for bodies that are `weight` times as large.
+        """
+        body, self._body = bytes(self._body), bytearray()
+        result = await self._executor.run(weight * len(body), lambda check: job(body, check))
+        self.hold(-len(body))
+        return result
+
+    async def begin_reply(self, headers: Iterable[tuple[bytes, bytes]]) -> None:
+        self._has_replied = True
+        self._memory.begin_wait(self._reservation)
+        await self._send({"type": "http.response.start", "status": 200, "headers": list(headers)})
+        self._memory.end_wait(self._reservation)
+
+    async def write(self, data: bytes, is_last: bool = False) -> None:
+        """Waits while the client is behind with its reading."""
+        self._record.sent_bytes += len(data)
+        self._memory.begin_wait(self._reservation)
+        message = {"type": "http.response.body", "body": data, "more_body": not is_last}
+        await self._http.scope["send_body"](message)
+        self._memory.end_wait(self._reservation)
+
+    async def write_pieces(self, pieces: Iterable[bytes], is_last: bool = False) -> None:
+        """Writes a little at a time, so that neither the event loop nor a buffer has it all."""
+        buffer = bytearray()
+        for piece in pieces:
+            for start in range(0, len(piece), PIECE_BYTES):
+                buffer += piece[start : start + PIECE_BYTES]
+                if len(buffer) >= PIECE_BYTES:
+                    await self.write(bytes(buffer))
+                    buffer.clear()
+                    await asyncio.sleep(0)
+        await self.write(bytes(buffer), is_last)
+
+    async def write_json(self, pieces: list[bytes]) -> None:
+        length = b"%d" % sum(map(len, pieces))
+        await self.begin_reply(
+            [(b"content-length", length), (b"content-type", b"application/json")]
+        )
+        await self.write_pieces(pieces, is_last=True)
+
+    async def _listen(self) -> None:
+        while (await self._http.receive())["type"] != "http.disconnect":
+            pass
+        self._end(None)
+
+    def _end(self, error: ApiError | None) -> None:
+        if self._deadline.when() is None:
+            self._ending = error
+            self._deadline.reschedule(0)
+
+
+def _require_short(size_bytes: int) -> None:
+    if size_bytes > MAX_BODY_BYTES:
+        raise over_limit(413, f"The body is larger than {MAX_BODY_BYTES >> 20} MiB.", "body_size")

@@ -1,0 +1,36 @@
+"""The real router in a thread of this process, in front of stand-in workers."""
+
+import contextlib
+import random
+import sys
+import threading
+
+from benchmarks.stand_in import StandIns
+from engine.models.hf_config import GenerationDefaults
+from engine.protocol.address import Address
+from router.config import RouterConfig, RouterSettings
+from router.server import Router
+from tests.support.clusters import free_ports
+from tests.support.models import VOCAB, byte_tokenizer
+
+
+@contextlib.contextmanager
+def stand_in_router(folder, **config):
+    """Yields the router's address, and the workers. The context has 128k tokens."""
+    base, switch_interval_s = free_ports(), sys.getswitchinterval()
+    byte_tokenizer().save_pretrained(folder)
+    address, script = Address("127.0.0.1", base), random.Random(0).choices(range(VOCAB), k=999)
+    with contextlib.closing(StandIns(base + 1, script)) as workers:
+        model = ("m",), VOCAB, 1 << 17, GenerationDefaults(), str(folder)
+        config = RouterConfig(host=address.host, port=address.port, drain_timeout_s=0, **config)
+        router = workers.router = Router(RouterSettings(config, workers.entries, "zmq", *model))
+        serving = threading.Thread(target=router.serve)
+        serving.start()
+        try:
+            workers.pass_canary()
+            assert router.ready.wait(60)
+            yield address, workers
+        finally:
+            router.stop()
+            serving.join()
+            sys.setswitchinterval(switch_interval_s)
