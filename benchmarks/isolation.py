@@ -52,7 +52,7 @@ def send_heavy(names: list[str], start: threading.Barrier) -> Counter[str]:
     jobs = [(each, each.pieces(offset + copy)) for each in requests for copy in range(COPIES)]
     start.wait()
     with ThreadPoolExecutor(len(jobs) or 1) as threads:
-        return Counter(threads.map(lambda job: send(ROUTER, *job, DURATION_S), jobs))
+        return Counter(threads.map(lambda job: send(ROUTER, job[0], job[1], DURATION_S), jobs))
 
 
 def token_times(client: httpx.Client, max_tokens: int) -> Iterator[float]:

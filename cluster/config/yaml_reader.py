@@ -106,7 +106,7 @@ class _Loader(yaml.BaseLoader, yaml.resolver.Resolver):
             documents.append(self.get_data())
         return [document for document in documents if document is not None]
 
-    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node | None:
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
         # PyYAML takes seconds to read a large list, so the count stops it on the way.
         self._nodes += 1
         if self._nodes > MAX_VALUES:

@@ -227,7 +227,8 @@ class HttpConnection(HttpToolsProtocol):
         elif (
             running and self._reading == "body" and not (running.response_started or self.pipeline)
         ):
-            self._send_error(error, dict(running.scope)["access_record"])
+            scope: Any = running.scope
+            self._send_error(error, scope["access_record"])
         self._stop_reading()
         if not self.transport.is_closing():
             self.flow.resume_reading()

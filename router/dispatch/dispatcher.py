@@ -307,8 +307,8 @@ class Dispatcher:
                     self._await_workers(request, unroutable_since.get(request.parent, now), now)
                 elif not (routes := self._quarantine.isolate(request, routes)):
                     queue.park(request.parent)
-                elif routes := self._find_room(request, routes):
-                    self._place(request, self._decide(request, routes, now))
+                elif free := self._find_room(request, routes):
+                    self._place(request, self._decide(request, free, now))
                 else:
                     continue
                 break
@@ -328,11 +328,8 @@ class Dispatcher:
         A choice waits for its leader's prefill worker. It does not wait for the decode worker,
         whose capacity may be minutes away, since doing without that one costs only a transfer.
         """
-        group, tokens, table = (
-            None if request.output else request.group,
-            request.tokens,
-            self._requests,
-        )
+        tokens, table = request.tokens, self._requests
+        group = None if request.output else request.group
         if group:
             routes = routes.preferring(group.prefill)
         if free := routes.among(lambda worker: worker.has_capacity(tokens)):

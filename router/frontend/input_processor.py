@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from engine.protocol.messages import ResumeRecord
 from router.chat.conversation import Conversation
@@ -121,8 +122,8 @@ class InputProcessor:
 
     async def admit(self, prepared: PreparedRequest) -> None:
         """The caller must submit the request before its next `await`, or the queue may fill."""
-        if prepared.grammar:
-            await self._checker.require_valid(prepared.grammar)
+        if prepared.grammar and await self._checker.require_valid(prepared.grammar):
+            prepared.records[:] = map(_with_slow_grammar, prepared.records)
         self._engine.require_open()
         self._engine.require_capacity()
 
@@ -201,3 +202,7 @@ class InputProcessor:
             checkpoint()
             yield [*map(detokenizer.add, token_ids[start : start + _TOKENS_PER_CHECKPOINT])]
         yield [detokenizer.flush()]
+
+
+def _with_slow_grammar(record: ResumeRecord) -> ResumeRecord:
+    return replace(record, params=replace(record.params, is_grammar_slow=True))

@@ -1,21 +1,17 @@
 """The model's tokenizer, loaded once and shared by every request."""
 
 from collections.abc import Collection
-from pathlib import Path
 
 import tokenizers
 from transformers import PreTrainedTokenizerBase
 
-from engine.models.tokenizer import TokenizerSpec, read_tokenizer
+from engine.models.tokenizer import TokenizerSpec
 from router.chat.template import ChatTemplate
 from router.frontend.detokenizer import Vocabulary
 
 
 class Tokenizer:
-    def __init__(self, spec: TokenizerSpec | str, chat_template: str | None) -> None:
-        if isinstance(spec, str):
-            spec = read_tokenizer(Path(spec))
-        self._definition = spec.definition
+    def __init__(self, spec: TokenizerSpec, chat_template: str | None) -> None:
         self._backend = tokenizers.Tokenizer.from_buffer(spec.definition)
         self.longest_token = max(map(len, self._backend.get_vocab()))
         self._added = self._backend.get_added_tokens_decoder()
@@ -47,13 +43,6 @@ class Tokenizer:
 
     def spells_added_token(self, text: str) -> bool:
         return any(token.content in text for token in self._added.values() if token.content.strip())
-
-    def decode(self, token_ids: list[int]) -> str:
-        """Special tokens are kept. The batch form releases the GIL."""
-        return str(self._backend.decode_batch([token_ids], skip_special_tokens=False)[0])
-
-    def definition(self) -> bytes:
-        return self._definition
 
     def vocabulary(self, skip_special_tokens: bool, shown: tuple[int, ...] = ()) -> Vocabulary:
         """The tokens in `shown` are never skipped."""

@@ -25,7 +25,10 @@ def cache_aware(request: RoutingRequest, routes: Routes, context: RoutingContext
     target = _best_decode_worker(prefix, routes.targets)
     if local_cost := _local_prefill_cost(request, prefix, target, context):
         return Decision((target,), local_cost)
-    source, cost = _soonest_first_token(request, prefix, routes.sources_for(target), context)
+    sources = routes.sources_for(target)
+    # What a short prompt's cached blocks save is less than the noise in the timings.
+    warm = [each for each in sources if not each.backlog.prompts and prefix.holds_all(each)]
+    source, cost = _soonest_first_token(request, prefix, warm or sources, context)
     return Decision((source, target), cost)
 
 

@@ -51,6 +51,10 @@ class PrefixLookup:
                 return True
         return False
 
+    def holds_all(self, worker: WorkerState) -> bool:
+        """Returns whether the request has whole blocks, and a worker caches the last of them."""
+        return any(key in (worker.cached or ()) for key in self.keys(worker)[-1:])
+
     def expected_tokens(self, worker: WorkerState) -> int:
         """Returns the tokens that a worker will have cached by the time it reaches this prompt.
 

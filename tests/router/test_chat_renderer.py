@@ -6,6 +6,7 @@ import json
 import pytest
 
 from engine.config import TokenizerSource
+from engine.models.tokenizer import read_tokenizer
 from engine.sampling.grammar import Grammars
 from router.api.openai.chat import CHAT
 from router.chat.grammar import grammar_for
@@ -38,7 +39,7 @@ def chat_request(**fields):
 @pytest.fixture(scope="module")
 def render(tiny):
     def render(template, messages=ASK, parsers=(None, None), **fields):
-        renderer = ChatRenderer(Tokenizer(str(tiny), template).chat_template, *parsers)
+        renderer = ChatRenderer(Tokenizer(read_tokenizer(tiny), template).chat_template, *parsers)
         return renderer.render(chat_request(messages=messages, **fields).prompt)
 
     return render
@@ -120,9 +121,9 @@ def accepts(request, tiny, smollm):
 
     @functools.cache
     def load(template):
-        tokenizer = Tokenizer(str(folder), template)
+        tokenizer = Tokenizer(spec := read_tokenizer(folder), template)
         size, eos = (300, 257) if folder == tiny else (49152, 2)
-        return tokenizer, Grammars(TokenizerSource(tokenizer.definition(), size, (eos,))), eos
+        return tokenizer, Grammars(TokenizerSource(spec.definition, size, (eos,))), eos
 
     def accepts(template, text, **fields):
         tokenizer, grammars, eos = load(template)

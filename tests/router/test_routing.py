@@ -97,6 +97,14 @@ def test_a_prompt_goes_to_the_worker_with_the_longest_part_of_it():
     assert {cluster.ask(prompt)[0] for _ in range(4)} == {"p1"}
 
 
+def test_a_short_prompt_returns_to_its_idle_worker_whatever_the_timings_say():
+    cluster, prompt = Cluster(), text(0, BLOCK + 1)
+    cluster.cache("p1", prompt)
+    cluster.hear("p0", prefill_steps=[(100, 0.11)] * 40)
+    cluster.hear("p1", prefill_steps=[(100, 0.55)] * 20)
+    assert {cluster.ask(prompt)[0] for _ in range(4)} == {"p1"}
+
+
 def behind(queued, chunk_tokens=1000):
     """p0 holds 320 tokens of a prompt of 800, and has others to compute."""
     cluster, prompt, other = Cluster(chunk_tokens=chunk_tokens), text(0, 800), text(1, 4000)

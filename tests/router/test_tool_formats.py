@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from engine.config import TokenizerSource
+from engine.models.tokenizer import read_tokenizer
 from engine.sampling.grammar import Grammars
 from router.chat.parts import Arguments, CallEnd, CallStart, Content
 from router.chat.renderer import ChatRenderer
@@ -379,7 +380,8 @@ def render(tmp_path_factory):
             messages += [{"role": "assistant", "tool_calls": made}]
             messages += [{"role": "tool", "content": f"from {tool}"} for tool, _ in calls]
         tools = [{"function": {"name": "f", "description": "Does it."}}]
-        renderer = ChatRenderer(Tokenizer(str(folder), source).chat_template, parser, None)
+        template = Tokenizer(read_tokenizer(folder), source).chat_template
+        renderer = ChatRenderer(template, parser, None)
         return renderer.render(chat_request(messages=messages, tools=tools).prompt)
 
     return render

@@ -97,10 +97,9 @@ def _worker_leftovers(worker, report):
         steps=scheduler.steps_in_flight,
     )
     if worker.settings.role == "prefill":
-        is_whole = sorted(handoff._sender._free_slots) == list(range(worker.slots))
         yield from _named(
             worker.name,
-            staging_slots=not is_whole,
+            staging_slots=handoff._sender._leases,
             asks=handoff._sender._parked,
             unsent_frames=handoff._queue,
         )

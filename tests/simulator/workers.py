@@ -1,7 +1,7 @@
 """Stands in for a worker's sockets, threads and model, around the real engine core."""
 
 import functools
-from collections import defaultdict, deque
+from collections import Counter, defaultdict
 from types import SimpleNamespace
 
 from decode.policy import DecodePolicy
@@ -20,7 +20,7 @@ from engine.scheduling.events import (
 )
 from engine.scheduling.output import StepResult
 from kvtransfer.handoff.connectors import ReceiveConnector, SendConnector
-from kvtransfer.handoff.layout import slot_shape
+from kvtransfer.handoff.layout import Layout
 from kvtransfer.handoff.ops import FetchFrame, Packed, PackFrame, ReleaseFrame, UnpackFrame
 from kvtransfer.handoff.protocol import Fingerprint, Remote
 from kvtransfer.transports.registry import transport_info
@@ -47,10 +47,8 @@ class Worker(Process):
         self._events = []
         self._sampled = []  # It outlives a step, as the runner's buffer does.
         self.staging = defaultdict(list)
-        self.slots, _ = slot_shape(settings)
-        self.reads = 0  # Each holds a landing slot.
+        self.reads = Counter()  # Each holds a landing slot. The keys are the peers' epochs.
         self.fetched = {}
-        self._backlog = deque()
         policy, connector = self.role
         blocks = settings.engine.capacity.blocks
         self.core = EngineCore(settings, self.epoch, blocks, self.counters, policy(settings.engine))
@@ -100,8 +98,7 @@ class Worker(Process):
             case PackFrame():
                 self._copies.submit(self._copy_s(), self._pack, op, reply)
             case FetchFrame() if op.frame.remote:
-                self._backlog.append((op, reply))
-                self._start_reads()
+                self._start_read(op, reply)
             case FetchFrame():
                 self._land(op, op.inline, reply)
             case UnpackFrame():
@@ -109,8 +106,7 @@ class Worker(Process):
             case ReleaseFrame(fetch_id):
                 frame, _ = self.fetched.pop(fetch_id)
                 if frame.remote:
-                    self.reads -= 1
-                    self._start_reads()
+                    self.reads -= Counter([frame.epoch])
 
     def _run(self, output, watched_layers):
         ends = sorted({*watched_layers, self._shape.layers - 1})
@@ -154,12 +150,13 @@ class Worker(Process):
         else:  # The slot is read when the frame is sent, as a view of it would be.
             reply(Packed(checksum(data), None, lambda: self.staging[op.slot][: len(data)]))
 
-    def _start_reads(self):
-        while self._backlog and self.reads < self.slots:
-            self.reads += 1
-            # A late one outlasts its lease, and so finds another frame in the slot.
-            late_s = self.settings.transfer.timeout_s * self.world.befalls("late read")
-            self.world.after(late_s + self._copy_s(), self._read, *self._backlog.popleft())
+    def _start_read(self, op, reply):
+        self.reads[op.frame.epoch] += 1
+        if self.reads[op.frame.epoch] > Layout.of(self.settings).credits:
+            return self._land(op, None, reply)
+        # A late one outlasts its lease, and so finds another frame in the slot.
+        late_s = self.settings.transfer.timeout_s * self.world.befalls("late read")
+        self.world.after(late_s + self._copy_s(), self._read, op, reply)
 
     def _read(self, op, reply):
         frame, data = op.frame, None

@@ -7,6 +7,7 @@ import threading
 
 from benchmarks.stand_in import StandIns
 from engine.models.hf_config import GenerationDefaults
+from engine.models.tokenizer import read_tokenizer
 from engine.protocol.address import Address
 from router.config import RouterConfig, RouterSettings
 from router.server import Router
@@ -21,9 +22,11 @@ def stand_in_router(folder, **config):
     byte_tokenizer().save_pretrained(folder)
     address, script = Address("127.0.0.1", base), random.Random(0).choices(range(VOCAB), k=999)
     with contextlib.closing(StandIns(base + 1, script)) as workers:
-        model = ("m",), VOCAB, 1 << 17, GenerationDefaults(), str(folder)
+        model = ("m",), VOCAB, 1 << 17, GenerationDefaults(), read_tokenizer(folder)
         config = RouterConfig(host=address.host, port=address.port, drain_timeout_s=0, **config)
-        router = workers.router = Router(RouterSettings(config, workers.entries, "zmq", *model))
+        # The workers answer only while a test serves them, so their silence means nothing.
+        settings = RouterSettings(config, workers.entries, "zmq", *model, silence_timeout_s=3600)
+        router = workers.router = Router(settings)
         serving = threading.Thread(target=router.serve)
         serving.start()
         try:

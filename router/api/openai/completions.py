@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 from msgspec import UNSET, UnsetType
@@ -112,7 +112,7 @@ class CompletionAnswer:
         choice.text, choice.prompt_token_ids = self._text, self._prompt_token_ids
         choice.logprobs = CompletionLogprobs(*logprobs) if logprobs else None
         choice.token_ids = self._token_ids if self._encoder.shows_ids else UNSET
-        return choice
+        return cast(CompletionChoice, choice)
 
     def _add_score(self, token_id: int, score: Logprob | None, offset: int) -> int:
         name_of = self._encoder.name_of

@@ -151,7 +151,10 @@ def check_a_cut(cluster, other, oracle):
     first, second, third = (random_prompt(size, "hosts") for size in (100, 1000, 101))
     assert list(cluster.stream(first, 8)) == oracle.greedy(first, 8)
     request_id, before = cluster.last_request_id, cluster.settled("kvbaton_kv_transfer_bytes_total")
-    assert "prefill-0  prefilled" in cluster.run("logs", "--request", request_id).stdout
+    # The head fetches the other host's logs once a second.
+    eventually(
+        lambda: "prefill-0  prefilled" in cluster.run("logs", "--request", request_id).stdout
+    )
 
     pid = cluster.pid("prefill-0")
     other.limit_rate("2mbit")  # The second prompt's KV would take six seconds.
