@@ -1,6 +1,10 @@
 """A model's chat template, and the plain dictionaries that templates take."""
 
 import contextlib
+import itertools
+import sys
+from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 
 from engine.errors import ConfigError
@@ -12,6 +16,7 @@ from router.executor import Checkpoint
 
 TemplateMessage = dict[str, Any]
 
+_CALLS_PER_CHECKPOINT = 256
 # These are arguments of transformers' own function, through which a client could run a template.
 _RESERVED_KWARGS = frozenset(
     [
@@ -26,18 +31,25 @@ _RESERVED_KWARGS = frozenset(
 )
 
 
-class _CheckedMessage(dict[str, Any]):
-    """Lets a template be interrupted when it reads a message. Some take quadratic time."""
+@contextlib.contextmanager
+def _interruptible(checkpoint: Checkpoint) -> Iterator[None]:
+    """Reaches the checkpoint from within a template, since some take quadratic time.
 
-    __slots__ = ("_checkpoint",)
+    transformers gives a template only plain data, so this thread's trace hook is the one way in.
+    """
+    calls = itertools.cycle(range(_CALLS_PER_CHECKPOINT))
 
-    def __init__(self, message: TemplateMessage, checkpoint: Checkpoint) -> None:
-        super().__init__(message)
-        self._checkpoint = checkpoint
+    def on_call(frame: FrameType, event: str, argument: object) -> None:
+        # Only the template's own calls count, because other code may hold a lock.
+        if frame.f_back and frame.f_back.f_code.co_filename == "<template>" and not next(calls):
+            checkpoint()
 
-    def __getitem__(self, key: str) -> Any:
-        self._checkpoint()
-        return super().__getitem__(key)
+    earlier = sys.gettrace()
+    sys.settrace(on_call)
+    try:
+        yield
+    finally:
+        sys.settrace(earlier)
 
 
 class ChatTemplate:
@@ -73,13 +85,14 @@ class ChatTemplate:
         if "developer" not in self.source:
             messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
         try:
-            text = self._hf_tokenizer.apply_chat_template(
-                [_CheckedMessage(message, checkpoint) for message in messages],
-                tokenize=False,
-                add_generation_prompt=add_generation_prompt,
-                continue_final_message=continue_final_message,
-                **kwargs,
-            )
+            with _interruptible(checkpoint):
+                text = self._hf_tokenizer.apply_chat_template(
+                    messages,
+                    tokenize=False,
+                    add_generation_prompt=add_generation_prompt,
+                    continue_final_message=continue_final_message,
+                    **kwargs,
+                )
         except Exception as error:  # A template is a program, and may raise anything.
             raise ApiError(400, f"The chat template failed: {error}", "messages") from error
         return str(text)

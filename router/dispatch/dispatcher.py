@@ -110,6 +110,8 @@ class Dispatcher:
         parent = ParentRequest(prompts[0][0][0], is_bulk=choices > MAX_INTERACTIVE_CHOICES)
         for request_ids, record in prompts:
             self._add_prompt(parent, request_ids, replace(record, is_bulk=parent.is_bulk))
+        # Each arrival pays for one placement, or a rest could fill the queue of an idle cluster.
+        self._tokens_left = max(self._tokens_left, 1)
         self._needs_dispatch = True
 
     def submit_pinned(self, request_id: str, record: ResumeRecord, workers: Sequence[str]) -> None:

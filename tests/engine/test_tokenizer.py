@@ -37,7 +37,7 @@ def test_the_rules_are_those_of_tokenizer_json_whichever_class_is_named(folder, 
     edit_json(folder / "tokenizer_config.json", tokenizer_class=name)
     tokenizer, text = Tokenizer(read_tokenizer(folder), None), f"{TEXT} e\u0301"
     assert tokenizer.encode(text, True) == byte_tokenizer().encode(text)
-    assert tokenizer.decode(tokenizer.encode(text, False)) == text
+    assert tokenizer.vocabulary(False).decode(tokenizer.encode(text, False)) == text
 
 
 def test_text_and_grammars_have_the_added_tokens_of_either_file(folder):
@@ -46,7 +46,8 @@ def test_text_and_grammars_have_the_added_tokens_of_either_file(folder):
     spec, ids = read_tokenizer(folder, VOCAB), [MARKERS["<think>"], NEXT_ID]
     tokenizer = Tokenizer(spec, None)
     assert tokenizer.encode("<think><new>", False) == ids
-    assert tokenizer.decode(ids) == grammars_of(spec).tokenizer.decode_str(ids) == "<think><new>"
+    assert tokenizer.vocabulary(False).decode(ids) == "<think><new>"
+    assert grammars_of(spec).tokenizer.decode_str(ids) == "<think><new>"
     assert spec.warnings == ()
 
 
@@ -99,7 +100,7 @@ def test_a_vocabulary_and_merges_are_converted_if_the_class_fits_them(folder):
     edit_json(folder / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer")
     tokenizer = Tokenizer(read_tokenizer(folder), None)
     assert tokenizer.encode("at", False) == [256]
-    assert tokenizer.decode(tokenizer.encode(TEXT, False)) == TEXT
+    assert tokenizer.vocabulary(False).decode(tokenizer.encode(TEXT, False)) == TEXT
     edit_json(folder / "tokenizer_config.json", tokenizer_class="LlamaTokenizer")
     with pytest.raises(ConfigError, match="class LlamaTokenizer does not fit its vocabulary"):
         read_tokenizer(folder)

@@ -9,6 +9,7 @@ import pytest
 
 from benchmarks.heavy_requests import agents_chat
 from engine.models.hf_config import GenerationDefaults
+from engine.models.tokenizer import read_tokenizer
 from router import client_json
 from router.api.json_pieces import JsonArray, JsonString, encode_pieces
 from router.api.registry import DIALECTS
@@ -68,7 +69,7 @@ def counts(value):
 @pytest.fixture(scope="module")
 def processor(tmp_path_factory):
     byte_tokenizer().save_pretrained(folder := tmp_path_factory.mktemp("tokenizer"))
-    model = ("m",), VOCAB, 1 << 14, GenerationDefaults(), str(folder), HERMES_TEMPLATE
+    model = ("m",), VOCAB, 1 << 14, GenerationDefaults(), read_tokenizer(folder), HERMES_TEMPLATE
     return InputProcessor(RouterSettings(RouterConfig(), (), "zmq", *model), Mock())
 
 

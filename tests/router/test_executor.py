@@ -41,7 +41,7 @@ def test_a_small_job_passes_an_endless_one_which_a_hang_up_ends(size_bytes):
 def test_a_template_that_takes_quadratic_time_is_refused_at_the_last_limit():
     source = "{% for a in messages %}{% for b in messages %}{{ b.role }}{% endfor %}{% endfor %}"
     template = ChatTemplate(byte_tokenizer(), source)
-    messages = [{"role": "user", "content": ""}] * 100_000
+    messages = [{"role": "user", "content": ""}] * 10_000
     executor = SizedExecutor((SizeClass(10, 0.01), SizeClass(float("inf"), 0.2)))
     with pytest.raises(ApiError, match=r"more than 0\.2 s of CPU time") as raised:
         asyncio.run(executor.run(1, lambda check: template.render(messages, {}, checkpoint=check)))

@@ -45,7 +45,7 @@ class Cluster:
 
     def queue(self, name, size=20, n=1, prompts=1):
         self.dispatcher.require_capacity()
-        record = ResumeRecord((1,) * size, SamplingParams(500))
+        record = ResumeRecord((1,) * size, SamplingParams(400))
         ids = [f"{name}/{index}" for index in range(prompts * n)]
         self.dispatcher.submit_prompts([(ids[at : at + n], record) for at in range(0, len(ids), n)])
 
@@ -205,6 +205,11 @@ def test_placing_stops_at_the_budget_and_goes_on_when_that_is_renewed():
         counts.append(sum(isinstance(action, Placed) for action in actions))
         cluster.dispatcher.renew_budget()
     assert counts == [3, 3, 2]
+
+
+def test_a_spent_budget_fills_no_queue():
+    cluster = Cluster(max_queued=1, budget_tokens=1)
+    assert all(cluster.send(name) for name in "abcd")
 
 
 def test_a_prompt_is_hashed_once_however_its_choices_mix_with_others(monkeypatch):

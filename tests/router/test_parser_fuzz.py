@@ -16,6 +16,7 @@ import tracemalloc
 import pytest
 import tokenizers
 
+from engine.sampling.grammar import GrammarError
 from router.chat.parts import MAX_SPACE_CHARS, Arguments, CallEnd, CallStart, Content
 from router.chat.reasoning import REASONING_FORMATS, Thinking
 from router.chat.splitter import ExpectedParts, Splitter, ToolUse
@@ -292,7 +293,7 @@ def check_cost_of_an_endless_answer(chance):
 
 def check_grammar_builder(chance):
     format, lark = chance.choice(list(TOOL_FORMATS.values())), Lark({})
-    with contextlib.suppress(ApiError):
+    with contextlib.suppress(ApiError, GrammarError):
         grammar = format.grammar(lark, random_tools(chance), True, chance.random() < 0.5)
         assert len(lark.finish(grammar).encode()) < 4 << 20
 

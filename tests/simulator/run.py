@@ -12,7 +12,7 @@ from tests.simulator.world import Violation, World, require
 
 _PATIENCE_S = 60  # Half of the longest wait for a decode worker, so no such error hides a hang.
 _LOOK_S = 0.25
-_CROWD, _MOST_OVERTAKERS = 4, 400
+_CROWD, _MOST_OVERTAKERS = 4, 200
 
 
 class SeedFailed(Exception):
@@ -110,7 +110,7 @@ def _prove_no_starvation(world, shape, supervisor):
             max_tokens = world.chance.randint(4, 12)
             crowd.append(Client(world, shape, supervisor, [2000 + len(crowd)], max_tokens))
             crowd[-1].submit()
-        world.run(2 * shape.step_s)
+        world.run(shape.step_s / 4)
 
     keep_crowd_up()
     longest = min(shape.pool_tokens("decode") - 2, shape.pool_tokens("prefill"))

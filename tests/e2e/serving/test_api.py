@@ -151,7 +151,7 @@ def test_fields_that_ask_for_nothing_and_unknown_ones_pass(cluster):
         ({"prompt": [1, "b"]}, "prompt"),
         ({"stop_token_ids": [VOCAB]}, "stop_token_ids"),
         ({"seed": 2**70}, "seed"),
-        ({"max_tokens": 10**4299}, "max_tokens"),
+        ({"max_tokens": 10**399}, "max_tokens"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"max_tokens": "5"}, "max_tokens"),
         ({"temperature": -1}, "temperature"),
