@@ -46,7 +46,7 @@ class Figures(NamedTuple):
 
 
 def send_heavy(names: list[str], start: threading.Barrier) -> Counter[str]:
-    """Runs in a process of its own, so that it cannot delay the measuring threads."""
+    """Runs in a process of low priority, since a real client would not take the workers' CPUs."""
     requests = [HEAVY_REQUESTS[name] for name in names]
     offset = secrets.randbelow(1 << 16)  # No round finds an earlier one's grammar in a cache.
     jobs = [(each, each.pieces(offset + copy)) for each in requests for copy in range(COPIES)]
@@ -102,7 +102,10 @@ def run_rounds(client: httpx.Client, names: list[str]) -> None:
     router = psutil.Process(status()["router"]["pid"])
     rounds = {"quiet": [], **{name: [name] for name in names}, "all together": names}
     print(f"{'':30} longest gap  first token  memory    outcomes")
-    with multiprocessing.Manager() as manager, ProcessPoolExecutor(1) as sender:
+    with (
+        multiprocessing.Manager() as manager,
+        ProcessPoolExecutor(1, None, os.nice, (10,)) as sender,
+    ):
         for label, heavy in rounds.items():
             start = manager.Barrier(2)
             sending = sender.submit(send_heavy, heavy, start)

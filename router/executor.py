@@ -6,6 +6,7 @@ its size suggested starts again in the next queue, so it must be safe to run twi
 """
 
 import asyncio
+import ctypes
 import threading
 import time
 import traceback
@@ -31,6 +32,7 @@ SIZE_CLASSES = (
     SizeClass(1 << 20, 5),
     SizeClass(float("inf"), 60),
 )
+_HEAVY_JOB_S = 0.05
 
 
 class _OutOfTime(BaseException):
@@ -59,12 +61,12 @@ class SizedExecutor:
 
 
 def _run(job: Callable[[Checkpoint], T], max_cpu_s: float, cancelled: threading.Event) -> T:
-    deadline = time.thread_time() + max_cpu_s
+    started = time.thread_time()
 
     def checkpoint() -> None:
         if cancelled.is_set():
             raise asyncio.CancelledError
-        if time.thread_time() > deadline:
+        if time.thread_time() - started > max_cpu_s:
             raise _OutOfTime
 
     try:
@@ -74,3 +76,12 @@ def _run(job: Callable[[Checkpoint], T], max_cpu_s: float, cancelled: threading.
         error.__context__ = error.__cause__ = None
         traceback.clear_frames(error.__traceback__)
         raise
+    finally:
+        if time.thread_time() - started > _HEAVY_JOB_S:
+            _return_free_memory()
+
+
+def _return_free_memory() -> None:
+    """glibc keeps what a thread has freed for that thread, so each queue's peak would add up."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

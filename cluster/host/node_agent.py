@@ -4,7 +4,6 @@ It runs in the supervisor for the supervisor's own node, and as an actor on ever
 """
 
 import contextlib
-import hashlib
 import os
 import re
 import shutil
@@ -22,27 +21,11 @@ from cluster.host.processes import ProcessId, kill_trees
 from cluster.planning.deployment import DeploymentPlan
 from cluster.planning.node_facts import NodeFacts, find_facts
 from cluster.planning.ports import WorkerPorts
-from engine.errors import ConfigError
-from engine.models.hub import fetch_weights, find_model, weight_files
+from engine.models.digests import WeightDigests
+from engine.models.hub import fetch_weights, find_model
 
 # `cluster join` names in this variable the folder for the logs of its node's workers.
 LOGS_VARIABLE = "KVBATON_NODE_LOGS"
-_SAMPLES, _SAMPLE_BYTES = 256, 16 << 10
-
-
-def sample_weights(folder: Path) -> str:
-    """Tells checkpoints apart from 4 MiB of each file: hashing all would take minutes."""
-    digest = hashlib.sha256()
-    for path in weight_files(folder):
-        try:
-            with path.open("rb") as file:
-                size = os.fstat(file.fileno()).st_size
-                digest.update(f"{path.name} {size}".encode())
-                for start in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
-                    digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, start))
-        except OSError as error:
-            raise ConfigError(f"model: cannot read {path} ({error.strerror})") from error
-    return digest.hexdigest()
 
 
 class NodeAgent:
@@ -53,6 +36,7 @@ class NodeAgent:
         self._logs = logs or Path(tempfile.mkdtemp("", "logs-", os.environ.get(LOGS_VARIABLE)))
         self._processes: dict[str, ProcessId] = {}
         self._log_starts: dict[str, Position] = {}
+        self._digests = WeightDigests()
         self._memory_kills, self._memory_kill_at = _count_memory_kills(), -float("inf")
 
     def has_gpus(self, backend: str) -> bool:
@@ -82,14 +66,14 @@ class NodeAgent:
         (path := self._logs / f"{name}.ranks").unlink(missing_ok=True)
         return str(path)
 
-    def require_weights(self, model: str, folder: str, digest: str | None) -> None:
+    def hash_weights(self, folder: str) -> dict[str, str]:
+        return self._digests.of(Path(folder))
+
+    def require_weights(self, model: str, folder: str, digests: dict[str, str] | None) -> None:
         """A worker on other weights would give wrong answers that nobody could notice."""
         fetch_weights(model, Path(folder))
-        if digest and sample_weights(Path(folder)) != digest:
-            raise ConfigError(
-                f"model: the weights in {folder} are not those that the cluster started with."
-                " Put those back, or start the cluster anew"
-            )
+        if digests:
+            self._digests.require(Path(folder), digests)
 
     def processes(self) -> list[ProcessId]:
         return list(self._processes.values())

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from cluster.host.hub_settings import read_hub_settings
 from cluster.host.machine import Machine
-from cluster.host.node_agent import NodeAgent, sample_weights
+from cluster.host.node_agent import NodeAgent
 from cluster.host.process_setup import raise_file_limit, return_home, start_logging
 from cluster.host.processes import kill_trees, reap_children, with_descendants
 from cluster.planning.backend import auto_backend, takes_gpus
@@ -126,12 +126,12 @@ class Supervisor:
             await asyncio.sleep(_TICK_S)
         plan = self._input.take(DeploymentPlan)
         self._model = plan.checkpoint.model
-        digest = await asyncio.to_thread(_weights_digest, plan.checkpoint)
+        digests = await self._hash_weights(plan.checkpoint)
         nodes = await self._wait_for_nodes()
         self._state.backend = self._resources.backend or await _choose_auto_backend(nodes)
         self._publish("Starting the workers")
         self._controller = ReplicaController(
-            plan, digest, self._nodes, self._state, self._publish, tasks
+            plan, digests, self._nodes, self._state, self._publish, tasks
         )
         await self._controller.reconcile(self._resources.replicas)
         if not self._resources.layout:  # Otherwise `cluster up` has printed them already.
@@ -139,6 +139,14 @@ class Supervisor:
         self._state.phase = "ready"
         self._publish("Serving")
         self._folder.write(self._state)  # The launcher waits for this, so it has to succeed.
+
+    async def _hash_weights(self, checkpoint: Checkpoint) -> dict[str, str] | None:
+        """A hub model needs no digests, since its commit names its weights."""
+        if not checkpoint.model.folder or checkpoint.commit:
+            return None
+        self._publish("Reading the weights")
+        local = self._nodes.local
+        return await local.call(NodeAgent.hash_weights, checkpoint.folder, timeout_s=None)
 
     async def _wait_for_nodes(self) -> list[Node]:
         """Returns the nodes, once enough of them have joined."""
@@ -201,11 +209,6 @@ class Supervisor:
             self._is_recorded = False
         else:
             self._is_recorded = True
-
-
-def _weights_digest(checkpoint: Checkpoint) -> str | None:
-    has_own_weights = checkpoint.model.folder and not checkpoint.commit
-    return sample_weights(Path(checkpoint.folder)) if has_own_weights else None
 
 
 async def _choose_auto_backend(nodes: list[Node]) -> str:

@@ -45,7 +45,7 @@ class ReplicaController:
     def __init__(
         self,
         plan: DeploymentPlan,
-        weights_digest: str | None,
+        weight_digests: dict[str, str] | None,
         nodes: Nodes,
         state: State,
         publish: Callable[[str | None], None],
@@ -68,7 +68,7 @@ class ReplicaController:
         tokenizer = tokenizer_source(router_settings(plan, secret))
         startup = StartupInfo(secret, tokenizer, self._store.master if self._store else None)
         self._context = SupervisorContext(
-            plan, startup, weights_digest, self._changed, self._update_router, self._relocate
+            plan, startup, weight_digests, self._changed, self._update_router, self._relocate
         )
         tasks.create_task(self._follow_router())
 

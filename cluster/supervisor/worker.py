@@ -30,7 +30,7 @@ class SupervisorContext:
 
     deployment: DeploymentPlan
     startup: StartupInfo
-    weights_digest: str | None  # A hub model has none, since its commit names its weights.
+    weight_digests: dict[str, str] | None  # A hub model has none.
     changed: Callable[[], None]
     update_router: Callable[[], Awaitable[object]]
     relocate: Callable[["WorkerSupervisor"], Awaitable[None]]
@@ -97,10 +97,10 @@ class WorkerSupervisor(ProcessSupervisor):
         async with context.assigning_gpus if self.plan.gpu_share else contextlib.nullcontext():
             await self._start_ranks()
         if folder := self.plan.spec.model.folder:
-            model, digest = self._config.model, context.weights_digest
+            model, digests = self._config.model, context.weight_digests
             async with self.node.fetching:
                 await self.node.call(
-                    NodeAgent.require_weights, model, folder, digest, timeout_s=None
+                    NodeAgent.require_weights, model, folder, digests, timeout_s=None
                 )
         rendezvous_file = await self.node.call(NodeAgent.new_rendezvous_file, self.name)
         ranks = rank_settings(context.deployment, self.plan, context.startup, rendezvous_file)

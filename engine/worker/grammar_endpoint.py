@@ -13,12 +13,11 @@ from engine.worker.serial_executor import SerialExecutor
 
 
 class GrammarEndpoint(Endpoint):
-    def __init__(self, rank: Rank, is_preloaded: bool) -> None:
-        """A worker with streams preloads the tokenizer, since a later load would stall them."""
+    def __init__(self, rank: Rank) -> None:
+        """It loads the tokenizer now, since a later load would stall the worker's other requests."""
         self._grammars = Grammars(rank.settings.tokenizer)
-        if is_preloaded:
-            with contextlib.suppress(GrammarError):  # The router refuses grammars then.
-                _ = self._grammars.tokenizer
+        with contextlib.suppress(GrammarError):  # The router refuses grammars then.
+            _ = self._grammars.tokenizer
         self._compilers = {
             kind: SerialExecutor(f"{kind} grammars", rank.loop_queue, may_wait=True)
             for kind in ("quick", "slow", "resumed")

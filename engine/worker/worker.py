@@ -35,7 +35,7 @@ class Worker:
         self.step_thread = rank.step_thread
         self.core = core
         if core:
-            rank.attach(GrammarEndpoint(rank, is_preloaded=core.scheduler.policy.decodes))
+            rank.attach(GrammarEndpoint(rank))
 
     def serve(self) -> None:
         """Returns after `stop`. After an error the process has to end: a thread may be stuck."""

@@ -37,9 +37,11 @@ class FairQueue:
         self._orders: tuple[list[tuple[_Key, ParentRequest]], ...] = ([], [], [])
         self._keys: dict[ParentRequest, tuple[_Key, ...]] = {}
         self._parked: dict[ParentRequest, None] = {}
+        self._changed: dict[ParentRequest, None] = {}  # Their places are out of date.
         self._arrivals = itertools.count()
 
     def __len__(self) -> int:
+        self._sort()
         return len(self._keys) + len(self._parked)
 
     def join(self, parent: ParentRequest) -> None:
@@ -48,19 +50,12 @@ class FairQueue:
         self.update(parent)
 
     def update(self, parent: ParentRequest) -> None:
-        """Must follow every change to a parent's choices."""
-        for order, key in zip(self._orders, self._keys.pop(parent, ()), strict=False):
-            del order[bisect.bisect_left(order, (key,))]
-        self.unserved.discard(parent)
-        if parent.is_paused or not parent.queued:
-            self._parked.pop(parent, None)
-            return
-        if not parent.placed:
+        """Must follow every change to a parent's choices. A thousand may change in a row."""
+        self._changed[parent] = None
+        if parent.queued and not (parent.is_paused or parent.placed):
             self.unserved.add(parent)
-        if parent not in self._parked:
-            keys = self._keys[parent] = _sort_keys(parent)
-            for order, key in zip(self._orders, keys, strict=True):
-                bisect.insort(order, (key, parent))
+        else:
+            self.unserved.discard(parent)
 
     def park(self, parent: ParentRequest) -> None:
         """Sets aside a parent that waits for something other than room, until `unpark`."""
@@ -74,6 +69,7 @@ class FairQueue:
 
     def candidates(self) -> list[Request]:
         """Returns the head of the queue, and then those that may go if it has no room."""
+        self._sort()
         firsts = dict.fromkeys(order[0][1] for order in self._orders if order)
         return [parent.next_choice for parent in firsts]
 
@@ -90,6 +86,18 @@ class FairQueue:
         output_tokens = min(request.record.params.max_tokens, _CHARGED_OUTPUT_TOKENS)
         head.overtaken_tokens += request.tokens + output_tokens
         return True
+
+    def _sort(self) -> None:
+        for parent in self._changed:
+            for order, key in zip(self._orders, self._keys.pop(parent, ()), strict=False):
+                del order[bisect.bisect_left(order, (key,))]
+            if parent.is_paused or not parent.queued:
+                self._parked.pop(parent, None)
+            elif parent not in self._parked:
+                keys = self._keys[parent] = _sort_keys(parent)
+                for order, key in zip(self._orders, keys, strict=True):
+                    bisect.insort(order, (key, parent))
+        self._changed.clear()
 
 
 def yielding_to(

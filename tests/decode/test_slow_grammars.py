@@ -99,7 +99,7 @@ def test_a_small_grammar_is_compiled_while_a_slow_one_is(monkeypatch):
     monkeypatch.setattr(Grammars, "matcher", matcher)
     settings = SimpleNamespace(tokenizer=tokenizer_source())
     rank = SimpleNamespace(settings=settings, loop_queue=LoopQueue())
-    endpoint = GrammarEndpoint(rank, is_preloaded=False)
+    endpoint = GrammarEndpoint(rank)
     for op in (
         CompileGrammar('start: "slow"', (), True),
         CompileGrammar('start: "resumed"', (0,), False),
