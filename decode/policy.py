@@ -5,8 +5,8 @@ first. Its resume record is prefilled again by a prefill worker, so the recomput
 others.
 """
 
-from decode.mask_budget import MaskBudget
 from decode.speculation.budget import Speculation
+from decode.turns import Turns
 from engine.config import EngineSettings
 from engine.protocol.messages import AttemptId, Returned
 from engine.scheduling.policy import chunk_budget
@@ -20,7 +20,7 @@ class DecodePolicy:
     def __init__(self, settings: EngineSettings) -> None:
         self._max_tokens = settings.max_num_batched_tokens
         self._block_size = settings.capacity.block_size
-        self._mask_budget = MaskBudget()
+        self._turns = Turns(settings)
         self.speculation = Speculation(settings) if settings.speculative_tokens else None
 
     def admit(self, scheduler: Scheduler) -> None:
@@ -42,8 +42,8 @@ class DecodePolicy:
                     is_short_of_blocks = True
         # A bulk sequence may have been preempted by a younger one.
         decoding = [sequence for sequence in decoding if sequence.key in scheduler.running]
-        decoding = self._mask_budget.choose(decoding)
-        chunks = self._chunks(scheduler, len(decoding))
+        decoding = self._turns.choose(decoding)
+        chunks = self._chunks(scheduler, decoding)
         if self.speculation:
             for sequence in decoding:
                 is_fed = sequence.num_computed_tokens >= len(sequence.tokens)
@@ -66,12 +66,17 @@ class DecodePolicy:
             and not (self.speculation and self.speculation.expects_rejection(sequence))
         )
 
-    def _chunks(self, scheduler: Scheduler, scheduled: int) -> list[tuple[Sequence, int]]:
-        chunks = []
+    def _chunks(self, scheduler: Scheduler, decoding: list[Sequence]) -> list[tuple[Sequence, int]]:
+        chunks, scheduled = [], len(decoding)
+        bulk_left = self._turns.bulk_prompt_tokens(decoding)
         local = (sequence for sequence in scheduler.running.values() if not sequence.remote_kv)
         for sequence in scheduler.short_first(local):
-            if (budget := chunk_budget(self._max_tokens, scheduled, self.decodes)) > 0:
-                count = min(sequence.prefill_end - sequence.num_computed_tokens, budget)
+            budget = chunk_budget(self._max_tokens, scheduled, self.decodes)
+            count = min(sequence.prefill_end - sequence.num_computed_tokens, budget)
+            if sequence.record.is_bulk:
+                count = int(min(count, bulk_left))
+                bulk_left -= count
+            if count > 0:
                 chunks.append((sequence, count))
                 scheduled += count
         return chunks

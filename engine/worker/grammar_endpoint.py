@@ -14,7 +14,7 @@ from engine.worker.serial_executor import SerialExecutor
 
 class GrammarEndpoint(Endpoint):
     def __init__(self, rank: Rank) -> None:
-        """It loads the tokenizer now, since a later load would stall the worker's other requests."""
+        """It loads the tokenizer now, since a later load would stall other requests."""
         self._grammars = Grammars(rank.settings.tokenizer)
         with contextlib.suppress(GrammarError):  # The router refuses grammars then.
             _ = self._grammars.tokenizer

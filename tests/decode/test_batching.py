@@ -68,6 +68,15 @@ def test_a_full_pool_sends_back_a_bulk_requests_choice_before_a_younger_chat(ste
     assert returned == ["young", "older", "chat"]
 
 
+@pytest.mark.parametrize(("is_bulk", "tokens"), [(False, 31), (True, 14)])
+def test_a_bulk_requests_prompt_adds_only_a_few_tokens_to_a_chats_step(tiny, is_bulk, tokens):
+    engine = Stepper(engine_settings(tiny, Capacity(64, 16, 8)))
+    add(engine, [1], 30, "chat")
+    engine.scheduler.record(engine.graphs.start(engine.scheduler.schedule())())
+    add(engine, random_prompt(60, 0), 30, is_bulk=is_bulk)
+    assert [row.end - row.start for row in engine.scheduler.schedule().rows] == [1, tokens]
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_preemption_and_neighbours_change_no_seeded_answer(stepper, dtype):
     requests, sampling = (

@@ -7,7 +7,6 @@ from types import SimpleNamespace
 
 import pytest
 
-from decode.mask_budget import MaskBudget
 from engine.protocol.messages import AttemptId, Capacity, ResumeRecord, Returned, SamplingParams
 from engine.sampling.grammar import Grammars
 from engine.scheduling.events import CompileGrammar
@@ -73,18 +72,6 @@ def test_other_rows_finish_while_a_mask_does_not(tiny):
     ]
     tokens = Counter(n.key.request_id for n in news if not isinstance(n, Returned))
     assert tokens == {"quick": 9, "slow": 1, "plain": 9}
-
-
-def test_slow_masks_take_turns_and_the_others_join_every_step():
-    def sequence(key, mask_s):
-        return SimpleNamespace(key=key, matcher=mask_s and SimpleNamespace(mask_s=mask_s))
-
-    slow = [sequence(index, 0.02) for index in range(20)]
-    budget, joined = MaskBudget(), Counter()
-    for _ in range(30):
-        chosen = budget.choose([*slow, sequence("quick", 0.0001), sequence("plain", None)])
-        joined.update(each.key for each in chosen)
-    assert joined == {"quick": 30, "plain": 30} | dict.fromkeys(range(20), 3)
 
 
 def test_a_small_grammar_is_compiled_while_a_slow_one_is(monkeypatch):
