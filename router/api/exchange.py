@@ -19,6 +19,24 @@ T = TypeVar("T")
 MAX_BODY_BYTES = 16 << 20
 BODY_TIMEOUT_S = 120
 _REQUEST_BYTES = 16 << 10  # This is about what any request's tasks and objects take.
+_LEAST_CHUNK_BYTES = 4 << 10
+
+
+class _Body:
+    """Keeps a body as it came, so that the event loop never copies all of it."""
+
+    def __init__(self) -> None:
+        self.size_bytes, self._chunks = 0, [b""]
+
+    def add(self, chunk: bytes) -> None:
+        self.size_bytes += len(chunk)
+        if len(self._chunks[-1]) < _LEAST_CHUNK_BYTES:  # Each object costs more than a few bytes.
+            chunk = self._chunks.pop() + chunk
+        self._chunks.append(chunk)
+
+    def join(self) -> bytes:
+        self._chunks = [b"".join(self._chunks)]
+        return self._chunks[0]
 
 
 class Exchange:
@@ -32,7 +50,7 @@ class Exchange:
         self._deadline = asyncio.timeout(None)
         self._ending: ApiError | None = None
         self._listener: asyncio.Task[None] | None = None
-        self._body = bytearray()
+        self._body = _Body()
         self._has_replied = False
 
     @contextlib.asynccontextmanager
@@ -49,7 +67,7 @@ class Exchange:
                     yield
                 finally:
                     self._memory.release(self._reservation)
-                    self._body = bytearray()
+                    self._body = _Body()
                     if self._listener:
                         self._listener.cancel()
         except ClientDisconnect:
@@ -88,8 +106,8 @@ class Exchange:
         try:
             async with asyncio.timeout(BODY_TIMEOUT_S):
                 async for chunk in self._http.stream():
-                    self._body += chunk
-                    _require_short(size_bytes := len(self._body))
+                    self._body.add(chunk)
+                    _require_short(size_bytes := self._body.size_bytes)
                     if size_bytes > held_bytes:
                         self.hold(size_bytes - held_bytes)
                         held_bytes = size_bytes
@@ -104,9 +122,10 @@ class Exchange:
 
         The job waits among those for bodies that are `weight` times as large.
         """
-        body, self._body = bytes(self._body), bytearray()
-        result = await self._executor.run(weight * len(body), lambda check: job(body, check))
-        self.hold(-len(body))
+        body, self._body = self._body, _Body()
+        size = body.size_bytes
+        result = await self._executor.run(weight * size, lambda check: job(body.join(), check))
+        self.hold(-size)
         return result
 
     async def begin_reply(self, headers: Iterable[tuple[bytes, bytes]]) -> None:
