@@ -5,6 +5,7 @@ values are counted first, in pieces, between which other threads can run.
 """
 
 import itertools
+import re
 from typing import Any, NamedTuple
 
 import msgspec
@@ -22,6 +23,8 @@ _PIECE_BYTES = 64 << 10
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # As signed bytes, they are 1 and -1.
 _DIGITS_AS_ZEROS = bytes.maketrans(b"123456789", b"000000000")
+# The group has the second half of a surrogate pair.
+_SURROGATES = re.compile(rb"\\u[dD](?:[89abAB]\w\w(\\u[dD][c-fC-F]\w\w)|[89a-fA-F][0-9a-fA-F]{2})")
 
 
 class JsonSize(NamedTuple):
@@ -76,9 +79,22 @@ def parse_object(data: bytes, field: str | None = None) -> Json:
             raise over_limit(400, f"{subject} {problem}.", f"json_{code}", field)
     try:
         decoder = msgspec.json.Decoder(Json, float_hook=_finite_float)
-        return decoder.decode(data.removeprefix(b"\xef\xbb\xbf"))
+        data = data.removeprefix(b"\xef\xbb\xbf")
+        try:
+            return decoder.decode(data)
+        except msgspec.DecodeError:
+            return decoder.decode(_without_half_characters(data))
     except (msgspec.DecodeError, ValueError) as error:
         raise ApiError(400, f"{subject} is not a JSON object: {error}", field) from error
+
+
+def _without_half_characters(data: bytes) -> bytearray:
+    """JavaScript cuts an emoji in half when it shortens a text. Such a half becomes U+FFFD."""
+    mended = bytearray(data)
+    for found in _SURROGATES.finditer(data.replace(b"\\\\", b"  ")):
+        if not found[1]:
+            mended[found.start() : found.end()] = rb"\ufffd"
+    return mended
 
 
 def _finite_float(text: str) -> float:

@@ -1,6 +1,6 @@
 """The router's section of the cluster file, its settings, and what it tells the supervisor."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta
@@ -24,6 +24,9 @@ class RouterConfig(msgspec.Struct, frozen=True):
     max_queued_requests: Annotated[int, Meta(ge=1, le=1_000_000)] = 1024
     max_connections: Annotated[int, Meta(ge=1, le=1_000_000)] = 8192
     request_memory: Annotated[int, Meta(ge=1 << 20, extra={"format": "size"})] = 256 << 20
+    response_store_size: Annotated[int, Meta(ge=0, extra={"format": "size"})] = 128 << 20
+    response_store_ttl_s: Seconds = 86_400.0
+    mcp_servers: tuple[Annotated[str, Meta(extra={"format": "url"})], ...] = ()
     keep_alive_s: Annotated[int, Meta(ge=1, le=86_400)] = 120
     drain_timeout_s: Seconds = 30.0
     failover_timeout_s: Seconds = 300.0  # How long a request waits for a decode worker's restart.
@@ -83,6 +86,7 @@ class RouterSettings(msgspec.Struct, frozen=True):
     secret: str = ""
     tool_call_parser: str | None = None
     reasoning_parser: str | None = None
+    default_chat_template_kwargs: dict[str, Any] = {}
     cluster_name: str = ""
     restarts: int = 0  # How often the router itself has been restarted.
 

@@ -36,5 +36,5 @@ def too_long(limit: int, detail: str, param: str) -> ApiError:
 
 
 def over_limit(status: int, message: str, limit: str, param: str | None = None) -> ApiError:
-    """The code names the limit, as the table in docs/failures.md does."""
+    """The code names the limit, as the table in docs/limits.md does."""
     return ApiError(status, message, param, f"{limit}_limit")

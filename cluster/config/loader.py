@@ -16,7 +16,7 @@ from engine.errors import ConfigError
 
 API_KEY_VARIABLE = "KVBATON_API_KEY"
 # The keys below these are the user's own, so they keep their spelling.
-_FREE_FORM = ("hf_overrides", "env", "resources")
+_FREE_FORM = ("hf_overrides", "default_chat_template_kwargs", "env", "resources")
 _MAX_OVERRIDES = 1000
 _MAX_OVERRIDE_DEPTH = 16
 

@@ -49,6 +49,7 @@ FORMATS: Mapping[str, Callable[[str], Any]] = MappingProxyType(
         "text_or_empty": values.text_or_empty,
         "tool_call_parser": choice(*TOOL_FORMATS),
         "transport": choice("auto", *TRANSPORTS),
+        "url": values.url,
     }
 )
 
@@ -151,6 +152,7 @@ class ClusterConfig(msgspec.Struct, frozen=True):
     chat_template: str | None = None
     tool_call_parser: _OrAuto[Annotated[str, _format("tool_call_parser")]] = None
     reasoning_parser: _OrAuto[Annotated[str, _format("reasoning_parser")]] = None
+    default_chat_template_kwargs: dict[str, Any] = {}
     hf_overrides: dict[str, Any] = {}
     load_format: Literal["auto", "safetensors", "dummy"] = "auto"
     dtype: _OrAuto[Annotated[Dtype, _format("dtype")]] = None

@@ -146,6 +146,12 @@ def origin(value: str) -> str:
     return re.sub(r"^(http:.*):80$|^(https:.*):443$", r"\1\2", found[1] or "*")
 
 
+def url(value: str) -> str:
+    if not re.fullmatch(r"https?://[\w.:\[\]-]+(/[!-~]*)?", value, re.ASCII):
+        raise BadValue("an http or https URL, such as `http://127.0.0.1:9000/mcp`")
+    return value
+
+
 def amount(value: str) -> float:
     if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]{0,20})?|\.[0-9]{1,20}", value) or float(value) < 0.001:
         raise BadValue("a number above 0")

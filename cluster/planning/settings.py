@@ -79,6 +79,7 @@ def router_settings(
         secret=secret,
         tool_call_parser=config.tool_call_parser,
         reasoning_parser=config.reasoning_parser,
+        default_chat_template_kwargs=config.default_chat_template_kwargs,
         cluster_name=config.name,
         restarts=restarts,
     )

@@ -1,6 +1,7 @@
 """The table of routes, and the handlers of those that generate nothing."""
 
 import functools
+import importlib.metadata
 import time
 
 import msgspec
@@ -12,11 +13,15 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
+from router.api.anthropic.body import CountTokensBody
+from router.api.anthropic.dialect import TokenCount, count_tokens
 from router.api.handler import GenerateHandler
 from router.api.middleware import with_middleware
 from router.api.openai.schemas import Model, ModelList
 from router.api.openapi import ApiRoute, describe
-from router.api.registry import DIALECTS
+from router.api.registry import dialects
+from router.api.responses.dialect import Deleted, Responses
+from router.api.responses.encoder import Response as StoredResponse
 from router.api.small_replies import json_response, refusal
 from router.api.tokenize import (
     DetokenizeBody,
@@ -39,14 +44,16 @@ class Status(msgspec.Struct):
     status: str
 
 
+class Version(msgspec.Struct):
+    version: str
+
+
 def build_app(settings: RouterSettings, services: Services, live: LiveView) -> ASGIApp:
     api = _Api(settings, services, live)
     routes = [Route(e.path, e.handler, methods=[e.method]) for e in api.endpoints]
-    routes.append(
-        Route("/v1/responses/{rest:path}", _refuse_stored, methods=["GET", "POST", "DELETE"])
-    )
+    routes.append(Route("/", api.health))  # Claude Code asks for it, to see that a server is there.
     handled = dict.fromkeys((ApiError, HTTPException, Exception), _explain)
-    open_paths = {endpoint.path for endpoint in api.endpoints if endpoint.is_open}
+    open_paths = {endpoint.path for endpoint in api.endpoints if endpoint.is_open} | {"/"}
     app = Starlette(routes=routes, exception_handlers=handled)
     return with_middleware(app, settings.config, open_paths)
 
@@ -55,10 +62,12 @@ class _Api:
     def __init__(self, settings: RouterSettings, services: Services, live: LiveView) -> None:
         self._settings, self._services, self._live = settings, services, live
         self._input_processor = services.input_processor
+        self._version = Version(importlib.metadata.version("kvbaton"))
         self._models = {
             name: Model(name, "model", int(time.time()), "kvbaton", settings.max_model_len)
             for name in settings.model_names
         }
+        responses = Responses(settings.config)
         self.endpoints = [
             ApiRoute(
                 path,
@@ -69,7 +78,7 @@ class _Api:
                 dialect.example,
                 operation_id=dialect.operation_id,
             )
-            for path, dialect in DIALECTS.items()
+            for path, dialect in dialects(responses).items()
         ]
         open_route = functools.partial(ApiRoute, is_open=True)
         self.endpoints += [
@@ -90,6 +99,26 @@ class _Api:
                 DetokenizeBody,
                 operation_id="detokenize",
             ),
+            ApiRoute(
+                "/v1/messages/count_tokens",
+                TokenizerRoute(count_tokens, services),
+                "The tokens of a message's prompt.",
+                TokenCount,
+                CountTokensBody,
+                {"messages": [{"role": "user", "content": "Hi"}]},
+                operation_id="count_tokens",
+            ),
+            ApiRoute(
+                "/v1/responses/{name}", responses.get_response, "A stored response.", StoredResponse
+            ),
+            ApiRoute(
+                "/v1/responses/{name}",
+                responses.delete_response,
+                "Delete it.",
+                Deleted,
+                deletes=True,
+            ),
+            ApiRoute("/version", self.version, "kvbaton's version.", Version),
             ApiRoute("/v1/models", self.models, "The model's names.", ModelList),
             ApiRoute("/v1/models/{name:path}", self.model, "One of them.", Model),
             ApiRoute("/openapi.json", self.openapi, "This document.", "application/json"),
@@ -108,6 +137,9 @@ class _Api:
     async def model(self, request: Request) -> Response:
         self._input_processor.require_model(name := request.path_params["name"])
         return json_response(self._models[name]) if name else await self.models(request)
+
+    async def version(self, request: Request) -> Response:
+        return json_response(self._version)
 
     async def openapi(self, request: Request) -> Response:
         return json_response(self._description)
@@ -139,11 +171,6 @@ class _Api:
     @functools.cached_property
     def _description(self) -> Json:
         return describe(self.endpoints, self._settings.config.api_key is not None)
-
-
-async def _refuse_stored(request: Request) -> Response:
-    message = "Stored responses are not supported. Send the whole conversation as `input`."
-    raise ApiError(404, message, code="unsupported_route")
 
 
 async def _explain(request: Request, error: Exception) -> Response:

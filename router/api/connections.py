@@ -5,7 +5,6 @@ extends its HTTP protocol class, which is why pyproject.toml caps uvicorn.
 """
 
 import asyncio
-import contextlib
 import math
 import time
 from typing import Any, Literal
@@ -138,6 +137,8 @@ class HttpConnection(HttpToolsProtocol):
             raise over_limit(431, f"The request has more than {MAX_HEADERS} headers.", "headers")
 
     def on_headers_complete(self) -> None:
+        if self._offers_upgrade():
+            return
         scope: Any = self.scope
         scope["access_record"], scope["abort"] = self._new_record(), self.transport.abort
         super().on_headers_complete()
@@ -150,6 +151,8 @@ class HttpConnection(HttpToolsProtocol):
         self._head_bytes = 0
 
     def on_message_complete(self) -> None:
+        if self._offers_upgrade():
+            return
         super().on_message_complete()
         self._reading, self._head_bytes = "nothing", 0
         if self._is_answering():
@@ -196,8 +199,10 @@ class HttpConnection(HttpToolsProtocol):
 
     def _feed(self, piece: memoryview) -> ApiError | None:
         try:
-            with contextlib.suppress(httptools.HttpParserUpgrade):  # We stay with HTTP/1.1.
-                self.parser.feed_data(piece)
+            self.parser.feed_data(piece)
+        except httptools.HttpParserUpgrade as upgrade:
+            if self._offers_upgrade():
+                return self._decline_upgrade(piece[upgrade.args[0] :])
         except httptools.HttpParserError as error:
             if isinstance(error.__context__, ApiError):
                 return error.__context__
@@ -206,6 +211,23 @@ class HttpConnection(HttpToolsProtocol):
             return None
         message = f"The request's line and headers are longer than {MAX_HEAD_BYTES >> 10} KiB."
         return over_limit(431, message, "head_size")
+
+    def _offers_upgrade(self) -> bool:
+        return self.parser.should_upgrade() and self.parser.get_method() != b"CONNECT"
+
+    def _decline_upgrade(self, rest: memoryview) -> ApiError | None:
+        """Parses the head again without its offer, because httptools would drop the body.
+
+        Java's client offers HTTP/2 with every request.
+        """
+        version = self.parser.get_http_version().encode()
+        lines = [b"%s %s HTTP/%s" % (self.parser.get_method(), self.url, version)]
+        lines += [b"%s: %s" % each for each in self.headers if each[0] != b"upgrade"]
+        self.parser = httptools.HttpRequestParser(self)
+        self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # As uvicorn does.
+        self._unparsed = memoryview(bytes(rest) + self._unparsed)
+        self._head_bytes = 0
+        return self._feed(memoryview(b"\r\n".join([*lines, b"", b""])))
 
     def _count_buffered(self) -> None:
         size_bytes = self._head_bytes

@@ -3,12 +3,15 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Generic
+from typing import Any, Generic, Protocol
 
+import msgspec
+
+from router.api.exchange import Exchange
 from router.api.parsing import BodyT, Refused, parse_body
 from router.client_json import Json
 from router.errors import ApiError
-from router.frontend.generation import Generation
+from router.frontend.generation import Generation, Services
 from router.frontend.output_processor import OutputDelta
 from router.frontend.request import GenerateRequest
 
@@ -47,14 +50,23 @@ class ReplyEncoder(ABC):
     def stream_end(self, error: ApiError | None) -> bytes: ...
 
 
+class ToolLoop(Protocol):
+    """Answers a request in several generations, between which the router calls tools."""
+
+    async def serve(self) -> None: ...
+
+
 @dataclass(frozen=True, kw_only=True)
 class Dialect(Generic[BodyT]):
+    """Its functions run off the event loop."""
+
     body_type: type[BodyT]
     refused: Refused
-    to_request: Callable[[BodyT], GenerateRequest]
-    encoder: Callable[[BodyT, Generation], ReplyEncoder]
-    # An error's body calls a GenerateRequest's fields by the names that the client knows.
-    error_body: Callable[[ApiError], Any]
+    # It adds what a body only refers to. The functions below get its result in the body's place.
+    resolve: Callable[[BodyT], Any] = lambda body: body
+    to_request: Callable[[Any], GenerateRequest]
+    encoder: Callable[[Any, Generation], ReplyEncoder]
+    tool_loop: Callable[[Any, Exchange, Services], ToolLoop | None] = lambda *given: None
 
     # The remaining fields describe the route in /openapi.json.
     operation_id: str
@@ -62,6 +74,13 @@ class Dialect(Generic[BodyT]):
     reply_type: type
     example: Json
 
-    def parse(self, data: bytes) -> tuple[BodyT, GenerateRequest]:
-        body = parse_body(data, self.body_type, self.refused)
-        return body, self.to_request(body)
+    def parse(self, data: bytes) -> Any:
+        return self.resolve(parse_body(data, self.body_type, self.refused))
+
+
+def named_event(kind: str, fields: Json) -> bytes:
+    """Returns a server-sent event whose type is both its name and a field of its data."""
+    return b"event: %s\ndata: %s\n\n" % (
+        kind.encode(),
+        msgspec.json.encode({"type": kind, **fields}),
+    )

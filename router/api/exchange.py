@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import math
+import time
 from collections.abc import AsyncIterator, Callable, Iterable
 from typing import TypeVar
 
@@ -18,6 +20,12 @@ T = TypeVar("T")
 
 MAX_BODY_BYTES = 16 << 20
 BODY_TIMEOUT_S = 120
+SILENCE_S = 15.0
+_STREAM_HEADERS = (
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+)
 _REQUEST_BYTES = 16 << 10  # This is about what any request's tasks and objects take.
 _LEAST_CHUNK_BYTES = 4 << 10
 
@@ -49,9 +57,10 @@ class Exchange:
         self._reservation = Reservation(self._end)
         self._deadline = asyncio.timeout(None)
         self._ending: ApiError | None = None
-        self._listener: asyncio.Task[None] | None = None
+        self._tasks: list[asyncio.Task[None]] = []
+        self._silent_since = time.monotonic()  # It is infinite during a write, and after the last.
         self._body = _Body()
-        self._has_replied = False
+        self.has_replied = False
 
     @contextlib.asynccontextmanager
     async def open(self) -> AsyncIterator[None]:
@@ -68,14 +77,14 @@ class Exchange:
                 finally:
                     self._memory.release(self._reservation)
                     self._body = _Body()
-                    if self._listener:
-                        self._listener.cancel()
+                    for task in self._tasks:
+                        task.cancel()
         except ClientDisconnect:
             pass
         except TimeoutError:
             if not self._deadline.expired():
                 raise
-            if self._ending and not self._has_replied:
+            if self._ending and not self.has_replied:
                 raise self._ending from None
             if self._ending:
                 self.log_error(self._ending)
@@ -115,7 +124,7 @@ class Exchange:
             message = f"The body did not arrive within {BODY_TIMEOUT_S} s."
             raise over_limit(408, message, "body_time") from None
         self._memory.end_wait(self._reservation)
-        self._listener = asyncio.create_task(self._listen())
+        self._tasks.append(asyncio.create_task(self._listen()))
 
     async def work_on_body(self, job: Callable[[bytes, Checkpoint], T], weight: int = 1) -> T:
         """Runs a job off the event loop, and then frees the body.
@@ -128,8 +137,16 @@ class Exchange:
         self.hold(-size)
         return result
 
-    async def begin_reply(self, headers: Iterable[tuple[bytes, bytes]]) -> None:
-        self._has_replied = True
+    def keep_alive(self) -> None:
+        """From now on, a silence begins the stream and adds a comment, or a proxy would hang up."""
+        self._tasks.append(asyncio.create_task(self._comment_on_silences()))
+
+    async def begin_stream(self) -> None:
+        if not self.has_replied:
+            await self._begin_reply(_STREAM_HEADERS)
+
+    async def _begin_reply(self, headers: Iterable[tuple[bytes, bytes]]) -> None:
+        self.has_replied = True
         self._memory.begin_wait(self._reservation)
         await self._send({"type": "http.response.start", "status": 200, "headers": list(headers)})
         self._memory.end_wait(self._reservation)
@@ -139,7 +156,9 @@ class Exchange:
         self._record.sent_bytes += len(data)
         self._memory.begin_wait(self._reservation)
         message = {"type": "http.response.body", "body": data, "more_body": not is_last}
+        self._silent_since = math.inf
         await self._http.scope["send_body"](message)
+        self._silent_since = math.inf if is_last else time.monotonic()
         self._memory.end_wait(self._reservation)
 
     async def write_pieces(self, pieces: Iterable[bytes], is_last: bool = False) -> None:
@@ -156,10 +175,17 @@ class Exchange:
 
     async def write_json(self, pieces: list[bytes]) -> None:
         length = b"%d" % sum(map(len, pieces))
-        await self.begin_reply(
+        await self._begin_reply(
             [(b"content-length", length), (b"content-type", b"application/json")]
         )
         await self.write_pieces(pieces, is_last=True)
+
+    async def _comment_on_silences(self) -> None:
+        while True:
+            await asyncio.sleep(min(self._silent_since + SILENCE_S - time.monotonic(), SILENCE_S))
+            if time.monotonic() >= self._silent_since + SILENCE_S:
+                await self.begin_stream()
+                await self.write(b": keep-alive\n\n")
 
     async def _listen(self) -> None:
         while (await self._http.receive())["type"] != "http.disconnect":

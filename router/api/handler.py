@@ -8,7 +8,7 @@ from typing import Any
 from starlette.requests import Request
 from starlette.types import Receive, Scope, Send
 
-from router.api.dialect import Dialect, ReplyEncoder
+from router.api.dialect import Dialect, ReplyEncoder, ToolLoop
 from router.api.exchange import Exchange
 from router.api.writer import ReplyWriter
 from router.executor import Checkpoint
@@ -38,7 +38,10 @@ class GenerateHandler:
                 timer = RequestTimer(services.metrics, exchange.request_id)
                 pools = services.input_processor.require_room()
                 job = functools.partial(self._prepare, exchange, pools)
-                generation, encoder = await exchange.work_on_body(job)
+                if not isinstance(ready := await exchange.work_on_body(job), tuple):
+                    admission.close()
+                    return await ready.serve()  # It takes these steps for each of its generations.
+                generation, encoder = ready
 
                 # 3. The request gets the memory for its reply, and its grammar is checked.
                 writer = ReplyWriter(exchange, generation, encoder)
@@ -54,10 +57,13 @@ class GenerateHandler:
 
     def _prepare(
         self, exchange: Exchange, pools: PoolTokens, data: bytes, checkpoint: Checkpoint
-    ) -> tuple[Generation, ReplyEncoder]:
+    ) -> tuple[Generation, ReplyEncoder] | ToolLoop:
         """Runs off the event loop. Nothing that it returns keeps the prompt's text."""
         # 1. The dialect converts its body to the internal request.
-        body, request = self._dialect.parse(data)
+        body = self._dialect.parse(data)
+        if tool_loop := self._dialect.tool_loop(body, exchange, self._services):
+            return tool_loop
+        request = self._dialect.to_request(body)
         # 2. The chat is rendered, the prompts are tokenized, and every limit is checked.
         prepared = self._services.input_processor.prepare(request, pools, checkpoint)
         generation = Generation(exchange.request_id, request, prepared, exchange.caller_id)

@@ -24,7 +24,7 @@ def with_middleware(app: ASGIApp, config: RouterConfig, open_paths: Collection[s
         app = CORSMiddleware(
             app,
             allow_origins=config.allowed_origins,
-            allow_methods=("GET", "POST"),
+            allow_methods=("GET", "POST", "DELETE"),
             allow_headers=("*",),
             expose_headers=("X-Request-Id", "Retry-After"),
         )
@@ -56,9 +56,11 @@ class _WithAccessLog:
 
 def _with_key(app: ASGIApp, api_key: str, open_paths: Collection[str]) -> ASGIApp:
     async def check(scope: Scope, receive: Receive, send: Send) -> None:
-        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
-        matches = hmac.compare_digest(key.encode("latin-1"), api_key.encode())
-        if (scheme.lower() == "bearer" and matches) or scope["path"] in open_paths:
+        headers = Headers(scope=scope)
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        keys = headers.get("x-api-key", ""), token if scheme.lower() == "bearer" else ""
+        matches = any(hmac.compare_digest(key.encode("latin-1"), api_key.encode()) for key in keys)
+        if matches or scope["path"] in open_paths:
             return await app(scope, receive, send)
         error = ApiError(401, "The API key is missing or wrong.", None, "invalid_api_key")
         await refusal(error, scope)(scope, receive, send)

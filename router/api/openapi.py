@@ -7,8 +7,9 @@ from typing import Any
 
 import msgspec
 
-from router.api.openai.errors import Error
+from router.api.registry import error_at
 from router.client_json import Json
+from router.errors import ApiError
 
 
 @dataclass(frozen=True)
@@ -21,20 +22,25 @@ class ApiRoute:
     example: Json | None = None
     is_open: bool = False  # An open route needs no API key.
     operation_id: str = ""  # The default is the handler's name.
+    deletes: bool = False
 
     @property
     def method(self) -> str:
-        return "POST" if self.body else "GET"
+        return "POST" if self.body else "DELETE" if self.deletes else "GET"
+
+    @property
+    def error(self) -> type:
+        return type(error_at(self.path, ApiError(400, "")))
 
 
 def describe(routes: Sequence[ApiRoute], has_key: bool) -> Json:
-    kinds = [kind for e in routes for kind in (e.body, e.reply) if isinstance(kind, type)]
+    kinds = [kind for e in routes for kind in (e.error, e.body, e.reply) if isinstance(kind, type)]
     references, schemas = msgspec.json.schema_components(
-        [Error, *kinds], ref_template="#/components/schemas/{name}"
+        kinds, ref_template="#/components/schemas/{name}"
     )
     json_of = {
         kind: {"application/json": {"schema": reference}}
-        for kind, reference in zip([Error, *kinds], references, strict=True)
+        for kind, reference in zip(kinds, references, strict=True)
     }
 
     def operation(route: ApiRoute) -> Json:
@@ -46,7 +52,7 @@ def describe(routes: Sequence[ApiRoute], has_key: bool) -> Json:
             "summary": route.summary,
             "responses": {
                 "200": {"description": "Done.", "content": content},
-                "default": {"description": "An error.", "content": json_of[Error]},
+                "default": {"description": "An error.", "content": json_of[route.error]},
             },
         }
         if route.body:
@@ -60,14 +66,19 @@ def describe(routes: Sequence[ApiRoute], has_key: bool) -> Json:
             described["security"] = [{"api_key": []}]
         return described
 
+    paths: dict[str, Json] = {}
+    for route in routes:
+        paths.setdefault(route.path.replace(":path", ""), {})[route.method.lower()] = operation(
+            route
+        )
     return {
         "openapi": "3.1.0",
         "info": {
             "title": "kvbaton",
             "version": version("kvbaton"),
-            "description": "OpenAI's API. In a body, a null counts as absent.",
+            "description": "OpenAI's and Anthropic's APIs. In a body, a null counts as absent.",
         },
-        "paths": {e.path.replace(":path", ""): {e.method.lower(): operation(e)} for e in routes},
+        "paths": paths,
         "components": {
             "schemas": schemas,
             "securitySchemes": {"api_key": {"type": "http", "scheme": "bearer"}},

@@ -27,7 +27,8 @@ def convert(fields: Json, body_type: type[BodyT], refused: Refused) -> BodyT:
         if not any(type(value) is type(idle) and value == idle for idle in refused[name]):
             raise unsupported(f"`{name}`", name)
     try:
-        return msgspec.convert(fields, body_type)
+        # As in vLLM, `40.0` and `"40"` are also the number 40.
+        return msgspec.convert(fields, body_type, strict=False)
     except msgspec.ValidationError as error:
         text = str(error)
         named = re.findall(r"(?:at|in) `\$\.(\w+)", text) or re.findall(r"field `(\w+)`", text)

@@ -6,8 +6,7 @@ import msgspec
 from starlette.responses import Response
 from starlette.types import Scope
 
-from router.api.openai.errors import error_body
-from router.api.registry import DIALECTS
+from router.api.registry import error_at
 from router.errors import ApiError
 
 
@@ -16,9 +15,7 @@ def json_response(content: Any, status: int = 200) -> Response:
 
 
 def error_response(error: ApiError, path: str) -> Response:
-    """The error is in the dialect of its path. Other paths use OpenAI's."""
-    body = DIALECTS[path].error_body(error) if path in DIALECTS else error_body(error)
-    response = json_response(body, error.status)
+    response = json_response(error_at(path, error), error.status)
     if error.status in (429, 503):
         response.headers["Retry-After"] = "1"
     return response

@@ -12,11 +12,6 @@ from router.memory import MemoryBudget
 
 _Deltas = AsyncGenerator[OutputDelta, None]
 
-_STREAM_HEADERS = (
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-)
 _BACKLOG_BYTES = 1 << 20  # This covers the tokens that wait for a client, and the socket's buffer.
 _DELTAS_PER_TURN = 256  # A backlog's deltas come without a wait, so the writer has to pause itself.
 
@@ -64,8 +59,15 @@ class ReplyWriter:
     async def _write_stream(self, deltas: _Deltas) -> None:
         exchange, encoder = self._exchange, self._encoder
         # The headers wait for the first token, so that an early failure gets a real status.
-        delta, count = await anext(deltas), 0
-        await exchange.begin_reply(_STREAM_HEADERS)
+        exchange.keep_alive()
+        try:
+            delta, count = await anext(deltas), 0
+        except ApiError as error:
+            if not exchange.has_replied:
+                raise
+            exchange.log_error(error)
+            return await exchange.write(encoder.stream_start() + encoder.stream_end(error), True)
+        await exchange.begin_stream()
         pieces = [encoder.stream_start()]
         try:
             while True:

@@ -17,6 +17,16 @@ class ForcedTool(msgspec.Struct, frozen=True):
     name: str
 
 
+class AllowedTools(msgspec.Struct, frozen=True):
+    """The model is shown every tool, but may call only these."""
+
+    names: frozenset[str]
+    is_required: bool
+
+
+ToolChoice = ToolMode | ForcedTool | AllowedTools
+
+
 class EarlierCall(msgspec.Struct, frozen=True):
     id: str | int
     name: str
@@ -35,15 +45,20 @@ class ConversationMessage(msgspec.Struct):
 class Conversation(msgspec.Struct, frozen=True):
     messages: Sequence[ConversationMessage]
     tools: tuple[Tool, ...] = ()
-    tool_choice: ToolMode | ForcedTool = "auto"
+    tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str = ""
+    may_think: bool | None = None  # Without it, the effort decides, and then the template.
+    thinking_budget_tokens: int | None = None
+    may_drop_turns: bool = False  # If the chat does not fit, its oldest turns are left out.
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     template_kwargs: dict[str, Any] = {}
 
     @property
     def requires_call(self) -> bool:
+        if isinstance(self.tool_choice, AllowedTools):
+            return self.tool_choice.is_required
         return self.tool_choice not in ("none", "auto")
 
     @property
@@ -56,6 +71,17 @@ class Conversation(msgspec.Struct, frozen=True):
             raise ApiError(400, "Two tools have the same name.", "tools")
         if isinstance(choice, ForcedTool):
             tools = tuple(tool for tool in tools if tool.name == choice.name)
+        elif isinstance(choice, AllowedTools):
+            tools = tuple(tool for tool in tools if tool.name in choice.names)
         if self.requires_call and not tools:
             raise ApiError(400, "`tool_choice` needs a tool that is not in `tools`.", "tool_choice")
         return () if choice == "none" else tools
+
+    def without_oldest_turns(self) -> "Conversation | None":
+        """Leaves out about a quarter of the turns, but no instruction. A lone turn gives None."""
+        starts = [at for at, message in enumerate(self.messages) if message.role == "user"]
+        if len(starts) < 2:
+            return None
+        cut = starts[max(1, len(starts) // 4)]
+        kept = (m for m in self.messages[: starts[0]] if m.role in ("system", "developer"))
+        return msgspec.structs.replace(self, messages=[*kept, *self.messages[cut:]])

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from engine.sampling.grammar import GrammarError
 from router.chat.splitter import ExpectedParts, ToolUse
+from router.chat.tools.base import Tool
 from router.errors import ApiError
 from router.structured.formats import OutputFormat
 from router.structured.lark import Grammar, Lark, grammar_refused
@@ -14,6 +15,32 @@ from router.structured.schemas import as_arguments
 
 _MAX_BYTES = 512 << 10  # A grammar of this size fits in a worker's message.
 _MAX_TOOLS_BYTES = 2 << 20  # Most of a tool's schema is descriptions, which a grammar leaves out.
+_ANY_OBJECT = {"type": "object"}
+
+
+def grammars_for(
+    wanted: OutputFormat | None, expected: ExpectedParts, marker_ids: Mapping[str, int]
+) -> list[Grammar]:
+    """Returns the grammar, if the answer needs one, and then the one to use if that fails.
+
+    In the second, a tool that is not strict takes any arguments, so its schema fails no request.
+    """
+    use, grammars = expected.tool_use, []
+    has_lenient_tools = use and not all(tool.is_strict for tool in use.tools)
+    try:
+        if not (grammar := grammar_for(wanted, expected, marker_ids)):
+            return []
+        grammars.append(grammar)
+    except ApiError:
+        if not has_lenient_tools:
+            raise
+    if use and has_lenient_tools:
+        tools = tuple(
+            tool if tool.is_strict else Tool(tool.name, _ANY_OBJECT) for tool in use.tools
+        )
+        relaxed = replace(expected, tool_use=replace(use, tools=tools))
+        grammars += filter(None, [grammar_for(wanted, relaxed, marker_ids)])
+    return grammars
 
 
 def grammar_for(
@@ -26,12 +53,14 @@ def grammar_for(
         field, answer = wanted.field, _format(lark, wanted)
         if use:
             answer += f" | {_calls(lark, use, after_text=False)}"
-    elif use and any(tool.is_strict for tool in use.tools):
+    elif use and (use.is_restricted or any(tool.is_strict for tool in use.tools)):
         field, answer = "tools", _calls(lark, use, after_text=True)
+    elif expected.thinking and expected.thinking.budget_tokens is not None:
+        field, answer = "thinking_token_budget", lark.any_answer(expected.thinking.format.opening)
     else:
         return None
     if thinking := expected.thinking:
-        reasoning = rf"{lark.through(thinking.format.closing)} /\n\n?/?"
+        reasoning = rf"{lark.through(thinking.format.closing, thinking.budget_tokens)} /\n\n?/?"
         if not thinking.is_open:
             reasoning = rf'("\n"? {lark.marker(thinking.format.opening)} {reasoning})?'
         answer = f"{reasoning} ({answer})"
@@ -50,7 +79,7 @@ def _format(lark: Lark, wanted: OutputFormat) -> str:
 
 def _calls(lark: Lark, use: ToolUse, after_text: bool) -> str:
     _require_small([(tool.name, tool.parameters) for tool in use.tools], _MAX_TOOLS_BYTES, "tools")
-    tools = [replace(tool, parameters=as_arguments(tool.parameters)) for tool in use.tools]
+    tools = [replace(t, parameters=as_arguments(t.parameters, not t.is_strict)) for t in use.tools]
     try:
         return use.format.grammar(lark, tools, use.several, after_text)
     except GrammarError as error:

@@ -17,7 +17,7 @@ class ReasoningFormat(msgspec.Struct, frozen=True):
 _THINK = ReasoningFormat("<think>", "</think>")
 # The keys are the values of `reasoning_parser`, which are vLLM's names.
 REASONING_FORMATS: Mapping[str, ReasoningFormat] = MappingProxyType(
-    {"qwen3": _THINK, "deepseek_r1": _THINK}
+    dict.fromkeys(("qwen3", "deepseek_r1", "deepseek_v3", "glm45"), _THINK)
 )
 
 
@@ -26,6 +26,7 @@ class Thinking(msgspec.Struct, frozen=True):
 
     format: ReasoningFormat
     is_open: bool  # The prompt has begun the reasoning.
+    budget_tokens: int | None = None  # A grammar closes the reasoning after so many.
 
 
 class ReasoningParser:

@@ -1,22 +1,33 @@
 """From a chat to its prompt, in the form that the model's template needs."""
 
+from msgspec.structs import replace
+
 from router.chat import prompted_tools
 from router.chat.conversation import Conversation
 from router.chat.reasoning import REASONING_FORMATS, ReasoningFormat, Thinking
+from router.chat.roles import TemplateRoles
 from router.chat.splitter import ExpectedParts, ToolUse
 from router.chat.template import ChatTemplate, template_message, template_tool
 from router.chat.template_probe import TemplateTools
+from router.client_json import Json
 from router.executor import Checkpoint
+
+_SWITCHES = ("enable_thinking", "thinking")  # Templates know one name or the other.
 
 
 class ChatRenderer:
     """What a template can do is found by rendering a sample chat, never by a model's name."""
 
     def __init__(
-        self, template: ChatTemplate, tool_parser: str | None, reasoning_parser: str | None
+        self,
+        template: ChatTemplate,
+        tool_parser: str | None,
+        reasoning_parser: str | None,
+        default_kwargs: Json | None = None,
     ) -> None:
         """A parser that is None is found from the template."""
-        self._template = template
+        self._template, self._default_kwargs = template, default_kwargs or {}
+        self._roles = TemplateRoles(template)
         self._tools = TemplateTools(template, tool_parser)
         if reasoning_parser:
             self._reasoning = REASONING_FORMATS.get(reasoning_parser)
@@ -37,18 +48,14 @@ class ChatRenderer:
         tools = chat.callable_tools()
         # With `tool_choice: none`, a model that saw the tools would still try to call them.
         offered = [template_tool(tool) for tool in chat.tools] if tools else []
-        kwargs = dict(chat.template_kwargs)
-        if chat.reasoning_effort:
-            kwargs.setdefault("reasoning_effort", chat.reasoning_effort)
-        if chat.reasoning_effort == "none":
-            kwargs.setdefault("enable_thinking", False)
-        messages = self._tools.rewrite(messages)
+        kwargs = self._kwargs(chat)
+        messages = self._roles.fit(self._tools.rewrite(messages))
         if offered and self._tools.lists_tools:
             kwargs["tools"] = offered
         elif offered:
-            messages = prompted_tools.describe_tools(
-                messages, offered, self._tools.format, chat.requires_call
-            )
+            format, is_required = self._tools.format, chat.requires_call
+            messages = prompted_tools.describe_tools(messages, offered, format, is_required)
+            messages = self._roles.fit(messages)
         continues = chat.continue_final_message
         text = self._template.render(
             messages, kwargs, chat.add_generation_prompt and not continues, continues, checkpoint
@@ -58,8 +65,25 @@ class ChatRenderer:
             begun = messages[-1]["content"] if continues else None
             may_think = kwargs.get("enable_thinking") is not False
             text, thinking = _settle_thinking(text, begun, self._reasoning, may_think)
-        use = ToolUse(self._tools.format, tools, chat.requires_call, chat.allows_several_calls)
+            thinking = thinking and replace(thinking, budget_tokens=chat.thinking_budget_tokens)
+        several, is_restricted = chat.allows_several_calls, len(tools) < len(chat.tools)
+        use = ToolUse(self._tools.format, tools, chat.requires_call, several, is_restricted)
         return text, ExpectedParts(thinking, use if tools else None)
+
+    def _kwargs(self, chat: Conversation) -> Json:
+        """The request's own arguments win, then its other fields, and then the server's."""
+        asked: Json = {}
+        if effort := chat.reasoning_effort:
+            asked = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        if chat.may_think is not None:
+            asked["enable_thinking"] = chat.may_think
+        kwargs: Json = {}
+        for given in (self._default_kwargs, asked, chat.template_kwargs):
+            switches = (given[name] for name in _SWITCHES if isinstance(given.get(name), bool))
+            if (is_on := next(switches, None)) is not None:
+                kwargs |= dict.fromkeys(_SWITCHES, is_on)
+            kwargs |= given
+        return kwargs
 
 
 def _settle_thinking(

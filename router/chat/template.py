@@ -82,8 +82,6 @@ class ChatTemplate:
             )
         if reserved := sorted(_RESERVED_KWARGS & kwargs.keys()):
             raise ApiError(400, f"`{reserved[0]}` cannot be set here.", "chat_template_kwargs")
-        if "developer" not in self.source:
-            messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
         try:
             with _interruptible(checkpoint):
                 text = self._hf_tokenizer.apply_chat_template(

@@ -195,7 +195,7 @@ class StopMatcher:
         self._stops = _stop_strings(tuple(stops)) if stops else None
         self._include_stop = include_stop
         self._held = b""
-        self.matched = False
+        self.matched = ""  # This is the stop string, once there has been one.
 
     def add(self, text: str, is_last: bool) -> str:
         self._tokens_left -= 1
@@ -204,8 +204,8 @@ class StopMatcher:
             return text
         data, self._held = held + text.encode(), b""
         if self._tokens_left < 0 and (span := stops.first_match(data, len(held))):
-            self.matched = True
             start, end = span
+            self.matched = data[start:end].decode()
             return data[: end if self._include_stop else start].decode()
         start = len(data) if is_last else stops.first_doubt(data)
         self._held = data[start:]

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from engine.protocol.messages import ResumeRecord
 from router.chat.conversation import Conversation
-from router.chat.grammar import grammar_for
+from router.chat.grammar import grammars_for
 from router.chat.renderer import ChatRenderer
 from router.chat.splitter import ExpectedParts
 from router.client_json import held_bytes
@@ -55,7 +55,8 @@ class PreparedRequest(msgspec.Struct, frozen=True):
     expected: ExpectedParts
     vocabulary: Vocabulary
     is_chat: bool = False
-    grammar: Grammar | None = None
+    grammars: tuple[Grammar, ...] = ()  # Each stands in if the one before cannot be enforced.
+    hidden_stops: dict[int, str] = {}  # Stop strings name these special tokens.
 
     @property
     def held_bytes(self) -> int:
@@ -63,7 +64,7 @@ class PreparedRequest(msgspec.Struct, frozen=True):
         tokens = sum(len(record.prompt_ids) for record in self.records)
         echoed = sum(sys.getsizeof(echo.text) + 4 * len(echo.offsets) for echo in self.echoes)
         tools = self.expected.tool_use.tools if self.expected.tool_use else ()
-        grammar = sys.getsizeof(self.grammar.text) if self.grammar else 0
+        grammar = sum(sys.getsizeof(each.text) for each in self.grammars)
         return _PROMPT_TOKEN_BYTES * tokens + echoed + held_bytes(tools) + grammar
 
 
@@ -72,7 +73,10 @@ class InputProcessor:
         self._settings, self._engine = settings, engine
         self._tokenizer = Tokenizer(settings.tokenizer, settings.chat_template)
         self._renderer = ChatRenderer(
-            self._tokenizer.chat_template, settings.tool_call_parser, settings.reasoning_parser
+            self._tokenizer.chat_template,
+            settings.tool_call_parser,
+            settings.reasoning_parser,
+            settings.default_chat_template_kwargs,
         )
         log.info("%s", self._renderer.summary)
         self.max_model_len = settings.max_model_len
@@ -82,11 +86,13 @@ class InputProcessor:
         max_waiting = max(_MAX_WAITING_GRAMMARS, settings.config.max_queued_requests)
         self._checker = GrammarChecker(lambda: tokenizer_source(settings), max_waiting)
 
-    def require_model(self, name: str) -> None:
+    def require_model(self, name: str) -> str:
+        """Returns the name that replies carry."""
         if name and name not in self._settings.model_names:
             served = ", ".join(self._settings.model_names)
             message = f"The model `{name[:200]}` does not exist. This server has: {served}."
             raise ApiError(404, message, "model", "model_not_found")
+        return self._settings.model_names[0]
 
     def require_room(self) -> PoolTokens:
         """Refuses a request that the cluster cannot take now, before any work is spent on it."""
@@ -100,30 +106,50 @@ class InputProcessor:
     ) -> PreparedRequest:
         """Does all the work that grows with the request, so it must run off the event loop."""
         settings = self._settings
-        self.require_model(request.model)
+        model = self.require_model(request.model)
         if isinstance(request.prompt, Conversation):
-            text, expected = self._render(request.prompt, checkpoint)
-            adds = request.add_special_tokens
-            prompts = [self._shared(self._limits.encode(text, adds, "messages", checkpoint))]
+            ids, expected = self._tokenize_chat(request.prompt, request, pools, checkpoint)
+            prompts = [self._shared(ids)]
             echoes: list[Echo] = []
         else:
             expected = ExpectedParts()
             prompts, echoes = self._tokenize_raw(request.prompt, request, checkpoint)
-        grammar = self._grammar(request, expected)
-        checkpoint()
-        params = sampling_params(request, settings, grammar.text if grammar else "")
+        params = sampling_params(request, settings)
         records = [make_record(request, ids, params, settings, *pools) for ids in prompts]
+        expected = expected.within(records[0].params.max_tokens)
+        grammars = self._grammars(request, expected)
+        checkpoint()
+        skips_special = request.sampling.skip_special_tokens
         shown = () if expected.is_plain else tuple(self._marker_ids.values())
-        vocabulary = self._tokenizer.vocabulary(request.sampling.skip_special_tokens, shown)
-        is_chat = isinstance(request.prompt, Conversation)
+        hidden_stops = self._tokenizer.special_tokens_in(request.stop if skips_special else ())
         return PreparedRequest(
-            settings.model_names[0], records, echoes, expected, vocabulary, is_chat, grammar
+            model,
+            records,
+            echoes,
+            expected,
+            self._tokenizer.vocabulary(skips_special, shown),
+            isinstance(request.prompt, Conversation),
+            grammars,
+            {token_id: text for token_id, text in hidden_stops.items() if token_id not in shown},
         )
 
     async def admit(self, prepared: PreparedRequest) -> None:
-        """The caller must submit the request before its next `await`, or the queue may fill."""
-        if prepared.grammar and await self._checker.require_valid(prepared.grammar):
-            prepared.records[:] = map(_with_slow_grammar, prepared.records)
+        """Gives the records the first of their grammars that can be enforced.
+
+        The caller must submit the request before its next `await`, or the queue may fill.
+        """
+        for grammar in prepared.grammars:
+            try:
+                is_slow = await self._checker.require_valid(grammar)
+            except ApiError as error:
+                if error.status != 400 or grammar is prepared.grammars[-1]:
+                    raise
+                continue
+            ends = self._settings.defaults.eos_token_ids
+            prepared.records[:] = (
+                _with_grammar(r, grammar, is_slow, ends) for r in prepared.records
+            )
+            break
         self._engine.require_open()
         self._engine.require_capacity()
 
@@ -147,22 +173,51 @@ class InputProcessor:
     def close(self) -> None:
         self._checker.close()
 
+    def _tokenize_chat(
+        self, chat: Conversation, request: GenerateRequest, pools: PoolTokens, check: Checkpoint
+    ) -> tuple[list[int], ExpectedParts]:
+        limit = min(filter(None, (self.max_model_len, *pools)))
+        while True:
+            shorter = chat.without_oldest_turns() if chat.may_drop_turns else None
+            try:
+                text, expected = self._render(chat, check)
+                ids = self._encode(text, request, "messages", check)
+            except ApiError as error:
+                if not (shorter and error.code == "context_length_exceeded"):
+                    raise
+            else:
+                if not (shorter and len(ids) >= limit):
+                    return ids, expected
+            chat = shorter
+
+    def _encode(
+        self, prompt: str | list[int], request: GenerateRequest, field: str, check: Checkpoint
+    ) -> list[int]:
+        kept = request.truncate_prompt_tokens
+        if isinstance(prompt, str):
+            encode = self._limits.encode if kept is None else self._limits.encode_any
+            prompt = encode(prompt, request.add_special_tokens, field, check)
+        if kept is None:
+            return prompt
+        if kept < 0:
+            kept = self.max_model_len - (request.max_tokens or request.default_max_tokens or 1)
+        cut = max(len(prompt) - max(kept, 1), 0)
+        return prompt[cut:] if request.truncation_side == "left" else prompt[: len(prompt) - cut]
+
     def _tokenize_raw(
         self, raw: RawPrompts, request: GenerateRequest, checkpoint: Checkpoint
     ) -> tuple[list[tuple[int, ...]], list[Echo]]:
         prompts, echoes, tokens = [], [], 0
         for given in raw:
-            if isinstance(given, str):
-                ids = self._limits.encode(given, request.add_special_tokens, "prompt", checkpoint)
-            else:
-                ids = given
+            ids = self._encode(given, request, "prompt", checkpoint)
             if len(ids) >= self.max_model_len:
                 return [tuple(ids)], []  # This prompt is about to be refused.
             require_few_tokens(tokens := tokens + len(ids), "prompt")
             prompts.append(self._shared(ids, "prompt"))
             if request.echo:
                 require_few_tokens(tokens * request.n * (1 + (request.logprobs or 0)), "echo")
-                echoes.append(self._echo(given, request, checkpoint))
+                is_whole = request.truncate_prompt_tokens is None
+                echoes.append(self._echo(given if is_whole else ids, request, checkpoint))
             checkpoint()
         return prompts, echoes
 
@@ -171,12 +226,11 @@ class InputProcessor:
         require_known(token_ids, self._settings.vocab_size, field)
         return tuple(map(self._ids.__getitem__, token_ids))
 
-    def _grammar(self, request: GenerateRequest, expected: ExpectedParts) -> Grammar | None:
-        grammar = grammar_for(request.output_format, expected, self._marker_ids)
+    def _grammars(self, request: GenerateRequest, expected: ExpectedParts) -> tuple[Grammar, ...]:
+        grammars = grammars_for(request.output_format, expected, self._marker_ids)
         # A pattern's escapes could hide a token's text. Our own markers are there by id.
-        if grammar and self._tokenizer.spells_added_token(grammar.text.replace("\\", "")):
-            return grammar.unforced()
-        return grammar
+        spells = self._tokenizer.spells_added_token
+        return tuple(g.unforced() if spells(g.text.replace("\\", "")) else g for g in grammars)
 
     def _render(self, chat: Conversation, checkpoint: Checkpoint) -> tuple[str, ExpectedParts]:
         self._limits.require_renderable(chat)
@@ -204,5 +258,12 @@ class InputProcessor:
         yield [detokenizer.flush()]
 
 
-def _with_slow_grammar(record: ResumeRecord) -> ResumeRecord:
-    return replace(record, params=replace(record.params, is_grammar_slow=True))
+def _with_grammar(
+    record: ResumeRecord, grammar: Grammar, is_slow: bool, eos_token_ids: tuple[int, ...]
+) -> ResumeRecord:
+    """Even with `ignore_eos`, the answer ends with its grammar, which offers nothing further."""
+    stop_ids = tuple(dict.fromkeys(record.params.stop_token_ids + eos_token_ids))
+    params = replace(
+        record.params, grammar=grammar.text, is_grammar_slow=is_slow, stop_token_ids=stop_ids
+    )
+    return replace(record, params=params)

@@ -3,7 +3,7 @@
 An error from below the API names a field of these types, or `messages` for a whole conversation.
 """
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta
@@ -41,7 +41,7 @@ class GenerateRequest(msgspec.Struct, frozen=True, kw_only=True):
     model: str = ""
     sampling: SamplingOptions = SamplingOptions()
     n: int = 1  # Each prompt gets this many choices.
-    max_tokens: int | None = None
+    max_tokens: int | None = None  # In a chat, it is cut to the room that is left.
     default_max_tokens: int | None = None  # Without either limit, an answer may fill the context.
     stop: tuple[str, ...] = ()
     logit_bias: dict[int, float] = {}
@@ -50,6 +50,10 @@ class GenerateRequest(msgspec.Struct, frozen=True, kw_only=True):
     logprobs: int | None = None
     echo: bool = False  # The reply repeats the raw prompts, and with `logprobs` it scores them.
     add_special_tokens: bool = False
+    # A longer prompt is cut to this many tokens. -1 leaves just the room for `max_tokens`.
+    truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["left", "right"] = "left"
+    include_reasoning: bool = True
     cache_salt: str = ""
     stream: bool = False
 

@@ -8,6 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from engine.protocol.messages import ResumeRecord, SamplingParams
+from router.chat.conversation import Conversation
 from router.config import RouterSettings
 from router.errors import ApiError, too_long
 from router.frontend.request import GenerateRequest, prompt_field
@@ -15,18 +16,16 @@ from router.frontend.request import GenerateRequest, prompt_field
 _GREEDY_BELOW = 1e-5
 
 
-def sampling_params(
-    request: GenerateRequest, settings: RouterSettings, grammar: str
-) -> SamplingParams:
+def sampling_params(request: GenerateRequest, settings: RouterSettings) -> SamplingParams:
     """`make_record` sets `max_tokens` and the seed, which differ from prompt to prompt."""
     defaults, options = settings.defaults, request.sampling
     if request.max_tokens == 0 and not request.echo:
         raise ApiError(400, "`max_tokens` must be at least 1, except with `echo`.", "max_tokens")
     require_known(options.stop_token_ids, settings.vocab_size, "stop_token_ids")
     require_known(list(request.logit_bias), settings.vocab_size, "logit_bias")
-    # A grammar has nothing to offer after its end.
-    ends = () if options.ignore_eos and not grammar else defaults.eos_token_ids
-    if options.min_tokens and len({*options.stop_token_ids, *ends}) == settings.vocab_size:
+    ends = () if options.ignore_eos else defaults.eos_token_ids
+    stop_ids = {*options.stop_token_ids, *defaults.eos_token_ids}
+    if options.min_tokens and len(stop_ids) == settings.vocab_size:
         raise ApiError(400, "With `min_tokens`, some token must not stop.", "stop_token_ids")
 
     def given(name: str) -> Any:
@@ -44,7 +43,6 @@ def sampling_params(
         presence_penalty=options.presence_penalty,
         min_tokens=options.min_tokens,
         logit_bias=tuple(request.logit_bias.items()),
-        grammar=grammar,
         logprobs=request.logprobs,
         prompt_logprobs=request.logprobs if request.echo else None,
     )
@@ -74,6 +72,8 @@ def make_record(
     if max_tokens is None:
         usual = min(tokens_left, request.default_max_tokens or tokens_left)
         max_tokens = max(usual, options.min_tokens)
+    elif isinstance(request.prompt, Conversation):  # Editors send a large number as a mere cap.
+        max_tokens = min(max_tokens, max(tokens_left, options.min_tokens))
     if max_tokens > tokens_left:
         detail = (
             f"you requested {size + max_tokens} tokens"

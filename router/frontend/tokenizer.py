@@ -41,6 +41,11 @@ class Tokenizer:
         """Returns the ids of those texts that are added tokens."""
         return {token.content: i for i, token in self._added.items() if token.content in texts}
 
+    def special_tokens_in(self, texts: Collection[str]) -> dict[int, str]:
+        joined = "\0".join(texts)
+        special = ((i, token.content) for i, token in self._added.items() if token.special)
+        return {i: content for i, content in special if content in joined} if texts else {}
+
     def spells_added_token(self, text: str) -> bool:
         return any(token.content in text for token in self._added.values() if token.content.strip())
 

@@ -9,7 +9,7 @@ So text is forced only in a grammar that is still short when those are written o
 import re
 from typing import Any
 
-from router.structured.schemas import Schema, referred_to
+from router.structured.keywords import Schema, referred_to
 
 MAX_FORCED_CHARS = 32 << 10
 _REPEATS = ("minItems", "minLength", "minProperties")

@@ -67,8 +67,18 @@ class Lark:
     def marker(self, text: str) -> str:
         return f"<[{self._marker_ids[text]}]>" if text in self._marker_ids else literal(text)
 
-    def through(self, marker: str) -> str:
+    def any_answer(self, banned: str) -> str:
+        """Matches any text and markers, but not the marker `banned` at the start."""
+        text = self.lexeme(rf"{self.any_text} & ~(/\s*/ {literal(banned)} /(.|\n)*/)")
+        markers = " | ".join(self.marker(each) for each in self._marker_ids if each != banned)
+        return f"{text}? (({markers}) {self.any_text}?)*" if markers else f"{text}?"
+
+    def through(self, marker: str, max_tokens: int | None = None) -> str:
         """Matches any text up to the first occurrence of the marker, and the marker."""
+        if max_tokens is not None:
+            text = self.lexeme(rf"{self.any_text} & ~(/(.|\n)*/ {literal(marker)} /(.|\n)*/)")
+            limited = f"{self.rule(text, f'[max_tokens={max_tokens}]')}?" if max_tokens else ""
+            return self.rule(f"{limited} {self.marker(marker)}")
         if marker in self._marker_ids:
             return self.rule(f"{self.any_text}? {self.marker(marker)}")
         return self.rule(rf"/(.|\n)*/ {literal(marker)}", "[lazy]")

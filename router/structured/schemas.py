@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator
 from typing import Any
-from urllib.parse import unquote
 
 import msgspec
 
 from engine.sampling.grammar import GrammarError
-
-Schema = dict[str, Any]
+from router.structured import keywords
+from router.structured.keywords import Schema, referred_to
 
 _BRANCHES = ("$ref", "anyOf", "oneOf", "allOf")
 _HOLD_SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", *_BRANCHES[1:])
@@ -28,7 +27,7 @@ def for_llguidance(schema: Schema, is_lenient: bool = False) -> Schema:
     JSON Schema's default lets a model add keys until its tokens run out. Where two schemas describe
     one object, closing either could shut out the other's keys, so then no object is closed.
     """
-    copy: Schema = msgspec.json.decode(msgspec.json.encode(schema))
+    copy = _with_known_keywords(schema, is_lenient)
     nodes = list(_walk(copy))
     may_close = not any(map(_combines, nodes))
     for node in nodes:
@@ -44,27 +43,20 @@ def for_llguidance(schema: Schema, is_lenient: bool = False) -> Schema:
     return copy
 
 
-def as_arguments(schema: Schema) -> Schema:
+def as_arguments(schema: Schema, is_lenient: bool) -> Schema:
     """A tool's arguments are never null, and empty `properties` mean that it takes none."""
-    schema = {key: value for key, value in schema.items() if key != "nullable"}
+    schema = _with_known_keywords(schema, is_lenient)
+    schema.pop("nullable", None)
     if _lists_all_keys(schema) and not (schema["properties"] or _combines(schema)):
         schema.setdefault("additionalProperties", False)
     return schema
 
 
-def referred_to(node: Schema, root: Schema) -> Any:
-    """Follows a local `$ref`. `referencing` would also step into a string, or by -1."""
-    reference = node.get("$ref")
-    if not isinstance(reference, str) or reference.partition("/")[0] != "#":
-        return None
-    target: Any = root
-    for step in unquote(reference).split("/")[1:]:
-        key = step.replace("~1", "/").replace("~0", "~")
-        if isinstance(target, list) and key.isdecimal() and len(key) < 10:
-            target = target[int(key)] if int(key) < len(target) else None
-        else:
-            target = target.get(key) if isinstance(target, dict) else None
-    return target
+def _with_known_keywords(schema: Schema, is_lenient: bool) -> Schema:
+    copy: Schema = msgspec.json.decode(msgspec.json.encode(schema))
+    for node in _walk(copy):
+        keywords.rewrite(node, copy, is_lenient)
+    return copy
 
 
 def _walk(root: Schema) -> Iterator[Schema]:

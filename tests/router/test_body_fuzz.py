@@ -12,7 +12,8 @@ from engine.models.hf_config import GenerationDefaults
 from engine.models.tokenizer import read_tokenizer
 from router import client_json
 from router.api.json_pieces import JsonArray, JsonString, encode_pieces
-from router.api.registry import DIALECTS
+from router.api.registry import dialects
+from router.api.responses.dialect import Responses
 from router.api.tokenize import detokenize, tokenize
 from router.config import RouterConfig, RouterSettings
 from router.errors import ApiError
@@ -20,17 +21,34 @@ from router.frontend.generation import Generation
 from router.frontend.input_processor import InputProcessor, PoolTokens
 from tests.support.models import HERMES_TEMPLATE, VOCAB, byte_tokenizer
 
+DIALECTS = dialects(Responses(RouterConfig()))
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 1500))
 SCALARS = [None, True, False, 0, -1, 1, 3, 299, 300, 2**63, 10**30, 0.5, 1e308, "", "a", "🦀"]
 SCALARS += ['"', "\\", '\\"', "[{,:", "\0", "object", "user", "function", "required", "{}", "#"]
 SCHEMA = {"type": "object", "properties": {"a": {"$ref": "#"}}, "required": ["a"]}
 CALL = {"type": "function_call", "call_id": "1", "name": "f", "arguments": "{}"}
+NAMESPACE = {"type": "namespace", "name": "n", "tools": [{"type": "custom", "name": "g"}]}
+DOCUMENT = {"type": "document", "source": {"type": "content", "content": "a"}}
 BODIES = {
     "/v1/completions": {"prompt": ["a", "b"], "echo": True, "logprobs": 1, "guided_json": SCHEMA},
     "/v1/chat/completions": agents_chat(400, 2) | {"tool_choice": "required", "stop": ["a"]},
     "/v1/responses": {
         "input": [{"role": "user", "content": [{"type": "input_text", "text": "a"}]}, CALL],
-        "tools": [{"type": "function", "name": "f", "parameters": SCHEMA, "strict": True}],
+        "tools": [
+            {"type": "function", "name": "f", "parameters": SCHEMA, "strict": True},
+            NAMESPACE,
+        ],
+        "tool_choice": {"type": "allowed_tools", "tools": [{"type": "custom", "name": "g"}]},
+    },
+    "/v1/messages": {
+        "max_tokens": 5,
+        "system": [{"type": "text", "text": "a"}],
+        "thinking": {"type": "enabled", "budget_tokens": 1},
+        "messages": [
+            {"role": "assistant", "content": [{"type": "tool_use", "name": "f", "input": {}}]},
+            {"role": "user", "content": [{"type": "tool_result", "content": [DOCUMENT]}]},
+        ],
+        "tools": [{"name": "f", "input_schema": SCHEMA, "strict": True}],
     },
     "/tokenize": agents_chat(400, 1) | {"return_token_strs": True},
     "/detokenize": {"tokens": [1, 200, 256]},
@@ -78,12 +96,13 @@ def test_any_body_is_prepared_or_refused(processor, path):
     def prepare(data):
         if route := {"/tokenize": tokenize, "/detokenize": detokenize}.get(path):
             return json.loads(b"".join(encode_pieces(route(processor, data, lambda: None))))
-        body, request = DIALECTS[path].parse(data)
+        request = DIALECTS[path].to_request(body := DIALECTS[path].parse(data))
         prepared = processor.prepare(request, PoolTokens(None, None), lambda: None)
         return DIALECTS[path].encoder(body, Generation("id", request, prepared))
 
     names = [name for each in DIALECTS.values() for name in each.body_type.__struct_fields__]
     names += ["type", "properties", "items", "enum", "anyOf", "$ref", "$defs", "required"]
+    names += ["propertyNames", "patternProperties", "oneOf", "discriminator", "pattern", "format"]
     rng, statuses = random.Random(path), set()
     for _ in range(ROUNDS):
         body = BODIES[path]

@@ -33,7 +33,7 @@ HISTORY = [
 
 
 def chat_request(**fields):
-    return CHAT.parse(json.dumps(fields).encode())[1]
+    return CHAT.parse(json.dumps(fields).encode()).to_request()
 
 
 @pytest.fixture(scope="module")

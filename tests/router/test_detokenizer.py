@@ -100,7 +100,7 @@ def test_a_stop_string_gives_the_same_text_however_it_is_cut(stops, include, exp
         matcher, shown = StopMatcher(stops, include), ""
         for index, piece in enumerate([text[:first], text[first:second], text[second:]]):
             shown += "" if matcher.matched else matcher.add(piece, is_last=index == 2)
-        assert (shown, matcher.matched) == (expected, expected != text)
+        assert (shown, matcher.matched in stops) == (expected, expected != text)
 
 
 def test_only_what_could_start_a_stop_string_is_held_back():

@@ -176,7 +176,7 @@ def check_stop_strings(chance):
         if matcher.matched:
             break
         assert any(stop.startswith(seen.removeprefix(shown)) for stop in stops)
-    assert matcher.matched == bool(spans)
+    assert matcher.matched == (text[min(spans)[1] : min(spans)[0]] if spans else "")
     assert shown == (text[: min(spans)[0 if includes else 1]] if spans else text)
 
 

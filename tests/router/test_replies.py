@@ -11,12 +11,13 @@ from router.api.openai.chat import CHAT
 from router.api.openai.chat_body import ChatBody
 from router.api.openai.completions import COMPLETIONS, CompletionBody
 from router.api.openai.fields import StreamOptions
-from router.api.openai.responses import RESPONSES
-from router.api.openai.responses_body import ResponsesBody
-from router.api.registry import DIALECTS
+from router.api.registry import dialects
+from router.api.responses.body import ResponsesBody
+from router.api.responses.dialect import Responses
 from router.api.tokenize import TokenizeBody
 from router.chat.parts import Arguments, CallStart, Content
 from router.chat.splitter import ExpectedParts
+from router.config import RouterConfig
 from router.errors import ApiError
 from router.frontend.detokenizer import Vocabulary
 from router.frontend.generation import Generation
@@ -24,12 +25,15 @@ from router.frontend.input_processor import Echo, PreparedRequest
 from router.frontend.output_processor import OutputDelta
 from tests.support.models import byte_tokenizer
 
+DIALECTS = dialects(Responses(RouterConfig()))
+RESPONSES = DIALECTS["/v1/responses"]
 BODIES = [ChatBody(messages=[], stream=True), CompletionBody(prompt="", stream=True)]
 
 
 def encoder_for(dialect, body, model="m"):
     records = [ResumeRecord((1, 2), SamplingParams(9))]
     prepared = PreparedRequest(model, records, [], ExpectedParts(), None)
+    body = dialect.resolve(body)
     return dialect.encoder(body, Generation("id", dialect.to_request(body), prepared))
 
 

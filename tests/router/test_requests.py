@@ -6,17 +6,19 @@ import pytest
 
 from router.api.openai.chat import CHAT
 from router.api.openai.completions import COMPLETIONS
-from router.api.openai.responses import RESPONSES
+from router.api.responses.dialect import Responses
 from router.api.small_replies import error_response
 from router.chat.conversation import ConversationMessage
 from router.chat.template import template_message, template_tool
+from router.config import RouterConfig
 from router.errors import ApiError
 
+RESPONSES = Responses(RouterConfig()).dialect
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
 def request_of(dialect, **fields):
-    return dialect.parse(json.dumps(fields).encode())[1]
+    return dialect.to_request(dialect.parse(json.dumps(fields).encode()))
 
 
 def test_a_chat_and_a_response_that_say_the_same_become_the_same_request():

@@ -134,3 +134,22 @@ def test_arguments_and_text_are_released_as_they_come():
         [Arguments('": 1')],
         [Arguments("}")],
     ]
+
+
+F, G = tagged('{"name": "f"}'), tagged('{"name": "g"}')
+
+
+@pytest.mark.parametrize(
+    ("text", "parts"),
+    [
+        (f"So. {F}", [Reasoning("So."), *call("f", "{}")]),
+        (f"So. {F}\n{G}</think>", [Reasoning("So."), *call("f", "{}"), *call("g", "{}")]),
+        (f"So. {F}</think>Wait.", [Reasoning("So."), Content("Wait."), *call("f", "{}")]),
+        (f"So. {F}</think>{G}", [Reasoning("So."), *call("g", "{}")]),
+        (f"Not {F} now.</think>No.", [Reasoning(f"Not {F} now."), Content("No.")]),
+        ("A <tool_call> it is", [Reasoning("A <tool_call> it is")]),
+    ],
+)
+def test_calls_that_end_the_reasoning_count_unless_the_answer_has_its_own(text, parts):
+    kind = expected("hermes", is_open=True)
+    assert split(kind, [text]) == split(kind, [*text, ""]) == parts

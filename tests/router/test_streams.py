@@ -12,7 +12,8 @@ import pytest
 from msgspec.structs import replace
 
 from benchmarks.stand_in import Streams
-from router.api.openai.responses_body import ResponsesBody
+from router.api import exchange
+from router.api.responses.body import ResponsesBody
 from router.frontend.tokenizer import Tokenizer
 from router.structured.lark import Lark
 from tests.support.models import byte_tokenizer
@@ -193,3 +194,22 @@ def test_cache_hits_are_counted_together_with_their_queries(served, monkeypatch)
     with contextlib.closing(Streams(address, workers, [1], {"prompt": [1, 2, 3], "max_tokens": 9})):
         assert counts() == [queries + 3, hits + 2]
     assert counts() == [queries + 3, hits + 2]
+
+
+@pytest.mark.parametrize("ending", [b'"finish_reason":"length"', b'data: {"error"'])
+def test_a_stream_that_waits_gets_comments_and_then_its_answer_or_error(
+    served, monkeypatch, ending
+):
+    address, workers = served
+    monkeypatch.setattr(exchange, "SILENCE_S", 0.01)
+    workers.router.update([replace(entry, state="starting") for entry in workers.entries])
+    body = {"prompt": [1], "max_tokens": 1, "stream": True}
+    with httpx.stream("POST", f"http://{address}/v1/completions", json=body, timeout=60) as reply:
+        pieces = reply.iter_bytes()
+        assert next(pieces).startswith(b": keep-alive\n\n")
+        state = "failed" if b"error" in ending else "serving"
+        workers.router.update([replace(entry, state=state) for entry in workers.entries])
+        with ThreadPoolExecutor() as pool:
+            workers.serve_until((rest := pool.submit(b"".join, pieces)).done)
+    workers.router.update(list(workers.entries))
+    assert ending in rest.result() and rest.result().endswith(b"data: [DONE]\n\n")

@@ -11,25 +11,42 @@ from router.api.dialect import Dialect
 from router.api.json_pieces import JsonArray
 from router.api.openai.chat_body import ChatBody
 from router.api.openai.choices import ChoicesEncoder
-from router.api.openai.errors import error_body
+from router.api.openai.custom_tools import custom_input
 from router.api.openai.fields import REFUSED
 from router.api.openai.schemas import (
     Alternative,
     ChatChoice,
     ChatCompletion,
     ChatLogprobs,
+    CustomCall,
     FunctionCall,
     Message,
     MessageToolCall,
     TokenLogprob,
 )
-from router.chat.parts import Arguments, CallStart, Content, Part, Reasoning
+from router.chat.parts import Arguments, CallEnd, CallStart, Content, Part, Reasoning
+from router.frontend.detokenizer import Vocabulary
 from router.frontend.generation import Generation
 from router.frontend.output_processor import FinishReason, OutputDelta
 
 
 def new_call_id() -> str:
     return f"call_{secrets.token_hex(12)}"
+
+
+def token_logprob(token: Token, vocabulary: Vocabulary, names_by_id: bool = False) -> TokenLogprob:
+    def alternative(token_id: int, value: float) -> Alternative:
+        data = vocabulary.bytes_of(token_id)
+        name = f"token_id:{token_id}" if names_by_id else data.decode(errors="replace")
+        return Alternative(name, value, list(data))
+
+    score = token.logprob
+    assert score is not None
+    own, top = (
+        alternative(token.token_id, score.value),
+        map(alternative, score.top_ids, score.top_values),
+    )
+    return TokenLogprob(own.token, own.logprob, own.bytes, list(top))
 
 
 class ChatAnswer:
@@ -48,7 +65,9 @@ class ChatAnswer:
         for part in delta.as_parts():
             self._add_part(part)
         if self._logprobs:
-            size_bytes += self._logprobs.extend([self._encoder.logprob(delta.token)])
+            encoder = self._encoder
+            score = token_logprob(delta.token, encoder.prepared.vocabulary, encoder.names_by_id)
+            size_bytes += self._logprobs.extend([score])
         if self._token_ids:
             size_bytes += self._token_ids.extend([delta.token.token_id])
         return size_bytes
@@ -57,6 +76,8 @@ class ChatAnswer:
         choice = ChatChoice(
             index=self.index, finish_reason=self._finish_reason, token_ids=self._token_ids
         )
+        if self._encoder.uses_functions and self._finish_reason == "tool_calls":
+            choice.finish_reason = "function_call"
         if self._logprobs:
             choice.logprobs = ChatLogprobs(self._logprobs)
         if self._is_chunk:
@@ -70,8 +91,11 @@ class ChatAnswer:
         if self._reasoning:
             message.reasoning = message.reasoning_content = self._reasoning.decode()
         for call, arguments in self._calls:
-            call.function.arguments = arguments.decode()
-        if self._calls:
+            if call.function:
+                call.function.arguments = arguments.decode()
+        if self._calls and self._encoder.uses_functions:
+            message.function_call = self._calls[0][0].function
+        elif self._calls:
             message.tool_calls = [call for call, _ in self._calls]
         # Without tools, the content is always text: clients print it unchecked.
         may_call = self._encoder.prepared.expected.tool_use
@@ -80,22 +104,36 @@ class ChatAnswer:
         return message
 
     def _add_part(self, part: Part) -> None:
-        call_counts = self._encoder.call_counts
+        call_counts, custom_calls = self._encoder.call_counts, self._encoder.custom_calls
         match part:
+            # A custom tool's input is known only from whole arguments, so its call comes at once.
+            case CallStart(name) if name in self._encoder.custom_names:
+                custom_calls[self.index] = name, []
+            case Arguments(text) if self.index in custom_calls:
+                custom_calls[self.index][1].append(text)
+            case CallEnd() if self.index in custom_calls:
+                name, texts = custom_calls.pop(self.index)
+                custom = CustomCall(name, custom_input("".join(texts)))
+                call = MessageToolCall(UNSET, self._next_index(), new_call_id(), "custom", custom)
+                self._calls.append((call, bytearray()))
             case Content(text):
                 self._content += text.encode()
             case Reasoning(text):
                 self._reasoning += text.encode()
             case CallStart(name):
-                index = call_counts[self.index] if self._is_chunk else UNSET
-                call_counts[self.index] += 1
-                call = MessageToolCall(FunctionCall("", name), index, new_call_id(), "function")
+                custom_calls.pop(self.index, None)
+                function = FunctionCall("", name)
+                call = MessageToolCall(function, self._next_index(), new_call_id(), "function")
                 self._calls.append((call, bytearray()))
             case Arguments(text):
                 if not self._calls:  # The call began in an earlier chunk.
                     call = MessageToolCall(FunctionCall(""), call_counts[self.index] - 1)
                     self._calls.append((call, bytearray()))
                 self._calls[-1][1].extend(text.encode())
+
+    def _next_index(self) -> int | UnsetType:
+        self._encoder.call_counts[self.index] += 1
+        return self._encoder.call_counts[self.index] - 1 if self._is_chunk else UNSET
 
 
 class ChatEncoder(ChoicesEncoder[ChatAnswer]):
@@ -104,6 +142,9 @@ class ChatEncoder(ChoicesEncoder[ChatAnswer]):
     def __init__(self, body: ChatBody, generation: Generation) -> None:
         super().__init__(body, generation)
         self.call_counts: Counter[int] = Counter()  # This counts each choice's calls so far.
+        self.uses_functions = body.uses_functions
+        self.custom_names = {t.custom.name for t in body.tools if t.type == "custom" and t.custom}
+        self.custom_calls: dict[int, tuple[str, list[str]]] = {}  # A choice has one open at most.
 
     def stream_start(self) -> bytes:
         """OpenAI's stream helpers need to meet several choices in order, and without logprobs."""
@@ -118,13 +159,6 @@ class ChatEncoder(ChoicesEncoder[ChatAnswer]):
             pieces += self._chunk_event(chunk)
         return b"".join(pieces)
 
-    def logprob(self, token: Token) -> TokenLogprob:
-        score = token.logprob
-        assert score is not None
-        top = [*map(self._alternative, score.top_ids, score.top_values)]
-        own = self._alternative(token.token_id, score.value)
-        return TokenLogprob(own.token, own.logprob, own.bytes, top)
-
     def _answer(self, first: OutputDelta, is_chunk: bool) -> ChatAnswer:
         return ChatAnswer(self, first.index, first.token.position == 0, is_chunk)
 
@@ -138,18 +172,12 @@ class ChatEncoder(ChoicesEncoder[ChatAnswer]):
             reply.prompt_token_ids = self.prepared.records[0].prompt_ids
         return reply
 
-    def _alternative(self, token_id: int, value: float) -> Alternative:
-        data = self.prepared.vocabulary.bytes_of(token_id)
-        name = f"token_id:{token_id}" if self.names_by_id else data.decode(errors="replace")
-        return Alternative(name, value, list(data))
-
 
 CHAT = Dialect(
     body_type=ChatBody,
     refused=REFUSED,
     to_request=ChatBody.to_request,
     encoder=ChatEncoder,
-    error_body=error_body,
     operation_id="chat",
     summary="Answer a chat.",
     reply_type=ChatCompletion,

@@ -12,7 +12,6 @@ from engine.protocol.messages import Logprob
 from router.api.dialect import Dialect
 from router.api.json_pieces import PIECE_BYTES, JsonArray, JsonString
 from router.api.openai.choices import ChoicesEncoder
-from router.api.openai.errors import error_body
 from router.api.openai.fields import REFUSED, GenerationBody, TopLogprobs
 from router.api.openai.schemas import Completion, CompletionChoice, CompletionLogprobs
 from router.errors import ApiError
@@ -171,7 +170,6 @@ COMPLETIONS = Dialect(
     refused=REFUSED,
     to_request=CompletionBody.to_request,
     encoder=CompletionEncoder,
-    error_body=error_body,
     operation_id="complete",
     summary="Continue prompts.",
     reply_type=Completion,

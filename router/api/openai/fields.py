@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Meta
 
 from router.api.parsing import Refused
-from router.chat.conversation import Conversation, ForcedTool
+from router.chat.conversation import Conversation
 from router.errors import ApiError, unsupported
 from router.frontend.request import GenerateRequest, RawPrompts, SamplingOptions
 from router.structured.formats import JsonFormat, OneOfFormat, OutputFormat, RegexFormat
@@ -16,6 +16,7 @@ Count = Annotated[int, Meta(ge=1, le=2**62)]
 Name = Annotated[str, Meta(min_length=1, max_length=256)]
 TopLogprobs = Annotated[int, Meta(ge=0, le=20)]
 _Stop = Annotated[str, Meta(max_length=1024)]
+Stops = Annotated[tuple[_Stop, ...], Meta(max_length=64)]
 _Texts = Annotated[list[str], Meta(min_length=1)]
 _Bias = Annotated[float, Meta(ge=-100, le=100)]
 
@@ -31,6 +32,10 @@ REFUSED: Refused = MappingProxyType(
         "prompt_logprobs": (),
         "allowed_token_ids": (),
         "bad_words": ([],),
+        "logprob_token_ids": ([],),
+        "prompt_embeds": (),
+        "repetition_detection": (),
+        "watermarking": (False,),
         "truncate_prompt_tokens": (),
         "response_format": ({"type": "text"},),
         "guided_json": (),
@@ -106,7 +111,7 @@ class SamplingFields(SamplingOptions, frozen=True, kw_only=True):
     logit_bias: Annotated[dict[str, _Bias], Meta(max_length=4096)] = msgspec.field(
         default_factory=dict
     )
-    stop: _Stop | Annotated[tuple[_Stop, ...], Meta(max_length=64)] = ()
+    stop: _Stop | Stops = ()
     structured_outputs: StructuredOutputs | None = None
     cache_salt: Annotated[str, Meta(max_length=1024)] = ""
     stream: bool = False
@@ -161,11 +166,16 @@ class GenerationBody(SamplingFields, frozen=True, kw_only=True):
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     stream_options: StreamOptions = StreamOptions()
+    truncate_prompt_tokens: Annotated[int, Meta(ge=-1, le=2**62)] | None = None
+    truncation_side: Literal["left", "right"] = "left"
 
     def base_request(self, prompt: Conversation | RawPrompts) -> GenerateRequest:
-        max_tokens = self.max_completion_tokens or self.max_tokens
         return msgspec.structs.replace(
-            super().base_request(prompt), n=self.n, max_tokens=max_tokens
+            super().base_request(prompt),
+            n=self.n,
+            max_tokens=self.max_completion_tokens or self.max_tokens,
+            truncate_prompt_tokens=self.truncate_prompt_tokens,
+            truncation_side=self.truncation_side,
         )
 
     def format_fields(self) -> dict[str, StructuredOutputs | None]:
@@ -178,9 +188,11 @@ class GenerationBody(SamplingFields, frozen=True, kw_only=True):
         }
 
 
-class TextPart(msgspec.Struct, frozen=True):
+class TextPart(msgspec.Struct, frozen=True, omit_defaults=True):
     type: str
     text: str = ""
+    refusal: str = ""
+    thinking: str = ""
 
 
 def joined(content: str | list[TextPart] | None, kinds: tuple[str, ...], field: str) -> str:
@@ -188,15 +200,4 @@ def joined(content: str | list[TextPart] | None, kinds: tuple[str, ...], field: 
         return content or ""
     if other := [part.type for part in content if part.type not in kinds]:
         raise unsupported(f"Content of type {other[0][:100]!r}", field)
-    return "\n".join(part.text for part in content)
-
-
-def require_function(tool_type: str) -> None:
-    if tool_type != "function":
-        raise unsupported(f"A tool of type {tool_type[:100]!r}", "tools")
-
-
-def forced_tool(choice_type: str, name: str) -> ForcedTool:
-    if choice_type != "function":
-        raise unsupported(f"A `tool_choice` of type {choice_type[:100]!r}", "tool_choice")
-    return ForcedTool(name)
+    return "\n".join(part.text or part.refusal for part in content)

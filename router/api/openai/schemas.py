@@ -58,12 +58,18 @@ class FunctionCall(Struct):
     name: str | UnsetType = UNSET
 
 
+class CustomCall(Struct):
+    name: str
+    input: str
+
+
 class MessageToolCall(Struct):
-    function: FunctionCall
+    function: FunctionCall | UnsetType = UNSET
     # Only a stream has the index. There, the id and the type come only with a call's start.
     index: int | UnsetType = UNSET
     id: str | UnsetType = UNSET
-    type: Literal["function"] | UnsetType = UNSET
+    type: Literal["function", "custom"] | UnsetType = UNSET
+    custom: CustomCall | UnsetType = UNSET
 
 
 class Message(Struct):
@@ -73,6 +79,7 @@ class Message(Struct):
     reasoning: str | UnsetType = UNSET
     reasoning_content: str | UnsetType = UNSET
     tool_calls: list[MessageToolCall] | UnsetType = UNSET
+    function_call: FunctionCall | UnsetType = UNSET  # It answers a request with `functions`.
 
 
 class ChatChoice(Struct, kw_only=True):
@@ -80,7 +87,7 @@ class ChatChoice(Struct, kw_only=True):
     message: Message | UnsetType = UNSET
     delta: Message | UnsetType = UNSET
     logprobs: ChatLogprobs | None = None
-    finish_reason: FinishReason | None = None
+    finish_reason: FinishReason | Literal["function_call"] | None = None
     token_ids: list[int] | UnsetType = UNSET
 
 

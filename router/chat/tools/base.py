@@ -12,6 +12,7 @@ from router.chat.tools.unquoted import ValueType
 from router.errors import ApiError
 from router.structured.lark import Lark
 
+MAX_TOOLS = 512
 _MAX_LOOKUP_ITEMS = 1_000_000  # This is thousands of parameters, and some tens of milliseconds.
 
 

@@ -153,7 +153,7 @@ def test_fields_that_ask_for_nothing_and_unknown_ones_pass(cluster):
         ({"seed": 2**70}, "seed"),
         ({"max_tokens": 10**399}, "max_tokens"),
         ({"max_tokens": 0}, "max_tokens"),
-        ({"max_tokens": "5"}, "max_tokens"),
+        ({"max_tokens": "five"}, "max_tokens"),
         ({"temperature": -1}, "temperature"),
         ({"top_p": 1.5}, "top_p"),
         ({"stop": [1]}, "stop"),

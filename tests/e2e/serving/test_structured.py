@@ -10,9 +10,9 @@ from typing import Literal
 import openai
 import pydantic
 import pytest
-from openai.types.responses import Response, ResponseStreamEvent
 
 from tests.support.models import EOS, MARKERS, byte_tokenizer
+from tests.support.replies import ID, scripted, stream_response
 
 HELLO = [{"role": "user", "content": "Hello"}]
 PLAIN = {"model": "tiny", "messages": HELLO, "reasoning_effort": "none"}
@@ -28,13 +28,6 @@ MOOD = {"properties": {"m": {"enum": ["a", "é"]}}, "required": ["m"]}
 FUNCTIONS = [{"name": "f", "parameters": MOOD, "strict": True}, {"name": "g", "strict": True}]
 TOOLS = [{"type": "function", "function": function} for function in FUNCTIONS]
 ARGUMENTS = {"f": [{"m": "a"}, {"m": "é"}], "g": [{}]}
-ID = byte_tokenizer().convert_tokens_to_ids
-
-
-def scripted(*tokens):
-    """Returns fields that make the model write these tokens, none of which may be in its prompt."""
-    biases = {ID(token): 100 - 12 * index for index, token in enumerate(tokens)}
-    return {"logit_bias": biases, "repetition_penalty": 100, "temperature": 0}
 
 
 @pytest.mark.runs_on("zmq", "mooncake")
@@ -172,31 +165,6 @@ def test_an_empty_pattern_leaves_room_for_reasoning(cluster):
     assert (reply.choices[0].message.reasoning, reply.choices[0].message.content) == ("12", "")
 
 
-def stream_response(cluster, **options):
-    """Returns the events' types and the final response. The client's own types check both."""
-    with cluster.client.responses.stream(model="tiny", **options) as stream:
-        events = list(stream)
-    raw = cluster.client.responses.with_streaming_response.create(
-        model="tiny", stream=True, **options
-    )
-    with raw as response:
-        lines = [line.split(": ", 1)[1] for line in response.iter_lines() if line]
-    checked = list(map(pydantic.TypeAdapter(ResponseStreamEvent).validate_json, lines[1::2]))
-    assert [event.type for event in checked] == lines[::2] == [event.type for event in events]
-    assert [event.sequence_number for event in checked] == list(range(len(checked)))
-    final = events[-1].response
-    for event in events:
-        assert getattr(event, "item_id", None) in (None, *(item.id for item in final.output))
-    whole = cluster.client.responses.with_raw_response.create(model="tiny", **options)
-    whole = Response.model_validate_json(whole.text)
-
-    def items(response):
-        return [item.model_dump(exclude={"id", "call_id"}) for item in response.output]
-
-    assert items(whole) == items(checked[-1].response)
-    return [event.type.removeprefix("response.") for event in events], final
-
-
 def test_a_response_streams_reasoning_then_text(cluster):
     kinds, final = stream_response(cluster, input="Hello", instructions="Be", extra_body=THOUGHT)
 
@@ -206,7 +174,7 @@ def test_a_response_streams_reasoning_then_text(cluster):
 
     expected = ["created", "in_progress", *item("reasoning_text", 2), *item("output_text", 1)]
     assert kinds == [*expected, "completed"]
-    assert (final.output[0].content[0].text, final.output_text, final.store) == ("12", "3", False)
+    assert (final.output[0].content[0].text, final.output_text, final.store) == ("12", "3", True)
     prompt = "<s>[system]Be\n[user]Hello\n[assistant]"
     assert (final.usage.input_tokens, final.usage.output_tokens) == (len(prompt) - 2, 6)
 
@@ -244,16 +212,15 @@ def test_a_response_is_parsed_or_says_that_it_is_incomplete(cluster):
 @pytest.mark.parametrize(
     ("fields", "param", "named"),
     [
-        ({"store": True}, "store", "store"),
-        ({"previous_response_id": "resp_1"}, "previous_response_id", "previous_response_id"),
+        ({"previous_response_id": "resp_1"}, "previous_response_id", "was not found"),
         ({"background": True}, "background", "background"),
-        ({"tools": [{"type": "web_search"}]}, "tools", "web_search"),
+        ({"tool_choice": {"type": "web_search"}}, "tool_choice", "web_search"),
         (
             {"input": [{"role": "user", "content": [{"type": "input_image"}]}]},
             "input",
             "input_image",
         ),
-        ({"input": [{"type": "item_reference", "id": "x"}]}, "input", "item_reference"),
+        ({"input": [{"type": "item_reference", "id": "x"}]}, "input", "item 'x' was not found"),
         ({"input": "a" * 600}, "input", "maximum context length"),
         ({"text": {"format": {"type": "json_schema", "schema": {"type": 1}}}}, "text", "`text`"),
     ],
@@ -262,8 +229,3 @@ def test_what_a_response_cannot_do_is_refused_by_name(cluster, fields, param, na
     with pytest.raises(openai.BadRequestError, match=named) as refusal:
         cluster.client.responses.create(**{"model": "tiny", "input": "Hi"} | fields)
     assert refusal.value.param == param
-
-
-def test_no_response_is_stored(cluster):
-    with pytest.raises(openai.NotFoundError, match="Stored responses"):
-        cluster.client.responses.retrieve("resp_1")

@@ -1,0 +1,1 @@
+"""OpenAI's Responses API: its body, its items, its store and its MCP tools."""

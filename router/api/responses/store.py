@@ -1,0 +1,111 @@
+"""Keeps responses in the router's memory, so that a later request can refer to them.
+
+A response's input and each of its output items are entries of their own. A response lists the
+entries of its whole conversation, so a long one stores each turn only once. Entries that were used
+longest ago are dropped first. Threads may share the store.
+"""
+
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from router.errors import ApiError
+
+_ENTRY_BYTES = 300  # This is about what an entry takes besides its data.
+_LARGEST_SHARE = 4  # One conversation may fill only this part of the store.
+
+
+class _Entry(NamedTuple):
+    data: bytes  # This is JSON: a response, or a list of items.
+    used_at: float
+    conversation: tuple[str, ...] = ()  # A response names its conversation's entries, in order.
+    own_entries: int = 0  # So many of the last ones are its own.
+
+    @property
+    def size_bytes(self) -> int:
+        return len(self.data) + 8 * len(self.conversation) + _ENTRY_BYTES
+
+
+class ResponseStore:
+    def __init__(
+        self, size_bytes: int, ttl_s: float, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self._free_bytes, self._ttl_s, self._clock = size_bytes, ttl_s, clock
+        self.most_bytes = size_bytes // _LARGEST_SHARE
+        self._entries: OrderedDict[str, _Entry] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def save(
+        self, response_id: str, response: bytes, earlier: Sequence[str], own: Mapping[str, bytes]
+    ) -> None:
+        """`own` has the response's input and output, as lists of items by their keys."""
+        now = self._clock()
+        entries = {key: _Entry(data, now) for key, data in own.items()}
+        entries[response_id] = _Entry(response, now, (*earlier, *own), len(own))
+        with self._lock:
+            self._entries |= entries
+            self._free_bytes -= sum(entry.size_bytes for entry in entries.values())
+            self._drop_old()
+
+    def response(self, response_id: str) -> bytes:
+        with self._lock:
+            return self._response(response_id, 404, None).data
+
+    def conversation(self, response_id: str) -> dict[str, bytes]:
+        """Returns the lists of items that a response has seen and written, by their keys."""
+        field = "previous_response_id"
+        with self._lock:
+            keys = self._response(response_id, 400, field).conversation
+            entries = {key: entry.data for key in keys if (entry := self._use(key))}
+        if len(entries) < len(keys):
+            raise self._missing(400, f"An earlier turn of {response_id!r}", field)
+        return entries
+
+    def item(self, item_id: str) -> bytes:
+        """Returns a list with that one output item."""
+        with self._lock:
+            self._drop_old()
+            if item_id.startswith("resp_") or not (entry := self._use(item_id)):
+                raise self._missing(400, f"The item {item_id[:100]!r}", "input")
+            return entry.data
+
+    def delete(self, response_id: str) -> None:
+        with self._lock:
+            response = self._response(response_id, 404, None)
+            for key in (response_id, *response.conversation[-response.own_entries :]):
+                self._remove(key)
+
+    def _response(self, response_id: str, status: int, field: str | None) -> _Entry:
+        self._drop_old()
+        if not ((entry := self._use(response_id)) and entry.conversation):
+            raise self._missing(status, f"The response {response_id[:100]!r}", field)
+        return entry
+
+    def _use(self, key: str) -> _Entry | None:
+        if entry := self._entries.pop(key, None):
+            self._entries[key] = entry._replace(used_at=self._clock())
+        return entry
+
+    def _remove(self, key: str) -> None:
+        if entry := self._entries.pop(key, None):
+            self._free_bytes += entry.size_bytes
+
+    def _drop_old(self) -> None:
+        expired_at = self._clock() - self._ttl_s
+        while self._entries:
+            key, oldest = next(iter(self._entries.items()))
+            if self._free_bytes >= 0 and oldest.used_at > expired_at:
+                return
+            self._remove(key)
+
+    def _missing(self, status: int, subject: str, field: str | None) -> ApiError:
+        reason = (
+            "It was not stored, has been deleted or dropped, or the router has restarted"
+            if self.most_bytes
+            else "This server stores none (`router.response_store_size`)"
+        )
+        advice = ". Send the whole conversation as `input`" if field else ""
+        code = "previous_response_not_found" if field == "previous_response_id" else "not_found"
+        return ApiError(status, f"{subject} was not found. {reason}{advice}.", field, code)

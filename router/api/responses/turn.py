@@ -1,0 +1,44 @@
+"""One request of the Responses API, joined with what the store has of its conversation."""
+
+import msgspec
+
+from router.api.responses.body import ResponsesBody
+from router.api.responses.items import InputItem, added_tools
+from router.api.responses.store import ResponseStore
+from router.api.responses.tools import Toolbox
+from router.errors import over_limit
+
+# The limits on a body's JSON do not cover what it refers to.
+MAX_CONVERSATION_BYTES = 16 << 20
+MAX_ITEMS = 1 << 16
+_ITEMS = msgspec.json.Decoder(list[InputItem])
+
+
+class Turn:
+    """It is built off the event loop."""
+
+    def __init__(self, body: ResponsesBody, store: ResponseStore) -> None:
+        self.body, self.store = body, store
+        self._stored_bytes = self._stored_items = 0
+        previous = body.previous_response_id
+        earlier = store.conversation(previous) if previous else {}
+        self.earlier_keys = tuple(earlier)
+        self.items = [item for data in earlier.values() for item in self._decoded(data)]
+        self.earlier_bytes = self._stored_bytes
+        own = [
+            self._decoded(store.item(item.need("id")))[0] if item.is_reference else item
+            for item in body.own_items
+        ]
+        self.items += own
+        self.own_input = msgspec.json.encode(own) if body.store and store.most_bytes else None
+        self.toolbox = Toolbox([*body.tools, *added_tools(self.items)])
+
+    def _decoded(self, data: bytes) -> list[InputItem]:
+        self._stored_bytes += len(data)
+        if self._stored_bytes > MAX_CONVERSATION_BYTES or self._stored_items > MAX_ITEMS:
+            limit = f"{MAX_CONVERSATION_BYTES >> 20} MiB or {MAX_ITEMS:,} items"
+            message = f"The stored conversation has more than {limit}."
+            raise over_limit(400, message, "conversation_size", "input")
+        items = _ITEMS.decode(data)
+        self._stored_items += len(items)
+        return items

@@ -1,0 +1,64 @@
+import json
+
+import pytest
+
+from router.api.responses.dialect import Responses
+from router.api.responses.store import ResponseStore
+from router.config import RouterConfig
+from router.errors import ApiError
+
+
+def save(store, name, earlier=()):
+    store.save(f"resp_{name}", b"{}", earlier, {f"msg_{name}": b"a" * 1000})
+
+
+def kept(store, names):
+    def is_whole(name):
+        try:
+            return bool(store.conversation(f"resp_{name}"))
+        except ApiError:
+            return False
+
+    return "".join(filter(is_whole, names))
+
+
+def test_a_conversation_in_use_outlasts_newer_ones():
+    store = ResponseStore(5000, 60)
+    save(store, "a")
+    save(store, "b")
+    save(store, "c", tuple(store.conversation("resp_a")))
+    save(store, "d")
+    assert (list(store.conversation("resp_c")), kept(store, "abcd")) == (["msg_a", "msg_c"], "acd")
+
+
+def test_a_response_expires_unless_it_is_used():
+    now = 0
+    store = ResponseStore(1 << 20, 60, lambda: now)
+    save(store, "a")
+    save(store, "b")
+    now = 50
+    assert kept(store, "b") == "b"
+    now = 100
+    assert kept(store, "ab") == "b"
+
+
+def test_an_id_opens_only_what_it_names():
+    save(store := ResponseStore(1 << 20, 60), "a")
+    for read, name in ((store.item, "resp_a"), (store.response, "msg_a"), (store.delete, "msg_a")):
+        with pytest.raises(ApiError, match="was not found"):
+            read(name)
+
+
+def test_a_store_that_is_switched_off_says_so():
+    dialect = Responses(RouterConfig(response_store_size=0)).dialect
+    assert dialect.parse(b'{"input": "a", "store": true}').own_input is None
+    with pytest.raises(ApiError, match=r"stores none \(`router.response_store_size`\)"):
+        dialect.parse(b'{"previous_response_id": "resp_a"}')
+
+
+def test_references_cannot_multiply_a_stored_item():
+    responses = Responses(RouterConfig())
+    item = json.dumps([{"role": "user", "content": "a" * (1 << 20)}]).encode()
+    responses._store.save("resp_a", b"{}", (), {"msg_a": item})
+    with pytest.raises(ApiError, match="more than 16 MiB"):
+        responses.dialect.parse(json.dumps({"input": [{"id": "msg_a"}] * 10_000}).encode())
