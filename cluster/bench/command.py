@@ -13,7 +13,7 @@ from cluster.bench.results import Settings, decode_result
 from cluster.bench.session import Session
 from cluster.bench.targets import Target, find_targets
 from cluster.bench.traces import MAX_FILE_MIB, read_trace
-from cluster.bench.workloads import DEFAULT_RATE_PER_S, Workload, built_in, replay
+from cluster.bench.workloads import DEFAULT_RATE_PER_S, DEFAULT_REQUESTS, Workload, built_in, replay
 from cluster.cli import display
 from cluster.config.files import read_text
 from cluster.supervisor.state import ClusterError, State
@@ -53,7 +53,8 @@ def _make_workloads(settings: Settings, trace: Path | None) -> tuple[list[Worklo
     workloads = [built_in(name, settings) for name in settings.workloads]
     warnings: list[str] = []
     if trace:
-        rows, warnings = read_trace(trace)
+        wanted = settings.requests or (DEFAULT_REQUESTS if settings.sweep else None)
+        rows, warnings = read_trace(trace, wanted)
         workloads.append(replay(rows, settings))
         if settings.requests and settings.requests > len(rows):
             warnings.append(f"the trace has only {len(rows)} requests")

@@ -1,31 +1,21 @@
-"""Reads Mooncake's and Bailian's JSON lines and Azure's CSV, also as a spreadsheet saves them."""
+"""Turns the rows of a Mooncake, Bailian, Azure, BurstGPT or ShareGPT file into requests."""
 
-import csv
 import datetime
-import io
 import itertools
-import json
 import re
-import unicodedata
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
 
 from cluster.bench import cells
-from cluster.bench.workloads import HASH_BLOCK_TOKENS, Request
-from cluster.config.files import read_text
-from cluster.config.values import BadValue
+from cluster.bench.trace_rows import Row, read_rows
+from cluster.bench.workloads import HASH_BLOCK_TOKENS, Request, poisson_arrivals_s
+from cluster.config.files import read_text, read_text_start
 from engine.errors import ConfigError
 
 MAX_FILE_MIB = 256
-# Each field has one name in Azure's format, and one in Mooncake's.
-_FIELDS = {
-    "time": ("TIMESTAMP", "timestamp"),
-    "prompt": ("ContextTokens", "input_length"),
-    "output": ("GeneratedTokens", "output_length"),
-}
+_READ_WHOLE_MIB = 8
+_BYTES_PER_TOKEN = 4
 _DAY_S = 86400
 _BAILIAN_BLOCK_TOKENS = 16
 _BLOCK_SIZES = tuple(2**power for power in range(12, -1, -1))
@@ -34,58 +24,48 @@ _UNIX_UNITS = ((1e17, 10**9), (1e14, 10**6), (1e11, 1000))
 _USUAL_RATES_PER_S = 0.01, 100
 _MINUTES_AND_SECONDS = re.compile(r"(?<![0-9:])([0-9]{1,2}):([0-5][0-9][.,][0-9]+)")
 _DAY_AND_MONTH = re.compile(r"[^0-9]*([0-9]{1,2})[./ -]+([0-9]{1,2})[./ -]+[0-9]")
-_T = TypeVar("_T")
 
 
-@dataclass(frozen=True)
-class _Row:
-    where: str
-    cells: dict[str, Any]  # The keys are in lower case, without punctuation.
+def read_trace(path: Path, wanted: int | None = None) -> tuple[list[Request], list[str]]:
+    """Returns the requests in order of arrival, and warnings.
 
-    @property
-    def is_mooncake(self) -> bool:
-        return "inputlength" in self.cells
-
-    @property
-    def is_bailian(self) -> bool:
-        """Bailian's traces have Mooncake's fields and a few more, but other units."""
-        return self.is_mooncake and "parentchatid" in self.cells
-
-    def name(self, field: str) -> str:
-        azure, mooncake = _FIELDS[field]
-        return mooncake if self.is_mooncake else azure
-
-    def cell(self, field: str) -> Any:
-        if (cell := self.cells.get(_key(self.name(field)))) in (None, ""):
-            raise ConfigError(f"{self.where}: {self.name(field)} is missing")
-        return cell.strip() if isinstance(cell, str) else cell
-
-    def text(self, field: str) -> str:
-        return str(self.cell(field))
-
-    def read(self, field: str, reader: Callable[[Any], _T]) -> _T:
-        try:
-            return reader(self.cell(field))
-        except BadValue as error:
-            raise self.refusal(field, f"expected {error}") from None
-
-    def refusal(self, field: str, reason: str) -> ConfigError:
-        return ConfigError(
-            f"{self.where}: {self.name(field)} is {self.text(field)[:40]!r}: {reason}"
+    With `wanted`, only the start of a large file is read, if that is in order and has enough.
+    """
+    read_mib = 1
+    while wanted and read_mib <= MAX_FILE_MIB and _size_mib(path) > max(read_mib, _READ_WHOLE_MIB):
+        if rows := read_rows(read_text_start(path, read_mib), path, is_whole=False):
+            requests, warnings = _requests(rows, path)
+            is_in_order = all(a.arrival_s <= b.arrival_s for a, b in itertools.pairwise(requests))
+            if len(requests) > wanted and (is_in_order or _size_mib(path) > MAX_FILE_MIB):
+                return sorted(requests, key=lambda request: request.arrival_s), warnings
+        read_mib *= 4
+    if _size_mib(path) > MAX_FILE_MIB:
+        raise ConfigError(
+            f"{path} is larger than {MAX_FILE_MIB} MiB. Use --requests to replay its start"
         )
-
-
-def read_trace(path: Path) -> tuple[list[Request], list[str]]:
-    """Returns the requests in order of arrival, and warnings."""
-    text = read_text(path, MAX_FILE_MIB).replace("\ufeff", "")
-    text = re.sub(r"(?m)^```\w*$", "", text)
-    is_json = re.match(r'(\s*(#|//).*\n)*\s*"?[{\[]', text)
-    rows = list(_json_rows(text, path) if is_json else _table_rows(text, path))
-    if not rows:
+    rows = read_rows(read_text(path, MAX_FILE_MIB), path, is_whole=True)
+    requests, warnings = _requests(rows, path) if rows else ([], [])
+    if not requests:
         raise ConfigError(f"{path} holds no requests")
+    return sorted(requests, key=lambda request: request.arrival_s), warnings
+
+
+def _size_mib(path: Path) -> float:
+    return path.stat().st_size / (1 << 20) if path.is_file() else 0
+
+
+def _requests(rows: list[Row], path: Path) -> tuple[list[Request], list[str]]:
+    if "conversations" in rows[0].cells:
+        return _first_exchanges(rows)
+    warnings: list[str] = []
+    if rows[0].is_burstgpt:
+        answered = [row for row in rows if not re.fullmatch(r"0([.,]0*)?", row.text("output"))]
+        if failed := len(rows) - len(answered):
+            warnings.append(f"{failed} of the trace's requests had no answer, and are left out")
+        if not (rows := answered):
+            return [], warnings
     prompts, outputs = _counts(rows, "prompt"), _counts(rows, "output")
     has_clock = ":" in rows[0].text("time")
-    warnings: list[str] = []
     times_s = _clock_times_s(rows) if has_clock else _numeric_times_s(rows, warnings)
     if has_clock and len(rows) > 1 and not any(at_s % 60 for at_s in times_s):
         warnings.append(f"every time in {path.name} is a whole minute. Did it lose its seconds?")
@@ -96,86 +76,42 @@ def read_trace(path: Path) -> tuple[list[Request], list[str]]:
         Request(round(at_s - first_s, 6), prompt, output, "both", ids, block_tokens, conversation)
         for at_s, prompt, output, ids, conversation in columns
     ]
-    return sorted(requests, key=lambda request: request.arrival_s), warnings
+    return requests, warnings
 
 
-def _key(name: str) -> str:
-    return re.sub(r"[\W_]", "", name.lower())
-
-
-def _json_rows(text: str, path: Path) -> Iterator[_Row]:
-    for number, line in enumerate(text.split("\n"), 1):
-        where, line = f"{path}, line {number}", line.strip().strip(",;").strip()
-        if line in ("", "[", "]") or line.startswith(("#", "//")):
-            continue
-        if line.startswith('"{'):  # A spreadsheet took the line for one cell.
-            line = line[1:-1].replace('""', '"')
-        try:
-            fields = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            cause = getattr(error, "msg", "it nests too deeply")
-            raise ConfigError(
-                f"{where}: not valid JSON ({cause}). Expected one object a line"
-            ) from None
-        if not isinstance(fields, dict):
-            raise ConfigError(f"{where}: expected one JSON object a line")
-        found = {_key(name): value for name, value in fields.items()}
-        yield _Row(where, found if "contexttokens" in found else {"inputlength": ""} | found)
-
-
-def _table_rows(text: str, path: Path) -> Iterator[_Row]:
-    lines = text.split("\n")
-    skipped, delimiter, header = _find_header(lines, path)
-    body = io.StringIO("\n".join(lines[skipped:]))
-    reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True, strict=True)
-    while True:
-        where = f"{path}, line {skipped + reader.line_num + 1}"
-        try:
-            row = [_cell(cell) for cell in next(reader)]
-        except StopIteration:
-            return
-        except csv.Error as error:
-            raise ConfigError(f"{where}: {error}. Check the quotes") from None
-        if not any(row) or row[0].startswith("#") or list(map(_key, row)) == header:
-            continue
-        if any(row[len(header) :]):
-            raise ConfigError(
-                f"{where}: {len(row)} cells under {len(header)} headings."
-                f" Quote any cell that holds {delimiter!r}"
-            )
-        yield _Row(where, dict(itertools.zip_longest(header, row[: len(header)], fillvalue="")))
-
-
-def _cell(text: str) -> str:
-    """Removes the marks that make a spreadsheet keep a cell as text."""
-    return unicodedata.normalize("NFKC", text).strip().removeprefix("=").strip("\"'\u200b").strip()
-
-
-def _find_header(lines: Sequence[str], path: Path) -> tuple[int, str, list[str]]:
-    """Returns the header's line number, its delimiter and its headings. Titles may precede it."""
-    formats = [set(map(_key, names)) for names in zip(*_FIELDS.values(), strict=True)]
-    for (number, line), delimiter in itertools.product(enumerate(lines[:50], 1), ",;\t|"):
-        header = [_key(cell) for cell in line.split(delimiter)]
-        for names in filter(set(header).issuperset, formats):
-            if any(header.count(name) > 1 for name in names):
-                raise ConfigError(f"{path}, line {number}: a heading appears twice")
-            while not header[-1]:
-                header.pop()
-            return number, delimiter, header
-    raise ConfigError(
-        f"{path} is neither a CSV file with the headings TIMESTAMP, ContextTokens and"
-        " GeneratedTokens, nor JSON lines with timestamp, input_length and output_length"
+def _first_exchanges(rows: Sequence[Row]) -> tuple[list[Request], list[str]]:
+    """ShareGPT has only texts. As in vLLM's benchmark, a conversation gives one request."""
+    lengths = []
+    for row in rows:
+        if not isinstance(turns := row.cells.get("conversations"), list):
+            raise ConfigError(f"{row.where}: expected a list of `conversations`")
+        for pair in itertools.pairwise(turns):
+            match pair:
+                case (
+                    {"from": "human" | "user", "value": str(asked)},
+                    {"from": speaker, "value": str(answer)},
+                ) if speaker not in ("human", "user", "system"):
+                    sizes = (len(text.encode(errors="replace")) for text in (asked, answer))
+                    prompt, output = (max(round(size / _BYTES_PER_TOKEN), 1) for size in sizes)
+                    lengths.append((prompt, output))
+                    break
+    arrivals_s = poisson_arrivals_s(len(lengths), seed=0)
+    warning = (
+        f"ShareGPT has no times or token counts, so a token is taken to be {_BYTES_PER_TOKEN}"
+        " bytes, and requests arrive at random, one a second unless you give --rate"
     )
+    requests = [Request(at_s, *pair) for at_s, pair in zip(arrivals_s, lengths, strict=False)]
+    return requests, [warning]
 
 
-def _counts(rows: Sequence[_Row], field: str) -> list[int]:
+def _counts(rows: Sequence[Row], field: str) -> list[int]:
     # If every cell ends in .000, those are three decimals and not a thousands separator.
     if len(rows) > 1 and all(row.text(field).endswith((".000", ",000")) for row in rows):
         return [row.read(field, lambda text: cells.count(text[:-4])) for row in rows]
     return [row.read(field, cells.count) for row in rows]
 
 
-def _hash_ids(row: _Row) -> tuple[int, ...]:
+def _hash_ids(row: Row) -> tuple[int, ...]:
     cell = row.cells.get("hashids")
     if isinstance(cell, list) and set(map(type, cell)) <= {int}:  # A trace has millions of these.
         return tuple(cell)
@@ -189,7 +125,7 @@ def _hash_ids(row: _Row) -> tuple[int, ...]:
 
 
 def _block_tokens(
-    rows: Sequence[_Row],
+    rows: Sequence[Row],
     prompts: Sequence[int],
     hash_ids: Sequence[tuple[int, ...]],
     warnings: list[str],
@@ -198,7 +134,7 @@ def _block_tokens(
     usual = _BAILIAN_BLOCK_TOKENS if rows[0].is_bailian else HASH_BLOCK_TOKENS
     hashed = [each for each in zip(rows, prompts, map(len, hash_ids), strict=True) if each[2]]
 
-    def misfits(size: int) -> list[tuple[_Row, int, int]]:
+    def misfits(size: int) -> list[tuple[Row, int, int]]:
         # A prompt's last, partial block may have an id or not.
         return [each for each in hashed if abs(each[1] - size * each[2]) >= size]
 
@@ -229,7 +165,7 @@ def _block_tokens(
     return size
 
 
-def _conversations(rows: Sequence[_Row], times_s: Sequence[float]) -> list[str]:
+def _conversations(rows: Sequence[Row], times_s: Sequence[float]) -> list[str]:
     """Returns the `chat_id` that each request's conversation began with, if the trace has those."""
     chats = [str(row.cells.get("chatid", "")) if row.is_bailian else "" for row in rows]
     firsts: dict[str, str] = {}
@@ -239,13 +175,13 @@ def _conversations(rows: Sequence[_Row], times_s: Sequence[float]) -> list[str]:
     return [firsts.get(chat, "") for chat in chats]
 
 
-def _numeric_times_s(rows: Sequence[_Row], warnings: list[str]) -> list[float]:
+def _numeric_times_s(rows: Sequence[Row], warnings: list[str]) -> list[float]:
     counts_ms = rows[0].is_mooncake and not rows[0].is_bailian
     values = (
         _mostly_whole_times(rows) if counts_ms else [r.read("time", cells.number) for r in rows]
     )
     first, last = min(values), max(values)
-    if not rows[0].is_mooncake and first >= 36526 and last < 73051:
+    if not (rows[0].is_mooncake or rows[0].is_burstgpt) and first >= 36526 and last < 73051:
         return [value * _DAY_S for value in values]  # Spreadsheets count 2000 to 2099 in days.
     for bound, units_per_s in _UNIX_UNITS:
         if first > bound:
@@ -258,7 +194,7 @@ def _numeric_times_s(rows: Sequence[_Row], warnings: list[str]) -> list[float]:
     return [value / 1000 for value in values] if counts_ms else values
 
 
-def _mostly_whole_times(rows: Sequence[_Row]) -> list[float]:
+def _mostly_whole_times(rows: Sequence[Row]) -> list[float]:
     """In 2.125 the mark sets off thousands, unless a cell such as 4.5 uses it for decimals."""
     texts = [row.text("time") for row in rows]
     marks = {found[1] for text in texts if (found := re.search(r"([.,])[0-9]{1,2}$", text))}
@@ -269,7 +205,7 @@ def _mostly_whole_times(rows: Sequence[_Row]) -> list[float]:
 
 
 def _check_unit(
-    rows: Sequence[_Row], values: Sequence[float], counts_ms: bool, warnings: list[str]
+    rows: Sequence[Row], values: Sequence[float], counts_ms: bool, warnings: list[str]
 ) -> None:
     """Other tools write these fields in other units, which shows as a rate that few servers see."""
     unit, units_per_s = ("milliseconds", 1000) if counts_ms else ("seconds", 1)
@@ -287,7 +223,7 @@ def _check_unit(
         warnings.append(f"{reading}. If they are seconds, use --time-scale 1000")
 
 
-def _clock_times_s(rows: Sequence[_Row]) -> list[float]:
+def _clock_times_s(rows: Sequence[Row]) -> list[float]:
     # Excel saves a precise time as mm:ss.0. That is a count of seconds within the hour.
     within_hour = [_MINUTES_AND_SECONDS.fullmatch(row.text("time")) for row in rows]
     if all(within_hour):
@@ -305,7 +241,7 @@ def _clock_times_s(rows: Sequence[_Row]) -> list[float]:
     return times_s
 
 
-def _moment(row: _Row, day_first: bool) -> datetime.datetime:
+def _moment(row: Row, day_first: bool) -> datetime.datetime:
     text = row.text("time")
     if ":" not in text or _MINUTES_AND_SECONDS.search(text):
         raise row.refusal("time", "expected a date with its time, such as 2023-11-16 18:15:46.68")
@@ -314,9 +250,9 @@ def _moment(row: _Row, day_first: bool) -> datetime.datetime:
     return row.read("time", lambda _: cells.date_time(text, day_first))
 
 
-def _is_day_first(rows: Sequence[_Row]) -> bool:
+def _is_day_first(rows: Sequence[Row]) -> bool:
     """One order holds for the whole file. A file that leaves it open is refused, if it matters."""
-    dates: dict[tuple[int, int], _Row] = {}
+    dates: dict[tuple[int, int], Row] = {}
     for row in rows:
         if found := _DAY_AND_MONTH.match(row.text("time")):
             dates.setdefault((int(found[1]), int(found[2])), row)
@@ -329,7 +265,7 @@ def _is_day_first(rows: Sequence[_Row]) -> bool:
     return day_first
 
 
-def _check_seconds(rows: Sequence[_Row], moments: Sequence[datetime.datetime]) -> None:
+def _check_seconds(rows: Sequence[Row], moments: Sequence[datetime.datetime]) -> None:
     """Requests that share a minute have no known arrival, if the file gives no seconds."""
     if len(set(moments)) < len(moments) and not any(
         re.search(":[0-9]{2}:", row.text("time")) for row in rows

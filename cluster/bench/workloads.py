@@ -64,10 +64,16 @@ def _mixed(settings: Settings) -> list[Request]:
     ]
 
 
+def poisson_arrivals_s(count: int, seed: int) -> list[float]:
+    """They come at a mean rate of one a second."""
+    generator = random.Random(seed)
+    waits_s = (generator.expovariate(1) for _ in range(count - 1))
+    return list(itertools.accumulate(waits_s, initial=0.0))
+
+
 def _poisson(settings: Settings) -> list[Request]:
-    [request], generator = _single(settings), random.Random(settings.seed)
-    waits = [generator.expovariate(1) for _ in range((settings.requests or DEFAULT_REQUESTS) - 1)]
-    return [replace(request, arrival_s=at) for at in itertools.accumulate(waits, initial=0.0)]
+    [request], count = _single(settings), settings.requests or DEFAULT_REQUESTS
+    return [replace(request, arrival_s=at) for at in poisson_arrivals_s(count, settings.seed)]
 
 
 BUILT_IN = {"single": _single, "batch": _batch, "mixed": _mixed, "poisson": _poisson}

@@ -13,6 +13,7 @@ import typer
 from cluster.cli import bench, display
 from cluster.cli import plan as sizing_cli
 from cluster.cli.arguments import Commands, Name, Overrides, Target
+from cluster.cli.check import run_check
 from cluster.cli.doctor import run_doctor
 from cluster.cli.join import run_join
 from cluster.cli.logs import show_logs, show_request
@@ -24,17 +25,14 @@ from cluster.cli.lookup import (
     not_running,
     running_cluster,
 )
-from cluster.cli.plan_display import show_plan, show_resources
 from cluster.cli.up import run_up
-from cluster.config.loader import load_config
+from cluster.config.loader import load_config, read_config
 from cluster.config.schema import ClusterConfig
-from cluster.host.machine import Machine
+from cluster.config.vllm_import import import_cluster_file
 from cluster.host.process_setup import keep_torch_from_transformers
-from cluster.planning.deployment import plan_deployment, plan_resources
 from cluster.supervisor import control, launch
 from cluster.supervisor.state import ClusterError, StateFolder, state_root
-from engine.errors import ConfigError
-from engine.models.hub import fetch_weights, has_config_alone
+from engine.errors import ConfigError, ConfigErrors
 
 app = typer.Typer(
     help="Serve a language model from separate prefill and decode workers.",
@@ -70,35 +68,32 @@ def up(
     ] = False,
 ) -> None:
     """Start a cluster."""
-    run_up(load_config(target, overrides or ()), detach)
+    config, notes = read_config(target, overrides or (), errors := ConfigErrors())
+    errors.raise_any()
+    display.note(notes)
+    run_up(config, detach)
 
 
 @app.command()
 def check(target: Target, overrides: Overrides = None) -> None:
     """Validate a cluster file, and print its port and memory plan. Starts nothing."""
-    config = load_config(target, overrides or ())
-    resources = plan_resources(config, Machine.probe())
-    if StateFolder.named(config.name).running():
-        display.warn([f"{config.name} is running, so its ports were not tested"])
-    else:
-        resources.check_ports_free()
-    is_folder = Path(config.model).is_absolute()
-    # A config.json is enough to plan with, before hundreds of gigabytes are fetched.
-    is_bare = is_folder and not config.tokenizer and has_config_alone(Path(config.model))
-    plan = plan_deployment(resources, needs_tokenizer=not is_bare)
-    warnings = list(plan.warnings)
-    if is_bare:
-        warnings.append(f"model: {config.model} has no weights or tokenizer yet. `up` needs them")
-    else:
-        if is_folder and config.load_format != "dummy":
-            fetch_weights(config.model, Path(config.model))  # For a folder, this only looks.
-        from router.frontend.tokenizer import Tokenizer  # It takes seconds to import.
+    run_check(target, overrides or ())
 
-        Tokenizer(plan.checkpoint.tokenizer, config.chat_template)
-    show_resources(resources)
-    display.warn(warnings)
-    show_plan(plan)
-    display.say(f"{config.name} is valid.", "green")
+
+@app.command("import")
+def import_vllm(
+    file: Annotated[
+        Path,
+        typer.Argument(metavar="FILE", help="A `vllm serve` command line, or its --config file."),
+    ],
+    decode: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The decode server's, if FILE is prefill's.")
+    ] = None,
+) -> None:
+    """Print the cluster file for a vLLM server, or for a prefill and decode pair."""
+    text, left_out = import_cluster_file(file, decode)
+    sys.stdout.write(text)
+    display.warn(left_out)
 
 
 @app.command()
@@ -282,7 +277,8 @@ def main() -> None:
     try:
         app()
     except (ConfigError, ClusterError) as error:
-        display.error(str(error))
+        for message in error.args:
+            display.error(str(message))
         sys.exit(2 if isinstance(error, ConfigError) else 1)
     except OSError as error:
         if not error.filename and error.errno not in (errno.ENOSPC, errno.EDQUOT):

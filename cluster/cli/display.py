@@ -37,6 +37,11 @@ def warn(warnings: Iterable[str]) -> None:
         console(stderr=True).print(printable(f"warning: {warning}"), style="yellow")
 
 
+def note(notes: Iterable[str]) -> None:
+    for text in notes:
+        console(stderr=True).print(printable(f"note: {text}"))
+
+
 def error(text: str) -> None:
     console(stderr=True).print(printable(f"error: {text}"), style="red")
 

@@ -15,14 +15,18 @@ _SIZES_A_WORKER = re.compile(r"max_model_len|dtype|backend|(prefill|decode)\.(?!
 
 def plan(
     target: Target,
-    trace: Annotated[str, typer.Option(metavar="FILE", help="Mooncake JSONL or Azure CSV.")],
+    trace: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Without one, give --rate and the lengths.")
+    ] = None,
+    prompt_tokens: Annotated[int | None, typer.Option(min=1, max=1 << 24, metavar="N")] = None,
+    output_tokens: Annotated[int | None, typer.Option(min=1, max=1 << 24, metavar="N")] = None,
     ttft: Ttft = "2s",
     itl: Itl = "50ms",
     requests: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="The first N. The default is 2000.")
     ] = None,
     rate: Annotated[
-        float | None, typer.Option(metavar="R", help="Stretches the trace to R requests/s.")
+        float | None, typer.Option(metavar="R", help="Mean requests/s. It stretches a trace.")
     ] = None,
     length_scale: LengthScale = None,
     time_scale: TimeScale = None,
@@ -37,17 +41,21 @@ def plan(
     overrides: Overrides = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """Recommend the number of workers for a trace, by simulation."""
+    """Recommend the number of workers for a trace or a rate, by simulation."""
     # The simulator's imports would slow every other command's start.
     from cluster.bench.options import read_duration
     from cluster.bench.results import Settings
     from cluster.sizing.command import Question, run_plan
     from cluster.sizing.simulation import Layout
 
+    if not trace and None in (rate, prompt_tokens, output_tokens):
+        raise ConfigError("give --trace, or all of --rate, --prompt-tokens and --output-tokens")
     if rate is not None and time_scale is not None:
         raise ConfigError("--time-scale sets the rate, as --rate does. Keep one")
     settings = Settings(
         trace=trace,
+        prompt_tokens=prompt_tokens,
+        output_tokens=output_tokens,
         requests=requests,
         rates=() if rate is None else (rate,),
         length_scale=length_scale,

@@ -13,6 +13,8 @@ from cluster.planning.workers import WorkerPlan
 from engine.runner.kv_sizing import cache_bytes
 from kvtransfer.transports.registry import transport_info
 
+_LARGEST_GPU_BYTES = 288 << 30
+
 
 def show_resources(resources: ResourcePlan) -> None:
     backend_note = resources.layout.facts.backend.note if resources.layout else ""
@@ -102,8 +104,13 @@ def _role_row(plan: DeploymentPlan, ports: WorkerPorts) -> dict[str, object]:
         resources.replicas,
     )
     if resources.on_gpu:
-        size = format_bytes(GpuMemory(spec, section).least_gpu_bytes())
-        needs = f"{spec.ranks} GPU{'s' if spec.ranks > 1 else ''} of {size} or more"
+        size_bytes = GpuMemory(spec, section).least_gpu_bytes()
+        needs = (
+            f"{spec.ranks} GPU{'s' if spec.ranks > 1 else ''} of {format_bytes(size_bytes)} or more"
+        )
+        if size_bytes > _LARGEST_GPU_BYTES:
+            fix = f"Raise {spec.role}.tensor_parallel_size"
+            warn([f"{spec.role} needs {needs}, and no GPU that we know is that large. {fix}"])
     else:
         needs = f"{format_bytes(host_memory.worker_bytes(spec, on_gpu=False))} of memory"
     return {

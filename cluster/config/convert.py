@@ -16,36 +16,45 @@ from cluster.config.hints import explain_unknown
 from cluster.config.schema import FORMATS, ClusterConfig
 from cluster.config.values import BadValue
 from cluster.config.yaml_reader import MAX_VALUES, Text, duplicate_key, normal_key, parse
-from engine.errors import ConfigError
+from engine.errors import ConfigError, ConfigErrors
 
 
-def read_section(kind: type, section: dict[Text, Any], path: str = "") -> dict[str, Any]:
-    """Returns those fields of the struct `kind` to which the section gives a value."""
+def read_section(
+    kind: type, section: dict[Text, Any], errors: ConfigErrors, path: str = ""
+) -> dict[str, Any]:
+    """Returns those fields of the struct `kind` to which the section gives a value.
+
+    A key that is wrong adds to `errors`, and is taken out of the section.
+    """
     hints, prefix = get_type_hints(kind, include_extras=True), f"{path}." if path else ""
     seen: dict[str, Text] = {}
     fields = {}
-    for written, value in section.items():
+    for written, value in list(section.items()):
         key, where = normal_key(written), written.where
-        if key in seen:
-            raise duplicate_key(prefix + key, seen[key], written)
-        seen[key] = written
-        if key not in hints:
-            nested = re.findall(r"\w+", repr(value))
-            advice = explain_unknown(key, nested, path, list(_dotted_keys(ClusterConfig)))
-            raise ConfigError(f"{where}: {prefix}{key}: {advice}")
-        if value is not None:
-            fields[key] = _read(hints[key], value, prefix + key, where)
-        elif key == "api_key":  # The default would let everyone in.
-            raise _expected("a key, in quotes if it starts with # or &", value, prefix + key, where)
+        try:
+            if key in seen:
+                raise duplicate_key(prefix + key, seen[key], written)
+            seen[key] = written
+            if key not in hints:
+                advice = explain_unknown(key, path, list(_dotted_keys(ClusterConfig)))
+                raise ConfigError(f"{where}: {prefix}{key}: {advice}")
+            if value is not None:
+                fields[key] = _read(hints[key], value, prefix + key, where, errors)
+            elif key == "api_key":  # The default would let everyone in.
+                wanted = "a key, in quotes if it starts with # or &"
+                raise _expected(wanted, value, prefix + key, where)
+        except ConfigError as error:
+            errors.add(*error.args)
+            del section[written]
     return fields
 
 
-def _read(hint: Any, value: Any, path: str, where: str) -> Any:
+def _read(hint: Any, value: Any, path: str, where: str, errors: ConfigErrors) -> Any:
     if _is_section(hint):
         if not isinstance(value, dict):
             example = f"{path}: {{{hint.__struct_fields__[0]}: ...}}"
             raise _expected(f"keys below it, such as `{example}`", value, path, where)
-        return hint(**read_section(hint, value, path))
+        return hint(**read_section(hint, value, errors, path))
     kind, _ = _unwrapped(hint)
     if get_origin(kind) is dict:
         return _mapping(get_args(kind)[1], value, path, where)

@@ -13,10 +13,18 @@ _ENCODINGS = (
 
 def read_text(path: Path, max_mib: int = 1) -> str:
     """Returns the text of a file, whichever encoding and line ends its editor gave it."""
+    # DOS tools end a file with Ctrl-Z.
+    return _decoded(_read_bytes(path, max_mib).removesuffix(b"\x1a"), path)
+
+
+def read_text_start(path: Path, size_mib: int) -> str:
+    return _decoded(_read_start(path, size_mib << 20), path)
+
+
+def _decoded(data: bytes, path: Path) -> str:
     import chardet  # It is slow to import, and most commands read no file.
 
-    data = _read_bytes(path, max_mib).removesuffix(b"\x1a")  # DOS tools end a file with Ctrl-Z.
-    found = chardet.detect(data, include_encodings=_ENCODINGS, max_bytes=max_mib << 20)
+    found = chardet.detect(data, include_encodings=_ENCODINGS, max_bytes=len(data) + 1)
     if not found["encoding"]:
         raise ConfigError(f"{path} is not a text file. Save it as UTF-8")
     # A comment or a title may be in any code page, since nothing reads it.
@@ -33,13 +41,16 @@ def read_chat_template(path: Path) -> str:
         ) from None
 
 
-def _read_bytes(path: Path, max_mib: int) -> bytes:
+def _read_start(path: Path, size_bytes: int) -> bytes:
     try:
         with path.open("rb") as file:
-            data = file.read((max_mib << 20) + 1)
+            return file.read(size_bytes)
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}") from error
-    if len(data) > max_mib << 20:
+
+
+def _read_bytes(path: Path, max_mib: int) -> bytes:
+    if len(data := _read_start(path, (max_mib << 20) + 1)) > max_mib << 20:
         raise ConfigError(f"{path} is larger than {max_mib} MiB. Is it the right file?")
     return data
 

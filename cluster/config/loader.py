@@ -11,8 +11,9 @@ import msgspec
 from cluster.config.convert import read_section
 from cluster.config.files import read_chat_template
 from cluster.config.schema import FORMAT_VERSION, ClusterConfig
+from cluster.config.vllm_options import adopt_vllm_options
 from cluster.config.yaml_reader import Text, normal_key, parse, read_document
-from engine.errors import ConfigError
+from engine.errors import ConfigError, ConfigErrors
 
 API_KEY_VARIABLE = "KVBATON_API_KEY"
 # The keys below these are the user's own, so they keep their spelling.
@@ -22,7 +23,18 @@ _MAX_OVERRIDE_DEPTH = 16
 
 
 def load_config(target: str, overrides: Sequence[str] = ()) -> ClusterConfig:
-    """Paths in the result are absolute. A model that is not a path is a hub name."""
+    config, _ = read_config(target, overrides, errors := ConfigErrors())
+    errors.raise_any()
+    return config
+
+
+def read_config(
+    target: str, overrides: Sequence[str], errors: ConfigErrors
+) -> tuple[ClusterConfig, list[str]]:
+    """Returns the config, and notes on vLLM's options. A key that adds to `errors` has its default.
+
+    Paths in the result are absolute. A model that is not a path is a hub name.
+    """
     path = Path(os.path.expanduser(target))
     if path.suffix.lower() in (".yaml", ".yml") or (os.path.exists(path) and not path.is_dir()):
         root, name, folders = read_document(path), path.stem, [path.parent, Path()]
@@ -37,24 +49,32 @@ def load_config(target: str, overrides: Sequence[str] = ()) -> ClusterConfig:
         raise ConfigError(f"--set: the limit is {_MAX_OVERRIDES:,} overrides. Use a cluster file")
     overridden = {_override(root, override) for override in overrides}
     _check_version(root)
-    fields = read_section(ClusterConfig, root)
+    notes, has_model = adopt_vllm_options(root, errors), "model" in map(normal_key, root)
+    fields = read_section(ClusterConfig, root, errors)
     if "model" not in fields:
+        if has_model and errors.messages:
+            errors.raise_any()
         raise ConfigError(
+            *errors.messages,
             f"{target}: model: this key is required. Add a hub name or a folder, such as"
-            " `model: HuggingFaceTB/SmolLM2-135M-Instruct`"
+            " `model: HuggingFaceTB/SmolLM2-135M-Instruct`",
         )
     config = ClusterConfig(**fields)
 
     def locate(key: str) -> str | None:
         # A path in a file is relative to that file first; one on the command line never is.
-        return _locate(key, getattr(config, key), [Path()] if key in overridden else folders)
+        with errors.catching():
+            return _locate(key, getattr(config, key), [Path()] if key in overridden else folders)
+        return None
 
     default_name = re.sub(r"[^A-Za-z0-9._-]+", "-", name).strip("._-")[:64] or config.name
     api_key = config.router.api_key or os.environ.get(API_KEY_VARIABLE, "").strip() or None
     template = config.chat_template
     if template and "{" not in template:
-        template = read_chat_template(Path(locate("chat_template") or template))
-    return msgspec.structs.replace(
+        file, template = locate("chat_template"), None
+        with errors.catching():
+            template = file and read_chat_template(Path(file))
+    config = msgspec.structs.replace(
         config,
         name=config.name if "name" in map(normal_key, root) else default_name,
         model=locate("model") or config.model,
@@ -63,6 +83,7 @@ def load_config(target: str, overrides: Sequence[str] = ()) -> ClusterConfig:
         router=msgspec.structs.replace(config.router, api_key=api_key),
         served_model_name=config.served_model_name or (config.model,),
     )
+    return config, notes
 
 
 def _locate(key: str, name: str | None, folders: list[Path]) -> str | None:
@@ -115,7 +136,7 @@ def _override(root: dict[Text, Any], override: str) -> str:
 def _check_version(root: dict[Text, Any]) -> None:
     """The version is read first, since a newer file would otherwise be blamed for its new keys."""
     given = {key: value for key, value in root.items() if normal_key(key) == "version"}
-    version = read_section(ClusterConfig, given).get("version", FORMAT_VERSION)
+    version = read_section(ClusterConfig, given, ConfigErrors()).get("version", FORMAT_VERSION)
     if version > FORMAT_VERSION:
         raise ConfigError(
             f"{next(iter(given)).where}: version: this kvbaton reads version {FORMAT_VERSION}, not"

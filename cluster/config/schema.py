@@ -33,6 +33,7 @@ FORMATS: Mapping[str, Callable[[str], Any]] = MappingProxyType(
     {
         "address": values.address,
         "amount": values.amount,
+        "context_length": values.context_length,
         "dtype": _dtype,
         "host": values.host,
         "kv_port": values.kv_port,
@@ -47,7 +48,10 @@ FORMATS: Mapping[str, Callable[[str], Any]] = MappingProxyType(
         "size": values.size_bytes,
         "speculative_method": choice(*DRAFTERS),
         "text_or_empty": values.text_or_empty,
-        "tool_call_parser": choice(*TOOL_FORMATS),
+        "tokens": values.tokens,
+        "tool_call_parser": choice(
+            *TOOL_FORMATS, qwen3_xml="qwen3_coder", qwen3_json="hermes", llama4_json="llama3_json"
+        ),
         "transport": choice("auto", *TRANSPORTS),
         "url": values.url,
     }
@@ -111,7 +115,9 @@ class RoleConfig(msgspec.Struct, frozen=True):
     replicas: Annotated[int, Meta(ge=1, le=512)] = 1
     kv_port: _OrAuto[_Ports] = None
     max_num_seqs: _OrAuto[Annotated[int, Meta(ge=1, le=4096)]] = None
-    max_num_batched_tokens: _OrAuto[Annotated[int, Meta(ge=1, le=1 << 20)]] = None
+    max_num_batched_tokens: _OrAuto[Annotated[int, Meta(ge=1, le=1 << 20), _format("tokens")]] = (
+        None
+    )
     block_size: Annotated[int, Meta(ge=1, le=1024)] = 16
     kv_cache_memory_bytes: _OrAuto[_Size] = None
     tensor_parallel_size: Annotated[int, Meta(ge=1, le=64)] = 1
@@ -157,7 +163,7 @@ class ClusterConfig(msgspec.Struct, frozen=True):
     load_format: Literal["auto", "safetensors", "dummy"] = "auto"
     dtype: _OrAuto[Annotated[Dtype, _format("dtype")]] = None
     backend: _OrAuto[str] = None
-    max_model_len: _OrAuto[Annotated[int, Meta(ge=2, le=1 << 24)]] = None
+    max_model_len: _OrAuto[Annotated[int, _format("context_length")]] = None
     enable_prefix_caching: bool = True
     poison_free_blocks: bool = False
     failover: bool = True

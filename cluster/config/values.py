@@ -1,5 +1,6 @@
 """Reads the values that have a spelling of their own, such as sizes, ports and addresses."""
 
+import contextlib
 import ipaddress
 import re
 from collections.abc import Callable
@@ -10,6 +11,7 @@ import msgspec
 from engine.protocol.address import Address
 
 RAY_PORT = 6379
+WHOLE_CONTEXT = -1
 
 
 class BadValue(Exception):
@@ -55,6 +57,21 @@ def flag(value: str) -> bool:
 def whole_number(value: str) -> int:
     """`2.0` is 2. `8.000` is refused, since in many countries it means eight thousand."""
     return int(re.sub(r"\.00?$", "", value))
+
+
+def tokens(value: str) -> int:
+    """As in vLLM, 4k is 4,000 and 4K is 4,096."""
+    if found := re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]{1,9})?)([kKmM])", value):
+        unit = {"k": 10**3, "K": 1 << 10, "m": 10**6, "M": 1 << 20}[found[2]]
+        return int(Fraction(found[1]) * unit)
+    return whole_number(value)
+
+
+def context_length(value: str) -> int:
+    with contextlib.suppress(ValueError):
+        if (length := tokens(value)) == WHOLE_CONTEXT or 2 <= length <= 1 << 24:
+            return length
+    raise BadValue(f"a whole number from 2 to {1 << 24}, or -1 for the model's whole context")
 
 
 def seconds(value: str) -> float:

@@ -5,6 +5,7 @@ from pathlib import Path
 import msgspec
 
 from cluster.config.schema import ClusterConfig
+from cluster.config.values import WHOLE_CONTEXT
 from cluster.planning.slots import ROLES
 from engine.errors import ConfigError
 from engine.models.hf_config import GenerationDefaults, describe_model, generation_defaults
@@ -38,6 +39,8 @@ def find_checkpoint(config: ClusterConfig, needs_tokenizer: bool = True) -> Chec
     folder = find_model(config.model, config.revision)
     model = describe_model(folder, config.dtype, config.hf_overrides, config.load_format == "dummy")
     max_model_len = config.max_model_len or min(model.max_positions, _DEFAULT_MAX_MODEL_LEN)
+    if max_model_len == WHOLE_CONTEXT:
+        max_model_len = model.max_positions
     if max_model_len > model.max_positions:
         raise ConfigError(
             f"max_model_len: {max_model_len} is more than the model's {model.max_positions}"

@@ -31,8 +31,10 @@ from cluster.planning.transport import choose_transport
 from cluster.planning.validation import exposure_warnings, require_consistent
 from cluster.planning.workers import WorkerPlan, plan_workers
 from engine.backends.registry import backend_info
+from engine.errors import ConfigErrors
 from engine.protocol.address import Address
 from engine.protocol.messages import Role
+from kvtransfer.transports.registry import DEFAULT_TRANSPORT
 
 
 class ResourcePlan(msgspec.Struct, frozen=True):
@@ -92,17 +94,25 @@ class DeploymentPlan(msgspec.Struct, frozen=True):
 
 
 def plan_resources(config: ClusterConfig, machine: Machine) -> ResourcePlan:
-    kv_store.require_usable(config, machine.memory_bytes)
-    require_consistent(config)
-    warnings, store_ports = exposure_warnings(config), plan_store_ports(config)
-    transport, note = choose_transport(config)
-    if config.ray.spans_hosts:
-        layout = None
-        # Whatever the nodes turn out to be, they cannot mend a bad range or an unknown backend.
-        plan_ports(config, Slots.one_of_each(config), transport)
+    errors, transport = ConfigErrors(), DEFAULT_TRANSPORT
+    with errors.catching():
+        kv_store.require_usable(config, machine.memory_bytes)
+    with errors.catching():
+        require_consistent(config)
+    with errors.catching():
+        warnings, store_ports = exposure_warnings(config), plan_store_ports(config)
+    with errors.catching():
+        transport, note = choose_transport(config)
+    # Whatever the nodes turn out to be, they cannot mend a bad range or an unknown backend.
+    with errors.catching():
+        slots = Slots.one_of_each(config) if config.ray.spans_hosts else Slots.whole(config)
+        plan_ports(config, slots, transport)
+    with errors.catching():
         if config.backend:
             backend_info(config.backend)
-    else:
+    errors.raise_any()
+    layout = None
+    if not config.ray.spans_hosts:
         host, store_bytes = worker_host(config), kv_store.memory_bytes(config)
         facts = find_facts(config, config.backend, transport.name, machine, host, store_bytes)
         layout = lay_out(config, transport.name, facts, Slots.whole(config))
@@ -113,8 +123,11 @@ def plan_resources(config: ClusterConfig, machine: Machine) -> ResourcePlan:
 
 
 def plan_deployment(resources: ResourcePlan, needs_tokenizer: bool = True) -> DeploymentPlan:
+    return plan_for_checkpoint(resources, find_checkpoint(resources.config, needs_tokenizer))
+
+
+def plan_for_checkpoint(resources: ResourcePlan, checkpoint: Checkpoint) -> DeploymentPlan:
     config = resources.config
-    checkpoint = find_checkpoint(config, needs_tokenizer)
     warnings = list(checkpoint.warnings)
     warnings += kv_store.check_model(config, checkpoint.model, checkpoint.max_model_len)
     if resources.layout:

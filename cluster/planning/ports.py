@@ -1,6 +1,7 @@
 """The port plan: which ports each worker and the KV store own."""
 
 import ipaddress
+import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from types import MappingProxyType
 
@@ -9,11 +10,10 @@ import msgspec
 from cluster.config.schema import ClusterConfig
 from cluster.config.values import PortRange
 from cluster.planning.slots import ROLES, Slots
-from engine.errors import ConfigError
+from engine.errors import ConfigError, ConfigErrors
 from engine.models.spec import part_of
 from engine.protocol.messages import Role
 from kvtransfer.transports.registry import (
-    DEFAULT_TRANSPORT,
     TRANSPORTS,
     TransportInfo,
     transport_info,
@@ -31,12 +31,13 @@ _DEFAULT_RANGES = MappingProxyType(
 )
 _DEFAULT_STORE_RANGE = PortRange(28800, 28899)
 _FIRST_UNPRIVILEGED = 1024
+_FIRST_MOVED = 20_000  # Ray's workers take the ports below it.
 
 
 class WorkerPorts(msgspec.Struct, frozen=True):
     engine_id: str
     role: Role
-    share: PortRange  # The worker's part of its role's range. It holds all the other fields' ports.
+    share: PortRange  # The worker's part of its role's range. It holds the ranks' ports.
     ranks: tuple[int, ...]  # Each rank has one kv_port.
     transport: PortRange | None  # The ranks divide these among their transports.
     store: PortRange | None  # The ranks divide these among their clients of the KV store.
@@ -73,7 +74,7 @@ class _RolePorts:
         self.share_size = min(self.wanted_size, len(self.range.ports) // workers)
 
     def owner(self, port: int) -> str:
-        index = (port - self.range.first) // self.share_size
+        index = (port - self.range.first) // max(self.share_size, 1)
         name = f"{self.role}-{index}"
         return name if index < self.workers else f"{name}, if there were one"
 
@@ -103,11 +104,22 @@ def plan_ports(
 ) -> list[WorkerPorts]:
     """A role's entry in `share_sizes` fixes the number of ports that each of its workers has."""
     roles = _role_ports(config, slots, share_sizes)
+    errors = ConfigErrors()
     for ports in roles:
-        _check_size(ports, transport)
+        with errors.catching():
+            _check_size(ports, transport)
+            _check_conflicts(ports, config, roles[0])
+    errors.raise_any()
+    taken = [PortRange(port, port) for port in _single_ports(config).values()]
+    taken += [*config.kv_transfer.reserved_ports, *(ports.range for ports in roles)]
+    taken.append(_as_range(config.kv_pool.port or _DEFAULT_STORE_RANGE, PORTS_PER_WORKER))
+    workers: list[WorkerPorts] = []
     for ports in roles:
-        _check_conflicts(ports, config, roles[0])
-    return [worker for ports in roles for worker in _divide(ports, slots, transport)]
+        libraries = [transport, *([STORE_LIBRARY] if ports.store_ports else [])]
+        shift = _library_shift(ports, libraries, taken)
+        taken.append(_shifted(ports.range, shift))
+        workers += _divide(ports, slots, transport, shift)
+    return workers
 
 
 def plan_store_ports(config: ClusterConfig) -> StorePorts | None:
@@ -215,27 +227,45 @@ def _check_conflicts(ports: _RolePorts, config: ClusterConfig, other: _RolePorts
             raise ports.refuse(port, f"it is reserved (kv_transfer.reserved_ports has {reserved})")
 
 
-def _divide(ports: _RolePorts, slots: Slots, transport: TransportInfo) -> Iterator[WorkerPorts]:
+def _divide(
+    ports: _RolePorts, slots: Slots, transport: TransportInfo, shift: int
+) -> Iterator[WorkerPorts]:
     """Within a share, the ranks come first, then the transport, and then the KV store's clients."""
     for index, engine_id in enumerate(slots.of(ports.role)):
         share = _as_range(ports.range.first + index * ports.share_size, ports.share_size)
         ranks, last = tuple(share.ports[: ports.ranks]), share.last - ports.store_ports
         rest = PortRange(ranks[-1] + 1, last) if transport.ports.least else None
         store = PortRange(last + 1, share.last) if ports.store_ports else None
-        if rest:
-            _check_not_ignored(ports, rest, transport)
-        if store:
-            _check_not_ignored(ports, store, STORE_LIBRARY)
+        if rest and _is_ignored(rest, transport):
+            rest = _shifted(rest, shift)
+        if store and _is_ignored(store, STORE_LIBRARY):
+            store = _shifted(store, shift)
         if engine_id:
             yield WorkerPorts(engine_id, ports.role, share, ranks, rest, store)
 
 
-def _check_not_ignored(ports: _RolePorts, whole: PortRange, library: TransportInfo) -> None:
+def _library_shift(
+    ports: _RolePorts, libraries: list[TransportInfo], taken: list[PortRange]
+) -> int:
+    """Returns by how much to lower the ports that a library would ignore, to reach free ones."""
+    if not (ignoring := [each for each in libraries if _is_ignored(ports.range, each)]):
+        return 0
+    for shift in itertools.chain(range(10_000, 50_000, 10_000), range(1000, 50_000, 1000)):
+        moved = _shifted(ports.range, shift)
+        is_usable = moved.first >= _FIRST_MOVED and not any(
+            _is_ignored(moved, x) for x in libraries
+        )
+        if is_usable and not any(_first_shared(moved, other) for other in taken):
+            return shift
     fix = f"Write `kv_port: {_DEFAULT_RANGES[ports.role]}`"
-    if not ports.store_ports:
-        fix += f", or use `transport: {DEFAULT_TRANSPORT.name}`"
-    for rank in range(ports.ranks):
-        own = rank_ports(whole, rank, ports.ranks)
-        for port in (own.first, own.last):
-            if port in library.ports.ignored:
-                raise ports.refuse(port, _why_ignored(library), fix)
+    problem = f"{_why_ignored(ignoring[0])}, and no lower range is free for it"
+    raise ports.refuse(ports.range.first, problem, fix)
+
+
+def _is_ignored(ports: PortRange, library: TransportInfo) -> bool:
+    ignored = library.ports.ignored
+    return bool(ignored) and bool(_first_shared(ports, PortRange(ignored[0], ignored[-1])))
+
+
+def _shifted(ports: PortRange, shift: int) -> PortRange:
+    return PortRange(ports.first - shift, ports.last - shift)

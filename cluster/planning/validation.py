@@ -1,41 +1,44 @@
 """The checks of a cluster file that span several keys, and need no node and no model."""
 
+import importlib.util
 import ipaddress
 
 from cluster.config import values
 from cluster.config.schema import ClusterConfig
 from cluster.planning.ports import worker_host
 from cluster.planning.slots import ROLES
-from engine.errors import ConfigError
+from engine.errors import ConfigErrors
 
 
 def require_consistent(config: ClusterConfig) -> None:
+    errors = ConfigErrors()
     ray, transfer = config.ray, config.kv_transfer
     for role in ROLES:
         section = config.section(role)
         if section.tensor_parallel_size > 1 and section.gpus not in (None, 1):
-            raise ConfigError(
+            errors.add(
                 f"{role}.gpus: with tensor_parallel_size, each rank takes a whole GPU. Remove it"
             )
         if bad := [name for name in section.env if not name or "=" in name]:
-            raise ConfigError(f"{role}.env: {bad[0]!r} cannot name a variable. Write `NAME: value`")
+            errors.add(f"{role}.env: {bad[0]!r} cannot name a variable. Write `NAME: value`")
     for key in (*ROLES, "ray"):
         for name in getattr(config, key).resources:
             try:
                 values.resource_name(name)
             except values.BadValue as error:
-                raise ConfigError(f"{key}.resources: expected {error}, not {name!r}") from None
+                errors.add(f"{key}.resources: expected {error}, not {name!r}")
     if ray.address and (ray.host or ray.resources):
-        raise ConfigError(
-            "ray: `host` and `resources` start a Ray, and `address` uses one. Pick one"
-        )
+        errors.add("ray: `host` and `resources` start a Ray, and `address` uses one. Pick one")
     if ray.min_hosts > 1 and not ray.spans_hosts:
-        raise ConfigError("ray.min_hosts: for others to join, set `ray.host` to this one's address")
+        errors.add("ray.min_hosts: for others to join, set `ray.host` to this one's address")
     if ray.spans_hosts and (transfer.host or transfer.advertise_host):
-        raise ConfigError(
+        errors.add(
             "kv_transfer: on several hosts, each worker has its Ray node's address."
             " Remove `host` and `advertise_host`"
         )
+    if config.router.mcp_servers and not importlib.util.find_spec("mcp"):
+        errors.add("router.mcp_servers: the MCP SDK is missing. Run: pip install 'kvbaton[mcp]'")
+    errors.raise_any()
 
 
 def exposure_warnings(config: ClusterConfig) -> list[str]:

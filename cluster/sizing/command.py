@@ -14,7 +14,7 @@ from cluster.bench.suites.costs import Calibration
 from cluster.bench.sweep import TARGET_PERCENT, allowed_misses
 from cluster.bench.table import number, percent, print_table
 from cluster.bench.traces import MAX_FILE_MIB, read_trace
-from cluster.bench.workloads import Workload, cut_to_fit, replay
+from cluster.bench.workloads import Workload, built_in, cut_to_fit, replay
 from cluster.cli import display
 from cluster.config.files import read_text
 from cluster.config.schema import ClusterConfig
@@ -39,15 +39,7 @@ class Question:
 def run_plan(question: Question, as_json: bool) -> None:
     config, settings = question.config, question.settings
     check_numbers(settings)
-    rows, warnings = read_trace(Path(settings.trace or ""))
-    workload = replay(rows[: settings.requests or DEFAULT_REQUESTS], settings)
-    if settings.rates:
-        workload = workload.at_rate(settings.rates[0])
-    if not settings.requests and len(rows) > DEFAULT_REQUESTS:
-        warnings.append(
-            f"only the first {DEFAULT_REQUESTS} of the trace's {len(rows)} requests are replayed."
-            " For more, use --requests"
-        )
+    workload, warnings = _workload(settings)
     display.warn(warnings + _unmodelled(config))
     with Progress(1) as progress:
         costs = _find_costs(question, progress)
@@ -61,6 +53,20 @@ def run_plan(question: Question, as_json: bool) -> None:
         _show(costs, settings, workload, outcomes, best)
     if not best and not question.layout:
         raise ClusterError(_why_not(outcomes, settings))
+
+
+def _workload(settings: Settings) -> tuple[Workload, list[str]]:
+    wanted, warnings = settings.requests or DEFAULT_REQUESTS, list[str]()
+    if settings.trace:
+        rows, warnings = read_trace(Path(settings.trace), wanted)
+        workload = replay(rows[:wanted], settings)
+        if not settings.requests and len(rows) > wanted:
+            warnings.append(
+                f"only the trace's first {wanted} requests are replayed. For more, use --requests"
+            )
+    else:
+        workload = built_in("poisson", msgspec.structs.replace(settings, requests=wanted))
+    return workload.at_rate(settings.rates[0]) if settings.rates else workload, warnings
 
 
 def _unmodelled(config: ClusterConfig) -> list[str]:

@@ -109,6 +109,8 @@ def _load_config(
     if not (folder / "config.json").is_file():
         raise ConfigError(f"model: {folder} has no config.json. Give the checkpoint's own folder")
     stored = read_json(folder / "config.json")
+    if isinstance(text := overrides.get("text_config"), dict):  # Only the text model is loaded.
+        overrides = {key: overrides[key] for key in overrides if key != "text_config"} | text
     if named := stored.get("transformers_weights"):
         raise unsupported(f"a file of weights that config.json names ({named})")
     model_type = str(overrides.get("model_type", stored.get("model_type")))

@@ -110,6 +110,7 @@ class Token(msgspec.Struct, frozen=True, array_like=True):
     cached_tokens: int = 0  # Its worker did not have to compute so many of the prompt's tokens.
     logprob: Logprob | None = None
     prompt_logprobs: list[Logprob] | None = None  # The first prompt token has none.
+    waited_s: float = 0  # With an attempt's first token: its prompt waited so long on its worker.
 
 
 class Message(msgspec.Struct, frozen=True, tag=True):
@@ -223,6 +224,7 @@ class Report(Message, frozen=True):
     graphs: int = 0
     session: int = 0  # It rises whenever the worker drops all of its requests.
     chunk_tokens: int = 1 << 20
+    waiting: int = 0  # So many prompts wait for their first step here.
     # These tell what has happened since the last Poll. A step is its tokens or rows, and its time.
     cache: CacheChanges | None = None
     prefill_steps: list[tuple[int, float]] = []

@@ -95,10 +95,10 @@ class EngineCore:
 
         self.scheduler.admit()
         self._poll_connectors(now)
-        self._schedule()
+        self._schedule(now)
         # Scheduling can start a connector's load, and the end of one gives the scheduler work.
         while self._poll_connectors(now):
-            self._schedule()
+            self._schedule(now)
         self._send_outputs()
 
         actions = self.outbox.copy()
@@ -106,6 +106,7 @@ class EngineCore:
         return actions
 
     def report(self) -> Report:
+        sequences = (*self.scheduler.waiting.values(), *self.scheduler.running.values())
         return Report(
             epoch=self.epoch,
             capacity=self.scheduler.capacity,
@@ -115,6 +116,7 @@ class EngineCore:
             graphs=self._graphs,
             session=self._session,
             chunk_tokens=self.settings.engine.max_num_batched_tokens,
+            waiting=sum(sequence.waiting_since is not None for sequence in sequences),
         )
 
     def _take_message(self, received: Received, now: float) -> None:
@@ -137,6 +139,8 @@ class EngineCore:
     def _add_request(self, request: Request, now: float) -> None:
         key, record = request.key, request.record
         sequence = self.scheduler.add(key, record, request.remote_kv)
+        if not (request.remote_kv and self.scheduler.policy.decodes):
+            sequence.waiting_since = now
 
         def compiled(matcher: GrammarMatcher | str, now: float) -> None:
             if not isinstance(matcher, str):
@@ -150,10 +154,14 @@ class EngineCore:
         for connector in self.connectors:
             connector.on_request(request, sequence, now)
 
-    def _schedule(self) -> None:
+    def _schedule(self, now: float) -> None:
         depth = 2 if self.settings.engine.async_scheduling else 1
         while self.scheduler.steps_in_flight < depth and (output := self.scheduler.schedule()):
             self.outbox.append(RunStep(output, self._watched_layers))
+            for row in () if output.decode_only else output.rows:
+                sequence = self.scheduler.running[row.key]
+                if sequence.waiting_since is not None:
+                    sequence.waited_s, sequence.waiting_since = now - sequence.waiting_since, None
 
     def _poll_connectors(self, now: float) -> bool:
         gained_work = [connector.poll(now) for connector in self.connectors]

@@ -245,6 +245,7 @@ class Scheduler:
             self._token(sequence, result, sample),
             cached_tokens=sequence.cached_tokens,
             prompt_logprobs=sequence.prompt_logprobs,
+            waited_s=sequence.waited_s,
         )
         for connector in self.connectors:
             connector.on_first_token(token)

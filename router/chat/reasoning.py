@@ -17,7 +17,7 @@ class ReasoningFormat(msgspec.Struct, frozen=True):
 _THINK = ReasoningFormat("<think>", "</think>")
 # The keys are the values of `reasoning_parser`, which are vLLM's names.
 REASONING_FORMATS: Mapping[str, ReasoningFormat] = MappingProxyType(
-    dict.fromkeys(("qwen3", "deepseek_r1", "deepseek_v3", "glm45"), _THINK)
+    dict.fromkeys(("qwen3", "deepseek_r1", "deepseek_v3", "glm45", "glm47"), _THINK)
 )
 
 

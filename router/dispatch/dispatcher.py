@@ -80,12 +80,14 @@ class Dispatcher:
 
     @property
     def running(self) -> int:
-        return self._requests.placed
+        """The number of requests on a worker, without those that it has not begun."""
+        unbegun = sum(report.waiting for report in self.registry.alive.values())
+        return max(self._requests.placed - unbegun, 0)  # The reports may be a moment old.
 
     @property
     def queued(self) -> int:
-        """The number of live requests that are on no worker, whatever they wait for."""
-        return len(self._requests.by_id) - self._requests.placed
+        """The number of other live requests, wherever they wait and whatever for."""
+        return len(self._requests.by_id) - self.running
 
     @property
     def is_out_of_budget(self) -> bool:

@@ -90,7 +90,7 @@ class Generation:
                         if not (choice := running.get(event.key.request_id)):
                             continue  # The token came after a stop string.
                         delta = choice.add(event)
-                        timer.token(choice.index, is_shown)
+                        timer.token(choice.index, is_shown, event.waited_s)
                         if is_shown:
                             usage.completion_tokens += 1
                         if choice.splitter and choice.splitter.was_reasoning:

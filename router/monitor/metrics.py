@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import get_args
 
 from prometheus_client import CollectorRegistry, generate_latest
@@ -19,7 +19,18 @@ from router.monitor.workers import WorkerCollector
 from router.routing.registry import WorkerRegistry
 
 _SECONDS = tuple(round(m * 10.0**e, 4) for e in range(-3, 3) for m in (1, 1.5, 2.5, 4, 6))
-_TOKENS = tuple(m * 10**e for e in range(6) for m in (1, 2, 5))
+_TOKENS = tuple(m * 10**e for e in range(7) for m in (1, 2, 5))
+# Alerts that were written for vLLM name its bounds, so a histogram has those as well.
+_VLLM_FIRST_TOKEN = (
+    0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40,
+    80, 160, 640, 2560,
+)  # fmt: skip
+_VLLM_GAP = (
+    0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80,
+)  # fmt: skip
+_VLLM_REQUEST = (
+    0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960, 1920, 7680,
+)  # fmt: skip
 _RECENT_REQUESTS = 50
 # Prometheus sees no increase in a series that first appears with 1, so these statuses start at 0.
 _REFUSALS = (400, 429, 503)
@@ -47,22 +58,31 @@ class Metrics(Collector):
         workers = WorkerCollector(settings.transport, dispatcher.registry, dispatcher.link_health)
         self._registry.register(workers)
 
-        def histogram(name: str, text: str, prefix: str = "vllm:") -> Histogram:
-            bounds = _TOKENS if name.endswith("_tokens") else _SECONDS
+        def histogram(
+            name: str, text: str, vllm: Sequence[float] = _VLLM_REQUEST, prefix: str = "vllm:"
+        ) -> Histogram:
+            bounds = _TOKENS if name.endswith("_tokens") else sorted({*_SECONDS, *vllm})
             made = Histogram(prefix + name, text, settings.model_names[0], bounds)
             self._registry.register(made)
             return made
 
-        self.first_token = histogram("time_to_first_token_seconds", "From arrival to first token.")
-        self.gap = histogram("inter_token_latency_seconds", "Between two tokens of a choice.")
+        self.first_token = histogram(
+            "time_to_first_token_seconds", "From arrival to first token.", _VLLM_FIRST_TOKEN
+        )
+        self.gap = histogram(
+            "inter_token_latency_seconds", "Between two tokens of a choice.", _VLLM_GAP
+        )
         self.latency = histogram("e2e_request_latency_seconds", "From arrival to last token.")
-        self.mean_gap = histogram("request_time_per_output_token_seconds", "A request's mean gap.")
-        self.queue_time = histogram("request_queue_time_seconds", "From arrival to dispatch.")
+        self.mean_gap = histogram(
+            "request_time_per_output_token_seconds", "A request's mean gap.", _VLLM_GAP
+        )
+        self.queue_time = histogram("request_queue_time_seconds", "All waits for a worker.")
+        self.inference_time = histogram("request_inference_time_seconds", "All but those waits.")
         self.prefill_time = histogram(
-            "request_prefill_time_seconds", "From dispatch to first token."
+            "request_prefill_time_seconds", "From the first step to first token."
         )
         self.transfer_time = histogram(
-            "request_transfer_time_seconds", "From first token to the KV's landing.", "kvbaton_"
+            "request_transfer_time_seconds", "From first token to the KV's landing.", (), "kvbaton_"
         )
         self.decode_time = histogram("request_decode_time_seconds", "From first token to last.")
         self.prompt_size = histogram("request_prompt_tokens", "A request's prompt tokens.")
@@ -84,8 +104,8 @@ class Metrics(Collector):
         dispatcher, outcomes = self._dispatcher, self.outcomes
         cache_use = decode_cache_use(dispatcher.registry)
         for name, text, value in (
-            ("vllm:num_requests_running", "Choices on a worker.", dispatcher.running),
-            ("vllm:num_requests_waiting", "Choices in the queue.", dispatcher.queued),
+            ("vllm:num_requests_running", "Choices that a worker has begun.", dispatcher.running),
+            ("vllm:num_requests_waiting", "Choices that wait.", dispatcher.queued),
             ("vllm:kv_cache_usage_perc", "Decode's block use, from 0 to 1.", cache_use),
             ("vllm:prompt_tokens_total", "Prompt tokens, cached ones too.", self.prompt_tokens),
             ("vllm:generation_tokens_total", "Tokens generated.", self.generation_tokens),
@@ -107,6 +127,27 @@ class Metrics(Collector):
             ("kvbaton_requests_resumed_total", "Choices sent back to the queue.", "cause", resumed),
         ):
             yield self._metric(name, text, label, values)
+        yield self._cache_config()
+
+    def _cache_config(self) -> Metric:
+        """Gateways multiply two of its labels to learn the cache's size."""
+        capacities = [report.capacity for report in self._dispatcher.registry.reports("decode")]
+        metric = GaugeMetricFamily(
+            "vllm:cache_config_info", "The decode workers' caches, together."
+        )
+        if capacities:
+            labels = {
+                "model_name": self._settings.model_names[0],
+                "block_size": capacities[0].block_size,
+                "num_gpu_blocks": sum(capacity.blocks for capacity in capacities),
+                "cache_dtype": "auto",
+                "enable_prefix_caching": any(
+                    worker.cached is not None
+                    for worker in self._dispatcher.registry.workers.values()
+                ),
+            }
+            metric.add_sample(metric.name, {key: str(value) for key, value in labels.items()}, 1)
+        return metric
 
     def _metric(
         self, name: str, text: str, label: str | None, values: Mapping[str, float]

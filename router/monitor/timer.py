@@ -12,9 +12,12 @@ _MOST_STAGES = 64
 class RequestTimer:
     def __init__(self, metrics: Metrics, request_id: str) -> None:
         self._metrics = metrics
-        self._arrived_at, self._placed_at = time.monotonic(), 0.0
+        self._arrived_at = time.monotonic()
         self._timeline = RequestTimeline(request_id, [("queue", self._arrived_at)])
         self._is_prefilling = False
+        # These follow the first choice. It waits in the router, and then on its worker.
+        self._queued_since: float | None = self._arrived_at
+        self._queue_s = self._first_queue_s = 0.0
         self._last_token_at: list[float] = []  # Each choice has its own time.
 
     def admitted(self, prompt_tokens: int, choices: int) -> None:
@@ -28,10 +31,8 @@ class RequestTimer:
         stage: Stage = "queue"
         if isinstance(progress, Placed):
             stage = "prefill"
-            if not self._placed_at:
-                self._placed_at = now
-                metrics.queue_time.observe(now - self._arrived_at)
             if choice == 0:
+                self._leave_queue(now)
                 timeline.workers = progress.workers
         elif isinstance(progress, Landed):
             stage = "decode"
@@ -40,17 +41,22 @@ class RequestTimer:
         else:
             timeline.resumes += 1
             metrics.resumes[progress.cause] += 1
+            if choice == 0:
+                self._queued_since = now
         if choice == 0:
             self._enter(stage, now)
 
-    def token(self, choice: int, is_shown: bool = True) -> None:
+    def token(self, choice: int, is_shown: bool = True, waited_s: float = 0) -> None:
         metrics, timeline, now = self._metrics, self._timeline, time.monotonic()
+        if waited_s and choice == 0:
+            self._queue_s += waited_s
         if last_at := self._last_token_at[choice]:
             metrics.gap.observe(now - last_at)
         elif not timeline.first_token_at:
             timeline.first_token_at = now
             metrics.first_token.observe(now - self._arrived_at)
-            metrics.prefill_time.observe(now - self._placed_at)
+            self._first_queue_s = self._queue_s
+            metrics.prefill_time.observe(max(now - self._arrived_at - self._queue_s, 0))
             metrics.prompt_tokens += timeline.prompt_tokens
         if self._is_prefilling and choice == 0:
             self._enter("transfer" if len(timeline.workers) == 2 else "decode", now)
@@ -67,9 +73,12 @@ class RequestTimer:
         last_token_at = max(self._last_token_at)
         decode_s = last_token_at - timeline.first_token_at
         metrics.outcomes[outcome] += 1
+        self._leave_queue(timeline.ended_at)
+        metrics.queue_time.observe(self._queue_s)
         if outcome in ("stop", "length"):
             metrics.latency.observe(last_token_at - self._arrived_at)
             metrics.decode_time.observe(decode_s)
+            metrics.inference_time.observe(max(last_token_at - self._arrived_at - self._queue_s, 0))
             metrics.prompt_size.observe(timeline.prompt_tokens)
             metrics.output_size.observe(tokens)
             metrics.longest_choice.observe(longest)
@@ -78,10 +87,16 @@ class RequestTimer:
         summary = f"{outcome}, {tokens} tokens in {timeline.ended_at - self._arrived_at:.3f} s"
         if not timeline.first_token_at:
             return summary
+        prefill_s = max(timeline.first_token_at - self._arrived_at - self._first_queue_s, 0)
+        rest_s = max(decode_s - (self._queue_s - self._first_queue_s), 0)
         return (
-            f"{summary} (queue {self._placed_at - self._arrived_at:.3f} s, first token"
-            f" {timeline.first_token_at - self._placed_at:.3f} s, the rest {decode_s:.3f} s)"
+            f"{summary} (queue {self._queue_s:.3f} s, first token {prefill_s:.3f} s,"
+            f" the rest {rest_s:.3f} s)"
         )
+
+    def _leave_queue(self, now: float) -> None:
+        if self._queued_since is not None:
+            self._queue_s, self._queued_since = self._queue_s + now - self._queued_since, None
 
     def _enter(self, stage: Stage, now: float) -> None:
         self._is_prefilling = stage == "prefill"

@@ -211,3 +211,48 @@ def test_whole_minutes_are_read_as_written_with_a_warning(read):
 def test_a_broken_row_is_named(read, content, message):
     with pytest.raises(ConfigError, match=message):
         read(content)
+
+
+def test_burstgpt_counts_seconds_and_its_failed_requests_are_left_out(read):
+    header = "Timestamp,Model,Request tokens,Response tokens,Total tokens,Log Type"
+    requests, [warning] = read(f"{header}\n40000,A,80,6,86,a\n40001,B,40,0,40,b\n40002,A,30,5,35,b")
+    assert (shapes(requests), "1 of the" in warning) == ([(0, 80, 6), (2, 30, 5)], True)
+
+
+def test_each_sharegpt_conversation_gives_its_first_exchange(read):
+    def conversation(*turns):
+        return {"conversations": [{"from": who, "value": "a" * size} for who, size in turns]}
+
+    given = [
+        conversation(("system", 9), ("human", 40), ("gpt", 8), ("human", 99), ("gpt", 99)),
+        conversation(("human", 9)),
+        conversation(("gpt", 9), ("human", 1), ("gpt", 12)),
+    ]
+    requests, [warning] = read(json.dumps(given, indent=2))
+    assert [shape[1:] for shape in shapes(requests)] == [(10, 2), (1, 3)]
+    assert requests[1].arrival_s > 0 and "4 bytes" in warning
+
+
+ROWS = [{"timestamp": 100 * n, "input_length": n + 1, "output_length": 2} for n in range(30_000)]
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_trace_may_be_a_json_array(read, indent):
+    assert shapes(read(json.dumps(ROWS[:2], indent=indent))[0]) == [(0, 1, 2), (0.1, 2, 2)]
+
+
+@pytest.mark.parametrize("layout", ["lines", "array", "table"])
+def test_only_the_start_of_a_huge_trace_is_read(tmp_path, layout):
+    cells = (",".join(map(str, row.values())) + " " * 40 for row in ROWS)
+    texts = {
+        "lines": "\n".join(map(json.dumps, ROWS)),
+        "array": json.dumps(ROWS),
+        "table": "\n".join([",".join(ROWS[0]), *cells]),
+    }
+    with (path := tmp_path / "trace").open("w") as file:
+        file.write(texts[layout])
+        file.truncate(1 << 30)  # The rest is a hole, which would be refused as no text.
+    requests, warnings = read_trace(path, 10)
+    assert (shapes(requests[9:10]), warnings) == ([(0.9, 10, 2)], [])
+    with pytest.raises(ConfigError, match=r"larger than 256 MiB. Use --requests"):
+        read_trace(path)

@@ -70,7 +70,6 @@ def test_the_plan_shows_every_port_and_counts_the_memory(planned, capsys):
         ("router.port=28801", "kv_pool.port: .*overlaps router.port"),
         ("kv_transfer.reserved_ports=28899", "kv_pool.port: .*overlaps kv_transfer.reserved"),
         ("prefill.kv_port=28000-28007", "prefill.kv_port: .*too small.*4 for kv_pool"),
-        ("prefill.kv_port=36000", "prefill.kv_port: port 36096 .*Mooncake ignores"),
     ],
 )
 def test_what_cannot_work_is_refused_by_name(planned, overrides, message):

@@ -12,6 +12,7 @@ import pytest
 from cluster.config.loader import load_config
 from cluster.host.machine import Machine, cpu_limits, ephemeral_ports, memory_limits
 from cluster.planning import cpu_affinity, ports
+from cluster.planning.checkpoint import find_checkpoint
 from cluster.planning.deployment import DeploymentPlan, plan_deployment, plan_resources
 from cluster.planning.host_memory import token_counts_bytes
 from cluster.planning.settings import StartupInfo, rank_settings, router_settings
@@ -83,13 +84,39 @@ def test_ranks_come_first_in_a_share_and_mooncake_has_the_rest():
         ),
         ("kv_transfer.reserved_ports=28400", False, "port 28400 .* decode-0, .*reserved"),
         ("router.port=28450", False, "port 28450 .* decode-0, .*router.port"),
-        ("decode.kv_port=36000", True, "port 36001 .* decode-0, .*ignores.*`kv_port: 28400-28799`"),
-        ("prefill.kv_port=32600", True, "port 32799 .* prefill-1, .*Mooncake ignores"),
     ],
 )
 def test_a_bad_range_is_refused_with_the_worker_and_the_port(override, mooncake, message):
     with pytest.raises(ConfigError, match=message):
         plan_ports(config(override), mooncake)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "ranges"),
+    [
+        ("prefill.kv_port=36000 decode.kv_port=36200", "26001-26099 26101-26199 26201-26299"),
+        ("prefill.kv_port=32600", "32601-32699 22701-22799 28401-28499"),
+        ("prefill.kv_port=38400", "32401-32499 32501-32599 28401-28499"),
+        ("prefill.kv_port=36000 decode.kv_port=46000", "26001-26099 26101-26199 32001-32099"),
+    ],
+)
+def test_mooncake_gets_free_lower_ports_for_those_that_it_would_ignore(overrides, ranges):
+    workers = plan_ports(given := config(*overrides.split()), mooncake=True)
+    assert workers[0].ranks == (given.prefill.kv_port,)
+    assert [str(worker.transport) for worker in workers] == ranges.split()
+
+
+def test_ports_that_mooncake_ignores_are_refused_if_no_others_are_free():
+    given = config(
+        "decode.kv_port=36000", "prefill.replicas=0", "kv_transfer.reserved_ports=9000-33000"
+    )
+    with pytest.raises(ConfigError, match=r"ignores .* no lower range is free.*28400-28799"):
+        plan_ports(given, mooncake=True)
+
+
+def test_the_whole_context_and_a_text_config_can_be_asked_for_as_in_vllm(tiny):
+    overrides = ["max_model_len=-1", "hf_overrides.text_config.max_position_embeddings=9000"]
+    assert find_checkpoint(load_config(str(tiny), overrides)).max_model_len == 9000
 
 
 def test_the_ephemeral_range_gets_a_warning():
@@ -301,8 +328,7 @@ def test_a_transports_row_is_all_that_the_port_plan_needs():
     assert str(planned("28400-28403")[0].transport) == "28401-28403"
     with pytest.raises(ConfigError, match=r"needs 4 \(1 for its ranks, 3 for Other\)"):
         planned("28400-28402")
-    with pytest.raises(ConfigError, match="Other ignores a range with an end in 29000-29009"):
-        planned("29000")
+    assert str(planned("29000")[0].transport) == "28001-28099"
 
 
 def test_the_files_keys_reach_the_settings_of_every_process(tiny):

@@ -1,17 +1,22 @@
+from types import SimpleNamespace
+
 import pytest
 from prometheus_client import CollectorRegistry, Histogram, generate_latest
 
 from engine.models.hf_config import GenerationDefaults
-from router.config import RouterConfig, RouterSettings
+from engine.protocol.address import Address
+from engine.protocol.messages import Capacity, Counters, Report, ResumeRecord, SamplingParams
+from router.config import RouterConfig, RouterSettings, WorkerEntry
+from router.dispatch.actions import Interrupted, Placed
 from router.dispatch.dispatcher import Dispatcher
 from router.monitor.metrics import Metrics
 from router.monitor.timer import RequestTimer
 from router.routing.registry import WorkerRegistry
 
 
-def make():
+def make(workers=()):
     settings = RouterSettings(RouterConfig(), (), "zmq", ("m",), 300, 512, GenerationDefaults(), "")
-    return Metrics(settings, Dispatcher(WorkerRegistry(()), 1), lambda: True)
+    return Metrics(settings, Dispatcher(WorkerRegistry(workers), 9), lambda: True)
 
 
 def lines(exposition, name):
@@ -21,7 +26,7 @@ def lines(exposition, name):
 
 def test_a_histogram_reads_as_the_librarys_own():
     metrics, registry, name = make(), CollectorRegistry(), "vllm:request_prompt_tokens"
-    buckets = [m * 10**e for e in range(6) for m in (1, 2, 5)]
+    buckets = [m * 10**e for e in range(7) for m in (1, 2, 5)]
     text = "A request's prompt tokens."
     theirs = Histogram(name, text, ["model_name"], registry=registry, buckets=buckets).labels("m")
     for value in (0, 1, 2, 2, 3, 499, 500, 501, 500_000, 10**7):
@@ -47,3 +52,53 @@ def test_the_live_pages_quantiles_are_finer_than_the_buckets_and_forget_the_past
     for value in range(1, 101):
         gap.observe(value / 1000)
     assert [gap.quantile(q, before) for q in (0.5, 0.99)] == pytest.approx([0.05, 0.099], rel=0.03)
+
+
+def value(metrics, name):
+    [line] = (line for line in lines(metrics.render(), name) if line.startswith(name))
+    return float(line.split()[-1])
+
+
+@pytest.mark.parametrize(
+    ("name", "bounds"),
+    [
+        ("time_to_first_token", (0.005, 0.5, 0.75, 7.5, 2560.0)),
+        ("inter_token_latency", (0.05, 0.075, 80.0)),
+        ("request_time_per_output_token", (0.05, 0.075, 80.0)),
+        ("e2e_request_latency", (0.3, 0.8, 120.0, 7680.0)),
+        ("request_queue_time", (0.3, 0.8, 120.0, 7680.0)),
+    ],
+)
+def test_a_histogram_has_vllms_bounds_beside_those_of_the_first_release(name, bounds):
+    for bound in (*bounds, 0.0015, 600.0):
+        assert value(make(), f'vllm:{name}_seconds_bucket{{le="{bound}"') == 0
+
+
+def test_a_prompt_that_waits_on_its_worker_counts_as_waiting():
+    metrics = make([WorkerEntry("d", "decode", Address("d", 1))])
+    dispatcher, capacity = metrics._dispatcher, Capacity(100, 16, 3)
+    dispatcher.report("d", Report("epoch", capacity, Counters(), waiting=2))
+    for name in "abcd":
+        dispatcher.submit([name], ResumeRecord((1,), SamplingParams(9)))
+    dispatcher.poll()
+    assert [value(metrics, f"vllm:num_requests_{kind}") for kind in ("running", "waiting")] == [
+        1,
+        3,
+    ]
+    assert b'block_size="16"' in (info := metrics.render().partition(b"config_info{")[2])
+    assert b'num_gpu_blocks="100"' in info
+
+
+def test_the_queue_time_has_every_wait_in_the_router_and_on_a_worker(monkeypatch):
+    times_s = iter([0, 1, 4, 5, 43, 45, 46])
+    monkeypatch.setattr("router.monitor.timer.time", SimpleNamespace(monotonic=times_s.__next__))
+    timer = RequestTimer(metrics := make(), "id")
+    timer.admitted(5, choices=1)
+    timer.follow(0, Placed("id", ("d",)))
+    timer.token(0, waited_s=2)
+    timer.follow(0, Interrupted("id", "worker_lost"))
+    timer.follow(0, Placed("id", ("d",)))
+    timer.token(0, waited_s=0.5)
+    assert "queue 41.500 s, first token 1.000 s, the rest 2.500 s" in timer.end("stop")
+    sums = [f"vllm:request_{stage}_time_seconds_sum" for stage in ("queue", "prefill", "inference")]
+    assert [value(metrics, name) for name in sums] == [41.5, 1, 3.5]

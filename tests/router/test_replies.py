@@ -77,7 +77,8 @@ def test_a_response_that_fails_midway_closes_its_items_and_says_why():
 
 
 def test_the_manual_says_what_becomes_of_every_field():
-    manual = (Path(__file__).parents[2] / "docs/api.md").read_text()
+    docs = Path(__file__).parents[2] / "docs"
+    manual = (docs / "api.md").read_text() + (docs / "agents.md").read_text()
     fields = set(TokenizeBody.__struct_fields__)
     for dialect in DIALECTS.values():
         fields |= {*dialect.body_type.__struct_fields__, *dialect.refused}

@@ -60,6 +60,14 @@ def test_it_recommends_the_fewest_workers_that_meet_the_limits(run, limits, expe
             assert [layout["passes"] for layout in json.loads(out)["layouts"]] == [False]
 
 
+def test_a_rate_and_two_lengths_stand_in_for_a_trace(run):
+    words = "plan c.yaml --costs costs.json --requests 150 --prompt-tokens 250 --output-tokens 40"
+    plans = [json.loads(run(f"{words} --ttft 1s --rate {rate} --json")[1]) for rate in (10, 30)]
+    assert [plan["recommended"]["prefill"] for plan in plans] == [3, 7]
+    status, _, error = run(words)
+    assert (status, "give --trace, or all of --rate" in error) == (2, True)
+
+
 def test_a_burst_in_a_quiet_trace_gets_the_workers_that_it_needs(run, tmp_path):
     rows = ["TIMESTAMP,ContextTokens,GeneratedTokens", "0,250,4", *["600,250,4"] * 12]
     (tmp_path / "t.csv").write_text("\n".join(rows))

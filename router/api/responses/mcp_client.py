@@ -6,7 +6,7 @@ Each operation has a session of its own. The SDK follows no redirect to another 
 import asyncio
 import contextlib
 import functools
-import importlib.util
+import importlib
 import logging
 import re
 import ssl
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 
 TIMEOUT_S = 60
 MAX_RESULT_BYTES = 1 << 20
-MISSING_SDK = "the MCP SDK is not installed. Run: pip install 'kvbaton[mcp]'"
 _HEADER = re.compile(r"[\w-]+: [ -~]*", re.ASCII)
 # With one of these, a client could reach another site behind the listed address.
 _OWN_HEADERS = re.compile("(?i)host|connection|upgrade|content-length|transfer-encoding")
@@ -33,10 +32,6 @@ _OWN_HEADERS = re.compile("(?i)host|connection|upgrade|content-length|transfer-e
 
 class McpFailure(Exception):
     """The server could not be reached, or broke the protocol. It holds no header's value."""
-
-
-def has_sdk() -> bool:
-    return importlib.util.find_spec("mcp") is not None
 
 
 def load_sdk() -> None:

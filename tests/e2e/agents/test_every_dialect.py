@@ -6,6 +6,8 @@ import signal
 
 import pytest
 
+from tests.support.models import random_prompt
+
 SYSTEM = "You are an agent. " * 80
 FLAG = {"type": "object", "properties": {"on": {"type": "boolean"}}, "required": ["on"]}
 LETTERS = {"type": "string", "pattern": "^[a-z]{1500}$"}
@@ -64,6 +66,17 @@ def message_turns(cluster):
 def test_each_later_turn_of_twenty_is_nine_tenths_cached(cluster, turns):
     _, *later = (share for share, _ in zip(turns(cluster), range(20), strict=False))
     assert min(later) >= 0.9
+
+
+def test_a_prompts_wait_behind_another_on_its_worker_is_queue_time(cluster):
+    """The router's own queue is empty, since both prefill workers have rows to spare."""
+    names = [f"vllm:request_{stage}_time_seconds_sum" for stage in ("queue", "prefill")]
+    before = [*map(cluster.metric, names)]
+    cluster.tokens_at_once([(random_prompt(1000, index), 1) for index in range(16)])
+    queue_s, prefill_s = (
+        cluster.metric(name) - old for name, old in zip(names, before, strict=True)
+    )
+    assert queue_s > prefill_s  # Each waits for three or four others, on average.
 
 
 def test_a_stream_of_each_dialect_survives_its_decode_worker(cluster):

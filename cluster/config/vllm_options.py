@@ -1,0 +1,255 @@
+"""What becomes of vLLM's options in a cluster file, before the schema reads it.
+
+One that we have under another name or in another place is moved there. One that changes no answer
+is dropped with a note. Any other is an error that says what to write instead.
+"""
+
+import re
+from collections.abc import Iterable, Mapping
+from types import MappingProxyType
+from typing import Any
+
+from cluster.config.schema import ClusterConfig, RoleConfig
+from cluster.config.yaml_reader import Text, normal_key, parse
+from engine.errors import ConfigErrors
+
+Section = dict[Text, Any]
+
+_ROLES = ("prefill", "decode")
+_ROUTERS = ("host", "port", "api_key", "allowed_origins")
+# vLLM has no roles, so at the top level these apply to both.
+WORKER_OPTIONS = frozenset(RoleConfig.__struct_fields__) - {
+    "replicas",
+    "kv_port",
+    "env",
+    "resources",
+}
+DECODE_OPTIONS = (
+    "enforce_eager",
+    "compilation_config",
+    "cudagraph_capture_sizes",
+    "speculative_config",
+)
+_ON, _OFF = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
+
+
+def _each(reason: str, names: str) -> dict[str, str]:
+    return dict.fromkeys(names.split(), reason)
+
+
+_HARMLESS: Mapping[str, str] = MappingProxyType(
+    _each(
+        "no supported model needs its own code, which is never run",
+        "trust_remote_code code_revision",
+    )
+    | _each("a request's own `seed` makes its answer repeatable", "seed")
+    | _each(
+        "that is always on",
+        "enable_auto_tool_choice enable_prompt_tokens_details enable_request_id_headers"
+        " exclude_tools_when_tool_choice_none language_model_only sse_keep_alive_interval",
+    )
+    | _each(
+        "prefill is always chunked, by `max_num_batched_tokens`",
+        "enable_chunked_prefill long_prefill_token_threshold",
+    )
+    | _each(
+        "structured output is always on, with llguidance",
+        "structured_outputs_config guided_decoding_backend",
+    )
+    | _each("engine ids and ranks are assigned for you", "engine_id kv_rank")
+    | _each("the router speaks to all of them", "api_server_count")
+    | _each("set HF_HOME and HF_TOKEN in the environment instead", "download_dir hf_token")
+    | _each(
+        "only text is served",
+        "limit_mm_per_prompt mm_processor_cache_gb mm_encoder_tp_mode skip_mm_profiling",
+    )
+    | _each(
+        "see `cluster logs` and /metrics",
+        "uvicorn_log_level log_level disable_log_requests enable_log_requests disable_log_stats"
+        " disable_uvicorn_access_log max_log_len use_tqdm_on_load disable_fastapi_docs",
+    )
+    | _each(
+        "it only tunes vLLM's own engine",
+        "swap_space distributed_executor_backend disable_custom_all_reduce disable_cascade_attn"
+        " max_seq_len_to_capture max_cudagraph_capture_size optimization_level performance_mode"
+        " stream_interval prefix_caching_hash_algo disable_hybrid_kv_cache_manager"
+        " additional_config"
+        " safetensors_load_strategy max_parallel_loading_workers chat_template_content_format",
+    )
+)
+_ROLE_ADVICE = (
+    "A worker's role is the section that it is in: write `prefill: {replicas: 1}` for kv_producer"
+    " and `decode: {replicas: 1}` for kv_consumer, or `prefill: {replicas: 0}` for kv_both"
+)
+_WHOLE_MODEL = (
+    "Each of a role's `replicas` holds the whole model, on the GPUs of one host"
+    " (`tensor_parallel_size`). If the model fits there, use more replicas"
+)
+# Each has the values that ask for nothing, and the advice for any other.
+_UNSUPPORTED: Mapping[str, tuple[tuple[str, ...], str]] = MappingProxyType(
+    {
+        "data_parallel_size": (("1",), _WHOLE_MODEL),
+        "pipeline_parallel_size": (("1",), _WHOLE_MODEL),
+        "decode_context_parallel_size": (("1",), _WHOLE_MODEL),
+        "nnodes": (("1",), _WHOLE_MODEL),
+        "enable_expert_parallel": (_OFF, "`tensor_parallel_size` divides each expert. Remove it"),
+        "enable_eplb": (
+            _OFF,
+            "Every rank has a slice of every expert, so none is busier. Remove it",
+        ),
+        "kv_cache_dtype": (("auto",), "The KV cache has the model's `dtype`. Remove it"),
+        "quantization": (
+            ("auto", "none"),
+            "A checkpoint's own config says how it is quantised. Remove it",
+        ),
+        "cpu_offload_gb": (("0",), "The weights stay on their device. Remove it"),
+        "enable_lora": (_OFF, "Merge the adapter into the model"),
+        "lora_modules": ((), "Merge the adapter into the model"),
+        "tokenizer_mode": (("auto", "hf"), "The model's tokenizer.json is used. Remove it"),
+        "model_impl": (("auto", "vllm"), "Only our own models are served. Remove it"),
+        "runner": (("auto", "generate"), "Only text generation is served"),
+        "task": (("auto", "generate"), "Only text generation is served"),
+        "scheduling_policy": (("fcfs",), "A request's `priority` is ignored. Remove it"),
+        "generation_config": (
+            ("auto",),
+            "The model's own file gives the sampling defaults. Remove it",
+        ),
+        "override_generation_config": ((), "Edit the model's generation_config.json instead"),
+        "rope_scaling": ((), "Write it under `hf_overrides`"),
+        "ssl_certfile": ((), "There is no TLS, so put a proxy in front of the router"),
+        "ssl_keyfile": ((), "There is no TLS, so put a proxy in front of the router"),
+        "kv_role": ((), _ROLE_ADVICE),
+        "kv_transfer_config": ((), "`cluster import` turns vLLM's servers into a cluster file"),
+        "kv_connector": ((), "Write `kv_transfer: {transport: mooncake}` (or zmq)"),
+        "kv_ip": ((), "Write `kv_transfer: {host: ADDRESS}`"),
+        "kv_parallel_size": ((), "Write `replicas` under `prefill:` and `decode:`"),
+        "full_cuda_graph": (
+            (),
+            "Write `cudagraph_mode: FULL_DECODE_ONLY` (or NONE) under `decode:`",
+        ),
+    }
+)
+
+
+def adopt_vllm_options(root: Section, errors: ConfigErrors) -> list[str]:
+    """Rewrites a parsed file in place, and returns a note on each option that it has changed."""
+    adoption = _Adoption(root, errors)
+    # A role's own options come first, so that they win over those at the top level.
+    for role in _ROLES:
+        if isinstance(section := value_of(root, role), dict):
+            adoption.adopt(section, role)
+    adoption.adopt(root, "")
+    return adoption.notes
+
+
+def value_of(section: Section, name: str) -> Any:
+    return next((value for key, value in section.items() if normal_key(key) == name), None)
+
+
+def as_mapping(value: Any, where: str) -> Any:
+    """vLLM takes a mapping as JSON text too."""
+    return parse(str(value), where) if isinstance(value, str) and "{" in value else value
+
+
+class _Adoption:
+    def __init__(self, root: Section, errors: ConfigErrors) -> None:
+        self._root, self._errors = root, errors
+        self.notes: list[str] = []
+
+    def adopt(self, section: Section, role: str) -> None:
+        for key, value in list(section.items()):
+            name = normal_key(key)
+            subject = f"{key.where}: {role}{'.' if role else ''}{name}"
+            if name.startswith("no_") and isinstance(value, str) and value.lower() in _ON:
+                name, value = (
+                    name[3:],
+                    Text("false", key.where),
+                )  # As in --no-enable-prefix-caching.
+                if name in (
+                    *ClusterConfig.__struct_fields__,
+                    *WORKER_OPTIONS,
+                    *_HARMLESS,
+                    *_UNSUPPORTED,
+                    "enforce_eager",
+                ):
+                    del section[key]
+                    section.setdefault(key := Text(name, key.where), value)
+            note: str | None = ""
+            with self._errors.catching():
+                note = self._take(section, role, key, value, subject)
+            if note is not None:
+                section.pop(key, None)
+            if note:
+                self.notes.append(f"{subject}: {note}")
+
+    def _take(self, section: Section, role: str, key: Text, value: Any, subject: str) -> str | None:
+        """Returns None if the key stays. Otherwise it returns a note, which may be empty."""
+        name, word = normal_key(key), value.lower() if isinstance(value, str) else None
+        if reason := _HARMLESS.get(name):
+            return f"it is ignored: {reason}"
+        if name in _UNSUPPORTED:
+            idle, advice = _UNSUPPORTED[name]
+            if value is None or word in idle:
+                return "it is ignored, since that is what happens anyway"
+            self._errors.add(f"{subject}: this vLLM setting is not supported. {advice}")
+            return ""
+        if name in DECODE_OPTIONS and role == "prefill":
+            is_ours = name == "cudagraph_capture_sizes"  # Then the schema says where it belongs.
+            return None if is_ours else "it is ignored: prefill runs eagerly, and drafts no tokens"
+        if name == "enforce_eager" and word in _ON + _OFF:
+            mode = Text("NONE", key.where)
+            return self._move(["decode"], "cudagraph_mode", key, mode) if word in _ON else ""
+        if name == "compilation_config":
+            return self._take_graphs(key, as_mapping(value, key.where))
+        if name == "speculative_config":
+            value = section[key] = self._drafting(as_mapping(value, key.where), subject)
+            if value is None:
+                return ""
+        if role:
+            return None
+        if name in _ROUTERS:
+            return self._move(["router"], name, key, value)
+        if name in WORKER_OPTIONS or name in ("cudagraph_capture_sizes", "speculative_config"):
+            return self._move(_ROLES if name in WORKER_OPTIONS else ["decode"], name, key, value)
+        return None
+
+    def _take_graphs(self, key: Text, options: Any) -> str:
+        options, notes = options if isinstance(options, dict) else {}, []
+        if isinstance(mode := value_of(options, "cudagraph_mode"), str):
+            is_graphed = re.fullmatch("(?i)piecewise|full|full_and_piecewise", mode)
+            mode = Text("FULL_DECODE_ONLY", key.where) if is_graphed else mode
+            notes.append(self._move(["decode"], "cudagraph_mode", key, mode))
+        if sizes := value_of(options, "cudagraph_capture_sizes"):
+            notes.append(self._move(["decode"], "cudagraph_capture_sizes", key, sizes))
+        if len(options) > len(notes) or not notes:
+            notes.append("its other options are ignored, since nothing is compiled")
+        return "; ".join(notes)
+
+    def _drafting(self, options: Any, subject: str) -> Any:
+        if not isinstance(options, dict):
+            return options
+        method = str(value_of(options, "method") or "").lower()
+        if method not in ("", "suffix", "ngram", "ngram_gpu") or value_of(options, "model"):
+            drafter = f"`method: {method[:40]}`" if method else "a draft model"
+            fix = "Write `method: suffix`, which drafts from the prompt, or remove it"
+            self._errors.add(f"{subject}: {drafter} is not supported. {fix}. No answer changes")
+            return None
+        tunings = [key for key in options if re.match("prompt_lookup|suffix_dec", normal_key(key))]
+        if tunings or method.startswith("ngram"):
+            self.notes.append(f"{subject}: it is read as `method: suffix`, which needs no tuning")
+            kept = (key for key in options if key not in tunings and normal_key(key) != "method")
+            method_key = Text("method", subject)
+            return {method_key: Text("suffix", subject), **{key: options[key] for key in kept}}
+        return options
+
+    def _move(self, homes: Iterable[str], name: str, origin: Text, value: Any) -> str:
+        places = []
+        for home in homes:
+            written = next((key for key in self._root if normal_key(key) == home), None)
+            if self._root.get(written := written or Text(home, origin.where)) is None:
+                self._root[written] = {}
+            section = self._root[written]
+            if isinstance(section, dict) and name not in map(normal_key, section):
+                section[Text(name, origin.where)] = value
+                places.append(f"`{home}.{name}`")
+        return f"it is read as {' and '.join(places)}" if places else f"`{name}` is set already"

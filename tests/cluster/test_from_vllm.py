@@ -1,0 +1,156 @@
+"""vLLM's options in a cluster file, `cluster import`, and every error in one run."""
+
+import json
+import subprocess
+
+import pytest
+
+from cluster.config.loader import load_config, read_config
+from cluster.config.vllm_import import import_cluster_file
+from engine.errors import ConfigError, ConfigErrors
+from tests.support.clusters import COMMAND, free_ports
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(text, name="file.yaml"):
+        (tmp_path / name).write_text(text)
+        return tmp_path / name
+
+    return write
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        ("port: 81\napi-key: k", "router: {port: 81, api_key: k}"),
+        (
+            "max-num-seqs: 8\ndecode: {max_num_seqs: 9}",
+            "prefill: {max_num_seqs: 8}\ndecode: {max_num_seqs: 9}",
+        ),
+        ("enforce-eager: true", "decode: {cudagraph_mode: NONE}"),
+        ("prefill: {enforce_eager: true}", ""),
+        (
+            """compilation-config: '{"cudagraph_mode": "FULL", "cudagraph_capture_sizes": [2]}'""",
+            "decode: {cudagraph_capture_sizes: [2]}",
+        ),
+        (
+            "speculative_config: {method: ngram, prompt_lookup_max: 4, num_speculative_tokens: 2}",
+            "decode: {speculative_config: {method: suffix, num_speculative_tokens: 2}}",
+        ),
+        ("no-enable-prefix-caching: true\nseed: 1", "enable_prefix_caching: false"),
+        ("kv-cache-dtype: auto\ndecode: {data_parallel_size: 1}", ""),
+    ],
+)
+def test_vllms_spelling_means_the_same_as_ours_and_gets_a_note(write, written, meant):
+    config, notes = read_config(str(write(f"model: a/b\n{written}")), (), errors := ConfigErrors())
+    assert (errors.messages, config) == ([], load_config(str(write(f"model: a/b\n{meant}"))))
+    assert notes and all(", line " in note for note in notes)
+
+
+@pytest.mark.parametrize(
+    ("key", "written", "value"),
+    [
+        ("max_model_len", "4K", 4096),
+        ("max_model_len", "25.6k", 25_600),
+        ("tool_call_parser", "qwen3_xml", "qwen3_coder"),
+    ],
+)
+def test_vllms_values_are_read(key, written, value):
+    assert getattr(load_config("a/b", [f"{key}={written}"]), key) == value
+
+
+def test_check_reports_the_errors_of_keys_ports_and_the_model_in_one_run(write, tiny):
+    port = free_ports()
+    file = write(f"""
+        model: {tiny}
+        max_model_len: 5000
+        dtyp: auto
+        backend: none
+        router: {{port: {port}, policy: any}}
+        prefill: {{kv_port: {port}, data_parallel_size: 2}}
+        decode: {{block_size: 0, speculative_config: {{method: deepseek_mtp}}}}
+    """)
+    ran = subprocess.run([COMMAND, "check", file], capture_output=True, text=True)
+    keys = (
+        "data_parallel_size speculative_config dtyp policy block_size kv_port backend max_model_len"
+    )
+    lines = ran.stderr.splitlines()
+    assert (ran.returncode, len(lines), ran.stdout) == (2, 8, "")
+    assert all(
+        line.startswith("error: ") and f"{key}: " in line
+        for key, line in zip(keys.split(), lines, strict=True)
+    )
+
+
+def imported(write, *texts):
+    paths = [write(text, f"{index}.sh") for index, text in enumerate(texts)]
+    text, left_out = import_cluster_file(paths[0], paths[1] if paths[1:] else None)
+    return load_config(str(write(text))), left_out
+
+
+def test_a_command_line_becomes_a_colocated_cluster(write):
+    write("max-num-seqs: 4\ndtype: half\n", "base.yaml")
+    config, left_out = imported(
+        write,
+        """#!/bin/sh
+        # It's our server.
+        MODEL=Qwen/Qwen3-8B; export CUDA_VISIBLE_DEVICES=0,1
+        echo vllm serve
+        nohup /opt/bin/vllm serve "$MODEL" --config base.yaml -tp 2 --max-num-seqs=8 \\
+          --served-model-name "a: b" c --port ${PORT:-81} --api-key $KEY --max-model-len -1 \\
+          --hf-overrides '{"rope_theta": 1e6, "model_type": "1"}' --no-enable-prefix-caching \\
+          --chat-template '{{ messages }}' -cc.cudagraph_mode=NONE --trust-remote-code \\
+          --kv-cache-dtype fp8 --new-thing 3 >log 2>&1 &
+        """,
+    )
+    decode = config.decode
+    assert (config.model, config.served_model_name) == ("Qwen/Qwen3-8B", ("a: b", "c"))
+    assert (config.prefill.replicas, decode.tensor_parallel_size, decode.max_num_seqs) == (0, 2, 8)
+    assert (config.dtype, config.router.port, config.max_model_len) == ("float16", 81, -1)
+    assert config.hf_overrides == {"rope_theta": 1e6, "model_type": "1"}
+    assert (config.chat_template, config.enable_prefix_caching) == ("{{ messages }}", False)
+    assert decode.cudagraph_mode == "NONE"
+    assert [text.split()[2] for text in left_out] == [
+        "kv_cache_dtype:",
+        "router.api_key:",
+        "new_thing:",
+    ]
+
+
+def server(role, port, options=""):
+    transfer = {"kv_connector": "MooncakeConnector", "kv_role": f"kv_{role}", "kv_port": port}
+    config = f"--kv-transfer-config '{json.dumps(transfer, indent=1)}'"
+    return f"vllm serve a/b --port {port // 4} {options} {config} &\n"
+
+
+@pytest.mark.parametrize("is_one_script", [False, True])
+def test_prefill_and_decode_servers_become_the_two_roles(write, is_one_script):
+    prefill = "--enforce-eager --max-num-seqs 2 --max-model-len 4K"
+    texts = [
+        server("producer", 36000, prefill) + server("producer", 36100, prefill),
+        server("consumer", 36200, "--max-num-seqs 40 --max-model-len 8K"),
+    ]
+    config, left_out = imported(write, *["".join(texts)] if is_one_script else texts)
+    roles = [(r.replicas, r.max_num_seqs, r.kv_port) for r in (config.prefill, config.decode)]
+    assert roles == [(2, 2, 36000), (1, 40, 36200)]
+    assert (config.kv_transfer.transport, config.decode.cudagraph_mode) == (
+        "mooncake",
+        "FULL_DECODE_ONLY",
+    )
+    assert (config.router.port, config.max_model_len, len(left_out)) == (8000, 8192, 1)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("Hello", "neither a `vllm serve` command nor"),
+        ("vllm serve --port 1", "names no model"),
+        ("vllm serve 'a/b", "no closing quotation"),
+        (server("producer", 1), "only a prefill server"),
+        ("A=aaaaaaaa\n" + "A=$A$A\n" * 99 + "vllm serve $A", "more than 65,536 characters"),
+    ],
+)
+def test_what_cannot_be_imported_says_why(write, text, message):
+    with pytest.raises(ConfigError, match=message):
+        imported(write, text)
