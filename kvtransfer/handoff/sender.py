@@ -22,6 +22,8 @@ from kvtransfer.handoff.protocol import (
 # A decode worker that owes an answer for this long counts as stalled. A healthy one takes
 # milliseconds, because its loop does not wait for its steps.
 STALL_S = 1.0
+# Whoever raises the timeout has slower workers or links, so they get this share of it instead.
+_STALL_SHARE = 1 / 15
 
 
 class Pack(msgspec.Struct, frozen=True):
@@ -67,12 +69,13 @@ class Sender:
         self._fingerprint = fingerprint
         self._epoch = epoch
         self._timeout_s = timeout_s
+        self._stall_s = max(STALL_S, timeout_s * _STALL_SHARE)
         self._transfers: dict[AttemptId, _Transfer] = {}
         # The router's messages and the decode worker's race. Both tables hold expiry times.
         self._parked: dict[AttemptId, tuple[bytes, Ask, float]] = {}
         self._tombstones: dict[AttemptId, float] = {}
         self._leases: dict[int, _Lease] = {}  # The keys are frames' serials.
-        self._credited_at: dict[bytes | None, float] = {}  # It has only the last STALL_S.
+        self._credited_at: dict[bytes | None, float] = {}  # Old entries are dropped.
         self._serial = 0
         self._actions: list[Action] = []
 
@@ -123,7 +126,7 @@ class Sender:
 
         A worker that still returns credits is only slow, however old its frames are.
         """
-        since = now - STALL_S
+        since = now - self._stall_s
         late_peers = {lease.peer for lease in self._leases.values() if lease.sent_at <= since}
         for key, transfer in list(self._transfers.items()):
             is_late = transfer.peer in late_peers or transfer.has_waited_since(since)
@@ -195,7 +198,8 @@ class Sender:
                 awaited = "acknowledge" if transfer.committed else "ask for"
                 self._fail(key, f"the decode worker did not {awaited} the KV cache in time", now)
         self._parked = {key: parked for key, parked in self._parked.items() if parked[2] > now}
-        self._credited_at = {p: at for p, at in self._credited_at.items() if at > now - STALL_S}
+        since = now - self._stall_s
+        self._credited_at = {peer: at for peer, at in self._credited_at.items() if at > since}
         while self._tombstones and self._tombstones[oldest := next(iter(self._tombstones))] <= now:
             del self._tombstones[oldest]
 

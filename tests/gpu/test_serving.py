@@ -20,6 +20,7 @@ SMALL = {
     "decode.max_num_seqs": 4,
     "decode.block_size": 8,
     "kv_transfer.transport": "mooncake",
+    "kv_transfer.timeout_s": 300,  # An interpreted kernel takes seconds, which looks like a stall.
     "router.local_prefill_steps": 0,  # Or timing would decide whether a warm prompt is handed off.
 }
 

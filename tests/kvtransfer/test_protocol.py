@@ -182,6 +182,14 @@ def test_a_peer_is_stalled_if_it_owes_an_answer_and_not_if_it_is_slow_or_owes_no
     assert failed(sender.STALL_S) == {"takes no frame", "never asks", "never acknowledges"}
 
 
+def test_a_longer_timeout_gives_a_peer_longer_before_it_counts_as_stalled():
+    prefill = sender.Sender(FINGERPRINT, "epoch", timeout_s=150)
+    start_sending(prefill, b"takes no frame")
+    for now, failures in ((9.9, 0), (10.1, 1)):
+        prefill.fail_stalled(now)
+        assert sum(isinstance(action, Ended) for action in prefill.poll(now)) == failures
+
+
 def test_a_slow_prefill_outlasts_the_timeout():
     link = Link()
     link.open()

@@ -2,10 +2,12 @@
 
 import inspect
 import json
+import re
 from pathlib import Path
 
 RELEASE = Path(__file__).with_name("0.1.0")
 _LIMITS = ("minimum", "maximum", "exclusiveMinimum", "minItems", "maxItems", "maxLength")
+_RESTRICTION = re.compile(rf" (required|({'|'.join(_LIMITS)})=\S+)")
 
 
 def frozen(name):
@@ -13,8 +15,9 @@ def frozen(name):
 
 
 def broken(name, lines):
-    """Returns the lines of a frozen file that no longer hold."""
-    return sorted(set(frozen(name)) - set(lines))
+    """Returns the lines of a frozen file that no longer hold. Lifting limits breaks no caller."""
+    current = set(lines)
+    return [line for line in frozen(name) if not current & {line, _RESTRICTION.sub("", line)}]
 
 
 def leaves(value, path=""):
@@ -61,22 +64,23 @@ def command_lines(group):
 def route_lines(openapi):
     """Each line has a route and one type that a field may have. Schemas' names are internal."""
 
-    def fields(schema, path):
+    def fields(schema, path, enclosing=()):
         if "$ref" in schema:
             name = schema["$ref"].rpartition("/")[2]
-            yield from fields(openapi["components"]["schemas"][name], path)
+            if name not in enclosing:  # A namespace of tools holds tools.
+                yield from fields(openapi["components"]["schemas"][name], path, (*enclosing, name))
         elif "anyOf" in schema:
             for option in schema["anyOf"]:
-                yield from fields(option, path)
+                yield from fields(option, path, enclosing)
         elif "enum" in schema:
             yield from (f"{path} {json.dumps(value)}" for value in schema["enum"])
         else:
             limits = [f"{key}={schema[key]:g}" for key in _LIMITS if key in schema]
             yield " ".join([path, schema.get("type", "any"), *limits])
             for key, inner in schema.get("properties", {}).items():
-                yield from fields(inner, f"{path}.{key}")
+                yield from fields(inner, f"{path}.{key}", enclosing)
             if "items" in schema:
-                yield from fields(schema["items"], f"{path}[]")
+                yield from fields(schema["items"], f"{path}[]", enclosing)
 
     for path, operations in openapi["paths"].items():
         for method, operation in operations.items():

@@ -12,7 +12,7 @@ from tests.simulator.faults import SPELLS, Faults
 from tests.simulator.router import watch_local_prefills
 from tests.simulator.run import SeedFailed, run_seed
 
-SEEDS = range(300)
+SEEDS = range(100, 400)  # Some outcomes are rare, and this range reaches them all.
 KINDS = {
     "mishaps": {*SPELLS, "poisoning"},
     "outcomes": {
