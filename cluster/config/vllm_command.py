@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,11 @@ _SHORT_NAMES = {
     "sc": "speculative_config",
 }
 _VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?::?-([^}]*))?\})")
+# A comment begins with a word's first character, unless that is quoted or escaped.
+_QUOTE_OR_COMMENT = re.compile(r"""("(?:\\.|[^"\\])*"|'[^']*'|\\.)|(?<!\S)#[^\n]*""", re.S)
+# These options take no value, or several. Any other takes one.
+_SWITCH = re.compile(r"(enable|disable|no|enforce|trust|skip|async|exclude)_|.*_only$")
+_LISTS = ("served_model_name", "api_key", "cudagraph_capture_sizes", "lora_modules")
 _MAX_WORD_CHARS = 1 << 16
 _MAX_SERVERS = 512
 
@@ -40,9 +45,12 @@ def read_servers(path: Path) -> tuple[list[Section], list[str]]:
             if assigned := re.fullmatch(r"([A-Za-z_]\w*)=(.*)", word, re.S):
                 variables[assigned[1]] = _expanded(assigned[2], variables, path)
         if start is not None and words[0] != "echo" and len(servers) < _MAX_SERVERS:
-            servers.append(_options([_expanded(w, variables, path) for w in words[start:]], path))
+            servers.append(options := _options(_arguments(words[start:], variables, path), path))
+            if key := variables.get("VLLM_API_KEY"):
+                options.setdefault(Text("api_key", str(path)), Text(key, str(path)))
     if not servers:
         raise ConfigError(f"{path} has no `vllm serve` command")
+    variables.pop("VLLM_API_KEY", None)
     return servers, [name for name in variables if re.match("VLLM_|CUDA_|NCCL_|MC_|HCCL_", name)]
 
 
@@ -53,24 +61,34 @@ def _config_file(path: Path) -> Section:
 
 
 def _commands(text: str, path: Path) -> Iterator[list[str]]:
-    text = re.sub(r"(?m)^[ \t]*(#.*|```\w*)$", "", text).replace("\xa0", " ")
+    text = re.sub(r"(?m)^[ \t]*```\w*$", "", text).replace("\xa0", " ")
+    text = _QUOTE_OR_COMMENT.sub(r"\1", text)
     text = re.sub(r"\\[ \t]*\n| [12](?=>)", " ", text)  # The second is a redirection's number.
     lexer = shlex.shlex(text, posix=True, punctuation_chars=";&|<>\n")
     lexer.whitespace, lexer.whitespace_split, lexer.commenters = " \t", True, ""
     words: list[str] = []
-    is_over = False  # What follows a redirection or a comment's mark is no option.
+    is_over = False  # What follows a redirection is no option.
     try:
         for word in lexer:
             if word and set(word) <= set(";&|\n"):
                 yield words
                 words, is_over = [], False
-            elif word.startswith("#") or (word and set(word) <= set("<>&")):
+            elif word and set(word) <= set("<>&"):
                 is_over = True
             elif not is_over:
                 words.append(word)
     except ValueError as error:
         raise ConfigError(f"{path}: {str(error).lower()}. Check the quotes") from None
     yield words
+
+
+def _arguments(words: list[str], variables: dict[str, str], path: Path) -> Iterator[str]:
+    """A variable may hold several options."""
+    for word in words:
+        text = _expanded(word, variables, path)
+        yield from (
+            text.split() if _VARIABLE.fullmatch(word) and re.match(r"\s*-|$", text) else [text]
+        )
 
 
 def _expanded(word: str, variables: dict[str, str], path: Path) -> str:
@@ -87,23 +105,28 @@ def _expanded(word: str, variables: dict[str, str], path: Path) -> str:
     return _VARIABLE.sub(value, word)
 
 
-def _options(words: list[str], path: Path) -> Section:
-    where, given = str(path), dict[str, list[str]]()
-    values = given["model"] = []
+def _values_by_name(words: Iterable[str]) -> dict[str, list[str]]:
+    given: dict[str, list[str]] = {}
+    name = ""
     for word in words:
         if flag := re.fullmatch(r"--?([A-Za-z][\w.-]*)(?:=(.*))?", word, re.S):
             name, dot, inner = flag[1].partition(".")
             name = _SHORT_NAMES.get(name, normal_key(name)) + dot + inner
-            values = given[name] = [] if flag[2] is None else [flag[2]]
+            given[name] = [] if flag[2] is None else [flag[2]]
+        elif name in _LISTS or (name and not (given[name] or _SWITCH.match(name))):
+            given[name].append(word)
         else:
-            values.append(word)
+            given.setdefault("other_arguments" if "model" in given else "model", []).append(word)
+    return given
+
+
+def _options(words: Iterable[str], path: Path) -> Section:
+    where, given = str(path), _values_by_name(words)
     options: Section = {}
     if config := given.pop("config", None):
         beside = path.parent / config[0]
         options = _config_file(beside if beside.exists() else Path(config[0]))
     for dotted, values in given.items():
-        if dotted == "model" and not values:
-            continue
         *outer, last = (Text(name, where) for name in dotted.split(".", 8))
         section: Any = options
         for name in outer:

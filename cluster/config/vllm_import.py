@@ -20,6 +20,7 @@ from cluster.config.yaml_reader import Text
 from engine.errors import ConfigError, ConfigErrors
 
 _ROLE_OPTIONS = {*WORKER_OPTIONS, *DECODE_OPTIONS, "data_parallel_size", "enable_expert_parallel"}
+_OWN_OPTIONS = {"host", "port", "kv_transfer_config"}  # These differ among a role's servers.
 
 
 def import_cluster_file(path: Path, decode_path: Path | None) -> tuple[str, list[str]]:
@@ -38,15 +39,19 @@ def import_cluster_file(path: Path, decode_path: Path | None) -> tuple[str, list
         _add_role(root, role, by_role, errors)
     notes = [_without_place(note) for note in adopt_vllm_options(root, errors)]
     notes = [note for note in notes if "it is read as" not in note or "suffix" in note]
+    router = value_of(root, "router") or {}
+    had_key = "api_key" in router
     _drop_variables(root, "", errors)
     if "model" not in read_section(ClusterConfig, root, errors):
         raise ConfigError(*errors.messages, f"{path} names no model")
+    if had_key and "api_key" not in router and router.pop("host", None):
+        errors.add("router.host: without the key, everyone could use the server")
     notes += [f"{name}: set it for `cluster up`, if it still applies" for name in set(variables)]
     if not by_role["prefill"]:
         notes.append(
             "Like the vLLM server, this is colocated. To disaggregate, raise prefill.replicas"
         )
-    if "host" not in root.get(Text("router", ""), {}):
+    if "host" not in router:
         notes.append("The router listens on loopback. For other machines, set router.host")
     left_out = [f"left out {_without_place(message)}" for message in errors.messages]
     comments = (f"# {' '.join(line.split())}" for line in (*left_out, *notes))
@@ -63,9 +68,12 @@ def _add_role(
     if not servers:
         return
     first = servers[0]
-    for key, value in first.items():
-        if any(other.get(key) != value for other in servers) and key in _ROLE_OPTIONS:
+    for key in sorted({key for server in servers for key in server} - _OWN_OPTIONS):
+        if any(other.get(key) != first.get(key) for other in servers):
+            if key == "model":
+                raise ConfigError("the servers have different models. Import each one on its own")
             errors.add(f"{role}.{key} of the later servers: a role's workers are all alike")
+    for key, value in first.items():
         if key in _ROLE_OPTIONS:
             section[key] = value
         elif key == "kv_transfer_config" or (key in ("host", "port") and is_split):
@@ -99,7 +107,7 @@ def _drop_variables(section: Section, prefix: str, errors: ConfigErrors) -> None
     for key, value in list(section.items()):
         if isinstance(value, dict):
             _drop_variables(value, f"{prefix}{key}.", errors)
-        elif key != "chat_template" and (found := re.search(r"\$[({]?\w+", str(value))):
+        elif key != "chat_template" and (found := re.search(r"\$[({]?[\w@*]+", str(value))):
             errors.add(f"{prefix}{key}: the file does not say what {found[0]} is")
             del section[key]
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from cluster.config.schema import ClusterConfig, RoleConfig
 from cluster.config.yaml_reader import Text, normal_key, parse
+from decode.speculation.drafter import DRAFTERS
 from engine.errors import ConfigErrors
 
 Section = dict[Text, Any]
@@ -229,13 +230,14 @@ class _Adoption:
         if not isinstance(options, dict):
             return options
         method = str(value_of(options, "method") or "").lower()
-        if method not in ("", "suffix", "ngram", "ngram_gpu") or value_of(options, "model"):
+        is_read_as_suffix = method in ("ngram", "ngram_gpu") and method not in DRAFTERS
+        if not (method in ("", *DRAFTERS) or is_read_as_suffix) or value_of(options, "model"):
             drafter = f"`method: {method[:40]}`" if method else "a draft model"
             fix = "Write `method: suffix`, which drafts from the prompt, or remove it"
             self._errors.add(f"{subject}: {drafter} is not supported. {fix}. No answer changes")
             return None
         tunings = [key for key in options if re.match("prompt_lookup|suffix_dec", normal_key(key))]
-        if tunings or method.startswith("ngram"):
+        if is_read_as_suffix or (tunings and method in ("", "suffix")):
             self.notes.append(f"{subject}: it is read as `method: suffix`, which needs no tuning")
             kept = (key for key in options if key not in tunings and normal_key(key) != "method")
             method_key = Text("method", subject)

@@ -154,3 +154,33 @@ def test_prefill_and_decode_servers_become_the_two_roles(write, is_one_script):
 def test_what_cannot_be_imported_says_why(write, text, message):
     with pytest.raises(ConfigError, match=message):
         imported(write, text)
+
+
+def test_a_key_is_imported_or_the_router_stays_on_loopback(write):
+    command = "vllm serve org/m --host 0.0.0.0"
+    router = imported(write, f"export VLLM_API_KEY=s3cret\n{command}")[0].router
+    assert (router.host, router.api_key) == ("0.0.0.0", "s3cret")
+    for script in (f"VLLM_API_KEY=$SECRET {command}", f"{command} --api-key k1 k2"):
+        config, left_out = imported(write, script)
+        assert (config.router.host, len(left_out)) == ("127.0.0.1", 2)
+
+
+def test_what_only_a_later_server_has_is_reported(write):
+    first = "vllm serve org/a --port 8000 & # It's the first.\n"
+    config, left_out = imported(write, f"{first}vllm serve org/a --dtype half -tp 2 # It's not.")
+    assert config.decode.replicas == 2
+    assert [text.split()[2] for text in left_out] == ["decode.dtype", "decode.tensor_parallel_size"]
+    with pytest.raises(ConfigError, match="different models"):
+        imported(write, f"{first}vllm serve org/b")
+
+
+@pytest.mark.parametrize("unknown", ["$EXTRA", '"$@"'])
+def test_a_variable_may_hold_options(write, unknown):
+    config, [left_out] = imported(
+        write,
+        f"""ARGS="--max-model-len 4096 --served-model-name a#b"
+        vllm serve --trust-remote-code org/m $ARGS --port 8001 {unknown}""",
+    )
+    assert (config.model, config.max_model_len, config.router.port) == ("org/m", 4096, 8001)
+    assert config.served_model_name == ("a#b",)
+    assert unknown.strip('"') in left_out
