@@ -55,7 +55,11 @@ _DATE_WORDS = _DateWords()
 def date_time(text: str, day_first: bool) -> datetime.datetime:
     """A time that names no zone is taken as UTC, so that the reader's own zone never matters."""
     try:
-        return dateutil.parser.parse(text.lower(), _DATE_WORDS, default=NO_DATE, dayfirst=day_first)
+        moment = dateutil.parser.parse(
+            text.lower(), _DATE_WORDS, default=NO_DATE, dayfirst=day_first
+        )
+        moment.utcoffset()  # It raises for an offset of a day or more.
+        return moment
     except (ValueError, ArithmeticError):
         raise BadValue(
             "a date that exists, with its time, such as 2023-11-16 18:15:46.68"

@@ -64,7 +64,7 @@ def _requests(rows: list[Row], path: Path) -> tuple[list[Request], list[str]]:
             warnings.append(f"{failed} of the trace's requests had no answer, and are left out")
         if not (rows := answered):
             return [], warnings
-    prompts, outputs = _counts(rows, "prompt"), _counts(rows, "output")
+    prompts, outputs = _counts(rows, "prompt", warnings), _counts(rows, "output", warnings)
     has_clock = ":" in rows[0].text("time")
     times_s = _clock_times_s(rows) if has_clock else _numeric_times_s(rows, warnings)
     if has_clock and len(rows) > 1 and not any(at_s % 60 for at_s in times_s):
@@ -104,9 +104,15 @@ def _first_exchanges(rows: Sequence[Row]) -> tuple[list[Request], list[str]]:
     return requests, [warning]
 
 
-def _counts(rows: Sequence[Row], field: str) -> list[int]:
+def _counts(rows: Sequence[Row], field: str, warnings: list[str]) -> list[int]:
     # If every cell ends in .000, those are three decimals and not a thousands separator.
     if len(rows) > 1 and all(row.text(field).endswith((".000", ",000")) for row in rows):
+        if all(re.fullmatch("[0-9]{1,3},000", row.text(field)) for row in rows):
+            text = rows[0].text(field)
+            warnings.append(
+                f"{rows[0].where}: {text} is read as {text[:-4]} tokens, with three decimals."
+                " If those are thousands, save the file without separators"
+            )
         return [row.read(field, lambda text: cells.count(text[:-4])) for row in rows]
     return [row.read(field, cells.count) for row in rows]
 
@@ -195,9 +201,10 @@ def _numeric_times_s(rows: Sequence[Row], warnings: list[str]) -> list[float]:
 
 
 def _mostly_whole_times(rows: Sequence[Row]) -> list[float]:
-    """In 2.125 the mark sets off thousands, unless a cell such as 4.5 uses it for decimals."""
+    """In 2.125 the mark is for thousands, unless a cell like 4.5 or 1000.125 says otherwise."""
     texts = [row.text("time") for row in rows]
-    marks = {found[1] for text in texts if (found := re.search(r"([.,])[0-9]{1,2}$", text))}
+    decimal = re.compile(r"[.,](?=[0-9]{1,2}$)|(?<=[0-9]{4})[.,]|(?<=^0)[.,](?!0+$)")
+    marks = {found[0] for text in texts if (found := decimal.search(text))}
     return [
         row.read("time", partial(cells.number, is_whole=marks.isdisjoint(text)))
         for row, text in zip(rows, texts, strict=True)

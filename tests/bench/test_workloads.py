@@ -256,3 +256,18 @@ def test_only_the_start_of_a_huge_trace_is_read(tmp_path, layout):
     assert (shapes(requests[9:10]), warnings) == ([(0.9, 10, 2)], [])
     with pytest.raises(ConfigError, match=r"larger than 256 MiB. Use --requests"):
         read_trace(path)
+
+
+def test_one_cell_with_decimals_settles_its_whole_column(read):
+    requests, _ = read("timestamp,input_length,output_length\n999.125,7,1\n3000.125,8,1\n")
+    assert shapes(requests) == [(0, 7, 1), (2, 8, 1)]
+
+
+def test_counts_that_may_be_thousands_get_a_warning(read):
+    _, [warning] = read(AZURE.replace("1200", '"1,000"').replace(",70,", ',"8,000",'))
+    assert "1,000 is read as 1 tokens" in warning
+
+
+def test_an_impossible_time_zone_is_refused(read):
+    with pytest.raises(ConfigError, match="a date that exists"):
+        read(at("2024-05-10 00:00:00+25:00", "2024-05-10 00:00:01+25:00"))
