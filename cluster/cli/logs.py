@@ -19,7 +19,7 @@ _REQUEST_LINE = re.compile(
     rb"(\d{4}-\d\d-\d\d \d\d:\d\d:\d\d,\d{3}) \w+ \S+: request ([0-9a-f]{32}) (.*)"
 )
 # The dashboard shows the first eight digits. A reply's body has a prefix, such as `cmpl-`.
-_OWN_ID = re.compile(r"(?:[a-z]+[-_](?=[0-9a-f]{32}))?([0-9a-f]{8,32})")
+_OWN_ID = re.compile(r"(?:[a-z]+[-_](?=[0-9a-f]{32}))?([0-9a-f]{8,32})[0-9a-f]*")
 _CLOSING_STAGE = re.compile(r'ended|\S+ "')  # The second is the access line.
 
 

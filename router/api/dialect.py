@@ -24,6 +24,7 @@ class ReplyEncoder(ABC):
 
     held_bytes = 0  # It keeps about this much of the body.
     token_bytes = 8  # A token adds about this much to a whole reply.
+    keeps_streamed_reply = False  # Then a stream takes as much memory as a whole reply.
 
     def add_prompt(self, first: OutputDelta) -> Iterator[int]:
         """Sees each choice's first delta, and encodes what the reply repeats of its prompt.

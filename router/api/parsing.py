@@ -22,9 +22,9 @@ def convert(fields: Json, body_type: type[BodyT], refused: Refused) -> BodyT:
     """A null counts as absent. A body that has a refused name as its own field honours it."""
     fields = {name: value for name, value in fields.items() if value is not None}
     for name in sorted(fields.keys() & refused.keys() - set(body_type.__struct_fields__)):
-        # The type counts too: `logprobs: 0` asks for something, and `logprobs: false` does not.
-        value = fields[name]
-        if not any(type(value) is type(idle) and value == idle for idle in refused[name]):
+        # `logprobs: 0` asks for something, and `logprobs: false` does not.
+        given = (value := fields[name], isinstance(value, bool))
+        if given not in [(idle, isinstance(idle, bool)) for idle in refused[name]]:
             raise unsupported(f"`{name}`", name)
     try:
         # As in vLLM, `40.0` and `"40"` are also the number 40.

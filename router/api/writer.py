@@ -73,6 +73,8 @@ class ReplyWriter:
             while True:
                 if is_first := delta.token.position == 0:
                     await self._add_prompt(delta)
+                if encoder.keeps_streamed_reply:
+                    self._use(len(delta.text) + encoder.token_bytes)
                 pieces += encoder.stream_delta(delta)
                 if self._generation.is_over:
                     break

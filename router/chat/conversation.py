@@ -83,5 +83,5 @@ class Conversation(msgspec.Struct, frozen=True):
         if len(starts) < 2:
             return None
         cut = starts[max(1, len(starts) // 4)]
-        kept = (m for m in self.messages[: starts[0]] if m.role in ("system", "developer"))
+        kept = (m for m in self.messages[:cut] if m.role in ("system", "developer"))
         return msgspec.structs.replace(self, messages=[*kept, *self.messages[cut:]])

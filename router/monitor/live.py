@@ -214,7 +214,7 @@ class LiveView:
 
     def _request(self, timeline: RequestTimeline) -> Request:
         return Request(
-            id=timeline.request_id[:8],  # The whole id would open a stored response to anyone.
+            id=timeline.request_id,
             outcome=timeline.outcome,
             workers=timeline.workers,
             prompt_tokens=timeline.prompt_tokens,

@@ -15,6 +15,7 @@ from benchmarks.stand_in import Streams
 from router import memory
 from router.api import connections, exchange
 from router.api.openai.chat import ChatAnswer
+from router.api.responses.encoder import ResponsesEncoder
 from router.frontend.tokenizer import Tokenizer
 from tests.support.clusters import eventually
 from tests.support.stand_in_router import stand_in_router
@@ -207,6 +208,12 @@ def test_a_reply_is_limited_as_it_grows_and_an_unread_stream_too(tmp_path, monke
         url, body = f"http://{address}/v1/chat/completions", {"messages": [{"role": "user"}]}
         reply = answered(served, lambda: httpx.post(url, json=body, timeout=60))
         assert (reply.status_code, reply.json()["error"]["code"]) == (400, "request_size_limit")
+
+        # A response's stream ends with the whole reply, so it grows as well.
+        monkeypatch.setattr(ResponsesEncoder, "token_bytes", 100_000)
+        url, body = f"http://{address}/v1/responses", {"input": "a", "stream": True}
+        reply = answered(served, lambda: httpx.post(url, json=body, timeout=60))
+        assert "request_size_limit" in reply.text and "response.failed" in reply.text
 
         with socket.socket() as unread:
             unread.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)

@@ -15,7 +15,8 @@ from router.api.registry import dialects
 from router.api.responses.body import ResponsesBody
 from router.api.responses.dialect import Responses
 from router.api.tokenize import TokenizeBody
-from router.chat.parts import Arguments, CallStart, Content
+from router.chat.conversation import Conversation, ConversationMessage
+from router.chat.parts import Arguments, CallStart, Content, Reasoning
 from router.chat.splitter import ExpectedParts
 from router.config import RouterConfig
 from router.errors import ApiError
@@ -99,3 +100,19 @@ def test_a_prompts_scores_are_encoded_in_short_steps_and_once_for_all_choices():
     assert encoder.add(first) == encoder.add(second) == 0
     choices = json.loads(b"".join(encoder.whole()))["choices"]
     assert [each["logprobs"]["token_logprobs"] for each in choices] == [[None] + [-1.5] * 9999] * 2
+
+
+def test_the_first_token_after_the_reasoning_keeps_its_score():
+    encoder = encoder_for(RESPONSES, ResponsesBody(input="Hi"))
+    encoder._vocabulary = Vocabulary(byte_tokenizer().backend_tokenizer, frozenset())
+    for index, part in enumerate([Reasoning("Hm"), Content("Yes"), Content(".")]):
+        token = Token(AttemptId("id"), index, 7, logprob=Logprob(-index, b"", b""))
+        encoder.add(OutputDelta(0, token, part.text, parts=[part]))
+    [text] = json.loads(encoder.whole()[0])["output"][1]["content"]
+    assert [score["logprob"] for score in text["logprobs"]] == [-1, -2]
+
+
+def test_truncation_keeps_every_instruction():
+    roles = ["user", "developer", "user", "assistant", "user"]
+    chat = Conversation([ConversationMessage(role, "a") for role in roles])
+    assert [message.role for message in chat.without_oldest_turns().messages] == roles[1:]

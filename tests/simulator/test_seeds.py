@@ -12,7 +12,7 @@ from tests.simulator.faults import SPELLS, Faults
 from tests.simulator.router import watch_local_prefills
 from tests.simulator.run import SeedFailed, run_seed
 
-SEEDS = range(100, 400)  # Some outcomes are rare, and this range reaches them all.
+SEEDS = range(330)
 KINDS = {
     "mishaps": {*SPELLS, "poisoning"},
     "outcomes": {
@@ -55,7 +55,8 @@ def test_every_promise_holds_under_every_kind_of_fault(monkeypatch):
 )
 def test_a_planted_bug_is_caught_and_its_seed_replays_it(plant, symptom, monkeypatch):
     plant(monkeypatch)
-    failures = ((seed, failure_of(seed)) for seed in SEEDS)
+    # A seed that hangs is slow, so the search starts where these bugs soon show.
+    failures = ((seed, failure_of(seed)) for seed in (*SEEDS[90:], *SEEDS[:90]))
     seed, failure = next(((seed, text) for seed, text in failures if symptom in text), (None, ""))
     assert f"python -m tests.simulator --seed {seed} --trace" in failure
     assert failure_of(seed) == failure

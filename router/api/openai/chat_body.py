@@ -64,7 +64,7 @@ class ChatMessage(msgspec.Struct, frozen=True):
         content, thoughts = self.content or self.refusal, []
         if isinstance(content, list):
             parts = [TextPart("text", part) if isinstance(part, str) else part for part in content]
-            thoughts = [part.thinking for part in parts if part.type == "thinking"]
+            thoughts = [part.thinking or "" for part in parts if part.type == "thinking"]
             content = joined([p for p in parts if p.type != "thinking"], _TEXT_KINDS, "messages")
         given = (self.reasoning, self.reasoning_content, "\n".join(thoughts))
         calls = self.tool_calls or [ToolCall(function=self.function_call)] * bool(

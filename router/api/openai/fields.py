@@ -190,9 +190,9 @@ class GenerationBody(SamplingFields, frozen=True, kw_only=True):
 
 class TextPart(msgspec.Struct, frozen=True, omit_defaults=True):
     type: str
-    text: str = ""
-    refusal: str = ""
-    thinking: str = ""
+    text: str | None = None
+    refusal: str | None = None
+    thinking: str | None = None
 
 
 def joined(content: str | list[TextPart] | None, kinds: tuple[str, ...], field: str) -> str:
@@ -200,4 +200,4 @@ def joined(content: str | list[TextPart] | None, kinds: tuple[str, ...], field: 
         return content or ""
     if other := [part.type for part in content if part.type not in kinds]:
         raise unsupported(f"Content of type {other[0][:100]!r}", field)
-    return "\n".join(part.text or part.refusal for part in content)
+    return "\n".join(part.text or part.refusal or "" for part in content)

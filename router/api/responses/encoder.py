@@ -1,5 +1,6 @@
 """The reply of /v1/responses, which is built by the same steps as its stream."""
 
+import secrets
 import sys
 import time
 from typing import Any, Literal
@@ -65,8 +66,12 @@ class Response(msgspec.Struct, kw_only=True):
 class ResponsesEncoder(ReplyEncoder):
     """With MCP tools, it writes several generations, and the items that come between them."""
 
+    keeps_streamed_reply = True  # The last event repeats all of it.
+
     def __init__(self, turn: Turn, request_id: str) -> None:
-        body, self._request_id, self._is_stream = turn.body, request_id, turn.body.stream
+        body, self._is_stream = turn.body, turn.body.stream
+        # The request's id is in the logs, so it must not be enough to open a stored response.
+        self._id = request_id + secrets.token_hex(10)
         self._store, self._origins = turn.store, turn.toolbox.origins
         self._earlier_keys, self._earlier_bytes = turn.earlier_keys, turn.earlier_bytes
         self._own_input = turn.own_input
@@ -80,7 +85,7 @@ class ResponsesEncoder(ReplyEncoder):
         self.finish_reason: FinishReason | None = None
         self.mcp_calls: list[Json] = []  # These items have their arguments, and wait for a result.
         self.response = Response(
-            id=f"resp_{request_id}",
+            id=f"resp_{self._id}",
             created_at=int(time.time()),
             instructions=body.instructions,
             max_output_tokens=body.max_output_tokens,
@@ -125,9 +130,12 @@ class ResponsesEncoder(ReplyEncoder):
 
     def stream_delta(self, delta: OutputDelta) -> list[bytes]:
         self.finish_reason, parts = delta.finish_reason, delta.as_parts()
-        is_content = all(isinstance(part, Content) for part in parts)
-        if delta.token.logprob and is_content and (self._is_in_text() or not self._item):
-            self._logprobs.append(token_logprob(delta.token, self._vocabulary))
+        texts = [part.text for part in parts if isinstance(part, Content)]
+        if delta.token.logprob and len(texts) == len(parts):
+            if any(texts):
+                self._continue("message")
+            if not self._item or self._item["type"] == "message":
+                self._logprobs.append(token_logprob(delta.token, self._vocabulary))
         for part in parts:
             self._take(part)
         if delta.finish_reason:
@@ -159,7 +167,7 @@ class ResponsesEncoder(ReplyEncoder):
 
     def add_item(self, kind: str, **fields: Any) -> Json:
         index = len(self.response.output)
-        name = f"{_ITEMS[kind][0]}_{self._request_id}{index:04x}"
+        name = f"{_ITEMS[kind][0]}_{self._id}{index:04x}"
         item = {"id": name, "type": kind, "status": "in_progress", **fields}
         self.response.output.append(item)
         self._indices[name] = index
@@ -179,15 +187,14 @@ class ResponsesEncoder(ReplyEncoder):
         events, self._events = self._events, []
         return b"".join(events)
 
-    def _is_in_text(self) -> bool:
-        return self._item is not None and self._item["type"] in _TEXT_ITEMS
+    def _continue(self, kind: str) -> None:
+        if not self._item or self._item["type"] != kind:
+            self._open(kind)
 
     def _take(self, part: Part) -> None:
         match part:
             case Content(text) | Reasoning(text) if text:
-                kind = "message" if isinstance(part, Content) else "reasoning"
-                if not self._item or self._item["type"] != kind:
-                    self._open(kind)
+                self._continue("message" if isinstance(part, Content) else "reasoning")
                 self._add(text)
             case CallStart(name):
                 origin = self._origins.get(name) or ToolOrigin("function_call", name)

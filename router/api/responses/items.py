@@ -55,9 +55,12 @@ def added_tools(items: Iterable[InputItem]) -> Iterator[ToolDefinition]:
     for item in items:
         if item.type == "additional_tools":
             try:
-                yield from msgspec.convert(item.need("tools"), list[ToolDefinition])
+                tools = msgspec.convert(item.need("tools"), list[ToolDefinition])
             except msgspec.ValidationError as error:
                 raise ApiError(400, f"`additional_tools`: {str(error)[:200]}", "input") from None
+            if any(tool.type == "mcp" for tool in tools):  # Its credentials would be stored.
+                raise unsupported("A tool of type 'mcp' in `additional_tools`", "input")
+            yield from tools
 
 
 def approval_requests(items: Iterable[InputItem]) -> dict[str | None, InputItem]:

@@ -120,4 +120,6 @@ def _flattened(
         if given.type != "namespace":
             yield None, given
         for inner in given.tools:
+            if inner.type in ("mcp", "namespace"):
+                raise unsupported(f"A tool of type {inner.type!r} inside a namespace", "tools")
             yield given.name, inner

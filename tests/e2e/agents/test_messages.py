@@ -143,7 +143,12 @@ def test_the_shape_of_claude_codes_requests_gets_answers_from_the_cache(cluster)
 @pytest.mark.parametrize(
     ("options", "status", "kind", "words"),
     [
-        ({"extra_headers": {"X-Api-Key": "x", "Authorization": ""}}, 401, "authentication_error", "key"),
+        (
+            {"extra_headers": {"X-Api-Key": "x", "Authorization": ""}},
+            401,
+            "authentication_error",
+            "key",
+        ),
         ({"model": "other"}, 404, "not_found_error", "`other` does not exist"),
         ({"system": "a" * 5000}, 400, "invalid_request_error", "prompt is too long"),
         ({"system": [{"type": "image"}]}, 400, "invalid_request_error", "'image' is not supported"),

@@ -146,3 +146,26 @@ def test_the_oldest_turns_are_left_out_only_on_request(cluster):
     assert 2500 < create(cluster, truncation="auto", **options).usage.input_tokens < 4096
     with pytest.raises(openai.BadRequestError, match="maximum context length"):
         create(cluster, **options)
+
+
+def test_the_id_in_the_logs_does_not_open_a_stored_response(cluster):
+    reply = create(cluster, input="Hello", max_output_tokens=1)
+    assert reply.id.startswith(f"resp_{reply._request_id}")
+    with pytest.raises(openai.NotFoundError):
+        cluster.client.responses.retrieve(f"resp_{reply._request_id}")
+
+
+def test_an_mcp_tool_is_refused_where_its_credentials_would_be_stored(cluster):
+    mcp = {"type": "mcp", "server_label": "s", "server_url": cluster.mcp_url, "authorization": "k"}
+    for options in (
+        {"input": [{"type": "additional_tools", "tools": [mcp]}, HELLO]},
+        {"input": "Hello", "tools": [{"type": "namespace", "name": "n", "tools": [mcp]}]},
+    ):
+        with pytest.raises(openai.BadRequestError, match="'mcp'"):
+            create(cluster, **options)
+
+
+def test_a_null_in_a_part_and_a_whole_float_are_taken(cluster):
+    part = {"type": "output_text", "text": "a", "refusal": None}
+    earlier = [HELLO, {"role": "assistant", "content": [part]}, HELLO]
+    assert create(cluster, input=earlier, max_output_tokens=1, extra_body={"n": 1.0}).usage
