@@ -75,6 +75,8 @@ class Client:
         self._world.totals["outcomes", outcome] += 1
         self.outcome = outcome
         del self.router.clients[self.name]
+        if not outcome.startswith("429"):
+            self.router.leaving.add(self)
         self.router.post(self._leave)
 
     def _take_failure(self, error):
@@ -111,6 +113,7 @@ class Client:
         router.act()
 
     def _leave(self):
+        self.router.leaving.discard(self)
         self.router.dispatcher.cancel(self.name)
         self.router.act()
 
@@ -139,7 +142,8 @@ class Client:
         router, shape, text = self.router, self._shape, str(error)
         lost, killed = self.lost_epochs, self.lost_epochs & self._supervisor.poisoned_epochs
         if error.status == 429:
-            others = {client._group[0] for client in router.clients.values()} - {self._group[0]}
+            known = (*router.clients.values(), *router.leaving)
+            others = {client._group[0] for client in known} - {self._group[0]}
             cause, is_fair = "429, queue full", len(others) >= shape.max_queued
         elif error.code == "worker_killed" and self.curse == "poison":
             # A poison that acts late gets no strike at first, so it may kill more.

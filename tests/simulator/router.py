@@ -42,6 +42,7 @@ class Router(Process):
         self.link_health = self.dispatcher.link_health
         self._connections = {}
         self.clients = {}
+        self.leaving = set()  # These clients have ended, and the dispatcher has yet to hear of it.
         self.is_open = False
         self.had_decode_at = 0.0
         self._has_decode = False
