@@ -28,6 +28,7 @@ class RouterConfig(msgspec.Struct, frozen=True):
     response_store_ttl_s: Seconds = 86_400.0
     mcp_servers: tuple[Annotated[str, Meta(extra={"format": "url"})], ...] = ()
     keep_alive_s: Annotated[int, Meta(ge=1, le=86_400)] = 120
+    sse_keep_alive_interval: Annotated[float, Meta(ge=0, le=86_400)] = 15.0  # In seconds; 0 is off.
     drain_timeout_s: Seconds = 30.0
     failover_timeout_s: Seconds = 300.0  # How long a request waits for a decode worker's restart.
     allowed_origins: tuple[Annotated[str, Meta(extra={"format": "origin"})], ...] = ()

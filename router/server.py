@@ -63,7 +63,14 @@ class Router:
         )
         self._live = LiveView(settings, self._client, metrics)
         memory = MemoryBudget(settings.config.request_memory)
-        services = Services(self._input_processor, self._client, metrics, memory, SizedExecutor())
+        services = Services(
+            self._input_processor,
+            self._client,
+            metrics,
+            memory,
+            SizedExecutor(),
+            settings.config.sse_keep_alive_interval,
+        )
         self._connections = ConnectionTable(_max_connections(settings))
         protocol: Any = functools.partial(HttpConnection, self._connections)
         self._config = uvicorn.Config(

@@ -17,7 +17,7 @@ from engine.errors import ConfigErrors
 Section = dict[Text, Any]
 
 _ROLES = ("prefill", "decode")
-_ROUTERS = ("host", "port", "api_key", "allowed_origins")
+_ROUTERS = ("host", "port", "api_key", "allowed_origins", "sse_keep_alive_interval")
 # vLLM has no roles, so at the top level these apply to both.
 WORKER_OPTIONS = frozenset(RoleConfig.__struct_fields__) - {
     "replicas",
@@ -47,7 +47,7 @@ _HARMLESS: Mapping[str, str] = MappingProxyType(
     | _each(
         "that is always on",
         "enable_auto_tool_choice enable_prompt_tokens_details enable_request_id_headers"
-        " exclude_tools_when_tool_choice_none language_model_only sse_keep_alive_interval",
+        " exclude_tools_when_tool_choice_none language_model_only",
     )
     | _each(
         "prefill is always chunked, by `max_num_batched_tokens`",

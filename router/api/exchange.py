@@ -13,14 +13,14 @@ from starlette.types import Send
 from router.api.access_log import AccessRecord
 from router.api.json_pieces import PIECE_BYTES
 from router.errors import ApiError, over_limit
-from router.executor import Checkpoint, SizedExecutor
-from router.memory import MemoryBudget, Reservation
+from router.executor import Checkpoint
+from router.frontend.generation import Services
+from router.memory import Reservation
 
 T = TypeVar("T")
 
 MAX_BODY_BYTES = 16 << 20
 BODY_TIMEOUT_S = 120
-SILENCE_S = 15.0
 _STREAM_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -48,10 +48,9 @@ class _Body:
 
 
 class Exchange:
-    def __init__(
-        self, http: Request, send: Send, memory: MemoryBudget, executor: SizedExecutor
-    ) -> None:
-        self._http, self._send, self._memory, self._executor = http, send, memory, executor
+    def __init__(self, http: Request, send: Send, services: Services) -> None:
+        self._http, self._send, self._silence_s = http, send, services.sse_keep_alive_s
+        self._memory, self._executor = services.memory, services.executor
         self._record: AccessRecord = http.scope["access_record"]
         self.request_id, self.caller_id = self._record.request_id, self._record.caller_id
         self._reservation = Reservation(self._end)
@@ -139,7 +138,8 @@ class Exchange:
 
     def keep_alive(self) -> None:
         """From now on, a silence begins the stream and adds a comment, or a proxy would hang up."""
-        self._tasks.append(asyncio.create_task(self._comment_on_silences()))
+        if self._silence_s:
+            self._tasks.append(asyncio.create_task(self._comment_on_silences(self._silence_s)))
 
     async def begin_stream(self) -> None:
         if not self.has_replied:
@@ -180,10 +180,10 @@ class Exchange:
         )
         await self.write_pieces(pieces, is_last=True)
 
-    async def _comment_on_silences(self) -> None:
+    async def _comment_on_silences(self, silence_s: float) -> None:
         while True:
-            await asyncio.sleep(min(self._silent_since + SILENCE_S - time.monotonic(), SILENCE_S))
-            if time.monotonic() >= self._silent_since + SILENCE_S:
+            await asyncio.sleep(min(self._silent_since + silence_s - time.monotonic(), silence_s))
+            if time.monotonic() >= self._silent_since + silence_s:
                 await self.begin_stream()
                 await self.write(b": keep-alive\n\n")
 

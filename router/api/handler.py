@@ -25,7 +25,7 @@ class GenerateHandler:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         services = self._services
-        exchange = Exchange(Request(scope, receive), send, services.memory, services.executor)
+        exchange = Exchange(Request(scope, receive), send, services)
         # In a task of its own, a token wakes the request without passing through the middleware.
         await asyncio.create_task(self._serve(exchange))
 

@@ -59,7 +59,7 @@ class TokenizerRoute:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         services = self._services
-        exchange = Exchange(Request(scope, receive), send, services.memory, services.executor)
+        exchange = Exchange(Request(scope, receive), send, services)
 
         def job(data: bytes, checkpoint: Checkpoint) -> list[bytes]:
             return encode_pieces(self._job(services.input_processor, data, checkpoint))

@@ -31,6 +31,7 @@ class Services:
     metrics: Metrics
     memory: MemoryBudget
     executor: SizedExecutor
+    sse_keep_alive_s: float
 
 
 @dataclass(slots=True)

@@ -32,7 +32,9 @@ def test_the_product_imports_only_what_it_depends_on():
         for path in (ROOT / package).rglob("*.py")
         for found in statement.findall(path.read_text())
     }
-    declared = set(map(package_name, PROJECT["dependencies"]))
+    declared = set(
+        map(package_name, PROJECT["dependencies"] + PROJECT["optional-dependencies"]["mcp"])
+    )
     owners = metadata.packages_distributions()
     for name in imported - {*ours, *sys.stdlib_module_names}:
         assert declared & set(map(package_name, owners[name])), name

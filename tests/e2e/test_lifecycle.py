@@ -147,7 +147,7 @@ def test_a_failed_start_gives_one_message_and_leaves_nothing(cluster, tiny, faul
     broken = shutil.copytree(tiny, cluster.home / "broken")
     (broken / "model.safetensors").write_bytes(b"version https://git-lfs.github.com/spec/v1")
     override, message = {
-        "key": ("decode.kv_role=kv_consumer", "`kv_role` is a vLLM setting"),
+        "key": ("decode.kv_role=kv_consumer", "kv_role: this vLLM setting is not supported"),
         "port": (
             f"decode.kv_port={cluster.base + 5}-{cluster.base + 6}",
             f"decode-0's port {cluster.base + 5} is in use",

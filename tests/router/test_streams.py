@@ -12,7 +12,6 @@ import pytest
 from msgspec.structs import replace
 
 from benchmarks.stand_in import Streams
-from router.api import exchange
 from router.api.responses.body import ResponsesBody
 from router.frontend.tokenizer import Tokenizer
 from router.structured.lark import Lark
@@ -196,12 +195,23 @@ def test_cache_hits_are_counted_together_with_their_queries(served, monkeypatch)
     assert counts() == [queries + 3, hits + 2]
 
 
+@pytest.fixture
+def commenting(tmp_path):
+    with stand_in_router(tmp_path, sse_keep_alive_interval=0.01) as served:
+        yield served
+
+
+def test_without_comments_a_stream_that_waits_keeps_its_status(tmp_path):
+    options = {"sse_keep_alive_interval": 0, "failover_timeout_s": 0.2}
+    with stand_in_router(tmp_path, **options) as (address, workers):
+        workers.router.update([replace(entry, state="starting") for entry in workers.entries])
+        body = {"prompt": [1], "stream": True}
+        assert httpx.post(f"http://{address}/v1/completions", json=body).status_code == 503
+
+
 @pytest.mark.parametrize("ending", [b'"finish_reason":"length"', b'data: {"error"'])
-def test_a_stream_that_waits_gets_comments_and_then_its_answer_or_error(
-    served, monkeypatch, ending
-):
-    address, workers = served
-    monkeypatch.setattr(exchange, "SILENCE_S", 0.01)
+def test_a_stream_that_waits_gets_comments_and_then_its_answer_or_error(commenting, ending):
+    address, workers = commenting
     workers.router.update([replace(entry, state="starting") for entry in workers.entries])
     body = {"prompt": [1], "max_tokens": 1, "stream": True}
     with httpx.stream("POST", f"http://{address}/v1/completions", json=body, timeout=60) as reply:
@@ -211,5 +221,4 @@ def test_a_stream_that_waits_gets_comments_and_then_its_answer_or_error(
         workers.router.update([replace(entry, state=state) for entry in workers.entries])
         with ThreadPoolExecutor() as pool:
             workers.serve_until((rest := pool.submit(b"".join, pieces)).done)
-    workers.router.update(list(workers.entries))
     assert ending in rest.result() and rest.result().endswith(b"data: [DONE]\n\n")

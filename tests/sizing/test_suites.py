@@ -9,6 +9,7 @@ from tests.support import needs
 from tests.support.clusters import ROOT, Cluster
 
 
+@pytest.mark.timeout(600)  # It starts a cluster for each measurement.
 def test_one_run_measures_everything_and_plan_reuses_its_costs(tiny, tmp_path):
     needs.mooncake()
     trace, saved = tmp_path / "trace.jsonl", tmp_path / "result.json"

@@ -140,7 +140,7 @@ class ClusterClient:
             self.last_request_id = response.headers["x-request-id"]
             if response.status_code != 200:
                 raise Refused(response.status_code, json.loads(response.read())["error"]["message"])
-            for line in filter(None, response.iter_lines()):
+            for line in (line for line in response.iter_lines() if line.startswith("data: ")):
                 if line == "data: [DONE]":
                     return
                 if "error" in (event := json.loads(line.removeprefix("data: "))):

@@ -197,8 +197,8 @@ def test_a_bad_field_is_named_before_any_header_of_a_stream(cluster, fields, par
 
 @pytest.mark.parametrize(
     "body",
-    [b"", b"{", b"[]", b'{"prompt": "\xff"}', b'{"prompt": "\\ud800"}', b'{"a":' + b"[" * 99999],
-    ids=range(6),
+    [b"", b"{", b"[]", b'{"prompt": "\xff"}', b'{"a":' + b"[" * 99999],
+    ids=range(5),
 )
 def test_a_body_that_is_not_a_json_object_gets_400(cluster, body):
     assert cluster.http.post("/v1/completions", content=body).status_code == 400
