@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import cast
 
 import zmq
-import zmq.asyncio
 
 from engine.protocol import wire
 from engine.protocol.address import Address
@@ -39,7 +38,7 @@ class WorkerConnection:
         self._unanswered = self._losses = 0
         # The socket is watched by hand, because zmq.asyncio costs more for each message than the
         # message's tokens do.
-        self._may_have_input = asyncio.Event()
+        self._may_have_input, self._may_have_closed = asyncio.Event(), asyncio.Event()
 
     @property
     def is_silent(self) -> bool:
@@ -61,17 +60,19 @@ class WorkerConnection:
 
     async def run(self) -> None:
         self._socket = dial(self._context, self._address, f"router-{secrets.token_hex(8)}")
-        self._monitor = zmq.asyncio.Socket.from_socket(
-            self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
-        )
-        loop, signal = asyncio.get_running_loop(), self._socket.fileno()
-        loop.add_reader(signal, self._may_have_input.set)
+        # A zmq.asyncio wrapper would close this behind its back. When collected, it would then
+        # close whichever socket had taken its memory, and ZMQ's thread would block on that one.
+        self._monitor = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
+        loop = asyncio.get_running_loop()
+        loop.add_reader(self._socket.fileno(), self._may_have_input.set)
+        loop.add_reader(self._monitor.fileno(), self._may_have_closed.set)
         try:
             async with asyncio.TaskGroup() as tasks:
                 for watch in (self._read, self._poll, self._watch_connection):
                     tasks.create_task(watch())
         finally:
-            loop.remove_reader(signal)
+            loop.remove_reader(self._socket.fileno())
+            loop.remove_reader(self._monitor.fileno())
             self._socket.disable_monitor()
             self._monitor.close()
             self._socket.close()
@@ -110,7 +111,10 @@ class WorkerConnection:
 
     async def _watch_connection(self) -> None:
         while True:
-            await self._monitor.recv_multipart()
+            while not cast(int, self._monitor.get(zmq.EVENTS)) & _READABLE:
+                await self._may_have_closed.wait()
+                self._may_have_closed.clear()
+            self._monitor.recv_multipart()
             while self._take_message():  # A report read after the loss would revive the worker.
                 pass
             self._lose("its connection closed")

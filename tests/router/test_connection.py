@@ -61,3 +61,15 @@ async def first_loss(silence_timeout_s):
 
 def test_a_worker_is_lost_after_the_silence_timeout():
     assert asyncio.run(first_loss(0.75)) == "it has been silent for 0.75 s"
+
+
+def test_an_ended_connection_keeps_no_pointer_to_its_freed_monitor(monkeypatch):
+    """Collecting such an object closed a later connection's monitor, which froze the router."""
+    monitors, make = [], zmq.Socket.get_monitor_socket
+    monkeypatch.setattr(
+        zmq.Socket,
+        "get_monitor_socket",
+        lambda *given: monitors.append(make(*given)) or monitors[0],
+    )
+    asyncio.run(burst_then_close())
+    assert [monitor.underlying for monitor in monitors] == [0]
