@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 import json
 import random
 import shutil
@@ -201,9 +202,13 @@ class Oracle:
 
     @torch.inference_mode()
     def _generate(self, prompt, count):
+        # An older transformers has other names for the cache, and silently ignores `cache`.
+        taken = inspect.signature(self._model.forward).parameters
+        name = next(each for each in ("cache", "past_key_values", "cache_params") if each in taken)
         tokens, cache, step = [], None, list(prompt)
         for _ in range(count):
-            output = self._model(torch.tensor([step]), cache=cache)
-            cache, step = output.past_key_values, [int(output.logits[0, -1].argmax())]
+            output = self._model(torch.tensor([step]), **{name: cache})
+            cache = output.cache_params if name == "cache_params" else output.past_key_values
+            step = [int(output.logits[0, -1].argmax())]
             tokens += step
         return tokens
