@@ -116,7 +116,10 @@ def _table_rows(text: str, path: Path) -> Iterator[Row]:
             return
         except csv.Error as error:
             raise ConfigError(f"{where}: {error}. Check the quotes") from None
-        if not any(row) or row[0].startswith("#") or list(map(_key, row)) == header:
+        # A spreadsheet's error, such as #DIV/0! or #N/A, begins like a comment.
+        if not any(row) or re.match(r"#(?![A-Z/0]+[!?]$|N/A$)", row[0]):
+            continue
+        if list(map(_key, row)) == header:
             continue
         if any(row[len(header) :]):
             raise ConfigError(

@@ -271,3 +271,9 @@ def test_counts_that_may_be_thousands_get_a_warning(read):
 def test_an_impossible_time_zone_is_refused(read):
     with pytest.raises(ConfigError, match="a date that exists"):
         read(at("2024-05-10 00:00:00+25:00", "2024-05-10 00:00:01+25:00"))
+
+
+@pytest.mark.parametrize("error", ["#DIV/0!", "#N/A", "#NAME?"])
+def test_a_spreadsheets_error_is_no_comment(read, error):
+    with pytest.raises(ConfigError, match="line 2"):
+        read(at(error, "3"))
