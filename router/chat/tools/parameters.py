@@ -6,7 +6,8 @@ A client wrote the schema, so any part of it may be malformed, circular or huge.
 import json
 from collections.abc import Callable
 from typing import Any
-from urllib.parse import unquote
+
+from router.structured.keywords import referred_to
 
 Schema = dict[str, Any]
 
@@ -97,7 +98,7 @@ class Parameters:
             if not isinstance(node, dict):
                 return node
             copy = {key: moved(value) for key, value in node.items()}
-            if (target := self._target(node)) is not None:
+            if (target := referred_to(node, self._root)) is not None:
                 if (number := numbers.setdefault(id(target), len(targets))) == len(targets):
                     targets.append(target)
                 copy["$ref"] = f"#/$defs/{number}"
@@ -116,7 +117,7 @@ class Parameters:
         if node.get("nullable") is True:
             return [node | {"nullable": False}, {"type": "null"}]
         for key in ("$ref", "anyOf", "oneOf", "allOf"):
-            options = [self._target(node)] if key == "$ref" else node.get(key)
+            options = [referred_to(node, self._root)] if key == "$ref" else node.get(key)
             if not isinstance(options, list) or not 0 < len(options) < _MAX_STEPS:
                 continue
             if None in options or (key == "allOf" and len(options) > 1):
@@ -127,20 +128,6 @@ class Parameters:
                 [_both(rest, option) for option in options] if self._budget.spend(items) else None
             )
         return None
-
-    def _target(self, node: Schema) -> Any:
-        """Follows a local `$ref`. `referencing` would also step into a string, or by -1."""
-        reference = node.get("$ref")
-        if not isinstance(reference, str) or reference.partition("/")[0] != "#":
-            return None
-        target: Any = self._root
-        for step in unquote(reference).split("/")[1:]:
-            key = step.replace("~1", "/").replace("~0", "~")
-            if isinstance(target, list) and key.isdecimal() and len(key) < 10:
-                target = target[int(key)] if int(key) < len(target) else None
-            else:
-                target = target.get(key) if isinstance(target, dict) else None
-        return target
 
 
 def properties(schema: Schema) -> Schema:
