@@ -23,7 +23,7 @@ from decode.graphs import GraphRunner
 from engine.backends.base import BackendOptions
 from engine.backends.triton.availability import INTERPRET_VARIABLE, is_interpreted
 from engine.backends.triton.backend import triton_backend
-from engine.backends.triton.runtime import TritonRuntime
+from engine.backends.triton.runtime import FP8_CAPABILITY, TritonRuntime
 from engine.config import TransferSettings, WorkerSettings
 from engine.models.spec import HEAD_SIZES, Dtype, ModelSpec
 from engine.protocol.address import Address
@@ -74,6 +74,7 @@ class _Compiler(TritonRuntime):
         self._capability = capability
         processors, self._shared_limit_bytes = GPUS[capability]
         super().__init__(processors)
+        self.has_fp8 = capability >= FP8_CAPABILITY
         self.is_serving = False
         self.usages: dict[str, Usage] = {}
 

@@ -19,7 +19,7 @@ from engine.backends.base import Backend
 from engine.models.spec import HEAD_SIZES, Dtype
 from engine.quantization.weight import DenseWeight
 from engine.runner.input_batch import noise_key
-from gpucheck import op_kernels
+from gpucheck import op_kernels, quantized
 from gpucheck.comparing import Case, compare, named, on, oracle, output, randn, replaced, runtime_of
 from gpucheck.paged import Paged, attention_options, ints
 from gpucheck.penalties import penalize
@@ -50,6 +50,7 @@ def cases(dtype: str) -> Iterator[tuple[str, Case]]:
     yield from (case(gated_activation, width=width) for width in (100, 1100))
     yield from (case(copy_tokens, heads=heads, head_size=128) for heads in (3, 10))
     yield from map(case, (linear, wide_linear))
+    yield from (case(fp8_attention, has_fp8=has_fp8) for has_fp8 in (False, True))
     if dtype == "float32":
         yield case(many_heads)
         yield from (case(sample, vocab=vocab) for vocab in (3, 9000))
@@ -59,6 +60,7 @@ def cases(dtype: str) -> Iterator[tuple[str, Case]]:
     if dtype == "float16":
         yield case(huge_pool)
     yield from op_kernels.cases(dtype)
+    yield from quantized.cases(dtype)
 
 
 def run(backend: Backend, case: Case) -> None:
@@ -87,6 +89,16 @@ def attention(backend: Backend, head_size: int, block_size: int, group: int) -> 
         with replaced(runtime, "processors", processors):
             paged = Paged(rows, block_size, 2, head_size)
             _check_attention(backend, paged, sum(new for _, new in rows), group)
+
+
+def fp8_attention(backend: Backend, has_fp8: bool) -> None:
+    """A GPU with FP8 also runs the kernels of one without."""
+    with replaced(backend.runtime, "has_fp8", has_fp8 and runtime_of(backend).has_fp8):
+        for rows in (((0, 1), (70, 1)), ((5, 20),)):
+            paged = Paged(rows, 16, 1, 64, dtype="float8_e4m3fn")
+            _check_attention(backend, paged, sum(new for _, new in rows), 2)
+        op_kernels.latent_write(backend, 2, 32, 16, dtype="float8_e4m3fn")
+        op_kernels.latent_attention(backend, 3, 48, 16, ((33, 2),), 0, dtype="float8_e4m3fn")
 
 
 def many_heads(backend: Backend) -> None:

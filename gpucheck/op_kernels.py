@@ -23,7 +23,7 @@ from engine.backends.arguments import (
 )
 from engine.backends.base import Backend
 from engine.backends.triton import matmul
-from engine.models.spec import LatentSpec, Routing, StateSpec
+from engine.models.spec import CacheDtype, LatentSpec, Routing, StateSpec
 from engine.quantization.weight import DenseWeight
 from gpucheck.comparing import Case, compare, named, on, output, randn, replaced, runtime_of
 from gpucheck.paged import Paged, ints, mla_options
@@ -206,6 +206,7 @@ def latent_write(
     rotary: int,
     first_block: int = 0,
     is_interleaved: bool = False,
+    dtype: CacheDtype | None = None,
 ) -> None:
     queries, latents = randn(backend, 3, heads, rotary), randn(backend, 3, rank + rotary)
     cos_sin, norm_weight = torch.randn(14, rotary), randn(backend, rank)
@@ -213,14 +214,14 @@ def latent_write(
     def compute(ops: Backend) -> list[Tensor]:
         torch.manual_seed(0)  # Both backends get the same order of blocks.
         first = first_block if ops is backend else 0
-        paged = Paged([(11, 2), (0, 1)], 12, 1, rank + rotary, first)
+        paged = Paged([(11, 2), (0, 1)], 12, 1, rank + rotary, first, dtype)
         cache, rotated = _latent_cache(ops, paged, rank), on(ops, queries)
         norm = Norm(on(ops, norm_weight), 0.01)
         options = MlaOptions(
             scale=1, cos_sin=cos_sin.to(ops.device), is_interleaved=is_interleaved, latent_norm=norm
         )
         ops.attention.latent_write(rotated, on(ops, latents), cache, paged.batch(ops), options)
-        return [rotated, cache.latents[first:].nan_to_num(77)]
+        return [rotated, cache.latents[first:].float().nan_to_num(77)]
 
     compare(backend, compute)
 
@@ -233,6 +234,7 @@ def latent_attention(
     rows: Rows,
     processors: int,
     first_block: int = 0,
+    dtype: CacheDtype | None = None,
 ) -> None:
     """`processors` sets the number of splits."""
     tokens, width = sum(new for _, new in rows), rank + rotary
@@ -240,9 +242,9 @@ def latent_attention(
     latents = randn(backend, sum(map(sum, rows)), width)
 
     def compute(ops: Backend) -> list[Tensor]:
-        paged = Paged(rows, 16, 1, width, first_block if ops is backend else 0)
+        paged = Paged(rows, 16, 1, width, first_block if ops is backend else 0, dtype)
         cache = _latent_cache(ops, paged, rank)
-        cache.latents.flatten(0, 1)[on(ops, paged.all_slots)] = on(ops, latents)
+        cache.latents.flatten(0, 1)[on(ops, paged.all_slots)] = latents.to(cache.latents)
         arguments = (*(on(ops, part) for part in queries), cache, paged.batch(ops))
         return [
             output(

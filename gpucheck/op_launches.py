@@ -3,6 +3,9 @@
 Whole models would also compile the dense kernels again at each one's widths, which takes longer.
 """
 
+import dataclasses
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -19,8 +22,10 @@ from engine.backends.arguments import (
     StateCache,
 )
 from engine.backends.base import Backend
-from engine.models.spec import AttentionSpec, Dtype, MlaSpec, MoeSpec, SsmSpec
-from gpucheck.shapes import ARCHITECTURES, BLOCK_SIZE, GLM_4_5_EXPERTS, QWEN3_8B
+from engine.models.spec import AttentionSpec, CacheDtype, Dtype, MlaSpec, MoeSpec, SsmSpec
+from engine.quantization.rounding import quantize
+from gpucheck.quantized import SCHEMES
+from gpucheck.shapes import ARCHITECTURES, BLOCK_SIZE, GLM_4_5_EXPERTS, QWEN3_8B, qwen_attention
 
 
 class _Step:
@@ -64,10 +69,44 @@ class _Step:
         work = ExpertWork(*(self._values(*ids.shape, size) for size in (2 * inner, inner, hidden)))
         backend.matmul.run_experts(x, x, stacks, ids, weights, work, spec.shared is not None)
 
-    def latent_attention(self, layer: MlaSpec, dtype: Dtype) -> None:
+    def quantized(self, name: str, outputs: int, depth: int, experts: int = 0) -> None:
+        """Multiplies by one matrix of a scheme, or runs so many experts."""
+        matmul, tokens, x = self._backend.matmul, self._tokens, self._values(self._tokens, depth)
+
+        def stack(count: int, rows: int, columns: int) -> Any:
+            weight = quantize(self._values(rows, columns), SCHEMES[name])
+            if name == "nvfp4":
+                weight = dataclasses.replace(weight, row_scales=self._floats(rows))
+            if name == "act_order":
+                weight = dataclasses.replace(weight, scattered_groups=weight.column_groups)
+            return matmul.prepare_stack(count, lambda _: weight)
+
+        if not experts:
+            matrix = stack(1, outputs, depth)
+            matmul.linear(self._values(tokens, outputs), x, matrix, None)
+            if name == "int8":
+                matmul.embed(x, matrix, self._batch.token_ids)
+            return
+        stacks = stack(experts, 2 * outputs, depth), stack(experts, depth, outputs)
+        work = ExpertWork(*(self._values(tokens, 8, n) for n in (2 * outputs, outputs, depth)))
+        matmul.run_experts(
+            x, x, stacks, self._ints(tokens, 8), self._floats(tokens, 8), work, False
+        )
+
+    def fp8_attention(self, layer: AttentionSpec) -> None:
+        kernels, qkv = self._backend.attention, self._values(self._tokens, layer.qkv_size)
+        cache = kernels.allocate_cache(layer.caches("float8_e4m3fn")[0], 1 << 18, BLOCK_SIZE)
+        options = AttentionOptions(scale=1, cos_sin=self._floats(4096, layer.rope.size))
+        kernels.rotary_write(qkv, cache, self._batch, options)
+        out = self._values(self._tokens, layer.output_size)
+        kernels.paged_attention(out, qkv, cache, self._batch, options)
+
+    def latent_attention(self, layer: MlaSpec, dtype: CacheDtype) -> None:
         kernels, tokens, (spec,) = self._backend.attention, self._tokens, layer.caches(dtype)
         width = spec.rank + spec.rotary_size
-        cache = LatentCache(spec, self._values(1 << 18, BLOCK_SIZE, width))
+        cache = LatentCache(
+            spec, self._values(1 << 18, BLOCK_SIZE, width).to(getattr(torch, dtype))
+        )
         queries = self._values(tokens, layer.heads, spec.rank)
         rotary = self._values(tokens, layer.heads, spec.rotary_size)
         options = MlaOptions(
@@ -121,6 +160,10 @@ def launch_other_kernels(backend: Backend, dtype: Dtype, rows: int, tokens: int)
     step = _Step(backend, rows, tokens)
     step.sampling(QWEN3_8B.vocab_size)
     step.experts(GLM_4_5_EXPERTS, 5120)
+    for name in ("w8a8", "int8", "block_fp8", "awq", "act_order", "nvfp4"):
+        step.quantized(name, 4096, 12_288)
+    step.quantized("block_fp8", 256, 7168, experts=32)
+    step.fp8_attention(qwen_attention(32, 8, 128))
     for model in ARCHITECTURES:
         for sublayer in model.sublayers:
             match sublayer:
@@ -130,5 +173,6 @@ def launch_other_kernels(backend: Backend, dtype: Dtype, rows: int, tokens: int)
                     step.recurrence(sublayer)
                 case MlaSpec():
                     step.latent_attention(sublayer, dtype)
+                    step.latent_attention(sublayer, "float8_e4m3fn")
                 case AttentionSpec():
                     step.partial_rope(sublayer, dtype)

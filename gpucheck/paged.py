@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ from engine.backends.arguments import (
     Norm,
 )
 from engine.backends.base import Backend
-from engine.models.spec import Dtype, KVSpec
+from engine.models.spec import CacheDtype, KVSpec
 
 
 def ints(values: Iterable[object]) -> Tensor:
@@ -44,8 +45,9 @@ class Paged:
         heads: int,
         head_size: int,
         first_block: int = 0,
+        dtype: CacheDtype | None = None,  # By default, it is the backend's.
     ) -> None:
-        self._rows, self._first_block = rows, first_block
+        self._rows, self._first_block, self._dtype = rows, first_block, dtype
         self.heads, self.head_size, self.block_size = heads, head_size, block_size
         width = max(-(-sum(row) // block_size) for row in rows) + 1
         self._tables = first_block + torch.randperm(len(rows) * width).view(len(rows), width).int()
@@ -65,7 +67,7 @@ class Paged:
 
     def cache(self, backend: Backend, data: Tensor | None = None) -> LayerCache:
         """`data` is [2, every row's tokens, heads, head_size]."""
-        dtype: Dtype = str(backend.options.dtype).removeprefix("torch.")  # type: ignore[assignment]
+        dtype: Any = self._dtype or str(backend.options.dtype).removeprefix("torch.")
         blocks = self._first_block + self._tables.numel()
         spec = KVSpec(self.heads, self.head_size, dtype)
         cache = backend.attention.allocate_cache(spec, blocks, self.block_size)
@@ -73,9 +75,7 @@ class Paged:
             pool[self._first_block :] = torch.nan
         if data is not None:
             slots = self.all_slots.to(backend.device)
-            backend.attention.write_cache(
-                cache, slots, data.to(backend.device, backend.options.dtype)
-            )
+            backend.attention.write_cache(cache, slots, data.to(backend.device, cache.keys.dtype))
         return cache
 
     def _slots(self, spans: Sequence[range]) -> Tensor:

@@ -14,7 +14,7 @@ import triton
 from engine.backends.base import BackendOptions
 from engine.backends.triton.availability import is_interpreted
 from engine.backends.triton.backend import triton_backend
-from gpucheck import kernels, op_kernels
+from gpucheck import kernels, op_kernels, quantized
 from gpucheck.comparing import runtime_of
 from gpucheck.graphs import check_architectures, check_graphs
 from gpucheck.handoff import check_handoff
@@ -32,7 +32,7 @@ def check_kernels(dtype: str) -> dict[str, Any]:
         vocab = ON_A_GPU.model.vocab_size
         cases.append((f"sample vocab={vocab}", lambda backend: kernels.sample(backend, vocab)))
         cases.append((f"penalize vocab={vocab}", lambda backend: penalize(backend, vocab)))
-        cases += op_kernels.at_real_sizes(dtype)
+        cases += [*op_kernels.at_real_sizes(dtype), *quantized.at_real_sizes(dtype)]
     for name, case in cases:
         try:
             kernels.run(backend, case)

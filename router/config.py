@@ -90,6 +90,7 @@ class RouterSettings(msgspec.Struct, frozen=True):
     default_chat_template_kwargs: dict[str, Any] = {}
     cluster_name: str = ""
     restarts: int = 0  # How often the router itself has been restarted.
+    kv_cache_dtype: str = "auto"
 
     @property
     def address(self) -> Address:

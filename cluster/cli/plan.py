@@ -10,7 +10,9 @@ from cluster.cli.arguments import Itl, LengthScale, Overrides, Target, TimeScale
 from cluster.config.loader import load_config
 from engine.errors import ConfigError
 
-_SIZES_A_WORKER = re.compile(r"max_model_len|dtype|backend|(prefill|decode)\.(?!replicas|specul).+")
+_SIZES_A_WORKER = re.compile(
+    r"max_model_len|(kv_cache_)?dtype|quantization|backend|(prefill|decode)\.(?!replicas|specul).+"
+)
 
 
 def plan(

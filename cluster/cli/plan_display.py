@@ -1,5 +1,7 @@
 """How `cluster check` and `cluster up` print a plan."""
 
+from collections import Counter
+
 from cluster.cli.display import format_cpus, format_gpu, say, table, warn
 from cluster.config.values import PortRange, format_bytes
 from cluster.planning import host_memory, kv_store
@@ -10,6 +12,8 @@ from cluster.planning.ports import WorkerPorts, plan_ports
 from cluster.planning.roles import RoleSpec, resolve_role
 from cluster.planning.slots import Slots
 from cluster.planning.workers import WorkerPlan
+from engine.models.spec import ModelSpec
+from engine.protocol.messages import Role
 from engine.runner.kv_sizing import cache_bytes
 from kvtransfer.transports.registry import transport_info
 
@@ -34,10 +38,12 @@ def show_plan(plan: DeploymentPlan) -> None:
     resources, config, model = plan.resources, plan.resources.config, plan.checkpoint.model
     length = plan.checkpoint.max_model_len
     say(f"engine     {model.architecture}, {model.dtype}, max_model_len {length}")
-    label = model.quantization_label
-    stored = f"dequantised from {label} to {model.dtype}" if label else f"in {model.dtype}"
-    say(f"weights    {format_bytes(model.weight_bytes)}, {stored}")
-    caches = [f"{format_bytes(model.kv_token_bytes)} a token"] if model.kv_token_bytes else []
+    held = plan.workers[-1].spec.model if plan.workers else _role(plan, "decode").model
+    say(f"weights    {_weights(held)}")
+    token = (
+        f"{format_bytes(model.kv_token_bytes)} a token{' in fp8' if model.has_fp8_cache else ''}"
+    )
+    caches = [token] if model.kv_token_bytes else []
     if model.state_bytes:
         state = format_bytes(model.state_bytes)
         caches.append(f"{state} of state a sequence, so no prefix caching")
@@ -61,6 +67,19 @@ def show_plan(plan: DeploymentPlan) -> None:
     table([_worker_row(resources, worker) for worker in plan.workers])
     needed, available = format_bytes(plan.memory_bytes), format_bytes(resources.memory_bytes)
     say(f"memory     up to {needed} of the {available} available")
+
+
+def _weights(model: ModelSpec) -> str:
+    sizes: Counter[str] = Counter()
+    for scheme, size_bytes in model.weight_bytes_by_scheme().items():
+        sizes[scheme.label if scheme else model.dtype] += size_bytes
+    total = format_bytes(sizes.total())
+    if model.quantization and list(sizes) == [model.dtype]:
+        return f"{total}, dequantised from {model.quantization.method} to {model.dtype}"
+    if len(sizes) == 1:
+        return f"{total}, in {next(iter(sizes))}"
+    parts = (f"{format_bytes(size_bytes)} in {label}" for label, size_bytes in sizes.most_common())
+    return f"{total}: {', '.join(parts)}"
 
 
 def _worker_row(resources: ResourcePlan, worker: WorkerPlan) -> dict[str, object]:
@@ -90,12 +109,12 @@ def _worker_row(resources: ResourcePlan, worker: WorkerPlan) -> dict[str, object
     return row
 
 
-def _role_row(plan: DeploymentPlan, ports: WorkerPorts) -> dict[str, object]:
-    """Describes a role's workers before their nodes are known. `auto` is shown as on a CPU."""
-    resources, section = plan.resources, plan.resources.config.section(ports.role)
-    spec = resolve_role(
+def _role(plan: DeploymentPlan, role: Role) -> RoleSpec:
+    """Before the workers' nodes are known, the backend `auto` is shown as on a CPU."""
+    resources = plan.resources
+    return resolve_role(
         resources.config,
-        ports.role,
+        role,
         plan.checkpoint.model,
         plan.checkpoint.max_model_len,
         resources.backend or auto_backend(on_gpu=False),
@@ -103,6 +122,12 @@ def _role_row(plan: DeploymentPlan, ports: WorkerPorts) -> dict[str, object]:
         resources.transport,
         resources.replicas,
     )
+
+
+def _role_row(plan: DeploymentPlan, ports: WorkerPorts) -> dict[str, object]:
+    """Describes a role's workers before their nodes are known."""
+    resources, section = plan.resources, plan.resources.config.section(ports.role)
+    spec = _role(plan, ports.role)
     if resources.on_gpu:
         size_bytes = GpuMemory(spec, section).least_gpu_bytes()
         needs = (

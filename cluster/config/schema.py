@@ -16,6 +16,7 @@ from decode.speculation.drafter import DRAFTERS
 from engine.models.spec import Dtype
 from engine.protocol.address import Address
 from engine.protocol.messages import Role
+from engine.quantization.layouts import LAYOUTS, ON_LOAD, names_of
 from kvtransfer.transports.registry import TRANSPORTS
 from router.chat.reasoning import REASONING_FORMATS
 from router.chat.tools.registry import TOOL_FORMATS
@@ -28,6 +29,8 @@ _dtype = choice(
     "bfloat16", "float16", "float32",
     bf16="bfloat16", fp16="float16", half="float16", fp32="float32", float="float32",
 )  # fmt: skip
+# These only say what the checkpoint is, as vLLM's `--quantization` may.
+_LAYOUT_NAMES = {name: name for method in LAYOUTS for name in names_of(method)}
 # A field whose type does not say how it is spelled names one of these readers as its format.
 FORMATS: Mapping[str, Callable[[str], Any]] = MappingProxyType(
     {
@@ -36,12 +39,14 @@ FORMATS: Mapping[str, Callable[[str], Any]] = MappingProxyType(
         "context_length": values.context_length,
         "dtype": _dtype,
         "host": values.host,
+        "kv_cache_dtype": choice("fp8", fp8_e4m3="fp8"),
         "kv_port": values.kv_port,
         "name": values.name,
         "origin": values.origin,
         "own_host": values.own_host,
         "policy": choice(*POLICIES),
         "port_range": values.port_range,
+        "quantization": choice(*ON_LOAD, **_LAYOUT_NAMES),
         "reasoning_parser": choice("none", *REASONING_FORMATS),
         "seconds": values.seconds,
         "share": values.share,
@@ -162,6 +167,8 @@ class ClusterConfig(msgspec.Struct, frozen=True):
     hf_overrides: dict[str, Any] = {}
     load_format: Literal["auto", "safetensors", "dummy"] = "auto"
     dtype: _OrAuto[Annotated[Dtype, _format("dtype")]] = None
+    quantization: _OrAuto[Annotated[str, _format("quantization")]] = None
+    kv_cache_dtype: _OrAuto[Annotated[str, _format("kv_cache_dtype")]] = None
     backend: _OrAuto[str] = None
     max_model_len: _OrAuto[Annotated[int, _format("context_length")]] = None
     enable_prefix_caching: bool = True

@@ -98,11 +98,7 @@ _UNSUPPORTED: Mapping[str, tuple[tuple[str, ...], str]] = MappingProxyType(
             _OFF,
             "Every rank has a slice of every expert, so none is busier. Remove it",
         ),
-        "kv_cache_dtype": (("auto",), "The KV cache has the model's `dtype`. Remove it"),
-        "quantization": (
-            ("auto", "none"),
-            "A checkpoint's own config says how it is quantised. Remove it",
-        ),
+        "calculate_kv_scales": (_OFF, "An FP8 cache has no scales. Remove it"),
         "cpu_offload_gb": (("0",), "The weights stay on their device. Remove it"),
         "enable_lora": (_OFF, "Merge the adapter into the model"),
         "lora_modules": ((), "Merge the adapter into the model"),
@@ -188,6 +184,11 @@ class _Adoption:
         name, word = normal_key(key), value.lower() if isinstance(value, str) else None
         if reason := _HARMLESS.get(name):
             return f"it is ignored: {reason}"
+        if name in ("quantization", "kv_cache_dtype") and (role or word == "none"):
+            if value is None or word in ("auto", "none"):
+                return "it is ignored, since that is what happens anyway"
+            self._errors.add(f"{subject}: both roles must have the same. Write it at the top level")
+            return ""
         if name in _UNSUPPORTED:
             idle, advice = _UNSUPPORTED[name]
             if value is None or word in idle:

@@ -37,7 +37,14 @@ class Checkpoint(msgspec.Struct, frozen=True):
 
 def find_checkpoint(config: ClusterConfig, needs_tokenizer: bool = True) -> Checkpoint:
     folder = find_model(config.model, config.revision)
-    model = describe_model(folder, config.dtype, config.hf_overrides, config.load_format == "dummy")
+    model = describe_model(
+        folder,
+        config.dtype,
+        config.hf_overrides,
+        dummy_weights=config.load_format == "dummy",
+        quantization=config.quantization,
+        has_fp8_cache=config.kv_cache_dtype == "fp8",
+    )
     max_model_len = config.max_model_len or min(model.max_positions, _DEFAULT_MAX_MODEL_LEN)
     if max_model_len == WHOLE_CONTEXT:
         max_model_len = model.max_positions

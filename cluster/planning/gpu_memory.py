@@ -114,6 +114,8 @@ class GpuMemory:
         table_rows = rows + engine.capacity.max_num_seqs + 1
         block_tables = 4 * table_rows * engine.capacity.blocks_for(max_model_len)
         tables = model.rope_bytes(max_model_len) + block_tables
+        if model.quantization:  # A product's input may be rounded into a workspace.
+            activations += activations // 2
         # Dummy weights are put together on the GPU, which leaves holes between them.
         weights = model.weight_bytes + (0 if model.folder else model.weight_bytes // 16)
         return weights + activations + sampling + tables + _WORKSPACE_BYTES

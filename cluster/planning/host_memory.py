@@ -59,7 +59,10 @@ def require_fit(
         if model.state_bytes:
             fix += ", or max_num_seqs: each sequence has a state"
     else:
-        key, fix = "model", "Use a smaller model or dtype, fewer replicas or smaller batches"
+        key, fix = (
+            "model",
+            "Use a smaller model or dtype, quantization, fewer replicas or smaller batches",
+        )
     raise ConfigError(
         f"{key}: the plan needs {format_bytes(needed)} of memory, but {available} is available"
         f" ({len(workers)} workers with {format_bytes(model.weight_bytes)} of weights each, and"

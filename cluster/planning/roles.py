@@ -112,11 +112,14 @@ def resolve_role(
 ) -> RoleSpec:
     """`replicas` counts the workers of the whole cluster."""
     section, info = config.section(role), backend_info(backend)
+    if "fp8_cache" in model.features - info.features:
+        raise ConfigError(f"kv_cache_dtype: the backend {backend} has no FP8 cache. Remove the key")
     if lacking := sorted(model.features - info.features):
         raise ConfigError(
             f"backend: {backend} cannot run {model.architecture}, which needs"
             f" {' and '.join(lacking)} layers. Choose another backend"
         )
+    model = msgspec.structs.replace(model, held_formats=tuple(sorted(info.formats)))
     peer_role: Role = "decode" if role == "prefill" else "prefill"
     shard = model.shard(0, section.tensor_parallel_size)
     max_num_seqs, max_num_batched_tokens = _DEFAULT_BATCHES[role, on_gpu]

@@ -82,4 +82,5 @@ def router_settings(
         default_chat_template_kwargs=config.default_chat_template_kwargs,
         cluster_name=config.name,
         restarts=restarts,
+        kv_cache_dtype=config.kv_cache_dtype or "auto",
     )

@@ -133,7 +133,10 @@ class Matmul(ABC):
 
     @abstractmethod
     def prepare_stack(self, count: int, read: Callable[[int], Weight]) -> Any:
-        """Copies `count` matrices, one at a time, for `head_linear` or `run_experts`."""
+        """Copies `count` matrices, one at a time, for `head_linear` or `run_experts`.
+
+        They all have the same `kind`.
+        """
 
     @abstractmethod
     def head_linear(self, out: Tensor, x: Tensor, stack: Any) -> None:

@@ -4,12 +4,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, get_args
 
+from engine.quantization.scheme import FORMATS
+
 DeviceKind = Literal["cpu", "cuda"]
 # What some models need beyond a dense transformer's kernels: experts, latent attention, recurrent
-# layers, a rope that rotates only a part of each head, and a gate on attention's output.
-Feature = Literal["moe", "mla", "ssm", "partial_rope", "attention_gate"]
+# layers, a rope that rotates only a part of each head, a gate on attention's output, and a KV cache
+# in FP8.
+Feature = Literal["moe", "mla", "ssm", "partial_rope", "attention_gate", "fp8_cache"]
 ALL_FEATURES: frozenset[Feature] = frozenset(get_args(Feature))
+V1_FEATURES = ALL_FEATURES - {"fp8_cache"}  # A plug-in of version 1 has at most these.
 DENSE_ONLY = frozenset({"dense"})
+ALL_FORMATS = DENSE_ONLY.union(FORMATS)
 
 
 @dataclass(frozen=True)

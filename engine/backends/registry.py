@@ -7,7 +7,14 @@ from types import MappingProxyType
 from typing import Any
 
 from engine.backends.cpu import native
-from engine.backends.info import ALL_FEATURES, GPU_STEP_COSTS, BackendInfo, DeviceKind
+from engine.backends.info import (
+    ALL_FEATURES,
+    ALL_FORMATS,
+    GPU_STEP_COSTS,
+    V1_FEATURES,
+    BackendInfo,
+    DeviceKind,
+)
 from engine.backends.triton import availability
 from engine.errors import ConfigError
 
@@ -22,6 +29,7 @@ _BUILT_IN = MappingProxyType(
             "engine.backends.triton.backend:triton_backend",
             device="cuda",
             is_async=True,
+            formats=ALL_FORMATS,
             features=ALL_FEATURES,
             step_costs=GPU_STEP_COSTS,
             missing_reason=availability.missing_reason,
@@ -29,6 +37,7 @@ _BUILT_IN = MappingProxyType(
         ),
         "cpu": BackendInfo(
             "engine.backends.cpu.backend:cpu_backend",
+            formats=ALL_FORMATS,
             features=ALL_FEATURES,
             missing_reason=lambda driver_cuda: native.missing_reason(),
             note=lambda: f"{native.choose_instruction_set()} kernels",
@@ -62,7 +71,7 @@ def _plug_in_info(name: str) -> BackendInfo:
         return info
     if name in v1.names:
         # Its features show only once its class is imported, so a worker checks them.
-        return BackendInfo(v1[name].value, features=ALL_FEATURES)
+        return BackendInfo(v1[name].value, features=V1_FEATURES)
     known = ", ".join(sorted({*_BUILT_IN, *current.names, *v1.names}))
     raise ConfigError(f"backend: no backend named {name!r} is installed. Use one of: auto, {known}")
 

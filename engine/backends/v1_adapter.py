@@ -13,7 +13,7 @@ from torch import Tensor
 from engine.backends import interface as v1
 from engine.backends.arguments import AttentionOptions, Batch, LayerCache, Norm, Sampling
 from engine.backends.base import Backend
-from engine.backends.info import ALL_FEATURES
+from engine.backends.info import V1_FEATURES
 from engine.backends.reference import ReferenceBackend
 from engine.backends.reference.attention import (
     ReferenceAttention,
@@ -39,7 +39,7 @@ def adapt(plug_in: v1.Backend) -> Backend:
         ops=_Ops(plug_in),
         sampler=_Sampler(plug_in),
         # The features run in plain torch, which only a subclass of the reference must expect.
-        features=ALL_FEATURES if isinstance(plug_in, ReferenceBackend) else frozenset(),
+        features=V1_FEATURES if isinstance(plug_in, ReferenceBackend) else frozenset(),
     )
 
 

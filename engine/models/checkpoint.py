@@ -1,7 +1,6 @@
 """Reads parts of a model's tensors by name, from its files or from a seeded generator."""
 
 import math
-import pkgutil
 import zlib
 
 import torch
@@ -10,7 +9,10 @@ from torch import Tensor
 from engine.errors import ConfigError
 from engine.models.inventory import Inventory
 from engine.models.spec import ModelSpec
-from engine.quantization.layouts import DENSE_READER
+from engine.quantization import readers
+from engine.quantization.rounding import quantize
+from engine.quantization.scheme import Scheme
+from engine.quantization.stored import StoredMatrix
 from engine.quantization.tensor_files import TensorFiles
 from engine.quantization.weight import DenseWeight, Weight
 
@@ -26,8 +28,6 @@ class Checkpoint:
         self.inventory = Inventory(spec)
         self._files = TensorFiles(self.inventory.file_of)
         self._quantization = spec.quantization
-        reader = spec.quantization.layout.reader if spec.quantization else DENSE_READER
-        self._reader = pkgutil.resolve_name(reader)
 
     def read_tensor(
         self, name: str, shape: tuple[int, ...], rows: range | None = None, is_exact: bool = False
@@ -38,14 +38,34 @@ class Checkpoint:
             return _dummy(name, shape, dtype, self._device)[rows.start : rows.stop]
         return self._files.read_unquantized(self._require(name), shape, [rows]).to(dtype)
 
-    def read_weight(self, name: str, shape: tuple[int, int], rows: range) -> Weight:
-        """Reads some rows of a matrix, in the format that its checkpoint's layout gives."""
-        if self._folder is None:
-            return DenseWeight(self.read_tensor(name, shape, rows))
+    def read_weight(
+        self, name: str, shape: tuple[int, int], rows: range, is_dense: bool = False
+    ) -> Weight:
+        """Reads some rows of a matrix, in the format of its scheme unless it must be dense."""
+        stored = self._stored(name, shape, rows) if self._folder else None
+        scheme = self._scheme(name, stored)
+        if stored and scheme and scheme.reader:
+            weight: Weight = getattr(readers, scheme.reader)(stored, scheme)
+            stored.require_all_read()
+            return DenseWeight(weight.dequantize(torch.float32)) if is_dense else weight
+        # Whole rows are rounded before ranks divide them, so every TP size gets the same values.
+        values = stored.read_unquantized() if stored else self.read_tensor(name, shape, rows)
+        return quantize(values, scheme) if scheme and not is_dense else DenseWeight(values)
+
+    def _scheme(self, name: str, stored: StoredMatrix | None) -> Scheme | None:
+        if not (rules := self._quantization):
+            return None
+        scheme = rules.scheme(name.removesuffix(".weight"))
+        if not (stored and rules.is_stored):
+            return scheme
+        if stored.is_quantized and not (scheme or rules.fallback):
+            raise stored.refusal("the config gives it no scheme")
+        return (scheme or rules.fallback) if stored.is_quantized else None
+
+    def _stored(self, name: str, shape: tuple[int, int], rows: range) -> StoredMatrix:
         name = self.inventory.find_matrix(name) or name
         place = self._in_stack(name, shape, rows) or (self._require(name), shape, [rows])
-        weight: Weight = self._reader(self._files, *place, self._quantization)
-        return weight
+        return StoredMatrix(self._files, *place)
 
     def _require(self, name: str) -> str:
         if stored := self.inventory.find(name):

@@ -57,7 +57,7 @@ def _load_layers(builder: ModelBuilder, spec: ModelSpec) -> list[_Layer]:
             _SUBLAYERS[type(b)](SublayerBuilder(builder, prefix, b)) for b in layer.sublayers
         )
         mlp = (builder.norm(prefix, layer.mlp_norm, hidden), mlps[0]) if layer.mlp_norm else None
-        caches = tuple(next(cache_indices) for _ in layer.mixer.caches(spec.dtype))
+        caches = tuple(next(cache_indices) for _ in layer.mixer.caches(spec.cache_dtype))
         layers.append(_Layer(builder.norm(prefix, layer.mixer_norm, hidden), mixer, mlp, caches))
     return layers
 

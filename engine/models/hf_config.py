@@ -17,8 +17,8 @@ from engine.models.architectures import deepseek_v3, glm4_moe, llama, mamba2, qw
 from engine.models.architectures.common import Architecture, Keys, unsupported
 from engine.models.hub import read_json, weight_files
 from engine.models.limits import shape_problem
+from engine.models.quantization import describe_quantization
 from engine.models.spec import Dtype, ModelSpec
-from engine.quantization.layouts import parse_quantization
 
 # The architectures, by their `model_type`. Of a multimodal one, the text model is served.
 ARCHITECTURES: Mapping[str, Architecture] = MappingProxyType(
@@ -56,8 +56,10 @@ def describe_model(
     dtype: Dtype | None = None,
     overrides: Mapping[str, Any] | None = None,
     dummy_weights: bool = False,
+    quantization: str | None = None,
+    has_fp8_cache: bool = False,
 ) -> ModelSpec:
-    """With no `dtype`, the checkpoint's own is used."""
+    """With no `dtype` or no `quantization`, the checkpoint's own is used."""
     architecture, keys, config = _load_config(folder, overrides or {})
     _refuse_unsupported(config)
     stored = str(keys.get("dtype") or keys.get("torch_dtype"))
@@ -69,12 +71,16 @@ def describe_model(
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
         tied_embeddings=config.tie_word_embeddings,
-        quantization=parse_quantization(keys.get("quantization_config")),
+        has_fp8_cache=has_fp8_cache,
         prediction_layers=keys.get("num_nextn_predict_layers") or 0,
         **architecture.describe(config)._asdict(),
     )
     if problem := shape_problem(spec):
         raise unsupported(problem)
+    # The first releases of compressed-tensors used another key.
+    stored_rules = keys.get("quantization_config") or keys.get("compression_config")
+    described = describe_quantization(spec, folder, stored_rules, stored, quantization)
+    spec = msgspec.structs.replace(spec, quantization=described)
     return msgspec.structs.replace(spec, identity=_identity(spec, folder))
 
 

@@ -10,14 +10,17 @@ import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
 from engine.errors import ConfigError
+from engine.quantization.layouts import LAYOUTS, SIDE_FILES
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
+# ModelSlim has its own names for both, which differ between its releases.
+_MODELSLIM_WEIGHTS = "quant_model_weight*.safetensors"
 _SMALL_FILES = (
     "config.json", "generation_config.json", _INDEX, "tokenizer.json", "tokenizer_config.json",
     "special_tokens_map.json", "added_tokens.json", "chat_template.jinja",
-    "additional_chat_templates/*.jinja",
+    "additional_chat_templates/*.jinja", f"{_MODELSLIM_WEIGHTS}.index.json", *SIDE_FILES,
 )  # fmt: skip
 _OLDER_VOCABULARIES = ("*.model", "*.tiktoken", "vocab.json", "merges.txt")
 
@@ -39,19 +42,33 @@ def _with_infinity(value: dict[str, Any]) -> Any:
 
 def weight_files(folder: Path) -> list[Path]:
     """Returns the files that the weights should be in. They need not exist."""
-    if _has(folder, _WEIGHTS) or not _has(folder, _INDEX):
-        return [folder / _WEIGHTS]
-    shards = read_json(folder / _INDEX).get("weight_map")
+    single, index = _weights_and_index(folder)
+    if single.is_file() or not index.is_file():
+        return [single]
+    shards = read_json(index).get("weight_map")
     if not isinstance(shards, dict):
-        raise ConfigError(f"model: {folder / _INDEX} has no weight_map")
+        raise ConfigError(f"model: {index} has no weight_map")
     names = sorted({str(name) for name in shards.values()})
     if outside := [name for name in names if Path(name).is_absolute() or ".." in Path(name).parts]:
-        raise ConfigError(f"model: {folder / _INDEX} names {outside[0]}, outside its folder")
+        raise ConfigError(f"model: {index} names {outside[0]}, outside its folder")
     return [folder / name for name in names]
 
 
+def _weights_and_index(folder: Path) -> tuple[Path, Path]:
+    single = folder / _WEIGHTS
+    if _has(folder, str(LAYOUTS["modelslim"].side_file)) and not _has(folder, _WEIGHTS, _INDEX):
+        found = [*folder.glob(f"{_MODELSLIM_WEIGHTS}.index.json"), *folder.glob(_MODELSLIM_WEIGHTS)]
+        name = found[0].name if found else _MODELSLIM_WEIGHTS.replace("*", "s")
+        single = folder / name.removesuffix(".index.json")
+    return single, single.with_name(f"{single.name}.index.json")
+
+
+def _has_weights(folder: Path) -> bool:
+    return any(path.is_file() for path in _weights_and_index(folder))
+
+
 def has_config_alone(folder: Path) -> bool:
-    return not _has(folder, _WEIGHTS, _INDEX, *_VOCABULARIES)
+    return not (_has_weights(folder) or _has(folder, *_VOCABULARIES))
 
 
 def find_model(name: str, revision: str | None) -> Path:
@@ -115,7 +132,7 @@ def _looks_complete(name: str, folder: Path) -> bool:
     except OSError:
         return False
     needed = ("generation_config.json", "tokenizer.json", "tokenizer_config.json")
-    if not (all(_has(folder, file) for file in needed) and _has(folder, _WEIGHTS, _INDEX)):
+    if not (all(_has(folder, file) for file in needed) and _has_weights(folder)):
         return False
     config = folder / "tokenizer_config.json"
     return _has(folder, "chat_template.jinja") or "chat_template" in read_json(config)

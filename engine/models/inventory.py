@@ -6,7 +6,7 @@ Planning reads it too, so it imports no torch.
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
@@ -18,14 +18,31 @@ from engine.models.spec import ModelSpec
 HEAD = "lm_head.weight"
 _EXPERT = re.compile(r"(.*\.experts\.)(\d+)\.(gate|up|down)_proj\.weight")
 # Vision towers, multi-token prediction and stored rotary tables are no part of the text model.
-_NOT_SERVED = re.compile(r"(model\.)?(visual|mtp)\.|.*rotary_emb\.")
+# Nor are the scales that were calibrated for a KV cache.
+_NOT_SERVED = re.compile(
+    r"(model\.)?(visual|mtp)\.|.*rotary_emb\.|.*_attn\.(kv|[qkv])_(scale|zero)"
+)
+_MATRIX_SUFFIXES = (".weight_packed", ".qweight", ".weight")
 _COMPARED_BYTES = 1 << 20
+
+
+def uncalled_for(spec: ModelSpec, names: Iterable[str]) -> list[str]:
+    """Returns those of the names that lie within the model's layers, and that it does not read."""
+    in_layers = [name for name in names if ".layers." in name and _is_served(spec, name)]
+    called_for = set(spec.tensor_names()) if in_layers else set()
+    return [name for name in in_layers if name.replace("language_model.", "") not in called_for]
+
+
+def _is_served(spec: ModelSpec, name: str) -> bool:
+    first = spec.num_layers  # DeepSeek and GLM store multi-token prediction as further layers.
+    drafts = (f"{spec.layers_name}.{first + i}." for i in range(spec.prediction_layers))
+    return not (_NOT_SERVED.match(name) or name.startswith(tuple(drafts)))
 
 
 class Inventory:
     def __init__(self, spec: ModelSpec) -> None:
         self._spec = spec
-        self._suffix = spec.quantization.layout.suffix if spec.quantization else ".weight"
+        self._is_quantized = bool(spec.quantization and spec.quantization.is_stored)
         self.file_of: dict[str, Path] = {}
         self._copies: Counter[str] = Counter()
         # As in transformers, the index only lists the files, and a later file's tensor wins.
@@ -53,7 +70,10 @@ class Inventory:
 
     def find_matrix(self, name: str) -> str | None:
         """A checkpoint may store a quantised matrix under another suffix."""
-        return self.find(name.removesuffix(".weight") + self._suffix) or self.find(name)
+        if not (self._is_quantized and name.endswith(".weight")):
+            return self.find(name)
+        found = (self.find(name.removesuffix(".weight") + suffix) for suffix in _MATRIX_SUFFIXES)
+        return next(filter(None, found), None)
 
     def find_stack(self, name: str) -> tuple[str, int, str] | None:
         """Some checkpoints hold a layer's experts in two tensors, with gate above up.
@@ -99,13 +119,11 @@ class Inventory:
             stack = self.find_stack(name)
             used.add(stack[0] if stack else self.find_matrix(name) or name)
         # A quantised matrix keeps its scales beside it.
-        modules = {name.rpartition(".")[0] for name in used} if spec.quantization else set()
-        first = spec.num_layers  # DeepSeek and GLM store multi-token prediction as further layers.
-        drafts = [f"{spec.layers_name}.{first + i}." for i in range(spec.prediction_layers)]
+        modules = {name.rpartition(".")[0] for name in used} if self._is_quantized else set()
         return [
             name
             for name in sorted(self.file_of.keys() - used)
-            if not (_NOT_SERVED.match(name) or name.startswith(tuple(drafts)))
+            if _is_served(spec, name)
             and (name.endswith(".bias") or name.rpartition(".")[0] not in modules)
         ]
 

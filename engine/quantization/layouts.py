@@ -1,76 +1,66 @@
-"""The table of checkpoint layouts. Planning reads it, so it imports no torch.
+"""The table of checkpoint layouts, and the formats that a 16-bit checkpoint can be rounded to.
 
-A new layout is a reader and a row in `LAYOUTS`. A reader is called as
-`reader(files, name, shape, cuts, quantization)` and returns a Weight. `name` is the stored name.
-It ends in the layout's suffix, unless the checkpoint has left that matrix unquantised. `shape` is
-that of the whole unquantised tensor. `cuts` select one matrix of a stack, if the tensor is one, and
-then its rows.
+A new layout is a parser in configs/ and a row in `LAYOUTS`. If its tensors are arranged in a new
+way, it also needs a function in readers.py. Planning reads this module, so it imports no torch.
 """
 
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
-from typing import Annotated, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
-from engine.errors import ConfigError
-
-_Size = Annotated[int, msgspec.Meta(ge=1)]
+from engine.quantization.configs import compressed_tensors, fp8, gptq, modelopt, modelslim
+from engine.quantization.configs.common import Config, Rules, unsupported
+from engine.quantization.scheme import Activations, Scheme
 
 
 class Layout(NamedTuple):
-    label: str
-    reader: str  # The reader is named as "module:function", because it imports torch.
-    # Checks config.json's quantization_config, and returns what the reader needs of it.
-    parse_options: Callable[[Mapping[str, Any]], Mapping[str, int | str]]
-    suffix: str = ".weight"  # A quantised matrix is stored under this suffix, such as ".qweight".
+    parse: Callable[[Config], Rules]
+    side_file: str | None = None  # Its config may be in this file instead of in config.json.
+    aliases: tuple[str, ...] = ()  # These are vLLM's other names for it.
 
 
-class _Fp8Keys(msgspec.Struct, frozen=True):
-    weight_block_size: tuple[_Size, _Size]
-
-
-def _fp8_options(config: Mapping[str, Any]) -> dict[str, int]:
-    if config.get("fmt", "e4m3") != "e4m3":
-        raise _unsupported(f"fp8 in the format {config['fmt']}")
-    try:
-        rows, columns = msgspec.convert(config, _Fp8Keys).weight_block_size
-    except msgspec.ValidationError as error:
-        raise _unsupported("fp8 without a weight_block_size") from error
-    return {"block_rows": rows, "block_columns": columns}
-
-
-DENSE_READER = "engine.quantization.dense:read_dense"
-# The quantised layouts, by their `quant_method`.
+# The keys are values of `quant_method`.
 LAYOUTS: Mapping[str, Layout] = MappingProxyType(
-    {"fp8": Layout("block FP8", "engine.quantization.fp8:read_block_fp8", _fp8_options)}
+    {
+        "fp8": Layout(fp8.parse),
+        "fbgemm_fp8": Layout(fp8.parse),
+        "compressed-tensors": Layout(compressed_tensors.parse),
+        "gptq": Layout(
+            gptq.parse_gptq, "quantize_config.json", ("auto_gptq", "gptq_marlin", "moe_wna16")
+        ),
+        "awq": Layout(gptq.parse_awq, "quant_config.json", ("auto_awq", "awq_marlin", "moe_wna16")),
+        "auto-round": Layout(gptq.parse_auto_round, aliases=("inc",)),
+        "modelopt": Layout(
+            modelopt.parse, "hf_quant_config.json", ("modelopt_fp4", "modelopt_mixed")
+        ),
+        "modelslim": Layout(modelslim.parse, "quant_model_description.json", ("ascend",)),
+    }
+)
+SIDE_FILES = tuple(layout.side_file for layout in LAYOUTS.values() if layout.side_file)
+
+_INT8 = Scheme("int8", 64, scale_dtype="bfloat16", activations=Activations("int8", 64))
+_INT4 = Scheme("int4", 32, True, "bfloat16", Activations("int8", 32))
+_FP8 = Scheme("fp8", activations=Activations("fp8"))
+# For each value of `quantization`, this has the scheme of most matrices and that of the sensitive
+# ones. With those in 4 bits too, SmolLM2-360M is twice as far from its float32 answers.
+ON_LOAD: Mapping[str, tuple[Scheme, Scheme]] = MappingProxyType(
+    {"int8": (_INT8, _INT8), "fp8": (_FP8, _FP8), "int4": (_INT4, _INT8)}
 )
 
 
-class Quantization(msgspec.Struct, frozen=True):
-    """How one checkpoint is quantised."""
-
-    method: str
-    options: tuple[tuple[str, int | str], ...]  # They are pairs, so that a spec can be hashed.
-
-    @property
-    def layout(self) -> Layout:
-        return LAYOUTS[self.method]
+def names_of(method: str) -> tuple[str, ...]:
+    """Returns the values of `quantization` that name a layout."""
+    return method.replace("-", "_"), *LAYOUTS[method].aliases
 
 
-def parse_quantization(config: Any) -> Quantization | None:
-    """Reads config.json's quantization_config."""
-    if not config:
-        return None
-    method = config.get("quant_method") if isinstance(config, dict) else None
-    if str(method) not in LAYOUTS:
-        raise _unsupported(method or "quantization_config")
-    return Quantization(str(method), tuple(LAYOUTS[str(method)].parse_options(config).items()))
-
-
-def _unsupported(kind: str) -> ConfigError:
-    labels = ", ".join(layout.label for layout in LAYOUTS.values())
-    return ConfigError(
-        f"model: quantised checkpoints ({kind}) are not supported, but for {labels}."
-        " Use the model's bfloat16, float16 or float32 checkpoint"
-    )
+def parse_rules(config: Any) -> tuple[str, Rules]:
+    """Returns a quantisation config's method and its rules."""
+    method = str(config.get("quant_method") if isinstance(config, dict) else None).lower()
+    if method not in LAYOUTS:
+        raise unsupported(f"quant_method {method}")
+    try:
+        return method, LAYOUTS[method].parse(config)
+    except msgspec.ValidationError as error:
+        raise unsupported(f"{method}: {error}") from error

@@ -9,16 +9,21 @@ from torch import Tensor
 
 from engine.errors import ConfigError
 
-_UNQUANTIZED = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
 class TensorFiles:
     def __init__(self, file_of: Mapping[str, Path]) -> None:
         """`file_of` gives each tensor's file."""
         self._file_of = file_of
+        self._in_module: dict[str, list[str]] = {}
+        for name in file_of:
+            module, _, last = name.rpartition(".")
+            self._in_module.setdefault(module, []).append(last)
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._file_of
+    def in_module(self, module: str) -> Sequence[str]:
+        """Returns the last part of the name of each of a module's own tensors."""
+        return self._in_module.get(module, ())
 
     def shape(self, name: str) -> tuple[int, ...]:
         with safe_open(self._file_of[name], "pt") as file:
@@ -40,7 +45,7 @@ class TensorFiles:
 
     def read_unquantized(self, name: str, shape: tuple[int, ...], cuts: Sequence[range]) -> Tensor:
         tensor = self.read(name, shape, cuts)
-        if tensor.dtype not in _UNQUANTIZED:
+        if tensor.dtype not in FLOATS:
             raise ConfigError(
                 f"model: {name} is quantised ({tensor.dtype}), which is not supported"
             )

@@ -1,9 +1,8 @@
 """A weight matrix as a value with a format. Layers rearrange one; only backends open it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -12,11 +11,16 @@ from torch import Tensor
 class Weight(ABC):
     """An [outputs, depth] matrix. Every range has a step of 1."""
 
-    format: ClassVar[str]  # A backend lists the formats that it takes in BackendInfo.formats.
+    format: str  # A backend lists the formats that it takes in BackendInfo.formats.
 
     @property
     @abstractmethod
     def shape(self) -> tuple[int, int]: ...
+
+    @property
+    def kind(self) -> Hashable:
+        """Matrices of one kind and shape can share a stack."""
+        return self.format
 
     @abstractmethod
     def select_rows(self, rows: range) -> "Weight": ...

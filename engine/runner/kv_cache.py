@@ -44,7 +44,7 @@ class KVCache:
                 for piece, stored in _state_pieces(cache, part, location, own):
                     piece.copy_(stored)
             elif isinstance(cache, LatentCache):
-                torch.index_select(cache.latents.flatten(0, 1), 0, slots, out=part)
+                torch.index_select(_latent_words(cache), 0, slots, out=part.view(torch.int64))
             elif part.shape[2] == cache.spec.heads:
                 self._backend.attention.read_cache(part, cache, slots)
             else:
@@ -59,7 +59,7 @@ class KVCache:
                 for piece, stored in _state_pieces(cache, part, location, own):
                     stored.copy_(piece)
             elif isinstance(cache, LatentCache):
-                cache.latents.flatten(0, 1).index_copy_(0, slots.long(), part)
+                _latent_words(cache).index_copy_(0, slots.long(), part.view(torch.int64))
             elif part.shape[2] == cache.spec.heads:
                 self._backend.attention.write_cache(cache, slots, part)
             else:  # A backend writes whole tokens. No step reads these slots yet.
@@ -129,6 +129,11 @@ class KVCache:
                 part.view(dtype).view(shape),
                 slice(heads.start - first, heads.stop - first),
             )
+
+
+def _latent_words(cache: LatentCache) -> Tensor:
+    """Returns a row for each slot, in a type that torch can index on every device, unlike FP8."""
+    return cache.latents.flatten(0, 1).view(torch.int64)
 
 
 def _state_pieces(

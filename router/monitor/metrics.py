@@ -140,7 +140,7 @@ class Metrics(Collector):
                 "model_name": self._settings.model_names[0],
                 "block_size": capacities[0].block_size,
                 "num_gpu_blocks": sum(capacity.blocks for capacity in capacities),
-                "cache_dtype": "auto",
+                "cache_dtype": self._settings.kv_cache_dtype,
                 "enable_prefix_caching": any(
                     worker.cached is not None
                     for worker in self._dispatcher.registry.workers.values()

@@ -110,9 +110,8 @@ def test_a_command_line_becomes_a_colocated_cluster(write):
     assert (config.dtype, config.router.port, config.max_model_len) == ("float16", 81, -1)
     assert config.hf_overrides == {"rope_theta": 1e6, "model_type": "1"}
     assert (config.chat_template, config.enable_prefix_caching) == ("{{ messages }}", False)
-    assert decode.cudagraph_mode == "NONE"
+    assert (decode.cudagraph_mode, config.kv_cache_dtype) == ("NONE", "fp8")
     assert [text.split()[2] for text in left_out] == [
-        "kv_cache_dtype:",
         "router.api_key:",
         "new_thing:",
     ]

@@ -356,9 +356,10 @@ def test_the_deepseek_example_is_planned_from_its_config_alone(tmp_path):
     cluster = Cluster(tmp_path, tmp_path)
     shown = cluster.run(*check, "--set", f"router.port={cluster.base}")
     for fact in (
-        r"1249\.9 GiB, dequantised from block FP8 to bfloat16",  # 671 billion weights.
+        # There are 671 billion weights. Without multi-token prediction, their files take 627 GiB.
+        r"646\.7 GiB: 642\.1 GiB in fp8 in groups of 128, 4\.6 GiB in bfloat16",
         r"68\.6 KiB a token, as latents",  # 61 layers of 576 values.
-        r"prefill +2 +28000-28007 +160\.9 GiB \+ 7 x 157\.5 GiB +64 +8 GPUs of 18\d",
+        r"prefill +2 +28000-28007 +84\.8 GiB \+ 7 x 81\.4 GiB +64 +8 GPUs of 10\d",
     ):
         assert re.search(fact, shown.stdout), shown.stdout
     assert "has no weights or tokenizer yet" in shown.stderr

@@ -88,11 +88,12 @@ def test_the_plan_knows_the_size_of_the_weights(architecture, checkpoint):
     assert describe_model(folder).weight_bytes == pytest.approx(matrices, rel=0.02)
 
 
-def test_block_fp8_is_dequantised(checkpoint, tmp_path):
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+def test_block_fp8_is_read(checkpoint, tmp_path, backend):
     quantised, exact = in_block_fp8(checkpoint("deepseek_v3")[0], tmp_path)
     assert Inventory(describe_model(quantised)).warnings() == []
     expected = Oracle(exact).logits(PROMPT)[[end - 1 for end in ENDS]]
-    actual = logits_at(engine_settings(quantised, CAPACITY, backend="reference"), PROMPT, ENDS)
+    actual = logits_at(engine_settings(quantised, CAPACITY, backend=backend), PROMPT, ENDS)
     assert_close(actual, expected, rtol=0, atol=5e-4)
 
 
@@ -100,7 +101,7 @@ def test_block_fp8_is_dequantised(checkpoint, tmp_path):
     ("changes", "message"),
     [
         ({"quant_method": "compressed-tensors"}, "compressed-tensors"),
-        ({"weight_block_size": None}, "fp8 without a weight_block_size"),
+        ({"weight_block_size": None}, "weight_scale_inv has the shape"),
         ({"fmt": "e5m2"}, "e5m2"),
         ({"weight_block_size": [128, 128]}, "weight_scale_inv has the shape"),
         (None, r"quantised \(torch.float8_e4m3fn\)"),

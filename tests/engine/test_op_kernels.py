@@ -214,7 +214,7 @@ def latent_cache(backend: Backend, paged: Paged, rank: int, rotary_size: int) ->
     return LatentCache(spec, nans(*shape, dtype=backend.options.dtype))
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", [*DTYPES, torch.float8_e4m3fn])
 @pytest.mark.parametrize(("rank", "rotary_size"), [(16, 16), (80, 48), (512, 128)])
 @pytest.mark.parametrize("is_interleaved", [False, True])
 def test_latent_write(
@@ -236,7 +236,7 @@ def test_latent_write(
     (rotated, stored), (_, wide), (expected_rotated, expected) = results
     close(rotated, expected_rotated)
     close(wide, expected)
-    same(stored, wide.to(dtype))
+    same(stored.float(), wide.to(dtype).float())
 
 
 def attend(backend: Backend, paged: Paged, latents: Tensor, queries: Tensor, rank: int) -> Tensor:
@@ -255,7 +255,7 @@ def attend(backend: Backend, paged: Paged, latents: Tensor, queries: Tensor, ran
     )
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", [*DTYPES, torch.float8_e4m3fn])
 @pytest.mark.parametrize(
     ("rank", "rotary_size", "heads", "block_size"),
     [(16, 16, 1, 1), (48, 32, 5, 12), (512, 64, 16, 16), (512, 128, 3, 64), (32, 16, 128, 16)],

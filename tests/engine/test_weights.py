@@ -1,25 +1,20 @@
 """Rearranging a weight gives what rearranging its values would, in every format."""
 
-import shutil
-
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
-from engine.protocol.messages import Capacity
-from engine.quantization import layouts
-from engine.quantization.dense import read_dense
-from engine.quantization.fp8 import Fp8Weight
+from engine.quantization.layouts import ON_LOAD
+from engine.quantization.quantized import QuantizedWeight
+from engine.quantization.rounding import quantize
 from engine.quantization.weight import DenseWeight
-from tests.support.models import edit_config, engine_settings
-from tests.support.stepping import logits_at
+from gpucheck.quantized import SCHEMES, random_weight
 
 
 def fp8(rows, columns, group_size=16):
     values = torch.randn(rows, columns).to(torch.float8_e4m3fn)
     scales = 1 + torch.rand(rows, -(-columns // group_size))
     meant = values.float() * scales.repeat_interleave(group_size, 1)[:, :columns]
-    return Fp8Weight(values, scales, group_size), meant
+    return QuantizedWeight("fp8", values, scales, group_size), meant
 
 
 def dense(rows, columns):
@@ -60,24 +55,26 @@ def test_weights_keep_their_format_when_they_are_joined_if_they_can(first, secon
     assert holds(joined, torch.cat([top_values, bottom_values]))
 
 
-def read_doubled(files, name, shape, cuts, quantization):
-    """The reader of a made-up layout, which stores each projection times a factor."""
-    stored = read_dense(files, name, shape, cuts, None)
-    factor = dict(quantization.options)["factor"] if name.endswith(".qweight") else 1
-    return DenseWeight(stored.values / factor)
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_every_scheme_is_cut_and_joined_as_its_values_would_be(scheme):
+    whole = random_weight(scheme, 9, 300)
+    values, columns = whole.dequantize(torch.float32), range(70, 270)
+    top, bottom = (whole.select_rows(r).select_columns(columns) for r in (range(2), range(5, 9)))
+    joined = bottom.concat([top])
+    assert joined.kind == top.kind
+    assert holds(joined, values[[5, 6, 7, 8, 0, 1], 70:270])
 
 
-def test_a_layout_with_its_own_names_and_options_is_a_reader_and_a_row(tiny, tmp_path, monkeypatch):
-    folder = shutil.copytree(tiny, tmp_path / "model")
-    tensors = load_file(tiny / "model.safetensors")
-    for name in [name for name in tensors if "proj" in name]:
-        tensors[name.replace(".weight", ".qweight")] = 2 * tensors.pop(name)
-    save_file(tensors, folder / "model.safetensors")
-    edit_config(folder, quantization_config={"quant_method": "doubled", "factor": 2})
-    row = layouts.Layout("doubled", f"{__name__}:read_doubled", dict, suffix=".qweight")
-    monkeypatch.setattr(layouts, "LAYOUTS", {"doubled": row})
-    ours, plain = (
-        logits_at(engine_settings(each, Capacity(16, 16, 1)), [1, 2, 3], [3])
-        for each in (folder, tiny)
-    )
-    assert ours.equal(plain)
+def test_matrices_in_different_activation_orders_are_not_joined_in_one():
+    top, bottom = (random_weight("act_order", 3, 128) for _ in range(2))
+    values = torch.cat([each.dequantize(torch.float32) for each in (top, bottom)])
+    assert holds(top.concat([bottom]), values)
+
+
+@pytest.mark.parametrize(("format", "limit"), [("int8", 0.007), ("fp8", 0.03), ("int4", 0.09)])
+def test_rounding_stays_near_the_matrix_and_keeps_zeros(format, limit):
+    matrix = torch.randn(8, 200)
+    matrix[0], matrix[1, :64], matrix[2] = 0, 0, matrix[2].abs()
+    rounded = quantize(matrix, ON_LOAD[format][0]).dequantize(torch.float32)
+    assert (rounded - matrix).norm() < limit * matrix.norm()
+    assert not rounded[matrix == 0].any()

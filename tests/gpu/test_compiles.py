@@ -17,8 +17,8 @@ def launched_kernels():
     return set(re.findall(r"\.launch\(\s*\w+\.(\w+)", source))
 
 
-# These load a token's one gate, and the two halves of its one rotary key.
-NARROW_LOADS = {"sigmoid_gate": 1, "latent_write": 2}
+# These load a token's one gate, the two halves of its one rotary key, and 16-bit scales.
+NARROW_LOADS = {"sigmoid_gate": 1, "latent_write": 2, "quantized_linear": 4, "quantized_embed": 1}
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +51,7 @@ def test_every_kernel_fits_the_gpu_and_spills_nothing(usages):
 
 def test_loads_are_wide_and_overlap_with_products(usages):
     assert [u for u in usages if u["narrow_loads"] > NARROW_LOADS.get(u["kernel"], 0)] == []
-    multiplying = ("paged_attention", "latent_attention", "expert_linear")
+    multiplying = ("paged_attention", "latent_attention", "expert_linear", "quantized_linear")
     assert all(u["is_pipelined"] for u in usages if u["kernel"] in multiplying)
 
 

@@ -174,8 +174,13 @@ def edit_json(path, **changes):
 
 
 def engine_settings(folder, capacity, dtype=None, backend="cpu", **overrides):
+    keys = {
+        key: overrides.pop(key)
+        for key in {"dummy_weights", "quantization", "has_fp8_cache"} & set(overrides)
+    }
+    model = describe_model(folder, dtype, **keys)
     defaults = {"max_model_len": 512, "max_num_batched_tokens": 32, "poison_free_blocks": True}
-    return EngineSettings(describe_model(folder, dtype), backend, capacity, **defaults | overrides)
+    return EngineSettings(model, backend, capacity, **defaults | overrides)
 
 
 def random_prompt(size, seed, vocab=256):

@@ -1,7 +1,11 @@
-"""The `cpu` backend's matrix products, on weights that are packed as csrc/linear.h describes."""
+"""The `cpu` backend's matrix products, on weights that are packed as csrc/linear.h describes.
 
+Quantised weights go to the same kernels, packed by quantized.py.
+"""
+
+import itertools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -9,14 +13,14 @@ from torch.nn import functional
 
 from engine.backends.arguments import ExpertWork
 from engine.backends.base import Matmul
-from engine.backends.cpu.runtime import CpuRuntime
+from engine.backends.cpu.quantized import pack_matrices
+from engine.backends.cpu.runtime import STORAGES, STRIPE, Argument, CpuRuntime, Described
+from engine.quantization.quantized import QuantizedWeight
 from engine.quantization.weight import Weight
-
-_STRIPE = 64
 
 
 class _Stack(NamedTuple):
-    packed: Tensor  # The packed matrices lie end to end.
+    packed: Tensor | Described  # The packed matrices lie end to end.
     matrices: int
     outputs: int
     depth: int
@@ -24,9 +28,11 @@ class _Stack(NamedTuple):
 
 class CpuMatmul(Matmul):
     def __init__(self, runtime: CpuRuntime) -> None:
-        self._runtime, self._call = runtime, runtime.call
+        self._runtime = runtime
 
     def prepare_weight(self, weight: Weight) -> Any:
+        if isinstance(weight, QuantizedWeight):
+            return pack_matrices(self._runtime, [weight])
         panels = self._panels(weight)
         return self._runtime.arena.zeros(tuple(panels.shape), panels.dtype).copy_(panels)
 
@@ -38,7 +44,12 @@ class CpuMatmul(Matmul):
 
     def prepare_stack(self, count: int, read: Callable[[int], Weight]) -> Any:
         first = read(0)
-        (outputs, depth), panels = first.shape, self._panels(first)
+        outputs, depth = first.shape
+        if isinstance(first, QuantizedWeight):
+            others = (cast(QuantizedWeight, read(index)) for index in range(1, count))
+            described = pack_matrices(self._runtime, itertools.chain([first], others))
+            return _Stack(described, count, outputs, depth)
+        panels = self._panels(first)
         packed = self._runtime.arena.zeros((count, *panels.shape), panels.dtype)
         packed[0] = panels
         del first, panels  # Only one unpacked matrix is held at a time.
@@ -67,11 +78,15 @@ class CpuMatmul(Matmul):
         self._call("expert_linear", *down, *choices, work.outputs, work.gate_up, True)
         self._call("sum_experts", *choices, out, work.outputs, weights, down.outputs, adds)
 
+    def _call(self, kernel: str, *arguments: Argument) -> None:
+        is_quantized = any(isinstance(argument, Described) for argument in arguments)
+        self._runtime.call(kernel, *arguments, storage=STORAGES[-1] if is_quantized else None)
+
     def _panels(self, weight: Weight) -> Tensor:
         """Returns a view whose contiguous copy is the packed form."""
         matrix = weight.dequantize(self._runtime.dtype)
         pack = 2 if matrix.dtype == torch.bfloat16 else 1
-        padding = (0, -matrix.shape[1] % pack, 0, -matrix.shape[0] % _STRIPE)
+        padding = (0, -matrix.shape[1] % pack, 0, -matrix.shape[0] % STRIPE)
         if any(padding):
             matrix = functional.pad(matrix, padding)
         if pack == 2:

@@ -6,7 +6,7 @@ replays. A host call ends one such list and starts the next. Calls to torch are 
 
 import struct
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -18,9 +18,25 @@ from engine.backends.cpu.memory import HugePageArena
 from engine.backends.cpu.native import choose_instruction_set
 from engine.backends.runtime import Graph, Runtime
 
+# They are in the order of `Storage` in csrc/call.h. The last also stands for quantised weights.
+STORAGES = (torch.float32, torch.bfloat16, torch.float16, torch.float8_e4m3fn)
+STRIPE = 64  # Packed weights are padded to a multiple of this many outputs.
+_WITH_VNNI = ("avx2_vnni", "avx512_vnni", "avx512_bf16")
+
+
+@dataclass(frozen=True)
+class Described:
+    """Structs that a kernel reads, and the memory that their addresses point into."""
+
+    structs: Tensor
+    memory: Sequence[object]
+
+    def data_ptr(self) -> int:
+        return self.structs.data_ptr()
+
+
 # A kernel takes its arguments in the order of its struct in csrc/.
-Argument = Tensor | int | float | None
-_STORAGES = (torch.float32, torch.bfloat16, torch.float16)  # As `Storage` in csrc/call.h has them.
+Argument = Tensor | Described | int | float | None
 
 
 @dataclass
@@ -46,6 +62,7 @@ class CpuRuntime(Runtime):
     def __init__(self, options: BackendOptions) -> None:
         instruction_set = choose_instruction_set()
         self.dtype = options.dtype
+        self.has_vnni = instruction_set in _WITH_VNNI
         self.arena = HugePageArena()
         self._step_team = _kernels.make_team(instruction_set, options.threads)
         self._copy_team = _kernels.make_team(instruction_set, 1)
@@ -77,7 +94,7 @@ class CpuRuntime(Runtime):
         self._between_kernels = call
 
     def call(self, kernel: str, *arguments: Argument, storage: torch.dtype | None = None) -> None:
-        """Runs or records a step's kernel. `storage` is a cache's dtype, if it touches a cache."""
+        """Runs or records a step's kernel. `storage` is that of its cache or its weights."""
         call = self._encode(kernel, arguments, storage or self.dtype)
         if self._recording is None:
             self._between_kernels()
@@ -92,7 +109,7 @@ class CpuRuntime(Runtime):
 
     def _encode(self, kernel: str, arguments: tuple[Argument, ...], storage: torch.dtype) -> bytes:
         layout = "".join("d" if isinstance(argument, float) else "q" for argument in arguments)
-        words = [a.data_ptr() if isinstance(a, Tensor) else a or 0 for a in arguments]
+        words = [a.data_ptr() if isinstance(a, Tensor | Described) else a or 0 for a in arguments]
         unused_bytes = 8 * (_kernels.CALL_WORDS - len(words))
         number = self._kernel_numbers[kernel]
-        return struct.pack(f"=qq{layout}{unused_bytes}x", number, _STORAGES.index(storage), *words)
+        return struct.pack(f"=qq{layout}{unused_bytes}x", number, STORAGES.index(storage), *words)

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from engine.backends.arguments import AttentionOptions, Batch, LatentCache, LayerCache, MlaOptions
 from engine.backends.base import Attention
-from engine.models.spec import KVSpec
+from engine.models.spec import FP8_LIMIT, KVSpec
 
 
 def rows_of(batch: Batch) -> Iterator[tuple[int, slice, int]]:
@@ -83,6 +83,12 @@ def _by_slot(blocks: Tensor) -> Tensor:
     return blocks.flatten(0, 1)
 
 
+def _narrow(values: Tensor, cache: Tensor) -> Tensor:
+    if cache.dtype == torch.float8_e4m3fn != values.dtype:
+        values = values.clamp(-FP8_LIMIT, FP8_LIMIT)
+    return values.to(cache)
+
+
 class ReferenceAttention(Attention):
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -97,7 +103,7 @@ class ReferenceAttention(Attention):
         out[1] = _by_slot(cache.values)[slots]
 
     def write_cache(self, cache: LayerCache, slots: Tensor, data: Tensor) -> None:
-        _by_slot(cache.keys)[slots], _by_slot(cache.values)[slots] = data.to(cache.keys)
+        _by_slot(cache.keys)[slots], _by_slot(cache.values)[slots] = _narrow(data, cache.keys)
 
     def rotary_write(
         self, qkv: Tensor, cache: LayerCache, batch: Batch, options: AttentionOptions
@@ -121,7 +127,9 @@ class ReferenceAttention(Attention):
         rotary_queries.copy_(_rotate(rotary_queries, angles, options.is_interleaved))
         normed = rms_norm(latents[:, :rank], norm.weight, norm.epsilon)
         rotated = _rotate(latents[:, None, rank:], angles, options.is_interleaved)[:, 0]
-        _by_slot(cache.latents)[batch.slots] = torch.cat([normed, rotated], dim=1).to(cache.latents)
+        _by_slot(cache.latents)[batch.slots] = _narrow(
+            torch.cat([normed, rotated], 1), cache.latents
+        )
 
     def latent_attention(
         self,

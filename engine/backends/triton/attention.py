@@ -62,7 +62,9 @@ class TritonAttention(Attention):
         spec, tokens = cache.spec, len(out)
         heads = out.shape[1] // spec.head_size
         rows, table_width = batch.block_tables.shape
-        tiling = tile_attention(spec, heads // spec.heads, rows, tokens, self._runtime.processors)
+        tiling = tile_attention(
+            spec, qkv.element_size(), heads // spec.heads, rows, tokens, self._runtime.processors
+        )
         with self._merging(out, spec.head_size, tiling) as outputs:
             self._runtime.launch(
                 attention.paged_attention,
@@ -127,7 +129,9 @@ class TritonAttention(Attention):
     ) -> None:
         spec, (tokens, heads, rank) = cache.spec, out.shape
         rows, table_width = batch.block_tables.shape
-        tiling = tile_latent_attention(spec, heads, rows, tokens, self._runtime.processors)
+        tiling = tile_latent_attention(
+            spec, queries.element_size(), heads, rows, tokens, self._runtime.processors
+        )
         with self._merging(out, rank, tiling) as outputs:
             self._runtime.launch(
                 latent.latent_attention,

@@ -1,7 +1,7 @@
-"""The `triton` backend's matrix products: cuBLAS through torch, and kernels for experts."""
+"""The `triton` backend's matrix products: cuBLAS through torch, and kernels for the rest."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -10,22 +10,30 @@ from triton import cdiv, next_power_of_2
 from engine.backends.arguments import ExpertWork
 from engine.backends.base import Matmul
 from engine.backends.triton.kernels import experts
+from engine.backends.triton.ops import TritonOps
+from engine.backends.triton.quantized import Pairs, QuantizedStack, pack_stack
 from engine.backends.triton.runtime import BLOCK, TritonRuntime
-from engine.backends.triton.tiling import tile_experts
+from engine.backends.triton.tiling import ExpertTiling, tile_experts, tile_quantized, tile_rows
+from engine.quantization.quantized import QuantizedWeight
 from engine.quantization.weight import Weight
 
 
 class TritonMatmul(Matmul):
-    """A stack is one [count, outputs, depth] tensor."""
+    """A dense stack is one [count, outputs, depth] tensor. A quantised matrix is a stack of one."""
 
     def __init__(self, runtime: TritonRuntime, dtype: torch.dtype) -> None:
         self._runtime, self._dtype, self._device = runtime, dtype, runtime.device
+        self._ops = TritonOps(runtime)
 
     def prepare_weight(self, weight: Weight) -> Any:
+        if isinstance(weight, QuantizedWeight):
+            return self.prepare_stack(1, lambda _: weight)
         return weight.dequantize(self._dtype).to(self._device, copy=True)
 
     def linear(self, out: Tensor, x: Tensor, weight: Any, bias: Tensor | None) -> None:
-        if out.dtype != x.dtype:
+        if isinstance(weight, QuantizedStack):
+            weight.multiply(out, x, tile_rows(len(x), x.element_size()), bias)
+        elif out.dtype != x.dtype:
             self._runtime.wide_product(out, x, weight.t())
             if bias is not None:
                 out += bias
@@ -35,17 +43,26 @@ class TritonMatmul(Matmul):
             torch.addmm(bias, x, weight.t(), out=out)
 
     def embed(self, out: Tensor, weight: Any, token_ids: Tensor) -> None:
-        torch.index_select(weight, 0, token_ids, out=out)
+        if isinstance(weight, QuantizedStack):
+            weight.embed(out, token_ids)
+        else:
+            torch.index_select(weight, 0, token_ids, out=out)
 
     def prepare_stack(self, count: int, read: Callable[[int], Weight]) -> Any:
         first = read(0)
+        if isinstance(first, QuantizedWeight):
+            read_alike = cast(Callable[[int], QuantizedWeight], read)
+            return pack_stack(self._runtime, self._dtype, count, first, read_alike)
         stack = torch.empty((count, *first.shape), dtype=self._dtype, device=self._device)
         for index in range(count):
             stack[index] = (read(index) if index else first).dequantize(self._dtype)
         return stack
 
     def head_linear(self, out: Tensor, x: Tensor, stack: Any) -> None:
-        torch.bmm(x.transpose(0, 1), stack.mT, out=out.transpose(0, 1))
+        if isinstance(stack, QuantizedStack):
+            stack.multiply(out, x, tile_rows(len(x), x.element_size()))
+        else:
+            torch.bmm(x.transpose(0, 1), stack.mT, out=out.transpose(0, 1))
 
     def run_experts(
         self,
@@ -57,23 +74,31 @@ class TritonMatmul(Matmul):
         work: ExpertWork,
         adds: bool,
     ) -> None:
-        (tokens, chosen), pairs = ids.shape, ids.numel()
-        count, hidden, inner = stacks[1].shape
-        tiling = tile_experts(count, pairs, x.element_size())
-        # The sizes are powers of two, so a step longer than the warm-up's seldom outgrows them.
-        order = self._runtime.workspace("order", next_power_of_2(pairs), torch.int32)
-        tiles = self._runtime.workspace("tiles", next_power_of_2(3 * tiling.tiles), torch.int32)
-        arguments = (order, tiles, ids, pairs, tiling.pairs)
-        self._runtime.launch(experts.group_pairs, (count,), *arguments, BLOCK=BLOCK)
-        for is_gated, tensors, sharing, width, depth in (
-            (True, (work.gated, x, stacks[0]), chosen, inner, hidden),
-            (False, (work.outputs, work.gated, stacks[1]), 1, hidden, inner),
+        (tokens, chosen), hidden = ids.shape, x.shape[1]
+        gate_up, down = stacks
+        count, _, inner = down.shape
+        tiling = tile_experts(count, ids.numel(), x.element_size())
+        order, tiles = self._group_pairs(ids, count, tiling)
+        for is_gated, (to, source, stack), sharing, width, depth in (
+            (True, (work.gated, x, gate_up), chosen, inner, hidden),
+            (False, (work.outputs, work.gated, down), 1, hidden, inner),
         ):
+            if isinstance(stack, QuantizedStack):
+                product_tiling = tile_quantized(tiling.pairs, tiling.tiles, x.element_size())
+                pairs = Pairs(order, tiles, sharing)
+                stack.multiply(
+                    work.gate_up if is_gated else to, source, product_tiling, pairs=pairs
+                )
+                if is_gated:
+                    self._ops.gated_activation(to.flatten(0, 1), work.gate_up.flatten(0, 1))
+                continue
             columns = tiling.columns // 2 if is_gated else tiling.columns
             self._runtime.launch(
                 experts.expert_linear,
                 (tiling.tiles * cdiv(width, columns),),
-                *tensors,
+                to,
+                source,
+                stack,
                 order,
                 tiles,
                 sharing,
@@ -97,3 +122,11 @@ class TritonMatmul(Matmul):
             int(adds),
             BLOCK=BLOCK,
         )
+
+    def _group_pairs(self, ids: Tensor, count: int, tiling: ExpertTiling) -> tuple[Tensor, Tensor]:
+        # The sizes are powers of two, so a step longer than the warm-up's seldom outgrows them.
+        order = self._runtime.workspace("order", next_power_of_2(ids.numel()), torch.int32)
+        tiles = self._runtime.workspace("tiles", next_power_of_2(3 * tiling.tiles), torch.int32)
+        arguments = (order, tiles, ids, ids.numel(), tiling.pairs)
+        self._runtime.launch(experts.group_pairs, (count,), *arguments, BLOCK=BLOCK)
+        return order, tiles

@@ -14,6 +14,12 @@ from engine.backends.runtime import Graph, Runtime
 from engine.backends.triton.kernels import frames
 
 BLOCK = 1024  # A program of four warps takes this many elements: 16 bytes a thread in 16 bits.
+FP8_CAPABILITY = 89  # GPUs have FP8 from this compute capability on.
+
+
+def _without_fp8(argument: Any) -> Any:
+    is_fp8 = isinstance(argument, Tensor) and argument.dtype == torch.float8_e4m3fn
+    return argument.view(torch.uint8) if is_fp8 else argument
 
 
 class TritonRuntime(Runtime):
@@ -21,12 +27,15 @@ class TritonRuntime(Runtime):
     can_capture = True
     can_capture_host_calls = True
     multiplies_bfloat16 = True
+    has_fp8 = True
 
     def __init__(self, processors: int) -> None:
         self.processors = processors  # The GPU's count of streaming multiprocessors.
         self.workspaces: dict[str, list[Tensor]] = {}
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
+        if not self.has_fp8:
+            arguments = tuple(map(_without_fp8, arguments))
         # Triton is changing its default for fusion, and warns until one is chosen.
         self.run_kernel(kernel, grid, *arguments, enable_fp_fusion=True, **options)
 
@@ -64,6 +73,7 @@ class GpuRuntime(TritonRuntime, CudaRuntime):
         CudaRuntime.__init__(self)
         properties = torch.cuda.get_device_properties(self.device)
         TritonRuntime.__init__(self, properties.multi_processor_count)
+        self.has_fp8 = 10 * properties.major + properties.minor >= FP8_CAPABILITY
 
 
 class Interpreter(TritonRuntime):

@@ -30,7 +30,7 @@ class Attention:
             query_norm, key_norm = (builder.norm(norm, size) for norm in spec.qk_norms)
             weights = query_norm.weight, key_norm.weight
             options = replace(options, qk_norm_weights=weights, qk_norm_epsilon=key_norm.epsilon)
-        (cache,) = spec.caches(builder.model.spec.dtype)
+        (cache,) = spec.caches(builder.model.spec.cache_dtype)
         self._options = self._backend.attention.prepare_layer(cache, options)
 
     def write(self, x: Tensor, caches: Sequence[LayerCache], batch: Batch) -> None:

@@ -36,6 +36,8 @@ class Matrix:
 def concat(matrices: Sequence[Matrix]) -> Matrix:
     """Stacks the rows of matrices that take one input. Either all have a bias, or none has."""
     first, *others = matrices
+    if not others:
+        return first
     biases = [matrix.bias for matrix in matrices if matrix.bias is not None]
     weight = first.weight.concat([other.weight for other in others])
     return Matrix(weight, torch.cat(biases) if biases else None)

@@ -1,5 +1,7 @@
 """Gives layers what their specs declare: this rank's part of the weights, and shared buffers."""
 
+import contextlib
+import logging
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
@@ -15,6 +17,11 @@ from engine.models.spec import BufferSpec, ModelSpec, NormSpec, RopeSpec, Sublay
 from engine.quantization.weight import DenseWeight, Weight
 
 Spec = TypeVar("Spec", bound=SublayerSpec)
+log = logging.getLogger(__name__)
+
+
+class _MixedStackError(Exception):
+    pass
 
 
 class ModelBuilder:
@@ -91,16 +98,19 @@ class SublayerBuilder(Generic[Spec]):
         first = part_of(whole // own, self.model.rank, self.model.ranks).start * own
         return range(first, first + own)
 
-    def matrix(self, name: str, rows: range | None = None) -> Matrix:
-        """Reads a declared matrix: the given rows, or else the part that this rank's spec has."""
+    def matrix(self, name: str, rows: range | None = None, is_dense: bool = False) -> Matrix:
+        """Reads a declared matrix: the given rows, or else the part that this rank's spec has.
+
+        `is_dense` asks for the spec's `dense_rows`, where those are not all of its rows.
+        """
         hidden, checkpoint = self.model.spec.hidden_size, self.model.checkpoint
         whole, own = (spec.matrices(hidden)[name] for spec in (self.whole, self.own))
         rows, columns = (
             rows or self.part(whole.rows, own.rows),
             self.part(whole.columns, own.columns),
         )
-        shape = (whole.rows, whole.columns)
-        weight = checkpoint.read_weight(f"{self.prefix}{name}.weight", shape, rows)
+        shape, is_dense = (whole.rows, whole.columns), is_dense or whole.is_dense
+        weight = checkpoint.read_weight(f"{self.prefix}{name}.weight", shape, rows, is_dense)
         bias = None
         # Where ranks divide the columns, only one term of their all-reduce may have the bias.
         if whole.has_bias and columns.start == 0:
@@ -113,7 +123,21 @@ class SublayerBuilder(Generic[Spec]):
         return Linear(matmul, matmul.prepare_weight(self.model.for_backend(matrix.weight)), bias)
 
     def stack(self, count: int, read: Callable[[int], Weight]) -> Any:
-        return self.backend.matmul.prepare_stack(count, lambda i: self.model.for_backend(read(i)))
+        """Matrices that are not all quantised alike make a dense stack."""
+        prepare, kinds = self.backend.matmul.prepare_stack, set()
+
+        def read_alike(index: int) -> Weight:
+            weight = self.model.for_backend(read(index))
+            kinds.add(weight.kind)
+            if len(kinds) > 1:
+                raise _MixedStackError
+            return weight
+
+        with contextlib.suppress(_MixedStackError):
+            return prepare(count, read_alike)
+        log.warning("%sexperts differ in their quantisation, so they are dequantised", self.prefix)
+        dtype = self.backend.options.dtype
+        return prepare(count, lambda index: DenseWeight(read(index).dequantize(dtype)))
 
     def norm(self, spec: NormSpec, size: int) -> Norm:
         return self.model.norm(self.prefix, spec, size)

@@ -29,7 +29,8 @@ class Mla:
         )
         self._latent = builder.linear(builder.matrix("kv_a_proj_with_mqa"))
 
-        keys, values = builder.matrix("kv_b_proj").split_heads(spec.heads, spec.key_size)
+        keys, _ = builder.matrix("kv_b_proj", is_dense=True).split_heads(spec.heads, spec.key_size)
+        _, values = builder.matrix("kv_b_proj").split_heads(spec.heads, spec.key_size)
 
         def of_head(weight: Weight, head: int) -> Weight:
             size = weight.shape[0] // spec.heads

@@ -24,8 +24,10 @@ class Ssm:
             """The kernels take each group's projections side by side."""
             return [(rows.tensor, rows.of_group(group)) for group in groups for rows in sources]
 
-        def projection(*sources: Rows) -> Matrix:
-            return concat([builder.matrix(name, rows) for name, rows in by_group(sources)])
+        def projection(*sources: Rows, is_dense: bool = False) -> Matrix:
+            return concat(
+                [builder.matrix(name, rows, is_dense) for name, rows in by_group(sources)]
+            )
 
         def convolution(kind: str, *shape: int) -> Tensor:
             parts = by_group(spec.convolved)
@@ -39,7 +41,9 @@ class Ssm:
 
         self._input = builder.linear(projection(*spec.qkv))
         self._gate = builder.linear(projection(spec.gate))
-        self._step = builder.linear(concat([projection(rows) for rows in spec.steps]))
+        self._step = builder.linear(
+            concat([projection(rows, is_dense=True) for rows in spec.steps])
+        )
         self.output = builder.linear(builder.matrix("out_proj"))
 
         taps = convolution("weight", state.channels, 1, state.taps)[:, 0].T

@@ -1,6 +1,8 @@
 """A model as plain numbers: enough to plan its memory and to build it, without torch."""
 
 from engine.models.spec.cache import (
+    FP8_LIMIT,
+    CacheDtype,
     CacheSpec,
     Dtype,
     KVSpec,
@@ -24,9 +26,11 @@ from engine.models.spec.model import LayerSpec, ModelSpec
 from engine.models.spec.sublayer import BufferSpec, MatrixSpec, NormSpec, SublayerSpec, part_of
 
 __all__ = [
+    "FP8_LIMIT",
     "HEAD_SIZES",
     "AttentionSpec",
     "BufferSpec",
+    "CacheDtype",
     "CacheSpec",
     "Dtype",
     "KVSpec",

@@ -5,10 +5,13 @@ from typing import Literal
 import msgspec
 
 Dtype = Literal["bfloat16", "float16", "float32"]
+# An FP8 cache has no scales. A value beyond FP8_LIMIT is stored as that limit.
+CacheDtype = Dtype | Literal["float8_e4m3fn"]
+FP8_LIMIT = 448
 
 
-def item_bytes(dtype: Dtype) -> int:
-    return 4 if dtype == "float32" else 2
+def item_bytes(dtype: CacheDtype) -> int:
+    return {"float32": 4, "float8_e4m3fn": 1}.get(dtype, 2)
 
 
 class KVSpec(msgspec.Struct, frozen=True, tag="kv"):
@@ -16,7 +19,7 @@ class KVSpec(msgspec.Struct, frozen=True, tag="kv"):
 
     heads: int
     head_size: int
-    dtype: Dtype
+    dtype: CacheDtype
 
     @property
     def token_bytes(self) -> int:
@@ -28,7 +31,7 @@ class LatentSpec(msgspec.Struct, frozen=True, tag="latent"):
 
     rank: int
     rotary_size: int
-    dtype: Dtype
+    dtype: CacheDtype
 
     @property
     def token_bytes(self) -> int:

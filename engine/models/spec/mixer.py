@@ -1,5 +1,6 @@
 """The mixers, in which a layer's tokens meet: attention, latent attention and recurrence."""
 
+import functools
 from collections import Counter
 from collections.abc import Iterator
 from typing import Literal, Self
@@ -8,7 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from engine.backends.info import Feature
-from engine.models.spec.cache import Dtype, KVSpec, LatentSpec, StateSpec
+from engine.models.spec.cache import CacheDtype, KVSpec, LatentSpec, StateSpec
 from engine.models.spec.sublayer import BufferSpec, MatrixSpec, NormSpec, SublayerSpec
 
 HEAD_SIZES = (32, 64, 128, 256)
@@ -61,14 +62,14 @@ class AttentionSpec(SublayerSpec, frozen=True, tag="attention"):
     def qkv_size(self) -> int:
         return (self.heads + 2 * self.kv_heads) * self.head_size
 
-    def caches(self, dtype: Dtype) -> tuple[KVSpec]:
+    def caches(self, dtype: CacheDtype) -> tuple[KVSpec]:
         return (KVSpec(self.kv_heads, self.head_size, dtype),)
 
     def matrices(self, hidden: int) -> dict[str, MatrixSpec]:
         query_rows = 2 * self.output_size if self.output_gate else self.output_size
-        kv = MatrixSpec(self.kv_heads * self.head_size, hidden, self.qkv_bias)
+        kv = MatrixSpec(self.kv_heads * self.head_size, hidden, self.qkv_bias, is_sensitive=True)
         return {
-            "q_proj": MatrixSpec(query_rows, hidden, self.qkv_bias),
+            "q_proj": MatrixSpec(query_rows, hidden, self.qkv_bias, is_sensitive=True),
             "k_proj": kv,
             "v_proj": kv,
             "o_proj": MatrixSpec(hidden, self.output_size, self.output_bias),
@@ -123,23 +124,26 @@ class MlaSpec(SublayerSpec, frozen=True, tag="mla"):
     def output_size(self) -> int:
         return self.heads * self.value_size
 
-    def caches(self, dtype: Dtype) -> tuple[LatentSpec]:
+    def caches(self, dtype: CacheDtype) -> tuple[LatentSpec]:
         return (LatentSpec(self.kv_lora_rank, self.rope.size, dtype),)
 
     def matrices(self, hidden: int) -> dict[str, MatrixSpec]:
         query_rows = self.heads * (self.key_size + self.rope.size)
-        queries = {"q_proj": MatrixSpec(query_rows, hidden)}
+        sensitive = functools.partial(MatrixSpec, is_sensitive=True)
+        queries = {"q_proj": sensitive(query_rows, hidden)}
         if self.q_lora_rank is not None:
             queries = {
-                "q_a_proj": MatrixSpec(self.q_lora_rank, hidden, self.has_bias),
-                "q_b_proj": MatrixSpec(query_rows, self.q_lora_rank),
+                "q_a_proj": sensitive(self.q_lora_rank, hidden, self.has_bias),
+                "q_b_proj": sensitive(query_rows, self.q_lora_rank),
             }
         return queries | {
-            "kv_a_proj_with_mqa": MatrixSpec(
+            "kv_a_proj_with_mqa": sensitive(
                 self.kv_lora_rank + self.rope.size, hidden, self.has_bias
             ),
-            "kv_b_proj": MatrixSpec(
-                self.heads * (self.key_size + self.value_size), self.kv_lora_rank
+            "kv_b_proj": sensitive(
+                self.heads * (self.key_size + self.value_size),
+                self.kv_lora_rank,
+                dense_rows=self.heads * self.key_size,
             ),
             "o_proj": MatrixSpec(hidden, self.output_size, self.has_bias),
         }
@@ -213,14 +217,19 @@ class SsmSpec(SublayerSpec, frozen=True, tag="ssm"):
     def output_size(self) -> int:
         return self.state.heads * self.state.value_size
 
-    def caches(self, dtype: Dtype) -> tuple[StateSpec]:
+    def caches(self, dtype: CacheDtype) -> tuple[StateSpec]:
         return (self.state,)
 
     def matrices(self, hidden: int) -> dict[str, MatrixSpec]:
         totals: Counter[str] = Counter()
         for rows in (*self.qkv, self.gate, *self.steps):
             totals[rows.tensor] += self.state.groups * rows.size
-        inputs = {name: MatrixSpec(total, hidden, self.has_bias) for name, total in totals.items()}
+        steps: Counter[str] = Counter()
+        for rows in self.steps:
+            steps[rows.tensor] += self.state.groups * rows.size
+        inputs = {
+            n: MatrixSpec(total, hidden, self.has_bias, steps[n]) for n, total in totals.items()
+        }
         return inputs | {"out_proj": MatrixSpec(hidden, self.output_size, self.has_bias)}
 
     def tensor_names(self, hidden: int) -> Iterator[str]:

@@ -49,8 +49,10 @@ class MoeSpec(SublayerSpec, frozen=True, tag="moe"):
     shared_gate: str | None = None  # The name of the matrix that gates the shared MLP.
 
     def matrices(self, hidden: int) -> dict[str, MatrixSpec]:
-        router = {"gate": MatrixSpec(self.count, hidden)}
-        return router | {self.shared_gate: MatrixSpec(1, hidden)} if self.shared_gate else router
+        matrices = {"gate": MatrixSpec(self.count, hidden, dense_rows=self.count)}
+        if self.shared_gate:
+            matrices[self.shared_gate] = MatrixSpec(1, hidden, dense_rows=1)
+        return matrices
 
     def tensor_names(self, hidden: int) -> Iterator[str]:
         yield from super().tensor_names(hidden)
@@ -98,6 +100,10 @@ class MoeSpec(SublayerSpec, frozen=True, tag="moe"):
     def features(self) -> set[Feature]:
         return {"moe"}
 
-    def weight_count(self, hidden: int) -> int:
-        shared = self.shared.weight_count(hidden) if self.shared else 0
-        return super().weight_count(hidden) + self.count * self.expert.weight_count(hidden) + shared
+    def all_matrices(self, hidden: int) -> dict[str, MatrixSpec]:
+        matrices = self.matrices(hidden)
+        for name, matrix in self.expert.matrices(hidden).items():
+            matrices[f"{self.expert.name}.0.{name}"] = matrix._replace(copies=self.count)
+        if shared := self.shared:
+            matrices |= {f"{shared.name}.{n}": each for n, each in shared.matrices(hidden).items()}
+        return matrices

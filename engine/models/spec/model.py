@@ -1,16 +1,17 @@
 """A model as a list of layer specs, and the totals that planning takes from them."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 import msgspec
 from msgspec.structs import replace
 
 from engine.backends.info import Feature
-from engine.models.spec.cache import CacheSpec, Dtype, StateSpec, item_bytes
+from engine.models.spec.cache import CacheDtype, CacheSpec, Dtype, StateSpec, item_bytes
 from engine.models.spec.mixer import AttentionSpec, MlaSpec, SsmSpec
 from engine.models.spec.mlp import MlpSpec, MoeSpec
-from engine.models.spec.sublayer import BufferSpec, NormSpec, SublayerSpec
-from engine.quantization.layouts import Quantization
+from engine.models.spec.sublayer import BufferSpec, MatrixSpec, NormSpec, SublayerSpec
+from engine.quantization.scheme import FORMATS, Quantization, Scheme
 
 
 class LayerSpec(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -34,9 +35,6 @@ class LayerSpec(msgspec.Struct, frozen=True, omit_defaults=True):
         for sublayer in self.sublayers:
             yield from (f"{sublayer.name}.{name}" for name in sublayer.tensor_names(hidden))
 
-    def weight_bytes(self, hidden: int, dtype: Dtype) -> int:
-        return sum(sublayer.weight_count(hidden) for sublayer in self.sublayers) * item_bytes(dtype)
-
 
 class ModelSpec(msgspec.Struct, frozen=True):
     architecture: str
@@ -52,6 +50,9 @@ class ModelSpec(msgspec.Struct, frozen=True):
     embedding_name: str = "model.embed_tokens"
     layers_name: str = "model.layers"
     quantization: Quantization | None = None
+    # The quantised formats that the backend holds. It gets any other matrix dequantised.
+    held_formats: tuple[str, ...] = FORMATS
+    has_fp8_cache: bool = False
     prediction_layers: int = 0  # So many stored layers follow the last, and are not served.
     # Among the shards of a model, only the first rank's holds the embedding and the output head.
     has_embeddings: bool = True
@@ -71,6 +72,17 @@ class ModelSpec(msgspec.Struct, frozen=True):
             prefix = f"{self.layers_name}.{index}."
             yield from (prefix + name for name in layer.tensor_names(self.hidden_size))
 
+    def matrices(self) -> Iterator[tuple[str, MatrixSpec]]:
+        """Yields every weight matrix, with its module's name. A tied head has no copy."""
+        if self.has_embeddings:
+            table = MatrixSpec(self.vocab_size, self.hidden_size, is_sensitive=True)
+            yield self.embedding_name, table
+            yield "lm_head", table._replace(copies=0) if self.tied_embeddings else table
+        for index, layer in enumerate(self.layers):
+            for sublayer in layer.sublayers:
+                for name, matrix in sublayer.all_matrices(self.hidden_size).items():
+                    yield f"{self.layers_name}.{index}.{sublayer.name}.{name}", matrix
+
     @property
     def num_layers(self) -> int:
         return len(self.layers)
@@ -85,20 +97,24 @@ class ModelSpec(msgspec.Struct, frozen=True):
     @property
     def features(self) -> frozenset[Feature]:
         """What a backend must offer to serve the model."""
-        return frozenset(feature for sublayer in self.sublayers for feature in sublayer.features())
+        features = {feature for sublayer in self.sublayers for feature in sublayer.features()}
+        if self.has_fp8_cache and self.kv_token_bytes:
+            features.add("fp8_cache")
+        return frozenset(features)
 
     @property
     def is_moe(self) -> bool:
         return "moe" in self.features
 
     @property
-    def quantization_label(self) -> str | None:
-        return self.quantization.layout.label if self.quantization else None
+    def cache_dtype(self) -> CacheDtype:
+        return "float8_e4m3fn" if self.has_fp8_cache else self.dtype
 
     @property
     def cache_specs(self) -> tuple[CacheSpec, ...]:
         """Every layer's caches, in order. Outside the model, a "layer" is an index into these."""
-        return tuple(cache for layer in self.layers for cache in layer.mixer.caches(self.dtype))
+        dtype = self.cache_dtype
+        return tuple(cache for layer in self.layers for cache in layer.mixer.caches(dtype))
 
     @property
     def kv_token_bytes(self) -> int:
@@ -121,12 +137,20 @@ class ModelSpec(msgspec.Struct, frozen=True):
 
     @property
     def weight_bytes(self) -> int:
-        """The size of the weights once they are loaded, and so dequantised."""
-        size_bytes = sum(layer.weight_bytes(self.hidden_size, self.dtype) for layer in self.layers)
-        if self.has_embeddings:
-            tables = 1 if self.tied_embeddings else 2
-            size_bytes += tables * self.vocab_size * self.hidden_size * item_bytes(self.dtype)
-        return size_bytes
+        """The size of the loaded matrices. Biases and norm weights are too small to matter."""
+        return sum(self.weight_bytes_by_scheme().values())
+
+    def weight_bytes_by_scheme(self) -> Counter[Scheme | None]:
+        """What is held in `dtype` counts under None."""
+        sizes: Counter[Scheme | None] = Counter()
+        for name, matrix in self.matrices():
+            scheme, dense_rows = self.quantization and self.quantization.scheme(name), matrix.rows
+            if scheme and scheme.format in self.held_formats:
+                dense_rows = matrix.dense_rows
+                each_bytes = scheme.size_bytes(matrix.rows - dense_rows, matrix.columns)
+                sizes[scheme] += matrix.copies * each_bytes
+            sizes[None] += matrix.copies * dense_rows * matrix.columns * item_bytes(self.dtype)
+        return +sizes
 
     def rope_bytes(self, positions: int) -> int:
         ropes = {layer.mixer.rope for layer in self.layers if not isinstance(layer.mixer, SsmSpec)}

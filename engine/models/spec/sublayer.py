@@ -23,6 +23,15 @@ class MatrixSpec(NamedTuple):
     rows: int
     columns: int
     has_bias: bool = False
+    # So many of its rows are never held quantised: their results choose experts or step sizes,
+    # or they are multiplied transposed.
+    dense_rows: int = 0
+    is_sensitive: bool = False  # Rounding it to 4 bits costs the most accuracy.
+    copies: int = 1  # A layer's first expert stands for all of them.
+
+    @property
+    def is_dense(self) -> bool:
+        return self.dense_rows == self.rows
 
 
 class BufferSpec(NamedTuple):
@@ -78,6 +87,6 @@ class SublayerSpec(msgspec.Struct, frozen=True, omit_defaults=True):
         """Returns what a backend must offer for this sublayer."""
         return set()
 
-    def weight_count(self, hidden: int) -> int:
-        """Counts the values in the matrices. Biases and norm weights are too small to matter."""
-        return sum(matrix.rows * matrix.columns for matrix in self.matrices(hidden).values())
+    def all_matrices(self, hidden: int) -> dict[str, MatrixSpec]:
+        """Returns its own matrices, and those of the sublayers within it."""
+        return self.matrices(hidden)

@@ -168,7 +168,7 @@ __attribute__((noinline)) void mix_values(Query* queries, const Span<Format>& sp
 template <class Format>
 void finish(const Query& query, int64_t size) {
   constexpr int kPack = Format::kPack;
-  const float share = 1 / sum_lanes(query.totals);
+  const float share = Format::kUnpackedUnit / sum_lanes(query.totals);
   float* __restrict out = query.out;
   for (int64_t first = 0; first < size; first += kPack * kLanes)
     for (int lane = 0; lane < kLanes; ++lane)
@@ -187,6 +187,7 @@ void attend(const AttentionArgs& args, int64_t row, int64_t kv_head, int64_t fir
   auto* queries = static_cast<Query*>(
       thread.scratch(kQueryBlock * sizeof(Query) + 2 * kSpan * size * sizeof(Item)));
   auto* spare = reinterpret_cast<Item*>(queries + kQueryBlock);
+  const float scale = args.scale * kLog2E * Format::kUnpackedUnit;
 
   for (int64_t i = 0; i < count; ++i) {
     const int64_t token = args.query_starts[row] + (first + i) / group;
@@ -194,7 +195,7 @@ void attend(const AttentionArgs& args, int64_t row, int64_t kv_head, int64_t fir
     const float* from = args.qkv + (token * (args.query_heads + 2 * cache.heads) + head) * size;
     Query& query = queries[i];
     for (int64_t d = 0; d < size; d += kLanes) {
-      store(query.scaled + d, load<Floats>(from + d) * float(args.scale * kLog2E));
+      store(query.scaled + d, load<Floats>(from + d) * scale);
       store(query.mixed + d, Floats{});
     }
     query.totals = Floats{};

@@ -7,14 +7,21 @@
 namespace kvbaton {
 
 // Every kernel table has this order. Python looks a kernel's number up by its name.
-#define KVBATON_KERNELS(X)                                                                       \
-  X(feed_tokens) X(embed) X(add_norm) X(linear) X(rotary_write) X(attention) X(gated_activation) \
-  X(select_rows) X(sample) X(copy_cache) X(head_linear) X(route) X(expert_linear) X(sum_experts) \
-  X(sigmoid_gate) X(latent_write) X(latent_attention) X(convolve) X(scan) X(gated_norm)      \
-  X(penalize)
+#define KVBATON_WEIGHT_KERNELS(X) X(embed) X(linear) X(head_linear) X(expert_linear)
+#define KVBATON_OTHER_KERNELS(X)                                                             \
+  X(feed_tokens) X(add_norm) X(rotary_write) X(attention) X(gated_activation) X(select_rows) \
+  X(sample) X(copy_cache) X(route) X(sum_experts) X(sigmoid_gate) X(latent_write)            \
+  X(latent_attention) X(convolve) X(scan) X(gated_norm) X(penalize)
+#define KVBATON_KERNELS(X) KVBATON_WEIGHT_KERNELS(X) KVBATON_OTHER_KERNELS(X)
 
 // How weights and the KV cache are stored. Activations are always float32.
-enum Storage : int64_t { kFloat32 = 0, kBfloat16 = 1, kFloat16 = 2 };
+// A quantised cache or scale is FP8, and a quantised weight is a QuantizedMatrix.
+enum Storage : int64_t { kFloat32 = 0, kBfloat16 = 1, kFloat16 = 2, kQuantized = 3 };
+
+// Assemblers older than these compilers do not know the encoding.
+#if __GNUC__ >= 11 || __clang_major__ >= 13
+#define KVBATON_HAS_AVX2_VNNI 1
+#endif
 
 // `words` holds a kernel's argument struct, all of whose fields are eight bytes wide.
 constexpr int kCallWords = 18;

@@ -19,7 +19,21 @@ KVBATON_INLINE Bits zero_extend(const uint16_t* from) {
 #endif
 }
 
-struct Float32 {
+KVBATON_INLINE Bits zero_extend(const uint8_t* from) {
+#if defined(__AVX512F__)
+  return reinterpret<Bits>(_mm512_maskz_cvtepu8_epi32(0xffff, load<__m128i>(from)));
+#elif defined(__AVX2__)
+  return reinterpret<Bits>(_mm256_cvtepu8_epi32(__m128i{load<int64_t>(from)}));
+#else
+  return Bits{from[0], from[1], from[2], from[3]};
+#endif
+}
+
+struct Unscaled {
+  static constexpr float kUnpackedUnit = 1;  // `unpack` gives values in units of this.
+};
+
+struct Float32 : Unscaled {
   using Item = float;
   static constexpr int kPack = 1;
   static KVBATON_INLINE Floats widen(const Item* from) { return load<Floats>(from); }
@@ -27,7 +41,7 @@ struct Float32 {
   static KVBATON_INLINE Item narrow(float value) { return value; }
 };
 
-struct Bfloat16 {
+struct Bfloat16 : Unscaled {
   using Item = uint16_t;
   static constexpr int kPack = 2;
   static KVBATON_INLINE Floats widen(const Item* from) {
@@ -43,7 +57,7 @@ struct Bfloat16 {
   }
 };
 
-struct Float16 {
+struct Float16 : Unscaled {
   using Item = uint16_t;
   static constexpr int kPack = 1;
   static KVBATON_INLINE Floats widen(const Item* from) {
@@ -70,6 +84,41 @@ struct Float16 {
     return sign | (size - (112u << 23) + 0xfff + (size >> 13 & 1)) >> 13;
   }
 };
+
+// E4M3. Moved into the bits of a float16, a code is that of a value 256 times smaller.
+struct Float8 {
+  using Item = uint8_t;
+  static constexpr int kPack = 1;
+  static constexpr float kUnpackedUnit = 256;
+  static KVBATON_INLINE Floats unpack(const Item* from, int) {
+#if defined(__AVX512F__)
+    auto halves = reinterpret<Halves>(_mm256_cvtepi8_epi16(load<__m128i>(from)));
+#elif defined(__AVX2__)
+    auto halves = reinterpret<Halves>(_mm_cvtepi8_epi16(__m128i{load<int64_t>(from)}));
+#else
+    Halves halves;
+    for (int lane = 0; lane < kLanes; ++lane) halves[lane] = int8_t(from[lane]);
+#endif
+    // Bit 14 has a copy of the sign. This clears it, unless a NaN's carry arrives there.
+    halves <<= 7;
+    halves ^= (halves + 0x80) & 0x4000;
+    return Float16::widen(reinterpret_cast<const uint16_t*>(&halves));
+  }
+  static KVBATON_INLINE Floats widen(const Item* from) { return unpack(from, 0) * kUnpackedUnit; }
+  // Values beyond the largest, 448, become it.
+  static KVBATON_INLINE Item narrow(float value) {
+    const uint32_t bits = reinterpret<uint32_t>(value);
+    const uint32_t sign = bits >> 24 & 0x80, size = bits & 0x7fffffff;
+    // Beside 2^14, a float32's last place is 2^-9: the addition rounds as a denormal code does.
+    const uint32_t denormal = reinterpret<uint32_t>(__builtin_fabsf(value) + 0x1p14f) & 0xf;
+    const uint32_t normal = (size - (120u << 23) + 0x7ffff + (size >> 20 & 1)) >> 20;
+    const uint32_t code = size < 121u << 23 ? denormal : normal < 0x7e ? normal : 0x7e;
+    return sign | (size > 0x7f800000 ? 0x7f : code);
+  }
+};
+
+// The format of weights that a QuantizedMatrix describes. See quantized.h.
+struct Quantized;
 
 // Where (depth, column) lies in a packed matrix of `columns` columns.
 template <class Format>

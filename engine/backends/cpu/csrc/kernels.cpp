@@ -4,6 +4,7 @@
 #include "latent.h"
 #include "linear.h"
 #include "penalize.h"
+#include "quantized.h"
 #include "recurrent.h"
 #include "route.h"
 #include "rowwise.h"
@@ -21,15 +22,20 @@ void invoke(void (*kernel)(const Args&, const Thread&), const Call& call, const 
 
 }  // namespace
 
-#define KVBATON_ENTRY(name)                                                      \
-  [](const Call& call, const Thread& thread) {                                   \
-    invoke(call.storage == kBfloat16  ? &name<Bfloat16>                          \
-           : call.storage == kFloat16 ? &name<Float16>                           \
-                                      : &name<Float32>,                          \
-           call, thread);                                                        \
+#define KVBATON_ENTRY(name, QuantizedFormat)                   \
+  [](const Call& call, const Thread& thread) {                 \
+    invoke(call.storage == kBfloat16  ? &name<Bfloat16>        \
+           : call.storage == kFloat16 ? &name<Float16>         \
+           : call.storage == kFloat32 ? &name<Float32>         \
+                                      : &name<QuantizedFormat>, \
+           call, thread);                                      \
   },
+#define KVBATON_WEIGHT_ENTRY(name) KVBATON_ENTRY(name, Quantized)
+#define KVBATON_OTHER_ENTRY(name) KVBATON_ENTRY(name, Float8)
 
 // Constant-initialised: none of this set's code may run before the CPU has been asked.
-constexpr KernelSet KVBATON_TABLE = {kPanel, {KVBATON_KERNELS(KVBATON_ENTRY)}};
+constexpr KernelSet KVBATON_TABLE = {
+    kPanel,
+    {KVBATON_WEIGHT_KERNELS(KVBATON_WEIGHT_ENTRY) KVBATON_OTHER_KERNELS(KVBATON_OTHER_ENTRY)}};
 
 }  // namespace kvbaton

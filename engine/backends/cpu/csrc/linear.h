@@ -54,27 +54,31 @@ constexpr bool kDotsPairs = false;
 #endif
 
 // Rows of x in the form that the tile reads: zero-padded to whole packs, one pack per `step` words.
+// It serves the matrices that lie end to end at `weights`. Quantised ones have their own version.
 template <class Format>
 struct Operand {
   static constexpr int step = kDotsPairs<Format> ? 1 : Format::kPack;
-  const int64_t depth, packs, stride;
+  const typename Format::Item* const weights;
+  const int64_t outputs, depth, packs, stride;
+  const int64_t block_tiles;  // The rows of so many tiles pass over the weights together.
   const float* words = nullptr;
   int64_t rows = 0;
 
-  explicit Operand(int64_t depth)
-      : depth(depth), packs(round_up(depth, Format::kPack) / Format::kPack), stride(packs * step) {}
+  Operand(const void* weights, int64_t outputs, int64_t depth)
+      : weights(static_cast<const typename Format::Item*>(weights)),
+        outputs(outputs),
+        depth(depth),
+        packs(round_up(depth, Format::kPack) / Format::kPack),
+        stride(packs * step),
+        block_tiles(greatest(kBlockBytes / (kTileRows * depth * sizeof(float)), 4)) {}
 
-  void load(const float* x, int64_t count, const Thread& thread) {
-    words = x;
-    rows = count;
-    if (!kDotsPairs<Format> && stride == depth) return;
-    float* copy = static_cast<float*>(thread.scratch(rows * stride * sizeof(float)));
-    for (int64_t row = 0; row < rows; ++row) convert(copy + row * stride, x + row * depth);
-    words = copy;
+  const void* weight(int64_t matrix) const {
+    return weights + matrix * round_up(outputs, kStripe) * packs * Format::kPack;
   }
+  bool reads_in_place() const { return !kDotsPairs<Format> && stride == depth; }
 
-  // Writes one row's `stride` words.
-  void convert(float* to, const float* x) const {
+  // Writes one row's `stride` words, for a product with the given matrix.
+  void convert(float* to, const float* x, int64_t /* matrix */) const {
     __builtin_memset(to + stride - 1, 0, sizeof(float));
     if constexpr (kDotsPairs<Format>) {
       uint16_t* halves = reinterpret_cast<uint16_t*>(to);
@@ -84,11 +88,6 @@ struct Operand {
     }
   }
 };
-
-// The most tiles whose rows pass over the weights together.
-constexpr int64_t block_tiles(int64_t depth) {
-  return greatest(kBlockBytes / (kTileRows * depth * sizeof(float)), 4);
-}
 
 // `Rows` rows of the output, for the columns from `first` on that fit in registers.
 //
@@ -168,18 +167,29 @@ void linear_stripe(const LinearArgs& args, const Operand<Format>& operand, float
 }
 
 template <class Format>
+void load_rows(Operand<Format>& operand, const float* x, int64_t rows, int64_t depth,
+               const Thread& thread) {
+  operand.words = x;
+  operand.rows = rows;
+  if (operand.reads_in_place()) return;
+  float* copy = static_cast<float*>(thread.scratch(rows * operand.stride * sizeof(float)));
+  for (int64_t row = 0; row < rows; ++row) operand.convert(copy + row * operand.stride, x + row * depth, 0);
+  operand.words = copy;
+}
+
+template <class Format>
 void linear(const LinearArgs& args, const Thread& thread) {
   const int64_t rows = lesser(args.rows, thread.live_rows);
   const int64_t stripes = round_up(args.outputs, kStripe) / kStripe;
   const int64_t tiles = round_up(rows, kTileRows) / kTileRows;
-  const int64_t most_tiles = block_tiles(args.depth);
-  const int64_t blocks = (tiles + most_tiles - 1) / most_tiles;
+  Operand<Format> operand(args.weight, args.outputs, args.depth);
+  const int64_t blocks = round_up(tiles, operand.block_tiles) / operand.block_tiles;
   const auto first_row = [&](int64_t block) { return lesser(tiles * block / blocks * kTileRows, rows); };
-  Operand<Format> operand(args.depth);
   int64_t loaded = -1;
   for (const int64_t item : Turns(blocks * stripes, thread)) {
     const int64_t block = item / stripes, row = first_row(block);
-    if (block != loaded) operand.load(args.x + row * args.depth, first_row(block + 1) - row, thread);
+    if (block != loaded)
+      load_rows(operand, args.x + row * args.depth, first_row(block + 1) - row, args.depth, thread);
     loaded = block;
     linear_stripe(args, operand, args.out + row * args.out_stride, item % stripes * kStripe);
   }

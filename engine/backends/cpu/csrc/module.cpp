@@ -16,7 +16,7 @@ struct InstructionSet {
   const KernelSet* kernels;
 };
 
-// The fastest instruction set comes first.
+// The fastest instruction set comes first. One with VNNI shares its table with the one without.
 std::vector<InstructionSet> usable_sets() {
   std::vector<InstructionSet> sets{{"portable", &kernels_portable}};
 #if defined(KVBATON_HAS_AVX2)
@@ -24,11 +24,18 @@ std::vector<InstructionSet> usable_sets() {
   const bool f16c = __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
   if (!(f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))) return sets;
   sets.insert(sets.begin(), {"avx2", &kernels_avx2});
+#if defined(KVBATON_HAS_AVX2_VNNI)
+  if (__get_cpuid_count(7, 0, &a, &b, &c, &d) && a >= 1 && __get_cpuid_count(7, 1, &a, &b, &c, &d) &&
+      (a & bit_AVXVNNI))
+    sets.insert(sets.begin(), {"avx2_vnni", &kernels_avx2});
+#endif
 #if defined(KVBATON_HAS_AVX512)
   if (!(__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")))
     return sets;
   sets.insert(sets.begin(), {"avx512", &kernels_avx512});
+  if (!__builtin_cpu_supports("avx512vnni")) return sets;
+  sets.insert(sets.begin(), {"avx512_vnni", &kernels_avx512});
 #if defined(KVBATON_HAS_AVX512_BF16)
   if (__builtin_cpu_supports("avx512bf16"))
     sets.insert(sets.begin(), {"avx512_bf16", &kernels_avx512_bf16});

@@ -14,14 +14,12 @@ struct Stack {
   int64_t matrices, outputs, depth;
 
   int64_t stripes() const { return round_up(outputs, kStripe) / kStripe; }
-  int64_t block_rows() const { return block_tiles(depth) * kTileRows; }
 
   // One stripe of the operand's product with one matrix.
   template <class Format>
   void multiply(float* out, int64_t out_stride, const Operand<Format>& operand, int64_t matrix,
                 int64_t stripe) const {
-    const int64_t items = stripes() * kStripe * round_up(depth, Format::kPack);
-    const auto* weight = static_cast<const typename Format::Item*>(packed) + matrix * items;
+    const void* weight = operand.weight(matrix);
     const LinearArgs args{out, nullptr, weight, nullptr, operand.rows, outputs, depth, out_stride};
     linear_stripe(args, operand, out, stripe * kStripe);
   }
@@ -38,9 +36,9 @@ template <class Format>
 void head_linear(const HeadLinearArgs& args, const Thread& thread) {
   const Stack& stack = args.stack;
   const int64_t tokens = lesser(args.tokens, thread.live_rows), heads = stack.matrices;
-  const int64_t most = stack.block_rows(), blocks = round_up(tokens, most) / most;
+  Operand<Format> operand(stack.packed, stack.outputs, stack.depth);
+  const int64_t most = operand.block_tiles * kTileRows, blocks = round_up(tokens, most) / most;
   const int64_t stripes = stack.stripes();
-  Operand<Format> operand(stack.depth);
   float* words =
       static_cast<float*>(thread.scratch(lesser(tokens, most) * operand.stride * sizeof(float)));
   operand.words = words;
@@ -52,7 +50,8 @@ void head_linear(const HeadLinearArgs& args, const Thread& thread) {
       loaded = item / stripes;
       operand.rows = tokens * (block + 1) / blocks - first;
       for (int64_t row = 0; row < operand.rows; ++row)
-        operand.convert(words + row * operand.stride, args.x + (at + row * heads) * stack.depth);
+        operand.convert(words + row * operand.stride, args.x + (at + row * heads) * stack.depth,
+                        head);
     }
     stack.multiply(args.out + at * stack.outputs, heads * stack.outputs, operand, head,
                    item % stripes);
@@ -101,10 +100,10 @@ struct ExpertPlan {
   Block* blocks;
   int64_t block_count = 0;
 
-  __attribute__((noinline)) ExpertPlan(const ExpertLinearArgs& args, int64_t stride,
+  __attribute__((noinline)) ExpertPlan(const ExpertLinearArgs& args, int64_t stride, int64_t most,
                                        const Thread& thread) {
     const Choices& choices = args.choices;
-    const int64_t count = choices.live(thread), most = args.stack.block_rows();
+    const int64_t count = choices.live(thread);
     const int64_t floats = lesser(count, most) * stride + args.stack.depth;
     words = static_cast<float*>(
         thread.scratch(4 * (floats + 2 * count + choices.experts) + count * sizeof(Block)));
@@ -137,8 +136,8 @@ template <class Format>
 void expert_linear(const ExpertLinearArgs& args, const Thread& thread) {
   const Stack& stack = args.stack;
   const int64_t stripes = stack.stripes();
-  Operand<Format> operand(stack.depth);
-  const ExpertPlan plan(args, operand.stride, thread);
+  Operand<Format> operand(stack.packed, stack.outputs, stack.depth);
+  const ExpertPlan plan(args, operand.stride, operand.block_tiles * kTileRows, thread);
   operand.words = plan.words;
   int64_t loaded = -1;
   for (const int64_t item : Turns(plan.block_count * stripes, thread)) {
@@ -147,7 +146,8 @@ void expert_linear(const ExpertLinearArgs& args, const Thread& thread) {
       loaded = item / stripes;
       operand.rows = block.rows;
       for (int64_t row = 0; row < block.rows; ++row)
-        operand.convert(plan.words + row * operand.stride, plan.input(args, block.first + row));
+        operand.convert(plan.words + row * operand.stride, plan.input(args, block.first + row),
+                        block.expert);
     }
     stack.multiply(args.out + block.first * stack.outputs, stack.outputs, operand, block.expert,
                    item % stripes);

@@ -8,6 +8,8 @@ on the counts of rows and tokens. The phases differ in their tiling alone: see `
 import triton
 import triton.language as tl
 
+from engine.backends.triton.kernels.fp8 import widen
+
 # The running maximum starts here rather than at -inf, which would give NaN when a split is empty.
 FLOOR = tl.constexpr(-1e30)
 _ROW_SCAN = tl.constexpr(128)
@@ -102,8 +104,8 @@ def paged_attention(
         block = tl.load(table + seen // BLOCK_SIZE, is_cached, 0)
         slot = block.to(tl.int64) * BLOCK_SIZE + seen % BLOCK_SIZE
         at = (slot * KV_HEADS + kv_head)[:, None] * HEAD_SIZE
-        key = tl.load(keys + at + depth[None, :], is_cached[:, None], 0.0)
-        value = tl.load(values + at + depth[None, :], is_cached[:, None], 0.0)
+        key = widen(tl.load(keys + at + depth[None, :], is_cached[:, None], 0.0), query.dtype)
+        value = widen(tl.load(values + at + depth[None, :], is_cached[:, None], 0.0), query.dtype)
 
         scores = product(query, tl.trans(key), tl.zeros([QUERIES, KEYS], tl.float32), WIDEN)
         scores = tl.where(seen[None, :] <= position[:, None], scores * log2_scale, float("-inf"))

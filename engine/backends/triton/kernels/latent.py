@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from engine.backends.triton.kernels.attention import FLOOR, first_tile, product, row_of
+from engine.backends.triton.kernels.fp8 import narrow, widen
 
 
 @triton.jit
@@ -32,8 +33,8 @@ def _rotate(
         high = tl.load(source + HALF + pair, inside & (pair < HALF), 0.0).to(tl.float32)
     inside &= pair < HALF
     tl.debug_barrier()
-    tl.store(to + pair, (low * cos - high * sin).to(to.dtype.element_ty), inside)
-    tl.store(to + HALF + pair, (high * cos + low * sin).to(to.dtype.element_ty), inside)
+    tl.store(to + pair, narrow(low * cos - high * sin, to.dtype.element_ty), inside)
+    tl.store(to + HALF + pair, narrow(high * cos + low * sin, to.dtype.element_ty), inside)
 
 
 @triton.jit
@@ -64,7 +65,7 @@ def latent_write(
         x = tl.load(latent + column, column < RANK, 0.0).to(tl.float32)
         x *= tl.rsqrt(tl.sum(x * x, 0) / RANK + epsilon)
         x *= tl.load(norm_weight + column, column < RANK, 0.0).to(tl.float32)
-        tl.store(slot + column, x.to(pool.dtype.element_ty), column < RANK)
+        tl.store(slot + column, narrow(x, pool.dtype.element_ty), column < RANK)
         _rotate(
             slot + RANK,
             latent + RANK,
@@ -135,13 +136,17 @@ def latent_attention(
     top = tl.full([QUERIES], FLOOR, tl.float32)
     mass = tl.zeros([QUERIES], tl.float32)
     mixed = tl.zeros(query.shape, tl.float32)
-    for turn in range(tl.cdiv(tl.maximum(end - start, 0), KEYS)):
+    # Unless its loop asks for it, a load that is widened before two products is not pipelined.
+    STAGES: tl.constexpr = (
+        4 if pool.dtype.element_ty.primitive_bitwidth == 8 and not WIDEN else None
+    )
+    for turn in tl.range(tl.cdiv(tl.maximum(end - start, 0), KEYS), num_stages=STAGES):
         seen = start + turn * KEYS + tl.arange(0, KEYS)
         is_cached = seen < end
         block = tl.load(table + seen // BLOCK_SIZE, is_cached, 0)
         slot = pool + (block.to(tl.int64) * BLOCK_SIZE + seen % BLOCK_SIZE) * (RANK + ROTARY)
-        latent = _load_rows(slot, is_cached, RANK)
-        rotary_key = _load_rows(slot + RANK, is_cached, ROTARY)
+        latent = widen(_load_rows(slot, is_cached, RANK), query.dtype)
+        rotary_key = widen(_load_rows(slot + RANK, is_cached, ROTARY), query.dtype)
 
         scores = tl.zeros([QUERIES, KEYS], tl.float32)
         scores = product(rotary_query, tl.trans(rotary_key), scores, WIDEN)

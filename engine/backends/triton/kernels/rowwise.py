@@ -7,6 +7,8 @@ one could otherwise load what another has already stored.
 import triton
 import triton.language as tl
 
+from engine.backends.triton.kernels.fp8 import narrow
+
 
 @triton.jit(do_not_specialize=["tokens"])
 def feed_tokens(
@@ -147,14 +149,15 @@ def rotary_write(
     tl.store(at + HALF, turned_high, rotates)
 
     slot = tl.load(slots + token).to(tl.int64)
+    CACHED: tl.constexpr = keys.dtype.element_ty
     key_at = keys + (slot * KV_HEADS + head - HEADS) * HEAD_SIZE + pair
     is_key = rotates & (head >= HEADS)
-    tl.store(key_at, turned_low, is_key)
-    tl.store(key_at + HALF, turned_high, is_key)
+    tl.store(key_at, narrow(turned_low, CACHED), is_key)
+    tl.store(key_at + HALF, narrow(turned_high, CACHED), is_key)
     value_at = values + (slot * KV_HEADS + head - HEADS - KV_HEADS) * HEAD_SIZE + pair
     is_value = inside & (head >= HEADS + KV_HEADS)
-    tl.store(value_at, plain_low, is_value)
-    tl.store(value_at + HALF, plain_high, is_value)
+    tl.store(value_at, narrow(plain_low, CACHED), is_value)
+    tl.store(value_at + HALF, narrow(plain_high, CACHED), is_value)
 
 
 @triton.jit

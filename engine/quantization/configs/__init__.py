@@ -1,0 +1,1 @@
+"""Each module turns one family's quantisation config into Rules. None imports torch."""
