@@ -37,6 +37,7 @@ SLOW = (
     "gpu/test_triton_kernels.py",
     "kvtransfer/test_frame_fuzz.py",
     "kvtransfer/test_ranks.py",
+    "kvtransfer/test_quantized.py",
     "engine/test_architectures.py",
     "engine/test_kernels.py",
 )

@@ -75,13 +75,24 @@ def new_hashes(count):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "backend"), [("deepseek_v3", "cpu"), ("llama", "triton"), ("llama", "lagging")]
+    ("architecture", "backend", "has_fp8_cache"),
+    [
+        ("deepseek_v3", "cpu", False),
+        ("llama", "triton", False),
+        ("llama", "lagging", False),
+        ("deepseek_v3", "triton", True),
+        ("llama", "cpu", True),
+    ],
 )
 def test_a_value_is_one_whole_block_whatever_it_was_put_with(
-    pool, checkpoint, architecture, backend
+    pool, checkpoint, architecture, backend, has_fp8_cache
 ):
     is_lagging = backend == "lagging"
-    engine = engine_of(checkpoint(architecture)[0], backend="reference" if is_lagging else backend)
+    engine = engine_of(
+        checkpoint(architecture)[0],
+        backend="reference" if is_lagging else backend,
+        has_fp8_cache=has_fp8_cache,
+    )
     runner = ModelRunner(
         engine, lagging_backend(BackendOptions(torch.float32)) if is_lagging else None
     )
