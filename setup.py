@@ -1,6 +1,7 @@
 """Builds the CPU kernels once per instruction set. A failed build leaves its reason behind."""
 
 import platform
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -42,10 +43,12 @@ class BuildKernels(build_ext):
             self.warn(f"the CPU kernels were not built: {error}")
 
     def _add_x86_kernels(self, ext: Extension) -> None:
+        sets = dict(X86_SETS)
+        if self._assembles("{vex} vpdpbusd %ymm2, %ymm1, %ymm0"):  # binutils 2.35 does not.
+            ext.define_macros.append(("KVBATON_HAS_AVX2_VNNI", "1"))
+            sets["avx2"] = [*AVX2, "-DKVBATON_HAS_AVX2_VNNI"]
         with ThreadPoolExecutor() as pool:
-            jobs = {
-                name: pool.submit(self._compile_kernels, name, X86_SETS[name]) for name in X86_SETS
-            }
+            jobs = {name: pool.submit(self._compile_kernels, name, sets[name]) for name in sets}
         for name, job in jobs.items():
             try:
                 ext.extra_objects += job.result()
@@ -53,6 +56,16 @@ class BuildKernels(build_ext):
                 self.warn(f"this compiler cannot build the {name} kernels")
             else:
                 ext.define_macros.append((f"KVBATON_HAS_{name.upper()}", "1"))
+
+    def _assembles(self, instruction: str) -> bool:
+        with tempfile.TemporaryDirectory() as folder:
+            source = Path(folder, "probe.cpp")
+            source.write_text(f'asm("{instruction}");\n', encoding="utf-8")
+            try:
+                self.compiler.compile([str(source)], output_dir=folder)
+            except CCompilerError:
+                return False
+        return True
 
     def _compile_kernels(self, name: str, flags: list[str]) -> list[str]:
         return self.compiler.compile(

@@ -29,11 +29,16 @@ _MODULES = (
     "huggingface_hub",
 )
 _LIMIT_S = 460
-_UNREHEARSED = ("kernels float16", "kernels bfloat16")  # They would try nothing new.
+_KERNELS = [
+    f"{kind} {dtype}"
+    for kind in ("kernels", "quantized")
+    for dtype in ("float32", "float16", "bfloat16")
+]
+_UNREHEARSED = [name for name in _KERNELS if name.endswith("16")]  # They would try nothing new.
 # The parts of a stage run at once, and may take that many seconds: mostly Triton's compiling.
 _STAGES = (
     (("machine",), 60),
-    (("kernels float32", "kernels float16", "kernels bfloat16", "families"), 240),
+    ((*_KERNELS, "families"), 240),
     (("graphs",), 120),
     (("handoff",), 120),
     (("speed",), 120),
@@ -71,7 +76,7 @@ def run_stage(names: Sequence[str], deadline: float) -> Iterator[tuple[str, dict
 def show(name: str, result: dict[str, Any], is_rehearsal: bool) -> None:
     verdict = "passed" if result["passed"] else "FAILED"
     detail = result.get("error") or result.get("card") or ""
-    print(f"{name:<17} {verdict} in {result['elapsed_s']:.0f} s  {detail}".rstrip())
+    print(f"{name:<18} {verdict} in {result['elapsed_s']:.0f} s  {detail}".rstrip())
     for case, failure in result.get("failures", {}).items():
         print(f"  {case}: {failure}")
     for target in () if is_rehearsal else result.get("targets", ()):

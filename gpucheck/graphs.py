@@ -18,7 +18,7 @@ from engine.models.spec import LayerSpec, ModelSpec, MoeSpec
 from engine.protocol.messages import AttemptId, Counters, SamplingParams
 from engine.runner.model_runner import ModelRunner
 from engine.scheduling.output import Row, SchedulerOutput
-from gpucheck.shapes import BLOCK_SIZE, Shapes, with_layers
+from gpucheck.shapes import BLOCK_SIZE, Shapes, in_few_bits, with_layers
 
 # This is a share of the logits' norm. A wrong head, slot or position moves them by about 1.
 _ROUNDING = 0.05
@@ -48,7 +48,7 @@ def decode_plan(contexts: Sequence[int], blocks_each: int, vocab: int) -> Schedu
 def fill_at_random(runner: ModelRunner) -> None:
     for cache in runner.cache.layers:
         for tensor in cache.tensors:
-            tensor.normal_()
+            tensor.copy_(torch.randn_like(tensor, dtype=torch.float16))  # FP8 has no `normal_`.
 
 
 def _states(runner: ModelRunner) -> list[torch.Tensor]:
@@ -78,7 +78,7 @@ def _choosing_every_expert(layer: LayerSpec) -> LayerSpec:
 
 def check_architectures(shapes: Shapes) -> dict[str, Any]:
     results = {}
-    for model in shapes.architectures:
+    for model in (*shapes.architectures, in_few_bits(shapes.architectures[0])):
         steady = replace(model, layers=tuple(map(_choosing_every_expert, model.layers)))
         try:
             # Only the result is kept, so that a model's memory is free before the next loads.

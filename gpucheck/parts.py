@@ -15,7 +15,7 @@ from engine.backends.base import BackendOptions
 from engine.backends.triton.availability import is_interpreted
 from engine.backends.triton.backend import triton_backend
 from gpucheck import kernels, op_kernels, quantized
-from gpucheck.comparing import runtime_of
+from gpucheck.comparing import Case, runtime_of
 from gpucheck.graphs import check_architectures, check_graphs
 from gpucheck.handoff import check_handoff
 from gpucheck.penalties import penalize
@@ -24,7 +24,6 @@ from gpucheck.speed import measure_speed
 
 
 def check_kernels(dtype: str) -> dict[str, Any]:
-    backend, failures = triton_backend(BackendOptions(getattr(torch, dtype))), {}
     cases = list(kernels.cases(dtype))
     if is_interpreted():
         cases = cases[1:2]
@@ -32,7 +31,17 @@ def check_kernels(dtype: str) -> dict[str, Any]:
         vocab = ON_A_GPU.model.vocab_size
         cases.append((f"sample vocab={vocab}", lambda backend: kernels.sample(backend, vocab)))
         cases.append((f"penalize vocab={vocab}", lambda backend: penalize(backend, vocab)))
-        cases += [*op_kernels.at_real_sizes(dtype), *quantized.at_real_sizes(dtype)]
+        cases += op_kernels.at_real_sizes(dtype)
+    return _run_cases(dtype, cases)
+
+
+def check_quantized(dtype: str) -> dict[str, Any]:
+    cases = [*quantized.cases(dtype), *quantized.at_real_sizes(dtype)]
+    return _run_cases(dtype, cases[:1] if is_interpreted() else cases)
+
+
+def _run_cases(dtype: str, cases: list[tuple[str, Case]]) -> dict[str, Any]:
+    backend, failures = triton_backend(BackendOptions(getattr(torch, dtype))), {}
     for name, case in cases:
         try:
             kernels.run(backend, case)
@@ -66,6 +75,8 @@ def run_part(name: str) -> dict[str, Any]:
             return describe_machine()
         case ["kernels", dtype]:
             return check_kernels(dtype)
+        case ["quantized", dtype]:
+            return check_quantized(dtype)
         case ["graphs"]:
             return check_graphs(shapes)
         case ["families"]:

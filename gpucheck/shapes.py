@@ -8,6 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from engine.config import EngineSettings
+from engine.models.quantization import on_load
 from engine.models.spec import (
     AttentionSpec,
     Dtype,
@@ -115,6 +116,12 @@ MAMBA2 = dummy_model("mamba2", 4096, 4096, [layer(_MAMBA, None)] * 2)
 ARCHITECTURES = (DEEPSEEK_V3, QWEN3_NEXT, MAMBA2)
 
 
+def in_few_bits(model: ModelSpec) -> ModelSpec:
+    """Gives the model int4 weights, int8 ones whose inputs are rounded, and an FP8 cache."""
+    changes = {"quantization": on_load(model, "int4"), "has_fp8_cache": True}
+    return replace(model, architecture=f"quantised {model.architecture}", **changes)
+
+
 def toy(model: ModelSpec, layers: int = 2) -> ModelSpec:
     """Returns the model's kinds of layer at the least sizes."""
     small = tuple(_toy_layer(each) for each in model.layers[:layers])
@@ -152,6 +159,7 @@ class Shapes:
     timed_rows: tuple[int, ...]
     # An entry is a count of rows, and each row's cached and new tokens. The first has the target.
     timed_attention: tuple[tuple[int, int, int], ...]
+    timed_quantized: tuple[tuple[str, int], ...]  # An entry is a scheme and a count of rows.
     prompt_tokens: int
     copy_bytes: int
     repeats: int
@@ -185,6 +193,7 @@ ON_A_GPU = Shapes(
         (1, 32_764, 4),
         (1, 0, 4096),
     ),
+    timed_quantized=tuple(itertools.product(("w8a8", "block_fp8", "awq"), (1, 512))),
     prompt_tokens=4096,
     copy_bytes=2 << 30,
     repeats=40,
@@ -196,6 +205,7 @@ REHEARSAL = Shapes(
     chunk_tokens=4,
     timed_rows=(1,),
     timed_attention=((2, 31, 1), (1, 30, 2), (1, 0, 16)),
+    timed_quantized=(("w8a8", 1),),
     prompt_tokens=16,
     copy_bytes=1 << 20,
     repeats=1,

@@ -17,10 +17,12 @@ from engine.backends.base import BackendOptions
 from engine.backends.triton.backend import triton_backend
 from engine.models.spec import AttentionSpec, MoeSpec, item_bytes
 from engine.protocol.messages import AttemptId, Counters, SamplingParams
+from engine.quantization.rounding import quantize
 from engine.runner.model_runner import ModelRunner, PendingResult
 from engine.scheduling.output import Row, SchedulerOutput
 from gpucheck.graphs import decode_plan, fill_at_random
 from gpucheck.paged import Paged, attention_options
+from gpucheck.quantized import SCHEMES
 from gpucheck.shapes import BLOCK_SIZE, Shapes
 
 _ROUNDS = 3
@@ -109,6 +111,17 @@ class _Bench:
             "operations": ids.numel() * 6 * hidden * inner,
         }
 
+    def quantized(self, scheme: str, rows: int) -> dict[str, float]:
+        """Times one product beside cuBLAS's. It is as large as the head, so no cache holds it."""
+        matmul, model = self._backend.matmul, self._shapes.model
+        dense = torch.randn(model.vocab_size, model.hidden_size, **self._kind)
+        weight = matmul.prepare_weight(quantize(dense, SCHEMES[scheme]))
+        out, x = (torch.randn(rows, size, **self._kind) for size in dense.shape)
+        return {
+            "ours_s": self.replayed_s(lambda: matmul.linear(out, x, weight, None)),
+            "dense_s": self.replayed_s(lambda: matmul.linear(out, x, dense, None)),
+        }
+
     def steps(self) -> dict[str, Any]:
         shapes, prompt = self._shapes, self._shapes.prompt_tokens
         blocks_each = shapes.chunk_tokens // BLOCK_SIZE + 1
@@ -173,6 +186,10 @@ def measure_speed(shapes: Shapes) -> dict[str, Any]:
         if isinstance(sublayer, MoeSpec)
         for count in (max(shapes.timed_rows), tokens)
     }
+    quantized = {
+        f"{scheme}, {rows} rows": bench.quantized(scheme, rows)
+        for scheme, rows in shapes.timed_quantized
+    }
     steps = bench.steps()
     decode, one_row = next(iter(attention.values())), steps["steps_by_rows"][1]
     # A step reads one row of the embedding table.
@@ -190,6 +207,7 @@ def measure_speed(shapes: Shapes) -> dict[str, Any]:
         "reading_the_weights_s": weights_s,
         "attention": attention,
         "experts": experts,
+        "quantized": quantized,
         **steps,
         "targets": [
             dict(zip(("figure", "measured", "target", "met"), t, strict=True)) for t in targets

@@ -10,7 +10,7 @@ from engine.errors import ConfigError
 from engine.models.hub import read_json
 from engine.models.inventory import uncalled_for
 from engine.models.spec import MatrixSpec, ModelSpec
-from engine.quantization.configs.common import unsupported
+from engine.quantization.configs.common import Rules, unsupported
 from engine.quantization.layouts import LAYOUTS, ON_LOAD, names_of, parse_rules
 from engine.quantization.scheme import Quantization, Scheme
 
@@ -28,6 +28,8 @@ def describe_quantization(
         raise unsupported(f"{method} with tensors that the model does not have, such as {extra[0]}")
     try:
         schemes = _assign(spec, lambda name, matrix: rules.scheme_of(name))
+        if rules.is_mixed:
+            _refuse_unlike_experts(spec, method, rules)
     except re.error as error:
         raise unsupported(f"{method} with the pattern {error.pattern!r}: {error}") from error
     if wanted and wanted not in (*names_of(method), *(scheme.format for scheme, _ in schemes)):
@@ -65,6 +67,18 @@ def _assign(
     return tuple((scheme, tuple(each)) for scheme, each in names.items())
 
 
+def _refuse_unlike_experts(spec: ModelSpec, method: str, rules: Rules) -> None:
+    for name, matrix in spec.matrices():
+        experts = (name.replace(".experts.0.", f".experts.{i}.") for i in range(matrix.copies))
+        if matrix.copies > 1 and len(set(map(rules.scheme_of, experts)) - {None}) > 1:
+            raise unsupported(f"{method} with experts in other formats than {name}")
+
+
+def _sets_any(side: dict[str, Any], keys: tuple[str, ...]) -> bool:
+    inner = side["quantization"] if isinstance(side.get("quantization"), dict) else side
+    return not keys or any(map(inner.get, keys))
+
+
 def _with_side_file(folder: Path, config: Any) -> Any:
     """A layout's own file counts unless config.json names a method."""
     if isinstance(config, dict) and str(config.get("quant_method")).lower() in LAYOUTS:
@@ -72,6 +86,8 @@ def _with_side_file(folder: Path, config: Any) -> Any:
     for method, layout in LAYOUTS.items():
         if layout.side_file and (path := folder / layout.side_file).is_file():
             named = config.get("quant_method") if isinstance(config, dict) else None
-            if named in (None, *layout.aliases):
-                return {"quant_method": method} | read_json(path)
+            if named in (None, *layout.aliases) and _sets_any(
+                side := read_json(path), layout.side_keys
+            ):
+                return {"quant_method": method} | side
     return config

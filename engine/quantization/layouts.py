@@ -19,6 +19,8 @@ class Layout(NamedTuple):
     parse: Callable[[Config], Rules]
     side_file: str | None = None  # Its config may be in this file instead of in config.json.
     aliases: tuple[str, ...] = ()  # These are vLLM's other names for it.
+    # A side file that sets none of these keys is about something else, such as the KV cache.
+    side_keys: tuple[str, ...] = ()
 
 
 # The keys are values of `quant_method`.
@@ -28,12 +30,23 @@ LAYOUTS: Mapping[str, Layout] = MappingProxyType(
         "fbgemm_fp8": Layout(fp8.parse),
         "compressed-tensors": Layout(compressed_tensors.parse),
         "gptq": Layout(
-            gptq.parse_gptq, "quantize_config.json", ("auto_gptq", "gptq_marlin", "moe_wna16")
+            gptq.parse_gptq,
+            "quantize_config.json",
+            ("auto_gptq", "gptq_marlin", "moe_wna16"),
+            ("bits",),
         ),
-        "awq": Layout(gptq.parse_awq, "quant_config.json", ("auto_awq", "awq_marlin", "moe_wna16")),
+        "awq": Layout(
+            gptq.parse_awq,
+            "quant_config.json",
+            ("auto_awq", "awq_marlin", "moe_wna16"),
+            ("bits", "w_bit"),
+        ),
         "auto-round": Layout(gptq.parse_auto_round, aliases=("inc",)),
         "modelopt": Layout(
-            modelopt.parse, "hf_quant_config.json", ("modelopt_fp4", "modelopt_mixed")
+            modelopt.parse,
+            "hf_quant_config.json",
+            ("modelopt_fp4", "modelopt_mixed"),
+            ("quant_algo",),
         ),
         "modelslim": Layout(modelslim.parse, "quant_model_description.json", ("ascend",)),
     }
@@ -58,6 +71,8 @@ def names_of(method: str) -> tuple[str, ...]:
 def parse_rules(config: Any) -> tuple[str, Rules]:
     """Returns a quantisation config's method and its rules."""
     method = str(config.get("quant_method") if isinstance(config, dict) else None).lower()
+    if method in LAYOUTS["modelopt"].aliases:
+        method = "modelopt"
     if method not in LAYOUTS:
         raise unsupported(f"quant_method {method}")
     try:

@@ -26,8 +26,10 @@ def unpacked(stored: StoredMatrix, scheme: Scheme) -> QuantizedWeight:
     # Despite its name, DeepSeek's scale multiplies as the others do.
     part = "weight_scale_inv" if "weight_scale_inv" in stored else "weight_scale"
     scales, zeros = _by_row(stored, scheme, part, (*FLOATS, torch.float8_e8m0fnu)), None
-    if "weight_zero_point" in stored and scheme.format != "fp8":
-        zeros = _by_row(stored, scheme, "weight_zero_point", (torch.int8,))
+    if scheme.has_zeros or "weight_zero_point" in stored:
+        zeros = _by_row(stored, scheme, "weight_zero_point", (dtype,)).view(torch.int8)
+        if scheme.format == "fp8" and zeros.any():
+            raise stored.refusal("its weight_zero_point is not 0")
     return _weight(stored, scheme, values, scales, zeros, "weight_g_idx")
 
 
@@ -37,7 +39,10 @@ def packed(stored: StoredMatrix, scheme: Scheme) -> QuantizedWeight:
     words = stored.read_rows("weight_packed", _words(stored.depth, bits), [torch.int32])
     values = _signed(_unpack(words, bits)[:, : stored.depth], bits)
     scales = _by_row(stored, scheme, "weight_scale")
-    if scheme.has_zeros and not scheme.block_rows:
+    # Only an asymmetric matrix with a zero for each row has them packed.
+    if not (scheme.has_zeros and scheme.block_rows) and (
+        scheme.has_zeros or "weight_zero_point" in stored
+    ):
         zeros = _by_row(stored, scheme, "weight_zero_point", (torch.int8,))
     elif scheme.has_zeros:
         shape = (_words(stored.outputs, bits), _groups(stored, scheme))
@@ -136,9 +141,9 @@ def _weight(
     zeros: Tensor | None = None,
     order_part: str | None = None,
 ) -> QuantizedWeight:
-    if zeros is not None and not scheme.has_zeros:
-        if zeros.any():
-            raise stored.refusal("it is not symmetric")
+    if zeros is not None and not scheme.has_zeros and zeros.min() == zeros.max():
+        if zeros.any():  # This is what a mix-up of GPTQ's two versions looks like.
+            raise stored.refusal(f"it should be symmetric, but all of its zeros are {zeros.max()}")
         zeros = None
     if scheme.format == "fp8" or scales.dtype in (torch.float64, torch.float8_e8m0fnu):
         scales = scales.float()
@@ -149,7 +154,7 @@ def _weight(
     if not order_part or order_part not in stored:
         return weight
     groups = stored.read(order_part, (stored.depth,), dtypes=(torch.int32, torch.int64)).long()
-    if groups.equal(weight.column_groups):
+    if groups.equal(weight.column_groups) or (groups == -1).all():  # -1 stands for no order.
         return weight
     if groups.min() < 0 or groups.max() >= scales.shape[1]:
         raise stored.refusal(f"its {order_part} names a group that it does not have")

@@ -8,12 +8,11 @@ from torch import Tensor
 from engine.errors import ConfigError
 from engine.quantization.tensor_files import FLOATS, TensorFiles
 
-# A matrix with one of these is quantised.
-_SCALES = frozenset({"weight_scale", "weight_scale_inv", "scales", "deq_scale"})
 # These change no weight. Kernels find an input's scales themselves, and the KV cache has none.
 _UNREAD = frozenset({
     "bias", "weight_shape", "input_scale", "input_zero_point", "input_offset", "input_global_scale",
     "activation_scale", "output_scale", "k_scale", "v_scale", "k_bias", "v_bias", "scale_bias",
+    "act_scale",
 })  # fmt: skip
 
 
@@ -43,7 +42,7 @@ class StoredMatrix:
 
     @property
     def is_quantized(self) -> bool:
-        return "weight" not in self or not _SCALES.isdisjoint(self._names)
+        return "weight" not in self or not self._files.holds_floats(self._names["weight"])
 
     def read(
         self,

@@ -29,6 +29,11 @@ class TensorFiles:
         with safe_open(self._file_of[name], "pt") as file:
             return tuple(file.get_slice(name).get_shape())
 
+    def holds_floats(self, name: str) -> bool:
+        """Whether a tensor's type is one of FLOATS."""
+        with safe_open(self._file_of[name], "pt") as file:
+            return file.get_slice(name).get_dtype() in ("BF16", "F16", "F32", "F64")
+
     def read(self, name: str, shape: tuple[int, ...], cuts: Sequence[range]) -> Tensor:
         """Checks the tensor's shape, and reads the given range of each leading dimension."""
         # The file is opened anew each time, so that its pages leave this process with the tensor.

@@ -59,6 +59,7 @@ def config_alone(tiny, tmp_path):
         ({"quant_method": "awq", "bits": 8}, "8 bits"),
         ({"quant_method": "fp8", "weight_block_size": [0, 128]}, "weight_block_size"),
         ({"quant_method": "auto-round", "bits": 4, "data_type": "mx_fp"}, "mx_fp"),
+        ({"quant_method": "auto-round", "bits": 4, "sym": False}, "without a packing_format"),
         ({"quant_method": "modelopt", "quant_algo": "INT4_AWQ"}, "INT4_AWQ"),
         ({"quant_method": "modelslim", "lm_head.weight": "W4A4_DYNAMIC"}, "W4A4_DYNAMIC"),
         (compressed("marlin-24"), "marlin-24"),
@@ -75,6 +76,50 @@ def config_alone(tiny, tmp_path):
 def test_any_other_layout_is_refused_by_name_from_its_config(config_alone, rules, named):
     with pytest.raises(ConfigError, match=f"^model: .*not supported.*{named}"):
         describe_model(config_alone(rules))
+
+
+def test_experts_in_different_formats_are_refused_from_the_config(checkpoint):
+    rules = GPTQ | {"dynamic": {r".*\.experts\.3\..*": {"bits": 8}}}
+    with pytest.raises(ConfigError, match=r"experts in other formats than .*layers\.0"):
+        describe_model(checkpoint("qwen3_moe")[0], overrides={"quantization_config": rules})
+
+
+@pytest.mark.parametrize(
+    ("rules", "label"),
+    [
+        (
+            compressed("float-quantized", type="float", num_bits=8, block_structure="64x16"),
+            "fp8 in groups of 16",
+        ),
+        (
+            {"quant_method": "modelopt_fp4", "quant_algo": "NVFP4", "exclude_modules": None},
+            "fp4 in groups of 16",
+        ),
+        (
+            {"quant_method": "auto-round", "bits": 4, "packing_format": "auto_round:awq"}
+            | {"act_bits": None, "extra_config": None, "data_type": "int_sym"},
+            "int4 in groups of 128",
+        ),
+    ],
+)
+def test_other_writers_spellings_are_understood(config_alone, rules, label):
+    schemes = describe_model(config_alone(rules)).quantization.schemes
+    assert [scheme.label for scheme, _ in schemes] == [label]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("quant_config.json", '{"note": "unrelated"}'),
+        (
+            "hf_quant_config.json",
+            '{"quantization": {"quant_algo": null, "kv_cache_quant_algo": "FP8"}}',
+        ),
+    ],
+)
+def test_a_side_file_that_quantises_no_weights_is_ignored(config_alone, name, text):
+    (config_alone(None) / name).write_text(text)
+    assert describe_model(config_alone(None)).quantization is None
 
 
 @pytest.mark.parametrize("name", ["gptq", "gptq_marlin", "GPTQ", "int4"])
@@ -157,7 +202,7 @@ def test_check_shows_how_the_weights_and_the_cache_are_held(command, tiny, backe
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"weight_scale_inv": None}, "quantised"),
+        ({"weight_scale_inv": None}, "lack its weight_scale"),
         ({"weight": torch.zeros(96, 136, dtype=torch.int8)}, "has the type torch.int8"),
         ({"pre_quant_scale": torch.ones(136)}, "it has a pre_quant_scale"),
     ],
@@ -172,13 +217,13 @@ def test_tensors_that_are_not_as_the_config_says_are_refused(tiny, tmp_path, cha
 
 
 def test_one_expert_in_16_bits_makes_its_stack_dense(checkpoint, tmp_path, caplog):
+    """Its scales are left over, as they are after some conversions."""
     folder, exact = in_block_fp8(checkpoint("qwen3_moe")[0], tmp_path)
     tensors, name = (
         load_file(folder / "model.safetensors"),
         "model.layers.0.mlp.experts.5.up_proj.weight",
     )
     tensors[name] = load_file(exact / "model.safetensors")[name]
-    del tensors[f"{name}_scale_inv"]
     mixed, prompt = with_tensors(folder, tmp_path / "mixed", tensors), list(range(30))
     ours = logits_at(engine_settings(mixed, CAPACITY), prompt, [30])
     torch.testing.assert_close(ours, Oracle(exact).logits(prompt)[-1:], rtol=0, atol=2e-4)

@@ -16,7 +16,15 @@ from engine.errors import ConfigError
 from engine.protocol.messages import Capacity, Counters
 from engine.runner.model_runner import ModelRunner
 from gpucheck.graphs import decode_plan
-from gpucheck.shapes import DEEPSEEK_V3, MAMBA2, QWEN3_NEXT, REHEARSAL, toy, with_layers
+from gpucheck.shapes import (
+    DEEPSEEK_V3,
+    MAMBA2,
+    QWEN3_NEXT,
+    REHEARSAL,
+    in_few_bits,
+    toy,
+    with_layers,
+)
 from tests.support.capturing import NotCapturable, WatchedDevice
 
 BUCKETS = (1, 4, 16)
@@ -63,8 +71,9 @@ def test_a_step_launches_what_its_capture_did_whatever_the_lengths(bucket, batch
         (DEEPSEEK_V3, {"latent_attention", "merge_splits", "aten.bmm.out", "expert_linear"}),
         (QWEN3_NEXT, {"scan", "paged_attention", "sigmoid_gate", "route", "group_pairs"}),
         (MAMBA2, {"convolve", "scan", "gated_norm"}),
+        (in_few_bits(DEEPSEEK_V3), {"quantized_linear", "round_inputs", "latent_attention"}),
     ],
-    ids=["deepseek_v3", "qwen3_next", "mamba2"],
+    ids=["deepseek_v3", "qwen3_next", "mamba2", "quantised"],
 )
 def test_so_does_a_step_of_each_architecture(model, kernels):
     device, graphs = captured(model=toy(model))
@@ -108,6 +117,7 @@ def test_a_gpu_warms_each_step_up_on_the_stream_that_captures_it_into_one_pool()
         events.append("end")
 
     cuda.get_device_properties.return_value.multi_processor_count = 132
+    cuda.get_device_properties.return_value.configure_mock(major=8, minor=6)
     cuda.current_device.return_value = 0
     cuda.Stream.side_effect = lambda priority=0: f"stream {priority}"
     cuda.stream.side_effect = within
@@ -122,6 +132,7 @@ def test_a_gpu_warms_each_step_up_on_the_stream_that_captures_it_into_one_pool()
         [("capture", "pool", "stream 0"), "step", "end"],
     )
     assert (gpu.processors, gpu.device, gpu.is_async) == (132, torch.device("cuda", 0), True)
+    assert not gpu.has_fp8
     assert events == ["wait", *warm_up, *capture] * 2
     assert graphs == [cuda.CUDAGraph.return_value.replay] * 2
 

@@ -80,7 +80,7 @@ def test_a_rehearsal_runs_every_part_of_the_gpu_check_without_ray(tmp_path):
         report["parts"]["handoff"]["prompt_tokens"]
     )
     assert set(report["parts"]["graphs"]["distance_from_eager_by_rows"]) == {"1", "2", "3"}
-    assert list(report["parts"]["families"]["models"]) == ["mamba2"]
+    assert list(report["parts"]["families"]["models"]) == ["mamba2", "quantised mamba2"]
     assert min(target["measured"] for target in report["parts"]["speed"]["targets"]) > 0
     assert "at least" not in result.stdout
 

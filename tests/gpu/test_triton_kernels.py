@@ -5,12 +5,12 @@ import torch
 
 from engine.backends.base import BackendOptions
 from engine.backends.triton.backend import triton_backend
-from gpucheck import kernels
+from gpucheck import kernels, quantized
 
 CASES = [
     pytest.param(dtype, case, id=name)
     for dtype in kernels.DTYPES
-    for name, case in kernels.cases(dtype)
+    for name, case in (*kernels.cases(dtype), *quantized.cases(dtype))
 ]
 
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 
+from engine.errors import ConfigError
 from engine.models.hf_config import describe_model
 from engine.models.inventory import Inventory
 from engine.protocol.messages import Capacity
@@ -163,6 +164,42 @@ def test_other_configs_of_the_same_tensors(written, layout, config, side_file, t
     if side_file:
         (folder / side_file).write_text(json.dumps(config))
     assert_is_read(folder, exact, "cpu")
+
+
+def with_idle_tensors(weight_scale, **others):
+    depth = 8 * others["weight_packed"].shape[1]
+    zeros, no_order = torch.zeros_like(weight_scale, dtype=torch.int8), torch.full((depth,), -1)
+    idle = {"weight_zero_point": zeros, "weight_g_idx": no_order.int(), "act_scale": torch.ones(1)}
+    return others | idle | {"weight_scale": weight_scale}
+
+
+def test_tensors_that_change_nothing_are_accepted(written, tmp_path):
+    folder, exact = written("llama", "W4A16")
+    assert_is_read(quantized.edited(folder, tmp_path / "model", with_idle_tensors), exact, "cpu")
+
+
+def test_gptqs_zeros_count_even_if_its_config_calls_it_symmetric(written, tmp_path):
+    folder, exact = written("llama", "GPTQ")
+    rules = {"quant_method": "gptq", "bits": 4, "group_size": 32}
+    assert_is_read(
+        quantized.edited(folder, tmp_path / "m", dict, quantization_config=rules), exact, "cpu"
+    )
+
+
+@pytest.mark.parametrize(
+    ("layout", "rules", "message"),
+    [
+        ("auto-round", {"quant_method": "gptq", "bits": 8, "group_size": 32}, "zeros are 1"),
+        ("W8A8", None, "lack its weight_zero_point"),
+    ],
+)
+def test_zeros_that_contradict_the_config_are_refused(written, layout, rules, message, tmp_path):
+    folder, _ = written("llama", layout)
+    if rules is None:
+        rules = quantized.quantization_config(folder)
+        rules["config_groups"]["group_0"]["weights"]["symmetric"] = False
+    with pytest.raises(ConfigError, match=message):
+        logits(quantized.edited(folder, tmp_path / "model", dict, quantization_config=rules), [1])
 
 
 def rounding_oracle(exact):

@@ -22,6 +22,7 @@ class Rules(NamedTuple):
     fallback: Scheme | None = None  # See Quantization.fallback.
     # The config's list of tensors that the model must call for, if it has one.
     listed_tensors: Iterable[str] = ()
+    is_mixed: bool = False  # Whether `scheme_of` may give several schemes.
 
 
 def unsupported(what: str) -> ConfigError:

@@ -1,6 +1,6 @@
 """`quant_method: compressed-tensors`, which llm-compressor writes."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -26,6 +26,8 @@ _READERS = {
     "mxfp4-pack-quantized": "fp4",
 }
 _SCALE_DTYPES: dict[str, ScaleDtype] = {"bfloat16": "bfloat16", "float16": "float16"}
+# Older releases wrote a block's size as "128x128".
+_Block = Annotated[str, msgspec.Meta(pattern=r"^[1-9][0-9]{0,5}x[1-9][0-9]{0,5}$")]
 
 
 class _Arguments(msgspec.Struct, frozen=True):
@@ -34,7 +36,7 @@ class _Arguments(msgspec.Struct, frozen=True):
     symmetric: bool = True
     strategy: Literal["tensor", "channel", "group", "block", "token", "tensor_group"] | None = None
     group_size: GroupSize | None = None
-    block_structure: tuple[Size, Size] | None = None
+    block_structure: tuple[Size, Size] | _Block | None = None
     dynamic: bool | str = False
 
 
@@ -80,7 +82,9 @@ def parse(config: Config) -> Rules:
         return next((schemes[target] for target in targets if target in schemes), None)
 
     distinct = set(schemes.values())
-    return Rules(scheme_of, distinct.pop() if len(distinct) == 1 else None)
+    return (
+        Rules(scheme_of, distinct.pop()) if len(distinct) == 1 else Rules(scheme_of, is_mixed=True)
+    )
 
 
 def _refuse_other_compression(keys: _Keys) -> None:
@@ -101,7 +105,8 @@ def _scheme(group: _Group, keys: _Keys) -> Scheme:
     assert weights is not None
     if not (reader := _READERS.get(layout)):
         raise unsupported(f"compressed-tensors in the format {layout}")
-    block_rows, group_size = weights.block_structure or (1, max(weights.group_size or 0, 0))
+    block = weights.block_structure or (1, max(weights.group_size or 0, 0))
+    block_rows, group_size = map(int, block.split("x") if isinstance(block, str) else block)
     if weights.strategy == "tensor" or (not weights.strategy and weights.group_size is None):
         block_rows = 0
     scale_dtype: ScaleDtype = "float32"

@@ -20,9 +20,11 @@ from engine.quantization.scheme import Scheme
 
 _AUTO_ROUND_READERS = {
     "auto_round:auto_gptq": "gptq",
+    "auto_round:gptq": "gptq",
     "auto_round": "gptq_v2",
     "auto_round:gptqmodel": "gptq_v2",
     "auto_round:auto_awq": "awq",
+    "auto_round:awq": "awq",
 }
 
 
@@ -30,8 +32,8 @@ class _Sizes(msgspec.Struct, frozen=True):
     bits: int
     group_size: GroupSize = 128
     sym: bool = True
-    data_type: Literal["int"] = "int"
-    act_bits: Literal[16, 32] = 16
+    data_type: Literal["int", "int_sym", "int_asym"] = "int"
+    act_bits: Literal[16, 32] | None = None
 
 
 class _GptqKeys(msgspec.Struct, frozen=True):
@@ -75,7 +77,7 @@ def parse_gptq(config: Config) -> Rules:
             return None
         return next((each for key, each in exceptions.items() if matches(key, name)), usual)
 
-    return Rules(scheme_of, usual)
+    return Rules(scheme_of, usual, is_mixed=any(exceptions.values()))
 
 
 class _AwqKeys(msgspec.Struct, frozen=True):
@@ -99,19 +101,21 @@ def parse_awq(config: Config) -> Rules:
 
 
 class _AutoRoundKeys(msgspec.Struct, frozen=True):
-    packing_format: str = "auto_round:auto_gptq"
-    extra_config: dict[str, dict[str, Any]] = {}  # Its keys are names or patterns.
+    packing_format: str | None = None
+    extra_config: dict[str, dict[str, Any]] | None = None  # Its keys are names or patterns.
     rotation_config: None = None
 
 
 def parse_auto_round(config: Config) -> Rules:
     keys = msgspec.convert(config, _AutoRoundKeys)
-    if not (reader := _AUTO_ROUND_READERS.get(keys.packing_format)):
+    if not (keys.packing_format or config.get("sym", True)):  # Its zeros could be 1 off.
+        raise unsupported("asymmetric auto-round without a packing_format")
+    if not (reader := _AUTO_ROUND_READERS.get(keys.packing_format or "auto_round:auto_gptq")):
         raise unsupported(f"auto-round in the format {keys.packing_format}")
     usual = _scheme(reader, config)
     exceptions = {
         key: None if changes.get("bits") in (16, 32) else _scheme(reader, {**config, **changes})
-        for key, changes in keys.extra_config.items()
+        for key, changes in (keys.extra_config or {}).items()
     }
     patterns = [key for key in exceptions if not re.fullmatch(r"[\w.]+", key)]
 
@@ -120,4 +124,4 @@ def parse_auto_round(config: Config) -> Rules:
         default = usual if is_in_layers(name) else None
         return next((exceptions[key] for key in named if key in exceptions), default)
 
-    return Rules(scheme_of, usual)
+    return Rules(scheme_of, usual, is_mixed=any(exceptions.values()))

@@ -23,8 +23,8 @@ class _Layer(msgspec.Struct, frozen=True):
 
 
 class _Keys(_Layer, frozen=True):
-    exclude_modules: list[str] = []
-    ignore: list[str] = []
+    exclude_modules: list[str] | None = None
+    ignore: list[str] | None = None
     quantized_layers: dict[str, _Layer] = {}  # These are listed under MIXED_PRECISION.
 
 
@@ -44,8 +44,8 @@ def parse(config: Config) -> Rules:
             names = (*spellings(name), *spellings(name.rsplit(".", 2)[0]))
             return next((schemes[each] for each in names if each in schemes), None)
 
-        return Rules(listed)
-    scheme, ignored = _scheme(keys), keys.exclude_modules + keys.ignore
+        return Rules(listed, is_mixed=True)
+    scheme, ignored = _scheme(keys), [*(keys.exclude_modules or ()), *(keys.ignore or ())]
     wildcards = [pattern for pattern in ignored if "*" in pattern]
 
     def scheme_of(name: str) -> Scheme | None:

@@ -34,4 +34,5 @@ def parse(config: Config) -> Rules:
         return _TYPES[next(filter(None, kinds), "FLOAT")]
 
     # Its outlier methods may add biases, scales or rotations to the model, all of the type FLOAT.
-    return Rules(scheme_of, listed_tensors=[name for name in types if types[name] == "FLOAT"])
+    floats = [name for name in types if types[name] == "FLOAT"]
+    return Rules(scheme_of, listed_tensors=floats, is_mixed=True)

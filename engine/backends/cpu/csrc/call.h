@@ -18,11 +18,6 @@ namespace kvbaton {
 // A quantised cache or scale is FP8, and a quantised weight is a QuantizedMatrix.
 enum Storage : int64_t { kFloat32 = 0, kBfloat16 = 1, kFloat16 = 2, kQuantized = 3 };
 
-// Assemblers older than these compilers do not know the encoding.
-#if __GNUC__ >= 11 || __clang_major__ >= 13
-#define KVBATON_HAS_AVX2_VNNI 1
-#endif
-
 // `words` holds a kernel's argument struct, all of whose fields are eight bytes wide.
 constexpr int kCallWords = 18;
 struct Call {

@@ -173,7 +173,8 @@ void load_rows(Operand<Format>& operand, const float* x, int64_t rows, int64_t d
   operand.rows = rows;
   if (operand.reads_in_place()) return;
   float* copy = static_cast<float*>(thread.scratch(rows * operand.stride * sizeof(float)));
-  for (int64_t row = 0; row < rows; ++row) operand.convert(copy + row * operand.stride, x + row * depth, 0);
+  for (int64_t row = 0; row < rows; ++row)
+    operand.convert(copy + row * operand.stride, x + row * depth, 0);
   operand.words = copy;
 }
 

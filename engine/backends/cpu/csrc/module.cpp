@@ -25,8 +25,8 @@ std::vector<InstructionSet> usable_sets() {
   if (!(f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))) return sets;
   sets.insert(sets.begin(), {"avx2", &kernels_avx2});
 #if defined(KVBATON_HAS_AVX2_VNNI)
-  if (__get_cpuid_count(7, 0, &a, &b, &c, &d) && a >= 1 && __get_cpuid_count(7, 1, &a, &b, &c, &d) &&
-      (a & bit_AVXVNNI))
+  const bool has_leaf = __get_cpuid_count(7, 0, &a, &b, &c, &d) && a >= 1;
+  if (has_leaf && __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a >> 4 & 1))  // This is AVX-VNNI.
     sets.insert(sets.begin(), {"avx2_vnni", &kernels_avx2});
 #endif
 #if defined(KVBATON_HAS_AVX512)
