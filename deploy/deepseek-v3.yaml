@@ -1,6 +1,6 @@
 # This runs DeepSeek-V3 on three hosts with eight GPUs each, as two prefill workers and one decode
-# worker. The FP8 weights are dequantised to bfloat16, so each GPU needs a lot of memory, and
-# `cluster check` says how much. The file passes that check, but has never been run.
+# worker. `cluster check` says how much memory each GPU needs. The file passes that check, but has
+# never been run.
 # See docs/models.md and docs/hosts.md.
 version: 1
 name: deepseek-v3

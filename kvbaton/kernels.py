@@ -23,6 +23,7 @@ from engine.backends.reference.ops import ReferenceOps
 from engine.backends.reference.sampler import ReferenceSampler, gumbel_noise
 from engine.backends.runtime import DeviceMemory, Runtime
 from engine.models.spec import KVSpec, LatentSpec, Routing, StateSpec
+from engine.quantization.quantized import QuantizedWeight
 from engine.quantization.weight import Weight
 
 __all__ = [
@@ -51,6 +52,7 @@ __all__ = [
     "Runtime",
     "Sampler",
     "Sampling",
+    "QuantizedWeight",
     "ScanWeights",
     "StateCache",
     "StateSpec",

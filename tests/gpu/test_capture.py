@@ -9,6 +9,7 @@ import torch
 
 from decode.graphs import GraphRunner
 from engine.backends.base import BackendOptions
+from engine.backends.info import ALL_FORMATS
 from engine.backends.triton.attention import TritonAttention
 from engine.backends.triton.backend import triton_backend
 from engine.backends.triton.runtime import GpuRuntime
@@ -39,7 +40,7 @@ def captured(plant=lambda batch, scale: scale, model=None):
     device, model = WatchedDevice(), model or with_layers(REHEARSAL.model, 2)
     settings = REHEARSAL.engine(0, model=model, capacity=Capacity(4096, 16, 16), max_model_len=4096)
     backend = triton_backend(BackendOptions(torch.bfloat16), device)
-    runner = ModelRunner(settings, dataclasses.replace(backend, attention=Planted(device)))
+    runner = ModelRunner(settings, dataclasses.replace(backend, attention=Planted(device), formats=ALL_FORMATS))
     return device, GraphRunner(runner, BUCKETS, Counters())
 
 
