@@ -21,9 +21,9 @@ def describe_quantization(
     """`config` is config.json's quantization_config, and `wanted` the file's `quantization`."""
     if not (config := _with_side_file(folder, config)):
         return on_load(spec, wanted) if wanted else None
-    method, rules = parse_rules(
-        config | {"dtype": stored_dtype} if type(config) is dict else config
-    )
+    if isinstance(config, dict):  # Some layouts store their scales in the checkpoint's dtype.
+        config = config | {"dtype": stored_dtype}
+    method, rules = parse_rules(config)
     if extra := uncalled_for(spec, rules.listed_tensors):
         raise unsupported(f"{method} with tensors that the model does not have, such as {extra[0]}")
     try:
@@ -81,13 +81,10 @@ def _sets_any(side: dict[str, Any], keys: tuple[str, ...]) -> bool:
 
 def _with_side_file(folder: Path, config: Any) -> Any:
     """A layout's own file counts unless config.json names a method."""
-    if isinstance(config, dict) and str(config.get("quant_method")).lower() in LAYOUTS:
-        return config
+    named = config.get("quant_method") if isinstance(config, dict) else None
     for method, layout in LAYOUTS.items():
-        if layout.side_file and (path := folder / layout.side_file).is_file():
-            named = config.get("quant_method") if isinstance(config, dict) else None
-            if named in (None, *layout.aliases) and _sets_any(
-                side := read_json(path), layout.side_keys
-            ):
+        if named in (None, *layout.aliases) and layout.side_file:
+            side = read_json(path) if (path := folder / layout.side_file).is_file() else None
+            if side is not None and _sets_any(side, layout.side_keys):
                 return {"quant_method": method} | side
     return config

@@ -190,3 +190,7 @@ def test_a_dead_end_fails_a_matcher_only_once_the_answer_gets_there():
     assert int.from_bytes(spared.mask(2, c), "little") == 1 << c
     with pytest.raises(GrammarError, match="nothing can match it"):
         lost.mask(2, b)
+
+
+def test_drafts_change_no_answer_of_a_quantised_model_with_an_fp8_cache(compare):
+    assert compare(quantization="int4", has_fp8_cache=True).counters.graph_steps

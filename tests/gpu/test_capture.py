@@ -40,7 +40,9 @@ def captured(plant=lambda batch, scale: scale, model=None):
     device, model = WatchedDevice(), model or with_layers(REHEARSAL.model, 2)
     settings = REHEARSAL.engine(0, model=model, capacity=Capacity(4096, 16, 16), max_model_len=4096)
     backend = triton_backend(BackendOptions(torch.bfloat16), device)
-    runner = ModelRunner(settings, dataclasses.replace(backend, attention=Planted(device), formats=ALL_FORMATS))
+    runner = ModelRunner(
+        settings, dataclasses.replace(backend, attention=Planted(device), formats=ALL_FORMATS)
+    )
     return device, GraphRunner(runner, BUCKETS, Counters())
 
 

@@ -76,41 +76,19 @@ class TritonMatmul(Matmul):
     ) -> None:
         (tokens, chosen), hidden = ids.shape, x.shape[1]
         gate_up, down = stacks
-        count, _, inner = down.shape
-        tiling = tile_experts(count, ids.numel(), x.element_size())
-        order, tiles = self._group_pairs(ids, count, tiling)
-        for is_gated, (to, source, stack), sharing, width, depth in (
-            (True, (work.gated, x, gate_up), chosen, inner, hidden),
-            (False, (work.outputs, work.gated, down), 1, hidden, inner),
-        ):
-            if isinstance(stack, QuantizedStack):
-                product_tiling = tile_quantized(tiling.pairs, tiling.tiles, x.element_size())
-                pairs = Pairs(order, tiles, sharing)
-                stack.multiply(
-                    work.gate_up if is_gated else to, source, product_tiling, pairs=pairs
-                )
-                if is_gated:
-                    self._ops.gated_activation(to.flatten(0, 1), work.gate_up.flatten(0, 1))
-                continue
-            columns = tiling.columns // 2 if is_gated else tiling.columns
-            self._runtime.launch(
-                experts.expert_linear,
-                (tiling.tiles * cdiv(width, columns),),
-                to,
-                source,
-                stack,
-                order,
-                tiles,
-                sharing,
-                width,
-                depth,
-                GATED=is_gated,
-                PAIRS=tiling.pairs,
-                COLUMNS=columns,
-                DEPTH=tiling.depth,
-                WIDEN=self._runtime.widens(x.dtype),
-                num_stages=tiling.stages,
-            )
+        tiling = tile_experts(down.shape[0], ids.numel(), x.element_size())
+        order, tiles = self._group_pairs(ids, down.shape[0], tiling)
+        by_token, by_pair = Pairs(order, tiles, chosen), Pairs(order, tiles, 1)
+        quantized_tiling = tile_quantized(tiling.pairs, tiling.tiles, x.element_size())
+        if isinstance(gate_up, QuantizedStack):
+            gate_up.multiply(work.gate_up, x, quantized_tiling, pairs=by_token)
+            self._ops.gated_activation(work.gated.flatten(0, 1), work.gate_up.flatten(0, 1))
+        else:
+            self._expert_linear(work.gated, x, gate_up, by_token, tiling, is_gated=True)
+        if isinstance(down, QuantizedStack):
+            down.multiply(work.outputs, work.gated, quantized_tiling, pairs=by_pair)
+        else:
+            self._expert_linear(work.outputs, work.gated, down, by_pair, tiling, is_gated=False)
         self._runtime.launch(
             experts.sum_experts,
             (tokens, cdiv(hidden, BLOCK)),
@@ -130,3 +108,30 @@ class TritonMatmul(Matmul):
         arguments = (order, tiles, ids, ids.numel(), tiling.pairs)
         self._runtime.launch(experts.group_pairs, (count,), *arguments, BLOCK=BLOCK)
         return order, tiles
+
+    def _expert_linear(
+        self,
+        out: Tensor,
+        x: Tensor,
+        stack: Tensor,
+        pairs: Pairs,
+        tiling: ExpertTiling,
+        is_gated: bool,
+    ) -> None:
+        width, columns = out.shape[-1], tiling.columns // 2 if is_gated else tiling.columns
+        self._runtime.launch(
+            experts.expert_linear,
+            (tiling.tiles * cdiv(width, columns),),
+            out,
+            x,
+            stack,
+            *pairs,
+            width,
+            x.shape[-1],
+            GATED=is_gated,
+            PAIRS=tiling.pairs,
+            COLUMNS=columns,
+            DEPTH=tiling.depth,
+            WIDEN=self._runtime.widens(x.dtype),
+            num_stages=tiling.stages,
+        )

@@ -26,8 +26,8 @@ struct Chunk {
   const char* codes;
   int64_t panel_bytes;
   bool has_zeros;
-  alignas(64) float scales[kChunkSegments * kStripe],
-      zeros[kChunkSegments * kStripe];  // [segments][width]
+  // These are [segments][width].
+  alignas(64) float scales[kChunkSegments * kStripe], zeros[kChunkSegments * kStripe];
 
   int64_t units() const { return end[-1].first_unit + end[-1].units - begin->first_unit; }
 
