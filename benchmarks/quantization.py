@@ -55,7 +55,7 @@ class _Subject:
     def _plan(rows: int, start: int, token_ids: list[int], blocks: int) -> SchedulerOutput:
         tables = (tuple(range(1 + row * blocks, 1 + (row + 1) * blocks)) for row in range(rows))
         params = SamplingParams(1)
-        each = [Row(AttemptId(""), start, token_ids, t, True, params, 0, 1) for t in tables]
+        each = [Row(AttemptId(""), start, token_ids, t, start == 0, params, 0, 1) for t in tables]
         return SchedulerOutput.of(each, 16)
 
 
