@@ -4,6 +4,7 @@ from decode.graphs import GraphRunner
 from decode.policy import DecodePolicy
 from engine.config import WorkerSettings
 from engine.protocol.messages import Decode
+from engine.runner.model_runner import LoadedModel
 from engine.scheduling.core import EngineCore
 from engine.worker.rank import Rank
 from engine.worker.worker import Worker, run_as_process
@@ -12,8 +13,9 @@ from kvtransfer.handoff.protocol import Bytes, ToReceiver
 from kvtransfer.handoff.receive_endpoint import ReceiveEndpoint
 
 
-def start_rank(settings: WorkerSettings) -> Worker:
-    rank = Rank(settings, accepted=Decode, replies=ToReceiver | Bytes, receives_kv=True)
+def start_rank(settings: WorkerSettings, loaded: LoadedModel | None = None) -> Worker:
+    """`loaded` is the model of a process that has had the other role."""
+    rank = Rank(settings, loaded, accepted=Decode, replies=ToReceiver | Bytes, receives_kv=True)
     # The graphs come before the transport, since nothing else may touch the device in a capture.
     graphs = GraphRunner(rank.runner, settings.engine.capture_sizes, rank.counters)
     rank.start_step = graphs.start

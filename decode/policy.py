@@ -3,12 +3,21 @@
 When blocks run out, the youngest sequence goes back to the router, and those of bulk requests go
 first. Its resume record is prefilled again by a prefill worker, so the recompute does not stall the
 others.
+
+A prompt that was offloaded from the prefill workers gets only as much of a step as the gap limit
+allows. With `slo.itl`, that holds for every prompt.
 """
 
+import math
+
+from decode.gap_budget import GapBudget, limited_chunk
+from decode.offloaded import OffloadedPrompts
 from decode.speculation.budget import Speculation
 from decode.turns import Turns
+from engine.backends.registry import backend_info
 from engine.config import EngineSettings
-from engine.protocol.messages import AttemptId, Returned
+from engine.protocol.messages import AttemptId, Headroom, Returned
+from engine.scheduling.output import SchedulerOutput
 from engine.scheduling.policy import chunk_budget
 from engine.scheduling.scheduler import Scheduler
 from engine.scheduling.sequence import Sequence
@@ -21,6 +30,9 @@ class DecodePolicy:
         self._max_tokens = settings.max_num_batched_tokens
         self._block_size = settings.capacity.block_size
         self._turns = Turns(settings)
+        self._limits_every_prompt = settings.slo.itl is not None
+        free_tokens = backend_info(settings.backend).step_costs.free_tokens
+        self._gaps, self._offloaded = GapBudget(settings.slo.itl, free_tokens), OffloadedPrompts()
         self.speculation = Speculation(settings) if settings.speculative_tokens else None
 
     def admit(self, scheduler: Scheduler) -> None:
@@ -29,6 +41,8 @@ class DecodePolicy:
             is_admitted = scheduler.allocate(sequence, sequence.prefill_end + 1)
             if not is_admitted and not scheduler.expects_blocks():
                 _preempt(scheduler, sequence)
+            elif is_admitted and sequence.handoff_s is not None:
+                self._offloaded.add(sequence.key, _tokens_left(sequence), sequence.handoff_s)
 
     def choose(self, scheduler: Scheduler) -> list[tuple[Sequence, int]]:
         decoding, is_short_of_blocks = [], bool(scheduler.waiting)
@@ -54,8 +68,18 @@ class DecodePolicy:
         return [(sequence, 1) for sequence in decoding] + chunks
 
     def forget(self, key: AttemptId) -> None:
+        self._offloaded.forget(key)
         if self.speculation:
             self.speculation.forget(key)
+
+    def on_step_timed(self, output: SchedulerOutput, elapsed_s: float) -> None:
+        prompt_tokens = output.prompt_tokens
+        self._gaps.add_step(output.tokens - prompt_tokens, prompt_tokens, elapsed_s)
+        self._offloaded.add_step(elapsed_s)
+
+    def headroom(self, scheduler: Scheduler) -> Headroom:
+        rows = sum(not _tokens_left(sequence) for sequence in scheduler.running.values())
+        return self._gaps.headroom(rows, _has_answers(scheduler))
 
     def _wants_token(self, sequence: Sequence) -> bool:
         return (
@@ -70,9 +94,17 @@ class DecodePolicy:
         chunks, scheduled = [], len(decoding)
         bulk_left = self._turns.bulk_prompt_tokens(decoding)
         local = (sequence for sequence in scheduler.running.values() if not sequence.remote_kv)
-        for sequence in scheduler.short_first(local):
+        prompts, within_gap = scheduler.short_first(local), math.inf
+        if prompts and (self._offloaded or self._limits_every_prompt) and _has_answers(scheduler):
+            within_gap = self._gaps.prompt_tokens(len(decoding))
+            prompts = self._return_slow_prompts(scheduler, prompts, len(decoding))
+        for sequence in prompts:
             budget = chunk_budget(self._max_tokens, scheduled, self.decodes)
-            count = min(sequence.prefill_end - sequence.num_computed_tokens, budget)
+            count = min(_tokens_left(sequence), budget)
+            is_offloaded = sequence.key in self._offloaded
+            if is_offloaded or self._limits_every_prompt:
+                rows = len(decoding)
+                count = limited_chunk(count, within_gap, rows, scheduled - rows, is_offloaded)
             if sequence.record.is_bulk:
                 count = int(min(count, bulk_left))
                 bulk_left -= count
@@ -80,6 +112,24 @@ class DecodePolicy:
                 chunks.append((sequence, count))
                 scheduled += count
         return chunks
+
+    def _return_slow_prompts(
+        self, scheduler: Scheduler, prompts: list[Sequence], rows: int
+    ) -> list[Sequence]:
+        """Returns the prompts that stay."""
+        lefts = ((sequence.key, _tokens_left(sequence)) for sequence in prompts)
+        for key in self._offloaded.to_return(lefts, self._gaps.prompt_tokens_per_s(rows)):
+            scheduler.abort(Returned(key, "gap_limit"))
+        return [sequence for sequence in prompts if sequence.key in scheduler.running]
+
+
+def _tokens_left(sequence: Sequence) -> int:
+    return max(sequence.prefill_end - sequence.num_computed_tokens, 0)
+
+
+def _has_answers(scheduler: Scheduler) -> bool:
+    """An answer whose KV cache is on its way counts too, since it may begin at any moment."""
+    return any(each.remote_kv or not _tokens_left(each) for each in scheduler.running.values())
 
 
 def _grow(scheduler: Scheduler, sequence: Sequence) -> bool:

@@ -1,6 +1,6 @@
 """The settings of one rank of a worker. cluster/planning/settings.py builds them."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -9,6 +9,16 @@ from engine.models.spec import ModelSpec
 from engine.protocol.address import Address
 from engine.protocol.kv_store import StoreAccess
 from engine.protocol.messages import Capacity, Role
+
+# A `format` names a spelling that cluster/config/values.py reads.
+_Duration = Annotated[float, msgspec.Meta(extra={"format": "duration"})]
+
+
+class Slo(msgspec.Struct, frozen=True):
+    """The keys under `slo:` in the cluster file, in seconds."""
+
+    ttft: _Duration | None = None
+    itl: _Duration | None = None
 
 
 class KVCacheBudget(msgspec.Struct, frozen=True):
@@ -41,6 +51,10 @@ class EngineSettings(msgspec.Struct, frozen=True):
     shard: Shard = Shard()
     speculative_tokens: int = 0  # A decode row may carry at most this many draft tokens.
     speculative_method: str = "suffix"  # It names a row of decode.speculation.drafter.DRAFTERS.
+    slo: Slo = Slo()
+    weights_file: str | None = None  # See BackendOptions.
+    # A worker that may change its role needs buffers for that role's tokens and samples too.
+    other_role_step: tuple[int, int] = (0, 0)
 
     @property
     def own_model(self) -> ModelSpec:
@@ -64,6 +78,12 @@ class EngineSettings(msgspec.Struct, frozen=True):
     def max_samples(self) -> int:
         """Returns the most rows that one step's logits can have."""
         return max(self.capacity.max_num_seqs, self.max_verified_tokens)
+
+    @property
+    def buffer_rows(self) -> tuple[int, int]:
+        """Returns the tokens and the samples for which the model has buffers."""
+        tokens, samples = self.other_role_step
+        return max(self.max_step_tokens, tokens), max(self.max_samples, samples)
 
 
 class TokenizerSource(msgspec.Struct, frozen=True):

@@ -2,6 +2,7 @@
 
 from engine.config import WorkerSettings
 from engine.protocol.messages import Prefill
+from engine.runner.model_runner import LoadedModel
 from engine.scheduling.core import EngineCore
 from engine.worker.rank import Rank
 from engine.worker.worker import Worker, run_as_process
@@ -13,8 +14,11 @@ from kvtransfer.store.endpoint import StoreEndpoint
 from prefill.policy import PrefillPolicy
 
 
-def start_rank(settings: WorkerSettings) -> Worker:
-    rank = Rank(settings, accepted=Prefill | ToSender | Read, receives_kv=bool(settings.kv_pool))
+def start_rank(settings: WorkerSettings, loaded: LoadedModel | None = None) -> Worker:
+    """`loaded` is the model of a process that has had the other role."""
+    rank = Rank(
+        settings, loaded, accepted=Prefill | ToSender | Read, receives_kv=bool(settings.kv_pool)
+    )
     rank.attach(handoff := SendEndpoint(rank))
     if store := StoreEndpoint(rank) if settings.kv_pool else None:
         rank.attach(store)

@@ -1,7 +1,8 @@
 """How a prefill worker fills a step: with chunks of prompts, the short prompts first."""
 
 from engine.config import EngineSettings
-from engine.protocol.messages import AttemptId
+from engine.protocol.messages import AttemptId, Headroom
+from engine.scheduling.output import SchedulerOutput
 from engine.scheduling.policy import chunk_budget
 from engine.scheduling.scheduler import Scheduler
 from engine.scheduling.sequence import Sequence
@@ -37,3 +38,9 @@ class PrefillPolicy:
 
     def forget(self, key: AttemptId) -> None:
         """Does nothing, since this policy keeps nothing for a sequence."""
+
+    def on_step_timed(self, output: SchedulerOutput, elapsed_s: float) -> None:
+        """Does nothing, since its chunks have a fixed size."""
+
+    def headroom(self, scheduler: Scheduler) -> Headroom:
+        return Headroom()

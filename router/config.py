@@ -49,12 +49,33 @@ class WorkerEntry(msgspec.Struct, frozen=True):
         return self.state == "draining"
 
 
+class RoleLimits(msgspec.Struct, frozen=True):
+    """What the supervisor tells the router if workers may change their role."""
+
+    planned_prefill: int  # The cluster file, or `cluster scale`, asked for this many.
+    # The supervisor has found no room for more workers of a role than this.
+    most_prefill: int | None = None
+    most_decode: int | None = None
+    # Some workers take turns on their cores, so a further decode worker would shorten no step.
+    shares_cores: bool = False
+    patience_s: float = 10.0  # Another split must have been better for this long.
+
+
+class ClusterView(msgspec.Struct, frozen=True):
+    """What the supervisor tells the router, twice a second."""
+
+    workers: list[WorkerEntry]
+    role_limits: RoleLimits | None = None
+    role_switches: int = 0  # So many workers have changed their role so far.
+
+
 class RouterView(msgspec.Struct, frozen=True):
     is_open: bool
     alive: list[str]
     checked: list[str]  # Each link of these workers has passed or failed a health check.
     silent: list[str]
     failures: list[str]  # Each says why a link is broken now.
+    switching: tuple[str, ...] = ()  # These workers are to change their role.
 
 
 class LinkTime(msgspec.Struct, frozen=True):
@@ -70,6 +91,8 @@ class RoutingSettings(msgspec.Struct, frozen=True):
     model_identity: str = ""  # Block hashes start from it.
     # A decode worker may finish a prefill that costs it this many of its steps.
     local_prefill_steps: float = 1.0
+    offloads: bool = False  # Whether decode workers take prompts from busy prefill workers.
+    ttft_s: float | None = None
 
 
 class RouterSettings(msgspec.Struct, frozen=True):
@@ -91,6 +114,8 @@ class RouterSettings(msgspec.Struct, frozen=True):
     cluster_name: str = ""
     restarts: int = 0  # How often the router itself has been restarted.
     kv_cache_dtype: str = "auto"
+    elastic: bool = True
+    ttft_s: float | None = None
 
     @property
     def address(self) -> Address:
@@ -99,4 +124,10 @@ class RouterSettings(msgspec.Struct, frozen=True):
     @property
     def routing(self) -> RoutingSettings:
         config = self.config
-        return RoutingSettings(config.policy, self.model_identity, config.local_prefill_steps)
+        return RoutingSettings(
+            config.policy,
+            self.model_identity,
+            config.local_prefill_steps,
+            self.elastic,
+            self.ttft_s,
+        )

@@ -17,7 +17,7 @@ import uvloop
 from engine.errors import ConfigError
 from router.api.app import build_app
 from router.api.connections import ConnectionTable, HttpConnection
-from router.config import LinkTime, RouterSettings, RouterView, WorkerEntry
+from router.config import ClusterView, LinkTime, RouterSettings, RouterView
 from router.executor import SizedExecutor
 from router.frontend.generation import Services
 from router.frontend.input_processor import InputProcessor
@@ -103,11 +103,11 @@ class Router:
         if not self._stopping.done():
             self._stopping.set_result(None)
 
-    def update(self, workers: list[WorkerEntry]) -> RouterView:
+    def update(self, cluster: ClusterView) -> RouterView:
         """Takes the list of workers from any thread. An answer shows that the event loop runs."""
 
         async def on_the_loop() -> RouterView:
-            return self._client.update(workers)
+            return self._client.update(cluster)
 
         return asyncio.run_coroutine_threadsafe(on_the_loop(), self._loop.result()).result()
 

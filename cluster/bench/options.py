@@ -1,21 +1,20 @@
 """Refuses, before anything is sent, the options that would be ignored or would fail at the end."""
 
-import re
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from cluster.bench.results import Settings
 from cluster.bench.workloads import BUILT_IN
+from cluster.config import values
 from engine.errors import ConfigError
 
 
 def read_duration(flag: str, text: str) -> float:
-    """Returns seconds. A unit is required, since other tools read 50 as ms and 2 as seconds."""
-    given = re.fullmatch(r"([0-9]{1,9}\.?[0-9]*|\.[0-9]+) *(ms|s)", text.strip().lower())
-    if not given or not float(given[1]):
-        raise ConfigError(f"{flag} {text}: expected a time above 0 with its unit, as 2s or 50ms")
-    return float(given[1]) / (1000 if given[2] == "ms" else 1)
+    try:
+        return values.duration(text)
+    except values.BadValue as error:
+        raise ConfigError(f"{flag} {text}: expected {error}") from None
 
 
 def check_settings(given: Settings) -> Settings:

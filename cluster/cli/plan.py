@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from cluster.cli.arguments import Itl, LengthScale, Overrides, Target, TimeScale, Ttft
+from cluster.cli.arguments import LengthScale, Overrides, Target, TimeScale
 from cluster.config.loader import load_config
 from engine.errors import ConfigError
 
@@ -22,8 +22,18 @@ def plan(
     ] = None,
     prompt_tokens: Annotated[int | None, typer.Option(min=1, max=1 << 24, metavar="N")] = None,
     output_tokens: Annotated[int | None, typer.Option(min=1, max=1 << 24, metavar="N")] = None,
-    ttft: Ttft = "2s",
-    itl: Itl = "50ms",
+    ttft: Annotated[
+        str | None,
+        typer.Option(
+            metavar="TIME", help="Limit on the first token. The default is slo.ttft, or 2s."
+        ),
+    ] = None,
+    itl: Annotated[
+        str | None,
+        typer.Option(
+            metavar="TIME", help="Limit on each request's p99 gap. The default is slo.itl, or 50ms."
+        ),
+    ] = None,
     requests: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="The first N. The default is 2000.")
     ] = None,
@@ -54,6 +64,7 @@ def plan(
         raise ConfigError("give --trace, or all of --rate, --prompt-tokens and --output-tokens")
     if rate is not None and time_scale is not None:
         raise ConfigError("--time-scale sets the rate, as --rate does. Keep one")
+    config, layout = load_config(target, overrides or ()), None
     settings = Settings(
         trace=trace,
         prompt_tokens=prompt_tokens,
@@ -62,13 +73,12 @@ def plan(
         rates=() if rate is None else (rate,),
         length_scale=length_scale,
         time_scale=time_scale,
-        ttft_s=read_duration("--ttft", ttft),
-        itl_s=read_duration("--itl", itl),
+        ttft_s=(config.slo.ttft or 2.0) if ttft is None else read_duration("--ttft", ttft),
+        itl_s=(config.slo.itl or 0.05) if itl is None else read_duration("--itl", itl),
     )
     for key in (override.partition("=")[0] for override in overrides or () if costs):
         if _SIZES_A_WORKER.fullmatch(key.lower().replace("-", "_")):
             raise ConfigError(f"--set {key}: with --costs, the workers are those that it measured")
-    config, layout = load_config(target, overrides or ()), None
     if prefill is not None or decode is not None:
         prefills = config.prefill.replicas if prefill is None else prefill
         layout = Layout(prefills, decode or config.decode.replicas)

@@ -3,13 +3,14 @@
 from collections import Counter
 
 from cluster.cli.display import format_cpus, format_gpu, say, table, warn
+from cluster.config.schema import ClusterConfig
 from cluster.config.values import PortRange, format_bytes
 from cluster.planning import host_memory, kv_store
 from cluster.planning.backend import auto_backend
 from cluster.planning.deployment import DeploymentPlan, ResourcePlan
 from cluster.planning.gpu_memory import GpuMemory
 from cluster.planning.ports import WorkerPorts, plan_ports
-from cluster.planning.roles import RoleSpec, resolve_role
+from cluster.planning.roles import RoleSpec, resolve_role, switch_obstacle
 from cluster.planning.slots import Slots
 from cluster.planning.workers import WorkerPlan
 from engine.models.spec import ModelSpec
@@ -55,6 +56,7 @@ def show_plan(plan: DeploymentPlan) -> None:
         say(
             f"{'':<10} master {ports.master}, its HTTP {ports.admin}, holder {ports.segment_server}"
         )
+    say(f"elastic    {_elasticity(config)}")
     if not plan.workers:
         first_ports = plan_ports(
             config, Slots.one_of_each(config), transport_info(resources.transport)
@@ -67,6 +69,14 @@ def show_plan(plan: DeploymentPlan) -> None:
     table([_worker_row(resources, worker) for worker in plan.workers])
     needed, available = format_bytes(plan.memory_bytes), format_bytes(resources.memory_bytes)
     say(f"memory     up to {needed} of the {available} available")
+
+
+def _elasticity(config: ClusterConfig) -> str:
+    if not (config.elastic and config.prefill.replicas):
+        return "no"
+    if obstacle := switch_obstacle(config):
+        return f"prompts can move, but no worker changes its role, because {obstacle}"
+    return "prompts can move, and workers can change their role"
 
 
 def _weights(model: ModelSpec) -> str:
@@ -137,7 +147,8 @@ def _role_row(plan: DeploymentPlan, ports: WorkerPorts) -> dict[str, object]:
             fix = f"Raise {spec.role}.tensor_parallel_size"
             warn([f"{spec.role} needs {needs}, and no GPU that we know is that large. {fix}"])
     else:
-        needs = f"{format_bytes(host_memory.worker_bytes(spec, on_gpu=False))} of memory"
+        size_bytes = host_memory.worker_bytes(spec, on_gpu=False) + host_memory.weight_bytes(spec)
+        needs = f"{format_bytes(size_bytes)} of memory"
     return {
         "role": spec.role,
         "workers": section.replicas,

@@ -13,6 +13,7 @@ from msgspec import Meta
 from cluster.config import values
 from cluster.config.values import PortRange, choice
 from decode.speculation.drafter import DRAFTERS
+from engine.config import Slo
 from engine.models.spec import Dtype
 from engine.protocol.address import Address
 from engine.protocol.messages import Role
@@ -38,6 +39,7 @@ FORMATS: Mapping[str, Callable[[str], Any]] = MappingProxyType(
         "amount": values.amount,
         "context_length": values.context_length,
         "dtype": _dtype,
+        "duration": values.duration,
         "host": values.host,
         "kv_cache_dtype": choice("fp8", fp8_e4m3="fp8"),
         "kv_port": values.kv_port,
@@ -175,6 +177,8 @@ class ClusterConfig(msgspec.Struct, frozen=True):
     poison_free_blocks: bool = False
     failover: bool = True
     silence_timeout_s: Seconds = 8.0
+    elastic: bool = True
+    slo: Slo = Slo()
     ray: RayConfig = msgspec.field(default_factory=RayConfig)
     router: RouterConfig = RouterConfig()
     kv_transfer: TransferConfig = TransferConfig()

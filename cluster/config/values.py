@@ -78,6 +78,14 @@ def seconds(value: str) -> float:
     return float(value.removesuffix("s"))
 
 
+def duration(value: str) -> float:
+    """Returns seconds. A unit is required, since other tools read 50 as ms and 2 as seconds."""
+    given = re.fullmatch(r"([0-9]{1,9}\.?[0-9]*|\.[0-9]+) *(ms|s)", value.strip().lower())
+    if not given or not float(given[1]):
+        raise BadValue("a time above 0 with its unit, as 2s or 50ms")
+    return float(given[1]) / (1000 if given[2] == "ms" else 1)
+
+
 def share(value: str) -> float:
     number = re.fullmatch(
         r"([0-9]{1,4}\.?[0-9]{0,20}|\.[0-9]{1,20}) *(%|/ *[1-9][0-9]{0,3})?", value

@@ -7,7 +7,7 @@ import contextlib
 import os
 import re
 import threading
-import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -26,8 +26,12 @@ class Position(NamedTuple):
     offset: int = 0
 
 
-def redirect_output(path: Path) -> None:
-    """Sends all that this process prints to the log, the output of native code included."""
+def redirect_output(path: Path) -> Callable[[], None]:
+    """Sends all that this process prints to the log, the output of native code included.
+
+    Call the result before the output is redirected again.
+    """
+    is_replaced = threading.Event()
 
     def reopen() -> None:
         with contextlib.suppress(OSError):  # A full disk costs lines, and not the process.
@@ -37,8 +41,7 @@ def redirect_output(path: Path) -> None:
             os.close(descriptor)
 
     def keep_current() -> None:
-        while True:
-            time.sleep(_CHECK_S)
+        while not is_replaced.wait(_CHECK_S):
             with contextlib.suppress(OSError):
                 status = path.stat()
                 if os.path.samestat(status, os.fstat(2)) and status.st_size < MAX_FILE_BYTES:
@@ -47,6 +50,7 @@ def redirect_output(path: Path) -> None:
 
     reopen()
     threading.Thread(target=keep_current, name="log rotation", daemon=True).start()
+    return is_replaced.set
 
 
 def append(path: Path, data: bytes) -> None:

@@ -37,6 +37,7 @@ class NodeAgent:
         self._processes: dict[str, ProcessId] = {}
         self._log_starts: dict[str, Position] = {}
         self._digests = WeightDigests()
+        self._shared_files: dict[str, int] = {}  # The values are descriptors.
         self._memory_kills, self._memory_kill_at = _count_memory_kills(), -float("inf")
 
     def has_gpus(self, backend: str) -> bool:
@@ -66,6 +67,13 @@ class NodeAgent:
         (path := self._logs / f"{name}.ranks").unlink(missing_ok=True)
         return str(path)
 
+    def shared_file(self, name: str) -> str:
+        """Returns the path of a file in memory, which ends with this agent and its last user."""
+        created = os.memfd_create(name)
+        if (kept := self._shared_files.setdefault(name, created)) != created:
+            os.close(created)
+        return f"/proc/{os.getpid()}/fd/{kept}"
+
     def hash_weights(self, folder: str) -> dict[str, str]:
         return self._digests.of(Path(folder))
 
@@ -82,6 +90,10 @@ class NodeAgent:
         with contextlib.suppress(psutil.Error):
             self._processes[name] = ProcessId.of(psutil.Process(pid))
         return self._processes.get(name)
+
+    def disown(self, name: str) -> None:
+        """Forgets a process that lives on under another name."""
+        self._processes.pop(name, None)
 
     def inherit(self, processes: dict[str, ProcessId | None]) -> None:
         """Takes over the processes of an agent that has died."""

@@ -6,10 +6,12 @@ from collections.abc import Sequence
 
 import psutil
 
+CAN_PIN = hasattr(os, "sched_setaffinity")
+
 
 def pin(pid: int, cpus: Sequence[int]) -> None:
     """Pins every thread of a process, on systems that can. Later threads inherit the CPUs."""
-    if not hasattr(os, "sched_setaffinity"):
+    if not CAN_PIN:
         return
     with contextlib.suppress(psutil.Error):
         for thread in psutil.Process(pid).threads():

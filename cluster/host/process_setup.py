@@ -6,6 +6,7 @@ import os
 import resource
 import sys
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -29,13 +30,16 @@ def raise_file_limit() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
-def start_logging(path: Path | None = None, handles_text: bool = False) -> None:
-    """`handles_text` is for a process that sees prompts and answers as text."""
-    if path:
-        redirect_output(path)
+def start_logging(path: Path | None = None, handles_text: bool = False) -> Callable[[], None]:
+    """`handles_text` is for a process that sees prompts and answers as text.
+
+    Call the result before logging starts again, at another path.
+    """
+    leave_file = redirect_output(path) if path else lambda: None
     handler = logging.StreamHandler()
     handler.setFormatter((_WithoutMessages if handles_text else logging.Formatter)(_LOG_LINE))
     logging.basicConfig(level=logging.INFO, handlers=[handler], force=True)
+    return leave_file
 
 
 class _WithoutMessages(logging.Formatter):

@@ -15,6 +15,7 @@ class BackendChoice(msgspec.Struct, frozen=True):
     note: str = ""
     gpus: tuple[Gpu, ...] = ()  # The node's workers share these out.
     warnings: tuple[str, ...] = ()
+    shares_weights: bool = False  # Whether the node's workers hold one copy between them.
 
 
 def auto_backend(on_gpu: bool) -> str:
@@ -52,7 +53,8 @@ def choose_backend(config: ClusterConfig, name: str | None, machine: Machine) ->
             raise ConfigError(f"backend: {reason}. Or write `backend: {fallback}`, which is slow")
         warnings.append(f"backend: running the slow `{fallback}` backend, because {reason}")
         chosen = fallback
-    return BackendChoice(chosen, backend_info(chosen).note(), (), tuple(warnings))
+    info = backend_info(chosen)
+    return BackendChoice(chosen, info.note(), (), tuple(warnings), info.shares_weights())
 
 
 def _on_gpus(name: str, gpus: Gpus) -> BackendChoice:

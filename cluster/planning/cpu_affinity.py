@@ -14,7 +14,7 @@ from engine.protocol.messages import Role
 class CpuAffinity(msgspec.Struct, frozen=True):
     threads: int
     cpus: tuple[int, ...]
-    # Its steps may run on these too, while the decode workers that own them are idle.
+    # Its steps may run on these too, while the workers that own them are idle.
     spare_cpus: tuple[int, ...] = ()
 
 
@@ -51,12 +51,24 @@ def plan_cores(config: ClusterConfig, slots: Slots, cores: Sequence[Core]) -> Co
     own, rest = cores[-count:], cores[:-count] or cores
     prefill = _divide(prefills, prefill_threads, rest, cores)
     decode = _divide(decodes, decode_threads, own, cores)
-    warning = None
     if any(set(one.cpus) & set(other.cpus) for one in prefill for other in decode):
         warning = "threads: prefill and decode have to share CPUs, so prefill will slow decode"
-    elif not prefill_threads and prefills > len(rest):
-        prefill = [CpuAffinity(each.threads, each.cpus, _cpus(own)) for each in prefill]
-    return CorePlan(prefill, decode, _cpus(rest), warning)
+        return CorePlan(prefill, decode, _cpus(rest), warning)
+    if config.elastic:
+        every = {cpu for each in (*prefill, *decode) for cpu in each.cpus}
+        prefill, decode = (
+            [CpuAffinity(e.threads, e.cpus, tuple(sorted(every - set(e.cpus)))) for e in role]
+            for role in (prefill, decode)
+        )
+    return CorePlan(prefill, decode, _cpus(rest), None)
+
+
+def rank_cores(
+    cpus: Sequence[int], cores: Sequence[Core], rank: int, ranks: int
+) -> tuple[Core, ...]:
+    """Deals the cores of these CPUs out evenly, since a worker's ranks wait for each other."""
+    dealt = [core for core in cores if core[0] in cpus]
+    return tuple(dealt[rank::ranks]) if len(dealt) >= ranks else tuple(dealt)
 
 
 def _divide(

@@ -11,7 +11,7 @@ from engine.runner.kv_sizing import cache_bytes
 
 # These are resident sizes, rounded up.
 _WORKER_PROCESS_BYTES = 350 << 20  # It covers Python with torch and Ray's client.
-_SHARED_PROCESS_BYTES = 870 << 20  # It covers Ray, the router and the launcher.
+_SHARED_PROCESS_BYTES = 970 << 20  # It covers Ray, the router, the launcher and a spare process.
 _GPU_PROCESS_BYTES = 3 << 29  # It allows for CUDA's libraries and Triton's compiler as well.
 _STORE_CLIENT_BYTES = 100 << 20  # It covers a rank's client of the KV store, with its buffers.
 
@@ -24,7 +24,7 @@ def token_counts_bytes(engine: EngineSettings) -> int:
 
 
 def worker_bytes(spec: RoleSpec, on_gpu: bool) -> int:
-    """Returns what all of a worker's ranks take once their block pools are full."""
+    """Returns what all of a worker's ranks take beside the weights, with full block pools."""
     beside_model = math.prod(spec.frame_slots()) + (_STORE_CLIENT_BYTES if spec.uses_store else 0)
     if on_gpu:
         return spec.ranks * (_GPU_PROCESS_BYTES + beside_model)
@@ -38,7 +38,9 @@ def require_fit(
     """Returns the memory that the node needs. `workers` has the spec of each of its workers."""
     by_role = {spec.role: spec for spec in workers}
     sizes = {role: worker_bytes(spec, on_gpu) for role, spec in by_role.items()}
-    needed = sum(sizes[spec.role] for spec in workers) + _SHARED_PROCESS_BYTES
+    copies = {spec.weights_key or index: spec for index, spec in enumerate(workers)}
+    weights = 0 if on_gpu else sum(map(weight_bytes, copies.values()))
+    needed = sum(sizes[spec.role] for spec in workers) + weights + _SHARED_PROCESS_BYTES
     if needed + store_bytes <= available_bytes:
         return needed + store_bytes
     available = format_bytes(available_bytes)
@@ -65,9 +67,13 @@ def require_fit(
         )
     raise ConfigError(
         f"{key}: the plan needs {format_bytes(needed)} of memory, but {available} is available"
-        f" ({len(workers)} workers with {format_bytes(model.weight_bytes)} of weights each, and"
+        f" ({len(workers)} workers with {format_bytes(weights)} of weights, and"
         f" {format_bytes(caches)} of KV cache). {fix}"
     )
+
+
+def weight_bytes(spec: RoleSpec) -> int:
+    return sum(spec.model.shard(rank, spec.ranks).weight_bytes for rank in range(spec.ranks))
 
 
 def _cache_bytes(spec: RoleSpec) -> int:
@@ -76,6 +82,6 @@ def _cache_bytes(spec: RoleSpec) -> int:
 
 def _model_bytes(engine: EngineSettings) -> int:
     model = engine.own_model
-    buffers = model.activation_bytes(engine.max_step_tokens, engine.max_samples)
+    buffers = model.activation_bytes(*engine.buffer_rows)
     buffers += model.rope_bytes(engine.max_model_len) + token_counts_bytes(engine)
-    return model.weight_bytes + cache_bytes(model, engine.capacity) + buffers
+    return cache_bytes(model, engine.capacity) + buffers

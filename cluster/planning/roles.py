@@ -13,6 +13,7 @@ from engine.config import (
     EngineSettings,
     KVCacheBudget,
     Shard,
+    Slo,
     TransferSettings,
     TransportSettings,
     WorkerSettings,
@@ -60,6 +61,10 @@ class RoleSpec(msgspec.Struct, frozen=True, kw_only=True):
     peers: int
     peer_ranks: int
     uses_store: bool
+    slo: Slo
+    other_role_step: tuple[int, int] = (0, 0)  # See EngineSettings.
+    # A node's workers with the same key share one copy of the weights. With none, each has its own.
+    weights_key: str | None = None
 
     def engine_settings(
         self,
@@ -68,6 +73,7 @@ class RoleSpec(msgspec.Struct, frozen=True, kw_only=True):
         worker_threads: int = 1,
         capacity: Capacity | None = None,
         kv_budget: KVCacheBudget | None = None,
+        weights_file: str | None = None,
     ) -> EngineSettings:
         """The memory plans call this with the defaults, to learn the sizes of a rank's buffers."""
         return EngineSettings(
@@ -85,6 +91,9 @@ class RoleSpec(msgspec.Struct, frozen=True, kw_only=True):
             shard=Shard(rank, self.ranks, rendezvous_file),
             speculative_tokens=self.speculative_tokens,
             speculative_method=self.speculative_method,
+            slo=self.slo,
+            weights_file=weights_file,
+            other_role_step=self.other_role_step,
         )
 
     def transfer_settings(self, ports: PortRange | None = None) -> TransferSettings:
@@ -147,7 +156,21 @@ def resolve_role(
         peers=max(1, replicas[peer_role]),  # `cluster scale` may add the first one later.
         peer_ranks=config.section(peer_role).tensor_parallel_size,
         uses_store=not decodes and config.kv_pool.size is not None,
+        slo=config.slo,
     )
+
+
+def switch_obstacle(config: ClusterConfig) -> str | None:
+    """Says why no worker can change its role, or returns None if one can."""
+    if not config.elastic:
+        return "`elastic` is false"
+    if not config.prefill.replicas or config.prefill.replicas + config.decode.replicas < 3:
+        return "no role of the file has a worker to spare"
+    # A process keeps these for as long as it lives.
+    for key in ("tensor_parallel_size", "gpus", "env", "resources"):
+        if getattr(config.prefill, key) != getattr(config.decode, key):
+            return f"the roles differ in `{key}`"
+    return None
 
 
 def _capacity(

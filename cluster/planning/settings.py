@@ -1,5 +1,7 @@
 """The settings of each process. Each is built whole here, and nothing changes it afterwards."""
 
+from collections.abc import Sequence
+
 import msgspec
 
 from cluster.planning.deployment import DeploymentPlan
@@ -24,7 +26,11 @@ class StartupInfo(msgspec.Struct, frozen=True):
 
 
 def rank_settings(
-    plan: DeploymentPlan, worker: WorkerPlan, startup: StartupInfo, rendezvous_file: str
+    plan: DeploymentPlan,
+    worker: WorkerPlan,
+    startup: StartupInfo,
+    rendezvous_file: str,
+    weights_files: Sequence[str] = (),
 ) -> list[WorkerSettings]:
     """Returns the settings of each of a worker's ranks, in order."""
     config, spec, ports = plan.resources.config, worker.spec, worker.assignment.ports
@@ -43,7 +49,9 @@ def rank_settings(
             engine_id=worker.engine_id,
             role=worker.role,
             address=Address(worker.host, port),
-            engine=worker.engine_settings(rank, rendezvous_file),
+            engine=worker.engine_settings(
+                rank, rendezvous_file, weights_files[rank] if weights_files else None
+            ),
             transfer=spec.transfer_settings(
                 rank_ports(ports.transport, rank, spec.ranks) if ports.transport else None
             ),
@@ -83,4 +91,6 @@ def router_settings(
         cluster_name=config.name,
         restarts=restarts,
         kv_cache_dtype=config.kv_cache_dtype or "auto",
+        elastic=config.elastic,
+        ttft_s=config.slo.ttft,
     )

@@ -1,15 +1,16 @@
 """The plans of one node's workers: its layout and the role specs, fitted to its memory."""
 
+import hashlib
 from collections.abc import Mapping
 
 import msgspec
 
-from cluster.config.schema import ClusterConfig
+from cluster.config.schema import ClusterConfig, RoleConfig
 from cluster.planning import host_memory
 from cluster.planning.checkpoint import Checkpoint
 from cluster.planning.gpu_memory import GpuMemory, require_length
 from cluster.planning.layout import Assignment, NodeLayout
-from cluster.planning.roles import RoleSpec, resolve_role
+from cluster.planning.roles import RoleSpec, resolve_role, switch_obstacle
 from cluster.planning.slots import ROLES
 from engine.config import EngineSettings, KVCacheBudget
 from engine.protocol.address import Address
@@ -41,10 +42,12 @@ class WorkerPlan(msgspec.Struct, frozen=True):
     def gpu_share(self) -> float:
         return self.assignment.gpu.share if self.assignment.gpu else 0.0
 
-    def engine_settings(self, rank: int = 0, rendezvous_file: str = "") -> EngineSettings:
+    def engine_settings(
+        self, rank: int = 0, rendezvous_file: str = "", weights_file: str | None = None
+    ) -> EngineSettings:
         threads = self.assignment.cpu.threads
         return self.spec.engine_settings(
-            rank, rendezvous_file, threads, self.capacity, self.kv_budget
+            rank, rendezvous_file, threads, self.capacity, self.kv_budget, weights_file
         )
 
 
@@ -60,11 +63,22 @@ def plan_workers(
     if facts.model_folder:
         model = msgspec.structs.replace(model, folder=facts.model_folder)
     backend, on_gpu = facts.backend.name, bool(facts.backend.gpus)
+    may_switch = not switch_obstacle(config)
     specs = {
         role: resolve_role(config, role, model, length, backend, on_gpu, transport, replicas)
         for role in ROLES
-        if layout.slots.count(role)
+        if layout.slots.count(role) or may_switch
     }
+    steps = [spec.engine_settings().buffer_rows for spec in specs.values()]
+    largest_step = max(tokens for tokens, _ in steps), max(samples for _, samples in steps)
+    for role, spec in specs.items():
+        specs[role] = msgspec.structs.replace(
+            spec,
+            other_role_step=largest_step if may_switch else (0, 0),
+            weights_key=_weights_key(config.section(role))
+            if facts.backend.shares_weights
+            else None,
+        )
     workers, longest = [], {}
     for name, assignment in layout.assignments.items():
         spec = specs[assignment.ports.role]
@@ -81,3 +95,9 @@ def plan_workers(
         list(by_name.values()), on_gpu, facts.store_bytes, facts.memory_bytes
     )
     return workers, needed_bytes
+
+
+def _weights_key(section: RoleConfig) -> str:
+    """The environment may choose another instruction set, and that packs weights differently."""
+    decisive = msgspec.json.encode([section.tensor_parallel_size, section.env], order="sorted")
+    return hashlib.sha256(decisive).hexdigest()[:16]

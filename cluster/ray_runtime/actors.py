@@ -7,7 +7,9 @@ import logging
 import os
 import pkgutil
 import re
+import sys
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Protocol, TypeVar, TypeVarTuple
@@ -24,7 +26,7 @@ from cluster.supervisor.state import ClusterError
 from engine.errors import ConfigError
 from engine.protocol.messages import Report
 from engine.worker.cpu_yielding import SharedCpus
-from router.config import LinkTime, RouterView, WorkerEntry
+from router.config import ClusterView, LinkTime, RouterView
 
 log = logging.getLogger(__name__)
 
@@ -53,11 +55,12 @@ class Service(Protocol):
 class RankService(Service, Protocol):
     def report(self) -> Report: ...
     def step_thread(self) -> int: ...  # On the service, it is an attribute.
+    def stop_and_wait(self) -> None: ...
     def share_cpus(self, shared: SharedCpus) -> None: ...
 
 
 class RouterService(Service, Protocol):
-    def update(self, workers: list[WorkerEntry]) -> RouterView: ...
+    def update(self, cluster: ClusterView) -> RouterView: ...
     def time_links(self) -> list[LinkTime]: ...
 
 
@@ -77,10 +80,13 @@ class ServiceActor:
     def __init__(self, kind: str, log_path: str | None, environment: dict[str, str]) -> None:
         return_home()
         os.environ.update(environment)
-        start_logging(Path(log_path) if log_path else None, handles_text=kind == "router")
+        self._leave_log = start_logging(
+            Path(log_path) if log_path else None, handles_text=kind == "router"
+        )
         raise_file_limit()  # Somebody else's Ray may have been started under a low one.
         self._kind = kind
         self._service: Any = None
+        self._kept: tuple[Any, ...] = ()  # A rank that changes its role keeps its model here.
 
     def identify(self) -> tuple[int, str | None]:
         """Returns the process id, and the GPUs that Ray has assigned."""
@@ -89,13 +95,35 @@ class ServiceActor:
     def use_hub(self, settings: dict[str, str]) -> None:
         apply_hub_settings(settings)
 
+    def preload(self) -> None:
+        """Imports what a worker needs, with the CPU time that nobody else wants."""
+
+        def import_roles() -> None:
+            if sys.platform == "linux":  # Elsewhere, the priority is the whole process's.
+                os.nice(19)
+            for kind in ("prefill", "decode"):
+                pkgutil.resolve_name(_SERVICES[kind])
+
+        gc.disable()
+        with ThreadPoolExecutor(1) as own_thread:  # Only root could raise its priority again.
+            own_thread.submit(import_roles).result()
+
+    def become(self, kind: str, log_path: str) -> None:
+        """Prepares a spare process, or a rank that has stopped serving, for `load`."""
+        self._leave_log()
+        self._leave_log, self._kind = start_logging(Path(log_path)), kind
+        if self._service:
+            self._kept, self._service = (self._service.loaded_model,), None
+            gc.unfreeze()
+            gc.collect()  # The old KV cache must be gone before the new one is sized.
+
     def load(self, *settings: Any) -> None:
         # Imports and loading make long-lived objects by the million, and no garbage to speak of.
         gc.disable()
         if self._kind not in ("prefill", "decode"):
             keep_torch_from_transformers()
         with _logged():
-            self._service = pkgutil.resolve_name(_SERVICES[self._kind])(*settings)
+            self._service = pkgutil.resolve_name(_SERVICES[self._kind])(*settings, *self._kept)
         # A full collection would otherwise walk them all, in the middle of someone's stream.
         gc.freeze()
         gc.enable()
@@ -170,6 +198,13 @@ class Actor:
     async def use_hub(self, settings: dict[str, str]) -> None:
         """Call it before `load`. Ray neither logs nor stores the arguments of a call."""
         await self._result(self._handle.use_hub.remote(settings))
+
+    async def preload(self) -> None:
+        await self._result(self._handle.preload.remote())
+
+    async def become(self, name: str, kind: str, log_path: str) -> None:
+        self.name = name
+        await self._result(self._handle.become.remote(kind, log_path))
 
     async def load(self, *settings: Any) -> None:
         """Loading may take any time, as long as the process answers meanwhile."""

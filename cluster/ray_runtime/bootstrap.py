@@ -74,6 +74,7 @@ def start_private_ray(
         os.environ["RAY_GCS_SERVER_PORT"] = str(config.port)
     import ray
 
+    _skip_unused_processes()
     ray.init(
         address="local",
         num_cpus=actors,  # Ray starts this many processes ahead. The core plan does the pinning.
@@ -86,6 +87,17 @@ def start_private_ray(
         _temp_dir=folder_for_ray(ray_folder),
         _node_ip_address=config.host,
     )
+
+
+def _skip_unused_processes() -> None:
+    """`ray.init` has no switches for these three, which take a third of Ray's start.
+
+    They are the autoscaler, the forwarder of actors' output, and the dashboard's server.
+    """
+    from ray._private.node import Node
+
+    for start in ("start_monitor", "start_log_monitor", "start_api_server"):
+        setattr(Node, start, lambda *_, **__: None)
 
 
 def attach_to_ray(state_folder: Path, address: Address) -> None:

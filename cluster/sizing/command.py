@@ -18,9 +18,10 @@ from cluster.bench.workloads import Workload, built_in, cut_to_fit, replay
 from cluster.cli import display
 from cluster.config.files import read_text
 from cluster.config.schema import ClusterConfig
+from cluster.planning.roles import switch_obstacle
 from cluster.sizing.costs import Costs
 from cluster.sizing.search import passes, smallest
-from cluster.sizing.simulation import Layout, Outcome, Simulation
+from cluster.sizing.simulation import Elasticity, Layout, Outcome, Simulation
 from cluster.supervisor.state import ClusterError, StateFolder
 from engine.errors import ConfigError
 from router.config import RoutingSettings
@@ -119,12 +120,17 @@ def _simulate(
     question: Question, costs: Costs, workload: Workload, progress: Progress
 ) -> list[Outcome]:
     config, requests = question.config, workload.requests
-    routing = RoutingSettings(config.router.policy, "", config.router.local_prefill_steps)
+    keys = config.router
+    routing = RoutingSettings(
+        keys.policy, "", keys.local_prefill_steps, config.elastic, config.slo.ttft
+    )
 
     @functools.cache
     def simulate(layout: Layout, to_the_end: bool = False) -> Outcome:
         progress.begin(f"simulating {layout}")
-        simulation = Simulation(costs, routing, layout, requests, question.settings)
+        simulation = Simulation(
+            costs, routing, layout, requests, question.settings, _elasticity(config, costs, layout)
+        )
         return simulation.run(None if to_the_end else allowed_misses(len(requests)))
 
     if question.layout:
@@ -134,6 +140,20 @@ def _simulate(
         outcome if (outcome := simulate(layout)).is_whole else simulate(layout, to_the_end=True)
         for layout in layouts
     ]
+
+
+def _elasticity(config: ClusterConfig, costs: Costs, layout: Layout) -> Elasticity:
+    replace, is_elastic = msgspec.structs.replace, config.elastic and layout.prefill > 0
+    sized = replace(
+        config,
+        prefill=replace(config.prefill, replicas=layout.prefill),
+        decode=replace(config.decode, replicas=layout.decode),
+    )
+    return Elasticity(
+        config.slo,
+        switches_roles=not switch_obstacle(sized) and costs.prefill.units == costs.decode.units,
+        lends_cores=is_elastic and costs.unit == "core" and not config.ray.spans_hosts,
+    )
 
 
 def _show(
@@ -170,6 +190,12 @@ def _show(
     times = [f"{name}\n{rank}" for name in ("ttft", "gap") for rank in ("p50", "p99")]
     headings = ["workers", f"{costs.unit_name}s", *times, "cached", "met"]
     print_table("Simulated, not measured", headings, rows)
+    for outcome in outcomes:
+        if outcome.offloaded_share or outcome.role_switches:
+            display.say(
+                f"In {outcome.layout}, decode workers took {percent(outcome.offloaded_share)} of"
+                f" the prefill, and there were {outcome.role_switches} changes of role."
+            )
     if best:
         layout = best.layout
         display.say(f"\nRecommended: {layout}, on {costs.amount(layout.units(costs))}.", "bold")
@@ -184,7 +210,8 @@ def _show_json(
     def describe(outcome: Outcome) -> dict[str, object]:
         layout = outcome.layout
         counts = {"prefill": layout.prefill, "decode": layout.decode, "units": layout.units(costs)}
-        return counts | {"passes": passes(outcome), "figures": outcome.figures}
+        moved = {"offloaded_share": outcome.offloaded_share, "role_switches": outcome.role_switches}
+        return counts | moved | {"passes": passes(outcome), "figures": outcome.figures}
 
     shown = {
         "simulated": True,

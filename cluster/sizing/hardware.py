@@ -6,6 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 _LEAST_SHARE = 0.03  # A prefill worker that yields to decode still gets this share of its core.
+# A borrowed core adds this share of what an own core does. A worker borrows at most as many as it
+# owns, since its steps were timed only on those.
+_BORROWED_CORE = 0.8
 
 
 class Clock:
@@ -32,6 +35,7 @@ class Job:
     units: float
     has_priority: bool
     on_end: Callable[[], None]
+    may_borrow: bool = False  # Idle cores make it faster.
     speed: float = 1.0
 
 
@@ -67,12 +71,16 @@ class Device:
         if not self._jobs:
             return
         first = self._jobs[0]
-        if len(self._jobs) > 1 or first.speed < 1:
+        if len(self._jobs) > 1 or first.speed < 1 or first.may_borrow:
             favoured = sum(job.units for job in self._jobs if job.has_priority)
             others = sum(job.units for job in self._jobs if not job.has_priority)
             spare = max(self._units - favoured, _LEAST_SHARE)
+            borrowers = sum(job.units for job in self._jobs if job.may_borrow)
+            idle = max(self._units - favoured - others, 0)
             for job in self._jobs:
                 job.speed = min(1, self._units / favoured if job.has_priority else spare / others)
+                if job.may_borrow:
+                    job.speed += _BORROWED_CORE * min(idle / borrowers, 1)
             first = min(self._jobs, key=lambda job: job.left_s / job.speed)
 
         def finish() -> None:

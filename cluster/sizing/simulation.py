@@ -5,6 +5,8 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import msgspec
+
 from cluster.bench.figures import has_missed, measure
 from cluster.bench.results import Figures, Record, Settings
 from cluster.bench.workloads import Request
@@ -12,6 +14,7 @@ from cluster.sizing.blocks import block_hashes
 from cluster.sizing.costs import Costs
 from cluster.sizing.hardware import Clock, Device
 from cluster.sizing.worker import Attempt, Worker
+from engine.config import Slo
 from engine.protocol.address import Address
 from engine.protocol.messages import (
     Cancel,
@@ -20,12 +23,13 @@ from engine.protocol.messages import (
     Prefill,
     ResumeRecord,
     Returned,
+    Role,
     SamplingParams,
     Token,
     Tokens,
 )
 from engine.scheduling.block_pool import block_key
-from router.config import RoutingSettings, WorkerEntry
+from router.config import RoleLimits, RoutingSettings, WorkerEntry
 from router.dispatch.actions import Failed, Placed, Send
 from router.dispatch.dispatcher import Dispatcher
 from router.routing.registry import WorkerRegistry
@@ -34,6 +38,7 @@ from router.routing.request import RoutingRequest
 _REPORT_S = 0.25
 # If an average prompt has more blocks than this, larger blocks are simulated, to save time.
 _MOST_BLOCKS = 48
+_SWITCH_S = 3.0  # A worker that changes its role serves nothing for this long.
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,14 @@ class Layout:
         return self.prefill * costs.prefill.units + self.decode * costs.decode.units
 
 
+class Elasticity(msgspec.Struct, frozen=True):
+    """What moves in a simulated cluster, other than the prompts that the router offloads."""
+
+    slo: Slo = Slo()
+    switches_roles: bool = False
+    lends_cores: bool = False  # Then all workers are on one host.
+
+
 @dataclass(frozen=True)
 class Outcome:
     layout: Layout
@@ -60,6 +73,8 @@ class Outcome:
     most_live: int  # At most this many requests were live at once.
     cache_blocks: int  # The workers that prefill have this many blocks together.
     block_size: int
+    offloaded_share: float = 0.0  # Decode workers took this share of the prefilled tokens.
+    role_switches: int = 0
 
 
 class Simulation:
@@ -70,19 +85,17 @@ class Simulation:
         layout: Layout,
         requests: Sequence[Request],
         limits: Settings,
+        elasticity: Elasticity = Elasticity(),
     ) -> None:
         """The requests must fit `costs.longest_tokens`."""
         self._costs, self._layout, self._requests, self._limits = costs, layout, requests, limits
         self._block_size = _block_size(costs, requests)
-        self._clock = Clock()
-        self._workers = self._make_workers()
-        entries = [
-            WorkerEntry(name, "decode" if worker.decodes else "prefill", Address(name, 1))
-            for name, worker in self._workers.items()
-        ]
-        self._dispatcher = Dispatcher(
-            WorkerRegistry(entries), len(requests), 0, routing, self._keys
-        )
+        self._clock, self._elasticity = Clock(), elasticity
+        self._workers = self._make_workers()  # A worker that changes its role gets a new name.
+        self._registry = WorkerRegistry(map(_entry, self._workers.values()))
+        self._dispatcher = Dispatcher(self._registry, len(requests), 0, routing, self._keys)
+        if elasticity.switches_roles:
+            self._dispatcher.roles.limits = RoleLimits(layout.prefill)
         for name, worker in self._workers.items():
             self._dispatcher.report(name, worker.report(is_first=True))
         self._live: dict[str, _LiveRequest] = {}
@@ -97,7 +110,8 @@ class Simulation:
         while (max_misses is None or self._missed <= max_misses) and self._clock.advance():
             self._act()
         caching = [*self._workers.values()][: self._layout.prefill or None]
-        prefilled = [worker.counters.prefill_tokens for worker in self._workers.values()]
+        counters = [worker.counters for worker in self._workers.values()]
+        prefilled = [each.prefill_tokens for each in counters]
         return Outcome(
             self._layout,
             measure(self._records, self._limits),
@@ -106,6 +120,8 @@ class Simulation:
             most_live=self._most_live,
             cache_blocks=sum(worker.capacity.blocks for worker in caching),
             block_size=self._block_size,
+            offloaded_share=sum(each.offloaded_tokens for each in counters) / sum(prefilled),
+            role_switches=len(self._workers) - self._layout.prefill - self._layout.decode,
         )
 
     def on_tokens(self, worker: Worker, tokens: list[Token], times_s: Sequence[float]) -> None:
@@ -147,11 +163,42 @@ class Simulation:
             decodes, name = index >= layout.prefill, str(index)
             own_units = (costs.decode if decodes else costs.prefill).units
             device_name, units = layout.devices[index] if layout.devices else (name, own_units)
+            if self._elasticity.lends_cores:
+                device_name, units = "host", layout.units(costs)
             device = devices.setdefault(device_name, Device(self._clock, units))
-            workers[name] = Worker(
-                name, decodes, costs, self._block_size, self._clock, device, self
-            )
+            workers[name] = self._make_worker(name, decodes, device)
         return workers
+
+    def _make_worker(self, name: str, decodes: bool, device: Device) -> Worker:
+        slo, borrows_cores = self._elasticity.slo, self._elasticity.lends_cores
+        return Worker(
+            name,
+            decodes,
+            self._costs,
+            self._block_size,
+            self._clock,
+            device,
+            self,
+            slo,
+            borrows_cores,
+        )
+
+    def _switch_roles(self, names: Sequence[str]) -> None:
+        successors = []
+        for old in map(self._workers.__getitem__, names):
+            successors.append(
+                self._make_worker(str(len(self._workers)), not old.decodes, old.device)
+            )
+            self._workers[successors[-1].name] = successors[-1]
+        staying = [entry for name, entry in self._registry.entries.items() if name not in names]
+        self._registry.replace([*staying, *map(_entry, successors)])
+        self._dispatcher.review()
+
+        def start() -> None:
+            for worker in successors:
+                self._dispatcher.report(worker.name, worker.report(is_first=True))
+
+        self._clock.at(self._clock.now + _SWITCH_S, start)
 
     def _arrive(self, index: int, request: Request) -> None:
         reuses_prefixes = self._costs.reuses_prefixes
@@ -168,8 +215,12 @@ class Simulation:
         return list(map(block_key, hashes[: (request.tokens - 1) // block_size]))
 
     def _poll(self) -> None:
-        for name, worker in self._workers.items():
-            self._dispatcher.report(name, worker.report())
+        for name in list(self._registry.alive):
+            self._dispatcher.report(name, self._workers[name].report())
+        if self._elasticity.switches_roles:
+            self._dispatcher.review_roles(self._clock.now)
+            if names := self._dispatcher.roles.switching:
+                self._switch_roles(names)
         self._is_polling = bool(self._live)
         if self._is_polling:
             self._clock.at(self._clock.now + _REPORT_S, self._poll)
@@ -192,7 +243,8 @@ class Simulation:
         remote_kv = message.hand_off if isinstance(message, Prefill) else bool(message.source)
         record, hashes = message.record, self._live[message.key.request_id].hashes
         tokens = len(record.prompt_ids) + len(record.output_ids)
-        worker.add(Attempt(message.key, record, hashes, remote_kv, tokens, tokens))
+        handoff_s = message.handoff_s if isinstance(message, Decode) else None
+        worker.add(Attempt(message.key, record, hashes, remote_kv, tokens, tokens, handoff_s))
 
     def _end(self, request_id: str, error: str | None = None) -> None:
         live = self._live.pop(request_id)
@@ -223,6 +275,11 @@ class _LiveRequest:
     @property
     def is_handed_off(self) -> bool:
         return len(self.route) == 2
+
+
+def _entry(worker: Worker) -> WorkerEntry:
+    role: Role = "decode" if worker.decodes else "prefill"
+    return WorkerEntry(worker.name, role, Address(worker.name, 1))
 
 
 def _block_size(costs: Costs, requests: Sequence[Request]) -> int:

@@ -181,7 +181,7 @@ class Supervisor:
             case control.Scale(prefill, decode):
                 asked: dict[Role, int | None] = {"prefill": prefill, "decode": decode}
                 given = {role: count for role, count in asked.items() if count is not None}
-                await self._controller.reconcile(self._controller.replicas() | given)
+                await self._controller.reconcile(given)
             case control.Drain(engine_id):
                 await self._controller.drain(engine_id)
             case control.TimeLinks():

@@ -1,6 +1,7 @@
 """The controller that moves a cluster's running processes toward the wanted replicas.
 
-`cluster up` and `cluster scale` are both one call of `ReplicaController.reconcile`.
+`cluster up` and `cluster scale` are both one call of `ReplicaController.reconcile`. A change of
+role adds and removes workers in the same way, but the new ones take over the old ones' processes.
 """
 
 import asyncio
@@ -10,7 +11,6 @@ import secrets
 from collections.abc import Callable, Mapping, Sequence
 
 from cluster.host.node_agent import NodeAgent
-from cluster.host.pinning import pin
 from cluster.planning import kv_store
 from cluster.planning.deployment import DeploymentPlan
 from cluster.planning.gpu_memory import require_length
@@ -20,15 +20,17 @@ from cluster.planning.settings import StartupInfo, router_settings
 from cluster.planning.slots import ROLES, engine_ids
 from cluster.planning.workers import WorkerPlan
 from cluster.ray_runtime.nodes import Node, Nodes, Unreachable
+from cluster.supervisor.cores import pin_cluster
 from cluster.supervisor.kv_store import MASTER, SEGMENT_SERVER, StoreSupervisor
 from cluster.supervisor.restarts import PROBE_S, ProcessSupervisor, all_or_none
+from cluster.supervisor.role_switches import RoleSwitches
 from cluster.supervisor.router import RouterSupervisor
+from cluster.supervisor.spares import SpareProcesses
 from cluster.supervisor.state import ClusterError, ProcessStatus, State
 from cluster.supervisor.worker import SupervisorContext, WorkerSupervisor
 from engine.errors import ConfigError
 from engine.protocol.messages import Role
-from engine.worker.cpu_yielding import DecodeRank
-from router.config import WorkerEntry
+from router.config import ClusterView, WorkerEntry
 from router.frontend.tokenizer_source import tokenizer_source
 
 log = logging.getLogger(__name__)
@@ -56,6 +58,7 @@ class ReplicaController:
         self._nodes, self._state, self._publish, self._tasks = nodes, state, publish, tasks
         self.placement, self._placing = Placement.of(plan), asyncio.Lock()
         self._workers: dict[str, WorkerSupervisor] = {}
+        self._switches, self._reconciling = RoleSwitches(self._config), asyncio.Lock()
         self._supervising: dict[ProcessSupervisor, asyncio.Task[None]] = {}
         self._has_changed = asyncio.Event()
         self._link_failures: list[str] = []
@@ -68,7 +71,13 @@ class ReplicaController:
         tokenizer = tokenizer_source(router_settings(plan, secret))
         startup = StartupInfo(secret, tokenizer, self._store.master if self._store else None)
         self._context = SupervisorContext(
-            plan, startup, weight_digests, self._changed, self._update_router, self._relocate
+            plan,
+            startup,
+            weight_digests,
+            self._changed,
+            self._update_router,
+            self._relocate,
+            SpareProcesses(tasks),
         )
         tasks.create_task(self._follow_router())
 
@@ -78,9 +87,15 @@ class ReplicaController:
     async def reconcile(self, replicas: Mapping[Role, int]) -> None:
         """Returns once the cluster has these workers, and each link has carried a real handoff.
 
+        A role that is left out keeps its workers.
         New workers start before any leave, so that one role can grow while the other shrinks.
         If one of them fails, the cluster keeps the workers that it had.
         """
+        async with self._reconciling:
+            await self._scale(wanted := self.replicas() | dict(replicas))
+            self._switches.plan(wanted["prefill"])
+
+    async def _scale(self, replicas: Mapping[Role, int]) -> None:
         self._require_ready_decode_worker(replicas["decode"])
         wanted = {name: role for role in ROLES for name in engine_ids(role, replicas[role])}
         async with self._placing:
@@ -111,6 +126,34 @@ class ReplicaController:
             supervisor.status.state = "draining"
             supervisor.request_restart(None)
         await self._until_ready([supervisor])
+
+    async def _switch_roles(self, names: Sequence[str]) -> None:
+        """Gives these workers the other role, if they still are the last ready ones of theirs."""
+        if self._reconciling.locked() or self._state.phase != "ready":
+            return  # The router will name them again, if it still wants that.
+        async with self._reconciling:
+            old = [worker for name in names if (worker := self._workers.get(name))]
+            if not self._switches.is_current(names, {role: self._of(role) for role in ROLES}):
+                return
+            async with self._placing:
+                self.placement, pairs = await self._switches.place(
+                    self._plan, self.placement, old, self._place
+                )
+            new = [WorkerSupervisor(*self._placed(name), self._context) for _, name in pairs]
+            self._workers |= {worker.name: worker for worker in new}
+            successors = {before: after for (before, _), after in zip(pairs, new, strict=True)}
+            await self._end(list(successors), successors)
+            await asyncio.gather(*map(self._start_switched, new))
+
+    async def _start_switched(self, worker: WorkerSupervisor) -> None:
+        """A worker that fails to start in its new role is restarted like one that has died."""
+        try:
+            await worker.start()
+        except (ClusterError, ConfigError) as error:
+            self._supervise(worker, has_started=False)
+            worker.request_restart(f"{worker.name} could not take its new role: {error}")
+        else:
+            self._supervise(worker)
 
     @property
     def _is_starting(self) -> bool:
@@ -203,12 +246,13 @@ class ReplicaController:
             if plan.spec.capture_sizes and not report.graphs
         ]
 
-    def _supervise(self, supervisor: ProcessSupervisor) -> None:
+    def _supervise(self, supervisor: ProcessSupervisor, has_started: bool = True) -> None:
         def may_restart() -> bool:
             stopping = supervisor is self.router and self._state.phase == "draining"
             return self._config.failover and not self._is_starting and not stopping
 
-        supervisor.serve()
+        if has_started:
+            supervisor.serve()
         self._supervising[supervisor] = self._tasks.create_task(supervisor.supervise(may_restart))
 
     async def _until_ready(self, supervisors: Sequence[ProcessSupervisor]) -> None:
@@ -227,6 +271,17 @@ class ReplicaController:
 
     async def _remove(self, workers: list[WorkerSupervisor]) -> None:
         """Ends these workers, if there are any, and then divides the cores among the rest."""
+        await self._end(workers, {})
+        async with self._placing:
+            self.placement = release(self._plan, self.placement, [w.name for w in workers])
+        await self._update_router()
+        await self._pin()
+
+    async def _end(
+        self,
+        workers: list[WorkerSupervisor],
+        successors: Mapping[WorkerSupervisor, WorkerSupervisor],
+    ) -> None:
         tasks = [self._supervising.pop(worker) for worker in workers if worker in self._supervising]
         for task in tasks:
             task.cancel()
@@ -235,13 +290,12 @@ class ReplicaController:
             worker.status.state = "draining"  # They drain together, or requests would move twice.
         for worker in workers:
             await worker.retire()
+            if successor := successors.get(worker):
+                log.info("%s becomes %s", worker.name, successor.name)
+                await successor.take_over(worker)
             await worker.end()
             del self._workers[worker.name]
             self._changed()
-        async with self._placing:
-            self.placement = release(self._plan, self.placement, [w.name for w in workers])
-        await self._update_router()
-        await self._pin()
 
     def _changed(self) -> None:
         self._has_changed.set()
@@ -256,12 +310,14 @@ class ReplicaController:
         """Sends the router the list of workers, and acts on what it has seen of them."""
         sent: list[WorkerEntry] = []
 
-        def entries() -> list[WorkerEntry]:
+        def cluster() -> ClusterView:
             sent.extend(worker.entry for worker in self._workers.values())
-            return sent
+            return ClusterView(sent, self._switches.limits(self.placement), self._switches.count)
 
-        if not (view := await self.router.update(entries)):
+        if not (view := await self.router.update(cluster)):
             return
+        if view.switching:
+            self._tasks.create_task(self._switch_roles(view.switching))
         self._link_failures, now = view.failures, asyncio.get_running_loop().time()
         became_ready: list[ProcessStatus] = []
         for entry in sent:
@@ -297,19 +353,10 @@ class ReplicaController:
                     await self._has_changed.wait()
 
     async def _pin(self) -> None:
-        if layout := self.placement.layouts.get(LOCAL_NODE):
-            local = (w for w in self._workers.values() if w.node is self._nodes.local)
-            ranks = {pid for worker in local for pid in worker.status.rank_pids}
-            for process in (self._state.supervisor, *self._state.processes):
-                if process.pid not in ranks and process.find():
-                    pin(process.pid, layout.cores.shared)
-        for worker in list(self._workers.values()):
-            if worker.is_serving and worker.node.answers:
-                decode_ranks = tuple(
-                    DecodeRank(thread_id, self.placement.affinity(decode.name).cpus)
-                    for decode in self._of("decode")
-                    if decode.node is worker.node
-                    for thread_id in decode.step_threads.values()
-                )
-                await worker.pin(self.placement.affinity(worker.name), decode_ranks)
+        """Divides the cores anew, and then starts the spare processes that are missing."""
+        workers = list(self._workers.values())
+        await pin_cluster(self.placement, workers, self._state)
+        if self._config.failover and all(worker.status.state == "ready" for worker in workers):
+            for node in {worker.node for worker in workers if worker.can_use_spare}:
+                self._context.spares.replenish(node)
         self._publish(None)

@@ -11,7 +11,7 @@ from cluster.ray_runtime.actors import Actor, RouterService
 from cluster.ray_runtime.nodes import Node
 from cluster.supervisor.restarts import PROBE_S, ProcessSupervisor, allowed_silent_probes
 from cluster.supervisor.state import ClusterError, ProcessStatus
-from router.config import LinkTime, RouterView, WorkerEntry
+from router.config import ClusterView, LinkTime, RouterView
 
 
 class RouterSupervisor(ProcessSupervisor):
@@ -29,13 +29,13 @@ class RouterSupervisor(ProcessSupervisor):
         self._updating = asyncio.Lock()
         self._is_left_frozen = False
 
-    async def update(self, entries: Callable[[], list[WorkerEntry]]) -> RouterView | None:
+    async def update(self, cluster: Callable[[], ClusterView]) -> RouterView | None:
         """Returns None if no router answers. Calls go one at a time, so that none overtakes."""
         async with self._updating:
             if not (self.actor and self.is_serving):
                 return None
             timeout_s = self._config.silence_timeout_s
-            call = asyncio.create_task(self.actor.call(RouterService.update, entries()))
+            call = asyncio.create_task(self.actor.call(RouterService.update, cluster()))
             for _ in range(allowed_silent_probes(timeout_s)):
                 if (await asyncio.wait([call], timeout=PROBE_S))[0]:
                     self._is_left_frozen = False

@@ -2,11 +2,10 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 
 from cluster.host.node_agent import NodeAgent
-from cluster.planning.cpu_affinity import CpuAffinity
 from cluster.planning.deployment import DeploymentPlan
 from cluster.planning.placement import WORKER_CPUS
 from cluster.planning.settings import StartupInfo, rank_settings
@@ -14,14 +13,17 @@ from cluster.planning.workers import WorkerPlan
 from cluster.ray_runtime.actors import Actor, PlacementGroup, RankService
 from cluster.ray_runtime.nodes import Node
 from cluster.supervisor.restarts import ProcessSupervisor, all_or_none
+from cluster.supervisor.spares import SpareProcesses
 from cluster.supervisor.state import ClusterError, WorkerStatus
+from engine.errors import ConfigError
 from engine.protocol.address import Address
 from engine.protocol.messages import Report
-from engine.worker.cpu_yielding import DecodeRank, SharedCpus
+from engine.worker.cpu_yielding import SharedCpus
 from router.config import WorkerEntry, WorkerPhase
 
 _RANK_CPUS = 0.0001  # Ray takes no empty bundle, and this is the least that it counts.
 _SHARE_CPUS_S = 0.5  # A frozen rank is not waited for. It gets the call when it runs again.
+_STOP_S = 10  # A rank that takes longer to stop serving does not keep its process.
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class SupervisorContext:
     changed: Callable[[], None]
     update_router: Callable[[], Awaitable[object]]
     relocate: Callable[["WorkerSupervisor"], Awaitable[None]]
+    spares: SpareProcesses
     # A worker holds this until Ray has chosen its GPUs: see cluster/planning/gpu_assignment.py.
     assigning_gpus: asyncio.Lock = field(default_factory=asyncio.Lock)
 
@@ -49,6 +52,9 @@ class WorkerSupervisor(ProcessSupervisor):
         self.answers_since: float | None = None  # The router first heard from it at this time.
         self.step_threads: dict[str, int] = {}  # The keys are process names.
         self._group: PlacementGroup | None = None
+        self._inherited: list[
+            Actor
+        ] = []  # Its next start takes these processes, one for each rank.
         self.move(plan, node)
 
     @property
@@ -69,22 +75,42 @@ class WorkerSupervisor(ProcessSupervisor):
         self.plan, self.node = plan, node
         self.status.host, self.status.kv_port = plan.host, plan.address.port
 
-    async def pin(self, affinity: CpuAffinity, decode_ranks: tuple[DecodeRank, ...]) -> None:
-        """`decode_ranks` are those of this worker's node. Prefill steps on a CPU yield to them."""
-        yields = self.plan.role == "prefill" and not self.plan.gpu_share
-        shared = SharedCpus(affinity.cpus + affinity.spare_cpus, decode_ranks)
-        self.status.cpus = affinity.cpus
-        for name in list(self.step_threads):
+    @property
+    def can_use_spare(self) -> bool:
+        """A spare process has none of what Ray gives a process only at its start."""
+        section, plan = self._config.section(self.plan.role), self.plan
+        return plan.spec.ranks == 1 and not (plan.gpu_share or section.env or section.resources)
+
+    async def take_over(self, other: "WorkerSupervisor") -> None:
+        """Takes the processes of a retired worker, with their weights, if they stop serving."""
+        if other._serving:
+            other._serving.cancel()
+        with contextlib.suppress(ClusterError, ConfigError, TimeoutError):
+            async with asyncio.timeout(_STOP_S):
+                # The first rank stops first, since its last step needs the others.
+                for actor in other.actors.values():
+                    await actor.call(RankService.stop_and_wait)
+            for name in other.actors:
+                await other.node.call(NodeAgent.disown, name)
+                other.node.processes.pop(name, None)
+            self._inherited, self._group = list(other.actors.values()), other._group
+            other.actors, other._group = {}, None
+
+    async def pin(self, ranks: Sequence[SharedCpus]) -> None:
+        self.status.cpus = ranks[0].cpus
+        for name, shared in zip(list(self.step_threads), ranks, strict=False):
             # This comes first, or the steps could return to the CPUs that they had before.
-            if yields and (actor := self.actors.get(name)):
+            if not self.plan.gpu_share and (actor := self.actors.get(name)):
                 with contextlib.suppress(ClusterError, TimeoutError):
                     async with asyncio.timeout(_SHARE_CPUS_S):
                         await actor.call(RankService.share_cpus, shared)
             with contextlib.suppress(ClusterError):
-                await self.node.call(NodeAgent.pin, name, affinity.cpus)
+                await self.node.call(NodeAgent.pin, name, shared.cpus)
 
     async def end(self) -> None:
         self.status.rank_pids, self.step_threads = [], {}
+        while self._inherited:
+            await self._inherited.pop().kill()
         await super().end()
         if self._group:
             await self._group.remove()
@@ -103,7 +129,14 @@ class WorkerSupervisor(ProcessSupervisor):
                     NodeAgent.require_weights, model, folder, digests, timeout_s=None
                 )
         rendezvous_file = await self.node.call(NodeAgent.new_rendezvous_file, self.name)
-        ranks = rank_settings(context.deployment, self.plan, context.startup, rendezvous_file)
+        weights_files = [
+            await self.node.call(NodeAgent.shared_file, f"weights-{key}-{rank}")
+            for rank in range(self.plan.spec.ranks)
+            if (key := self.plan.spec.weights_key)
+        ]
+        ranks = rank_settings(
+            context.deployment, self.plan, context.startup, rendezvous_file, weights_files
+        )
         await all_or_none(
             actor.load(settings)
             for actor, settings in zip(self.actors.values(), ranks, strict=True)
@@ -114,11 +147,27 @@ class WorkerSupervisor(ProcessSupervisor):
 
     async def _start_ranks(self) -> None:
         node, plan, share = self.node, self.plan, self.plan.gpu_share
-        section = self._config.section(plan.role)
         names = [self.name, *(f"{self.name}.{rank}" for rank in range(1, plan.spec.ranks))]
         logs = {name: await node.call(NodeAgent.prepare, name) for name in names}
         ports = plan.assignment.ports
         await node.call(NodeAgent.check_ports, plan.host, plan.spec.transport, ports)
+        if not self._inherited and self.can_use_spare:
+            self._inherited = await self._context.spares.take(node)
+        if self._inherited:
+            self.actors, self._inherited = dict(zip(names, self._inherited, strict=True)), []
+            for name, actor in list(self.actors.items()):
+                await actor.become(name, plan.role, logs[name])
+        else:
+            self._create_actors(logs)
+        found = [await self._adopt(actor) for actor in list(self.actors.values())]
+        self.status.rank_pids, self.status.gpu_share = [pid for pid, _ in found], share
+        self.status.gpu = ",".join(gpus or "" for _, gpus in found) if share else None
+        self._changed()
+
+    def _create_actors(self, logs: dict[str, str]) -> None:
+        """`logs` has each rank's log, by its process name."""
+        node, plan, share, names = self.node, self.plan, self.plan.gpu_share, list(logs)
+        section = self._config.section(plan.role)
         # A worker's CPUs and resources are counted once, on its first rank.
         needs = [{"CPU": WORKER_CPUS, "GPU": share} | section.resources]
         needs += [{"CPU": _RANK_CPUS, "GPU": share} for _ in names[1:]]
@@ -128,10 +177,6 @@ class WorkerSupervisor(ProcessSupervisor):
             resources = {} if rank else section.resources
             options = {"num_cpus": need["CPU"], "num_gpus": share, "resources": resources}
             self.actors[name] = Actor(name, plan.role, place, logs[name], section.env, **options)
-        found = [await self._adopt(actor) for actor in list(self.actors.values())]
-        self.status.rank_pids, self.status.gpu_share = [pid for pid, _ in found], share
-        self.status.gpu = ",".join(gpus or "" for _, gpus in found) if share else None
-        self._changed()
 
     async def _leave(self) -> None:
         await self._context.update_router()  # The router moves the requests before it answers.

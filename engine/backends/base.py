@@ -42,6 +42,9 @@ EXACT_OUTPUTS = 1024
 class BackendOptions:
     dtype: torch.dtype  # The dtype of dense weights. A cache's spec names the cache's own.
     threads: int = 1
+    # With `BackendInfo.shares_weights`, this may name a file for the prepared weights. It is empty
+    # at first, and all the workers of a host that hold the same weights get the same one.
+    weights_file: str | None = None
 
 
 class Attention(ABC):

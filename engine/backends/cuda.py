@@ -59,4 +59,6 @@ class CudaRuntime(Runtime):
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, pool=self._graph_pool, stream=self._capturing):
             step()
+        # A pool whose graphs are all gone cannot be used again, and a change of role drops them.
+        self._last_graph = graph
         return graph.replay

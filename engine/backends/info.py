@@ -58,3 +58,5 @@ class BackendInfo:
     note: Callable[[], str] = lambda: ""
     # Returns an environment variable that is set and makes a GPU backend run on the CPU.
     emulated_by: Callable[[], str | None] = lambda: None
+    # Returns whether this host's workers can share one copy of the weights: see BackendOptions.
+    shares_weights: Callable[[], bool] = lambda: False

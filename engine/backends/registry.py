@@ -6,7 +6,7 @@ from importlib.metadata import entry_points
 from types import MappingProxyType
 from typing import Any
 
-from engine.backends.cpu import native
+from engine.backends.cpu import native, shared_memory
 from engine.backends.info import (
     ALL_FEATURES,
     ALL_FORMATS,
@@ -41,6 +41,7 @@ _BUILT_IN = MappingProxyType(
             features=ALL_FEATURES,
             missing_reason=lambda driver_cuda: native.missing_reason(),
             note=lambda: f"{native.choose_instruction_set()} kernels",
+            shares_weights=shared_memory.can_share,
         ),
         "reference": BackendInfo(
             "engine.backends.reference.backend:reference_backend",

@@ -14,6 +14,8 @@ from torch import Tensor
 Wait = Callable[[], None]
 # A Graph runs a captured step again, with all of its padding.
 Graph = Callable[[], None]
+# Each core is given as the CPUs that are its hardware threads.
+Cores = tuple[tuple[int, ...], ...]
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,17 @@ class Runtime:
 
         A runtime may ignore this. Its steps then yield only between layers.
         """
+
+    def share_cores(self, table_file: str, own: Cores, others: Cores) -> None:
+        """Lets steps use the `others` cores while the workers that own them are idle.
+
+        All of a host's workers get the same file, in which to agree on that. No `own` cores end the
+        sharing. Any thread may call this, and a runtime may ignore it.
+        """
+
+    def borrowed_core_s(self) -> float:
+        """Returns how long steps have computed on other workers' cores, summed over the cores."""
+        return 0.0
 
     def checksum(self, out: Tensor, data: Tensor) -> None:
         """Sets the one int64 of `out` to the sum of SplitMix64 of each word and its place.

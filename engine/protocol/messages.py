@@ -138,6 +138,8 @@ class Decode(Message, frozen=True):
     key: AttemptId
     record: ResumeRecord
     source: Source | None  # Without one, the decode worker prefills.
+    # If set, the prompt is offloaded from prefill workers that would have needed this long for it.
+    handoff_s: float | None = None
 
     @property
     def remote_kv(self) -> bool:
@@ -175,7 +177,7 @@ class Returned(Message, frozen=True):
     """The worker has let go of an unfinished attempt."""
 
     key: AttemptId
-    cause: Literal["preempted", "handoff", "grammar", "error"]
+    cause: Literal["preempted", "gap_limit", "handoff", "grammar", "error"]
     detail: str = ""
 
 
@@ -202,6 +204,8 @@ class Counters(msgspec.Struct):
     decode_rows: int = 0
     padding_rows: int = 0
     step_s: float = 0.0
+    borrowed_core_s: float = 0.0
+    offloaded_tokens: int = 0  # These prompt tokens were computed for prefill workers.
     preemptions: int = 0
     transfer_bytes_from: dict[str, int] = {}  # The keys are prefill workers' addresses.
     transfer_failures: int = 0
@@ -215,6 +219,14 @@ class Counters(msgspec.Struct):
         return sum(self.transfer_bytes_from.values())
 
 
+class Headroom(msgspec.Struct, frozen=True, array_like=True):
+    """What a decode worker's answers leave of its steps."""
+
+    gap_limit_s: float = 0.0
+    gap_load: float = 0.0  # At 1, the answers alone make a step as long as the limit.
+    prompt_tokens_per_s: float | None = None  # It is None if prompts can have whole steps.
+
+
 class Report(Message, frozen=True):
     epoch: str
     capacity: Capacity
@@ -225,6 +237,7 @@ class Report(Message, frozen=True):
     session: int = 0  # It rises whenever the worker drops all of its requests.
     chunk_tokens: int = 1 << 20
     waiting: int = 0  # So many prompts wait for their first step here.
+    headroom: Headroom = Headroom()
     # These tell what has happened since the last Poll. A step is its tokens or rows, and its time.
     cache: CacheChanges | None = None
     prefill_steps: list[tuple[int, float]] = []

@@ -12,6 +12,7 @@ from engine.backends.base import Backend
 from engine.config import Shard
 from engine.models.spec import CacheSpec, KVSpec, LatentSpec, ModelSpec, divisions, part_of
 from engine.protocol.messages import Capacity
+from engine.runner.page_faults import populate_in_background
 from engine.scheduling.output import KVLocation
 
 
@@ -73,6 +74,11 @@ class KVCache:
             if block is None or not isinstance(cache, StateCache):
                 for tensor in cache.tensors:
                     (tensor if block is None else tensor[block]).fill_(value)
+
+    def populate(self) -> None:
+        """Touches every page, since a first touch would stall a step or a frame."""
+        if not populate_in_background([each for cache in self.layers for each in cache.tensors]):
+            self.fill(0)
 
     def poison(self, block: int) -> None:
         """Serves tests: whatever reads this block before writing it gets NaN."""

@@ -36,18 +36,37 @@ def ignore_layer(layer: int) -> None:
     """Stands for an OnLayerCached when nobody listens."""
 
 
+class LoadedModel:
+    """One rank's part of the model on its device. A worker keeps it when it changes its role."""
+
+    def __init__(self, settings: EngineSettings, backend: Backend | None = None) -> None:
+        spec = settings.model
+        options = BackendOptions(
+            getattr(torch, spec.dtype), settings.threads, settings.weights_file
+        )
+        self.backend = backend or create_backend(settings.backend, options)
+        self.group = TpGroup(settings.shard, self.backend.device)
+        limits = settings.max_model_len, *settings.buffer_rows
+        self.model = load_model(spec, self.backend, self.group, *limits)
+
+
 class ModelRunner:
     """A step is `fill`, then `launch` or a replay of it, then `finish`. `start` does all three."""
 
-    def __init__(self, settings: EngineSettings, backend: Backend | None = None) -> None:
+    def __init__(
+        self,
+        settings: EngineSettings,
+        backend: Backend | None = None,
+        loaded: LoadedModel | None = None,
+    ) -> None:
         spec, samples = settings.model, settings.max_samples
-        options = BackendOptions(getattr(torch, spec.dtype), settings.threads)
-        self.settings = settings
-        self.backend = backend or create_backend(settings.backend, options)
+        self.settings, self.loaded = settings, loaded or LoadedModel(settings, backend)
+        self.backend, self.group, self.model = (
+            self.loaded.backend,
+            self.loaded.group,
+            self.loaded.model,
+        )
         self.runtime, device = self.backend.runtime, self.backend.device
-        self.group = TpGroup(settings.shard, device)
-        limits = settings.max_model_len, settings.max_step_tokens, samples
-        self.model = load_model(spec, self.backend, self.group, *limits)
         self.inputs = InputBatch(settings, self.runtime)
         # The output head is not divided, so the first rank alone has logits to sample.
         self._sampler = None

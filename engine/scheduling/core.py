@@ -14,6 +14,7 @@ from engine.protocol.messages import (
     AttemptId,
     Cancel,
     Counters,
+    Decode,
     Poll,
     Report,
     Request,
@@ -39,6 +40,7 @@ from engine.scheduling.events import (
     StepEnded,
 )
 from engine.scheduling.output import GrammarMatcher, SchedulerOutput
+from engine.scheduling.policy import times_prefill
 from engine.scheduling.scheduler import Policy, Scheduler
 
 log = logging.getLogger(__name__)
@@ -117,6 +119,7 @@ class EngineCore:
             session=self._session,
             chunk_tokens=self.settings.engine.max_num_batched_tokens,
             waiting=sum(sequence.waiting_since is not None for sequence in sequences),
+            headroom=self.scheduler.policy.headroom(self.scheduler),
         )
 
     def _take_message(self, received: Received, now: float) -> None:
@@ -141,6 +144,8 @@ class EngineCore:
         sequence = self.scheduler.add(key, record, request.remote_kv)
         if not (request.remote_kv and self.scheduler.policy.decodes):
             sequence.waiting_since = now
+        if isinstance(request, Decode):
+            sequence.handoff_s = request.handoff_s
 
         def compiled(matcher: GrammarMatcher | str, now: float) -> None:
             if not isinstance(matcher, str):
@@ -212,10 +217,13 @@ class EngineCore:
 
     def _note_step_time(self, output: SchedulerOutput, elapsed_s: float) -> None:
         # The first step touches the weights for the first time, so it says nothing of the others.
-        if self.counters.step_s and output.decode_only:
-            self._decode_steps.append((len(output.rows), elapsed_s))
-        elif self.counters.step_s:
-            self._prefill_steps.append((output.tokens, elapsed_s))
+        if self.counters.step_s:
+            self.scheduler.on_step_timed(output, elapsed_s)
+            most_tokens = self.settings.engine.max_num_batched_tokens
+            if output.decode_only:
+                self._decode_steps.append((len(output.rows), elapsed_s))
+            elif times_prefill(output.tokens, output.prompt_tokens, most_tokens):
+                self._prefill_steps.append((output.tokens, elapsed_s))
         self.counters.step_s += elapsed_s
         for connector in self.connectors:
             connector.on_step_timed(output, elapsed_s)

@@ -140,6 +140,10 @@ class SchedulerOutput(msgspec.Struct, frozen=True):
         return len(self.model_input.token_ids)
 
     @property
+    def prompt_tokens(self) -> int:
+        return 0 if self.decode_only else sum(len(r.token_ids) for r in self.rows if r.is_prefill)
+
+    @property
     def decode_only(self) -> bool:
         return self.model_input.decode_only
 

@@ -15,11 +15,11 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from engine.config import EngineSettings
-from engine.protocol.messages import AttemptId, Counters, ResumeRecord, Returned, Token
+from engine.protocol.messages import AttemptId, Counters, Headroom, ResumeRecord, Returned, Token
 from engine.scheduling.block_pool import BlockPool, root_hash
 from engine.scheduling.connector import KVConnector
 from engine.scheduling.output import SCRATCH_ROW, Row, SchedulerOutput, StepResult
-from engine.scheduling.policy import PendingPrompt, prompt_order
+from engine.scheduling.policy import PendingPrompt, PrefillSpeed, prompt_order
 from engine.scheduling.sequence import Sequence
 
 
@@ -36,6 +36,12 @@ class Policy(Protocol):
 
     def forget(self, key: AttemptId) -> None:
         """Drops whatever it keeps for an attempt that has ended."""
+
+    def on_step_timed(self, output: SchedulerOutput, elapsed_s: float) -> None:
+        """Hears how long a step took."""
+
+    def headroom(self, scheduler: "Scheduler") -> Headroom:
+        """Returns what the router is told of the room for offloaded prompts."""
 
 
 class Scheduler:
@@ -54,6 +60,7 @@ class Scheduler:
         self._in_flight: deque[list[tuple[Sequence, Row]]] = deque()
         self._outputs: list[Token | Returned] = []
         self._last_tokens_left = 0  # See `prompt_order`.
+        self._speed = PrefillSpeed(settings.slo.ttft)
 
     @property
     def steps_in_flight(self) -> int:
@@ -112,6 +119,8 @@ class Scheduler:
             sequence.pins -= 1
             if row.is_prefill:
                 self.counters.prefill_tokens += len(row.token_ids)
+                if sequence.handoff_s is not None:
+                    self.counters.offloaded_tokens += len(row.token_ids)
             if sequence in self._leaving:
                 self._free_if_unpinned(sequence)
                 continue
@@ -120,6 +129,10 @@ class Scheduler:
                 self._record_row(sequence, row, result, first)
             if (row.drafted or is_void) and sequence.key in self.running:
                 self._free_draft_blocks(sequence)
+
+    def on_step_timed(self, output: SchedulerOutput, elapsed_s: float) -> None:
+        self._speed.add_step(output.prompt_tokens, elapsed_s)
+        self.policy.on_step_timed(output, elapsed_s)
 
     def drain(self) -> list[Token | Returned]:
         """Returns what the router has yet to hear."""
@@ -166,12 +179,20 @@ class Scheduler:
                 done = max(found) * self.capacity.block_size
             # A bulk request can put a prompt in every row, and a newcomer must pass them all.
             weight = self.capacity.max_num_seqs if sequence.record.is_bulk else 1
-            return PendingPrompt(sequence.arrived, sequence.prefill_end - done, weight)
+            is_resumed = bool(sequence.record.output_ids)
+            return PendingPrompt(sequence.arrived, sequence.prefill_end - done, weight, is_resumed)
 
         unfinished = [
             s for s in sequences if s.num_computed_tokens < s.prefill_end and not s.awaits_grammar
         ]
-        order = prompt_order([pending(s) for s in unfinished], self._last_tokens_left)
+        if not unfinished:
+            return []
+        order = prompt_order(
+            [pending(s) for s in unfinished],
+            self._last_tokens_left,
+            self.counters.prefill_tokens,
+            self._speed.ttft_tokens,
+        )
         return [unfinished[index] for index in order]
 
     def is_held_back(self, sequence: Sequence) -> bool:

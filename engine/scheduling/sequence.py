@@ -17,6 +17,7 @@ class Sequence:
         self.arrived = arrived  # The worker had prefilled so many tokens by then.
         self.waiting_since: float | None = None  # It is set until its prompt's first step here.
         self.waited_s = 0.0
+        self.handoff_s: float | None = None  # See Decode.
         self.tokens = [*record.prompt_ids, *record.output_ids]
         self.prefill_end = len(self.tokens)
         self.request_row = SCRATCH_ROW  # It gets its own when it is admitted.

@@ -23,8 +23,12 @@ class DecodeRank(msgspec.Struct, frozen=True):
 
 
 class SharedCpus(msgspec.Struct, frozen=True):
-    cpus: tuple[int, ...]  # The steps may run on these while no decode worker is busy.
-    decode_ranks: tuple[DecodeRank, ...]
+    cpus: tuple[int, ...]  # The steps run on these while no decode worker is busy.
+    decode_ranks: tuple[DecodeRank, ...] = ()
+    # Where the roles have cores of their own, they lend them instead: see `Runtime.share_cores`.
+    table_file: str = ""
+    own_cores: tuple[tuple[int, ...], ...] = ()
+    other_cores: tuple[tuple[int, ...], ...] = ()
 
 
 class CpuYielding:

@@ -18,7 +18,7 @@ import torch
 from engine.config import WorkerSettings
 from engine.errors import ConfigError
 from engine.protocol.messages import Cancel, Counters, Poll
-from engine.runner.model_runner import ModelRunner, OnLayerCached, PendingResult
+from engine.runner.model_runner import LoadedModel, ModelRunner, OnLayerCached, PendingResult
 from engine.scheduling.events import Op, PoisonBlock, Received
 from engine.scheduling.output import SchedulerOutput, StepResult
 from engine.worker.cpu_yielding import CpuYielding
@@ -59,7 +59,13 @@ class Endpoint:
 
 class Rank:
     def __init__(
-        self, settings: WorkerSettings, accepted: Any, replies: Any = RpcReply, *, receives_kv: bool
+        self,
+        settings: WorkerSettings,
+        loaded: LoadedModel | None,
+        accepted: Any,
+        replies: Any = RpcReply,
+        *,
+        receives_kv: bool,
     ) -> None:
         """Takes the unions of a role's messages: on the kv_port, and on links that it dials."""
         self.settings = settings
@@ -79,7 +85,8 @@ class Rank:
 
         others = _thread_ids()
         torch.set_num_threads(settings.engine.threads)
-        self.runner = _load(settings)
+        self.runner = _load(settings, loaded)
+        self._borrowed_s = self.runner.runtime.borrowed_core_s()  # That was in an earlier role.
         # A role may put something in the runner's place here, as decode does with its graphs.
         self.start_step: Callable[[SchedulerOutput, OnLayerCached], PendingResult]
         self.start_step = self.runner.start
@@ -92,8 +99,7 @@ class Rank:
         if settings.engine.poison_free_blocks:
             self.runner.cache.fill(torch.nan)
         elif receives_kv:
-            # Otherwise the first touch of its pages would stall the streams, or a fetch.
-            self.runner.cache.fill(0)
+            self.runner.cache.populate()
 
     def attach(self, endpoint: Endpoint) -> None:
         self._endpoints.append(endpoint)
@@ -110,6 +116,7 @@ class Rank:
             call()
         if (now := time.monotonic()) >= self._tick_at:
             self._tick_at = now + 1
+            self.counters.borrowed_core_s = self.runner.runtime.borrowed_core_s() - self._borrowed_s
             self.messenger.close_idle_links(now)
             for endpoint in self._endpoints:
                 endpoint.on_tick(now)
@@ -154,9 +161,9 @@ class Rank:
         self.runner.cache.poison(op.block)
 
 
-def _load(settings: WorkerSettings) -> ModelRunner:
+def _load(settings: WorkerSettings, loaded: LoadedModel | None) -> ModelRunner:
     try:
-        return ModelRunner(settings.engine)
+        return ModelRunner(settings.engine, loaded=loaded)
     except torch.OutOfMemoryError as error:
         key = "gpu_memory_utilization" if settings.engine.kv_budget else "kv_cache_memory_bytes"
         raise ConfigError(

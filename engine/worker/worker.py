@@ -6,6 +6,7 @@ import operator
 import os
 import signal
 import sys
+import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -32,8 +33,9 @@ class Worker:
 
     def __init__(self, rank: Rank, core: EngineCore | None = None) -> None:
         self.rank, self.settings, self.counters = rank, rank.settings, rank.counters
-        self.step_thread = rank.step_thread
+        self.step_thread, self.loaded_model = rank.step_thread, rank.runner.loaded
         self.core = core
+        self._has_closed = threading.Event()
         if core:
             rank.attach(GrammarEndpoint(rank))
 
@@ -46,14 +48,23 @@ class Worker:
         else:
             self._follow()
         self.rank.close()
+        self._has_closed.set()
 
     def stop(self) -> None:
         """May be called from any thread."""
         self.rank.stop()
 
+    def stop_and_wait(self) -> None:
+        """Returns once `serve` has let go of its ports and its device, on another thread."""
+        self.stop()
+        self._has_closed.wait()
+
     def share_cpus(self, shared: SharedCpus) -> None:
         """May be called from any thread."""
         self.rank.yielding.share(shared)
+        self.rank.runner.runtime.share_cores(
+            shared.table_file, shared.own_cores, shared.other_cores
+        )
 
     def report(self) -> Report:
         assert self.core is not None

@@ -9,7 +9,13 @@ from router.errors import ApiError
 
 # A cause says why an attempt ended before its request did.
 Cause = Literal[
-    "worker_lost", "worker_stopped", "handoff_failed", "preempted", "fair_share", "slow_client"
+    "worker_lost",
+    "worker_stopped",
+    "handoff_failed",
+    "preempted",
+    "gap_limit",
+    "fair_share",
+    "slow_client",
 ]
 
 

@@ -37,11 +37,12 @@ from router.dispatch.request import ChoiceGroup, ParentRequest, Request
 from router.dispatch.table import RequestTable
 from router.errors import ApiError, no_decode_worker
 from router.routing.candidates import Routes
-from router.routing.decision import RoutingContext
+from router.routing.decision import Decision, RoutingContext
 from router.routing.policy import POLICIES
 from router.routing.prefix_index import BlockHasher, block_hasher
 from router.routing.registry import WorkerRegistry
 from router.routing.request import RoutingRequest
+from router.routing.role_balancer import RoleBalancer
 from router.routing.worker_state import WorkerState
 
 log = logging.getLogger(__name__)
@@ -65,6 +66,7 @@ class Dispatcher:
         """Once it has placed `budget_tokens`, it places no more until `renew_budget`."""
         self.registry = registry
         self.link_health = LinkHealth(registry)
+        self.roles = RoleBalancer(registry)
         self._quarantine = Quarantine()
         self._requests = RequestTable()
         self._max_queued = max_queued
@@ -200,6 +202,8 @@ class Dispatcher:
         if is_next:
             request.output.append(token.token_id)
             self._actions.append(token)
+            if token.position == 0 and token.key.choice == 0 and not request.pinned_to:
+                self.roles.count_prompt_tokens(-token.cached_tokens)
             if token.position == request.resumed_at:
                 for worker in self._workers_of(request):
                     worker.backlog.remove(token.key.request_id)
@@ -230,6 +234,10 @@ class Dispatcher:
         elif returned.cause == "preempted":
             self._end_attempt(request, "preempted", f"preempted on {engine_id}")
             self._requests.move(request, "retry")
+        elif returned.cause == "gap_limit":
+            request.was_given_back = True
+            self._end_attempt(request, "gap_limit", f"{engine_id}'s steps had no room for it")
+            self._requests.move(request, "retry")
         else:
             request.failed_handoffs += 1
             if request.prefill and request.decode:
@@ -248,9 +256,13 @@ class Dispatcher:
 
     def review_links(self, now: float) -> None:
         """Starts the canaries that are due. Until the first call, every link counts as healthy."""
-        self.review()
+        self.review_roles(now)
         for request_id, workers in self.link_health.review(now).items():
             self.submit_pinned(request_id, CANARY, workers)
+
+    def review_roles(self, now: float) -> None:
+        self.review()
+        self.roles.review(now)
 
     def renew_budget(self) -> None:
         self._tokens_left = self._budget_tokens
@@ -274,6 +286,7 @@ class Dispatcher:
     ) -> None:
         first = Request(AttemptId(request_ids[0]), record, parent)
         self._requests.add(first)
+        self.roles.count_prompt_tokens(first.tokens)
         if len(request_ids) == 1:
             return
         group = first.group = ChoiceGroup(leader=first)
@@ -294,7 +307,7 @@ class Dispatcher:
                 continue
             workers = [self.registry.workers[name] for name in request.pinned_to]
             if all(worker.has_capacity(request.tokens) for worker in workers):
-                self._place(request, workers)
+                self._place(request, Decision(tuple(workers)))
 
     def _dispatch(self, now: float) -> None:
         """Serves the queue until none of its candidates can be placed."""
@@ -350,9 +363,11 @@ class Dispatcher:
         return free.preferring(group.decode) if group else free
 
     def _routes(self, request: Request) -> Routes:
-        unchecked, record = self.link_health.unchecked_workers, request.record
+        closed, record = self.link_health.unchecked_workers, request.record
+        if self.roles.leaving:
+            closed = closed.union(self.roles.leaving)
         return Routes.find(
-            [worker for name, worker in self.registry.workers.items() if name not in unchecked],
+            [worker for name, worker in self.registry.workers.items() if name not in closed],
             self.link_health.down_links,
             request.tokens,
             final_tokens=len(record.prompt_ids) + record.params.max_tokens,
@@ -367,16 +382,18 @@ class Dispatcher:
             return ApiError(503, f"No decode worker came back in {self._failover_timeout_s:g} s.")
         return None
 
-    def _decide(self, request: Request, routes: Routes, now: float) -> Sequence[WorkerState]:
+    def _decide(self, request: Request, routes: Routes, now: float) -> Decision:
         request_id = request.key.request_id
         keys = request.group.block_keys if request.group and not request.output else {}
-        view = RoutingRequest(request_id, request.record, request.output, request.is_leader, keys)
+        must_hand_off = request.is_leader or request.was_given_back
+        view = RoutingRequest(request_id, request.record, request.output, must_hand_off, keys)
         context = RoutingContext(self._routing, self.registry.latency, self._hasher, now)
         decision = self._policy(view, routes, context)
         self.registry.record(request_id, decision, now)
-        return decision.workers
+        return decision
 
-    def _place(self, request: Request, workers: Sequence[WorkerState]) -> None:
+    def _place(self, request: Request, decision: Decision) -> None:
+        workers = decision.workers
         record = replace(request.record, output_ids=tuple(request.output))
         hands_off, source = len(workers) == 2, None
         self._requests.move(request, "place_pair" if hands_off else "place")
@@ -384,7 +401,8 @@ class Dispatcher:
             name = worker.engine_id
             if worker.decodes:
                 request.decode = name
-                self._actions.append(Send(name, Decode(request.key, record, source)))
+                message = Decode(request.key, record, source, decision.handoff_s)
+                self._actions.append(Send(name, message))
             else:
                 request.prefill = name
                 address = self.registry.entries[name].address

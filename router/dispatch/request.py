@@ -80,6 +80,7 @@ class Request:
     held_output: int = 0  # Up to this length, `output` needs no further block on either worker.
     resumed_at: int = 0  # `output` had this length when the current attempt began.
     failed_handoffs: int = 0  # The count starts again once an attempt makes progress.
+    was_given_back: bool = False  # A decode worker has had no room for its offloaded prompt.
     overtaken_tokens: int = 0  # So many have passed it at the head of the queue.
 
     @property

@@ -45,6 +45,8 @@ class Worker(msgspec.Struct, frozen=True):
     cache_use: float = 0.0
     busy: float = 0.0  # The worker spends this share of its time in steps.
     tokens_per_s: float = 0.0
+    borrowed_cores: float = 0.0  # Its steps use so many cores of other workers, on average.
+    offloaded_tokens_per_s: float = 0.0
 
 
 class Link(msgspec.Struct, frozen=True):
@@ -81,6 +83,7 @@ class Snapshot(msgspec.Struct, frozen=True):
     transport: str
     trouble: str | None  # This says why /ready gives 503.
     totals: dict[str, int]
+    role_loads: dict[str, float]
     samples: list[Sample]
     workers: list[Worker]
     links: list[Link]  # Only busy and broken links are listed.
@@ -162,7 +165,9 @@ class LiveView:
                 "resumed": sum(metrics.resumes.values()),
                 "prompt_tokens": metrics.prompt_tokens,
                 "cached_tokens": metrics.cached_tokens,
+                "role_switches": registry.role_switches,
             },
+            role_loads=self._client.dispatcher.roles.loads,
             samples=[sample for sample in self._samples if sample.at > after],
             workers=[self._worker(entry) for entry in registry.entries.values()],
             links=[link for link in links if link.bytes_per_s or link.is_broken],
@@ -179,6 +184,8 @@ class LiveView:
         for name, report in registry.alive.items():
             counts, decodes = report.counters, registry.workers[name].decodes
             counters[name, "busy"] = counts.step_s
+            counters[name, "borrowed"] = counts.borrowed_core_s
+            counters[name, "offloaded"] = counts.offloaded_tokens
             counters[name, "tokens"] = counts.decode_rows if decodes else counts.prefill_tokens
             for source, size in bytes_by_source(registry, name).items() if decodes else ():
                 counters[name, "from", source] = size
@@ -194,6 +201,8 @@ class LiveView:
         return max(last.counters[key] - first.counters[key], 0) / (last.at - first.at)
 
     def _state(self, entry: WorkerEntry) -> str:
+        if entry.engine_id in self._client.dispatcher.roles.leaving:
+            return "changing role"
         if entry.state == "serving":
             return "ready" if entry.engine_id in self._registry.alive else "not answering"
         has_served = entry.starts > 1 or self._states.get(entry.engine_id, "starting") != "starting"
@@ -210,6 +219,8 @@ class LiveView:
             cache_use=report.blocks_held / report.capacity.blocks,
             busy=min(self._rate(name, "busy"), 1.0),
             tokens_per_s=self._rate(name, "tokens"),
+            borrowed_cores=self._rate(name, "borrowed"),
+            offloaded_tokens_per_s=self._rate(name, "offloaded"),
         )
 
     def _request(self, timeline: RequestTimeline) -> Request:

@@ -103,6 +103,7 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         dispatcher, outcomes = self._dispatcher, self.outcomes
         cache_use = decode_cache_use(dispatcher.registry)
+        switches, loads = dispatcher.registry.role_switches, dispatcher.roles.loads
         for name, text, value in (
             ("vllm:num_requests_running", "Choices that a worker has begun.", dispatcher.running),
             ("vllm:num_requests_waiting", "Choices that wait.", dispatcher.queued),
@@ -116,6 +117,7 @@ class Metrics(Collector):
             ("kvbaton_requests_failed_total", "Admitted requests that failed.", outcomes["error"]),
             ("kvbaton_ready", "1 while /ready gives 200.", self._is_ready()),
             ("kvbaton_router_restarts_total", "The router's restarts.", self._settings.restarts),
+            ("kvbaton_role_switches_total", "Workers that changed their role.", switches),
         ):
             yield self._metric(name, text, None, {"": value})
         finished = {reason: outcomes[reason] for reason in ("stop", "length")}
@@ -125,6 +127,7 @@ class Metrics(Collector):
             ("vllm:request_success_total", "Requests finished.", "finished_reason", finished),
             ("kvbaton_requests_refused_total", "Requests not admitted.", "status", refused),
             ("kvbaton_requests_resumed_total", "Choices sent back to the queue.", "cause", resumed),
+            ("kvbaton_role_load", "A role's demand, per worker that it has.", "role", loads),
         ):
             yield self._metric(name, text, label, values)
         yield self._cache_config()

@@ -45,6 +45,8 @@ class WorkerCollector(Collector):
         counts, local = report.counters, {"source": "local"}
         yield "worker_requests", "Choices that it holds.", {}, registry.workers[name].requests
         yield "step_seconds_total", "Time spent in steps.", {}, counts.step_s
+        borrowed = "Time in steps on other workers' cores, summed over the cores."
+        yield "borrowed_core_seconds_total", borrowed, {}, counts.borrowed_core_s
         yield "kv_blocks", "The block pool's size.", {}, report.capacity.blocks
         yield "kv_blocks_held", "Blocks held by live requests.", {}, report.blocks_held
         yield "kv_transfers_open", "Handoffs under way.", {}, report.transfers_open
@@ -62,6 +64,14 @@ class WorkerCollector(Collector):
         yield "decode_graphs", "Captured graphs. With 0, every step is eager.", {}, report.graphs
         yield "decode_rows_total", "Requests' rows in those steps.", {}, counts.decode_rows
         yield "decode_padding_rows_total", "Rows that filled a bucket.", {}, counts.padding_rows
+        offloaded = "Prompt tokens computed for prefill workers that were behind."
+        yield "offloaded_tokens_total", offloaded, {}, counts.offloaded_tokens
+        yield (
+            "gap_limit_seconds",
+            "The longest step that it plans.",
+            {},
+            report.headroom.gap_limit_s,
+        )
         yield "preemptions_total", "Requests returned for lack of blocks.", {}, counts.preemptions
         yield "spec_draft_tokens_total", "Draft tokens proposed.", {}, counts.spec_draft_tokens
         yield "spec_accepted_tokens_total", "Draft tokens kept.", {}, counts.spec_accepted_tokens

@@ -4,6 +4,7 @@ import math
 
 from router.routing.candidates import Routes
 from router.routing.decision import Decision, RoutingContext, lowest
+from router.routing.offload import offload
 from router.routing.prefix_index import PrefixLookup
 from router.routing.request import RoutingRequest
 from router.routing.worker_state import PromptCost, WorkerState
@@ -20,7 +21,7 @@ _USUAL_OUTPUT_TOKENS = 128
 def cache_aware(request: RoutingRequest, routes: Routes, context: RoutingContext) -> Decision:
     prefix = PrefixLookup(request, context.hasher)
     if not routes.sources:
-        target, cost = _soonest_first_token(request, prefix, routes.targets, context)
+        target, cost, _ = _soonest_first_token(request, prefix, routes.targets, context)
         return Decision((target,), cost)
     target = _best_decode_worker(prefix, routes.targets)
     if local_cost := _local_prefill_cost(request, prefix, target, context):
@@ -28,7 +29,11 @@ def cache_aware(request: RoutingRequest, routes: Routes, context: RoutingContext
     sources = routes.sources_for(target)
     # What a short prompt's cached blocks save is less than the noise in the timings.
     warm = [each for each in sources if not each.backlog.prompts and prefix.holds_all(each)]
-    source, cost = _soonest_first_token(request, prefix, warm or sources, context)
+    source, cost, wait_s = _soonest_first_token(request, prefix, warm or sources, context)
+    if context.settings.offloads and (
+        offloaded := offload(request, prefix, routes.targets, context, cost.time_s, wait_s)
+    ):
+        return offloaded
     return Decision((source, target), cost)
 
 
@@ -48,7 +53,8 @@ def _soonest_first_token(
     prefix: PrefixLookup,
     workers: list[WorkerState],
     context: RoutingContext,
-) -> tuple[WorkerState, PromptCost]:
+) -> tuple[WorkerState, PromptCost, float]:
+    """Returns the worker, what the prompt itself costs there, and the time that others add."""
     prefill, tokens, now = context.latency.prefill.model, request.tokens, context.now
     # On a worker that also decodes, each running request slows every token of the output.
     output_tokens = min(request.record.params.max_tokens, _USUAL_OUTPUT_TOKENS)
@@ -72,8 +78,8 @@ def _soonest_first_token(
             best_s, leeway_s = total_s, _TOLERANCE * own_s
     close = [w for w, (total_s, _, _) in predictions.items() if total_s <= best_s + leeway_s]
     chosen = lowest(close, lambda w: w.blocks if w.decodes else w.recent_prefill_tokens)
-    _, own_s, uncached = predictions[chosen]
-    return chosen, PromptCost(own_s, uncached, prefix.keys(chosen))
+    total_s, own_s, uncached = predictions[chosen]
+    return chosen, PromptCost(own_s, uncached, prefix.keys(chosen)), total_s - own_s
 
 
 def _local_prefill_cost(

@@ -22,6 +22,7 @@ class Decision(NamedTuple):
     workers: tuple[WorkerState, ...]  # This is one worker, or a prefill and a decode worker.
     # The first worker computes the prompt at this cost. A policy that predicts nothing gives None.
     cost: PromptCost | None = None
+    handoff_s: float | None = None  # An offloaded prompt would have taken this long otherwise.
 
 
 # A policy gets at least one route, and every worker in the routes has capacity for the request.

@@ -18,6 +18,7 @@ class WorkerRegistry:
         self.workers: dict[str, WorkerState] = {}
         self.latency = LatencyModel()
         self.version = 0  # It rises whenever a worker comes or goes.
+        self.role_switches = 0  # The supervisor counts them.
         self._decisions = 0
         self._last_decode_pool_tokens: int | None = None
 
@@ -57,6 +58,7 @@ class WorkerRegistry:
             self.version += 1
         self.alive[engine_id] = report
         worker = self.workers[engine_id]
+        worker.headroom = report.headroom
         self.latency.learn(worker, report)
         if report.cache:
             worker.update_cache(report.cache)

@@ -12,6 +12,7 @@ class RoutingRequest:
     record: ResumeRecord
     output: Sequence[int] = ()  # These tokens have been generated since `record` was submitted.
     # The leader of a choice group must leave its prompt on a prefill worker for the other choices.
+    # A prompt that a decode worker has given back must be handed off too.
     must_hand_off: bool = False
     # This keeps the keys of its blocks, by block size. The choices of a prompt share one dict.
     block_keys: dict[int, list[int]] = field(default_factory=dict)

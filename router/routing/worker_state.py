@@ -4,7 +4,7 @@ from array import array
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from engine.protocol.messages import CacheChanges, Capacity
+from engine.protocol.messages import CacheChanges, Capacity, Headroom
 
 # A decode worker holds slots for up to two steps of tokens that the router has not seen yet.
 _UNSEEN_TOKENS = 2
@@ -78,6 +78,7 @@ class WorkerState:
     # because every full garbage collection would walk a set.
     cached: dict[int, None] | None = None
     backlog: Backlog = field(default_factory=Backlog)
+    headroom: Headroom = field(default_factory=Headroom)
     last_decision: int = 0  # This is the serial number of the last decision that chose the worker.
     recent_prefill_tokens: float = 0.0
     # The slowdown compares the time that the worker's recent prefill steps took with the time that

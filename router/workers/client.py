@@ -15,7 +15,7 @@ from typing import NamedTuple
 import zmq
 
 from engine.protocol.messages import Message, Report, ResumeRecord, Returned, Role, Token, Tokens
-from router.config import RouterSettings, RouterView, WorkerEntry
+from router.config import ClusterView, RouterSettings, RouterView, WorkerEntry
 from router.dispatch.actions import Event, Failed, Send, request_id_of
 from router.dispatch.dispatcher import Dispatcher
 from router.errors import ApiError, no_decode_worker
@@ -137,7 +137,7 @@ class EngineClient:
     async def run(self) -> None:
         with zmq.Context() as self._context:
             async with asyncio.TaskGroup() as self._tasks:
-                self.update(self.registry.entries.values())
+                self.update(ClusterView(list(self.registry.entries.values())))
                 while True:
                     await asyncio.sleep(_TICK_S)
                     self._act()
@@ -153,9 +153,11 @@ class EngineClient:
             await asyncio.sleep(0.02)
         self._closed_because = None
 
-    def update(self, entries: Iterable[WorkerEntry]) -> RouterView:
+    def update(self, cluster: ClusterView) -> RouterView:
         """Takes the supervisor's list of workers, and returns what the router sees of them."""
-        self.registry.replace(entries)
+        self.registry.replace(cluster.workers)
+        self.dispatcher.roles.limits = cluster.role_limits
+        self.registry.role_switches = cluster.role_switches
         for name, peer in list(self._peers.items()):
             if (entry := self.registry.entries.get(name)) != peer.entry:
                 # The supervisor may know of a death before the connection does.
@@ -174,6 +176,7 @@ class EngineClient:
             checked=list(filter(self.link_health.is_checked, self.registry.alive)),
             silent=[name for name, peer in self._peers.items() if peer.connection.is_silent],
             failures=self.link_health.failures(),
+            switching=self.dispatcher.roles.switching,
         )
 
     async def run_pinned(self, record: ResumeRecord, workers: Sequence[str]) -> None:

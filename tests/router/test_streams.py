@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from benchmarks.stand_in import Streams
 from router.api.responses.body import ResponsesBody
+from router.config import ClusterView
 from router.frontend.tokenizer import Tokenizer
 from router.structured.lark import Lark
 from tests.support.models import byte_tokenizer
@@ -113,14 +114,16 @@ def test_a_client_that_stops_reading_is_taken_off_the_workers_and_loses_nothing(
 def test_beyond_the_queue_requests_get_429_and_those_in_it_wait_for_a_restart(served):
     address, workers = served
     url, body = f"http://{address}/v1/completions", {"prompt": [1], "max_tokens": 2}
-    workers.router.update([replace(entry, state="starting") for entry in workers.entries])
+    workers.router.update(
+        ClusterView([replace(entry, state="starting") for entry in workers.entries])
+    )
     with ThreadPoolExecutor() as pool:
         replies = [
             pool.submit(httpx.post, url, json=body | {"seed": s}, timeout=60) for s in (1, 2, 3)
         ]
         refused = next(as_completed(replies)).result()
         assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
-        workers.router.update(list(workers.entries))
+        workers.router.update(ClusterView(list(workers.entries)))
         while not all(reply.done() for reply in replies):
             workers.serve(10)
             workers.step([seed for seed, (_, position) in workers.running.items() if position == 1])
@@ -204,7 +207,9 @@ def commenting(tmp_path):
 def test_without_comments_a_stream_that_waits_keeps_its_status(tmp_path):
     options = {"sse_keep_alive_interval": 0, "failover_timeout_s": 0.2}
     with stand_in_router(tmp_path, **options) as (address, workers):
-        workers.router.update([replace(entry, state="starting") for entry in workers.entries])
+        workers.router.update(
+            ClusterView([replace(entry, state="starting") for entry in workers.entries])
+        )
         body = {"prompt": [1], "stream": True}
         assert httpx.post(f"http://{address}/v1/completions", json=body).status_code == 503
 
@@ -212,13 +217,17 @@ def test_without_comments_a_stream_that_waits_keeps_its_status(tmp_path):
 @pytest.mark.parametrize("ending", [b'"finish_reason":"length"', b'data: {"error"'])
 def test_a_stream_that_waits_gets_comments_and_then_its_answer_or_error(commenting, ending):
     address, workers = commenting
-    workers.router.update([replace(entry, state="starting") for entry in workers.entries])
+    workers.router.update(
+        ClusterView([replace(entry, state="starting") for entry in workers.entries])
+    )
     body = {"prompt": [1], "max_tokens": 1, "stream": True}
     with httpx.stream("POST", f"http://{address}/v1/completions", json=body, timeout=60) as reply:
         pieces = reply.iter_bytes()
         assert next(pieces).startswith(b": keep-alive\n\n")
         state = "failed" if b"error" in ending else "serving"
-        workers.router.update([replace(entry, state=state) for entry in workers.entries])
+        workers.router.update(
+            ClusterView([replace(entry, state=state) for entry in workers.entries])
+        )
         with ThreadPoolExecutor() as pool:
             workers.serve_until((rest := pool.submit(b"".join, pieces)).done)
     assert ending in rest.result() and rest.result().endswith(b"data: [DONE]\n\n")

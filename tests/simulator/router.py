@@ -29,12 +29,14 @@ def watch_local_prefills(monkeypatch):
 
 
 class Router(Process):
-    def __init__(self, world, network, shape, entries, on_silent):
+    def __init__(self, world, network, shape, entries, on_silent, on_switching):
         super().__init__(world, network)
         self.registry = WorkerRegistry(entries)
         policy = world.chance.choice([*POLICIES, "cache_aware", "cache_aware"])
         identity = shape.engines["decode"].model.identity
-        routing = RoutingSettings(policy, identity, world.chance.choice([1, 100]))
+        routing = RoutingSettings(
+            policy, identity, world.chance.choice([1, 100]), shape.offloads, shape.slo.ttft
+        )
         self.dispatcher = Dispatcher(
             self.registry, shape.max_queued, shape.wait_s, routing, None, shape.budget_tokens
         )
@@ -46,7 +48,8 @@ class Router(Process):
         self.is_open = False
         self.had_decode_at = 0.0
         self._has_decode = False
-        self._on_silent = on_silent
+        self._on_silent, self._on_switching = on_silent, on_switching
+        self.dispatcher.roles.limits = shape.role_limits
         self.update(entries)
 
     def update(self, entries):
@@ -70,6 +73,8 @@ class Router(Process):
             connection.tick()
             if connection.unanswered >= _SILENT_POLLS:
                 self.world.after(0, self._on_silent, name, connection.entry.starts)
+        if names := self.dispatcher.roles.switching:
+            self.world.after(0, self._on_switching, names)
         self.act()
 
     def take(self, engine_id, message):
@@ -131,6 +136,7 @@ class Router(Process):
             "queue": table.queue or table.queue.unserved or table.pinned_queue,
             "suspects": not dispatcher._quarantine.is_empty,
             "unroutable_requests": dispatcher._unroutable_since,
+            "switches": dispatcher.roles.leaving,
             "canaries": self.link_health._canaries,
             "down_links": self.link_health.down_links,
             "unchecked_workers": self.link_health.unchecked_workers,
@@ -150,6 +156,8 @@ class Router(Process):
 
     def _send(self, engine_id, message):
         self._connections[engine_id].send(message)
+        if getattr(message, "handoff_s", None):
+            self.world.totals["elastic", "offloaded"] += 1
         if client := self.clients.get(message.key.request_id):
             if isinstance(message, Cancel):
                 client.workers.pop(engine_id, None)

@@ -4,10 +4,11 @@ import random
 
 from msgspec.structs import replace
 
-from engine.config import EngineSettings, TransferSettings, TransportSettings, WorkerSettings
+from engine.config import EngineSettings, Slo, TransferSettings, TransportSettings, WorkerSettings
 from engine.protocol.address import Address
 from engine.protocol.messages import Capacity
 from gpucheck.shapes import dense_model
+from router.config import RoleLimits
 from tests.simulator.model import VOCABULARY
 
 
@@ -31,6 +32,16 @@ class Shape:
         model = dense_model(self.layers, VOCABULARY, heads, heads, 32, "float32")
         self.engines = {role: _engine(chance, model) for role in self.replicas}
         self.engines["decode"] = _speculating(self.engines["decode"], chance)
+        self._draw_elasticity(random.Random(hash(chance.getstate()[1]) + 1).choice)
+
+    def _draw_elasticity(self, pick):
+        self.offloads = pick([False, True, True])
+        ttft_s, itl_s = (pick([None, steps * self.step_s]) for steps in (20, 3))
+        self.slo = Slo(ttft_s, itl_s)
+        self.engines = {role: replace(each, slo=self.slo) for role, each in self.engines.items()}
+        # A seed is busy for about forty steps, so the roles must follow quickly.
+        limits = RoleLimits(self.replicas["prefill"], patience_s=pick([0.1, 0.4]))
+        self.role_limits = pick([None, limits]) if limits.planned_prefill else None
 
     def pool_tokens(self, role):
         return self.engines[role].capacity.tokens

@@ -15,6 +15,7 @@ class Supervisor:
         self.poisoned_epochs = set()
         self.router = None
         self.chores = 0  # What it has begun and not finished.
+        self.may_switch = True
         self._serial = 0
         for role, replicas in shape.replicas.items():
             for _ in range(replicas):
@@ -32,12 +33,28 @@ class Supervisor:
         self._set(name, state="draining")
         self._later(0.2, self._stop, name, returns)
 
+    def switch_roles(self, names):
+        """The process stays, but to its peers that is one worker less and a new one."""
+        if not self.may_switch or len(self.serving()) < len(self.entries):
+            return
+        if set(names) < set(self.serving(role := getattr(self.entries.get(names[0]), "role", ""))):
+            for name in names:
+                self._world.note("SWITCH", name)
+                self._world.totals["elastic", f"{role} switched"] += 1
+                self.drain(name, returns=False)
+                self.add("decode" if role == "prefill" else "prefill")
+
     def crash_router(self):
         router, self.router = self.router, None
         router.die()
         for client in list(router.clients.values()):
             client.end("the router died")
         self._later(0.3, self._start_router)
+
+    def stop_switching(self):
+        self.may_switch, self._shape.role_limits = False, None
+        if self.router:
+            self.router.dispatcher.roles.limits = None
 
     def serving(self, role=None):
         return [
@@ -68,7 +85,9 @@ class Supervisor:
 
     def _start_router(self):
         entries = list(self.entries.values())
-        self.router = Router(self._world, self.network, self._shape, entries, self._end_silent)
+        self.router = Router(
+            self._world, self.network, self._shape, entries, self._end_silent, self.switch_roles
+        )
 
     def _notice(self, name, gives_up):
         if gives_up:

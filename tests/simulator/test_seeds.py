@@ -27,7 +27,8 @@ KINDS = {
         "503, no decode worker in time",
         "503, no decode worker to wait for",
     },
-    "returned": {"error", "fair_share", "handoff", "paused", "preempted"},
+    "returned": {"error", "fair_share", "gap_limit", "handoff", "paused", "preempted"},
+    "elastic": {"offloaded", "prefill switched", "decode switched"},
 }
 
 

@@ -140,7 +140,8 @@ class Worker(Process):
                     return
                 samples.append(-1 if curse == "nan" else self._cache.sample(row, ahead))
         self._sampled[: len(samples)] = samples
-        self._happens(StepEnded(output, StepResult(samples), self._shape.step_s))
+        elapsed_s = self._shape.step_s * (0.8 + 0.2 * output.tokens)
+        self._happens(StepEnded(output, StepResult(samples), elapsed_s))
 
     def _pack(self, op, reply):
         data = self._cache.pack(op.location.blocks, op.extent)

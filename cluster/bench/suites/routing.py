@@ -149,7 +149,7 @@ def _shared_hardware(config: ClusterConfig, costs: Costs) -> tuple[tuple[str, fl
             for index, (assigned, units) in enumerate(zip(gpus, own, strict=True))
         )
     affinities = [each.cpu for each in resources.assignments]
-    if (resources.layout and resources.layout.cores.warning) or affinities[0].spare_cpus:
+    if resources.layout and resources.layout.cores.warning:
         return (("all", len(machine.cores)),) * len(affinities)
     return tuple(
         (str(affinity.cpus), sum(core[0] in affinity.cpus for core in machine.cores))

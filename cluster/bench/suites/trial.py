@@ -21,6 +21,7 @@ from cluster.config.schema import ClusterConfig, KVStoreConfig, RayConfig, Specu
 from cluster.host.machine import Machine
 from cluster.planning.deployment import DeploymentPlan, plan_deployment, plan_resources
 from cluster.supervisor.state import ClusterError, State
+from engine.config import Slo
 from engine.models.hub import fetch_weights
 
 
@@ -30,6 +31,8 @@ def baseline_config(config: ClusterConfig) -> ClusterConfig:
         config,
         name=f"{config.name[:54]}-bench",
         enable_prefix_caching=True,
+        elastic=False,
+        slo=Slo(),
         ray=RayConfig(),
         kv_pool=KVStoreConfig(),
         router=replace(config.router, policy="cache_aware", local_prefill_steps=0),

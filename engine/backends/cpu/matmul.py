@@ -34,7 +34,7 @@ class CpuMatmul(Matmul):
         if isinstance(weight, QuantizedWeight):
             return pack_matrices(self._runtime, [weight])
         panels = self._panels(weight)
-        return self._runtime.arena.zeros(tuple(panels.shape), panels.dtype).copy_(panels)
+        return self._runtime.weights.store(panels.shape, panels.dtype, lambda to: to.copy_(panels))
 
     def linear(self, out: Tensor, x: Tensor, weight: Any, bias: Tensor | None) -> None:
         self._call("linear", out, x, weight, bias, *out.shape, x.shape[1], out.shape[1])
@@ -50,11 +50,13 @@ class CpuMatmul(Matmul):
             described = pack_matrices(self._runtime, itertools.chain([first], others))
             return _Stack(described, count, outputs, depth)
         panels = self._panels(first)
-        packed = self._runtime.arena.zeros((count, *panels.shape), panels.dtype)
-        packed[0] = panels
-        del first, panels  # Only one unpacked matrix is held at a time.
-        for index in range(1, count):
-            packed[index] = self._panels(read(index))
+
+        def pack(to: Tensor) -> None:
+            to[0] = panels
+            for index in range(1, count):
+                to[index] = self._panels(read(index))
+
+        packed = self._runtime.weights.store((count, *panels.shape), panels.dtype, pack)
         return _Stack(packed, count, outputs, depth)
 
     def head_linear(self, out: Tensor, x: Tensor, stack: Any) -> None:

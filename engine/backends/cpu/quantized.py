@@ -32,7 +32,7 @@ def pack_matrices(runtime: CpuRuntime, weights: Iterable[QuantizedWeight]) -> De
     for weight in weights:
         input_kind = _input_kind(runtime, weight)
         segments = _cut_segments(weight, rounds_input=input_kind >= _INT8)
-        parts = _in_arena(runtime, _parts(weight, segments, runtime.panel_columns))
+        parts = _store(runtime, _parts(weight, segments, runtime.panel_columns))
         addresses = [0 if part is None else part.data_ptr() for part in parts]
         sizes = (len(segments.table), segments.units, weight.scales.shape[1])
         kinds = (FORMATS.index(weight.format), STORAGES.index(weight.scales.dtype), input_kind)
@@ -95,11 +95,14 @@ def _parts(weight: QuantizedWeight, segments: _Segments, panel: int) -> list[Ten
     return [in_panels(codes), in_panels(scales), zeros, row_scales, segments.table, segments.depths]
 
 
-def _in_arena(runtime: CpuRuntime, parts: list[Tensor | None]) -> list[Tensor | None]:
+def _store(runtime: CpuRuntime, parts: list[Tensor | None]) -> list[Tensor | None]:
     """Copies a matrix's arrays into one allocation, each at the start of a cache line."""
     sizes = [0 if part is None else -(-part.nbytes // 64) * 64 for part in parts]
-    places = runtime.arena.zeros((sum(sizes),), torch.uint8).split(sizes)
-    return [
-        None if part is None else place[: part.nbytes].view(part.dtype).view(part.shape).copy_(part)
-        for part, place in zip(parts, places, strict=True)
-    ]
+
+    def pack(to: Tensor) -> None:
+        for part, place in zip(parts, to.split(sizes), strict=True):
+            if part is not None:
+                place[: part.nbytes].view(part.dtype).view(part.shape).copy_(part)
+
+    places = runtime.weights.store((sum(sizes),), torch.uint8, pack).split(sizes)
+    return [None if part is None else place for part, place in zip(parts, places, strict=True)]

@@ -16,7 +16,8 @@ from engine.backends.base import BackendOptions
 from engine.backends.cpu import _kernels
 from engine.backends.cpu.memory import HugePageArena
 from engine.backends.cpu.native import choose_instruction_set
-from engine.backends.runtime import Graph, Runtime
+from engine.backends.cpu.packed_weights import PrivateWeights, SharedWeights
+from engine.backends.runtime import Cores, Graph, Runtime
 
 # They are in the order of `Storage` in csrc/call.h. The last also stands for quantised weights.
 STORAGES = (torch.float32, torch.bfloat16, torch.float16, torch.float8_e4m3fn)
@@ -64,6 +65,8 @@ class CpuRuntime(Runtime):
         self.dtype = options.dtype
         self.has_vnni = instruction_set in _WITH_VNNI
         self.arena = HugePageArena()
+        file = options.weights_file
+        self.weights = SharedWeights(file) if file else PrivateWeights()
         self._step_team = _kernels.make_team(instruction_set, options.threads)
         self._copy_team = _kernels.make_team(instruction_set, 1)
         self.panel_columns = _kernels.panel_columns(self._step_team)
@@ -92,6 +95,12 @@ class CpuRuntime(Runtime):
 
     def call_between_kernels(self, call: Callable[[], None]) -> None:
         self._between_kernels = call
+
+    def share_cores(self, table_file: str, own: Cores, others: Cores) -> None:
+        _kernels.share_cores(self._step_team, table_file, own, others)
+
+    def borrowed_core_s(self) -> float:
+        return _kernels.borrowed_s(self._step_team)
 
     def call(self, kernel: str, *arguments: Argument, storage: torch.dtype | None = None) -> None:
         """Runs or records a step's kernel. `storage` is that of its cache or its weights."""

@@ -1,10 +1,18 @@
 // Draws the router and the workers as cards, and the links between them with their KV rates.
 
-const STATE_COLORS = { ready: "good", starting: "warn", restarting: "warn", draining: "warn", removed: "dim" };
+const STATE_COLORS = { ready: "good", starting: "warn", restarting: "warn", draining: "warn", "changing role": "warn", removed: "dim" };
 const stateColor = (state) => STATE_COLORS[state] ?? "bad";
 const MOST_DETAILED_CARDS = 4; // The limit applies to each column.
 const MOST_IDLE_LINKS = 36;
 const MOST_LABELS = 8;
+
+// Says what a worker has taken over from others, or borrowed from them.
+function elasticNote(worker) {
+  const notes = [];
+  if (worker.borrowed_cores >= 0.05) notes.push(`borrows ${worker.borrowed_cores.toFixed(1)} cores`);
+  if (worker.offloaded_tokens_per_s) notes.push(`prefills ${number(worker.offloaded_tokens_per_s)} tok/s`);
+  return notes.join(" · ") || "\u00a0"; // The card keeps its height.
+}
 
 function workerCard(worker) {
   const isDown = worker.state !== "ready";
@@ -15,6 +23,7 @@ function workerCard(worker) {
     html("div", { class: "row" }, html("b", {}, worker.name), span(stateColor(worker.state), worker.state + restarts)),
     html("div", { class: "row detail" }, span("", plural(worker.requests, "request")), span("", `${number(worker.tokens_per_s)} tok/s`)),
     html("div", { class: "detail" }, meter("busy", worker.busy)),
+    html("div", { class: "detail dim", "data-elastic": worker.name }, elasticNote(worker)),
     meter("KV cache", worker.cache_use),
   );
 }
@@ -29,6 +38,9 @@ function drawFlow(data, latest) {
     html("div", { class: "row" }, html("b", {}, "router"), span(data.trouble ? "bad" : "good", data.trouble ? "not ready" : "ready")),
     html("div", {}, `${latest?.running ?? 0} running`),
     html("div", {}, `${latest?.waiting ?? 0} waiting`),
+    ...(prefills.length ? ["prefill", "decode"] : []).map((role) =>
+      html("div", { class: "dim", "data-load": role }, `${role} load ${percent(data.role_loads[role])}`)),
+    data.totals.role_switches ? html("div", { class: "dim" }, plural(data.totals.role_switches, "role change")) : "",
   );
   byId("flow").classList.toggle("crowded", Math.max(prefills.length, decodes.length) > MOST_DETAILED_CARDS);
   byId("routers").replaceChildren(router);

@@ -13,7 +13,7 @@ function setHealth(text, color, banner = "") {
 }
 
 function drawHeader() {
-  const down = data.workers.filter((worker) => worker.state !== "ready");
+  const down = data.workers.filter((worker) => !["ready", "changing role"].includes(worker.state));
   const broken = data.links.filter((link) => link.is_broken);
   const faults = [...down.map((w) => `${w.name}: ${w.state}.`), ...broken.map((l) => `No handoff from ${l.prefill} to ${l.decode}.`)];
   if (data.trouble) setHealth("not ready", "bad", data.trouble);

@@ -30,6 +30,9 @@ struct Call {
 struct Thread {
   int64_t count;
   int64_t* claimed;  // The threads share this atomic count of the items taken.
+  // Once this word differs from the ticket, another worker needs the thread's core.
+  const int64_t* core_holder;
+  int64_t ticket;
   // A call works on no more rows than this: the others are a replayed graph's padding.
   int64_t live_rows;
   // This thread's 64-byte aligned working memory, valid until it asks again.

@@ -84,6 +84,43 @@ PyObject* panel_columns(PyObject*, PyObject* capsule) {
   return team ? PyLong_FromLongLong(team->set().panel_columns) : nullptr;
 }
 
+// Appends a tuple of cores, each a tuple of CPUs. Returns false if it has set an error.
+bool read_cores(PyObject* sequence, bool is_own, std::vector<CoreClaims::Core>& cores) {
+  for (Py_ssize_t i = 0; i < PyTuple_Size(sequence); ++i) {
+    PyObject* core = PyTuple_GetItem(sequence, i);
+    Cpus cpus;
+    for (Py_ssize_t j = 0; j < PyTuple_Size(core); ++j) {
+      const long cpu = PyLong_AsLong(PyTuple_GetItem(core, j));
+      if (cpu >= 0 && cpu < CoreTable::kMostCpus) cpus.push_back(cpu);
+    }
+    if (PyErr_Occurred()) return false;
+    if (!cpus.empty()) cores.push_back({cpus, is_own});
+  }
+  return !PyErr_Occurred();
+}
+
+PyObject* share_cores(PyObject*, PyObject* args) {
+  PyObject *capsule, *own, *others;
+  const char* path;
+  if (!PyArg_ParseTuple(args, "OsOO", &capsule, &path, &own, &others)) return nullptr;
+  auto* team = static_cast<Team*>(PyCapsule_GetPointer(capsule, kTeam));
+  std::vector<CoreClaims::Core> cores;
+  if (!team || !read_cores(own, true, cores)) return nullptr;
+  std::unique_ptr<CoreClaims> claims;
+  if (!cores.empty()) {
+    if (!read_cores(others, false, cores)) return nullptr;
+    claims = std::make_unique<CoreClaims>(path, std::move(cores));
+    if (!claims->is_open()) return PyErr_SetFromErrnoWithFilename(PyExc_OSError, path);
+  }
+  team->share_cores(std::move(claims));
+  Py_RETURN_NONE;
+}
+
+PyObject* borrowed_s(PyObject*, PyObject* capsule) {
+  auto* team = static_cast<Team*>(PyCapsule_GetPointer(capsule, kTeam));
+  return team ? PyFloat_FromDouble(team->borrowed_s()) : nullptr;
+}
+
 PyObject* run(PyObject*, PyObject* args) {
   PyObject* capsule;
   const char* program;
@@ -104,6 +141,8 @@ PyMethodDef methods[] = {
     {"kernel_names", kernel_names, METH_NOARGS, nullptr},
     {"make_team", make_team, METH_VARARGS, nullptr},
     {"panel_columns", panel_columns, METH_O, nullptr},
+    {"share_cores", share_cores, METH_VARARGS, nullptr},
+    {"borrowed_s", borrowed_s, METH_O, nullptr},
     {"run", run, METH_VARARGS, nullptr},
     {nullptr, nullptr, 0, nullptr},
 };

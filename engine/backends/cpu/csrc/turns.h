@@ -9,7 +9,8 @@ namespace {
 // The items that this thread gets, in rising order: `for (int64_t item : Turns(total, thread))`.
 //
 // A thread claims a run of items at a time, and runs shrink towards the end. So its reads are
-// sequential, and a thread that the system has held up leaves the rest to the others.
+// sequential, and a thread that the system has held up leaves the rest to the others. So does a
+// helper whose core has been taken back.
 class Turns {
  public:
   Turns(int64_t total, const Thread& thread, int64_t longest_run = INT64_MAX)
@@ -28,6 +29,10 @@ class Turns {
 
  private:
   void claim() {
+    if (__atomic_load_n(thread_.core_holder, __ATOMIC_RELAXED) != thread_.ticket) {
+      item_ = total_;
+      return;
+    }
     const int64_t left = total_ - __atomic_load_n(thread_.claimed, __ATOMIC_RELAXED);
     const int64_t run = left > 0 ? lesser(left / (2 * thread_.count) + 1, longest_run_) : 1;
     item_ = __atomic_fetch_add(thread_.claimed, run, __ATOMIC_RELAXED);

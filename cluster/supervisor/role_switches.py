@@ -1,0 +1,77 @@
+"""The supervisor's part in a change of role: whether it is possible, and the new placement.
+
+The router decides when it is wanted: see router/routing/role_balancer.py.
+"""
+
+import logging
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+
+from cluster.config.schema import ClusterConfig
+from cluster.planning.deployment import DeploymentPlan
+from cluster.planning.placement import Placement, release
+from cluster.planning.roles import switch_obstacle
+from cluster.planning.slots import engine_ids
+from cluster.ray_runtime.nodes import Node
+from cluster.supervisor.worker import WorkerSupervisor
+from engine.errors import ConfigError
+from engine.protocol.messages import Role
+from router.config import RoleLimits
+
+log = logging.getLogger(__name__)
+
+# It adds the wanted workers that have no node yet, on one of these nodes.
+Place = Callable[[Placement, Mapping[str, Role], Sequence[Node]], Awaitable[Placement]]
+
+
+class RoleSwitches:
+    def __init__(self, config: ClusterConfig) -> None:
+        self.count = 0
+        self._is_possible = not switch_obstacle(config)
+        self._planned_prefill = 0
+        self._most: dict[Role, int] = {}
+
+    def plan(self, prefill: int) -> None:
+        """Notes that the user has asked for so many prefill workers."""
+        self._planned_prefill, self._most = prefill, {}
+
+    def limits(self, placement: Placement) -> RoleLimits | None:
+        if not (self._is_possible and self._planned_prefill):
+            return None
+        shares_cores = any(
+            len(layout.assignments) > len(layout.facts.backend.gpus or layout.facts.cores)
+            for layout in placement.layouts.values()
+        )
+        most = self._most.get("prefill"), self._most.get("decode")
+        return RoleLimits(self._planned_prefill, *most, shares_cores)
+
+    @staticmethod
+    def is_current(names: Sequence[str], roles: Mapping[Role, list[WorkerSupervisor]]) -> bool:
+        """Returns whether all workers are ready, and these are the last but not all of a role."""
+        return all(w.status.state == "ready" for role in roles.values() for w in role) and any(
+            [worker.name for worker in role[1:][-len(names) :]] == list(names)
+            for role in roles.values()
+        )
+
+    async def place(
+        self, plan: DeploymentPlan, placement: Placement, old: list[WorkerSupervisor], place: Place
+    ) -> tuple[Placement, list[tuple[WorkerSupervisor, str]]]:
+        """Returns the placement, and the new name of each worker for whose switch there is room."""
+        role: Role = "decode" if old[0].plan.role == "prefill" else "prefill"
+        pairs = []
+        for worker in reversed(old):
+            without_it = release(plan, placement, [worker.name])
+            wanted = {name: each.role for name, each in without_it.workers.items()}
+            count = list(wanted.values()).count(role)
+            name = engine_ids(role, count + 1)[-1]
+            try:
+                placed = await place(without_it, wanted | {name: role}, [worker.node])
+                if placed.workers[name].gpu_share != worker.plan.gpu_share:
+                    raise ConfigError("the two roles have different shares of a GPU")
+            except ConfigError as error:
+                log.warning("%s cannot become %s: %s", worker.name, name, error)
+                self._most[role] = count
+                break
+            placement = placed
+            pairs.append((worker, name))
+        self.count += len(pairs)
+        return placement, pairs

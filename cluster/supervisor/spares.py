@@ -1,0 +1,57 @@
+"""Keeps one spare process on a node, so that a restart waits neither for Ray nor for torch."""
+
+import asyncio
+import contextlib
+
+from cluster.host.node_agent import NodeAgent
+from cluster.planning.placement import WORKER_CPUS
+from cluster.ray_runtime.actors import Actor
+from cluster.ray_runtime.nodes import Node
+from cluster.supervisor.state import ClusterError
+
+_NAME = "spare"
+_ANSWER_S = 2
+
+
+class SpareProcesses:
+    def __init__(self, tasks: asyncio.TaskGroup) -> None:
+        self._tasks = tasks
+        self._starting: set[Node] = set()
+        self._ready: dict[Node, Actor] = {}
+
+    def replenish(self, node: Node) -> None:
+        if node not in self._starting and node not in self._ready:
+            self._starting.add(node)
+            self._tasks.create_task(self._start(node))
+
+    async def take(self, node: Node) -> list[Actor]:
+        """Returns the node's spare process, or none if it is not ready or does not answer."""
+        if not (actor := self._ready.pop(node, None)):
+            return []
+        try:
+            async with asyncio.timeout(_ANSWER_S):
+                await actor.identify()
+            await node.call(NodeAgent.disown, _NAME)
+        except (ClusterError, TimeoutError):
+            await self._discard(node, actor)
+            return []
+        node.processes.pop(_NAME, None)
+        return [actor]
+
+    async def _start(self, node: Node) -> None:
+        actor = Actor(_NAME, _NAME, node.ray_id, num_cpus=WORKER_CPUS)
+        try:
+            pid, _ = await actor.identify()
+            node.processes[_NAME] = await node.call(NodeAgent.adopt, _NAME, pid)
+            await actor.preload()
+            self._ready[node] = actor
+        except ClusterError:  # Without a spare, a restart only takes longer.
+            await self._discard(node, actor)
+        finally:
+            self._starting.discard(node)
+
+    @staticmethod
+    async def _discard(node: Node, actor: Actor) -> None:
+        await actor.kill()
+        with contextlib.suppress(ClusterError):
+            await node.call(NodeAgent.end, _NAME, timeout_s=3)
