@@ -37,7 +37,8 @@ from engine.protocol.messages import (
     Tokens,
 )
 from engine.protocol.sockets import open_socket
-from engine.runner.model_runner import OnLayerCached, PendingResult
+from engine.runner.model_runner import PendingResult
+from engine.runner.recorded_steps import OnLayerCached
 from engine.scheduling.output import SchedulerOutput
 from engine.worker.rank import Reply
 from kvtransfer.handoff.layout import Layout

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from decode.buckets import Bucket, Buckets
 from engine.backends.runtime import Graph
 from engine.protocol.messages import Counters
-from engine.runner.model_runner import ModelRunner, OnLayerCached, PendingResult, ignore_layer
+from engine.runner.model_runner import ModelRunner, PendingResult
+from engine.runner.recorded_steps import OnLayerCached, ignore_layer
 from engine.scheduling.output import SchedulerOutput
 
 

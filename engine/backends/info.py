@@ -58,5 +58,7 @@ class BackendInfo:
     note: Callable[[], str] = lambda: ""
     # Returns an environment variable that is set and makes a GPU backend run on the CPU.
     emulated_by: Callable[[], str | None] = lambda: None
+    # Whether any step can be captured, prompts too, for no more time than its launch takes.
+    records_eager_steps: bool = False
     # Returns whether this host's workers can share one copy of the weights: see BackendOptions.
     shares_weights: Callable[[], bool] = lambda: False

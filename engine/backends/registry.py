@@ -41,6 +41,7 @@ _BUILT_IN = MappingProxyType(
             features=ALL_FEATURES,
             missing_reason=lambda driver_cuda: native.missing_reason(),
             note=lambda: f"{native.choose_instruction_set()} kernels",
+            records_eager_steps=True,
             shares_weights=shared_memory.can_share,
         ),
         "reference": BackendInfo(

@@ -1,5 +1,6 @@
 """Runs one rank's part of a step: it holds the model, the KV cache and the input buffers."""
 
+import functools
 import logging
 from collections.abc import Callable, Iterator, Sequence
 
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from engine.backends.base import Backend, BackendOptions
 from engine.backends.loader import create_backend
+from engine.backends.registry import backend_info
 from engine.config import EngineSettings
 from engine.distributed.group import TpGroup
 from engine.errors import ConfigError
@@ -17,6 +19,7 @@ from engine.protocol.messages import AttemptId, Capacity, Logprob, Returned, Sam
 from engine.runner.input_batch import InputBatch, StepShape, even_shares
 from engine.runner.kv_cache import KVCache
 from engine.runner.kv_sizing import blocks_within, cache_bytes
+from engine.runner.recorded_steps import OnLayerCached, RecordedSteps, ignore_layer
 from engine.sampling.logits_processors import LogitsProcessors
 from engine.sampling.logprobs import queue_logprobs
 from engine.sampling.sampler import BatchSampler
@@ -27,13 +30,7 @@ log = logging.getLogger(__name__)
 
 # Calling one waits for a queued step, and returns its result.
 PendingResult = Callable[[], StepResult]
-# It hears of each layer once that layer's KV has been queued.
-OnLayerCached = Callable[[int], None]
 _PromptLogprobs = tuple[AttemptId, Callable[[], list[Logprob]]]
-
-
-def ignore_layer(layer: int) -> None:
-    """Stands for an OnLayerCached when nobody listens."""
 
 
 class LoadedModel:
@@ -77,6 +74,10 @@ class ModelRunner:
         self._read_last_samples: Callable[[], list[int]] = list
         self._shape = StepShape(0, 0, 0)
         self._needs_host = False  # Then the filled step is sampled by `finish`, not by `launch`.
+        self._recorded = None
+        if not backend and backend_info(settings.backend).records_eager_steps:
+            self._recorded = RecordedSteps(self.runtime)
+        self.yields_between_kernels = False  # A recorded step can yield only between layers.
         self.capacity = self._profile(settings) if self.runtime.is_async else settings.capacity
         self.cache = KVCache(self.backend, spec, settings.shard, self.capacity)
 
@@ -89,8 +90,14 @@ class ModelRunner:
         def score(states: Tensor) -> None:
             prompt_logprobs.extend(self._score_prompts(output, states))
 
-        scores_prompts = output.model_input.scores_prompts
-        self.launch(self.fill(output), layer_cached, score if scores_prompts else None)
+        shape = self.fill(output)
+        if output.model_input.scores_prompts:
+            self.launch(shape, layer_cached, score)
+        elif self._recorded and not self.yields_between_kernels:
+            launch = functools.partial(self.launch, shape)
+            self._recorded.run((shape, self._needs_host), launch, layer_cached)
+        else:
+            self.launch(shape, layer_cached)
         return self.finish(output, prompt_logprobs)
 
     def fill(self, output: SchedulerOutput, padded_rows: int = 0, width: int = 1) -> StepShape:

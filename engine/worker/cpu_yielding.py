@@ -38,6 +38,10 @@ class CpuYielding:
         self._busy_until: dict[DecodeRank, float] = {}
         self._check_at = self._cpu_time_s = 0.0
 
+    @property
+    def is_needed(self) -> bool:
+        return self._shared is not None
+
     def share(self, shared: SharedCpus) -> None:
         """May be called from any thread."""
         near = tuple(rank for rank in shared.decode_ranks if set(rank.cpus) & set(shared.cpus))

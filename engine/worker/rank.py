@@ -18,7 +18,8 @@ import torch
 from engine.config import WorkerSettings
 from engine.errors import ConfigError
 from engine.protocol.messages import Cancel, Counters, Poll
-from engine.runner.model_runner import LoadedModel, ModelRunner, OnLayerCached, PendingResult
+from engine.runner.model_runner import LoadedModel, ModelRunner, PendingResult
+from engine.runner.recorded_steps import OnLayerCached
 from engine.scheduling.events import Op, PoisonBlock, Received
 from engine.scheduling.output import SchedulerOutput, StepResult
 from engine.worker.cpu_yielding import CpuYielding

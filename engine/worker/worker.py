@@ -62,6 +62,7 @@ class Worker:
     def share_cpus(self, shared: SharedCpus) -> None:
         """May be called from any thread."""
         self.rank.yielding.share(shared)
+        self.rank.runner.yields_between_kernels = self.rank.yielding.is_needed
         self.rank.runner.runtime.share_cores(
             shared.table_file, shared.own_cores, shared.other_cores
         )

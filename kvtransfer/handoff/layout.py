@@ -16,6 +16,7 @@ from kvtransfer.transports.registry import transport_info
 
 CREDITS_PER_PEER = 4  # Each pair of ranks that can work at the same time has this many.
 _FRAME_BYTES = 4 << 20
+_SMALL_FRAME_BYTES = 1 << 20  # Its messages cost both workers more than its bytes do.
 _LAYER_GROUPS = 8
 
 
@@ -74,6 +75,10 @@ class Layout:
         if lane.kind != "state":
             end = min(end, start + self.frame_bytes // self._unit_bytes[lane])
         return replace(lane, start=start, end=end)
+
+    def is_small(self, lane: Extent, tokens: int) -> bool:
+        """Returns whether so many tokens had better wait for the prompt's next chunk."""
+        return self._unit_bytes[lane] * tokens < _SMALL_FRAME_BYTES
 
     def size_bytes(self, extent: Extent) -> int:
         return self._unit_bytes[extent.lane] * (1 if extent.kind == "state" else len(extent.tokens))

@@ -117,8 +117,11 @@ class CpuRuntime(Runtime):
         _kernels.run(self._copy_team, self._encode(kernel, arguments, storage))
 
     def _encode(self, kernel: str, arguments: tuple[Argument, ...], storage: torch.dtype) -> bytes:
-        layout = "".join("d" if isinstance(argument, float) else "q" for argument in arguments)
-        words = [a.data_ptr() if isinstance(a, Tensor | Described) else a or 0 for a in arguments]
+        layout = "".join(["d" if isinstance(argument, float) else "q" for argument in arguments])
+        words = [
+            a if isinstance(a, (int, float)) else 0 if a is None else a.data_ptr()
+            for a in arguments
+        ]
         unused_bytes = 8 * (_kernels.CALL_WORDS - len(words))
         number = self._kernel_numbers[kernel]
         return struct.pack(f"=qq{layout}{unused_bytes}x", number, STORAGES.index(storage), *words)
