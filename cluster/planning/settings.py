@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import msgspec
 
+from cluster.config.values import PortRange
 from cluster.planning.deployment import DeploymentPlan
 from cluster.planning.ports import rank_ports
 from cluster.planning.workers import WorkerPlan
@@ -31,9 +32,14 @@ def rank_settings(
     startup: StartupInfo,
     rendezvous_file: str,
     weights_files: Sequence[str] = (),
+    transport_ports: PortRange | None = None,
 ) -> list[WorkerSettings]:
-    """Returns the settings of each of a worker's ranks, in order."""
+    """Returns the settings of each of a worker's ranks, in order.
+
+    `transport_ports` take the place of the worker's own.
+    """
     config, spec, ports = plan.resources.config, worker.spec, worker.assignment.ports
+    transport_ports = transport_ports or ports.transport
     section, store = config.section(worker.role), None
     if ports.store and config.kv_pool.size and startup.store_master:
         store = StoreAccess(
@@ -53,7 +59,7 @@ def rank_settings(
                 rank, rendezvous_file, weights_files[rank] if weights_files else None
             ),
             transfer=spec.transfer_settings(
-                rank_ports(ports.transport, rank, spec.ranks) if ports.transport else None
+                rank_ports(transport_ports, rank, spec.ranks) if transport_ports else None
             ),
             secret=startup.secret,
             router_timeout_s=config.silence_timeout_s + _ROUTER_GRACE_S,

@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 
+from cluster.config.values import PortRange
 from cluster.host.node_agent import NodeAgent
 from cluster.planning.deployment import DeploymentPlan
 from cluster.planning.placement import WORKER_CPUS
@@ -55,6 +56,7 @@ class WorkerSupervisor(ProcessSupervisor):
         self._inherited: list[
             Actor
         ] = []  # Its next start takes these processes, one for each rank.
+        self._transport_ports: PortRange | None = None  # Its processes have used these before.
         self.move(plan, node)
 
     @property
@@ -95,6 +97,8 @@ class WorkerSupervisor(ProcessSupervisor):
                 other.node.processes.pop(name, None)
             self._inherited, self._group = list(other.actors.values()), other._group
             other.actors, other._group = {}, None
+            # Mooncake reads its range once, so a process keeps the range of its first role.
+            self._transport_ports = other._transport_ports or other.plan.assignment.ports.transport
 
     async def pin(self, ranks: Sequence[SharedCpus]) -> None:
         self.status.cpus = ranks[0].cpus
@@ -109,6 +113,7 @@ class WorkerSupervisor(ProcessSupervisor):
 
     async def end(self) -> None:
         self.status.rank_pids, self.step_threads = [], {}
+        self._transport_ports = None
         while self._inherited:
             await self._inherited.pop().kill()
         await super().end()
@@ -135,7 +140,12 @@ class WorkerSupervisor(ProcessSupervisor):
             if (key := self.plan.spec.weights_key)
         ]
         ranks = rank_settings(
-            context.deployment, self.plan, context.startup, rendezvous_file, weights_files
+            context.deployment,
+            self.plan,
+            context.startup,
+            rendezvous_file,
+            weights_files,
+            self._transport_ports,
         )
         await all_or_none(
             actor.load(settings)

@@ -174,7 +174,9 @@ class Sender:
             ready = transfer.ready[group]
             if lane.kind == "state" and ready < transfer.tokens:
                 continue  # It goes once, after the last chunk.
-            if ready < transfer.tokens and self.layout.is_small(lane, ready - transfer.packed[index]):
+            if ready < transfer.tokens and self.layout.is_small(
+                lane, ready - transfer.packed[index]
+            ):
                 continue
             while transfer.packed[index] < ready:
                 if not credits:

@@ -47,17 +47,18 @@ class _Read:
 class _Engine:
     native: Any
     address: Address
-    registered_regions: int = 0
+    # These are registered. They come after `native`, so that they outlive whatever it still reads.
+    regions: list[Tensor] = field(default_factory=list)
     epochs: dict[str, str] = field(default_factory=dict)  # Each peer's epoch, by segment.
     answered: set[str] = field(default_factory=set)  # These segments have answered a probe.
 
     def register(self, slots: FrameSlots) -> None:
         """Registers the regions that are new. An RDMA peer looks up an address that it lacks."""
-        for region in slots.regions[self.registered_regions :]:
+        for region in slots.regions[len(self.regions) :]:
             if self.native.register_memory(region.data_ptr(), region.nbytes):
                 fix = "For RDMA, raise `ulimit -l`" if region.is_cpu else GPU_DIRECT_FIX
                 raise ConfigError(f"kv_transfer: Mooncake could not register memory. {fix}")
-            self.registered_regions += 1
+            self.regions.append(region)
 
     def __del__(self) -> None:
         """Mooncake's destructor holds the GIL until its listener wakes, for up to a second."""
@@ -134,17 +135,16 @@ class MooncakeTransport(Transport):
         """A read cannot be cancelled, so its slot stays taken until Mooncake says it has ended."""
         # The keys are Mooncake's batch ids. Each read keeps alive the engine that it began on.
         active: dict[int, tuple[_Engine, _Read]] = {}
-        started = 0.0
-        while True:
+        started, is_open = 0.0, True
+        while is_open or active:  # The process may go on in another role, and reuse the memory.
             pause_s = _POLL_S if time.monotonic() < started + 1 else _STALLED_POLL_S
             try:
-                if (read := self._submitted.get(timeout=pause_s if active else None)) is None:
-                    return
+                read = self._submitted.get(timeout=pause_s if active else None)
             except queue.Empty:
                 pass
             else:
-                started = time.monotonic()
-                if batch := self._start(read):
+                started, is_open = time.monotonic(), is_open and read is not None
+                if read and is_open and (batch := self._start(read)):
                     active[batch] = self._engine, read
             for batch in list(active):
                 status = active[batch][0].native.transfer_check_status(batch)
