@@ -71,10 +71,14 @@ class GapBudget:
         return tokens / (_AIM * self.limit_s) if tokens else 0.0
 
     def headroom(self, rows: int, has_answers: bool) -> Headroom:
-        lone_s, limit_s, load = self.lone_s, self.limit_s, 0.0
-        if rows and lone_s:
-            load = max(self._decode.model.at(rows) - lone_s, 0) / (limit_s - lone_s)
-        return Headroom(limit_s, load, self.prompt_tokens_per_s(rows) if has_answers else None)
+        lone_s, limit_s = self.lone_s, self.limit_s
+        tokens_per_s = self.prompt_tokens_per_s(rows) if has_answers else None
+        if not (rows and lone_s):
+            return Headroom(limit_s, prompt_tokens_per_s=tokens_per_s)
+        step_s = max(self._decode.model.at(rows), lone_s)
+        return Headroom(
+            limit_s, (step_s - lone_s) / (limit_s - lone_s), step_s / lone_s, tokens_per_s
+        )
 
     def _forget_mixed_steps(self) -> None:
         self._added = LeastSquaresFit(_MIXED_STEPS, 0.0, is_mostly_fixed=False)

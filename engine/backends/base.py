@@ -280,9 +280,10 @@ class Backend:
     matmul: Matmul
     ops: Ops
     sampler: Sampler
-    # `create_backend` sets these two from the backend's BackendInfo.
+    # `create_backend` sets these from the backend's BackendInfo.
     formats: frozenset[str] = DENSE_ONLY
     features: frozenset[Feature] = ALL_FEATURES
+    records_eager_steps: bool = False
 
     @property
     def device(self) -> torch.device:

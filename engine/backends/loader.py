@@ -16,4 +16,9 @@ def create_backend(name: str, options: BackendOptions) -> Backend:
         return adapt(backend)
     if not isinstance(backend, Backend):
         raise ConfigError(f"backend: {name} ({info.factory}) did not return a Backend")
-    return dataclasses.replace(backend, formats=info.formats, features=info.features)
+    return dataclasses.replace(
+        backend,
+        formats=info.formats,
+        features=info.features,
+        records_eager_steps=info.records_eager_steps,
+    )

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from engine.backends.base import Backend, BackendOptions
 from engine.backends.loader import create_backend
-from engine.backends.registry import backend_info
 from engine.config import EngineSettings
 from engine.distributed.group import TpGroup
 from engine.errors import ConfigError
@@ -74,9 +73,7 @@ class ModelRunner:
         self._read_last_samples: Callable[[], list[int]] = list
         self._shape = StepShape(0, 0, 0)
         self._needs_host = False  # Then the filled step is sampled by `finish`, not by `launch`.
-        self._recorded = None
-        if not backend and backend_info(settings.backend).records_eager_steps:
-            self._recorded = RecordedSteps(self.runtime)
+        self._recorded = RecordedSteps(self.runtime) if self.backend.records_eager_steps else None
         self.yields_between_kernels = False  # A recorded step can yield only between layers.
         self.capacity = self._profile(settings) if self.runtime.is_async else settings.capacity
         self.cache = KVCache(self.backend, spec, settings.shard, self.capacity)

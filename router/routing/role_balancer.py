@@ -8,6 +8,7 @@
 """
 
 import math
+import statistics
 
 from router.config import RoleLimits, WorkerEntry
 from router.routing.registry import WorkerRegistry
@@ -20,7 +21,8 @@ _LEAST_GAIN = 1.1  # and only if that lowers the higher load by this factor.
 _MOST_GAP_LOAD = 1.5
 _CALM_LOAD = 0.5  # The planned split returns if its loads would be below this.
 # These times are in units of `RoleLimits.patience_s`.
-_SMOOTHING = 0.4
+_SMOOTHING = 0.3
+_OVERLOADED = 0.4  # This is the patience while a role's load is above 1.
 _SOON = 6  # If a switch is taken back within this time, the next needs twice the patience.
 _MOST_BACKOFF = 64
 _CALM = 12
@@ -113,7 +115,12 @@ class RoleBalancer:
         gaps = sum(min(w.headroom.gap_load, _MOST_GAP_LOAD) for w in decodes)
         if self.limits and self.limits.shares_cores:
             gaps = 0.0
-        return max(rows / capacity.max_num_seqs, tokens / capacity.tokens, gaps)
+        filled = max(rows / capacity.max_num_seqs, tokens / capacity.tokens, gaps) / len(decodes)
+        if filled < 1:
+            # Fuller workers take longer steps, so their answers stay longer. This is the share that
+            # they make now of the tokens that they could make when full.
+            filled = 1 - (1 - filled) / statistics.fmean(w.headroom.lone_steps for w in decodes)
+        return filled * len(decodes)
 
     def _consider(
         self,
@@ -151,7 +158,9 @@ class RoleBalancer:
         counts = range(min(least, current), max(most, current) + 1)
         best = min(filter(is_allowed, counts), key=lambda prefills: max(loads(prefills)))
         if max(loads(current)) > max(_HIGH_LOAD, _LEAST_GAIN * max(loads(best))):
-            return best, self._backoff
+            patience = _OVERLOADED if max(loads(current)) > 1 else 1
+            is_reversal = (best - current) * self._last_direction < 0
+            return best, self._backoff if is_reversal and self._backoff > 1 else patience
         if limits.planned_prefill in counts and max(loads(limits.planned_prefill)) < _CALM_LOAD:
             return limits.planned_prefill, max(_CALM, self._backoff)
         return current, 0.0

@@ -61,6 +61,13 @@ class FakeActor:
         self.settings = settings
         self.cluster.events.append(f"load {self.name}")
 
+    async def preload(self):
+        await asyncio.sleep(2)
+
+    async def become(self, name, kind, log_path):
+        self.cluster.events.append(f"{self.name} becomes {name}")
+        self.name, self.cluster.actors[name] = name, self
+
     async def kill(self):
         self.cluster.events.append(f"kill {self.name}")
 
@@ -79,6 +86,7 @@ class FakeCluster:
     def __init__(self, plan, nodes):
         self.plan, self.nodes = plan, nodes
         self.actors, self.events, self.unloadable, self.link_failures = {}, [], set(), []
+        self.switching = ()
         self.state = State("c", NO_PROCESS, "", "", backend="cpu")
 
     async def up(self):
@@ -93,14 +101,16 @@ class FakeCluster:
     async def scale(self, prefill, decode):
         await self.controller.reconcile({"prefill": prefill, "decode": decode})
 
-    def view(self, entries):
+    def view(self, told):
+        self.told, entries = told, told.workers
+        switching, self.switching = self.switching, ()
         for entry in entries:
             if entry.is_leaving and f"drain {entry.engine_id}" not in self.events:
                 self.events.append(f"drain {entry.engine_id}")
         serving = [entry.engine_id for entry in entries if entry.state == "serving"]
         silent = [name for name in serving if self.actors[name].is_frozen]
         alive = [name for name in serving if name not in silent]
-        return RouterView(bool(alive), alive, alive, silent, self.link_failures)
+        return RouterView(bool(alive), alive, alive, silent, self.link_failures, switching)
 
     def shown(self, field):
         return {worker.engine_id: getattr(worker, field) for worker in self.state.workers}
@@ -113,7 +123,7 @@ def make(tiny, tmp_path, monkeypatch):
         config = load_config(str(ROOT / "deploy/2p1d.yaml"), keys)
         plan = plan_deployment(plan_resources(config, MACHINE))
         cluster = FakeCluster(plan, FakeNodes(nodes, tmp_path))
-        for module in ("worker", "router"):
+        for module in ("worker", "router", "spares"):
             actor = f"cluster.supervisor.{module}.Actor"
             monkeypatch.setattr(actor, lambda name, *_, **options: FakeActor(cluster, name))
         return cluster

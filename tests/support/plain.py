@@ -15,7 +15,7 @@ from cluster.config.loader import load_config
 from cluster.host.machine import Machine
 from cluster.planning.deployment import plan_deployment, plan_resources
 from cluster.planning.settings import StartupInfo, rank_settings, router_settings
-from router.config import WorkerEntry
+from router.config import ClusterView, WorkerEntry
 from router.frontend.tokenizer_source import tokenizer_source
 from tests.support import plain_process
 from tests.support.clusters import ClusterClient, eventually
@@ -119,7 +119,7 @@ class PlainCluster(ClusterClient):
             child.kill()
 
     def _tell_router(self):
-        return self._children["router"][0].call("update", list(self._entries.values()))
+        return self._children["router"][0].call("update", ClusterView(list(self._entries.values())))
 
     def _wait_until_ready(self, started):
         """A cluster is ready once a real handoff has passed over every link."""
