@@ -3,6 +3,7 @@
 It learns that from the worker's own steps. `cluster plan` shares it.
 """
 
+import math
 from collections import deque
 
 from engine.protocol.messages import Headroom
@@ -24,7 +25,7 @@ class GapBudget:
         self._itl_s, self._free_tokens = itl_s, free_tokens
         self._lone_steps_s: deque[float] = deque(maxlen=_LONE_STEPS)
         self._decode = LeastSquaresFit(_DECODE_STEPS, 0.0, is_mostly_fixed=True)
-        self._prompt_token_s = 0.0  # This is from the last step that had no decode rows.
+        self._prompt_token_s = math.inf  # This is the least that a step of prompts alone has taken.
         self._stale_at = 0
         self._forget_mixed_steps()
 
@@ -52,15 +53,16 @@ class GapBudget:
             self._recent_tokens.append(prompt_tokens)
             self._stale_at = self._decode.steps + _STALE_STEPS
         else:
-            self._prompt_token_s = elapsed_s / prompt_tokens
+            self._prompt_token_s = min(self._prompt_token_s, elapsed_s / prompt_tokens)
 
     def prompt_tokens(self, rows: int) -> int:
         """Returns how many fit into a step beside so many decode rows."""
         slack_s = _AIM * self.limit_s - self._decode.model.at(rows)
-        if slack_s <= 0 or not self._decode.steps:
+        if slack_s <= 0 or not self.lone_s:
             return 0
         if not self._added.steps:
-            return int(slack_s / (2 * self._prompt_token_s or self.lone_s / self._free_tokens))
+            token_s = min(2 * self._prompt_token_s, self.lone_s / self._free_tokens)
+            return max(int(slack_s / token_s), 1)
         most, added = _GROWTH * max(self._recent_tokens) + 1, self._added.model
         if added.at(int(most)) <= slack_s:
             return int(most)

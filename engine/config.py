@@ -53,8 +53,6 @@ class EngineSettings(msgspec.Struct, frozen=True):
     speculative_method: str = "suffix"  # It names a row of decode.speculation.drafter.DRAFTERS.
     slo: Slo = Slo()
     weights_file: str | None = None  # See BackendOptions.
-    # A worker that may change its role needs buffers for that role's tokens and samples too.
-    other_role_step: tuple[int, int] = (0, 0)
 
     @property
     def own_model(self) -> ModelSpec:
@@ -78,12 +76,6 @@ class EngineSettings(msgspec.Struct, frozen=True):
     def max_samples(self) -> int:
         """Returns the most rows that one step's logits can have."""
         return max(self.capacity.max_num_seqs, self.max_verified_tokens)
-
-    @property
-    def buffer_rows(self) -> tuple[int, int]:
-        """Returns the tokens and the samples for which the model has buffers."""
-        tokens, samples = self.other_role_step
-        return max(self.max_step_tokens, tokens), max(self.max_samples, samples)
 
 
 class TokenizerSource(msgspec.Struct, frozen=True):

@@ -16,6 +16,7 @@ SLOW = (
     "e2e/failover/test_operations.py",
     "sizing/test_suites.py",
     "gpu/test_serving.py",
+    "e2e/test_elastic.py",
     "gpu/test_compiles.py",
     "e2e/failover/test_kv_store.py",
     "soak/",

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from cluster.cli.arguments import LengthScale, Overrides, Target, TimeScale
+from cluster.cli.arguments import Itl, LengthScale, Overrides, Target, TimeScale, Ttft
 from cluster.config.loader import load_config
 from engine.errors import ConfigError
 
@@ -16,24 +16,15 @@ _SIZES_A_WORKER = re.compile(
 
 
 def plan(
+    context: typer.Context,
     target: Target,
     trace: Annotated[
         str | None, typer.Option(metavar="FILE", help="Without one, give --rate and the lengths.")
     ] = None,
     prompt_tokens: Annotated[int | None, typer.Option(min=1, max=1 << 24, metavar="N")] = None,
     output_tokens: Annotated[int | None, typer.Option(min=1, max=1 << 24, metavar="N")] = None,
-    ttft: Annotated[
-        str | None,
-        typer.Option(
-            metavar="TIME", help="Limit on the first token. The default is slo.ttft, or 2s."
-        ),
-    ] = None,
-    itl: Annotated[
-        str | None,
-        typer.Option(
-            metavar="TIME", help="Limit on each request's p99 gap. The default is slo.itl, or 50ms."
-        ),
-    ] = None,
+    ttft: Ttft = "2s",
+    itl: Itl = "50ms",
     requests: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="The first N. The default is 2000.")
     ] = None,
@@ -65,6 +56,14 @@ def plan(
     if rate is not None and time_scale is not None:
         raise ConfigError("--time-scale sets the rate, as --rate does. Keep one")
     config, layout = load_config(target, overrides or ()), None
+
+    def limit_s(flag: str, text: str, in_file_s: float | None) -> float:
+        """The file's `slo` takes the place of a flag's default."""
+        source = context.get_parameter_source(flag)
+        if in_file_s and source and source.name == "DEFAULT":
+            return in_file_s
+        return read_duration(f"--{flag}", text)
+
     settings = Settings(
         trace=trace,
         prompt_tokens=prompt_tokens,
@@ -73,8 +72,8 @@ def plan(
         rates=() if rate is None else (rate,),
         length_scale=length_scale,
         time_scale=time_scale,
-        ttft_s=(config.slo.ttft or 2.0) if ttft is None else read_duration("--ttft", ttft),
-        itl_s=(config.slo.itl or 0.05) if itl is None else read_duration("--itl", itl),
+        ttft_s=limit_s("ttft", ttft, config.slo.ttft),
+        itl_s=limit_s("itl", itl, config.slo.itl),
     )
     for key in (override.partition("=")[0] for override in overrides or () if costs):
         if _SIZES_A_WORKER.fullmatch(key.lower().replace("-", "_")):

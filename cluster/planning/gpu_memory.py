@@ -108,7 +108,7 @@ class GpuMemory:
 
     def _held_bytes(self, max_model_len: int) -> int:
         engine, model, rows = self._engine, self._model, self._engine.max_samples
-        activations = model.activation_bytes(*engine.buffer_rows, item_bytes(model.dtype))
+        activations = model.activation_bytes(engine.max_step_tokens, rows, item_bytes(model.dtype))
         sampling = 4 * rows * model.vocab_size + token_counts_bytes(engine)
         # There is a block table for each row of a step, and one for each request row.
         table_rows = rows + engine.capacity.max_num_seqs + 1

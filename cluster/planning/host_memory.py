@@ -82,6 +82,6 @@ def _cache_bytes(spec: RoleSpec) -> int:
 
 def _model_bytes(engine: EngineSettings) -> int:
     model = engine.own_model
-    buffers = model.activation_bytes(*engine.buffer_rows)
+    buffers = model.activation_bytes(engine.max_step_tokens, engine.max_samples)
     buffers += model.rope_bytes(engine.max_model_len) + token_counts_bytes(engine)
     return cache_bytes(model, engine.capacity) + buffers

@@ -62,7 +62,6 @@ class RoleSpec(msgspec.Struct, frozen=True, kw_only=True):
     peer_ranks: int
     uses_store: bool
     slo: Slo
-    other_role_step: tuple[int, int] = (0, 0)  # See EngineSettings.
     # A node's workers with the same key share one copy of the weights. With none, each has its own.
     weights_key: str | None = None
 
@@ -93,7 +92,6 @@ class RoleSpec(msgspec.Struct, frozen=True, kw_only=True):
             speculative_method=self.speculative_method,
             slo=self.slo,
             weights_file=weights_file,
-            other_role_step=self.other_role_step,
         )
 
     def transfer_settings(self, ports: PortRange | None = None) -> TransferSettings:
@@ -164,8 +162,6 @@ def switch_obstacle(config: ClusterConfig) -> str | None:
     """Says why no worker can change its role, or returns None if one can."""
     if not config.elastic:
         return "`elastic` is false"
-    if not config.prefill.replicas or config.prefill.replicas + config.decode.replicas < 3:
-        return "no role of the file has a worker to spare"
     # A process keeps these for as long as it lives.
     for key in ("tensor_parallel_size", "gpus", "env", "resources"):
         if getattr(config.prefill, key) != getattr(config.decode, key):

@@ -10,7 +10,7 @@ from cluster.planning import host_memory
 from cluster.planning.checkpoint import Checkpoint
 from cluster.planning.gpu_memory import GpuMemory, require_length
 from cluster.planning.layout import Assignment, NodeLayout
-from cluster.planning.roles import RoleSpec, resolve_role, switch_obstacle
+from cluster.planning.roles import RoleSpec, resolve_role
 from cluster.planning.slots import ROLES
 from engine.config import EngineSettings, KVCacheBudget
 from engine.protocol.address import Address
@@ -63,22 +63,16 @@ def plan_workers(
     if facts.model_folder:
         model = msgspec.structs.replace(model, folder=facts.model_folder)
     backend, on_gpu = facts.backend.name, bool(facts.backend.gpus)
-    may_switch = not switch_obstacle(config)
     specs = {
         role: resolve_role(config, role, model, length, backend, on_gpu, transport, replicas)
         for role in ROLES
-        if layout.slots.count(role) or may_switch
+        if layout.slots.count(role)
     }
-    steps = [spec.engine_settings().buffer_rows for spec in specs.values()]
-    largest_step = max(tokens for tokens, _ in steps), max(samples for _, samples in steps)
-    for role, spec in specs.items():
-        specs[role] = msgspec.structs.replace(
-            spec,
-            other_role_step=largest_step if may_switch else (0, 0),
-            weights_key=_weights_key(config.section(role))
-            if facts.backend.shares_weights
-            else None,
-        )
+    if facts.backend.shares_weights:
+        specs = {
+            role: msgspec.structs.replace(spec, weights_key=_weights_key(config.section(role)))
+            for role, spec in specs.items()
+        }
     workers, longest = [], {}
     for name, assignment in layout.assignments.items():
         spec = specs[assignment.ports.role]

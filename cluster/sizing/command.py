@@ -52,6 +52,10 @@ def run_plan(question: Question, as_json: bool) -> None:
         _show_json(costs, workload, outcomes, best)
     else:
         _show(costs, settings, workload, outcomes, best)
+        if _elasticity(config, costs, outcomes[0].layout).lends_cores:
+            display.say(
+                "All workers are taken to be on one host, where prefill borrows idle cores."
+            )
     if not best and not question.layout:
         raise ClusterError(_why_not(outcomes, settings))
 
@@ -143,15 +147,13 @@ def _simulate(
 
 
 def _elasticity(config: ClusterConfig, costs: Costs, layout: Layout) -> Elasticity:
-    replace, is_elastic = msgspec.structs.replace, config.elastic and layout.prefill > 0
-    sized = replace(
-        config,
-        prefill=replace(config.prefill, replicas=layout.prefill),
-        decode=replace(config.decode, replicas=layout.decode),
+    is_elastic, are_alike = (
+        config.elastic and layout.prefill > 0,
+        costs.prefill.units == costs.decode.units,
     )
     return Elasticity(
         config.slo,
-        switches_roles=not switch_obstacle(sized) and costs.prefill.units == costs.decode.units,
+        switches_roles=is_elastic and are_alike and not switch_obstacle(config),
         lends_cores=is_elastic and costs.unit == "core" and not config.ray.spans_hosts,
     )
 

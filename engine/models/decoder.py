@@ -88,6 +88,13 @@ class Decoder:
         self._kept_residual, self._kept_mixed, self.logits = (
             builder.allocate(max_samples, buffer) for buffer in own.sample_buffers.values()
         )
+        self._all_token_buffers = builder.token_buffers
+
+    def resize_buffers(self, max_tokens: int, max_samples: int) -> None:
+        by_sample = self._kept_residual, self._kept_mixed, self.logits
+        for rows, buffers in ((max_tokens, self._all_token_buffers), (max_samples, by_sample)):
+            for buffer in buffers:  # The layers hold these very tensors.
+                buffer.data = buffer.new_empty(rows, *buffer.shape[1:])
 
     def forward(
         self,

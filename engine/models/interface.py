@@ -40,5 +40,8 @@ class Model(Protocol):
         may pass to `head`.
         """
 
+    def resize_buffers(self, max_tokens: int, max_samples: int) -> None:
+        """Prepares for the steps of another role. Graphs captured before this are void."""
+
     def head(self, states: Tensor) -> Tensor:
         """Returns the logits of up to max samples final states, valid until the next call."""

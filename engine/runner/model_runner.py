@@ -42,7 +42,7 @@ class LoadedModel:
         )
         self.backend = backend or create_backend(settings.backend, options)
         self.group = TpGroup(settings.shard, self.backend.device)
-        limits = settings.max_model_len, *settings.buffer_rows
+        limits = settings.max_model_len, settings.max_step_tokens, settings.max_samples
         self.model = load_model(spec, self.backend, self.group, *limits)
 
 
@@ -62,6 +62,8 @@ class ModelRunner:
             self.loaded.group,
             self.loaded.model,
         )
+        if loaded:
+            self.model.resize_buffers(settings.max_step_tokens, samples)
         self.runtime, device = self.backend.runtime, self.backend.device
         self.inputs = InputBatch(settings, self.runtime)
         # The output head is not divided, so the first rank alone has logits to sample.

@@ -231,3 +231,73 @@ async def test_no_command_waits_for_a_frozen_router_that_nothing_restarts(make):
         await cluster.controller.router.time_links()
     with pytest.raises(ClusterError, match=r"the router .* is frozen"):
         await cluster.controller.drain("decode-0")
+
+
+@scenario
+async def test_a_restart_takes_the_spare_process_once_that_is_ready(make):
+    await (cluster := make()).up()
+    for wait_s, events in ((0, []), (5, ["spare becomes decode-0"])):
+        await asyncio.sleep(wait_s)
+        cluster.events.clear()
+        cluster.actors["decode-0"].death.set()
+        await asyncio.sleep(3)
+        assert cluster.events == ["kill decode-0", *events, "load decode-0"]
+
+
+@pytest.mark.parametrize("key", ["failover=false", "decode.env.A=1"])
+def test_no_spare_process_stands_in_where_it_would_be_unused_or_wrong(make, key):
+    async def test():
+        await (cluster := make(key)).up()
+        await asyncio.sleep(5)
+        await cluster.controller.drain("decode-0")
+        assert not any("spare" in event for event in cluster.events)
+
+    run(test())
+
+
+@scenario
+async def test_workers_that_the_router_names_change_role_in_their_processes(make):
+    await (cluster := make("prefill.replicas=3")).up()
+    processes, cluster.switching = dict(cluster.actors), ("prefill-1", "prefill-2")
+    await asyncio.sleep(5)
+    assert cluster.shown("kv_port") == {
+        "prefill-0": 28000, "decode-0": 28400, "decode-1": 28500, "decode-2": 28600,
+    }  # fmt: skip
+    assert cluster.actors["decode-1"] is processes["prefill-2"]
+    assert cluster.actors["decode-1"].settings.engine.capture_sizes
+    assert not any(event.startswith("kill") for event in cluster.events)
+    assert (cluster.told.role_switches, cluster.told.role_limits.planned_prefill) == (2, 3)
+    await cluster.scale(prefill=2, decode=1)
+    assert list(cluster.shown("state")) == ["prefill-0", "prefill-1", "decode-0"]
+    await asyncio.sleep(1)
+    assert cluster.told.role_limits.planned_prefill == 2
+
+
+@scenario
+async def test_a_switch_that_is_stale_or_has_no_room_changes_nothing(make):
+    await (cluster := make("decode.kv_port=28400-28499")).up()
+    for cluster.switching in [("prefill-0",), ("decode-0",), ("prefill-7",), ("prefill-1",)]:
+        await asyncio.sleep(2)
+    assert (cluster.events, cluster.told.role_switches) == ([], 0)
+    assert cluster.told.role_limits.most_decode == 1
+
+
+@scenario
+async def test_a_worker_that_fails_in_its_new_role_is_restarted(make):
+    await (cluster := make()).up()
+    cluster.switching, cluster.unloadable = ("prefill-1",), {"decode-1"}
+    await asyncio.sleep(2.2)
+    cluster.unloadable = set()
+    await asyncio.sleep(10)
+    assert cluster.shown("state") == dict.fromkeys(["prefill-0", "decode-0", "decode-1"], "ready")
+    assert "could not take its new role" in cluster.shown("detail")["decode-1"]
+
+
+@pytest.mark.parametrize("key", ["elastic=false", "prefill.env.A=1", "prefill.replicas=0"])
+def test_the_router_is_told_when_no_worker_may_switch(make, key):
+    async def test():
+        await (cluster := make(key)).up()
+        await asyncio.sleep(1)
+        assert cluster.told.role_limits is None
+
+    run(test())

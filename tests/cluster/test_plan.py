@@ -174,20 +174,27 @@ def test_decode_gets_cores_of_its_own(cores, overrides, prefill, decode):
 
 
 @pytest.mark.parametrize(
-    ("cores", "overrides", "spare"),
+    ("cores", "overrides", "prefill", "decode"),
     [
-        (2, [], (1,)),
-        (4, ["prefill.replicas=3"], (2, 3)),
-        (4, [], ()),
-        (2, ["prefill.replicas=1"], ()),
-        (2, ["prefill.threads=1"], ()),
-        (1, [], ()),
+        (2, [], [(1,), (1,)], [(0,)]),
+        (4, [], [(1, 2, 3), (0, 2, 3)], [(0, 1)]),
+        (4, ["prefill.replicas=1", "prefill.threads=1", "decode.threads=1"], [(3,)], [(0,)]),
+        (4, ["elastic=false"], [(), ()], [()]),
+        (4, ["prefill.replicas=0", "decode.replicas=2"], [], [(2, 3), (0, 1)]),
+        (1, [], [(), ()], [()]),
     ],
 )
-def test_prefill_workers_that_outnumber_their_cores_may_use_decodes(cores, overrides, spare):
+def test_a_worker_may_borrow_the_cores_of_other_workers_only(cores, overrides, prefill, decode):
     planned = plan_cores(config(*overrides), [(cpu,) for cpu in range(cores)])
-    assert {each.spare_cpus for each in planned.prefill} == {spare}
-    assert {each.spare_cpus for each in planned.decode} == {()}
+    assert [each.spare_cpus for each in planned.prefill] == prefill
+    assert [each.spare_cpus for each in planned.decode] == decode
+
+
+def test_a_workers_ranks_get_equal_parts_of_its_cores():
+    cores = [(0, 4), (1, 5), (2, 6), (3, 7)]
+    parts = [cpu_affinity.rank_cores((0, 1, 2, 3, 4, 5, 6, 7), cores, rank, 2) for rank in (0, 1)]
+    assert parts == [((0, 4), (2, 6)), ((1, 5), (3, 7))]
+    assert cpu_affinity.rank_cores((3, 7), cores, 1, 2) == ((3, 7),)
 
 
 def test_hyperthreads_stay_with_their_core_and_sharing_gets_a_warning():

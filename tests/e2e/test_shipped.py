@@ -13,7 +13,8 @@ QUESTION, ANSWER = "What is the capital of France?", "The capital of France is P
 
 @pytest.fixture(scope="module")
 def cluster(smollm, tmp_path_factory):
-    with Cluster(tmp_path_factory.mktemp("home"), ROOT / "deploy/2p1d.yaml").up() as cluster:
+    home, as_shipped = tmp_path_factory.mktemp("home"), {"elastic": True}
+    with Cluster(home, ROOT / "deploy/2p1d.yaml", as_shipped).up() as cluster:
         yield cluster
         assert cluster.settled("kvbaton_worker_up") == 3
         assert cluster.metric("kvbaton_worker_restarts_total") == 0

@@ -2,6 +2,7 @@
 
 import pytest
 
+from engine.config import Slo
 from engine.protocol.messages import AttemptId, Capacity, Counters, ResumeRecord, SamplingParams
 from engine.scheduling.block_pool import BlockPool
 from engine.scheduling.output import StepResult
@@ -11,8 +12,10 @@ from tests.support.models import engine_settings, random_prompt
 
 
 class Worker:
-    def __init__(self, model, blocks=200):
-        settings = engine_settings(model, Capacity(blocks, 16, 16), max_num_batched_tokens=64)
+    def __init__(self, model, blocks=200, slo=Slo()):
+        settings = engine_settings(
+            model, Capacity(blocks, 16, 16), max_num_batched_tokens=64, slo=slo
+        )
         self.scheduler = Scheduler(settings, BlockPool(blocks), Counters(), PrefillPolicy(settings))
 
     def add(self, name, size, prefix=(), is_bulk=False):
@@ -24,6 +27,7 @@ class Worker:
         """The tokens that it computed of each prompt."""
         if not (plan := self.scheduler.schedule()):
             return {}
+        self.scheduler.on_step_timed(plan, plan.tokens / 1000)
         self.scheduler.record(StepResult([0] * sum(r.samples is not None for r in plan.rows)))
         return {row.key.request_id: len(row.token_ids) for row in plan.rows}
 
@@ -115,3 +119,28 @@ def test_a_short_prompt_without_blocks_lets_the_running_one_finish(tiny):
     worker.step()
     worker.add("short", 20)
     assert worker.steps() == [{"long": 64}, {"long": 64}, {"long": 8}, {"short": 20}]
+
+
+def test_a_prompt_that_is_late_anyway_lets_those_go_first_that_can_be_in_time(tiny):
+    def order(slo):
+        worker = Worker(tiny, slo=slo)
+        worker.add("first", 256)
+        worker.step()
+        worker.add("late", 128)
+        worker.scheduler.counters.prefill_tokens += 300  # It has waited 300 ms behind others.
+        worker.scheduler.end(AttemptId("first"))
+        worker.add("fresh", 128)
+        return [name for step in worker.steps() for name in step]
+
+    assert order(Slo()) == order(Slo(ttft=1)) == ["late", "late", "fresh", "fresh"]
+    assert order(Slo(ttft=0.35)) == ["fresh", "fresh", "late", "late"]
+
+
+def test_a_late_prompt_is_not_passed_for_ever(tiny):
+    worker = Worker(tiny, slo=Slo(ttft=0.1))
+    worker.add("late", 400)
+    for turn in range(60):
+        if len(worker.scheduler.waiting) < 1:
+            worker.add(f"fresh {turn}", 64)
+        worker.step()
+    assert not worker.scheduler.has(AttemptId("late"))

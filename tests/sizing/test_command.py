@@ -71,8 +71,18 @@ def test_a_rate_and_two_lengths_stand_in_for_a_trace(run):
 def test_a_burst_in_a_quiet_trace_gets_the_workers_that_it_needs(run, tmp_path):
     rows = ["TIMESTAMP,ContextTokens,GeneratedTokens", "0,250,4", *["600,250,4"] * 12]
     (tmp_path / "t.csv").write_text("\n".join(rows))
-    status, out, _ = run(f"{PLAN} --ttft 600ms --itl 50ms --json")
+    status, out, _ = run(f"{PLAN} --ttft 600ms --itl 50ms --json --set elastic=false")
     assert (status, json.loads(out)["recommended"]["prefill"]) == (0, 6)
+    elastic = json.loads(run(f"{PLAN} --ttft 600ms --itl 50ms --json")[1])["recommended"]
+    assert (elastic["prefill"], elastic["offloaded_share"] > 0) == (4, True)
+
+
+def test_the_files_slo_gives_the_limits_that_no_flag_gives(run):
+    words = f"{PLAN} --prefill 3 --set slo.ttft=900ms --set slo.itl=40ms"
+    assert "first token 900, a request's p99 gap 40," in " ".join(run(words)[1].split())
+    assert "first token 900, a request's p99 gap 50," in " ".join(
+        run(f"{words} --itl 50ms")[1].split()
+    )
 
 
 def test_the_search_trades_prefill_for_decode_when_that_saves_a_worker(costs):

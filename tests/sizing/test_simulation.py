@@ -3,11 +3,12 @@ import random
 import pytest
 from msgspec.structs import replace
 
+from benchmarks import swing
 from cluster.bench.prompts import make_prompt
 from cluster.bench.results import Settings
 from cluster.bench.workloads import Request, scaled_to_fit, whole_conversations
 from cluster.sizing.blocks import block_hashes, single_cache_hits
-from cluster.sizing.simulation import Layout, Simulation
+from cluster.sizing.simulation import Elasticity, Layout, Simulation
 from cluster.sizing.worker import Worker
 from decode.policy import DecodePolicy
 from engine.protocol.messages import AttemptId, Capacity, Counters, ResumeRecord, SamplingParams
@@ -187,3 +188,19 @@ def test_a_sample_of_a_trace_keeps_every_turn_of_its_conversations():
 def test_lengths_are_halved_until_they_fit():
     workload = scaled_to_fit([Request(0, 9000, 200), Request(1, 800, 8)], Settings(), 2048)
     assert [(r.prompt_tokens, r.block_tokens) for r in workload.requests] == [(1125, 64), (100, 64)]
+
+
+def test_an_elastic_cluster_follows_a_load_that_swings():
+    requests = swing.swinging_load(4, phase_s=150, phases=2)
+    elastic, fixed = (swing.simulate(4, requests, is_elastic) for is_elastic in (True, False))
+    assert (elastic.role_switches, fixed.role_switches, fixed.offloaded_share) == (3, 0, 0)
+    assert elastic.offloaded_share > 0
+    assert elastic.figures.attainment > 0.75 > 0.3 > fixed.figures.attainment
+
+
+def test_a_lone_prompt_is_faster_on_borrowed_cores(costs):
+    lending = Elasticity(lends_cores=True)
+    simulation = Simulation(
+        costs, RoutingSettings(), ONE_EACH, [Request(0, 180, 2)], Settings(), lending
+    )
+    assert simulation.run().figures.ttft_s.p50 == near(0.005 + 0.1)

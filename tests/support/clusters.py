@@ -111,8 +111,9 @@ class ClusterClient:
             "router.port": base,
             "prefill.kv_port": f"{base + 10}-{base + 69}",
             "decode.kv_port": f"{base + 70}-{base + 99}",
-            # With the default, this machine's timings decide whether a prompt is handed off.
+            # With the defaults, this machine's timings decide whether a prompt is handed off.
             "router.local_prefill_steps": 0,
+            "elastic": False,
         }
         self.overrides = [
             f"{key}={json.dumps(value, default=str)}"

@@ -13,13 +13,16 @@ from tests.support.clusters import free_ports
 from tests.support.models import engine_settings
 
 
-def start_rank(settings):
-    return {"prefill": start_prefill, "decode": start_decode}[settings.role](settings)
+def start_rank(settings, loaded=None):
+    return {"prefill": start_prefill, "decode": start_decode}[settings.role](settings, loaded)
 
 
 @contextlib.contextmanager
-def workers_of(folder, tp_sizes, scratch, **options):
-    """A prefill and a decode worker, each as a list of ranks. They differ in block size."""
+def workers_of(folder, tp_sizes, scratch, loaded=None, **options):
+    """A prefill and a decode worker, each as a list of ranks. They differ in block size.
+
+    `loaded` has a model for each rank, prefill's first.
+    """
     base, settings = free_ports(), []
     for index, (role, block_size) in enumerate([("prefill", 16), ("decode", 8)]):
         transfer = TransferSettings(1, peer_ranks=tp_sizes[1 - index])
@@ -30,7 +33,7 @@ def workers_of(folder, tp_sizes, scratch, **options):
             address = Address("127.0.0.1", base + 10 * index + rank)
             settings.append(WorkerSettings(role, role, address, engine, transfer))
     with ThreadPoolExecutor(len(settings)) as pool:
-        ranks = list(pool.map(start_rank, settings))
+        ranks = list(pool.map(start_rank, settings, loaded or [None] * len(settings)))
     threads = [threading.Thread(target=rank.serve, daemon=True) for rank in ranks]
     for thread in threads:
         thread.start()

@@ -49,14 +49,15 @@ class CpuMatmul(Matmul):
             others = (cast(QuantizedWeight, read(index)) for index in range(1, count))
             described = pack_matrices(self._runtime, itertools.chain([first], others))
             return _Stack(described, count, outputs, depth)
-        panels = self._panels(first)
+        held = [self._panels(first)]
+        del first  # Only one unpacked matrix is held at a time.
 
         def pack(to: Tensor) -> None:
-            to[0] = panels
+            to[0] = held.pop()
             for index in range(1, count):
                 to[index] = self._panels(read(index))
 
-        packed = self._runtime.weights.store((count, *panels.shape), panels.dtype, pack)
+        packed = self._runtime.weights.store((count, *held[0].shape), held[0].dtype, pack)
         return _Stack(packed, count, outputs, depth)
 
     def head_linear(self, out: Tensor, x: Tensor, stack: Any) -> None:

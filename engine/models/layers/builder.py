@@ -42,6 +42,10 @@ class ModelBuilder:
         self._buffers: dict[tuple[str, BufferSpec], Tensor] = {}
         self._cos_sin: dict[RopeSpec, Tensor] = {}
 
+    @property
+    def token_buffers(self) -> list[Tensor]:
+        return list(self._buffers.values())
+
     def allocate(self, rows: int, spec: BufferSpec) -> Tensor:
         dtype = getattr(torch, spec.dtype) if spec.dtype else self.backend.activation_dtype
         return torch.empty(rows, *spec.shape, dtype=dtype, device=self.backend.device)

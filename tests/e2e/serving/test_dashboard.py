@@ -56,6 +56,22 @@ def test_it_follows_live_traffic_and_shows_no_users_text(cluster, page):
     assert "onerror" not in cluster.http.get("/dashboard/data").text
 
 
+def test_it_shows_what_moves_between_the_roles(cluster, page):
+    data = cluster.http.get("/dashboard/data").json()
+    prefill, leaving, decode = data["workers"]
+    prefill["borrowed_cores"], decode["offloaded_tokens_per_s"] = 1.5, 80
+    leaving["state"], data["totals"]["role_switches"] = "changing role", 2
+    data["role_loads"]["decode"] = 0.9
+    page.route("**/dashboard/data*", lambda route: route.fulfill(json=data))
+    page.goto(f"{cluster.url}/dashboard")
+    expect(page.locator("[data-elastic=prefill-0]")).to_have_text("borrows 1.5 cores")
+    expect(page.locator("[data-elastic=decode-0]")).to_contain_text("prefills 80")
+    expect(page.locator("[data-load=decode]")).to_have_text("decode load 90%")
+    expect(page.locator("[data-name=router]")).to_contain_text("2 role changes")
+    expect(page.locator("[data-name=prefill-1]")).to_contain_text("changing role")
+    expect(page.locator("#health")).to_have_text("healthy")
+
+
 def test_it_shows_trouble_and_takes_every_name_as_text(cluster, page):
     data = cluster.http.get("/dashboard/data").json()
     template = data["workers"][0]
