@@ -1,5 +1,7 @@
 """A one-row decode step against transformers' eager step and the memory's limit, on one core.
 
+It also times a batch at two lengths of context, which shows how fast attention reads the KV cache.
+
 Usage: python -m benchmarks.decode_step [MODEL]
 """
 
@@ -24,6 +26,7 @@ from engine.scheduling.output import Row, SchedulerOutput
 
 PROMPT = list(range(100, 356))
 ROUNDS, STEPS = 5, 12
+ROWS, CONTEXTS = 16, (16, 2032)
 
 
 def our_step(name: str) -> tuple[Callable[[], object], int]:
@@ -41,6 +44,26 @@ def our_step(name: str) -> tuple[Callable[[], object], int]:
 
     step(0)
     return step, spec.weight_bytes
+
+
+def attention_bytes_per_s(name: str) -> float:
+    spec, blocks = describe_model(find_model(name, None), "bfloat16"), CONTEXTS[1] // 16 + 1
+    runner = ModelRunner(EngineSettings(spec, "cpu", Capacity(ROWS * blocks, 16, ROWS), 2048, ROWS))
+    runner.cache.fill(0.1)
+    graphs = GraphRunner(runner, [ROWS], Counters())
+
+    def step_s(context: int) -> float:
+        tables = {row: range(1 + row * blocks, 1 + (row + 1) * blocks) for row in range(ROWS)}
+        rows = [
+            Row(AttemptId(""), context, [0], table, False, SamplingParams(1), 0, 1 + row)
+            for row, table in tables.items()
+        ]
+        output, started = SchedulerOutput.of(rows, 16), time.perf_counter()
+        graphs.start(output)()
+        return time.perf_counter() - started
+
+    added_s = statistics.median(step_s(CONTEXTS[1]) - step_s(CONTEXTS[0]) for _ in range(3 * STEPS))
+    return ROWS * (CONTEXTS[1] - CONTEXTS[0]) * spec.kv_token_bytes / added_s
 
 
 def transformers_step(name: str) -> Callable[[], object]:
@@ -87,6 +110,9 @@ def main() -> None:
     medians = {label: statistics.median(times) for label, times in times_ms.items()}
     for label, median in medians.items():
         print(f"{median:7.1f} ms  {median / next(iter(medians.values())):5.2f}x  {label}")
+    least_s = min(median for label, median in medians.items() if "reading" in label) / 1000
+    attention, memory = attention_bytes_per_s(name) / 1e9, weight_bytes / least_s / 1e9
+    print(f"attention reads {attention:.1f} GB/s, and the memory's limit is {memory:.1f} GB/s")
 
 
 if __name__ == "__main__":

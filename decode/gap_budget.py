@@ -63,24 +63,31 @@ class GapBudget:
         if not self._added.steps:
             token_s = min(2 * self._prompt_token_s, self.lone_s / self._free_tokens)
             return max(int(slack_s / token_s), 1)
-        most, added = _GROWTH * max(self._recent_tokens) + 1, self._added.model
-        if added.at(int(most)) <= slack_s:
-            return int(most)
+        added = self._added.model
+        if added.at(self._most_tokens) <= slack_s:
+            return self._most_tokens
         return int((slack_s - added.fixed_s) / added.token_s) if slack_s > added.fixed_s else 0
 
     def prompt_tokens_per_s(self, rows: int) -> float:
-        tokens = self.prompt_tokens(rows)
-        return tokens / (_AIM * self.limit_s) if tokens else 0.0
+        """It is infinite while the chunks still grow, since only trying shows their end."""
+        if not (tokens := self.prompt_tokens(rows)):
+            return 0.0
+        is_growing = not self._added.steps or tokens == self._most_tokens
+        return math.inf if is_growing else tokens / (_AIM * self.limit_s)
 
     def headroom(self, rows: int, has_answers: bool) -> Headroom:
         lone_s, limit_s = self.lone_s, self.limit_s
-        tokens_per_s = self.prompt_tokens_per_s(rows) if has_answers else None
+        tokens_per_s = self.prompt_tokens_per_s(rows) if has_answers else math.inf
         if not (rows and lone_s):
             return Headroom(limit_s, prompt_tokens_per_s=tokens_per_s)
         step_s = max(self._decode.model.at(rows), lone_s)
         return Headroom(
             limit_s, (step_s - lone_s) / (limit_s - lone_s), step_s / lone_s, tokens_per_s
         )
+
+    @property
+    def _most_tokens(self) -> int:
+        return int(_GROWTH * max(self._recent_tokens)) + 1
 
     def _forget_mixed_steps(self) -> None:
         self._added = LeastSquaresFit(_MIXED_STEPS, 0.0, is_mostly_fixed=False)

@@ -1,5 +1,6 @@
 """What the router and the workers say to each other."""
 
+import math
 import struct
 from typing import Literal
 
@@ -225,7 +226,7 @@ class Headroom(msgspec.Struct, frozen=True, array_like=True):
     gap_limit_s: float = 0.0
     gap_load: float = 0.0  # At 1, the answers alone make a step as long as the limit.
     lone_steps: float = 1.0  # Their step takes as long as this many steps for one answer.
-    prompt_tokens_per_s: float | None = None  # It is None if prompts can have whole steps.
+    prompt_tokens_per_s: float = math.inf  # It is infinite if the gap limit may not bind.
 
 
 class Report(Message, frozen=True):

@@ -30,7 +30,10 @@ def offload(
         return None
     best, best_s = None, handoff_s / _LEAST_GAIN
     for worker in targets:
-        if not (tokens_per_s := _prompt_tokens_per_s(worker)):
+        # The report may be from before the worker's last answer ended.
+        if not (
+            tokens_per_s := worker.headroom.prompt_tokens_per_s if worker.requests else math.inf
+        ):
             continue
         uncached = request.tokens - prefix.expected_tokens(worker)
         whole_s = worker.slowdown * latency.prefill.model.prompt_s(uncached, worker.chunk_tokens)
@@ -45,9 +48,3 @@ def _is_behind(context: RoutingContext, own_s: float, wait_s: float, chunk_token
         return wait_s > 0 and own_s + wait_s > _TTFT_SHARE * ttft_s
     # Even a short prompt waits for the chunk under way.
     return wait_s > max(own_s, context.latency.prefill.model.at(chunk_tokens))
-
-
-def _prompt_tokens_per_s(worker: WorkerState) -> float:
-    if (reported := worker.headroom.prompt_tokens_per_s) is None or not worker.requests:
-        return math.inf
-    return reported

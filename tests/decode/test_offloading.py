@@ -1,5 +1,7 @@
 """How much of a decode worker's steps prompts get. Steps take made-up times, and no model runs."""
 
+import math
+
 import pytest
 
 from decode.policy import DecodePolicy
@@ -63,7 +65,7 @@ class Worker:
 
 def test_an_idle_worker_takes_whole_chunks_unless_an_answer_is_on_its_way(tiny):
     worker = Worker(tiny)
-    assert worker.headroom.prompt_tokens_per_s is None
+    assert worker.headroom.prompt_tokens_per_s == math.inf
     worker.add("offloaded", 600, handoff_s=60)
     assert worker.run(1)[0][0] == 256
     worker.add("handed off", 100, remote_kv=True)
@@ -82,11 +84,12 @@ def test_steps_beside_answers_fill_the_gap_limit_and_never_pass_it(tiny, slo, li
     assert (worker.headroom.gap_limit_s, worker.returned) == (pytest.approx(limit_s), [])
 
 
-def test_where_any_mixed_step_is_too_long_the_worker_stops_trying(tiny):
+def test_where_any_mixed_step_is_too_long_the_prompt_goes_back(tiny):
     worker = Worker(tiny, eager_s=0.03)
     worker.add_answers(1)
     worker.add("offloaded", 300, handoff_s=2)
-    assert sum(tokens > 0 for tokens, _ in worker.run(200)) == 1
+    # The answer's own prompt has shown what a step with prompt tokens costs.
+    assert max(elapsed_s for _, elapsed_s in worker.run(200)) == LONE_S
     assert [each.cause for each in worker.returned] == ["gap_limit"]
 
 
@@ -97,7 +100,7 @@ def test_a_prompt_goes_back_at_once_if_it_has_not_begun_and_later_if_it_has(tiny
     worker.run(12)
     for index in range(12):
         worker.add(f"more {index}", 1)
-    worker.run(10)
+    worker.run(25)
     assert (worker.headroom.prompt_tokens_per_s, worker.headroom.gap_load > 1) == (0, True)
     worker.add("new", 200, handoff_s=3)
     worker.run(1)

@@ -44,9 +44,10 @@ PLAN = "plan c.yaml --trace t.csv --costs costs.json"
 @pytest.mark.parametrize(
     ("limits", "expected"),
     [
-        ("--ttft 1s --itl 50ms", (3, 1)),  # A colocated chunk would take 64 ms.
+        ("--ttft 1s --itl 50ms --set elastic=false", (3, 1)),  # A colocated chunk would take 64 ms.
         ("--ttft 1s --itl 100ms --rate 1", (0, 1)),
-        ("--ttft 1s --itl 50ms --rate 30", (7, 2)),
+        ("--ttft 1s --itl 50ms --rate 30 --set elastic=false", (7, 2)),
+        ("--ttft 1s --itl 50ms", (2, 1)),  # Decode's core does the rest of the prefill.
     ],
 )
 def test_it_recommends_the_fewest_workers_that_meet_the_limits(run, limits, expected):
@@ -62,6 +63,7 @@ def test_it_recommends_the_fewest_workers_that_meet_the_limits(run, limits, expe
 
 def test_a_rate_and_two_lengths_stand_in_for_a_trace(run):
     words = "plan c.yaml --costs costs.json --requests 150 --prompt-tokens 250 --output-tokens 40"
+    words += " --set elastic=false"
     plans = [json.loads(run(f"{words} --ttft 1s --rate {rate} --json")[1]) for rate in (10, 30)]
     assert [plan["recommended"]["prefill"] for plan in plans] == [3, 7]
     status, _, error = run(words)
