@@ -47,7 +47,7 @@ class GapBudget:
                 self._lone_steps_s.append(elapsed_s)
             if self._decode.steps > self._stale_at:
                 self._forget_mixed_steps()
-        elif decode_tokens or prompt_tokens <= self.prompt_tokens(0):
+        elif decode_tokens or prompt_tokens <= max(self.prompt_tokens(0), self._free_tokens):
             added_s = elapsed_s - self._decode.model.at(decode_tokens)
             self._added.add(prompt_tokens, max(added_s, elapsed_s / 100))
             self._recent_tokens.append(prompt_tokens)
@@ -67,6 +67,15 @@ class GapBudget:
         if added.at(self._most_tokens) <= slack_s:
             return self._most_tokens
         return int((slack_s - added.fixed_s) / added.token_s) if slack_s > added.fixed_s else 0
+
+    def cut(self, tokens: int, budget: float, rows: int, taken: int, is_offloaded: bool) -> int:
+        """Cuts a chunk to what is left of a step's `budget`, of which others have `taken` some.
+
+        If the first prompt has nowhere else to go, or nothing else would run, it gets at least the
+        tokens that cost a step hardly more than one does.
+        """
+        least = 0 if taken or (is_offloaded and rows) else self._free_tokens
+        return int(min(tokens, max(budget - taken, least)))
 
     def prompt_tokens_per_s(self, rows: int) -> float:
         """It is infinite while the chunks still grow, since only trying shows their end."""
@@ -93,12 +102,3 @@ class GapBudget:
         self._added = LeastSquaresFit(_MIXED_STEPS, 0.0, is_mostly_fixed=False)
         self._recent_tokens: deque[int] = deque(maxlen=_MIXED_STEPS)
         self._stale_at = self._decode.steps + _STALE_STEPS
-
-
-def limited_chunk(tokens: int, budget: float, rows: int, taken: int, is_offloaded: bool) -> int:
-    """Cuts a chunk to what is left of a step's `budget`, of which other prompts have `taken` some.
-
-    The first prompt still advances if it has nowhere else to go, or if nothing else would run.
-    """
-    least = 0 if taken or (is_offloaded and rows) else 1
-    return int(min(tokens, max(budget - taken, least)))

@@ -10,7 +10,7 @@ allows. With `slo.itl`, that holds for every prompt.
 
 import math
 
-from decode.gap_budget import GapBudget, limited_chunk
+from decode.gap_budget import GapBudget
 from decode.offloaded import OffloadedPrompts
 from decode.speculation.budget import Speculation
 from decode.turns import Turns
@@ -104,7 +104,7 @@ class DecodePolicy:
             is_offloaded = sequence.key in self._offloaded
             if is_offloaded or self._limits_every_prompt:
                 rows = len(decoding)
-                count = limited_chunk(count, within_gap, rows, scheduled - rows, is_offloaded)
+                count = self._gaps.cut(count, within_gap, rows, scheduled - rows, is_offloaded)
             if sequence.record.is_bulk:
                 count = int(min(count, bulk_left))
                 bulk_left -= count

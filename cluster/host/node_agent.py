@@ -21,6 +21,7 @@ from cluster.host.processes import ProcessId, kill_trees
 from cluster.planning.deployment import DeploymentPlan
 from cluster.planning.node_facts import NodeFacts, find_facts
 from cluster.planning.ports import WorkerPorts
+from engine.backends.cpu.shared_memory import create_memory_file
 from engine.models.digests import WeightDigests
 from engine.models.hub import fetch_weights, find_model
 
@@ -69,7 +70,7 @@ class NodeAgent:
 
     def shared_file(self, name: str) -> str:
         """Returns the path of a file in memory, which ends with this agent and its last user."""
-        created = os.memfd_create(name)
+        created = create_memory_file(name)
         if (kept := self._shared_files.setdefault(name, created)) != created:
             os.close(created)
         return f"/proc/{os.getpid()}/fd/{kept}"

@@ -12,7 +12,7 @@ from typing import Protocol
 
 from cluster.sizing.costs import Costs
 from cluster.sizing.hardware import Clock, Device, Job
-from decode.gap_budget import GapBudget, limited_chunk
+from decode.gap_budget import GapBudget
 from decode.offloaded import OffloadedPrompts
 from engine.backends.info import GPU_STEP_COSTS, StepCosts
 from engine.config import Slo
@@ -250,7 +250,7 @@ class Worker:
                     continue
             count, is_offloaded = min(attempt.prompt_left, budget), attempt.key in self._offloaded
             if is_offloaded or self._slo.itl:
-                count = limited_chunk(count, within_gap, rows, scheduled - rows, is_offloaded)
+                count = self._gaps.cut(count, within_gap, rows, scheduled - rows, is_offloaded)
             if count:
                 chunks.append((attempt, count))
                 scheduled += count

@@ -87,17 +87,38 @@ class ReplicaController:
     async def reconcile(self, replicas: Mapping[Role, int]) -> None:
         """Returns once the cluster has these workers, and each link has carried a real handoff.
 
-        A role that is left out keeps its workers.
-        New workers start before any leave, so that one role can grow while the other shrinks.
-        If one of them fails, the cluster keeps the workers that it had.
+        A role that is left out gets the workers that were last asked for. New workers start before
+        any leave, so that one role can grow while the other shrinks. If one of them fails, the
+        cluster keeps the workers that it had.
         """
         async with self._reconciling:
-            await self._scale(wanted := self.replicas() | dict(replicas))
-            self._switches.plan(wanted["prefill"])
+            replicas = {**self._switches.planned, **replicas}
+            self._require_ready_decode_worker(replicas["decode"])
+            added = await self._add(wanted := _named(replicas))
+            try:
+                await self._start(added)
+            except (ClusterError, ConfigError):
+                if not self._is_starting:  # A failed first start ends the whole cluster anyway.
+                    await self._remove(added)
+                raise
+            await self._remove([w for name, w in self._workers.items() if name not in wanted])
+            self._switches.plan(replicas)
 
-    async def _scale(self, replicas: Mapping[Role, int]) -> None:
-        self._require_ready_decode_worker(replicas["decode"])
-        wanted = {name: role for role in ROLES for name in engine_ids(role, replicas[role])}
+    async def drain(self, name: str) -> None:
+        async with self._reconciling:
+            supervisors: dict[str, ProcessSupervisor] = dict(self._workers)
+            if self._store:
+                supervisors |= dict.fromkeys((MASTER, SEGMENT_SERVER), self._store)
+            if not (supervisor := supervisors.get(name)):
+                cluster, known = self._state.name, ", ".join(supervisors)
+                raise ConfigError(f"--worker: {cluster} has no {name!r}. Use one of: {known}")
+            if supervisor.status.state in ("ready", "failed"):  # Otherwise it is starting already.
+                supervisor.status.state = "draining"
+                supervisor.request_restart(None)
+            await self._until_ready([supervisor])
+
+    async def _add(self, wanted: Mapping[str, Role]) -> list[WorkerSupervisor]:
+        """Places the wanted workers that the cluster lacks, and returns them unstarted."""
         async with self._placing:
             self.placement = await self._place(self.placement, wanted, await self._nodes.refresh())
         added = [
@@ -107,53 +128,49 @@ class ReplicaController:
         ]
         self._workers |= {worker.name: worker for worker in added}
         self._changed()
-        try:
-            await self._start(added)
-        except (ClusterError, ConfigError):
-            if not self._is_starting:  # A failed first start ends the whole cluster anyway.
-                await self._remove(added)
-            raise
-        await self._remove([worker for name, worker in self._workers.items() if name not in wanted])
-
-    async def drain(self, name: str) -> None:
-        supervisors: dict[str, ProcessSupervisor] = dict(self._workers)
-        if self._store:
-            supervisors |= dict.fromkeys((MASTER, SEGMENT_SERVER), self._store)
-        if not (supervisor := supervisors.get(name)):
-            known = ", ".join(supervisors)
-            raise ConfigError(f"--worker: {self._state.name} has no {name!r}. Use one of: {known}")
-        if supervisor.status.state in ("ready", "failed"):  # Otherwise it is starting already.
-            supervisor.status.state = "draining"
-            supervisor.request_restart(None)
-        await self._until_ready([supervisor])
+        return added
 
     async def _switch_roles(self, names: Sequence[str]) -> None:
         """Gives these workers the other role, if they still are the last ready ones of theirs."""
         if self._reconciling.locked() or self._state.phase != "ready":
             return  # The router will name them again, if it still wants that.
         async with self._reconciling:
-            old = [worker for name in names if (worker := self._workers.get(name))]
             if not self._switches.is_current(names, {role: self._of(role) for role in ROLES}):
                 return
+            before, old = self.replicas(), [self._workers[name] for name in names]
             async with self._placing:
                 self.placement, pairs = await self._switches.place(
                     self._plan, self.placement, old, self._place
                 )
-            new = [WorkerSupervisor(*self._placed(name), self._context) for _, name in pairs]
+            successors = {w: WorkerSupervisor(*self._placed(to), self._context) for w, to in pairs}
+            new = list(successors.values())
             self._workers |= {worker.name: worker for worker in new}
-            successors = {before: after for (before, _), after in zip(pairs, new, strict=True)}
             await self._end(list(successors), successors)
-            await asyncio.gather(*map(self._start_switched, new))
+            try:
+                await all_or_none(worker.start() for worker in new)
+            except (ClusterError, ConfigError) as error:
+                await self._undo_switch(new, before, f"its change of role failed: {error}")
+                return
+            self._switches.count += len(new)
+            for worker in new:
+                self._supervise(worker)
 
-    async def _start_switched(self, worker: WorkerSupervisor) -> None:
-        """A worker that fails to start in its new role is restarted like one that has died."""
+    async def _undo_switch(
+        self, new: list[WorkerSupervisor], before: Mapping[Role, int], cause: str
+    ) -> None:
+        """Restarts the workers in their old role, in new processes."""
+        log.error("%s goes back to its old role, because %s", new[0].name, cause)
+        self._switches.refuse(role := new[0].plan.role, before[role])
+        await self._remove(new)
         try:
-            await worker.start()
-        except (ClusterError, ConfigError) as error:
+            restored = await self._add(_named(before))
+        except ConfigError as error:
+            log.error("the cluster goes on with fewer workers: %s", error)
+            return
+        for worker in restored:
+            worker.status.detail = cause
             self._supervise(worker, has_started=False)
-            worker.request_restart(f"{worker.name} could not take its new role: {error}")
-        else:
-            self._supervise(worker)
+            worker.request_restart(None)
 
     @property
     def _is_starting(self) -> bool:
@@ -360,3 +377,7 @@ class ReplicaController:
             for node in {worker.node for worker in workers if worker.can_use_spare}:
                 self._context.spares.replenish(node)
         self._publish(None)
+
+
+def _named(replicas: Mapping[Role, int]) -> dict[str, Role]:
+    return {name: role for role in ROLES for name in engine_ids(role, replicas[role])}

@@ -124,6 +124,8 @@ class WorkerSupervisor(ProcessSupervisor):
     async def _load(self) -> None:
         context, self.answers_since = self._context, None
         if not (self.node.is_alive and self.node.answers):
+            if self._inherited:  # Those processes cannot come along.
+                await self.end()
             await context.relocate(self)
         async with context.assigning_gpus if self.plan.gpu_share else contextlib.nullcontext():
             await self._start_ranks()

@@ -4,7 +4,7 @@
 2. If another split has been clearly better for a while, the workers that are to switch get no more
    requests. They are the last of their role, so that the others keep their numbers.
 3. Once those are empty, or after a few seconds, it names them to the supervisor.
-4. It starts afresh whenever the list of workers changes, for that or any other reason.
+4. It starts afresh whenever the list of workers changes, or the supervisor's limits do.
 """
 
 import math
@@ -37,6 +37,7 @@ class RoleBalancer:
         self.leaving: tuple[str, ...] = ()  # These workers get no new requests.
         self._registry = registry
         self._entries: list[WorkerEntry] = []
+        self._known_limits: RoleLimits | None = None
         self._prompt_tokens = 0  # So many have arrived since the last review.
         self._prefill_demand = self._decode_demand = 0.0
         self._reviewed_at: float | None = None
@@ -58,7 +59,7 @@ class RoleBalancer:
         prefills, decodes = (self._workers(decodes) for decodes in (False, True))
         self._measure(prefills, decodes, now)
         if not (self.limits and prefills and decodes and self._is_steady()):
-            self._entries = list(self._registry.entries.values())
+            self._entries, self._known_limits = list(self._registry.entries.values()), self.limits
             self._start_afresh(now)
         elif self.leaving:
             is_empty = not any(self._registry.workers[name].requests for name in self.leaving)
@@ -76,7 +77,8 @@ class RoleBalancer:
 
     def _is_steady(self) -> bool:
         entries = list(self._registry.entries.values())
-        return entries == self._entries and len(entries) == len(self._registry.workers)
+        is_unchanged = (entries, self.limits) == (self._entries, self._known_limits)
+        return is_unchanged and len(entries) == len(self._registry.workers)
 
     def _start_afresh(self, now: float) -> None:
         self.leaving, self._is_drained = (), False

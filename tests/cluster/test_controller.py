@@ -283,14 +283,27 @@ async def test_a_switch_that_is_stale_or_has_no_room_changes_nothing(make):
 
 
 @scenario
-async def test_a_worker_that_fails_in_its_new_role_is_restarted(make):
-    await (cluster := make()).up()
+async def test_a_worker_that_fails_in_its_new_role_goes_back_to_its_old_one(make):
+    await (cluster := make("failover=false")).up()
     cluster.switching, cluster.unloadable = ("prefill-1",), {"decode-1"}
-    await asyncio.sleep(2.2)
-    cluster.unloadable = set()
     await asyncio.sleep(10)
-    assert cluster.shown("state") == dict.fromkeys(["prefill-0", "decode-0", "decode-1"], "ready")
-    assert "could not take its new role" in cluster.shown("detail")["decode-1"]
+    assert cluster.shown("state") == dict.fromkeys(["prefill-0", "prefill-1", "decode-0"], "ready")
+    assert cluster.shown("detail")["prefill-1"].endswith("failed: decode-1 has no weights")
+    assert (cluster.told.role_switches, cluster.told.role_limits.most_decode) == (0, 1)
+    await asyncio.sleep(600)
+    assert cluster.told.role_limits.most_decode is None
+
+
+@scenario
+async def test_commands_that_meet_a_switch_wait_for_it(make):
+    await (cluster := make()).up()
+    cluster.switching = ("prefill-1",)
+    while "decode-1" not in cluster.shown("state"):
+        await asyncio.sleep(0.01)
+    with pytest.raises(ConfigError, match="has no 'prefill-1'"):
+        await cluster.controller.drain("prefill-1")
+    await cluster.controller.reconcile({"decode": 2})
+    assert cluster.controller.replicas() == {"prefill": 2, "decode": 2}
 
 
 @pytest.mark.parametrize("key", ["elastic=false", "prefill.env.A=1", "prefill.replicas=0"])

@@ -117,4 +117,4 @@ def test_a_prompt_with_no_other_place_is_cut_only_by_slo_itl_and_always_advances
         worker.add("local", 100)
         firsts.append([tokens for tokens, _ in worker.run(2)])
         assert worker.returned == []
-    assert firsts == [[100, 0], [1, 1]]
+    assert firsts == [[100, 0], [3, 3]]

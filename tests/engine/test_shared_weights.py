@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from engine.backends.cpu.packed_weights import SharedWeights
+from engine.backends.cpu.shared_memory import create_memory_file
 from engine.protocol.messages import Capacity
 from tests.support.models import engine_settings, random_prompt
 from tests.support.stepping import logits_at
@@ -17,7 +18,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux shar
 
 @pytest.fixture
 def file():
-    descriptor = os.memfd_create("weights")
+    descriptor = create_memory_file("weights")
     yield f"/proc/self/fd/{descriptor}"
     os.close(descriptor)
 
@@ -69,3 +70,4 @@ def test_a_second_worker_adds_no_byte_and_computes_the_same(
     blocks = os.stat(file).st_blocks
     assert torch.equal(first, alone) and torch.equal(logits(weights_file=file), alone)
     assert os.stat(file).st_blocks == blocks > 0
+    assert torch.equal(logits(weights_file=f"{file}-out-of-reach"), alone)

@@ -121,6 +121,14 @@ def test_the_supervisors_limits_hold():
     assert Roles(shares_cores=True).run(300, decode=4) == []
 
 
+def test_a_refused_switch_opens_its_workers_again_at_once():
+    roles = Roles()
+    roles.run(15, prefill=4.2, obeys=False)
+    assert roles.balancer.switching == ("d1", "d2")
+    roles.balancer.limits = RoleLimits(3, most_prefill=3)
+    assert (roles.run(0.25, prefill=4.2), roles.balancer.leaving) == ([], ())
+
+
 def test_a_worker_that_is_to_switch_gets_no_requests_until_a_worker_is_lost():
     roles = Roles()
     roles.run(15, prefill=4.2, obeys=False)

@@ -1,5 +1,6 @@
 """Where packed weights lie: in a worker's own memory, or in a file that a host's workers share."""
 
+import logging
 import math
 import os
 import weakref
@@ -10,6 +11,8 @@ from torch import Tensor
 
 from engine.backends.cpu.memory import HugePageArena
 from engine.backends.cpu.shared_memory import HUGE_PAGE_BYTES, SharedMapping
+
+log = logging.getLogger(__name__)
 
 _CHUNK_BYTES = 256 << 20  # Only the pages that are touched take memory.
 _HEADER_BYTES = 64
@@ -69,6 +72,14 @@ class SharedWeights:
             self._used_bytes = 0
         self._used_bytes += size_bytes
         return self._used_bytes - size_bytes
+
+
+def open_weights(path: str | None) -> PrivateWeights | SharedWeights:
+    try:
+        return SharedWeights(path) if path else PrivateWeights()
+    except OSError as error:  # Somebody else's Ray may run the workers as another user.
+        log.warning("this worker packs its own copy of the weights: %s", error)
+        return PrivateWeights()
 
 
 def _round_up(size_bytes: int, unit_bytes: int) -> int:

@@ -16,7 +16,7 @@ from engine.backends.base import BackendOptions
 from engine.backends.cpu import _kernels
 from engine.backends.cpu.memory import HugePageArena
 from engine.backends.cpu.native import choose_instruction_set
-from engine.backends.cpu.packed_weights import PrivateWeights, SharedWeights
+from engine.backends.cpu.packed_weights import open_weights
 from engine.backends.runtime import Cores, Graph, Runtime
 
 # They are in the order of `Storage` in csrc/call.h. The last also stands for quantised weights.
@@ -65,8 +65,7 @@ class CpuRuntime(Runtime):
         self.dtype = options.dtype
         self.has_vnni = instruction_set in _WITH_VNNI
         self.arena = HugePageArena()
-        file = options.weights_file
-        self.weights = SharedWeights(file) if file else PrivateWeights()
+        self.weights = open_weights(options.weights_file)
         self._step_team = _kernels.make_team(instruction_set, options.threads)
         self._copy_team = _kernels.make_team(instruction_set, 1)
         self.panel_columns = _kernels.panel_columns(self._step_team)

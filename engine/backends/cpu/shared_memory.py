@@ -9,8 +9,7 @@ from pathlib import Path
 
 HUGE_PAGE_BYTES = 2 << 20
 _HUGE_PAGE_SETTINGS = Path("/sys/kernel/mm/transparent_hugepage")
-# Python's mmap module has no names for these.
-_MAP_FIXED, _MADV_COLLAPSE = 0x10, 25
+_MAP_FIXED, _MADV_COLLAPSE, _MFD_CLOEXEC = 0x10, 25, 1  # These are Linux's numbers.
 
 
 def can_share() -> bool:
@@ -25,9 +24,17 @@ def can_share() -> bool:
         return True
     if _huge_page_setting("shmem_enabled") not in ("never", "deny"):
         return True
-    with contextlib.suppress(OSError), open(os.memfd_create("probe"), "wb") as probe:
+    with contextlib.suppress(OSError), open(create_memory_file("probe"), "wb") as probe:
         return SharedMapping(probe.fileno(), 0, HUGE_PAGE_BYTES).request_huge_pages(0, 1)
     return False
+
+
+def create_memory_file(name: str) -> int:
+    """Returns its descriptor. Some builds of Python, such as uv's, lack `os.memfd_create`."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 class SharedMapping:
