@@ -16,7 +16,7 @@ _AIM = 0.9  # Steps vary, and a gap also holds the time between them.
 _LONE_STEPS, _DECODE_STEPS, _MIXED_STEPS = 128, 64, 16  # It remembers so many of each kind.
 _GROWTH = 1.25  # A step takes at most this many times the prompt tokens of any recent one.
 # What prompt tokens cost is forgotten after so many steps without any, and then tried again.
-_STALE_STEPS = 2000
+_STALE_STEPS = 500
 
 
 class GapBudget:
@@ -41,14 +41,16 @@ class GapBudget:
         return max(self._itl_s or _DERIVED_LIMIT_STEPS * lone_s, _LEAST_LIMIT_STEPS * lone_s)
 
     def add_step(self, decode_tokens: int, prompt_tokens: int, elapsed_s: float) -> None:
-        if not prompt_tokens or (decode_tokens and not self._decode.steps):
+        # Prompts may be in every step, so at first one with very few stands for a decode step.
+        is_first = decode_tokens and not self._decode.steps and prompt_tokens <= self._free_tokens
+        if is_first or not prompt_tokens:
             self._decode.add(decode_tokens, elapsed_s)
-            if decode_tokens == 1:
+            if decode_tokens == 1 or elapsed_s < self.lone_s:  # The first may have been slow ones.
                 self._lone_steps_s.append(elapsed_s)
             if self._decode.steps > self._stale_at:
                 self._forget_mixed_steps()
-        elif decode_tokens or prompt_tokens <= max(self.prompt_tokens(0), self._free_tokens):
-            added_s = elapsed_s - self._decode.model.at(decode_tokens)
+        elif self._decode.steps and (decode_tokens or prompt_tokens <= self._largest_lone_chunk()):
+            added_s = elapsed_s - self._rows_s(decode_tokens)
             self._added.add(prompt_tokens, max(added_s, elapsed_s / 100))
             self._recent_tokens.append(prompt_tokens)
             self._stale_at = self._decode.steps + _STALE_STEPS
@@ -57,7 +59,7 @@ class GapBudget:
 
     def prompt_tokens(self, rows: int) -> int:
         """Returns how many fit into a step beside so many decode rows."""
-        slack_s = _AIM * self.limit_s - self._decode.model.at(rows)
+        slack_s = _AIM * self.limit_s - self._rows_s(rows)
         if slack_s <= 0 or not self.lone_s:
             return 0
         if not self._added.steps:
@@ -97,6 +99,13 @@ class GapBudget:
     @property
     def _most_tokens(self) -> int:
         return int(_GROWTH * max(self._recent_tokens)) + 1
+
+    def _rows_s(self, rows: int) -> float:
+        return self._decode.model.at(max(rows, 1))  # A step without rows reads the weights too.
+
+    def _largest_lone_chunk(self) -> float:
+        """Returns the most tokens that a step without rows has if the gap limit has cut it."""
+        return max(self.prompt_tokens(0), self._free_tokens)
 
     def _forget_mixed_steps(self) -> None:
         self._added = LeastSquaresFit(_MIXED_STEPS, 0.0, is_mostly_fixed=False)

@@ -4,6 +4,7 @@ import math
 
 import pytest
 
+from decode.gap_budget import GapBudget
 from decode.policy import DecodePolicy
 from engine.config import Slo
 from engine.protocol.messages import (
@@ -118,3 +119,12 @@ def test_a_prompt_with_no_other_place_is_cut_only_by_slo_itl_and_always_advances
         firsts.append([tokens for tokens, _ in worker.run(2)])
         assert worker.returned == []
     assert firsts == [[100, 0], [3, 3]]
+
+
+def test_slow_first_steps_do_not_raise_the_limit_of_a_worker_that_is_never_alone_again():
+    budget = GapBudget(None, free_tokens=3.5)
+    budget.add_step(1, 200, 0.3)
+    budget.add_step(1, 0, 0.08)
+    for _ in range(5):
+        budget.add_step(4, 0, 0.013)
+    assert budget.limit_s == 0.026
