@@ -99,26 +99,27 @@ def test_each_worker_listens_on_its_planned_port_and_ray_on_loopback(cluster):
 @pytest.mark.skipif(
     not psutil.LINUX or len(psutil.Process().cpu_affinity()) < 2, reason="cannot pin"
 )
-def test_only_prefill_steps_visit_decodes_cores_and_nothing_has_a_low_priority(cluster):
-    *prefills, decode = cluster.status()["workers"]
-    supervisor = psutil.Process(decode["pid"]).parent().parent()
-    others = [
-        p for p in [supervisor, *supervisor.children(recursive=True)] if p.pid != decode["pid"]
-    ]
+def test_only_steps_visit_another_roles_cores_and_no_worker_has_a_low_priority(cluster):
+    workers = cluster.status()["workers"]
+    supervisor = psutil.Process(workers[0]["pid"]).parent().parent()
+    pids = [worker["pid"] for worker in workers]
+    others = [p for p in [supervisor, *supervisor.children(recursive=True)] if p.pid not in pids]
     assert len(others) >= 6
 
     def threads(process):
         return [psutil.Process(thread.id) for thread in process.threads()]
 
-    for thread in threads(psutil.Process(decode["pid"])):
-        assert (thread.cpu_affinity(), thread.nice()) == (decode["cpus"], psutil.Process().nice())
-    everyone = [thread for process in others for thread in threads(process)]
-    cluster.tokens([7] * 20, 1)  # The decode worker stays idle.
-    visitors = {t.pid for t in everyone if set(t.cpu_affinity()) & set(decode["cpus"])}
-    assert bool(visitors) == (prefills[0]["cpus"] == prefills[1]["cpus"])
-    for prefill in prefills:
-        main, *rest = threads(psutil.Process(prefill["pid"]))
+    cluster.tokens([7] * 20, 3)
+    for process in others:
+        assert not {cpu for t in threads(process) for cpu in t.cpu_affinity()} & set(
+            workers[-1]["cpus"]
+        )
+    all_cpus = {cpu for worker in workers for cpu in worker["cpus"]}
+    for worker in workers:
+        main, *rest = threads(psutil.Process(worker["pid"]))
         assert {thread.nice() for thread in (main, *rest)} == {psutil.Process().nice()}
-        assert any(thread.pid not in visitors for thread in rest)
-        visitors -= {thread.pid for thread in rest}
-    assert not visitors
+        assert main.cpu_affinity() == worker["cpus"]
+        # There is a helper for each core, and the step thread may have moved too.
+        visitors = [thread for thread in rest if set(thread.cpu_affinity()) - set(worker["cpus"])]
+        assert len(visitors) <= len(all_cpus) - len(worker["cpus"]) + 1
+    assert visitors

@@ -125,6 +125,7 @@ def test_every_panel_and_alert_has_data_under_traffic(cluster, prometheus):
     quiet = {"Workers down", "Failed", "Restarts", "Running and waiting"}
     quiet |= {"Requests held", "KV cache held", "Handoffs under way"}
     quiet |= {"Failed handoffs and broken links"}
+    quiet |= {"Offloaded prompt tokens", "Borrowed cores"}  # This cluster is not elastic.
     assert {title for title, found in data.items() if not any(map(any, found))} == quiet
     for board in dashboards:
         [metric] = re.findall(r"label_values\((\w+), instance\)", json.dumps(board["templating"]))
