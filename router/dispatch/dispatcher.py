@@ -203,7 +203,7 @@ class Dispatcher:
             request.output.append(token.token_id)
             self._actions.append(token)
             if token.position == 0 and token.key.choice == 0 and not request.pinned_to:
-                self.roles.count_prompt_tokens(-token.cached_tokens)
+                self.roles.count_cached(token.cached_tokens)
             if token.position == request.resumed_at:
                 for worker in self._workers_of(request):
                     worker.backlog.remove(token.key.request_id)
@@ -262,7 +262,7 @@ class Dispatcher:
 
     def review_roles(self, now: float) -> None:
         self.review()
-        self.roles.review(now)
+        self.roles.review(now, len(self._requests.queue.unserved))
 
     def renew_budget(self) -> None:
         self._tokens_left = self._budget_tokens
@@ -286,7 +286,7 @@ class Dispatcher:
     ) -> None:
         first = Request(AttemptId(request_ids[0]), record, parent)
         self._requests.add(first)
-        self.roles.count_prompt_tokens(first.tokens)
+        self.roles.count_prompt(first.tokens)
         if len(request_ids) == 1:
             return
         group = first.group = ChoiceGroup(leader=first)

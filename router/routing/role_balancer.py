@@ -19,6 +19,9 @@ _HIGH_LOAD = 0.8  # A role gains workers only above this load,
 _DONOR_LOAD = 0.9  # and only if the other stays below this one,
 _LEAST_GAIN = 1.1  # and only if that lowers the higher load by this factor.
 _MOST_GAP_LOAD = 1.5
+# A busy prefill worker needs blocks on the decode workers for this many prompts.
+_PROMPTS_IN_FLIGHT = 1.5
+_REMEMBERED_PROMPTS = 16
 _CALM_LOAD = 0.5  # The planned split returns if its loads would be below this.
 # These times are in units of `RoleLimits.patience_s`.
 _SMOOTHING = 0.3
@@ -39,6 +42,7 @@ class RoleBalancer:
         self._entries: list[WorkerEntry] = []
         self._known_limits: RoleLimits | None = None
         self._prompt_tokens = 0  # So many have arrived since the last review.
+        self._typical_tokens = 0.0
         self._prefill_demand = self._decode_demand = 0.0
         self._reviewed_at: float | None = None
         self._direction, self._direction_since = 0, 0.0  # 1 means more prefill workers.
@@ -51,13 +55,18 @@ class RoleBalancer:
         """Names the workers whose role the supervisor is to change now."""
         return self.leaving if self._is_drained and self._is_steady() else ()
 
-    def count_prompt_tokens(self, tokens: int) -> None:
-        """A prompt counts as it arrives. Its cached tokens are taken off once they are known."""
+    def count_prompt(self, tokens: int) -> None:
         self._prompt_tokens += tokens
+        self._typical_tokens += (tokens - self._typical_tokens) / _REMEMBERED_PROMPTS
 
-    def review(self, now: float) -> None:
+    def count_cached(self, tokens: int) -> None:
+        """Takes a prompt's cached tokens off the demand, once they are known."""
+        self._prompt_tokens -= tokens
+
+    def review(self, now: float, queued: int = 0) -> None:
+        """`queued` counts the requests for which no worker has room."""
         prefills, decodes = (self._workers(decodes) for decodes in (False, True))
-        self._measure(prefills, decodes, now)
+        self._measure(prefills, decodes, queued, now)
         if not (self.limits and prefills and decodes and self._is_steady()):
             self._entries, self._known_limits = list(self._registry.entries.values()), self.limits
             self._start_afresh(now)
@@ -84,7 +93,9 @@ class RoleBalancer:
         self.leaving, self._is_drained = (), False
         self._direction, self._direction_since = 0, now
 
-    def _measure(self, prefills: list[WorkerState], decodes: list[WorkerState], now: float) -> None:
+    def _measure(
+        self, prefills: list[WorkerState], decodes: list[WorkerState], queued: int, now: float
+    ) -> None:
         elapsed_s = 0.0 if self._reviewed_at is None else now - self._reviewed_at
         self._reviewed_at = now
         if elapsed_s <= 0:
@@ -96,19 +107,23 @@ class RoleBalancer:
             chunk_tokens = prefills[0].chunk_tokens
             work_s = tokens * fit.model.at(chunk_tokens) / chunk_tokens
         self._prefill_demand += weight * (work_s / elapsed_s - self._prefill_demand)
-        self._decode_demand += weight * (self._decoding(prefills, decodes) - self._decode_demand)
+        # The queue is decode's only while the prefill workers could take it.
+        queued = queued if self._prefill_demand < len(prefills) else 0
+        decoding = self._decoding(prefills, decodes, queued) if decodes else 0
+        self._decode_demand += weight * (decoding - self._decode_demand)
         self.loads = {
             "prefill": max(self._prefill_demand, 0) / max(len(prefills), 1),
             "decode": self._decode_demand / max(len(decodes), 1),
         }
 
-    def _decoding(self, prefills: list[WorkerState], decodes: list[WorkerState]) -> float:
+    def _decoding(
+        self, prefills: list[WorkerState], decodes: list[WorkerState], queued: int
+    ) -> float:
         """Returns how many decode workers the answers fill, by rows, by blocks or by their gaps.
 
-        What they hold for prompts that are not finished only shows that prefill is behind.
+        Of the prompts that are not finished, only those count that keep prefill busy. The others
+        just show that prefill is behind.
         """
-        if not decodes:
-            return 0.0
         capacity = decodes[0].capacity
         rows = sum(w.requests - len(w.backlog.prompts) for w in decodes)
         rows -= sum(w.requests for w in prefills)
@@ -122,7 +137,11 @@ class RoleBalancer:
             # Fuller workers take longer steps, so their answers stay longer. This is the share that
             # they make now of the tokens that they could make when full.
             filled = 1 - (1 - filled) / statistics.fmean(w.headroom.lone_steps for w in decodes)
-        return filled * len(decodes)
+        in_flight = _PROMPTS_IN_FLIGHT * max(self._prefill_demand, 0)
+        reserved = in_flight * max(
+            self._typical_tokens / capacity.tokens, 1 / capacity.max_num_seqs
+        )
+        return filled * len(decodes) + reserved + queued / capacity.max_num_seqs
 
     def _consider(
         self,

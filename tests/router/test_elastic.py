@@ -68,7 +68,7 @@ class Roles:
             decodes = [name for name, worker in self.registry.workers.items() if worker.decodes]
             for name in decodes:
                 self.cluster.hear(name, headroom=Headroom(gap_load=decode / len(decodes)))
-            self.balancer.count_prompt_tokens(round(250 * prefill))
+            self.balancer.count_prompt(round(250 * prefill))
             self.cluster.dispatcher.review_roles(self.now)
             if obeys and (names := self.balancer.switching):
                 switches.append((self.now - started, names))
@@ -91,7 +91,10 @@ def test_a_lasting_load_moves_the_last_workers_of_the_other_role_in_one_go():
     roles = Roles()
     [(after_s, names)] = roles.run(300, prefill=4.2, decode=0.5)
     assert (names, 4 < after_s < 15) == (("d1", "d2"), True)
-    assert roles.balancer.loads == pytest.approx({"prefill": 0.85, "decode": 0.5}, abs=0.02)
+    # Decode also holds blocks for the prompts in flight: 1.5 of 1,050 tokens for each busy worker.
+    reserved = 1.5 * 4.2 * 1050 / 16_000
+    expected = {"prefill": 0.85, "decode": 0.5 + reserved}
+    assert roles.balancer.loads == pytest.approx(expected, abs=0.02)
     assert [name for _, names in roles.run(300, 0.5, 4.2) for name in sorted(names)[::-1]] == [
         "p4", "p3", "p2", "p1",
     ]  # fmt: skip
@@ -114,6 +117,10 @@ def test_the_planned_split_returns_once_the_cluster_is_calm():
     roles.run(60, prefill=4.2)
     [(after_s, names)] = roles.run(600, 0.3, 0.3)
     assert (names, after_s > 120) == (("p3", "p4"), True)
+
+
+def test_decode_keeps_the_workers_that_the_prompts_in_flight_need():
+    assert [names for _, names in Roles().run(300, prefill=9)] == [("d2",)]
 
 
 def test_the_supervisors_limits_hold():
