@@ -120,7 +120,10 @@ def test_the_planned_split_returns_once_the_cluster_is_calm():
 
 
 def test_decode_keeps_the_workers_that_the_prompts_in_flight_need():
-    assert [names for _, names in Roles().run(300, prefill=9)] == [("d2",)]
+    roles = Roles(most_prefill=3)
+    roles.run(30, prefill=8)
+    roles.balancer.limits = RoleLimits(3)
+    assert [names for _, names in roles.run(300, prefill=8)] == [("d2",)]
 
 
 def test_the_supervisors_limits_hold():
