@@ -53,9 +53,7 @@ class WorkerSupervisor(ProcessSupervisor):
         self.answers_since: float | None = None  # The router first heard from it at this time.
         self.step_threads: dict[str, int] = {}  # The keys are process names.
         self._group: PlacementGroup | None = None
-        self._inherited: list[
-            Actor
-        ] = []  # Its next start takes these processes, one for each rank.
+        self._inherited: list[Actor] = []  # Its next start takes these, one for each rank.
         self._transport_ports: PortRange | None = None  # Its processes have used these before.
         self.move(plan, node)
 

@@ -10,26 +10,27 @@
 import math
 import statistics
 
+from engine.protocol.messages import Headroom
 from router.config import RoleLimits, WorkerEntry
 from router.routing.registry import WorkerRegistry
 from router.routing.worker_state import WorkerState
 
 # A role's load is its demand divided by its workers.
-_HIGH_LOAD = 0.8  # A role gains workers only above this load,
-_DONOR_LOAD = 0.9  # and only if the other stays below this one,
-_LEAST_GAIN = 1.1  # and only if that lowers the higher load by this factor.
+_HIGH_LOAD = 0.8  # A role gains workers only above this load.
+_DONOR_LOAD = 0.9  # The role that gives them must stay below this one.
+_LEAST_GAIN = 1.1  # The higher of the two loads must fall by this factor.
 _MOST_GAP_LOAD = 1.5
 # A busy prefill worker needs blocks on the decode workers for this many prompts.
 _PROMPTS_IN_FLIGHT = 1.5
 _REMEMBERED_PROMPTS = 16
 _CALM_LOAD = 0.5  # The planned split returns if its loads would be below this.
 # These times are in units of `RoleLimits.patience_s`.
-_SMOOTHING = 0.3
+_SMOOTHING = 0.3  # The demands are averages over about this time.
 _OVERLOADED = 0.4  # This is the patience while a role's load is above 1.
 _SOON = 6  # If a switch is taken back within this time, the next needs twice the patience.
 _MOST_BACKOFF = 64
-_CALM = 12
-_DRAIN = 0.5
+_CALM = 12  # The planned split returns after this time.
+_DRAIN = 0.5  # A worker's requests have this long to end before they are moved.
 _GIVING_UP = 4  # The supervisor has not begun the switch by then.
 
 
@@ -129,18 +130,11 @@ class RoleBalancer:
         rows -= sum(w.requests for w in prefills)
         tokens = sum(w.blocks * w.capacity.block_size for w in decodes)
         tokens -= sum(w.blocks * w.capacity.block_size for w in prefills)
-        gaps = sum(min(w.headroom.gap_load, _MOST_GAP_LOAD) for w in decodes)
-        if self.limits and self.limits.shares_cores:
-            gaps = 0.0
-        filled = max(rows / capacity.max_num_seqs, tokens / capacity.tokens, gaps) / len(decodes)
-        if filled < 1:
-            # Fuller workers take longer steps, so their answers stay longer. This is the share that
-            # they make now of the tokens that they could make when full.
-            filled = 1 - (1 - filled) / statistics.fmean(w.headroom.lone_steps for w in decodes)
-        in_flight = _PROMPTS_IN_FLIGHT * max(self._prefill_demand, 0)
-        reserved = in_flight * max(
-            self._typical_tokens / capacity.tokens, 1 / capacity.max_num_seqs
-        )
+        filled = max(rows / capacity.max_num_seqs, tokens / capacity.tokens, 0) / len(decodes)
+        if not (self.limits and self.limits.shares_cores):
+            filled = _with_step_times(filled, [worker.headroom for worker in decodes])
+        each = max(self._typical_tokens / capacity.tokens, 1 / capacity.max_num_seqs)
+        reserved = _PROMPTS_IN_FLIGHT * max(self._prefill_demand, 0) * each
         return filled * len(decodes) + reserved + queued / capacity.max_num_seqs
 
     def _consider(
@@ -185,3 +179,13 @@ class RoleBalancer:
         if limits.planned_prefill in counts and max(loads(limits.planned_prefill)) < _CALM_LOAD:
             return limits.planned_prefill, max(_CALM, self._backoff)
         return current, 0.0
+
+
+def _with_step_times(filled: float, workers: list[Headroom]) -> float:
+    """Turns the share of the decode workers' rows or blocks that is taken into their load."""
+    filled = max(filled, statistics.fmean(min(each.gap_load, _MOST_GAP_LOAD) for each in workers))
+    if filled >= 1:
+        return filled
+    # Fuller workers take longer steps, so their answers stay longer. This is the share that they
+    # make now of the tokens that they could make when full.
+    return 1 - (1 - filled) / statistics.fmean(each.lone_steps for each in workers)

@@ -131,6 +131,16 @@ def test_the_supervisors_limits_hold():
     assert Roles(shares_cores=True).run(300, decode=4) == []
 
 
+@pytest.mark.parametrize(("shares_cores", "load"), [(False, 0.875), (True, 0.0)])
+def test_long_steps_add_to_decodes_load_only_where_another_worker_would_help(shares_cores, load):
+    roles = Roles(shares_cores=shares_cores, most_decode=3)
+    for name in ("d0", "d1", "d2"):
+        roles.cluster.hear(name, headroom=Headroom(gap_load=0.5, lone_steps=4))
+    for now in (0, 100):
+        roles.cluster.dispatcher.review_roles(now)
+    assert roles.balancer.loads["decode"] == pytest.approx(load)
+
+
 def test_a_refused_switch_opens_its_workers_again_at_once():
     roles = Roles()
     roles.run(15, prefill=4.2, obeys=False)
