@@ -94,6 +94,7 @@ class Team {
       open_call_ = kNone;
       await_helpers();
       if (borrowed_cores_) borrowed_ns_ += borrowed_cores_ * (now_ns() - started);
+      if (is_leader_borrowing_) std::this_thread::yield();  // As its helpers do.
     }
     if (claims_) claims_->rest();
   }
@@ -109,6 +110,7 @@ class Team {
     const int64_t* holder = &kAlwaysHeld;  // It may work while this word equals its ticket.
     std::atomic<int64_t> ticket{kAlwaysHeld};
     Cpus cpus;  // With none, it runs wherever the process may.
+    bool is_borrowing = false;
     std::atomic<bool> has_joined{false};
     int64_t cpu_time_ns = 0;  // The leader last saw this.
     Bell bell;
@@ -141,6 +143,8 @@ class Team {
       --joined_;
       self.has_joined = false;
       helper_left_.ring();
+      // The owner's other threads, which move frames and tokens, need not wait for a time slice.
+      if (self.is_borrowing) std::this_thread::yield();
     }
   }
 
@@ -163,7 +167,7 @@ class Team {
 
   void follow_claims() {
     active_.clear();
-    borrowed_cores_ = !contains(claims_->own_cpus(), current_cpu());
+    borrowed_cores_ = is_leader_borrowing_ = !contains(claims_->own_cpus(), current_cpu());
     for (size_t index = 0; index < helpers_.size(); ++index) {
       const CoreClaims::Core& core = claims_->cores()[index];
       Helper& helper = helpers_[index];
@@ -181,7 +185,7 @@ class Team {
     if (!next && !claims_) return;
     stop_helpers();
     claims_ = std::move(next);
-    borrowed_cores_ = 0;
+    borrowed_cores_ = is_leader_borrowing_ = false;
     if (claims_) pin(pthread_self(), claims_->own_cpus());
     start_helpers();
   }
@@ -193,6 +197,7 @@ class Team {
       if (claims_) {
         const CoreClaims::Core& core = claims_->cores()[index];
         helper.holder = claims_->holder(core), helper.ticket = 0, helper.cpus = core.cpus;
+        helper.is_borrowing = !core.is_own;
       } else {
         active_.push_back(&helper);
       }
@@ -217,6 +222,7 @@ class Team {
   std::deque<Helper> helpers_;
   std::vector<Helper*> active_;  // These may join the open call.
   int64_t calls_ = 0, live_rows_ = 0, borrowed_cores_ = 0;
+  bool is_leader_borrowing_ = false;
   std::atomic<int64_t> borrowed_ns_{0};
   Call call_;
   alignas(64) int64_t claimed_ = 0;
