@@ -60,13 +60,14 @@ class SharedMapping:
 
     def request_huge_pages(self, start: int, end: int) -> bool:
         """Puts these bytes on huge pages, whatever they hold, and returns whether that worked."""
+        has_worked = True
         for page in range(start - start % HUGE_PAGE_BYTES, end, HUGE_PAGE_BYTES):
             _ = self.memory[page]  # Linux skips a range in which the file has no page yet.
             try:
                 self._whole.madvise(_MADV_COLLAPSE, self._start + page, HUGE_PAGE_BYTES)
-            except OSError:
-                return False
-        return True
+            except OSError:  # Another worker may be busy with this very page.
+                has_worked = False
+        return has_worked
 
 
 def _huge_page_setting(name: str) -> str:
