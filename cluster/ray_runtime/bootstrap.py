@@ -90,7 +90,7 @@ def start_private_ray(
 
 
 def _skip_unused_processes() -> None:
-    """`ray.init` has no switches for these three, which take a third of Ray's start.
+    """`ray.init` has no switches for these three, which take about 2 s of CPU time to start.
 
     They are the autoscaler, the forwarder of actors' output, and the dashboard's server.
     """

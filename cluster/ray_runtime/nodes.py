@@ -79,6 +79,11 @@ class Node:
         self.answers = True
         return result
 
+    async def disown(self, name: str) -> None:
+        """Forgets a process that lives on under another name, here and in the agent."""
+        await self.call(NodeAgent.disown, name)
+        self.processes.pop(name, None)
+
     @property
     def is_in_use(self) -> bool:
         return self.is_alive and bool(self.local_agent or self._actor or self.processes)

@@ -31,11 +31,10 @@ class SpareProcesses:
         try:
             async with asyncio.timeout(_ANSWER_S):
                 await actor.identify()
-            await node.call(NodeAgent.disown, _NAME)
+            await node.disown(_NAME)
         except (ClusterError, TimeoutError):
             await self._discard(node, actor)
             return []
-        node.processes.pop(_NAME, None)
         return [actor]
 
     async def _start(self, node: Node) -> None:

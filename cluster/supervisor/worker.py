@@ -91,8 +91,7 @@ class WorkerSupervisor(ProcessSupervisor):
                 for actor in other.actors.values():
                     await actor.call(RankService.stop_and_wait)
             for name in other.actors:
-                await other.node.call(NodeAgent.disown, name)
-                other.node.processes.pop(name, None)
+                await other.node.disown(name)
             self._inherited, self._group = list(other.actors.values()), other._group
             other.actors, other._group = {}, None
             # Mooncake reads its range once, so a process keeps the range of its first role.

@@ -27,8 +27,8 @@ class PendingPrompt(NamedTuple):
 def prompt_order(
     prompts: Sequence[PendingPrompt],
     last_tokens_left: int,
-    prefilled: int = 0,
-    ttft_tokens: float = math.inf,
+    prefilled: int,
+    ttft_tokens: float,
 ) -> list[int]:
     """Returns the prompts' indices in the order in which to compute them.
 

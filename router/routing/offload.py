@@ -31,9 +31,8 @@ def offload(
     best, best_s = None, handoff_s / _LEAST_GAIN
     for worker in targets:
         # The report may be from before the worker's last answer ended.
-        if not (
-            tokens_per_s := worker.headroom.prompt_tokens_per_s if worker.requests else math.inf
-        ):
+        tokens_per_s = worker.headroom.prompt_tokens_per_s if worker.requests else math.inf
+        if not tokens_per_s:
             continue
         uncached = request.tokens - prefix.expected_tokens(worker)
         whole_s = worker.slowdown * latency.prefill.model.prompt_s(uncached, worker.chunk_tokens)
