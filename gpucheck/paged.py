@@ -63,7 +63,10 @@ class Paged:
             "block_tables": self._tables,
             **dict.fromkeys(("token_ids", "feed_rows", "logit_tokens"), ints([])),
         }
-        return Batch(**{name: tensor.to(backend.device) for name, tensor in tensors.items()})
+        on_device: dict[str, Any] = {
+            name: each.to(backend.device) for name, each in tensors.items()
+        }
+        return Batch(**on_device)
 
     def cache(self, backend: Backend, data: Tensor | None = None) -> LayerCache:
         """`data` is [2, every row's tokens, heads, head_size]."""

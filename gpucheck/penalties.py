@@ -53,8 +53,12 @@ def penalize(backend: Backend, vocab: int) -> None:
     batch = Batch(
         token_ids=ints(_TOKEN_IDS).to(device),
         logit_tokens=logit_tokens,
-        **dict.fromkeys(("feed_rows", "positions", "slots"), unread),
-        **dict.fromkeys(("query_starts", "lengths", "block_tables"), unread),
+        feed_rows=unread,
+        positions=unread,
+        slots=unread,
+        query_starts=unread,
+        lengths=unread,
+        block_tables=unread,
     )
     backend.sampler.penalize(logits := logits.to(device), batch, penalties)
     torch.testing.assert_close(logits.cpu(), expected, rtol=1e-6, atol=2e-6, equal_nan=True)

@@ -22,11 +22,12 @@ from engine.backends.reference.matmul import ReferenceMatmul
 from engine.backends.reference.ops import ReferenceOps
 from engine.backends.reference.sampler import ReferenceSampler, gumbel_noise
 from engine.backends.runtime import DeviceMemory, Runtime
-from engine.models.spec import KVSpec, LatentSpec, Routing, StateSpec
+from engine.models.spec import Activation, KVSpec, LatentSpec, Routing, StateSpec
 from engine.quantization.quantized import QuantizedWeight
 from engine.quantization.weight import Weight
 
 __all__ = [
+    "Activation",
     "Attention",
     "AttentionOptions",
     "Backend",

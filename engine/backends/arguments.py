@@ -3,11 +3,11 @@
 A record grows by a field with a default, so a backend's signatures never change.
 """
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 
 from torch import Tensor
 
-from engine.models.spec import KVSpec, LatentSpec, StateSpec
+from engine.models.spec import SWIGLU, Activation, KVSpec, LatentSpec, StateSpec
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,17 @@ class Batch:
     block_tables: Tensor  # [rows, blocks of the longest possible sequence]
     logit_tokens: Tensor  # [samples]: the tokens whose logits are wanted
     states: Tensor | None = None  # [rows]: where a recurrent model keeps each row's state
+    # The feature "state_checkpoints" has these two. Both index the same states as `states`.
+    first_states: Tensor | None = None  # [rows]: the state that each row starts from
+    saved_states: Tensor | None = None  # [tokens]: where not 0, it gets the state after that token
+    # Layers with a window have blocks of their own. Their kernels get them through `for_cache`.
+    windowed: tuple[Tensor, Tensor] | None = None  # The slots and the block tables.
+    has_prompts: bool = False  # A step that has prompt tokens is never captured for decode.
+
+    def for_cache(self, spec: KVSpec) -> "Batch":
+        if not (spec.window and self.windowed):
+            return self
+        return replace(self, slots=self.windowed[0], block_tables=self.windowed[1])
 
 
 @dataclass(frozen=True)
@@ -116,6 +127,13 @@ class AttentionOptions:
     # The weights of the RMS norms that each query head and each key head pass before rotation.
     qk_norm_weights: tuple[Tensor, Tensor] | None = None
     qk_norm_epsilon: float = 1e-6
+    # "attention_sinks": [heads] float32. Each is a score that joins the softmax, and has no value.
+    sinks: Tensor | None = None
+    soft_cap: float | None = None  # "attention_soft_cap": a score becomes cap * tanh(score / cap).
+    # The rest are "rotary_options", and so is a `cos_sin` without columns, which rotates nothing.
+    norms_values: bool = False  # Each value head passes an RMS norm that has no weight.
+    query_scales: Tensor | None = None  # [positions] float32: it multiplies the rotated queries.
+    queries_only: bool = False  # `qkv` has no keys or values, since another layer caches them.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,11 +148,17 @@ class MlaOptions:
 
 @dataclass(frozen=True)
 class ExpertWork:
-    """Buffers for what each token's chosen experts compute."""
+    """Buffers for what each token's chosen experts compute, and how they compute it."""
 
-    gate_up: Tensor  # [tokens, chosen, 2 * inner]
+    gate_up: Tensor  # [tokens, chosen, activation.inputs * inner]
     gated: Tensor  # [tokens, chosen, inner]
     outputs: Tensor  # [tokens, chosen, hidden]
+    _: KW_ONLY
+    # The rest are the feature "expert_options". The tensors are float32.
+    activation: Activation = SWIGLU
+    gate_up_bias: Tensor | None = None  # [experts, activation.inputs * inner]
+    down_bias: Tensor | None = None  # [experts, hidden]
+    scales: Tensor | None = None  # [experts]: each multiplies its expert's routing weight.
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ from engine.backends.arguments import (
 )
 from engine.backends.info import ALL_FEATURES, DENSE_ONLY, Feature
 from engine.backends.runtime import Runtime
-from engine.models.spec import KVSpec, Routing
+from engine.models.spec import Activation, KVSpec, Routing
 from engine.quantization.weight import Weight
 
 # With up to this many outputs, `linear` must not round a float32 result to 16 bits on the way.
@@ -86,7 +86,10 @@ class Attention(ABC):
     def paged_attention(
         self, out: Tensor, qkv: Tensor, cache: LayerCache, batch: Batch, options: AttentionOptions
     ) -> None:
-        """Computes causal attention over the cache. Slots past a row's length may hold NaN."""
+        """Computes causal attention over the cache, within its spec's window if it has one.
+
+        Slots past a row's length may hold NaN, and so may those that none of its tokens attends to.
+        """
 
     @abstractmethod
     def latent_write(
@@ -158,8 +161,8 @@ class Matmul(ABC):
     ) -> None:
         """Sums each token's chosen experts, by their weights, into `out`, or with `adds` onto it.
 
-        An expert is a gated MLP, as `gated_activation` has it: `stacks` are gate_up and down. Only
-        the weights of the experts that `ids` names may be read.
+        An expert is an MLP with the activation of `work`: `stacks` are gate_up and down. Only the
+        weights of the experts that `ids` names may be read.
         """
 
 
@@ -239,6 +242,49 @@ class Ops(ABC):
 
         With `gates_first`, x is multiplied by silu(gate) before the norm, and otherwise after it.
         """
+
+    def short_convolve(
+        self,
+        out: Tensor,
+        x: Tensor,
+        taps: Tensor,
+        bias: Tensor | None,
+        cache: StateCache,
+        batch: Batch,
+    ) -> None:
+        """Is `convolve` without the silu. This is the feature "short_convolution"."""
+        raise NotImplementedError
+
+    # The rest are the feature "elementwise". Each takes [tokens, columns] tensors.
+
+    def activate(self, out: Tensor, x: Tensor, activation: Activation) -> None:
+        """If the activation is gated, x is twice as wide as `out`, and its gates come first."""
+        raise NotImplementedError
+
+    def scale_add(self, x: Tensor, scale: float, y: Tensor | None = None) -> None:
+        """Sets x = scale * (x + y). Logits may be scaled too, which are float32."""
+        raise NotImplementedError
+
+    def multiply(self, x: Tensor, y: Tensor) -> None:
+        """Sets x *= y."""
+        raise NotImplementedError
+
+    def soft_cap(self, logits: Tensor, cap: float) -> None:
+        """Sets the float32 logits to cap * tanh(logits / cap)."""
+        raise NotImplementedError
+
+    def sum_squares(self, out: Tensor, x: Tensor, columns: range) -> None:
+        """Sets the float32 [tokens, 1] `out` to the sum of the squares of some of x's columns.
+
+        With `norm_by_squares`, it makes an RMS norm over columns that several ranks divide.
+        """
+        raise NotImplementedError
+
+    def norm_by_squares(
+        self, x: Tensor, columns: range, squares: Tensor, count: int, norm: Norm
+    ) -> None:
+        """Multiplies those columns by norm.weight / sqrt(squares / count + norm.epsilon)."""
+        raise NotImplementedError
 
 
 class Sampler(ABC):

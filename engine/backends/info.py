@@ -7,12 +7,40 @@ from typing import Literal, get_args
 from engine.quantization.scheme import FORMATS
 
 DeviceKind = Literal["cpu", "cuda"]
-# What some models need beyond a dense transformer's kernels: experts, latent attention, recurrent
-# layers, a rope that rotates only a part of each head, a gate on attention's output, and a KV cache
-# in FP8.
-Feature = Literal["moe", "mla", "ssm", "partial_rope", "attention_gate", "fp8_cache"]
+# What some models need beyond a dense transformer's kernels. docs/backends.md explains each.
+Feature = Literal[
+    "moe",
+    "mla",
+    "ssm",
+    "partial_rope",
+    "attention_gate",
+    "fp8_cache",
+    "sliding_window",
+    "attention_sinks",
+    "attention_soft_cap",
+    "any_head_size",
+    "rotary_options",
+    "sparse_attention",
+    "elementwise",
+    "expert_options",
+    "short_convolution",
+    "state_checkpoints",
+]
 ALL_FEATURES: frozenset[Feature] = frozenset(get_args(Feature))
-V1_FEATURES = ALL_FEATURES - {"fp8_cache"}  # A plug-in of version 1 has at most these.
+# A plug-in of version 1 has at most these.
+V1_FEATURES: frozenset[Feature] = frozenset(
+    {
+        "moe",
+        "mla",
+        "ssm",
+        "partial_rope",
+        "attention_gate",
+        "elementwise",
+        "expert_options",
+        "short_convolution",
+        "state_checkpoints",
+    }
+)
 DENSE_ONLY = frozenset({"dense"})
 ALL_FORMATS = DENSE_ONLY.union(FORMATS)
 

@@ -32,20 +32,22 @@ def spread_pairs(heads: Tensor, rotary_size: int) -> Tensor:
 
 def widen_angles(cos_sin: Tensor, head_size: int) -> Tensor:
     """Matches `spread_pairs`: the elements that are not rotary get the angle 0."""
-    cos, sin = cos_sin.chunk(2, dim=-1)
+    cos, sin = cos_sin.tensor_split(2, dim=-1)
     zeros = cos.new_zeros(len(cos), (head_size - cos_sin.shape[1]) // 2)
     return torch.cat([cos, zeros + 1, sin, zeros], dim=-1)
 
 
-def split_heads(qkv: Tensor, spec: KVSpec) -> tuple[Tensor, Tensor, Tensor]:
-    heads = qkv.unflatten(1, (-1, spec.head_size))
-    queries, keys, values = heads.tensor_split([-2 * spec.heads, -spec.heads], dim=1)
+def split_heads(
+    qkv: Tensor, spec: KVSpec, queries_only: bool = False
+) -> tuple[Tensor, Tensor, Tensor]:
+    heads, kv_heads = qkv.unflatten(1, (-1, spec.head_size)), 0 if queries_only else spec.heads
+    queries, keys, values = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
     return queries, keys, values
 
 
 def rotate_qkv(qkv: Tensor, spec: KVSpec, positions: Tensor, options: AttentionOptions) -> Tensor:
     """Norms and rotates queries and keys in place. Returns the keys and values, stacked."""
-    queries, keys, values = split_heads(qkv, spec)
+    queries, keys, values = split_heads(qkv, spec, options.queries_only)
     rotary_size = options.cos_sin.shape[1]
     angles = widen_angles(options.cos_sin[positions], spec.head_size)
     for heads, weight in zip((queries, keys), options.qk_norm_weights or (None, None), strict=True):
@@ -53,22 +55,46 @@ def rotate_qkv(qkv: Tensor, spec: KVSpec, positions: Tensor, options: AttentionO
         if weight is not None:
             x = rms_norm(x, spread_pairs(weight, rotary_size), options.qk_norm_epsilon)
         heads.copy_(_rotate(x, angles))
-    return torch.stack([keys, values])
+    if options.query_scales is not None:
+        queries *= options.query_scales[positions, None, None]
+    if options.norms_values:
+        values = rms_norm(values, values.new_ones(spec.head_size), options.qk_norm_epsilon)
+    return torch.stack([keys, values.to(keys)])
 
 
-def attend(out: Tensor, qkv: Tensor, cache: LayerCache, batch: Batch, scale: float) -> None:
-    queries, _, _ = split_heads(qkv, cache.spec)
+def attend(
+    out: Tensor, qkv: Tensor, cache: LayerCache, batch: Batch, options: AttentionOptions
+) -> None:
+    queries, _, _ = split_heads(qkv, cache.spec, options.queries_only)
     for row, tokens, first in rows_of(batch):
         length = first + tokens.stop - tokens.start
-        blocks = batch.block_tables[row, : -(-length // cache.block_size)]
-        keys, values = (_by_slot(tensor[blocks])[:length] for tensor in cache.tensors)
-        positions = torch.arange(length, device=qkv.device)
+        window = cache.spec.window or length
+        seen = torch.arange(max(0, first - window + 1), length, device=qkv.device)
+        blocks, offsets = batch.block_tables[row, seen // cache.block_size], seen % cache.block_size
+        keys, values = (tensor[blocks, offsets] for tensor in cache.tensors)
         query, key, value = (x.float().transpose(0, 1) for x in (queries[tokens], keys, values))
-        visible = positions <= positions[first:, None]
-        mixed = functional.scaled_dot_product_attention(
-            query[None], key[None], value[None], visible, scale=scale, enable_gqa=True
-        )
-        out[tokens] = mixed[0].transpose(0, 1).flatten(1)
+        distances = seen[first - length :, None] - seen
+        visible = (distances >= 0) & (distances < window)
+        out[tokens] = _mix(query, key, value, visible, options).transpose(0, 1).flatten(1)
+
+
+def _mix(
+    query: Tensor, key: Tensor, value: Tensor, visible: Tensor, options: AttentionOptions
+) -> Tensor:
+    """The first three, and the result, are [heads, tokens, head_size]."""
+    if options.sinks is None and not options.soft_cap:  # This holds no matrix of scores.
+        return functional.scaled_dot_product_attention(
+            query[None], key[None], value[None], visible, scale=options.scale, enable_gqa=True
+        )[0]
+    key, value = (x.repeat_interleave(len(query) // len(x), 0) for x in (key, value))
+    scores = query @ key.mT * options.scale
+    if cap := options.soft_cap:
+        scores = cap * (scores / cap).tanh()
+    scores = scores.masked_fill(~visible, -torch.inf)
+    total = scores.logsumexp(-1, keepdim=True)
+    if options.sinks is not None:
+        total = total.logaddexp(options.sinks[:, None, None])
+    return (scores - total).exp() @ value
 
 
 def _rotate(heads: Tensor, cos_sin: Tensor, is_interleaved: bool = False) -> Tensor:
@@ -108,12 +134,14 @@ class ReferenceAttention(Attention):
     def rotary_write(
         self, qkv: Tensor, cache: LayerCache, batch: Batch, options: AttentionOptions
     ) -> None:
-        self.write_cache(cache, batch.slots, rotate_qkv(qkv, cache.spec, batch.positions, options))
+        rotated = rotate_qkv(qkv, cache.spec, batch.positions, options)
+        if not options.queries_only:
+            self.write_cache(cache, batch.slots, rotated)
 
     def paged_attention(
         self, out: Tensor, qkv: Tensor, cache: LayerCache, batch: Batch, options: AttentionOptions
     ) -> None:
-        attend(out, qkv, cache, batch, options.scale)
+        attend(out, qkv, cache, batch, options)
 
     def latent_write(
         self,

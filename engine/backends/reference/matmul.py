@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from engine.backends.arguments import ExpertWork
 from engine.backends.base import EXACT_OUTPUTS, Matmul
+from engine.backends.reference.ops import activated
 from engine.quantization.weight import Weight
 
 
@@ -46,10 +47,14 @@ class ReferenceMatmul(Matmul):
     ) -> None:
         for expert in ids.unique().tolist():
             tokens, places = torch.where(ids == expert)
-            gate, up = functional.linear(x[tokens], stacks[0][expert]).chunk(2, dim=-1)
-            gated = functional.silu(gate) * up
+            gate_up = functional.linear(x[tokens], stacks[0][expert])
+            if work.gate_up_bias is not None:
+                gate_up += work.gate_up_bias[expert]
+            gated = activated(gate_up, work.activation)
             work.outputs[tokens, places] = functional.linear(gated, stacks[1][expert])
-        total = (work.outputs * weights[..., None]).sum(1)
+        outputs = work.outputs if work.down_bias is None else work.outputs + work.down_bias[ids]
+        weights = weights if work.scales is None else weights * work.scales[ids]
+        total = (outputs * weights[..., None]).sum(1)
         out.copy_(out + total if adds else total)
 
     def _on_device(self, weight: Weight) -> Tensor:

@@ -59,7 +59,7 @@ class ReferenceBackend(Backend):
     def attention(
         self, out: Tensor, qkv: Tensor, cache: LayerCache, batch: Batch, scale: float
     ) -> None:
-        attend(out, qkv, cache, batch, scale)
+        attend(out, qkv, cache, batch, AttentionOptions(scale=scale, cos_sin=qkv[:0]))
 
     def gated_activation(self, out: Tensor, gate_up: Tensor) -> None:
         ReferenceOps().gated_activation(out, gate_up)

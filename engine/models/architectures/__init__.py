@@ -1,4 +1,4 @@
 """A file for each architecture, which turns its config.json into layer specs.
 
-hf_config.py has the table that lists them.
+native_config.py has the table that lists them.
 """

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from itertools import repeat
+from types import MappingProxyType
 from typing import Any
 
 from engine.models.architectures.common import (
@@ -89,4 +90,4 @@ def _describe(config: Any) -> Body:
     return transformer(config, repeat(mixer), grouped_moe_mlps(config))
 
 
-DEEPSEEK_V3 = Architecture(_Keys, _describe)
+ARCHITECTURES = MappingProxyType({"deepseek_v3": Architecture(_Keys, _describe)})

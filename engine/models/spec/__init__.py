@@ -1,7 +1,9 @@
 """A model as plain numbers: enough to plan its memory and to build it, without torch."""
 
+from engine.models.spec.activation import SWIGLU, Activation
 from engine.models.spec.cache import (
     FP8_LIMIT,
+    HEAD_SIZES,
     CacheDtype,
     CacheSpec,
     Dtype,
@@ -12,15 +14,14 @@ from engine.models.spec.cache import (
     item_bytes,
 )
 from engine.models.spec.mixer import (
-    HEAD_SIZES,
     AttentionSpec,
-    MlaSpec,
     RopeScaling,
     RopeSpec,
     Rows,
     SsmSpec,
     rows_in_turn,
 )
+from engine.models.spec.mla import MlaSpec
 from engine.models.spec.mlp import MlpSpec, MoeSpec, Routing
 from engine.models.spec.model import LayerSpec, ModelSpec
 from engine.models.spec.sublayer import BufferSpec, MatrixSpec, NormSpec, SublayerSpec, part_of
@@ -28,6 +29,8 @@ from engine.models.spec.sublayer import BufferSpec, MatrixSpec, NormSpec, Sublay
 __all__ = [
     "FP8_LIMIT",
     "HEAD_SIZES",
+    "SWIGLU",
+    "Activation",
     "AttentionSpec",
     "BufferSpec",
     "CacheDtype",

@@ -4,10 +4,13 @@ from typing import Literal
 
 import msgspec
 
+from engine.backends.info import Feature
+
 Dtype = Literal["bfloat16", "float16", "float32"]
 # An FP8 cache has no scales. A value beyond FP8_LIMIT is stored as that limit.
 CacheDtype = Dtype | Literal["float8_e4m3fn"]
 FP8_LIMIT = 448
+HEAD_SIZES = (32, 64, 128, 256)  # Other multiples of 16, up to 512, need "any_head_size".
 
 
 def item_bytes(dtype: CacheDtype) -> int:
@@ -20,14 +23,19 @@ class KVSpec(msgspec.Struct, frozen=True, tag="kv"):
     heads: int
     head_size: int
     dtype: CacheDtype
+    window: int | None = None  # A token attends to this many positions, its own included.
 
     @property
     def token_bytes(self) -> int:
         return 2 * self.heads * self.head_size * item_bytes(self.dtype)
 
+    def features(self) -> set[Feature]:
+        features: set[Feature] = {"sliding_window"} if self.window else set()
+        return features if self.head_size in HEAD_SIZES else features | {"any_head_size"}
+
 
 class LatentSpec(msgspec.Struct, frozen=True, tag="latent"):
-    """A cache of one latent for each token, which all heads share."""
+    """A cache of one latent for each token, which all heads share. An indexer's key is one too."""
 
     rank: int
     rotary_size: int
@@ -39,7 +47,10 @@ class LatentSpec(msgspec.Struct, frozen=True, tag="latent"):
 
 
 class StateSpec(msgspec.Struct, frozen=True, tag="state"):
-    """A float32 state for each sequence. The heads of a group share their query and key."""
+    """A float32 state for each sequence. The heads of a group share their query and key.
+
+    With a `key_size` of 0 there is no scan, and the state is only a convolution's last inputs.
+    """
 
     groups: int
     heads: int

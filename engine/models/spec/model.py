@@ -7,10 +7,12 @@ import msgspec
 from msgspec.structs import replace
 
 from engine.backends.info import Feature
-from engine.models.spec.cache import CacheDtype, CacheSpec, Dtype, StateSpec, item_bytes
-from engine.models.spec.mixer import AttentionSpec, MlaSpec, SsmSpec
+from engine.models.spec.cache import CacheDtype, CacheSpec, Dtype, KVSpec, StateSpec, item_bytes
+from engine.models.spec.mixer import AttentionSpec, SsmSpec
+from engine.models.spec.mla import MlaSpec
 from engine.models.spec.mlp import MlpSpec, MoeSpec
 from engine.models.spec.sublayer import BufferSpec, MatrixSpec, NormSpec, SublayerSpec
+from engine.models.spec.transformers import TransformersSpec
 from engine.quantization.scheme import FORMATS, Quantization, Scheme
 
 
@@ -56,6 +58,8 @@ class ModelSpec(msgspec.Struct, frozen=True):
     prediction_layers: int = 0  # So many stored layers follow the last, and are not served.
     # Among the shards of a model, only the first rank's holds the embedding and the output head.
     has_embeddings: bool = True
+    # It is set for a model that runs on transformers' modules. Such a model has no `layers`.
+    transformers: TransformersSpec | None = None
 
     def shard(self, rank: int, ranks: int) -> "ModelSpec":
         """Returns the sizes of what one rank holds."""
@@ -85,7 +89,7 @@ class ModelSpec(msgspec.Struct, frozen=True):
 
     @property
     def num_layers(self) -> int:
-        return len(self.layers)
+        return len(self.layers or self.cache_specs)
 
     @property
     def sublayers(self) -> tuple[SublayerSpec, ...]:
@@ -98,6 +102,9 @@ class ModelSpec(msgspec.Struct, frozen=True):
     def features(self) -> frozenset[Feature]:
         """What a backend must offer to serve the model."""
         features = {feature for sublayer in self.sublayers for feature in sublayer.features()}
+        features.update(*(s.features() for s in self.cache_specs if isinstance(s, KVSpec)))
+        if self.transformers:
+            features |= self.transformers.features()
         if self.has_fp8_cache and self.kv_token_bytes:
             features.add("fp8_cache")
         return frozenset(features)
@@ -114,6 +121,8 @@ class ModelSpec(msgspec.Struct, frozen=True):
     def cache_specs(self) -> tuple[CacheSpec, ...]:
         """Every layer's caches, in order. Outside the model, a "layer" is an index into these."""
         dtype = self.cache_dtype
+        if self.transformers:
+            return self.transformers.caches(dtype)
         return tuple(cache for layer in self.layers for cache in layer.mixer.caches(dtype))
 
     @property
@@ -142,6 +151,8 @@ class ModelSpec(msgspec.Struct, frozen=True):
 
     def weight_bytes_by_scheme(self) -> Counter[Scheme | None]:
         """What is held in `dtype` counts under None."""
+        if self.transformers:
+            return Counter({None: self.transformers.weight_bytes})
         sizes: Counter[Scheme | None] = Counter()
         for name, matrix in self.matrices():
             scheme, dense_rows = self.quantization and self.quantization.scheme(name), matrix.rows
@@ -171,6 +182,8 @@ class ModelSpec(msgspec.Struct, frozen=True):
         }
 
     def activation_bytes(self, tokens: int, samples: int, value_bytes: int = 4) -> int:
+        if self.transformers:
+            return self.transformers.activation_bytes(tokens, samples, value_bytes)
         named = set(self.token_buffers.items())
         for sublayer in self.sublayers:
             named.update(sublayer.buffers(self.hidden_size).items())
