@@ -127,6 +127,7 @@ class RoleConfig(msgspec.Struct, frozen=True):
     )
     block_size: Annotated[int, Meta(ge=1, le=1024)] = 16
     kv_cache_memory_bytes: _OrAuto[_Size] = None
+    max_state_checkpoints: _OrAuto[Annotated[int, Meta(ge=0, le=1 << 20)]] = None
     tensor_parallel_size: Annotated[int, Meta(ge=1, le=64)] = 1
     threads: _OrAuto[Annotated[int, Meta(ge=1, le=1024)]] = None
     gpus: _OrAuto[_Share] = None
@@ -174,6 +175,8 @@ class ClusterConfig(msgspec.Struct, frozen=True):
     backend: _OrAuto[str] = None
     max_model_len: _OrAuto[Annotated[int, _format("context_length")]] = None
     enable_prefix_caching: bool = True
+    chunked_scan: bool = False
+    expand_latents: bool = False
     poison_free_blocks: bool = False
     failover: bool = True
     silence_timeout_s: Seconds = 8.0
