@@ -17,10 +17,11 @@ from engine.models.spec import ModelSpec
 
 HEAD = "lm_head.weight"
 _EXPERT = re.compile(r"(.*\.experts\.)(\d+)\.(gate|up|down)_proj\.weight")
-# Vision towers, multi-token prediction and stored rotary tables are no part of the text model.
+# Other modalities, multi-token prediction and stored rotary tables are no part of the text model.
 # Nor are the scales that were calibrated for a KV cache.
 _NOT_SERVED = re.compile(
-    r"(model\.)?(visual|mtp)\.|.*rotary_emb\.|.*_attn\.(kv|[qkv])_(scale|zero)"
+    r"(model\.)?(visual|(vision|audio)_tower|embed_(vision|audio)|(mm|multi_modal)_projector|mtp)\."
+    r"|.*rotary_emb\.|.*_attn\.(kv|[qkv])_(scale|zero)"
 )
 _MATRIX_SUFFIXES = (".weight_packed", ".qweight", ".weight")
 _COMPARED_BYTES = 1 << 20
@@ -36,6 +37,7 @@ def uncalled_for(spec: ModelSpec, names: Iterable[str]) -> list[str]:
 def _is_served(spec: ModelSpec, name: str) -> bool:
     first = spec.num_layers  # DeepSeek and GLM store multi-token prediction as further layers.
     drafts = (f"{spec.layers_name}.{first + i}." for i in range(spec.prediction_layers))
+    name = name.replace("language_model.", "")
     return not (_NOT_SERVED.match(name) or name.startswith(tuple(drafts)))
 
 
@@ -65,6 +67,8 @@ class Inventory:
             name.removeprefix(prefix),
             prefix + name,
             name.replace(prefix, f"{prefix}language_model.", 1),
+            f"language_model.{name}",
+            f"language_model.{name.removeprefix(prefix)}",
         )
         return next((name for name in names if name in self.file_of), None)
 

@@ -3,7 +3,8 @@
 transformers takes seconds to import, so each function imports it only when it is called.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from copy import deepcopy
 from difflib import get_close_matches
 from pathlib import Path
 from types import MappingProxyType
@@ -13,7 +14,12 @@ import msgspec
 
 from engine.errors import ConfigError
 from engine.models.architectures import deepseek_v3, glm4_moe, llama, mamba2, qwen, qwen3_next
-from engine.models.architectures.common import Architecture, Keys, unsupported
+from engine.models.architectures.common import (
+    Architecture,
+    Keys,
+    UnsupportedModelError,
+    unsupported,
+)
 from engine.models.hub import read_json
 
 # The architectures, by their `model_type`. Of a multimodal one, the text model is served.
@@ -50,30 +56,39 @@ def load_config(
     if named := stored.get("transformers_weights"):
         raise unsupported(f"a file of weights that config.json names ({named})")
     model_type = str(overrides.get("model_type", stored.get("model_type")))
-    if not (architecture := ARCHITECTURES.get(model_type.removesuffix("_text"))):
-        raise ConfigError(
-            f"model: the model type {model_type!r} is not supported."
-            f" Use one of: {', '.join(ARCHITECTURES)}"
-        )
+    architecture = _architecture(model_type)
     from transformers import CONFIG_MAPPING, AutoConfig
 
     try:
-        is_multimodal = "text_config" in CONFIG_MAPPING[model_type].sub_configs
-        if is_multimodal:
+        if model_type in CONFIG_MAPPING and "text_config" in CONFIG_MAPPING[model_type].sub_configs:
             inherited = {key: stored[key] for key in _INHERITED if stored.get(key) is not None}
             stored = stored["text_config"] | inherited
+            if f"{model_type}_text" in CONFIG_MAPPING:
+                model_type += "_text"
+            else:  # Such a wrapper takes any text model.
+                model_type = str(stored.get("model_type", architecture.config_type))
+                architecture = _architecture(model_type)
         keys = _with_overrides(stored, overrides, architecture)
         msgspec.convert(keys, architecture.keys)
         keys.pop("model_type", None)
-        given = {"text_config": dict(keys)} if is_multimodal else keys
-        config = AutoConfig.for_model(model_type, **given)
+        config = AutoConfig.for_model(architecture.config_type or model_type, **deepcopy(keys))
     except ConfigError:
         raise
     except Exception as error:  # transformers' validators raise many types.
         raise ConfigError(
             f"model: config.json, with hf_overrides, is not valid: {one_line(error)}"
         ) from error
-    return architecture, keys, config.get_text_config() if is_multimodal else config
+    return architecture, keys, config
+
+
+def _architecture(model_type: str) -> Architecture:
+    if architecture := ARCHITECTURES.get(model_type.removesuffix("_text")):
+        return architecture
+    raise UnsupportedModelError(
+        f"model: the model type {model_type!r} is not supported."
+        f" Use one of: {', '.join(ARCHITECTURES)}",
+        [f"the model type {model_type!r}"],
+    )
 
 
 def _with_overrides(
@@ -109,18 +124,28 @@ def _with_flat_rope(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def refuse_unsupported(config: Any) -> None:
+    """Refuses a config once, with all that it would need."""
     classes = config.architectures or ["ForCausalLM"]
-    kinds = set(getattr(config, "layer_types", None) or ())
     if not any(name.endswith(("ForCausalLM", "ForConditionalGeneration")) for name in classes):
         raise unsupported(f"{classes[0]}, which does not generate text,")
+    if needs := list(_unmet_needs(config, _architecture(config.model_type))):
+        raise unsupported(*needs)
+
+
+def _unmet_needs(config: Any, architecture: Architecture) -> Iterator[str]:
     if not getattr(config, "is_causal", True):
-        raise unsupported("attention to later tokens (is_causal: false)")
+        yield "attention to later tokens (is_causal: false)"
     if config.hidden_act not in ("silu", "swish"):
-        raise unsupported(f"hidden_act {config.hidden_act!r}")
-    if "sliding_attention" in kinds:
-        raise unsupported("sliding-window attention (use_sliding_window)")
-    if other := sorted(kinds - {"full_attention", "linear_attention"}):
-        raise unsupported(f"a layer of type {other[0]!r}")
+        yield f"hidden_act {config.hidden_act!r}"
+    kinds = set(getattr(config, "layer_types", None) or ())
+    yield from (f"a layer of type {kind!r}" for kind in sorted(kinds - {*architecture.layer_types}))
+    try:
+        layers = architecture.describe(config).layers
+    except UnsupportedModelError as error:
+        yield from error.needs
+    else:
+        for sublayer in dict.fromkeys(each for layer in layers for each in layer.sublayers):
+            yield from sublayer.problems()
 
 
 def one_line(error: Exception) -> str:

@@ -76,6 +76,18 @@ def test_a_stored_head_counts_even_if_the_config_ties_it(folder, change, is_tied
     assert ["lm_head.weight differs" in line for line in planned.warnings] == [True][is_tied:]
 
 
+def test_a_multimodal_checkpoints_text_model_is_found_and_its_tower_is_not_named(folder):
+    settings = engine_settings(folder, Capacity(16, 16, 1))
+    expected = logits_at(settings, PROMPT, [len(PROMPT)])
+    tower = {f"{name}.0.weight": torch.ones(1) for name in ("vision_tower", "mm_projector")}
+    rewrite(
+        folder / "model.safetensors",
+        lambda tensors: {f"language_model.{name}": t for name, t in tensors.items()} | tower,
+    )
+    assert logits_at(settings, PROMPT, [len(PROMPT)]).equal(expected)
+    assert Inventory(settings.model).warnings() == []
+
+
 @pytest.mark.parametrize("rename", [lambda n: n.removeprefix("model."), lambda n: f"model.{n}"])
 def test_names_may_have_one_prefix_less_or_more(folder, rename):
     rewrite(folder / "model.safetensors", lambda all: {rename(n): t for n, t in all.items()})

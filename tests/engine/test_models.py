@@ -189,8 +189,8 @@ def test_the_identity_changes_with_whatever_changes_the_cache(tiny, tmp_path):
     ("changes", "message"),
     [
         ({"model_type": "gpt2"}, "'gpt2' is not supported. Use one of: llama, qwen2, qwen3"),
-        ({"head_dim": 48}, "head size of 48"),
-        ({"head_dim": 512}, "head size of 512"),
+        ({"head_dim": 40}, "head size of 40"),
+        ({"head_dim": 528}, "head size of 528"),
         ({"num_key_value_heads": 3}, "4 attention heads over 3"),
         ({"num_hidden_layers": 0}, "num_hidden_layers"),
         ({"num_hidden_layers": 10**9}, "<= 1024.*num_hidden_layers"),

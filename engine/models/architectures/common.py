@@ -1,6 +1,6 @@
 """What an architecture provides, and the parts of a config that most architectures share."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Annotated, Any, NamedTuple, get_args
 
 import msgspec
@@ -69,10 +69,23 @@ class Body(NamedTuple):
 class Architecture(NamedTuple):
     keys: type[Keys]
     describe: Callable[[Any], Body]  # It is given transformers' config of the text model.
+    # This names transformers' config of the text model, where the `model_type` does not.
+    config_type: str | None = None
+    layer_types: tuple[str, ...] = ("full_attention",)  # Any other entry of that key is refused.
 
 
-def unsupported(problem: str) -> ConfigError:
-    return ConfigError(f"model: {problem} is not supported. Use another model")
+class UnsupportedModelError(ConfigError):
+    """The config is valid, but it needs something that our own layers do not implement."""
+
+    def __init__(self, message: str, needs: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.needs = tuple(needs)
+
+
+def unsupported(*needs: str) -> UnsupportedModelError:
+    *others, last = needs = tuple(dict.fromkeys(needs))
+    subject = f"{'; '.join(others)}; and {last} are" if others else f"{last} is"
+    return UnsupportedModelError(f"model: {subject} not supported. Use another model", needs)
 
 
 def transformer(
@@ -127,10 +140,7 @@ def _rope_scaling(config: Any) -> RopeScaling | None:
     kind = given.get("rope_type", "default")
     supported = ("default", *get_args(RopeScaling.__annotations__["rope_type"]))
     if kind not in supported:
-        raise ConfigError(
-            f"model: rope scaling of type {kind!r} is not supported. Use one of:"
-            f" {', '.join(supported)}"
-        )
+        raise unsupported(f"rope scaling of type {kind!r}")
     if kind == "default":
         if given.get("factor", 1) != 1:
             raise ConfigError(

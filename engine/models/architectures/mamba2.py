@@ -43,4 +43,4 @@ def _describe(config: Any) -> Body:
     )
 
 
-MAMBA2 = Architecture(_Keys, _describe)
+MAMBA2 = Architecture(_Keys, _describe, layer_types=("linear_attention",))

@@ -91,6 +91,7 @@ def _qwen3_5_moe(config: Any) -> Body:
     return _hybrid(config, _apart, moe_mlps(config, config.shared_expert_intermediate_size))
 
 
-QWEN3_NEXT = Architecture(_Keys, _qwen3_next)
-QWEN3_5 = Architecture(_Keys, _qwen3_5)
-QWEN3_5_MOE = Architecture(_Keys, _qwen3_5_moe)
+_LAYER_TYPES = ("full_attention", "linear_attention")
+QWEN3_NEXT = Architecture(_Keys, _qwen3_next, layer_types=_LAYER_TYPES)
+QWEN3_5 = Architecture(_Keys, _qwen3_5, layer_types=_LAYER_TYPES)
+QWEN3_5_MOE = Architecture(_Keys, _qwen3_5_moe, layer_types=_LAYER_TYPES)
