@@ -75,7 +75,7 @@ def at_real_sizes(dtype: str) -> Iterator[tuple[str, Case]]:
         yield case(latent_attention, heads=16, rank=512, rotary=64, rows=rows, processors=132)
 
 
-def _stack(backend: Backend, matrices: Tensor) -> Any:
+def stack_of(backend: Backend, matrices: Tensor) -> Any:
     return backend.matmul.prepare_stack(len(matrices), lambda i: DenseWeight(matrices[i]))
 
 
@@ -84,7 +84,7 @@ def head_linear(backend: Backend) -> None:
     compare(
         backend,
         lambda ops: [
-            output(ops, ops.matmul.head_linear, (5, 3, 40), on(ops, x), _stack(ops, matrices))
+            output(ops, ops.matmul.head_linear, (5, 3, 40), on(ops, x), stack_of(ops, matrices))
         ],
     )
 
@@ -157,7 +157,7 @@ def experts(
         stack[~torch.isin(torch.arange(count), ids)] = torch.nan
     compare(
         backend,
-        lambda ops: [_run_experts(ops, x, [_stack(ops, m) for m in matrices], ids, tokens > 1)],
+        lambda ops: [_run_experts(ops, x, [stack_of(ops, m) for m in matrices], ids, tokens > 1)],
     )
 
 
@@ -266,12 +266,12 @@ def huge_latents(backend: Backend) -> None:
     latent_attention(backend, 1, 16, 16, [(3, 1)], 0, first_block)
 
 
-def _state_batch(backend: Backend, rows: Rows, states: Sequence[int]) -> Batch:
+def state_batch(backend: Backend, rows: Rows, states: Sequence[int]) -> Batch:
     batch = Paged(rows, 16, 1, 32).batch(backend)
     return dataclasses.replace(batch, states=on(backend, ints(states)))
 
 
-def _state_cache(backend: Backend, spec: StateSpec, count: int, first: int = 0) -> StateCache:
+def state_cache(backend: Backend, spec: StateSpec, count: int, first: int = 0) -> StateCache:
     """The states from `first` on hold NaN. Those before it are never touched."""
     shapes = ((spec.taps - 1, spec.channels), (spec.heads, spec.key_size, spec.value_size))
     pools = [torch.empty(first + count, *shape, device=backend.device) for shape in shapes]
@@ -302,7 +302,7 @@ def recurrence(
 
     def compute(ops: Backend) -> list[Tensor]:
         first = first_state if ops is backend else 0
-        cache, own = _state_cache(ops, spec, 2 * rows + 2, first), [first + s for s in states]
+        cache, own = state_cache(ops, spec, 2 * rows + 2, first), [first + s for s in states]
         rates, step_biases, skips = (each.to(ops.device, copy=True) for each in by_head)
         weights = ScanWeights(rates, step_biases, skips if is_mamba else None, (0.005, 2.0))
         filters = (taps.to(ops.device), bias.to(ops.device) if is_mamba else None)
@@ -318,11 +318,11 @@ def recurrence(
 
         if ops is backend:
             early = [token for token in range(total) if token not in lasts]
-            step(early, _state_batch(ops, [(0, count) for count in counts], own))
+            step(early, state_batch(ops, [(0, count) for count in counts], own))
             later = [*((count, 1) for count in counts), (0, 1)]
-            step([*lasts, total], _state_batch(ops, later, [*own, 0]))
+            step([*lasts, total], state_batch(ops, later, [*own, 0]))
         else:
-            step(list(range(total)), _state_batch(ops, [(0, count + 1) for count in counts], own))
+            step(list(range(total)), state_batch(ops, [(0, count + 1) for count in counts], own))
         pools = (pool[first + 1 :].nan_to_num(77) for pool in (cache.inputs, cache.memories))
         return [convolved[:total], scanned[:total], *pools]
 
@@ -335,9 +335,9 @@ def long_convolution(backend: Backend) -> None:
     x, taps = randn(backend, 21, spec.channels), torch.randn(8, spec.channels)
 
     def compute(ops: Backend) -> list[Tensor]:
-        cache, chunks = _state_cache(ops, spec, 2), []
+        cache, chunks = state_cache(ops, spec, 2), []
         for start, end in itertools.pairwise((0, 9, 11, 21) if ops is backend else (0, 21)):
-            inputs, batch = on(ops, x[start:end]), _state_batch(ops, [(start, end - start)], [1])
+            inputs, batch = on(ops, x[start:end]), state_batch(ops, [(start, end - start)], [1])
             arguments = (inputs, taps.to(ops.device), None, cache, batch)
             chunks.append(output(ops, ops.ops.convolve, inputs.shape, *arguments))
         return [torch.cat(chunks), cache.inputs[1]]

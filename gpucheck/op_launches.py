@@ -22,7 +22,16 @@ from engine.backends.arguments import (
     StateCache,
 )
 from engine.backends.base import Backend
-from engine.models.spec import AttentionSpec, CacheDtype, Dtype, MlaSpec, MoeSpec, SsmSpec
+from engine.models.spec import (
+    Activation,
+    AttentionSpec,
+    CacheDtype,
+    Dtype,
+    KVSpec,
+    MlaSpec,
+    MoeSpec,
+    SsmSpec,
+)
 from engine.quantization.rounding import quantize
 from gpucheck.quantized import SCHEMES
 from gpucheck.shapes import ARCHITECTURES, BLOCK_SIZE, GLM_4_5_EXPERTS, QWEN3_8B, qwen_attention
@@ -42,6 +51,8 @@ class _Step:
             block_tables=self._ints(rows, 2048),
             logit_tokens=by_row,
             states=by_row,
+            first_states=by_row,
+            saved_states=by_token,
         )
 
     def _values(self, *shape: int) -> Tensor:
@@ -126,6 +137,24 @@ class _Step:
         qkv = self._values(self._tokens, layer.qkv_size)
         kernels.rotary_write(qkv, cache, self._batch, options)
 
+    def windowed_attention(self, spec: KVSpec, heads: int, **extras: Any) -> None:
+        kernels, size = self._backend.attention, spec.head_size
+        cache = kernels.allocate_cache(spec, 1 << 18, BLOCK_SIZE)
+        options = AttentionOptions(scale=1, cos_sin=self._floats(4096, size), **extras)
+        qkv = self._values(self._tokens, (heads + 2 * spec.heads) * size)
+        kernels.rotary_write(qkv, cache, self._batch, options)
+        out = self._values(self._tokens, heads * size)
+        kernels.paged_attention(out, qkv, cache, self._batch, options)
+
+    def elementwise(self, hidden: int) -> None:
+        ops, x = self._backend.ops, self._values(self._tokens, hidden)
+        squares = self._floats(self._tokens, 1)
+        ops.activate(x, self._values(self._tokens, 2 * hidden), Activation("gelu_tanh"))
+        ops.scale_add(x, 2, x)
+        ops.soft_cap(self._floats(self._tokens, 262_144), 30)
+        ops.sum_squares(squares, x, range(1024, hidden))
+        ops.norm_by_squares(x, range(1024, hidden), squares, hidden, Norm(x[0], 1e-6))
+
     def sampling(self, vocab: int) -> None:
         """Launches the sampler's kernels with every optional input."""
         samples = len(self._batch.logit_tokens)
@@ -164,6 +193,13 @@ def launch_other_kernels(backend: Backend, dtype: Dtype, rows: int, tokens: int)
         step.quantized(name, 4096, 12_288)
     step.quantized("block_fp8", 256, 7168, experts=32)
     step.fp8_attention(qwen_attention(32, 8, 128))
+    step.elementwise(4096)
+    # These are the layers of gpt-oss, Phi-3 with Gemma 2's cap, and Gemma 4.
+    step.windowed_attention(
+        KVSpec(8, 64, dtype, 128), 64, sinks=torch.empty(64, device=backend.device)
+    )
+    step.windowed_attention(KVSpec(32, 96, dtype, 2047), 32, soft_cap=50.0)
+    step.windowed_attention(KVSpec(4, 512, dtype), 32, norms_values=True)
     for model in ARCHITECTURES:
         for sublayer in model.sublayers:
             match sublayer:

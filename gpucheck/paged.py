@@ -36,7 +36,7 @@ def mla_options(scale: float) -> MlaOptions:
 
 
 class Paged:
-    """Rows of (cached, new) tokens over shuffled blocks. Every other slot holds NaN."""
+    """Rows of (cached, new) tokens over shuffled blocks. Every slot that none sees is NaN."""
 
     def __init__(
         self,
@@ -46,8 +46,10 @@ class Paged:
         head_size: int,
         first_block: int = 0,
         dtype: CacheDtype | None = None,  # By default, it is the backend's.
+        window: int | None = None,
     ) -> None:
         self._rows, self._first_block, self._dtype = rows, first_block, dtype
+        self._window = window
         self.heads, self.head_size, self.block_size = heads, head_size, block_size
         width = max(-(-sum(row) // block_size) for row in rows) + 1
         self._tables = first_block + torch.randperm(len(rows) * width).view(len(rows), width).int()
@@ -72,13 +74,19 @@ class Paged:
         """`data` is [2, every row's tokens, heads, head_size]."""
         dtype: Any = self._dtype or str(backend.options.dtype).removeprefix("torch.")
         blocks = self._first_block + self._tables.numel()
-        spec = KVSpec(self.heads, self.head_size, dtype)
+        spec = KVSpec(self.heads, self.head_size, dtype, self._window)
         cache = backend.attention.allocate_cache(spec, blocks, self.block_size)
         for pool in (cache.keys, cache.values):
             pool[self._first_block :] = torch.nan
         if data is not None:
             slots = self.all_slots.to(backend.device)
             backend.attention.write_cache(cache, slots, data.to(backend.device, cache.keys.dtype))
+        if window := self._window:
+            behind = self._slots([range(max(0, cached - window + 1)) for cached, _ in self._rows])
+            lost = torch.full((2, len(behind), self.heads, self.head_size), torch.nan)
+            if len(behind):
+                lost = lost.to(backend.device, cache.keys.dtype)
+                backend.attention.write_cache(cache, behind.to(backend.device), lost)
         return cache
 
     def _slots(self, spans: Sequence[range]) -> Tensor:

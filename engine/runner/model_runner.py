@@ -75,7 +75,9 @@ class ModelRunner:
         self._read_last_samples: Callable[[], list[int]] = list
         self._shape = StepShape(0, 0, 0)
         self._needs_host = False  # Then the filled step is sampled by `finish`, not by `launch`.
-        self._recorded = RecordedSteps(self.runtime) if self.backend.records_eager_steps else None
+        # transformers' modules call torch, which no recording holds.
+        can_record = self.backend.records_eager_steps and not spec.transformers
+        self._recorded = RecordedSteps(self.runtime) if can_record else None
         self.yields_between_kernels = False  # A recorded step can yield only between layers.
         self.capacity = self._profile(settings) if self.runtime.is_async else settings.capacity
         self.cache = KVCache(self.backend, spec, settings.shard, self.capacity)

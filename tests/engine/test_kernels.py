@@ -21,6 +21,7 @@ from engine.errors import ConfigError
 from engine.models.spec import HEAD_SIZES
 from engine.quantization.weight import DenseWeight
 from engine.runner.input_batch import noise_key
+from gpucheck import layer_features
 from gpucheck.paged import Paged, attention_options, ints
 from gpucheck.penalties import penalize
 
@@ -223,6 +224,25 @@ def test_attention_does_not_depend_on_chunks_block_size_or_threads(dtype):
     for start, end, block_size in [*parts, (127, 258, 48), (125, 290, 7), (255, 257, 256)]:
         paged = Paged([(start, end - start)], block_size, 2, 64)
         part = attend(cpu(dtype, 2), paged, data[:, :end].contiguous(), qkv[start:end])
+        assert part.equal(whole[start:end])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_layer_features(dtype, threads):
+    for _, case in layer_features.cases(dtype):
+        case(cpu(getattr(torch, dtype), threads))
+
+
+@pytest.mark.parametrize("window", [1, 7, 128, 150])
+def test_a_window_does_not_depend_on_chunks_or_block_size(window):
+    data, qkv = randn(2, 300, 2, 112, dtype=torch.bfloat16), randn(300, 10 * 112)
+    backend = cpu(torch.bfloat16, 2)
+    whole = attend(backend, Paged([(0, 300)], 16, 2, 112, window=window), data, qkv)
+    expected = attend(REFERENCE, Paged([(0, 300)], 16, 2, 112, window=window), data, qkv)
+    assert_close(whole, expected, **CLOSE)
+    for start, end, block_size in [(299, 300, 16), (127, 258, 48), (125, 290, 7), (255, 257, 32)]:
+        paged = Paged([(start, end - start)], block_size, 2, 112, window=window)
+        part = attend(backend, paged, data[:, :end].contiguous(), qkv[start:end])
         assert part.equal(whole[start:end])
 
 

@@ -35,20 +35,23 @@ class CpuAttention(Attention):
         self, qkv: Tensor, cache: LayerCache, batch: Batch, options: AttentionOptions
     ) -> None:
         (tokens, width), head_size = qkv.shape, cache.spec.head_size
-        query_heads = width // head_size - 2 * cache.spec.heads
+        kv_heads = 0 if options.queries_only else cache.spec.heads
+        query_heads = width // head_size - 2 * kv_heads
         unrotated = head_size - options.cos_sin.shape[1]
         norm_weights = options.qk_norm_weights or (None, None)
         tensors = (qkv, options.cos_sin, batch.positions, batch.slots, *norm_weights)
         scalars = (tokens, query_heads, float(options.qk_norm_epsilon), unrotated)
-        self._call_on_kv("rotary_write", cache, *tensors, *scalars)
+        extras = (kv_heads, options.norms_values, options.query_scales)
+        self._call_on_kv("rotary_write", cache, *tensors, *scalars, *extras)
 
     def paged_attention(
         self, out: Tensor, qkv: Tensor, cache: LayerCache, batch: Batch, options: AttentionOptions
     ) -> None:
         tensors = (out, qkv, batch.query_starts, batch.lengths, batch.block_tables)
-        heads = out.shape[1] // cache.spec.head_size
-        scalars = (*batch.block_tables.shape, heads, float(options.scale))
-        self._call_on_kv("attention", cache, *tensors, *scalars)
+        heads, qkv_heads = (each.shape[1] // cache.spec.head_size for each in (out, qkv))
+        scalars = (*batch.block_tables.shape, heads, float(options.scale), qkv_heads)
+        extras = (cache.spec.window, options.sinks, float(options.soft_cap or 0))
+        self._call_on_kv("attention", cache, *tensors, *scalars, *extras)
 
     def latent_write(
         self,

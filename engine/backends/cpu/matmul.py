@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from engine.backends.arguments import ExpertWork
 from engine.backends.base import Matmul
+from engine.backends.cpu.ops import activation_arguments
 from engine.backends.cpu.quantized import pack_matrices
 from engine.backends.cpu.runtime import STORAGES, STRIPE, Argument, CpuRuntime, Described
 from engine.quantization.quantized import QuantizedWeight
@@ -78,8 +79,10 @@ class CpuMatmul(Matmul):
         gate_up, down = stacks
         choices = (ids, *ids.shape, down.matrices)
         self._call("expert_linear", *gate_up, *choices, work.gate_up, x, False)
-        self._call("expert_linear", *down, *choices, work.outputs, work.gate_up, True)
-        self._call("sum_experts", *choices, out, work.outputs, weights, down.outputs, adds)
+        activation = (*activation_arguments(work.activation), work.gate_up_bias)
+        self._call("expert_linear", *down, *choices, work.outputs, work.gate_up, True, *activation)
+        terms = (work.outputs, weights, down.outputs, adds, work.down_bias, work.scales)
+        self._call("sum_experts", *choices, out, *terms)
 
     def _call(self, kernel: str, *arguments: Argument) -> None:
         is_quantized = any(isinstance(argument, Described) for argument in arguments)

@@ -1,18 +1,26 @@
 """The `cpu` backend's norms, activations, expert routing and recurrence."""
 
 import math
+from typing import get_args
 
 from torch import Tensor
 
 from engine.backends.arguments import Batch, Norm, ScanWeights, StateCache
 from engine.backends.base import Ops
 from engine.backends.cpu.runtime import Argument, CpuRuntime
-from engine.models.spec import Routing
+from engine.models.spec import Activation, Routing
+from engine.models.spec.activation import ActivationFunction
 
 
 def _state_rows(batch: Batch) -> tuple[Argument, ...]:
     assert batch.states is not None
-    return batch.query_starts, batch.lengths, batch.states, len(batch.lengths)
+    states = batch.states, batch.first_states, batch.saved_states
+    return batch.query_starts, batch.lengths, *states, len(batch.lengths)
+
+
+def activation_arguments(activation: Activation) -> tuple[Argument, ...]:
+    function = get_args(ActivationFunction).index(activation.function)
+    return function, activation.is_gated, float(activation.alpha), float(activation.limit)
 
 
 def _width(x: Tensor) -> int:
@@ -50,7 +58,20 @@ class CpuOps(Ops):
         cache: StateCache,
         batch: Batch,
     ) -> None:
-        self._call("convolve", *_state_rows(batch), out, x, taps, bias, cache.inputs, *taps.shape)
+        tensors = (out, x, taps, bias, cache.inputs)
+        self._call("convolve", *_state_rows(batch), *tensors, *taps.shape, True)
+
+    def short_convolve(
+        self,
+        out: Tensor,
+        x: Tensor,
+        taps: Tensor,
+        bias: Tensor | None,
+        cache: StateCache,
+        batch: Batch,
+    ) -> None:
+        tensors = (out, x, taps, bias, cache.inputs)
+        self._call("convolve", *_state_rows(batch), *tensors, *taps.shape, False)
 
     def scan(
         self,
@@ -69,3 +90,24 @@ class CpuOps(Ops):
     def gated_norm(self, x: Tensor, gate: Tensor, norm: Norm, size: int, gates_first: bool) -> None:
         scalars = (len(x), _width(x), size, gates_first, float(norm.epsilon))
         self._call("gated_norm", x, gate, norm.weight, *scalars)
+
+    def activate(self, out: Tensor, x: Tensor, activation: Activation) -> None:
+        self._call("activate", *activation_arguments(activation), out, x, *out.shape)
+
+    def scale_add(self, x: Tensor, scale: float, y: Tensor | None = None) -> None:
+        self._call("scale_add", x, y, *x.shape, float(scale))
+
+    def multiply(self, x: Tensor, y: Tensor) -> None:
+        self._call("multiply", x, y, *x.shape)
+
+    def soft_cap(self, logits: Tensor, cap: float) -> None:
+        self._call("soft_cap", logits, None, *logits.shape, float(cap))
+
+    def sum_squares(self, out: Tensor, x: Tensor, columns: range) -> None:
+        self._call("sum_squares", x, out, *x.shape, columns.start, columns.stop)
+
+    def norm_by_squares(
+        self, x: Tensor, columns: range, squares: Tensor, count: int, norm: Norm
+    ) -> None:
+        where = (x, squares, *x.shape, columns.start, columns.stop)
+        self._call("norm_by_squares", *where, norm.weight, count, float(norm.epsilon))

@@ -37,7 +37,11 @@ class TritonAttention(Attention):
         self, qkv: Tensor, cache: LayerCache, batch: Batch, options: AttentionOptions
     ) -> None:
         spec = cache.spec
-        all_heads, block = qkv.shape[1] // spec.head_size, 2 * BLOCK // spec.head_size
+        all_heads, kv_heads = (
+            qkv.shape[1] // spec.head_size,
+            0 if options.queries_only else spec.heads,
+        )
+        block = 2 * BLOCK // next_power_of_2(spec.head_size)
         self._runtime.launch(
             rowwise.rotary_write,
             (len(qkv), cdiv(all_heads, block)),
@@ -48,9 +52,11 @@ class TritonAttention(Attention):
             batch.positions,
             batch.slots,
             *(options.qk_norm_weights or (None, None)),
+            options.query_scales,
             float(options.qk_norm_epsilon),
-            HEADS=all_heads - 2 * spec.heads,
-            KV_HEADS=spec.heads,
+            NORMS_VALUES=options.norms_values,
+            HEADS=all_heads - 2 * kv_heads,
+            KV_HEADS=kv_heads,
             HEAD_SIZE=spec.head_size,
             ROTARY=options.cos_sin.shape[1],
             BLOCK=block,
@@ -76,9 +82,13 @@ class TritonAttention(Attention):
                 batch.query_starts,
                 batch.lengths,
                 batch.block_tables,
+                options.sinks,
                 rows,
                 table_width,
                 options.scale * math.log2(math.e),
+                WINDOW=spec.window,
+                SOFT_CAP=options.soft_cap or None,
+                QKV_HEADS=qkv.shape[1] // spec.head_size,
                 KV_HEADS=spec.heads,
                 GROUP=heads // spec.heads,
                 HEAD_SIZE=spec.head_size,

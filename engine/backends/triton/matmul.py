@@ -14,6 +14,7 @@ from engine.backends.triton.ops import TritonOps
 from engine.backends.triton.quantized import Pairs, QuantizedStack, pack_stack
 from engine.backends.triton.runtime import BLOCK, TritonRuntime
 from engine.backends.triton.tiling import ExpertTiling, tile_experts, tile_quantized, tile_rows
+from engine.models.spec import SWIGLU
 from engine.quantization.quantized import QuantizedWeight
 from engine.quantization.weight import Weight
 
@@ -80,11 +81,16 @@ class TritonMatmul(Matmul):
         order, tiles = self._group_pairs(ids, down.shape[0], tiling)
         by_token, by_pair = Pairs(order, tiles, chosen), Pairs(order, tiles, 1)
         quantized_tiling = tile_quantized(tiling.pairs, tiling.tiles, x.element_size())
-        if isinstance(gate_up, QuantizedStack):
-            gate_up.multiply(work.gate_up, x, quantized_tiling, pairs=by_token)
-            self._ops.gated_activation(work.gated.flatten(0, 1), work.gate_up.flatten(0, 1))
-        else:
+        is_quantized = isinstance(gate_up, QuantizedStack)
+        if work.activation == SWIGLU and work.gate_up_bias is None and not is_quantized:
             self._expert_linear(work.gated, x, gate_up, by_token, tiling, is_gated=True)
+        else:
+            if is_quantized:
+                gate_up.multiply(work.gate_up, x, quantized_tiling, pairs=by_token)
+            else:
+                self._expert_linear(work.gate_up, x, gate_up, by_token, tiling, is_gated=False)
+            by_row = work.gated.flatten(0, 1), work.gate_up.flatten(0, 1)
+            self._ops.activate(*by_row, work.activation, work.gate_up_bias, ids)
         if isinstance(down, QuantizedStack):
             down.multiply(work.outputs, work.gated, quantized_tiling, pairs=by_pair)
         else:
@@ -95,6 +101,9 @@ class TritonMatmul(Matmul):
             out,
             work.outputs,
             weights,
+            ids,
+            work.down_bias,
+            work.scales,
             chosen,
             hidden,
             int(adds),

@@ -6,11 +6,16 @@ from triton import cdiv, next_power_of_2
 
 from engine.backends.arguments import Batch, Norm, ScanWeights, StateCache
 from engine.backends.base import Ops
-from engine.backends.triton.kernels import experts, recurrent, rowwise
+from engine.backends.triton.kernels import elementwise, experts, recurrent, rowwise
 from engine.backends.triton.runtime import BLOCK, TritonRuntime
-from engine.models.spec import Routing
+from engine.models.spec import Activation, Routing
 
 _SCAN_VALUES = 16  # Every value size is a multiple of this number.
+
+
+def _state_rows(batch: Batch) -> tuple[Tensor | None, ...]:
+    first_states = batch.states if batch.first_states is None else batch.first_states
+    return batch.query_starts, batch.lengths, batch.states, first_states, batch.saved_states
 
 
 class TritonOps(Ops):
@@ -78,23 +83,18 @@ class TritonOps(Ops):
         cache: StateCache,
         batch: Batch,
     ) -> None:
-        channels, block = cache.spec.channels, BLOCK // 8
-        self._runtime.launch(
-            recurrent.convolve,
-            (len(batch.lengths), cdiv(channels, block)),
-            out,
-            x,
-            taps,
-            bias,
-            cache.inputs,
-            batch.query_starts,
-            batch.lengths,
-            batch.states,
-            channels,
-            TAPS=cache.spec.taps,
-            TOKENS=8,
-            BLOCK=block,
-        )
+        self._convolve((out, x, taps, bias), cache, batch, has_silu=True)
+
+    def short_convolve(
+        self,
+        out: Tensor,
+        x: Tensor,
+        taps: Tensor,
+        bias: Tensor | None,
+        cache: StateCache,
+        batch: Batch,
+    ) -> None:
+        self._convolve((out, x, taps, bias), cache, batch, has_silu=False)
 
     def scan(
         self,
@@ -116,9 +116,7 @@ class TritonOps(Ops):
             weights.step_biases,
             weights.skips,
             cache.memories,
-            batch.query_starts,
-            batch.lengths,
-            batch.states,
+            *_state_rows(batch),
             *map(float, weights.step_limits),
             GROUPS=spec.groups,
             HEADS=spec.heads,
@@ -145,4 +143,71 @@ class TritonOps(Ops):
             PARTS=parts,
             GATES_FIRST=gates_first,
             num_warps=max(4, min(16, block // 512)),
+        )
+
+    def activate(
+        self,
+        out: Tensor,
+        x: Tensor,
+        activation: Activation,
+        bias: Tensor | None = None,
+        ids: Tensor | None = None,
+    ) -> None:
+        """For experts, each row of x first gets the row of `bias` that `ids` names."""
+        rows, width = out.shape
+        self._runtime.launch(
+            elementwise.activate,
+            (rows, cdiv(width, BLOCK)),
+            out,
+            x,
+            bias,
+            ids,
+            width,
+            float(activation.alpha),
+            float(activation.limit),
+            FUNCTION=activation.function,
+            INPUTS=activation.inputs,
+            BLOCK=BLOCK,
+        )
+
+    def scale_add(self, x: Tensor, scale: float, y: Tensor | None = None) -> None:
+        self._update("scale_add", x, y, scale)
+
+    def multiply(self, x: Tensor, y: Tensor) -> None:
+        self._update("multiply", x, y, 1)
+
+    def soft_cap(self, logits: Tensor, cap: float) -> None:
+        self._update("soft_cap", logits, None, cap)
+
+    def sum_squares(self, out: Tensor, x: Tensor, columns: range) -> None:
+        where = (x.shape[1], columns.start, len(columns))
+        self._runtime.launch(elementwise.sum_squares, (len(x),), out, x, *where, BLOCK=BLOCK)
+
+    def norm_by_squares(
+        self, x: Tensor, columns: range, squares: Tensor, count: int, norm: Norm
+    ) -> None:
+        grid, where = (len(x), cdiv(len(columns), BLOCK)), (x.shape[1], columns.start, len(columns))
+        arguments = (x, squares, norm.weight, *where, count, float(norm.epsilon))
+        self._runtime.launch(elementwise.norm_by_squares, grid, *arguments, BLOCK=BLOCK)
+
+    def _update(self, rule: str, x: Tensor, y: Tensor | None, scalar: float) -> None:
+        tokens, width = x.shape
+        grid, arguments = (tokens, cdiv(width, BLOCK)), (x, y, width, float(scalar))
+        self._runtime.launch(elementwise.update, grid, *arguments, RULE=rule, BLOCK=BLOCK)
+
+    def _convolve(
+        self, tensors: tuple[Tensor | None, ...], cache: StateCache, batch: Batch, has_silu: bool
+    ) -> None:
+        channels, block = cache.spec.channels, BLOCK // 8
+        self._runtime.launch(
+            recurrent.convolve,
+            (len(batch.lengths), cdiv(channels, block)),
+            *tensors,
+            cache.inputs,
+            *_state_rows(batch),
+            channels,
+            HAS_SILU=has_silu,
+            TAPS=cache.spec.taps,
+            TOKENS=8,
+            BLOCK=block,
         )

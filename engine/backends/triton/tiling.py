@@ -29,7 +29,8 @@ def tile_attention(
     spec: KVSpec, value_bytes: int, group: int, rows: int, tokens: int, processors: int
 ) -> Tiling:
     """`value_bytes` is the size of an activation."""
-    keys = min(64, _TURN_BYTES // (spec.head_size * value_bytes))
+    depth = 1 << (spec.head_size - 1).bit_length()
+    keys = max(16, min(64, _TURN_BYTES // (depth * value_bytes)))
     if tokens <= _DECODE_TOKENS * rows:
         # This is the least tile that tensor cores take. Rows differ in length, so programs are
         # short. Several share a processor, so one computes while the others load.
@@ -40,17 +41,19 @@ def tile_attention(
         queries, programs, stages = 128, 2 * processors, 5
         if value_bytes == 4:  # float32 has no tensor cores, and keeps its operands in registers.
             queries, stages = 16, 3
-        elif spec.head_size > 128:
-            queries, stages = 64, 3
+        elif depth > 128:
+            queries, stages = 64 * 256 // depth, 3
         if spec.dtype == _FP8:
             keys = max(16, keys // 2)
+    if keys * depth * value_bytes > _TURN_BYTES:  # Two such turns would not fit in shared memory.
+        stages = 1
     queries = max(queries, 1 << (group - 1).bit_length())
     tiles = rows + (tokens - rows) // (queries // group)
     return Tiling(
         queries=queries,
         keys=keys,
         # With four warps, the results of 64 queries of 256 would spill out of the registers.
-        warps=8 if queries >= 128 or queries * spec.head_size >= 64 * 256 else 4,
+        warps=8 if queries >= 128 or queries * depth >= 64 * 256 or depth > 256 else 4,
         stages=stages,
         tiles=tiles,
         splits=max(1, min(MAX_SPLITS, programs // (tiles * spec.heads))),

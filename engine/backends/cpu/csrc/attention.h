@@ -14,6 +14,8 @@ namespace {
 constexpr int kSpan = 128;
 constexpr int kSpanVectors = kSpan / kLanes;
 constexpr int kQueryBlock = 8 * kTileRows;
+// A query's top score starts here, since -inf would give NaN in a span that it sees nothing of.
+constexpr float kLeastTop = -1e30f;
 
 struct AttentionArgs {
   Cache cache;
@@ -24,6 +26,10 @@ struct AttentionArgs {
   const int32_t* block_tables;  // [rows, table_width]
   int64_t rows, table_width, query_heads;
   double scale;
+  int64_t qkv_heads;
+  int64_t window;      // With 0, a query sees every position before it.
+  const float* sinks;  // [query_heads], or null
+  double soft_cap;     // With 0, there is none.
 };
 
 // Where a span of one KV head lies, kLanes positions at a time. Past its end, the last repeats.
@@ -79,7 +85,7 @@ struct Query {
   Floats totals;              // Each lane sums its weights so far.
   float top;                  // The score that has weight 1.
   float decay;                // A new top scales the older weights by this.
-  int64_t visible;
+  int64_t hidden, visible;    // It sees the positions from the first of these up to the second.
   float* out;
 };
 constexpr int64_t kQueryStride = sizeof(Query) / sizeof(float);
@@ -114,10 +120,16 @@ __attribute__((noinline)) void score_keys(Query* queries, const Span<Format>& sp
   }
 }
 
-// Turns the first `visible` of `length` scores into weights, and the others into zeros.
-KVBATON_INLINE void soften(Query& query, int64_t visible, int64_t length) {
+__attribute__((noinline)) void cap_scores(Query& query, int64_t length, float cap) {
+  for (int64_t at = 0; at < length; at += kLanes)
+    store(query.weights + at, cap * tanh(load<Floats>(query.weights + at) / cap));
+}
+
+// Turns the scores of the span at `start` into weights, which are 0 where the query does not see.
+KVBATON_INLINE void soften(Query& query, int64_t start, int64_t length) {
   float* scores = query.weights;
-  const int64_t end = round_up(length, 2 * kLanes);
+  const int64_t end = round_up(length, 2 * kLanes), visible = query.visible - start;
+  for (int64_t at = 0; at < lesser(query.hidden - start, end); ++at) scores[at] = -kInfinity;
   for (int64_t at = greatest(visible, 0) / kLanes * kLanes; visible < end && at < end; at += kLanes)
     store(scores + at,
           lane_numbers() < int32_t(visible - at) ? load<Floats>(scores + at) : splat(-kInfinity));
@@ -138,26 +150,31 @@ KVBATON_INLINE void soften(Query& query, int64_t visible, int64_t length) {
   query.totals = totals;
 }
 
-// Adds the span's first `length` values to the queries' sums. Prefetches the keys of `next`.
+struct Range {
+  int64_t first, end;
+};
+
+// Adds some columns of the span's `seen` values to the queries' sums. Prefetches the keys of `next`.
 template <class Format, int Rows, int Columns>
-__attribute__((noinline)) void mix_values(Query* queries, const Span<Format>& span, int64_t length,
-                                          int64_t size, const Span<Format>* next) {
+__attribute__((noinline)) void mix_values(Query* queries, const Span<Format>& span, Range seen,
+                                          Range columns, int64_t size, const Span<Format>* next) {
   constexpr int kVectors = tile_vectors(Rows, Columns), kWidth = kVectors * kLanes;
   constexpr int kPack = Format::kPack;
-  for (int64_t first = 0; first < size; first += kWidth) {
+  for (int64_t first = columns.first; first < columns.end; first += kWidth) {
     Tile<Rows, kVectors> tile;
     tile.each([&](int row, int at, Floats& sum) {
       sum = load<Floats>(queries[row].mixed + first + at) * queries[row].decay;
     });
-    for (int64_t start = 0; start < length; start += kLanes) {
-      const auto* value = span.values[start / kLanes] + first;
+    for (int64_t start = seen.first; start < seen.end; start = round_up(start + 1, kLanes)) {
+      const auto* value = span.values[start / kLanes] + start % kLanes * size + first;
       const auto* ahead = next ? next->key_parts[start / kLanes] + first * kLanes : value;
       const float* weight = queries->weights + start;
-      for (const float* end = weight + lesser(kLanes, length - start); weight < end;
-           ++weight, value += size, ahead += kWidth) {
+      for (const float* end = queries->weights + lesser(round_up(start + 1, kLanes), seen.end);
+           weight < end; ++weight, value += size, ahead += kWidth) {
         prefetch(ahead, kWidth);
         tile.add(weight, kQueryStride, [&](int v) {
-          return Format::unpack(value + v / kPack * kPack * kLanes, v % kPack);
+          if constexpr (kVectors < kPack) return Format::widen(value);
+          else return Format::unpack(value + v / kPack * kPack * kLanes, v % kPack);
         });
       }
     }
@@ -165,12 +182,24 @@ __attribute__((noinline)) void mix_values(Query* queries, const Span<Format>& sp
   }
 }
 
+// A head size is a multiple of 16, so tiles of these three widths cover it.
+template <class Format, int Rows>
+KVBATON_INLINE void mix_head(Query* queries, const Span<Format>& span, Range seen, int64_t size,
+                             const Span<Format>* next) {
+  const int64_t wide = size / 64 * 64, half = size / 32 * 32;
+  if (wide) mix_values<Format, Rows, 64>(queries, span, seen, {0, wide}, size, next);
+  if (wide < half) mix_values<Format, Rows, 32>(queries, span, seen, {wide, half}, size, next);
+  if (half < size) mix_values<Format, Rows, 16>(queries, span, seen, {half, size}, size, next);
+}
+
 template <class Format>
 void finish(const Query& query, int64_t size) {
   constexpr int kPack = Format::kPack;
   const float share = Format::kUnpackedUnit / sum_lanes(query.totals);
   float* __restrict out = query.out;
-  for (int64_t first = 0; first < size; first += kPack * kLanes)
+  const int64_t packed = size - size % (kPack * kLanes);
+  for (int64_t d = packed; d < size; ++d) out[d] = query.mixed[d] * share;
+  for (int64_t first = 0; first < packed; first += kPack * kLanes)
     for (int lane = 0; lane < kLanes; ++lane)
       for (int half = 0; half < kPack; ++half)
         out[first + lane * kPack + half] = query.mixed[first + half * kLanes + lane] * share;
@@ -192,21 +221,24 @@ void attend(const AttentionArgs& args, int64_t row, int64_t kv_head, int64_t fir
   for (int64_t i = 0; i < count; ++i) {
     const int64_t token = args.query_starts[row] + (first + i) / group;
     const int64_t head = kv_head * group + (first + i) % group;
-    const float* from = args.qkv + (token * (args.query_heads + 2 * cache.heads) + head) * size;
+    const float* from = args.qkv + (token * args.qkv_heads + head) * size;
     Query& query = queries[i];
     for (int64_t d = 0; d < size; d += kLanes) {
       store(query.scaled + d, load<Floats>(from + d) * scale);
       store(query.mixed + d, Floats{});
     }
     query.totals = Floats{};
-    query.top = -kInfinity;
+    query.totals[0] = args.sinks ? 1 : 0;
+    query.top = args.sinks ? args.sinks[head] * kLog2E : kLeastTop;
     query.visible = computed + token + 1;
+    query.hidden = args.window ? greatest(query.visible - args.window, 0) : 0;
     query.out = args.out + (token * args.query_heads + head) * size;
   }
 
   const int32_t* table = args.block_tables + row * args.table_width;
   const int64_t end = queries[count - 1].visible;
-  for (int64_t start = 0; start < end; start += kSpan) {
+  const int64_t begin = queries->hidden / kSpan * kSpan;
+  for (int64_t start = begin; start < end; start += kSpan) {
     Span<Format> span, next;
     span.locate(cache, table, kv_head, start, end, spare);
     // What this thread will probably read next: more of this head, or else the next head.
@@ -214,18 +246,21 @@ void attend(const AttentionArgs& args, int64_t row, int64_t kv_head, int64_t fir
     const bool looks_ahead =
         cache.block_size % kLanes == 0 && (goes_on || kv_head + 1 < cache.heads);
     if (looks_ahead)
-      next.locate(cache, table, kv_head + !goes_on, goes_on ? start + kSpan : 0, end, spare);
+      next.locate(cache, table, kv_head + !goes_on, goes_on ? start + kSpan : begin, end, spare);
     for (int64_t i = 0; i < count; i += kTileRows) {
       with_rows(lesser(kTileRows, count - i), [&](auto constant) {
         constexpr int kRows = decltype(constant)::value;
         Query* tile = queries + i;
         const int64_t length = lesser(tile[kRows - 1].visible - start, kSpan);
-        if (length <= 0) return;
+        // Values that no query of the tile sees may be NaN, which no weight of 0 would cancel.
+        const Range seen{greatest(tile->hidden - start, 0), length};
+        if (seen.end <= seen.first) return;
         score_keys<Format, kRows>(tile, span, length, size, i == 0);
-        for (int r = 0; r < kRows; ++r) soften(tile[r], tile[r].visible - start, length);
-        const Span<Format>* ahead = looks_ahead && i == 0 ? &next : nullptr;
-        if (size == 32) return mix_values<Format, kRows, 32>(tile, span, length, size, ahead);
-        mix_values<Format, kRows, 64>(tile, span, length, size, ahead);
+        for (int r = 0; r < kRows; ++r) {
+          if (args.soft_cap) cap_scores(tile[r], length, args.soft_cap * kLog2E);
+          soften(tile[r], start, length);
+        }
+        mix_head<Format, kRows>(tile, span, seen, size, looks_ahead && i == 0 ? &next : nullptr);
       });
     }
   }

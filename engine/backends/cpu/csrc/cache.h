@@ -38,7 +38,7 @@ KVBATON_INLINE void copy_key(typename Format::Item* to, int64_t to_columns,
 
 struct RotaryWriteArgs {
   Cache cache;
-  float* qkv;            // [tokens, (query_heads + 2 * cache.heads) * head_size]
+  float* qkv;            // [tokens, (query_heads + 2 * kv_heads) * head_size]
   const float* cos_sin;  // [positions, 2, (head_size - unrotated) / 2]
   const int32_t* positions;
   const int32_t* slots;
@@ -47,6 +47,9 @@ struct RotaryWriteArgs {
   int64_t tokens, query_heads;
   double epsilon;
   int64_t unrotated;  // How many elements at the end of each head are not rotated.
+  int64_t kv_heads;   // It is the cache's count, or 0 if another layer writes the cache.
+  int64_t norms_values;
+  const float* query_scales;  // [positions], or null
 };
 
 template <class Format>
@@ -54,15 +57,18 @@ void rotary_write(const RotaryWriteArgs& args, const Thread& thread) {
   const Cache& cache = args.cache;
   const int64_t size = cache.head_size, rotary_size = size - args.unrotated;
   for (const int64_t token : row_turns(args.tokens, thread)) {
-    float* query = args.qkv + token * (args.query_heads + 2 * cache.heads) * size;
+    float* query = args.qkv + token * (args.query_heads + 2 * args.kv_heads) * size;
     const float* cos_sin = args.cos_sin + args.positions[token] * rotary_size;
     for (int64_t head = 0; head < args.query_heads; ++head)
       rotate(query + head * size, args.query_norm, cos_sin, size, rotary_size, args.epsilon);
+    for (int64_t d = 0; args.query_scales && d < args.query_heads * size; ++d)
+      query[d] *= args.query_scales[args.positions[token]];
     const int64_t block = args.slots[token] / cache.block_size;
     const int64_t offset = args.slots[token] % cache.block_size;
-    for (int64_t head = 0; head < cache.heads; ++head) {
+    for (int64_t head = 0; head < args.kv_heads; ++head) {
       float* key = query + (args.query_heads + head) * size;
-      const float* value = key + cache.heads * size;
+      float* value = key + args.kv_heads * size;
+      if (args.norms_values) rms_norm(value, value, nullptr, size, args.epsilon);
       rotate(key, args.key_norm, cos_sin, size, rotary_size, args.epsilon);
       typename Format::Item narrowed[kMaxHeadSize];
       for (int64_t d = 0; d < size; ++d) narrowed[d] = Format::narrow(key[d]);

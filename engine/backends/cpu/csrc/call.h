@@ -11,7 +11,8 @@ namespace kvbaton {
 #define KVBATON_OTHER_KERNELS(X)                                                             \
   X(feed_tokens) X(add_norm) X(rotary_write) X(attention) X(gated_activation) X(select_rows) \
   X(sample) X(copy_cache) X(route) X(sum_experts) X(sigmoid_gate) X(latent_write)            \
-  X(latent_attention) X(convolve) X(scan) X(gated_norm) X(penalize)
+  X(latent_attention) X(convolve) X(scan) X(gated_norm) X(penalize) X(activate) X(scale_add)  \
+  X(multiply) X(soft_cap) X(sum_squares) X(norm_by_squares)
 #define KVBATON_KERNELS(X) KVBATON_WEIGHT_KERNELS(X) KVBATON_OTHER_KERNELS(X)
 
 // How weights and the KV cache are stored. Activations are always float32.
@@ -19,7 +20,7 @@ namespace kvbaton {
 enum Storage : int64_t { kFloat32 = 0, kBfloat16 = 1, kFloat16 = 2, kQuantized = 3 };
 
 // `words` holds a kernel's argument struct, all of whose fields are eight bytes wide.
-constexpr int kCallWords = 18;
+constexpr int kCallWords = 22;
 struct Call {
   int64_t kernel;
   int64_t storage;

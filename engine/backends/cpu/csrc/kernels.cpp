@@ -1,6 +1,7 @@
 // One instruction set's kernel table. The build compiles this file once for each set.
 #include "attention.h"
 #include "cache.h"
+#include "elementwise.h"
 #include "latent.h"
 #include "linear.h"
 #include "penalize.h"

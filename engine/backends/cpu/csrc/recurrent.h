@@ -14,11 +14,21 @@ struct StateRows {
   const int32_t* query_starts;  // [count + 1]
   const int32_t* lengths;       // [count]
   const int32_t* states;        // [count]
+  const int32_t* first_states;  // [count], or null
+  const int32_t* saved_states;  // [tokens], or null
   int64_t count;
 
   int64_t live(const Thread& thread) const { return lesser(count, thread.live_rows); }
   int64_t tokens(int64_t row) const { return query_starts[row + 1] - query_starts[row]; }
   bool is_fresh(int64_t row) const { return lengths[row] == tokens(row); }
+  int64_t saved(int64_t token) const { return saved_states ? saved_states[token] : 0; }
+
+  // Gives a part of the row's own state what the row starts from. A state has `pitch` floats.
+  void start(int64_t row, float* part, int64_t floats, int64_t pitch) const {
+    if (is_fresh(row)) __builtin_memset(part, 0, floats * sizeof(float));
+    else if (first_states && first_states[row] != states[row])
+      __builtin_memcpy(part, part + (first_states[row] - states[row]) * pitch, floats * sizeof(float));
+  }
 
   // Rows of a prefill differ in length, so a long run of their items could hold most of the work.
   Turns turns(int64_t items_per_row, const Thread& thread) const {
@@ -34,7 +44,7 @@ struct ConvolveArgs {
   const float* taps;  // [tap_count, channels]
   const float* bias;  // [channels], or null
   float* inputs;      // [states, tap_count - 1, channels]
-  int64_t tap_count, channels;
+  int64_t tap_count, channels, has_silu;
 };
 
 // The channels that a thread takes at a time. Their taps and inputs stay in the L1 cache.
@@ -44,9 +54,8 @@ __attribute__((noinline)) void convolve_channels(const ConvolveArgs args, int64_
   const int64_t channels = args.channels, kept = args.tap_count - 1;
   const int64_t end = lesser(first + kChannelRun, channels);
   float* inputs = args.inputs + args.rows.states[row] * kept * channels;
-  if (args.rows.is_fresh(row))
-    for (int64_t tap = 0; tap < kept; ++tap)
-      __builtin_memset(inputs + tap * channels + first, 0, (end - first) * sizeof(float));
+  for (int64_t tap = 0; tap < kept; ++tap)
+    args.rows.start(row, inputs + tap * channels + first, end - first, kept * channels);
   for (int64_t token = args.rows.query_starts[row]; token < args.rows.query_starts[row + 1]; ++token) {
     for (int64_t at = first; at < end; at += kLanes) {
       Floats input = load<Floats>(args.x + token * channels + at);
@@ -59,8 +68,12 @@ __attribute__((noinline)) void convolve_channels(const ConvolveArgs args, int64_
         input = older;
       }
       sum = multiply_add(input, load<Floats>(args.taps + at), sum);
-      store(args.out + token * channels + at, silu(sum));
+      store(args.out + token * channels + at, args.has_silu ? silu(sum) : sum);
     }
+    if (const int64_t saved = args.rows.saved(token))
+      for (int64_t tap = 0; tap < kept; ++tap)
+        __builtin_memcpy(args.inputs + (saved * kept + tap) * channels + first,
+                         inputs + tap * channels + first, (end - first) * sizeof(float));
   }
 }
 
@@ -89,6 +102,7 @@ struct ScanArgs {
 //   M = decay * M + outer(k, write * (v - recall * k @ M));  out = read * q @ M + skip * v
 struct Factors {
   float decay, write, recall, read;
+  float* saved = nullptr;  // Unless it is null, it gets a copy of M.
 };
 
 inline float inverse_length(const float* x, int64_t size) {
@@ -171,6 +185,9 @@ __attribute__((noinline)) void scan_strip(const HeadScan scan, int64_t column) {
       store(scan.out + token * scan.out_stride + column + at,
             scan.skip ? sum + load<Floats>(value + at) * *scan.skip : sum * factors.read);
     });
+    for (int64_t k = 0; factors.saved && k < size; ++k)
+      __builtin_memcpy(factors.saved + k * scan.value_size + column, to + k * to_pitch,
+                       kWidth * sizeof(float));
     from = to;
     from_pitch = to_pitch;
   }
@@ -186,11 +203,16 @@ __attribute__((noinline)) void scan_head(const ScanArgs& args, int64_t row, int6
   auto* spare = static_cast<float*>(
       thread.scratch(keys * kStrip * sizeof(float) + tokens * sizeof(Factors)));
   auto* factors = reinterpret_cast<Factors*>(spare + keys * kStrip);
-  for (int64_t token = 0; token < tokens; ++token)
+  const auto memory_in = [&](int64_t state) {
+    return args.memories + (state * args.heads + head) * keys * values;
+  };
+  for (int64_t token = 0; token < tokens; ++token) {
     factors[token] = token_factors(args, first + token, head, query + token * x_stride);
+    if (const int64_t saved = args.rows.saved(first + token)) factors[token].saved = memory_in(saved);
+  }
 
-  float* memory = args.memories + (args.rows.states[row] * args.heads + head) * keys * values;
-  if (args.rows.is_fresh(row)) __builtin_memset(memory, 0, keys * values * sizeof(float));
+  float* memory = memory_in(args.rows.states[row]);
+  args.rows.start(row, memory, keys * values, args.heads * keys * values);
   const float* value = query + 2 * keys + head % shared * values;
   const float* skip = args.skips ? args.skips + head : nullptr;
   float* out = args.out + (first * args.heads + head) * values;

@@ -6,7 +6,7 @@
 namespace kvbaton {
 namespace {
 
-constexpr int kMaxHeadSize = 256;
+constexpr int kMaxHeadSize = 512;
 
 // Rotates `pairs` pairs. Unlike the loop in `rotate`, it takes fewer pairs than a vector holds.
 __attribute__((noinline)) void rotate_halves(float* __restrict low, float* __restrict high,
@@ -49,7 +49,7 @@ __attribute__((noinline)) void rotate_partly(float* head, const float* norm_weig
 // Norms a head, unless `norm_weight` is null, and rotates its first `rotary_size` elements.
 inline void rotate(float* head, const float* norm_weight, const float* cos_sin, int64_t size,
                    int64_t rotary_size, float epsilon) {
-  if (rotary_size < size)
+  if (rotary_size < size || size / 2 % kLanes)
     return rotate_partly(head, norm_weight, cos_sin, size, rotary_size / 2, epsilon);
   if (norm_weight) rms_norm(head, head, norm_weight, size, epsilon);
   const int64_t half = size / 2;

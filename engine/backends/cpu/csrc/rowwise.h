@@ -6,7 +6,7 @@
 namespace kvbaton {
 namespace {
 
-// `out` may be `x`.
+// `out` may be `x`, and `weight` may be null.
 inline void rms_norm(float* out, const float* x, const float* weight, int64_t width, float epsilon) {
   Floats squares{};
   for (int64_t i = 0; i < width; i += kLanes) {
@@ -14,7 +14,7 @@ inline void rms_norm(float* out, const float* x, const float* weight, int64_t wi
     squares = multiply_add(value, value, squares);
   }
   const float scale = 1 / __builtin_sqrtf(sum_lanes(squares) / width + epsilon);
-  for (int64_t i = 0; i < width; ++i) out[i] = x[i] * scale * weight[i];
+  for (int64_t i = 0; i < width; ++i) out[i] = x[i] * scale * (weight ? weight[i] : 1);
 }
 
 // out = silu(gate) * x. `out` may be `x`.

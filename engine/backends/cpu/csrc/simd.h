@@ -130,6 +130,7 @@ KVBATON_INLINE Floats exponential(Floats x) {
 
 KVBATON_INLINE Floats sigmoid(Floats x) { return 1.0f / (1.0f + exponential(-x)); }
 KVBATON_INLINE Floats silu(Floats x) { return x / (1.0f + exponential(-x)); }
+KVBATON_INLINE Floats tanh(Floats x) { return 2.0f * sigmoid(2.0f * x) - 1.0f; }
 
 // ln x for a positive normal x, from the series of 2 atanh((m - 1) / (m + 1)) on its mantissa.
 KVBATON_INLINE Floats logarithm(Floats x) {

@@ -3,8 +3,8 @@
 // The rows that meet one matrix are gathered, and then pass over it as they do in `linear`.
 #pragma once
 
+#include "elementwise.h"
 #include "linear.h"
-#include "rowwise.h"
 
 namespace kvbaton {
 namespace {
@@ -83,8 +83,11 @@ struct ExpertLinearArgs {
   Stack stack;
   Choices choices;
   float* out;      // [sorted choices, outputs]
-  const float* x;  // [tokens, depth], or if it is gated [sorted choices, 2 * depth]
-  int64_t is_gated;
+  const float* x;  // [tokens, depth], or [sorted choices, activation.inputs() * depth]
+  // The second product adds the first one's bias to its input, and applies the activation.
+  int64_t is_second;
+  Activation activation;
+  const float* bias;  // [experts, activation.inputs() * depth], or null
 };
 
 // One thread's account of an `expert_linear`, in its scratch memory.
@@ -124,10 +127,12 @@ struct ExpertPlan {
     }
   }
 
-  __attribute__((noinline)) const float* input(const ExpertLinearArgs& args, int64_t row) const {
-    const int64_t depth = args.stack.depth;
-    if (!args.is_gated) return args.x + tokens[row] * depth;
-    silu_gate(gated, args.x + 2 * row * depth, args.x + (2 * row + 1) * depth, depth);
+  __attribute__((noinline)) const float* input(const ExpertLinearArgs& args, int64_t row,
+                                               int64_t expert) const {
+    const int64_t depth = args.stack.depth, width = args.activation.inputs() * depth;
+    if (!args.is_second) return args.x + tokens[row] * depth;
+    const float* bias = args.bias ? args.bias + expert * width : nullptr;
+    args.activation.apply(gated, args.x + row * width, bias, depth);
     return gated;
   }
 };
@@ -146,8 +151,8 @@ void expert_linear(const ExpertLinearArgs& args, const Thread& thread) {
       loaded = item / stripes;
       operand.rows = block.rows;
       for (int64_t row = 0; row < block.rows; ++row)
-        operand.convert(plan.words + row * operand.stride, plan.input(args, block.first + row),
-                        block.expert);
+        operand.convert(plan.words + row * operand.stride,
+                        plan.input(args, block.first + row, block.expert), block.expert);
     }
     stack.multiply(args.out + block.first * stack.outputs, stack.outputs, operand, block.expert,
                    item % stripes);
@@ -160,6 +165,8 @@ struct SumExpertsArgs {
   const float* outputs;  // [sorted choices, width]
   const float* weights;  // [tokens, chosen]
   int64_t width, adds;
+  const float* bias;    // [experts, width], or null
+  const float* scales;  // [experts], or null
 };
 
 __attribute__((noinline)) void sum_choices(const SumExpertsArgs& args, const int32_t* rows,
@@ -168,9 +175,13 @@ __attribute__((noinline)) void sum_choices(const SumExpertsArgs& args, const int
   float* out = args.out + token * width;
   for (int64_t i = 0, left = width; left > 0; i += kLanes, left -= kLanes) {
     Floats sum{};
-    for (int64_t choice = token * chosen; choice < (token + 1) * chosen; ++choice)
-      sum = multiply_add(splat(args.weights[choice]),
-                         load_some(args.outputs + rows[choice] * width + i, left), sum);
+    for (int64_t choice = token * chosen; choice < (token + 1) * chosen; ++choice) {
+      const int64_t expert = args.choices.ids[choice];
+      Floats output = load_some(args.outputs + rows[choice] * width + i, left);
+      if (args.bias) output += load_some(args.bias + expert * width + i, left);
+      const float weight = args.weights[choice] * (args.scales ? args.scales[expert] : 1);
+      sum = multiply_add(splat(weight), output, sum);
+    }
     store_some(out + i, args.adds ? load_some(out + i, left) + sum : sum, left);
   }
 }

@@ -8,10 +8,12 @@ on the counts of rows and tokens. The phases differ in their tiling alone: see `
 import triton
 import triton.language as tl
 
+from engine.backends.triton.kernels.elementwise import tanh
 from engine.backends.triton.kernels.fp8 import widen
 
 # The running maximum starts here rather than at -inf, which would give NaN when a split is empty.
 FLOOR = tl.constexpr(-1e30)
+_LOG2_E = tl.constexpr(1.4426950408889634)
 _ROW_SCAN = tl.constexpr(128)
 
 
@@ -53,9 +55,13 @@ def paged_attention(
     query_starts: tl.tensor,
     lengths: tl.tensor,
     block_tables: tl.tensor,
+    sinks: tl.tensor,  # [heads]. It may be None.
     rows: tl.int32,
     table_width: tl.int32,
     log2_scale: tl.float32,
+    WINDOW: tl.constexpr,  # It may be None, and so may the next.
+    SOFT_CAP: tl.constexpr,
+    QKV_HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,  # So many query heads share a KV head.
     HEAD_SIZE: tl.constexpr,
@@ -84,19 +90,27 @@ def paged_attention(
     head = kv_head * GROUP + tl.arange(0, QUERIES) % GROUP
     is_query = token < end_token
     position = length - row_end + token
-    depth = tl.arange(0, HEAD_SIZE)
-    query_at = (token.to(tl.int64) * ((GROUP + 2) * KV_HEADS) + head) * HEAD_SIZE
-    query = tl.load(qkv + query_at[:, None] + depth[None, :], is_query[:, None], 0.0)
+    depth = tl.arange(0, triton.next_power_of_2(HEAD_SIZE))
+    is_deep = (depth < HEAD_SIZE)[None, :]
+    query_at = (token.to(tl.int64) * QKV_HEADS + head) * HEAD_SIZE
+    query = tl.load(qkv + query_at[:, None] + depth[None, :], is_query[:, None] & is_deep, 0.0)
 
     context = length - row_end + end_token
-    span = tl.cdiv(context, splits * KEYS) * KEYS
-    start = split * span
+    hidden = 0  # Earlier slots may hold NaN, as later ones may.
+    if WINDOW is not None:
+        hidden = tl.maximum(length - row_end + first_token + 1 - WINDOW, 0)
+    span = tl.cdiv(context - hidden, splits * KEYS) * KEYS
+    start = hidden + split * span
     end = tl.minimum(start + span, context)
     table = block_tables + row.to(tl.int64) * table_width
 
     top = tl.full([QUERIES], FLOOR, tl.float32)
     mass = tl.zeros([QUERIES], tl.float32)
-    mixed = tl.zeros([QUERIES, HEAD_SIZE], tl.float32)
+    if sinks is not None:
+        has_sink = is_query & (tl.full([QUERIES], 0, tl.int32) == split)
+        top = tl.where(has_sink, tl.load(sinks + head, is_query, 0.0) * _LOG2_E, top)
+        mass = tl.where(has_sink, 1.0, mass)
+    mixed = tl.zeros(query.shape, tl.float32)
     # The loop counts from 0. From `start`, Triton 3.9 loads the cache two bytes at a time.
     for turn in range(tl.cdiv(tl.maximum(end - start, 0), KEYS)):
         seen = start + turn * KEYS + tl.arange(0, KEYS)
@@ -104,11 +118,18 @@ def paged_attention(
         block = tl.load(table + seen // BLOCK_SIZE, is_cached, 0)
         slot = block.to(tl.int64) * BLOCK_SIZE + seen % BLOCK_SIZE
         at = (slot * KV_HEADS + kv_head)[:, None] * HEAD_SIZE
-        key = widen(tl.load(keys + at + depth[None, :], is_cached[:, None], 0.0), query.dtype)
-        value = widen(tl.load(values + at + depth[None, :], is_cached[:, None], 0.0), query.dtype)
+        inside = is_cached[:, None] & is_deep
+        key = widen(tl.load(keys + at + depth[None, :], inside, 0.0), query.dtype)
+        value = widen(tl.load(values + at + depth[None, :], inside, 0.0), query.dtype)
 
         scores = product(query, tl.trans(key), tl.zeros([QUERIES, KEYS], tl.float32), WIDEN)
-        scores = tl.where(seen[None, :] <= position[:, None], scores * log2_scale, float("-inf"))
+        scores *= log2_scale
+        if SOFT_CAP is not None:
+            scores = SOFT_CAP * _LOG2_E * tanh(scores / (SOFT_CAP * _LOG2_E))
+        is_seen = seen[None, :] <= position[:, None]
+        if WINDOW is not None:
+            is_seen &= seen[None, :] > position[:, None] - WINDOW
+        scores = tl.where(is_seen, scores, float("-inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
         weights = tl.exp2(scores - new_top[:, None])
         fade = tl.exp2(top - new_top)
@@ -117,12 +138,13 @@ def paged_attention(
         top = new_top
 
     place = token.to(tl.int64) * (GROUP * KV_HEADS) + head
+    is_result = is_query[:, None] & is_deep
     if splits == 1:
         result = (mixed / mass[:, None]).to(out.dtype.element_ty)
-        tl.store(out + place[:, None] * HEAD_SIZE + depth[None, :], result, is_query[:, None])
+        tl.store(out + place[:, None] * HEAD_SIZE + depth[None, :], result, is_result)
     else:
         part = place * splits + split
-        tl.store(partials + part[:, None] * HEAD_SIZE + depth[None, :], mixed, is_query[:, None])
+        tl.store(partials + part[:, None] * HEAD_SIZE + depth[None, :], mixed, is_result)
         tl.store(statistics + 2 * part, top, is_query)
         tl.store(statistics + 2 * part + 1, mass, is_query)
 

@@ -164,6 +164,9 @@ def sum_experts(
     out: tl.tensor,
     outputs: tl.tensor,  # [tokens, chosen, width]
     weights: tl.tensor,
+    ids: tl.tensor,
+    bias: tl.tensor,  # [experts, width]. It may be None, and so may the next.
+    scales: tl.tensor,  # [experts]
     chosen: tl.int32,
     width: tl.int32,
     adds: tl.int32,
@@ -178,6 +181,11 @@ def sum_experts(
     for choice in range(chosen):
         pair = token * chosen + choice
         output = tl.load(outputs + pair * width + column, inside, 0.0).to(tl.float32)
-        total += tl.load(weights + pair) * output
+        weight = tl.load(weights + pair)
+        if bias is not None:
+            output += tl.load(bias + tl.load(ids + pair) * width + column, inside, 0.0)
+        if scales is not None:
+            weight *= tl.load(scales + tl.load(ids + pair))
+        total += weight * output
     tl.debug_barrier()
     tl.store(out + token * width + column, total.to(out.dtype.element_ty), inside)

@@ -10,14 +10,15 @@ from engine.backends.triton.kernels.rowwise import silu
 
 @triton.jit
 def _row(
-    query_starts: tl.tensor, lengths: tl.tensor, states: tl.tensor
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """Returns the program's first token, its count of tokens, its state and its first position."""
+    query_starts: tl.tensor, lengths: tl.tensor, states: tl.tensor, first_states: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Returns its first token, count of tokens and first position, and its first and own states."""
     row = tl.program_id(0)
     start = tl.load(query_starts + row)
     count = tl.load(query_starts + row + 1) - start
     state = tl.load(states + row).to(tl.int64)
-    return start.to(tl.int64), count, state, tl.load(lengths + row) - count
+    first_state = tl.load(first_states + row).to(tl.int64)
+    return start.to(tl.int64), count, tl.load(lengths + row) - count, first_state, state
 
 
 @triton.jit
@@ -51,34 +52,42 @@ def convolve(
     query_starts: tl.tensor,
     lengths: tl.tensor,
     states: tl.tensor,
+    first_states: tl.tensor,
+    saved_states: tl.tensor,  # It may be None.
     channels: tl.int32,
+    HAS_SILU: tl.constexpr,
     TAPS: tl.constexpr,
     TOKENS: tl.constexpr,  # A turn of the loop takes so many, and at least TAPS - 1.
     BLOCK: tl.constexpr,  # A program takes so many channels.
 ) -> None:
-    start, count, state, position = _row(query_starts, lengths, states)
+    start, count, position, first_state, state = _row(query_starts, lengths, states, first_states)
     channel = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[None, :]
     is_channel = channel < channels
     lanes = tl.arange(0, TOKENS)[:, None]
     new = x + start * channels + channel
-    kept_end = pool + (state + 1) * (TAPS - 1) * channels + channel
+    kept_end = pool + (first_state + 1) * (TAPS - 1) * channels + channel
     for first in range(0, count, TOKENS):
         token = first + lanes
         inside = is_channel & (token < count)
         mixed = tl.zeros([TOKENS, BLOCK], tl.float32)
+        if saved_states is not None:
+            saved = tl.load(saved_states + start + token, token < count, 0).to(tl.int64)
         for tap in tl.static_range(TAPS):
             inputs = _inputs(new, kept_end, token + (tap + 1 - TAPS), channels, inside, position)
             mixed += inputs * tl.load(taps + tap * channels + channel, is_channel, 0.0)
+            if saved_states is not None and tap > 0:
+                place = (saved * (TAPS - 1) + tap - 1) * channels + channel
+                tl.store(pool + place, inputs, inside & (saved != 0))
         if bias is not None:
             mixed += tl.load(bias + channel, is_channel, 0.0)
-        result = silu(mixed).to(out.dtype.element_ty)
+        result = (silu(mixed) if HAS_SILU else mixed).to(out.dtype.element_ty)
         tl.store(out + (start + token) * channels + channel, result, inside)
 
     back = lanes + (1 - TAPS)
     is_kept = is_channel & (back < 0)
     last = _inputs(new, kept_end, count + back, channels, is_kept, position)
     tl.debug_barrier()  # The state shifts, so one warp writes what another reads.
-    tl.store(kept_end + back * channels, last, is_kept)
+    tl.store(pool + ((state + 1) * (TAPS - 1) + back) * channels + channel, last, is_kept)
 
 
 @triton.jit
@@ -101,6 +110,8 @@ def scan(
     query_starts: tl.tensor,
     lengths: tl.tensor,
     states: tl.tensor,
+    first_states: tl.tensor,
+    saved_states: tl.tensor,  # It may be None.
     least_step: tl.float32,
     most_step: tl.float32,
     GROUPS: tl.constexpr,
@@ -112,14 +123,16 @@ def scan(
     """Under both rules a column of the memory depends on no other, so it stays in registers."""
     GROUP_VALUES: tl.constexpr = HEADS // GROUPS * VALUE_SIZE
     GROUP_WIDTH: tl.constexpr = 2 * KEY_SIZE + GROUP_VALUES
-    start, count, state, position = _row(query_starts, lengths, states)
+    STATE_SIZE: tl.constexpr = HEADS * KEY_SIZE * VALUE_SIZE
+    start, count, position, first_state, state = _row(query_starts, lengths, states, first_states)
     first = tl.program_id(1) * VALUES  # This counts among all heads' values.
     head = first // VALUE_SIZE
     depth, lanes = tl.arange(0, triton.next_power_of_2(KEY_SIZE)), tl.arange(0, VALUES)
     is_key = depth < KEY_SIZE
-    cells = pool + (state * HEADS + head) * (KEY_SIZE * VALUE_SIZE) + first % VALUE_SIZE
+    cells = pool + head * (KEY_SIZE * VALUE_SIZE) + first % VALUE_SIZE
     cells += depth[:, None] * VALUE_SIZE + lanes[None, :]
-    memory = tl.load(cells, (is_key & _has_past(position, depth))[:, None], 0.0)
+    has_past = (is_key & _has_past(position, depth))[:, None]
+    memory = tl.load(cells + first_state * STATE_SIZE, has_past, 0.0)
     rate, step_bias = tl.load(rates + head), tl.load(step_biases + head)
 
     # In stages, the next tokens' inputs load while this one computes.
@@ -144,5 +157,9 @@ def scan(
             result += tl.load(skips + head) * value
         at = token * (HEADS * VALUE_SIZE) + first + lanes
         tl.store(out + at, result.to(out.dtype.element_ty))
+        if saved_states is not None:
+            saved = tl.load(saved_states + token).to(tl.int64)
+            if saved != 0:
+                tl.store(cells + saved * STATE_SIZE, memory, is_key[:, None])
     tl.debug_barrier()
-    tl.store(cells, memory, is_key[:, None])
+    tl.store(cells + state * STATE_SIZE, memory, is_key[:, None])

@@ -113,9 +113,11 @@ def rotary_write(
     slots: tl.tensor,
     query_norm: tl.tensor,  # Both or neither may be None.
     key_norm: tl.tensor,
+    query_scales: tl.tensor,  # It may be None.
     epsilon: tl.float32,
+    NORMS_VALUES: tl.constexpr,
     HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,  # It is 0 if another layer writes the cache.
     HEAD_SIZE: tl.constexpr,
     ROTARY: tl.constexpr,  # So many of a head's elements are rotated.
     BLOCK: tl.constexpr,  # A program takes so many of one token's query, key and value heads.
@@ -125,25 +127,33 @@ def rotary_write(
     PAIRS: tl.constexpr = ROTARY // 2
     token = tl.program_id(0).to(tl.int64)
     head = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[:, None]
-    pair = tl.arange(0, HALF)[None, :]
-    inside = head < HEADS + 2 * KV_HEADS
-    rotates = head < HEADS + KV_HEADS
+    pair = tl.arange(0, triton.next_power_of_2(HALF))[None, :]
+    inside = (head < HEADS + 2 * KV_HEADS) & (pair < HALF)
+    rotates = inside & (head < HEADS + KV_HEADS)
     at = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * HEAD_SIZE + pair
     plain_low = tl.load(at, inside, 0.0)
     plain_high = tl.load(at + HALF, inside, 0.0)
 
     low, high = _spread_pairs(plain_low, plain_high, at, inside, pair, PAIRS, HALF)
-    if query_norm is not None:
+    if query_norm is not None or NORMS_VALUES:
         shrink = tl.rsqrt(tl.sum(low * low + high * high, 1) / HEAD_SIZE + epsilon)[:, None]
-        query_low, query_high = _norm_weights(query_norm + pair, head < HEADS, pair, PAIRS, HALF)
-        key_low, key_high = _norm_weights(key_norm + pair, head >= HEADS, pair, PAIRS, HALF)
+    if NORMS_VALUES:
+        plain_low = (plain_low * shrink).to(qkv.dtype.element_ty)
+        plain_high = (plain_high * shrink).to(qkv.dtype.element_ty)
+    if query_norm is not None:
+        query_low, query_high = _norm_weights(query_norm + pair, rotates, pair, PAIRS, HALF)
+        key_low, key_high = _norm_weights(key_norm + pair, rotates, pair, PAIRS, HALF)
         low *= shrink * tl.where(head < HEADS, query_low, key_low)
         high *= shrink * tl.where(head < HEADS, query_high, key_high)
-    angles = cos_sin + tl.load(positions + token).to(tl.int64) * ROTARY + pair
-    cos = tl.load(angles, pair < PAIRS, 1.0)
-    sin = tl.load(angles + PAIRS, pair < PAIRS, 0.0)
-    turned_low = (low * cos - high * sin).to(qkv.dtype.element_ty)
-    turned_high = (high * cos + low * sin).to(qkv.dtype.element_ty)
+    position = tl.load(positions + token).to(tl.int64)
+    if query_scales is not None:
+        factor = tl.where(head < HEADS, tl.load(query_scales + position), 1.0)
+        low, high = low * factor, high * factor
+    if PAIRS > 0:
+        cos = tl.load(cos_sin + position * ROTARY + pair, pair < PAIRS, 1.0)
+        sin = tl.load(cos_sin + position * ROTARY + PAIRS + pair, pair < PAIRS, 0.0)
+        low, high = low * cos - high * sin, high * cos + low * sin
+    turned_low, turned_high = low.to(qkv.dtype.element_ty), high.to(qkv.dtype.element_ty)
     tl.debug_barrier()
     tl.store(at, turned_low, rotates)
     tl.store(at + HALF, turned_high, rotates)
