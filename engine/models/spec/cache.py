@@ -1,6 +1,7 @@
 """The three kinds of cache. Planning, allocation and the handoff see a model only as these."""
 
-from typing import Literal
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
 
 import msgspec
 
@@ -57,6 +58,7 @@ class StateSpec(msgspec.Struct, frozen=True, tag="state"):
     key_size: int
     value_size: int
     taps: int  # The convolution spans this many tokens.
+    is_chunked: bool = False  # Whether a prompt is scanned in chunks, as matrix products.
 
     @property
     def channels(self) -> int:
@@ -68,6 +70,38 @@ class StateSpec(msgspec.Struct, frozen=True, tag="state"):
 
 
 CacheSpec = KVSpec | LatentSpec | StateSpec
+# The caches of a group share one pool of blocks. Those in "kv" keep every token of a sequence.
+Group = Literal["kv", "window", "state"]
+
+
+def group_of(spec: CacheSpec) -> Group:
+    if isinstance(spec, StateSpec):
+        return "state"
+    return "window" if isinstance(spec, KVSpec) and spec.window else "kv"
+
+
+class CacheSizes(NamedTuple):
+    """The totals of each group. Layers with a narrower window keep as much as the widest."""
+
+    token_bytes: int
+    window_token_bytes: int
+    window: int
+    state_bytes: int
+
+    @classmethod
+    def of(cls, specs: Sequence[CacheSpec]) -> "CacheSizes":
+        paged = [spec for spec in specs if not isinstance(spec, StateSpec)]
+        return cls(
+            sum(spec.token_bytes for spec in paged if group_of(spec) == "kv"),
+            sum(spec.token_bytes for spec in paged if group_of(spec) == "window"),
+            max((spec.window or 0 for spec in paged if isinstance(spec, KVSpec)), default=0),
+            sum(spec.size_bytes for spec in specs if isinstance(spec, StateSpec)),
+        )
+
+
+def window_start(position: int, window: int) -> int:
+    """Returns the first position that the token at `position` attends to."""
+    return max(0, position - window + 1)
 
 
 def divisions(spec: CacheSpec) -> int:
