@@ -28,6 +28,7 @@ class Checkpoint:
         self.inventory = Inventory(spec)
         self._files = TensorFiles(self.inventory.file_of)
         self._quantization = spec.quantization
+        self._has_transposed_experts = spec.has_transposed_experts
 
     def read_tensor(
         self, name: str, shape: tuple[int, ...], rows: range | None = None, is_exact: bool = False
@@ -36,7 +37,8 @@ class Checkpoint:
         dtype, rows = torch.float32 if is_exact else self._dtype, rows or range(shape[0])
         if self._folder is None:
             return _dummy(name, shape, dtype, self._device)[rows.start : rows.stop]
-        return self._files.read_unquantized(self._require(name), shape, [rows]).to(dtype)
+        place = self._in_stack(name, shape, rows) or (self._require(name), shape, [rows])
+        return self._files.read_unquantized(*place).reshape(len(rows), *shape[1:]).to(dtype)
 
     def read_weight(
         self, name: str, shape: tuple[int, int], rows: range, is_dense: bool = False
@@ -64,8 +66,9 @@ class Checkpoint:
 
     def _stored(self, name: str, shape: tuple[int, int], rows: range) -> StoredMatrix:
         name = self.inventory.find_matrix(name) or name
-        place = self._in_stack(name, shape, rows) or (self._require(name), shape, [rows])
-        return StoredMatrix(self._files, *place)
+        if place := self._in_stack(name, shape, rows):
+            return StoredMatrix(self._files, *place, self._has_transposed_experts)
+        return StoredMatrix(self._files, self._require(name), shape, [rows])
 
     def _require(self, name: str) -> str:
         if stored := self.inventory.find(name):
@@ -75,16 +78,15 @@ class Checkpoint:
         )
 
     def _in_stack(
-        self, name: str, shape: tuple[int, int], rows: range
+        self, name: str, shape: tuple[int, ...], rows: range
     ) -> tuple[str, tuple[int, ...], list[range]] | None:
         if not (found := self.inventory.find_stack(name)):
             return None
-        stored, expert, kind = found
-        count = max(self._files.shape(stored)[0], expert + 1)
-        first = shape[0] if kind == "up" else 0
-        whole = (count, shape[0] if kind == "down" else 2 * shape[0], shape[1])
-        cuts = [range(expert, expert + 1), range(first + rows.start, first + rows.stop)]
-        return stored, whole, cuts
+        count = max(self._files.shape(found.tensor)[0], found.expert + 1)
+        whole = (count, shape[0] if found.half is None else 2 * shape[0], *shape[1:])
+        first = (found.half or 0) * shape[0]
+        cuts = [range(found.expert, found.expert + 1), range(first + rows.start, first + rows.stop)]
+        return found.name, whole, cuts
 
 
 def _dummy(name: str, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -4,62 +4,40 @@ With several ranks, each holds a part of every layer, and an all-reduce adds the
 first rank alone holds the embedding and the output head, so the others never see a token.
 """
 
-import functools
 import itertools
 import logging
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from types import MappingProxyType
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from engine.backends.arguments import Batch, Cache, Norm
+from engine.backends.arguments import Batch, Cache
 from engine.backends.base import Backend
 from engine.models.interface import Collectives
-from engine.models.layers.attention import Attention
-from engine.models.layers.base import FeedForward, Mixer
-from engine.models.layers.builder import ModelBuilder, SublayerBuilder
-from engine.models.layers.mla import Mla
-from engine.models.layers.mlp import FusedMoe, Mlp
-from engine.models.layers.ssm import Ssm
-from engine.models.spec import (
-    AttentionSpec,
-    MlaSpec,
-    MlpSpec,
-    ModelSpec,
-    MoeSpec,
-    SsmSpec,
-    SublayerSpec,
-)
+from engine.models.layers.builder import ModelBuilder
+from engine.models.layers.decoder_layer import DecoderLayer, Stream
+from engine.models.layers.per_layer_embedding import PerLayerEmbedding
+from engine.models.spec import AttentionSpec, ModelSpec
 
 log = logging.getLogger(__name__)
 
-# The class that computes each kind of sublayer.
-_SUBLAYERS: Mapping[type[SublayerSpec], Callable[[SublayerBuilder[Any]], Any]] = MappingProxyType(
-    {AttentionSpec: Attention, MlaSpec: Mla, SsmSpec: Ssm, MlpSpec: Mlp, MoeSpec: FusedMoe}
-)
+
+class _CacheUse(NamedTuple):
+    """A layer's indices among the model's caches."""
+
+    written: tuple[int, ...]
+    read: tuple[int, ...]
 
 
-@dataclass(frozen=True)
-class _Layer:
-    mixer_norm: Norm
-    mixer: Mixer
-    mlp: tuple[Norm, FeedForward] | None
-    caches: tuple[int, ...]  # The layer's indices among the model's caches.
-
-
-def _load_layers(builder: ModelBuilder, spec: ModelSpec) -> list[_Layer]:
-    layers, cache_indices, hidden = [], itertools.count(), spec.hidden_size
-    for index, layer in enumerate(spec.layers):
-        prefix = f"{spec.layers_name}.{index}."
-        mixer, *mlps = (
-            _SUBLAYERS[type(b)](SublayerBuilder(builder, prefix, b)) for b in layer.sublayers
-        )
-        mlp = (builder.norm(prefix, layer.mlp_norm, hidden), mlps[0]) if layer.mlp_norm else None
-        caches = tuple(next(cache_indices) for _ in layer.mixer.caches(spec.cache_dtype))
-        layers.append(_Layer(builder.norm(prefix, layer.mixer_norm, hidden), mixer, mlp, caches))
-    return layers
+def _cache_uses(spec: ModelSpec) -> list[_CacheUse]:
+    uses: list[_CacheUse] = []
+    indices = itertools.count()
+    for layer in spec.layers:
+        written = tuple(next(indices) for _ in layer.caches(spec.cache_dtype))
+        owner = layer.mixer.cache_layer if isinstance(layer.mixer, AttentionSpec) else None
+        uses.append(_CacheUse(written, written if owner is None else uses[owner].written))
+    return uses
 
 
 class Decoder:
@@ -72,8 +50,9 @@ class Decoder:
         max_tokens: int,
         max_samples: int,
     ) -> None:
-        self._backend, self._group = backend, group
-        builder = ModelBuilder(spec, backend, group.rank, group.size, max_positions, max_tokens)
+        builder = ModelBuilder(spec, backend, group, max_positions, max_tokens)
+        self._spec, self._backend, self._group = spec, backend, group
+        self._collectives, self._per_layer_embedding = builder.collectives, None
         own = spec.shard(group.rank, group.size)
         if own.has_embeddings:
             inventory = builder.checkpoint.inventory
@@ -83,7 +62,16 @@ class Decoder:
             self._embedding = builder.table(embedding)
             self._head = self._embedding if head == embedding else builder.table(head)
             self._final_norm = builder.norm("", spec.final_norm, spec.hidden_size)
-        self._layers = _load_layers(builder, spec)
+            if spec.per_layer_embedding:
+                self._per_layer_embedding = PerLayerEmbedding(builder, spec.per_layer_embedding)
+        # Gemma was trained with its scale rounded to the dtype of its weights.
+        dtype = getattr(torch, spec.dtype)
+        self._embedding_scale = float(torch.tensor(spec.embedding_scale, dtype=dtype))
+        named_layers = zip(spec.layer_prefixes, spec.layers, strict=True)
+        self._layers = [DecoderLayer(builder, prefix, layer) for prefix, layer in named_layers]
+        self._cache_uses = _cache_uses(spec)
+        self._last_writer = max(index for index, use in enumerate(self._cache_uses) if use.written)
+        self._last_mixer = max(index for index, layer in enumerate(spec.layers) if layer.mixer)
         self._token_buffers = [builder.buffer(*named) for named in own.token_buffers.items()]
         self._kept_residual, self._kept_mixed, self.logits = (
             builder.allocate(max_samples, buffer) for buffer in own.sample_buffers.values()
@@ -103,53 +91,79 @@ class Decoder:
         layer_cached: Callable[[int], None],
         score: Callable[[Tensor], None] | None = None,
     ) -> Tensor:
-        ops, group = self._backend.ops, self._group
-        tokens, rows, is_alone = len(batch.token_ids), len(batch.logit_tokens), group.size == 1
-        residual, x, delta = (buffer[:tokens] for buffer in self._token_buffers)
-        kept_residual, kept_mixed = self._kept_residual[:rows], self._kept_mixed[:rows]
-
-        if group.rank == 0:
-            self._backend.matmul.embed(residual, self._embedding, batch.token_ids)
-        self._among_ranks(group.broadcast, residual)
-        for index, layer in enumerate(self._layers):
-            own_caches = [caches[at] for at in layer.caches]
-            ops.add_norm(x, residual, delta if index else None, layer.mixer_norm)
-            layer.mixer.write(x, own_caches, batch)
-            is_last = layer is self._layers[-1] and not score
-            if is_alone:
-                for at in layer.caches:
-                    layer_cached(at)
-                if is_last and not rows:
-                    return self.logits[:0]
-            mixed = layer.mixer.read(x, own_caches, batch)
-            if is_last and rows:  # Nothing more is cached, so only the tokens that sample matter.
-                ops.select_rows(kept_residual, residual, batch.logit_tokens)
-                ops.select_rows(kept_mixed, mixed, batch.logit_tokens)
-                residual, mixed, x, delta = kept_residual, kept_mixed, x[:rows], delta[:rows]
-            self._among_ranks(group.all_reduce, layer.mixer.output(delta, mixed))
-            if not is_alone:  # Only the all-reduce proves that every rank has written its part.
-                for at in layer.caches:
-                    layer_cached(at)
-            if layer.mlp:
-                norm, mlp = layer.mlp
-                ops.add_norm(x, residual, delta, norm)
-                mlp(delta, x)
-                self._among_ranks(group.all_reduce, delta)
-        if group.rank or not (rows or score):
+        rows, is_alone = len(batch.logit_tokens), self._group.size == 1
+        # After the last mixer only the tokens that sample matter. Per-layer embeddings are looked
+        # up for whole steps, so a model that has them keeps every token.
+        keeps_all = bool(score or self._spec.per_layer_embedding)
+        stream = self._embed(batch.token_ids)
+        for index, (layer, use) in enumerate(zip(self._layers, self._cache_uses, strict=True)):
+            if layer.mixer:
+                x, own_caches = stream.normed(layer.mixer_norm), [caches[at] for at in use.read]
+                layer.mixer.write(x, own_caches, batch)
+                is_done = index == self._last_writer and not (rows or score)
+                if is_alone:
+                    for at in use.written:
+                        layer_cached(at)
+                    if is_done:
+                        return self.logits[:0]
+                mixed = layer.mixer.read(x, own_caches, batch)
+                if index == self._last_mixer and rows and not keeps_all:
+                    stream, mixed = self._keep_samples(stream, mixed, batch.logit_tokens)
+                layer.add_mixed(stream, mixed)
+                if not is_alone:  # Only the all-reduce proves that every rank has written its part.
+                    for at in use.written:
+                        layer_cached(at)
+                    if is_done:
+                        return self.logits[:0]
+            layer.add_mlp(stream)
+            if self._spec.per_layer_embedding:
+                self._add_per_layer_embedding(stream, batch.token_ids, index)
+            if layer.scalar != 1:
+                stream.summed(layer.scalar)
+        if self._group.rank:
             return self.logits[:0]
 
-        ops.add_norm(x, residual, delta, self._final_norm)
+        states = stream.normed(self._final_norm)
         if score:
-            score(x)
+            score(states)
             if not rows:
                 return self.logits[:0]
-            ops.select_rows(kept_residual, x, batch.logit_tokens)
-        return self.head(kept_residual if score else x)
+        if keeps_all:
+            self._backend.ops.select_rows(self._kept_residual[:rows], states, batch.logit_tokens)
+            states = self._kept_residual[:rows]
+        return self.head(states)
 
     def head(self, states: Tensor) -> Tensor:
         self._backend.matmul.linear(logits := self.logits[: len(states)], states, self._head, None)
+        if self._spec.logit_scale != 1:
+            self._backend.ops.scale_add(logits, self._spec.logit_scale)
+        if self._spec.logit_soft_cap:
+            self._backend.ops.soft_cap(logits, self._spec.logit_soft_cap)
         return logits
 
-    def _among_ranks(self, collective: Callable[[Tensor], None], tensor: Tensor) -> None:
-        if self._group.size > 1:
-            self._backend.runtime.host_call(functools.partial(collective, tensor))
+    def _embed(self, token_ids: Tensor) -> Stream:
+        residual, x, delta = (buffer[: len(token_ids)] for buffer in self._token_buffers)
+        if self._group.rank == 0:
+            self._look_up(residual, token_ids)
+        if self._per_layer_embedding:
+            self._look_up(self._per_layer_embedding.embedded(len(token_ids)), token_ids)
+        self._collectives.broadcast(residual)
+        return Stream(self._backend.ops, residual, x, delta)
+
+    def _look_up(self, out: Tensor, token_ids: Tensor) -> None:
+        self._backend.matmul.embed(out, self._embedding, token_ids)
+        if self._embedding_scale != 1:
+            self._backend.ops.scale_add(out, self._embedding_scale)
+
+    def _keep_samples(self, stream: Stream, mixed: Tensor, tokens: Tensor) -> tuple[Stream, Tensor]:
+        ops, rows = self._backend.ops, len(tokens)
+        ops.select_rows(residual := self._kept_residual[:rows], stream.residual, tokens)
+        ops.select_rows(kept_mixed := self._kept_mixed[:rows], mixed, tokens)
+        return Stream(ops, residual, stream.x[:rows], stream.delta[:rows]), kept_mixed
+
+    def _add_per_layer_embedding(self, stream: Stream, token_ids: Tensor, index: int) -> None:
+        residual = stream.summed()
+        if self._per_layer_embedding:
+            self._per_layer_embedding(stream.delta, residual, token_ids, index)
+        self._collectives.broadcast(stream.delta)
+        stream.has_delta = True

@@ -3,11 +3,13 @@
 Planning reads it too, so it imports no torch.
 """
 
+import itertools
 import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
@@ -16,7 +18,7 @@ from engine.models.hub import weight_files
 from engine.models.spec import ModelSpec
 
 HEAD = "lm_head.weight"
-_EXPERT = re.compile(r"(.*\.experts\.)(\d+)\.(gate|up|down)_proj\.weight")
+_EXPERT = re.compile(r"(.*\.experts\.)(\d+)\.(\w+)\.(weight|bias)")
 # Other modalities, multi-token prediction and stored rotary tables are no part of the text model.
 # Nor are the scales that were calibrated for a KV cache.
 _NOT_SERVED = re.compile(
@@ -24,21 +26,35 @@ _NOT_SERVED = re.compile(
     r"|.*rotary_emb\.|.*_attn\.(kv|[qkv])_(scale|zero)"
 )
 _MATRIX_SUFFIXES = (".weight_packed", ".qweight", ".weight")
+_HALVES = ("gate_proj", "up_proj")
 _COMPARED_BYTES = 1 << 20
+
+
+class StackPlace(NamedTuple):
+    """Where a tensor that holds all of a layer's experts has a matrix or a bias of one."""
+
+    name: str  # A stack in MXFP4 has no tensor of just this name.
+    tensor: str  # This one is stored, and its first dimension counts the experts.
+    expert: int
+    half: int | None  # In a stack that has gate above up, this is 0 or 1.
 
 
 def uncalled_for(spec: ModelSpec, names: Iterable[str]) -> list[str]:
     """Returns those of the names that lie within the model's layers, and that it does not read."""
-    in_layers = [name for name in names if ".layers." in name and _is_served(spec, name)]
+    in_layers = _served(spec, (name for name in names if ".layers." in name))
     called_for = set(spec.tensor_names()) if in_layers else set()
-    return [name for name in in_layers if name.replace("language_model.", "") not in called_for]
+    return [name for name in in_layers if _bare(name) not in called_for]
 
 
-def _is_served(spec: ModelSpec, name: str) -> bool:
-    first = spec.num_layers  # DeepSeek and GLM store multi-token prediction as further layers.
-    drafts = (f"{spec.layers_name}.{first + i}." for i in range(spec.prediction_layers))
-    name = name.replace("language_model.", "")
-    return not (_NOT_SERVED.match(name) or name.startswith(tuple(drafts)))
+def _bare(name: str) -> str:
+    return name.replace("language_model.", "")
+
+
+def _served(spec: ModelSpec, names: Iterable[str]) -> list[str]:
+    spare = tuple(spec.spare_prefixes())
+    return [
+        name for name in names if not (_NOT_SERVED.match(name) or _bare(name).startswith(spare))
+    ]
 
 
 class Inventory:
@@ -62,15 +78,18 @@ class Inventory:
     def find(self, name: str) -> str | None:
         """A bare model's names lack the prefix, and a multimodal model's have a longer one."""
         prefix = self._spec.layers_name.partition(".")[0] + "."
-        names = (
-            name,
-            name.removeprefix(prefix),
-            prefix + name,
-            name.replace(prefix, f"{prefix}language_model.", 1),
-            f"language_model.{name}",
-            f"language_model.{name.removeprefix(prefix)}",
-        )
-        return next((name for name in names if name in self.file_of), None)
+        for each in self._spec.spellings(name):
+            names = (
+                each,
+                each.removeprefix(prefix),
+                prefix + each,
+                each.replace(prefix, f"{prefix}language_model.", 1),
+                f"language_model.{each}",
+                f"language_model.{each.removeprefix(prefix)}",
+            )
+            if found := next((name for name in names if name in self.file_of), None):
+                return found
+        return None
 
     def find_matrix(self, name: str) -> str | None:
         """A checkpoint may store a quantised matrix under another suffix."""
@@ -79,15 +98,20 @@ class Inventory:
         found = (self.find(name.removesuffix(".weight") + suffix) for suffix in _MATRIX_SUFFIXES)
         return next(filter(None, found), None)
 
-    def find_stack(self, name: str) -> tuple[str, int, str] | None:
-        """Some checkpoints hold a layer's experts in two tensors, with gate above up.
-
-        Returns the stored name, the expert's number, and "gate", "up" or "down".
-        """
-        if not (found := _EXPERT.fullmatch(name)) or self.find_matrix(name):
+    def find_stack(self, name: str) -> StackPlace | None:
+        """Some checkpoints hold each matrix of a layer's experts in one tensor."""
+        if not _EXPERT.fullmatch(name) or self.find_matrix(name):
             return None
-        stored = self.find(found[1] + ("down_proj" if found[3] == "down" else "gate_up_proj"))
-        return (stored, int(found[2]), found[3]) if stored else None
+        for found in filter(None, map(_EXPERT.fullmatch, self._spec.spellings(name))):
+            experts, number, matrix, kind = found.groups()
+            stacks: dict[str, int | None] = {matrix: None}
+            if matrix in _HALVES:
+                stacks = {"gate_up_proj": _HALVES.index(matrix), matrix: None}
+            suffixes = ("_bias",) if kind == "bias" else ("", "_blocks")
+            for (stack, half), suffix in itertools.product(stacks.items(), suffixes):
+                if tensor := self.find(experts + stack + suffix):
+                    return StackPlace(tensor.removesuffix("_blocks"), tensor, int(number), half)
+        return None
 
     def table_names(self) -> tuple[str, str]:
         """Returns the names of the embedding and of the output head, which are equal if tied.
@@ -121,14 +145,13 @@ class Inventory:
         spec, used = self._spec, set()
         for name in spec.tensor_names():
             stack = self.find_stack(name)
-            used.add(stack[0] if stack else self.find_matrix(name) or name)
+            used.add(stack.tensor if stack else self.find_matrix(name) or name)
         # A quantised matrix keeps its scales beside it.
         modules = {name.rpartition(".")[0] for name in used} if self._is_quantized else set()
         return [
             name
-            for name in sorted(self.file_of.keys() - used)
-            if _is_served(spec, name)
-            and (name.endswith(".bias") or name.rpartition(".")[0] not in modules)
+            for name in _served(spec, sorted(self.file_of.keys() - used))
+            if name.endswith(".bias") or name.rpartition(".")[0] not in modules
         ]
 
     def _are_equal(self, first: str, second: str) -> bool:

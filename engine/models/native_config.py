@@ -13,11 +13,29 @@ from typing import Any
 import msgspec
 
 from engine.errors import ConfigError
-from engine.models.architectures import deepseek_v3, glm4_moe, llama, mamba2, qwen, qwen3_next
+from engine.models.architectures import (
+    deepseek_v3,
+    gemma,
+    gemma4,
+    glm4_moe,
+    gpt_oss,
+    granite,
+    lfm2,
+    llama,
+    mamba2,
+    minimax_m2,
+    mistral,
+    nemotron_h,
+    phi3,
+    qwen,
+    qwen3_next,
+)
 from engine.models.architectures.common import (
+    ROPE_TYPES,
     Architecture,
     Keys,
     UnsupportedModelError,
+    rope_parameters,
     unsupported,
 )
 from engine.models.hub import read_json
@@ -35,6 +53,27 @@ ARCHITECTURES: Mapping[str, Architecture] = MappingProxyType(
         "glm4_moe": glm4_moe.GLM4_MOE,
         **deepseek_v3.ARCHITECTURES,
         "mamba2": mamba2.MAMBA2,
+        "iquestcoder": llama.LLAMA,
+        "mistral": mistral.MISTRAL,
+        "ministral": mistral.MISTRAL,
+        "ministral3": mistral.MINISTRAL3,
+        "mistral3": mistral.MISTRAL3,
+        "mixtral": mistral.MIXTRAL,
+        "gemma2": gemma.GEMMA2,
+        "gemma3": gemma.GEMMA3,
+        "gemma4": gemma4.GEMMA4,
+        "gemma4_unified": gemma4.GEMMA4,
+        "gpt_oss": gpt_oss.GPT_OSS,
+        "minimax_m2": minimax_m2.MINIMAX_M2,
+        "phi3": phi3.PHI3,
+        "granite": granite.GRANITE,
+        "granitemoe": granite.GRANITE_MOE,
+        "granitemoeshared": granite.GRANITE_MOE_SHARED,
+        "granitemoehybrid": granite.GRANITE_HYBRID,
+        "nemotron_h": nemotron_h.NEMOTRON_H,
+        "lfm2": lfm2.LFM2,
+        "lfm2_moe": lfm2.LFM2_MOE,
+        "lfm2_vl": lfm2.LFM2_VL,
     }
 )
 # An override may name these keys even if config.json lacks them.
@@ -78,6 +117,10 @@ def load_config(
         raise ConfigError(
             f"model: config.json, with hf_overrides, is not valid: {one_line(error)}"
         ) from error
+    if overrides.get("num_hidden_layers", config.num_hidden_layers) != config.num_hidden_layers:
+        raise ConfigError("hf_overrides.num_hidden_layers: this model counts its layers' types")
+    if architecture.default_dtype and not (keys.get("dtype") or keys.get("torch_dtype")):
+        keys["dtype"] = architecture.default_dtype
     return architecture, keys, config
 
 
@@ -101,15 +144,25 @@ def _with_overrides(
     if unknown := [key for key in overrides if key not in known]:
         close = "".join(f" Did you mean `{k}`?" for k in get_close_matches(unknown[0], known, 1))
         raise ConfigError(f"hf_overrides.{unknown[0]}: config.json has no such key.{close}")
-    if "num_hidden_layers" in overrides:
-        keys.pop("layer_types", None)  # transformers derives it anew.
+    if "rope_theta" in overrides and _is_by_layer_type(keys.get("rope_parameters")):
+        raise ConfigError("hf_overrides.rope_theta: this model has several. Set rope_parameters")
+    if isinstance(layers := overrides.get("num_hidden_layers"), int):
+        kinds = keys.pop("layer_types", None) or ()
+        if len(kinds) >= layers:  # Otherwise transformers derives them anew.
+            keys["layer_types"] = kinds[:layers]
     return keys | _with_flat_rope(overrides)
+
+
+def _is_by_layer_type(rope: Any) -> bool:
+    return isinstance(rope, dict) and any(isinstance(each, dict) for each in rope.values())
 
 
 def _with_flat_rope(config: Mapping[str, Any]) -> dict[str, Any]:
     """Spells rope the older way, so that an override of the scaling keeps the model's theta."""
     flat = dict(config)
     newer, older = flat.get("rope_parameters"), flat.get("rope_scaling")
+    if _is_by_layer_type(newer):
+        return {key: value for key, value in flat.items() if key != "rope_scaling" or value}
     # Where a config has both spellings, transformers reads the older one alone.
     if isinstance(rope := older or newer, dict):
         flat.pop("rope_parameters", None)
@@ -135,10 +188,19 @@ def refuse_unsupported(config: Any) -> None:
 def _unmet_needs(config: Any, architecture: Architecture) -> Iterator[str]:
     if not getattr(config, "is_causal", True):
         yield "attention to later tokens (is_causal: false)"
-    if config.hidden_act not in ("silu", "swish"):
-        yield f"hidden_act {config.hidden_act!r}"
     kinds = set(getattr(config, "layer_types", None) or ())
     yield from (f"a layer of type {kind!r}" for kind in sorted(kinds - {*architecture.layer_types}))
+    if per_layer := _per_layer_keys(config) - {*architecture.per_layer_keys}:
+        yield from (f"{key} in per_layer_config" for key in sorted(per_layer))
+        return  # transformers refuses to give such a key's value for the whole model.
+    for key, values in architecture.assumed.items():
+        if (value := getattr(config, key, values[0])) not in values:
+            yield f"{key} {value!r}"
+    config = deepcopy(config)
+    for rope in rope_parameters(config):
+        if (kind := rope.get("rope_type") or "default") not in ROPE_TYPES:
+            yield f"rope scaling of type {kind!r}"
+            rope.update(rope_type="default", factor=None)  # The layers can then be described.
     try:
         layers = architecture.describe(config).layers
     except UnsupportedModelError as error:
@@ -146,6 +208,13 @@ def _unmet_needs(config: Any, architecture: Architecture) -> Iterator[str]:
     else:
         for sublayer in dict.fromkeys(each for layer in layers for each in layer.sublayers):
             yield from sublayer.problems()
+
+
+def _per_layer_keys(config: Any) -> set[str]:
+    if not getattr(config, "is_heterogeneous", False):
+        return set()
+    keys = set(config.per_layer_attributes)
+    return keys | {"skip"} if any(layer.skip for layer in config.per_layer_config) else keys
 
 
 def one_line(error: Exception) -> str:

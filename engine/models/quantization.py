@@ -26,8 +26,14 @@ def describe_quantization(
     method, rules = parse_rules(config)
     if extra := uncalled_for(spec, rules.listed_tensors):
         raise unsupported(f"{method} with tensors that the model does not have, such as {extra[0]}")
+
+    def scheme_of(name: str, matrix: MatrixSpec) -> Scheme | None:
+        """Where there is no fallback, a config that spells a name otherwise must still be heard."""
+        names = spec.spellings(name) if rules.is_mixed else [name]
+        return next(filter(None, map(rules.scheme_of, names)), None)
+
     try:
-        schemes = _assign(spec, lambda name, matrix: rules.scheme_of(name))
+        schemes = _assign(spec, scheme_of)
         if rules.is_mixed:
             _refuse_unlike_experts(spec, method, rules)
     except re.error as error:

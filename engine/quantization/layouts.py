@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from engine.quantization.configs import compressed_tensors, fp8, gptq, modelopt, modelslim
+from engine.quantization.configs import compressed_tensors, fp8, gptq, modelopt, modelslim, mxfp4
 from engine.quantization.configs.common import Config, Rules, unsupported
 from engine.quantization.scheme import Activations, Scheme
 
@@ -49,6 +49,7 @@ LAYOUTS: Mapping[str, Layout] = MappingProxyType(
             ("quant_algo",),
         ),
         "modelslim": Layout(modelslim.parse, "quant_model_description.json", ("ascend",)),
+        "mxfp4": Layout(mxfp4.parse, aliases=("gpt_oss_mxfp4",)),
     }
 )
 SIDE_FILES = tuple(layout.side_file for layout in LAYOUTS.values() if layout.side_file)

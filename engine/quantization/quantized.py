@@ -53,8 +53,8 @@ class QuantizedWeight(Weight):
         return (self.offset + columns) // self.group_size
 
     def select_rows(self, rows: range) -> Weight:
-        cut = {name: tensor[rows.start : rows.stop] for name, tensor in self._by_row().items()}
-        return self._with(cut)
+        cut = slice(rows.start, rows.stop, rows.step)
+        return self._with({name: tensor[cut] for name, tensor in self._by_row().items()})
 
     def select_columns(self, columns: range) -> Weight:
         cut = slice(columns.start, columns.stop)

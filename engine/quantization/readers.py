@@ -55,9 +55,9 @@ def fp4(stored: StoredMatrix, scheme: Scheme) -> QuantizedWeight:
     """Reads MXFP4 and NVFP4, as compressed-tensors and ModelOpt store them."""
     part = "weight_packed" if "weight_packed" in stored else "weight"
     values = _unpack(stored.read_rows(part, stored.depth // 2, [torch.uint8]), 4)
-    if scheme.scale_dtype != "float8_e4m3fn":  # MXFP4's scale is an exponent, as in a bfloat16.
+    if scheme.scale_dtype != "float8_e4m3fn":
         exponents = _by_row(stored, scheme, "weight_scale", (torch.uint8,))
-        return _weight(stored, scheme, values, (exponents.short() << 7).view(torch.bfloat16))
+        return _weight(stored, scheme, values, _powers_of_two(exponents))
     scales = _by_row(stored, scheme, "weight_scale", (torch.float8_e4m3fn,))
     if "weight_scale_2" in stored:  # ModelOpt stores the reciprocal of the other's global scale.
         factor = stored.read("weight_scale_2", ()).float()
@@ -65,6 +65,20 @@ def fp4(stored: StoredMatrix, scheme: Scheme) -> QuantizedWeight:
         factor = 1 / stored.read("weight_global_scale", ()).float()
     weight = _weight(stored, scheme, values, scales)
     return dataclasses.replace(weight, row_scales=factor.expand(len(values)))
+
+
+def mxfp4_blocks(stored: StoredMatrix, scheme: Scheme) -> QuantizedWeight:
+    """Reads gpt-oss's experts: blocks are [O, G, 16], with two values in each byte."""
+    shape = (stored.outputs, _groups(stored, scheme), scheme.group_size // 2)
+    blocks = stored.read("weight_blocks", shape, [stored.rows], [torch.uint8])
+    values = _unpack(blocks, 4)[:, : stored.depth]
+    exponents = _by_row(stored, scheme, "weight_scales", (torch.uint8,))
+    return _weight(stored, scheme, values, _powers_of_two(exponents))
+
+
+def _powers_of_two(exponents: Tensor) -> Tensor:
+    """MXFP4's scale is an exponent, with the same bias as a bfloat16's."""
+    return (exponents.short() << 7).view(torch.bfloat16)
 
 
 def gptq(stored: StoredMatrix, scheme: Scheme) -> QuantizedWeight:

@@ -12,7 +12,7 @@ from engine.quantization.tensor_files import FLOATS, TensorFiles
 _UNREAD = frozenset({
     "bias", "weight_shape", "input_scale", "input_zero_point", "input_offset", "input_global_scale",
     "activation_scale", "output_scale", "k_scale", "v_scale", "k_bias", "v_bias", "scale_bias",
-    "act_scale",
+    "act_scale", "weight_bias",
 })  # fmt: skip
 
 
@@ -23,9 +23,18 @@ class StoredMatrix:
     """
 
     def __init__(
-        self, files: TensorFiles, name: str, shape: tuple[int, ...], cuts: Sequence[range]
+        self,
+        files: TensorFiles,
+        name: str,
+        shape: tuple[int, ...],
+        cuts: Sequence[range],
+        is_transposed: bool = False,
     ) -> None:
-        """`shape` is the unquantised tensor's. `cuts` select a matrix of a stack, and its rows."""
+        """`shape` is the unquantised tensor's. `cuts` select a matrix of a stack, and its rows.
+
+        With `is_transposed`, the part "weight" has the last two of those dimensions swapped.
+        """
+        self._is_transposed = is_transposed
         self._files, self._stack_shape, self._stack_cuts = files, shape[:-2], cuts[:-1]
         self.outputs, self.depth = shape[-2:]
         self.rows = cuts[-1]
@@ -56,6 +65,8 @@ class StoredMatrix:
         Writers differ in the dimensions of size 1 that they keep, so those are not compared.
         """
         name = self._require(part)
+        if part == "weight" and self._is_transposed:  # A square matrix would pass the check below.
+            raise self.refusal("its experts are stored transposed")
         whole, stored = (*self._stack_shape, *shape), self._files.shape(name)
         if stored != whole and _squeezed(stored) == _squeezed(whole):
             ranges = [slice(cut.start, cut.stop) for cut in (*self._stack_cuts, *cuts)]
@@ -71,8 +82,12 @@ class StoredMatrix:
         return self.read(part, (self.outputs, columns), [self.rows], dtypes)
 
     def read_unquantized(self) -> Tensor:
-        shape, cuts = (*self._stack_shape, self.outputs, self.depth), [*self._stack_cuts, self.rows]
-        return self._files.read_unquantized(self._require("weight"), shape, cuts).flatten(0, -2)
+        sizes, ranges = [self.outputs, self.depth], [self.rows, range(self.depth)]
+        if self._is_transposed:
+            sizes, ranges = sizes[::-1], ranges[::-1]
+        shape, cuts = (*self._stack_shape, *sizes), [*self._stack_cuts, *ranges]
+        matrix = self._files.read_unquantized(self._require("weight"), shape, cuts).flatten(0, -2)
+        return matrix.T if self._is_transposed else matrix
 
     def require_all_read(self) -> None:
         """A tensor that the reader does not know may change what the others mean."""

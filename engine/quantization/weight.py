@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 class Weight(ABC):
-    """An [outputs, depth] matrix. Every range has a step of 1."""
+    """An [outputs, depth] matrix. A range of columns has a step of 1."""
 
     format: str  # A backend lists the formats that it takes in BackendInfo.formats.
 
@@ -50,7 +50,7 @@ class DenseWeight(Weight):
         return self.values.shape[0], self.values.shape[1]
 
     def select_rows(self, rows: range) -> Weight:
-        return DenseWeight(self.values[rows.start : rows.stop])
+        return DenseWeight(self.values[rows.start : rows.stop : rows.step])
 
     def select_columns(self, columns: range) -> Weight:
         return DenseWeight(self.values[:, columns.start : columns.stop])

@@ -123,7 +123,7 @@ def test_any_other_quantisation_is_refused_by_name(checkpoint, tmp_path, changes
         ("glm4_moe", {"n_group": 5}, "3 of 12 experts in 2 of 5 groups"),
         ("glm4_moe", {"n_group": 0}, "n_group"),
         ("qwen3_moe", {"num_experts_per_tok": 9}, "choosing 9 of 8 experts"),
-        ("qwen3_moe", {"use_sliding_window": True, "sliding_window": 64}, "sliding"),
+        ("qwen3_moe", {"layer_types": ["chunked_attention"] * 3}, "type 'chunked_attention'"),
         ("qwen3_moe", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("qwen3_next", {"linear_num_value_heads": 6}, "6 recurrent heads in 4 groups"),
         ("qwen3_5_moe_text", {"norm_topk_prob": False}, "norm_topk_prob"),

@@ -206,7 +206,7 @@ def test_the_identity_changes_with_whatever_changes_the_cache(tiny, tmp_path):
         ({"architectures": ["LlamaForSequenceClassification"]}, "does not generate text"),
         ({"quantization_config": {"quant_method": "awq"}}, "awq"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "'dynamic' is not"),
-        ({"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 1}, "sliding"),
+        ({"layer_types": ["sliding_attention"] * 3, "sliding_window": 8}, "sliding"),
         ({"num_hidden_layers": 4}, "lack model.layers.3"),
         ({"intermediate_size": 64}, r"has the shape \(136, 96\).*\(64, 96\)"),
     ],

@@ -97,6 +97,68 @@ ARCHITECTURES = {
     "mamba2": {"num_heads": 12, "head_dim": 16, "state_size": 32, "n_groups": 4, "use_bias": True},
 }
 
+_WINDOW = {"sliding_window": 20}
+_LOCAL_EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 40}
+_GEMMA = _WINDOW | {"tie_word_embeddings": True, "final_logit_softcapping": 5.0}
+_SLIDING_FIRST = ["sliding_attention", "full_attention"]
+_GRANITE = {"embedding_multiplier": 6.0, "attention_multiplier": 0.1}
+_GRANITE |= {"residual_multiplier": 0.7, "logits_scaling": 2.0}
+_LFM2 = {"hidden_size": 128, "layer_types": ["conv", "full_attention", "conv"]}
+# These are too many for the tests that run on every entry of ARCHITECTURES.
+FAMILIES = {
+    "mistral": _WINDOW,
+    "ministral3": {
+        "rope_parameters": _YARN
+        | {"original_max_position_embeddings": 16, "llama_4_scaling_beta": 0.3},
+        "max_position_embeddings": 512,
+    },
+    "mixtral": _LOCAL_EXPERTS | _WINDOW,
+    "gemma2": _GEMMA | {"query_pre_attn_scalar": 24, "attn_logit_softcapping": 3.0},
+    "gemma3_text": _GEMMA
+    | {"query_pre_attn_scalar": 200, "layer_types": [*_SLIDING_FIRST, "sliding_attention"]}
+    | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    "gemma4_text": _GEMMA
+    | {"num_hidden_layers": 4, "layer_types": 2 * _SLIDING_FIRST, "num_kv_shared_layers": 2}
+    | {"global_head_dim": 64, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+    | {"hidden_size_per_layer_input": 24, "vocab_size_per_layer_input": VOCAB}
+    | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 24}
+    | {"use_double_wide_mlp": True},
+    "gpt_oss": _LOCAL_EXPERTS | _WINDOW | {"intermediate_size": 96, "swiglu_limit": 1.5},
+    "minimax_m2": _LOCAL_EXPERTS | {"rotary_dim": 16},
+    "phi3": _WINDOW
+    | {"pad_token_id": 0}
+    | {"hidden_size": 192, "head_dim": 48, "partial_rotary_factor": 0.5},
+    "granite": _GRANITE | {"attention_bias": True, "mlp_bias": True},
+    "granitemoehybrid": _GRANITE
+    | _LOCAL_EXPERTS
+    | {"shared_intermediate_size": 56, "layer_types": ["mamba", "attention", "mamba"]}
+    | {"mamba_n_heads": 12, "mamba_n_groups": 4, "mamba_d_state": 16, "mamba_chunk_size": 16},
+    "nemotron_h": _EXPERTS
+    | {"hybrid_override_pattern": "M-*EME", "num_hidden_layers": 6, "routed_scaling_factor": 2.5}
+    | {"moe_shared_expert_intermediate_size": 40, "moe_latent_size": 48, "chunk_size": 16}
+    | {"mamba_num_heads": 8, "mamba_head_dim": 16, "ssm_state_size": 32, "n_groups": 4},
+    "lfm2": _LFM2 | {"block_multiple_of": 16, "conv_bias": True},
+    "lfm2_moe": _LFM2 | _EXPERTS | {"num_experts": 8, "num_dense_layers": 1},
+}
+_TOWER = {"hidden_size": 16, "intermediate_size": 16}
+_QWEN_TOWER = _TOWER | {"depth": 1, "num_heads": 2, "out_hidden_size": 96}
+_VIT = _TOWER | {"num_hidden_layers": 1, "num_attention_heads": 2}
+# These are published with a vision tower. Each has the type of its text model, and a tiny tower.
+_WRAPPERS = {
+    "qwen3_5": ("qwen3_5_text", _QWEN_TOWER),
+    "qwen3_5_moe": ("qwen3_5_moe_text", _QWEN_TOWER),
+    "mistral3": ("ministral3", _VIT),
+    "gemma3": ("gemma3_text", _VIT),
+    "gemma4": ("gemma4_text", _VIT | {"num_key_value_heads": 2, "position_embedding_size": 4}),
+}
+_FACTORS = (".D", ".layer_scalar", "router.scale", ".per_expert_scale")
+
+
+def _auto_class(config):
+    if "vision_config" in config.sub_configs:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
 
 def write_checkpoint(
     folder,
@@ -120,20 +182,20 @@ def write_checkpoint(
         "bos_token_id": BOS,
         "eos_token_id": EOS,
     }
-    sizes = copy.deepcopy(
-        sizes | ARCHITECTURES.get(architecture.removesuffix("_text"), {}) | overrides
-    )
-    kind = transformers.AutoModelForCausalLM
-    if architecture in ("qwen3_5", "qwen3_5_moe"):  # As they are published: with a vision tower.
-        vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
-        kind = transformers.AutoModelForImageTextToText
-        sizes = {"text_config": sizes, "vision_config": vision | {"out_hidden_size": 96}}
-    model = kind.from_config(transformers.AutoConfig.for_model(architecture, **sizes))
+    text_type, tower = _WRAPPERS.get(architecture, (architecture, None))
+    own = FAMILIES.get(text_type) or ARCHITECTURES.get(text_type.removesuffix("_text"), {})
+    sizes = copy.deepcopy(sizes | own | overrides)
+    if tower:
+        tied = {"tie_word_embeddings": sizes["tie_word_embeddings"]}
+        sizes = {"text_config": sizes | {"model_type": text_type}, "vision_config": tower} | tied
+    config = transformers.AutoConfig.for_model(architecture, **sizes)
+    model = _auto_class(config).from_config(config)
     generator = torch.Generator().manual_seed(1)
-    biases = [(name, b) for name, b in model.named_buffers() if name.endswith("correction_bias")]
-    for name, parameter in [*model.named_parameters(), *biases]:
+    trained = ("correction_bias", "expert_bias", "layer_scalar")
+    buffers = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith(trained)]
+    for name, parameter in [*model.named_parameters(), *buffers]:
         noise = torch.randn(parameter.shape, generator=generator)
-        if "norm" in name or name.endswith(".D"):
+        if "norm" in name or name.endswith(_FACTORS):
             parameter.data = 1 + 0.3 * noise
         elif name.endswith("A_log"):  # From heads that forget at once to heads that hardly do.
             parameter.data = 1.5 * noise - 3
@@ -190,12 +252,17 @@ def random_prompt(size, seed, vocab=256):
 
 class Oracle:
     def __init__(self, folder, dtype=torch.float32):
-        self._model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+        config = transformers.AutoConfig.from_pretrained(folder)
+        # Only eager attention has soft caps and sinks.
+        attention = "eager" if config.model_type in ("gemma2", "gpt_oss") else None
+        is_causal_lm = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        kind = transformers.AutoModelForCausalLM if is_causal_lm else _auto_class(config)
+        self._model = kind.from_pretrained(folder, dtype=dtype, attn_implementation=attention)
         self._greedy = functools.cache(self._generate)
 
     @torch.inference_mode()
     def logits(self, token_ids):
-        return self._model(torch.tensor([token_ids])).logits[0].float()
+        return self._model(torch.tensor([token_ids]), use_cache=False).logits[0].float()
 
     def logprobs(self, token_ids):
         """[tokens, vocab]: row i is for the token after token i."""

@@ -5,6 +5,8 @@ from itertools import repeat
 from typing import Any
 
 from engine.models.architectures.common import (
+    FULL,
+    SLIDING,
     Architecture,
     Body,
     Count,
@@ -14,7 +16,7 @@ from engine.models.architectures.common import (
     dense_mlp,
     qk_norms,
     transformer,
-    unsupported,
+    windowed,
 )
 from engine.models.spec import AttentionSpec, MlpSpec, MoeSpec, Routing
 
@@ -46,7 +48,8 @@ def moe_mlps(config: Any, shared_size: int = 0) -> Iterator[MlpSpec | MoeSpec]:
 
 
 def _qwen2(config: Any) -> Body:
-    return transformer(config, repeat(attention(config, qkv_bias=True)), repeat(dense_mlp(config)))
+    mixers = windowed(config, attention(config, qkv_bias=True))
+    return transformer(config, mixers, repeat(dense_mlp(config)))
 
 
 def _qwen3_attention(config: Any) -> AttentionSpec:
@@ -55,15 +58,16 @@ def _qwen3_attention(config: Any) -> AttentionSpec:
 
 
 def _qwen3(config: Any) -> Body:
-    return transformer(config, repeat(_qwen3_attention(config)), repeat(dense_mlp(config)))
+    return transformer(
+        config, windowed(config, _qwen3_attention(config)), repeat(dense_mlp(config))
+    )
 
 
 def _qwen3_moe(config: Any) -> Body:
-    if config.sliding_window:  # This config has no layer_types that would show it.
-        raise unsupported("sliding-window attention (use_sliding_window)")
-    return transformer(config, repeat(_qwen3_attention(config)), moe_mlps(config))
+    mixers = windowed(config, _qwen3_attention(config), by_layer=False)
+    return transformer(config, mixers, moe_mlps(config))
 
 
-QWEN2 = Architecture(Keys, _qwen2)
-QWEN3 = Architecture(Keys, _qwen3)
-QWEN3_MOE = Architecture(MoeKeys, _qwen3_moe)
+QWEN2 = Architecture(Keys, _qwen2, layer_types=(FULL, SLIDING))
+QWEN3 = Architecture(Keys, _qwen3, layer_types=(FULL, SLIDING))
+QWEN3_MOE = Architecture(MoeKeys, _qwen3_moe, layer_types=(FULL, SLIDING))

@@ -5,6 +5,9 @@ from itertools import repeat
 from typing import Any
 
 from engine.models.architectures.common import (
+    FULL,
+    LINEAR,
+    SILU,
     Architecture,
     Body,
     Size,
@@ -12,7 +15,6 @@ from engine.models.architectures.common import (
     dense_mlp,
     qk_norms,
     transformer,
-    unsupported,
 )
 from engine.models.architectures.qwen import MoeKeys, moe_mlps
 from engine.models.spec import MlpSpec, MoeSpec, Rows, SsmSpec, StateSpec, rows_in_turn
@@ -73,7 +75,7 @@ def _hybrid(config: Any, projections: _Projections, mlps: Iterable[MlpSpec | Moe
         qk_norms=qk_norms(config, is_centered=True),
         output_gate=True,
     )
-    mixers = [delta_net if kind == "linear_attention" else full for kind in config.layer_types]
+    mixers = [delta_net if kind == LINEAR else full for kind in config.layer_types]
     return transformer(config, mixers, mlps, is_centered=True)
 
 
@@ -86,12 +88,12 @@ def _qwen3_5(config: Any) -> Body:
 
 
 def _qwen3_5_moe(config: Any) -> Body:
-    if not getattr(config, "norm_topk_prob", True):  # vLLM reads this key, and transformers not.
-        raise unsupported("norm_topk_prob False in a qwen3_5_moe model")
     return _hybrid(config, _apart, moe_mlps(config, config.shared_expert_intermediate_size))
 
 
-_LAYER_TYPES = ("full_attention", "linear_attention")
-QWEN3_NEXT = Architecture(_Keys, _qwen3_next, layer_types=_LAYER_TYPES)
-QWEN3_5 = Architecture(_Keys, _qwen3_5, layer_types=_LAYER_TYPES)
-QWEN3_5_MOE = Architecture(_Keys, _qwen3_5_moe, layer_types=_LAYER_TYPES)
+QWEN3_NEXT = Architecture(_Keys, _qwen3_next, layer_types=(FULL, LINEAR))
+QWEN3_5 = QWEN3_NEXT._replace(describe=_qwen3_5)
+# vLLM reads this key, and transformers does not.
+QWEN3_5_MOE = QWEN3_NEXT._replace(
+    describe=_qwen3_5_moe, assumed={**SILU, "norm_topk_prob": (True,)}
+)

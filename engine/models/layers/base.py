@@ -1,5 +1,6 @@
 """The pieces that layers are made of, and the two protocols that the decoder calls."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -9,6 +10,8 @@ from torch import Tensor
 
 from engine.backends.arguments import Batch
 from engine.backends.base import Matmul
+from engine.backends.runtime import Runtime
+from engine.models.interface import Collectives
 from engine.quantization.weight import Weight
 
 
@@ -20,7 +23,7 @@ class Matrix:
     bias: Tensor | None = None
 
     def select_rows(self, rows: range) -> "Matrix":
-        bias = None if self.bias is None else self.bias[rows.start : rows.stop]
+        bias = None if self.bias is None else self.bias[rows.start : rows.stop : rows.step]
         return Matrix(self.weight.select_rows(rows), bias)
 
     def split_heads(self, heads: int, first_rows: int) -> tuple["Matrix", "Matrix"]:
@@ -53,6 +56,22 @@ class Linear:
         """`out` may have more rows than `x`. Returns the rows that were written."""
         self.matmul.linear(out := out[: len(x)], x, self.weight, self.bias)
         return out
+
+
+@dataclass(frozen=True)
+class StepCollectives:
+    """Makes collectives in their place among a step's kernels. A rank that is alone makes none."""
+
+    group: Collectives
+    runtime: Runtime
+
+    def all_reduce(self, tensor: Tensor) -> None:
+        if self.group.size > 1:
+            self.runtime.host_call(functools.partial(self.group.all_reduce, tensor))
+
+    def broadcast(self, tensor: Tensor) -> None:
+        if self.group.size > 1:
+            self.runtime.host_call(functools.partial(self.group.broadcast, tensor))
 
 
 class Mixer(Protocol):

@@ -11,9 +11,18 @@ from torch import Tensor
 from engine.backends.arguments import Norm
 from engine.backends.base import Backend
 from engine.models.checkpoint import Checkpoint
-from engine.models.layers.base import Linear, Matrix
-from engine.models.rope import cos_sin_table
-from engine.models.spec import BufferSpec, ModelSpec, NormSpec, RopeSpec, SublayerSpec, part_of
+from engine.models.interface import Collectives
+from engine.models.layers.base import Linear, Matrix, StepCollectives
+from engine.models.rope import cos_sin_table, query_scale_table
+from engine.models.spec import (
+    BufferSpec,
+    ModelSpec,
+    NormSpec,
+    QueryScaling,
+    RopeSpec,
+    SublayerSpec,
+    part_of,
+)
 from engine.quantization.weight import DenseWeight, Weight
 
 Spec = TypeVar("Spec", bound=SublayerSpec)
@@ -31,16 +40,17 @@ class ModelBuilder:
         self,
         spec: ModelSpec,
         backend: Backend,
-        rank: int,
-        ranks: int,
+        group: Collectives,
         max_positions: int,
         max_tokens: int,
     ) -> None:
-        self.spec, self.backend, self.rank, self.ranks = spec, backend, rank, ranks
+        self.spec, self.backend, self.rank, self.ranks = spec, backend, group.rank, group.size
+        self.collectives = StepCollectives(group, backend.runtime)
         self.checkpoint = Checkpoint(spec, backend.device)
         self._max_positions, self._max_tokens = max_positions, max_tokens
         self._buffers: dict[tuple[str, BufferSpec], Tensor] = {}
         self._cos_sin: dict[RopeSpec, Tensor] = {}
+        self._query_scales: dict[QueryScaling, Tensor] = {}
 
     @property
     def token_buffers(self) -> list[Tensor]:
@@ -61,13 +71,19 @@ class ModelBuilder:
             self._cos_sin[rope] = cos_sin_table(rope, self._max_positions).to(self.backend.device)
         return self._cos_sin[rope]
 
+    def query_scales(self, scaling: QueryScaling) -> Tensor:
+        if scaling not in self._query_scales:
+            table = query_scale_table(scaling, self._max_positions)
+            self._query_scales[scaling] = table.to(self.backend.device)
+        return self._query_scales[scaling]
+
     def on_device(self, values: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """Copies a small tensor to the device, by default in the activation dtype."""
         dtype, layout = dtype or self.backend.activation_dtype, torch.contiguous_format
         return values.to(self.backend.device, dtype, copy=True, memory_format=layout)
 
-    def norm(self, prefix: str, spec: NormSpec, size: int) -> Norm:
-        weight = self.checkpoint.read_tensor(f"{prefix}{spec.name}.weight", (size,))
+    def norm(self, prefix: str, spec: NormSpec, size: int, part: range | None = None) -> Norm:
+        weight = self.checkpoint.read_tensor(f"{prefix}{spec.name}.weight", (size,), part)
         return Norm(
             self.on_device(weight.float() + 1 if spec.is_centered else weight), spec.epsilon
         )
@@ -76,6 +92,9 @@ class ModelBuilder:
         """Loads and prepares the embedding or the output head."""
         shape = (self.spec.vocab_size, self.spec.hidden_size)
         weight = self.checkpoint.read_weight(name, shape, range(shape[0]))
+        return self.prepare(weight)
+
+    def prepare(self, weight: Weight) -> Any:
         return self.backend.matmul.prepare_weight(self.for_backend(weight))
 
     def for_backend(self, weight: Weight) -> Weight:
@@ -88,18 +107,22 @@ class ModelBuilder:
 class SublayerBuilder(Generic[Spec]):
     """Loads one mixer or MLP. `whole` has the checkpoint's sizes, and `own` has this rank's."""
 
-    def __init__(self, model: ModelBuilder, parent: str, spec: Spec) -> None:
+    def __init__(
+        self, model: ModelBuilder, parent: str, spec: Spec, hidden: int | None = None
+    ) -> None:
+        """`hidden` is the width of the sublayer's input, where it is not the model's."""
         self.model, self.backend = model, model.backend
-        self.prefix = f"{parent}{spec.name}."
+        self.prefix = parent + spec.prefix
+        self._hidden = hidden or model.spec.hidden_size
         self.whole, self.own = spec, spec.shard(model.ranks)
 
     def buffers(self) -> dict[str, Tensor]:
-        specs = self.own.buffers(self.model.spec.hidden_size)
+        specs = self.own.buffers(self._hidden)
         return {name: self.model.buffer(name, spec) for name, spec in specs.items()}
 
-    def part(self, whole: int, own: int) -> range:
-        """Returns where this rank's `own` rows or columns lie among the `whole`."""
-        first = part_of(whole // own, self.model.rank, self.model.ranks).start * own
+    def part(self, whole: int, own: int, start: int = 0) -> range:
+        """Returns where this rank's `own` rows or columns lie among the `whole`, from `start`."""
+        first = start + part_of(whole // own, self.model.rank, self.model.ranks).start * own
         return range(first, first + own)
 
     def matrix(self, name: str, rows: range | None = None, is_dense: bool = False) -> Matrix:
@@ -107,8 +130,8 @@ class SublayerBuilder(Generic[Spec]):
 
         `is_dense` asks for the spec's `dense_rows`, where those are not all of its rows.
         """
-        hidden, checkpoint = self.model.spec.hidden_size, self.model.checkpoint
-        whole, own = (spec.matrices(hidden)[name] for spec in (self.whole, self.own))
+        checkpoint = self.model.checkpoint
+        whole, own = (spec.matrices(self._hidden)[name] for spec in (self.whole, self.own))
         rows, columns = (
             rows or self.part(whole.rows, own.rows),
             self.part(whole.columns, own.columns),
@@ -122,9 +145,8 @@ class SublayerBuilder(Generic[Spec]):
         return Matrix(weight.select_columns(columns), bias)
 
     def linear(self, matrix: Matrix) -> Linear:
-        matmul = self.backend.matmul
         bias = None if matrix.bias is None else self.model.on_device(matrix.bias)
-        return Linear(matmul, matmul.prepare_weight(self.model.for_backend(matrix.weight)), bias)
+        return Linear(self.backend.matmul, self.model.prepare(matrix.weight), bias)
 
     def stack(self, count: int, read: Callable[[int], Weight]) -> Any:
         """Matrices that are not all quantised alike make a dense stack."""

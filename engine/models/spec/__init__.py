@@ -1,6 +1,7 @@
 """A model as plain numbers: enough to plan its memory and to build it, without torch."""
 
 from engine.models.spec.activation import SWIGLU, Activation
+from engine.models.spec.attention import AttentionSpec, QueryScaling
 from engine.models.spec.cache import (
     FP8_LIMIT,
     HEAD_SIZES,
@@ -13,17 +14,14 @@ from engine.models.spec.cache import (
     divisions,
     item_bytes,
 )
-from engine.models.spec.mixer import (
-    AttentionSpec,
-    RopeScaling,
-    RopeSpec,
-    Rows,
-    SsmSpec,
-    rows_in_turn,
-)
+from engine.models.spec.layer import LayerSpec, MixerSpec
+from engine.models.spec.mixer import RopeScaling, RopeSpec
 from engine.models.spec.mla import MlaSpec
-from engine.models.spec.mlp import MlpSpec, MoeSpec, Routing
-from engine.models.spec.model import LayerSpec, ModelSpec
+from engine.models.spec.mlp import MlpSpec
+from engine.models.spec.model import ModelSpec
+from engine.models.spec.moe import MoeSpec, ParallelMoeSpec, Routing
+from engine.models.spec.per_layer_embedding import PerLayerEmbeddingSpec
+from engine.models.spec.recurrent import Rows, ShortConvSpec, SsmSpec, rows_in_turn
 from engine.models.spec.sublayer import BufferSpec, MatrixSpec, NormSpec, SublayerSpec, part_of
 
 __all__ = [
@@ -40,15 +38,20 @@ __all__ = [
     "LatentSpec",
     "LayerSpec",
     "MatrixSpec",
+    "MixerSpec",
     "MlaSpec",
     "MlpSpec",
     "ModelSpec",
     "MoeSpec",
     "NormSpec",
+    "ParallelMoeSpec",
+    "PerLayerEmbeddingSpec",
+    "QueryScaling",
     "RopeScaling",
     "RopeSpec",
     "Routing",
     "Rows",
+    "ShortConvSpec",
     "SsmSpec",
     "StateSpec",
     "SublayerSpec",

@@ -7,35 +7,14 @@ import msgspec
 from msgspec.structs import replace
 
 from engine.backends.info import Feature
+from engine.models.spec.attention import AttentionSpec
 from engine.models.spec.cache import CacheDtype, CacheSpec, Dtype, KVSpec, StateSpec, item_bytes
-from engine.models.spec.mixer import AttentionSpec, SsmSpec
+from engine.models.spec.layer import LayerSpec
 from engine.models.spec.mla import MlaSpec
-from engine.models.spec.mlp import MlpSpec, MoeSpec
+from engine.models.spec.per_layer_embedding import PerLayerEmbeddingSpec
 from engine.models.spec.sublayer import BufferSpec, MatrixSpec, NormSpec, SublayerSpec
 from engine.models.spec.transformers import TransformersSpec
 from engine.quantization.scheme import FORMATS, Quantization, Scheme
-
-
-class LayerSpec(msgspec.Struct, frozen=True, omit_defaults=True):
-    """A norm and a mixer, and then usually a norm and an MLP. Each adds to the residual."""
-
-    mixer_norm: NormSpec
-    mixer: AttentionSpec | MlaSpec | SsmSpec
-    mlp_norm: NormSpec | None = None
-    mlp: MlpSpec | MoeSpec | None = None
-
-    @property
-    def sublayers(self) -> tuple[SublayerSpec, ...]:
-        return (self.mixer, self.mlp) if self.mlp else (self.mixer,)
-
-    def shard(self, ranks: int) -> "LayerSpec":
-        mlp = self.mlp.shard(ranks) if self.mlp else None
-        return replace(self, mixer=self.mixer.shard(ranks), mlp=mlp)
-
-    def tensor_names(self, hidden: int) -> Iterator[str]:
-        yield from (f"{norm.name}.weight" for norm in (self.mixer_norm, self.mlp_norm) if norm)
-        for sublayer in self.sublayers:
-            yield from (f"{sublayer.name}.{name}" for name in sublayer.tensor_names(hidden))
 
 
 class ModelSpec(msgspec.Struct, frozen=True):
@@ -60,6 +39,14 @@ class ModelSpec(msgspec.Struct, frozen=True):
     has_embeddings: bool = True
     # It is set for a model that runs on transformers' modules. Such a model has no `layers`.
     transformers: TransformersSpec | None = None
+    embedding_scale: float = 1.0
+    per_layer_embedding: PerLayerEmbeddingSpec | None = None
+    logit_scale: float = 1.0
+    logit_soft_cap: float | None = None
+    # Layers have the names of published checkpoints. Each pair is a part of such a name, and what
+    # another writer puts in its place.
+    other_names: tuple[tuple[str, str], ...] = ()
+    has_transposed_experts: bool = False  # A 16-bit stack of experts is [experts, depth, outputs].
 
     def shard(self, rank: int, ranks: int) -> "ModelSpec":
         """Returns the sizes of what one rank holds."""
@@ -68,13 +55,34 @@ class ModelSpec(msgspec.Struct, frozen=True):
         layers = tuple(layer.shard(ranks) for layer in self.layers)
         return replace(self, layers=layers, has_embeddings=rank == 0)
 
+    @property
+    def layer_prefixes(self) -> list[str]:
+        return [f"{self.layers_name}.{index}." for index in range(len(self.layers))]
+
+    def spellings(self, name: str) -> list[str]:
+        """Returns a tensor's or a module's name, and then what other writers call it."""
+        names = [name]
+        for ours, theirs in self.other_names:
+            names += [each.replace(ours, theirs) for each in names if ours in each]
+        return names
+
     def tensor_names(self) -> Iterator[str]:
         """Yields the name of every tensor that the model reads, as transformers would store it."""
         for name in (self.embedding_name, self.final_norm.name, "lm_head"):
             yield f"{name}.weight"
-        for index, layer in enumerate(self.layers):
-            prefix = f"{self.layers_name}.{index}."
+        for prefix, layer in zip(self.layer_prefixes, self.layers, strict=True):
             yield from (prefix + name for name in layer.tensor_names(self.hidden_size))
+        if per_layer := self.per_layer_embedding:
+            yield from per_layer.tensor_names(self.hidden_size, self.layer_prefixes)
+
+    def spare_prefixes(self) -> Iterator[str]:
+        """Yields the start of the names of tensors that may be stored, and are never read."""
+        # DeepSeek and GLM store multi-token prediction as further layers.
+        for index in range(self.prediction_layers):
+            yield f"{self.layers_name}.{self.num_layers + index}."
+        for prefix, layer in zip(self.layer_prefixes, self.layers, strict=True):
+            for sublayer in layer.sublayers:
+                yield from (f"{prefix}{sublayer.prefix}{n}." for n in sublayer.spare_modules())
 
     def matrices(self) -> Iterator[tuple[str, MatrixSpec]]:
         """Yields every weight matrix, with its module's name. A tied head has no copy."""
@@ -82,10 +90,12 @@ class ModelSpec(msgspec.Struct, frozen=True):
             table = MatrixSpec(self.vocab_size, self.hidden_size, is_sensitive=True)
             yield self.embedding_name, table
             yield "lm_head", table._replace(copies=0) if self.tied_embeddings else table
-        for index, layer in enumerate(self.layers):
+            if per_layer := self.per_layer_embedding:
+                yield from per_layer.matrices(self.hidden_size, self.layer_prefixes).items()
+        for prefix, layer in zip(self.layer_prefixes, self.layers, strict=True):
             for sublayer in layer.sublayers:
                 for name, matrix in sublayer.all_matrices(self.hidden_size).items():
-                    yield f"{self.layers_name}.{index}.{sublayer.name}.{name}", matrix
+                    yield prefix + sublayer.prefix + name, matrix
 
     @property
     def num_layers(self) -> int:
@@ -101,7 +111,10 @@ class ModelSpec(msgspec.Struct, frozen=True):
     @property
     def features(self) -> frozenset[Feature]:
         """What a backend must offer to serve the model."""
-        features = {feature for sublayer in self.sublayers for feature in sublayer.features()}
+        features = {feature for layer in self.layers for feature in layer.features()}
+        is_scaled = self.embedding_scale != 1 or self.logit_scale != 1
+        if is_scaled or self.logit_soft_cap or self.per_layer_embedding:
+            features.add("elementwise")
         features.update(*(s.features() for s in self.cache_specs if isinstance(s, KVSpec)))
         if self.transformers:
             features |= self.transformers.features()
@@ -123,7 +136,7 @@ class ModelSpec(msgspec.Struct, frozen=True):
         dtype = self.cache_dtype
         if self.transformers:
             return self.transformers.caches(dtype)
-        return tuple(cache for layer in self.layers for cache in layer.mixer.caches(dtype))
+        return tuple(cache for layer in self.layers for cache in layer.caches(dtype))
 
     @property
     def kv_token_bytes(self) -> int:
@@ -164,8 +177,9 @@ class ModelSpec(msgspec.Struct, frozen=True):
         return +sizes
 
     def rope_bytes(self, positions: int) -> int:
-        ropes = {layer.mixer.rope for layer in self.layers if not isinstance(layer.mixer, SsmSpec)}
-        return 4 * positions * sum(rope.size for rope in ropes)
+        ropes = {each.rope for each in self.sublayers if isinstance(each, AttentionSpec | MlaSpec)}
+        scalings = {s.query_scaling for s in self.sublayers if isinstance(s, AttentionSpec)}
+        return 4 * positions * (sum(rope.size for rope in ropes) + len(scalings - {None}))
 
     @property
     def token_buffers(self) -> dict[str, BufferSpec]:
@@ -175,9 +189,10 @@ class ModelSpec(msgspec.Struct, frozen=True):
     @property
     def sample_buffers(self) -> dict[str, BufferSpec]:
         """The decoder's buffers that have a row for each sample."""
+        *_, last_mixer = (layer.mixer for layer in self.layers if layer.mixer)
         return {
             "residual": BufferSpec((self.hidden_size,)),
-            "mixed": BufferSpec((self.layers[-1].mixer.output_size,)),
+            "mixed": BufferSpec((last_mixer.output_size,)),
             "logits": BufferSpec((self.vocab_size if self.has_embeddings else 0,), "float32"),
         }
 
@@ -187,6 +202,8 @@ class ModelSpec(msgspec.Struct, frozen=True):
         named = set(self.token_buffers.items())
         for sublayer in self.sublayers:
             named.update(sublayer.buffers(self.hidden_size).items())
+        if self.per_layer_embedding and self.has_embeddings:
+            named.update(self.per_layer_embedding.buffers(self.hidden_size).items())
         token_bytes = sum(buffer.token_bytes(value_bytes) for _, buffer in named)
         sample_bytes = sum(b.token_bytes(value_bytes) for b in self.sample_buffers.values())
         return tokens * token_bytes + samples * sample_bytes

@@ -27,7 +27,7 @@ class MatrixSpec(NamedTuple):
     # or they are multiplied transposed.
     dense_rows: int = 0
     is_sensitive: bool = False  # Rounding it to 4 bits costs the most accuracy.
-    copies: int = 1  # A layer's first expert stands for all of them.
+    copies: int = 1  # It is held so many times. A layer's first expert stands for all of them.
 
     @property
     def is_dense(self) -> bool:
@@ -55,7 +55,11 @@ class NormSpec(msgspec.Struct, frozen=True, omit_defaults=True):
 class SublayerSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     """A mixer or an MLP. `hidden` is always the model's hidden size."""
 
-    name: str  # The checkpoint has the sublayer under this name, within its layer.
+    name: str  # The checkpoint has the sublayer under this name, within its layer. It may be "".
+
+    @property
+    def prefix(self) -> str:
+        return f"{self.name}." if self.name else ""
 
     def matrices(self, hidden: int) -> dict[str, MatrixSpec]:
         """Returns the weight matrices, by their names within the sublayer."""
@@ -67,6 +71,10 @@ class SublayerSpec(msgspec.Struct, frozen=True, omit_defaults=True):
             yield f"{name}.weight"
             if matrix.has_bias:
                 yield f"{name}.bias"
+
+    def spare_modules(self) -> tuple[str, ...]:
+        """Returns the modules that a checkpoint may store here, though nothing ever reads them."""
+        return ()
 
     def buffers(self, hidden: int) -> dict[str, BufferSpec]:
         raise NotImplementedError

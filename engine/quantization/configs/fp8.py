@@ -18,7 +18,7 @@ def by_block(rows: int, columns: int) -> Scheme:
 
 class _Keys(msgspec.Struct, frozen=True):
     quant_method: str
-    fmt: Literal["e4m3"] = "e4m3"
+    fmt: Literal["e4m3", "float8_e4m3fn"] = "e4m3"
     store_dtype: Literal["fp8"] | None = None
     weight_block_size: tuple[Size, Size] | None = None
     ignored_layers: list[str] | None = None
