@@ -155,7 +155,7 @@ def _add_drafts(scheduler: Scheduler, speculation: Speculation, sequences: list[
     # Drafts borrow a block only while each sequence could still have one more of its own.
     spare = scheduler.pool.size - scheduler.pool.held - len(scheduler.running)
     may_borrow = spare >= len(sequences) * scheduler.capacity.blocks_for(speculation.longest)
-    for sequence, draft in speculation.drafts(sequences, may_borrow):
+    for sequence, draft in speculation.drafts(sequences, may_borrow, scheduler.kv.draft_room):
         sequence.draft = draft
         scheduler.counters.spec_draft_tokens += len(draft)
         has_blocks = scheduler.extend(sequence, sequence.num_computed_tokens + 1 + len(draft))

@@ -6,12 +6,15 @@ import msgspec
 
 from engine.backends.registry import backend_info
 from engine.models.spec import ModelSpec
+from engine.models.spec.cache import CacheSizes
 from engine.protocol.address import Address
 from engine.protocol.kv_store import StoreAccess
 from engine.protocol.messages import Capacity, Role
 
 # A `format` names a spelling that cluster/config/values.py reads.
 _Duration = Annotated[float, msgspec.Meta(extra={"format": "duration"})]
+# Unless the plan says otherwise, a worker has this many saved states for each request row.
+CHECKPOINTS_PER_ROW = 4
 
 
 class Slo(msgspec.Struct, frozen=True):
@@ -53,11 +56,45 @@ class EngineSettings(msgspec.Struct, frozen=True):
     speculative_method: str = "suffix"  # It names a row of decode.speculation.drafter.DRAFTERS.
     slo: Slo = Slo()
     weights_file: str | None = None  # See BackendOptions.
+    max_state_checkpoints: int | None = None
+    uses_store: bool = False
 
     @property
     def own_model(self) -> ModelSpec:
         """Returns the spec of the shard that this rank holds."""
         return self.model.shard(self.shard.rank, self.shard.ranks)
+
+    @property
+    def cache_sizes(self) -> CacheSizes:
+        """Returns the sizes of this rank's caches."""
+        return CacheSizes.of(self.own_model.cache_specs)
+
+    @property
+    def state_checkpoints(self) -> int:
+        """Returns how many recurrent states can be saved, beside those in the request rows."""
+        if not self.model.state_bytes:
+            return 0
+        given = self.max_state_checkpoints
+        return CHECKPOINTS_PER_ROW * self.capacity.max_num_seqs if given is None else given
+
+    @property
+    def can_cache_prefixes(self) -> bool:
+        return bool(self.state_checkpoints or not self.model.state_bytes)
+
+    def window_blocks(self, blocks: int) -> int:
+        """Returns the size of the windowed layers' pool, beside so many blocks for the others.
+
+        It can never run out, because of either of two bounds. A sequence holds its window and the
+        tokens of two steps in flight. It also holds at most one for each of its other blocks, and
+        one that a handoff has filled in part. A fetch from the KV store may hold one more window.
+        """
+        if not (window := self.cache_sizes.window):
+            return 0
+        capacity, rows = self.capacity, self.capacity.max_num_seqs
+        each = capacity.blocks_for(min(window, self.max_model_len))
+        drafts = capacity.blocks_for(2 * self.speculative_tokens)
+        by_rows = rows * (each + drafts + 2) + capacity.blocks_for(2 * self.max_step_tokens)
+        return min(by_rows, blocks + rows) + (each if self.uses_store else 0)
 
     @property
     def max_step_tokens(self) -> int:

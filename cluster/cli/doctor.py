@@ -79,7 +79,7 @@ def _links(state: State) -> Iterator[Finding]:
             fix = "See `cluster status`, and that the hosts reach each other's kv_port ranges"
             yield Finding("link", "problem", f"{name}: {link.failure.rstrip('.')}. {fix}")
         else:
-            size_bytes = link.tokens * reply.kv_token_bytes + reply.state_bytes
+            size_bytes = reply.cache_sizes.handoff_bytes(link.tokens)
             speed = f"{1000 * link.elapsed_s:.0f} ms ({size_bytes / link.elapsed_s / 1e6:.0f} MB/s)"
             yield Finding("link", "ok", f"{name}: {format_bytes(size_bytes)} in {speed}")
 

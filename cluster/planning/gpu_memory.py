@@ -18,7 +18,7 @@ from engine.config import KVCacheBudget
 from engine.errors import ConfigError
 from engine.models.spec import item_bytes
 from engine.protocol.messages import Capacity
-from engine.runner.kv_sizing import blocks_within, cache_bytes
+from engine.runner.kv_sizing import block_bytes, blocks_within, state_bytes, total_cache_bytes
 
 _DEFAULT_UTILIZATION = 0.9
 # These allow for what torch does not count: the CUDA context with its libraries' code, each graph,
@@ -52,9 +52,9 @@ class GpuMemory:
         model, given, role = self._model, self._spec.capacity, self._spec.role
         budget, blocks = self._budget(on), self._blocks(on, self._spec.max_model_len)
         if not self._blocks(on, 0):
-            state_bytes = given.max_num_seqs * model.state_bytes
-            needed = self._held_bytes(0) + self._reserved_bytes + state_bytes
-            states = f" and {format_bytes(state_bytes)} for states" if state_bytes else ""
+            of_states = state_bytes(self._engine)
+            needed = self._held_bytes(0) + self._reserved_bytes + of_states
+            states = f" and {format_bytes(of_states)} for states" if of_states else ""
             raise ConfigError(
                 f"{role}.gpus: {engine_id} has"
                 f" {format_bytes(int(budget.gpu_share * on.gpu.memory_bytes))} of its GPU"
@@ -65,7 +65,7 @@ class GpuMemory:
         if not self._is_size_given:
             return Capacity(blocks, given.block_size, given.max_num_seqs), budget
         if given.blocks > blocks:
-            most_bytes = blocks * given.block_size * model.kv_token_bytes
+            most_bytes = block_bytes(self._engine, blocks)
             raise ConfigError(
                 f"{role}.kv_cache_memory_bytes: {engine_id}'s share of its GPU ({on.gpu}) has room"
                 f" for {most_bytes >> 20}MiB at most. Lower it, or remove it"
@@ -83,11 +83,9 @@ class GpuMemory:
     def least_gpu_bytes(self) -> int:
         """Returns the smallest GPU that holds the longest sequence, or the file's size of cache."""
         capacity, length = self._spec.capacity, self._spec.max_model_len
-        if not self._is_size_given:
-            blocks = capacity.blocks_for(length) + 1
-            capacity = Capacity(blocks, capacity.block_size, capacity.max_num_seqs)
+        blocks = capacity.blocks if self._is_size_given else capacity.blocks_for(length) + 1
         needed = self._held_bytes(length) + self._reserved_bytes
-        needed += cache_bytes(self._model, capacity)
+        needed += total_cache_bytes(self._engine, blocks)
         return math.ceil(needed / self._utilization / (self._section.gpus or 1))
 
     def _budget(self, on: GpuAssignment) -> KVCacheBudget:
@@ -95,8 +93,7 @@ class GpuMemory:
 
     def _blocks(self, on: GpuAssignment, max_model_len: int) -> int:
         budget, held_bytes = self._budget(on), self._held_bytes(max_model_len)
-        capacity = self._spec.capacity
-        return blocks_within(budget, self._model, capacity, on.gpu.memory_bytes, held_bytes)
+        return blocks_within(budget, self._engine, on.gpu.memory_bytes, held_bytes)
 
     def _count_reserved_bytes(self) -> int:
         engine, (slots, frame_bytes) = self._engine, self._spec.frame_slots()
@@ -113,6 +110,7 @@ class GpuMemory:
         # There is a block table for each row of a step, and one for each request row.
         table_rows = rows + engine.capacity.max_num_seqs + 1
         block_tables = 4 * table_rows * engine.capacity.blocks_for(max_model_len)
+        block_tables *= 2 if engine.cache_sizes.window else 1
         tables = model.rope_bytes(max_model_len) + block_tables
         if model.quantization:  # A product's input may be rounded into a workspace.
             activations += activations // 2

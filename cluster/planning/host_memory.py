@@ -7,7 +7,7 @@ from cluster.config.values import format_bytes
 from cluster.planning.roles import RoleSpec
 from engine.config import EngineSettings
 from engine.errors import ConfigError
-from engine.runner.kv_sizing import cache_bytes
+from engine.runner.kv_sizing import total_cache_bytes
 
 # These are resident sizes, rounded up.
 _WORKER_PROCESS_BYTES = 350 << 20  # It covers Python with torch and Ray's client.
@@ -59,7 +59,7 @@ def require_fit(
         key = f"{max(workers, key=_cache_bytes).role}.kv_cache_memory_bytes"
         fix = "Lower it, or max_model_len"
         if model.state_bytes:
-            fix += ", or max_num_seqs: each sequence has a state"
+            fix += ", max_state_checkpoints, or max_num_seqs: each sequence has a state"
     else:
         key, fix = (
             "model",
@@ -77,11 +77,11 @@ def weight_bytes(spec: RoleSpec) -> int:
 
 
 def _cache_bytes(spec: RoleSpec) -> int:
-    return cache_bytes(spec.model.shard(0, spec.ranks), spec.capacity)
+    return total_cache_bytes(spec.engine_settings(), spec.capacity.blocks)
 
 
 def _model_bytes(engine: EngineSettings) -> int:
     model = engine.own_model
     buffers = model.activation_bytes(engine.max_step_tokens, engine.max_samples)
     buffers += model.rope_bytes(engine.max_model_len) + token_counts_bytes(engine)
-    return cache_bytes(model, engine.capacity) + buffers
+    return total_cache_bytes(engine, engine.capacity.blocks) + buffers

@@ -4,7 +4,7 @@ from cluster.config.schema import ClusterConfig
 from cluster.config.values import format_bytes
 from engine.errors import ConfigError
 from engine.models.spec import ModelSpec
-from kvtransfer.store.layout import least_pool_bytes, pool_blocks
+from kvtransfer.store.layout import ValueSizes, pool_blocks
 from kvtransfer.store.master import master_program
 from kvtransfer.transports import mooncake_setup
 
@@ -55,18 +55,15 @@ def check_model(config: ClusterConfig, model: ModelSpec, max_model_len: int) -> 
     """Refuses a model that the KV store cannot serve, and returns any warnings."""
     if (size := config.kv_pool.size) is None:
         return []
-    if not model.supports_prefix_cache:
+    sizes = ValueSizes.of(model, config.prefill.block_size, max_model_len)
+    if size < (least := sizes.least_pool_bytes):
+        unit = "a checkpoint" if sizes.checkpoint_bytes else "a block"
         raise ConfigError(
-            f"kv_pool: {model.architecture} has recurrent layers, whose state cannot be rebuilt"
-            f" from blocks, so it has no prefix caching. To serve it, {_OR_REMOVE}"
+            f"kv_pool.size: {format_bytes(size)} is too little: {unit} takes"
+            f" {format_bytes(sizes.checkpoint_bytes or sizes.block_bytes)}."
+            f" Write `size: {-(-least // 2**20)}MiB` or more"
         )
-    block_bytes = config.prefill.block_size * model.kv_token_bytes
-    if size < (least := least_pool_bytes(block_bytes)):
-        raise ConfigError(
-            f"kv_pool.size: {format_bytes(size)} is too little: a block takes"
-            f" {format_bytes(block_bytes)}. Write `size: {-(-least // 2**20)}MiB` or more"
-        )
-    if (tokens := capacity_tokens(config, model)) >= max_model_len:
+    if not sizes.has_kv or (tokens := capacity_tokens(config, model)) >= max_model_len:
         return []
     return [
         f"kv_pool.size: the KV store holds about {tokens} tokens, fewer than max_model_len"
@@ -75,5 +72,7 @@ def check_model(config: ClusterConfig, model: ModelSpec, max_model_len: int) -> 
 
 
 def capacity_tokens(config: ClusterConfig, model: ModelSpec) -> int:
+    """Counts only the layers that keep every token. Checkpoints take their room from these."""
     size = config.prefill.block_size
-    return size * pool_blocks(config.kv_pool.size or 0, size * model.kv_token_bytes)
+    block_bytes = ValueSizes.of(model, size, model.max_positions).block_bytes
+    return size * pool_blocks(config.kv_pool.size or 0, block_bytes)

@@ -10,6 +10,7 @@ from cluster.config.values import PortRange, format_bytes
 from cluster.planning import graphs
 from engine.backends.registry import backend_info
 from engine.config import (
+    CHECKPOINTS_PER_ROW,
     EngineSettings,
     KVCacheBudget,
     Shard,
@@ -22,6 +23,7 @@ from engine.errors import ConfigError
 from engine.models.spec import ModelSpec
 from engine.protocol.address import Address
 from engine.protocol.messages import Capacity, Role
+from engine.runner.kv_sizing import block_bytes, blocks_in
 from kvtransfer.handoff.layout import slot_shape
 from kvtransfer.transports.registry import transport_info
 
@@ -35,8 +37,10 @@ _DEFAULT_BATCHES = MappingProxyType(
         ("decode", True): (256, 2048),
     }
 )
-# The default max_num_seqs keeps a rank's recurrent states within these sizes.
+# The default max_num_seqs keeps a rank's recurrent states within these sizes, and the default
+# max_state_checkpoints keeps its saved states within them too.
 _CPU_STATE_BYTES, _GPU_STATE_BYTES = 1 << 30, 8 << 30
+_LEAST_STATES = 4
 _DEFAULT_CACHE_BYTES = MappingProxyType({"prefill": 192 << 20, "decode": 512 << 20})
 
 
@@ -62,6 +66,7 @@ class RoleSpec(msgspec.Struct, frozen=True, kw_only=True):
     peer_ranks: int
     uses_store: bool
     slo: Slo
+    state_checkpoints: int = 0
     # A node's workers with the same key share one copy of the weights. With none, each has its own.
     weights_key: str | None = None
 
@@ -92,6 +97,8 @@ class RoleSpec(msgspec.Struct, frozen=True, kw_only=True):
             speculative_method=self.speculative_method,
             slo=self.slo,
             weights_file=weights_file,
+            max_state_checkpoints=self.state_checkpoints,
+            uses_store=self.uses_store,
         )
 
     def transfer_settings(self, ports: PortRange | None = None) -> TransferSettings:
@@ -130,17 +137,17 @@ def resolve_role(
     peer_role: Role = "decode" if role == "prefill" else "prefill"
     shard = model.shard(0, section.tensor_parallel_size)
     max_num_seqs, max_num_batched_tokens = _DEFAULT_BATCHES[role, on_gpu]
-    if shard.state_bytes:
-        states = (_GPU_STATE_BYTES if on_gpu else _CPU_STATE_BYTES) // shard.state_bytes
-        max_num_seqs = min(max_num_seqs, max(4, states))
-    max_num_seqs = section.max_num_seqs or max_num_seqs
+    states = (_GPU_STATE_BYTES if on_gpu else _CPU_STATE_BYTES) // max(shard.state_bytes, 1)
+    states = max(_LEAST_STATES, states)
+    max_num_seqs = section.max_num_seqs or min(max_num_seqs, states)
+    usual_checkpoints = min(CHECKPOINTS_PER_ROW * max_num_seqs, states)
     decodes, overlaps = role == "decode", section.async_scheduling
-    return RoleSpec(
+    spec = RoleSpec(
         role=role,
         model=model,
         backend=backend,
         ranks=section.tensor_parallel_size,
-        capacity=_capacity(role, section, shard, max_model_len, max_num_seqs),
+        capacity=Capacity(0, section.block_size, max_num_seqs),
         max_model_len=max_model_len,
         max_num_batched_tokens=section.max_num_batched_tokens or max_num_batched_tokens,
         capture_sizes=graphs.capture_sizes(config.decode, max_num_seqs) if decodes else (),
@@ -155,7 +162,10 @@ def resolve_role(
         peer_ranks=config.section(peer_role).tensor_parallel_size,
         uses_store=not decodes and config.kv_pool.size is not None,
         slo=config.slo,
+        state_checkpoints=_checkpoints(role, section, model, backend, usual_checkpoints),
     )
+    _require_checkpoints(spec)
+    return msgspec.structs.replace(spec, capacity=_capacity(role, section, spec.engine_settings()))
 
 
 def switch_obstacle(config: ClusterConfig) -> str | None:
@@ -169,22 +179,50 @@ def switch_obstacle(config: ClusterConfig) -> str | None:
     return None
 
 
-def _capacity(
-    role: Role, section: RoleConfig, shard: ModelSpec, max_model_len: int, max_num_seqs: int
-) -> Capacity:
-    block_bytes = section.block_size * shard.kv_token_bytes
-    longest = -(-max_model_len // section.block_size)
-    if not block_bytes:  # No layer attends, so blocks only count tokens.
-        blocks = longest * max_num_seqs
-    elif section.kv_cache_memory_bytes is None:
-        blocks = _DEFAULT_CACHE_BYTES[role] // block_bytes
-        blocks = max(longest, min(blocks, longest * max_num_seqs))
-    else:
-        blocks = section.kv_cache_memory_bytes // block_bytes
-    capacity = Capacity(blocks, section.block_size, max_num_seqs)
+def _checkpoints(
+    role: Role, section: RoleConfig, model: ModelSpec, backend: str, usual: int
+) -> int:
+    given = section.max_state_checkpoints
+    if not model.state_bytes:
+        return 0
+    if "state_checkpoints" in backend_info(backend).features:
+        return usual if given is None else given
+    if given:
+        raise ConfigError(
+            f"{role}.max_state_checkpoints: the backend {backend} saves no states. Remove the key"
+        )
+    return 0
+
+
+def _require_checkpoints(spec: RoleSpec) -> None:
+    if spec.engine_settings().can_cache_prefixes or not (
+        spec.uses_store or spec.speculative_tokens
+    ):
+        return
+    key = "kv_pool" if spec.uses_store else "decode.speculative_config"
+    fix = f"Raise {spec.role}.max_state_checkpoints from 0"
+    if "state_checkpoints" not in backend_info(spec.backend).features:
+        fix = f"Use another backend than {spec.backend}, which cannot save them"
+    raise ConfigError(
+        f"{key}: this model has recurrent layers, and needs saved states. {fix}, or remove the key"
+    )
+
+
+def _capacity(role: Role, section: RoleConfig, engine: EngineSettings) -> Capacity:
+    longest, given = engine.capacity.blocks_for(engine.max_model_len), section.kv_cache_memory_bytes
+    for_every_row, least_bytes = longest * engine.capacity.max_num_seqs, block_bytes(engine, 1)
+    if not least_bytes:  # No layer attends, so blocks only count tokens.
+        blocks = for_every_row
+    elif given is None:
+        blocks = max(longest, blocks_in(engine, _DEFAULT_CACHE_BYTES[role], for_every_row))
+    else:  # If every layer has a window, further blocks cost nothing once their pool is whole.
+        blocks = blocks_in(
+            engine, given, given if engine.cache_sizes.token_bytes else for_every_row
+        )
+    capacity = msgspec.structs.replace(engine.capacity, blocks=blocks)
     if capacity.tokens < 3:  # The request that checks a link at the start has that many.
         raise ConfigError(
-            f"{role}.kv_cache_memory_bytes: {format_bytes(section.kv_cache_memory_bytes or 0)} is"
-            f" too little: a block takes {format_bytes(block_bytes)}. Give a unit, as in 512MiB"
+            f"{role}.kv_cache_memory_bytes: {format_bytes(given or 0)} is too little: a block takes"
+            f" {format_bytes(least_bytes)}. Give a unit, as in 512MiB"
         )
     return capacity

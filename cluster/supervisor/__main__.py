@@ -28,6 +28,7 @@ from cluster.supervisor.controller import ReplicaController
 from cluster.supervisor.launch_input import LaunchInput
 from cluster.supervisor.state import ClusterError, State, StateFolder
 from engine.errors import ConfigError
+from engine.models.spec.cache import CacheSizes
 from engine.protocol.messages import Role
 
 log = logging.getLogger("cluster.supervisor")
@@ -185,10 +186,9 @@ class Supervisor:
             case control.Drain(engine_id):
                 await self._controller.drain(engine_id)
             case control.TimeLinks():
-                links, spec = await self._controller.router.time_links(), self._model
-                return control.Reply(
-                    links=links, kv_token_bytes=spec.kv_token_bytes, state_bytes=spec.state_bytes
-                )
+                links = await self._controller.router.time_links()
+                sizes = CacheSizes.of(self._model.cache_specs)
+                return control.Reply(links=links, cache_sizes=sizes)
         return control.Reply()
 
     def _publish(self, progress: str | None = None) -> None:

@@ -13,6 +13,7 @@ import msgspec
 
 from cluster.supervisor.state import ClusterError, State, StateFolder
 from engine.errors import ConfigError
+from engine.models.spec.cache import CacheSizes
 from router.config import LinkTime
 
 SILENCE_S = 10.0
@@ -42,8 +43,7 @@ class Reply(msgspec.Struct, frozen=True):
     error: str = ""
     error_is_config: bool = False
     links: list[LinkTime] = []
-    kv_token_bytes: int = 0
-    state_bytes: int = 0
+    cache_sizes: CacheSizes = CacheSizes(0, 0, 0, 0)
     state: State | None = None
 
 

@@ -58,11 +58,13 @@ class Speculation:
         return not drafter.catch_up() or drafter.propose(len(sequence.draft))[0] != sequence.draft
 
     def drafts(
-        self, sequences: list[Sequence], may_borrow: bool
+        self, sequences: list[Sequence], may_borrow: bool, most_tokens: float = math.inf
     ) -> list[tuple[Sequence, list[int]]]:
         """Chooses drafts for these decode rows. Without `may_borrow`, they stay in their blocks."""
         rows = len(sequences)
-        spare = min(self._settings.max_verified_tokens - rows, rows * self.longest)
+        spare = int(
+            min(self._settings.max_verified_tokens - rows, rows * self.longest, most_tokens)
+        )
         plain_cost = self._cost(rows, rows)
         if plain_cost is None or spare <= 0:
             return []

@@ -6,6 +6,7 @@ from typing import Literal
 
 import msgspec
 
+from engine.models.spec.cache import Group
 from engine.protocol.address import Address
 from engine.protocol.kv_store import StoreCounters
 
@@ -240,6 +241,8 @@ class Report(Message, frozen=True):
     chunk_tokens: int = 1 << 20
     waiting: int = 0  # So many prompts wait for their first step here.
     headroom: Headroom = Headroom()
+    # To go on from a cached prefix, it needs so many last blocks of each of these cache groups.
+    lookbacks: dict[Group, int] = {}
     # These tell what has happened since the last Poll. A step is its tokens or rows, and its time.
     cache: CacheChanges | None = None
     prefill_steps: list[tuple[int, float]] = []

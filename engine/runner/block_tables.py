@@ -1,5 +1,7 @@
 """Each request's block table, kept on the device. A step sends only the entries that are new."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -23,7 +25,7 @@ class BlockTables:
         self._last_rows: list[int] = []
 
     def update(
-        self, request_rows: list[int], on_device: Tensor, updates: list[BlockUpdate]
+        self, request_rows: list[int], on_device: Tensor, updates: Sequence[BlockUpdate]
     ) -> None:
         """`request_rows` has the request row of each of a step's rows, and so has `on_device`."""
         if updates:
@@ -37,7 +39,7 @@ class BlockTables:
                 )
             )
 
-    def _write(self, request_rows: list[int], updates: list[BlockUpdate]) -> None:
+    def _write(self, request_rows: list[int], updates: Sequence[BlockUpdate]) -> None:
         width = self._tables.shape[1]
         places: list[int] = []
         blocks: list[int] = []

@@ -30,6 +30,7 @@ class StepShape(NamedTuple):
     rows: int
     tokens: int
     samples: int
+    has_prompts: bool = False
 
 
 def noise_key(seed: int, choice: int, position: int) -> tuple[int, ...]:
@@ -61,6 +62,13 @@ class InputBatch:
             "query_starts": (rows + 1,),
             "noise_keys": (rows, 2),
         }
+        self._window_tables = None
+        if settings.cache_sizes.window:
+            shapes["window_slots"], self._window_tables = (tokens,), BlockTables(settings, runtime)
+        self._request_rows = settings.capacity.max_num_seqs  # Saved states follow theirs.
+        self._saves_states = bool(settings.state_checkpoints)
+        if self._saves_states:
+            shapes |= {"first_states": (rows,), "saved_states": (tokens,)}
         sizes = (_aligned(math.prod(shape)) for shape in shapes.values())
         *starts, size = itertools.accumulate(sizes, initial=0)
 
@@ -97,14 +105,23 @@ class InputBatch:
         request_rows = step.request_rows + [SCRATCH_ROW] * len(padding)
         shape = self._fill_layout(host.arrays, step, request_rows, padding)
         _fill_samples(host.arrays, output)
+        if self._window_tables:  # Padding and warm-up rows use the scratch block of both pools.
+            host.arrays["window_slots"][: shape.tokens] = host.arrays["slots"][: shape.tokens]
+            host.arrays["window_slots"][: len(step.window_slots)] = step.window_slots
+        if self._saves_states:
+            self._fill_states(host.arrays, step, shape)
         if host.words is not self._words:
             self._runtime.copy(self._words, host.words)
             host.uploaded = self._runtime.record_event()
         self._tables.update(request_rows, self._tensors["request_rows"], step.block_updates)
+        if windows := self._window_tables:
+            windows.update(request_rows, self._tensors["request_rows"], step.window_updates)
         return shape
 
     def batch(self, shape: StepShape) -> Batch:
-        tensors, (rows, tokens, samples) = self._tensors, shape
+        tensors, (rows, tokens, samples, has_prompts), windowed = self._tensors, shape, None
+        if self._window_tables:
+            windowed = tensors["window_slots"][:tokens], self._window_tables.by_step_row[:rows]
         return Batch(
             token_ids=tensors["token_ids"][:tokens],
             feed_rows=tensors["feed_rows"][:tokens],
@@ -115,7 +132,21 @@ class InputBatch:
             block_tables=self._tables.by_step_row[:rows],
             logit_tokens=tensors["logit_tokens"][:samples],
             states=tensors["request_rows"][:rows],
+            first_states=tensors["first_states"][:rows] if self._saves_states else None,
+            saved_states=tensors["saved_states"][:tokens] if self._saves_states else None,
+            windowed=windowed,
+            has_prompts=has_prompts,
         )
+
+    def _fill_states(
+        self, arrays: dict[str, np.ndarray], step: ModelInput, shape: StepShape
+    ) -> None:
+        arrays["first_states"][: shape.rows] = arrays["request_rows"][: shape.rows]
+        arrays["saved_states"][: shape.tokens] = 0
+        for row, state in step.first_states:
+            arrays["first_states"][row] = self._request_rows + state
+        for token, state in step.saved_states:
+            arrays["saved_states"][token] = self._request_rows + state
 
     def _fill_layout(
         self,
@@ -130,7 +161,7 @@ class InputBatch:
         sample_counts = np.array(step.sample_counts + padding)
         ends, sample_ends = token_counts.cumsum(), sample_counts.cumsum()
         firsts, live = ends - token_counts, len(step.token_ids)
-        rows, tokens, samples = shape = StepShape(len(starts), int(ends[-1]), int(sample_ends[-1]))
+        rows, tokens, samples = len(starts), int(ends[-1]), int(sample_ends[-1])
 
         arrays["request_rows"][:rows] = request_rows
         arrays["query_starts"][1 : rows + 1] = ends
@@ -151,7 +182,7 @@ class InputBatch:
         logit_tokens = np.arange(samples) + (ends - sample_ends).repeat(sample_counts)
         arrays["logit_tokens"][:samples] = logit_tokens
         arrays["sample_rows"][:samples] = arrays["request_rows"][:rows].repeat(sample_counts)
-        return shape
+        return StepShape(rows, tokens, samples, not step.decode_only)
 
 
 def _fill_samples(arrays: dict[str, np.ndarray], output: SchedulerOutput) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import get_args
 
 import numpy as np
 import torch
@@ -9,9 +10,9 @@ from torch import Tensor
 
 from engine.backends.arguments import Cache, LatentCache, LayerCache, StateCache
 from engine.backends.base import Backend
-from engine.config import Shard
-from engine.models.spec import CacheSpec, KVSpec, LatentSpec, ModelSpec, divisions, part_of
-from engine.protocol.messages import Capacity
+from engine.config import EngineSettings
+from engine.models.spec import CacheSpec, KVSpec, LatentSpec, divisions, part_of
+from engine.models.spec.cache import Group, group_of
 from engine.runner.page_faults import populate_in_background
 from engine.scheduling.output import KVLocation
 
@@ -24,22 +25,36 @@ class KVCache:
     a state           [taps - 1][group][channel], then [group][head][key][value]
     """
 
-    def __init__(
-        self, backend: Backend, model: ModelSpec, shard: Shard, capacity: Capacity
-    ) -> None:
+    def __init__(self, backend: Backend, settings: EngineSettings, blocks: int | None) -> None:
+        """With `blocks` None, it has only the scratch block and the scratch state."""
+        shard, capacity = settings.shard, settings.capacity
         self._backend, self._block_size = backend, capacity.block_size
-        specs = model.shard(shard.rank, shard.ranks).cache_specs
-        self.layers = [self._allocate(spec, capacity) for spec in specs]
-        # For each layer, this is where the rank's heads or groups start among the whole model's.
-        self._firsts = [
-            part_of(divisions(spec), shard.rank, shard.ranks).start for spec in model.cache_specs
+        self._request_rows = capacity.max_num_seqs  # Saved states follow theirs.
+        counts = dict.fromkeys(get_args(Group), 0)
+        if blocks is not None:
+            counts["kv"], counts["window"] = blocks, settings.window_blocks(blocks)
+            counts["state"] = capacity.max_num_seqs + settings.state_checkpoints
+        # Padding rows have one more block and one more state as their scratch.
+        specs = settings.own_model.cache_specs
+        self.layers = [self._allocate(spec, counts[group_of(spec)] + 1) for spec in specs]
+        # For each layer, these are the rank's heads or groups among the whole model's.
+        self._heads = [
+            part_of(divisions(spec), shard.rank, shard.ranks) for spec in settings.model.cache_specs
         ]
 
     def pack(
-        self, out: Tensor, location: KVLocation, layers: Sequence[int], tokens: range, heads: range
+        self,
+        out: Tensor,
+        location: KVLocation,
+        layers: Sequence[int],
+        tokens: range,
+        heads: range | None = None,
     ) -> None:
-        """`heads` counts among the whole model's, and for a state it counts groups."""
-        slots = self._slots(location, tokens)
+        """The layers are of one group. By default, it copies all of this rank's heads.
+
+        `heads` counts among the whole model's, and for a state it counts groups.
+        """
+        slots = self._slots(location, layers, tokens)
         for cache, part, own in self._parts(out, layers, len(tokens), heads):
             if isinstance(cache, StateCache):
                 for piece, stored in _state_pieces(cache, part, location, own):
@@ -52,9 +67,14 @@ class KVCache:
                 part.copy_(self._all_heads(cache, slots, part)[:, :, own])
 
     def unpack(
-        self, data: Tensor, location: KVLocation, layers: Sequence[int], tokens: range, heads: range
+        self,
+        data: Tensor,
+        location: KVLocation,
+        layers: Sequence[int],
+        tokens: range,
+        heads: range | None = None,
     ) -> None:
-        slots = self._slots(location, tokens)
+        slots = self._slots(location, layers, tokens)
         for cache, part, own in self._parts(data, layers, len(tokens), heads):
             if isinstance(cache, StateCache):
                 for piece, stored in _state_pieces(cache, part, location, own):
@@ -68,29 +88,33 @@ class KVCache:
                 whole[:, :, own] = part
                 self._backend.attention.write_cache(cache, slots, whole)
 
-    def fill(self, value: float, block: int | None = None) -> None:
-        """Fills one block, or else every block and every state."""
+    def block_tensors(self, block: int, group: Group) -> list[Tensor]:
+        """Returns all that one of a pool's blocks holds, in the backend's own layout."""
+        index = block + self._request_rows if group == "state" else block
+        caches = (cache for cache in self.layers if group_of(cache.spec) == group)
+        return [tensor[index] for cache in caches for tensor in cache.tensors]
+
+    def fill(self, value: float) -> None:
         for cache in self.layers:
-            if block is None or not isinstance(cache, StateCache):
-                for tensor in cache.tensors:
-                    (tensor if block is None else tensor[block]).fill_(value)
+            for tensor in cache.tensors:
+                tensor.fill_(value)
 
     def populate(self) -> None:
         """Touches every page, since a first touch would stall a step or a frame."""
         if not populate_in_background([each for cache in self.layers for each in cache.tensors]):
             self.fill(0)
 
-    def poison(self, block: int) -> None:
+    def poison(self, block: int, group: Group = "kv") -> None:
         """Serves tests: whatever reads this block before writing it gets NaN."""
         runtime = self._backend.runtime
         # Behind the queued steps, the fill could land on the next owner's frames.
         with runtime.side_stream():
-            self.fill(torch.nan, block)
+            for tensor in self.block_tensors(block, group):
+                tensor.fill_(torch.nan)
             runtime.record_event()()
 
-    def _allocate(self, spec: CacheSpec, capacity: Capacity) -> Cache:
-        # Padding rows have one more block and one more state as their scratch.
-        backend, blocks, states = self._backend, capacity.blocks + 1, capacity.max_num_seqs + 1
+    def _allocate(self, spec: CacheSpec, blocks: int) -> Cache:
+        backend = self._backend
         if isinstance(spec, KVSpec):
             return backend.attention.allocate_cache(spec, blocks, self._block_size)
         if isinstance(spec, LatentSpec):
@@ -101,12 +125,14 @@ class KVCache:
         shapes = (spec.taps - 1, spec.channels), (spec.heads, spec.key_size, spec.value_size)
         return StateCache(
             spec,
-            *(torch.empty(states, *s, dtype=torch.float32, device=backend.device) for s in shapes),
+            *(torch.empty(blocks, *s, dtype=torch.float32, device=backend.device) for s in shapes),
         )
 
-    def _slots(self, location: KVLocation, tokens: range) -> Tensor:
+    def _slots(self, location: KVLocation, layers: Sequence[int], tokens: range) -> Tensor:
+        is_windowed = group_of(self.layers[layers[0]].spec) == "window"
+        table = location.window_blocks if is_windowed else location.blocks
         blocks, offsets = np.divmod(np.arange(tokens.start, tokens.stop), self._block_size)
-        slots = np.array(location.blocks)[blocks] * self._block_size + offsets
+        slots = np.array(table)[blocks] * self._block_size + offsets
         return torch.from_numpy(slots).to(self._backend.device, torch.int32)
 
     def _all_heads(self, cache: LayerCache, slots: Tensor, like: Tensor) -> Tensor:
@@ -115,11 +141,12 @@ class KVCache:
         return whole
 
     def _parts(
-        self, data: Tensor, layers: Sequence[int], tokens: int, heads: range
+        self, data: Tensor, layers: Sequence[int], tokens: int, wanted: range | None
     ) -> Iterator[tuple[Cache, Tensor, slice]]:
         """Yields each layer's cache, its typed part of `data`, and its heads within this rank."""
         for layer in layers:
-            cache, first = self.layers[layer], self._firsts[layer]
+            cache, first = self.layers[layer], self._heads[layer].start
+            heads = wanted or self._heads[layer]
             shape: tuple[int, ...]
             if isinstance(cache, StateCache):
                 dtype, group_bytes = torch.float32, cache.spec.size_bytes // cache.spec.groups

@@ -17,7 +17,7 @@ from engine.models.loader import load_model
 from engine.protocol.messages import AttemptId, Capacity, Logprob, Returned, SamplingParams
 from engine.runner.input_batch import InputBatch, StepShape, even_shares
 from engine.runner.kv_cache import KVCache
-from engine.runner.kv_sizing import blocks_within, cache_bytes
+from engine.runner.kv_sizing import blocks_within, total_cache_bytes
 from engine.runner.recorded_steps import OnLayerCached, RecordedSteps, ignore_layer
 from engine.sampling.logits_processors import LogitsProcessors
 from engine.sampling.logprobs import queue_logprobs
@@ -80,7 +80,7 @@ class ModelRunner:
         self._recorded = RecordedSteps(self.runtime) if can_record else None
         self.yields_between_kernels = False  # A recorded step can yield only between layers.
         self.capacity = self._profile(settings) if self.runtime.is_async else settings.capacity
-        self.cache = KVCache(self.backend, spec, settings.shard, self.capacity)
+        self.cache = KVCache(self.backend, settings, self.capacity.blocks)
 
     def start(
         self, output: SchedulerOutput, layer_cached: OnLayerCached = ignore_layer
@@ -200,9 +200,8 @@ class ModelRunner:
 
         They compile every kernel that a step can launch, and grow every workspace to its full size.
         """
-        capacity, spec = settings.capacity, settings.own_model
-        scratch = replace(capacity, blocks=0, max_num_seqs=0)
-        self.cache = KVCache(self.backend, settings.model, settings.shard, scratch)
+        capacity = settings.capacity
+        self.cache = KVCache(self.backend, settings, blocks=None)
         for rows in _extreme_steps(settings):
             self.start(SchedulerOutput.of(rows, capacity.block_size))()
         # No request is to wait for the kernels that write its row. This step is never launched.
@@ -213,9 +212,9 @@ class ModelRunner:
         budget, memory = settings.kv_budget, self.runtime.memory()
         if budget is None or memory is None:
             return capacity
-        blocks = blocks_within(budget, spec, capacity, memory.total_bytes, memory.held_bytes)
+        blocks = blocks_within(budget, settings, memory.total_bytes, memory.held_bytes)
         capacity = replace(capacity, blocks=self.group.all_reduce_min(blocks))
-        kv_bytes = cache_bytes(spec, capacity)
+        kv_bytes = total_cache_bytes(settings, capacity.blocks)
         held, kv, free = (
             f"{size / 2**30:.1f} GiB" for size in (memory.held_bytes, kv_bytes, memory.free_bytes)
         )

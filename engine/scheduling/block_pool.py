@@ -35,8 +35,14 @@ def block_keys(root: bytes, token_ids: Sequence[int], block_size: int) -> list[i
 
 
 class BlockPool:
-    def __init__(self, blocks: int, poison: Callable[[int], None] | None = None) -> None:
-        """`poison` is told of each block whose contents nobody may rely on any longer."""
+    def __init__(
+        self, blocks: int, poison: Callable[[int], None] | None = None, key_mask: int = 0
+    ) -> None:
+        """`poison` is told of each block whose contents nobody may rely on any longer.
+
+        The router gets each key XOR `key_mask`, which tells a worker's several pools apart.
+        """
+        self._key_mask = key_mask
         self.size = blocks
         self._poison = poison
         self._ref_counts: dict[int, int] = {}
@@ -53,15 +59,18 @@ class BlockPool:
     def contents(self) -> CacheChanges:
         """Returns all that is cached. From now on, `changes` tells what follows."""
         self._changes = {}
-        return CacheChanges(_packed(self._block_of), is_whole=True)
+        return CacheChanges(self._packed(self._block_of), is_whole=True)
 
     def changes(self) -> CacheChanges | None:
         if not (changes := self._changes):
             return None
         self._changes = {}
-        stored = _packed(name for name, is_cached in changes.items() if is_cached)
-        evicted = _packed(name for name, is_cached in changes.items() if not is_cached)
+        stored = self._packed(name for name, is_cached in changes.items() if is_cached)
+        evicted = self._packed(name for name, is_cached in changes.items() if not is_cached)
         return CacheChanges(stored, evicted)
+
+    def __contains__(self, block_hash: bytes) -> bool:
+        return block_hash in self._block_of
 
     def find(self, prefix: Iterable[bytes]) -> list[int]:
         """Returns the cached blocks that `prefix` starts with."""
@@ -85,12 +94,27 @@ class BlockPool:
             self._ref_counts[block] = self._ref_counts.get(block, 0) + 1
         return blocks, hits
 
-    def cache_block(self, block: int, block_hash: bytes) -> None:
-        """Offers a block for reuse. All of its layers must be written, and stay as they are."""
-        if block_hash not in self._block_of:
-            self._block_of[block_hash] = block
-            self._hash_of[block] = block_hash
+    def cache_block(self, block: int, block_hash: bytes, replaces: bool = False) -> bool:
+        """Offers a block for reuse. All of its layers must be written, and stay as they are.
+
+        Returns whether it was taken. Unless it `replaces` one with that hash, that one stays.
+        """
+        if (older := self._block_of.get(block_hash)) is None:
             self._note(block_hash, True)
+        elif replaces:
+            del self._hash_of[older]
+            if older in self._evictable:
+                del self._evictable[older]
+                self._discard(older)
+        else:
+            return False
+        self._block_of[block_hash], self._hash_of[block] = block, block_hash
+        return True
+
+    def demote(self, block_hash: bytes) -> None:
+        """Makes a cached block the next to be evicted, unless somebody holds it."""
+        if (block := self._block_of.get(block_hash, SCRATCH_BLOCK)) in self._evictable:
+            self._evictable.move_to_end(block, last=False)
 
     def free(self, blocks: Sequence[int]) -> None:
         # A prefix's tail is useless without its head, so it should be evicted sooner.
@@ -121,6 +145,5 @@ class BlockPool:
             self._poison(block)
         self._empty.append(block)
 
-
-def _packed(hashes: Iterable[bytes]) -> bytes:
-    return array("Q", map(block_key, hashes)).tobytes()
+    def _packed(self, hashes: Iterable[bytes]) -> bytes:
+        return array("Q", [block_key(each) ^ self._key_mask for each in hashes]).tobytes()

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from engine.config import WorkerSettings
+from engine.models.spec.cache import Group
 from engine.protocol.messages import (
     AttemptId,
     Cancel,
@@ -61,8 +62,9 @@ class EngineCore:
         """`blocks` is the size of the KV cache, which a worker on a GPU measures as it starts."""
         self.settings, self.epoch, self.counters = settings, epoch, counters
         self.outbox: Outbox = []
-        self.pool = BlockPool(blocks, self._poison if settings.engine.poison_free_blocks else None)
-        self.scheduler = Scheduler(settings.engine, self.pool, counters, policy)
+        poison = self._poison if settings.engine.poison_free_blocks else None
+        self.pool = BlockPool(blocks, poison)
+        self.scheduler = Scheduler(settings.engine, self.pool, counters, policy, poison)
         self.connectors = self.scheduler.connectors
         self._graphs = graphs
         self._watched_layers: frozenset[int] = frozenset()
@@ -118,6 +120,7 @@ class EngineCore:
             graphs=self._graphs,
             session=self._session,
             chunk_tokens=self.settings.engine.max_num_batched_tokens,
+            lookbacks={group.name: group.lookback for group in self.scheduler.kv.groups},
             waiting=sum(sequence.waiting_since is not None for sequence in sequences),
             headroom=self.scheduler.policy.headroom(self.scheduler),
         )
@@ -178,16 +181,17 @@ class EngineCore:
             return
         # Tokens go first, because a returned attempt resumes after the last that the router has.
         if tokens := [output for output in outputs if isinstance(output, Token)]:
-            self.outbox.append(Send(self._router, Tokens(tokens, self.pool.changes())))
+            self.outbox.append(Send(self._router, Tokens(tokens, self.scheduler.kv.changes())))
         self.outbox += [Send(self._router, item) for item in outputs if isinstance(item, Returned)]
 
     def _answer_poll(self, peer: Peer, poll: Poll, now: float) -> None:
         if (peer, poll.losses) != (self._router, self._router_losses):
             self._drop_requests("the router has started afresh")
         self._router, self._router_losses, self._router_heard_at = peer, poll.losses, now
+        kv = self.scheduler.kv
         report = replace(
             self.report(),
-            cache=self.pool.contents() if self._owes_cache_contents else self.pool.changes(),
+            cache=kv.contents() if self._owes_cache_contents else kv.changes(),
             prefill_steps=list(self._prefill_steps),
             decode_steps=list(self._decode_steps),
         )
@@ -206,9 +210,7 @@ class EngineCore:
         """Starts a new session, in which the router knows that this worker holds nothing."""
         self._session += 1
         engine = self.settings.engine
-        self._owes_cache_contents = (
-            engine.enable_prefix_caching and engine.model.supports_prefix_cache
-        )
+        self._owes_cache_contents = engine.enable_prefix_caching and engine.can_cache_prefixes
         keys: list[AttemptId] = [*self.scheduler.waiting, *self.scheduler.running]
         if keys:
             log.warning("dropped %d requests: %s", len(keys), reason)
@@ -238,6 +240,6 @@ class EngineCore:
                 1000 * elapsed_s,
             )
 
-    def _poison(self, block: int) -> None:
+    def _poison(self, block: int, group: Group = "kv") -> None:
         ranks = range(self.settings.engine.shard.ranks)
-        self.outbox += [Call(rank, PoisonBlock(block)) for rank in ranks]
+        self.outbox += [Call(rank, PoisonBlock(block, group)) for rank in ranks]

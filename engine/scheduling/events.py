@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 import msgspec
 
+from engine.models.spec.cache import Group
 from engine.protocol.address import Address
 from engine.protocol.messages import Message
 from engine.scheduling.output import SchedulerOutput, StepResult
@@ -29,6 +30,7 @@ class PoisonBlock(Op, frozen=True):
     """Fills a free block with NaN, so that a test notices if anything reads it."""
 
     block: int
+    group: Group = "kv"
 
 
 class CompileGrammar(Op, frozen=True):

@@ -1,9 +1,11 @@
 """What the scheduler asks the model runner to do in one step, and what comes of it."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 import msgspec
+from msgspec.structs import replace
 
 from engine.protocol.messages import AttemptId, Logprob, Returned, SamplingParams
 from engine.scheduling.block_pool import SCRATCH_BLOCK
@@ -34,6 +36,7 @@ class KVLocation(msgspec.Struct, frozen=True, array_like=True):
 
     blocks: tuple[int, ...]
     state: int = SCRATCH_ROW  # A recurrent model keeps a sequence's state in its request row.
+    window_blocks: tuple[int, ...] = ()
 
 
 class Row(msgspec.Struct, frozen=True, gc=False):
@@ -66,6 +69,12 @@ class Row(msgspec.Struct, frozen=True, gc=False):
     drafted: int = 0  # So many of the last tokens are draft tokens. It samples after each one too.
     # The request's draft in the step before. Unless all of that is accepted, this row is void.
     assumes: Sequence[int] = ()
+    # Layers with a window have these instead of `blocks`. Those behind the window are stale.
+    window_blocks: Sequence[int] = ()
+    known_window_blocks: int = 0
+    # Saved states are numbered from 1. Unless this is 0, the row starts from that one.
+    first_state: int = 0
+    saved_states: Sequence[tuple[int, int]] = ()  # Each is a count of tokens, and the state for it.
 
     @property
     def draft(self) -> list[int]:
@@ -105,6 +114,12 @@ class ModelInput(msgspec.Struct, frozen=True):
     decode_only: bool  # By phase, not by shape: a one-token prompt is still prefill.
     scores_prompts: bool
 
+    # A model without windows or recurrent layers leaves these empty.
+    window_slots: Sequence[int] = ()
+    window_updates: Sequence[BlockUpdate] = ()
+    first_states: Sequence[tuple[int, int]] = ()  # Each is a row's index, and a saved state.
+    saved_states: Sequence[tuple[int, int]] = ()  # Each is a token's index, and a saved state.
+
 
 class SchedulerOutput(msgspec.Struct, frozen=True):
     rows: Sequence[Row]  # Only the rank that samples gets these.
@@ -120,19 +135,30 @@ class SchedulerOutput(msgspec.Struct, frozen=True):
             sample_counts=[0 if row.samples is None else 1 + row.drafted for row in rows],
             feed_rows=[row.feed_row for row in rows],
             token_ids=[token_id for row in rows for token_id in row.token_ids],
-            slots=[
-                row.blocks[position // block_size] * block_size + position % block_size
-                for row in rows
-                for position in range(row.start, row.start + len(row.token_ids))
-            ],
-            block_updates=[
-                BlockUpdate(index, row.known_blocks, list(row.blocks[row.known_blocks :]))
-                for index, row in enumerate(rows)
-                if row.known_blocks < len(row.blocks)
-            ],
+            slots=_slots(rows, [row.blocks for row in rows], block_size),
+            block_updates=_updates((row.blocks, row.known_blocks) for row in rows),
             decode_only=not prefills,
             scores_prompts=any(row.targets for row in prefills),
         )
+        if rows and rows[0].window_blocks:
+            model_input = replace(
+                model_input,
+                window_slots=_slots(rows, [row.window_blocks for row in rows], block_size),
+                window_updates=_updates((r.window_blocks, r.known_window_blocks) for r in rows),
+            )
+        if any(row.first_state or row.saved_states for row in rows):
+            firsts = itertools.accumulate(model_input.token_counts, initial=0)
+            model_input = replace(
+                model_input,
+                first_states=[
+                    (i, row.first_state) for i, row in enumerate(rows) if row.first_state
+                ],
+                saved_states=[
+                    (first + end - 1 - row.start, state)
+                    for first, row in zip(firsts, rows, strict=False)
+                    for end, state in row.saved_states
+                ],
+            )
         return cls(rows, model_input)
 
     @property
@@ -146,6 +172,23 @@ class SchedulerOutput(msgspec.Struct, frozen=True):
     @property
     def decode_only(self) -> bool:
         return self.model_input.decode_only
+
+
+def _slots(rows: Sequence[Row], tables: list[Sequence[int]], block_size: int) -> list[int]:
+    return [
+        blocks[position // block_size] * block_size + position % block_size
+        for row, blocks in zip(rows, tables, strict=True)
+        for position in range(row.start, row.start + len(row.token_ids))
+    ]
+
+
+def _updates(tables: Iterable[tuple[Sequence[int], int]]) -> list[BlockUpdate]:
+    """Takes each row's blocks, and how many of them the device knows."""
+    return [
+        BlockUpdate(index, known, list(blocks[known:]))
+        for index, (blocks, known) in enumerate(tables)
+        if known < len(blocks)
+    ]
 
 
 class StepResult(msgspec.Struct, frozen=True):

@@ -17,7 +17,9 @@ from msgspec.structs import replace
 from engine.config import EngineSettings
 from engine.protocol.messages import AttemptId, Counters, Headroom, ResumeRecord, Returned, Token
 from engine.scheduling.block_pool import BlockPool, root_hash
+from engine.scheduling.cache_group import Poison
 from engine.scheduling.connector import KVConnector
+from engine.scheduling.kv_manager import KVCacheManager
 from engine.scheduling.output import SCRATCH_ROW, Row, SchedulerOutput, StepResult
 from engine.scheduling.policy import PendingPrompt, PrefillSpeed, prompt_order
 from engine.scheduling.sequence import Sequence
@@ -46,15 +48,22 @@ class Policy(Protocol):
 
 class Scheduler:
     def __init__(
-        self, settings: EngineSettings, pool: BlockPool, counters: Counters, policy: Policy
+        self,
+        settings: EngineSettings,
+        pool: BlockPool,
+        counters: Counters,
+        policy: Policy,
+        poison: Poison | None = None,
     ) -> None:
+        """`poison` serves the pools of windowed and recurrent layers, as `pool`'s own serves it."""
+        self.kv = KVCacheManager(settings, pool, poison)
         self.pool, self.counters, self.policy = pool, counters, policy
         self.capacity = replace(settings.capacity, blocks=pool.size)
         self.connectors: list[KVConnector] = []
         self.waiting: dict[AttemptId, Sequence] = {}
         self.running: dict[AttemptId, Sequence] = {}  # The oldest comes first.
         self._settings = settings
-        self._can_cache_prefixes = settings.model.supports_prefix_cache
+        self._can_cache_prefixes = settings.can_cache_prefixes
         self._free_rows = list(range(self.capacity.max_num_seqs, SCRATCH_ROW, -1))
         self._leaving: set[Sequence] = set()
         self._in_flight: deque[list[tuple[Sequence, Row]]] = deque()
@@ -73,7 +82,9 @@ class Scheduler:
         # Without prefix caching, only a choice group caches blocks, and only for itself.
         salt = record.cache_salt if self._settings.enable_prefix_caching else record.choice_group
         root = root_hash(self._settings.model.identity, salt)
-        sequence = Sequence(key, record, remote_kv, root, self.counters.prefill_tokens)
+        is_wanted = self._settings.enable_prefix_caching or bool(record.choice_group)
+        caching = self.capacity.block_size, is_wanted and self._can_cache_prefixes
+        sequence = Sequence(key, record, remote_kv, root, self.counters.prefill_tokens, *caching)
         self.waiting[key] = sequence
         return sequence
 
@@ -97,7 +108,8 @@ class Scheduler:
 
     def schedule(self) -> SchedulerOutput | None:
         step, samples = [], 0
-        for sequence, count in self.policy.choose(self):
+        self.kv.plan(chosen := self.policy.choose(self))
+        for sequence, count in chosen:
             row = sequence.next_row(count)
             step.append((sequence, row))
             sequence.pins += 1
@@ -122,12 +134,14 @@ class Scheduler:
                 if sequence.handoff_s is not None:
                     self.counters.offloaded_tokens += len(row.token_ids)
             if sequence in self._leaving:
+                self.kv.record(sequence, row, is_running=False)
                 self._free_if_unpinned(sequence)
                 continue
             is_void = row.assumes and len(sequence.tokens) <= row.start
             if not is_void:
                 self._record_row(sequence, row, result, first)
-            if (row.drafted or is_void) and sequence.key in self.running:
+            self.kv.record(sequence, row, is_running := sequence.key in self.running)
+            if (row.drafted or is_void) and is_running:
                 self._free_draft_blocks(sequence)
 
     def on_step_timed(self, output: SchedulerOutput, elapsed_s: float) -> None:
@@ -145,11 +159,8 @@ class Scheduler:
         """Admits a waiting sequence with blocks for `tokens`, cached ones where there are any."""
         if not self._free_rows:
             return False
-        allocated = self.pool.allocate(self.capacity.blocks_for(tokens), self.prefix(sequence))
-        if allocated is None:
+        if not self.kv.allocate(sequence, tokens, self.prefix(sequence), self._is_remote(sequence)):
             return False
-        blocks, sequence.cached_blocks = allocated
-        sequence.add_blocks(blocks)
         sequence.request_row = self._free_rows.pop()
         sequence.num_computed_tokens = sequence.cached_blocks * self.capacity.block_size
         sequence.cached_tokens = sequence.num_computed_tokens
@@ -161,12 +172,7 @@ class Scheduler:
 
     def extend(self, sequence: Sequence, tokens: int) -> bool:
         """Gives a running sequence blocks for `tokens` in all, if there are enough."""
-        missing = self.capacity.blocks_for(tokens) - len(sequence.blocks)
-        if missing <= 0:
-            return True
-        if allocated := self.pool.allocate(missing):
-            sequence.add_blocks(allocated[0])
-        return allocated is not None
+        return self.kv.extend(sequence, tokens)
 
     def short_first(self, sequences: Iterable[Sequence]) -> list[Sequence]:
         """Returns those with a prompt left to compute, in the order in which to compute them."""
@@ -175,7 +181,7 @@ class Scheduler:
             done = sequence.num_computed_tokens
             if sequence.key in self.waiting:
                 found = [connector.external_blocks(sequence) for connector in self.connectors]
-                found.append(len(self.pool.find(self.prefix(sequence))))
+                found.append(self.cached_prefix(sequence))
                 done = max(found) * self.capacity.block_size
             # A bulk request can put a prompt in every row, and a newcomer must pass them all.
             weight = self.capacity.max_num_seqs if sequence.record.is_bulk else 1
@@ -220,23 +226,30 @@ class Scheduler:
         """Yields the hashes of the leading blocks that a sequence may take from a cache."""
         size = self.capacity.block_size
         reusable = (sequence.prefill_end - 1) // size  # The last token is computed for its logits.
-        is_computed_here = not (self.policy.decodes and sequence.remote_kv)
-        if sequence.record.scores_prompt and is_computed_here:
+        if sequence.record.scores_prompt and not self._is_remote(sequence):
             reusable = 0  # Scoring needs every token's logits.
         return (sequence.block_hash(index, size) for index in range(reusable))
 
+    def cached_prefix(self, sequence: Sequence) -> int:
+        """Returns how many leading blocks a waiting sequence would take from the cache."""
+        return self.kv.reusable(sequence, self.prefix(sequence), self._is_remote(sequence))
+
     def load_blocks(self, sequence: Sequence, blocks: int) -> None:
-        """Notes that a connector has filled so many more of a prompt's blocks."""
+        """Notes that a connector has filled so many more of a prompt's blocks.
+
+        If the model has windows or states, it must have cached a checkpoint at their end.
+        """
         sequence.num_computed_tokens += blocks * self.capacity.block_size
         sequence.cached_tokens = sequence.num_computed_tokens
-        self._cache_blocks(sequence, sequence.num_computed_tokens)
+        self.kv.start_at(sequence, sequence.num_computed_tokens // self.capacity.block_size)
+        self.kv.cache_blocks(sequence, sequence.num_computed_tokens)
 
     def start_decoding(self, key: AttemptId, first: Token) -> None:
         """Notes that a prompt's whole KV cache has arrived, with the token that follows it."""
         sequence = self.running[key]
         sequence.remote_kv = False
         sequence.num_computed_tokens = sequence.prefill_end
-        self._cache_blocks(sequence, sequence.prefill_end)
+        self.kv.cache_blocks(sequence, sequence.prefill_end)
         position = sequence.output_position(sequence.prefill_end)
         reason = sequence.record.finish_reason(position, first.token_id)
         self._append(sequence, replace(first, key=key, position=position, finish_reason=reason))
@@ -255,7 +268,7 @@ class Scheduler:
                 self._verify_draft(sequence, row, result, first)
 
     def _record_chunk(self, sequence: Sequence, row: Row, result: StepResult, sample: int) -> None:
-        self._cache_blocks(sequence, row.end)
+        self.kv.cache_blocks(sequence, row.end)
         for connector in self.connectors:
             connector.on_chunk_computed(sequence, row.end)
         if row.targets and sequence.prompt_logprobs is not None:
@@ -288,7 +301,7 @@ class Scheduler:
     def _accept(self, sequence: Sequence, result: StepResult, sample: int) -> None:
         """Takes the sample that follows a decoding sequence's last token."""
         if len(sequence.tokens) % self.capacity.block_size == 0:
-            self._cache_blocks(sequence, len(sequence.tokens))
+            self.kv.cache_blocks(sequence, len(sequence.tokens))
         self._append(sequence, self._token(sequence, result, sample))
 
     def _token(self, sequence: Sequence, result: StepResult, sample: int) -> Token:
@@ -303,22 +316,17 @@ class Scheduler:
         if token.finish_reason:
             self.end(sequence.key)
 
-    def _cache_blocks(self, sequence: Sequence, computed_tokens: int) -> None:
-        is_wanted = self._settings.enable_prefix_caching or sequence.record.choice_group
-        if is_wanted and self._can_cache_prefixes:
-            size = self.capacity.block_size
-            for index in range(sequence.cached_blocks, computed_tokens // size):
-                self.pool.cache_block(sequence.blocks[index], sequence.block_hash(index, size))
-                sequence.cached_blocks = index + 1
+    def _is_remote(self, sequence: Sequence) -> bool:
+        """Returns whether another worker computes its prompt."""
+        return self.policy.decodes and sequence.remote_kv
 
     def _free_draft_blocks(self, sequence: Sequence) -> None:
         """Frees the blocks that only rejected draft tokens needed, unless a step writes there."""
         ends = [row.end for step in self._in_flight for owner, row in step if owner is sequence]
-        needed = self.capacity.blocks_for(max([len(sequence.tokens), *ends]))
-        self.pool.free(sequence.keep_blocks(needed))
+        self.kv.keep_tokens(sequence, max([len(sequence.tokens), *ends]))
 
     def _free_if_unpinned(self, sequence: Sequence) -> None:
         if sequence.pins == 0:
             self._leaving.remove(sequence)
-            self.pool.free(sequence.blocks)
+            self.kv.free(sequence)
             self._free_rows.append(sequence.request_row)

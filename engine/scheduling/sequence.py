@@ -4,12 +4,20 @@ from array import array
 
 from engine.protocol.messages import AttemptId, Logprob, ResumeRecord
 from engine.scheduling.block_pool import chain_hash
+from engine.scheduling.checkpoints import WantedCheckpoints
 from engine.scheduling.output import SCRATCH_ROW, GrammarMatcher, KVLocation, Row
 
 
 class Sequence:
     def __init__(
-        self, key: AttemptId, record: ResumeRecord, remote_kv: bool, root_hash: bytes, arrived: int
+        self,
+        key: AttemptId,
+        record: ResumeRecord,
+        remote_kv: bool,
+        root_hash: bytes,
+        arrived: int,
+        block_size: int,
+        caches_prefix: bool,
     ) -> None:
         self.key = key
         self.record = record
@@ -23,6 +31,15 @@ class Sequence:
         self.request_row = SCRATCH_ROW  # It gets its own when it is admitted.
         # Steps in flight refer to this array, so it is replaced and never changed in place.
         self.blocks = array("i")
+        # These are the windowed layers' blocks, by the same indices. It holds only the later ones.
+        self.window_blocks = array("i")
+        self.first_window_block = 0
+        self.first_own_window_block = 0  # From this one on, it writes the whole of each.
+        # Its next row starts from this saved state, and saves one after each of these ends.
+        self.first_state = 0
+        self.saved_states: dict[int, int] = {}
+        self.caches_prefix = caches_prefix
+        self.checkpoints = WantedCheckpoints(self.prefill_end, block_size)
         self.cached_blocks = 0  # The prefix cache has been offered so many leading blocks.
         self.cached_tokens = 0  # It did not have to compute so many tokens.
         # The KV of so many tokens is written, or will be by a step in flight.
@@ -38,13 +55,13 @@ class Sequence:
         self._has_penalty = record.params.has_penalty
         self._hashes = [root_hash]  # Entry n names the first n blocks.
         # These say what its request row holds, once the steps in flight have run.
-        self._known_blocks = 0
+        self._known_blocks = self._known_window_blocks = 0
         self._counted_tokens = 0
         self._has_sampled = False
 
     @property
     def location(self) -> KVLocation:
-        return KVLocation(tuple(self.blocks), self.request_row)
+        return KVLocation(tuple(self.blocks), self.request_row, tuple(self.window_blocks))
 
     def output_position(self, token_index: int) -> int:
         return token_index - self._prompt_end
@@ -59,6 +76,11 @@ class Sequence:
         """Keeps so many leading blocks, and returns the others."""
         self.blocks, dropped = self.blocks[:count], self.blocks[count:]
         self._known_blocks = min(self._known_blocks, count)
+        return dropped
+
+    def keep_window_blocks(self, count: int) -> "array[int]":
+        self.window_blocks, dropped = self.window_blocks[:count], self.window_blocks[count:]
+        self._known_window_blocks = min(self._known_window_blocks, count)
         return dropped
 
     def block_hash(self, index: int, block_size: int) -> bytes:
@@ -95,7 +117,13 @@ class Sequence:
             targets=self.record.prompt_ids[start + 1 : end + 1] if is_scored else (),
             drafted=len(self.draft),
             assumes=self.assumes,
+            window_blocks=self.window_blocks,
+            known_window_blocks=self._known_window_blocks,
+            first_state=self.first_state,
+            saved_states=tuple(self.saved_states.items()),
         )
+        self.saved_states.clear()  # The row holds these states now, and its first one.
+        self.first_state, self._known_window_blocks = 0, len(self.window_blocks)
         self.num_computed_tokens = end + len(self.draft)
         self._known_blocks, self._has_sampled = len(self.blocks), samples is not None
         return row

@@ -149,5 +149,5 @@ def _longest_message_bytes(settings: WorkerSettings) -> int:
     blocks = engine.capacity.blocks_for(engine.max_model_len)
     if engine.shard.rank == 0:  # Its longest message is a request.
         return _MESSAGE_BYTES + _ID_BYTES * engine.max_model_len
-    step_ids = engine.capacity.max_num_seqs * (8 + blocks) + 2 * engine.max_step_tokens
-    return _MESSAGE_BYTES + _ID_BYTES * step_ids + _HASH_BYTES * blocks
+    step_ids = engine.capacity.max_num_seqs * (12 + 2 * blocks) + 6 * engine.max_step_tokens
+    return _MESSAGE_BYTES + _ID_BYTES * step_ids + _HASH_BYTES * 3 * blocks

@@ -159,7 +159,7 @@ class Rank:
         self.loop_queue.close()
 
     def _poison(self, op: PoisonBlock, reply: Reply) -> None:
-        self.runner.cache.poison(op.block)
+        self.runner.cache.poison(op.block, op.group)
 
 
 def _load(settings: WorkerSettings, loaded: LoadedModel | None) -> ModelRunner:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from engine.backends.runtime import Runtime
 from engine.config import WorkerSettings
+from engine.models.spec import CacheSpec
 from engine.runner.kv_cache import KVCache
 from engine.runner.model_runner import ModelRunner
 from engine.scheduling.block_pool import SCRATCH_BLOCK
@@ -94,15 +95,19 @@ class DeviceCopier(Copier):
 
     def _compile(self, settings: WorkerSettings) -> None:
         """Takes a frame of each kind out of scratch and back, so that none waits for Triton."""
-        rank, location = settings.engine.shard.rank, KVLocation((SCRATCH_BLOCK,))
+        rank = settings.engine.shard.rank
+        location = KVLocation((SCRATCH_BLOCK,), window_blocks=(SCRATCH_BLOCK,))
         sends = settings.role == "prefill"
         own = (x for x in self.layout.lanes if (x.sender if sends else x.receiver) == rank)
-        for lane in {lane.kind: lane for lane in own}.values():
+        for lane in {self._shapes(lane): lane for lane in own}.values():
             extent = self.layout.next_extent(lane, 0, 1)
             frame = self._frame if self._direct else self._pinned_frame
             data = frame[: self.layout.size_bytes(extent)]
             if not self.unpack(data, self.pack(data, location, extent), location, extent):
                 raise RuntimeError("a frame failed its checksum without leaving this worker")
+
+    def _shapes(self, lane: Extent) -> frozenset[CacheSpec]:
+        return frozenset(self._cache.layers[layer].spec for layer in self.layout.layers(lane))
 
     def _slots_on_device(self, *shape: int) -> Tensor:
         """The allocator reuses a stream's memory while queued kernels may still write to it."""

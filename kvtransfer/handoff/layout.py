@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from engine.config import WorkerSettings
 from engine.models.spec import CacheSpec, StateSpec, divisions, part_of
+from engine.models.spec.cache import CacheSizes, group_of, window_start
 from kvtransfer.transports.registry import transport_info
 
 CREDITS_PER_PEER = 4  # Each pair of ranks that can work at the same time has this many.
@@ -29,7 +30,7 @@ class Extent(msgspec.Struct, frozen=True, array_like=True):
     end: int
     first_head: int  # For a state, these count groups. A latent is one head.
     end_head: int
-    kind: str = "kv"  # The frame holds only the layers of this kind: "kv" or "state".
+    kind: str = "kv"  # The frame holds only the layers of this group: "kv", "window" or "state".
     sender: int = 0
     receiver: int = 0
 
@@ -54,6 +55,7 @@ class Layout:
     def __init__(self, specs: tuple[CacheSpec, ...], ranks: tuple[int, int] = (1, 1)) -> None:
         """`ranks` are prefill's and decode's."""
         self._specs, self._ranks = specs, ranks
+        self._window = CacheSizes.of(specs).window
         self.credits = CREDITS_PER_PEER * min(ranks)
         size = -(-len(specs) // _LAYER_GROUPS)
         self.groups = [range(i, min(i + size, len(specs))) for i in range(0, len(specs), size)]
@@ -67,8 +69,11 @@ class Layout:
         return cls(settings.engine.model.cache_specs, settings.tp_sizes)
 
     def layers(self, extent: Extent) -> list[int]:
-        is_state = extent.kind == "state"
-        return [n for n in extent.layers if isinstance(self._specs[n], StateSpec) == is_state]
+        return [n for n in extent.layers if group_of(self._specs[n]) == extent.kind]
+
+    def first_token(self, lane: Extent, start: int, end: int) -> int:
+        """Returns where a lane begins, if decode has `start` of a prompt's `end` tokens."""
+        return max(start, window_start(end, self._window)) if lane.kind == "window" else start
 
     def next_extent(self, lane: Extent, start: int, end: int) -> Extent:
         """Returns as much of [start, end) as fits in a frame. A state covers all its tokens."""
@@ -85,14 +90,15 @@ class Layout:
 
     def _lanes(self, group: range) -> Iterator[Extent]:
         specs = self._specs
-        paged = [layer for layer in group if not isinstance(specs[layer], StateSpec)]
-        # Caches share frames only if ranks divide them alike.
-        for total, alike in itertools.groupby(paged, lambda layer: divisions(specs[layer])):
-            layers = list(alike)
-            yield from self._divide(Extent(layers[0], layers[-1] + 1, 0, 0, 0, 0), total)
+        for kind in ("kv", "window"):
+            paged = [layer for layer in group if group_of(specs[layer]) == kind]
+            # Caches share frames only if ranks divide them alike.
+            for total, alike in itertools.groupby(paged, lambda layer: divisions(specs[layer])):
+                layers = list(alike)
+                yield from self._divide(Extent(layers[0], layers[-1] + 1, 0, 0, 0, 0, kind), total)
         # A state can take megabytes, so each has frames of its own.
         for layer in group:
-            if layer not in paged:
+            if isinstance(specs[layer], StateSpec):
                 state = Extent(layer, layer + 1, 0, 0, 0, 0, "state")
                 yield from self._divide(state, divisions(specs[layer]))
 

@@ -47,7 +47,7 @@ class Receiver:
         return key in self._transfers
 
     def open(self, key: AttemptId, source: Source, start: int, end: int, now: float) -> None:
-        offered = dict.fromkeys(self.layout.lanes, start)
+        offered = {lane: self.layout.first_token(lane, start, end) for lane in self.layout.lanes}
         self._transfers[key] = _Transfer(source, end, offered, now + self._timeout_s)
         self._actions.append(Send(source.address, Ask(key, self._fingerprint, start, end)))
 

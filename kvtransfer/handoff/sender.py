@@ -149,7 +149,8 @@ class Sender:
                 self._parked[ask.key] = (peer, ask, now + self._timeout_s)
         elif transfer.peer is None:
             transfer.peer, transfer.waiting_since = peer, None
-            transfer.packed = [ask.start] * len(transfer.packed)
+            span = ask.start, transfer.tokens
+            transfer.packed = [self.layout.first_token(lane, *span) for lane in self.layout.lanes]
             transfer.keep_alive_at = now + self._timeout_s / 4
             if difference := self._fingerprint.difference(ask.fingerprint):
                 self._fail(ask.key, difference, now)

@@ -1,9 +1,11 @@
 """Copies between a rank's cache and the values in its landing buffer.
 
 The cache copies many blocks at once, layer by layer, as for a frame. A value holds all layers of
-one block. Reordering the bytes saves a call for each layer of each block.
+one block. Reordering the bytes saves a call for each layer of each block. A slice of a checkpoint
+is copied as the backend holds it, since the store's namespace names the backend.
 """
 
+import functools
 import itertools
 import mmap
 from collections.abc import Iterator
@@ -15,17 +17,18 @@ from torch import Tensor
 
 from engine.config import EngineSettings
 from engine.models.spec import KVSpec, StateSpec
+from engine.models.spec.cache import group_of
 from engine.runner.model_runner import ModelRunner
 from engine.scheduling.output import KVLocation
-from kvtransfer.store.layout import StoreLayout
+from kvtransfer.store.layout import Place, Slice, StoreLayout
 
 
 def _plane_bytes(engine: EngineSettings) -> Iterator[int]:
     """Yields the size of each plane in one block of this rank's."""
     for spec in engine.own_model.cache_specs:
-        assert not isinstance(spec, StateSpec), "the store holds no recurrent states"
-        size_bytes = spec.token_bytes * engine.capacity.block_size
-        yield from [size_bytes // 2] * 2 if isinstance(spec, KVSpec) else [size_bytes]
+        if not isinstance(spec, StateSpec) and group_of(spec) == "kv":
+            size_bytes = spec.token_bytes * engine.capacity.block_size
+            yield from [size_bytes // 2] * 2 if isinstance(spec, KVSpec) else [size_bytes]
 
 
 class BlockCopier:
@@ -36,8 +39,10 @@ class BlockCopier:
     ) -> None:
         self._cache, self._runtime, self._layout = runner.cache, runner.backend.runtime, layout
         specs = engine.model.cache_specs
-        self._layers, self._block_size = range(len(specs)), engine.capacity.block_size
+        self._layers = [layer for layer, spec in enumerate(specs) if group_of(spec) == "kv"]
+        self._block_size = engine.capacity.block_size
         values = np.frombuffer(buffer, np.uint8).reshape(layout.piece_blocks, layout.value_bytes)
+        self._values = values[:, : layout.part_bytes]
         # A plane is one cache's keys, values or latents. Each run of planes of one size has a
         # [plane][block][bytes] view of the values.
         self._runs: list[NDArray[np.uint8]] = []
@@ -54,43 +59,57 @@ class BlockCopier:
                 len(self._host), dtype=torch.uint8, device=runner.backend.device
             )
 
-    def copy_out(self, blocks: tuple[int, ...]) -> None:
-        host, device = self._frames(blocks)
+    def copy_out(self, places: tuple[Place, ...]) -> None:
+        blocks, size = _blocks(places), len(places) * self._layout.part_bytes
         with self._runtime.side_stream():
-            self._cache.pack(device, *self._where(blocks))
+            if blocks:
+                self._cache.pack(self._device, *self._where(blocks))
+            for in_frame, in_cache in self._slices(places):
+                in_frame.copy_(in_cache)
             if self._runtime.is_async:
-                self._runtime.copy(host, device)
+                self._runtime.copy(self._host[:size], self._device[:size])
             self._runtime.record_event()()
         # Unlike torch, numpy wakes no thread pool for the copy.
-        for in_values, in_frame in self._views(host, len(blocks)):
-            np.copyto(in_values, in_frame)
+        for in_values, in_host in self._views(len(blocks), len(places)):
+            np.copyto(in_values, in_host)
 
-    def copy_in(self, blocks: tuple[int, ...]) -> None:
-        host, device = self._frames(blocks)
-        for in_values, in_frame in self._views(host, len(blocks)):
-            np.copyto(in_frame, in_values)
+    def copy_in(self, places: tuple[Place, ...]) -> None:
+        blocks, size = _blocks(places), len(places) * self._layout.part_bytes
+        for in_values, in_host in self._views(len(blocks), len(places)):
+            np.copyto(in_host, in_values)
         with self._runtime.side_stream():
             if self._runtime.is_async:
-                self._runtime.copy(device, host)
-            self._cache.unpack(device, *self._where(blocks))
+                self._runtime.copy(self._device[:size], self._host[:size])
+            if blocks:
+                self._cache.unpack(self._device, *self._where(blocks))
+            for in_frame, in_cache in self._slices(places):
+                in_cache.copy_(in_frame)
             self._runtime.record_event()()
 
-    def _frames(self, blocks: tuple[int, ...]) -> tuple[Tensor, Tensor]:
-        size_bytes = len(blocks) * self._layout.part_bytes
-        return self._host[:size_bytes], self._device[:size_bytes]
+    def _slices(self, places: tuple[Place, ...]) -> Iterator[tuple[Tensor, Tensor]]:
+        """Pairs the bytes of each slice in the frame with those in the cache, tensor by tensor."""
+        size = self._layout.part_bytes
+        tensors_of = functools.cache(self._cache.block_tensors)
+        for frame, place in zip(self._device.split(size), places, strict=False):
+            if isinstance(place, Slice):
+                start = -place.index * size  # Each tensor starts here, counted from the slice.
+                for tensor in tensors_of(place.block, place.group):
+                    first, end = max(start, 0), min(start + tensor.nbytes, size)
+                    if first < end:
+                        data = tensor.view(-1).view(torch.uint8)
+                        yield frame[first:end], data[first - start : end - start]
+                    start += tensor.nbytes
 
-    def _views(self, host: Tensor, blocks: int) -> Iterator[tuple[NDArray[np.uint8], ...]]:
-        """Pairs each run of planes in the values with the same run in the frame."""
-        frame = host.numpy()
-        for run in self._runs:
-            planes = run[:, :blocks]
-            yield planes, frame[: planes.size].reshape(planes.shape)
-            frame = frame[planes.size :]
+    def _views(self, blocks: int, places: int) -> Iterator[tuple[NDArray[np.uint8], ...]]:
+        """Pairs each run of planes in the values with the same run in the frame, and the slices."""
+        frame = self._host.numpy()
+        for part in (*(run[:, :blocks] for run in self._runs), self._values[blocks:places]):
+            yield part, frame[: part.size].reshape(part.shape)
+            frame = frame[part.size :]
 
-    def _where(self, blocks: tuple[int, ...]) -> tuple[KVLocation, range, range, range]:
-        return (
-            KVLocation(blocks),
-            self._layers,
-            range(len(blocks) * self._block_size),
-            self._layout.heads,
-        )
+    def _where(self, blocks: tuple[int, ...]) -> tuple[KVLocation, list[int], range]:
+        return KVLocation(blocks), self._layers, range(len(blocks) * self._block_size)
+
+
+def _blocks(places: tuple[Place, ...]) -> tuple[int, ...]:
+    return tuple(place for place in places if isinstance(place, int))

@@ -15,9 +15,10 @@ import msgspec
 from engine.config import WorkerSettings
 from engine.protocol.kv_store import StoreCounters
 from engine.protocol.messages import AttemptId
-from engine.scheduling.block_pool import BlockPool
+from engine.scheduling.kv_manager import KVCacheManager
+from kvtransfer.store.cached_values import CachedValues
 from kvtransfer.store.cost_model import FetchCostModel
-from kvtransfer.store.layout import StoreLayout
+from kvtransfer.store.layout import Place, StoreLayout
 from kvtransfer.store.ops import (
     OUTAGES,
     CopyIn,
@@ -40,10 +41,10 @@ _FIRST_RETRY_S, _LAST_RETRY_S = 0.25, 2.0
 
 
 class Found(msgspec.Struct, frozen=True):
-    """A lookup has ended. The store has this many of its leading blocks."""
+    """A lookup has ended. The store lacks the values at these rising indices, or all for None."""
 
     key: AttemptId
-    blocks: int
+    missing: tuple[int, ...] | None = None
 
 
 class Landed(msgspec.Struct, frozen=True):
@@ -63,7 +64,8 @@ _Then = Callable[[Outcome, float], None]
 @dataclass
 class _Fetch:
     hashes: Sequence[bytes]  # These and the blocks are still to come.
-    blocks: tuple[int, ...]
+    blocks: tuple[Place, ...]
+    saved_blocks: int  # If it is not 0, the fetch saves that many only as a whole.
     is_copying: bool = False
 
 
@@ -82,9 +84,12 @@ class _Job:
 
 
 class StoreClient:
-    def __init__(self, settings: WorkerSettings, cache: BlockPool, counters: StoreCounters) -> None:
+    def __init__(
+        self, settings: WorkerSettings, kv: KVCacheManager, counters: StoreCounters
+    ) -> None:
         assert settings.kv_pool is not None
         self.layout = StoreLayout(settings)
+        cache = CachedValues(kv, self.layout)
         self.costs = FetchCostModel(settings.engine.capacity.block_size)
         self._access, self._cache, self._counters = settings.kv_pool, cache, counters
         self._most_pending = cache.size  # More cannot be in the cache.
@@ -93,25 +98,25 @@ class StoreClient:
         self._fetch: _Fetch | None = None
         self._corrupt: list[bytes] = []
         self._offers: deque[_Offer] = deque()
-        self._copying_out: tuple[Sequence[bytes], list[int]] | None = None
+        self._copying_out: tuple[Sequence[bytes], list[Place]] | None = None
         self._job: _Job | None = None
         self._probe_at, self._retry_s = 0.0, _FIRST_RETRY_S
         self._actions: list[Action] = []
 
-    def look_up(self, key: AttemptId, hashes: Sequence[bytes], now: float) -> bool:
-        """Returns whether it is worth waiting for a Found."""
+    def look_up(self, key: AttemptId, hashes: Sequence[bytes], blocks: int, now: float) -> bool:
+        """A hit would save so many `blocks` at most. Returns whether to wait for a Found."""
         if not self._counters.is_up:
             self._counters.skipped_as_down += 1
-        elif self._is_worth(len(hashes), now):
+        elif self._is_worth(blocks, now):
             self._lookups[key] = hashes
         return key in self._lookups
 
     def cancel_lookup(self, key: AttemptId) -> None:
         self._lookups.pop(key, None)
 
-    def fetch(self, hashes: Sequence[bytes], blocks: tuple[int, ...]) -> None:
+    def fetch(self, hashes: Sequence[bytes], blocks: tuple[Place, ...], saved_blocks: int) -> None:
         """Starts the one fetch. Nothing else may use `blocks` until FetchEnded."""
-        self._fetch = _Fetch(hashes, blocks)
+        self._fetch = _Fetch(hashes, blocks, saved_blocks)
 
     def end_fetch(self) -> None:
         """A read that is under way touches no block, so only a copy is waited for."""
@@ -160,7 +165,8 @@ class StoreClient:
     def _start_next(self, now: float) -> None:
         if self._lookups:
             return self._find(next(iter(self._lookups)), now)
-        if self._fetch and not self._is_worth(len(self._fetch.hashes), now):
+        fetch = self._fetch
+        if fetch and not self._is_worth(fetch.saved_blocks or len(fetch.hashes), now, fetch):
             self.end_fetch()
         if self._fetch:
             return self._get(self._fetch, now)
@@ -178,15 +184,16 @@ class StoreClient:
         self._job = _Job(op, then, now, now + self._access.timeout_s if is_timed else None)
         self._actions.append(op)
 
-    def _is_worth(self, blocks: int, now: float) -> bool:
-        is_worth = self._access.always_fetch or self.costs.fetching_wins(blocks, now)
+    def _is_worth(self, blocks: int, now: float, fetch: _Fetch | None = None) -> bool:
+        values = len(fetch.hashes) if fetch else blocks
+        is_worth = self._access.always_fetch or self.costs.fetching_wins(blocks, values, now)
         self._counters.skipped_as_slower += not is_worth
         return is_worth
 
     def _find(self, key: AttemptId, now: float) -> None:
         def found(outcome: Outcome, now: float) -> None:
-            if hashes := self._lookups.pop(key, None):
-                self._actions.append(Found(key, outcome.leading(len(hashes))))
+            if self._lookups.pop(key, None):
+                self._actions.append(Found(key, outcome.missing))
 
         self._start(Find(self._lookups[key]), found, now)
 
@@ -272,7 +279,7 @@ class StoreClient:
             self._counters.failures[outcome.error_kind] += 1
         self._counters.is_up = False
         self._probe_at, self._retry_s = now + self._retry_s, min(2 * self._retry_s, _LAST_RETRY_S)
-        self._actions += [Found(key, 0) for key in self._lookups]
+        self._actions += [Found(key) for key in self._lookups]
         self._lookups, self._corrupt = {}, []
         # The others wait for the store. This one may have lost its start, or be the cause.
         if self._offers and self._offers[0].is_checked:

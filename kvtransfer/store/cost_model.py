@@ -26,13 +26,16 @@ class FetchCostModel:
         self._fetches.add(blocks * self._block_size, elapsed_s)
         self._fetched_at = now
 
-    def fetching_wins(self, blocks: int, now: float) -> bool:
-        """While either speed is unknown, a fetch is worth a try."""
+    def fetching_wins(self, blocks: int, values: int, now: float) -> bool:
+        """Compares fetching so many values with computing so many blocks.
+
+        While either speed is unknown, a fetch is worth a try.
+        """
         if now - self._fetched_at > _FETCH_MEMORY_S:
             self._fetches.clear()
         if not self._prefills.steps:
             return True
         token_s = self._fetches.model.token_s if self._fetches.steps >= _LEAST_FETCHES else 0.0
         fetch_time = LinearTime(self._calls.model.at(1), token_s)
-        tokens = blocks * self._block_size
-        return fetch_time.at(tokens) < self._prefills.model.at(tokens)
+        size = self._block_size
+        return fetch_time.at(values * size) < self._prefills.model.at(blocks * size)

@@ -24,8 +24,9 @@ class StoreEndpoint(Endpoint):
         self._calls = SerialExecutor("store", rank.loop_queue, may_wait=True)
         self._copier = BlockCopier(rank.runner, settings.engine, self._layout, self._client.buffer)
         rank.runner.runtime.record_event()()  # The cache's first fill is on the steps' stream.
-        self._copier.copy_out((SCRATCH_BLOCK,))  # These compile, so no request waits for Triton.
-        self._copier.copy_in((SCRATCH_BLOCK,))
+        if self._layout.has_kv:  # These compile, so no request waits for Triton.
+            self._copier.copy_out((SCRATCH_BLOCK,))
+            self._copier.copy_in((SCRATCH_BLOCK,))
         # A worker connects before it serves, so that its first request can use the store.
         first: queue.SimpleQueue[Outcome] = queue.SimpleQueue()
         self._calls.submit(lambda: first.put(self._client.call(Probe())))

@@ -10,6 +10,7 @@ from typing import Literal
 import msgspec
 
 from engine.scheduling.events import Op
+from kvtransfer.store.layout import Place
 
 ErrorKind = Literal["timeout", "error", "corrupt", "full"]
 # After one of these, the store is left alone until a probe succeeds.
@@ -64,7 +65,7 @@ class Remove(_Call, frozen=True):
 class _Copy(Op, frozen=True):
     result_type = Outcome
 
-    blocks: tuple[int, ...]
+    blocks: tuple[Place, ...]  # Slices come last.
 
 
 class CopyIn(_Copy, frozen=True):

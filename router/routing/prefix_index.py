@@ -1,10 +1,12 @@
 """Finds how much of a prompt each worker has in its prefix cache."""
 
 import bisect
+import functools
 import itertools
 from collections.abc import Callable
 
 from engine.scheduling.block_pool import block_keys, root_hash
+from engine.scheduling.checkpoints import KEY_MASKS, last_checkpoint
 from router.routing.request import RoutingRequest
 from router.routing.worker_state import WorkerState
 
@@ -69,6 +71,8 @@ class PrefixLookup:
         if not (0 < held < len(keys) and has(keys[held - 1]) and not has(keys[held])):
             held = len(keys) - bisect.bisect_left(backwards, True, key=has)
             self._longest_hit_blocks = max(self._longest_hit_blocks, held)
+        if worker.lookbacks:
+            held = _resumable(worker, keys, held)
         if not worker.decodes:  # A decode worker looks into its cache as soon as a request comes.
             for _, _, ahead in worker.backlog.prompts.values():
                 if held < len(keys) and held < len(ahead) and ahead[held] == keys[held]:
@@ -77,8 +81,9 @@ class PrefixLookup:
 
     def certain_tokens(self, worker: WorkerState) -> int:
         """Returns the tokens that a worker had cached, without a gap, at its last message."""
-        held = itertools.takewhile((worker.cached or {}).__contains__, self.keys(worker))
-        return len(list(held)) * worker.capacity.block_size
+        keys = self.keys(worker)
+        held = len(list(itertools.takewhile((worker.cached or {}).__contains__, keys)))
+        return _resumable(worker, keys, held) * worker.capacity.block_size
 
     def _keys_both_ways(self, worker: WorkerState) -> tuple[list[int], list[int]]:
         if (size := worker.capacity.block_size) not in self._keys_by_block_size:
@@ -88,6 +93,16 @@ class PrefixLookup:
             keys = [] if skips_cache else self._hasher(request, size)
             self._keys_by_block_size[size] = keys, keys[::-1]
         return self._keys_by_block_size[size]
+
+
+def _resumable(worker: WorkerState, keys: list[int], blocks: int) -> int:
+    """Of so many cached blocks, returns how many a model with windows or states can skip."""
+
+    def has(mask: int, index: int) -> bool:
+        return keys[index] ^ mask in (worker.cached or ())
+
+    groups = worker.lookbacks.items()
+    return last_checkpoint(blocks, [(n, functools.partial(has, KEY_MASKS[g])) for g, n in groups])
 
 
 def _common_length(one: list[int], other: list[int]) -> int:

@@ -51,7 +51,7 @@ class WorkerRegistry:
         if engine_id not in self.alive:
             decodes = self.entries[engine_id].role == "decode"
             self.workers[engine_id] = WorkerState(
-                engine_id, report.capacity, decodes, report.chunk_tokens
+                engine_id, report.capacity, decodes, report.chunk_tokens, report.lookbacks
             )
             if decodes:
                 self._last_decode_pool_tokens = report.capacity.tokens

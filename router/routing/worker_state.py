@@ -4,6 +4,7 @@ from array import array
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from engine.models.spec.cache import Group
 from engine.protocol.messages import CacheChanges, Capacity, Headroom
 
 # A decode worker holds slots for up to two steps of tokens that the router has not seen yet.
@@ -73,6 +74,7 @@ class WorkerState:
     capacity: Capacity
     decodes: bool
     chunk_tokens: int  # The worker prefills at most this many tokens in a step.
+    lookbacks: dict[Group, int] = field(default_factory=dict)  # See Report.
     blocks: int = 0
     # This holds the keys of the cached blocks, and is None without prefix caching. It is a dict
     # because every full garbage collection would walk a set.

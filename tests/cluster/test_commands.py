@@ -17,6 +17,7 @@ from cluster.host.processes import ProcessId, kill_trees
 from cluster.ray_runtime.health import until_ray_is_lost
 from cluster.supervisor import control, launch
 from cluster.supervisor.state import ClusterError, State, StateFolder
+from engine.models.spec.cache import CacheSizes
 from tests.support.clusters import ROOT, eventually, full_disk, paused
 from tests.support.virtual_time import now, run
 
@@ -108,14 +109,14 @@ def test_a_silent_supervisor_is_given_up_and_gets_no_command(state, monkeypatch)
 def test_a_command_may_take_longer_than_the_allowed_silence(state, monkeypatch):
     async def carry_out(command):
         await asyncio.sleep(1.2)
-        return control.Reply(state_bytes=7)
+        return control.Reply(cache_sizes=CacheSizes(0, 0, 0, 7))
 
     async def scenario():
         async with await control.listen(state, carry_out):
             return await asyncio.to_thread(control.ask, state, control.Drain("decode-0"))
 
     monkeypatch.setattr(control, "SILENCE_S", 1)
-    assert asyncio.run(scenario()).state_bytes == 7
+    assert asyncio.run(scenario()).cache_sizes.state_bytes == 7
 
 
 def test_a_start_on_a_full_disk_says_so_and_leaves_nothing(launch_of, tmp_path):

@@ -77,9 +77,15 @@ def test_what_cannot_work_is_refused_by_name(planned, overrides, message):
         planned(*overrides.split())
 
 
-def test_a_recurrent_model_is_refused(planned, checkpoint):
-    with pytest.raises(ConfigError, match=r"^kv_pool: qwen3_next has recurrent layers"):
-        planned(f"model={checkpoint('qwen3_next')[0]}")
+def test_a_recurrent_model_needs_saved_states_and_room_for_them(planned, checkpoint):
+    model = f"model={checkpoint('qwen3_next')[0]}"
+    assert planned(model)[1].workers[0].engine_settings().state_checkpoints == 64
+    with pytest.raises(ConfigError, match=r"^kv_pool: .* Raise prefill.max_state_checkpoints"):
+        planned(model, "prefill.max_state_checkpoints=0")
+    wide = (f"hf_overrides.linear_{name}_head_dim=256" for name in ("key", "value"))
+    more = "hf_overrides.linear_num_value_heads=16", "load_format=dummy", "kv_pool.size=16MiB"
+    with pytest.raises(ConfigError, match=r"^kv_pool.size: .* a checkpoint takes 8.1 MiB"):
+        planned(model, *wide, *more)
 
 
 def test_a_missing_mooncake_is_named(planned, monkeypatch):

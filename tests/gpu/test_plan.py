@@ -20,7 +20,7 @@ from engine.backends import registry
 from engine.backends.info import BackendInfo
 from engine.backends.triton import availability
 from engine.errors import ConfigError
-from engine.runner.kv_sizing import cache_bytes
+from engine.runner.kv_sizing import total_cache_bytes
 from gpucheck.shapes import QWEN3_8B
 from kvtransfer.transports import mooncake_setup
 from tests.support.clusters import ROOT
@@ -189,7 +189,10 @@ def test_the_shipped_file_fits_the_gpus_that_it_names(qwen3_8b, count, mebibytes
     workers = plan(qwen3_8b, machine(count, mebibytes)).workers
     assert workers[0].spec.model.weight_bytes == QWEN3_8B.weight_bytes
     for worker in workers:
-        taken = cache_bytes(worker.spec.model, worker.capacity) + QWEN3_8B.weight_bytes
+        taken = (
+            total_cache_bytes(worker.engine_settings(), worker.capacity.blocks)
+            + QWEN3_8B.weight_bytes
+        )
         budget = 0.9 * count / 3 * (mebibytes << 20)
         assert budget - (2 << 30) < taken < budget - (1 << 30)
         assert worker.spec.async_scheduling

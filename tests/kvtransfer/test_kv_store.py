@@ -1,7 +1,10 @@
 """Blocks through the real Mooncake store: each kind of cache and backend, and bad values."""
 
+import asyncio
 import contextlib
 import os
+import tempfile
+from pathlib import Path
 
 import psutil
 import pytest
@@ -24,8 +27,10 @@ from kvtransfer.store.ops import Find, Get, Outcome, Probe, Put, Remove
 from kvtransfer.store.spawn import spawn
 from tests.support import needs
 from tests.support.clusters import eventually, free_ports, is_free, paused
+from tests.support.engine_client import connected_client, generate
 from tests.support.lagging import lagging_backend
-from tests.support.models import engine_settings
+from tests.support.models import engine_settings, random_prompt
+from tests.support.ranks import workers_of
 
 BLOCK = 4
 SIZE_BYTES = 17_000_001
@@ -106,7 +111,6 @@ def test_a_value_is_one_whole_block_whatever_it_was_put_with(
             KVLocation(blocks),
             range(3),
             range(BLOCK * len(blocks)),
-            shape.heads,
         )
         runner.runtime.record_event()()
         return frame
@@ -120,6 +124,33 @@ def test_a_value_is_one_whole_block_whatever_it_was_put_with(
         assert link.call(Get(hashes[:0:-1])) == Outcome()
         copier.copy_in((7, 5))
     assert kv_of(7, 5).equal(kv_of(2, 1)) and kv_of(4, 6, 8).equal(untouched)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "tp_size"), [("qwen3_next", 2), ("mamba2", 1), ("gemma2", 1), ("mistral", 1)]
+)
+def test_new_workers_go_on_from_a_stored_checkpoint(
+    pool, checkpoint, tmp_path, architecture, tp_size
+):
+    folder, oracle = checkpoint(architecture)
+    access = replace(pool.settings(None).kv_pool, always_fetch=True)
+    first = random_prompt(150, 0)
+
+    def tokens_fetched_for(prompt):
+        async def ask():
+            async with connected_client(*(each[0].settings.address for each in workers)) as client:
+                return await generate(client, prompt)
+
+        scratch = Path(tempfile.mkdtemp(dir=tmp_path))
+        with workers_of(folder, (tp_size, 1), scratch, kv_pool=access) as workers:
+            assert asyncio.run(ask()) == oracle.greedy(prompt, 8)
+            counters = workers[0][0].counters.kv_store
+            eventually(lambda: not counters.pending_blocks)
+        assert not any(counters.failures.values())
+        return counters.hit_tokens
+
+    assert tokens_fetched_for(first) == 0
+    assert tokens_fetched_for(first + random_prompt(20, 1)) == 144
 
 
 def test_values_are_apart_by_all_that_changes_their_bytes(pool, tiny):

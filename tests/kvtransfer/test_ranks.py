@@ -54,7 +54,7 @@ def test_greedy_tokens_equal_transformers(architecture, tp_sizes, checkpoint, tm
     assert counters.transfer_bytes == sum(
         tokens * s.kv_token_bytes + 6 * s.state_bytes for s in shards
     )
-    assert counters.prefix_hit_tokens == (64 if model.supports_prefix_cache else 0)
+    assert counters.prefix_hit_tokens == 64
 
 
 def test_a_latent_is_all_that_deepseek_caches(checkpoint):

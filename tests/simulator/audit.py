@@ -16,9 +16,24 @@ def blocks_are_conserved(worker):
     blocks = sorted([*pool._empty, *pool._evictable, *named])
     every_block = list(range(1, worker.settings.engine.capacity.blocks + 1))
     require(blocks == every_block, f"{worker.name} has lost or doubled a block")
+    for group in scheduler.kv.groups:
+        named = Counter(_held_of(group, sequences, scheduler))
+        require(
+            group.pool._ref_counts == dict(named), f"{worker.name} miscounts {group.name} blocks"
+        )
+        blocks = sorted([*group.pool._empty, *group.pool._evictable, *named])
+        require(blocks == list(range(1, group.pool.size + 1)), f"{worker.name} has lost a block")
     rows = sorted([*scheduler._free_rows, *(sequence.request_row for sequence in sequences)])
     every_row = list(range(1, scheduler.capacity.max_num_seqs + 1))
     require(rows == every_row, f"{worker.name} has lost or doubled a request row")
+
+
+def _held_of(group, sequences, scheduler):
+    if group.name == "window":
+        return [block for s in sequences for block in s.window_blocks[s.first_window_block :]]
+    rows = [row for step in scheduler._in_flight for _, row in step]
+    firsts = [each.first_state for each in (*sequences, *rows) if each.first_state]
+    return firsts + [state for row in rows for _, state in row.saved_states]
 
 
 def cached_blocks_are_final(worker):
@@ -83,7 +98,8 @@ def leftovers(supervisor):
 
 def _cached_keys(worker):
     if worker.settings.engine.enable_prefix_caching:
-        return dict.fromkeys(map(block_key, worker.core.pool._block_of))
+        pools = worker.core.scheduler.kv._pools()
+        return {block_key(each) ^ pool._key_mask: None for pool in pools for each in pool._block_of}
 
 
 def _worker_leftovers(worker, report):

@@ -24,7 +24,7 @@ class Client:
             seed = world.chance.randrange(3)
             grammar = world.chance.choice(["", "any"]) if world.is_elaborate else ""
             params = SamplingParams(max_tokens, seed=seed, grammar=grammar)
-        self.answer = oracle(prompt_ids, (params.seed, len(self._group)), max_tokens, shape.layers)
+        self.answer = oracle(prompt_ids, (params.seed, len(self._group)), max_tokens, shape)
         self._group.append(self)
         if stops_at is not None:
             params = replace(params, stop_token_ids=(self.answer[stops_at],))

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from engine.config import EngineSettings, Slo, TransferSettings, TransportSettings, WorkerSettings
 from engine.protocol.address import Address
 from engine.protocol.messages import Capacity
-from gpucheck.shapes import dense_model
+from gpucheck.shapes import MAMBA2, dense_model, toy
 from router.config import RoleLimits
 from tests.simulator.model import VOCABULARY
 
@@ -30,9 +30,23 @@ class Shape:
         # Heads so many that a frame holds 4, 16 or 64 tokens.
         heads = pick([4096, 1024, 256])
         model = dense_model(self.layers, VOCABULARY, heads, heads, 32, "float32")
-        self.engines = {role: _engine(chance, model) for role in self.replicas}
+        # A draw of its own leaves a seed's requests and faults as they are.
+        aside = random.Random(hash(chance.getstate()[1]) + 2).choice
+        kinds = aside([["kv"], ["kv"], ["kv", "window"], ["kv", "state"], ["window", "state"]])
+        self.groups, self.window = [aside(kinds) for _ in model.layers], aside([2, 3, 8, 17])
+        layers = zip(model.layers, self.groups, strict=True)
+        model = replace(model, layers=tuple(self._in_group(*each) for each in layers))
+        self.engines = {
+            role: replace(_engine(chance, model), max_state_checkpoints=aside([1, 3, None, None]))
+            for role in self.replicas
+        }
         self.engines["decode"] = _speculating(self.engines["decode"], chance)
         self._draw_elasticity(random.Random(hash(chance.getstate()[1]) + 1).choice)
+
+    def _in_group(self, layer, group):
+        windowed = replace(layer.mixer, window=self.window)
+        mixers = {"kv": layer.mixer, "window": windowed, "state": toy(MAMBA2).layers[0].mixer}
+        return replace(layer, mixer=mixers[group])
 
     def _draw_elasticity(self, pick):
         self.offloads = pick([False, True, True])

@@ -42,7 +42,7 @@ class Worker(Process):
         self.epoch, self.counters = world.name(self.name), Counters()
         self.peers, self._links = {}, {}
         self._shape, self._curses, self._on_poisoned = shape, curses, on_poisoned
-        self._cache = Cache(shape.layers, settings.engine.capacity)
+        self._cache = Cache(shape, settings.engine)
         self._steps, self._copies, self._grammars = Lane(self), Lane(self), Lane(self)
         self._events = []
         self._sampled = []  # It outlives a step, as the runner's buffer does.
@@ -91,8 +91,8 @@ class Worker(Process):
 
     def _call(self, op, reply):
         match op:
-            case PoisonBlock(block):
-                self._cache.scrub(block)
+            case PoisonBlock(block, group):
+                self._cache.scrub(block, group)
             case CompileGrammar():
                 self._grammars.submit(self._step_s(), reply, _MATCHER)
             case PackFrame():
@@ -144,7 +144,7 @@ class Worker(Process):
         self._happens(StepEnded(output, StepResult(samples), elapsed_s))
 
     def _pack(self, op, reply):
-        data = self._cache.pack(op.location.blocks, op.extent)
+        data = self._cache.pack(op.location, op.extent)
         self.staging[op.slot][: len(data)] = data
         if transport_info(self.settings.transfer.transport.name).needs_landing_slots:
             reply(Packed(checksum(data), Remote(self.name, op.slot)))
@@ -161,7 +161,7 @@ class Worker(Process):
 
     def _read(self, op, reply):
         frame, data = op.frame, None
-        size = len(frame.extent.layers) * len(frame.extent.tokens)
+        size = self._cache.count_values(frame.extent)
         for owner in self.network.listeners.values():
             if owner.name == frame.remote.segment:
                 data = (owner.staging[frame.remote.address] + [0] * size)[:size]
@@ -178,7 +178,7 @@ class Worker(Process):
     def _unpack(self, op, reply):
         frame, data = self.fetched[op.fetch_id]
         if is_intact := checksum(data) == frame.checksum:
-            self._cache.unpack(data, op.location.blocks, frame.extent)
+            self._cache.unpack(data, op.location, frame.extent)
         reply(is_intact)
 
     def _step_s(self):

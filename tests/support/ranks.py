@@ -18,7 +18,7 @@ def start_rank(settings, loaded=None):
 
 
 @contextlib.contextmanager
-def workers_of(folder, tp_sizes, scratch, loaded=None, **options):
+def workers_of(folder, tp_sizes, scratch, loaded=None, kv_pool=None, **options):
     """A prefill and a decode worker, each as a list of ranks. They differ in block size.
 
     `loaded` has a model for each rank, prefill's first.
@@ -29,9 +29,11 @@ def workers_of(folder, tp_sizes, scratch, loaded=None, **options):
         for rank in range(tp_sizes[index]):
             shard = Shard(rank, tp_sizes[index], str(scratch / role))
             own = {"shard": shard, "capture_sizes": (1, 4) if role == "decode" else ()}
+            store = kv_pool if role == "prefill" else None
+            own["uses_store"] = bool(store)
             engine = engine_settings(folder, Capacity(64, block_size, 4), **own | options)
             address = Address("127.0.0.1", base + 10 * index + rank)
-            settings.append(WorkerSettings(role, role, address, engine, transfer))
+            settings.append(WorkerSettings(role, role, address, engine, transfer, kv_pool=store))
     with ThreadPoolExecutor(len(settings)) as pool:
         ranks = list(pool.map(start_rank, settings, loaded or [None] * len(settings)))
     threads = [threading.Thread(target=rank.serve, daemon=True) for rank in ranks]

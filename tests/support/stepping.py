@@ -3,6 +3,7 @@
 from collections import deque
 
 import torch
+from msgspec.structs import replace
 
 from decode.graphs import GraphRunner
 from decode.policy import DecodePolicy
@@ -18,9 +19,12 @@ from tests.support.models import tokenizer_source
 def logits_at(settings, token_ids, ends):
     """Feeds the tokens in chunks, and returns the logits at each chunk's end."""
     runner, logits, blocks = ModelRunner(settings), [], tuple(range(16, 0, -1))
+    ring = runner.settings.window_blocks(settings.capacity.blocks)
+    window_blocks = [1 + index % ring for index in range(16)] if ring else ()
     runner.cache.fill(float("nan"))
     for start, end in zip([0, *ends], ends, strict=False):
         row = Row(AttemptId(""), start, token_ids[start:end], blocks, True, SamplingParams(1), 0, 1)
+        row = replace(row, window_blocks=window_blocks)
         output = SchedulerOutput.of([row], settings.capacity.block_size)
         batch = runner.inputs.batch(runner.fill(output))
         logits.append(runner.model.forward(batch, runner.cache.layers, lambda _: None).clone())
@@ -33,8 +37,9 @@ class Stepper:
         self.runner.cache.fill(float("nan"))
         self.counters = Counters()
         self.graphs = GraphRunner(self.runner, settings.capture_sizes, self.counters)
-        self.pool = BlockPool(settings.capacity.blocks, self.runner.cache.poison)
-        self.scheduler = Scheduler(settings, self.pool, self.counters, DecodePolicy(settings))
+        poison, policy = self.runner.cache.poison, DecodePolicy(settings)
+        self.pool = BlockPool(settings.capacity.blocks, poison)
+        self.scheduler = Scheduler(settings, self.pool, self.counters, policy, poison)
         self.grammars = Grammars(tokenizer_source())
         self.tokens = []  # Of the last `generate`, in full.
         self._depth = 2 if settings.async_scheduling else 1
@@ -71,5 +76,5 @@ class Stepper:
                     self.tokens[index].append(news)
                     if news.finish_reason:
                         live, has_capacity = live - 1, True
-        assert self.pool.held == 0
+        assert self.pool.held == 0 and not any(each.pool.held for each in self.scheduler.kv.groups)
         return outputs

@@ -51,11 +51,9 @@ def run_suites(
         plan_here(speculation_configs(config)[1])
     if (
         "routing" in settings.suites
-        and not plan_here(baseline_config(config)).checkpoint.model.supports_prefix_cache
+        and not plan_here(baseline_config(config)).workers[0].engine_settings().can_cache_prefixes
     ):
-        raise ConfigError(
-            "--suite routing: this model has recurrent layers, so it reuses no prefix"
-        )
+        raise ConfigError("--suite routing: this model has no saved states, so it reuses no prefix")
     warnings += [
         f"{folder.name} is running, and may take ports, memory or time from the measurement"
         for folder in StateFolder.all()

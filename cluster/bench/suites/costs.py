@@ -77,7 +77,7 @@ class Calibration:
             hardware=self._hardware,
             unit="card" if self._resources.on_gpu else "core",
             max_model_len=decode.max_model_len,
-            reuses_prefixes=decode.model.supports_prefix_cache,
+            reuses_prefixes=decode.can_cache_prefixes,
             prefill=self._worker(0, prefill, prefill_curve),
             decode=self._worker(1, decode, decode_curve),
             intake=intake,
@@ -88,8 +88,8 @@ class Calibration:
         capacity, blocks = engine.capacity, engine.capacity.blocks
         cpu, gpu = self._workers[index].assignment.cpu, self._workers[index].assignment.gpu
         # The timed steps had the GPU to themselves, so the worker gets all of its memory too.
-        if gpu and engine.kv_budget and engine.own_model.kv_token_bytes:
-            block_bytes = capacity.block_size * engine.own_model.kv_token_bytes
+        if gpu and engine.kv_budget and engine.cache_sizes.token_bytes:
+            block_bytes = capacity.block_size * engine.cache_sizes.token_bytes
             rest = engine.kv_budget.gpu_share * (1 / gpu.share - 1)
             blocks += int(rest * gpu.gpu.memory_bytes) // block_bytes
         return WorkerCosts(

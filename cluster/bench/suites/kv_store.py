@@ -30,7 +30,9 @@ def kv_store_config(config: ClusterConfig) -> ClusterConfig:
             f"max_model_len: the pool suite needs {needed} tokens, and it or a KV cache allows"
             f" only {limit}"
         )
-    size = max(2 * _PROMPTS * needed * engines[0].model.kv_token_bytes, _LEAST_STORE_BYTES)
+    model = engines[0].model
+    each_bytes = needed * model.kv_token_bytes + 3 * model.state_bytes  # It has a few checkpoints.
+    size = max(2 * _PROMPTS * each_bytes, _LEAST_STORE_BYTES)
     return replace(base, kv_pool=replace(config.kv_pool, size=size))
 
 

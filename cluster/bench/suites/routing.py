@@ -20,6 +20,7 @@ from cluster.sizing.costs import Costs
 from cluster.sizing.simulation import Layout, Simulation
 from cluster.supervisor.state import State
 from engine.errors import ConfigError
+from engine.runner.kv_sizing import block_bytes
 from router.config import RoutingSettings
 
 _REQUESTS = 250
@@ -135,7 +136,7 @@ def _cache_blocks(requests: Sequence[Request], block_size: int) -> int:
 def _with_caches(config: ClusterConfig, blocks: int) -> ClusterConfig:
     config = replace(config, prefill=replace(config.prefill, replicas=_WORKERS))
     engine = plan_here(config).workers[0].engine_settings()
-    size_bytes = blocks * engine.capacity.block_size * engine.own_model.kv_token_bytes
+    size_bytes = block_bytes(engine, blocks) or None
     return replace(config, prefill=replace(config.prefill, kv_cache_memory_bytes=size_bytes))
 
 

@@ -98,6 +98,10 @@ class CacheSizes(NamedTuple):
             sum(spec.size_bytes for spec in specs if isinstance(spec, StateSpec)),
         )
 
+    def handoff_bytes(self, tokens: int) -> int:
+        in_window = tokens - window_start(tokens, self.window) if self.window else 0
+        return tokens * self.token_bytes + in_window * self.window_token_bytes + self.state_bytes
+
 
 def window_start(position: int, window: int) -> int:
     """Returns the first position that the token at `position` attends to."""
