@@ -114,7 +114,8 @@ def _describe(config: Any) -> Body:
         parallel_moe=_moe(config),
         scalar_name="layer_scalar",
     )
-    return body._replace(per_layer_embedding=_per_layer_embedding(config))
+    other_names = ((".experts.", ".moe.experts."),)  # Some quantised checkpoints have this one.
+    return body._replace(per_layer_embedding=_per_layer_embedding(config), other_names=other_names)
 
 
 GEMMA4 = Architecture(
