@@ -101,7 +101,9 @@ def load_config(
     try:
         if model_type in CONFIG_MAPPING and "text_config" in CONFIG_MAPPING[model_type].sub_configs:
             inherited = {key: stored[key] for key in _INHERITED if stored.get(key) is not None}
-            stored = stored["text_config"] | inherited
+            # Gemma 3 names the end of a turn only in the wrapper.
+            eos = {key: stored[key] for key in stored.keys() & {"eos_token_id"}}
+            stored = eos | stored["text_config"] | inherited
             if f"{model_type}_text" in CONFIG_MAPPING:
                 model_type += "_text"
             else:  # Such a wrapper takes any text model.

@@ -21,6 +21,7 @@ from engine.runner.model_runner import ModelRunner
 from tests.support.models import (
     ARCHITECTURES,
     EOS,
+    FAMILIES,
     Oracle,
     edit_config,
     engine_settings,
@@ -165,7 +166,7 @@ def test_an_override_of_another_architectures_key_is_accepted_and_changes_nothin
     assert describe_model(folder, overrides=overrides) == describe_model(folder)
 
 
-@pytest.mark.parametrize("architecture", ["qwen2", *ARCHITECTURES])
+@pytest.mark.parametrize("architecture", ["qwen2", *ARCHITECTURES, *FAMILIES])
 def test_a_backend_gets_only_contiguous_tensors(architecture, checkpoint):
     backend, seen = reference_backend(BackendOptions(torch.float32)), []
 
@@ -175,7 +176,8 @@ def test_a_backend_gets_only_contiguous_tensors(architecture, checkpoint):
 
     for part in (backend.attention, backend.matmul, backend.ops, backend.sampler):
         # The reference's own rotary_write calls write_cache.
-        for name in type(part).__base__.__abstractmethods__ - {"write_cache"}:
+        kernels = {name for name, each in vars(type(part).__base__).items() if callable(each)}
+        for name in kernels - {"write_cache"}:
             setattr(part, name, functools.partial(watched, getattr(part, name)))
     Stepper(engine_settings(checkpoint(architecture)[0], CAPACITY), backend).generate(
         [([1, 2, 3], 2)]

@@ -17,7 +17,7 @@ from engine.runner.model_runner import ModelRunner
 from gpucheck.shapes import BLOCK_SIZE, DEEPSEEK_V3, MAMBA2, QWEN3_NEXT, REHEARSAL, toy
 from kvtransfer.handoff.layout import Layout
 from kvtransfer.store.block_copier import BlockCopier
-from tests.support.models import ARCHITECTURES
+from tests.support.models import ARCHITECTURES, FAMILIES
 
 
 class Rank:
@@ -25,7 +25,7 @@ class Rank:
         self.rank, self.size = rank, size
 
 
-@pytest.mark.parametrize("architecture", ["qwen2", *ARCHITECTURES])
+@pytest.mark.parametrize("architecture", ["qwen2", *ARCHITECTURES, *FAMILIES])
 @pytest.mark.parametrize(("rank", "ranks"), [(0, 1), (0, 2), (3, 4)])
 def test_a_rank_allocates_what_its_spec_reports(architecture, rank, ranks, checkpoint, monkeypatch):
     spec, backend = (

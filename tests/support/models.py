@@ -227,6 +227,28 @@ def in_block_fp8(folder, to, **changes):
     return quantised, exact
 
 
+def in_mxfp4(folder, to):
+    """Gives gpt-oss random experts as it is published. Also returns transformers' reading of it."""
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    quantised, exact = (shutil.copytree(folder, to / name) for name in ("mxfp4", "exact"))
+    meant = safetensors.torch.load_file(folder / "model.safetensors")
+    stored, generator = dict(meant), torch.Generator().manual_seed(0)
+    for name in [name for name in meant if name.endswith(("gate_up_proj", "down_proj"))]:
+        experts, depth, outputs = stored.pop(name).shape
+        shape, options = (experts, outputs, depth // 32), {"generator": generator}
+        blocks = torch.randint(256, (*shape, 16), **options).byte()
+        scales = torch.randint(121, 124, shape, **options).byte()
+        stored |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+        meant[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32).data
+    safetensors.torch.save_file(stored, quantised / "model.safetensors")
+    safetensors.torch.save_file(meant, exact / "model.safetensors")
+    kept = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "lm_head"]
+    rule = {"quant_method": "mxfp4", "modules_to_not_convert": kept}
+    edit_config(quantised, quantization_config=rule)
+    return quantised, exact
+
+
 def edit_config(folder, **changes):
     edit_json(folder / "config.json", **changes)
 
