@@ -10,7 +10,10 @@
 4. Each process's settings are built whole as it starts (settings.py).
 """
 
+import contextlib
+
 import msgspec
+from msgspec.structs import replace
 
 from cluster.config.schema import ClusterConfig
 from cluster.host.free_ports import (
@@ -31,7 +34,7 @@ from cluster.planning.transport import choose_transport
 from cluster.planning.validation import exposure_warnings, require_consistent
 from cluster.planning.workers import WorkerPlan, plan_workers
 from engine.backends.registry import backend_info
-from engine.errors import ConfigErrors
+from engine.errors import ConfigError, ConfigErrors
 from engine.protocol.address import Address
 from engine.protocol.messages import Role
 from kvtransfer.transports.registry import DEFAULT_TRANSPORT
@@ -127,6 +130,31 @@ def plan_deployment(resources: ResourcePlan, needs_tokenizer: bool = True) -> De
 
 
 def plan_for_checkpoint(resources: ResourcePlan, checkpoint: Checkpoint) -> DeploymentPlan:
+    """A model with recurrent layers does without saved states if the default ones do not fit."""
+    try:
+        return _plan(resources, checkpoint)
+    except ConfigError:
+        if checkpoint.model.state_bytes:
+            with contextlib.suppress(ConfigError):
+                return _plan_without_saved_states(resources, checkpoint)
+        raise
+
+
+def _plan_without_saved_states(resources: ResourcePlan, checkpoint: Checkpoint) -> DeploymentPlan:
+    config = resources.config
+    sections = {
+        str(role): replace(section, max_state_checkpoints=section.max_state_checkpoints or 0)
+        for role, section in zip(ROLES, map(config.section, ROLES), strict=True)
+    }
+    plan = _plan(replace(resources, config=replace(config, **sections)), checkpoint)
+    warning = (
+        "max_state_checkpoints: there is no memory for the default number of saved states, so"
+        " there is no prefix caching. Give each role a smaller number"
+    )
+    return replace(plan, warnings=[*plan.warnings, warning])
+
+
+def _plan(resources: ResourcePlan, checkpoint: Checkpoint) -> DeploymentPlan:
     config = resources.config
     warnings = list(checkpoint.warnings)
     warnings += kv_store.check_model(config, checkpoint.model, checkpoint.max_model_len)

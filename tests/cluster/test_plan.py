@@ -370,3 +370,23 @@ def test_the_deepseek_example_is_planned_from_its_config_alone(tmp_path):
     ):
         assert re.search(fact, shown.stdout), shown.stdout
     assert "has no weights or tokenizer yet" in shown.stderr
+
+
+def test_saved_states_give_way_where_only_the_rest_of_the_plan_fits(checkpoint):
+    overrides = f"model={checkpoint('qwen3_next')[0]}", "max_model_len=512"
+    roomy = plan(*overrides)
+    assert [each.spec.state_checkpoints for each in roomy.workers] == [64, 64, 256]
+    tight = plan(*overrides, machine=Machine(TWO_CORES.cores, roomy.memory_bytes - 1))
+    assert [each.spec.state_checkpoints for each in tight.workers] == [0, 0, 0]
+    assert "no prefix caching" in tight.warnings[-1]
+    with pytest.raises(ConfigError, match="max_state_checkpoints, or max_num_seqs"):
+        asked = "decode.max_state_checkpoints=100000", "decode.max_num_seqs=64"
+        plan(*overrides, *asked, machine=Machine(TWO_CORES.cores, roomy.memory_bytes))
+
+
+def test_windowed_layers_leave_their_memory_to_the_others(checkpoint):
+    overrides = f"model={checkpoint('gemma2')[0]}", "decode.kv_cache_memory_bytes=64MiB"
+    worker = plan(*overrides, "decode.max_num_seqs=4").workers[-1]
+    engine, blocks = worker.engine_settings(), worker.capacity.blocks
+    assert engine.window_blocks(blocks) == 4 * (2 + 2) + 2 * 256 // 16
+    assert blocks == ((64 << 20) - 48 * 16 * 1024) // (16 * 512)

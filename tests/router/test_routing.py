@@ -1,6 +1,7 @@
 import itertools
 import pickle
 import random
+from array import array
 
 import pytest
 from msgspec.structs import replace
@@ -8,6 +9,7 @@ from msgspec.structs import replace
 from engine.protocol.address import Address
 from engine.protocol.messages import (
     AttemptId,
+    CacheChanges,
     Capacity,
     Counters,
     Report,
@@ -16,7 +18,8 @@ from engine.protocol.messages import (
     Token,
     Tokens,
 )
-from engine.scheduling.block_pool import BlockPool, chain_hash, root_hash
+from engine.scheduling.block_pool import BlockPool, block_keys, chain_hash, root_hash
+from engine.scheduling.checkpoints import KEY_MASKS
 from router.config import RoutingSettings, WorkerEntry
 from router.dispatch.actions import Placed
 from router.dispatch.dispatcher import Dispatcher
@@ -47,6 +50,7 @@ class Cluster:
         caches=True,
         timings=TIMINGS,
         chunk_tokens=1000,
+        lookbacks=(),
         **routing,
     ):
         roles = {name: "prefill" if name[0] == "p" else "decode" for name in names.split()}
@@ -59,6 +63,7 @@ class Cluster:
         self.report = Report(
             "epoch", Capacity(blocks, BLOCK, 64), Counters(), chunk_tokens=chunk_tokens
         )
+        self.report = replace(self.report, lookbacks=dict(lookbacks))
         self._ids = map(str, itertools.count())
         for name, pool in self.pools.items():
             self.hear(name, cache=pool.contents() if caches else None, **timings)
@@ -95,6 +100,16 @@ def test_a_prompt_goes_to_the_worker_with_the_longest_part_of_it():
     cluster.cache("p0", prompt[:100])
     cluster.cache("p1", prompt[:300])
     assert {cluster.ask(prompt)[0] for _ in range(4)} == {"p1"}
+
+
+def test_a_cached_prefix_counts_only_as_far_as_its_last_checkpoint():
+    cluster, prompt = Cluster("p0 p1 d0", lookbacks={"state": 1}), text(0, 400)
+    keys = block_keys(root_hash("model", ""), prompt, BLOCK)
+    for name, tokens, saved_after in (("p0", 160, 160), ("p1", 320, 48)):
+        cluster.cache(name, prompt[:tokens])
+        state = array("Q", [keys[saved_after // BLOCK - 1] ^ KEY_MASKS["state"]])
+        cluster.dispatcher.tokens(name, Tokens([], CacheChanges(state.tobytes())))
+    assert {cluster.ask(prompt)[0] for _ in range(4)} == {"p0"}
 
 
 def test_a_short_prompt_returns_to_its_idle_worker_whatever_the_timings_say():

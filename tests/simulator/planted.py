@@ -3,6 +3,8 @@
 from engine.protocol.messages import Cancel
 from engine.scheduling.core import EngineCore
 from engine.scheduling.scheduler import Scheduler
+from engine.scheduling.state_checkpoints import StateCheckpoints
+from engine.scheduling.window_blocks import WindowBlocks
 from router.dispatch.fair_queue import FairQueue
 
 
@@ -24,6 +26,27 @@ def a_cancel_waits_for_the_handoff(monkeypatch):
             take(self, received, now)
 
     monkeypatch.setattr(EngineCore, "_take_message", take_message)
+
+
+def a_rejected_draft_stays_in_the_state(monkeypatch):
+    """The next row goes on from the request row's state, which has seen the rejected tokens."""
+    record = StateCheckpoints.record
+    monkeypatch.setattr(
+        StateCheckpoints,
+        "record",
+        lambda self, sequence, row, _: record(self, sequence, row, False),
+    )
+
+
+def half_a_window_block_is_cached(monkeypatch):
+    """Decode offers the block in which the handoff's window began, as if it had all of it."""
+    start_at = WindowBlocks.start_at
+
+    def start_early(self, sequence, blocks, is_remote):
+        start_at(self, sequence, blocks, is_remote)
+        sequence.first_own_window_block = max(blocks, sequence.first_window_block)
+
+    monkeypatch.setattr(WindowBlocks, "start_at", start_early)
 
 
 def nothing_passes_the_head_of_the_queue(monkeypatch):

@@ -49,6 +49,8 @@ def test_every_promise_holds_under_every_kind_of_fault(monkeypatch):
         (planted.copies_do_not_hold_blocks, "wrong token"),
         (planted.a_cancel_waits_for_the_handoff, "has blocks left"),
         (planted.a_damaged_request_is_ignored, "hangs"),
+        (planted.a_rejected_draft_stays_in_the_state, "wrong token"),
+        (planted.half_a_window_block_is_cached, "wrong token"),
         (planted.nothing_passes_the_head_of_the_queue, "although there is room"),
         (planted.whatever_fits_passes_the_head_of_the_queue, "starves"),
         (planted.no_choice_is_preempted_for_another_request, "further choices"),
