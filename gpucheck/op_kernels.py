@@ -192,11 +192,11 @@ def huge_stack(backend: Backend) -> None:
         )
 
 
-def _latent_cache(backend: Backend, paged: Paged, rank: int) -> LatentCache:
-    """A pool of keys for one head has a latent pool's layout."""
+def latent_cache(backend: Backend, paged: Paged, rank: int) -> LatentCache:
+    """A pool of keys for one head has the size of a latent pool."""
     cache = paged.cache(backend)
     spec = LatentSpec(rank, paged.head_size - rank, cache.spec.dtype)
-    return LatentCache(spec, cache.keys[:, :, 0])
+    return LatentCache(spec, cache.keys.view(-1, paged.block_size, paged.head_size))
 
 
 def latent_write(
@@ -215,7 +215,7 @@ def latent_write(
         torch.manual_seed(0)  # Both backends get the same order of blocks.
         first = first_block if ops is backend else 0
         paged = Paged([(11, 2), (0, 1)], 12, 1, rank + rotary, first, dtype)
-        cache, rotated = _latent_cache(ops, paged, rank), on(ops, queries)
+        cache, rotated = latent_cache(ops, paged, rank), on(ops, queries)
         norm = Norm(on(ops, norm_weight), 0.01)
         options = MlaOptions(
             scale=1, cos_sin=cos_sin.to(ops.device), is_interleaved=is_interleaved, latent_norm=norm
@@ -243,7 +243,7 @@ def latent_attention(
 
     def compute(ops: Backend) -> list[Tensor]:
         paged = Paged(rows, 16, 1, width, first_block if ops is backend else 0, dtype)
-        cache = _latent_cache(ops, paged, rank)
+        cache = latent_cache(ops, paged, rank)
         cache.latents.flatten(0, 1)[on(ops, paged.all_slots)] = latents.to(cache.latents)
         arguments = (*(on(ops, part) for part in queries), cache, paged.batch(ops))
         return [
@@ -283,7 +283,7 @@ def state_cache(backend: Backend, spec: StateSpec, count: int, first: int = 0) -
 def recurrence(
     backend: Backend,
     is_mamba: bool,
-    sizes: Sequence[int],
+    sizes: tuple[int, int, int, int, int],
     counts: Sequence[int],
     first_state: int = 0,
 ) -> None:

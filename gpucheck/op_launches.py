@@ -13,6 +13,7 @@ from engine.backends.arguments import (
     AttentionOptions,
     Batch,
     ExpertWork,
+    IndexerOptions,
     LatentCache,
     MlaOptions,
     Norm,
@@ -28,13 +29,21 @@ from engine.models.spec import (
     CacheDtype,
     Dtype,
     KVSpec,
+    LatentSpec,
     MlaSpec,
     MoeSpec,
     SsmSpec,
 )
 from engine.quantization.rounding import quantize
 from gpucheck.quantized import SCHEMES
-from gpucheck.shapes import ARCHITECTURES, BLOCK_SIZE, GLM_4_5_EXPERTS, QWEN3_8B, qwen_attention
+from gpucheck.shapes import (
+    ARCHITECTURES,
+    BLOCK_SIZE,
+    GLM_4_5_EXPERTS,
+    QWEN3_8B,
+    SPARSE_MLA,
+    qwen_attention,
+)
 
 
 class _Step:
@@ -112,12 +121,32 @@ class _Step:
         out = self._values(self._tokens, layer.output_size)
         kernels.paged_attention(out, qkv, cache, self._batch, options)
 
-    def latent_attention(self, layer: MlaSpec, dtype: CacheDtype) -> None:
-        kernels, tokens, (spec,) = self._backend.attention, self._tokens, layer.caches(dtype)
-        width = spec.rank + spec.rotary_size
-        cache = LatentCache(
-            spec, self._values(1 << 18, BLOCK_SIZE, width).to(getattr(torch, dtype))
+    def _latent_cache(self, spec: LatentSpec) -> LatentCache:
+        pool = self._values(1 << 18, BLOCK_SIZE, spec.rank + spec.rotary_size)
+        return LatentCache(spec, pool.to(getattr(torch, spec.dtype)))
+
+    def _choose(self, layer: MlaSpec, dtype: CacheDtype) -> Tensor:
+        assert layer.indexer and layer.top_k
+        kernels, tokens = self._backend.attention, self._tokens
+        heads, size = layer.indexer.heads, layer.indexer.head_size
+        cache, queries = (
+            self._latent_cache(layer.caches(dtype)[1]),
+            self._values(tokens, heads, size),
         )
+        options = IndexerOptions(
+            cos_sin=self._floats(4096, layer.rope.size),
+            is_interleaved=layer.indexer.is_interleaved,
+            key_norm=Norm(self._values(size), 1e-6),
+            key_bias=self._values(size),
+        )
+        kernels.index_write(queries, self._values(tokens, size), cache, self._batch, options)
+        chosen = self._ints(tokens, layer.top_k)
+        kernels.choose_tokens(chosen, queries, self._floats(tokens, heads), cache, self._batch)
+        return chosen
+
+    def latent_attention(self, layer: MlaSpec, dtype: CacheDtype) -> None:
+        kernels, tokens, spec = self._backend.attention, self._tokens, layer.caches(dtype)[0]
+        width, cache = spec.rank + spec.rotary_size, self._latent_cache(spec)
         queries = self._values(tokens, layer.heads, spec.rank)
         rotary = self._values(tokens, layer.heads, spec.rotary_size)
         options = MlaOptions(
@@ -127,7 +156,11 @@ class _Step:
             latent_norm=Norm(self._values(spec.rank), 1e-6),
         )
         kernels.latent_write(rotary, self._values(tokens, width), cache, self._batch, options)
-        kernels.latent_attention(queries, queries, rotary, cache, self._batch, options)
+        if layer.top_k:
+            chosen = self._choose(layer, dtype)
+            kernels.sparse_attention(queries, queries, rotary, chosen, cache, self._batch, options)
+        else:
+            kernels.latent_attention(queries, queries, rotary, cache, self._batch, options)
 
     def partial_rope(self, layer: AttentionSpec, dtype: Dtype) -> None:
         kernels, weight = self._backend.attention, self._values(layer.head_size)
@@ -200,6 +233,8 @@ def launch_other_kernels(backend: Backend, dtype: Dtype, rows: int, tokens: int)
     )
     step.windowed_attention(KVSpec(32, 96, dtype, 2047), 32, soft_cap=50.0)
     step.windowed_attention(KVSpec(4, 512, dtype), 32, norms_values=True)
+    step.latent_attention(SPARSE_MLA, dtype)
+    step.latent_attention(SPARSE_MLA, "float8_e4m3fn")
     for model in ARCHITECTURES:
         for sublayer in model.sublayers:
             match sublayer:

@@ -14,7 +14,7 @@ import triton
 from engine.backends.base import BackendOptions
 from engine.backends.triton.availability import is_interpreted
 from engine.backends.triton.backend import triton_backend
-from gpucheck import kernels, op_kernels, quantized
+from gpucheck import kernels, op_kernels, quantized, sparse
 from gpucheck.comparing import Case, runtime_of
 from gpucheck.graphs import check_architectures, check_graphs
 from gpucheck.handoff import check_handoff
@@ -31,7 +31,7 @@ def check_kernels(dtype: str) -> dict[str, Any]:
         vocab = ON_A_GPU.model.vocab_size
         cases.append((f"sample vocab={vocab}", lambda backend: kernels.sample(backend, vocab)))
         cases.append((f"penalize vocab={vocab}", lambda backend: penalize(backend, vocab)))
-        cases += op_kernels.at_real_sizes(dtype)
+        cases += [*op_kernels.at_real_sizes(dtype), *sparse.at_real_sizes(dtype)]
     return _run_cases(dtype, cases)
 
 

@@ -24,6 +24,7 @@ from engine.models.spec import (
     StateSpec,
     rows_in_turn,
 )
+from engine.models.spec.mla import IndexerSpec
 from engine.protocol.messages import Capacity
 
 BLOCK_SIZE = 16
@@ -102,6 +103,7 @@ _DEEPSEEK_EXPERTS = _moe(256, 8, 256, Routing(True, 2.5, 8, 4), has_routing_bias
 DEEPSEEK_V3 = dummy_model(
     "deepseek_v3", 4096, 7168, [layer(_MLA, _DEEPSEEK_EXPERTS), layer(_MLA, MlpSpec("mlp", 2304))]
 )
+SPARSE_MLA = replace(_MLA, top_k=2048, indexer=IndexerSpec(64, 128, False))  # DeepSeek-V3.2's.
 _GATED_ATTENTION = replace(qwen_attention(16, 2, 256), rope=RopeSpec(64, 1e6), output_gate=True)
 _DELTA_NET = _ssm(StateSpec(16, 32, 128, 128, 4), is_mamba=False)
 _QWEN_EXPERTS = _moe(512, 10, 512, Routing(True), shared_gate="shared_expert_gate")
@@ -137,7 +139,7 @@ def _toy_layer(spec: LayerSpec) -> LayerSpec:
         mixer = replace(
             mixer, heads=2, kv_lora_rank=32, q_lora_rank=16, key_size=16, value_size=16, rope=rope
         )
-    else:
+    elif isinstance(mixer, AttentionSpec):
         rope = replace(mixer.rope, size=32 * mixer.rope.size // mixer.head_size)
         mixer = replace(mixer, heads=2, kv_heads=2, head_size=32, rope=rope)
     if isinstance(mlp, MoeSpec):

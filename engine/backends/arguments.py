@@ -146,6 +146,17 @@ class MlaOptions:
     latent_norm: Norm
 
 
+@dataclass(frozen=True, kw_only=True)
+class IndexerOptions:
+    """What one layer's indexer needs to write its keys."""
+
+    cos_sin: Tensor  # As in MlaOptions. Only the first `rotary size` elements of a head rotate.
+    is_interleaved: bool
+    # These two make a layer norm, which subtracts the mean, takes the RMS norm and adds the bias.
+    key_norm: Norm
+    key_bias: Tensor
+
+
 @dataclass(frozen=True)
 class ExpertWork:
     """Buffers for what each token's chosen experts compute, and how they compute it."""

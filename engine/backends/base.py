@@ -18,6 +18,7 @@ from engine.backends.arguments import (
     AttentionOptions,
     Batch,
     ExpertWork,
+    IndexerOptions,
     LatentCache,
     LayerCache,
     MlaOptions,
@@ -121,6 +122,49 @@ class Attention(ABC):
         The whole latent is the key, and its first part is the value. `out` and `queries` are
         [tokens, heads, rank]. Slots past a row's length may hold NaN.
         """
+
+    # The rest are the feature "sparse_attention". An indexer's keys have a LatentCache of their
+    # own, whose rank is their size. A token has the same slot there as among the latents.
+
+    def index_write(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        cache: LatentCache,
+        batch: Batch,
+        options: IndexerOptions,
+    ) -> None:
+        """Rotates the [tokens, heads, size] queries in place, and stores the [tokens, size] keys.
+
+        A key is normed, and then rotated. Whatever is rotated has its pairs in two halves.
+        """
+        raise NotImplementedError
+
+    def choose_tokens(
+        self, chosen: Tensor, queries: Tensor, weights: Tensor, cache: LatentCache, batch: Batch
+    ) -> None:
+        """Lists in the [tokens, top_k] `chosen` the slots that each token is to attend to.
+
+        A token scores its own key and every earlier one as the sum, over its heads, of
+        weight * relu(query @ key). `weights` is [tokens, heads] in float32. The best top_k are
+        kept, and among equals the earlier. They are listed in the order of their positions. With
+        fewer to choose from, the rest of the list is left as it is. Whatever the scores are, NaN
+        too, only such slots may be listed. Equal inputs must give every rank the same list.
+        """
+        raise NotImplementedError
+
+    def sparse_attention(
+        self,
+        out: Tensor,
+        queries: Tensor,
+        rotary_queries: Tensor,
+        chosen: Tensor,
+        cache: LatentCache,
+        batch: Batch,
+        options: MlaOptions,
+    ) -> None:
+        """Is `latent_attention` over the slots that `choose_tokens` listed. It reads no others."""
+        raise NotImplementedError
 
 
 class Matmul(ABC):

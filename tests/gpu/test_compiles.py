@@ -51,7 +51,13 @@ def test_every_kernel_fits_the_gpu_and_spills_nothing(usages):
 
 def test_loads_are_wide_and_overlap_with_products(usages):
     assert [u for u in usages if u["narrow_loads"] > NARROW_LOADS.get(u["kernel"], 0)] == []
-    multiplying = ("paged_attention", "latent_attention", "expert_linear", "quantized_linear")
+    multiplying = (
+        "paged_attention",
+        "latent_attention",
+        "score_keys",
+        "expert_linear",
+        "quantized_linear",
+    )
     assert all(u["is_pipelined"] for u in usages if u["kernel"] in multiplying)
 
 

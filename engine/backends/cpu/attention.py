@@ -3,10 +3,22 @@
 import torch
 from torch import Tensor
 
-from engine.backends.arguments import AttentionOptions, Batch, LatentCache, LayerCache, MlaOptions
+from engine.backends.arguments import (
+    AttentionOptions,
+    Batch,
+    IndexerOptions,
+    LatentCache,
+    LayerCache,
+    MlaOptions,
+)
 from engine.backends.base import Attention
 from engine.backends.cpu.runtime import Argument, CpuRuntime
 from engine.models.spec import KVSpec
+
+# Up to this many tokens, all threads share the scoring of each. In a larger step a thread takes a
+# whole token, and holds only that token's scores.
+SHARED_SCORING_TOKENS = 32
+_WHOLE_CONTEXT = 2**31  # As a top k, this leaves no token out.
 
 
 def _cache_arguments(cache: LayerCache) -> tuple[Argument, ...]:
@@ -16,6 +28,7 @@ def _cache_arguments(cache: LayerCache) -> tuple[Argument, ...]:
 class CpuAttention(Attention):
     def __init__(self, runtime: CpuRuntime) -> None:
         self._runtime = runtime
+        self._scores = torch.empty(0, dtype=torch.int32)
 
     def allocate_cache(self, spec: KVSpec, blocks: int, block_size: int) -> LayerCache:
         shape, dtype = (
@@ -82,10 +95,53 @@ class CpuAttention(Attention):
         batch: Batch,
         options: MlaOptions,
     ) -> None:
-        tables = batch.block_tables
+        self.sparse_attention(out, queries, rotary_queries, None, cache, batch, options)
+
+    def index_write(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        cache: LatentCache,
+        batch: Batch,
+        options: IndexerOptions,
+    ) -> None:
+        norm = options.key_norm
+        tensors = (queries, keys, options.cos_sin, norm.weight, options.key_bias)
+        sizes = (*queries.shape[:2], options.cos_sin.shape[1])
+        scalars = (*sizes, float(norm.epsilon), options.is_interleaved)
+        self._call_on_latents(
+            "index_write", cache, *tensors, batch.positions, batch.slots, *scalars
+        )
+
+    def choose_tokens(
+        self, chosen: Tensor, queries: Tensor, weights: Tensor, cache: LatentCache, batch: Batch
+    ) -> None:
+        tables, scores = batch.block_tables, None
+        if len(queries) <= SHARED_SCORING_TOKENS:
+            size = SHARED_SCORING_TOKENS * tables.shape[1] * cache.latents.shape[1]
+            if len(self._scores) < size:  # A recording keeps the one that it was made with.
+                self._scores = torch.empty(size, dtype=torch.int32)
+            scores = self._scores
+        tensors = (chosen, scores, queries, weights, batch.query_starts, batch.positions, tables)
+        scalars = (len(queries), tables.shape[1], queries.shape[1], chosen.shape[1])
+        if scores is not None:
+            self._call_on_latents("score_keys", cache, *tensors, *scalars)
+        self._call_on_latents("choose_tokens", cache, *tensors, *scalars)
+
+    def sparse_attention(
+        self,
+        out: Tensor,
+        queries: Tensor,
+        rotary_queries: Tensor,
+        chosen: Tensor | None,
+        cache: LatentCache,
+        batch: Batch,
+        options: MlaOptions,
+    ) -> None:
+        tables, top_k = batch.block_tables, _WHOLE_CONTEXT if chosen is None else chosen.shape[1]
         tensors = (out, queries, rotary_queries, batch.query_starts, batch.lengths, tables)
         scalars = (*tables.shape, queries.shape[1], float(options.scale))
-        self._call_on_latents("latent_attention", cache, *tensors, *scalars)
+        self._call_on_latents("latent_attention", cache, *tensors, *scalars, chosen, top_k)
 
     def _call_on_kv(self, kernel: str, cache: LayerCache, *arguments: Argument) -> None:
         self._runtime.call(kernel, *_cache_arguments(cache), *arguments, storage=cache.keys.dtype)

@@ -7,7 +7,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from engine.backends.arguments import AttentionOptions, Batch, LatentCache, LayerCache, MlaOptions
+from engine.backends.arguments import (
+    AttentionOptions,
+    Batch,
+    IndexerOptions,
+    LatentCache,
+    LayerCache,
+    MlaOptions,
+)
 from engine.backends.base import Attention
 from engine.models.spec import FP8_LIMIT, KVSpec
 
@@ -109,6 +116,18 @@ def _by_slot(blocks: Tensor) -> Tensor:
     return blocks.flatten(0, 1)
 
 
+def slots_of(cache: LatentCache, batch: Batch, row: int, positions: range) -> Tensor:
+    size = cache.latents.shape[1]
+    each = torch.arange(positions.start, positions.stop, device=cache.latents.device)
+    return batch.block_tables[row, each // size].long() * size + each % size
+
+
+def read_latents(cache: LatentCache, slots: Tensor) -> Tensor:
+    """Returns float32. The rows are picked as words, since not every device can index FP8."""
+    words = _by_slot(cache.latents).view(torch.int64).index_select(0, slots)
+    return words.view(cache.latents.dtype).float()
+
+
 def _narrow(values: Tensor, cache: Tensor) -> Tensor:
     if cache.dtype == torch.float8_e4m3fn != values.dtype:
         values = values.clamp(-FP8_LIMIT, FP8_LIMIT)
@@ -177,3 +196,47 @@ class ReferenceAttention(Attention):
             is_later = positions > positions[first:, None, None]
             scores = (query @ latents.T * options.scale).masked_fill(is_later, -torch.inf)
             out[tokens] = scores.softmax(-1) @ latents[:, : cache.spec.rank]
+
+    def index_write(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        cache: LatentCache,
+        batch: Batch,
+        options: IndexerOptions,
+    ) -> None:
+        angles, weight = options.cos_sin[batch.positions], options.key_norm.weight.float()
+        normed = functional.layer_norm(
+            keys.float(), weight.shape, weight, options.key_bias.float(), options.key_norm.epsilon
+        )
+        for heads in (queries, normed[:, None]):
+            rotary = heads[..., : angles.shape[1]]
+            rotary.copy_(_rotate(rotary, angles, options.is_interleaved))
+        _by_slot(cache.latents)[batch.slots] = _narrow(normed, cache.latents)
+
+    def choose_tokens(
+        self, chosen: Tensor, queries: Tensor, weights: Tensor, cache: LatentCache, batch: Batch
+    ) -> None:
+        for row, tokens, first in rows_of(batch):
+            slots = slots_of(cache, batch, row, range(first + tokens.stop - tokens.start))
+            keys = read_latents(cache, slots)
+            for seen, token in enumerate(range(tokens.start, tokens.stop), first + 1):
+                scores = (keys[:seen] @ queries[token].float().T).relu() @ weights[token]
+                best = scores.sort(descending=True, stable=True).indices[: chosen.shape[1]]
+                chosen[token, : len(best)] = slots[best.sort().values]
+
+    def sparse_attention(
+        self,
+        out: Tensor,
+        queries: Tensor,
+        rotary_queries: Tensor,
+        chosen: Tensor,
+        cache: LatentCache,
+        batch: Batch,
+        options: MlaOptions,
+    ) -> None:
+        for token, position in enumerate(batch.positions.tolist()):
+            query = torch.cat([queries[token], rotary_queries[token]], dim=-1).float()
+            latents = read_latents(cache, chosen[token, : position + 1])
+            scores = query @ latents.T * options.scale
+            out[token] = scores.softmax(-1) @ latents[:, : cache.spec.rank]

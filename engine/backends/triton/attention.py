@@ -8,8 +8,16 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from engine.backends.arguments import AttentionOptions, Batch, LatentCache, LayerCache, MlaOptions
+from engine.backends.arguments import (
+    AttentionOptions,
+    Batch,
+    IndexerOptions,
+    LatentCache,
+    LayerCache,
+    MlaOptions,
+)
 from engine.backends.base import Attention
+from engine.backends.triton import indexer
 from engine.backends.triton.kernels import attention, frames, latent, rowwise
 from engine.backends.triton.runtime import BLOCK, TritonRuntime
 from engine.backends.triton.tiling import MAX_SPLITS, Tiling, tile_attention, tile_latent_attention
@@ -137,10 +145,38 @@ class TritonAttention(Attention):
         batch: Batch,
         options: MlaOptions,
     ) -> None:
+        self.sparse_attention(out, queries, rotary_queries, None, cache, batch, options)
+
+    def index_write(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        cache: LatentCache,
+        batch: Batch,
+        options: IndexerOptions,
+    ) -> None:
+        indexer.write_keys(self._runtime, queries, keys, cache, batch, options)
+
+    def choose_tokens(
+        self, chosen: Tensor, queries: Tensor, weights: Tensor, cache: LatentCache, batch: Batch
+    ) -> None:
+        indexer.choose(self._runtime, chosen, queries, weights, cache, batch)
+
+    def sparse_attention(
+        self,
+        out: Tensor,
+        queries: Tensor,
+        rotary_queries: Tensor,
+        chosen: Tensor | None,
+        cache: LatentCache,
+        batch: Batch,
+        options: MlaOptions,
+    ) -> None:
         spec, (tokens, heads, rank) = cache.spec, out.shape
         rows, table_width = batch.block_tables.shape
+        contexts = rows if chosen is None else tokens  # Each token has chosen its own.
         tiling = tile_latent_attention(
-            spec, queries.element_size(), heads, rows, tokens, self._runtime.processors
+            spec, queries.element_size(), heads, contexts, tokens, self._runtime.processors
         )
         with self._merging(out, rank, tiling) as outputs:
             self._runtime.launch(
@@ -153,9 +189,11 @@ class TritonAttention(Attention):
                 batch.query_starts,
                 batch.lengths,
                 batch.block_tables,
+                chosen,
                 rows,
                 table_width,
                 options.scale * math.log2(math.e),
+                TOP_K=None if chosen is None else chosen.shape[1],
                 HEADS=heads,
                 RANK=rank,
                 ROTARY=spec.rotary_size,

@@ -2,6 +2,7 @@
 #include "attention.h"
 #include "cache.h"
 #include "elementwise.h"
+#include "indexer.h"
 #include "latent.h"
 #include "linear.h"
 #include "penalize.h"

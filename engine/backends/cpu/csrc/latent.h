@@ -4,6 +4,8 @@
 // token. A span of the context is widened once for a block of queries, and then both products, the
 // scores and the mix, broadcast from it. Lanes never meet, spans start at fixed positions and sums
 // run in order, so nothing about the batch changes a result.
+//
+// Under sparse attention, a token's context is the list of slots that indexer.h chose for it.
 #pragma once
 
 #include "rope.h"
@@ -53,13 +55,18 @@ __attribute__((noinline)) void form_latent(const LatentWriteArgs& args, int64_t 
 }
 
 template <class Format>
+__attribute__((noinline)) void store_latent(const LatentCache& cache, int64_t slot, const float* latent) {
+  const int64_t width = cache.width();
+  auto* to = static_cast<typename Format::Item*>(cache.latents) + slot * width;
+  for (int64_t d = 0; d < width; ++d) to[d] = Format::narrow(latent[d]);
+}
+
+template <class Format>
 void latent_write(const LatentWriteArgs& args, const Thread& thread) {
-  const int64_t width = args.cache.width();
   for (const int64_t token : row_turns(args.tokens, thread)) {
     float latent[kMaxLatent];
     form_latent(args, token, latent);
-    auto* to = static_cast<typename Format::Item*>(args.cache.latents) + args.slots[token] * width;
-    for (int64_t d = 0; d < width; ++d) to[d] = Format::narrow(latent[d]);
+    store_latent<Format>(args.cache, args.slots[token], latent);
   }
 }
 
@@ -73,6 +80,8 @@ struct LatentAttentionArgs {
   const int32_t* block_tables;  // [rows, table_width]
   int64_t rows, table_width, heads;
   double scale;
+  const int32_t* chosen;  // [tokens, top_k], or null
+  int64_t top_k;          // Without `chosen`, no context is this long.
 };
 
 // A tile's rows are positions while it scores, and a latent's columns while it mixes. The last tile
@@ -98,14 +107,18 @@ struct Bundle {
 // One row's latents, in whatever format. Only `widen` is compiled once for each.
 struct Context {
   const LatentCache& cache;
-  const int32_t* table;
   int64_t item_bytes;
   void (*widen)(float* to, const void* from, int64_t width);
+  const int32_t* table = nullptr;
+  const int32_t* chosen = nullptr;  // Unless it is null, a position is an index into these slots.
+
+  int64_t slot(uint32_t position) const {
+    const uint32_t size = cache.block_size;
+    return chosen ? chosen[position] : int64_t{table[position / size]} * size + position % size;
+  }
 
   const char* at(uint32_t position) const {
-    const uint32_t size = cache.block_size;
-    const int64_t slot = int64_t{table[position / size]} * size + position % size;
-    return static_cast<const char*>(cache.latents) + slot * cache.width() * item_bytes;
+    return static_cast<const char*>(cache.latents) + slot(position) * cache.width() * item_bytes;
   }
 
   KVBATON_INLINE void prefetch(int64_t position) const {
@@ -119,6 +132,11 @@ template <class Format>
 void widen_latent(float* to, const void* from, int64_t width) {
   for (int64_t d = 0; d < width; d += kLanes)
     store(to + d, Format::widen(static_cast<const typename Format::Item*>(from) + d));
+}
+
+template <class Format>
+Context context_of(const LatentCache& cache) {
+  return {cache, sizeof(typename Format::Item), widen_latent<Format>};
 }
 
 // Takes a bundle through the span at `start`. Meanwhile it prefetches the next, up to `fetch_end`.
@@ -175,7 +193,7 @@ inline void open_bundle(Bundle& bundle, const LatentAttentionArgs& args, int64_t
     for (int64_t d = 0; d < rank; ++d) scaled[d * lanes + lane] = args.queries[query * rank + d] * scale;
     for (int64_t d = 0; d < size; ++d)
       scaled[(rank + d) * lanes + lane] = args.rotary_queries[query * size + d] * scale;
-    bundle.end = computed + query / args.heads + 1;
+    bundle.end = lesser(computed + query / args.heads + 1, args.top_k);
     bundle.visible[lane / kLanes][lane % kLanes] = bundle.end;
   }
   __builtin_memset(bundle.mixed, 0, (rank + kLatentRows) * vectors * sizeof(Floats));
@@ -221,8 +239,8 @@ __attribute__((noinline)) void attend_latents(const LatentAttentionArgs& args, c
     close_bundle(bundles[b], args.out + (first + b * kBundleQueries) * rank, rank);
 }
 
-template <class Format>
-void latent_attention(const LatentAttentionArgs& args, const Thread& thread) {
+__attribute__((noinline)) void attend_in_turns(const LatentAttentionArgs& args, Context context,
+                                               const Thread& thread) {
   const int64_t rows = lesser(args.rows, thread.live_rows);
   // A small step reads its latents more often, rather than leave threads idle.
   int64_t block = kLatentQueryBlock;
@@ -230,15 +248,25 @@ void latent_attention(const LatentAttentionArgs& args, const Thread& thread) {
     block /= 2;
   Turns turns(INT64_MAX, thread, 1);  // As in `attention`, the items are not counted first.
   for (int64_t row = 0, item = 0; row < rows; ++row) {
-    const Context context{args.cache, args.block_tables + row * args.table_width,
-                          sizeof(typename Format::Item), widen_latent<Format>};
-    const int64_t end = args.query_starts[row + 1] * args.heads;
-    for (int64_t first = args.query_starts[row] * args.heads; first < end; first += block) {
+    context.table = args.block_tables + row * args.table_width;
+    // Nothing was chosen for a replay's padding.
+    const int64_t end = lesser(args.query_starts[row + 1], thread.live_rows) * args.heads;
+    // The tokens before this one see their whole context, so they can share its latents.
+    const int64_t first_sparse = args.query_starts[row + 1] - args.lengths[row] + args.top_k;
+    for (int64_t first = args.query_starts[row] * args.heads, count; first < end; first += count) {
+      const int64_t token = first / args.heads;
+      count = lesser(block, lesser(end, greatest(first_sparse, token + 1) * args.heads) - first);
       if (item++ != *turns) continue;
-      attend_latents(args, context, row, first, lesser(block, end - first), thread);
+      context.chosen = token < first_sparse ? nullptr : args.chosen + token * args.top_k;
+      attend_latents(args, context, row, first, count, thread);
       ++turns;
     }
   }
+}
+
+template <class Format>
+void latent_attention(const LatentAttentionArgs& args, const Thread& thread) {
+  attend_in_turns(args, context_of<Format>(args.cache), thread);
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 """Latent attention: attention.py's scheme, with one latent as every head's key and value.
 
-A tile is several whole tokens, or one token's share of the heads if they are too many.
+A tile is several whole tokens, or one token's share of the heads if they are too many. Under
+sparse attention a tile has one token, whose context is the list of slots that was chosen for it.
 """
 
 import triton
@@ -11,7 +12,7 @@ from engine.backends.triton.kernels.fp8 import narrow, widen
 
 
 @triton.jit
-def _rotate(
+def rotate(
     to: tl.tensor,
     source: tl.tensor,
     inside: tl.tensor,
@@ -57,7 +58,7 @@ def latent_write(
     angles = cos_sin + tl.load(positions + token).to(tl.int64) * ROTARY
     head = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[:, None]
     heads = rotary_queries + (token * HEADS + head) * ROTARY
-    _rotate(heads, heads, head < HEADS, angles, ROTARY // 2, INTERLEAVED)
+    rotate(heads, heads, head < HEADS, angles, ROTARY // 2, INTERLEAVED)
     if tl.program_id(1) == 0:
         latent = latents + token * (RANK + ROTARY)
         slot = pool + tl.load(slots + token).to(tl.int64) * (RANK + ROTARY)
@@ -66,7 +67,7 @@ def latent_write(
         x *= tl.rsqrt(tl.sum(x * x, 0) / RANK + epsilon)
         x *= tl.load(norm_weight + column, column < RANK, 0.0).to(tl.float32)
         tl.store(slot + column, narrow(x, pool.dtype.element_ty), column < RANK)
-        _rotate(
+        rotate(
             slot + RANK,
             latent + RANK,
             tl.full([1, 1], 1, tl.int1),
@@ -77,7 +78,7 @@ def latent_write(
 
 
 @triton.jit
-def _load_rows(starts: tl.tensor, is_row: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+def load_rows(starts: tl.tensor, is_row: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     column = tl.arange(0, triton.next_power_of_2(WIDTH))[None, :]
     return tl.load(starts[:, None] + column, is_row[:, None] & (column < WIDTH), 0.0)
 
@@ -93,9 +94,11 @@ def latent_attention(
     query_starts: tl.tensor,
     lengths: tl.tensor,
     block_tables: tl.tensor,
+    chosen: tl.tensor,  # [tokens, TOP_K]. Both may be None.
     rows: tl.int32,
     table_width: tl.int32,
     log2_scale: tl.float32,
+    TOP_K: tl.constexpr,
     HEADS: tl.constexpr,
     RANK: tl.constexpr,
     ROTARY: tl.constexpr,
@@ -106,7 +109,7 @@ def latent_attention(
 ) -> None:
     SHARES: tl.constexpr = triton.cdiv(HEADS, QUERIES)
     GROUP: tl.constexpr = min(HEADS, QUERIES)
-    TILE_TOKENS: tl.constexpr = QUERIES // GROUP
+    TILE_TOKENS: tl.constexpr = QUERIES // GROUP if TOP_K is None else 1
     tile = (tl.num_programs(0) - 1 - tl.program_id(0)) // SHARES
     split, splits = tl.program_id(1), tl.num_programs(1)
 
@@ -124,10 +127,12 @@ def latent_attention(
     is_query = (token < end_token) & (head < HEADS)
     position = length - row_end + token
     place = token.to(tl.int64) * HEADS + head
-    query = _load_rows(queries + place * RANK, is_query, RANK)
-    rotary_query = _load_rows(rotary_queries + place * ROTARY, is_query, ROTARY)
+    query = load_rows(queries + place * RANK, is_query, RANK)
+    rotary_query = load_rows(rotary_queries + place * ROTARY, is_query, ROTARY)
 
     context = length - row_end + end_token
+    if TOP_K is not None:
+        context, position = tl.minimum(context, TOP_K), tl.minimum(position, TOP_K - 1)
     span = tl.cdiv(context, splits * KEYS) * KEYS
     start = split * span
     end = tl.minimum(start + span, context)
@@ -143,10 +148,14 @@ def latent_attention(
     for turn in tl.range(tl.cdiv(tl.maximum(end - start, 0), KEYS), num_stages=STAGES):
         seen = start + turn * KEYS + tl.arange(0, KEYS)
         is_cached = seen < end
-        block = tl.load(table + seen // BLOCK_SIZE, is_cached, 0)
-        slot = pool + (block.to(tl.int64) * BLOCK_SIZE + seen % BLOCK_SIZE) * (RANK + ROTARY)
-        latent = widen(_load_rows(slot, is_cached, RANK), query.dtype)
-        rotary_key = widen(_load_rows(slot + RANK, is_cached, ROTARY), query.dtype)
+        if TOP_K is None:
+            block = tl.load(table + seen // BLOCK_SIZE, is_cached, 0)
+            number = block.to(tl.int64) * BLOCK_SIZE + seen % BLOCK_SIZE
+        else:
+            number = tl.load(chosen + first_token.to(tl.int64) * TOP_K + seen, is_cached, 0)
+        slot = pool + number.to(tl.int64) * (RANK + ROTARY)
+        latent = widen(load_rows(slot, is_cached, RANK), query.dtype)
+        rotary_key = widen(load_rows(slot + RANK, is_cached, ROTARY), query.dtype)
 
         scores = tl.zeros([QUERIES, KEYS], tl.float32)
         scores = product(rotary_query, tl.trans(rotary_key), scores, WIDEN)
