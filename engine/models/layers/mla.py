@@ -9,6 +9,7 @@ from torch import Tensor
 
 from engine.backends.arguments import Batch, LatentCache, MlaOptions
 from engine.models.layers.builder import SublayerBuilder
+from engine.models.layers.indexer import Indexer
 from engine.models.spec import MlaSpec
 from engine.quantization.weight import Weight
 
@@ -45,26 +46,42 @@ class Mla:
             is_interleaved=spec.is_interleaved,
             latent_norm=builder.norm(spec.latent_norm, spec.kv_lora_rank),
         )
+        self._indexer = Indexer(builder, spec.indexer) if spec.indexer else None
 
     def write(self, x: Tensor, caches: Sequence[LatentCache], batch: Batch) -> None:
         buffers = self._buffers
         latents = self._latent(buffers["latents"], x)
         if self._compress:
-            compressed, x = self._compress(buffers["compressed"], x), buffers["normed"][: len(x)]
-            self._backend.ops.add_norm(x, compressed, None, self._query_norm)
+            compressed, normed = (
+                self._compress(buffers["compressed"], x),
+                buffers["normed"][: len(x)],
+            )
+            self._backend.ops.add_norm(normed, compressed, None, self._query_norm)
+            if self._indexer:
+                self._indexer.write(x, normed, caches[1], batch)
+            x = normed
         rotary = buffers["rotary_queries"][: len(x)]
         self._query(buffers["queries"].flatten(1), x)
         self._rotary_query(rotary.flatten(1), x)
         self._backend.attention.latent_write(rotary, latents, caches[0], batch, self._options)
 
     def read(self, x: Tensor, caches: Sequence[LatentCache], batch: Batch) -> Tensor:
-        names = ("queries", "rotary_queries", "latent_queries", "latent_values", "values")
-        queries, rotary, latent_queries, latent_values, values = (
-            self._buffers[name][: len(x)] for name in names
-        )
-        self._backend.matmul.head_linear(latent_queries, queries, self._to_latent)
-        self._backend.attention.latent_attention(
-            latent_values, latent_queries, rotary, caches[0], batch, self._options
-        )
-        self._backend.matmul.head_linear(values, latent_values, self._to_values)
+        names = ("values", "queries", "rotary_queries")
+        values, queries, rotary = (self._buffers[name][: len(x)] for name in names)
+        if self._indexer:
+            self._indexer.choose(self._buffers["chosen_slots"][: len(x)], x, caches[1], batch)
+        self._attend(values, queries, rotary, caches[0], batch)
         return values.flatten(1)
+
+    def _attend(
+        self, values: Tensor, queries: Tensor, rotary: Tensor, cache: LatentCache, batch: Batch
+    ) -> None:
+        buffers, kernels, tokens = self._buffers, self._backend.attention, len(queries)
+        mixed, absorbed = buffers["latent_values"][:tokens], buffers["latent_queries"][:tokens]
+        self._backend.matmul.head_linear(absorbed, queries, self._to_latent)
+        if "chosen_slots" in buffers:
+            chosen = buffers["chosen_slots"][:tokens]
+            kernels.sparse_attention(mixed, absorbed, rotary, chosen, cache, batch, self._options)
+        else:
+            kernels.latent_attention(mixed, absorbed, rotary, cache, batch, self._options)
+        self._backend.matmul.head_linear(values, mixed, self._to_values)
