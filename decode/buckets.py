@@ -1,10 +1,11 @@
 """The shapes of a decode worker's graphs, and which of them a step is padded to."""
 
 import bisect
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from engine.config import EngineSettings
+from engine.scheduling.output import StepSize
 
 
 class Bucket(NamedTuple):
@@ -35,12 +36,21 @@ class Buckets:
         """Returns the smallest bucket that a step of decode rows can be padded to."""
         if (rows, tokens) not in self._found:
             large = self.all[bisect.bisect_left(self.all, tokens, key=lambda b: b.tokens) :]
-            fitting = (bucket for bucket in large if self._holds(bucket, rows, tokens))
+            alike = (bucket for bucket in large if (bucket.width > 1) == (rows < tokens))
+            fitting = (bucket for bucket in alike if self._holds(bucket, rows, tokens))
             self._found[rows, tokens] = next(fitting, None)
         return self._found[rows, tokens]
+
+    def holding_all(self, sizes: Sequence[StepSize]) -> Bucket | None:
+        """Returns the smallest bucket that the steps of all a replica's groups can be padded to."""
+        if not all(size.decode_only for size in sizes):
+            return None
+        has_drafts, distinct = any(size.rows < size.tokens for size in sizes), set(sizes)
+        alike = (bucket for bucket in self.all if (bucket.width > 1) == has_drafts)
+        fitting = (b for b in alike if all(self._holds(b, s.rows, s.tokens) for s in distinct))
+        return next(fitting, None)
 
     def _holds(self, bucket: Bucket, rows: int, tokens: int) -> bool:
         # Padding tokens have rows of their own, so they never touch a sequence's blocks.
         spare_rows, spare_tokens = bucket.rows - rows, bucket.tokens - tokens
-        is_same_kind = (bucket.width == 1) == (rows == tokens)
-        return is_same_kind and 0 <= spare_rows <= spare_tokens <= spare_rows * self._longest_row
+        return 0 <= spare_rows <= spare_tokens <= spare_rows * self._longest_row

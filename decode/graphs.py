@@ -17,8 +17,9 @@ class GraphRunner:
     ) -> None:
         self._runner, self._runtime = runner, runner.runtime
         self._counters = counters
+        is_alone = runner.group.size == 1 and not runner.loaded.experts
         can_capture = self._runtime.can_capture and (
-            runner.group.size == 1 or self._runtime.can_capture_host_calls
+            is_alone or self._runtime.can_capture_host_calls
         )
         self._buckets = Buckets(runner.settings, capture_sizes if can_capture else ())
         # The largest comes first, so that the smaller graphs fit in the memory that it has claimed.
@@ -34,17 +35,27 @@ class GraphRunner:
         """Queues one step. Only a step with a prompt in it reports its layers."""
         if not output.decode_only:
             return self._runner.start(output, layer_cached)
-        rows = len(output.model_input.starts)
-        self._counters.decode_rows += rows
-        bucket = self._buckets.holding(rows, output.tokens)
+        step, rows = output.model_input, len(output.model_input.starts)
+        bucket = (
+            self._buckets.holding_all(step.sizes)
+            if step.sizes
+            else self._buckets.holding(rows, output.tokens)
+        )
+        if not step.is_dummy:
+            self._count(rows, bucket)
         if bucket is None:
-            self._counters.eager_steps += 1
             return self._runner.start(output)
         self._runner.fill(output, bucket.rows, bucket.width)
         self._runtime.replay(self._graphs[bucket], output.tokens)
-        self._counters.graph_steps += 1
-        self._counters.padding_rows += bucket.rows - rows
         return self._runner.finish(output)
+
+    def _count(self, rows: int, bucket: Bucket | None) -> None:
+        self._counters.decode_rows += rows
+        if bucket is None:
+            self._counters.eager_steps += 1
+        else:
+            self._counters.graph_steps += 1
+            self._counters.padding_rows += bucket.rows - rows
 
     def _capture(self, bucket: Bucket) -> Graph:
         padding_alone = SchedulerOutput.of((), self._runner.capacity.block_size)

@@ -32,11 +32,40 @@ class KVCacheBudget(msgspec.Struct, frozen=True):
 
 
 class Shard(msgspec.Struct, frozen=True):
-    """Which of a worker's ranks this is. The first leads, and the others have the next ports."""
+    """Which of a worker's ranks this is. The first leads."""
 
     rank: int = 0
     ranks: int = 1
-    rendezvous_file: str = ""  # The ranks find each other through it. It must not exist yet.
+    # A replica's ranks on one host find each other through this file. It must not exist yet.
+    rendezvous_file: str = ""
+    addresses: tuple[Address, ...] = ()  # By default, the others have the ports after the first's.
+
+
+class EplbConfig(msgspec.Struct, frozen=True):
+    """The keys under `eplb_config:` in the cluster file. The first two count steps."""
+
+    window_size: Annotated[int, msgspec.Meta(ge=1, le=1 << 20)] = 1000
+    step_interval: Annotated[int, msgspec.Meta(ge=1, le=1 << 30)] = 3000
+    num_redundant_experts: Annotated[int, msgspec.Meta(ge=0, le=1 << 12)] = 0
+
+
+class Replica(msgspec.Struct, frozen=True):
+    """The workers that start and stop together. Each is one data-parallel attention group."""
+
+    group: int = 0
+    groups: int = 1
+    leaders: tuple[Address, ...] = ()  # Each group's first rank listens there.
+    start_id: str = ""  # It differs at each start, so an earlier start's messages are ignored.
+    # If the ranks span hosts, they find each other here, where the replica's first rank listens.
+    rendezvous: Address | None = None
+    host: str = "127.0.0.1"  # This rank's collectives use this address.
+    divides_experts: bool = False  # Each of the replica's ranks then holds some whole experts.
+    eplb: EplbConfig | None = None
+
+    @property
+    def is_in_lockstep(self) -> bool:
+        """Groups that share their experts must take every step together."""
+        return self.divides_experts and self.groups > 1
 
 
 class EngineSettings(msgspec.Struct, frozen=True):
@@ -58,6 +87,7 @@ class EngineSettings(msgspec.Struct, frozen=True):
     weights_file: str | None = None  # See BackendOptions.
     max_state_checkpoints: int | None = None
     uses_store: bool = False
+    replica: Replica = Replica()
 
     @property
     def own_model(self) -> ModelSpec:
@@ -158,6 +188,11 @@ class WorkerSettings(msgspec.Struct, frozen=True):
     log_steps: bool = False
     tokenizer: TokenizerSource = TokenizerSource(b"", 0, ())
     kv_pool: StoreAccess | None = None
+
+    def rank_address(self, rank: int) -> Address:
+        """Returns where one of this worker's ranks listens."""
+        shard = self.engine.shard
+        return shard.addresses[rank] if shard.addresses else self.address.shifted(rank - shard.rank)
 
     @property
     def tp_sizes(self) -> tuple[int, int]:

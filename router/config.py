@@ -48,6 +48,9 @@ class WorkerEntry(msgspec.Struct, frozen=True):
     def is_leaving(self) -> bool:
         return self.state == "draining"
 
+    # The attention groups of one replica have the same name here, since they die together.
+    replica: str = ""
+
 
 class RoleLimits(msgspec.Struct, frozen=True):
     """What the supervisor tells the router if workers may change their role."""

@@ -214,6 +214,10 @@ class Counters(msgspec.Struct):
     rejected_messages: int = 0
     spec_draft_tokens: int = 0
     spec_accepted_tokens: int = 0
+    dummy_steps: int = 0  # It had no work of its own in these, and only served its experts.
+    expert_rebalances: int = 0
+    # The busiest rank's expert tokens over the mean, in the last window. It is None without EPLB.
+    expert_load_imbalance: float | None = None
     kv_store: StoreCounters | None = None  # Only a worker with the KV store has these.
 
     @property

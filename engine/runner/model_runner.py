@@ -11,7 +11,8 @@ from torch import Tensor
 from engine.backends.base import Backend, BackendOptions
 from engine.backends.loader import create_backend
 from engine.config import EngineSettings
-from engine.distributed.group import TpGroup
+from engine.distributed.expert_parallel import ExpertParallel
+from engine.distributed.group import join_groups
 from engine.errors import ConfigError
 from engine.models.loader import load_model
 from engine.protocol.messages import AttemptId, Capacity, Logprob, Returned, SamplingParams
@@ -41,7 +42,8 @@ class LoadedModel:
             getattr(torch, spec.dtype), settings.threads, settings.weights_file
         )
         self.backend = backend or create_backend(settings.backend, options)
-        self.group = TpGroup(settings.shard, self.backend.device)
+        self.group, everyone = join_groups(settings.shard, settings.replica, self.backend.device)
+        self.experts = ExpertParallel(settings, everyone) if everyone else None
         limits = settings.max_model_len, settings.max_step_tokens, settings.max_samples
         self.model = load_model(spec, self.backend, self.group, *limits)
 
@@ -103,6 +105,9 @@ class ModelRunner:
 
     def fill(self, output: SchedulerOutput, padded_rows: int = 0, width: int = 1) -> StepShape:
         """Sends a step's inputs, and what its request rows lack, to the device."""
+        if experts := self.loaded.experts:
+            live_tokens = 0 if output.model_input.is_dummy else output.tokens
+            experts.before_step(live_tokens, is_bucket=bool(padded_rows))
         self._shape = self.inputs.fill(output, padded_rows, width)
         if self._sampler:
             rows = _sampling_rows(output)

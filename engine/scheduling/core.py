@@ -40,6 +40,7 @@ from engine.scheduling.events import (
     Send,
     StepEnded,
 )
+from engine.scheduling.lockstep import Lockstep, Votes
 from engine.scheduling.output import GrammarMatcher, SchedulerOutput
 from engine.scheduling.policy import times_prefill
 from engine.scheduling.scheduler import Policy, Scheduler
@@ -66,7 +67,9 @@ class EngineCore:
         self.pool = BlockPool(blocks, poison)
         self.scheduler = Scheduler(settings.engine, self.pool, counters, policy, poison)
         self.connectors = self.scheduler.connectors
-        self._graphs = graphs
+        self._graphs, self._lockstep = graphs, None
+        if (replica := settings.engine.replica).is_in_lockstep:
+            self._lockstep = Lockstep(replica, settings.silence_timeout_s, self.outbox)
         self._watched_layers: frozenset[int] = frozenset()
         self._router: Peer | None = None
         self._router_losses = 0
@@ -134,6 +137,9 @@ class EngineCore:
             self._answer_poll(peer, message, now)
         elif isinstance(message, Cancel):
             self.scheduler.end(message.key)
+        elif isinstance(message, Votes):
+            if self._lockstep:
+                self._lockstep.receive(message)
         elif not isinstance(message, Request):
             for connector in self.connectors:
                 connector.on_message(received, now)
@@ -163,13 +169,27 @@ class EngineCore:
             connector.on_request(request, sequence, now)
 
     def _schedule(self, now: float) -> None:
-        depth = 2 if self.settings.engine.async_scheduling else 1
-        while self.scheduler.steps_in_flight < depth and (output := self.scheduler.schedule()):
-            self.outbox.append(RunStep(output, self._watched_layers))
-            for row in () if output.decode_only else output.rows:
-                sequence = self.scheduler.running[row.key]
-                if sequence.waiting_since is not None:
-                    sequence.waited_s, sequence.waiting_since = now - sequence.waiting_since, None
+        while (
+            output := self._agreed_step(self._lockstep, now) if self._lockstep else self._plan(now)
+        ):
+            watched = frozenset() if output.model_input.is_dummy else self._watched_layers
+            self.outbox.append(RunStep(output, watched))
+
+    def _agreed_step(self, lockstep: Lockstep, now: float) -> SchedulerOutput | None:
+        if not lockstep.has_voted and (output := self._plan(now, lockstep.is_awaited)):
+            lockstep.vote(output, now)
+        return lockstep.take_agreed(now)
+
+    def _plan(self, now: float, must_step: bool = False) -> SchedulerOutput | None:
+        if self.scheduler.steps_in_flight >= (2 if self.settings.engine.async_scheduling else 1):
+            return None
+        if not (output := self.scheduler.schedule()):
+            return self.scheduler.schedule_dummy() if must_step else None
+        for row in () if output.decode_only else output.rows:
+            sequence = self.scheduler.running[row.key]
+            if sequence.waiting_since is not None:
+                sequence.waited_s, sequence.waiting_since = now - sequence.waiting_since, None
+        return output
 
     def _poll_connectors(self, now: float) -> bool:
         gained_work = [connector.poll(now) for connector in self.connectors]
@@ -218,6 +238,9 @@ class EngineCore:
             self.scheduler.end(key)
 
     def _note_step_time(self, output: SchedulerOutput, elapsed_s: float) -> None:
+        if output.model_input.is_dummy:
+            self.counters.dummy_steps += 1
+            return
         # The first step touches the weights for the first time, so it says nothing of the others.
         if self.counters.step_s:
             self.scheduler.on_step_timed(output, elapsed_s)

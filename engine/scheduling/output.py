@@ -97,6 +97,14 @@ class BlockUpdate(msgspec.Struct, frozen=True, array_like=True, gc=False):
     blocks: list[int]
 
 
+class StepSize(msgspec.Struct, frozen=True, array_like=True):
+    """What the other groups of a replica must know of one group's step."""
+
+    rows: int
+    tokens: int
+    decode_only: bool
+
+
 class ModelInput(msgspec.Struct, frozen=True):
     """All that the model's layers need of a step. Every rank gets it."""
 
@@ -113,6 +121,8 @@ class ModelInput(msgspec.Struct, frozen=True):
     block_updates: list[BlockUpdate]
     decode_only: bool  # By phase, not by shape: a one-token prompt is still prefill.
     scores_prompts: bool
+    is_dummy: bool = False  # The step has no request, and runs only because other groups' steps do.
+    sizes: Sequence[StepSize] = ()  # In lockstep, these are the steps of all the replica's groups.
 
     # A model without windows or recurrent layers leaves these empty.
     window_slots: Sequence[int] = ()
@@ -160,6 +170,13 @@ class SchedulerOutput(msgspec.Struct, frozen=True):
                 ],
             )
         return cls(rows, model_input)
+
+    @property
+    def size(self) -> StepSize:
+        return StepSize(len(self.model_input.starts), self.tokens, self.decode_only)
+
+    def with_input(self, **changes: object) -> "SchedulerOutput":
+        return SchedulerOutput(self.rows, replace(self.model_input, **changes))
 
     @property
     def tokens(self) -> int:

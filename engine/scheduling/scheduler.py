@@ -20,7 +20,7 @@ from engine.scheduling.block_pool import BlockPool, root_hash
 from engine.scheduling.cache_group import Poison
 from engine.scheduling.connector import KVConnector
 from engine.scheduling.kv_manager import KVCacheManager
-from engine.scheduling.output import SCRATCH_ROW, Row, SchedulerOutput, StepResult
+from engine.scheduling.output import SCRATCH_ROW, Row, SchedulerOutput, StepResult, scratch_row
 from engine.scheduling.policy import PendingPrompt, PrefillSpeed, prompt_order
 from engine.scheduling.sequence import Sequence
 
@@ -122,6 +122,12 @@ class Scheduler:
         self._last_tokens_left = next(lefts, self._last_tokens_left)
         self._in_flight.append(step)
         return SchedulerOutput.of([row for _, row in step], self.capacity.block_size)
+
+    def schedule_dummy(self) -> SchedulerOutput:
+        """Plans a step that has no request. It too must be recorded."""
+        self._in_flight.append([])
+        output = SchedulerOutput.of([scratch_row()], self.capacity.block_size)
+        return output.with_input(is_dummy=True)
 
     def record(self, result: StepResult) -> None:
         """Takes the result of the oldest step in flight."""

@@ -65,7 +65,7 @@ class Executor(Endpoint):
     def __init__(self, local: Rank) -> None:
         self._local, self._settings = local, local.settings
         ranks = range(1, self._settings.engine.shard.ranks)
-        addresses = [self._settings.address.shifted(rank) for rank in ranks]
+        addresses = [self._settings.rank_address(rank) for rank in ranks]
         self._remote = {address: _RemoteRank(local.messenger, address) for address in addresses}
         self._ranks: list[_RankHandle] = [local, *self._remote.values()]
         self._events: list[Event] = []

@@ -21,6 +21,7 @@ from engine.protocol.messages import Cancel, Counters, Poll
 from engine.runner.model_runner import LoadedModel, ModelRunner, PendingResult
 from engine.runner.recorded_steps import OnLayerCached
 from engine.scheduling.events import Op, PoisonBlock, Received
+from engine.scheduling.lockstep import Votes
 from engine.scheduling.output import SchedulerOutput, StepResult
 from engine.worker.cpu_yielding import CpuYielding
 from engine.worker.loop_queue import LoopQueue
@@ -74,7 +75,7 @@ class Rank:
         self.counters = Counters()
         self.loop_queue = LoopQueue()
         # It listens before the weights load, so that a port that is taken fails the start at once.
-        accepted |= RpcRequest if settings.engine.shard.rank else Poll | Cancel
+        accepted |= RpcRequest if settings.engine.shard.rank else Poll | Cancel | Votes
         self.messenger = Messenger(
             settings, self.epoch, self.counters, accepted, replies | RpcReply
         )
@@ -118,6 +119,8 @@ class Rank:
         if (now := time.monotonic()) >= self._tick_at:
             self._tick_at = now + 1
             self.counters.borrowed_core_s = self.runner.runtime.borrowed_core_s() - self._borrowed_s
+            if experts := self.runner.loaded.experts:
+                experts.report(self.counters)
             self.messenger.close_idle_links(now)
             for endpoint in self._endpoints:
                 endpoint.on_tick(now)

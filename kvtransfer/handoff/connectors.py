@@ -32,6 +32,7 @@ class SendConnector(KVConnector):
 
     def __init__(self, core: EngineCore, fingerprint: Fingerprint) -> None:
         self._scheduler, self._outbox, self._epoch = core.scheduler, core.outbox, core.epoch
+        self._rank_address = core.settings.rank_address
         self._sender = Sender(fingerprint, core.epoch, core.settings.transfer.timeout_s)
         self._group_ending_at = {g[-1]: index for index, g in enumerate(self._sender.layout.groups)}
         self._ended: list[AttemptId] = []
@@ -114,6 +115,7 @@ class SendConnector(KVConnector):
                 checksum=result.checksum,
                 remote=result.remote,
                 slot=pack.slot,
+                holder=self._rank_address(sender) if (sender := pack.extent.sender) else None,
             )
             queued.send = Send(pack.peer, frame, result.inline)
 

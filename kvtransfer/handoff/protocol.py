@@ -17,6 +17,7 @@ import msgspec
 
 from engine.config import WorkerSettings
 from engine.models.spec import CacheSpec
+from engine.protocol.address import Address
 from engine.protocol.messages import AttemptId, Message, Token
 from engine.protocol.wire import PROTOCOL_VERSION
 from kvtransfer.handoff.layout import Extent
@@ -74,6 +75,7 @@ class Frame(Message, frozen=True):
     checksum: int
     remote: Remote | None = None
     slot: int = 0  # A Read names this staging slot of the sending rank.
+    holder: Address | None = None  # That rank listens here, unless it is the worker's first.
 
     @property
     def is_inline(self) -> bool:

@@ -18,6 +18,22 @@ def start_rank(settings, loaded=None):
 
 
 @contextlib.contextmanager
+def serving(settings, loaded=None):
+    """Starts a rank for each of the settings, and yields them in that order."""
+    with ThreadPoolExecutor(len(settings)) as pool:
+        ranks = list(pool.map(start_rank, settings, loaded or [None] * len(settings)))
+    threads = [threading.Thread(target=rank.serve, daemon=True) for rank in ranks]
+    for thread in threads:
+        thread.start()
+    try:
+        yield ranks
+    finally:
+        for rank, thread in zip(ranks, threads, strict=True):
+            rank.stop()
+            thread.join(20)
+
+
+@contextlib.contextmanager
 def workers_of(folder, tp_sizes, scratch, loaded=None, kv_pool=None, **options):
     """A prefill and a decode worker, each as a list of ranks. They differ in block size.
 
@@ -34,14 +50,5 @@ def workers_of(folder, tp_sizes, scratch, loaded=None, kv_pool=None, **options):
             engine = engine_settings(folder, Capacity(64, block_size, 4), **own | options)
             address = Address("127.0.0.1", base + 10 * index + rank)
             settings.append(WorkerSettings(role, role, address, engine, transfer, kv_pool=store))
-    with ThreadPoolExecutor(len(settings)) as pool:
-        ranks = list(pool.map(start_rank, settings, loaded or [None] * len(settings)))
-    threads = [threading.Thread(target=rank.serve, daemon=True) for rank in ranks]
-    for thread in threads:
-        thread.start()
-    try:
+    with serving(settings, loaded) as ranks:
         yield ranks[: tp_sizes[0]], ranks[tp_sizes[0] :]
-    finally:
-        for rank, thread in zip(ranks, threads, strict=True):
-            rank.stop()
-            thread.join(20)
