@@ -39,6 +39,10 @@ def show_plan(plan: DeploymentPlan) -> None:
     resources, config, model = plan.resources, plan.resources.config, plan.checkpoint.model
     length = plan.checkpoint.max_model_len
     say(f"engine     {model.architecture}, {model.dtype}, max_model_len {length}")
+    if model.transformers:
+        needs = "; ".join(model.transformers.native_needs)
+        why = f"our own layers lack {needs}" if needs else "model_impl says so"
+        say(f"{'':<10} runs eagerly on transformers, because {why}")
     held = plan.workers[-1].spec.model if plan.workers else _role(plan, "decode").model
     say(f"weights    {_weights(held)}")
     token = (
@@ -64,7 +68,8 @@ def show_plan(plan: DeploymentPlan) -> None:
         table([_role_row(plan, ports) for ports in first_ports])
         say("Hosts, cores and KV caches are chosen at the start, from the hosts that are there.")
         return
-    say(f"graphs     {', '.join(map(str, plan.workers[-1].spec.capture_sizes)) or 'none'}")
+    sizes = () if model.transformers else plan.workers[-1].spec.capture_sizes
+    say(f"graphs     {', '.join(map(str, sizes)) or 'none'}")
     say(f"router     {resources.url}")
     table([_worker_row(resources, worker) for worker in plan.workers])
     needed, available = format_bytes(plan.memory_bytes), format_bytes(resources.memory_bytes)

@@ -43,6 +43,7 @@ FORMATS: Mapping[str, Callable[[str], Any]] = MappingProxyType(
         "host": values.host,
         "kv_cache_dtype": choice("fp8", fp8_e4m3="fp8"),
         "kv_port": values.kv_port,
+        "model_impl": choice("auto", "native", "transformers", vllm="native"),
         "name": values.name,
         "origin": values.origin,
         "own_host": values.own_host,
@@ -169,6 +170,7 @@ class ClusterConfig(msgspec.Struct, frozen=True):
     default_chat_template_kwargs: dict[str, Any] = {}
     hf_overrides: dict[str, Any] = {}
     load_format: Literal["auto", "safetensors", "dummy"] = "auto"
+    model_impl: Annotated[Literal["auto", "native", "transformers"], _format("model_impl")] = "auto"
     dtype: _OrAuto[Annotated[Dtype, _format("dtype")]] = None
     quantization: _OrAuto[Annotated[str, _format("quantization")]] = None
     kv_cache_dtype: _OrAuto[Annotated[str, _format("kv_cache_dtype")]] = None

@@ -40,7 +40,7 @@ def _each(reason: str, names: str) -> dict[str, str]:
 
 _HARMLESS: Mapping[str, str] = MappingProxyType(
     _each(
-        "no supported model needs its own code, which is never run",
+        "a checkpoint's own code is never run",
         "trust_remote_code code_revision",
     )
     | _each("a request's own `seed` makes its answer repeatable", "seed")
@@ -103,7 +103,6 @@ _UNSUPPORTED: Mapping[str, tuple[tuple[str, ...], str]] = MappingProxyType(
         "enable_lora": (_OFF, "Merge the adapter into the model"),
         "lora_modules": ((), "Merge the adapter into the model"),
         "tokenizer_mode": (("auto", "hf"), "The model's tokenizer.json is used. Remove it"),
-        "model_impl": (("auto", "vllm"), "Only our own models are served. Remove it"),
         "runner": (("auto", "generate"), "Only text generation is served"),
         "task": (("auto", "generate"), "Only text generation is served"),
         "scheduling_policy": (("fcfs",), "A request's `priority` is ignored. Remove it"),

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import msgspec
 
-from cluster.config.schema import ClusterConfig
+from cluster.config.schema import ClusterConfig, RoleConfig
 from cluster.config.values import WHOLE_CONTEXT
 from cluster.planning.slots import ROLES
 from engine.errors import ConfigError
@@ -13,6 +13,7 @@ from engine.models.hub import find_model, find_tokenizer, weight_files
 from engine.models.inventory import Inventory
 from engine.models.limits import sharding_problem
 from engine.models.spec import ModelSpec
+from engine.models.spec.transformers import TransformersSpec
 from engine.models.tokenizer import TokenizerSpec, read_tokenizer
 
 _DEFAULT_MAX_MODEL_LEN = 8192
@@ -44,17 +45,22 @@ def find_checkpoint(config: ClusterConfig, needs_tokenizer: bool = True) -> Chec
         dummy_weights=config.load_format == "dummy",
         quantization=config.quantization,
         has_fp8_cache=config.kv_cache_dtype == "fp8",
+        model_impl=config.model_impl,
     )
     max_model_len = config.max_model_len or min(model.max_positions, _DEFAULT_MAX_MODEL_LEN)
     if max_model_len == WHOLE_CONTEXT:
         max_model_len = model.max_positions
+    limit = model.transformers and model.transformers.context_limit
     if max_model_len > model.max_positions:
+        why = f" on transformers ({limit})" if limit else ""
         raise ConfigError(
             f"max_model_len: {max_model_len} is more than the model's {model.max_positions}"
-            f" positions. Write `max_model_len: {model.max_positions}`"
+            f" positions{why}. Write `max_model_len: {model.max_positions}`"
         )
     for role in ROLES:
         tp_size = config.section(role).tensor_parallel_size
+        if model.transformers:
+            _require_possible_on_transformers(model.transformers, role, config.section(role))
         if problem := sharding_problem(model, tp_size):
             possible = [str(size) for size in range(1, 65) if not sharding_problem(model, size)]
             raise ConfigError(
@@ -62,6 +68,8 @@ def find_checkpoint(config: ClusterConfig, needs_tokenizer: bool = True) -> Chec
                 f" Use one of: {', '.join(possible)}"
             )
     model, warnings = _with_stored_tensors(model)
+    if limit and not config.max_model_len and max_model_len == model.max_positions:
+        warnings.append(f"model: its context ends at {max_model_len} tokens, because {limit}")
     tokenizer = TokenizerSpec()
     if needs_tokenizer:
         name = config.tokenizer or config.model
@@ -74,9 +82,23 @@ def find_checkpoint(config: ClusterConfig, needs_tokenizer: bool = True) -> Chec
         model=model,
         max_model_len=max_model_len,
         tokenizer=tokenizer,
-        defaults=generation_defaults(folder, config.hf_overrides, tokenizer.eos_token_id),
+        defaults=generation_defaults(
+            folder, config.hf_overrides, tokenizer.eos_token_id, model.transformers
+        ),
         warnings=[*warnings, *tokenizer.warnings],
     )
+
+
+def _require_possible_on_transformers(
+    model: TransformersSpec, role: str, section: RoleConfig
+) -> None:
+    if section.tensor_parallel_size > 1:
+        raise ConfigError(
+            f"{role}.tensor_parallel_size: this model runs on transformers, where ranks cannot"
+            " divide it. Remove the key, and raise `replicas` instead"
+        )
+    for key in ("max_num_batched_tokens", "max_num_seqs"):
+        model.require_step_size(getattr(section, key) or 0, f"{role}.{key}")
 
 
 def _with_stored_tensors(model: ModelSpec) -> tuple[ModelSpec, list[str]]:
@@ -87,7 +109,9 @@ def _with_stored_tensors(model: ModelSpec) -> tuple[ModelSpec, list[str]]:
     if not (model.folder and all(path.is_file() for path in weight_files(Path(model.folder)))):
         return model, []
     inventory = Inventory(model)
-    (embedding, head), warnings = inventory.table_names(), inventory.warnings()
+    # transformers has its own rules for tensors' names, and applies them only as it loads.
+    warnings = [] if model.transformers else inventory.warnings()
+    embedding, head = inventory.table_names()
     if model.tied_embeddings and head != embedding:
         model = msgspec.structs.replace(model, tied_embeddings=False)
         warnings.append(

@@ -4,19 +4,24 @@ transformers takes seconds to import, so each function imports it only when it i
 """
 
 import hashlib
+import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any, Literal, get_args
 
 import msgspec
 
 from engine.errors import ConfigError
-from engine.models.architectures.common import unsupported
+from engine.models.architectures.common import UnsupportedModelError, unsupported
 from engine.models.hub import read_json, weight_files
 from engine.models.limits import shape_problem
 from engine.models.native_config import load_config, one_line, refuse_unsupported
 from engine.models.quantization import describe_quantization
 from engine.models.spec import Dtype, ModelSpec
+from engine.models.spec.transformers import TransformersSpec
+from engine.models.transformers_impl.launcher import Question, describe_on_transformers
+
+ModelImpl = Literal["auto", "native", "transformers"]
 
 
 class GenerationDefaults(msgspec.Struct, frozen=True):
@@ -35,9 +40,57 @@ def describe_model(
     dummy_weights: bool = False,
     quantization: str | None = None,
     has_fp8_cache: bool = False,
+    model_impl: ModelImpl = "native",
 ) -> ModelSpec:
     """With no `dtype` or no `quantization`, the checkpoint's own is used."""
-    architecture, keys, config = load_config(folder, overrides or {})
+    overrides, spec, native_needs = overrides or {}, None, tuple[str, ...]()
+    if model_impl != "transformers":
+        try:
+            spec = _describe_native(folder, dtype, overrides, dummy_weights, quantization)
+        except UnsupportedModelError as refusal:
+            if model_impl == "native":
+                raise
+            native_needs = refusal.needs
+    if spec is None:
+        spec = _describe_on_transformers(folder, dtype, overrides, quantization, native_needs)
+    weights = None if dummy_weights else spec.folder
+    spec = msgspec.structs.replace(spec, folder=weights, has_fp8_cache=has_fp8_cache)
+    return msgspec.structs.replace(spec, identity=_identity(spec, folder))
+
+
+def _describe_on_transformers(
+    folder: Path,
+    dtype: Dtype | None,
+    overrides: Mapping[str, Any],
+    quantization: str | None,
+    native_needs: tuple[str, ...],
+) -> ModelSpec:
+    ours = [f"model: our own layers lack {'; '.join(native_needs)}"] if native_needs else []
+    try:
+        spec = describe_on_transformers(Question(str(folder), dtype, dict(overrides)))
+    except UnsupportedModelError as refusal:
+        theirs = f"model: on transformers, it would need {'; '.join(refusal.needs)}"
+        raise UnsupportedModelError(
+            "\n".join([*ours, f"{theirs}. Use another model"]), refusal.needs
+        ) from refusal
+    if quantization:
+        raise ConfigError(
+            "quantization: this model runs on transformers, where nothing is quantised."
+            " Remove the key"
+        )
+    assert spec.transformers
+    own = msgspec.structs.replace(spec.transformers, native_needs=native_needs)
+    return msgspec.structs.replace(spec, transformers=own)
+
+
+def _describe_native(
+    folder: Path,
+    dtype: Dtype | None,
+    overrides: Mapping[str, Any],
+    dummy_weights: bool,
+    quantization: str | None,
+) -> ModelSpec:
+    architecture, keys, config = load_config(folder, overrides)
     refuse_unsupported(config)
     stored = str(keys.get("dtype") or keys.get("torch_dtype"))
     spec = ModelSpec(
@@ -48,7 +101,6 @@ def describe_model(
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
         tied_embeddings=config.tie_word_embeddings,
-        has_fp8_cache=has_fp8_cache,
         prediction_layers=keys.get("num_nextn_predict_layers") or 0,
         **architecture.describe(config)._asdict(),
     )
@@ -57,19 +109,26 @@ def describe_model(
     # The first releases of compressed-tensors used another key.
     stored_rules = keys.get("quantization_config") or keys.get("compression_config")
     described = describe_quantization(spec, folder, stored_rules, stored, quantization)
-    spec = msgspec.structs.replace(spec, quantization=described)
-    return msgspec.structs.replace(spec, identity=_identity(spec, folder))
+    return msgspec.structs.replace(spec, quantization=described)
 
 
 def generation_defaults(
-    folder: Path, overrides: Mapping[str, Any], tokenizer_eos_id: int | None = None
+    folder: Path,
+    overrides: Mapping[str, Any],
+    tokenizer_eos_id: int | None = None,
+    on_transformers: TransformersSpec | None = None,
 ) -> GenerationDefaults:
     """A fine-tune's configs may name only the end of a document, so the tokenizer's EOS counts."""
     from transformers import GenerationConfig
 
     path = folder / "generation_config.json"
     stored = read_json(path) if path.is_file() else {}
-    _, keys, config = load_config(folder, overrides)
+    if on_transformers:
+        keys, vocab_size = json.loads(on_transformers.config), on_transformers.vocab_size
+        keys = keys if keys.get("eos_token_id") is not None else keys.get("text_config") or keys
+    else:
+        _, keys, config = load_config(folder, overrides)
+        vocab_size = config.vocab_size
     # transformers would refuse the file for a fault in any key, even in one that we never read.
     used = stored.keys() & {"eos_token_id", *GenerationDefaults.__struct_fields__}
     try:
@@ -79,7 +138,7 @@ def generation_defaults(
         eos = keys.get("eos_token_id") if eos is None else eos
         ids = dict.fromkeys([*(eos if isinstance(eos, list) else [eos]), tokenizer_eos_id])
         # The model can never produce an id outside its vocabulary, and no mask has room for one.
-        given["eos_token_ids"] = [i for i in ids if i is not None and 0 <= i < config.vocab_size]
+        given["eos_token_ids"] = [i for i in ids if i is not None and 0 <= i < vocab_size]
         return msgspec.convert(given, GenerationDefaults)
     except (ValueError, TypeError, msgspec.ValidationError) as error:
         raise ConfigError(f"model: {path}: {one_line(error)}") from error

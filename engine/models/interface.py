@@ -1,4 +1,4 @@
-"""What the model runner needs of a model. decoder.py has one such model."""
+"""What the model runner needs of a model. decoder.py and transformers_impl/ each have one."""
 
 from collections.abc import Callable, Sequence
 from typing import Protocol

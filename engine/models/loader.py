@@ -21,4 +21,11 @@ def load_model(
             f"backend: it lacks what a {spec.architecture} model needs"
             f" ({', '.join(sorted(missing))}). Write `backend: auto`"
         )
+    if spec.transformers:
+        # The import takes seconds, which our own models are spared.
+        from engine.models.transformers_impl.model import TransformersModel
+
+        # A graph would hold our kernels' calls, but none of the torch code between them.
+        backend.runtime.can_capture = False
+        return TransformersModel(spec, backend, max_positions, max_tokens, max_samples)
     return Decoder(spec, backend, group, max_positions, max_tokens, max_samples)

@@ -259,7 +259,7 @@ def test_capture_sizes_end_at_the_largest_batch(tiny, overrides, sizes):
         ("hf_overrides.vocab_size=100000000", "model: the plan needs .* smaller model"),
         ("prefill.kv_cache_memory_bytes=512", "512 bytes is too little"),
         ("max_model_len=5000", "Write `max_model_len: 4096`"),
-        ("hf_overrides.model_type=bert", "'bert' is not supported"),
+        ("hf_overrides.model_type=bert", "lack the model type 'bert'\n.*need attention to later"),
         ("hf_overrides.num_hidden_layers=1000000000", "<= 1024 .*num_hidden_layers"),
         (f"hf_overrides.vocab_size={10**400}", "<= 4294967296 .*vocab_size"),
         ("backend=cuda", "no backend named 'cuda'.* auto, cpu, reference"),

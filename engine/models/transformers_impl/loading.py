@@ -1,0 +1,80 @@
+"""Has transformers build a model from the spec's config and the checkpoint's tensors.
+
+It is never given the folder, so it can read no other config, adapter or code from there.
+"""
+
+import contextlib
+import logging
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from engine.errors import ConfigError
+from engine.models.checkpoint import Checkpoint
+from engine.models.inventory import Inventory
+from engine.models.spec import ModelSpec
+from engine.models.spec.transformers import TransformersSpec
+from engine.models.transformers_impl.config import build_config, model_class, quietly
+from engine.models.transformers_impl.stand_in import meta_model
+
+log = logging.getLogger(__name__)
+
+
+def load_pretrained(spec: ModelSpec, own: TransformersSpec, experts: str | None) -> Any:
+    """The model is on the host, and its tensors may still be views of the files."""
+    kind, config = model_class(build_config(own.config))
+    with quietly():
+        model, report = kind.from_pretrained(
+            None,
+            config=config,
+            state_dict=_stored_tensors(spec) if spec.folder else _dummy_tensors(spec, own),
+            dtype=getattr(torch, spec.dtype),
+            attn_implementation="eager",
+            experts_implementation=experts,
+            use_kernels=False,  # Those would be code from the hub.
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+        )
+    # transformers would go on with random values in place of these.
+    unused = tuple(f"{name}." for name in own.unused_modules)
+    for problem, names in (
+        ("lack", report["missing_keys"]),
+        ("have another shape for", [name for name, *_ in report["mismatched_keys"]]),
+    ):
+        if spec.folder and (needed := [name for name in names if not name.startswith(unused)]):
+            raise ConfigError(
+                f"model: the weights in {spec.folder} {problem} {_some(needed)},"
+                " which config.json calls for"
+            )
+    if extra := report["unexpected_keys"]:
+        log.warning(
+            "model: these tensors are not used, because config.json does not call for them: %s",
+            _some(extra),
+        )
+    return model
+
+
+def _some(names: Iterable[str]) -> str:
+    first, *others = sorted(names)
+    return f"{first} and {len(others)} more" if others else first
+
+
+def _stored_tensors(spec: ModelSpec) -> dict[str, Tensor]:
+    file_of = Inventory(spec).file_of
+    with contextlib.ExitStack() as stack:
+        files = {path: stack.enter_context(safe_open(path, "pt")) for path in {*file_of.values()}}
+        return {name: files[path].get_tensor(name) for name, path in file_of.items()}
+
+
+def _dummy_tensors(spec: ModelSpec, own: TransformersSpec) -> dict[str, Tensor]:
+    """Buffers are left to transformers, which gives them the values of an untrained model."""
+    model = meta_model(*model_class(build_config(own.config)))
+    checkpoint, tensors = Checkpoint(spec, torch.device("cpu")), {}
+    for name, parameter in model.named_parameters():
+        noise = checkpoint.read_tensor(name, (*parameter.shape,) or (1,)).view(parameter.shape)
+        is_gain = parameter.ndim == 1 and name.endswith(".weight")
+        tensors[name] = torch.ones_like(noise) if is_gain else noise
+    return tensors
