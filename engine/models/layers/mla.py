@@ -1,4 +1,4 @@
-"""Multi-head latent attention. Keys and values are never expanded.
+"""Multi-head latent attention. It expands no keys or values, unless a prefill option says so.
 
 Instead, each head's query is taken into the latent's space, and its result back out of it.
 """
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from engine.backends.arguments import Batch, LatentCache, MlaOptions
 from engine.models.layers.builder import SublayerBuilder
+from engine.models.layers.expanded_latents import ExpandedLatents
 from engine.models.layers.indexer import Indexer
 from engine.models.spec import MlaSpec
 from engine.quantization.weight import Weight
@@ -47,6 +48,7 @@ class Mla:
             latent_norm=builder.norm(spec.latent_norm, spec.kv_lora_rank),
         )
         self._indexer = Indexer(builder, spec.indexer) if spec.indexer else None
+        self._expanded = ExpandedLatents(builder, keys, values) if spec.expands_latents else None
 
     def write(self, x: Tensor, caches: Sequence[LatentCache], batch: Batch) -> None:
         buffers = self._buffers
@@ -70,7 +72,10 @@ class Mla:
         values, queries, rotary = (self._buffers[name][: len(x)] for name in names)
         if self._indexer:
             self._indexer.choose(self._buffers["chosen_slots"][: len(x)], x, caches[1], batch)
-        self._attend(values, queries, rotary, caches[0], batch)
+        if self._expanded and batch.has_prompts:
+            self._expanded(self._attend, values, queries, rotary, caches[0], batch)
+        else:
+            self._attend(values, queries, rotary, caches[0], batch)
         return values.flatten(1)
 
     def _attend(

@@ -8,6 +8,7 @@ from torch import Tensor
 from engine.backends.arguments import Batch, Norm, ScanWeights, StateCache
 from engine.models.layers.base import Matrix, concat
 from engine.models.layers.builder import SublayerBuilder
+from engine.models.layers.chunked_scan import chunked_scan
 from engine.models.spec import Rows, SsmSpec
 
 
@@ -17,6 +18,7 @@ class Ssm:
     def __init__(self, builder: SublayerBuilder[SsmSpec]) -> None:
         spec, state, own = builder.whole, builder.whole.state, builder.own
         self._ops, self._buffers = builder.backend.ops, builder.buffers()
+        self._backend, self._is_chunked = builder.backend, state.is_chunked
         self._groups, self._is_mamba = own.state.groups, spec.is_mamba
         groups, on_device = builder.part(state.groups, own.state.groups), builder.model.on_device
 
@@ -68,7 +70,10 @@ class Ssm:
         projected, steps = self._input(buffers["projected"], x), self._step(buffers["steps"], x)
         self._ops.convolve(convolved, projected, self._taps, self._bias, caches[0], batch)
         grouped = convolved.unflatten(1, (self._groups, -1))
-        self._ops.scan(mixed, grouped, steps, self._scan, caches[0], batch)
+        if self._is_chunked and batch.has_prompts:
+            chunked_scan(self._backend, mixed, grouped, steps, self._scan, caches[0], batch)
+        else:
+            self._ops.scan(mixed, grouped, steps, self._scan, caches[0], batch)
 
     def read(self, x: Tensor, caches: Sequence[StateCache], batch: Batch) -> Tensor:
         mixed, gates = self._buffers["mixed"][: len(x)], self._gate(self._buffers["gates"], x)

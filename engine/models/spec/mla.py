@@ -62,6 +62,7 @@ class MlaSpec(SublayerSpec, frozen=True, tag="mla"):
     # With this, attention is sparse: a token attends only to so many, which an indexer chooses.
     top_k: int | None = None
     indexer: IndexerSpec | None = None  # A sparse layer without one reuses the latest choice.
+    expands_latents: bool = False  # Whether a prompt attends to keys and values instead.
 
     @property
     def output_size(self) -> int:
@@ -91,6 +92,7 @@ class MlaSpec(SublayerSpec, frozen=True, tag="mla"):
                 self.heads * (self.key_size + self.value_size),
                 self.kv_lora_rank,
                 dense_rows=self.heads * self.key_size,
+                copies=2 if self.expands_latents else 1,  # Expanding needs another layout.
             ),
             "o_proj": MatrixSpec(hidden, self.output_size, self.has_bias),
         }
