@@ -29,20 +29,19 @@ from transformers.models.auto import modeling_auto
 
 from engine.backends.base import BackendOptions
 from engine.backends.loader import create_backend
-from engine.config import Shard
-from engine.distributed.group import TpGroup
 from engine.errors import ConfigError
 from engine.models.architectures.common import UnsupportedModelError
 from engine.models.hf_config import describe_model
-from engine.models.loader import load_model
 from engine.models.native_config import one_line
 from engine.models.spec import ModelSpec
 from engine.models.transformers_impl.comparison import BLOCK_SIZE, distances, step_of
 from engine.models.transformers_impl.config import model_class, quietly
+from engine.models.transformers_impl.model import TransformersModel
 from scripts.tiny_models import VOCAB, tiny_config, write_tiny_model
 
 _PROMPT_TOKENS = (90, 41, 5)
-_CHUNK_TOKENS = (19, 32, 2)
+_CHUNK_TOKENS = (19, 25, 2)
+_STEP_TOKENS = sum(_CHUNK_TOKENS)
 _ANSWER_TOKENS = 8
 _TOLERANCE = 1e-3
 _MEMORY_BYTES = 4 << 30
@@ -55,7 +54,7 @@ def our_answers(spec: ModelSpec, name: str, prompts: list[Tensor]) -> list[tuple
     """Returns each prompt with its greedy answer, and the logits after all but the last token."""
     backend = create_backend(name, BackendOptions(torch.float32))
     lengths = [len(prompt) + _ANSWER_TOKENS for prompt in prompts]
-    model = load_model(spec, backend, TpGroup(Shard(), backend.device), max(lengths), 64, 64)
+    model = TransformersModel(spec, backend, max(lengths), _STEP_TOKENS, _STEP_TOKENS)
     blocks = len(prompts) * -(-max(lengths) // BLOCK_SIZE)
     own = spec.transformers.caches("float32") if spec.transformers else ()
     caches = [backend.attention.allocate_cache(each, blocks, BLOCK_SIZE) for each in own]
