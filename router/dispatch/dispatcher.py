@@ -67,7 +67,7 @@ class Dispatcher:
         self.registry = registry
         self.link_health = LinkHealth(registry)
         self.roles = RoleBalancer(registry)
-        self._quarantine = Quarantine()
+        self._quarantine = Quarantine(registry)
         self._requests = RequestTable()
         self._max_queued = max_queued
         self._failover_timeout_s = failover_timeout_s

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from router.dispatch.request import Request
 from router.errors import ApiError
 from router.routing.candidates import Routes
+from router.routing.registry import WorkerRegistry
 
 # An attempt that has yielded this many tokens has been through a prefill and two decode steps.
 HARMLESS_TOKENS = 3
@@ -42,7 +43,8 @@ class PendingFailure:
 
 
 class Quarantine:
-    def __init__(self) -> None:
+    def __init__(self, registry: WorkerRegistry) -> None:
+        self._registry = registry
         self.detained: dict[Request, PendingFailure] = {}  # These have had their last strike.
         self._histories: defaultdict[Request, _History] = defaultdict(_History)
         self._placed_suspects: set[Request] = set()
@@ -69,11 +71,12 @@ class Quarantine:
                 history.is_suspect = True
                 if request.is_placed:
                     self._placed_suspects.add(request)
+        was_alone = len(held) == 1 and not self._registry.groups_beside(engine_id)
         for request in held:
             history = self._histories[request]
             history.is_suspect = True
             history.was_decoding |= engine_id == request.decode and not _awaits_kv(request)
-            if _may_have_killed(request, engine_id, was_alone=len(held) == 1):
+            if _may_have_killed(request, engine_id, was_alone):
                 history.strikes.add((engine_id, epoch))
                 history.struck_at_report = self._reports
 
@@ -138,7 +141,8 @@ class Quarantine:
 
         A request with a strike shares no worker with another suspect, because the poison request
         may be one without a strike. It also avoids the workers that have not reported since its
-        strike, because they may be dead already.
+        strike, because they may be dead already. What holds for one attention group holds for its
+        whole replica.
         """
         history = self._histories.get(request)
         if not history or not history.is_suspect:
@@ -149,6 +153,10 @@ class Quarantine:
             own = {request.key.request_id}
             taken |= {name for name, settling in self._settling.items() if settling.keys() - own}
             taken |= {n for n, at in self._last_report.items() if at <= history.struck_at_report}
+        registry = self._registry
+        # A group may still answer for a while after another of its replica has died.
+        taken |= registry.entries.keys() - registry.alive.keys()
+        taken |= {other for name in taken if name for other in registry.groups_beside(name)}
         return routes.among(lambda worker: worker.engine_id not in taken)
 
     def _stop_watching(self, request: Request, unsafe_workers: Iterable[str | None]) -> None:

@@ -54,6 +54,18 @@ class WorkerCollector(Collector):
         yield "prefill_tokens_total", "Prompt tokens computed.", {}, counts.prefill_tokens
         yield "prefix_hit_tokens_total", "Cache hits.", local, counts.prefix_hit_tokens
         yield "rejected_messages_total", "Malformed messages.", {}, counts.rejected_messages
+        if registry.groups_beside(name):
+            dummy = "Steps without a request, for other attention groups' experts."
+            yield "dummy_steps_total", dummy, {}, counts.dummy_steps
+        if counts.expert_load_imbalance is not None:
+            imbalance = "The busiest rank's expert tokens over the mean, in the last window."
+            yield "expert_load_imbalance", imbalance, {}, counts.expert_load_imbalance
+            yield (
+                "expert_rebalances_total",
+                "New placements of experts.",
+                {},
+                counts.expert_rebalances,
+            )
         if counts.kv_store:
             yield from store_samples(counts.kv_store)
         if worker.role != "decode":

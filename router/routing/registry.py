@@ -29,6 +29,12 @@ class WorkerRegistry:
     def is_serving(self, engine_id: str) -> bool:
         return engine_id in self.entries and self.entries[engine_id].state == "serving"
 
+    def groups_beside(self, engine_id: str) -> list[str]:
+        """Returns the other attention groups of a worker's replica, which die when it does."""
+        if not ((entry := self.entries.get(engine_id)) and entry.replica):
+            return []
+        return [n for n, e in self.entries.items() if e.replica == entry.replica and n != engine_id]
+
     def reports(self, role: Role) -> list[Report]:
         decodes = role == "decode"
         return [self.alive[name] for name, w in self.workers.items() if w.decodes == decodes]

@@ -91,7 +91,9 @@ class Faults:
 
     def _scale_down(self):
         supervisor = self._supervisor
-        if name := self._any(supervisor.serving("prefill") + supervisor.serving("decode")[1:]):
+        if name := self._any(
+            supervisor.serving("prefill") + supervisor.serving("decode")[supervisor.decode_groups :]
+        ):
             supervisor.drain(name, returns=False)
         return name
 

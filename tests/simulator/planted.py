@@ -6,6 +6,7 @@ from engine.scheduling.scheduler import Scheduler
 from engine.scheduling.state_checkpoints import StateCheckpoints
 from engine.scheduling.window_blocks import WindowBlocks
 from router.dispatch.fair_queue import FairQueue
+from router.routing.registry import WorkerRegistry
 
 
 def copies_do_not_hold_blocks(monkeypatch):
@@ -47,6 +48,11 @@ def half_a_window_block_is_cached(monkeypatch):
         sequence.first_own_window_block = max(blocks, sequence.first_window_block)
 
     monkeypatch.setattr(WindowBlocks, "start_at", start_early)
+
+
+def a_suspect_is_kept_apart_by_group_alone(monkeypatch):
+    """A request resumes on another group of the replica that is dying, and is blamed twice."""
+    monkeypatch.setattr(WorkerRegistry, "groups_beside", lambda self, engine_id: [])
 
 
 def nothing_passes_the_head_of_the_queue(monkeypatch):

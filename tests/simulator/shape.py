@@ -4,7 +4,14 @@ import random
 
 from msgspec.structs import replace
 
-from engine.config import EngineSettings, Slo, TransferSettings, TransportSettings, WorkerSettings
+from engine.config import (
+    EngineSettings,
+    Replica,
+    Slo,
+    TransferSettings,
+    TransportSettings,
+    WorkerSettings,
+)
 from engine.protocol.address import Address
 from engine.protocol.messages import Capacity
 from gpucheck.shapes import MAMBA2, dense_model, toy
@@ -56,18 +63,22 @@ class Shape:
         # A seed is busy for about forty steps, so the roles must follow quickly.
         limits = RoleLimits(self.replicas["prefill"], patience_s=pick([0.1, 0.4]))
         self.role_limits = pick([None, limits]) if limits.planned_prefill else None
+        # A replica has so many attention groups, in lockstep. Such workers never change their role.
+        self.groups_in = {role: pick([1] * 5 + [2, 2, 3]) for role in self.replicas}
+        if max(self.groups_in.values()) > 1:
+            self.role_limits = None
 
     def pool_tokens(self, role):
         return self.engines[role].capacity.tokens
 
-    def settings(self, engine_id, role):
+    def settings(self, engine_id, role, replica=None):
         peers = max(1, self.replicas["decode" if role == "prefill" else "prefill"])
         transfer = TransferSettings(peers, self._timeout_s, self._transport)
         return WorkerSettings(
             engine_id,
             role,
             Address(engine_id, 1),
-            self.engines[role],
+            replace(self.engines[role], replica=replica or Replica()),
             transfer,
             router_timeout_s=self.router_timeout_s,
         )

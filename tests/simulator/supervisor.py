@@ -2,7 +2,9 @@
 
 import msgspec
 
+from engine.config import Replica
 from router.config import WorkerEntry
+from tests.simulator.collectives import Collectives
 from tests.simulator.router import Router
 from tests.simulator.workers import DecodeWorker, PrefillWorker
 
@@ -16,7 +18,9 @@ class Supervisor:
         self.router = None
         self.chores = 0  # What it has begun and not finished.
         self.may_switch = True
+        self.decode_groups = shape.groups_in["decode"]
         self._serial = 0
+        self._ending = set()  # It has the first group of each replica that is about to be stopped.
         for role, replicas in shape.replicas.items():
             for _ in range(replicas):
                 self._start(self._enter(role))
@@ -27,9 +31,11 @@ class Supervisor:
 
     def crash(self, name, gives_up=False, loses_unsent=True):
         self.workers.pop(name).die(loses_unsent)
+        self._ending.add(name := self._replica(name)[0])
         self._later(0.1, self._notice, name, gives_up)
 
     def drain(self, name, returns):
+        self._ending.add(name := self._replica(name)[0])
         self._set(name, state="draining")
         self._later(0.2, self._stop, name, returns)
 
@@ -61,27 +67,57 @@ class Supervisor:
             name
             for name, entry in self.entries.items()
             if name in self.workers and entry.state == "serving" and role in (None, entry.role)
+            if self._replica(name)[0] not in self._ending
         ]
 
     def revive_failed(self):
         for name, entry in self.entries.items():
-            if entry.state == "failed":
+            if entry.state == "failed" and name == self._replica(name)[0]:
                 self._start(name)
 
     def _enter(self, role):
         name, self._serial = f"{role}{self._serial}", self._serial + 1
-        address = self._shape.settings(name, role).address
-        self.entries[name] = WorkerEntry(name, role, address, "starting")
+        names = [name, *(f"{name}dp{group}" for group in range(1, self._shape.groups_in[role]))]
+        for each in names:
+            address, replica = self._shape.settings(each, role).address, name if names[1:] else ""
+            self.entries[each] = WorkerEntry(each, role, address, "starting", replica=replica)
         self._tell()
         return name
 
     def _start(self, name):
-        role = self.entries[name].role
-        self.workers[name] = (PrefillWorker if role == "prefill" else DecodeWorker)(
-            *(self._world, self.network, self._shape, self._shape.settings(name, role)),
-            *(self.curses, self._poisoned),
+        role, names, starts = (
+            self.entries[name].role,
+            self._replica(name),
+            self.entries[name].starts,
         )
-        self._set(name, state="serving", starts=self.entries[name].starts + 1)
+        leaders, collectives = (
+            tuple(self.entries[each].address for each in names),
+            Collectives(names),
+        )
+        for group, each in enumerate(names):
+            replica = Replica(group, len(names), leaders, str(starts), divides_experts=True)
+            self.workers[each] = (PrefillWorker if role == "prefill" else DecodeWorker)(
+                *(
+                    self._world,
+                    self.network,
+                    self._shape,
+                    self._shape.settings(each, role, replica),
+                ),
+                *(self.curses, self._poisoned, self._gave_up, collectives),
+            )
+        self._set(name, state="serving", starts=starts + 1)
+
+    def _replica(self, name):
+        """Returns the names of all the groups that start and stop with this one."""
+        if not (replica := self.entries[name].replica):
+            return [name]
+        return [each for each, entry in self.entries.items() if entry.replica == replica]
+
+    def _end_groups(self, name):
+        self._ending.remove(name)
+        for each in self._replica(name):
+            if worker := self.workers.pop(each, None):
+                worker.die()
 
     def _start_router(self):
         entries = list(self.entries.values())
@@ -90,6 +126,7 @@ class Supervisor:
         )
 
     def _notice(self, name, gives_up):
+        self._end_groups(name)
         if gives_up:
             self._set(name, state="failed")
             return
@@ -98,17 +135,22 @@ class Supervisor:
         self._later(self._world.chance.choice([0.05, 0.3, 1]), self._start, name)
 
     def _stop(self, name, returns):
-        self.workers.pop(name).die()
+        self._end_groups(name)
         if returns:
             self._later(0.3, self._start, name)
         else:
-            del self.entries[name]
+            for each in self._replica(name):
+                del self.entries[each]
             self._tell()
 
     def _poisoned(self, worker):
         self._world.note("POISONED", worker.name)
-        self.poisoned_epochs.add(worker.epoch)
+        beside = (self.workers.get(name) for name in self._replica(worker.name))
+        self.poisoned_epochs |= {each.epoch for each in (worker, *beside) if each}
         self._world.totals["mishaps", "poisoning"] += 1
+        self._gave_up(worker)
+
+    def _gave_up(self, worker):
         if worker.name in self.serving():
             self.crash(worker.name, loses_unsent=False)
         else:
@@ -120,7 +162,8 @@ class Supervisor:
             self.crash(name)
 
     def _set(self, name, **changes):
-        self.entries[name] = msgspec.structs.replace(self.entries[name], **changes)
+        for each in self._replica(name):
+            self.entries[each] = msgspec.structs.replace(self.entries[each], **changes)
         self._world.note("the supervisor has", self.entries[name])
         self._tell()
 

@@ -28,6 +28,7 @@ KINDS = {
         "503, no decode worker to wait for",
     },
     "returned": {"error", "fair_share", "gap_limit", "handoff", "paused", "preempted"},
+    "lockstep": {"dummy steps"},
     "elastic": {"offloaded", "prefill switched", "decode switched"},
 }
 
@@ -51,6 +52,7 @@ def test_every_promise_holds_under_every_kind_of_fault(monkeypatch):
         (planted.a_damaged_request_is_ignored, "hangs"),
         (planted.a_rejected_draft_stays_in_the_state, "wrong token"),
         (planted.half_a_window_block_is_cached, "wrong token"),
+        (planted.a_suspect_is_kept_apart_by_group_alone, "unfair error"),
         (planted.nothing_passes_the_head_of_the_queue, "although there is room"),
         (planted.whatever_fits_passes_the_head_of_the_queue, "starves"),
         (planted.no_choice_is_preempted_for_another_request, "further choices"),

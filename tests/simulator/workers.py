@@ -35,13 +35,14 @@ _MATCHER = SimpleNamespace(can_look_ahead=True, mask_s=0.01)
 
 
 class Worker(Process):
-    def __init__(self, world, network, shape, settings, curses, on_poisoned):
+    def __init__(self, world, network, shape, settings, curses, on_poisoned, on_error, collectives):
         """`curses` has the fate of whoever samples a (request id, position)."""
         super().__init__(world, network)
         self.settings, self.name = settings, settings.engine_id
         self.epoch, self.counters = world.name(self.name), Counters()
         self.peers, self._links = {}, {}
         self._shape, self._curses, self._on_poisoned = shape, curses, on_poisoned
+        self._on_error, self._collectives = on_error, collectives
         self._cache = Cache(shape, settings.engine)
         self._steps, self._copies, self._grammars = Lane(self), Lane(self), Lane(self)
         self._events = []
@@ -58,12 +59,18 @@ class Worker(Process):
 
     def turn(self):
         events, self._events = self._events, []
-        for action in self.core.step(events, self.world.now):
+        try:
+            actions = self.core.step(events, self.world.now)
+        except TimeoutError:  # Another group of its replica is silent, and so the process ends.
+            return self._on_error(self)
+        for action in actions:
             match action:
                 case Send(peer, message, payload):
                     self._send(peer, message, payload)
                 case RunStep(output, watched_layers):
-                    self._run(output, watched_layers)
+                    self.world.totals["lockstep", "dummy steps"] += output.model_input.is_dummy
+                    run = functools.partial(self._run, output, watched_layers)
+                    self._collectives.enter(self.name, output, run)
                 case Call(_, op, then):
                     self._call(op, functools.partial(self._reply, then))
         if any(isinstance(event, StepEnded) for event in events):
@@ -118,6 +125,8 @@ class Worker(Process):
         self._steps.submit(sampling_s, self._sample, output)
 
     def _compute(self, output, layers, is_watched):
+        if output.model_input.is_dummy:
+            return
         if layers.start == 0:
             self._cache.update_tables(output.model_input)
         for row in output.rows:
@@ -131,8 +140,8 @@ class Worker(Process):
             self._happens(LayerCached(output, layers[-1]))
 
     def _sample(self, output):
-        samples = []
-        for row in output.rows:
+        samples = [0] if output.model_input.is_dummy else []
+        for row in () if samples else output.rows:
             for ahead in range(row.sample_count):
                 curse = self._curses.get((row.key.request_id, row.samples + ahead))
                 if curse == "poison":
