@@ -22,7 +22,8 @@ _EXPERT = re.compile(r"(.*\.experts\.)(\d+)\.(\w+)\.(weight|bias)")
 # Other modalities, multi-token prediction and stored rotary tables are no part of the text model.
 # Nor are the scales that were calibrated for a KV cache.
 _NOT_SERVED = re.compile(
-    r"(model\.)?(visual|(vision|audio)_tower|embed_(vision|audio)|(mm|multi_modal)_projector|mtp)\."
+    r"(model\.)?(visual|(vision|audio)_(tower|embedder)|embed_(vision|audio)|mtp)\."
+    r"|(model\.)?(mm|multi_modal)_projector\."
     r"|.*rotary_emb\.|.*_attn\.(kv|[qkv])_(scale|zero)"
 )
 _MATRIX_SUFFIXES = (".weight_packed", ".qweight", ".weight")

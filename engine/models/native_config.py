@@ -109,10 +109,12 @@ def load_config(
             else:  # Such a wrapper takes any text model.
                 model_type = str(stored.get("model_type", architecture.config_type))
                 architecture = _architecture(model_type)
+        if (config_type := architecture.config_type or model_type) not in CONFIG_MAPPING:
+            raise ConfigError(f"model: transformers does not know {config_type!r}. Upgrade it")
         keys = _with_overrides(stored, overrides, architecture)
         msgspec.convert(keys, architecture.keys)
         keys.pop("model_type", None)
-        config = AutoConfig.for_model(architecture.config_type or model_type, **deepcopy(keys))
+        config = AutoConfig.for_model(config_type, **deepcopy(keys))
     except ConfigError:
         raise
     except Exception as error:  # transformers' validators raise many types.

@@ -120,6 +120,35 @@ def test_block_fp8_is_read_as_minimax_spells_it(family, checkpoint, tmp_path):
     assert_logits_match(quantised, Oracle(exact))
 
 
+@pytest.mark.parametrize("family", ["mistral3", "granitemoehybrid"])
+def test_fp8_with_one_scale_for_each_matrix_or_expert_is_read(family, checkpoint, tmp_path):
+    folder = checkpoint(family)[0]
+    meant = load_file(folder / WEIGHTS)
+    stored = dict(meant)
+    for name, weight in meant.items():
+        if "vision" not in name and name.endswith(("q_proj.weight", "moe.input_linear.weight")):
+            scale = weight.abs().amax((-2, -1)) / 448
+            stored[name] = (weight / scale[..., None, None]).to(torch.float8_e4m3fn)
+            stored[f"{name}_scale_inv"] = scale
+            stored[name.replace(".weight", ".activation_scale")] = torch.tensor(0.1)
+            meant[name] = stored[name].float() * scale[..., None, None]
+    rules = {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None}
+    quantised = with_tensors(folder, tmp_path / "fp8", stored, quantization_config=rules)
+    assert_logits_match(quantised, Oracle(with_tensors(folder, tmp_path / "exact", meant)))
+
+
+def test_gemma_4s_experts_may_be_stored_one_by_one(checkpoint, tmp_path):
+    folder, oracle = checkpoint("gemma4_text")
+    tensors = load_file(folder / WEIGHTS)
+    for name in [name for name in tensors if ".experts." in name]:
+        layer, _, matrix = name.partition(".experts.")
+        kinds = ["down"] if matrix == "down_proj" else ["gate", "up"]
+        for index, expert in enumerate(tensors.pop(name)):
+            for kind, part in zip(kinds, expert.chunk(len(kinds)), strict=True):
+                tensors[f"{layer}.moe.experts.{index}.{kind}_proj.weight"] = part
+    assert_logits_match(with_tensors(folder, tmp_path / "model", tensors), oracle)
+
+
 @pytest.mark.parametrize("family", ["gemma4_text", "gpt_oss"])
 def test_weights_that_are_rounded_on_load_keep_the_logits_close(family, checkpoint):
     folder, oracle = checkpoint(family)

@@ -101,7 +101,8 @@ def _describe(config: Any) -> Body:
         max_positions=config.max_position_embeddings,
         embedding_name="backbone.embeddings",
         layers_name="backbone.layers",
-        other_names=(("backbone.", "model."),),
+        # Some releases of transformers write the second of these.
+        other_names=(("backbone.", "model."), (".embeddings.", ".embedding.")),
     )
 
 
