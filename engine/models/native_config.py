@@ -100,15 +100,8 @@ def load_config(
 
     try:
         if model_type in CONFIG_MAPPING and "text_config" in CONFIG_MAPPING[model_type].sub_configs:
-            inherited = {key: stored[key] for key in _INHERITED if stored.get(key) is not None}
-            # Gemma 3 names the end of a turn only in the wrapper.
-            eos = {key: stored[key] for key in stored.keys() & {"eos_token_id"}}
-            stored = eos | stored["text_config"] | inherited
-            if f"{model_type}_text" in CONFIG_MAPPING:
-                model_type += "_text"
-            else:  # Such a wrapper takes any text model.
-                model_type = str(stored.get("model_type", architecture.config_type))
-                architecture = _architecture(model_type)
+            model_type, stored = _text_model(model_type, stored)
+            architecture = _architecture(model_type)
         if (config_type := architecture.config_type or model_type) not in CONFIG_MAPPING:
             raise ConfigError(f"model: transformers does not know {config_type!r}. Upgrade it")
         keys = _with_overrides(stored, overrides, architecture)
@@ -126,6 +119,20 @@ def load_config(
     if architecture.default_dtype and not (keys.get("dtype") or keys.get("torch_dtype")):
         keys["dtype"] = architecture.default_dtype
     return architecture, keys, config
+
+
+def _text_model(wrapper_type: str, stored: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """Returns the type and the keys of a multimodal config's text model."""
+    from transformers import CONFIG_MAPPING
+
+    inherited = {key: stored[key] for key in _INHERITED if stored.get(key) is not None}
+    # Gemma 3 names the end of a turn only in the wrapper.
+    eos = {key: stored[key] for key in stored.keys() & {"eos_token_id"}}
+    keys = eos | stored["text_config"] | inherited
+    if f"{wrapper_type}_text" in CONFIG_MAPPING:
+        return f"{wrapper_type}_text", keys
+    # Any other wrapper takes whichever text model its config names.
+    return str(keys.get("model_type", _architecture(wrapper_type).config_type)), keys
 
 
 def _architecture(model_type: str) -> Architecture:

@@ -21,12 +21,7 @@ from engine.models.architectures.common import (
     windowed,
     windows,
 )
-from engine.models.spec import (
-    Activation,
-    AttentionSpec,
-    MlpSpec,
-    NormSpec,
-)
+from engine.models.spec import Activation, AttentionSpec, MlpSpec, NormSpec
 
 GEGLU = Activation("gelu_tanh")
 

@@ -15,12 +15,7 @@ from engine.models.architectures.common import (
     transformer,
     windowed,
 )
-from engine.models.spec import (
-    Activation,
-    MlpSpec,
-    MoeSpec,
-    Routing,
-)
+from engine.models.spec import Activation, MlpSpec, MoeSpec, Routing
 
 
 class _Keys(Keys, frozen=True):

@@ -22,14 +22,7 @@ from engine.models.architectures.common import (
     unsupported,
 )
 from engine.models.architectures.mamba2 import mamba_mixer
-from engine.models.spec import (
-    AttentionSpec,
-    MixerSpec,
-    MlpSpec,
-    MoeSpec,
-    Routing,
-    StateSpec,
-)
+from engine.models.spec import AttentionSpec, MixerSpec, MlpSpec, MoeSpec, Routing, StateSpec
 
 # Published checkpoints have the names on the right for the stacks, and on the left for the router.
 _OTHER_NAMES = (

@@ -19,12 +19,7 @@ from engine.models.architectures.common import (
     unsupported,
     windowed,
 )
-from engine.models.spec import (
-    MlpSpec,
-    MoeSpec,
-    QueryScaling,
-    Routing,
-)
+from engine.models.spec import MlpSpec, MoeSpec, QueryScaling, Routing
 
 # transformers has these names in memory, and writes them unless it is asked for the original ones.
 EXPERT_NAMES = ((".w1.", ".gate_proj."), (".w3.", ".up_proj."), (".w2.", ".down_proj."))

@@ -14,9 +14,7 @@ from engine.models.architectures.common import (
     transformer,
     windowed,
 )
-from engine.models.spec import (
-    MlpSpec,
-)
+from engine.models.spec import MlpSpec
 
 
 def _describe(config: Any) -> Body:
