@@ -76,9 +76,9 @@ def test_graphs_padding_and_preemption_change_no_answer(architecture, checkpoint
     engine = Stepper(engine_settings(folder, Capacity(14, 16, 5), **options))
     for _ in ("cold", "warm"):
         assert engine.generate(requests) == [oracle.greedy(*request) for request in requests]
-    counters, is_recurrent = engine.counters, not describe_model(folder).supports_prefix_cache
+    counters = engine.counters
     assert counters.preemptions and counters.padding_rows and not counters.eager_steps
-    assert (counters.prefix_hit_tokens == 0) == is_recurrent
+    assert counters.prefix_hit_tokens
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)

@@ -148,11 +148,6 @@ class ModelSpec(msgspec.Struct, frozen=True):
         return sum(s.size_bytes for s in self.cache_specs if isinstance(s, StateSpec))
 
     @property
-    def supports_prefix_cache(self) -> bool:
-        """A recurrent state covers a whole sequence, so no part of it can be shared."""
-        return not self.state_bytes
-
-    @property
     def supports_rollback(self) -> bool:
         """Whether a rejected draft token can be taken back. A recurrent state cannot forget."""
         return not self.state_bytes
