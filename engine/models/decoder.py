@@ -1,7 +1,7 @@
 """The decoder that serves every built-in architecture, built from the model's layer specs.
 
 With several ranks, each holds a part of every layer, and an all-reduce adds their results up. The
-first rank alone holds the embedding and the output head, so the others never see a token.
+first rank alone gets the logits.
 """
 
 import itertools
@@ -9,15 +9,16 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from engine.backends.arguments import Batch, Cache
 from engine.backends.base import Backend
+from engine.distributed.expert_parallel import ExpertParallel
 from engine.models.interface import Collectives
 from engine.models.layers.builder import ModelBuilder
 from engine.models.layers.decoder_layer import DecoderLayer, Stream
 from engine.models.layers.per_layer_embedding import PerLayerEmbedding
+from engine.models.layers.vocabulary import Vocabulary
 from engine.models.spec import AttentionSpec, ModelSpec
 
 log = logging.getLogger(__name__)
@@ -49,37 +50,35 @@ class Decoder:
         max_positions: int,
         max_tokens: int,
         max_samples: int,
+        experts: ExpertParallel | None = None,
     ) -> None:
-        builder = ModelBuilder(spec, backend, group, max_positions, max_tokens)
+        builder = ModelBuilder(spec, backend, group, max_positions, max_tokens, experts)
         self._spec, self._backend, self._group = spec, backend, group
         self._collectives, self._per_layer_embedding = builder.collectives, None
         own = spec.shard(group.rank, group.size)
-        if own.has_embeddings:
-            inventory = builder.checkpoint.inventory
-            for warning in inventory.warnings():
-                log.warning("%s", warning)
-            embedding, head = inventory.table_names()
-            self._embedding = builder.table(embedding)
-            self._head = self._embedding if head == embedding else builder.table(head)
-            self._final_norm = builder.norm("", spec.final_norm, spec.hidden_size)
-            if spec.per_layer_embedding:
-                self._per_layer_embedding = PerLayerEmbedding(builder, spec.per_layer_embedding)
-        # Gemma was trained with its scale rounded to the dtype of its weights.
-        dtype = getattr(torch, spec.dtype)
-        self._embedding_scale = float(torch.tensor(spec.embedding_scale, dtype=dtype))
+        inventory = builder.checkpoint.inventory
+        for warning in inventory.warnings() if own.is_first_rank else ():
+            log.warning("%s", warning)
+        self._vocabulary = Vocabulary(builder, own, inventory.table_names(), max_samples)
+        self.logits = self._vocabulary.sample_buffers["logits"]
+        self._final_norm = builder.norm("", spec.final_norm, spec.hidden_size)
+        if spec.per_layer_embedding and own.is_first_rank:
+            self._per_layer_embedding = PerLayerEmbedding(builder, spec.per_layer_embedding)
+        # Other groups' tokens need this rank's experts in every layer, so it cannot stop early.
+        self._may_stop_early = experts is None
         named_layers = zip(spec.layer_prefixes, spec.layers, strict=True)
         self._layers = [DecoderLayer(builder, prefix, layer) for prefix, layer in named_layers]
         self._cache_uses = _cache_uses(spec)
         self._last_writer = max(index for index, use in enumerate(self._cache_uses) if use.written)
         self._last_mixer = max(index for index, layer in enumerate(spec.layers) if layer.mixer)
         self._token_buffers = [builder.buffer(*named) for named in own.token_buffers.items()]
-        self._kept_residual, self._kept_mixed, self.logits = (
+        self._kept_residual, self._kept_mixed = (
             builder.allocate(max_samples, buffer) for buffer in own.sample_buffers.values()
         )
         self._all_token_buffers = builder.token_buffers
 
     def resize_buffers(self, max_tokens: int, max_samples: int) -> None:
-        by_sample = self._kept_residual, self._kept_mixed, self.logits
+        by_sample = self._kept_residual, self._kept_mixed, *self._vocabulary.sample_buffers.values()
         for rows, buffers in ((max_tokens, self._all_token_buffers), (max_samples, by_sample)):
             for buffer in buffers:  # The layers hold these very tensors.
                 buffer.data = buffer.new_empty(rows, *buffer.shape[1:])
@@ -100,7 +99,9 @@ class Decoder:
             if layer.mixer:
                 x, own_caches = stream.normed(layer.mixer_norm), [caches[at] for at in use.read]
                 layer.mixer.write(x, own_caches, batch)
-                is_done = index == self._last_writer and not (rows or score)
+                is_done = (
+                    index == self._last_writer and self._may_stop_early and not (rows or score)
+                )
                 if is_alone:
                     for at in use.written:
                         layer_cached(at)
@@ -120,7 +121,7 @@ class Decoder:
                 self._add_per_layer_embedding(stream, batch.token_ids, index)
             if layer.scalar != 1:
                 stream.summed(layer.scalar)
-        if self._group.rank:
+        if not (rows or score):
             return self.logits[:0]
 
         states = stream.normed(self._final_norm)
@@ -134,26 +135,15 @@ class Decoder:
         return self.head(states)
 
     def head(self, states: Tensor) -> Tensor:
-        self._backend.matmul.linear(logits := self.logits[: len(states)], states, self._head, None)
-        if self._spec.logit_scale != 1:
-            self._backend.ops.scale_add(logits, self._spec.logit_scale)
-        if self._spec.logit_soft_cap:
-            self._backend.ops.soft_cap(logits, self._spec.logit_soft_cap)
-        return logits
+        return self._vocabulary.head(states)
 
     def _embed(self, token_ids: Tensor) -> Stream:
         residual, x, delta = (buffer[: len(token_ids)] for buffer in self._token_buffers)
-        if self._group.rank == 0:
-            self._look_up(residual, token_ids)
-        if self._per_layer_embedding:
-            self._look_up(self._per_layer_embedding.embedded(len(token_ids)), token_ids)
-        self._collectives.broadcast(residual)
+        self._vocabulary.embed(residual, token_ids)
+        if per_layer := self._per_layer_embedding:
+            kept = per_layer.embedded(len(token_ids))
+            self._backend.runtime.host_call(lambda: kept.copy_(residual))
         return Stream(self._backend.ops, residual, x, delta)
-
-    def _look_up(self, out: Tensor, token_ids: Tensor) -> None:
-        self._backend.matmul.embed(out, self._embedding, token_ids)
-        if self._embedding_scale != 1:
-            self._backend.ops.scale_add(out, self._embedding_scale)
 
     def _keep_samples(self, stream: Stream, mixed: Tensor, tokens: Tensor) -> tuple[Stream, Tensor]:
         ops, rows = self._backend.ops, len(tokens)

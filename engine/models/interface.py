@@ -21,6 +21,10 @@ class Collectives(Protocol):
 
     def all_reduce(self, tensor: Tensor, /) -> None: ...
 
+    def all_to_all(
+        self, out: Tensor, x: Tensor, received: Sequence[int], sent: Sequence[int], /
+    ) -> None: ...
+
 
 class Model(Protocol):
     # The float32 [max samples, vocab] buffer that every result is a view of.
@@ -44,4 +48,7 @@ class Model(Protocol):
         """Prepares for the steps of another role. Graphs captured before this are void."""
 
     def head(self, states: Tensor) -> Tensor:
-        """Returns the logits of up to max samples final states, valid until the next call."""
+        """Returns the logits of up to max samples final states, valid until the next call.
+
+        Every rank must call it alike.
+        """

@@ -1,6 +1,7 @@
 """Chooses and loads the implementation of a model."""
 
 from engine.backends.base import Backend
+from engine.distributed.expert_parallel import ExpertParallel
 from engine.errors import ConfigError
 from engine.models.decoder import Decoder
 from engine.models.interface import Collectives, Model
@@ -14,6 +15,7 @@ def load_model(
     max_positions: int,
     max_tokens: int,
     max_samples: int,
+    experts: ExpertParallel | None = None,
 ) -> Model:
     """`max_tokens` and `max_samples` bound one step, and `max_positions` one sequence."""
     if missing := spec.features - backend.features:
@@ -28,4 +30,4 @@ def load_model(
         # A graph would hold our kernels' calls, but none of the torch code between them.
         backend.runtime.can_capture = False
         return TransformersModel(spec, backend, max_positions, max_tokens, max_samples)
-    return Decoder(spec, backend, group, max_positions, max_tokens, max_samples)
+    return Decoder(spec, backend, group, max_positions, max_tokens, max_samples, experts)

@@ -45,7 +45,7 @@ class LoadedModel:
         self.group, everyone = join_groups(settings.shard, settings.replica, self.backend.device)
         self.experts = ExpertParallel(settings, everyone) if everyone else None
         limits = settings.max_model_len, settings.max_step_tokens, settings.max_samples
-        self.model = load_model(spec, self.backend, self.group, *limits)
+        self.model = load_model(spec, self.backend, self.group, *limits, self.experts)
 
 
 class ModelRunner:
@@ -68,7 +68,7 @@ class ModelRunner:
             self.model.resize_buffers(settings.max_step_tokens, samples)
         self.runtime, device = self.backend.runtime, self.backend.device
         self.inputs = InputBatch(settings, self.runtime)
-        # The output head is not divided, so the first rank alone has logits to sample.
+        # The first rank alone gets the logits.
         self._sampler = None
         if self.group.rank == 0:
             self._sampler = BatchSampler(settings, self.backend, self.inputs.sample_inputs)
@@ -94,7 +94,7 @@ class ModelRunner:
             prompt_logprobs.extend(self._score_prompts(output, states))
 
         shape = self.fill(output)
-        if output.model_input.scores_prompts:
+        if output.model_input.scored_counts:
             self.launch(shape, layer_cached, score)
         elif self._recorded and not self.yields_between_kernels:
             launch = functools.partial(self.launch, shape)
@@ -190,15 +190,17 @@ class ModelRunner:
 
     def _score_prompts(self, output: SchedulerOutput, states: Tensor) -> Iterator[_PromptLogprobs]:
         """Works on a few tokens at a time, since a whole chunk's logits could take gigabytes."""
-        first, size = 0, len(self.model.logits)
-        for row in output.rows:
-            for at in range(0, len(row.targets), size):
-                targets = row.targets[at : at + size]
-                logits = self.model.head(states[first + at : first + at + len(targets)])
-                chosen = self.runtime.upload(targets, torch.int64)
-                counts = [row.params.prompt_logprobs or 0] * len(targets)
+        step, first, size = output.model_input, 0, len(self.model.logits)
+        for index, scored in enumerate(step.scored_counts):
+            for at in range(0, scored, size):
+                logits = self.model.head(states[first + at : first + min(at + size, scored)])
+                if self.group.rank:  # It has given the first rank its part of them.
+                    continue
+                row = output.rows[index]
+                chosen = self.runtime.upload(row.targets[at : at + size], torch.int64)
+                counts = [row.params.prompt_logprobs or 0] * len(chosen)
                 yield row.key, queue_logprobs(logits.log_softmax(1), chosen, counts, self.runtime)
-            first += len(row.token_ids)
+            first += step.token_counts[index]
 
     def _profile(self, settings: EngineSettings) -> Capacity:
         """Runs the extreme steps on the scratch block, and sizes the KV cache from what is left.

@@ -120,7 +120,7 @@ class ModelInput(msgspec.Struct, frozen=True):
 
     block_updates: list[BlockUpdate]
     decode_only: bool  # By phase, not by shape: a one-token prompt is still prefill.
-    scores_prompts: bool
+    scored_counts: list[int]  # If any row scores its prompt, these are the rows' counts of targets.
     is_dummy: bool = False  # The step has no request, and runs only because other groups' steps do.
     sizes: Sequence[StepSize] = ()  # In lockstep, these are the steps of all the replica's groups.
 
@@ -138,6 +138,7 @@ class SchedulerOutput(msgspec.Struct, frozen=True):
     @classmethod
     def of(cls, rows: Sequence[Row], block_size: int) -> "SchedulerOutput":
         prefills = [row for row in rows if row.is_prefill]
+        is_scoring = any(row.targets for row in prefills)
         model_input = ModelInput(
             request_rows=[row.request_row for row in rows],
             starts=[row.start for row in rows],
@@ -148,7 +149,7 @@ class SchedulerOutput(msgspec.Struct, frozen=True):
             slots=_slots(rows, [row.blocks for row in rows], block_size),
             block_updates=_updates((row.blocks, row.known_blocks) for row in rows),
             decode_only=not prefills,
-            scores_prompts=any(row.targets for row in prefills),
+            scored_counts=[len(row.targets) for row in rows] if is_scoring else [],
         )
         if rows and rows[0].window_blocks:
             model_input = replace(

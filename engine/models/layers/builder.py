@@ -10,6 +10,7 @@ from torch import Tensor
 
 from engine.backends.arguments import Norm
 from engine.backends.base import Backend
+from engine.distributed.expert_parallel import ExpertParallel
 from engine.models.checkpoint import Checkpoint
 from engine.models.interface import Collectives
 from engine.models.layers.base import Linear, Matrix, StepCollectives
@@ -43,7 +44,9 @@ class ModelBuilder:
         group: Collectives,
         max_positions: int,
         max_tokens: int,
+        experts: ExpertParallel | None = None,
     ) -> None:
+        self.experts = experts
         self.spec, self.backend, self.rank, self.ranks = spec, backend, group.rank, group.size
         self.collectives = StepCollectives(group, backend.runtime)
         self.checkpoint = Checkpoint(spec, backend.device)
@@ -88,11 +91,10 @@ class ModelBuilder:
             self.on_device(weight.float() + 1 if spec.is_centered else weight), spec.epsilon
         )
 
-    def table(self, name: str) -> Any:
-        """Loads and prepares the embedding or the output head."""
+    def table(self, name: str, rows: range) -> Any:
+        """Loads and prepares some rows of the embedding or of the output head."""
         shape = (self.spec.vocab_size, self.spec.hidden_size)
-        weight = self.checkpoint.read_weight(name, shape, range(shape[0]))
-        return self.prepare(weight)
+        return self.prepare(self.checkpoint.read_weight(name, shape, rows))
 
     def prepare(self, weight: Weight) -> Any:
         return self.backend.matmul.prepare_weight(self.for_backend(weight))

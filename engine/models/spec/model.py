@@ -35,8 +35,10 @@ class ModelSpec(msgspec.Struct, frozen=True):
     held_formats: tuple[str, ...] = FORMATS
     has_fp8_cache: bool = False
     prediction_layers: int = 0  # So many stored layers follow the last, and are not served.
-    # Among the shards of a model, only the first rank's holds the embedding and the output head.
-    has_embeddings: bool = True
+    # A shard holds one of so many parts of the embedding and of the output head. Only the first
+    # rank's has whole logits, and any per-layer embeddings.
+    vocab_ranks: int = 1
+    is_first_rank: bool = True
     # It is set for a model that runs on transformers' modules. Such a model has no `layers`.
     transformers: TransformersSpec | None = None
     embedding_scale: float = 1.0
@@ -53,7 +55,11 @@ class ModelSpec(msgspec.Struct, frozen=True):
         if ranks == 1:
             return self
         layers = tuple(layer.shard(ranks) for layer in self.layers)
-        return replace(self, layers=layers, has_embeddings=rank == 0)
+        return replace(self, layers=layers, vocab_ranks=ranks, is_first_rank=rank == 0)
+
+    @property
+    def vocab_part(self) -> int:
+        return -(-self.vocab_size // self.vocab_ranks)
 
     @property
     def layer_prefixes(self) -> list[str]:
@@ -86,12 +92,11 @@ class ModelSpec(msgspec.Struct, frozen=True):
 
     def matrices(self) -> Iterator[tuple[str, MatrixSpec]]:
         """Yields every weight matrix, with its module's name. A tied head has no copy."""
-        if self.has_embeddings:
-            table = MatrixSpec(self.vocab_size, self.hidden_size, is_sensitive=True)
-            yield self.embedding_name, table
-            yield "lm_head", table._replace(copies=0) if self.tied_embeddings else table
-            if per_layer := self.per_layer_embedding:
-                yield from per_layer.matrices(self.hidden_size, self.layer_prefixes).items()
+        table = MatrixSpec(self.vocab_part, self.hidden_size, is_sensitive=True)
+        yield self.embedding_name, table
+        yield "lm_head", table._replace(copies=0) if self.tied_embeddings else table
+        if (per_layer := self.per_layer_embedding) and self.is_first_rank:
+            yield from per_layer.matrices(self.hidden_size, self.layer_prefixes).items()
         for prefix, layer in zip(self.layer_prefixes, self.layers, strict=True):
             for sublayer in layer.sublayers:
                 for name, matrix in sublayer.all_matrices(self.hidden_size).items():
@@ -188,17 +193,31 @@ class ModelSpec(msgspec.Struct, frozen=True):
         return {
             "residual": BufferSpec((self.hidden_size,)),
             "mixed": BufferSpec((last_mixer.output_size,)),
-            "logits": BufferSpec((self.vocab_size if self.has_embeddings else 0,), "float32"),
         }
+
+    @property
+    def vocab_buffers(self) -> dict[str, BufferSpec]:
+        """A divided embedding has this buffer, with a row for each token."""
+        return {"own_ids": BufferSpec((), "int32")} if self.vocab_ranks > 1 else {}
+
+    @property
+    def logit_buffers(self) -> dict[str, BufferSpec]:
+        """The output head has these, with a row for each sample."""
+        widths = {"logits": self.vocab_size if self.is_first_rank else 0}
+        if self.vocab_ranks > 1:
+            gathered = self.vocab_ranks * self.vocab_part if self.is_first_rank else 0
+            widths |= {"own_logits": self.vocab_part, "logit_parts": gathered}
+        return {name: BufferSpec((width,), "float32") for name, width in widths.items()}
 
     def activation_bytes(self, tokens: int, samples: int, value_bytes: int = 4) -> int:
         if self.transformers:
             return self.transformers.activation_bytes(tokens, samples, value_bytes)
-        named = set(self.token_buffers.items())
+        named = {*self.token_buffers.items(), *self.vocab_buffers.items()}
         for sublayer in self.sublayers:
             named.update(sublayer.buffers(self.hidden_size).items())
-        if self.per_layer_embedding and self.has_embeddings:
+        if self.per_layer_embedding and self.is_first_rank:
             named.update(self.per_layer_embedding.buffers(self.hidden_size).items())
         token_bytes = sum(buffer.token_bytes(value_bytes) for _, buffer in named)
-        sample_bytes = sum(b.token_bytes(value_bytes) for b in self.sample_buffers.values())
+        by_sample = (self.sample_buffers | self.logit_buffers).values()
+        sample_bytes = sum(buffer.token_bytes(value_bytes) for buffer in by_sample)
         return tokens * token_bytes + samples * sample_bytes
