@@ -6,6 +6,7 @@ import msgspec
 from msgspec.structs import replace
 
 from engine.sampling.grammar import GrammarError
+from router.chat.layout import HarmonyLayout, Layout
 from router.chat.splitter import ExpectedParts, ToolUse
 from router.chat.tools.base import Tool
 from router.errors import ApiError
@@ -46,24 +47,22 @@ def grammars_for(
 def grammar_for(
     wanted: OutputFormat | None, expected: ExpectedParts, marker_ids: Mapping[str, int]
 ) -> Grammar | None:
-    lark, use = Lark(marker_ids), expected.tool_use
+    lark, use, thinking = Lark(marker_ids), expected.tool_use, expected.thinking
+    layout = HarmonyLayout(lark, expected.channels) if expected.channels else Layout(lark)
     if use and use.is_required:
-        field, answer = "tools", _calls(lark, use, after_text=False)
+        field, answer = "tools", layout.calls(_calls(lark, use, after_text=False))
     elif wanted:
-        field, answer = wanted.field, _format(lark, wanted)
+        field, answer = wanted.field, layout.content(_format(lark, wanted))
         if use:
-            answer += f" | {_calls(lark, use, after_text=False)}"
+            answer += f" | {layout.calls(_calls(lark, use, after_text=False))}"
     elif use and (use.is_restricted or any(tool.is_strict for tool in use.tools)):
-        field, answer = "tools", _calls(lark, use, after_text=True)
-    elif expected.thinking and expected.thinking.budget_tokens is not None:
-        field, answer = "thinking_token_budget", lark.any_answer(expected.thinking.format.opening)
+        field, answer = "tools", layout.text_and_calls(_calls(lark, use, after_text=True))
+    elif thinking and thinking.budget_tokens is not None:
+        field, answer = "thinking_token_budget", layout.any_answer(thinking, may_call=bool(use))
     else:
         return None
-    if thinking := expected.thinking:
-        reasoning = rf"{lark.through(thinking.format.closing, thinking.budget_tokens)} /\n\n?/?"
-        if not thinking.is_open:
-            reasoning = rf'("\n"? {lark.marker(thinking.format.opening)} {reasoning})?'
-        answer = f"{reasoning} ({answer})"
+    if thinking:
+        answer = f"{layout.reasoning(thinking)} ({answer})"
     if len((text := lark.finish(answer)).encode()) > _MAX_BYTES:
         raise grammar_refused(field, f"its grammar is larger than {_MAX_BYTES >> 10} KiB")
     return Grammar(text, field)

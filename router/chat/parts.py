@@ -1,5 +1,7 @@
 """The parts that an answer's text is split into, and what parsers of that text share."""
 
+from collections.abc import Sequence
+
 import msgspec
 
 # A parser waits on no longer a run of white space, or each token would cost more than the last.
@@ -31,18 +33,23 @@ class CallEnd(msgspec.Struct, frozen=True, gc=False):
 Part = Reasoning | Content | CallStart | Arguments | CallEnd
 
 
-def find_marker(text: str, start: int, marker: str, is_last: bool) -> tuple[int, int | None]:
-    """Returns where the marker, with the white space before it, begins or may yet begin.
+def find_marker(
+    text: str, start: int, markers: Sequence[str], is_last: bool
+) -> tuple[int, int | None]:
+    """Returns where the first marker, with the white space before it, begins or may yet begin.
 
-    If the marker is there in full, the second number is its end.
+    If that marker is there in full, the second number is its end.
     """
-    end = None
-    if (at := text.find(marker, start)) >= 0:
-        end = at + len(marker)
-    elif is_last:
-        return len(text), None
-    else:
-        places = range(max(len(text) - len(marker) + 1, start), len(text))
-        at = next((place for place in places if marker.startswith(text[place:])), len(text))
+    at, end = len(text), None
+    for marker in markers:
+        if (found := text.find(marker, start, at + len(marker) - 1)) >= 0:
+            at, end = found, found + len(marker)
+        elif not is_last:
+            for place in range(max(len(text) - len(marker) + 1, start), at):
+                if marker.startswith(text[place:]):
+                    at, end = place, None
+                    break
+    if is_last and end is None:
+        return at, None
     earliest = max(at - MAX_SPACE_CHARS, start)
     return earliest + len(text[earliest:at].rstrip()), end

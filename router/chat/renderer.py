@@ -2,13 +2,14 @@
 
 from msgspec.structs import replace
 
-from router.chat import prompted_tools
 from router.chat.conversation import Conversation
-from router.chat.reasoning import REASONING_FORMATS, ReasoningFormat, Thinking
+from router.chat.reasoning import HARMONY
 from router.chat.roles import TemplateRoles
-from router.chat.splitter import ExpectedParts, ToolUse
+from router.chat.splitter import Channels, ExpectedParts, ToolUse
 from router.chat.template import ChatTemplate, template_message, template_tool
 from router.chat.template_probe import TemplateTools
+from router.chat.template_reasoning import TemplateReasoning, reasoning_format
+from router.chat.tools.registry import HARMONY_FORMAT
 from router.client_json import Json
 from router.executor import Checkpoint
 
@@ -28,18 +29,17 @@ class ChatRenderer:
         """A parser that is None is found from the template."""
         self._template, self._default_kwargs = template, default_kwargs or {}
         self._roles = TemplateRoles(template)
-        self._tools = TemplateTools(template, tool_parser)
-        if reasoning_parser:
-            self._reasoning = REASONING_FORMATS.get(reasoning_parser)
-        else:
-            marked = (f for f in REASONING_FORMATS.values() if f.closing in template.source)
-            self._reasoning = next(marked, None)
-        self.markers = self._tools.format.markers
-        if self._reasoning:
-            self.markers += (self._reasoning.opening, self._reasoning.closing)
+        marked = reasoning_format(template, reasoning_parser)
+        # Harmony is one format for both calls and reasoning, so either name brings the other.
+        self._tools = TemplateTools(template, HARMONY_FORMAT if marked is HARMONY else tool_parser)
+        if self._tools.is_harmony and reasoning_parser != "none":
+            marked = HARMONY
+        self._reasoning = TemplateReasoning(template, marked, self._tools.is_harmony)
+        self.tool_format = self._tools.format
+        self.markers = self.tool_format.markers + (marked.markers if marked else ())
         how = "by the template" if self._tools.lists_tools else "in the system message"
         self.summary = f"tools are described {how}, and called as {self._tools.name}"
-        self.summary += "; reasoning is split from content" if self._reasoning else ""
+        self.summary += "; reasoning is split from content" if marked else ""
 
     def render(
         self, chat: Conversation, checkpoint: Checkpoint = lambda: None
@@ -50,31 +50,32 @@ class ChatRenderer:
         offered = [template_tool(tool) for tool in chat.tools] if tools else []
         kwargs = self._kwargs(chat)
         messages = self._roles.fit(self._tools.rewrite(messages))
-        if offered and self._tools.lists_tools:
-            kwargs["tools"] = offered
-        elif offered:
-            format, is_required = self._tools.format, chat.requires_call
-            messages = prompted_tools.describe_tools(messages, offered, format, is_required)
-            messages = self._roles.fit(messages)
+        if offered:
+            messages, shown = self._tools.offer(messages, offered, chat.requires_call)
+            messages, kwargs = self._roles.fit(messages), kwargs | shown
         continues = chat.continue_final_message
+        begun = messages[-1]["content"] if continues else None
+        messages = self._reasoning.fit_history(messages)
         text = self._template.render(
             messages, kwargs, chat.add_generation_prompt and not continues, continues, checkpoint
         )
-        thinking = None
-        if self._reasoning:
-            begun = messages[-1]["content"] if continues else None
-            may_think = kwargs.get("enable_thinking") is not False
-            text, thinking = _settle_thinking(text, begun, self._reasoning, may_think)
-            thinking = thinking and replace(thinking, budget_tokens=chat.thinking_budget_tokens)
+        text, thinking = self._reasoning.settle(text, begun, kwargs)
+        thinking = thinking and replace(thinking, budget_tokens=chat.thinking_budget_tokens)
         several, is_restricted = chat.allows_several_calls, len(tools) < len(chat.tools)
-        use = ToolUse(self._tools.format, tools, chat.requires_call, several, is_restricted)
-        return text, ExpectedParts(thinking, use if tools else None)
+        use = ToolUse(self.tool_format, tools, chat.requires_call, several, is_restricted)
+        channels = Channels(is_begun=continues, splits_reasoning=bool(self._reasoning.format))
+        return text, ExpectedParts(
+            thinking, use if tools else None, channels if self._tools.is_harmony else None
+        )
 
     def _kwargs(self, chat: Conversation) -> Json:
         """The request's own arguments win, then its other fields, and then the server's."""
         asked: Json = {}
         if effort := chat.reasoning_effort:
-            asked = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+            asked = {
+                "reasoning_effort": self._reasoning.fit_effort(effort),
+                "enable_thinking": effort != "none",
+            }
         if chat.may_think is not None:
             asked["enable_thinking"] = chat.may_think
         kwargs: Json = {}
@@ -84,23 +85,3 @@ class ChatRenderer:
                 kwargs |= dict.fromkeys(_SWITCHES, is_on)
             kwargs |= given
         return kwargs
-
-
-def _settle_thinking(
-    prompt: str, begun: str | None, format: ReasoningFormat, may_think: bool
-) -> tuple[str, Thinking | None]:
-    """`begun` is the start of the answer, if the client has written one.
-
-    Only the prompt's very end counts, so that a marker in a user's text means nothing.
-    """
-    if begun and begun.strip():
-        is_open = begun.rfind(format.opening) > begun.rfind(format.closing)
-        return prompt, Thinking(format, is_open=True) if is_open else None
-    end = prompt.rstrip()
-    if end.endswith(format.closing):
-        return prompt, None
-    is_open = end.endswith(format.opening)
-    if may_think:
-        return prompt, Thinking(format, is_open)
-    # The template knows no `enable_thinking`, so the model is shown its reasoning as over.
-    return f"{end if is_open else prompt + format.opening}\n\n{format.closing}\n\n", None

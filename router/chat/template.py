@@ -65,6 +65,13 @@ class ChatTemplate:
             except ApiError as error:
                 raise ConfigError(f"chat_template: {error.__cause__}") from error
 
+    def sample(self, messages: list[TemplateMessage], kwargs: dict[str, Any] | None = None) -> str:
+        """Renders a chat that probes the template. Returns nothing if the template refuses it."""
+        try:
+            return self.render(messages, kwargs or {})
+        except ApiError:
+            return ""
+
     def render(
         self,
         messages: list[TemplateMessage],
@@ -101,9 +108,10 @@ def template_message(message: ConversationMessage) -> TemplateMessage:
         "name": message.name,
         "tool_calls": [_template_call(call) for call in message.tool_calls],
         "tool_call_id": message.tool_call_id,
-        # Templates look for the reasoning under either name.
+        # Templates look for the reasoning under any of these names.
         "reasoning": message.reasoning,
         "reasoning_content": message.reasoning,
+        "thinking": message.reasoning,
     }
     given = {key: value for key, value in optional.items() if value}
     return {"role": message.role, "content": message.content, **given}

@@ -83,6 +83,7 @@ class InputProcessor:
         self._limits = PromptLimits(self._tokenizer, settings.max_model_len)
         self._ids = list(range(settings.vocab_size))
         self._marker_ids = self._tokenizer.added_ids(self._renderer.markers)
+        self._chat_ends = self._ends_of_a_chat()
         max_waiting = max(_MAX_WAITING_GRAMMARS, settings.config.max_queued_requests)
         self._checker = GrammarChecker(lambda: tokenizer_source(settings), max_waiting)
 
@@ -107,6 +108,7 @@ class InputProcessor:
         """Does all the work that grows with the request, so it must run off the event loop."""
         settings = self._settings
         model = self.require_model(request.model)
+        is_chat = isinstance(request.prompt, Conversation)
         if isinstance(request.prompt, Conversation):
             ids, expected = self._tokenize_chat(request.prompt, request, pools, checkpoint)
             prompts = [self._shared(ids)]
@@ -114,7 +116,7 @@ class InputProcessor:
         else:
             expected = ExpectedParts()
             prompts, echoes = self._tokenize_raw(request.prompt, request, checkpoint)
-        params = sampling_params(request, settings)
+        params = sampling_params(request, settings, self._ends(is_chat))
         records = [make_record(request, ids, params, settings, *pools) for ids in prompts]
         expected = expected.within(records[0].params.max_tokens)
         grammars = self._grammars(request, expected)
@@ -128,7 +130,7 @@ class InputProcessor:
             echoes,
             expected,
             self._tokenizer.vocabulary(skips_special, shown),
-            isinstance(request.prompt, Conversation),
+            is_chat,
             grammars,
             {token_id: text for token_id, text in hidden_stops.items() if token_id not in shown},
         )
@@ -145,7 +147,7 @@ class InputProcessor:
                 if error.status != 400 or grammar is prepared.grammars[-1]:
                     raise
                 continue
-            ends = self._settings.defaults.eos_token_ids
+            ends = self._ends(prepared.is_chat)
             prepared.records[:] = (
                 _with_grammar(r, grammar, is_slow, ends) for r in prepared.records
             )
@@ -172,6 +174,17 @@ class InputProcessor:
 
     def close(self) -> None:
         self._checker.close()
+
+    def _ends(self, is_chat: bool) -> tuple[int, ...]:
+        """Returns the tokens that end an answer."""
+        return self._chat_ends if is_chat else self._settings.defaults.eos_token_ids
+
+    def _ends_of_a_chat(self) -> tuple[int, ...]:
+        """Some checkpoints do not list the token with which the model waits for a tool's result."""
+        format, ids_of = self._renderer.tool_format, self._tokenizer.added_ids
+        ends = (*self._settings.defaults.eos_token_ids, *ids_of(format.stop_markers).values())
+        inner = ids_of(format.inner_markers).values()
+        return tuple(token_id for token_id in dict.fromkeys(ends) if token_id not in inner)
 
     def _tokenize_chat(
         self, chat: Conversation, request: GenerateRequest, pools: PoolTokens, check: Checkpoint

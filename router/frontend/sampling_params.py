@@ -16,15 +16,17 @@ from router.frontend.request import GenerateRequest, prompt_field
 _GREEDY_BELOW = 1e-5
 
 
-def sampling_params(request: GenerateRequest, settings: RouterSettings) -> SamplingParams:
+def sampling_params(
+    request: GenerateRequest, settings: RouterSettings, eos_token_ids: tuple[int, ...]
+) -> SamplingParams:
     """`make_record` sets `max_tokens` and the seed, which differ from prompt to prompt."""
     defaults, options = settings.defaults, request.sampling
     if request.max_tokens == 0 and not request.echo:
         raise ApiError(400, "`max_tokens` must be at least 1, except with `echo`.", "max_tokens")
     require_known(options.stop_token_ids, settings.vocab_size, "stop_token_ids")
     require_known(list(request.logit_bias), settings.vocab_size, "logit_bias")
-    ends = () if options.ignore_eos else defaults.eos_token_ids
-    stop_ids = {*options.stop_token_ids, *defaults.eos_token_ids}
+    ends = () if options.ignore_eos else eos_token_ids
+    stop_ids = {*options.stop_token_ids, *eos_token_ids}
     if options.min_tokens and len(stop_ids) == settings.vocab_size:
         raise ApiError(400, "With `min_tokens`, some token must not stop.", "stop_token_ids")
 

@@ -6,7 +6,9 @@ import tokenizers
 from transformers import PreTrainedTokenizerBase
 
 from engine.models.tokenizer import TokenizerSpec
+from router.chat.default_template import default_template
 from router.chat.template import ChatTemplate
+from router.chat.tools.registry import DSML
 from router.frontend.detokenizer import Vocabulary
 
 
@@ -16,8 +18,9 @@ class Tokenizer:
         self.longest_token = max(map(len, self._backend.get_vocab()))
         self._added = self._backend.get_added_tokens_decoder()
         self._vocabularies: dict[tuple[bool, tuple[int, ...]], Vocabulary] = {}
+        source = default_template(spec.chat_template, has_dsml_token=bool(self.added_ids([DSML])))
         # This class renders templates, and holds no second copy of the vocabulary.
-        renderer = PreTrainedTokenizerBase(chat_template=spec.chat_template, **spec.special_tokens)
+        renderer = PreTrainedTokenizerBase(chat_template=source, **spec.special_tokens)
         self.chat_template = ChatTemplate(renderer, chat_template)
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:

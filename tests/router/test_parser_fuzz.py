@@ -19,9 +19,10 @@ import tokenizers
 from engine.sampling.grammar import GrammarError
 from router.chat.parts import MAX_SPACE_CHARS, Arguments, CallEnd, CallStart, Content
 from router.chat.reasoning import REASONING_FORMATS, Thinking
-from router.chat.splitter import ExpectedParts, Splitter, ToolUse
+from router.chat.splitter import Channels, ExpectedParts, Splitter, ToolUse
 from router.chat.tools.base import Tool
 from router.chat.tools.json_calls import JsonCalls
+from router.chat.tools.json_list_calls import JsonListCalls
 from router.chat.tools.registry import TOOL_FORMATS
 from router.errors import ApiError
 from router.frontend.detokenizer import Detokenizer, StopMatcher, Vocabulary
@@ -233,6 +234,7 @@ VALUES = [
     *("null", "True", "None", "1e999", "1j", "+", "\\ud800", '"name"', '"arguments"', '"f"'),
     *("<think>", "</think>", "<", "</"),
 ]
+TAGGED = "<think>@</think>@<response>@</response>"
 LONG_VALUES = [" " * (MAX_SPACE_CHARS - 1), "\n" * 600, "[" * 990, "]" * 990, "9" * 4400]
 
 
@@ -240,7 +242,7 @@ def random_answer(chance, format):
     """Returns well-formed calls in which some places are changed."""
     arguments = json.dumps({key: chance.choice(["@", "@", *JUNK]) for key in "abc"})
     text = format.write_all([(chance.choice("fgh"), arguments)] * chance.randint(1, 2))
-    text = chance.choice(["", "", "@", "<think>@</think>", "@</think>"]) + text
+    text = chance.choice(["", "", "@", "<think>@</think>", "@</think>", TAGGED]) + text
     fragments = [*VALUES, *format.markers, *text.split("@")]
     fragments += LONG_VALUES * chance.choice([0, 0, 0, 4])
 
@@ -254,9 +256,14 @@ def random_answer(chance, format):
     return text
 
 
+REASONINGS = [REASONING_FORMATS[name] for name in ("qwen3", "qwen3", "granite33")]
+
+
 def random_expected(chance):
     use = ToolUse(chance.choice(list(TOOL_FORMATS.values())), random_tools(chance), False, True)
-    thinking = Thinking(REASONING_FORMATS["qwen3"], is_open=chance.random() < 0.3)
+    if use.format is TOOL_FORMATS["openai"]:
+        return ExpectedParts(None, use, Channels(is_begun=chance.random() < 0.3))
+    thinking = Thinking(chance.choice(REASONINGS), is_open=chance.random() < 0.3)
     return ExpectedParts(chance.choice([None, thinking]), use)
 
 
@@ -273,9 +280,10 @@ def check_answer(chance):
         if isinstance(part, CallEnd):
             assert isinstance(before, Arguments)
             # The JSON formats pass on what the model wrote. The others promise an object.
-            if not isinstance(format, JsonCalls) and "[" * 100 not in text:
+            if not isinstance(format, JsonCalls | JsonListCalls) and "[" * 100 not in text:
                 assert isinstance(json.loads(before.text, parse_int=str), dict)
-    if not expected.thinking and all(isinstance(part, Content) for part in parts):
+    has_headers = expected.channels and ("<|" in text or "to=" in text)
+    if not (expected.thinking or has_headers) and all(isinstance(part, Content) for part in parts):
         assert "".join(part.text for part in parts) == text
     format.write("f", text)  # A client sends back whatever it got.
 
@@ -288,6 +296,8 @@ def check_cost_of_an_endless_answer(chance):
     repeated = [
         fragment * chance.choice([1, 30]) or " " for fragment in chance.sample(fragments, 2)
     ]
+    # A parser may pass over white space at several places in a row before it settles.
+    splitter.add("".join(repeated) * (8 * MAX_SPACE_CHARS // len("".join(repeated))), False)
     require_steady_cost(splitter, repeated)
 
 

@@ -24,6 +24,10 @@ def expected(format=None, is_open=None, several=True):
     )
 
 
+def reasons(name):
+    return ExpectedParts(Thinking(REASONING_FORMATS[name], is_open=False))
+
+
 def split(kind, pieces):
     """With neighbours of one kind joined."""
     splitter, parts = Splitter(kind), []
@@ -88,6 +92,18 @@ CASES = [
         "\n<think>\nA < B\n\nSo.\n</think>\n\n  Hi </think>",
         [Reasoning("A < B\n\nSo."), Content("  Hi </think>")],
     ),
+    (reasons("gemma4"), "<|channel>thought\nHm\n<channel|>Hi", [Reasoning("Hm"), Content("Hi")]),
+    (
+        reasons("granite"),
+        "Here is my thought process: Hm Here is my response: Hi",
+        [Reasoning("Hm"), Content("Hi")],
+    ),
+    (
+        reasons("granite33"),
+        "<think>Hm</think>\n<response>A < b\n</response>",
+        [Reasoning("Hm"), Content("A < b")],
+    ),
+    (reasons("granite33"), "<think>Hm</think><b>", [Reasoning("Hm"), Content("<b>")]),
     (expected(is_open=True), "Cut off </thi", [Reasoning("Cut off </thi")]),
     (
         expected("hermes", is_open=True),

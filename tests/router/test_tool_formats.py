@@ -1,4 +1,4 @@
-"""DeepSeek's, GLM's and Qwen3-Coder's calls: written, read, enforced, and found in a template."""
+"""Each format's calls: written, read, enforced, and found in a template."""
 
 import itertools
 import json
@@ -16,7 +16,7 @@ from router.chat.parts import Arguments, CallEnd, CallStart, Content
 from router.chat.renderer import ChatRenderer
 from router.chat.splitter import ExpectedParts, Splitter, ToolUse
 from router.chat.tools.base import Tool
-from router.chat.tools.registry import TOOL_FORMATS
+from router.chat.tools.registry import DSML, TOOL_FORMATS
 from router.errors import ApiError
 from router.frontend.tokenizer import Tokenizer
 from router.structured.lark import Lark
@@ -25,7 +25,10 @@ from tests.router.test_splitter import call, split
 from tests.support.models import EOS, TEMPLATE, VOCAB, byte_tokenizer
 
 PAIRS = ["glm45", "glm47", "qwen3_coder"]
-NAMES = ["deepseek_v3", "deepseek_v31", *PAIRS]
+# These get the slower tests too. The others differ from one of them in little but their markers.
+NAMES = ["deepseek_v3", "deepseek_v31", *PAIRS, "deepseek_v32", "gemma4", "lfm2"]
+LISTS = ["mistral", "nemotron_json", "phi4_mini_json", "granite"]
+OTHERS = ["kimi_k2", "minimax_m2", "mistral_v11", "mistral_v13", *LISTS]
 BEGIN, END, CALL, CALL_END, SEP = TOOL_FORMATS["deepseek_v3"].markers
 POINT = {"type": "object", "properties": {"x": {"type": "integer"}}, "required": ["x"]}
 SCHEMA = {
@@ -76,6 +79,19 @@ def deepseek(arguments):
     return f"{BEGIN}{CALL}f{SEP}{arguments}{CALL_END}{END}"
 
 
+def dsml(key, is_string, value):
+    text = write("deepseek_v32", ("f", {key: "@"})).replace("@", value)
+    return text.replace("true", is_string)
+
+
+def gemma(arguments):
+    return f"<|tool_call>call:f{{{arguments}}}<tool_call|>".replace("`", '<|"|>')
+
+
+def lfm(calls):
+    return f"<|tool_call_start|>[{calls}]<|tool_call_end|>"
+
+
 HUGE_SUM = f"{{1: {10**310}+1j}}"
 CASES = [
     *(
@@ -90,14 +106,17 @@ CASES = [
                 Content("Done."),
             ],
         )
-        for name in NAMES
+        for name in NAMES + OTHERS
     ),
-    *((name, f"Use {TOOL_FORMATS[name].markers[0]} to call, or < b ", None) for name in NAMES),
+    *(
+        (name, f"Use {TOOL_FORMATS[name].markers[0]} to call, or < b ", None)
+        for name in NAMES + OTHERS
+    ),
     *((name, write(name, ("not a name", {})), None) for name in NAMES),
     *((name, write(name, ("f", {}))[:12], None) for name in NAMES),
     *(
         (name, write(name, ("f", {"text": "cu@"})).partition("@")[0], parts)
-        for name in NAMES
+        for name in NAMES + OTHERS
         for parts in [[CallStart("f"), Arguments('{"text": "cu')]]
     ),
     ("glm45", '<tool_call>\n{"name": "f"}\n</tool_call>', None),
@@ -127,6 +146,46 @@ CASES = [
         [CallStart("f"), Arguments('{"a": 1'), Content("Hm")],
     ),
     ("deepseek_v31", deepseek("prose"), None),
+    ("deepseek_v32", dsml("note", "true", "null"), call("f", '{"note": "null"}')),
+    ("deepseek_v32", dsml("unit", "false", "1"), call("f", '{"unit": 1}')),
+    ("deepseek_v32", dsml("count", "true", "7"), call("f", '{"count": 7}')),
+    ("deepseek_v32", dsml("text", "false", "7"), call("f", '{"text": "7"}')),
+    (
+        "minimax_m2",
+        "<minimax:tool_call><invoke name=f><parameter name='count'>1</parameter>"
+        "</minimax:tool_call>",
+        call("f", '{"count": 1}'),
+    ),
+    (
+        "kimi_k2",
+        "<|tool_calls_section_begin|> <|tool_call_begin|> a:b:12 <|tool_call_argument_begin|> {} "
+        "<|tool_call_end|> <|tool_calls_section_end|>",
+        call("a:b", "{}"),
+    ),
+    ("mistral_v13", "[TOOL_CALLS]f[CALL_ID]a1B2c3D4e[ARGS]{}", call("f", "{}")),
+    ("mistral_v11", "See [1].[TOOL_CALLS]f[ARGS]{}", [Content("See [1]."), *call("f", "{}")]),
+    ("mistral", '[TOOL_CALLS] {"name": "f", "arguments": {}}', call("f", "{}")),
+    ("phi4_mini_json", 'functools[{"name": "f", "parameters": {}}]', call("f", "{}")),
+    ("phi4_mini_json", "import functools; functools[0]", None),
+    ("granite", '<tool_call>[{"arguments": {}, "name": "f"}]', call("f", "{}")),
+    (
+        "gemma4",
+        gemma('`a:b`: [1.5e3, {c d:`"\\n`}, [],], e:"x\\n", f:null,g:some words'),
+        call(
+            "f",
+            dumps(
+                {"a:b": ["@", {"c d": '"\\n'}, []], "e": "x\n", "f": None, "g": "some words"}
+            ).replace('"@"', "1.5e3"),
+        ),
+    ),
+    ("gemma4", gemma("a:") + "Hm", [CallStart("f"), Arguments('{"a": '), Content("Hm")]),
+    (
+        "lfm2",
+        lfm(r"""f(from='it's \x41\u00e9\d', b=(None, {'c': True}), c=07),f_2()"""),
+        call("f", dumps({"from": "it's Aé\\d", "b": [None, {"c": True}], "c": "07"}))
+        + call("f_2", "{}"),
+    ),
+    ("lfm2", lfm("f('x')"), [CallStart("f"), Arguments('{"x"')]),
 ]
 
 
@@ -169,7 +228,7 @@ def test_what_is_written_is_read_back(name, values):
     assert split(expected(name), [text]) == call("f", dumps(values))
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", NAMES + OTHERS)
 @pytest.mark.parametrize("key", ["text", "note"])
 def test_a_string_is_released_as_it_comes(name, key):
     splitter = Splitter(expected(name))
@@ -205,10 +264,16 @@ class Judge:
         definition = json.loads(byte_tokenizer().backend_tokenizer.to_str())
         definition["added_tokens"] = [t for t in definition["added_tokens"] if t["special"]]
         self.backend = type(byte_tokenizer().backend_tokenizer).from_str(json.dumps(definition))
-        tokens = [m for m in self.format.markers if has_tokens and m[0] + m[-1] == "<>"]
-        self.backend.add_tokens(tokens)
+        tokens = [m for m in self.format.markers if has_tokens and m[:1] + m[-1:] in ("<>", "[]")]
+        tokens = [DSML] if has_tokens and DSML in self.format.markers else tokens
+        self.backend.add_special_tokens(tokens)
         self.ids = {token: self.backend.token_to_id(token) for token in tokens}
         self.grammars = Grammars(TokenizerSource(self.backend.to_str().encode(), VOCAB, (EOS,)))
+
+    def write(self, *calls):
+        """Gemma has its keys in alphabetical order."""
+        ordered = json.loads(json.dumps(calls, sort_keys=self.name == "gemma4"))
+        return write(self.name, *ordered)
 
     def matcher(self, tools=TOOLS, several=True, after_text=False):
         lark = Lark(self.ids)
@@ -222,7 +287,10 @@ class Judge:
 
 @pytest.fixture(
     scope="module",
-    params=itertools.product(NAMES, [True, False]),
+    params=[
+        *itertools.product(NAMES, [True, False]),
+        *((name, True) for name in ("kimi_k2", "minimax_m2", "mistral", "mistral_v11", "granite")),
+    ],
     ids=lambda param: f"{param[0]}-{'tokens' if param[1] else 'text'}",
 )
 def judge(request):
@@ -234,13 +302,13 @@ def test_the_grammar_binds_the_arguments(judge):
     good += [{"tags": "a"}, {"code": "A1x"}, {"code": "x!"}, {"code": None}]
     bad = [{"count": -1}, {"count": "x"}, {"flag": 1}, {"unit": "m"}, {"at": {}}, {"more": 1}]
     bad += [{"tags": [1]}, {"code": "xA1"}, {"code": "A1xx"}, {"day": "soon"}]
-    texts = ((v, write(judge.name, ("f", {"text": "a"} | v))) for v in good + bad)
+    texts = ((v, judge.write(("f", {"text": "a"} | v))) for v in good + bad)
     assert [values for values, text in texts if judge.accepts(text)] == good
 
 
 def test_the_grammar_binds_the_calls_and_the_text_around_them(judge):
-    one, empty, unknown = (write(judge.name, (tool, {})) for tool in ("f_2", "f", "g"))
-    two = write(judge.name, ("f", {"text": "a"}), ("f_2", {}))
+    one, empty, unknown = (judge.write((tool, {})) for tool in ("f_2", "f", "g"))
+    two = judge.write(("f", {"text": "a"}), ("f_2", {}))
     texts = [one, two, f"So.\n{two}", "A < b", empty, f"So.\n{empty}", unknown, f"{one} ok"]
     assert [text for text in texts if judge.accepts(text, several=False)] == texts[:1]
     assert [text for text in texts if judge.accepts(text)] == texts[:2]
@@ -260,8 +328,8 @@ def test_the_grammar_binds_the_calls_and_the_text_around_them(judge):
 )
 def test_the_grammar_follows_a_schema_of_any_shape(judge, schema, good, bad):
     tools = [Tool("f", {"type": "object"} | schema, True)]
-    assert judge.accepts(write(judge.name, ("f", good)), tools=tools)
-    assert not (bad and judge.accepts(write(judge.name, ("f", bad)), tools=tools))
+    assert judge.accepts(judge.write(("f", good)), tools=tools)
+    assert not (bad and judge.accepts(judge.write(("f", bad)), tools=tools))
 
 
 def test_whatever_the_grammar_allows_is_read_as_a_call_that_fits_the_schema(judge):
@@ -276,9 +344,17 @@ def test_whatever_the_grammar_allows_is_read_as_a_call_that_fits_the_schema(judg
             mask = int.from_bytes(matcher.mask(len(ids) - 1, ids[-1]), "little")
             allowed = [token for token in range(VOCAB) if mask >> token & 1]
             ids += generator.choices(allowed, [20 if t in closers else 1 for t in allowed])
-        _, arguments, end = split(expected(judge.name, tools), [judge.backend.decode(ids[1:])])
+        _, arguments, end = split(
+            expected(judge.name, tools), [judge.backend.decode(ids[1:-1], False)]
+        )
         assert end == CallEnd()
         jsonschema.validate(json.loads(arguments.text), schema)
+
+
+def test_no_schema_chains_so_many_rules_that_the_compilers_stack_overflows():
+    listed = {f"k{n}": {"type": "boolean"} for n in range(2000)}
+    judge, tools = Judge("gemma4", True), [Tool("f", {"type": "object", "properties": listed})]
+    assert judge.accepts(judge.write(("f", {"k7": True, "k1999": False})), tools=tools)
 
 
 def grammar(schema, is_strict):
@@ -402,7 +478,7 @@ def test_a_templates_format_is_found_and_its_history_written_in_it(render, name,
     assert '{"cut' in render(source, [[("f", '{"cut')]])[0]
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", NAMES + OTHERS)
 def test_a_named_format_is_described_to_a_template_without_tools(render, name):
     text, _ = render(TEMPLATE, ROUNDS, name)
     assert f"[assistant]{write(name, *ROUNDS[0])}\n[user]<tool_response>" in text

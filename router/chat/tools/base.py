@@ -1,5 +1,6 @@
 """What a tool-call format has to provide."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
@@ -61,7 +62,16 @@ class OfferedTools:
 
 class ToolFormat(ABC):
     # Markers that are special tokens are kept in the text, for the parser to find.
+    # The first one begins the calls.
     markers: tuple[str, ...]
+    # Whatever the checkpoint names as its end of sequence, these tokens end an answer, and those
+    # do not.
+    stop_markers: tuple[str, ...] = ()
+    inner_markers: tuple[str, ...] = ()
+    # The model expects its earlier calls to have ids of this form, with `name` and `number` in it.
+    call_ids = ""
+    # A template in whose source this is found belongs to the format, even if it writes no calls.
+    sign: re.Pattern[str] | None = None
 
     @abstractmethod
     def write(self, name: str, arguments: str) -> str:
@@ -71,9 +81,13 @@ class ToolFormat(ABC):
         """Returns the calls of one answer. Each is given as a name and its arguments."""
         return "\n".join(self.write(name, arguments) for name, arguments in calls)
 
+    def call_id(self, name: str, number: int) -> str:
+        """Returns nothing if the model takes any id. `number` counts a chat's calls from 0."""
+        return self.call_ids.format(name=name, number=number)
+
     def is_in_source(self, template: str) -> bool:
         """This is asked only of a template that could not be made to write a call."""
-        return False
+        return bool(self.sign and self.sign.search(template))
 
     @abstractmethod
     def parse(self, cursor: Cursor, offered: OfferedTools) -> Step[None]:

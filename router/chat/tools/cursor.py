@@ -16,7 +16,7 @@ _T = TypeVar("_T")
 Step = Generator[None, None, _T]
 
 _SPACE = re.compile(rf"\s{{0,{MAX_SPACE_CHARS}}}")
-_NAME = re.compile(r"[^<>\n]{0,1024}")
+_MAX_WORD_CHARS = 1024
 _LIKELY_NAME = re.compile(r"[\w.:/-]+")
 
 
@@ -64,12 +64,12 @@ class Cursor:
             else:
                 self.parts.append(Content(marker))
 
-    def content(self, marker: str) -> Step[str]:
-        """Passes on the text before the marker. Returns the marker and the white space before it,
-        or nothing at the answer's end.
+    def content(self, *markers: str) -> Step[str]:
+        """Passes on the text before the first of the markers. Returns that marker and the white
+        space before it, or nothing at the answer's end.
         """
         while True:
-            cut, end = find_marker(self._text, self._at, marker, self._is_last)
+            cut, end = find_marker(self._text, self._at, markers, self._is_last)
             if cut > self._at:
                 self.parts.append(Content(self._advance(cut - self._at)))
             if end is not None:
@@ -132,10 +132,9 @@ class Cursor:
     def skip_space(self) -> Step[str]:
         return self.match(_SPACE)
 
-    def name(self, offered: Collection[str]) -> Step[str]:
-        """An unknown name is passed on for the client to correct, unless it is prose."""
-        name = (yield from self.match(_NAME)).strip()
-        return name if name in offered or _LIKELY_NAME.fullmatch(name) else ""
+    def word(self, ends: str = "") -> Step[str]:
+        """Reads up to an angle bracket, a line break or one of `ends`, and strips what it read."""
+        return (yield from self.match(_word_before(ends))).strip()
 
     def match(self, pattern: re.Pattern[str]) -> Step[str]:
         """Reads a run of the characters that the pattern allows. The run may be empty.
@@ -185,7 +184,17 @@ class ToolParser:
         return [*parts, Arguments("".join(pieces))] if pieces else parts
 
 
-# The formats fix the markers, so both caches stay small.
+def likely_name(name: str, offered: Collection[str]) -> str:
+    """An unknown name is passed on for the client to correct, unless it is prose."""
+    return name if name in offered or _LIKELY_NAME.fullmatch(name) else ""
+
+
+# The formats fix the markers, so these caches stay small.
+@functools.cache
+def _word_before(ends: str) -> re.Pattern[str]:
+    return re.compile(rf"[^<>\n{re.escape(ends)}]{{0,{_MAX_WORD_CHARS}}}")
+
+
 @functools.cache
 def _any_of(markers: tuple[str, ...]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, markers)))

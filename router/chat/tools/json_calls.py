@@ -16,7 +16,7 @@ from router.structured.lark import Lark, literal
 _ARGUMENT_KEYS = ("arguments", "parameters")  # Models mix them up.
 _CALL_KEYS = ("name", "type", *_ARGUMENT_KEYS)
 # Models often write one brace too many.
-_BETWEEN_CALLS = re.compile(rf"[ \t\r\n}};,]{{0,{MAX_SPACE_CHARS}}}")
+BETWEEN_CALLS = re.compile(rf"[ \t\r\n}};,]{{0,{MAX_SPACE_CHARS}}}")
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class JsonCalls(ToolFormat):
         object.__setattr__(self, "markers", (self.opening, self.closing))
 
     def write(self, name: str, arguments: str) -> str:
-        call = "".join([*self._head(name), arguments, "}"])
+        call = "".join([*call_head(name, self.arguments_key), arguments, "}"])
         return f"{self.opening}\n{call}\n{self.closing}" if self.closing else call
 
     def parse(self, cursor: Cursor, offered: OfferedTools) -> Step[None]:
@@ -51,15 +51,7 @@ class JsonCalls(ToolFormat):
             yield from self._read_calls(cursor, names, marker, is_marked=True)
 
     def grammar(self, lark: Lark, tools: Sequence[Tool], several: bool, after_text: bool) -> str:
-        # The head is split into JSON's own lexemes, since the lexer cannot go back to try an answer
-        # in JSON instead.
-        call = lark.rule(
-            " | ".join(
-                " ".join(map(literal, self._head(tool.name)))
-                + f' {lark.json(tool.parameters, not tool.is_strict)} "}}"'
-                for tool in tools
-            )
-        )
+        call = call_grammar(lark, tools, self.arguments_key)
         opening, separator = lark.marker(self.opening), literal(self.separator)
         if not self.closing:
             calls = f"{opening}? {call}" + (f" ({separator} {call})*" if several else "")
@@ -68,27 +60,44 @@ class JsonCalls(ToolFormat):
         more = f" ({separator} {opening} {rest})*" if several else ""
         return lark.opened_by(self.opening, rest + more, after_text)
 
-    def _head(self, name: str) -> tuple[str, ...]:
-        quoted = json.dumps(name, ensure_ascii=False)
-        return "{", '"name"', ": ", quoted, ", ", f'"{self.arguments_key}"', ": "
-
     def _read_calls(
         self, cursor: Cursor, names: Collection[str], before: str, is_marked: bool
     ) -> Step[None]:
         """`before` has been read already, and is content if no call follows it."""
         # A marked call of a tool that was not offered is passed on, for the client to correct.
-        call = _CallObject(cursor, None if is_marked else names)
+        call = CallObject(cursor, None if is_marked else names)
         while (yield from call.read(before)):
-            yield from cursor.match(_BETWEEN_CALLS)
+            yield from cursor.match(BETWEEN_CALLS)
             while self.closing and (yield from cursor.take(self.closing)):
-                yield from cursor.match(_BETWEEN_CALLS)
+                yield from cursor.match(BETWEEN_CALLS)
             cursor.skip_unfinished(self.closing)
             if not (yield from cursor.peek("{")):
                 return
-            call, before = _CallObject(cursor, names), ""
+            call, before = CallObject(cursor, names), ""
 
 
-class _CallObject:
+def call_head(name: str, arguments_key: str) -> tuple[str, ...]:
+    """Returns a call's object up to its arguments.
+
+    It is split into JSON's own lexemes, since the lexer cannot go back to try an answer in JSON
+    instead.
+    """
+    quoted = json.dumps(name, ensure_ascii=False)
+    return "{", '"name"', ": ", quoted, ", ", f'"{arguments_key}"', ": "
+
+
+def call_grammar(lark: Lark, tools: Sequence[Tool], arguments_key: str, tail: str = "") -> str:
+    """Returns an expression for one call's object. `tail` matches what follows the arguments."""
+    return lark.rule(
+        " | ".join(
+            " ".join(map(literal, call_head(tool.name, arguments_key)))
+            + f' {lark.json(tool.parameters, not tool.is_strict)} {tail} "}}"'
+            for tool in tools
+        )
+    )
+
+
+class CallObject:
     """One JSON object, which is a call from the moment that it has both a name and arguments."""
 
     def __init__(self, cursor: Cursor, names: Collection[str] | None) -> None:

@@ -1,12 +1,17 @@
 """Finds where a piece of JSON ends as it streams, without requiring it to be valid."""
 
+import json
+import re
 from collections.abc import Callable, Iterable
 
 import msgspec
 
+from router.chat.parts import Arguments, CallEnd
 from router.chat.tools.cursor import Cursor, Step
 
 Sink = Callable[[str], object]
+
+_CONTROL = re.compile(r"[\x00-\x1f]")
 
 
 def is_json(text: str) -> bool:
@@ -59,3 +64,20 @@ def read_nested(
         if depth == 0:
             return True
     return False
+
+
+def read_arguments(cursor: Cursor) -> Step[None]:
+    """Passes on the next object as a call's arguments, and ends the call if it is valid."""
+    pieces: list[str] = []
+
+    def send(text: str) -> None:
+        pieces.append(text)
+        cursor.parts.append(Arguments(text))
+
+    def send_escaped(text: str) -> None:  # Models leave the line breaks of long strings bare.
+        send(_CONTROL.sub(lambda match: json.dumps(match[0])[1:-1], text))
+
+    # A backtick begins the fence that closes DeepSeek's arguments.
+    is_closed = yield from read_nested(cursor, send, send_escaped, "{", "}", breaks="<`")
+    if is_closed and is_json("".join(pieces)):
+        cursor.parts.append(CallEnd())

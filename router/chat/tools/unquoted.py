@@ -7,7 +7,7 @@ import warnings
 from typing import Any
 
 from router.chat.tools.json_scanner import is_json
-from router.chat.tools.parameters import Schema, listed_values
+from router.chat.tools.parameters import TYPES, Schema, listed_values
 
 _DIGITS = "-0123456789"
 _FIRST_CHARS = {
@@ -49,6 +49,17 @@ class ValueType:
         self.doubtful += '"' if any(map(is_quoted, branches)) else ""
         strings = (listed_values(branch) for branch in branches if branch["type"] == "string")
         self.listed_strings: set[str] = set().union(*filter(None, strings))
+
+    def declared(self, is_string: bool) -> "ValueType":
+        """Returns the type of a value that the model has marked as a string, or as JSON.
+
+        A mark that the schema contradicts is passed over, since the client goes by the schema.
+        """
+        if is_string and "string" in self.names:
+            return ValueType([{"type": "string"}])
+        if not is_string and self.doubtful:
+            return ValueType([{"type": name, "format": "json"} for name in TYPES])
+        return self
 
 
 class UnquotedValue:
