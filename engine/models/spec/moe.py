@@ -1,4 +1,4 @@
-"""The mixture of experts. Each rank has some columns of every expert."""
+"""The mixture of experts. Each rank has some columns of every expert, or some whole experts."""
 
 from collections.abc import Iterator
 from typing import Self
@@ -35,6 +35,8 @@ class MoeSpec(SublayerSpec, frozen=True, tag="moe"):
     scales_name: str | None = None  # This tensor has a factor for each expert's routing weight.
     # If it is set, the experts work at this width, between two projections that all of them share.
     latent_size: int | None = None
+    # Unless this is 0, the experts are divided: each of a replica's ranks holds so many whole ones.
+    slots_per_rank: int = 0
 
     def matrices(self, hidden: int) -> dict[str, MatrixSpec]:
         router = MatrixSpec(self.count, hidden, self.router_has_bias, dense_rows=self.count)
@@ -63,10 +65,13 @@ class MoeSpec(SublayerSpec, frozen=True, tag="moe"):
             "expert_logits": BufferSpec((self.count,), "float32"),
             "expert_ids": BufferSpec((chosen,), "int32"),
             "expert_weights": BufferSpec((chosen,), "float32"),
-            "expert_gate_up": BufferSpec((chosen, self.expert.activation.inputs * inner)),
-            "expert_gated": BufferSpec((chosen, inner)),
-            "expert_outputs": BufferSpec((chosen, self.latent_size or hidden)),
         }
+        if not self.slots_per_rank:  # Divided experts work in buffers that `dispatch_bytes` counts.
+            buffers |= {
+                "expert_gate_up": BufferSpec((chosen, self.expert.activation.inputs * inner)),
+                "expert_gated": BufferSpec((chosen, inner)),
+                "expert_outputs": BufferSpec((chosen, self.latent_size or hidden)),
+            }
         if self.latent_size:
             buffers["latent_input"] = buffers["latent_sum"] = BufferSpec((self.latent_size,))
             buffers["expert_sum"] = BufferSpec((hidden,))
@@ -76,10 +81,11 @@ class MoeSpec(SublayerSpec, frozen=True, tag="moe"):
 
     def shard(self, ranks: int) -> Self:
         shared = self.shared.shard(ranks) if self.shared else None
-        return replace(self, expert=self.expert.shard(ranks), shared=shared)
+        expert = self.expert if self.slots_per_rank else self.expert.shard(ranks)
+        return replace(self, expert=expert, shared=shared)
 
     def sharded_sizes(self, ranks: int) -> dict[str, int]:
-        sizes = {"columns of an expert": self.expert.inner_size}
+        sizes = {} if self.slots_per_rank else {"columns of an expert": self.expert.inner_size}
         if self.shared:
             sizes["columns of its shared expert"] = self.shared.inner_size
         return sizes
@@ -101,9 +107,9 @@ class MoeSpec(SublayerSpec, frozen=True, tag="moe"):
         return features | {"elementwise"} if self.latent_size else features
 
     def all_matrices(self, hidden: int) -> dict[str, MatrixSpec]:
-        matrices = self.matrices(hidden)
+        matrices, held = self.matrices(hidden), self.slots_per_rank or self.count
         for name, matrix in self.expert.matrices(self.latent_size or hidden).items():
-            matrices[f"{self.expert.name}.0.{name}"] = matrix._replace(copies=self.count)
+            matrices[f"{self.expert.name}.0.{name}"] = matrix._replace(copies=held)
         if shared := self.shared:
             matrices |= {f"{shared.name}.{n}": each for n, each in shared.matrices(hidden).items()}
         return matrices
