@@ -12,7 +12,7 @@ from huggingface_hub import errors as hub_errors
 from engine.errors import ConfigError
 from engine.quantization.layouts import LAYOUTS, SIDE_FILES
 
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "tiktoken.model", "vocab.json")
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 # ModelSlim has its own names for both, which differ between its releases.

@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 
 from engine.errors import ConfigError
+from engine.models import kimi_tokenizer
 from engine.models.hub import read_json
 
 _SAMPLE = "The cat sat on the mat"
@@ -70,7 +71,11 @@ def _convert(folder: Path) -> Any:
 
     problem = f"tokenizer: {folder} has no tokenizer.json, and"
     try:
-        loaded: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        loaded: Any = (
+            kimi_tokenizer.convert(folder)
+            if kimi_tokenizer.is_kimi(folder)
+            else AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        )
         backend = loaded.backend_tokenizer
         returned = backend.decode(backend.encode(_SAMPLE, add_special_tokens=False).ids)
     except Exception as error:

@@ -1,14 +1,17 @@
 """A tokenizer's files are read once, into one tokenizer for text and for grammars."""
 
+import base64
 import json
 import shutil
 
 import pytest
+import tokenizers
 
 from cluster.config.loader import load_config
 from cluster.planning.checkpoint import find_checkpoint
 from engine.config import TokenizerSource
 from engine.errors import ConfigError
+from engine.models.hub import find_tokenizer
 from engine.models.tokenizer import read_tokenizer
 from engine.sampling.grammar import Grammars
 from router.frontend.tokenizer import Tokenizer
@@ -111,3 +114,22 @@ def test_a_broken_tokenizer_model_is_named(folder):
     (folder / "tokenizer.model").write_text("version https://git-lfs.github.com/spec/v1")
     with pytest.raises(ConfigError, match=r"tokenizer\.model cannot be read as a SentencePiece"):
         read_tokenizer(folder)
+
+
+def test_kimis_tiktoken_vocabulary_is_split_by_its_own_rule_without_running_its_code(tmp_path):
+    han = "中".encode()
+    merged = [b"12", b"123", b"1234", b"aB", b"ab", han[:2], han, b"a" + han]
+    tokens = [*(bytes([byte]) for byte in range(256)), *merged]
+    lines = (b"%s %d\n" % (base64.b64encode(token), rank) for rank, token in enumerate(tokens))
+    (tmp_path / "tiktoken.model").write_bytes(b"".join(lines))
+    (tmp_path / "tokenization_kimi.py").write_text("raise SystemExit")
+    (tmp_path / "chat_template.jinja").write_text("{{ messages }}")
+    listed = {"265": {"content": "[EOS]", "special": True}, "268": {"content": "<|im_user|>"}}
+    code = {"AutoTokenizer": ["tokenization_kimi.TikTokenTokenizer", None]}
+    config = {"added_tokens_decoder": listed, "eos_token": "[EOS]", "auto_map": code}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    spec = read_tokenizer(find_tokenizer(str(tmp_path), None))
+    encode = tokenizers.Tokenizer.from_str(spec.definition.decode()).encode
+    # Numbers end after three digits, a word before a capital, and Latin letters before Han ones.
+    assert encode("1234aBab,a中<|im_user|>").ids == [257, 52, 97, 66, 260, 44, 97, 262, 268]
+    assert (spec.eos_token_id, spec.chat_template, spec.warnings) == (265, "{{ messages }}", ())
