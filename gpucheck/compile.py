@@ -32,7 +32,7 @@ from engine.runner.model_runner import ModelRunner
 from engine.scheduling.output import KVLocation, SchedulerOutput, scratch_row
 from gpucheck.kernels import DTYPES
 from gpucheck.op_launches import launch_other_kernels
-from gpucheck.shapes import ARCHITECTURES, ON_A_GPU, QWEN3_8B, dense_model, with_layers
+from gpucheck.shapes import ON_A_GPU, QWEN3_8B, dense_model, with_layers
 from kvtransfer.handoff.copiers import make_copier
 from kvtransfer.handoff.layout import Layout
 
@@ -176,7 +176,7 @@ def main() -> None:
         parser.error(f"the capabilities are {', '.join(map(str, GPUS))}")
     if is_interpreted():
         parser.error(f"unset {INTERPRET_VARIABLE}")
-    models = list(ARCHITECTURES) if options.whole_families else [QWEN3_8B]
+    models = list(ON_A_GPU.architectures) if options.whole_families else [QWEN3_8B]
     if options.every_head:
         models = [
             dense_model(2, QWEN3_8B.vocab_size, 32, 8, s, d) for d in DTYPES for s in HEAD_SIZES

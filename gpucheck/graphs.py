@@ -14,7 +14,7 @@ from engine.backends.arguments import (
 )
 from engine.backends.reference.backend import reference_backend
 from engine.backends.runtime import Runtime
-from engine.models.spec import LayerSpec, ModelSpec, MoeSpec
+from engine.models.spec import LayerSpec, MlaSpec, ModelSpec, MoeSpec
 from engine.protocol.messages import AttemptId, Counters, SamplingParams
 from engine.runner.model_runner import ModelRunner
 from engine.scheduling.output import Row, SchedulerOutput
@@ -68,8 +68,10 @@ def check_graphs(shapes: Shapes) -> dict[str, Any]:
     return result
 
 
-def _choosing_every_expert(layer: LayerSpec) -> LayerSpec:
-    """Otherwise rounding could tip a choice of experts, which moves the logits far."""
+def _choosing_everything(layer: LayerSpec) -> LayerSpec:
+    """Otherwise rounding could tip a choice of experts or tokens, which moves the logits far."""
+    if isinstance(layer.mixer, MlaSpec) and layer.mixer.top_k:
+        layer = replace(layer, mixer=replace(layer.mixer, top_k=2048))
     if not isinstance(moe := layer.mlp, MoeSpec):
         return layer
     routing = replace(moe.routing, groups=1, kept_groups=1)
@@ -79,7 +81,7 @@ def _choosing_every_expert(layer: LayerSpec) -> LayerSpec:
 def check_architectures(shapes: Shapes) -> dict[str, Any]:
     results = {}
     for model in (*shapes.architectures, in_few_bits(shapes.architectures[0])):
-        steady = replace(model, layers=tuple(map(_choosing_every_expert, model.layers)))
+        steady = replace(model, layers=tuple(map(_choosing_everything, model.layers)))
         try:
             # Only the result is kept, so that a model's memory is free before the next loads.
             sizes = dataclasses.replace(shapes, model=model)

@@ -104,6 +104,17 @@ DEEPSEEK_V3 = dummy_model(
     "deepseek_v3", 4096, 7168, [layer(_MLA, _DEEPSEEK_EXPERTS), layer(_MLA, MlpSpec("mlp", 2304))]
 )
 SPARSE_MLA = replace(_MLA, top_k=2048, indexer=IndexerSpec(64, 128, False))  # DeepSeek-V3.2's.
+# Its top k is below the check's contexts, and its second layer reuses the first one's choice.
+_FEW_CHOSEN = replace(SPARSE_MLA, top_k=64)
+DEEPSEEK_V32 = dummy_model(
+    "deepseek_v32",
+    4096,
+    7168,
+    [
+        layer(each, MlpSpec("mlp", 2304))
+        for each in (_FEW_CHOSEN, replace(_FEW_CHOSEN, indexer=None))
+    ],
+)
 _GATED_ATTENTION = replace(qwen_attention(16, 2, 256), rope=RopeSpec(64, 1e6), output_gate=True)
 _DELTA_NET = _ssm(StateSpec(16, 32, 128, 128, 4), is_mamba=False)
 _QWEN_EXPERTS = _moe(512, 10, 512, Routing(True), shared_gate="shared_expert_gate")
@@ -181,7 +192,7 @@ class Shapes:
 
 ON_A_GPU = Shapes(
     model=QWEN3_8B,
-    architectures=ARCHITECTURES,
+    architectures=(*ARCHITECTURES, DEEPSEEK_V32),
     buckets=(1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128),
     chunk_tokens=256,
     timed_rows=(1, 32, 128),

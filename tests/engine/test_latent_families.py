@@ -62,7 +62,7 @@ def family(tmp_path_factory):
 
 def assert_logits(folder, oracle, backend="cpu", ends=ENDS):
     assert Inventory(describe_model(folder)).warnings() == []
-    settings = engine_settings(folder, CAPACITY, backend=backend, max_num_batched_tokens=128)
+    settings = engine_settings(folder, CAPACITY, backend=backend, max_num_batched_tokens=ends[-1])
     expected = oracle.logits(PROMPT[: ends[-1]])[[end - 1 for end in ends]]
     assert_close(logits_at(settings, PROMPT, ends), expected, rtol=0, atol=5e-4)
 

@@ -98,7 +98,7 @@ def _chunks(
         shaped = by_token.reshape(len(x), spec.groups, -1, columns)
         if any(padding := (before, -(before + len(x)) % CHUNK)):
             shaped = functional.pad(shaped, (0, 0, 0, 0, 0, 0, *padding))
-        return shaped.unflatten(0, (-1, CHUNK)).permute(0, 2, 3, 1, 4)
+        return shaped.view(-1, CHUNK, *shaped.shape[1:]).permute(0, 2, 3, 1, 4)
 
     queries, keys, values = x.float().tensor_split([spec.key_size, 2 * spec.key_size], dim=-1)
     strengths = functional.softplus(gates[:, : spec.heads] + weights.step_biases)
