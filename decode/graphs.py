@@ -22,12 +22,13 @@ class GraphRunner:
             is_alone or self._runtime.can_capture_host_calls
         )
         self._buckets = Buckets(runner.settings, capture_sizes if can_capture else ())
+        self._drafter_graphs = 0
         # The largest comes first, so that the smaller graphs fit in the memory that it has claimed.
         self._graphs = {bucket: self._capture(bucket) for bucket in reversed(self._buckets.all)}
         self._runtime.record_event()()
 
     def __len__(self) -> int:
-        return len(self._graphs)
+        return len(self._graphs) + self._drafter_graphs
 
     def start(
         self, output: SchedulerOutput, layer_cached: OnLayerCached = ignore_layer
@@ -63,4 +64,6 @@ class GraphRunner:
         step = functools.partial(self._runner.launch, shape)
         graph = self._runtime.capture(step, tokens_per_row=bucket.width)
         graph()  # A bucket that cannot replay should fail the start, not a request.
+        if self._runner.drafter:
+            self._drafter_graphs += self._runner.drafter.capture(shape)
         return graph

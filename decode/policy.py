@@ -13,6 +13,7 @@ import math
 from decode.gap_budget import GapBudget
 from decode.offloaded import OffloadedPrompts
 from decode.speculation.budget import Speculation
+from decode.speculation.planner import DecodeDraftPlanner
 from decode.turns import Turns
 from engine.backends.registry import backend_info
 from engine.config import EngineSettings
@@ -34,11 +35,17 @@ class DecodePolicy:
         free_tokens = backend_info(settings.backend).step_costs.free_tokens
         self._gaps, self._offloaded = GapBudget(settings.slo.itl, free_tokens), OffloadedPrompts()
         self.speculation = Speculation(settings) if settings.speculative_tokens else None
+        self.draft_planner = None
+        if self.speculation and settings.model.drafter:
+            self.draft_planner = DecodeDraftPlanner(settings, self.speculation)
 
     def admit(self, scheduler: Scheduler) -> None:
         """Reserves blocks at once, so that a KV cache has somewhere to land."""
         for sequence in list(scheduler.waiting.values()):
-            is_admitted = scheduler.allocate(sequence, sequence.prefill_end + 1)
+            tokens = sequence.prefill_end + 1
+            is_admitted = scheduler.allocate(sequence, tokens) or (
+                scheduler.free_look_ahead() and scheduler.allocate(sequence, tokens)
+            )
             if not is_admitted and not scheduler.expects_blocks():
                 _preempt(scheduler, sequence)
             elif is_admitted and sequence.handoff_s is not None:
@@ -65,12 +72,16 @@ class DecodePolicy:
             # A step with a prompt in it is full already, and replays no graph.
             if decoding and not chunks and not is_short_of_blocks:
                 _add_drafts(scheduler, self.speculation, decoding)
+        if self.draft_planner:
+            self.draft_planner.choose(scheduler, decoding, bool(chunks), is_short_of_blocks)
         return [(sequence, 1) for sequence in decoding] + chunks
 
     def forget(self, key: AttemptId) -> None:
         self._offloaded.forget(key)
         if self.speculation:
             self.speculation.forget(key)
+        if self.draft_planner:
+            self.draft_planner.forget(key)
 
     def on_step_timed(self, output: SchedulerOutput, elapsed_s: float) -> None:
         prompt_tokens = output.prompt_tokens
@@ -137,6 +148,8 @@ def _grow(scheduler: Scheduler, sequence: Sequence) -> bool:
     while not scheduler.extend(sequence, sequence.num_computed_tokens + 1):
         if scheduler.expects_blocks():
             return False
+        if scheduler.free_look_ahead():
+            continue
         # The oldest sequence goes last even if it is bulk, so that one always gets to its end.
         oldest, *others = scheduler.running.values()
         victim = max(reversed(others), key=lambda other: other.record.is_bulk, default=oldest)
@@ -152,9 +165,7 @@ def _preempt(scheduler: Scheduler, sequence: Sequence) -> None:
 
 
 def _add_drafts(scheduler: Scheduler, speculation: Speculation, sequences: list[Sequence]) -> None:
-    # Drafts borrow a block only while each sequence could still have one more of its own.
-    spare = scheduler.pool.size - scheduler.pool.held - len(scheduler.running)
-    may_borrow = spare >= len(sequences) * scheduler.capacity.blocks_for(speculation.longest)
+    may_borrow = scheduler.can_lend(len(sequences), speculation.longest)
     for sequence, draft in speculation.drafts(sequences, may_borrow, scheduler.kv.draft_room):
         sequence.draft = draft
         scheduler.counters.spec_draft_tokens += len(draft)

@@ -2,6 +2,7 @@
 
 from engine.config import EngineSettings
 from engine.protocol.messages import AttemptId, Headroom
+from engine.scheduling.draft_planner import DraftPlanner
 from engine.scheduling.output import SchedulerOutput
 from engine.scheduling.policy import chunk_budget
 from engine.scheduling.scheduler import Scheduler
@@ -13,6 +14,7 @@ class PrefillPolicy:
 
     def __init__(self, settings: EngineSettings) -> None:
         self._max_tokens = settings.max_num_batched_tokens
+        self.draft_planner = DraftPlanner() if settings.model.drafter else None
 
     def admit(self, scheduler: Scheduler) -> None:
         """Admits nothing early, so that a prompt can reuse what the one before it caches."""

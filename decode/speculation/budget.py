@@ -1,9 +1,7 @@
 """Decides which draft tokens are worth their place in a step.
 
-A step's time is taken to grow as hypot(free tokens, tokens): flat while it waits for the weights,
-and in proportion once it waits for arithmetic. A step takes its rows' likeliest draft tokens for as
-long as they raise the tokens that it can expect in that time. So doubtful ones go first as a batch
-grows, and a full batch has none.
+A step takes its rows' likeliest draft tokens for as long as they raise the tokens that it can
+expect in its time. So doubtful ones go first as a batch grows, and a full batch has none.
 """
 
 import itertools
@@ -13,6 +11,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from decode.buckets import Buckets
+from decode.speculation.costs import SpeculationCosts
 from decode.speculation.drafter import DRAFTERS, Drafter
 from engine.backends.registry import backend_info
 from engine.config import EngineSettings
@@ -40,7 +39,10 @@ class Speculation:
         self.longest = settings.speculative_tokens
         self._settings = settings
         self._buckets = Buckets(settings, settings.capture_sizes)
-        self._free_tokens = _free_tokens(settings)
+        self.costs = SpeculationCosts(_free_tokens(settings))
+        self._time = self.costs.step
+        # With a drafter's model, no step is planned on the assumption that a draft is accepted.
+        self._assumes_drafts = settings.async_scheduling and not settings.model.drafter
         self._skips_padding = backend_info(settings.backend).step_costs.skips_padding
         self._make_drafter = DRAFTERS[settings.speculative_method]
         self._drafters: dict[AttemptId, Drafter] = {}
@@ -48,6 +50,34 @@ class Speculation:
 
     def forget(self, key: AttemptId) -> None:
         self._drafters.pop(key, None)
+
+    def drafter(self, sequence: Sequence) -> Drafter:
+        if (drafter := self._drafters.get(sequence.key)) is None:
+            drafter = self._drafters[sequence.key] = self._make_drafter(sequence.tokens)
+        return drafter
+
+    def best_passes(self, rows: int, chance: float) -> int:
+        """Returns how many tokens a drafter's model should draft for each of so many rows."""
+        if (plain_cost := self._cost(rows, rows)) is None:
+            return 0
+        best, best_rate, expected = 0, _LEAST_GAIN / plain_cost, 1.0
+        for passes in range(
+            1, min(self.longest, self._settings.max_verified_tokens // rows - 1) + 1
+        ):
+            expected += chance**passes
+            if cost := self._cost(rows, rows * (1 + passes)):
+                rate = expected / (cost + passes * self.costs.draft_pass(rows))
+                if rate > best_rate:
+                    best, best_rate = passes, rate
+        return best
+
+    def paid_tokens(self, rows: int, tokens: int) -> int | None:
+        """Returns None for a step that would miss the graphs, which no draft makes up for."""
+        if not self._buckets.all:
+            return tokens
+        if (bucket := self._buckets.holding(rows, tokens)) is None:
+            return None
+        return tokens if self._skips_padding else bucket.tokens
 
     def expects_rejection(self, sequence: Sequence) -> bool:
         """Returns whether its draft in flight now looks wrong, so a row after it would be void."""
@@ -92,8 +122,7 @@ class Speculation:
         self._steps += 1
         period, unindexed = -(-len(sequences) // _SEARCHED_A_STEP), _INDEXED_A_STEP
         for row, sequence in enumerate(sequences):
-            if (drafter := self._drafters.get(sequence.key)) is None:
-                drafter = self._drafters[sequence.key] = self._make_drafter(sequence.tokens)
+            drafter = self.drafter(sequence)
             if drafter.chance > least_chance or (row + self._steps) % period == 0:
                 # Even with the budget spent, an index keeps pace with its answer.
                 unindexed -= drafter.index(max(unindexed, period + self.longest))
@@ -123,19 +152,12 @@ class Speculation:
     def _offers(self, chances: list[float], least: float) -> list[tuple[float, float]]:
         """Returns each draft token's chance, and what it adds to the step's expected tokens."""
         chances = [chance for chance in chances if chance > least]
-        if not self._settings.async_scheduling:
+        if not self._assumes_drafts:
             return list(zip(chances, chances, strict=True))
         # A rejection also costs the row its next step, which has been planned by then.
         offers = [(now, now - (before - now)) for before, now in itertools.pairwise([1, *chances])]
         return offers if sum(gain for _, gain in offers) > 0 else []
 
     def _cost(self, rows: int, tokens: int) -> float | None:
-        """Returns None for a step that would miss the graphs, which no draft makes up for."""
-        if not self._buckets.all:
-            return self._time(tokens)
-        if (bucket := self._buckets.holding(rows, tokens)) is None:
-            return None
-        return self._time(tokens if self._skips_padding else bucket.tokens)
-
-    def _time(self, tokens: int) -> float:
-        return math.hypot(self._free_tokens, tokens)
+        paid = self.paid_tokens(rows, tokens)
+        return None if paid is None else self._time(paid)

@@ -1,13 +1,14 @@
 """The interface of a drafter, and the table of them.
 
-These drafters run on the host and see only token ids, as n-gram and suffix matching do. A new one
-is one file and one row here. A drafter with a model would also need a place in the model runner.
+Suffix matching runs on the host and sees only token ids. Another of its kind is one file and one
+row here. The others have a model in engine/models/drafters, which runs at the end of a step.
 """
 
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Protocol
 
+from decode.speculation.model_drafter import ModelDrafter
 from decode.speculation.suffix import SuffixDrafter
 
 
@@ -32,4 +33,6 @@ class Drafter(Protocol):
 
 
 # The keys are the values of `speculative_config.method`.
-DRAFTERS: Mapping[str, Callable[[list[int]], Drafter]] = MappingProxyType({"suffix": SuffixDrafter})
+DRAFTERS: Mapping[str, Callable[[list[int]], Drafter]] = MappingProxyType(
+    {"suffix": SuffixDrafter, **dict.fromkeys(("mtp", "eagle3", "draft_model"), ModelDrafter)}
+)

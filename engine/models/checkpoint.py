@@ -40,6 +40,12 @@ class Checkpoint:
         place = self._in_stack(name, shape, rows) or (self._require(name), shape, [rows])
         return self._files.read_unquantized(*place).reshape(len(rows), *shape[1:]).to(dtype)
 
+    def read_integers(self, name: str, count: int) -> Tensor:
+        """Reads a vector as int64. A dummy one has zeros."""
+        if self._folder is None:
+            return torch.zeros(count, dtype=torch.int64)
+        return self._files.read(self._require(name), (count,), ()).long()
+
     def read_weight(
         self, name: str, shape: tuple[int, int], rows: range, is_dense: bool = False
     ) -> Weight:

@@ -4,17 +4,20 @@ With several ranks, each holds a part of every layer, and an all-reduce adds the
 first rank alone gets the logits.
 """
 
+import functools
 import itertools
 import logging
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from engine.backends.arguments import Batch, Cache
 from engine.backends.base import Backend
 from engine.distributed.expert_parallel import ExpertParallel
 from engine.models.interface import Collectives
+from engine.models.layers.base import resize
 from engine.models.layers.builder import ModelBuilder
 from engine.models.layers.decoder_layer import DecoderLayer, Stream
 from engine.models.layers.per_layer_embedding import PerLayerEmbedding
@@ -59,29 +62,33 @@ class Decoder:
         inventory = builder.checkpoint.inventory
         for warning in inventory.warnings() if own.is_first_rank else ():
             log.warning("%s", warning)
-        self._vocabulary = Vocabulary(builder, own, inventory.table_names(), max_samples)
-        self.logits = self._vocabulary.sample_buffers["logits"]
+        self.vocabulary = Vocabulary(builder, own, inventory.table_names(), max_samples)
+        self.logits = self.vocabulary.sample_buffers["logits"]
         self._final_norm = builder.norm("", spec.final_norm, spec.hidden_size)
         if spec.per_layer_embedding and own.is_first_rank:
             self._per_layer_embedding = PerLayerEmbedding(builder, spec.per_layer_embedding)
+        self._tapped_layers = spec.drafter.tapped_layers if spec.drafter else ()
+        self._gives_states = bool(spec.drafter and spec.drafter.model.fusion)
         # Other groups' tokens need this rank's experts in every layer, so it cannot stop early.
-        self._may_stop_early = experts is None
+        self._may_stop_early = experts is None and not self._gives_states
         named_layers = zip(spec.layer_prefixes, spec.layers, strict=True)
         self._layers = [DecoderLayer(builder, prefix, layer) for prefix, layer in named_layers]
         self._cache_uses = _cache_uses(spec)
         self._last_writer = max(index for index, use in enumerate(self._cache_uses) if use.written)
         self._last_mixer = max(index for index, layer in enumerate(spec.layers) if layer.mixer)
-        self._token_buffers = [builder.buffer(*named) for named in own.token_buffers.items()]
+        buffers = {name: builder.buffer(name, each) for name, each in own.token_buffers.items()}
+        self._token_buffers = buffers["residual"], buffers["x"], buffers["delta"]
+        # After a step, a drafter finds each token's tapped states here, or else its final one.
+        self.hidden_states = buffers.get("tapped", buffers["x"])
         self._kept_residual, self._kept_mixed = (
             builder.allocate(max_samples, buffer) for buffer in own.sample_buffers.values()
         )
         self._all_token_buffers = builder.token_buffers
 
     def resize_buffers(self, max_tokens: int, max_samples: int) -> None:
-        by_sample = self._kept_residual, self._kept_mixed, *self._vocabulary.sample_buffers.values()
-        for rows, buffers in ((max_tokens, self._all_token_buffers), (max_samples, by_sample)):
-            for buffer in buffers:  # The layers hold these very tensors.
-                buffer.data = buffer.new_empty(rows, *buffer.shape[1:])
+        by_sample = self._kept_residual, self._kept_mixed, *self.vocabulary.sample_buffers.values()
+        resize(self._all_token_buffers, max_tokens)
+        resize(by_sample, max_samples)
 
     def forward(
         self,
@@ -93,9 +100,11 @@ class Decoder:
         rows, is_alone = len(batch.logit_tokens), self._group.size == 1
         # After the last mixer only the tokens that sample matter. Per-layer embeddings are looked
         # up for whole steps, so a model that has them keeps every token.
-        keeps_all = bool(score or self._spec.per_layer_embedding)
+        keeps_all = bool(score or self._spec.per_layer_embedding or self._gives_states)
         stream = self._embed(batch.token_ids)
         for index, (layer, use) in enumerate(zip(self._layers, self._cache_uses, strict=True)):
+            if index in self._tapped_layers:
+                self._tap(stream, index)
             if layer.mixer:
                 x, own_caches = stream.normed(layer.mixer_norm), [caches[at] for at in use.read]
                 layer.mixer.write(x, own_caches, batch)
@@ -121,29 +130,41 @@ class Decoder:
                 self._add_per_layer_embedding(stream, batch.token_ids, index)
             if layer.scalar != 1:
                 stream.summed(layer.scalar)
-        if not (rows or score):
+        if len(self._layers) in self._tapped_layers:
+            self._tap(stream, len(self._layers))
+        if not (rows or score or self._gives_states):
             return self.logits[:0]
 
         states = stream.normed(self._final_norm)
         if score:
             score(states)
-            if not rows:
-                return self.logits[:0]
+        if not rows:
+            return self.logits[:0]
         if keeps_all:
             self._backend.ops.select_rows(self._kept_residual[:rows], states, batch.logit_tokens)
             states = self._kept_residual[:rows]
         return self.head(states)
 
     def head(self, states: Tensor) -> Tensor:
-        return self._vocabulary.head(states)
+        return self.vocabulary.head(states)
 
     def _embed(self, token_ids: Tensor) -> Stream:
         residual, x, delta = (buffer[: len(token_ids)] for buffer in self._token_buffers)
-        self._vocabulary.embed(residual, token_ids)
+        self.vocabulary.embed(residual, token_ids)
         if per_layer := self._per_layer_embedding:
             kept = per_layer.embedded(len(token_ids))
             self._backend.runtime.host_call(lambda: kept.copy_(residual))
         return Stream(self._backend.ops, residual, x, delta)
+
+    def _tap(self, stream: Stream, layer: int) -> None:
+        """Copies a layer's input for the drafter. The stream stays as it is, to round as usual."""
+        size, call = self._spec.hidden_size, self._backend.runtime.host_call
+        parts = self.hidden_states[: len(stream.residual)].split(size, 1)
+        for part in (p for p, at in zip(parts, self._tapped_layers, strict=True) if at == layer):
+            if stream.has_delta:
+                call(functools.partial(torch.add, stream.residual, stream.delta, out=part))
+            else:
+                call(functools.partial(part.copy_, stream.residual))
 
     def _keep_samples(self, stream: Stream, mixed: Tensor, tokens: Tensor) -> tuple[Stream, Tensor]:
         ops, rows = self._backend.ops, len(tokens)

@@ -54,6 +54,12 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in names]
 
 
+def indexed_names(folder: Path) -> list[str]:
+    """Returns the tensors' names from the index of the files. A single file has no index."""
+    _, index = _weights_and_index(folder)
+    return list(read_json(index).get("weight_map") or ()) if index.is_file() else []
+
+
 def _weights_and_index(folder: Path) -> tuple[Path, Path]:
     single = folder / _WEIGHTS
     if _has(folder, str(LAYOUTS["modelslim"].side_file)) and not _has(folder, _WEIGHTS, _INDEX):

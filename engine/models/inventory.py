@@ -7,14 +7,14 @@ import itertools
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
 from engine.errors import ConfigError
-from engine.models.hub import weight_files
+from engine.models.hub import indexed_names, weight_files
 from engine.models.spec import ModelSpec
 
 HEAD = "lm_head.weight"
@@ -45,6 +45,15 @@ def uncalled_for(spec: ModelSpec, names: Iterable[str]) -> list[str]:
     in_layers = _served(spec, (name for name in names if ".layers." in name))
     called_for = set(spec.tensor_names()) if in_layers else set()
     return [name for name in in_layers if _bare(name) not in called_for]
+
+
+def stored_names(spec: ModelSpec) -> Collection[str]:
+    """Returns the names of the checkpoint's tensors, or none if they cannot be known yet."""
+    if not spec.folder:
+        return ()
+    if all(path.is_file() for path in weight_files(Path(spec.folder))):
+        return Inventory(spec).file_of
+    return indexed_names(Path(spec.folder))
 
 
 def _bare(name: str) -> str:

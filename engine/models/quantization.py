@@ -24,7 +24,8 @@ def describe_quantization(
     if isinstance(config, dict):  # Some layouts store their scales in the checkpoint's dtype.
         config = config | {"dtype": stored_dtype}
     method, rules = parse_rules(config)
-    if extra := uncalled_for(spec, rules.listed_tensors):
+    # The rest of an MTP layer's checkpoint is the model's, and has been checked with that.
+    if not spec.fusion and (extra := uncalled_for(spec, rules.listed_tensors)):
         raise unsupported(f"{method} with tensors that the model does not have, such as {extra[0]}")
 
     def scheme_of(name: str, matrix: MatrixSpec) -> Scheme | None:

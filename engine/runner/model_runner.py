@@ -2,7 +2,8 @@
 
 import functools
 import logging
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import torch
 from msgspec.structs import replace
@@ -14,8 +15,11 @@ from engine.config import EngineSettings
 from engine.distributed.expert_parallel import ExpertParallel
 from engine.distributed.group import join_groups
 from engine.errors import ConfigError
+from engine.models.drafters.loader import load_drafter
+from engine.models.layers.base import StepCollectives
 from engine.models.loader import load_model
 from engine.protocol.messages import AttemptId, Capacity, Logprob, Returned, SamplingParams
+from engine.runner.draft_runner import DraftRunner
 from engine.runner.input_batch import InputBatch, StepShape, even_shares
 from engine.runner.kv_cache import KVCache
 from engine.runner.kv_sizing import blocks_within, total_cache_bytes
@@ -24,7 +28,7 @@ from engine.sampling.logits_processors import LogitsProcessors
 from engine.sampling.logprobs import queue_logprobs
 from engine.sampling.sampler import BatchSampler
 from engine.scheduling.block_pool import SCRATCH_BLOCK
-from engine.scheduling.output import Row, SchedulerOutput, StepResult, scratch_row
+from engine.scheduling.output import Drafting, Row, SchedulerOutput, StepResult, scratch_row
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +50,9 @@ class LoadedModel:
         self.experts = ExpertParallel(settings, everyone) if everyone else None
         limits = settings.max_model_len, settings.max_step_tokens, settings.max_samples
         self.model = load_model(spec, self.backend, self.group, *limits, self.experts)
+        self.drafter = spec.drafter and load_drafter(
+            spec.drafter.model, self.model, self.backend, self.group, *limits
+        )
 
 
 class ModelRunner:
@@ -66,6 +73,8 @@ class ModelRunner:
         )
         if loaded:
             self.model.resize_buffers(settings.max_step_tokens, samples)
+            if loaded.drafter:
+                loaded.drafter.resize_buffers(settings.max_step_tokens, samples)
         self.runtime, device = self.backend.runtime, self.backend.device
         self.inputs = InputBatch(settings, self.runtime)
         # The first rank alone gets the logits.
@@ -81,8 +90,17 @@ class ModelRunner:
         can_record = self.backend.records_eager_steps and not spec.transformers
         self._recorded = RecordedSteps(self.runtime) if can_record else None
         self.yields_between_kernels = False  # A recorded step can yield only between layers.
+        self.drafter = self.loaded.drafter and DraftRunner(
+            settings,
+            self.loaded.drafter,
+            StepCollectives(self.group, self.runtime),
+            self.inputs,
+            self._sampler,
+            self._sampled,
+            self._run_eagerly,
+        )
         self.capacity = self._profile(settings) if self.runtime.is_async else settings.capacity
-        self.cache = KVCache(self.backend, settings, self.capacity.blocks)
+        self._allocate_cache(self.capacity.blocks)
 
     def start(
         self, output: SchedulerOutput, layer_cached: OnLayerCached = ignore_layer
@@ -96,15 +114,15 @@ class ModelRunner:
         shape = self.fill(output)
         if output.model_input.scored_counts:
             self.launch(shape, layer_cached, score)
-        elif self._recorded and not self.yields_between_kernels:
-            launch = functools.partial(self.launch, shape)
-            self._recorded.run((shape, self._needs_host), launch, layer_cached)
         else:
-            self.launch(shape, layer_cached)
-        return self.finish(output, prompt_logprobs)
+            launch = functools.partial(self.launch, shape)
+            self._run_eagerly((shape, self._needs_host), launch, layer_cached)
+        return self.finish(output, prompt_logprobs, layer_cached)
 
     def fill(self, output: SchedulerOutput, padded_rows: int = 0, width: int = 1) -> StepShape:
         """Sends a step's inputs, and what its request rows lack, to the device."""
+        if self.drafter and (drafting := output.model_input.drafting) and drafting.catch_up:
+            self.drafter.catch_up(drafting.catch_up)
         if experts := self.loaded.experts:
             live_tokens = 0 if output.model_input.is_dummy else output.tokens
             experts.before_step(live_tokens, is_bucket=bool(padded_rows))
@@ -135,9 +153,12 @@ class ModelRunner:
             self._sampler.sample(self._sampled, logits)
 
     def finish(
-        self, output: SchedulerOutput, prompt_logprobs: Sequence[_PromptLogprobs] = ()
+        self,
+        output: SchedulerOutput,
+        prompt_logprobs: Sequence[_PromptLogprobs] = (),
+        layer_cached: OnLayerCached = ignore_layer,
     ) -> PendingResult:
-        """Follows a step's kernels or its graph, and queues copies of all that the host needs."""
+        """Follows a step's kernels or its graph with any drafter's, and with copies to the host."""
         samples = sum(output.model_input.sample_counts)
         failures: dict[AttemptId, Returned] = {}
         read_logprobs: Callable[[], dict[int, Logprob]] = dict
@@ -158,7 +179,42 @@ class ModelRunner:
             return StepResult(token_ids, read_logprobs(), prompts, failures)
 
         self._read_last_samples = read_samples
+        if self.drafter and output.model_input.drafting:
+            return self._with_drafts(result, self.drafter, output, layer_cached)
         return result
+
+    def _with_drafts(
+        self,
+        sampled: PendingResult,
+        drafter: DraftRunner,
+        output: SchedulerOutput,
+        layer_cached: OnLayerCached,
+    ) -> PendingResult:
+        began_at = time.perf_counter()
+        read_drafts = drafter.start(output, self._shape, layer_cached)
+        wait, queued_s = self.runtime.record_event(), time.perf_counter() - began_at
+
+        def result() -> StepResult:
+            samples, sampled_at = sampled(), time.perf_counter()
+            wait()
+            # A CPU has done the work by the time that it is queued, and a GPU has hardly begun.
+            draft_s = max(queued_s, time.perf_counter() - sampled_at)
+            return replace(samples, drafts=read_drafts(), draft_s=draft_s)
+
+        return result
+
+    def _run_eagerly(
+        self, shape: Hashable, launch: Callable[[OnLayerCached], None], layer_cached: OnLayerCached
+    ) -> None:
+        if self._recorded and not self.yields_between_kernels:
+            self._recorded.run(shape, launch, layer_cached)
+        else:
+            launch(layer_cached)
+
+    def _allocate_cache(self, blocks: int | None) -> None:
+        self.cache = KVCache(self.backend, self.settings, blocks)
+        if self.drafter:
+            self.drafter.use_caches(self.cache.layers)
 
     def _any_needs_host(self, rows: Sequence[Row]) -> bool:
         if any(row.params.needs_host(row.samples or 0) for row in rows):
@@ -208,9 +264,12 @@ class ModelRunner:
         They compile every kernel that a step can launch, and grow every workspace to its full size.
         """
         capacity = settings.capacity
-        self.cache = KVCache(self.backend, settings, blocks=None)
+        self._allocate_cache(None)
         for rows in _extreme_steps(settings):
-            self.start(SchedulerOutput.of(rows, capacity.block_size))()
+            output = SchedulerOutput.of(rows, capacity.block_size)
+            if self.drafter:
+                output = output.with_input(drafting=_extreme_drafting(settings, rows))
+            self.start(output)()
         # No request is to wait for the kernels that write its row. This step is never launched.
         penalised = SamplingParams(1, presence_penalty=1)
         row = Row(AttemptId(""), 0, [0], [SCRATCH_BLOCK], False, penalised, 2, 1, history=[0, 0])
@@ -237,6 +296,14 @@ class ModelRunner:
 
 def _sampling_rows(output: SchedulerOutput) -> list[Row]:
     return [row for row in output.rows if row.samples is not None]
+
+
+def _extreme_drafting(settings: EngineSettings, rows: Sequence[Row]) -> Drafting:
+    """Without limits, its passes write only to the scratch block."""
+    can_draft = settings.max_verified_tokens > 1 and all(
+        len(row.token_ids) == row.sample_count for row in rows
+    )
+    return Drafting([], min(2, settings.speculative_tokens) if can_draft else 0)
 
 
 def _extreme_steps(settings: EngineSettings) -> Iterator[list[Row]]:

@@ -39,6 +39,11 @@ def _parameter_words(params: SamplingParams, request_row: int) -> np.ndarray:
     return np.concatenate([np.array(integers, np.int32), float_words])
 
 
+def _named(table: Tensor) -> dict[str, Tensor]:
+    fields = dict(zip(_INTEGERS + _FLOATS, table, strict=True))
+    return fields | {name: fields[name].view(torch.float32) for name in _FLOATS}
+
+
 class SampleInputs(NamedTuple):
     """The buffers with what changes from step to step. Each has an entry for each sample."""
 
@@ -62,8 +67,8 @@ class BatchSampler:
         self._by_request_row = scratch[:, None].repeat(1, request_rows)
         # Its rows are padded, since Triton compiles another kernel for a pointer out of line.
         self._by_sample = scratch[:, None].repeat(1, 16 * math.ceil(settings.max_samples / 16))
-        self._fields = dict(zip(_INTEGERS + _FLOATS, self._by_sample, strict=True))
-        self._fields |= {name: self._fields[name].view(torch.float32) for name in _FLOATS}
+        self._fields = _named(self._by_sample)
+        self._by_draft_row = self._by_sample.clone()
 
     def update(self, rows: Sequence[Row]) -> None:
         """Sends what the request rows lack. `rows` are those of a step that sample."""
@@ -112,12 +117,25 @@ class BatchSampler:
         self._kernels.penalize(logits, batch, penalties)
 
     def sample(self, out: Tensor, logits: Tensor) -> None:
-        fields, samples = self._fields, len(logits)
+        self._draw(out, logits, self._fields, self._inputs.noise_keys)
+
+    def sample_drafts(
+        self, out: Tensor, logits: Tensor, owners: Tensor, noise_keys: Tensor
+    ) -> None:
+        """Draws from a drafter's logits as these request rows would, but without penalties."""
+        source, selected = self._by_request_row, self._by_draft_row[:, : len(logits)]
+        self._runtime.host_call(lambda: selected.copy_(source.index_select(1, owners)))
+        self._draw(out, logits, _named(self._by_draft_row), noise_keys)
+
+    def _draw(
+        self, out: Tensor, logits: Tensor, fields: dict[str, Tensor], noise_keys: Tensor
+    ) -> None:
+        samples = len(logits)
         sampling = Sampling(
             temperatures=fields["temperatures"][:samples],
             top_ks=fields["top_ks"][:samples],
             top_ps=fields["top_ps"][:samples],
-            noise_keys=self._inputs.noise_keys[:samples],
+            noise_keys=noise_keys[:samples],
             skips=fields["skips"][:samples],
         )
         self._kernels.sample(out[:samples], logits, sampling)

@@ -93,7 +93,7 @@ class EngineCore:
                     for connector in self.connectors:
                         connector.on_layer_cached(output, layer)
                 case StepEnded(output, result, elapsed_s):
-                    self._note_step_time(output, elapsed_s)
+                    self._note_step_time(output, elapsed_s, result.draft_s)
                     self.scheduler.record(result)
                 case CallEnded(then, result):
                     then(result, now)
@@ -181,7 +181,9 @@ class EngineCore:
         return lockstep.take_agreed(now)
 
     def _plan(self, now: float, must_step: bool = False) -> SchedulerOutput | None:
-        if self.scheduler.steps_in_flight >= (2 if self.settings.engine.async_scheduling else 1):
+        # Were a wait for drafts filled with a dummy step, groups would take turns from then on.
+        overlaps = self.settings.engine.async_scheduling and not self.scheduler.awaits_drafts
+        if self.scheduler.steps_in_flight >= (2 if overlaps else 1):
             return None
         if not (output := self.scheduler.schedule()):
             return self.scheduler.schedule_dummy() if must_step else None
@@ -237,13 +239,13 @@ class EngineCore:
         for key in keys:
             self.scheduler.end(key)
 
-    def _note_step_time(self, output: SchedulerOutput, elapsed_s: float) -> None:
+    def _note_step_time(self, output: SchedulerOutput, elapsed_s: float, draft_s: float) -> None:
         if output.model_input.is_dummy:
             self.counters.dummy_steps += 1
             return
         # The first step touches the weights for the first time, so it says nothing of the others.
         if self.counters.step_s:
-            self.scheduler.on_step_timed(output, elapsed_s)
+            self.scheduler.on_step_timed(output, elapsed_s, draft_s)
             most_tokens = self.settings.engine.max_num_batched_tokens
             if output.decode_only:
                 self._decode_steps.append((len(output.rows), elapsed_s))

@@ -105,6 +105,15 @@ class StepSize(msgspec.Struct, frozen=True, array_like=True):
     decode_only: bool
 
 
+class Drafting(msgspec.Struct, frozen=True):
+    """What a drafter's model does after a step. Its lists have an entry for each row."""
+
+    next_ids: list[int]  # This token follows a row that does not sample.
+    passes: int = 0  # Each proposes one token for a row. With none, it only writes its KV.
+    limits: Sequence[int] = ()  # A row's passes may write the positions below this one.
+    catch_up: "ModelInput | None" = None  # Before the step, a draft model computes these rows.
+
+
 class ModelInput(msgspec.Struct, frozen=True):
     """All that the model's layers need of a step. Every rank gets it."""
 
@@ -123,6 +132,7 @@ class ModelInput(msgspec.Struct, frozen=True):
     scored_counts: list[int]  # If any row scores its prompt, these are the rows' counts of targets.
     is_dummy: bool = False  # The step has no request, and runs only because other groups' steps do.
     sizes: Sequence[StepSize] = ()  # In lockstep, these are the steps of all the replica's groups.
+    drafting: Drafting | None = None
 
     # A model without windows or recurrent layers leaves these empty.
     window_slots: Sequence[int] = ()
@@ -209,11 +219,21 @@ def _updates(tables: Iterable[tuple[Sequence[int], int]]) -> list[BlockUpdate]:
     ]
 
 
+class Draft(msgspec.Struct, frozen=True, gc=False):
+    """What a drafter's model proposes for a row's next step."""
+
+    accepted: int  # It follows so many of the row's own draft tokens, and the sample after those.
+    token_ids: list[int]
+    probabilities: list[float]  # The drafter's model gives its tokens these.
+
+
 class StepResult(msgspec.Struct, frozen=True):
     token_ids: list[int]  # Each row's samples, end to end.
     logprobs: dict[int, Logprob] = {}  # By the index in `token_ids`.
     prompt_logprobs: dict[AttemptId, list[Logprob]] = {}  # One for each of a row's targets.
     grammar_failures: dict[AttemptId, Returned] = {}
+    drafts: Sequence[Draft] = ()  # There is one for each row, if the step has made any passes.
+    draft_s: float = 0.0  # The drafter's model took this much of the step's time.
 
 
 def scratch_row(tokens: int = 1, drafted: int = 0) -> Row:

@@ -6,6 +6,9 @@ every step that names it has been recorded, and every copy to or from them is do
 A row may end in a draft, and then gains a token for each draft token that equals the sample before
 it. A step that is planned while a draft is in flight assumes that all of it is accepted. If it is
 not, the later row is void: its samples are dropped, and its slots are written again.
+
+A drafter with a model proposes each row's next draft at the end of a step, so nothing is planned
+while such a step is in flight. It writes its own KV into blocks past the row's end.
 """
 
 from collections import deque
@@ -19,8 +22,16 @@ from engine.protocol.messages import AttemptId, Counters, Headroom, ResumeRecord
 from engine.scheduling.block_pool import BlockPool, root_hash
 from engine.scheduling.cache_group import Poison
 from engine.scheduling.connector import KVConnector
+from engine.scheduling.draft_planner import DraftPlanner
 from engine.scheduling.kv_manager import KVCacheManager
-from engine.scheduling.output import SCRATCH_ROW, Row, SchedulerOutput, StepResult, scratch_row
+from engine.scheduling.output import (
+    SCRATCH_ROW,
+    Draft,
+    Row,
+    SchedulerOutput,
+    StepResult,
+    scratch_row,
+)
 from engine.scheduling.policy import PendingPrompt, PrefillSpeed, prompt_order
 from engine.scheduling.sequence import Sequence
 
@@ -29,6 +40,10 @@ class Policy(Protocol):
     """A role's way to fill a step: see prefill/policy.py and decode/policy.py."""
 
     decodes: bool  # Whether a sequence goes on here after its first token.
+
+    @property
+    def draft_planner(self) -> DraftPlanner | None:
+        """Is None unless the drafter has a model."""
 
     def admit(self, scheduler: "Scheduler") -> None:
         """Gives blocks to the waiting sequences that need them before any step."""
@@ -68,12 +83,19 @@ class Scheduler:
         self._leaving: set[Sequence] = set()
         self._in_flight: deque[list[tuple[Sequence, Row]]] = deque()
         self._outputs: list[Token | Returned] = []
+        self._draft_planner = policy.draft_planner
+        self._last_step_drafts = False
         self._last_tokens_left = 0  # See `prompt_order`.
         self._speed = PrefillSpeed(settings.slo.ttft)
 
     @property
     def steps_in_flight(self) -> int:
         return len(self._in_flight)
+
+    @property
+    def awaits_drafts(self) -> bool:
+        """Whether the next step depends on what a drafter's model does in a step in flight."""
+        return self._last_step_drafts and bool(self._in_flight)
 
     def has(self, key: AttemptId) -> bool:
         return key in self.waiting or key in self.running
@@ -107,6 +129,8 @@ class Scheduler:
         self.policy.admit(self)
 
     def schedule(self) -> SchedulerOutput | None:
+        if self.awaits_drafts:
+            return None
         step, samples = [], 0
         self.kv.plan(chosen := self.policy.choose(self))
         for sequence, count in chosen:
@@ -121,18 +145,25 @@ class Scheduler:
         lefts = (sequence.prefill_end - row.start for sequence, row in step if row.is_prefill)
         self._last_tokens_left = next(lefts, self._last_tokens_left)
         self._in_flight.append(step)
-        return SchedulerOutput.of([row for _, row in step], self.capacity.block_size)
+        output = SchedulerOutput.of([row for _, row in step], self.capacity.block_size)
+        if not self._draft_planner:
+            return output
+        drafting = self._draft_planner.plan(step)
+        verifies = any(row.drafted for row in output.rows)
+        self._last_step_drafts = verifies or bool(drafting and drafting.passes)
+        return output.with_input(drafting=drafting) if drafting else output
 
     def schedule_dummy(self) -> SchedulerOutput:
         """Plans a step that has no request. It too must be recorded."""
         self._in_flight.append([])
+        self._last_step_drafts = False
         output = SchedulerOutput.of([scratch_row()], self.capacity.block_size)
         return output.with_input(is_dummy=True)
 
     def record(self, result: StepResult) -> None:
         """Takes the result of the oldest step in flight."""
         end = 0
-        for sequence, row in self._in_flight.popleft():
+        for index, (sequence, row) in enumerate(self._in_flight.popleft()):
             first, end = end, end + row.sample_count
             sequence.pins -= 1
             if row.is_prefill:
@@ -147,12 +178,20 @@ class Scheduler:
             if not is_void:
                 self._record_row(sequence, row, result, first)
             self.kv.record(sequence, row, is_running := sequence.key in self.running)
-            if (row.drafted or is_void) and is_running:
+            if result.drafts and is_running:
+                self._record_draft(sequence, row, result.drafts[index])
+            elif (row.drafted or is_void) and is_running:
                 self._free_draft_blocks(sequence)
 
-    def on_step_timed(self, output: SchedulerOutput, elapsed_s: float) -> None:
+    def on_step_timed(self, output: SchedulerOutput, elapsed_s: float, draft_s: float = 0) -> None:
+        """A drafter's model took `draft_s` of the time."""
         self._speed.add_step(output.prompt_tokens, elapsed_s)
-        self.policy.on_step_timed(output, elapsed_s)
+        target_s = elapsed_s - draft_s
+        if self._draft_planner and target_s > 0:
+            self._draft_planner.on_step_timed(output, target_s, draft_s)
+        # The policy wants to know what rows cost beside a prompt, and there they do not draft.
+        is_apart = output.decode_only and target_s > 0
+        self.policy.on_step_timed(output, target_s if is_apart else elapsed_s)
 
     def drain(self) -> list[Token | Returned]:
         """Returns what the router has yet to hear."""
@@ -179,6 +218,14 @@ class Scheduler:
     def extend(self, sequence: Sequence, tokens: int) -> bool:
         """Gives a running sequence blocks for `tokens` in all, if there are enough."""
         return self.kv.extend(sequence, tokens)
+
+    def can_lend(self, rows: int, tokens: int) -> bool:
+        """Returns whether so many rows may each borrow blocks for so many draft tokens.
+
+        Each sequence must still be able to have one more block of its own.
+        """
+        spare = self.pool.size - self.pool.held - len(self.running)
+        return spare >= rows * self.capacity.blocks_for(tokens)
 
     def short_first(self, sequences: Iterable[Sequence]) -> list[Sequence]:
         """Returns those with a prompt left to compute, in the order in which to compute them."""
@@ -213,7 +260,20 @@ class Scheduler:
     def expects_blocks(self) -> bool:
         """Returns whether blocks may come free when a step or copy in flight ends."""
         rows = (row for step in self._in_flight for _, row in step)
-        return bool(self._leaving) or any(row.drafted or row.assumes for row in rows)
+        is_speculating = self.awaits_drafts or any(row.drafted or row.assumes for row in rows)
+        return bool(self._leaving) or is_speculating
+
+    def free_look_ahead(self) -> bool:
+        """Frees the blocks that are kept for a drafter's model, and returns whether any were."""
+        if not self._draft_planner or self.awaits_drafts:
+            return False
+        held = self.pool.held
+        for sequence in self.running.values():
+            tokens = max(sequence.num_computed_tokens, sequence.prefill_end) + 1
+            if len(sequence.blocks) > self.capacity.blocks_for(tokens):
+                self.kv.keep_tokens(sequence, tokens)
+                self._draft_planner.discard(sequence)
+        return self.pool.held < held
 
     # Connectors use these.
 
@@ -303,6 +363,13 @@ class Scheduler:
                 return
             self.counters.spec_accepted_tokens += 1
             self._accept(sequence, result, sample)
+
+    def _record_draft(self, sequence: Sequence, row: Row, draft: Draft) -> None:
+        """The draft's blocks are kept, because the drafter's KV for it is in them."""
+        # The device accepts a token even if the sample after it has failed, and the host does not.
+        if self._draft_planner and len(sequence.tokens) == row.start + 2 + draft.accepted:
+            self._draft_planner.record(sequence, draft)
+        self.kv.keep_tokens(sequence, len(sequence.tokens) + len(draft.token_ids))
 
     def _accept(self, sequence: Sequence, result: StepResult, sample: int) -> None:
         """Takes the sample that follows a decoding sequence's last token."""

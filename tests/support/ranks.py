@@ -10,6 +10,7 @@ from engine.protocol.address import Address
 from engine.protocol.messages import Capacity
 from prefill.__main__ import start_rank as start_prefill
 from tests.support.clusters import free_ports
+from tests.support.drafters import with_method
 from tests.support.models import engine_settings
 
 
@@ -34,10 +35,10 @@ def serving(settings, loaded=None):
 
 
 @contextlib.contextmanager
-def workers_of(folder, tp_sizes, scratch, loaded=None, kv_pool=None, **options):
+def workers_of(folder, tp_sizes, scratch, loaded=None, kv_pool=None, drafter=None, **options):
     """A prefill and a decode worker, each as a list of ranks. They differ in block size.
 
-    `loaded` has a model for each rank, prefill's first.
+    `loaded` has a model for each rank, prefill's first. `drafter` is a method, and any folder.
     """
     base, settings = free_ports(), []
     for index, (role, block_size) in enumerate([("prefill", 16), ("decode", 8)]):
@@ -48,6 +49,8 @@ def workers_of(folder, tp_sizes, scratch, loaded=None, kv_pool=None, **options):
             store = kv_pool if role == "prefill" else None
             own["uses_store"] = bool(store)
             engine = engine_settings(folder, Capacity(64, block_size, 4), **own | options)
+            if drafter:
+                engine = with_method(engine, *drafter, tokens=3 if role == "decode" else 0)
             address = Address("127.0.0.1", base + 10 * index + rank)
             settings.append(WorkerSettings(role, role, address, engine, transfer, kv_pool=store))
     with serving(settings, loaded) as ranks:

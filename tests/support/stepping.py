@@ -42,6 +42,7 @@ class Stepper:
         self.scheduler = Scheduler(settings, self.pool, self.counters, policy, poison)
         self.grammars = Grammars(tokenizer_source())
         self.tokens = []  # Of the last `generate`, in full.
+        self.drafts = []  # Each is a sequence's tokens, and what its drafter's model proposed then.
         self._depth = 2 if settings.async_scheduling else 1
 
     def generate(self, requests, **sampling):
@@ -61,9 +62,9 @@ class Stepper:
             has_capacity = False
             self.scheduler.admit()
             while len(plans) < self._depth and (plan := self.scheduler.schedule()):
-                plans.append(self.graphs.start(plan))
+                plans.append((plan, self.graphs.start(plan)))
             if plans:
-                self.scheduler.record(plans.popleft()())
+                self._record(*plans.popleft())
             for news in self.scheduler.drain():
                 index = int(news.key.request_id)
                 if isinstance(news, Returned):
@@ -78,3 +79,9 @@ class Stepper:
                         live, has_capacity = live - 1, True
         assert self.pool.held == 0 and not any(each.pool.held for each in self.scheduler.kv.groups)
         return outputs
+
+    def _record(self, plan, pending):
+        self.scheduler.record(result := pending())
+        for row, draft in zip(plan.rows, result.drafts, strict=False):
+            if draft.token_ids and (sequence := self.scheduler.running.get(row.key)):
+                self.drafts.append((sequence.tokens.copy(), draft))

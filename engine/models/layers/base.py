@@ -1,7 +1,7 @@
 """The pieces that layers are made of, and the two protocols that the decoder calls."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -44,6 +44,12 @@ def concat(matrices: Sequence[Matrix]) -> Matrix:
     biases = [matrix.bias for matrix in matrices if matrix.bias is not None]
     weight = first.weight.concat([other.weight for other in others])
     return Matrix(weight, torch.cat(biases) if biases else None)
+
+
+def resize(buffers: Iterable[Tensor], rows: int) -> None:
+    """Gives buffers so many rows in place, because layers hold these very tensors."""
+    for buffer in buffers:
+        buffer.data = buffer.new_empty(rows, *buffer.shape[1:])
 
 
 @dataclass(frozen=True)

@@ -91,9 +91,9 @@ class ModelBuilder:
             self.on_device(weight.float() + 1 if spec.is_centered else weight), spec.epsilon
         )
 
-    def table(self, name: str, rows: range) -> Any:
+    def table(self, name: str, rows: range, vocab_size: int) -> Any:
         """Loads and prepares some rows of the embedding or of the output head."""
-        shape = (self.spec.vocab_size, self.spec.hidden_size)
+        shape = (vocab_size, self.spec.hidden_size)
         return self.prepare(self.checkpoint.read_weight(name, shape, rows))
 
     def prepare(self, weight: Weight) -> Any:

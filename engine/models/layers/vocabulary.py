@@ -22,7 +22,9 @@ class Vocabulary:
         self._starts = [min(each * size, own.vocab_size - size) for each in range(self._group.size)]
         self._rows = range(self._starts[rank], self._starts[rank] + size)
         self._embeds = range(rank * size, (rank + 1) * size)
-        tables = {name: builder.table(name, self._rows) for name in dict.fromkeys(names)}
+        tables = {
+            name: builder.table(name, self._rows, own.vocab_size) for name in dict.fromkeys(names)
+        }
         self._embedding, self._head = (tables[name] for name in names)
         self._own_ids = {n: builder.buffer(n, each) for n, each in own.vocab_buffers.items()}
         self.sample_buffers = {

@@ -18,7 +18,7 @@ from engine.models.spec.layer import LayerSpec, MixerSpec
 from engine.models.spec.mixer import RopeScaling, RopeSpec
 from engine.models.spec.mla import MlaSpec
 from engine.models.spec.mlp import MlpSpec
-from engine.models.spec.model import ModelSpec
+from engine.models.spec.model import DrafterSpec, ModelSpec
 from engine.models.spec.moe import MoeSpec, ParallelMoeSpec, Routing
 from engine.models.spec.per_layer_embedding import PerLayerEmbeddingSpec
 from engine.models.spec.recurrent import Rows, ShortConvSpec, SsmSpec, rows_in_turn
@@ -33,6 +33,7 @@ __all__ = [
     "BufferSpec",
     "CacheDtype",
     "CacheSpec",
+    "DrafterSpec",
     "Dtype",
     "KVSpec",
     "LatentSpec",

@@ -40,6 +40,7 @@ class AttentionSpec(SublayerSpec, frozen=True, tag="attention"):
     cache_layer: int | None = None
     is_fused: bool = False  # The checkpoint has the three projections in one qkv_proj.
     output_name: str = "o_proj"
+    input_size: int | None = None  # It is set where that is not the hidden size, as in EAGLE-3.
 
     @property
     def output_size(self) -> int:
@@ -62,7 +63,8 @@ class AttentionSpec(SublayerSpec, frozen=True, tag="attention"):
 
     def matrices(self, hidden: int) -> dict[str, MatrixSpec]:
         def projection(rows: int, copies: int = 1) -> MatrixSpec:
-            return MatrixSpec(rows, hidden, self.qkv_bias, is_sensitive=True, copies=copies)
+            columns = self.input_size or hidden
+            return MatrixSpec(rows, columns, self.qkv_bias, is_sensitive=True, copies=copies)
 
         output = {self.output_name: MatrixSpec(hidden, self.output_size, self.output_bias)}
         if self.is_fused:

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from engine.backends.info import Feature
 from engine.models.spec.attention import AttentionSpec
 from engine.models.spec.cache import CacheDtype, CacheSpec, Dtype, KVSpec, StateSpec, item_bytes
+from engine.models.spec.fusion import Eagle3Spec, FusionSpec
 from engine.models.spec.layer import LayerSpec
 from engine.models.spec.mla import MlaSpec
 from engine.models.spec.per_layer_embedding import PerLayerEmbeddingSpec
@@ -49,13 +50,23 @@ class ModelSpec(msgspec.Struct, frozen=True):
     # another writer puts in its place.
     other_names: tuple[tuple[str, str], ...] = ()
     has_transposed_experts: bool = False  # A 16-bit stack of experts is [experts, depth, outputs].
+    # The totals below count the drafter, but `layers`, `matrices` and `tensor_names` do not.
+    drafter: "DrafterSpec | None" = None
+    # Only a drafter's own spec has these two.
+    fusion: FusionSpec | None = None
+    first_layer: int = 0  # The checkpoint numbers its layers from here.
 
     def shard(self, rank: int, ranks: int) -> "ModelSpec":
         """Returns the sizes of what one rank holds."""
         if ranks == 1:
             return self
         layers = tuple(layer.shard(ranks) for layer in self.layers)
-        return replace(self, layers=layers, vocab_ranks=ranks, is_first_rank=rank == 0)
+        drafter = self.drafter and replace(
+            self.drafter, model=self.drafter.model.shard(rank, ranks)
+        )
+        return replace(
+            self, layers=layers, vocab_ranks=ranks, is_first_rank=rank == 0, drafter=drafter
+        )
 
     @property
     def vocab_part(self) -> int:
@@ -63,7 +74,7 @@ class ModelSpec(msgspec.Struct, frozen=True):
 
     @property
     def layer_prefixes(self) -> list[str]:
-        return [f"{self.layers_name}.{index}." for index in range(len(self.layers))]
+        return [f"{self.layers_name}.{self.first_layer + i}." for i in range(len(self.layers))]
 
     def spellings(self, name: str) -> list[str]:
         """Returns a tensor's or a module's name, and then what other writers call it."""
@@ -74,7 +85,8 @@ class ModelSpec(msgspec.Struct, frozen=True):
 
     def tensor_names(self) -> Iterator[str]:
         """Yields the name of every tensor that the model reads, as transformers would store it."""
-        for name in (self.embedding_name, self.final_norm.name, "lm_head"):
+        norms = (self.final_norm, *(self.fusion.norms if self.fusion else ()))
+        for name in (*self._outer_matrices(), *(norm.name for norm in norms)):
             yield f"{name}.weight"
         for prefix, layer in zip(self.layer_prefixes, self.layers, strict=True):
             yield from (prefix + name for name in layer.tensor_names(self.hidden_size))
@@ -92,9 +104,7 @@ class ModelSpec(msgspec.Struct, frozen=True):
 
     def matrices(self) -> Iterator[tuple[str, MatrixSpec]]:
         """Yields every weight matrix, with its module's name. A tied head has no copy."""
-        table = MatrixSpec(self.vocab_part, self.hidden_size, is_sensitive=True)
-        yield self.embedding_name, table
-        yield "lm_head", table._replace(copies=0) if self.tied_embeddings else table
+        yield from self._outer_matrices().items()
         if (per_layer := self.per_layer_embedding) and self.is_first_rank:
             yield from per_layer.matrices(self.hidden_size, self.layer_prefixes).items()
         for prefix, layer in zip(self.layer_prefixes, self.layers, strict=True):
@@ -102,9 +112,16 @@ class ModelSpec(msgspec.Struct, frozen=True):
                 for name, matrix in sublayer.all_matrices(self.hidden_size).items():
                     yield prefix + sublayer.prefix + name, matrix
 
+    def _outer_matrices(self) -> dict[str, MatrixSpec]:
+        if self.fusion:
+            return self.fusion.matrices(self.hidden_size, self.vocab_ranks)
+        table = MatrixSpec(self.vocab_part, self.hidden_size, is_sensitive=True)
+        head = table._replace(copies=0) if self.tied_embeddings else table
+        return {self.embedding_name: table, "lm_head": head}
+
     @property
     def num_layers(self) -> int:
-        return len(self.layers or self.cache_specs)
+        return len(self.transformers.kv_caches if self.transformers else self.layers)
 
     @property
     def sublayers(self) -> tuple[SublayerSpec, ...]:
@@ -125,11 +142,13 @@ class ModelSpec(msgspec.Struct, frozen=True):
             features |= self.transformers.features()
         if self.has_fp8_cache and self.kv_token_bytes:
             features.add("fp8_cache")
+        if self.drafter:
+            features |= self.drafter.model.features
         return frozenset(features)
 
     @property
     def is_moe(self) -> bool:
-        return "moe" in self.features
+        return any("moe" in layer.features() for layer in self.layers)
 
     @property
     def cache_dtype(self) -> CacheDtype:
@@ -138,10 +157,10 @@ class ModelSpec(msgspec.Struct, frozen=True):
     @property
     def cache_specs(self) -> tuple[CacheSpec, ...]:
         """Every layer's caches, in order. Outside the model, a "layer" is an index into these."""
-        dtype = self.cache_dtype
+        dtype, drafters = self.cache_dtype, self.drafter.cache_specs if self.drafter else ()
         if self.transformers:
-            return self.transformers.caches(dtype)
-        return tuple(cache for layer in self.layers for cache in layer.caches(dtype))
+            return (*self.transformers.caches(dtype), *drafters)
+        return (*(cache for layer in self.layers for cache in layer.caches(dtype)), *drafters)
 
     @property
     def kv_token_bytes(self) -> int:
@@ -164,9 +183,12 @@ class ModelSpec(msgspec.Struct, frozen=True):
 
     def weight_bytes_by_scheme(self) -> Counter[Scheme | None]:
         """What is held in `dtype` counts under None."""
-        if self.transformers:
-            return Counter({None: self.transformers.weight_bytes})
         sizes: Counter[Scheme | None] = Counter()
+        if self.drafter:
+            own = replace(self.drafter.model, held_formats=self.held_formats)
+            sizes += own.weight_bytes_by_scheme()
+        if self.transformers:
+            return sizes + Counter({None: self.transformers.weight_bytes})
         for name, matrix in self.matrices():
             scheme, dense_rows = self.quantization and self.quantization.scheme(name), matrix.rows
             if scheme and scheme.format in self.held_formats:
@@ -179,21 +201,28 @@ class ModelSpec(msgspec.Struct, frozen=True):
     def rope_bytes(self, positions: int) -> int:
         ropes = {each.rope for each in self.sublayers if isinstance(each, AttentionSpec | MlaSpec)}
         scalings = {s.query_scaling for s in self.sublayers if isinstance(s, AttentionSpec)}
-        return 4 * positions * (sum(rope.size for rope in ropes) + len(scalings - {None}))
+        own_bytes = 4 * positions * (sum(rope.size for rope in ropes) + len(scalings - {None}))
+        return own_bytes + (self.drafter.model.rope_bytes(positions) if self.drafter else 0)
 
     @property
     def token_buffers(self) -> dict[str, BufferSpec]:
         """The decoder's own buffers that have a row for each token."""
-        return dict.fromkeys(("residual", "x", "delta"), BufferSpec((self.hidden_size,)))
+        widths = dict.fromkeys(("residual", "x", "delta"), self.hidden_size)
+        if self.fusion:
+            widths["fused"] = 2 * self.hidden_size
+        if self.drafter and self.drafter.tapped_layers:
+            widths["tapped"] = len(self.drafter.tapped_layers) * self.hidden_size
+        return {name: BufferSpec((width,)) for name, width in widths.items()}
 
     @property
     def sample_buffers(self) -> dict[str, BufferSpec]:
         """The decoder's buffers that have a row for each sample."""
         *_, last_mixer = (layer.mixer for layer in self.layers if layer.mixer)
-        return {
+        buffers = {
             "residual": BufferSpec((self.hidden_size,)),
             "mixed": BufferSpec((last_mixer.output_size,)),
         }
+        return buffers | {"normed": buffers["residual"]} if self.fusion else buffers
 
     @property
     def vocab_buffers(self) -> dict[str, BufferSpec]:
@@ -203,6 +232,8 @@ class ModelSpec(msgspec.Struct, frozen=True):
     @property
     def logit_buffers(self) -> dict[str, BufferSpec]:
         """The output head has these, with a row for each sample."""
+        if self.fusion:
+            return replace(self, vocab_size=self.fusion.head_rows, fusion=None).logit_buffers
         widths = {"logits": self.vocab_size if self.is_first_rank else 0}
         if self.vocab_ranks > 1:
             gathered = self.vocab_ranks * self.vocab_part if self.is_first_rank else 0
@@ -210,6 +241,10 @@ class ModelSpec(msgspec.Struct, frozen=True):
         return {name: BufferSpec((width,), "float32") for name, width in widths.items()}
 
     def activation_bytes(self, tokens: int, samples: int, value_bytes: int = 4) -> int:
+        models = (self, self.drafter.model) if self.drafter else (self,)
+        return sum(model._own_activation_bytes(tokens, samples, value_bytes) for model in models)
+
+    def _own_activation_bytes(self, tokens: int, samples: int, value_bytes: int) -> int:
         if self.transformers:
             return self.transformers.activation_bytes(tokens, samples, value_bytes)
         named = {*self.token_buffers.items(), *self.vocab_buffers.items()}
@@ -221,3 +256,23 @@ class ModelSpec(msgspec.Struct, frozen=True):
         by_sample = (self.sample_buffers | self.logit_buffers).values()
         sample_bytes = sum(buffer.token_bytes(value_bytes) for buffer in by_sample)
         return tokens * token_bytes + samples * sample_bytes
+
+
+class DrafterSpec(msgspec.Struct, frozen=True):
+    """A drafter that has a model. engine/models/drafters describes and runs it."""
+
+    method: str
+    model: ModelSpec
+    # A checkpoint of its own has this hub name or absolute path, and lies in `model.folder`.
+    name: str | None = None
+
+    @property
+    def cache_specs(self) -> tuple[CacheSpec, ...]:
+        """They keep every token, whatever their window, so that a drafter needs only one pool."""
+        specs = self.model.cache_specs
+        return tuple(replace(s, window=None) if isinstance(s, KVSpec) else s for s in specs)
+
+    @property
+    def tapped_layers(self) -> tuple[int, ...]:
+        """It reads the inputs of these layers of the model."""
+        return self.model.fusion.tapped_layers if isinstance(self.model.fusion, Eagle3Spec) else ()

@@ -1,0 +1,1 @@
+"""Drafters that have a model: their specs from config files, and their forward passes."""
