@@ -87,12 +87,15 @@ def misreading(plain: Any, ids: Tensor, logits: Tensor) -> str | None:
     in_use = expected.amin(0) > -1e4
     if (worst := distances(logits[:, in_use], expected[:, in_use]).max()) > _TOLERANCE:
         return f"its logits differ by {worst:.2g} of their spread"
-    prompt = ids[None, :-_ANSWER_TOKENS]
+    generated = greedy_answer(plain, ids[:-_ANSWER_TOKENS])
+    return None if generated == ids.tolist() else "its greedy tokens differ"
+
+
+def greedy_answer(plain: Any, prompt: Tensor) -> list[int]:
     plain.generation_config = transformers.GenerationConfig()  # No token ends the answer.
-    generated = plain.generate(
-        input_ids=prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=_ANSWER_TOKENS
-    )
-    return None if generated[0].tolist() == ids.tolist() else "its greedy tokens differ"
+    inputs = {"input_ids": prompt[None], "attention_mask": torch.ones_like(prompt[None])}
+    ids: list[int] = plain.generate(**inputs, max_new_tokens=_ANSWER_TOKENS)[0].tolist()
+    return ids
 
 
 def examine(model_type: str, backend: str, folder: Path) -> Outcome:
@@ -100,7 +103,7 @@ def examine(model_type: str, backend: str, folder: Path) -> Outcome:
         write_tiny_model(folder, config := tiny_config(model_type))
         kind, _ = model_class(config)
         plain = kind.from_pretrained(folder, attn_implementation="eager", use_kernels=False)
-        plain(input_ids=torch.arange(20)[None], use_cache=False)
+        greedy_answer(plain, torch.arange(20))
         failure = None
     except Exception as error:
         failure = f"{type(error).__name__}: {one_line(error)[:150]}"
@@ -122,7 +125,11 @@ def examine(model_type: str, backend: str, folder: Path) -> Outcome:
         return "not built", failure
     longest = spec.max_positions - _ANSWER_TOKENS
     prompts = [torch.randint(VOCAB, (min(size, longest),)) for size in _PROMPT_TOKENS]
-    for ids, logits in our_answers(spec, backend, prompts):
+    try:
+        answers = our_answers(spec, backend, prompts)
+    except ConfigError as error:
+        return "refused", f"as the worker starts: {error}"
+    for ids, logits in answers:
         if problem := misreading(plain, ids, logits):
             return "MISREAD", problem
     limit = spec.transformers and spec.transformers.context_limit

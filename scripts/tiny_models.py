@@ -8,10 +8,12 @@ from transformers import CONFIG_MAPPING
 from transformers.models.auto import modeling_auto
 
 from engine.models.transformers_impl.config import model_class
+from engine.models.transformers_impl.stand_in import meta_model
 
 WINDOW = 24
 VOCAB = 320
 _LAYERS = 4
+_MAX_PARAMETERS = 200_000_000
 
 
 def _each(value: Any, names: str) -> dict[str, Any]:
@@ -43,7 +45,8 @@ _SIZES = (
     | _each(48, "attention_chunk_size")
     | _each(0, "num_kv_shared_layers")
 )
-# These types need more than the sizes above. The keys are set in the text model's config.
+# Any other key that is None in the default config switches a feature off, and stays so.
+_SET_IF_ABSENT = ("num_key_value_heads", "head_dim", "num_experts_per_tok", "n_routed_experts")
 _KINDS = ["sliding_attention", "full_attention"]
 _GEMMA4 = {
     "per_layer_config": {"1": {"head_dim": 48}, "3": {"head_dim": 48}},
@@ -52,7 +55,14 @@ _GEMMA4 = {
 }
 _MROPE = {"mrope_section": [4, 4, 4]}
 _ROPE = {"rope_type": "default", "rope_theta": 10000.0}
+_MROPE_TYPES = (
+    "glm4v_text glm_ocr_text paddleocr_vl_text qwen2_vl_text qwen2_5_vl_text qwen2_5_omni_text"
+)
+# These types need more than the sizes above.
 _SPECIAL: dict[str, dict[str, Any]] = {
+    **_each({"rope_parameters": _ROPE | _MROPE}, _MROPE_TYPES),
+    "glm4v_moe_text": {"rope_parameters": _ROPE | {"mrope_section": [2, 2, 2]}},
+    "mistral4": {"head_dim": 16},
     "cohere_compass_text": {"rope_parameters": dict.fromkeys(_KINDS, _ROPE | _MROPE)},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 10000.0, "clip_qkv": 8.0}},
     "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1}
@@ -84,6 +94,9 @@ def write_tiny_model(folder: Path, config: Any) -> None:
     """Every parameter is random, and large enough that a wrong cache changes the tokens."""
     torch.manual_seed(0)
     kind, own_config = model_class(config)
+    count = sum(parameter.numel() for parameter in meta_model(kind, own_config).parameters())
+    if count > _MAX_PARAMETERS:
+        raise ValueError(f"it still has {count:,} parameters")
     model = kind._from_config(own_config, dtype=torch.float32)
     for parameter in model.parameters():
         noise = torch.randn(parameter.shape)
@@ -116,6 +129,3 @@ def _shrunk(keys: dict[str, Any]) -> dict[str, Any]:
     if "is_decoder" in small:
         small["is_decoder"] = True
     return small | _SPECIAL.get(keys.get("model_type", ""), {})
-
-
-_SET_IF_ABSENT = ("num_key_value_heads", "head_dim", "num_experts_per_tok", "n_routed_experts")

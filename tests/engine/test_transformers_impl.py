@@ -119,7 +119,7 @@ def test_the_context_ends_where_the_model_would_be_misread(
     ("model_type", "changes", "need"),
     [
         ("bloom", {}, "AttentionInterface"),
-        ("falcon", {"alibi": True}, "ALiBi"),
+        ("doge", {}, "a mask or bias of the model.s own making"),
         ("gpt_neox", {"is_causal": False}, "attention to later tokens"),
         ("roberta", {}, "positions that do not follow"),
         ("gpt_neox", {"num_attention_heads": 1, "hidden_size": 528}, "a head size of 528"),
@@ -174,6 +174,17 @@ def test_a_worker_whose_logits_differ_does_not_start(dtype, neox, monkeypatch):
     monkeypatch.setattr(ReferenceAttention, "paged_attention", unscaled)
     with pytest.raises(ConfigError, match="logits differ from plain transformers'"):
         ModelRunner(settings)
+
+
+def test_a_model_whose_eager_attention_overflows_starts_all_the_same(neox, monkeypatch):
+    """pythia-70m's does in float16, which is its own dtype."""
+    settings = settings_of(neox)
+
+    def overflowing(module, query, *others, **keywords):
+        return torch.full_like(query.transpose(1, 2), torch.nan), None
+
+    monkeypatch.setattr(modeling_gpt_neox, "eager_attention_forward", overflowing)
+    assert Stepper(settings).generate(REQUESTS[1:2]) == [Oracle(neox).greedy(*REQUESTS[1])]
 
 
 @pytest.mark.parametrize(

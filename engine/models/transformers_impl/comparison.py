@@ -27,10 +27,12 @@ _NOISE_MARGIN = 5
 
 
 def distances(values: Tensor, expected: Tensor) -> Tensor:
-    """Returns each row's error, as a share of the spread of its expected values."""
+    """Returns the spread of each row's errors, as a share of that of its expected values.
+
+    An error that all of a row's logits share changes no probability, so it does not count.
+    """
     values, expected = values.float(), expected.float()
-    errors = (values - expected).square().mean(-1).sqrt() / expected.std(-1)
-    return errors.nan_to_num(torch.inf)
+    return ((values - expected).std(-1) / expected.std(-1)).nan_to_num(torch.inf, torch.inf)
 
 
 class Comparison:
@@ -45,13 +47,17 @@ class Comparison:
             signs = torch.randn(embeddings.shape, generator=generator).sign().to(embeddings)
             return embeddings * (1 + signs * torch.finfo(embeddings.dtype).eps)
 
-        modules.use_attention("eager")
-        self._expected = self._plain_logits()
-        # How far rounding moves the logits depends on the model as much as on the dtype. So it is
-        # measured, by changing the last bit of the embeddings.
-        with modules.model.get_input_embeddings().register_forward_hook(jitter):
-            noise = self._distance(self._plain_logits())
-        self._tolerance = max(_LEAST_TOLERANCE, _NOISE_MARGIN * noise)
+        # Only the eager attention has all of a model's options, but it can overflow in float16.
+        for implementation in ("eager", "sdpa") if modules.model._supports_sdpa else ("eager",):
+            modules.use_attention(implementation)
+            self._expected = self._plain_logits()
+            # How far rounding moves the logits depends on the model as much as on the dtype. So it
+            # is measured, by changing the last bit of the embeddings.
+            with modules.model.get_input_embeddings().register_forward_hook(jitter):
+                noise = self._distance(self._plain_logits())
+            self._tolerance = max(_LEAST_TOLERANCE, _NOISE_MARGIN * noise)
+            if self._tolerance < torch.inf:
+                break
         modules.use_attention(WITHOUT_MASKS)
 
     def difference(
@@ -86,7 +92,7 @@ class Comparison:
     def _distance(self, logits: Tensor) -> float:
         """The worst few tokens are left out, because rounding may have changed their experts."""
         # Some models rule tokens out, with logits that would dwarf all others.
-        in_use = self._expected.isnan().any(1).any(0) | (self._expected.amin((0, 1)) > -1e4)
+        in_use = ~(self._expected < -1e4).all(1).all(0)
         by_token = distances(logits[..., in_use], self._expected[..., in_use])
         return float(by_token.flatten().quantile(0.75, interpolation="lower"))
 

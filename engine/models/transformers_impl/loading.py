@@ -15,6 +15,7 @@ from torch import Tensor
 from engine.errors import ConfigError
 from engine.models.checkpoint import Checkpoint
 from engine.models.inventory import Inventory
+from engine.models.native_config import one_line
 from engine.models.spec import ModelSpec
 from engine.models.spec.transformers import TransformersSpec
 from engine.models.transformers_impl.config import build_config, model_class, quietly
@@ -26,18 +27,24 @@ log = logging.getLogger(__name__)
 def load_pretrained(spec: ModelSpec, own: TransformersSpec, experts: str | None) -> Any:
     """The model is on the host, and its tensors may still be views of the files."""
     kind, config = model_class(build_config(own.config))
-    with quietly():
-        model, report = kind.from_pretrained(
-            None,
-            config=config,
-            state_dict=_stored_tensors(spec) if spec.folder else _dummy_tensors(spec, own),
-            dtype=getattr(torch, spec.dtype),
-            attn_implementation="eager",
-            experts_implementation=experts,
-            use_kernels=False,  # Those would be code from the hub.
-            ignore_mismatched_sizes=True,
-            output_loading_info=True,
-        )
+    tensors = _stored_tensors(spec) if spec.folder else _dummy_tensors(spec, own)
+    try:
+        with quietly():
+            model, report = kind.from_pretrained(
+                None,
+                config=config,
+                state_dict=tensors,
+                dtype=getattr(torch, spec.dtype),
+                attn_implementation="eager",
+                experts_implementation=experts,
+                use_kernels=False,  # Those would be code from the hub.
+                ignore_mismatched_sizes=True,  # They are refused below, by name.
+                output_loading_info=True,
+            )
+    except (RuntimeError, ValueError, OSError) as error:
+        raise ConfigError(
+            f"model: transformers cannot load the weights in {spec.folder} ({one_line(error)})"
+        ) from error
     # transformers would go on with random values in place of these.
     unused = tuple(f"{name}." for name in own.unused_modules)
     for problem, names in (

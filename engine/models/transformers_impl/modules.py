@@ -40,8 +40,8 @@ class Modules:
         return {"cache" if "cache" in taken else "past_key_values": cache, "use_cache": True}
 
     def use_attention(self, implementation: str) -> None:
-        """Any name but "eager" makes the layers call `attend`."""
-        if implementation != "eager":
+        """Any name but one of transformers' own makes the layers call `attend`."""
+        if implementation not in ("eager", "sdpa"):
             AttentionInterface.register(implementation, _attention)
         # Some modules hold a copy of the config.
         configs = (getattr(module, "config", None) for module in self.model.modules())
@@ -50,9 +50,12 @@ class Modules:
                 config._attn_implementation = implementation
 
     def split(self, body_name: str, unused_modules: tuple[str, ...]) -> None:
-        """Prepares `states` and `logits`, and frees the modules that text never reaches."""
+        """Prepares `states` and `logits`, and frees the weights that text never reaches."""
         for name in unused_modules:
-            self.model.set_submodule(name, nn.Module())
+            # The modules stay, because a wrapper may ask them for their device or dtype.
+            for module in self.model.get_submodule(name).modules():
+                for key, parameter in list(module.named_parameters(recurse=False)):
+                    setattr(module, key, nn.Parameter(parameter.new_empty(0), requires_grad=False))
         body = self.model.get_submodule(body_name)
         run_body = body.forward
 
