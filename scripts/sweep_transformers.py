@@ -24,6 +24,7 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 
 import torch
 import transformers
+from msgspec.structs import replace
 from torch import Tensor
 from transformers.models.auto import modeling_auto
 
@@ -132,6 +133,9 @@ def examine(model_type: str, backend: str, folder: Path) -> Outcome:
     for ids, logits in answers:
         if problem := misreading(plain, ids, logits):
             return "MISREAD", problem
+    # Most checkpoints are in 16 bits, where modules mix dtypes. A worker tests itself as it starts.
+    half = create_backend(backend, BackendOptions(torch.bfloat16))
+    TransformersModel(replace(spec, dtype="bfloat16"), half, BLOCK_SIZE, 1, 1)
     limit = spec.transformers and spec.transformers.context_limit
     return "served", f"its context is cut, because {limit}" if limit else ""
 

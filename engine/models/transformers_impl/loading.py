@@ -28,6 +28,8 @@ def load_pretrained(spec: ModelSpec, own: TransformersSpec, experts: str | None)
     """The model is on the host, and its tensors may still be views of the files."""
     kind, config = model_class(build_config(own.config))
     tensors = _stored_tensors(spec) if spec.folder else _dummy_tensors(spec, own)
+    # Whatever transformers adds to dummy weights must be the same in every worker.
+    torch.default_generator.manual_seed(0)
     try:
         with quietly():
             model, report = kind.from_pretrained(
