@@ -1,5 +1,7 @@
 """Turns on the prefill options, which sum in another order than decode does."""
 
+import hashlib
+
 from msgspec.structs import replace
 
 from engine.errors import ConfigError
@@ -7,7 +9,9 @@ from engine.models.spec import LayerSpec, MlaSpec, ModelSpec, SsmSpec
 
 
 def with_prefill_options(spec: ModelSpec, chunked_scan: bool, expand_latents: bool) -> ModelSpec:
-    """The identity stays, as the model's weights and the meaning of its caches do."""
+    """An option changes the last bits of the caches, so it gives the model another identity."""
+    if not (chunked_scan or expand_latents):
+        return spec
     latent = [each for each in spec.sublayers if isinstance(each, MlaSpec)]
     if chunked_scan and not any(isinstance(each, SsmSpec) for each in spec.sublayers):
         raise ConfigError("chunked_scan: this model has no layer with a scan. Remove the key")
@@ -27,4 +31,6 @@ def with_prefill_options(spec: ModelSpec, chunked_scan: bool, expand_latents: bo
             mixer = replace(mixer, expands_latents=expand_latents)
         return replace(layer, mixer=mixer)
 
-    return replace(spec, layers=tuple(map(with_options, spec.layers)))
+    digest = hashlib.sha256(f"{spec.identity} {chunked_scan} {expand_latents}".encode())
+    layers = tuple(map(with_options, spec.layers))
+    return replace(spec, layers=layers, identity=digest.hexdigest()[:16])

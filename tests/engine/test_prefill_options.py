@@ -189,6 +189,10 @@ def test_only_rows_that_save_multiplications_are_expanded():
     assert not any(expanding.gains(mla, range(cached, cached + new)) for cached, new in losing)
 
 
+def test_a_store_keeps_what_an_option_computed_apart():
+    assert all(with_option(model).identity != model.identity for model in (MAMBA2, DEEPSEEK_V3))
+
+
 def test_the_plan_counts_the_second_copy_of_the_expanding_matrix():
     added = with_option(DEEPSEEK_V3).weight_bytes - DEEPSEEK_V3.weight_bytes
     assert added == 2 * 16 * (128 + 128) * 512 * 2
