@@ -74,6 +74,9 @@ def read_config(
         file, template = locate("chat_template"), None
         with errors.catching():
             template = file and read_chat_template(Path(file))
+    with errors.catching():
+        is_overridden = overridden & {"decode", "speculative_config"}
+        config = _with_draft_folder(config, [Path(), *folders] if is_overridden else folders)
     config = msgspec.structs.replace(
         config,
         name=config.name if "name" in map(normal_key, root) else default_name,
@@ -84,6 +87,19 @@ def read_config(
         served_model_name=config.served_model_name or (config.model,),
     )
     return config, notes
+
+
+def _with_draft_folder(config: ClusterConfig, folders: list[Path]) -> ClusterConfig:
+    """Makes the path of the drafter's checkpoint absolute, under each role that names it."""
+    name, replace = config.decode.speculative_config.model, msgspec.structs.replace
+    if not (folder := _locate("decode.speculative_config.model", name, folders)):
+        return config
+    sections = {
+        role: replace(section, speculative_config=replace(section.speculative_config, model=folder))
+        for role, section in (("prefill", config.prefill), ("decode", config.decode))
+        if section.speculative_config.model == name
+    }
+    return replace(config, **sections)
 
 
 def _locate(key: str, name: str | None, folders: list[Path]) -> str | None:

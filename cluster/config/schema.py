@@ -13,7 +13,7 @@ from msgspec import Meta
 from cluster.config import values
 from cluster.config.values import PortRange, choice
 from decode.speculation.drafter import DRAFTERS
-from engine.config import Slo
+from engine.config import EplbConfig, Slo
 from engine.models.spec import Dtype
 from engine.protocol.address import Address
 from engine.protocol.messages import Role
@@ -130,6 +130,10 @@ class RoleConfig(msgspec.Struct, frozen=True):
     kv_cache_memory_bytes: _OrAuto[_Size] = None
     max_state_checkpoints: _OrAuto[Annotated[int, Meta(ge=0, le=1 << 20)]] = None
     tensor_parallel_size: Annotated[int, Meta(ge=1, le=64)] = 1
+    data_parallel_size: Annotated[int, Meta(ge=1, le=512)] = 1
+    enable_expert_parallel: bool = False
+    enable_eplb: bool = False
+    eplb_config: EplbConfig = EplbConfig()
     threads: _OrAuto[Annotated[int, Meta(ge=1, le=1024)]] = None
     gpus: _OrAuto[_Share] = None
     gpu_memory_utilization: _OrAuto[_Share] = None
@@ -139,16 +143,27 @@ class RoleConfig(msgspec.Struct, frozen=True):
     step_timeout_s: Seconds = 300.0
     log_steps: bool = False
 
+    @property
+    def replica_ranks(self) -> int:
+        return self.data_parallel_size * self.tensor_parallel_size
 
-class PrefillConfig(RoleConfig, frozen=True):
-    replicas: Annotated[int, Meta(ge=0, le=512)] = 1
+    @property
+    def divides_experts(self) -> bool:
+        return self.enable_expert_parallel and self.replica_ranks > 1
 
 
 class SpeculativeConfig(msgspec.Struct, frozen=True):
-    """Either key switches speculative decoding on."""
+    """Any of the keys switches speculative decoding on."""
 
     method: Annotated[str, _format("speculative_method")] | None = None
     num_speculative_tokens: Annotated[int, Meta(ge=1, le=15)] | None = None
+    model: str | None = None  # The drafter's own checkpoint: a hub name or an absolute path.
+
+
+class PrefillConfig(RoleConfig, frozen=True):
+    replicas: Annotated[int, Meta(ge=0, le=512)] = 1
+    # vLLM's prefill servers need the block too. Here decode's decides for both roles.
+    speculative_config: SpeculativeConfig = SpeculativeConfig()
 
 
 class DecodeConfig(RoleConfig, frozen=True):

@@ -16,6 +16,12 @@ _SHORT_NAMES = {
     "tp": "tensor_parallel_size",
     "pp": "pipeline_parallel_size",
     "dp": "data_parallel_size",
+    "dpl": "data_parallel_size_local",
+    "dpn": "data_parallel_rank",
+    "dpr": "data_parallel_start_rank",
+    "dpa": "data_parallel_address",
+    "dpp": "data_parallel_rpc_port",
+    "dpb": "data_parallel_backend",
     "ep": "enable_expert_parallel",
     "q": "quantization",
     "cc": "compilation_config",
@@ -25,7 +31,9 @@ _VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?::?-([^}]*))?\})")
 # A comment begins with a word's first character, unless that is quoted or escaped.
 _QUOTE_OR_COMMENT = re.compile(r"""("(?:\\.|[^"\\])*"|'[^']*'|\\.)|(?<!\S)#[^\n]*""", re.S)
 # These options take no value, or several. Any other takes one.
-_SWITCH = re.compile(r"(enable|disable|no|enforce|trust|skip|async|exclude)_|.*_only$")
+_SWITCH = re.compile(
+    r"(enable|disable|no|enforce|trust|skip|async|exclude)_|.*_(only|lb)$|headless$"
+)
 _LISTS = ("served_model_name", "api_key", "cudagraph_capture_sizes", "lora_modules")
 _MAX_WORD_CHARS = 1 << 16
 _MAX_SERVERS = 512

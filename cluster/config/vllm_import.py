@@ -10,6 +10,7 @@ from cluster.config.schema import ClusterConfig
 from cluster.config.vllm_command import read_servers
 from cluster.config.vllm_options import (
     DECODE_OPTIONS,
+    PLACEMENT_OPTIONS,
     WORKER_OPTIONS,
     Section,
     adopt_vllm_options,
@@ -19,8 +20,11 @@ from cluster.config.vllm_options import (
 from cluster.config.yaml_reader import Text
 from engine.errors import ConfigError, ConfigErrors
 
-_ROLE_OPTIONS = {*WORKER_OPTIONS, *DECODE_OPTIONS, "data_parallel_size", "enable_expert_parallel"}
-_OWN_OPTIONS = {"host", "port", "kv_transfer_config"}  # These differ among a role's servers.
+_ROLE_OPTIONS = {*WORKER_OPTIONS, *DECODE_OPTIONS}
+# These differ among a role's servers.
+_OWN_OPTIONS = {"host", "port", "kv_transfer_config", *PLACEMENT_OPTIONS.split()}
+_SPREADING = ("master_addr", "data_parallel_address")
+_RANK_OPTIONS = ("node_rank", "data_parallel_rank", "data_parallel_start_rank")
 
 
 def import_cluster_file(path: Path, decode_path: Path | None) -> tuple[str, list[str]]:
@@ -32,6 +36,7 @@ def import_cluster_file(path: Path, decode_path: Path | None) -> tuple[str, list
     else:
         prefills = [each for each in servers if _transfer(each, "kv_role") == "kv_producer"]
         by_role = {"prefill": prefills, "decode": [s for s in servers if s not in prefills]}
+    by_role = {role: _first_of_replicas(each) for role, each in by_role.items()}
     if not by_role["decode"]:
         raise ConfigError(f"{path} has only a prefill server. Name the other with --decode FILE")
     errors, root = ConfigErrors(), Section()
@@ -51,6 +56,8 @@ def import_cluster_file(path: Path, decode_path: Path | None) -> tuple[str, list
         notes.append(
             "Like the vLLM server, this is colocated. To disaggregate, raise prefill.replicas"
         )
+    if any(key in server for each in by_role.values() for server in each for key in _SPREADING):
+        notes.append("For its ranks to span hosts, as they did, set ray.host or ray.address")
     if "host" not in router:
         notes.append("The router listens on loopback. For other machines, set router.host")
     left_out = [f"left out {_without_place(message)}" for message in errors.messages]
@@ -58,6 +65,17 @@ def import_cluster_file(path: Path, decode_path: Path | None) -> tuple[str, list
     order = ClusterConfig.__struct_fields__
     lines = _lines(dict(sorted(root.items(), key=lambda item: order.index(item[0]))), "")
     return "\n".join([*comments, "version: 1", *lines, ""]), left_out
+
+
+def _first_of_replicas(servers: list[Section]) -> list[Section]:
+    """vLLM has a server for each host of a replica, or even for each of its attention groups."""
+
+    def is_first(server: Section) -> bool:
+        ranks = (str(value_of(server, name)) for name in _RANK_OPTIONS)
+        is_later = any(rank.isdecimal() and rank.strip("0") for rank in ranks)
+        return not (is_later or value_of(server, "headless"))
+
+    return list(filter(is_first, servers)) or servers[:1]
 
 
 def _add_role(
@@ -76,8 +94,8 @@ def _add_role(
     for key, value in first.items():
         if key in _ROLE_OPTIONS:
             section[key] = value
-        elif key == "kv_transfer_config" or (key in ("host", "port") and is_split):
-            continue  # Clients knew the proxy's address, and not this one.
+        elif key in _OWN_OPTIONS and (is_split or key not in ("host", "port")):
+            continue  # Clients knew the proxy's address, and ranks are placed anew.
         elif root.setdefault(key, value) != value:
             if key == "model":
                 raise ConfigError("the prefill and the decode server have different models")

@@ -9,10 +9,10 @@ from collections.abc import Iterable, Mapping
 from types import MappingProxyType
 from typing import Any
 
-from cluster.config.schema import ClusterConfig, RoleConfig
+from cluster.config.schema import ClusterConfig, RoleConfig, SpeculativeConfig
+from cluster.config.vllm_drafting import adopt_drafting
 from cluster.config.yaml_reader import Text, normal_key, parse
-from decode.speculation.drafter import DRAFTERS
-from engine.errors import ConfigErrors
+from engine.errors import ConfigError, ConfigErrors
 
 Section = dict[Text, Any]
 
@@ -31,6 +31,13 @@ DECODE_OPTIONS = (
     "cudagraph_capture_sizes",
     "speculative_config",
 )
+# With these, several of vLLM's servers form one replica.
+PLACEMENT_OPTIONS = (
+    "nnodes node_rank master_addr master_port headless data_parallel_size_local data_parallel_rank"
+    " data_parallel_start_rank data_parallel_address data_parallel_rpc_port data_parallel_backend"
+    " data_parallel_hybrid_lb data_parallel_external_lb"
+)
+_EPLB_TUNINGS = "log_balancedness|use_async$|policy$|communicator$"
 _ON, _OFF = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
 
 
@@ -58,6 +65,7 @@ _HARMLESS: Mapping[str, str] = MappingProxyType(
         "structured_outputs_config guided_decoding_backend",
     )
     | _each("engine ids and ranks are assigned for you", "engine_id kv_rank")
+    | _each("ranks are placed on the hosts for you", PLACEMENT_OPTIONS)
     | _each("the router speaks to all of them", "api_server_count")
     | _each("set HF_HOME and HF_TOKEN in the environment instead", "download_dir hf_token")
     | _each(
@@ -74,7 +82,7 @@ _HARMLESS: Mapping[str, str] = MappingProxyType(
         "swap_space distributed_executor_backend disable_custom_all_reduce disable_cascade_attn"
         " max_seq_len_to_capture max_cudagraph_capture_size optimization_level performance_mode"
         " stream_interval prefix_caching_hash_algo disable_hybrid_kv_cache_manager"
-        " additional_config"
+        " additional_config all2all_backend enable_dbo"
         " safetensors_load_strategy max_parallel_loading_workers chat_template_content_format",
     )
 )
@@ -82,22 +90,15 @@ _ROLE_ADVICE = (
     "A worker's role is the section that it is in: write `prefill: {replicas: 1}` for kv_producer"
     " and `decode: {replicas: 1}` for kv_consumer, or `prefill: {replicas: 0}` for kv_both"
 )
-_WHOLE_MODEL = (
-    "Each of a role's `replicas` holds the whole model, on the GPUs of one host"
-    " (`tensor_parallel_size`). If the model fits there, use more replicas"
+_ALL_LAYERS = (
+    "Every rank runs every layer, for whole sequences. A replica may span hosts, so raise"
+    " `tensor_parallel_size`, or `data_parallel_size` with `enable_expert_parallel`"
 )
 # Each has the values that ask for nothing, and the advice for any other.
 _UNSUPPORTED: Mapping[str, tuple[tuple[str, ...], str]] = MappingProxyType(
     {
-        "data_parallel_size": (("1",), _WHOLE_MODEL),
-        "pipeline_parallel_size": (("1",), _WHOLE_MODEL),
-        "decode_context_parallel_size": (("1",), _WHOLE_MODEL),
-        "nnodes": (("1",), _WHOLE_MODEL),
-        "enable_expert_parallel": (_OFF, "`tensor_parallel_size` divides each expert. Remove it"),
-        "enable_eplb": (
-            _OFF,
-            "Every rank has a slice of every expert, so none is busier. Remove it",
-        ),
+        "pipeline_parallel_size": (("1",), _ALL_LAYERS),
+        "decode_context_parallel_size": (("1",), _ALL_LAYERS),
         "calculate_kv_scales": (_OFF, "An FP8 cache has no scales. Remove it"),
         "cpu_offload_gb": (("0",), "The weights stay on their device. Remove it"),
         "enable_lora": (_OFF, "Merge the adapter into the model"),
@@ -194,18 +195,20 @@ class _Adoption:
                 return "it is ignored, since that is what happens anyway"
             self._errors.add(f"{subject}: this vLLM setting is not supported. {advice}")
             return ""
-        if name in DECODE_OPTIONS and role == "prefill":
+        if name in DECODE_OPTIONS and role == "prefill" and name != "speculative_config":
             is_ours = name == "cudagraph_capture_sizes"  # Then the schema says where it belongs.
-            return None if is_ours else "it is ignored: prefill runs eagerly, and drafts no tokens"
+            return None if is_ours else "it is ignored: prefill runs eagerly"
         if name == "enforce_eager" and word in _ON + _OFF:
             mode = Text("NONE", key.where)
             return self._move(["decode"], "cudagraph_mode", key, mode) if word in _ON else ""
         if name == "compilation_config":
             return self._take_graphs(key, as_mapping(value, key.where))
         if name == "speculative_config":
-            value = section[key] = self._drafting(as_mapping(value, key.where), subject)
+            value = section[key] = self._drafting(as_mapping(value, key.where), role, subject)
             if value is None:
                 return ""
+        if name == "eplb_config":
+            value = section[key] = self._balancing(as_mapping(value, key.where), subject)
         if role:
             return None
         if name in _ROUTERS:
@@ -226,23 +229,30 @@ class _Adoption:
             notes.append("its other options are ignored, since nothing is compiled")
         return "; ".join(notes)
 
-    def _drafting(self, options: Any, subject: str) -> Any:
+    def _drafting(self, options: Any, role: str, subject: str) -> Any:
+        """Returns None if the block is to be left out."""
         if not isinstance(options, dict):
             return options
-        method = str(value_of(options, "method") or "").lower()
-        is_read_as_suffix = method in ("ngram", "ngram_gpu") and method not in DRAFTERS
-        if not (method in ("", *DRAFTERS) or is_read_as_suffix) or value_of(options, "model"):
-            drafter = f"`method: {method[:40]}`" if method else "a draft model"
-            fix = "Write `method: suffix`, which drafts from the prompt, or remove it"
-            self._errors.add(f"{subject}: {drafter} is not supported. {fix}. No answer changes")
-            return None
-        tunings = [key for key in options if re.match("prompt_lookup|suffix_dec", normal_key(key))]
-        if is_read_as_suffix or (tunings and method in ("", "suffix")):
-            self.notes.append(f"{subject}: it is read as `method: suffix`, which needs no tuning")
-            kept = (key for key in options if key not in tunings and normal_key(key) != "method")
-            method_key = Text("method", subject)
-            return {method_key: Text("suffix", subject), **{key: options[key] for key in kept}}
+        try:
+            options, notes = adopt_drafting(options, subject)
+        except ConfigError:
+            if role != "prefill":
+                raise
+            options, notes = None, ["it is ignored, since decode's decides for both roles"]
+        if role == "prefill" and options:  # So nothing in it is worth an error.
+            known = SpeculativeConfig.__struct_fields__
+            options = {key: value for key, value in options.items() if normal_key(key) in known}
+        self.notes += [f"{subject}: {'; '.join(notes)}"] if notes else []
         return options
+
+    def _balancing(self, options: Any, subject: str) -> Any:
+        if not isinstance(options, dict):
+            return options
+        tunings = [key for key in options if re.match(_EPLB_TUNINGS, normal_key(key))]
+        self.notes += [
+            f"{subject}: `{key}` is ignored, since it only tunes vLLM" for key in tunings
+        ]
+        return {key: value for key, value in options.items() if key not in tunings}
 
     def _move(self, homes: Iterable[str], name: str, origin: Text, value: Any) -> str:
         places = []
