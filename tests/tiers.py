@@ -14,6 +14,7 @@ import pytest
 # The longest come first, so that no process is left with a long test at the end of a run.
 SLOW = (
     "e2e/failover/test_operations.py",
+    "e2e/failover/test_replicas.py",
     "sizing/test_suites.py",
     "gpu/test_serving.py",
     "e2e/test_elastic.py",

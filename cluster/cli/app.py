@@ -13,7 +13,7 @@ import typer
 from cluster.cli import bench, display
 from cluster.cli import plan as sizing_cli
 from cluster.cli.arguments import Commands, Name, Overrides, Target
-from cluster.cli.check import run_check
+from cluster.cli.check import described_hosts, run_check
 from cluster.cli.doctor import run_doctor
 from cluster.cli.join import run_join
 from cluster.cli.logs import show_logs, show_request
@@ -75,9 +75,19 @@ def up(
 
 
 @app.command()
-def check(target: Target, overrides: Overrides = None) -> None:
+def check(
+    target: Target,
+    overrides: Overrides = None,
+    gpus_per_host: Annotated[
+        int | None, typer.Option(min=1, max=128, metavar="N", help="Plan for such hosts instead.")
+    ] = None,
+    gpu_memory: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Of each of their GPUs, such as 80GiB.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
     """Validate a cluster file, and print its port and memory plan. Starts nothing."""
-    run_check(target, overrides or ())
+    run_check(target, overrides or (), described_hosts(gpus_per_host, gpu_memory), as_json)
 
 
 @app.command("import")

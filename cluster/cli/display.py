@@ -53,16 +53,19 @@ def show_join(head: Address, token: Path) -> None:
 
 def show_workers(state: State) -> None:
     on_gpu, rows = any(worker.gpu for worker in state.workers), []
+    has_groups = any(len(worker.groups) > 1 for worker in state.workers)
     for worker in state.workers:
         row: dict[str, object] = {
             "worker": worker.engine_id,
             "role": worker.role,
             "state": worker.state,
-            "host": worker.host,
+            "host": ", ".join(dict.fromkeys(worker.rank_hosts)) or worker.host,
             "pid": worker.pid or "",
             "kv_port": worker.kv_port,
             "CPUs": format_cpus(worker.cpus),
         }
+        if has_groups:
+            row["ranks"] = format_ranks(len(worker.groups), len(worker.rank_hosts))
         if on_gpu:
             row["GPU"] = format_gpu(worker.gpu, worker.gpu_share) if worker.gpu else ""
         rows.append(row | {"restarts": worker.restarts})
@@ -111,6 +114,10 @@ def table(rows: Sequence[Mapping[str, object]]) -> None:
 
 def format_gpu(gpu_id: str, share: float) -> str:
     return gpu_id if share == 1 else f"{gpu_id} ({share:.0%})"
+
+
+def format_ranks(groups: int, ranks: int) -> str:
+    return f"DP {groups} x TP {ranks // groups}"
 
 
 def format_cpus(cpus: Sequence[int]) -> str:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from cluster.cli import display
 from cluster.host.log_files import Position, files_of, logs_in, read_after
+from cluster.planning.slots import GROUP_MARK
 from cluster.supervisor.run_logs import run_folders
 from cluster.supervisor.state import ClusterError, StateFolder
 from engine.errors import ConfigError
@@ -32,13 +33,18 @@ class _Stage(NamedTuple):
 def show_logs(folder: StateFolder, run: int, worker: str | None, lines: int, follow: bool) -> None:
     logs = _run_folder(folder, run)
     names = [path.stem for path in logs_in(logs)]
-    if worker is not None and worker not in names:
+
+    def is_chosen(name: str) -> bool:
+        """A replica of several attention groups has no log but those of its ranks."""
+        return worker in (None, name) or name.startswith(f"{worker}{GROUP_MARK}")
+
+    if worker is not None and not any(map(is_chosen, names)):
         raise ConfigError(
             f"--worker: {folder.name} has no {worker!r}. Use one of: {', '.join(names)}"
         )
 
     def chosen() -> list[Path]:  # A log may appear at any time, as after `cluster scale`.
-        return [path for path in logs_in(logs) if worker in (None, path.stem)]
+        return [path for path in logs_in(logs) if is_chosen(path.stem)]
 
     positions = {path: _print_last(path, lines) for path in chosen()}
     while follow:

@@ -2,19 +2,22 @@
 
 from collections import Counter
 
-from cluster.cli.display import format_cpus, format_gpu, say, table, warn
+from msgspec.structs import replace
+
+from cluster.cli.display import format_cpus, format_gpu, format_ranks, say, table, warn
 from cluster.config.schema import ClusterConfig
 from cluster.config.values import PortRange, format_bytes
 from cluster.planning import host_memory, kv_store
-from cluster.planning.backend import auto_backend
 from cluster.planning.deployment import DeploymentPlan, ResourcePlan
 from cluster.planning.gpu_memory import GpuMemory
-from cluster.planning.ports import WorkerPorts, plan_ports
-from cluster.planning.roles import RoleSpec, resolve_role, switch_obstacle
-from cluster.planning.slots import Slots
-from cluster.planning.workers import WorkerPlan
+from cluster.planning.placement import Placement
+from cluster.planning.ports import PartPorts, plan_ports
+from cluster.planning.replicas import PartPlan
+from cluster.planning.role_summary import summarize, unplaced_spec
+from cluster.planning.roles import RoleSpec, switch_obstacle
+from cluster.planning.slots import ROLES, Slots
 from engine.models.spec import ModelSpec
-from engine.protocol.messages import Role
+from engine.models.spec.cache import CacheSizes
 from engine.runner.kv_sizing import cache_bytes
 from kvtransfer.transports.registry import transport_info
 
@@ -35,7 +38,7 @@ def show_resources(resources: ResourcePlan) -> None:
     warn(resources.warnings)
 
 
-def show_plan(plan: DeploymentPlan) -> None:
+def show_plan(plan: DeploymentPlan, placement: Placement) -> None:
     resources, config, model = plan.resources, plan.resources.config, plan.checkpoint.model
     length = plan.checkpoint.max_model_len
     say(f"engine     {model.architecture}, {model.dtype}, max_model_len {length}")
@@ -43,16 +46,16 @@ def show_plan(plan: DeploymentPlan) -> None:
         needs = "; ".join(model.transformers.native_needs)
         why = f"our own layers lack {needs}" if needs else "model_impl says so"
         say(f"{'':<10} runs eagerly on transformers, because {why}")
-    held = plan.workers[-1].spec.model if plan.workers else _role(plan, "decode").model
-    say(f"weights    {_weights(held)}")
-    token = (
-        f"{format_bytes(model.kv_token_bytes)} a token{' in fp8' if model.has_fp8_cache else ''}"
-    )
-    caches = [token] if model.kv_token_bytes else []
-    if model.state_bytes:
-        state = format_bytes(model.state_bytes)
-        caches.append(f"{state} of state a sequence, so no prefix caching")
-    say(f"cache      {', and '.join(caches)}" + (", as latents" if "mla" in model.features else ""))
+    parts = [part for replica in placement.replicas.values() for part in replica.parts.values()]
+    placed = {part.role: part.spec for part in parts}
+    roles = [role for role in ROLES if resources.replicas[role]]
+    specs = [placed.get(role) or unplaced_spec(plan, role) for role in roles]
+    # A role's own model may count only the experts of one rank.
+    say(f"weights    {_weights(replace(model, held_formats=specs[-1].model.held_formats))}")
+    say(f"cache      {_caches(specs[-1].model, [spec.state_checkpoints for spec in specs])}")
+    for spec in specs:
+        if spec.groups > 1 or spec.divides_experts:
+            say(f"{spec.role:<10} {_parallelism(spec)}")
     if ports := resources.store_ports:
         size, tokens = config.kv_pool.size or 0, kv_store.capacity_tokens(config, model)
         where = "this host's address" if config.ray.spans_hosts else "loopback"
@@ -61,19 +64,52 @@ def show_plan(plan: DeploymentPlan) -> None:
             f"{'':<10} master {ports.master}, its HTTP {ports.admin}, holder {ports.segment_server}"
         )
     say(f"elastic    {_elasticity(config)}")
-    if not plan.workers:
+    if not parts:
         first_ports = plan_ports(
             config, Slots.one_of_each(config), transport_info(resources.transport)
         )
-        table([_role_row(plan, ports) for ports in first_ports])
+        table([_role_row(plan, *each) for each in zip(specs, first_ports, strict=True)])
         say("Hosts, cores and KV caches are chosen at the start, from the hosts that are there.")
         return
-    sizes = () if model.transformers else plan.workers[-1].spec.capture_sizes
+    sizes = () if model.transformers else specs[-1].capture_sizes
     say(f"graphs     {', '.join(map(str, sizes)) or 'none'}")
     say(f"router     {resources.url}")
+    if not plan.workers:
+        parts.sort(key=lambda part: ROLES.index(part.role))
+        table([_host_row(resources, part) for part in parts])
+        table([_summary_row(plan, placement, spec) for spec in specs])
+        return
     table([_worker_row(resources, worker) for worker in plan.workers])
     needed, available = format_bytes(plan.memory_bytes), format_bytes(resources.memory_bytes)
     say(f"memory     up to {needed} of the {available} available")
+
+
+def _caches(model: ModelSpec, saved_states: list[int]) -> str:
+    """`saved_states` has the number that each role keeps."""
+    sizes, form = CacheSizes.of(model.cache_specs), " in fp8" if model.has_fp8_cache else ""
+    caches = []
+    if sizes.token_bytes:
+        latents = ", as latents" if "mla" in model.features else ""
+        caches.append(f"{format_bytes(sizes.token_bytes)} a token{form}{latents}")
+    if sizes.window:
+        size = format_bytes(sizes.window_token_bytes)
+        caches.append(f"{size}{form} for each of a sequence's last {sizes.window} tokens")
+    if sizes.state_bytes:
+        counts = " or ".join(map(str, dict.fromkeys(saved_states)))
+        saved = f"{counts} saved states a worker for" if any(saved_states) else "none saved, so no"
+        caches.append(
+            f"{format_bytes(sizes.state_bytes)} of state a sequence, with {saved} prefix caching"
+        )
+    return ", and ".join(caches)
+
+
+def _parallelism(spec: RoleSpec) -> str:
+    shown = f"each replica is {format_ranks(spec.groups, spec.replica_ranks)}"
+    if spec.divides_experts:
+        shown += f", and its {spec.replica_ranks} ranks divide the experts"
+    if spec.eplb:
+        shown += f", with EPLB and {spec.eplb.num_redundant_experts} redundant ones"
+    return shown
 
 
 def _elasticity(config: ClusterConfig) -> str:
@@ -97,62 +133,68 @@ def _weights(model: ModelSpec) -> str:
     return f"{total}: {', '.join(parts)}"
 
 
-def _worker_row(resources: ResourcePlan, worker: WorkerPlan) -> dict[str, object]:
-    spec, ports = worker.spec, worker.assignment.ports
-    cpu, gpu = worker.assignment.cpu, worker.assignment.gpu
-    row: dict[str, object] = {
-        "worker": worker.engine_id,
-        "ports": ports.share,
-        "kv_port": _kv_ports(ports),
-    }
+def _port_cells(resources: ResourcePlan, ports: PartPorts) -> dict[str, object]:
+    row: dict[str, object] = {"ports": ports.share, "kv_port": _kv_ports(ports)}
     if ports.transport:
         row[transport_info(resources.transport).title] = ports.transport
     if resources.store_ports:
         row["for kv_pool"] = ports.store or ""
+    return row
+
+
+def _host_row(resources: ResourcePlan, part: PartPlan) -> dict[str, object]:
+    """Describes what a replica has on one of several hosts."""
+    ports = part.assignment.ports
+    row = {"worker": part.engine_id, "host": part.host, "ranks": format_cpus(part.ranks)}
+    return row | _port_cells(resources, ports) | {"rendezvous": ports.rendezvous or ""}
+
+
+def _summary_row(plan: DeploymentPlan, placement: Placement, spec: RoleSpec) -> dict[str, object]:
+    summary = summarize(plan, placement, spec.role)
+    return {
+        "role": spec.role,
+        "ranks": summary.ranks,
+        "hosts": summary.hosts,
+        "weights of a rank": format_bytes(summary.weight_bytes_per_rank),
+        "with its KV cache": f"about {format_bytes(summary.device_bytes_per_rank)}",
+        "tokens of a replica": summary.cache_tokens_per_replica,
+    }
+
+
+def _worker_row(resources: ResourcePlan, worker: PartPlan) -> dict[str, object]:
+    spec, ranks = worker.spec, worker.spec.replica_ranks
+    cpu, gpu = worker.assignment.cpu, worker.assignment.gpu
+    row = {"worker": worker.engine_id} | _port_cells(resources, worker.assignment.ports)
     spare = f" (+{format_cpus(cpu.spare_cpus)} if idle)" if cpu.spare_cpus and not gpu else ""
-    cache = format_bytes(cache_bytes(spec.model.shard(0, spec.ranks), worker.capacity))
-    cache = cache if spec.ranks == 1 else f"{spec.ranks} x {cache}"
+    cache = format_bytes(cache_bytes(worker.engine_settings(), worker.capacity.blocks))
+    cache = cache if ranks == 1 else f"{ranks} x {cache}"
     row |= {
         "CPUs": format_cpus(cpu.cpus) + spare,
         "threads": cpu.threads,
         "weights": _rank_weights(spec),
         "KV cache": f"about {cache}" if worker.kv_budget else cache,  # The worker measures it.
-        "tokens": worker.capacity.tokens,
+        "tokens": spec.groups * worker.capacity.tokens,
     }
     if gpu:
-        row["GPU"] = f"{spec.ranks} GPUs" if spec.ranks > 1 else format_gpu(gpu.gpu.id, gpu.share)
+        row["GPU"] = f"{ranks} GPUs" if ranks > 1 else format_gpu(gpu.gpu.id, gpu.share)
     return row
 
 
-def _role(plan: DeploymentPlan, role: Role) -> RoleSpec:
-    """Before the workers' nodes are known, the backend `auto` is shown as on a CPU."""
-    resources = plan.resources
-    return resolve_role(
-        resources.config,
-        role,
-        plan.checkpoint.model,
-        plan.checkpoint.max_model_len,
-        resources.backend or auto_backend(on_gpu=False),
-        resources.on_gpu,
-        resources.transport,
-        resources.replicas,
-    )
-
-
-def _role_row(plan: DeploymentPlan, ports: WorkerPorts) -> dict[str, object]:
+def _role_row(plan: DeploymentPlan, spec: RoleSpec, ports: PartPorts) -> dict[str, object]:
     """Describes a role's workers before their nodes are known."""
     resources, section = plan.resources, plan.resources.config.section(ports.role)
-    spec = _role(plan, ports.role)
+    ranks = spec.replica_ranks
     if resources.on_gpu:
         size_bytes = GpuMemory(spec, section).least_gpu_bytes()
-        needs = (
-            f"{spec.ranks} GPU{'s' if spec.ranks > 1 else ''} of {format_bytes(size_bytes)} or more"
-        )
+        needs = f"{ranks} GPU{'s' if ranks > 1 else ''} of {format_bytes(size_bytes)} or more"
         if size_bytes > _LARGEST_GPU_BYTES:
             fix = f"Raise {spec.role}.tensor_parallel_size"
             warn([f"{spec.role} needs {needs}, and no GPU that we know is that large. {fix}"])
     else:
-        size_bytes = host_memory.worker_bytes(spec, on_gpu=False) + host_memory.weight_bytes(spec)
+        size_bytes = spec.groups * sum(
+            host_memory.process_bytes(spec, rank, on_gpu=False) + spec.rank_model(rank).weight_bytes
+            for rank in range(spec.ranks)
+        )
         needs = f"{format_bytes(size_bytes)} of memory"
     return {
         "role": spec.role,
@@ -160,15 +202,18 @@ def _role_row(plan: DeploymentPlan, ports: WorkerPorts) -> dict[str, object]:
         "first kv_port": _kv_ports(ports),
         "weights": _rank_weights(spec),
         "sequences": spec.capacity.max_num_seqs,
-        "each needs, on one host": needs,
+        "each needs": needs,
     }
 
 
-def _kv_ports(ports: WorkerPorts) -> PortRange:
+def _kv_ports(ports: PartPorts) -> PortRange:
     return PortRange(ports.ranks[0], ports.ranks[-1])
 
 
 def _rank_weights(spec: RoleSpec) -> str:
     ranks = spec.ranks
-    first, other = (format_bytes(spec.model.shard(r, ranks).weight_bytes) for r in (0, ranks - 1))
-    return first if ranks == 1 else f"{first} + {ranks - 1} x {other}"
+    first, other = (format_bytes(spec.rank_model(r).weight_bytes) for r in (0, ranks - 1))
+    if first == other and spec.replica_ranks > 1:
+        return f"{spec.replica_ranks} x {first}"
+    of_group = first if ranks == 1 else f"{first} + {ranks - 1} x {other}"
+    return of_group if spec.groups == 1 else f"{spec.groups} x ({of_group})"

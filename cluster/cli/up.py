@@ -57,8 +57,9 @@ def _start(launch: Launch, resources: ResourcePlan) -> bool:
     display.warn(plan.warnings)
     config = resources.config
     # On several nodes, each fetches a hub model's weights for itself.
-    if config.load_format != "dummy" and (resources.layout or Path(config.model).is_absolute()):
-        fetch_weights(config.model, Path(plan.checkpoint.folder))
+    for source in plan.checkpoint.sources:
+        if resources.layout or not source.commit:
+            fetch_weights(source.name, Path(source.folder))
     if config.ray.host:
         display.show_join(Address(config.ray.host, config.ray.port), token_path(launch.folder.path))
     launch.send(plan)

@@ -8,7 +8,7 @@ import socket
 from collections.abc import Iterable
 
 from cluster.config.values import PortRange
-from cluster.planning.ports import STORE_LIBRARY, StorePorts, WorkerPorts
+from cluster.planning.ports import STORE_LIBRARY, PartPorts, StorePorts
 from engine.errors import ConfigError
 from engine.protocol.address import Address
 from kvtransfer.transports.registry import TransportInfo, transport_info
@@ -27,10 +27,10 @@ def check_ray_free(head: Address) -> None:
         raise ConfigError(f"ray.port: port {head.port} is {problem}. Free it, or choose another")
 
 
-def check_workers_free(host: str, transport: str, workers: Iterable[WorkerPorts]) -> None:
+def check_workers_free(host: str, transport: str, workers: Iterable[PartPorts]) -> None:
     for worker in workers:
         key, name = f"{worker.role}.kv_port", worker.engine_id
-        for port in worker.ranks:
+        for port in filter(None, (*worker.ranks, worker.rendezvous)):
             if problem := _bind_problem(Address(host, port), "kv_transfer.host"):
                 raise ConfigError(
                     f"{key}: {name}'s port {port} is {problem}. Free it, or move the range"

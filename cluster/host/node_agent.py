@@ -20,7 +20,8 @@ from cluster.host.pinning import pin
 from cluster.host.processes import ProcessId, kill_trees
 from cluster.planning.deployment import DeploymentPlan
 from cluster.planning.node_facts import NodeFacts, find_facts
-from cluster.planning.ports import WorkerPorts
+from cluster.planning.ports import PartPorts
+from cluster.planning.weight_sources import WeightSource
 from engine.backends.cpu.shared_memory import create_memory_file
 from engine.models.digests import WeightDigests
 from engine.models.hub import fetch_weights, find_model
@@ -46,25 +47,30 @@ class NodeAgent:
 
     def facts(self, plan: DeploymentPlan, backend: str, host: str, store_bytes: int) -> NodeFacts:
         """It fetches a hub model's small files, but not its weights."""
-        resources, checkpoint, folder = plan.resources, plan.checkpoint, None
-        if checkpoint.model.folder:
-            folder = str(find_model(checkpoint.name, checkpoint.commit))
+        resources, sources = plan.resources, plan.checkpoint.sources
+        folders = {each.folder: str(find_model(each.name, each.commit)) for each in sources}
         return find_facts(
-            resources.config, backend, resources.transport, self._machine, host, store_bytes, folder
+            resources.config,
+            backend,
+            resources.transport,
+            self._machine,
+            host,
+            store_bytes,
+            folders,
         )
 
     def prepare(self, name: str) -> str:
         """Ends the last process of this name, and returns the path of the log for the next."""
-        self.end(name)
+        self.require_ended(name)
         path = self._logs / f"{name}.log"
         self._log_starts[name] = end_of(path)
         return str(path)
 
-    def check_ports(self, host: str, transport: str, ports: WorkerPorts) -> None:
+    def check_ports(self, host: str, transport: str, ports: PartPorts) -> None:
         check_workers_free(host, transport, [ports])
 
     def new_rendezvous_file(self, name: str) -> str:
-        """Returns a path, with no file at it, through which a worker's ranks find each other."""
+        """Returns a path, with no file at it, through which a replica's ranks find each other."""
         (path := self._logs / f"{name}.ranks").unlink(missing_ok=True)
         return str(path)
 
@@ -78,11 +84,11 @@ class NodeAgent:
     def hash_weights(self, folder: str) -> dict[str, str]:
         return self._digests.of(Path(folder))
 
-    def require_weights(self, model: str, folder: str, digests: dict[str, str] | None) -> None:
+    def require_weights(self, source: WeightSource, digests: dict[str, str] | None) -> None:
         """A worker on other weights would give wrong answers that nobody could notice."""
-        fetch_weights(model, Path(folder))
+        fetch_weights(source.name, Path(source.folder))
         if digests:
-            self._digests.require(Path(folder), digests)
+            self._digests.require(Path(source.folder), digests)
 
     def processes(self) -> list[ProcessId]:
         return list(self._processes.values())
@@ -102,8 +108,16 @@ class NodeAgent:
 
     def end(self, name: str) -> None:
         """Ray alone cannot be relied on to end a frozen process."""
-        if process := self._processes.pop(name, None):
-            kill_trees([process])
+        process = self._processes.get(name)
+        # A call that its caller gave up on may end after the next process has taken the name.
+        if process and not kill_trees([process]) and self._processes.get(name) == process:
+            self._processes.pop(name, None)
+
+    def require_ended(self, name: str) -> None:
+        """A process that is stuck in a driver keeps its ports and its GPU, even when killed."""
+        self.end(name)
+        if process := self._processes.get(name):
+            raise TimeoutError(f"the last process of {name} (pid {process.pid}) has not ended")
 
     def end_all(self) -> None:
         kill_trees(self.processes())

@@ -27,6 +27,11 @@ def takes_gpus(backend: str) -> bool:
     return backend_info(backend).device == "cuda"
 
 
+def needs_real_gpus(backend: str) -> bool:
+    """A backend for GPUs does without them while an interpreter runs its kernels."""
+    return takes_gpus(backend) and not backend_info(backend).emulated_by()
+
+
 def choose_backend(config: ClusterConfig, name: str | None, machine: Machine) -> BackendChoice:
     """A `name` of None means `auto`. A backend that is named never falls back to another."""
     asker = next((role for role in ROLES if config.section(role).gpus), None)

@@ -6,12 +6,15 @@ import msgspec
 
 from cluster.config.schema import ClusterConfig, RoleConfig
 from cluster.config.values import WHOLE_CONTEXT
+from cluster.planning.drafter import with_drafter
+from cluster.planning.parallelism import require_divisible
 from cluster.planning.slots import ROLES
+from cluster.planning.weight_sources import WeightSource, weight_sources
 from engine.errors import ConfigError
 from engine.models.hf_config import GenerationDefaults, describe_model, generation_defaults
 from engine.models.hub import find_model, find_tokenizer, weight_files
 from engine.models.inventory import Inventory
-from engine.models.limits import sharding_problem
+from engine.models.prefill_options import with_prefill_options
 from engine.models.spec import ModelSpec
 from engine.models.spec.transformers import TransformersSpec
 from engine.models.tokenizer import TokenizerSpec, read_tokenizer
@@ -32,8 +35,11 @@ class Checkpoint(msgspec.Struct, frozen=True):
 
     @property
     def commit(self) -> str | None:
-        """Other nodes fetch this commit of a hub model. A model in a folder has none."""
-        return None if Path(self.name).is_absolute() else Path(self.folder).name
+        return WeightSource(self.name, self.folder).commit
+
+    @property
+    def sources(self) -> list[WeightSource]:
+        return weight_sources(self.name, self.model)
 
 
 def find_checkpoint(config: ClusterConfig, needs_tokenizer: bool = True) -> Checkpoint:
@@ -58,16 +64,12 @@ def find_checkpoint(config: ClusterConfig, needs_tokenizer: bool = True) -> Chec
             f" positions{why}. Write `max_model_len: {model.max_positions}`"
         )
     for role in ROLES:
-        tp_size = config.section(role).tensor_parallel_size
         if model.transformers:
             _require_possible_on_transformers(model.transformers, role, config.section(role))
-        if problem := sharding_problem(model, tp_size):
-            possible = [str(size) for size in range(1, 65) if not sharding_problem(model, size)]
-            raise ConfigError(
-                f"{role}.tensor_parallel_size: {tp_size} ranks cannot divide the model's {problem}."
-                f" Use one of: {', '.join(possible)}"
-            )
+        require_divisible(config, role, model)
+    model = with_prefill_options(model, config.chunked_scan, config.expand_latents)
     model, warnings = _with_stored_tensors(model)
+    model = with_drafter(config, model)
     if limit and not config.max_model_len and max_model_len == model.max_positions:
         warnings.append(f"model: its context ends at {max_model_len} tokens, because {limit}")
     tokenizer = TokenizerSpec()

@@ -1,5 +1,6 @@
 """Which cores each process runs on. Decode gets its own first, so that prefill cannot stall it."""
 
+import itertools
 from collections.abc import Sequence
 
 import msgspec
@@ -12,7 +13,7 @@ from engine.protocol.messages import Role
 
 
 class CpuAffinity(msgspec.Struct, frozen=True):
-    threads: int
+    threads: int  # The ranks of a replica on one node divide these.
     cpus: tuple[int, ...]
     # Its steps may run on these too, while the workers that own them are idle.
     spare_cpus: tuple[int, ...] = ()
@@ -35,10 +36,12 @@ def plan_cores(config: ClusterConfig, slots: Slots, cores: Sequence[Core]) -> Co
                 f"{role}.threads: {threads} is more than this machine's {len(_cpus(cores))} CPUs."
                 " Write `threads: auto`"
             )
-    prefills, prefill_threads = len(slots.prefill), config.prefill.threads
-    decodes, decode_threads = len(slots.decode), config.decode.threads
+    prefill_groups, decode_groups = (_count_groups(config, slots, role) for role in ROLES)
+    prefills, prefill_threads = sum(prefill_groups), config.prefill.threads
+    decodes, decode_threads = sum(decode_groups), config.decode.threads
     if not decodes:
-        return CorePlan(_divide(prefills, prefill_threads, cores, cores), [], _cpus(cores), None)
+        prefill = _divide(prefill_groups, prefill_threads, cores, cores)
+        return CorePlan(prefill, [], _cpus(cores), None)
     if decode_threads:
         wanted = decode_threads * decodes
     elif prefill_threads or not prefills:
@@ -49,8 +52,8 @@ def plan_cores(config: ClusterConfig, slots: Slots, cores: Sequence[Core]) -> Co
     most = len(cores) - 1 if prefills and not decode_threads else len(cores)
     count = max(1, min(wanted, most))
     own, rest = cores[-count:], cores[:-count] or cores
-    prefill = _divide(prefills, prefill_threads, rest, cores)
-    decode = _divide(decodes, decode_threads, own, cores)
+    prefill = _divide(prefill_groups, prefill_threads, rest, cores)
+    decode = _divide(decode_groups, decode_threads, own, cores)
     if any(set(one.cpus) & set(other.cpus) for one in prefill for other in decode):
         warning = "threads: prefill and decode have to share CPUs, so prefill will slow decode"
         return CorePlan(prefill, decode, _cpus(rest), warning)
@@ -66,19 +69,28 @@ def plan_cores(config: ClusterConfig, slots: Slots, cores: Sequence[Core]) -> Co
 def rank_cores(
     cpus: Sequence[int], cores: Sequence[Core], rank: int, ranks: int
 ) -> tuple[Core, ...]:
-    """Deals the cores of these CPUs out evenly, since a worker's ranks wait for each other."""
+    """Deals the cores of these CPUs out evenly, since a replica's ranks wait for each other."""
     dealt = [core for core in cores if core[0] in cpus]
     return tuple(dealt[rank::ranks]) if len(dealt) >= ranks else tuple(dealt)
 
 
+def _count_groups(config: ClusterConfig, slots: Slots, role: Role) -> list[int]:
+    """Returns how many attention groups each slot has ranks of. An empty one keeps one's cores."""
+    tp_size = config.section(role).tensor_parallel_size
+    return [len({rank // tp_size for rank in part.ranks}) if part else 1 for part in slots.of(role)]
+
+
 def _divide(
-    workers: int, threads: int | None, cores: Sequence[Core], all_cores: Sequence[Core]
+    groups: Sequence[int], threads: int | None, cores: Sequence[Core], all_cores: Sequence[Core]
 ) -> list[CpuAffinity]:
-    """Workers that do not fit side by side share the role's cores, or even all of the node's."""
-    threads = threads or max(1, len(cores) // max(1, workers))
-    if threads * workers <= len(cores):
-        return [CpuAffinity(threads, _cpus(cores[i * threads :][:threads])) for i in range(workers)]
-    return [CpuAffinity(threads, _cpus(cores if threads <= len(cores) else all_cores))] * workers
+    """Each group has `threads`. Those that do not fit share the role's cores, or the node's."""
+    threads = threads or max(1, len(cores) // max(1, sum(groups)))
+    counts = [threads * each for each in groups]
+    if sum(counts) > len(cores):
+        shared = _cpus(cores if threads <= len(cores) else all_cores)
+        return [CpuAffinity(count, shared) for count in counts]
+    spans = itertools.pairwise(itertools.accumulate(counts, initial=0))
+    return [CpuAffinity(end - start, _cpus(cores[start:end])) for start, end in spans]
 
 
 def _cpus(cores: Sequence[Core]) -> tuple[int, ...]:

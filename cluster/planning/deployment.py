@@ -4,9 +4,9 @@
    takes that node's facts (node_facts.py) and divides its ports, cores and GPUs (layout.py). It
    needs no model and takes milliseconds, so Ray can start during the next step.
 2. `plan_deployment` finds the model (checkpoint.py), works out each role's `auto` keys (roles.py),
-   and fits the one node's workers into its memory (workers.py). No weights load before it is done.
-3. The supervisor places any worker that has no node yet (placement.py), with the same functions.
-   Those are all the workers of a cluster on several nodes, and any that are added or moved later.
+   and fits the one node's workers into its memory (replicas.py). No weights load before it is done.
+3. The supervisor places any replica that has no node yet (placement.py), with the same functions.
+   Those are all the replicas of a cluster on several nodes, and any that are added or moved later.
 4. Each process's settings are built whole as it starts (settings.py).
 """
 
@@ -29,10 +29,10 @@ from cluster.planning.checkpoint import Checkpoint, find_checkpoint
 from cluster.planning.layout import Assignment, NodeLayout, lay_out
 from cluster.planning.node_facts import find_facts
 from cluster.planning.ports import StorePorts, plan_ports, plan_store_ports, worker_host
+from cluster.planning.replicas import PartPlan, plan_parts
 from cluster.planning.slots import ROLES, Slots
 from cluster.planning.transport import choose_transport
-from cluster.planning.validation import exposure_warnings, require_consistent
-from cluster.planning.workers import WorkerPlan, plan_workers
+from cluster.planning.validation import drafting_warnings, exposure_warnings, require_consistent
 from engine.backends.registry import backend_info
 from engine.errors import ConfigError, ConfigErrors
 from engine.protocol.address import Address
@@ -91,34 +91,39 @@ class ResourcePlan(msgspec.Struct, frozen=True):
 class DeploymentPlan(msgspec.Struct, frozen=True):
     resources: ResourcePlan
     checkpoint: Checkpoint
-    workers: list[WorkerPlan]  # These are the workers of `resources.layout`, with prefill's first.
+    workers: list[PartPlan]  # Each is a whole replica of `resources.layout`, with prefill's first.
     memory_bytes: int  # The node of `cluster up` needs this much.
     warnings: list[str]
 
 
-def plan_resources(config: ClusterConfig, machine: Machine) -> ResourcePlan:
+def plan_resources(
+    config: ClusterConfig, machine: Machine, for_other_hosts: bool = False
+) -> ResourcePlan:
+    """With `for_other_hosts`, nothing is laid out on this machine, even if the file says so."""
     errors, transport = ConfigErrors(), DEFAULT_TRANSPORT
+    is_local = not (for_other_hosts or config.ray.spans_hosts)
+    slots = Slots.whole(config) if is_local else Slots.one_of_each(config)
     with errors.catching():
         kv_store.require_usable(config, machine.memory_bytes)
     with errors.catching():
         require_consistent(config)
     with errors.catching():
-        warnings, store_ports = exposure_warnings(config), plan_store_ports(config)
+        warnings = exposure_warnings(config) + drafting_warnings(config)
+        store_ports = plan_store_ports(config)
     with errors.catching():
         transport, note = choose_transport(config)
     # Whatever the nodes turn out to be, they cannot mend a bad range or an unknown backend.
     with errors.catching():
-        slots = Slots.one_of_each(config) if config.ray.spans_hosts else Slots.whole(config)
         plan_ports(config, slots, transport)
     with errors.catching():
         if config.backend:
             backend_info(config.backend)
     errors.raise_any()
     layout = None
-    if not config.ray.spans_hosts:
+    if is_local:
         host, store_bytes = worker_host(config), kv_store.memory_bytes(config)
         facts = find_facts(config, config.backend, transport.name, machine, host, store_bytes)
-        layout = lay_out(config, transport.name, facts, Slots.whole(config))
+        layout = lay_out(config, transport.name, facts, slots)
         warnings += layout.warnings
     return ResourcePlan(
         config, transport.name, note, store_ports, layout, machine.memory_bytes, warnings
@@ -159,7 +164,7 @@ def _plan(resources: ResourcePlan, checkpoint: Checkpoint) -> DeploymentPlan:
     warnings = list(checkpoint.warnings)
     warnings += kv_store.check_model(config, checkpoint.model, checkpoint.max_model_len)
     if resources.layout:
-        workers, needed_bytes = plan_workers(
+        workers, needed_bytes = plan_parts(
             config, resources.transport, checkpoint, resources.layout, resources.replicas
         )
     else:

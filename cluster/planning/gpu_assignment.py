@@ -20,12 +20,12 @@ _WHOLE = 10_000  # Ray counts a resource in this many parts.
 
 
 class GpuAssignment(msgspec.Struct, frozen=True):
-    gpu: Gpu  # For a worker of several ranks, this is the smallest of their GPUs.
+    gpu: Gpu  # For a part of several ranks, this is the smallest of their GPUs.
     share: float
 
 
 class GpuPlan(msgspec.Struct, frozen=True):
-    assignments: dict[str, GpuAssignment]  # The keys are engine ids.
+    assignments: dict[str, GpuAssignment]  # The keys are replicas' names.
     warning: str | None
 
 
@@ -34,14 +34,10 @@ def plan_gpus(
 ) -> GpuPlan:
     """A role's entry in `fixed_shares` takes the place of its `gpus` key."""
     asked = {role: fixed_shares.get(role, config.section(role).gpus) for role in ROLES}
-    # These lists name each rank's worker. An empty slot keeps its share for the next worker.
-    prefill_ranks, decode_ranks = (
-        [name for name in slots.of(role) for _ in range(config.section(role).tensor_parallel_size)]
-        for role in ROLES
-    )
+    prefill_ranks, decode_ranks = (_owners(config, slots, role) for role in ROLES)
     prefills, decodes, count = len(prefill_ranks), len(decode_ranks), len(gpus)
     prefill, decode = (
-        _parts(asked[role], config.section(role).tensor_parallel_size) if slots.of(role) else 0
+        _parts(asked[role], config.section(role).replica_ranks) if slots.of(role) else 0
         for role in ROLES
     )
     if prefill is None and decode is None:
@@ -73,8 +69,21 @@ def plan_gpus(
     return GpuPlan(smallest, warning)
 
 
-def _parts(share: float | None, tp_size: int) -> int | None:
-    if tp_size > 1:
+def whole_gpus_key(config: ClusterConfig, role: Role) -> str:
+    """Names the key that gives a role's replicas several ranks, which take a whole GPU each."""
+    has_groups = config.section(role).data_parallel_size > 1
+    return f"{role}.{'data' if has_groups else 'tensor'}_parallel_size"
+
+
+def _owners(config: ClusterConfig, slots: Slots, role: Role) -> list[str | None]:
+    """Names each rank's replica. An empty slot keeps its share of a GPU for the next replica."""
+    if config.section(role).replica_ranks == 1:
+        return [part.replica if part else None for part in slots.of(role)]
+    return [part.replica for part in slots.parts(role) for _ in part.ranks]
+
+
+def _parts(share: float | None, replica_ranks: int) -> int | None:
+    if replica_ranks > 1:
         return _WHOLE  # NCCL takes no two ranks on one GPU.
     return None if share is None else int(share * _WHOLE + 1e-6)
 
@@ -106,11 +115,11 @@ def _shortfall(
     config: ClusterConfig, slots: Slots, asked: Mapping[Role, float | None], gpus: int
 ) -> ConfigError:
     counts = {role: len(slots.of(role)) for role in ROLES if slots.of(role)}
-    tp_sizes = {role: config.section(role).tensor_parallel_size for role in counts}
-    if ranked := [role for role in counts if tp_sizes[role] > 1]:
-        needs = " and ".join(f"{counts[role]} {role} of {tp_sizes[role]}" for role in counts)
+    sizes = {role: config.section(role).replica_ranks for role in counts}
+    if ranked := [role for role in counts if sizes[role] > 1]:
+        needs = " and ".join(f"{counts[role]} {role} of {sizes[role]}" for role in counts)
         return ConfigError(
-            f"{ranked[-1]}.tensor_parallel_size: each rank takes a whole GPU, and the workers"
+            f"{whole_gpus_key(config, ranked[-1])}: each rank takes a whole GPU, and the replicas"
             f" ({needs}) do not fit on this machine's {gpus}. Lower it or `replicas`, or add hosts"
         )
     needs = " and ".join(

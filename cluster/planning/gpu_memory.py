@@ -16,9 +16,10 @@ from cluster.planning.roles import RoleSpec
 from decode.buckets import Buckets
 from engine.config import KVCacheBudget
 from engine.errors import ConfigError
+from engine.models.divided_experts import dispatch_bytes
 from engine.models.spec import item_bytes
 from engine.protocol.messages import Capacity
-from engine.runner.kv_sizing import block_bytes, blocks_within, state_bytes, total_cache_bytes
+from engine.runner.kv_sizing import block_bytes, blocks_within, cache_bytes, state_bytes
 
 _DEFAULT_UTILIZATION = 0.9
 # These allow for what torch does not count: the CUDA context with its libraries' code, each graph,
@@ -44,6 +45,9 @@ class GpuMemory:
         utilization = section.gpu_memory_utilization or _DEFAULT_UTILIZATION
         self._utilization = 1.0 if self._is_size_given else utilization
         self._reserved_bytes = self._count_reserved_bytes()
+        # These two take long to count for a large model, and depend on no length.
+        self._weight_bytes = self._model.weight_bytes
+        self._dispatch_bytes = dispatch_bytes(self._engine)
 
     def size_cache(
         self, engine_id: str, on: GpuAssignment
@@ -60,7 +64,7 @@ class GpuMemory:
                 f" {format_bytes(int(budget.gpu_share * on.gpu.memory_bytes))} of its GPU"
                 f" ({on.gpu}), but needs {format_bytes(needed)} before any KV cache,"
                 f" {format_bytes(model.weight_bytes)} of it for weights{states}. Use fewer"
-                f" replicas, a larger tensor_parallel_size or a smaller model, {_FIXES}"
+                f" replicas, {self._wider()} or a smaller model, {_FIXES}"
             )
         if not self._is_size_given:
             return Capacity(blocks, given.block_size, given.max_num_seqs), budget
@@ -82,11 +86,24 @@ class GpuMemory:
 
     def least_gpu_bytes(self) -> int:
         """Returns the smallest GPU that holds the longest sequence, or the file's size of cache."""
-        capacity, length = self._spec.capacity, self._spec.max_model_len
-        blocks = capacity.blocks if self._is_size_given else capacity.blocks_for(length) + 1
-        needed = self._held_bytes(length) + self._reserved_bytes
-        needed += total_cache_bytes(self._engine, blocks)
+        needed = self.rank_bytes(self.least_blocks())
         return math.ceil(needed / self._utilization / (self._section.gpus or 1))
+
+    def least_blocks(self) -> int:
+        capacity, length = self._spec.capacity, self._spec.max_model_len
+        return capacity.blocks if self._is_size_given else capacity.blocks_for(length) + 1
+
+    def rank_bytes(self, blocks: int) -> int:
+        """Returns all that the rank takes of its GPU, with a pool of so many blocks."""
+        held_bytes = self._held_bytes(self._spec.max_model_len)
+        return held_bytes + self._reserved_bytes + cache_bytes(self._engine, blocks)
+
+    def _wider(self) -> str:
+        if self._spec.divides_experts:
+            return "a larger data_parallel_size or tensor_parallel_size"
+        return "a larger tensor_parallel_size" + (
+            ", enable_expert_parallel" if self._model.is_moe and self._spec.groups > 1 else ""
+        )
 
     def _budget(self, on: GpuAssignment) -> KVCacheBudget:
         return KVCacheBudget(on.share * self._utilization, self._reserved_bytes)
@@ -101,7 +118,9 @@ class GpuMemory:
         graphs = len(Buckets(engine, engine.capture_sizes).all)
         reserved = _CONTEXT_BYTES + _GRAPH_BYTES * graphs + frames * frame_bytes
         reserved += _LOGIT_COPIES * 4 * engine.max_samples * engine.model.vocab_size
-        return reserved + (_NCCL_BYTES if self._spec.ranks > 1 else 0)
+        # An attention group has one communicator, and the ranks that divide the experts another.
+        reserved += _NCCL_BYTES if self._spec.ranks > 1 else 0
+        return reserved + (_NCCL_BYTES if self._spec.divides_experts else 0)
 
     def _held_bytes(self, max_model_len: int) -> int:
         engine, model, rows = self._engine, self._model, self._engine.max_samples
@@ -115,8 +134,8 @@ class GpuMemory:
         if model.quantization:  # A product's input may be rounded into a workspace.
             activations += activations // 2
         # Dummy weights are put together on the GPU, which leaves holes between them.
-        weights = model.weight_bytes + (0 if model.folder else model.weight_bytes // 16)
-        return weights + activations + sampling + tables + _WORKSPACE_BYTES
+        weights = self._weight_bytes + (0 if model.folder else self._weight_bytes // 16)
+        return weights + activations + sampling + tables + self._dispatch_bytes + _WORKSPACE_BYTES
 
 
 def require_length(tokens: Mapping[str, int], specs: Mapping[str, RoleSpec]) -> None:

@@ -1,4 +1,4 @@
-"""The plan of a node's main memory: what each worker takes, and whether they all fit."""
+"""The plan of a node's main memory: what each rank takes, and whether they all fit."""
 
 import math
 from collections.abc import Sequence
@@ -7,7 +7,8 @@ from cluster.config.values import format_bytes
 from cluster.planning.roles import RoleSpec
 from engine.config import EngineSettings
 from engine.errors import ConfigError
-from engine.runner.kv_sizing import total_cache_bytes
+from engine.models.divided_experts import dispatch_bytes
+from engine.runner.kv_sizing import cache_bytes
 
 # These are resident sizes, rounded up.
 _WORKER_PROCESS_BYTES = 350 << 20  # It covers Python with torch and Ray's client.
@@ -23,24 +24,25 @@ def token_counts_bytes(engine: EngineSettings) -> int:
     return 4 * (engine.capacity.max_num_seqs + 1) * engine.model.vocab_size
 
 
-def worker_bytes(spec: RoleSpec, on_gpu: bool) -> int:
-    """Returns what all of a worker's ranks take beside the weights, with full block pools."""
+def process_bytes(spec: RoleSpec, rank: int, on_gpu: bool) -> int:
+    """Returns what one of a replica's ranks takes beside the weights, with a full block pool."""
     beside_model = math.prod(spec.frame_slots()) + (_STORE_CLIENT_BYTES if spec.uses_store else 0)
     if on_gpu:
-        return spec.ranks * (_GPU_PROCESS_BYTES + beside_model)
-    models = sum(_model_bytes(spec.engine_settings(rank)) for rank in range(spec.ranks))
-    return models + spec.ranks * (_WORKER_PROCESS_BYTES + beside_model)
+        return _GPU_PROCESS_BYTES + beside_model
+    return _model_bytes(spec.engine_settings(rank)) + _WORKER_PROCESS_BYTES + beside_model
 
 
 def require_fit(
-    workers: Sequence[RoleSpec], on_gpu: bool, store_bytes: int, available_bytes: int
+    ranks: Sequence[tuple[RoleSpec, int]], on_gpu: bool, store_bytes: int, available_bytes: int
 ) -> int:
-    """Returns the memory that the node needs. `workers` has the spec of each of its workers."""
-    by_role = {spec.role: spec for spec in workers}
-    sizes = {role: worker_bytes(spec, on_gpu) for role, spec in by_role.items()}
-    copies = {spec.weights_key or index: spec for index, spec in enumerate(workers)}
-    weights = 0 if on_gpu else sum(map(weight_bytes, copies.values()))
-    needed = sum(sizes[spec.role] for spec in workers) + weights + _SHARED_PROCESS_BYTES
+    """Returns the memory that the node needs. `ranks` has each rank's spec and number."""
+    workers = [spec for spec, _ in ranks]
+    # The same rank of every attention group takes the same.
+    kinds = {(spec.role, rank % spec.ranks): (spec, rank) for spec, rank in ranks}
+    sizes = {kind: process_bytes(*each, on_gpu) for kind, each in kinds.items()}
+    weights = 0 if on_gpu else _weight_bytes(ranks)
+    needed = sum(sizes[spec.role, rank % spec.ranks] for spec, rank in ranks)
+    needed += weights + _SHARED_PROCESS_BYTES
     if needed + store_bytes <= available_bytes:
         return needed + store_bytes
     available = format_bytes(available_bytes)
@@ -51,12 +53,12 @@ def require_fit(
         )
     if on_gpu or not workers:
         raise ConfigError(
-            f"replicas: {len(workers)} workers need {format_bytes(needed)} of the host's memory,"
+            f"replicas: {len(ranks)} ranks need {format_bytes(needed)} of the host's memory,"
             f" but {available} is available. Use fewer"
         )
-    model, caches = workers[0].model, sum(spec.ranks * _cache_bytes(spec) for spec in workers)
+    model, caches = workers[0].model, sum(map(_pool_bytes, workers))
     if needed - caches < available_bytes:
-        key = f"{max(workers, key=_cache_bytes).role}.kv_cache_memory_bytes"
+        key = f"{max(workers, key=_pool_bytes).role}.kv_cache_memory_bytes"
         fix = "Lower it, or max_model_len"
         if model.state_bytes:
             fix += ", max_state_checkpoints, or max_num_seqs: each sequence has a state"
@@ -67,21 +69,23 @@ def require_fit(
         )
     raise ConfigError(
         f"{key}: the plan needs {format_bytes(needed)} of memory, but {available} is available"
-        f" ({len(workers)} workers with {format_bytes(weights)} of weights, and"
+        f" ({len(ranks)} ranks with {format_bytes(weights)} of weights, and"
         f" {format_bytes(caches)} of KV cache). {fix}"
     )
 
 
-def weight_bytes(spec: RoleSpec) -> int:
-    return sum(spec.model.shard(rank, spec.ranks).weight_bytes for rank in range(spec.ranks))
+def _weight_bytes(ranks: Sequence[tuple[RoleSpec, int]]) -> int:
+    copies = {spec.weights_name(rank) or at: (spec, rank) for at, (spec, rank) in enumerate(ranks)}
+    return sum(spec.rank_model(rank).weight_bytes for spec, rank in copies.values())
 
 
-def _cache_bytes(spec: RoleSpec) -> int:
-    return total_cache_bytes(spec.engine_settings(), spec.capacity.blocks)
+def _pool_bytes(spec: RoleSpec) -> int:
+    return cache_bytes(spec.engine_settings(), spec.capacity.blocks)
 
 
 def _model_bytes(engine: EngineSettings) -> int:
     model = engine.own_model
     buffers = model.activation_bytes(engine.max_step_tokens, engine.max_samples)
     buffers += model.rope_bytes(engine.max_model_len) + token_counts_bytes(engine)
-    return total_cache_bytes(engine, engine.capacity.blocks) + buffers
+    buffers += dispatch_bytes(engine)
+    return cache_bytes(engine, engine.capacity.blocks) + buffers

@@ -1,4 +1,4 @@
-"""How a node's ports, cores and GPUs are divided among its workers. It needs no model."""
+"""How a node's ports, cores and GPUs are divided among its replicas. It needs no model."""
 
 import msgspec
 
@@ -7,16 +7,17 @@ from cluster.host.gpu_probe import VISIBLE_VARIABLE
 from cluster.planning.cpu_affinity import CorePlan, CpuAffinity, plan_cores
 from cluster.planning.gpu_assignment import GpuAssignment, GpuPlan, plan_gpus
 from cluster.planning.node_facts import NodeFacts
-from cluster.planning.ports import WorkerPorts, ephemeral_warnings, plan_ports
+from cluster.planning.ports import PartPorts, ephemeral_warnings, plan_ports
 from cluster.planning.slots import ROLES, Slots
 from engine.errors import ConfigError
 from kvtransfer.transports.registry import transport_info
 
 
 class Assignment(msgspec.Struct, frozen=True):
-    """What one worker has of its node."""
+    """What one part of a replica has of its node."""
 
-    ports: WorkerPorts
+    ranks: tuple[int, ...]
+    ports: PartPorts
     cpu: CpuAffinity
     gpu: GpuAssignment | None
 
@@ -24,7 +25,7 @@ class Assignment(msgspec.Struct, frozen=True):
 class NodeLayout(msgspec.Struct, frozen=True):
     facts: NodeFacts
     slots: Slots
-    assignments: dict[str, Assignment]  # The keys are engine ids, with prefill's first.
+    assignments: dict[str, Assignment]  # The keys are replicas' names, with prefill's first.
     cores: CorePlan
     warnings: list[str]
 
@@ -53,7 +54,8 @@ def lay_out(
     for role in ROLES:
         section, affinities = config.section(role), cores.of(role)
         if not facts.backend.gpus:
-            if affinities and section.tensor_parallel_size > affinities[0].threads:
+            parts = zip(slots.of(role), affinities, strict=True)
+            if any(part and len(part.ranks) > cpu.threads for part, cpu in parts):
                 warnings.append(
                     f"{role}.tensor_parallel_size: its ranks outnumber a worker's threads, so they"
                     " take turns. On a CPU, one rank with several `threads` is faster"
@@ -65,12 +67,13 @@ def lay_out(
             )
     warnings += [*ephemeral_warnings(ports, facts.ephemeral_ports), cores.warning]
 
+    own_ports = {own.engine_id: own for own in ports}
     assignments = {
-        own.engine_id: Assignment(
-            own,
-            cores.of(own.role)[slots.of(own.role).index(own.engine_id)],
-            gpus.assignments.get(own.engine_id),
+        part.replica: Assignment(
+            part.ranks, own_ports[part.replica], cpu, gpus.assignments.get(part.replica)
         )
-        for own in ports
+        for role in ROLES
+        for part, cpu in zip(slots.of(role), cores.of(role), strict=True)
+        if part
     }
     return NodeLayout(facts, slots, assignments, cores, list(filter(None, warnings)))

@@ -20,7 +20,8 @@ class NodeFacts(msgspec.Struct, frozen=True):
     ephemeral_ports: PortRange
     backend: BackendChoice
     store_bytes: int  # The KV store takes this much memory, if it is on this node.
-    model_folder: str | None  # None means the folder that `cluster up` found.
+    # It keeps a checkpoint in this folder, if `cluster up` found it in the key's.
+    folders: dict[str, str] = {}
 
 
 def find_facts(
@@ -30,7 +31,7 @@ def find_facts(
     machine: Machine,
     host: str,
     store_bytes: int,
-    model_folder: str | None = None,
+    folders: dict[str, str] | None = None,
 ) -> NodeFacts:
     """Runs on the node. It raises ConfigError if the node cannot run the backend or transport."""
     choice, transfer = choose_backend(config, backend, machine), config.kv_transfer
@@ -39,5 +40,5 @@ def find_facts(
         raise ConfigError(problem)
     ports = ephemeral_ports()
     return NodeFacts(
-        host, machine.cores, machine.memory_bytes, ports, choice, store_bytes, model_folder
+        host, machine.cores, machine.memory_bytes, ports, choice, store_bytes, folders or {}
     )

@@ -1,4 +1,4 @@
-"""The port plan: which ports each worker and the KV store own."""
+"""The port plan: which ports each part of a replica owns on its node, and the KV store's."""
 
 import ipaddress
 import itertools
@@ -9,7 +9,7 @@ import msgspec
 
 from cluster.config.schema import ClusterConfig
 from cluster.config.values import PortRange
-from cluster.planning.slots import ROLES, Slots
+from cluster.planning.slots import ROLES, Part, Slots
 from engine.errors import ConfigError, ConfigErrors
 from engine.models.spec import part_of
 from engine.protocol.messages import Role
@@ -34,13 +34,14 @@ _FIRST_UNPRIVILEGED = 1024
 _FIRST_MOVED = 20_000  # Ray's workers take the ports below it.
 
 
-class WorkerPorts(msgspec.Struct, frozen=True):
-    engine_id: str
+class PartPorts(msgspec.Struct, frozen=True):
+    engine_id: str  # This is the replica's name.
     role: Role
-    share: PortRange  # The worker's part of its role's range. It holds the ranks' ports.
+    share: PortRange  # This much of its role's range is the part's. It holds the ranks' ports.
     ranks: tuple[int, ...]  # Each rank has one kv_port.
     transport: PortRange | None  # The ranks divide these among their transports.
     store: PortRange | None  # The ranks divide these among their clients of the KV store.
+    rendezvous: int | None  # A replica that spans hosts meets here, on its first rank's.
 
 
 class StorePorts(msgspec.Struct, frozen=True):
@@ -50,19 +51,19 @@ class StorePorts(msgspec.Struct, frozen=True):
 
 
 class _RolePorts:
-    """A role's range on one node, and the size of each worker's share of it."""
+    """A role's range on one node, and the size of each part's share of it. The largest decides."""
 
-    def __init__(
-        self, config: ClusterConfig, role: Role, workers: int, share_size: int = 0
-    ) -> None:
-        """A `share_size` is that of the workers that already run."""
-        section = config.section(role)
+    def __init__(self, config: ClusterConfig, role: Role, slots: Slots, share_size: int) -> None:
+        """A `share_size` other than 0 is that of the parts that already run."""
+        section, workers = config.section(role), len(slots.of(role))
         self.role, self.key, self.workers = role, f"{role}.kv_port", workers
-        self.ranks = section.tensor_parallel_size
+        self._replica_ranks = section.replica_ranks
+        self.ranks = max(len(part.ranks) for part in slots.parts(role))
+        self.rendezvous_ports = max(map(self.count_rendezvous_ports, slots.parts(role)))
         uses_store = role == "prefill" and config.kv_pool.size is not None
         self.store_ports = self.ranks * _STORE_CLIENT_PORTS if uses_store else 0
-        needed = self.ranks * (1 + _ANY_TRANSPORT_PORTS) + self.store_ports
-        self.wanted_size = max(PORTS_PER_WORKER, needed)
+        needed = self.ranks * (1 + _ANY_TRANSPORT_PORTS) + self.rendezvous_ports + self.store_ports
+        self.wanted_size = max(PORTS_PER_WORKER, needed, share_size)
         whole = _as_range(section.kv_port or _DEFAULT_RANGES[role], self.wanted_size * workers)
         if share_size and (most := len(whole.ports) // share_size) < workers:
             raise ConfigError(
@@ -72,6 +73,9 @@ class _RolePorts:
             )
         self.range = _as_range(whole.first, share_size * workers) if share_size else whole
         self.share_size = min(self.wanted_size, len(self.range.ports) // workers)
+
+    def count_rendezvous_ports(self, part: Part) -> int:
+        return 1 if 0 in part.ranks and len(part.ranks) < self._replica_ranks else 0
 
     def owner(self, port: int) -> str:
         index = (port - self.range.first) // max(self.share_size, 1)
@@ -101,8 +105,8 @@ def plan_ports(
     slots: Slots,
     transport: TransportInfo,
     share_sizes: Mapping[Role, int] = MappingProxyType({}),
-) -> list[WorkerPorts]:
-    """A role's entry in `share_sizes` fixes the number of ports that each of its workers has."""
+) -> list[PartPorts]:
+    """A role's entry in `share_sizes` fixes the number of ports that each of its parts has."""
     roles = _role_ports(config, slots, share_sizes)
     errors = ConfigErrors()
     for ports in roles:
@@ -113,7 +117,7 @@ def plan_ports(
     taken = [PortRange(port, port) for port in _single_ports(config).values()]
     taken += [*config.kv_transfer.reserved_ports, *(ports.range for ports in roles)]
     taken.append(_as_range(config.kv_pool.port or _DEFAULT_STORE_RANGE, PORTS_PER_WORKER))
-    workers: list[WorkerPorts] = []
+    workers: list[PartPorts] = []
     for ports in roles:
         libraries = [transport, *([STORE_LIBRARY] if ports.store_ports else [])]
         shift = _library_shift(ports, libraries, taken)
@@ -149,12 +153,12 @@ def plan_store_ports(config: ClusterConfig) -> StorePorts | None:
 
 
 def rank_ports(whole: PortRange, rank: int, ranks: int) -> PortRange:
-    """Returns one rank's part of a range that its worker's ranks divide."""
+    """Returns one rank's ports, of a range that so many ranks divide."""
     offsets = part_of(len(whole.ports), rank, ranks)
     return PortRange(whole.first + offsets[0], whole.first + offsets[-1])
 
 
-def ephemeral_warnings(workers: Iterable[WorkerPorts], ephemeral: PortRange) -> list[str]:
+def ephemeral_warnings(workers: Iterable[PartPorts], ephemeral: PortRange) -> list[str]:
     return [
         f"{worker.role}.kv_port: {worker.engine_id}'s ports {worker.share} reach into this system's"
         f" ephemeral range ({ephemeral}), where any outgoing connection can take one."
@@ -168,7 +172,7 @@ def _role_ports(
     config: ClusterConfig, slots: Slots, share_sizes: Mapping[Role, int]
 ) -> list[_RolePorts]:
     return [
-        _RolePorts(config, role, len(slots.of(role)), share_sizes.get(role, 0))
+        _RolePorts(config, role, slots, share_sizes.get(role, 0))
         for role in ROLES
         if slots.of(role)
     ]
@@ -197,6 +201,7 @@ def _why_ignored(library: TransportInfo) -> str:
 def _check_size(ports: _RolePorts, transport: TransportInfo) -> None:
     uses = {
         "its ranks": ports.ranks,
+        "their rendezvous": ports.rendezvous_ports,
         transport.title: ports.ranks * transport.ports.least,
         "kv_pool": ports.store_ports,
     }
@@ -229,19 +234,22 @@ def _check_conflicts(ports: _RolePorts, config: ClusterConfig, other: _RolePorts
 
 def _divide(
     ports: _RolePorts, slots: Slots, transport: TransportInfo, shift: int
-) -> Iterator[WorkerPorts]:
-    """Within a share, the ranks come first, then the transport, and then the KV store's clients."""
-    for index, engine_id in enumerate(slots.of(ports.role)):
+) -> Iterator[PartPorts]:
+    """A share has the ranks' ports, any rendezvous, the transport's, and then the KV store's."""
+    for index, part in enumerate(slots.of(ports.role)):
+        if not part:
+            continue
         share = _as_range(ports.range.first + index * ports.share_size, ports.share_size)
-        ranks, last = tuple(share.ports[: ports.ranks]), share.last - ports.store_ports
-        rest = PortRange(ranks[-1] + 1, last) if transport.ports.least else None
+        ranks = tuple(share.ports[: len(part.ranks)])
+        rendezvous = ranks[-1] + 1 if ports.count_rendezvous_ports(part) else None
+        last = share.last - (len(ranks) * _STORE_CLIENT_PORTS if ports.store_ports else 0)
+        rest = PortRange((rendezvous or ranks[-1]) + 1, last) if transport.ports.least else None
         store = PortRange(last + 1, share.last) if ports.store_ports else None
         if rest and _is_ignored(rest, transport):
             rest = _shifted(rest, shift)
         if store and _is_ignored(store, STORE_LIBRARY):
             store = _shifted(store, shift)
-        if engine_id:
-            yield WorkerPorts(engine_id, ports.role, share, ranks, rest, store)
+        yield PartPorts(part.replica, ports.role, share, ranks, rest, store, rendezvous)
 
 
 def _library_shift(

@@ -8,11 +8,15 @@ import msgspec
 from cluster.config.schema import ClusterConfig, RoleConfig, TransferConfig
 from cluster.config.values import PortRange, format_bytes
 from cluster.planning import graphs
+from cluster.planning.parallelism import require_backend, role_model
+from cluster.planning.slots import ROLES
 from engine.backends.registry import backend_info
 from engine.config import (
     CHECKPOINTS_PER_ROW,
     EngineSettings,
+    EplbConfig,
     KVCacheBudget,
+    Replica,
     Shard,
     Slo,
     TransferSettings,
@@ -44,13 +48,28 @@ _LEAST_STATES = 4
 _DEFAULT_CACHE_BYTES = MappingProxyType({"prefill": 192 << 20, "decode": 512 << 20})
 
 
+class Meeting(msgspec.Struct, frozen=True):
+    """How the ranks of one start of a replica find each other."""
+
+    addresses: tuple[Address, ...] = ()  # Each of the replica's ranks listens on one of these.
+    start_id: str = ""
+    rendezvous_file: str = ""
+    rendezvous: Address | None = None  # It takes the file's place if the ranks span hosts.
+
+
+NO_MEETING = Meeting()
+
+
 class RoleSpec(msgspec.Struct, frozen=True, kw_only=True):
     """What all of a role's workers on one node have in common."""
 
     role: Role
     model: ModelSpec
     backend: str
-    ranks: int
+    ranks: int  # Each attention group has this many.
+    groups: int = 1
+    divides_experts: bool = False
+    eplb: EplbConfig | None = None
     capacity: Capacity  # A GPU's memory decides `blocks` instead, unless the file gives a size.
     max_model_len: int
     max_num_batched_tokens: int
@@ -70,35 +89,63 @@ class RoleSpec(msgspec.Struct, frozen=True, kw_only=True):
     # A node's workers with the same key share one copy of the weights. With none, each has its own.
     weights_key: str | None = None
 
+    @property
+    def replica_ranks(self) -> int:
+        return self.groups * self.ranks
+
+    def rank_model(self, rank: int) -> ModelSpec:
+        """Returns the sizes of what one of a replica's ranks holds."""
+        return self.model.shard(rank % self.ranks, self.ranks)
+
+    def weights_name(self, rank: int) -> str | None:
+        """A node's ranks for which this is the same share one copy of their weights."""
+        return f"weights-{self.weights_key}-{rank % self.ranks}" if self.weights_key else None
+
     def engine_settings(
         self,
         rank: int = 0,
-        rendezvous_file: str = "",
-        worker_threads: int = 1,
+        meeting: Meeting = NO_MEETING,
+        threads: int = 1,
         capacity: Capacity | None = None,
         kv_budget: KVCacheBudget | None = None,
         weights_file: str | None = None,
     ) -> EngineSettings:
-        """The memory plans call this with the defaults, to learn the sizes of a rank's buffers."""
+        """`rank` counts all of a replica's ranks.
+
+        The memory plans call this with the defaults, to learn the sizes of a rank's buffers.
+        """
+        group, group_rank = divmod(rank, self.ranks)
+        addresses = meeting.addresses[group * self.ranks :][: self.ranks]
+        replica = Replica(
+            group=group,
+            groups=self.groups,
+            leaders=meeting.addresses[:: self.ranks],
+            start_id=meeting.start_id,
+            rendezvous=meeting.rendezvous,
+            host=meeting.addresses[rank].host if meeting.rendezvous else "127.0.0.1",
+            divides_experts=self.divides_experts,
+            eplb=self.eplb,
+        )
         return EngineSettings(
             model=self.model,
             backend=self.backend,
             capacity=capacity or self.capacity,
             max_model_len=self.max_model_len,
             max_num_batched_tokens=self.max_num_batched_tokens,
-            threads=max(1, worker_threads // self.ranks),
+            threads=threads,
             capture_sizes=self.capture_sizes,
             enable_prefix_caching=self.enable_prefix_caching,
             async_scheduling=self.async_scheduling,
             poison_free_blocks=self.poison_free_blocks,
             kv_budget=kv_budget,
-            shard=Shard(rank, self.ranks, rendezvous_file),
+            shard=Shard(group_rank, self.ranks, meeting.rendezvous_file, addresses),
             speculative_tokens=self.speculative_tokens,
             speculative_method=self.speculative_method,
             slo=self.slo,
             weights_file=weights_file,
             max_state_checkpoints=self.state_checkpoints,
             uses_store=self.uses_store,
+            replica=replica,
         )
 
     def transfer_settings(self, ports: PortRange | None = None) -> TransferSettings:
@@ -124,7 +171,7 @@ def resolve_role(
     transport: str,
     replicas: Mapping[Role, int],
 ) -> RoleSpec:
-    """`replicas` counts the workers of the whole cluster."""
+    """`replicas` counts those of the whole cluster."""
     section, info = config.section(role), backend_info(backend)
     if "fp8_cache" in model.features - info.features:
         raise ConfigError(f"kv_cache_dtype: the backend {backend} has no FP8 cache. Remove the key")
@@ -134,7 +181,10 @@ def resolve_role(
             f" {' and '.join(lacking)} layers. Choose another backend"
         )
     model = msgspec.structs.replace(model, held_formats=tuple(sorted(info.formats)))
+    require_backend(config, role, backend)
+    model = role_model(config, role, model)
     peer_role: Role = "decode" if role == "prefill" else "prefill"
+    peer = config.section(peer_role)
     shard = model.shard(0, section.tensor_parallel_size)
     max_num_seqs, max_num_batched_tokens = _DEFAULT_BATCHES[role, on_gpu]
     states = (_GPU_STATE_BYTES if on_gpu else _CPU_STATE_BYTES) // max(shard.state_bytes, 1)
@@ -147,6 +197,9 @@ def resolve_role(
         model=model,
         backend=backend,
         ranks=section.tensor_parallel_size,
+        groups=section.data_parallel_size,
+        divides_experts=section.divides_experts,
+        eplb=section.eplb_config if section.enable_eplb else None,
         capacity=Capacity(0, section.block_size, max_num_seqs),
         max_model_len=max_model_len,
         max_num_batched_tokens=section.max_num_batched_tokens or max_num_batched_tokens,
@@ -158,8 +211,9 @@ def resolve_role(
         poison_free_blocks=config.poison_free_blocks,
         transport=transport,
         transfer=config.kv_transfer,
-        peers=max(1, replicas[peer_role]),  # `cluster scale` may add the first one later.
-        peer_ranks=config.section(peer_role).tensor_parallel_size,
+        # `cluster scale` may add the first replica of the other role later.
+        peers=max(1, replicas[peer_role]) * peer.data_parallel_size,
+        peer_ranks=peer.tensor_parallel_size,
         uses_store=not decodes and config.kv_pool.size is not None,
         slo=config.slo,
         state_checkpoints=_checkpoints(role, section, model, backend, usual_checkpoints),
@@ -172,6 +226,11 @@ def switch_obstacle(config: ClusterConfig) -> str | None:
     """Says why no worker can change its role, or returns None if one can."""
     if not config.elastic:
         return "`elastic` is false"
+    for role in ROLES:
+        if config.section(role).data_parallel_size > 1:
+            return f"{role}'s attention groups start and stop together (`data_parallel_size`)"
+        if config.section(role).divides_experts:
+            return f"{role}'s ranks divide the experts (`enable_expert_parallel`)"
     # A process keeps these for as long as it lives.
     for key in ("tensor_parallel_size", "gpus", "env", "resources"):
         if getattr(config.prefill, key) != getattr(config.decode, key):

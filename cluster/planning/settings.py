@@ -4,10 +4,13 @@ from collections.abc import Sequence
 
 import msgspec
 
+from cluster.config.schema import KVStoreConfig
 from cluster.config.values import PortRange
 from cluster.planning.deployment import DeploymentPlan
+from cluster.planning.node_facts import LOCAL_NODE
 from cluster.planning.ports import rank_ports
-from cluster.planning.workers import WorkerPlan
+from cluster.planning.replicas import PartPlan, ReplicaPlan, process_name
+from cluster.planning.roles import Meeting
 from engine.config import TokenizerSource, WorkerSettings
 from engine.protocol.address import Address
 from engine.protocol.kv_store import StoreAccess
@@ -28,49 +31,64 @@ class StartupInfo(msgspec.Struct, frozen=True):
 
 def rank_settings(
     plan: DeploymentPlan,
-    worker: WorkerPlan,
+    part: PartPlan,
     startup: StartupInfo,
-    rendezvous_file: str,
+    meeting: Meeting | str,
     weights_files: Sequence[str] = (),
     transport_ports: PortRange | None = None,
 ) -> list[WorkerSettings]:
-    """Returns the settings of each of a worker's ranks, in order.
+    """Returns the settings of each of a part's ranks, in order.
 
-    `transport_ports` take the place of the worker's own.
+    For the only start of a replica on one node, `meeting` may be just its rendezvous file.
+    `transport_ports` take the place of the part's own.
     """
-    config, spec, ports = plan.resources.config, worker.spec, worker.assignment.ports
-    transport_ports = transport_ports or ports.transport
-    section, store = config.section(worker.role), None
-    if ports.store and config.kv_pool.size and startup.store_master:
-        store = StoreAccess(
-            size_bytes=config.kv_pool.size,
-            master=startup.store_master,
-            first_port=ports.store.first,
-            last_port=ports.store.last,
-            timeout_s=config.kv_pool.timeout_s,
-            always_fetch=config.kv_pool.fetch == "always",
-        )
+    config, spec, ports = plan.resources.config, part.spec, part.assignment.ports
+    transport_ports, section = transport_ports or ports.transport, config.section(part.role)
+    if isinstance(meeting, str):
+        meeting = ReplicaPlan({LOCAL_NODE: part}).meeting("", meeting)
     return [
         WorkerSettings(
-            engine_id=worker.engine_id,
-            role=worker.role,
-            address=Address(worker.host, port),
-            engine=worker.engine_settings(
-                rank, rendezvous_file, weights_files[rank] if weights_files else None
+            engine_id=process_name(part, rank - rank % spec.ranks),
+            role=part.role,
+            address=meeting.addresses[rank],
+            engine=part.engine_settings(
+                rank, meeting, weights_files[index] if weights_files else None
             ),
             transfer=spec.transfer_settings(
-                rank_ports(transport_ports, rank, spec.ranks) if transport_ports else None
+                rank_ports(transport_ports, index, len(part.ranks)) if transport_ports else None
             ),
             secret=startup.secret,
             router_timeout_s=config.silence_timeout_s + _ROUTER_GRACE_S,
             step_timeout_s=section.step_timeout_s,
             silence_timeout_s=config.silence_timeout_s,
             log_steps=section.log_steps,
-            tokenizer=_NO_TOKENIZER if rank else startup.tokenizer,  # Only the first rank samples.
-            kv_pool=store,
+            # Only the first rank of each group samples.
+            tokenizer=_NO_TOKENIZER if rank % spec.ranks else startup.tokenizer,
+            kv_pool=_store_access(config.kv_pool, startup.store_master, part, index),
         )
-        for rank, port in enumerate(ports.ranks)
+        for index, rank in enumerate(part.ranks)
     ]
+
+
+def _store_access(
+    keys: KVStoreConfig, master: Address | None, part: PartPlan, index: int
+) -> StoreAccess | None:
+    """A rank's client takes its ports from a range that its whole group divides.
+
+    Some of the group may be on other hosts, so that range is laid around the rank's own ports.
+    """
+    if not ((ports := part.assignment.ports.store) and keys.size and master):
+        return None
+    own, tp_size = rank_ports(ports, index, len(part.ranks)), part.spec.ranks
+    first_port = own.first - len(own.ports) * (part.ranks[index] % tp_size)
+    return StoreAccess(
+        size_bytes=keys.size,
+        master=master,
+        first_port=first_port,
+        last_port=first_port + len(own.ports) * tp_size - 1,
+        timeout_s=keys.timeout_s,
+        always_fetch=keys.fetch == "always",
+    )
 
 
 def router_settings(

@@ -1,4 +1,8 @@
-"""The workers of one node, by role and in order."""
+"""The replicas that have ranks on one node, by role and in order.
+
+A replica's ranks start and stop together. They form `data_parallel_size` attention groups of
+`tensor_parallel_size` consecutive ranks, and each group is one worker to the router.
+"""
 
 import msgspec
 
@@ -6,50 +10,68 @@ from cluster.config.schema import ClusterConfig
 from engine.protocol.messages import Role
 
 ROLES: tuple[Role, ...] = ("prefill", "decode")
+GROUP_MARK = "-dp"  # It stands between a replica's name and the number of one of its groups.
 
 
 def engine_ids(role: Role, count: int) -> tuple[str, ...]:
+    """Returns the names of a role's replicas."""
     return tuple(f"{role}-{index}" for index in range(count))
 
 
+class Part(msgspec.Struct, frozen=True):
+    """The ranks that one replica has on one node. Most replicas have only one part."""
+
+    replica: str
+    ranks: tuple[int, ...]
+
+
 class Slots(msgspec.Struct, frozen=True):
-    """A worker's position decides its ports, so one that leaves from the middle leaves a None."""
+    """A part's position decides its ports, so one that leaves from the middle leaves a None."""
 
-    prefill: tuple[str | None, ...] = ()
-    decode: tuple[str | None, ...] = ()
-
-    @classmethod
-    def numbered(cls, prefill: int, decode: int) -> "Slots":
-        return cls(engine_ids("prefill", prefill), engine_ids("decode", decode))
+    prefill: tuple[Part | None, ...] = ()
+    decode: tuple[Part | None, ...] = ()
 
     @classmethod
     def whole(cls, config: ClusterConfig) -> "Slots":
-        """Returns the slots of a node that has all of the file's workers."""
-        return cls.numbered(config.prefill.replicas, config.decode.replicas)
+        """Returns the slots of a node that has all of the file's replicas."""
+
+        def parts(role: Role) -> tuple[Part, ...]:
+            section = config.section(role)
+            ranks = tuple(range(section.replica_ranks))
+            return tuple(Part(name, ranks) for name in engine_ids(role, section.replicas))
+
+        return cls(parts("prefill"), parts("decode"))
 
     @classmethod
     def one_of_each(cls, config: ClusterConfig) -> "Slots":
-        return cls.numbered(min(config.prefill.replicas, 1), 1)
+        """Returns the slots of a node that has the first attention group of each role."""
 
-    def of(self, role: Role) -> tuple[str | None, ...]:
+        def parts(role: Role) -> tuple[Part, ...]:
+            section = config.section(role)
+            ranks = tuple(range(section.tensor_parallel_size))
+            return tuple(Part(name, ranks) for name in engine_ids(role, min(section.replicas, 1)))
+
+        return cls(parts("prefill"), parts("decode"))
+
+    def of(self, role: Role) -> tuple[Part | None, ...]:
         return self.prefill if role == "prefill" else self.decode
 
-    def count(self, role: Role) -> int:
-        """Counts the workers of a role, and not its empty slots."""
-        return sum(name is not None for name in self.of(role))
+    def parts(self, role: Role) -> list[Part]:
+        """Leaves out the role's empty slots."""
+        return [part for part in self.of(role) if part]
 
-    def adding(self, role: Role, engine_id: str) -> "Slots":
-        """The worker takes the role's first empty slot."""
-        names = self.of(role)
-        index = names.index(None) if None in names else len(names)
-        added = (*names[:index], engine_id, *names[index + 1 :])
+    def adding(self, role: Role, part: Part) -> "Slots":
+        """The part takes the role's first empty slot."""
+        parts = self.of(role)
+        index = parts.index(None) if None in parts else len(parts)
+        added = (*parts[:index], part, *parts[index + 1 :])
         return Slots(added, self.decode) if role == "prefill" else Slots(self.prefill, added)
 
-    def without(self, engine_id: str) -> "Slots":
-        def emptied(role: Role) -> tuple[str | None, ...]:
-            names = [None if name == engine_id else name for name in self.of(role)]
-            while names and names[-1] is None:
-                names.pop()
-            return tuple(names)
+    def without(self, replica: str) -> "Slots":
+        def emptied(role: Role) -> tuple[Part | None, ...]:
+            parts = [None if part and part.replica == replica else part for part in self.of(role)]
+            while parts and parts[-1] is None:
+                parts.pop()
+            return tuple(parts)
 
         return Slots(emptied("prefill"), emptied("decode"))

@@ -4,7 +4,8 @@ import importlib.util
 import ipaddress
 
 from cluster.config import values
-from cluster.config.schema import ClusterConfig
+from cluster.config.schema import ClusterConfig, RoleConfig
+from cluster.planning.gpu_assignment import whole_gpus_key
 from cluster.planning.ports import worker_host
 from cluster.planning.slots import ROLES
 from engine.errors import ConfigErrors
@@ -15,10 +16,11 @@ def require_consistent(config: ClusterConfig) -> None:
     ray, transfer = config.ray, config.kv_transfer
     for role in ROLES:
         section = config.section(role)
-        if section.tensor_parallel_size > 1 and section.gpus not in (None, 1):
-            errors.add(
-                f"{role}.gpus: with tensor_parallel_size, each rank takes a whole GPU. Remove it"
-            )
+        if section.replica_ranks > 1 and section.gpus not in (None, 1):
+            key = whole_gpus_key(config, role).removeprefix(f"{role}.")
+            errors.add(f"{role}.gpus: with {key}, each rank takes a whole GPU. Remove it")
+        if problem := _balancing_problem(section):
+            errors.add(f"{role}.{problem}")
         if bad := [name for name in section.env if not name or "=" in name]:
             errors.add(f"{role}.env: {bad[0]!r} cannot name a variable. Write `NAME: value`")
     for key in (*ROLES, "ray"):
@@ -27,6 +29,8 @@ def require_consistent(config: ClusterConfig) -> None:
                 values.resource_name(name)
             except values.BadValue as error:
                 errors.add(f"{key}.resources: expected {error}, not {name!r}")
+    if parts := [name for name, amount in ray.resources.items() if amount % 1]:
+        errors.add(f"ray.resources: Ray offers only whole numbers, so round that of {parts[0]}")
     if ray.address and (ray.host or ray.resources):
         errors.add("ray: `host` and `resources` start a Ray, and `address` uses one. Pick one")
     if ray.min_hosts > 1 and not ray.spans_hosts:
@@ -39,6 +43,33 @@ def require_consistent(config: ClusterConfig) -> None:
     if config.router.mcp_servers and not importlib.util.find_spec("mcp"):
         errors.add("router.mcp_servers: the MCP SDK is missing. Run: pip install 'kvbaton[mcp]'")
     errors.raise_any()
+
+
+def _balancing_problem(section: RoleConfig) -> str | None:
+    if section.enable_eplb and not section.enable_expert_parallel:
+        return (
+            "enable_eplb: it moves whole experts between ranks, so it needs"
+            " `enable_expert_parallel: true`. Add that, or remove the key"
+        )
+    if section.enable_eplb and section.replica_ranks == 1:
+        return (
+            "enable_eplb: a replica of one rank has nothing to balance. Raise data_parallel_size"
+            " or tensor_parallel_size, or remove the key"
+        )
+    if section.eplb_config.num_redundant_experts and not section.enable_eplb:
+        return (
+            "eplb_config.num_redundant_experts: only the balancer uses further copies of experts."
+            " Add `enable_eplb: true`, or remove the key"
+        )
+    return None
+
+
+def drafting_warnings(config: ClusterConfig) -> list[str]:
+    """Prefill fills the caches of decode's drafter, so its own block can only repeat decode's."""
+    own, decodes = config.prefill.speculative_config, config.decode.speculative_config
+    if not (own.method or own.model) or (own.method, own.model) == (decodes.method, decodes.model):
+        return []
+    return ["prefill.speculative_config: it is ignored, since decode's decides for both roles"]
 
 
 def exposure_warnings(config: ClusterConfig) -> list[str]:

@@ -77,8 +77,19 @@ def _logged() -> Iterator[None]:
 class ServiceActor:
     """`serve` blocks, so the actor needs more threads for the calls that come during it."""
 
-    def __init__(self, kind: str, log_path: str | None, environment: dict[str, str]) -> None:
+    def __init__(
+        self,
+        kind: str,
+        log_path: str | None,
+        environment: dict[str, str],
+        peer_gpus: tuple[str, ...] = (),
+    ) -> None:
         return_home()
+        self._gpu = os.environ.get(VISIBLE_VARIABLE)
+        if self._gpu and peer_gpus:
+            # NCCL reaches only the GPUs that it sees. The rank's own comes first, which makes it
+            # the current device of every thread and every library.
+            os.environ[VISIBLE_VARIABLE] = ",".join(dict.fromkeys((self._gpu, *peer_gpus)))
         os.environ.update(environment)
         self._leave_log = start_logging(
             Path(log_path) if log_path else None, handles_text=kind == "router"
@@ -89,8 +100,8 @@ class ServiceActor:
         self._kept: tuple[Any, ...] = ()  # A rank that changes its role keeps its model here.
 
     def identify(self) -> tuple[int, str | None]:
-        """Returns the process id, and the GPUs that Ray has assigned."""
-        return os.getpid(), os.environ.get(VISIBLE_VARIABLE)
+        """Returns the process id, and the GPU that Ray has assigned."""
+        return os.getpid(), self._gpu
 
     def use_hub(self, settings: dict[str, str]) -> None:
         apply_hub_settings(settings)
@@ -142,15 +153,16 @@ class ProcessDied(ClusterError):
 
 
 class PlacementGroup:
-    """It lies on one node, and gets a worker's ranks either all of their GPUs or none."""
+    """It gets a replica's ranks either all of their GPUs or none, on the nodes of the plan."""
 
-    def __init__(self, node_id: str, needs: list[dict[str, float]]) -> None:
+    def __init__(self, node_ids: list[str], needs: dict[str, float]) -> None:
+        """Each rank has a bundle with these `needs`, on the node at its place in `node_ids`."""
         import ray
 
         self.group = ray.util.placement_group(
-            [{name: amount for name, amount in bundle.items() if amount} for bundle in needs],
-            strategy="STRICT_PACK",
-            bundle_label_selector=[{"ray.io/node-id": node_id}] * len(needs),
+            [{name: amount for name, amount in needs.items() if amount} for _ in node_ids],
+            strategy="STRICT_PACK" if len(set(node_ids)) == 1 else "PACK",
+            bundle_label_selector=[{"ray.io/node-id": node_id} for node_id in node_ids],
         )
 
     async def remove(self) -> None:
@@ -169,6 +181,7 @@ class Actor:
         place: str | tuple[PlacementGroup, int],
         log_path: str | None = None,
         environment: dict[str, str] | None = None,
+        peer_gpus: tuple[str, ...] = (),
         **options: Any,
     ) -> None:
         """`place` is a node's id, or a placement group and the index of a bundle in it."""
@@ -189,7 +202,7 @@ class Actor:
                 group, index
             )
         actor_class: Any = ray.remote(ServiceActor).options(**options)
-        self._handle = actor_class.remote(kind, log_path, environment)
+        self._handle = actor_class.remote(kind, log_path, environment, peer_gpus)
 
     async def identify(self) -> tuple[int, str | None]:
         found: tuple[int, str | None] = await self._result(self._handle.identify.remote())
@@ -223,6 +236,14 @@ class Actor:
         """`method` is unbound, as in `RouterService.update`. Only its name is sent."""
         result: T = await self._result(self._handle.call.remote(method.__name__, *arguments))
         return result
+
+    async def ask(self, method: Callable[[Any], T]) -> T:
+        """Is `call` for the time before it serves, when nothing else would notice a freeze."""
+        try:
+            async with asyncio.timeout(_LOADING_SILENCE_S):
+                return await self.call(method)
+        except TimeoutError:
+            raise ClusterError(f"{self.name} froze as it loaded") from None
 
     async def kill(self) -> None:
         import ray

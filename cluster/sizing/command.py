@@ -10,7 +10,7 @@ import msgspec
 from cluster.bench.options import check_numbers
 from cluster.bench.progress import Progress
 from cluster.bench.results import Settings, decode_result
-from cluster.bench.suites.costs import Calibration
+from cluster.bench.suites.costs import Calibration, require_one_group
 from cluster.bench.sweep import TARGET_PERCENT, allowed_misses
 from cluster.bench.table import number, percent, print_table
 from cluster.bench.traces import MAX_FILE_MIB, read_trace
@@ -40,6 +40,7 @@ class Question:
 def run_plan(question: Question, as_json: bool) -> None:
     config, settings = question.config, question.settings
     check_numbers(settings)
+    require_one_group(config)
     workload, warnings = _workload(settings)
     display.warn(warnings + _unmodelled(config))
     with Progress(1) as progress:

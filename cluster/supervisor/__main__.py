@@ -15,10 +15,10 @@ from cluster.host.machine import Machine
 from cluster.host.node_agent import NodeAgent
 from cluster.host.process_setup import raise_file_limit, return_home, start_logging
 from cluster.host.processes import kill_trees, reap_children, with_descendants
-from cluster.planning.backend import auto_backend, takes_gpus
+from cluster.planning.backend import auto_backend, needs_real_gpus, takes_gpus
 from cluster.planning.checkpoint import Checkpoint
 from cluster.planning.deployment import DeploymentPlan, ResourcePlan
-from cluster.planning.placement import shortfall
+from cluster.planning.offers import shortfall
 from cluster.ray_runtime.bootstrap import attach_to_ray, start_private_ray
 from cluster.ray_runtime.health import until_ray_is_lost
 from cluster.ray_runtime.nodes import Node, Nodes
@@ -81,7 +81,7 @@ class Supervisor:
         if config.ray.address:
             attach_to_ray(self._folder.path, config.ray.address)
         else:
-            actors = max(2, len(self._resources.assignments) + 1)
+            actors = max(2, sum(len(each.ranks) for each in self._resources.assignments) + 1)
             start_private_ray(self._folder.path, self._state.ray_folder, config.ray, actors, gpus)
         log_ray_notices()
         return_home()  # Ray's processes have inherited their own HOME by now.
@@ -120,7 +120,8 @@ class Supervisor:
 
     def _hub_settings(self) -> dict[str, str]:
         """Other hosts get the Hub's token only if they have a model to download."""
-        return {} if Path(self._config.model).is_absolute() else read_hub_settings()
+        names = filter(None, (self._config.model, self._config.decode.speculative_config.model))
+        return {} if all(Path(name).is_absolute() for name in names) else read_hub_settings()
 
     async def _start(self, tasks: asyncio.TaskGroup) -> None:
         while not self._input.has_next or self._input.is_abandoned:
@@ -128,8 +129,7 @@ class Supervisor:
         plan = self._input.take(DeploymentPlan)
         self._model = plan.checkpoint.model
         digests = await self._hash_weights(plan.checkpoint)
-        nodes = await self._wait_for_nodes()
-        self._state.backend = self._resources.backend or await _choose_auto_backend(nodes)
+        self._state.backend = await self._wait_for_nodes()
         self._publish("Starting the workers")
         self._controller = ReplicaController(
             plan, digests, self._nodes, self._state, self._publish, tasks
@@ -141,24 +141,25 @@ class Supervisor:
         self._publish("Serving")
         self._folder.write(self._state)  # The launcher waits for this, so it has to succeed.
 
-    async def _hash_weights(self, checkpoint: Checkpoint) -> dict[str, str] | None:
+    async def _hash_weights(self, checkpoint: Checkpoint) -> dict[str, dict[str, str]]:
         """A hub model needs no digests, since its commit names its weights."""
-        if not checkpoint.model.folder or checkpoint.commit:
-            return None
-        self._publish("Reading the weights")
-        local = self._nodes.local
-        return await local.call(NodeAgent.hash_weights, checkpoint.folder, timeout_s=None)
+        if folders := [source.name for source in checkpoint.sources if not source.commit]:
+            self._publish("Reading the weights")
+        call = self._nodes.local.call
+        return {each: await call(NodeAgent.hash_weights, each, timeout_s=None) for each in folders}
 
-    async def _wait_for_nodes(self) -> list[Node]:
-        """Returns the nodes, once enough of them have joined."""
+    async def _wait_for_nodes(self) -> str:
+        """Returns the nodes' backend, once enough of them have joined."""
         ray, started = self._config.ray, time.monotonic()
         while True:
             nodes = await self._nodes.refresh()
-            lack = shortfall(self._config, [node.offer for node in nodes])
+            lack = shortfall(self._config, offers := [node.offer for node in nodes])
             if not lack and len(nodes) < ray.min_hosts:
                 lack = f"ray.min_hosts: only {len(nodes)} of {ray.min_hosts} hosts have joined"
             if not lack:
-                return nodes
+                backend = self._resources.backend or await _choose_auto_backend(nodes)
+                if not (lack := shortfall(self._config, offers, needs_real_gpus(backend))):
+                    return backend
             if time.monotonic() - started >= ray.patience_s:
                 raise ConfigError(lack)
             progress = f"Waiting for more hosts ({len(nodes)} so far)"

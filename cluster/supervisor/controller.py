@@ -12,25 +12,26 @@ from collections.abc import Callable, Mapping, Sequence
 
 from cluster.host.node_agent import NodeAgent
 from cluster.planning import kv_store
+from cluster.planning.backend import needs_real_gpus
 from cluster.planning.deployment import DeploymentPlan
 from cluster.planning.gpu_memory import require_length
 from cluster.planning.node_facts import LOCAL_NODE, NodeFacts
 from cluster.planning.placement import FactsNeeded, Placement, place, release
+from cluster.planning.replicas import ReplicaPlan
 from cluster.planning.settings import StartupInfo, router_settings
 from cluster.planning.slots import ROLES, engine_ids
-from cluster.planning.workers import WorkerPlan
 from cluster.ray_runtime.nodes import Node, Nodes, Unreachable
 from cluster.supervisor.cores import pin_cluster
 from cluster.supervisor.kv_store import MASTER, SEGMENT_SERVER, StoreSupervisor
+from cluster.supervisor.replica import ReplicaSupervisor, SupervisorContext
 from cluster.supervisor.restarts import PROBE_S, ProcessSupervisor, all_or_none
 from cluster.supervisor.role_switches import RoleSwitches
 from cluster.supervisor.router import RouterSupervisor
 from cluster.supervisor.spares import SpareProcesses
 from cluster.supervisor.state import ClusterError, ProcessStatus, State
-from cluster.supervisor.worker import SupervisorContext, WorkerSupervisor
 from engine.errors import ConfigError
 from engine.protocol.messages import Role
-from router.config import ClusterView, WorkerEntry
+from router.config import ClusterView, RouterView, WorkerEntry
 from router.frontend.tokenizer_source import tokenizer_source
 
 log = logging.getLogger(__name__)
@@ -47,7 +48,7 @@ class ReplicaController:
     def __init__(
         self,
         plan: DeploymentPlan,
-        weight_digests: dict[str, str] | None,
+        weight_digests: dict[str, dict[str, str]],
         nodes: Nodes,
         state: State,
         publish: Callable[[str | None], None],
@@ -57,7 +58,7 @@ class ReplicaController:
         self._plan, self._config = plan, plan.resources.config
         self._nodes, self._state, self._publish, self._tasks = nodes, state, publish, tasks
         self.placement, self._placing = Placement.of(plan), asyncio.Lock()
-        self._workers: dict[str, WorkerSupervisor] = {}
+        self._workers: dict[str, ReplicaSupervisor] = {}
         self._switches, self._reconciling = RoleSwitches(self._config), asyncio.Lock()
         self._supervising: dict[ProcessSupervisor, asyncio.Task[None]] = {}
         self._has_changed = asyncio.Event()
@@ -107,6 +108,8 @@ class ReplicaController:
     async def drain(self, name: str) -> None:
         async with self._reconciling:
             supervisors: dict[str, ProcessSupervisor] = dict(self._workers)
+            for worker in self._workers.values():  # A group can only restart with its replica.
+                supervisors |= {group.engine_id: worker for group in worker.status.groups}
             if self._store:
                 supervisors |= dict.fromkeys((MASTER, SEGMENT_SERVER), self._store)
             if not (supervisor := supervisors.get(name)):
@@ -117,12 +120,12 @@ class ReplicaController:
                 supervisor.request_restart(None)
             await self._until_ready([supervisor])
 
-    async def _add(self, wanted: Mapping[str, Role]) -> list[WorkerSupervisor]:
+    async def _add(self, wanted: Mapping[str, Role]) -> list[ReplicaSupervisor]:
         """Places the wanted workers that the cluster lacks, and returns them unstarted."""
         async with self._placing:
             self.placement = await self._place(self.placement, wanted, await self._nodes.refresh())
         added = [
-            WorkerSupervisor(*self._placed(name), self._context)
+            ReplicaSupervisor(*self._placed(name), self._context)
             for name in wanted
             if name not in self._workers
         ]
@@ -142,7 +145,7 @@ class ReplicaController:
                 self.placement, pairs = await self._switches.place(
                     self._plan, self.placement, old, self._place
                 )
-            successors = {w: WorkerSupervisor(*self._placed(to), self._context) for w, to in pairs}
+            successors = {w: ReplicaSupervisor(*self._placed(to), self._context) for w, to in pairs}
             new = list(successors.values())
             self._workers |= {worker.name: worker for worker in new}
             await self._end(list(successors), successors)
@@ -156,11 +159,11 @@ class ReplicaController:
                 self._supervise(worker)
 
     async def _undo_switch(
-        self, new: list[WorkerSupervisor], before: Mapping[Role, int], cause: str
+        self, new: list[ReplicaSupervisor], before: Mapping[Role, int], cause: str
     ) -> None:
         """Restarts the workers in their old role, in new processes."""
         log.error("%s goes back to its old role, because %s", new[0].name, cause)
-        self._switches.refuse(role := new[0].plan.role, before[role])
+        self._switches.refuse(role := new[0].role, before[role])
         await self._remove(new)
         try:
             restored = await self._add(_named(before))
@@ -176,7 +179,7 @@ class ReplicaController:
     def _is_starting(self) -> bool:
         return self._state.phase == "starting"
 
-    def _of(self, role: Role) -> list[WorkerSupervisor]:
+    def _of(self, role: Role) -> list[ReplicaSupervisor]:
         return [worker for worker in self._workers.values() if worker.status.role == role]
 
     def _require_ready_decode_worker(self, count: int) -> None:
@@ -196,9 +199,10 @@ class ReplicaController:
             for node_id, layout in current.layouts.items()
             if self._nodes.find(node_id).answers
         }
+        offers, on_gpu = [node.offer for node in nodes], needs_real_gpus(self._state.backend)
         while True:
             try:
-                return place(self._plan, current, wanted, [node.offer for node in nodes], facts)
+                return place(self._plan, current, wanted, offers, facts, on_gpu)
             except FactsNeeded as needed:
                 found = await asyncio.gather(*map(self._fetch_facts, needed.node_ids))
                 facts |= zip(needed.node_ids, found, strict=True)
@@ -214,23 +218,23 @@ class ReplicaController:
         except (ConfigError, Unreachable) as error:
             return str(error)
 
-    def _placed(self, name: str) -> tuple[WorkerPlan, Node]:
-        return self.placement.workers[name], self._nodes.find(self.placement.node_id(name))
+    def _placed(self, name: str) -> tuple[ReplicaPlan, dict[str, Node]]:
+        plan = self.placement.replicas[name]
+        return plan, {node_id: self._nodes.find(node_id) for node_id in plan.parts}
 
-    async def _relocate(self, worker: WorkerSupervisor) -> None:
-        """Moves a worker to another node that has room. With none, it waits for its own node."""
+    async def _relocate(self, worker: ReplicaSupervisor) -> None:
+        """Moves a replica to the nodes that answer. If they lack room, it stays where it is."""
         async with self._placing:
-            others = [n for n in await self._nodes.refresh() if n.answers and n is not worker.node]
-            wanted = {name: plan.role for name, plan in self.placement.workers.items()}
+            others = [node for node in await self._nodes.refresh() if node.answers]
+            wanted = self.placement.roles
             without_it = release(self._plan, self.placement, [worker.name])
             with contextlib.suppress(ConfigError):
                 self.placement = await self._place(without_it, wanted, others)
                 worker.move(*self._placed(worker.name))
-                log.info("%s moves to %s", worker.name, worker.node.address)
-        if not worker.node.is_alive:
-            raise Unreachable(f"its host {worker.node.address} is gone, and no other has room")
+                hosts = ", ".join(node.address for node in worker.nodes.values())
+                log.info("%s moves to %s", worker.name, hosts)
 
-    async def _start(self, workers: list[WorkerSupervisor]) -> None:
+    async def _start(self, workers: list[ReplicaSupervisor]) -> None:
         """Starts new workers, and the KV store and the router if they have never been started."""
         stores = [self._store] if self._store and not self._store.starts else []
         routers = [] if self.router.starts else [self.router]
@@ -243,17 +247,21 @@ class ReplicaController:
         self._show_progress("Trying a request")
         await self._until_ready([*workers, *routers, *stores])
 
-    async def _load(self, workers: list[WorkerSupervisor]) -> None:
+    async def _load(self, workers: list[ReplicaSupervisor]) -> None:
         loaded = []
 
-        async def load(worker: WorkerSupervisor) -> None:
+        async def load(worker: ReplicaSupervisor) -> None:
             await worker.start()
             loaded.append(worker)
             self._show_progress(f"Loading the model ({len(loaded)} of {len(workers)} workers done)")
 
         # Ray must see the largest shares first: see cluster/planning/gpu_assignment.py.
-        await all_or_none(map(load, sorted(workers, key=lambda worker: -worker.plan.gpu_share)))
-        reports = [(w.plan, w.report_at_start) for w in workers if w.report_at_start]
+        await all_or_none(map(load, sorted(workers, key=lambda w: -w.plan.first.gpu_share)))
+        # Of a replica's attention groups, the one with the smallest cache decides.
+        reports = [
+            (worker.plan.first, min(worker.reports_at_start, key=lambda r: r.capacity.tokens))
+            for worker in workers
+        ]
         measured = {plan.engine_id: r.capacity.tokens for plan, r in reports if plan.kv_budget}
         require_length(measured, {plan.engine_id: plan.spec for plan, _ in reports})
         self._state.warnings += [
@@ -286,7 +294,7 @@ class ReplicaController:
             self.router.require_answers()
             await asyncio.sleep(_QUICK_POLL_S)
 
-    async def _remove(self, workers: list[WorkerSupervisor]) -> None:
+    async def _remove(self, workers: list[ReplicaSupervisor]) -> None:
         """Ends these workers, if there are any, and then divides the cores among the rest."""
         await self._end(workers, {})
         async with self._placing:
@@ -296,8 +304,8 @@ class ReplicaController:
 
     async def _end(
         self,
-        workers: list[WorkerSupervisor],
-        successors: Mapping[WorkerSupervisor, WorkerSupervisor],
+        workers: list[ReplicaSupervisor],
+        successors: Mapping[ReplicaSupervisor, ReplicaSupervisor],
     ) -> None:
         tasks = [self._supervising.pop(worker) for worker in workers if worker in self._supervising]
         for task in tasks:
@@ -325,29 +333,23 @@ class ReplicaController:
 
     async def _update_router(self) -> None:
         """Sends the router the list of workers, and acts on what it has seen of them."""
-        sent: list[WorkerEntry] = []
+        sent: dict[str, list[WorkerEntry]] = {}
 
         def cluster() -> ClusterView:
-            sent.extend(worker.entry for worker in self._workers.values())
-            return ClusterView(sent, self._switches.limits(self.placement), self._switches.count)
+            sent.update({name: worker.entries for name, worker in self._workers.items()})
+            entries = [entry for of_replica in sent.values() for entry in of_replica]
+            return ClusterView(entries, self._switches.limits(self.placement), self._switches.count)
 
         if not (view := await self.router.update(cluster)):
             return
         if view.switching:
             self._tasks.create_task(self._switch_roles(view.switching))
-        self._link_failures, now = view.failures, asyncio.get_running_loop().time()
+        self._link_failures = view.failures
         became_ready: list[ProcessStatus] = []
-        for entry in sent:
-            worker = self._workers.get(entry.engine_id)
-            if not worker or worker.entry != entry or entry.state != "serving":
-                continue
-            if worker.name in view.silent and (self._config.failover or not worker.answers_since):
-                silence = f"it was silent for {self._config.silence_timeout_s:g} s"
-                worker.request_restart(f"{worker.name} froze or was cut off: {silence}")
-            elif worker.name in view.alive and worker.status.state != "ready":
-                worker.answers_since = worker.answers_since or now
-                if worker.name in view.checked or now - worker.answers_since > _LINK_CHECK_S:
-                    became_ready.append(worker.status)
+        for name, worker in self._workers.items():
+            is_current = worker.entries == sent.get(name) and sent[name][0].state == "serving"
+            if is_current and self._has_become_ready(worker, view):
+                became_ready.append(worker.status)
         if self.router.status.state != "ready" and view.is_open:
             became_ready.append(self.router.status)
         for status in became_ready:
@@ -356,6 +358,20 @@ class ReplicaController:
             if not self._is_starting:  # While the cluster starts, loading should have every core.
                 await self._pin()
             self._changed()
+
+    def _has_become_ready(self, worker: ReplicaSupervisor, view: RouterView) -> bool:
+        """Restarts a replica if any group is silent, since the others still answer as they wait."""
+        groups = {group.engine_id for group in worker.status.groups}
+        silent = sorted(groups.intersection(view.silent))
+        if silent and (self._config.failover or not worker.answers_since):
+            silence = f"it was silent for {self._config.silence_timeout_s:g} s"
+            worker.request_restart(f"{silent[0]} froze or was cut off: {silence}")
+            return False
+        if worker.status.state == "ready" or not groups.issubset(view.alive):
+            return False
+        now = asyncio.get_running_loop().time()
+        worker.answers_since = worker.answers_since or now
+        return groups.issubset(view.checked) or now - worker.answers_since > _LINK_CHECK_S
 
     async def _follow_router(self) -> None:
         while True:

@@ -8,34 +8,49 @@ from cluster.host.pinning import CAN_PIN, pin
 from cluster.planning.cpu_affinity import rank_cores
 from cluster.planning.node_facts import LOCAL_NODE
 from cluster.planning.placement import Placement
+from cluster.supervisor.replica import ReplicaSupervisor
 from cluster.supervisor.state import ClusterError, State
-from cluster.supervisor.worker import WorkerSupervisor
 from engine.worker.cpu_yielding import DecodeRank, SharedCpus
 
 
 async def pin_cluster(
-    placement: Placement, workers: Sequence[WorkerSupervisor], state: State
+    placement: Placement, replicas: Sequence[ReplicaSupervisor], state: State
 ) -> None:
     if layout := placement.layouts.get(LOCAL_NODE):
-        ranks = {pid for w in workers if w.node.local_agent for pid in w.status.rank_pids}
+        ranks = {
+            pid
+            for status in (replica.status for replica in replicas)
+            for pid, host in zip(status.rank_pids, status.rank_hosts, strict=False)
+            if host == layout.facts.host
+        }
         for process in (state.supervisor, *state.processes):
             if process.pid not in ranks and process.find():
                 pin(process.pid, layout.cores.shared)
-    placed = [worker for worker in workers if worker.name in placement.workers]
-    for worker in placed:
-        if worker.is_serving and worker.node.answers:
+    for replica, node_id in [(each, node_id) for each in replicas for node_id in each.nodes]:
+        if _serves(placement, replica) and replica.nodes[node_id].answers:
             with contextlib.suppress(ClusterError):
-                await worker.pin(await _shared_cpus(placement, worker, placed))
+                names = replica.processes_on(node_id)
+                shares = await _shared_cpus(placement, replica, node_id, replicas)
+                for name, shared in zip(names, shares, strict=True):
+                    await replica.pin(name, shared)
+
+
+def _serves(placement: Placement, replica: ReplicaSupervisor) -> bool:
+    """A replica may die, and even move, while others are being pinned."""
+    return replica.is_serving and placement.replicas.get(replica.name) is replica.plan
 
 
 async def _shared_cpus(
-    placement: Placement, worker: WorkerSupervisor, workers: Sequence[WorkerSupervisor]
+    placement: Placement,
+    replica: ReplicaSupervisor,
+    node_id: str,
+    replicas: Sequence[ReplicaSupervisor],
 ) -> list[SharedCpus]:
-    """Returns how each of a worker's ranks shares CPUs with the other workers of its node."""
-    affinity, ranks = placement.affinity(worker.name), worker.plan.spec.ranks
+    """Returns how each of a replica's ranks on a node shares CPUs with the other replicas there."""
+    affinity, ranks = placement.affinity(replica.name, node_id), len(replica.processes_on(node_id))
     if affinity.spare_cpus and CAN_PIN:
-        table_file = await worker.node.call(NodeAgent.shared_file, "cores")
-        cores = placement.layouts[placement.node_id(worker.name)].facts.cores
+        table_file = await replica.nodes[node_id].call(NodeAgent.shared_file, "cores")
+        cores = placement.layouts[node_id].facts.cores
         return [
             SharedCpus(
                 affinity.cpus,
@@ -46,10 +61,9 @@ async def _shared_cpus(
             for rank in range(ranks)
         ]
     decode_ranks = tuple(
-        DecodeRank(thread_id, placement.affinity(other.name).cpus)
-        for other in workers
-        if (worker.plan.role, other.plan.role) == ("prefill", "decode")
-        and other.node is worker.node
-        for thread_id in other.step_threads.values()
+        DecodeRank(other.step_threads[name], placement.affinity(other.name, node_id).cpus)
+        for other in replicas
+        if (replica.role, other.role) == ("prefill", "decode") and _serves(placement, other)
+        for name in other.processes_on(node_id)
     )
     return [SharedCpus(affinity.cpus, decode_ranks)] * ranks

@@ -90,8 +90,11 @@ class ProcessSupervisor(ABC):
 
     @property
     def actor(self) -> Actor | None:
-        """For a worker, this is the actor of its first rank."""
         return self.actors.get(self.name)
+
+    def node_of(self, name: str) -> Node:
+        """Returns the node of one of its processes."""
+        return self.node
 
     @property
     def is_serving(self) -> bool:
@@ -166,11 +169,14 @@ class ProcessSupervisor(ABC):
         self._changed()
         for actor in self._ending.values():
             await actor.kill()  # It frees the actor's resources too.
-        if self.node.is_alive:
-            for name in self._ending or [self.name]:
-                with contextlib.suppress(ClusterError):
-                    await self.node.call(NodeAgent.end, name, timeout_s=3)
+        await asyncio.gather(*map(self._end_process, self._ending or [self.name]))
         self._ending = {}
+
+    async def _end_process(self, name: str) -> None:
+        """If this fails, the next start's `NodeAgent.prepare` tries again."""
+        if (node := self.node_of(name)).is_alive:
+            with contextlib.suppress(ClusterError):
+                await node.call(NodeAgent.end, name, timeout_s=3)
 
     async def _restart(self, deaths: int) -> None:
         failed_starts = waits = 0
@@ -196,23 +202,23 @@ class ProcessSupervisor(ABC):
 
     async def _adopt(self, actor: Actor) -> tuple[int, str | None]:
         """Returns the actor's process id, and the GPUs that Ray has given it."""
-        self.actors[actor.name] = actor
+        self.actors[actor.name], node = actor, self.node_of(actor.name)
         try:
             async with asyncio.timeout(_PLACING_S):
                 pid, gpus = await actor.identify()
         except TimeoutError:
             raise ClusterError(
-                f"Ray found no room for {self.name} on {self.node.address} in {_PLACING_S} s."
+                f"Ray found no room for {self.name} on {node.address} in {_PLACING_S} s."
                 " See what else holds that host's GPUs or resources"
             ) from None
         self.status.pid = self.status.pid or pid
-        self.node.processes[actor.name] = await self.node.call(NodeAgent.adopt, actor.name, pid)
+        node.processes[actor.name] = await node.call(NodeAgent.adopt, actor.name, pid)
         self._changed()
         return pid, gpus
 
     async def _cause(self, name: str) -> str:
         try:
-            return await self.node.call(NodeAgent.cause_of_death, name, timeout_s=3)
+            return await self.node_of(name).call(NodeAgent.cause_of_death, name, timeout_s=3)
         except ClusterError as error:
             return str(error)
 

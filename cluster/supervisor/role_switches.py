@@ -14,8 +14,8 @@ from cluster.planning.placement import Placement, release
 from cluster.planning.roles import switch_obstacle
 from cluster.planning.slots import engine_ids
 from cluster.ray_runtime.nodes import Node
+from cluster.supervisor.replica import ReplicaSupervisor
 from cluster.supervisor.state import ClusterError
-from cluster.supervisor.worker import WorkerSupervisor
 from engine.errors import ConfigError
 from engine.protocol.messages import Role
 from router.config import RoleLimits
@@ -56,7 +56,7 @@ class RoleSwitches:
         return RoleLimits(self.planned["prefill"], *most, shares_cores)
 
     @staticmethod
-    def is_current(names: Sequence[str], roles: Mapping[Role, list[WorkerSupervisor]]) -> bool:
+    def is_current(names: Sequence[str], roles: Mapping[Role, list[ReplicaSupervisor]]) -> bool:
         """Returns whether all workers are ready, and these are the last but not all of a role."""
         return all(w.status.state == "ready" for role in roles.values() for w in role) and any(
             [worker.name for worker in role[1:][-len(names) :]] == list(names)
@@ -64,19 +64,21 @@ class RoleSwitches:
         )
 
     async def place(
-        self, plan: DeploymentPlan, placement: Placement, old: list[WorkerSupervisor], place: Place
-    ) -> tuple[Placement, list[tuple[WorkerSupervisor, str]]]:
+        self, plan: DeploymentPlan, placement: Placement, old: list[ReplicaSupervisor], place: Place
+    ) -> tuple[Placement, list[tuple[ReplicaSupervisor, str]]]:
         """Returns the placement, and the new name of each worker for whose switch there is room."""
-        role: Role = "decode" if old[0].plan.role == "prefill" else "prefill"
+        role: Role = "decode" if old[0].role == "prefill" else "prefill"
         pairs = []
         for worker in reversed(old):
             without_it = release(plan, placement, [worker.name])
-            wanted = {name: each.role for name, each in without_it.workers.items()}
+            wanted = without_it.roles
             count = list(wanted.values()).count(role)
             name = engine_ids(role, count + 1)[-1]
             try:
+                if len(worker.nodes) > 1:
+                    raise ConfigError("its ranks are on several hosts")
                 placed = await place(without_it, wanted | {name: role}, [worker.node])
-                if (new := placed.workers[name]).gpu_share != worker.plan.gpu_share:
+                if (new := placed.replicas[name].first).gpu_share != worker.plan.first.gpu_share:
                     raise ConfigError("the two roles have different shares of a GPU")
                 ports = new.assignment.ports
                 await worker.node.call(NodeAgent.check_ports, new.host, new.spec.transport, ports)

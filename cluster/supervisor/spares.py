@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 
 from cluster.host.node_agent import NodeAgent
-from cluster.planning.placement import WORKER_CPUS
+from cluster.planning.offers import WORKER_CPUS
 from cluster.ray_runtime.actors import Actor
 from cluster.ray_runtime.nodes import Node
 from cluster.supervisor.state import ClusterError

@@ -33,13 +33,26 @@ class ProcessStatus(msgspec.Struct, kw_only=True):
     detail: str = ""  # It says why the process last died.
 
 
+class GroupStatus(msgspec.Struct):
+    """The router knows an attention group by this name, and reaches its first rank here."""
+
+    engine_id: str
+    host: str
+    kv_port: int
+    pid: int | None = None
+
+
 class WorkerStatus(ProcessStatus, kw_only=True):
+    """It describes a whole replica. `pid`, `host`, `kv_port` and `cpus` are its first rank's."""
+
     engine_id: str
     role: Role
     host: str = ""
     kv_port: int = 0
     cpus: tuple[int, ...] = ()
     rank_pids: list[int] = []
+    rank_hosts: list[str] = []
+    groups: list[GroupStatus] = []
     gpu: str | None = None
     gpu_share: float = 0.0
 

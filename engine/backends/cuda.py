@@ -12,7 +12,10 @@ from engine.errors import ConfigError
 
 
 class CudaRuntime(Runtime):
-    """Runs on the first visible GPU. Steps go to its default stream, from whichever thread."""
+    """Runs on the first visible GPU. Steps go to its default stream, from whichever thread.
+
+    A rank also sees its peers' GPUs, after its own. So no thread has to choose a device.
+    """
 
     is_async = True
     can_capture = True

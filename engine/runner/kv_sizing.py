@@ -3,8 +3,6 @@
 import bisect
 
 from engine.config import EngineSettings, KVCacheBudget
-from engine.models.spec import ModelSpec
-from engine.protocol.messages import Capacity
 
 # The block pool lists its free blocks, and a tiny model could have millions.
 _MOST_TOKENS = 1 << 24
@@ -23,7 +21,7 @@ def block_bytes(engine: EngineSettings, blocks: int) -> int:
     return total * engine.capacity.block_size
 
 
-def total_cache_bytes(engine: EngineSettings, blocks: int) -> int:
+def cache_bytes(engine: EngineSettings, blocks: int) -> int:
     return block_bytes(engine, blocks) + state_bytes(engine)
 
 
@@ -41,8 +39,3 @@ def blocks_within(
     left_bytes = int(budget.gpu_share * gpu_bytes) - held_bytes - budget.reserved_bytes
     most = _MOST_TOKENS // engine.capacity.block_size
     return max(0, blocks_in(engine, left_bytes - state_bytes(engine), most) - 1)
-
-
-def cache_bytes(model: ModelSpec, capacity: Capacity) -> int:
-    """Counts windowed layers as whole ones, and no saved states."""
-    return capacity.tokens * model.kv_token_bytes + capacity.max_num_seqs * model.state_bytes

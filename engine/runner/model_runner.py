@@ -22,7 +22,7 @@ from engine.protocol.messages import AttemptId, Capacity, Logprob, Returned, Sam
 from engine.runner.draft_runner import DraftRunner
 from engine.runner.input_batch import InputBatch, StepShape, even_shares
 from engine.runner.kv_cache import KVCache
-from engine.runner.kv_sizing import blocks_within, total_cache_bytes
+from engine.runner.kv_sizing import blocks_within, cache_bytes
 from engine.runner.recorded_steps import OnLayerCached, RecordedSteps, ignore_layer
 from engine.sampling.logits_processors import LogitsProcessors
 from engine.sampling.logprobs import queue_logprobs
@@ -280,7 +280,7 @@ class ModelRunner:
             return capacity
         blocks = blocks_within(budget, settings, memory.total_bytes, memory.held_bytes)
         capacity = replace(capacity, blocks=self.group.all_reduce_min(blocks))
-        kv_bytes = total_cache_bytes(settings, capacity.blocks)
+        kv_bytes = cache_bytes(settings, capacity.blocks)
         held, kv, free = (
             f"{size / 2**30:.1f} GiB" for size in (memory.held_bytes, kv_bytes, memory.free_bytes)
         )

@@ -1,6 +1,7 @@
 """ReplicaController with the real plan and supervisors, on stand-ins for Ray and its processes."""
 
 import asyncio
+import shutil
 from types import SimpleNamespace
 
 import pytest
@@ -10,7 +11,7 @@ from cluster.host.machine import Machine
 from cluster.host.node_agent import NodeAgent
 from cluster.host.processes import ProcessId
 from cluster.planning.deployment import plan_deployment, plan_resources
-from cluster.ray_runtime.actors import ProcessDied
+from cluster.ray_runtime.actors import Actor, ProcessDied
 from cluster.ray_runtime.nodes import Node, Nodes, Unreachable
 from cluster.supervisor.controller import ReplicaController
 from cluster.supervisor.state import ClusterError, State
@@ -25,9 +26,9 @@ NO_PROCESS = ProcessId(2**22 + 1, 0)  # Linux has no such pid, so nothing is rea
 
 class FakeNode(Node):
     async def call(self, method, *arguments, timeout_s=None):
-        if not self.is_alive:
+        if not (self.is_alive and self.answers):
             raise Unreachable(f"the host {self.address} does not answer")
-        if method is NodeAgent.facts:
+        if method in (NodeAgent.facts, NodeAgent.require_weights):
             return method(self.agent, *arguments)
         return "it was killed" if method is NodeAgent.cause_of_death else ""
 
@@ -37,7 +38,7 @@ class FakeNodes(Nodes):
         self._local_id, self._known = "1", {}
         for number in range(1, count + 1):
             agent = NodeAgent(folder, MACHINE)
-            node = FakeNode(str(number), f"10.0.0.{number}", {"CPU": 1})
+            node = FakeNode(str(number), f"10.0.0.{number}", {"CPU": 1, "slot": 2})
             node.agent, node.local_agent = agent, agent if number == 1 else None
             self._known[node.ray_id] = node
 
@@ -45,7 +46,17 @@ class FakeNodes(Nodes):
         return [node for node in self._known.values() if node.is_alive]
 
 
+class FakeGroup:
+    def __init__(self, node_ids, needs):
+        self.node_ids = node_ids
+
+    async def remove(self):
+        pass
+
+
 class FakeActor:
+    ask = Actor.ask
+
     def __init__(self, cluster, name):
         self.cluster, self.name, self.death = cluster, name, asyncio.Event()
         self.is_frozen = False
@@ -86,13 +97,13 @@ class FakeCluster:
     def __init__(self, plan, nodes):
         self.plan, self.nodes = plan, nodes
         self.actors, self.events, self.unloadable, self.link_failures = {}, [], set(), []
-        self.switching = ()
+        self.switching, self.digests = (), {}
         self.state = State("c", NO_PROCESS, "", "", backend="cpu")
 
     async def up(self):
         tasks = SimpleNamespace(create_task=asyncio.create_task)
         self.controller = ReplicaController(
-            self.plan, None, self.nodes, self.state, lambda progress: None, tasks
+            self.plan, self.digests, self.nodes, self.state, lambda progress: None, tasks
         )
         await self.controller.reconcile(self.plan.resources.replicas)
         self.state.phase = "ready"
@@ -123,9 +134,10 @@ def make(tiny, tmp_path, monkeypatch):
         config = load_config(str(ROOT / "deploy/2p1d.yaml"), keys)
         plan = plan_deployment(plan_resources(config, MACHINE))
         cluster = FakeCluster(plan, FakeNodes(nodes, tmp_path))
-        for module in ("worker", "router", "spares"):
+        for module in ("replica", "router", "spares"):
             actor = f"cluster.supervisor.{module}.Actor"
             monkeypatch.setattr(actor, lambda name, *_, **options: FakeActor(cluster, name))
+        monkeypatch.setattr("cluster.supervisor.replica.PlacementGroup", FakeGroup)
         return cluster
 
     return make
@@ -306,7 +318,82 @@ async def test_commands_that_meet_a_switch_wait_for_it(make):
     assert cluster.controller.replicas() == {"prefill": 2, "decode": 2}
 
 
-@pytest.mark.parametrize("key", ["elastic=false", "prefill.env.A=1", "prefill.replicas=0"])
+GROUPS = ["decode.data_parallel_size=2", "decode.tensor_parallel_size=2"]
+RANKS = ["decode-0-dp0", "decode-0-dp0.1", "decode-0-dp1", "decode-0-dp1.1"]
+
+
+def has_restarted(events):
+    """Every rank was killed before any loaded, and they loaded side by side."""
+    kills, loads = ([f"{verb} {name}" for name in RANKS] for verb in ("kill", "load"))
+    return (events[:4], sorted(events[4:])) == (kills, loads)
+
+
+def start_ids(cluster):
+    return {cluster.actors[name].settings.engine.replica.start_id for name in RANKS}
+
+
+@scenario
+async def test_a_replicas_groups_are_workers_that_come_and_go_together(make):
+    await (cluster := make(*GROUPS)).up()
+    assert [(e.engine_id, e.replica, e.address.port) for e in cluster.told.workers[1:]] == [
+        ("prefill-1", "prefill-1", 28100),
+        ("decode-0-dp0", "decode-0", 28400),
+        ("decode-0-dp1", "decode-0", 28402),
+    ]
+    assert len(cluster.shown("rank_pids")["decode-0"]) == 4
+    await cluster.controller.drain("decode-0-dp1")
+    assert cluster.events[:2] == ["drain decode-0-dp0", "drain decode-0-dp1"]
+    assert has_restarted(cluster.events[2:])
+    await cluster.scale(prefill=2, decode=2)
+    assert [entry.replica for entry in cluster.told.workers[4:]] == ["decode-1"] * 2
+    await cluster.scale(prefill=2, decode=1)
+    assert cluster.events[-4:] == [f"kill {name.replace('-0', '-1')}" for name in RANKS]
+
+
+@scenario
+async def test_any_ranks_death_or_any_groups_silence_restarts_the_whole_replica(make):
+    await (cluster := make(*GROUPS)).up()
+    for name, is_killed in [(name, True) for name in RANKS] + [(n, False) for n in RANKS[::2]]:
+        [old_id], actor = start_ids(cluster), cluster.actors[name]
+        cluster.events.clear()
+        actor.death.set() if is_killed else setattr(actor, "is_frozen", True)
+        await asyncio.sleep(10)
+        [new_id] = start_ids(cluster)
+        assert has_restarted(cluster.events) and new_id != old_id
+        cause = f"{name} {'died' if is_killed else 'froze'}"
+        assert cluster.shown("detail")["decode-0"].startswith(cause)
+        assert cluster.state.condition == "ready"
+
+
+@scenario
+async def test_a_replica_leaves_a_silent_host_only_once_its_old_ranks_must_be_gone(make):
+    keys = ["ray.host=10.0.0.1", "prefill.replicas=0", "decode.resources.slot=2", *GROUPS]
+    await (cluster := make(*keys, nodes=3)).up()
+    assert cluster.shown("rank_hosts")["decode-0"] == ["10.0.0.1"] * 2 + ["10.0.0.2"] * 2
+    cluster.nodes.find("2").answers, cluster.actors["decode-0-dp1"].is_frozen = False, True
+    await asyncio.sleep(50)
+    assert cluster.events == [f"kill {name}" for name in RANKS]
+    assert "10.0.0.2 does not answer" in cluster.shown("detail")["decode-0"]
+    cluster.nodes.find("2").is_alive = False
+    await asyncio.sleep(10)
+    assert has_restarted(cluster.events) and cluster.state.condition == "ready"
+    assert cluster.shown("rank_hosts")["decode-0"] == ["10.0.0.1"] * 2 + ["10.0.0.3"] * 2
+    assert cluster.actors[RANKS[0]].settings.engine.replica.leaders[1].host == "10.0.0.3"
+
+
+def test_each_host_verifies_a_drafters_own_checkpoint_too(make, tiny, tmp_path):
+    small = shutil.copytree(tiny, tmp_path / "small")
+    drafting = f"decode.speculative_config={{method: draft_model, model: {small}}}"
+    cluster = make("ray.host=10.0.0.1", drafting, nodes=2)
+    assert [source.name for source in cluster.plan.checkpoint.sources] == [str(tiny), str(small)]
+    cluster.digests = {str(small): {"model.safetensors": "those of another drafter"}}
+    with pytest.raises(ConfigError, match=f"the weights in {small} are not those"):
+        run(cluster.up())
+
+
+@pytest.mark.parametrize(
+    "key", ["elastic=false", "prefill.env.A=1", "prefill.replicas=0", "decode.data_parallel_size=2"]
+)
 def test_the_router_is_told_when_no_worker_may_switch(make, key):
     async def test():
         await (cluster := make(key)).up()

@@ -39,7 +39,24 @@ def write(tmp_path):
             "decode: {speculative_config: {method: suffix, num_speculative_tokens: 2}}",
         ),
         ("no-enable-prefix-caching: true\nseed: 1", "enable_prefix_caching: false"),
-        ("kv-cache-dtype: auto\ndecode: {data_parallel_size: 1}", ""),
+        ("kv-cache-dtype: auto\ndecode: {pipeline_parallel_size: 1, nnodes: 2}", ""),
+        (
+            "prefill: {speculative_config: {method: deepseek_mtp, enforce_eager: true}}",
+            "prefill: {speculative_config: {method: mtp}}",
+        ),
+        ("prefill: {speculative_config: {method: medusa}}", ""),
+        (
+            "speculative_config: {model: org/EAGLE3-8B}",
+            "decode: {speculative_config: {method: eagle3, model: org/EAGLE3-8B}}",
+        ),
+        (
+            "speculative_config: {model: org/small}",
+            "decode: {speculative_config: {method: draft_model, model: org/small}}",
+        ),
+        (
+            """decode: {eplb-config: '{"window_size": 5, "log_balancedness": true}'}""",
+            "decode: {eplb_config: {window_size: 5}}",
+        ),
     ],
 )
 def test_vllms_spelling_means_the_same_as_ours_and_gets_a_note(write, written, meant):
@@ -68,19 +85,28 @@ def test_check_reports_the_errors_of_keys_ports_and_the_model_in_one_run(write, 
         dtyp: auto
         backend: none
         router: {{port: {port}, policy: any}}
-        prefill: {{kv_port: {port}, data_parallel_size: 2}}
-        decode: {{block_size: 0, speculative_config: {{method: deepseek_mtp}}}}
+        prefill: {{kv_port: {port}, pipeline_parallel_size: 2}}
+        decode: {{block_size: 0, speculative_config: {{method: medusa}}}}
     """)
     ran = subprocess.run([COMMAND, "check", file], capture_output=True, text=True)
-    keys = (
-        "data_parallel_size speculative_config dtyp policy block_size kv_port backend max_model_len"
-    )
+    keys = "pipeline_parallel_size speculative_config dtyp policy block_size kv_port backend"
+    keys += " max_model_len"
     lines = ran.stderr.splitlines()
     assert (ran.returncode, len(lines), ran.stdout) == (2, 8, "")
     assert all(
         line.startswith("error: ") and f"{key}: " in line
         for key, line in zip(keys.split(), lines, strict=True)
     )
+
+
+def test_a_drafters_folder_is_found_beside_the_file(write, tmp_path):
+    (tmp_path / "small").mkdir()
+    block = "{speculative_config: {method: draft_model, model: small}}"
+    config = load_config(str(write(f"model: a/b\nprefill: {block}\ndecode: {block}")))
+    assert config.decode.speculative_config.model == str(tmp_path / "small")
+    assert config.prefill.speculative_config == config.decode.speculative_config
+    with pytest.raises(ConfigError, match=r"speculative_config\.model: there is no folder"):
+        load_config("a/b", ["decode.speculative_config.model=/absent"])
 
 
 def imported(write, *texts):
@@ -183,3 +209,20 @@ def test_a_variable_may_hold_options(write, unknown):
     assert (config.model, config.max_model_len, config.router.port) == ("org/m", 4096, 8001)
     assert config.served_model_name == ("a#b",)
     assert unknown.strip('"') in left_out
+
+
+def test_servers_that_share_data_parallel_ranks_become_one_replica(write):
+    mtp = """--speculative-config '{"method": "deepseek_mtp", "num_speculative_tokens": 1}'"""
+    prefill = f"-dp 2 -tp 8 --enable-expert-parallel {mtp} --data-parallel-rank"
+    decode = f"""-dp 16 -dpl 8 -ep --enable-eplb --eplb-config '{{"window_size": 9}}' {mtp}"""
+    config, left_out = imported(
+        write,
+        "".join(server("producer", 36000, f"{prefill} {rank}") for rank in (0, 1, 0, 1)),
+        server("consumer", 36200, f"{decode} --data-parallel-address 10.0.0.1")
+        + server("consumer", 36200, f"--headless {decode} --data-parallel-start-rank 8"),
+    )
+    roles = config.prefill, config.decode
+    sizes = [(r.replicas, r.data_parallel_size, r.tensor_parallel_size) for r in roles]
+    assert (sizes, left_out) == ([(2, 2, 8), (1, 16, 1)], [])
+    assert all(r.divides_experts and r.speculative_config.method == "mtp" for r in roles)
+    assert (config.decode.enable_eplb, config.decode.eplb_config.window_size) == (True, 9)

@@ -10,9 +10,10 @@ from cluster.config.loader import load_config
 from cluster.host.machine import Machine
 from cluster.planning import kv_store
 from cluster.planning.deployment import plan_deployment, plan_resources
+from cluster.planning.placement import Placement
 from cluster.planning.ports import plan_ports
 from cluster.planning.settings import StartupInfo, rank_settings
-from cluster.planning.slots import Slots
+from cluster.planning.slots import Part, Slots
 from engine.errors import ConfigError
 from engine.protocol.address import Address
 from kvtransfer.transports import mooncake_setup
@@ -38,7 +39,7 @@ def planned(tiny):
 def test_the_plan_shows_every_port_and_counts_the_memory(planned, capsys):
     options = "kv_transfer.transport=mooncake", "prefill.tensor_parallel_size=2"
     resources, plan = planned(*options)
-    show_plan(plan)
+    show_plan(plan, Placement.of(plan))
     printed = capsys.readouterr().out
     assert "master 28800, its HTTP 28801, holder 28802-28899" in printed
     assert re.search("prefill-1 +28100-28199 +28100-28101 +28102-28191 +28192-28199", printed)
@@ -123,5 +124,6 @@ def test_a_base_port_leaves_room_for_more_workers_of_many_ranks():
     config = load_config(str(ROOT / "deploy/2p1d-pool.yaml"), ranks)
     mooncake = transport_info("mooncake")
     size = len(plan_ports(config, Slots.whole(config), mooncake)[0].share.ports)
-    added = plan_ports(config, Slots.numbered(3, 1), mooncake, {"prefill": size})[2]
+    wider = Slots.whole(config).adding("prefill", Part("prefill-2", tuple(range(8))))
+    added = plan_ports(config, wider, mooncake, {"prefill": size})[2]
     assert (added.engine_id, str(added.share)) == ("prefill-2", "27208-27311")

@@ -8,13 +8,19 @@ from cluster.host.machine import Machine
 from cluster.host.node_agent import NodeAgent
 from cluster.planning.deployment import plan_deployment, plan_resources
 from cluster.planning.node_facts import LOCAL_NODE
-from cluster.planning.placement import FactsNeeded, NodeOffer, Placement, place, release, shortfall
+from cluster.planning.offers import NodeOffer, shortfall
+from cluster.planning.placement import FactsNeeded, Placement, place, release
+from cluster.planning.settings import StartupInfo, rank_settings
 from cluster.planning.slots import engine_ids
 from engine.errors import ConfigError
+from engine.models.spec import part_of
+from engine.protocol.address import Address
+from tests.support import needs
 from tests.support.clusters import ROOT
 
 CORES = tuple((cpu,) for cpu in range(8))
 SPANS = "ray.host=10.0.0.1"
+MASTER = Address("10.0.0.1", 28800)
 
 
 class Planner:
@@ -39,11 +45,23 @@ class Planner:
 
     def scale(self, prefill, decode):
         """Returns the addresses of the workers that were added."""
-        counts, before = {"prefill": prefill, "decode": decode}, self.placement.workers
+        counts, before = {"prefill": prefill, "decode": decode}, self.placement.replicas
         wanted = {name: role for role in counts for name in engine_ids(role, counts[role])}
-        self.placement = place(self.plan, self.placement, wanted, self.offers, self.facts)
-        self.workers = self.placement.workers
+        on_gpu = self.config.backend == "triton"
+        self.placement = place(self.plan, self.placement, wanted, self.offers, self.facts, on_gpu)
+        self.workers = {name: each.first for name, each in self.placement.replicas.items()}
         return {n: str(self.workers[n].address) for n in sorted(self.workers) if n not in before}
+
+    def hosts(self):
+        """Returns the number of each rank's host, as one string for each replica."""
+        replicas = self.placement.replicas.items()
+        return {name: "".join(a.host[-1] for a in each.addresses) for name, each in replicas}
+
+    def settings(self, name):
+        replica, startup = self.placement.replicas[name], StartupInfo("", store_master=MASTER)
+        meeting = replica.meeting("start", "file")
+        parts = replica.parts.values()
+        return [rank for part in parts for rank in rank_settings(self.plan, part, startup, meeting)]
 
 
 def test_the_roles_take_different_hosts_and_each_host_has_its_own_ports(tiny, tmp_path):
@@ -119,9 +137,86 @@ def test_running_workers_keep_their_ports_and_a_full_range_is_refused(tiny, tmp_
 
 def test_the_workers_that_stay_get_the_cores_of_those_that_leave(tiny, tmp_path):
     planner = Planner(tiny, tmp_path, [{}])
-    assert planner.placement.affinity("decode-0").cpus == (4, 5, 6, 7)
+    assert planner.placement.affinity("decode-0", LOCAL_NODE).cpus == (4, 5, 6, 7)
     alone = release(planner.plan, planner.placement, ["prefill-0", "prefill-1"])
-    assert alone.affinity("decode-0").cpus == tuple(range(8))
+    assert alone.affinity("decode-0", LOCAL_NODE).cpus == tuple(range(8))
+
+
+def sized(role, dp_size, tp_size):
+    return [f"{role}.data_parallel_size={dp_size}", f"{role}.tensor_parallel_size={tp_size}"]
+
+
+@pytest.mark.parametrize(
+    ("gpus", "prefill", "decode", "expected"),
+    [
+        ([2, 4, 4], (2, 2), (2, 1), {"prefill-0": "2222", "decode-0": "11"}),
+        ([3, 3, 2], (3, 2), (2, 1), {"prefill-0": "112233", "decode-0": "12"}),
+        ([2, 2, 2], (1, 4), (2, 1), {"prefill-0": "1122", "decode-0": "33"}),
+        ([3, 1, 2], (3, 2), (1, 1), None),
+        # Only the group that fits nowhere is split.
+        ([3, 3, 1], (3, 2), (1, 1), {"prefill-0": "112212", "decode-0": "3"}),
+        # If decode came first, it would leave no host whole.
+        ([4, 2], (1, 4), (2, 1), {"prefill-0": "1111", "decode-0": "22"}),
+    ],
+)
+def test_a_group_is_split_only_if_no_host_holds_it(
+    tiny, tmp_path, monkeypatch, gpus, prefill, decode, expected
+):
+    monkeypatch.delenv("TRITON_INTERPRET")
+    keys = [SPANS, "backend=triton", *sized("prefill", *prefill), *sized("decode", *decode)]
+    planner = Planner(tiny, tmp_path, [{"GPU": count} for count in gpus], *keys)
+    if not expected:
+        with pytest.raises(ConfigError, match="each rank takes a whole GPU"):
+            planner.scale(1, 1)
+        return
+    planner.scale(1, 1)
+    assert planner.hosts() == expected
+    assert release(planner.plan, planner.placement, expected) == Placement({}, {})
+
+
+def test_up_waits_for_a_gpu_for_every_rank(tiny, tmp_path):
+    keys = [SPANS, "prefill.replicas=1", *sized("prefill", 1, 2), *sized("decode", 4, 1)]
+    planner = Planner(tiny, tmp_path, [{"GPU": 2}] * 3, *keys)
+    lack = shortfall(planner.config, planner.offers[:2], on_gpu=True)
+    assert lack.startswith("decode.data_parallel_size: ") and "2 hosts have 4 GPUs" in lack
+    assert shortfall(planner.config, planner.offers, on_gpu=True) is None
+
+
+def test_memory_spreads_a_replica_too(tiny, tmp_path):
+    keys = [SPANS, *sized("decode", 4, 1), "decode.kv_cache_memory_bytes=1GiB"]
+    planner = Planner(tiny, tmp_path, [{"memory": 5.5}] * 2, *keys)
+    planner.scale(0, 1)
+    assert planner.hosts() == {"decode-0": "1112"}
+
+
+def test_the_ranks_of_a_replica_on_two_hosts_know_each_other_and_share_no_port(tiny, tmp_path):
+    needs.mooncake()
+    keys = [SPANS, *sized("prefill", 2, 2), "prefill.resources.p=1", *sized("decode", 3, 1)]
+    keys += ["kv_transfer.transport=mooncake", "kv_pool.size=16MiB"]
+    planner = Planner(tiny, tmp_path, [{"p": 1.5}, {"p": 0.5}], *keys)
+    planner.scale(1, 1)
+    ranks = planner.settings("prefill-0")
+    addresses = [*(Address("10.0.0.1", 28000 + n) for n in range(3)), Address("10.0.0.2", 28000)]
+    assert [rank.address for rank in ranks] == addresses
+    assert [rank.engine_id for rank in ranks] == ["prefill-0-dp0"] * 2 + ["prefill-0-dp1"] * 2
+    ports = [Address("10.0.0.1", 28003)]
+    for number, rank in enumerate(ranks):
+        replica, shard, host = rank.engine.replica, rank.engine.shard, rank.address.host
+        assert (replica.group, shard.rank) == divmod(number, 2)
+        assert (replica.rendezvous, replica.host, replica.start_id) == (ports[0], host, "start")
+        assert (list(replica.leaders), rank.transfer.peers) == (addresses[::2], 3)
+        assert rank.rank_address(1 - shard.rank) == addresses[number ^ 1]
+        transport, store = rank.transfer.transport, rank.kv_pool
+        own = [rank.address.port, *range(transport.first_port, transport.last_port + 1)]
+        offsets = part_of(store.last_port + 1 - store.first_port, shard.rank, shard.ranks)
+        ports += [Address(host, port) for port in own + [store.first_port + n for n in offsets]]
+    assert sorted(ports, key=str) == [
+        Address(host, port) for host in ("10.0.0.1", "10.0.0.2") for port in range(28000, 28100)
+    ]
+    for rank in planner.settings("decode-0"):  # It is on one host, so it opens no more ports.
+        replica = rank.engine.replica
+        assert (replica.rendezvous, replica.host) == (None, "127.0.0.1")
+        assert (rank.engine.shard.rendezvous_file, rank.transfer.peers) == ("file", 2)
 
 
 @pytest.mark.parametrize(

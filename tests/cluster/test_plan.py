@@ -309,7 +309,8 @@ def test_each_rank_has_a_port_and_a_part_of_mooncakes_and_of_the_threads():
     startup = StartupInfo("secret", TokenizerSource(b"{}", 9, (1,)))
     *prefills, ranks = (rank_settings(planned, w, startup, "file") for w in planned.workers)
     assert {rank.tp_sizes for worker in (*prefills, ranks) for rank in worker} == {(1, 3)}
-    assert [rank.engine.shard for rank in ranks] == [Shard(r, 3, "file") for r in range(3)]
+    addresses = tuple(rank.address for rank in ranks)
+    assert [r.engine.shard for r in ranks] == [Shard(r, 3, "file", addresses) for r in range(3)]
     assert [(rank.secret, rank.tokenizer.vocab_size) for rank in ranks] == [
         ("secret", 9),
         ("secret", 0),
@@ -366,7 +367,7 @@ def test_the_deepseek_example_is_planned_from_its_config_alone(tmp_path):
         # There are 671 billion weights. Without multi-token prediction, their files take 627 GiB.
         r"646\.7 GiB: 642\.1 GiB in fp8 in groups of 128, 4\.6 GiB in bfloat16",
         r"68\.6 KiB a token, as latents",  # 61 layers of 576 values.
-        r"prefill +2 +28000-28007 +84\.8 GiB \+ 7 x 81\.4 GiB +64 +8 GPUs of 10\d",
+        r"prefill +2 +28000-28007 +8 x 81\.8 GiB +64 +8 GPUs of 9\d",
     ):
         assert re.search(fact, shown.stdout), shown.stdout
     assert "has no weights or tokenizer yet" in shown.stderr

@@ -1,8 +1,12 @@
 """How a process's supervisor restarts it, on a virtual clock and without Ray."""
 
 import asyncio
+import os
 from types import SimpleNamespace
 
+import pytest
+
+from cluster.host import node_agent
 from cluster.ray_runtime.actors import ProcessDied
 from cluster.ray_runtime.nodes import Unreachable
 from cluster.supervisor.restarts import MAX_FAILED_STARTS, ProcessSupervisor, _first_failure
@@ -101,3 +105,14 @@ def test_a_ranks_death_is_the_cause_though_another_ranks_error_comes_first():
     assert run(_first_failure([failing(broken, 0), failing(death, 0.5)])) is death
     assert run(_first_failure([failing(broken, 0), failing(death, 5)])) is broken
     assert run(_first_failure([failing(broken, 0)])) is broken
+
+
+def test_no_process_starts_while_the_last_of_its_name_will_not_end(tmp_path, monkeypatch):
+    monkeypatch.setattr(node_agent, "kill_trees", list)  # It returns those that survive.
+    agent = node_agent.NodeAgent(tmp_path)
+    agent.adopt("d", os.getpid())
+    agent.end("d")
+    with pytest.raises(TimeoutError, match=r"the last process of d .* has not ended"):
+        agent.prepare("d")
+    monkeypatch.setattr(node_agent, "kill_trees", lambda roots: [])
+    assert agent.prepare("d") == str(tmp_path / "d.log")

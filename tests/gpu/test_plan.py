@@ -20,7 +20,7 @@ from engine.backends import registry
 from engine.backends.info import BackendInfo
 from engine.backends.triton import availability
 from engine.errors import ConfigError
-from engine.runner.kv_sizing import total_cache_bytes
+from engine.runner.kv_sizing import cache_bytes
 from gpucheck.shapes import QWEN3_8B
 from kvtransfer.transports import mooncake_setup
 from tests.support.clusters import ROOT
@@ -190,8 +190,7 @@ def test_the_shipped_file_fits_the_gpus_that_it_names(qwen3_8b, count, mebibytes
     assert workers[0].spec.model.weight_bytes == QWEN3_8B.weight_bytes
     for worker in workers:
         taken = (
-            total_cache_bytes(worker.engine_settings(), worker.capacity.blocks)
-            + QWEN3_8B.weight_bytes
+            cache_bytes(worker.engine_settings(), worker.capacity.blocks) + QWEN3_8B.weight_bytes
         )
         budget = 0.9 * count / 3 * (mebibytes << 20)
         assert budget - (2 << 30) < taken < budget - (1 << 30)

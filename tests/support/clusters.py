@@ -261,7 +261,9 @@ class Cluster(ClusterClient):
 
     def process(self, name):
         state = self.state()
-        return ({w["engine_id"]: w for w in state["workers"]} | {"router": state["router"]})[name]
+        groups = [group for worker in state["workers"] for group in worker["groups"]]
+        named = {each["engine_id"]: each for each in (*groups, *state["workers"])}
+        return (named | {"router": state["router"]})[name]
 
     def processes(self):
         """Finds them by their working folder, and not through the cluster's own records."""

@@ -36,6 +36,10 @@ class Host:
         command = ["qdisc", "add" if rate else "del", "dev", "cable", "root", *limit]
         subprocess.run([*self.prefix, "tc", *command], check=True)
 
+    def pids(self):
+        listed = subprocess.run(["ip", "netns", "pids", self.name], capture_output=True, text=True)
+        return set(map(int, listed.stdout.split()))
+
     @contextlib.contextmanager
     def unplugged(self):
         _ip("-n", self.name, "link", "set", "cable", "down")

@@ -15,6 +15,7 @@ from cluster.config.loader import load_config
 from cluster.host.machine import Machine
 from cluster.planning.deployment import plan_deployment, plan_resources
 from cluster.planning.settings import StartupInfo, rank_settings, router_settings
+from cluster.planning.slots import GROUP_MARK
 from router.config import ClusterView, WorkerEntry
 from router.frontend.tokenizer_source import tokenizer_source
 from tests.support import plain_process
@@ -24,15 +25,19 @@ _START_TIMEOUT_S = 200
 
 
 def planned(target, overrides, folder):
-    """Returns the router's settings, and each worker's list of its ranks' settings."""
+    """Returns the router's settings, and the settings of each attention group's ranks."""
     plan = plan_deployment(plan_resources(load_config(str(target), overrides), Machine.probe()))
     router = router_settings(plan, secrets.token_hex(32))
     startup = StartupInfo(router.secret, tokenizer_source(router))
-    workers = {
-        each.engine_id: rank_settings(plan, each, startup, str(folder / f"{each.engine_id}.ranks"))
-        for each in plan.workers
-    }
+    workers = {}
+    for each in plan.workers:
+        for rank in rank_settings(plan, each, startup, str(folder / f"{each.engine_id}.ranks")):
+            workers.setdefault(rank.engine_id, []).append(rank)
     return router, workers
+
+
+def _replica_of(name):
+    return name.partition(GROUP_MARK)[0]
 
 
 class _Child:
@@ -75,7 +80,7 @@ class PlainCluster(ClusterClient):
         self.home = home
         self._router, self._workers = planned(target, self.overrides, home)
         self._entries = {
-            name: WorkerEntry(name, ranks[0].role, ranks[0].address)
+            name: WorkerEntry(name, ranks[0].role, ranks[0].address, replica=_replica_of(name))
             for name, ranks in self._workers.items()
         }
         self._children = {}
@@ -84,8 +89,8 @@ class PlainCluster(ClusterClient):
     def up(self):
         try:
             self._children["router"] = [_Child("router", self._router, self.home / "router.log")]
-            for name in self._workers:
-                self._start_worker(name)
+            for name in dict.fromkeys(map(_replica_of, self._workers)):
+                self._start_replica(name)
             self._wait_until_ready(self._children)
             with self.connected_to(f"http://{self._router.address}"):
                 yield self
@@ -94,25 +99,29 @@ class PlainCluster(ClusterClient):
                 self._kill(name)
 
     def restart(self, name):
-        """Kills a worker and starts it again, as the supervisor would after its death."""
-        self._kill(name)
-        entry = self._entries[name]
-        self._entries[name] = replace(entry, state="starting")
+        """Kills a replica and starts it again, as the supervisor would after its death."""
+        old = {group: entry for group, entry in self._entries.items() if entry.replica == name}
+        for group, entry in old.items():
+            self._kill(group)
+            self._entries[group] = replace(entry, state="starting")
         self._tell_router()
-        self._start_worker(name)
-        self._entries[name] = replace(entry, starts=entry.starts + 1, restarts=entry.restarts + 1)
-        self._wait_until_ready([name])
+        self._start_replica(name)
+        for group, entry in old.items():
+            counts = {"starts": entry.starts + 1, "restarts": entry.restarts + 1}
+            self._entries[group] = replace(entry, **counts)
+        self._wait_until_ready(old)
 
     def process(self, name):
         address = (self._router if name == "router" else self._entries[name]).address
         pid = self._children[name][0].process.pid
         return {"pid": pid, "host": address.host, "kv_port": address.port}
 
-    def _start_worker(self, name):
+    def _start_replica(self, name):
         (self.home / f"{name}.ranks").unlink(missing_ok=True)
-        self._children[name] = [
-            _Child(rank.role, rank, self.home / f"{name}.log") for rank in self._workers[name]
-        ]
+        for group, ranks in self._workers.items():
+            if _replica_of(group) == name:
+                log_path = self.home / f"{group}.log"
+                self._children[group] = [_Child(rank.role, rank, log_path) for rank in ranks]
 
     def _kill(self, name):
         for child in self._children.pop(name):

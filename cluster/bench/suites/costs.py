@@ -21,6 +21,7 @@ from cluster.bench.workloads import Request
 from cluster.config.schema import ClusterConfig
 from cluster.host.machine import Machine
 from cluster.planning.deployment import plan_deployment, plan_resources
+from cluster.planning.slots import ROLES
 from cluster.sizing.costs import Costs, WorkerCosts
 from cluster.supervisor.state import State, state_root
 from engine.config import EngineSettings
@@ -37,6 +38,7 @@ _LEAST_TOKENS = 128
 
 class Calibration:
     def __init__(self, config: ClusterConfig) -> None:
+        require_one_group(config)
         machine = Machine.probe()
         self._config = _one_of_each(baseline_config(config), machine)
         self._resources = plan_resources(self._config, machine)
@@ -100,6 +102,15 @@ class Calibration:
             max_num_batched_tokens=engine.max_num_batched_tokens,
             curve=curve,
         )
+
+
+def require_one_group(config: ClusterConfig) -> None:
+    for role in ROLES:
+        if config.section(role).data_parallel_size > 1:
+            raise ConfigError(
+                f"{role}.data_parallel_size: step costs and their simulation describe workers that"
+                " step alone. Measure this cluster with `cluster bench` instead"
+            )
 
 
 def _one_of_each(config: ClusterConfig, machine: Machine) -> ClusterConfig:

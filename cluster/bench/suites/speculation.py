@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from cluster.bench.edits import copy_and_edit, no_repeats
 from cluster.bench.suites.bench import Bench
 from cluster.bench.suites.trial import Probe, Reply, baseline_config, probing, trial_cluster
-from cluster.config.schema import ClusterConfig, SpeculativeConfig
+from cluster.config.schema import ClusterConfig
 from cluster.host.machine import Machine
 from cluster.planning.deployment import plan_resources
 from cluster.supervisor.state import State
@@ -39,7 +39,7 @@ def speculation_configs(config: ClusterConfig) -> tuple[ClusterConfig, ClusterCo
     speculating = replace(
         decode,
         kv_port=halves[1],
-        speculative_config=SpeculativeConfig("suffix", asked.num_speculative_tokens),
+        speculative_config=replace(asked, method=asked.method or "suffix"),
     )
     return replace(base, decode=replace(decode, kv_port=halves[0])), replace(
         base,

@@ -49,8 +49,8 @@ def plan_here(config: ClusterConfig) -> DeploymentPlan:
 def trial_cluster(config: ClusterConfig) -> Iterator[State]:
     """The cluster ends with this process, however that ends."""
     plan = plan_here(config)
-    if config.load_format != "dummy":
-        fetch_weights(config.model, Path(plan.checkpoint.folder))
+    for source in plan.checkpoint.sources:
+        fetch_weights(source.name, Path(source.folder))
     launch = launch_supervisor(plan.resources)
     try:
         launch.send(plan)

@@ -62,11 +62,6 @@ def users_ray(head, folder):
             ray.wait()
 
 
-def processes_on(host):
-    listed = subprocess.run(["ip", "netns", "pids", host.name], capture_output=True, text=True)
-    return set(map(int, listed.stdout.split()))
-
-
 @pytest.mark.parametrize(("transport", "ray"), [("zmq", "ours"), ("mooncake", "the user's")])
 def test_a_cut_link_costs_no_answer(hosts, tiny, oracle, tmp_path, transport, ray):
     needs.program("strace")
@@ -105,7 +100,7 @@ def test_a_cut_link_costs_no_answer(hosts, tiny, oracle, tmp_path, transport, ra
         status = cluster.status()
         assert status["transport"] == transport
         assert [worker["host"] for worker in status["workers"]] == [other.address, head.address]
-        assert status["workers"][0]["pid"] in processes_on(other)
+        assert status["workers"][0]["pid"] in other.pids()
         soft, hard = psutil.Process(status["router"]["pid"]).rlimit(psutil.RLIMIT_NOFILE)
         assert soft == hard
         if ray == "ours":
@@ -120,7 +115,7 @@ def test_a_cut_link_costs_no_answer(hosts, tiny, oracle, tmp_path, transport, ra
             assert joined.poll() is None
             beside.run("down")
         assert "has left" in joined.communicate(timeout=60)[0]
-        assert processes_on(other) == set()
+        assert other.pids() == set()
     reached = re.findall(r'(?:inet_addr\(|AF_INET6, )"([^"]+)"', (tmp_path / "trace").read_text())
     reached = {ipaddress.ip_address(address.removeprefix("::ffff:")) for address in reached}
     assert {str(a) for a in reached if not a.is_loopback} == {head.address, other.address}
