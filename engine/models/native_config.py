@@ -158,9 +158,10 @@ def _with_overrides(
     if "rope_theta" in overrides and _is_by_layer_type(keys.get("rope_parameters")):
         raise ConfigError("hf_overrides.rope_theta: this model has several. Set rope_parameters")
     if isinstance(layers := overrides.get("num_hidden_layers"), int):
-        kinds = keys.pop("layer_types", None) or ()
-        if len(kinds) >= layers:  # Otherwise transformers derives them anew.
-            keys["layer_types"] = kinds[:layers]
+        for key in ("layer_types", "mlp_layer_types", "indexer_types"):
+            kinds = keys.pop(key, None) or ()
+            if len(kinds) >= layers:  # Otherwise transformers derives them anew.
+                keys[key] = kinds[:layers]
     return keys | _with_flat_rope(overrides)
 
 

@@ -115,3 +115,21 @@ def test_only_the_window_is_handed_over(checkpoint, tmp_path, architecture):
     kv, windowed, window, _ = CacheSizes.of(describe_model(folder).cache_specs)
     with workers_of(folder, (1, 1), tmp_path) as workers:
         assert asyncio.run(ask()) == [203 * kv + (window - 1) * windowed, 9 * (kv + windowed)]
+
+
+@pytest.mark.parametrize("architecture", [WINDOWED, HYBRID])
+def test_a_resumed_answer_goes_through_the_handoff_to_the_same_tokens(
+    checkpoint, tmp_path, architecture
+):
+    """Decode has no room for all the answers, so the router resumes one with its output so far."""
+    folder, oracle = checkpoint(architecture)
+    prompts = [random_prompt(110, seed) for seed in range(4)]
+
+    async def ask(workers):
+        async with connected_client(*(ranks[0].settings.address for ranks in workers)) as client:
+            return await asyncio.gather(*(generate(client, prompt, 50) for prompt in prompts))
+
+    with workers_of(folder, (1, 1), tmp_path) as workers:
+        assert asyncio.run(ask(workers)) == [oracle.greedy(prompt, 50) for prompt in prompts]
+        counters = workers[1][0].counters
+    assert counters.preemptions and not counters.prefill_tokens
