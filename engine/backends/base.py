@@ -8,7 +8,7 @@ activation dtype unless a docstring says otherwise. Steps run on one thread, whi
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -209,6 +209,37 @@ class Matmul(ABC):
         weights of the experts that `ids` names may be read.
         """
 
+    # The rest serve experts that ranks divide. Only the last is a feature.
+
+    def prepare_private_stack(self, count: int, read: Callable[[int], Weight]) -> Any:
+        """Is `prepare_stack` for matrices that are this rank's alone, so not in `weights_file`."""
+        return self.prepare_stack(count, read)
+
+    def run_choices(
+        self, x: Tensor, stacks: tuple[Any, Any], ids: Tensor, work: ExpertWork
+    ) -> None:
+        """Sets work.outputs[token, choice] to that expert's output, with its bias and no weight.
+
+        A negative id names no expert: its output may be anything, and need cost no time. `work` has
+        no scales. This is called within a host call.
+        """
+        rows = ids.numel()
+        gate_up, gated, out = (
+            each.view(rows, 1, -1) for each in (work.gate_up, work.gated, work.outputs)
+        )
+        by_row = replace(work, gate_up=gate_up, gated=gated, outputs=torch.empty_like(out))
+        inputs = x[:, None].expand(*ids.shape, -1).flatten(0, 1).contiguous()
+        ids, ones = ids.view(rows, 1).clamp(min=0), x.new_ones(rows, 1, dtype=torch.float32)
+        self.run_experts(out[:, 0], inputs, stacks, ids, ones, by_row, adds=False)
+
+    def matrix_memory(self, stack: Any, index: int) -> list[Tensor]:
+        """Returns contiguous views of all that one matrix of a private stack has, scales too.
+
+        Writing another matrix's over them must turn it into that one, also for captured steps, if
+        the two have the same kind and sizes. This is the feature "movable_experts".
+        """
+        raise NotImplementedError
+
 
 class Ops(ABC):
     """The remaining kernels of a layer: norms, activations, expert routing and recurrence."""
@@ -298,6 +329,16 @@ class Ops(ABC):
     ) -> None:
         """Is `convolve` without the silu. This is the feature "short_convolution"."""
         raise NotImplementedError
+
+    def sum_choices(self, out: Tensor, outputs: Tensor, weights: Tensor) -> None:
+        """Adds each token's [chosen, width] `outputs` onto `out`, by their float32 weights.
+
+        The sum is taken in float32, in the order of the choices. This is called within a host call.
+        """
+        total = outputs[:, 0] * weights[:, :1]
+        for choice in range(1, weights.shape[1]):
+            total += outputs[:, choice] * weights[:, choice, None]
+        out += total
 
     # The rest are the feature "elementwise". Each takes [tokens, columns] tensors.
 

@@ -25,6 +25,7 @@ Feature = Literal[
     "expert_options",
     "short_convolution",
     "state_checkpoints",
+    "movable_experts",
 ]
 ALL_FEATURES: frozenset[Feature] = frozenset(get_args(Feature))
 # A plug-in of version 1 has at most these.

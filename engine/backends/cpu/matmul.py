@@ -14,6 +14,7 @@ from torch.nn import functional
 from engine.backends.arguments import ExpertWork
 from engine.backends.base import Matmul
 from engine.backends.cpu.ops import activation_arguments
+from engine.backends.cpu.packed_weights import PrivateWeights, WeightStore
 from engine.backends.cpu.quantized import pack_matrices
 from engine.backends.cpu.runtime import STORAGES, STRIPE, Argument, CpuRuntime, Described
 from engine.quantization.quantized import QuantizedWeight
@@ -29,11 +30,11 @@ class _Stack(NamedTuple):
 
 class CpuMatmul(Matmul):
     def __init__(self, runtime: CpuRuntime) -> None:
-        self._runtime = runtime
+        self._runtime, self._private_weights = runtime, PrivateWeights()
 
     def prepare_weight(self, weight: Weight) -> Any:
         if isinstance(weight, QuantizedWeight):
-            return pack_matrices(self._runtime, [weight])
+            return pack_matrices(self._runtime, self._runtime.weights, [weight])
         panels = self._panels(weight)
         return self._runtime.weights.store(panels.shape, panels.dtype, lambda to: to.copy_(panels))
 
@@ -44,11 +45,21 @@ class CpuMatmul(Matmul):
         self._call("embed", out, token_ids, weight, *out.shape)
 
     def prepare_stack(self, count: int, read: Callable[[int], Weight]) -> Any:
+        return self._pack_stack(self._runtime.weights, count, read)
+
+    def prepare_private_stack(self, count: int, read: Callable[[int], Weight]) -> Any:
+        return self._pack_stack(self._private_weights, count, read)
+
+    def matrix_memory(self, stack: Any, index: int) -> list[Tensor]:
+        packed = stack.packed
+        return list(packed.memory[index]) if isinstance(packed, Described) else [packed[index]]
+
+    def _pack_stack(self, store: WeightStore, count: int, read: Callable[[int], Weight]) -> _Stack:
         first = read(0)
         outputs, depth = first.shape
         if isinstance(first, QuantizedWeight):
             others = (cast(QuantizedWeight, read(index)) for index in range(1, count))
-            described = pack_matrices(self._runtime, itertools.chain([first], others))
+            described = pack_matrices(self._runtime, store, itertools.chain([first], others))
             return _Stack(described, count, outputs, depth)
         held = [self._panels(first)]
         del first  # Only one unpacked matrix is held at a time.
@@ -58,7 +69,7 @@ class CpuMatmul(Matmul):
             for index in range(1, count):
                 to[index] = self._panels(read(index))
 
-        packed = self._runtime.weights.store((count, *held[0].shape), held[0].dtype, pack)
+        packed = store.store((count, *held[0].shape), held[0].dtype, pack)
         return _Stack(packed, count, outputs, depth)
 
     def head_linear(self, out: Tensor, x: Tensor, stack: Any) -> None:

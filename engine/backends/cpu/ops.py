@@ -3,6 +3,7 @@
 import math
 from typing import get_args
 
+import torch
 from torch import Tensor
 
 from engine.backends.arguments import Batch, Norm, ScanWeights, StateCache
@@ -45,6 +46,11 @@ class CpuOps(Ops):
     ) -> None:
         rules = (rule.groups, rule.kept_groups, rule.normalises, float(rule.scale))
         self._call("route", ids, weights, logits, bias, *logits.shape, ids.shape[1], *rules)
+
+    def sum_choices(self, out: Tensor, outputs: Tensor, weights: Tensor) -> None:
+        # The kernel takes its rows sorted by expert. If there is only one, they stay in order.
+        choices = (torch.zeros(weights.shape, dtype=torch.int32), *weights.shape, 1)
+        self._call("sum_experts", *choices, out, outputs, weights, out.shape[1], True, None, None)
 
     def sigmoid_gate(self, x: Tensor, gate: Tensor) -> None:
         self._call("sigmoid_gate", x, gate, len(x), _width(x), _width(gate))

@@ -74,7 +74,10 @@ class SharedWeights:
         return self._used_bytes - size_bytes
 
 
-def open_weights(path: str | None) -> PrivateWeights | SharedWeights:
+WeightStore = PrivateWeights | SharedWeights
+
+
+def open_weights(path: str | None) -> WeightStore:
     try:
         return SharedWeights(path) if path else PrivateWeights()
     except OSError as error:  # Somebody else's Ray may run the workers as another user.

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from engine.backends.cpu.packed_weights import WeightStore
 from engine.backends.cpu.runtime import STORAGES, STRIPE, CpuRuntime, Described
 from engine.quantization.quantized import QuantizedWeight
 from engine.quantization.scheme import FORMATS
@@ -26,18 +27,20 @@ class _Segments(NamedTuple):
     units: int
 
 
-def pack_matrices(runtime: CpuRuntime, weights: Iterable[QuantizedWeight]) -> Described:
+def pack_matrices(
+    runtime: CpuRuntime, store: WeightStore, weights: Iterable[QuantizedWeight]
+) -> Described:
     """Returns an array of `QuantizedMatrix`. Only one unpacked matrix is held at a time."""
     fields, memory, operand_words = [], [], 0
     for weight in weights:
         input_kind = _input_kind(runtime, weight)
         segments = _cut_segments(weight, rounds_input=input_kind >= _INT8)
-        parts = _store(runtime, _parts(weight, segments, runtime.panel_columns))
+        parts = _store(store, _parts(weight, segments, runtime.panel_columns))
         addresses = [0 if part is None else part.data_ptr() for part in parts]
         sizes = (len(segments.table), segments.units, weight.scales.shape[1])
         kinds = (FORMATS.index(weight.format), STORAGES.index(weight.scales.dtype), input_kind)
         fields.append([*addresses, *sizes, *kinds])
-        memory.append(parts[0])
+        memory.append([part for part in parts if part is not None])
         words = segments.units * _UNIT + len(segments.table) * _SEGMENT_WORDS
         operand_words = max(operand_words, words)
     return Described(torch.tensor([[*row, operand_words] for row in fields]), memory)
@@ -95,7 +98,7 @@ def _parts(weight: QuantizedWeight, segments: _Segments, panel: int) -> list[Ten
     return [in_panels(codes), in_panels(scales), zeros, row_scales, segments.table, segments.depths]
 
 
-def _store(runtime: CpuRuntime, parts: list[Tensor | None]) -> list[Tensor | None]:
+def _store(store: WeightStore, parts: list[Tensor | None]) -> list[Tensor | None]:
     """Copies a matrix's arrays into one allocation, each at the start of a cache line."""
     sizes = [0 if part is None else -(-part.nbytes // 64) * 64 for part in parts]
 
@@ -104,5 +107,6 @@ def _store(runtime: CpuRuntime, parts: list[Tensor | None]) -> list[Tensor | Non
             if part is not None:
                 place[: part.nbytes].view(part.dtype).view(part.shape).copy_(part)
 
-    places = runtime.weights.store((sum(sizes),), torch.uint8, pack).split(sizes)
-    return [None if part is None else place for part, place in zip(parts, places, strict=True)]
+    places = store.store((sum(sizes),), torch.uint8, pack).split(sizes)
+    stored = zip(parts, places, strict=True)
+    return [None if part is None else place[: part.nbytes] for part, place in stored]

@@ -30,7 +30,7 @@ class Described:
     """Structs that a kernel reads, and the memory that their addresses point into."""
 
     structs: Tensor
-    memory: Sequence[object]
+    memory: Sequence[Sequence[Tensor]]  # Each struct has its arrays here.
 
     def data_ptr(self) -> int:
         return self.structs.data_ptr()

@@ -57,5 +57,8 @@ class ReferenceMatmul(Matmul):
         total = (outputs * weights[..., None]).sum(1)
         out.copy_(out + total if adds else total)
 
+    def matrix_memory(self, stack: Any, index: int) -> list[Tensor]:
+        return [stack[index]]
+
     def _on_device(self, weight: Weight) -> Tensor:
         return weight.dequantize(self.dtype).to(self.device, copy=True)

@@ -75,10 +75,29 @@ class TritonMatmul(Matmul):
         work: ExpertWork,
         adds: bool,
     ) -> None:
-        (tokens, chosen), hidden = ids.shape, x.shape[1]
-        gate_up, down = stacks
+        self._multiply_pairs(x, stacks, ids, work, may_skip=False)
+        self._ops.sum_experts(out, work.outputs, weights, adds, (ids, work.down_bias, work.scales))
+
+    def run_choices(
+        self, x: Tensor, stacks: tuple[Any, Any], ids: Tensor, work: ExpertWork
+    ) -> None:
+        self._multiply_pairs(x, stacks, ids, work, may_skip=True)
+        if work.down_bias is not None:  # It is added in place, as a sum of one term.
+            ones = x.new_ones(ids.numel(), 1, dtype=torch.float32)
+            by_expert = (ids.clamp(min=0), work.down_bias, None)
+            self._ops.sum_experts(work.outputs, work.outputs, ones, False, by_expert)
+
+    def matrix_memory(self, stack: Any, index: int) -> list[Tensor]:
+        arrays = stack.arrays if isinstance(stack, QuantizedStack) else (stack,)
+        return [array[index] for array in arrays if array is not None]
+
+    def _multiply_pairs(
+        self, x: Tensor, stacks: tuple[Any, Any], ids: Tensor, work: ExpertWork, may_skip: bool
+    ) -> None:
+        """Fills `work.outputs`, without the second bias. With `may_skip`, ids may be negative."""
+        (gate_up, down), chosen = stacks, ids.shape[1]
         tiling = tile_experts(down.shape[0], ids.numel(), x.element_size())
-        order, tiles = self._group_pairs(ids, down.shape[0], tiling)
+        order, tiles = self._group_pairs(ids, down.shape[0], tiling, may_skip)
         by_token, by_pair = Pairs(order, tiles, chosen), Pairs(order, tiles, 1)
         quantized_tiling = tile_quantized(tiling.pairs, tiling.tiles, x.element_size())
         is_quantized = isinstance(gate_up, QuantizedStack)
@@ -90,30 +109,21 @@ class TritonMatmul(Matmul):
             else:
                 self._expert_linear(work.gate_up, x, gate_up, by_token, tiling, is_gated=False)
             by_row = work.gated.flatten(0, 1), work.gate_up.flatten(0, 1)
-            self._ops.activate(*by_row, work.activation, work.gate_up_bias, ids)
+            bias_ids = ids.clamp(min=0) if may_skip and work.gate_up_bias is not None else ids
+            self._ops.activate(*by_row, work.activation, work.gate_up_bias, bias_ids)
         if isinstance(down, QuantizedStack):
             down.multiply(work.outputs, work.gated, quantized_tiling, pairs=by_pair)
         else:
             self._expert_linear(work.outputs, work.gated, down, by_pair, tiling, is_gated=False)
-        self._runtime.launch(
-            experts.sum_experts,
-            (tokens, cdiv(hidden, BLOCK)),
-            out,
-            work.outputs,
-            weights,
-            ids,
-            work.down_bias,
-            work.scales,
-            chosen,
-            hidden,
-            int(adds),
-            BLOCK=BLOCK,
-        )
 
-    def _group_pairs(self, ids: Tensor, count: int, tiling: ExpertTiling) -> tuple[Tensor, Tensor]:
+    def _group_pairs(
+        self, ids: Tensor, count: int, tiling: ExpertTiling, may_skip: bool
+    ) -> tuple[Tensor, Tensor]:
         # The sizes are powers of two, so a step longer than the warm-up's seldom outgrows them.
         order = self._runtime.workspace("order", next_power_of_2(ids.numel()), torch.int32)
         tiles = self._runtime.workspace("tiles", next_power_of_2(3 * tiling.tiles), torch.int32)
+        if may_skip:  # Pairs with no expert sort first, and no program writes their tiles.
+            tiles.zero_()
         arguments = (order, tiles, ids, ids.numel(), tiling.pairs)
         self._runtime.launch(experts.group_pairs, (count,), *arguments, BLOCK=BLOCK)
         return order, tiles

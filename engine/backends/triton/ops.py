@@ -67,6 +67,23 @@ class TritonOps(Ops):
             num_warps=1 if count <= 512 else 4,  # One warp finds a maximum without a barrier.
         )
 
+    def sum_choices(self, out: Tensor, outputs: Tensor, weights: Tensor) -> None:
+        self.sum_experts(out, outputs, weights, adds=True)
+
+    def sum_experts(
+        self,
+        out: Tensor,
+        outputs: Tensor,
+        weights: Tensor,
+        adds: bool,
+        by_expert: tuple[Tensor | None, ...] = (None, None, None),
+    ) -> None:
+        """`by_expert` has the choices' ids, and the experts' biases and scales."""
+        (tokens, chosen), width = weights.shape, outputs.shape[-1]
+        arguments = (out, outputs, weights, *by_expert, chosen, width, int(adds))
+        grid = (tokens, cdiv(width, BLOCK))
+        self._runtime.launch(experts.sum_experts, grid, *arguments, BLOCK=BLOCK)
+
     def sigmoid_gate(self, x: Tensor, gate: Tensor) -> None:
         tokens, width = x.shape
         grid, is_wide = (tokens, cdiv(width, BLOCK)), gate.shape[1] > 1

@@ -164,7 +164,7 @@ def sum_experts(
     out: tl.tensor,
     outputs: tl.tensor,  # [tokens, chosen, width]
     weights: tl.tensor,
-    ids: tl.tensor,
+    ids: tl.tensor,  # It may be None if the next two are.
     bias: tl.tensor,  # [experts, width]. It may be None, and so may the next.
     scales: tl.tensor,  # [experts]
     chosen: tl.int32,
