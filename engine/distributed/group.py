@@ -6,6 +6,7 @@ Ranks on one host meet through a file and talk over loopback. Others meet at a p
 import contextlib
 import os
 import socket
+import zlib
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Any
@@ -36,11 +37,20 @@ class Group:
         """Copies the first rank's tensor to the others."""
         self._peers.broadcast(tensor, 0).wait()
 
+    def all_gather(self, out: Tensor, x: Tensor) -> None:
+        """Fills `out` with every rank's x in turn. All have the same shape."""
+        self._peers._allgather_base(out, x).wait()
+
     def all_to_all(
         self, out: Tensor, x: Tensor, received: Sequence[int] = (), sent: Sequence[int] = ()
     ) -> None:
         """Sends each rank so many of x's rows in turn, and gets so many. By default, all alike."""
         self._peers.alltoall_base(out, x, list(received), list(sent)).wait()
+
+    def all_agree(self, value: object) -> bool:
+        """Returns whether every rank has a value with the same `repr`."""
+        digest = zlib.crc32(repr(value).encode())
+        return self.all_reduce_min(digest) == -self.all_reduce_min(-digest)
 
     def all_reduce_min(self, number: int) -> int:
         numbers = torch.zeros(self.size, dtype=torch.int64, device=self.device)

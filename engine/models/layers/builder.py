@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -27,6 +27,7 @@ from engine.models.spec import (
 from engine.quantization.weight import DenseWeight, Weight
 
 Spec = TypeVar("Spec", bound=SublayerSpec)
+_PrepareStack = Callable[[int, Callable[[int], Weight]], Any]
 log = logging.getLogger(__name__)
 
 
@@ -110,13 +111,21 @@ class SublayerBuilder(Generic[Spec]):
     """Loads one mixer or MLP. `whole` has the checkpoint's sizes, and `own` has this rank's."""
 
     def __init__(
-        self, model: ModelBuilder, parent: str, spec: Spec, hidden: int | None = None
+        self,
+        model: ModelBuilder,
+        parent: str,
+        spec: Spec,
+        hidden: int | None = None,
+        is_whole: bool = False,
     ) -> None:
-        """`hidden` is the width of the sublayer's input, where it is not the model's."""
+        """`hidden` is the width of the sublayer's input, where it is not the model's.
+
+        With `is_whole`, this rank holds all of the sublayer, as it does a divided expert.
+        """
         self.model, self.backend = model, model.backend
         self.prefix = parent + spec.prefix
         self._hidden = hidden or model.spec.hidden_size
-        self.whole, self.own = spec, spec.shard(model.ranks)
+        self.whole, self.own = spec, spec if is_whole else spec.shard(model.ranks)
 
     def buffers(self) -> dict[str, Tensor]:
         specs = self.own.buffers(self._hidden)
@@ -152,7 +161,33 @@ class SublayerBuilder(Generic[Spec]):
 
     def stack(self, count: int, read: Callable[[int], Weight]) -> Any:
         """Matrices that are not all quantised alike make a dense stack."""
-        prepare, kinds = self.backend.matmul.prepare_stack, set()
+        prepare = self.backend.matmul.prepare_stack
+        stack, _ = self._alike_stack(prepare, count, read)
+        return self._dense_stack(prepare, count, read) if stack is None else stack
+
+    def divided_stack(self, count: int, read: Callable[[int], Weight]) -> Any:
+        """Is `stack` for this rank's experts, which must also be like those of the other ranks.
+
+        An expert would otherwise compute differently from rank to rank, and could not move.
+        """
+        matmul, experts = self.backend.matmul, self.model.experts
+        assert experts is not None
+        stack, kind = self._alike_stack(matmul.prepare_private_stack, count, read)
+        layouts = set()
+        if experts.eplb and stack is not None:
+            matrices = (matmul.matrix_memory(stack, index) for index in range(count))
+            layouts = {tuple(part.nbytes for part in parts) for parts in matrices}
+        is_alike = stack is not None and len(layouts) <= 1
+        if experts.group.all_agree((kind, layouts) if is_alike else None) and is_alike:
+            return stack
+        del stack
+        return self._dense_stack(matmul.prepare_private_stack, count, read)
+
+    def _alike_stack(
+        self, prepare: _PrepareStack, count: int, read: Callable[[int], Weight]
+    ) -> tuple[Any, Hashable]:
+        """Returns the stack and its matrices' kind, or None for both if they differ."""
+        kinds = set()
 
         def read_alike(index: int) -> Weight:
             weight = self.model.for_backend(read(index))
@@ -162,7 +197,12 @@ class SublayerBuilder(Generic[Spec]):
             return weight
 
         with contextlib.suppress(_MixedStackError):
-            return prepare(count, read_alike)
+            return prepare(count, read_alike), kinds.pop()
+        return None, None
+
+    def _dense_stack(
+        self, prepare: _PrepareStack, count: int, read: Callable[[int], Weight]
+    ) -> Any:
         log.warning("%sexperts differ in their quantisation, so they are dequantised", self.prefix)
         dtype = self.backend.options.dtype
         return prepare(count, lambda index: DenseWeight(read(index).dequantize(dtype)))

@@ -1,13 +1,14 @@
 """The mixture of experts, in place of an MLP or beside one."""
 
-from collections.abc import Callable
-from typing import Any
+import functools
+from collections.abc import Callable, Sequence
 
 import torch
 from msgspec.structs import replace
 from torch import Tensor
 
 from engine.backends.arguments import ExpertWork, Norm
+from engine.distributed.expert_shard import ExpertShard, ExpertStack, first_experts
 from engine.models.layers.base import Matrix
 from engine.models.layers.builder import SublayerBuilder
 from engine.models.layers.mlp import Mlp, input_matrix
@@ -17,24 +18,69 @@ from engine.quantization.weight import Weight
 _Builder = SublayerBuilder[MoeSpec] | SublayerBuilder[ParallelMoeSpec]
 
 
+def _load_experts(builder: _Builder, held: Sequence[int]) -> tuple[ExpertStack, ExpertStack]:
+    """Returns the gate_up and the down matrices of some experts."""
+    down = builder.whole.expert.output_name
+    return _stack(builder, held, input_matrix), _stack(builder, held, lambda of: of.matrix(down))
+
+
 def _stack(
-    builder: _Builder, read: Callable[[SublayerBuilder[MlpSpec]], Matrix]
-) -> tuple[Any, Tensor | None]:
-    """Loads one matrix of every expert. Returns their stack, and their biases if they have any."""
-    spec, biases = builder.whole, {}
+    builder: _Builder, held: Sequence[int], read: Callable[[SublayerBuilder[MlpSpec]], Matrix]
+) -> ExpertStack:
+    spec, model, biases = builder.whole, builder.model, {}
+    is_divided = bool(spec.slots_per_rank)
 
     def weight_of(index: int) -> Weight:
-        numbered = replace(spec.expert, name=f"{spec.expert.name}.{index}")
-        matrix = read(SublayerBuilder(builder.model, builder.prefix, numbered, spec.latent_size))
+        expert = replace(spec.expert, name=f"{spec.expert.name}.{held[index]}")
+        matrix = read(SublayerBuilder(model, builder.prefix, expert, spec.latent_size, is_divided))
         if matrix.bias is not None:
             biases[index] = matrix.bias
         return matrix.weight
 
-    stack = builder.stack(spec.count, weight_of)
+    stack = (builder.divided_stack if is_divided else builder.stack)(len(held), weight_of)
     if not biases:
-        return stack, None
-    in_order = torch.stack([biases[index] for index in range(spec.count)])
-    return stack, builder.model.on_device(in_order, torch.float32)
+        return ExpertStack(stack, None)
+    in_order = torch.stack([biases[index] for index in range(len(held))])
+    return ExpertStack(stack, model.on_device(in_order, torch.float32))
+
+
+class _SlicedExperts:
+    """This rank's columns of every expert."""
+
+    def __init__(self, builder: _Builder, scales: Tensor | None) -> None:
+        self._matmul, self._buffers = builder.backend.matmul, builder.buffers()
+        self._activation, self._scales = builder.whole.expert.activation, scales
+        self._gate_up, self._down = _load_experts(builder, range(builder.whole.count))
+
+    def __call__(self, out: Tensor, x: Tensor, ids: Tensor, weights: Tensor, adds: bool) -> None:
+        gate_up, gated, outputs = (
+            self._buffers[f"expert_{name}"][: len(x)] for name in ("gate_up", "gated", "outputs")
+        )
+        work = ExpertWork(
+            gate_up,
+            gated,
+            outputs,
+            activation=self._activation,
+            gate_up_bias=self._gate_up.biases,
+            down_bias=self._down.biases,
+            scales=self._scales,
+        )
+        stacks = self._gate_up.matrices, self._down.matrices
+        self._matmul.run_experts(out, x, stacks, ids, weights, work, adds)
+
+
+class _DividedExperts:
+    """Some whole experts. The replica's other ranks have the rest."""
+
+    def __init__(self, builder: _Builder, scales: Tensor | None) -> None:
+        spec, backend, experts = builder.whole, builder.backend, builder.model.experts
+        assert experts is not None, "a spec with divided experts needs a replica that divides them"
+        stacks = _load_experts(builder, first_experts(spec, experts.group))
+        experts.add_layer(shard := ExpertShard(spec, backend, experts.group, *stacks, scales))
+        self._runtime, self._run = backend.runtime, functools.partial(experts.run_experts, shard)
+
+    def __call__(self, out: Tensor, x: Tensor, ids: Tensor, weights: Tensor, adds: bool) -> None:
+        self._runtime.host_call(functools.partial(self._run, out, x, ids, weights, adds))
 
 
 class FusedMoe:
@@ -48,11 +94,10 @@ class FusedMoe:
 
         # The router is read first, because its shape shows a wrong count of experts.
         self._router = builder.linear(builder.matrix(spec.router_name))
-        gate_up, self._gate_up_bias = _stack(builder, input_matrix)
-        down, self._down_bias = _stack(builder, lambda of: of.matrix(spec.expert.output_name))
-        self._stacks = gate_up, down
+        scales = by_expert(spec.scales_name) if spec.scales_name else None
+        experts = _DividedExperts if spec.slots_per_rank else _SlicedExperts
+        self._run_experts = experts(builder, scales)
         self._bias = by_expert(spec.routing_bias_name) if spec.has_routing_bias else None
-        self._scales = by_expert(spec.scales_name) if spec.scales_name else None
         self._shared = self._shared_gate = None
         if spec.shared:
             self._shared = Mlp(SublayerBuilder(model, builder.prefix, spec.shared))
@@ -75,29 +120,13 @@ class FusedMoe:
             self._run_experts(out, x, ids, weights, adds=self._shared is not None)
             return
         latents = buffers["latent_sum"][: len(x)]
-        self._run_experts(latents, self._to_latent(buffers["latent_input"], x), ids, weights)
+        latent_input = self._to_latent(buffers["latent_input"], x)
+        self._run_experts(latents, latent_input, ids, weights, adds=False)
         # The projection is linear, so each rank may apply it to its own term of the all-reduce.
         if self._shared:
             ops.scale_add(out, 1.0, self._from_latent(buffers["expert_sum"], latents))
         else:
             self._from_latent(out, latents)
-
-    def _run_experts(
-        self, out: Tensor, x: Tensor, ids: Tensor, weights: Tensor, adds: bool = False
-    ) -> None:
-        gate_up, gated, outputs = (
-            self._buffers[f"expert_{name}"][: len(x)] for name in ("gate_up", "gated", "outputs")
-        )
-        work = ExpertWork(
-            gate_up,
-            gated,
-            outputs,
-            activation=self._spec.expert.activation,
-            gate_up_bias=self._gate_up_bias,
-            down_bias=self._down_bias,
-            scales=self._scales,
-        )
-        self._backend.matmul.run_experts(out, x, self._stacks, ids, weights, work, adds)
 
 
 class ParallelMoe:
