@@ -95,12 +95,12 @@ class DraftInputs:
         firsts, ends = step.query_starts[:rows], step.query_starts[1 : rows + 1]
         drafts = firsts[:, None] + self._counting[1 : 1 + self._longest]
         is_draft = drafts < ends[:, None]
-        drafts = torch.where(is_draft, drafts, 0).long()
-        holds = is_draft & (step.token_ids[drafts] == sampled[drafts - 1])
+        drafted = step.token_ids.take(torch.where(is_draft, drafts, 0).long())
+        holds = is_draft & (drafted == sampled.take(torch.where(is_draft, drafts - 1, 0).long()))
         torch.sum(holds.cumprod(1), 1, out=self.accepted[:rows])
         lasts = firsts + self.accepted[:rows]
         self._logit_tokens[:rows] = lasts
-        self._last_positions[:rows] = step.positions[lasts]
+        self._last_positions[:rows] = step.positions.take(lasts)
         torch.lt(self._last_positions[:rows], self._limits[:rows], out=self.is_live[:rows])
         self.depth.zero_()
         self._choose_noise(rows)
@@ -111,14 +111,14 @@ class DraftInputs:
         The draft model has the KV of the earlier tokens, since it has drafted them itself.
         """
         lasts = self._logit_tokens[:rows].long()
-        pairs = step.token_ids[lasts], sampled[lasts].clamp(min=0)
+        pairs = step.token_ids.take(lasts), sampled.take(lasts).clamp(min=0)
         torch.stack(pairs, 1, out=self._token_ids[: 2 * rows].view(rows, 2))
         self._place(step, rows, 2)
 
     def advance(self, step: Batch, drafted: Tensor, rows: int) -> None:
         """Prepares a further pass, over each row's latest draft token."""
         torch.clamp(drafted[:rows], min=0, out=self._token_ids[:rows])
-        self.depth += 1
+        self.depth.add_(1).clamp_(max=self._longest - 1)  # A capture repeats this pass alone.
         self._choose_noise(rows)
         self._place(step, rows, 1)
 

@@ -9,9 +9,10 @@ from engine.backends.base import BackendOptions
 from engine.backends.triton.backend import triton_backend
 from engine.protocol.messages import AttemptId, Capacity, Counters, SamplingParams
 from engine.runner.model_runner import ModelRunner
-from engine.scheduling.output import Row, SchedulerOutput
+from engine.scheduling.output import Drafting, Row, SchedulerOutput
 from gpucheck.shapes import DEEPSEEK_V3, REHEARSAL, toy, with_layers
 from tests.support.capturing import WatchedDevice
+from tests.support.drafters import add_mtp, always_draft, random_eagle3, with_method
 from tests.support.models import Oracle, engine_settings, write_checkpoint
 from tests.support.stepping import Stepper
 
@@ -47,6 +48,50 @@ def test_a_step_launches_what_its_capture_did_whatever_its_drafts(model):
         assert device.runs[-1] == at_capture
     assert counters.eager_steps == 0
     assert workspaces == {name: len(made) for name, made in runner.runtime.workspaces.items()}
+
+
+@pytest.mark.parametrize("method", ["mtp", "eagle3", "draft_model"])
+def test_so_do_a_drafters_passes(tiny, tmp_path, method):
+    folder, draft = tiny, tiny
+    if method == "mtp":
+        folder, draft = write_checkpoint(tmp_path / "model", "deepseek_v3"), None
+        add_mtp(folder, tmp_path / "block", "deepseek_v3")
+    elif method == "eagle3":
+        draft = random_eagle3().save(tmp_path)
+    settings = engine_settings(
+        folder, Capacity(256, 16, 4), "bfloat16", "triton", max_model_len=4096
+    )
+    device = WatchedDevice()
+    backend = triton_backend(BackendOptions(torch.bfloat16), device)
+    runner = ModelRunner(with_method(settings, method, draft), backend)
+    workspaces = {name: len(made) for name, made in device.workspaces.items()}
+    graphs = GraphRunner(runner, [16], Counters())
+    at_capture = device.runs.copy()
+    for drafts, passes in (([3, 3, 3, 3], 3), ([3, 1, 2], 2), ([0, 2], 1)):
+        rows = [*map(drafting, range(1, 5), [4000, 15, 700, 64], drafts)]
+        plan = Drafting([0] * len(rows), passes, [row.end + passes for row in rows])
+        device.runs.clear()
+        graphs.start(SchedulerOutput.of(rows, 16).with_input(drafting=plan))
+        assert len(device.runs) == 1 + passes
+        assert all(names(run) in map(names, at_capture) for run in device.runs)
+    assert workspaces == {name: len(made) for name, made in device.workspaces.items()}
+
+
+def names(launches):
+    """torch's temporary tensors have other addresses in each run, though not in a graph's pool."""
+    return [launch[0] if launch[0].startswith("aten.") else launch for launch in launches]
+
+
+def test_a_draft_model_on_the_triton_kernels_foresees_its_twin(tmp_path, monkeypatch):
+    always_draft(monkeypatch)
+    folder = write_checkpoint(
+        tmp_path, num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1
+    )
+    options = {"capture_sizes": (3,), "max_model_len": 12, "max_num_batched_tokens": 4}
+    settings = engine_settings(folder, Capacity(4, 8, 1), backend="triton", **options)
+    engine = Stepper(with_method(settings, "draft_model", folder, tokens=2))
+    assert engine.generate([([1, 2, 3], 7)]) == [Oracle(folder).greedy([1, 2, 3], 7)]
+    assert engine.counters.spec_accepted_tokens == engine.counters.spec_draft_tokens == 3
 
 
 def test_uneven_drafts_get_transformers_scores(tmp_path):

@@ -193,9 +193,9 @@ def expected_draft(oracle, head, tokens, count):
     return draft, probabilities
 
 
-_LETTERS = range(64, 104, 2)
+_LETTERS = range(64, 124)
 _SPELLING = random.Random(0)
-_WORDS = [[_SPELLING.choice(_LETTERS) for _ in range(_SPELLING.randint(3, 6))] for _ in range(12)]
+_WORDS = [[_SPELLING.choice(_LETTERS) for _ in range(_SPELLING.randint(3, 6))] for _ in range(9)]
 
 
 def patterned_text(size, seed):
@@ -208,7 +208,7 @@ def patterned_text(size, seed):
     return tokens[:size]
 
 
-def train(folder, steps=90):
+def train(folder, steps=70):
     """Writes `model` with its MTP layer, `eagle3` and `draft_model` into the folder."""
     torch.manual_seed(0)
     sizes = {"vocab_size": VOCAB, "hidden_size": 48, "intermediate_size": 64}
@@ -232,7 +232,9 @@ def train(folder, steps=90):
         guesses = [(output.logits, 1), (small(tokens, use_cache=False).logits, 1)]
         for head in (mtp, eagle3):
             states = head.first_states(output)
-            for ahead in (1, 2):  # It also learns to go on from its own states.
+            for ahead in (
+                (1, 2, 3) if head is eagle3 else (1, 2)
+            ):  # It also learns to go on from its own states.
                 logits, states = head(target, states[:, :-1], tokens[:, ahead:])
                 guesses.append((logits, ahead + 1))
         losses = (

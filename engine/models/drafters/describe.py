@@ -58,6 +58,8 @@ def describe_mtp(target: ModelSpec, folder: Path, overrides: Mapping[str, Any]) 
 
 def describe_draft_model(target: ModelSpec, folder: Path) -> ModelSpec:
     try:
+        if (folder / "config.json").is_file() and _is_eagle3(read_json(folder / "config.json")):
+            raise ConfigError("model: it is an EAGLE head. Write `method: eagle3`")
         spec = describe_model(
             folder,
             target.dtype,
@@ -168,17 +170,20 @@ def _mtp_layer(target: ModelSpec) -> ModelSpec:
     )
 
 
+def _is_eagle3(keys: Mapping[str, Any]) -> bool:
+    if "speculators_model_type" in keys:
+        return bool(keys["speculators_model_type"] == "eagle3")
+    return "eagle3" in str(keys.get("architectures")).lower() or "draft_vocab_size" in keys
+
+
 def _eagle_config(folder: Path) -> tuple[dict[str, Any], _EagleKeys, Any]:
     """Returns the keys as written, EAGLE's own, and transformers' config of its layer."""
     from transformers import AutoConfig
 
     keys = layer_keys = read_json(folder / "config.json")
-    classes = str(keys.get("architectures")).lower()
-    if kind := keys.get("speculators_model_type"):
+    if "speculators_model_type" in keys:
         keys, layer_keys = _SPECULATORS_DEFAULTS | keys, keys.get("transformer_layer_config") or {}
-    elif "eagle3" in classes or "draft_vocab_size" in keys:
-        kind = "eagle3"
-    if kind != "eagle3":
+    if not _is_eagle3(keys):
         raise ConfigError(
             "model: it is no EAGLE-3 checkpoint. For a whole small model, use `method: draft_model`"
         )

@@ -1,0 +1,78 @@
+"""Prefill computes a drafter's KV and hands it over, so decode drafts as a lone worker would."""
+
+import asyncio
+
+import pytest
+
+from decode.speculation.planner import DecodeDraftPlanner
+from engine.protocol.messages import Capacity
+from tests.support.drafters import patterned_text, with_method
+from tests.support.engine_client import connected_client, generate
+from tests.support.models import engine_settings
+from tests.support.ranks import workers_of
+from tests.support.stepping import Stepper
+
+pytestmark = pytest.mark.usefixtures("drafts_always")
+# One token, one chunk, and several. The last finds the one before it in both prefix caches.
+PROMPTS = [
+    patterned_text(size, seed) for size, seed in [(1, 0), (17, 1), (32, 2), (50, 3), (61, 3)]
+]
+TOKENS = 40
+
+
+@pytest.fixture
+def drafts(monkeypatch):
+    """Maps a sequence's tokens to the draft that followed them."""
+    seen, record = {}, DecodeDraftPlanner.record
+
+    def note(planner, sequence, draft):
+        seen[tuple(sequence.tokens)] = draft
+        record(planner, sequence, draft)
+
+    monkeypatch.setattr(DecodeDraftPlanner, "record", note)
+    return seen
+
+
+def answers(workers):
+    async def ask():
+        async with connected_client(*(ranks[0].settings.address for ranks in workers)) as client:
+            return [await generate(client, prompt, TOKENS) for prompt in PROMPTS]
+
+    return asyncio.run(ask())
+
+
+def acceptance(counters):
+    return counters.spec_accepted_tokens / counters.spec_draft_tokens
+
+
+@pytest.mark.parametrize(
+    ("method", "tp_sizes"),
+    [("mtp", (1, 1)), ("mtp", (1, 2)), ("eagle3", (2, 2)), ("draft_model", (2, 2))],
+    ids=str,
+)
+def test_drafts_through_the_handoff_equal_a_colocated_runs_even_after_the_roles_swap(
+    trained, tmp_path, drafts, method, tp_sizes
+):
+    folder, *drafter = trained(method)
+    settings = engine_settings(folder, Capacity(64, 8, 4), capture_sizes=(1, 4))
+    colocated, requests = Stepper(with_method(settings, *drafter)), [(p, TOKENS) for p in PROMPTS]
+    expected = Stepper(settings).generate(requests)
+    assert [colocated.generate([request])[0] for request in requests] == expected
+    expected_drafts, loaded = drafts.copy(), None
+    for swaps in range(2 if tp_sizes[0] == tp_sizes[1] else 1):
+        drafts.clear()
+        (scratch := tmp_path / str(swaps)).mkdir()
+        options = {"drafter": drafter, "async_scheduling": bool(swaps)}
+        with workers_of(folder, tp_sizes, scratch, loaded, **options) as (prefill, decode):
+            assert answers((prefill, decode)) == expected
+        loaded, counters = [rank.loaded_model for rank in (*decode, *prefill)], decode[0].counters
+        assert counters.prefix_hit_tokens and not (counters.prefill_tokens or counters.eager_steps)
+        print(
+            f"{method}: {acceptance(counters):.1%}, colocated {acceptance(colocated.counters):.1%}"
+        )
+        assert acceptance(counters) > 0.7
+        assert acceptance(counters) == pytest.approx(acceptance(colocated.counters), abs=0.02)
+        assert drafts.keys() == expected_drafts.keys()
+        for tokens, draft in drafts.items():
+            assert draft.token_ids == expected_drafts[tokens].token_ids
+            assert draft.probabilities == pytest.approx(expected_drafts[tokens].probabilities, 1e-3)
