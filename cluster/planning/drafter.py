@@ -22,11 +22,11 @@ _KEY = "decode.speculative_config"
 def with_drafter(config: ClusterConfig, model: ModelSpec) -> ModelSpec:
     """Returns the model as it is, unless the method has a model. No weights are fetched here."""
     given = config.decode.speculative_config
-    method, name = given.method or "suffix", getattr(given, "model", None)
+    method, name = given.method or "suffix", given.model
     if name and method in ("suffix", "mtp"):
         raise ConfigError(
-            f"{_KEY}.model: the method {method} takes no model. Remove the key, or write"
-            " `method: draft_model` or `method: eagle3`"
+            f"{_KEY}.model: only two methods take a model. Write `method: draft_model` or"
+            " `method: eagle3`, or remove the key"
         )
     if method == "suffix":
         return model

@@ -10,12 +10,8 @@ _DEFAULT_VERIFIED_TOKENS = 64
 
 def speculative_tokens(decode: DecodeConfig, model: ModelSpec) -> int:
     tokens = _longest_draft(decode)
-    if tokens and not model.supports_rollback:
-        raise ConfigError(
-            "decode.speculative_config: this model has recurrent layers, whose state cannot be"
-            " taken back after a rejected draft token. Remove the key"
-        )
-    has_graphs = decode.cudagraph_mode != "NONE"
+    # A model on transformers' modules runs eagerly, whatever the sizes are.
+    has_graphs = decode.cudagraph_mode != "NONE" and not model.transformers
     if tokens and has_graphs and set(decode.cudagraph_capture_sizes or ()) == {1}:
         raise ConfigError(
             "decode.cudagraph_capture_sizes: sizes count tokens, so a graph of 1 has no room for"

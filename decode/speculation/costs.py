@@ -12,15 +12,16 @@ _LARGEST_ERROR = 0.2  # A step that something else has held up must not count fo
 _FREE_TOKENS_RANGE = (0.5, 1024.0)
 _FIRST_PASS_SHARE = 0.05
 _FIRST_PASSES = 3  # The least of so many timings replaces the guess, as the first may be slow.
+# Costs that have stopped all drafting are never timed again, so they expire after so many steps.
+_STALE_STEPS = 2000
 
 
 class SpeculationCosts:
     def __init__(self, free_tokens: float) -> None:
         """`free_tokens` is the backend's hint, which serves until steps have been timed."""
-        self.free_tokens = free_tokens
-        self.pass_share = _FIRST_PASS_SHARE  # A pass costs this share of a step of as many tokens.
-        self._first_shares: list[float] = []
+        self.free_tokens = self._hinted_tokens = free_tokens
         self._last_step = (0, 0, 0.0)
+        self._guess()
 
     def step(self, tokens: int) -> float:
         return math.hypot(self.free_tokens, tokens)
@@ -32,6 +33,9 @@ class SpeculationCosts:
         """Two steps in a row, for the same requests, differ only by what their tokens cost."""
         last_rows, last_tokens, last_s = self._last_step
         self._last_step = rows, tokens, elapsed_s
+        self._steps_without_pass += 1
+        if self._steps_without_pass > _STALE_STEPS:
+            self._guess()
         if rows != last_rows or tokens == last_tokens:
             return
         now, before = self.step(tokens), self.step(last_tokens)
@@ -44,7 +48,7 @@ class SpeculationCosts:
 
     def add_pass(self, rows: int, pass_s: float) -> None:
         """Takes the time of one pass after the step that was added last."""
-        _, tokens, step_s = self._last_step
+        (_, tokens, step_s), self._steps_without_pass = self._last_step, 0
         share = pass_s / step_s * self.step(tokens) / self.step(rows)
         if len(self._first_shares) < _FIRST_PASSES:
             self._first_shares.append(share)
@@ -54,6 +58,12 @@ class SpeculationCosts:
             self.pass_share *= math.exp(
                 _LEARNING_RATE * _bounded(math.log(share / self.pass_share))
             )
+
+    def _guess(self) -> None:
+        self.free_tokens = max(self.free_tokens, self._hinted_tokens)
+        self.pass_share = _FIRST_PASS_SHARE  # A pass costs this share of a step of as many tokens.
+        self._first_shares: list[float] = []
+        self._steps_without_pass = 0
 
 
 def _bounded(error: float) -> float:

@@ -55,7 +55,7 @@ def describe_model(
         spec = _describe_on_transformers(folder, dtype, overrides, quantization, native_needs)
     weights = None if dummy_weights else spec.folder
     spec = msgspec.structs.replace(spec, folder=weights, has_fp8_cache=has_fp8_cache)
-    return msgspec.structs.replace(spec, identity=_identity(spec, folder))
+    return msgspec.structs.replace(spec, identity=identity_of(spec, folder))
 
 
 def _describe_on_transformers(
@@ -144,7 +144,7 @@ def generation_defaults(
         raise ConfigError(f"model: {path}: {one_line(error)}") from error
 
 
-def _identity(spec: ModelSpec, folder: Path) -> str:
+def identity_of(spec: ModelSpec, folder: Path) -> str:
     digest = hashlib.sha256(msgspec.json.encode(spec))
     # A hub snapshot's folder names its commit. Elsewhere a file can change in place.
     if spec.folder and folder.parent.name != "snapshots":

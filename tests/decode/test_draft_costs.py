@@ -51,7 +51,7 @@ class Scripted:
         return draftings
 
     def _draft(self, row, passes, chance):
-        accepted = (row.draft + [0]).index(0)
+        accepted = [*row.draft, 0].index(0)
         first = row.start + accepted + 2
         tokens = [
             at if self._random.random() < chance else 0 for at in range(first, first + passes)
@@ -81,6 +81,13 @@ def test_drafting_starts_again_once_the_drafts_are_right(tiny):
     worker = Scripted(tiny, 1)
     worker.run(200, chance=0.0)
     assert mean_passes(worker.run(150, chance=0.95)[100:]) >= 3
+
+
+def test_a_drafter_that_was_too_slow_is_timed_again_much_later(tiny):
+    worker = Scripted(tiny, 1, "mtp")
+    worker.run(20, pass_share=2.0)
+    draftings = worker.run(2100, pass_share=0.05)
+    assert mean_passes(draftings[:1900]) == 0 and mean_passes(draftings[2050:]) > 1
 
 
 def test_a_draft_model_sits_a_full_batch_out_and_then_catches_up_a_little_in_each_step(tiny):

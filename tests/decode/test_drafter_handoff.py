@@ -3,9 +3,12 @@
 import asyncio
 
 import pytest
+from msgspec.structs import replace
 
 from decode.speculation.planner import DecodeDraftPlanner
 from engine.protocol.messages import Capacity
+from tests.kvtransfer.test_kv_store import pool  # noqa: F401
+from tests.support.clusters import eventually
 from tests.support.drafters import patterned_text, with_method
 from tests.support.engine_client import connected_client, generate
 from tests.support.models import engine_settings
@@ -33,10 +36,10 @@ def drafts(monkeypatch):
     return seen
 
 
-def answers(workers):
+def answers(workers, prompts=PROMPTS):
     async def ask():
         async with connected_client(*(ranks[0].settings.address for ranks in workers)) as client:
-            return [await generate(client, prompt, TOKENS) for prompt in PROMPTS]
+            return [await generate(client, prompt, TOKENS) for prompt in prompts]
 
     return asyncio.run(ask())
 
@@ -76,3 +79,17 @@ def test_drafts_through_the_handoff_equal_a_colocated_runs_even_after_the_roles_
         for tokens, draft in drafts.items():
             assert draft.token_ids == expected_drafts[tokens].token_ids
             assert draft.probabilities == pytest.approx(expected_drafts[tokens].probabilities, 1e-3)
+
+
+def test_the_kv_store_keeps_the_drafters_kv_too(trained, tmp_path, drafts, pool):  # noqa: F811
+    (folder, *drafter), runs = trained("eagle3"), []
+    access = replace(pool.settings(None).kv_pool, always_fetch=True)
+    for name in ("first", "second"):
+        drafts.clear()
+        (scratch := tmp_path / name).mkdir()
+        with workers_of(folder, (1, 1), scratch, kv_pool=access, drafter=drafter) as workers:
+            answers(workers, PROMPTS[-1:])
+            counters = workers[0][0].counters.kv_store
+            eventually(lambda: not counters.pending_blocks)  # noqa: B023
+        runs.append(drafts.copy())
+    assert counters.hit_tokens == 48 and runs[0] == runs[1] != {}

@@ -54,7 +54,7 @@ def test_the_totals_count_a_drafter_that_has_its_own_checkpoint(tiny, small, eag
         ("llama", "mtp", None, {}, "mtp serves DeepSeek-V3.* this model is llama. Use `method"),
         ("glm4_moe", "mtp", None, {}, r"no MTP layer.* Use `method: suffix`"),
         ("qwen3_5", "mtp", None, {}, r"lacks mtp.fc.weight"),
-        ("llama", "suffix", "small", {}, "suffix takes no model. Remove the key"),
+        ("llama", "suffix", "small", {}, "only two methods take a model"),
         ("llama", "eagle3", None, {}, "eagle3 needs a `model`"),
         ("llama", "eagle3", "small", {}, "model: it is no EAGLE-3 checkpoint"),
         (

@@ -229,11 +229,10 @@ def test_capture_sizes_count_tokens(tiny):
     ]
 
 
-def test_what_cannot_speculate_is_refused_by_name(tiny, checkpoint):
+def test_a_recurrent_model_may_speculate_but_not_in_graphs_of_one_token(tiny, checkpoint):
     recurrent = describe_model(checkpoint("mamba2")[0], None)
     assert speculative_tokens(DecodeConfig(), recurrent) == 0
-    with pytest.raises(ConfigError, match=r"decode\.speculative_config: .* recurrent layers"):
-        speculative_tokens(DecodeConfig(speculative_config=SUFFIX), recurrent)
+    assert speculative_tokens(DecodeConfig(speculative_config=SUFFIX), recurrent) == 3
     narrow = DecodeConfig(speculative_config=SUFFIX, cudagraph_capture_sizes=(1,))
     with pytest.raises(ConfigError, match=r"decode\.cudagraph_capture_sizes: .* Add 4"):
         speculative_tokens(narrow, describe_model(tiny, None))

@@ -4,6 +4,7 @@ import itertools
 import json
 
 from engine.protocol.messages import Capacity
+from tests.support.drafters import patterned_text
 from tests.support.models import engine_settings
 from tests.support.plain import PlainCluster
 from tests.support.stepping import Stepper
@@ -38,4 +39,23 @@ def test_answers_stay_the_same_with_a_schema_and_through_a_workers_death(tiny, t
         assert cluster.metric("kvbaton_requests_resumed_total", cause="worker_lost") == 1
         accepted = cluster.settled("kvbaton_spec_accepted_tokens_total")
         assert 20 < accepted < cluster.metric("kvbaton_spec_draft_tokens_total")
+        assert cluster.metric("kvbaton_decode_steps_total", mode="eager") == 0
+
+
+def test_mtp_from_the_cluster_file_keeps_each_choice_and_a_resumed_answer(trained, tmp_path):
+    """Its costs are really measured here, so it may well stop drafting for so small a model."""
+    (folder, method, _), prompt = trained("mtp"), patterned_text(40, "cluster")
+    plain = Stepper(engine_settings(folder, Capacity(256, 16, 1), max_model_len=4096))
+    [expected] = plain.generate([(prompt, 1200)], **SEEDED)
+    settings = SETTINGS | {"decode.speculative_config": {"method": method}}
+    with PlainCluster(tmp_path, folder, settings).up() as cluster:
+        first, second = cluster.complete(prompt, 60, n=2, **SEEDED)["choices"]
+        assert first["token_ids"] == expected[:60] != second["token_ids"]
+
+        stream = cluster.stream(prompt, 1200, **SEEDED)
+        tokens = list(itertools.islice(stream, 30))
+        cluster.restart("decode-0")
+        assert tokens + list(stream) == expected
+        assert cluster.metric("kvbaton_requests_resumed_total", cause="worker_lost") == 1
+        assert cluster.settled("kvbaton_spec_accepted_tokens_total") > 0
         assert cluster.metric("kvbaton_decode_steps_total", mode="eager") == 0

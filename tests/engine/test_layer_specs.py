@@ -51,7 +51,7 @@ def test_one_model_may_mix_every_kind_of_layer():
     spec = replace(toy(DEEPSEEK_V3), layers=tuple(layers))
     assert spec.features == {"moe", "mla", "ssm", "partial_rope", "attention_gate"}
     assert spec.kv_token_bytes == 2 * (32 + 32) * 2 + 2 * 2 * 32 * 2
-    assert spec.state_bytes and not spec.supports_rollback
+    assert spec.state_bytes == sum(toy(model).state_bytes for model in (QWEN3_NEXT, MAMBA2)) > 0
     assert sharding_problem(spec, 2) == "1 groups of recurrent heads"
 
 

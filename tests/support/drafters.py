@@ -15,12 +15,20 @@ from torch import nn
 from torch.nn import functional
 from transformers.models.llama import modeling_llama as llama
 
-from cluster.config.schema import ClusterConfig, DecodeConfig
+from cluster.config.schema import ClusterConfig, DecodeConfig, SpeculativeConfig
 from cluster.planning.drafter import with_drafter
 from decode.speculation import budget
 from decode.speculation.costs import SpeculationCosts
 from decode.speculation.model_drafter import Acceptance
-from tests.support.models import ARCHITECTURES, VOCAB, Oracle, edit_config, write_checkpoint
+from tests.support.models import (
+    ARCHITECTURES,
+    EOS,
+    VOCAB,
+    Oracle,
+    byte_tokenizer,
+    edit_config,
+    write_checkpoint,
+)
 
 _NEXT_LAYER = ("enorm", "hnorm", "eh_proj", "shared_head.norm")
 _QWEN = ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm")
@@ -28,9 +36,9 @@ _QWEN = ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm")
 
 def drafted(model, method, folder=None, **keys):
     """Returns the model's spec with a drafter, as planning makes it."""
-    speculation = __import__("types").SimpleNamespace(method=method, model=folder and str(folder))
+    speculation = SpeculativeConfig(method=method, model=folder and str(folder))
     config = ClusterConfig(
-        model=keys.pop("name", model.folder),
+        model=model.folder,
         decode=DecodeConfig(speculative_config=speculation),
         **keys,
     )
@@ -211,7 +219,7 @@ def patterned_text(size, seed):
 def train(folder, steps=70):
     """Writes `model` with its MTP layer, `eagle3` and `draft_model` into the folder."""
     torch.manual_seed(0)
-    sizes = {"vocab_size": VOCAB, "hidden_size": 48, "intermediate_size": 64}
+    sizes = {"vocab_size": VOCAB, "eos_token_id": EOS, "hidden_size": 48, "intermediate_size": 64}
     latent = ARCHITECTURES["deepseek_v3"] | {"num_attention_heads": 2, "num_key_value_heads": 2}
     latent |= {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "num_experts_per_tok": 2}
 
@@ -247,6 +255,7 @@ def train(folder, steps=70):
         schedule.step()
     for name, model in (("model", target), ("block", mtp.block), ("draft_model", small)):
         model.save_pretrained(folder / name)
+    byte_tokenizer().save_pretrained(folder / "model")
     mtp.add_to(folder / "model", folder / "block")
     shutil.rmtree(folder / "block")
     eagle3.save(folder / "eagle3")

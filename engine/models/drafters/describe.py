@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from engine.errors import ConfigError
 from engine.models.architectures.common import Keys, Size, UnsupportedModelError
-from engine.models.hf_config import _identity, describe_model
+from engine.models.hf_config import describe_model, identity_of
 from engine.models.hub import read_json
 from engine.models.inventory import stored_names
 from engine.models.limits import shape_problem
@@ -140,7 +140,7 @@ def describe_eagle3(target: ModelSpec, folder: Path) -> ModelSpec:
     stored = str(keys.get("dtype") or keys.get("torch_dtype"))
     rules = describe_quantization(spec, folder, keys.get("quantization_config"), stored, None)
     spec = _rounded_like(target, replace(spec, quantization=rules))
-    return replace(spec, identity=_identity(spec, folder))
+    return replace(spec, identity=identity_of(spec, folder))
 
 
 def _mtp_layer(target: ModelSpec) -> ModelSpec:
@@ -149,6 +149,8 @@ def _mtp_layer(target: ModelSpec) -> ModelSpec:
     mixer = next((each for each in mixers if isinstance(each, AttentionSpec | MlaSpec)), None)
     if mixer is None:
         raise ConfigError(f"{_METHOD}: no layer of this model attends. {_OTHER_METHODS}")
+    if isinstance(mixer, MlaSpec):  # It only writes a prompt's latents, and never reads them then.
+        mixer = replace(mixer, expands_latents=False)
     if target.architecture in _APART:
         layers_name, first, prefix = "mtp.layers", 0, "mtp."
         names = ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm", "fc")

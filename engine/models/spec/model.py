@@ -172,11 +172,6 @@ class ModelSpec(msgspec.Struct, frozen=True):
         return sum(s.size_bytes for s in self.cache_specs if isinstance(s, StateSpec))
 
     @property
-    def supports_rollback(self) -> bool:
-        """Whether a rejected draft token can be taken back. A recurrent state cannot forget."""
-        return not self.state_bytes
-
-    @property
     def weight_bytes(self) -> int:
         """The size of the loaded matrices. Biases and norm weights are too small to matter."""
         return sum(self.weight_bytes_by_scheme().values())
