@@ -1,13 +1,16 @@
 """Prefill computes a drafter's KV and hands it over, so decode drafts as a lone worker would."""
 
 import asyncio
+import random
 
 import pytest
 from msgspec.structs import replace
 
+from decode.speculation.model_drafter import Acceptance
 from decode.speculation.planner import DecodeDraftPlanner
 from engine.protocol.messages import Capacity
 from tests.kvtransfer.test_kv_store import pool  # noqa: F401
+from tests.support import replicas
 from tests.support.clusters import eventually
 from tests.support.drafters import patterned_text, with_method
 from tests.support.engine_client import connected_client, generate
@@ -93,3 +96,22 @@ def test_the_kv_store_keeps_the_drafters_kv_too(trained, tmp_path, drafts, pool)
             eventually(lambda: not counters.pending_blocks)  # noqa: B023
         runs.append(drafts.copy())
     assert counters.hit_tokens == 48 and runs[0] == runs[1] != {}
+
+
+@pytest.mark.parametrize(("method", "decode"), [("mtp", (2, 1)), ("draft_model", (2, 2))], ids=str)
+def test_groups_in_lockstep_start_and_stop_drafting_each_by_itself(
+    trained, tmp_path, monkeypatch, method, decode
+):
+    def settings(folder, capacity, speculative_tokens, **options):
+        return with_method(
+            engine_settings(folder, capacity, **options), *drafter, speculative_tokens
+        )
+
+    (folder, *drafter), chance = trained(method), random.Random(0)
+    monkeypatch.setattr(replicas, "engine_settings", settings)
+    monkeypatch.setattr(Acceptance, "rate", property(lambda _: chance.choice((0.0, 0.97, 0.97))))
+    plain = Stepper(engine_settings(folder, Capacity(64, 8, 4)))
+    options = {"speculative_tokens": 3, "async_scheduling": True}
+    with replicas.deployed(folder, tmp_path, (1, 2), decode, **options) as cluster:
+        assert cluster.generate(PROMPTS, 24) == plain.generate([(p, 24) for p in PROMPTS])
+    assert all(acceptance(group) > 0.7 for group in replicas.counters(cluster.decode))

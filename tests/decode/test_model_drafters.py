@@ -4,6 +4,8 @@ A random drafter is hardly ever right about a greedy token. At a high temperatur
 most tokens, and a drafter gets the same noise.
 """
 
+import random
+
 import pytest
 import torch
 
@@ -151,3 +153,21 @@ def test_a_drafter_whose_cache_holds_no_numbers_proposes_nothing(trained):
     engine.drafts.clear()
     assert engine.generate(REQUESTS[2:]) == answers
     assert engine.counters.prefix_hit_tokens and not engine.drafts
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_models_twin_is_never_wrong_however_drafting_starts_and_stops(tiny, monkeypatch, seed):
+    """It would be, if any of its KV were missing or came from a rejected token."""
+    chance = random.Random(seed)
+    monkeypatch.setattr(Acceptance, "rate", property(lambda _: chance.choice((0.0, 0.5, 0.97))))
+    monkeypatch.setattr(Acceptance, "chance", lambda *_: chance.choice((0.0, 0.97, 0.97)))
+    shared = random_prompt(chance.randrange(20), seed)
+    sizes = [(chance.randint(1, 15), chance.randint(10, 30)) for _ in range(6)]
+    counters = compare(
+        *(tiny, "draft_model", tiny, chance.randint(1, 5)),
+        requests=[(shared + random_prompt(size, count), count) for size, count in sizes],
+        sampling=chance.choice(({}, HOT | {"temperature": 1.0})),
+        capacity=Capacity(chance.choice((20, 40, 128)), 4, 3),
+        async_scheduling=bool(seed % 2),
+    ).counters
+    assert counters.spec_accepted_tokens == counters.spec_draft_tokens
