@@ -13,7 +13,7 @@ from engine.models.transformers_impl.stand_in import meta_model
 WINDOW = 24
 VOCAB = 320
 _LAYERS = 4
-_MAX_PARAMETERS = 200_000_000
+_MAX_PARAMETERS = 256_000_000
 
 
 def _each(value: Any, names: str) -> dict[str, Any]:

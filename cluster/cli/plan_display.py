@@ -41,11 +41,8 @@ def show_resources(resources: ResourcePlan) -> None:
 def show_plan(plan: DeploymentPlan, placement: Placement) -> None:
     resources, config, model = plan.resources, plan.resources.config, plan.checkpoint.model
     length = plan.checkpoint.max_model_len
-    say(f"engine     {model.architecture}, {model.dtype}, max_model_len {length}")
-    if model.transformers:
-        needs = "; ".join(model.transformers.native_needs)
-        why = f"our own layers lack {needs}" if needs else "model_impl says so"
-        say(f"{'':<10} runs eagerly on transformers, because {why}")
+    impl = " on transformers (eager)" if model.transformers else ""
+    say(f"engine     {model.architecture}{impl}, {model.dtype}, max_model_len {length}")
     parts = [part for replica in placement.replicas.values() for part in replica.parts.values()]
     placed = {part.role: part.spec for part in parts}
     roles = [role for role in ROLES if resources.replicas[role]]

@@ -70,6 +70,10 @@ def find_checkpoint(config: ClusterConfig, needs_tokenizer: bool = True) -> Chec
     model = with_prefill_options(model, config.chunked_scan, config.expand_latents)
     model, warnings = _with_stored_tensors(model)
     model = with_drafter(config, model)
+    if model.transformers:
+        needs = "; ".join(model.transformers.native_needs)
+        reason = f"our own layers lack {needs}" if needs else "model_impl says so"
+        warnings.append(f"model: it runs eagerly on transformers, because {reason}")
     if limit and not config.max_model_len and max_model_len == model.max_positions:
         warnings.append(f"model: its context ends at {max_model_len} tokens, because {limit}")
     tokenizer = TokenizerSpec()

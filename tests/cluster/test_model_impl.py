@@ -58,7 +58,9 @@ def test_what_cannot_work_is_refused(model_type, setting, message, find):
 def test_a_shortened_context_gets_a_warning_and_the_configs_eos_counts(find):
     checkpoint = find("llama4_text", eos_token_id=7)
     assert checkpoint.warnings == [
-        "model: its context ends at 48 tokens, because it attends in chunks of that size"
+        "model: it runs eagerly on transformers, because our own layers lack the model type"
+        " 'llama4_text'",
+        "model: its context ends at 48 tokens, because it attends in chunks of that size",
     ]
     assert checkpoint.defaults.eos_token_ids == (7,)
 
@@ -83,6 +85,6 @@ def test_the_plan_says_that_the_model_runs_eagerly_and_why(tmp_path, monkeypatch
         [COMMAND, "check", tmp_path / "model", *settings], capture_output=True, text=True
     )
     assert check.returncode == 0, check.stderr
-    shown = " ".join(check.stdout.split())
+    shown = " ".join((check.stdout + check.stderr).split())
     assert "runs eagerly on transformers, because our own layers lack the model type" in shown
-    assert "graphs none" in shown
+    assert "gpt2 on transformers (eager)" in shown and "graphs none" in shown

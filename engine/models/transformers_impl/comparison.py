@@ -38,14 +38,15 @@ def distances(values: Tensor, expected: Tensor) -> Tensor:
 class Comparison:
     """It takes transformers' logits when it is made, so the weights may be packed afterwards."""
 
-    def __init__(self, modules: Modules, vocab_size: int, device: torch.device) -> None:
-        self._modules, generator = modules, torch.Generator().manual_seed(0)
+    def __init__(self, modules: Modules, vocab_size: int, backend: Backend) -> None:
+        self._modules, self._backend = modules, backend
+        generator = torch.Generator().manual_seed(0)
         shape = len(_CHUNK_BOUNDS), _PROMPT_TOKENS
-        self._prompts = torch.randint(vocab_size, shape, generator=generator).to(device)
+        self._prompts = torch.randint(vocab_size, shape, generator=generator).to(backend.device)
 
         def jitter(module: object, arguments: object, embeddings: Tensor) -> Tensor:
             signs = torch.randn(embeddings.shape, generator=generator).sign().to(embeddings)
-            return embeddings * (1 + signs * torch.finfo(embeddings.dtype).eps)
+            return embeddings * (1 + signs * torch.finfo(backend.options.dtype).eps)
 
         # Only the eager attention has all of a model's options, but it can overflow in float16.
         for implementation in ("eager", "sdpa") if modules.model._supports_sdpa else ("eager",):
@@ -60,10 +61,9 @@ class Comparison:
                 break
         modules.use_attention(WITHOUT_MASKS)
 
-    def difference(
-        self, calls: Sequence[AttentionCall], specs: Sequence[KVSpec], backend: Backend
-    ) -> str | None:
+    def difference(self, calls: Sequence[AttentionCall], specs: Sequence[KVSpec]) -> str | None:
         """Returns None if the logits agree."""
+        backend = self._backend
         if self._tolerance == torch.inf:
             return "plain transformers' own logits are not finite"
         attention = PagedAttention(calls, backend, BLOCK_SIZE)

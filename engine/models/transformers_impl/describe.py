@@ -136,8 +136,8 @@ def _examine(modules: Modules, text_config: Any, keys: Mapping[str, Any]) -> Tra
     if trace.context_limit and probes.reads_cache_length(positions):
         trace.max_step_tokens = trace.max_positions
     backend = reference_backend(BackendOptions(torch.float32))
-    comparison = Comparison(modules, trace.vocab_size, backend.device)
-    if difference := comparison.difference(trace.calls, trace.caches, backend):
+    comparison = Comparison(modules, trace.vocab_size, backend)
+    if difference := comparison.difference(trace.calls, trace.caches):
         trace.needs.append(f"attention of a kind of its own ({difference})")
     return trace
 

@@ -40,11 +40,11 @@ class TransformersModel:
         self._modules.split(own.body, own.unused_modules)
         self._modules.model.to(device)
         with quietly():
-            comparison = Comparison(self._modules, spec.vocab_size, device)
+            comparison = Comparison(self._modules, spec.vocab_size, backend)
             if packs:
                 pack_weights(self._modules.model, backend)
             # An FP8 cache is meant to differ, so the comparison has caches of the model's dtype.
-            difference = comparison.difference(own.calls, own.caches(spec.dtype), backend)
+            difference = comparison.difference(own.calls, own.caches(spec.dtype))
         if difference:
             raise ConfigError(
                 f"model: {spec.architecture} is refused, because on a short prompt in {spec.dtype}"
