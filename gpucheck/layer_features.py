@@ -40,6 +40,7 @@ def cases(dtype: str) -> Iterator[tuple[str, Case]]:
         yield case(rotary_options, head_size=48, rotary_size=36, queries_only=True)
         yield case(experts, activation=CLAMPED, has_bias=True)
         yield case(experts, activation=Activation("relu2", is_gated=False), has_bias=False)
+        yield case(divided_experts, tokens=5)
         yield from (case(saved_states, kind=kind) for kind in ("mamba", "delta", "convolution"))
     if dtype != "float16":
         yield case(elementwise)
@@ -137,6 +138,33 @@ def experts(backend: Backend, activation: Activation, has_bias: bool) -> None:
         stacks = stack_of(ops, gate_up), stack_of(ops, down)
         arguments = (on(ops, x), stacks, on(ops, ids), weights.to(ops.device), work, False)
         return [output(ops, ops.matmul.run_experts, x.shape, *arguments)]
+
+    compare(backend, compute)
+
+
+def divided_experts(backend: Backend, tokens: int) -> None:
+    """Most choices are another rank's, as in a graph. The last expert moves to the first slot."""
+    hidden, inner, shape = 40, 12, (tokens, 8)
+    x, ids = randn(backend, tokens, hidden), torch.randint(-6, 3, shape).clamp(min=-1).int()
+    ids[0, 0], weights = 0, torch.rand(shape)
+    matrices = [randn(backend, 3, *s, spread=0.2) for s in ((2 * inner, hidden), (hidden, inner))]
+    biases = [torch.randn(stack.shape[:2]) for stack in matrices]
+
+    def compute(ops: Backend) -> list[Tensor]:
+        gate_up, down = (stack_of(ops, stack) for stack in matrices)
+        for stack in (gate_up, down):
+            first, last = (ops.matmul.matrix_memory(stack, index) for index in (0, 2))
+            for to, source in zip(first, last, strict=True):
+                to.copy_(source)
+        buffers = (on(ops, torch.full((*shape, n), torch.nan)) for n in (2 * inner, inner, hidden))
+        gate_up_bias, down_bias = (bias.to(ops.device) for bias in biases)
+        work = ExpertWork(
+            *buffers, activation=CLAMPED, gate_up_bias=gate_up_bias, down_bias=down_bias
+        )
+        ops.matmul.run_choices(on(ops, x), (gate_up, down), on(ops, ids), work)
+        outputs, total = work.outputs.masked_fill(on(ops, ids)[..., None] < 0, 0), on(ops, x)
+        ops.ops.sum_choices(total, outputs, weights.to(ops.device))
+        return [outputs, total]
 
     compare(backend, compute)
 

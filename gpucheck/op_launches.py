@@ -88,6 +88,7 @@ class _Step:
         )
         work = ExpertWork(*(self._values(*ids.shape, size) for size in (2 * inner, inner, hidden)))
         backend.matmul.run_experts(x, x, stacks, ids, weights, work, spec.shared is not None)
+        backend.ops.sum_choices(x, work.outputs, weights)
 
     def quantized(self, name: str, outputs: int, depth: int, experts: int = 0) -> None:
         """Multiplies by one matrix of a scheme, or runs so many experts."""
