@@ -107,3 +107,13 @@ def test_groups_that_share_a_file_of_weights_keep_their_own_experts(checkpoint, 
     replica = SteppedReplica(replace(engine, weights_file=str(shared)), 2)
     assert shared.stat().st_size
     assert replica.step([row(PROMPT)], [])[0].equal(logits_at(engine, PROMPT, [14]))
+
+
+def test_a_worker_keeps_its_experts_for_the_longer_steps_of_another_role(checkpoint):
+    folder, oracle = checkpoint("deepseek_v3")
+    replica = SteppedReplica(engine_settings(folder, CAPACITY, max_num_batched_tokens=4), 1, 2)
+    for runner in replica.runners:
+        longer = replace(runner.settings, max_num_batched_tokens=32)
+        runner.__init__(longer, loaded=runner.loaded)
+    (logits,) = replica.step([row(PROMPT)])
+    assert_close(logits, oracle.logits(PROMPT)[-1:], atol=2e-4, rtol=0)

@@ -4,7 +4,8 @@ import asyncio
 import contextlib
 import random
 import tempfile
-from concurrent.futures import ThreadPoolExecutor, as_completed
+import threading
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
 
 from msgspec.structs import replace
 
@@ -95,6 +96,25 @@ def deployed(folder, scratch, prefill, decode, eplb=None, **options):
         yield Deployment(workers, loop)
 
 
+def _on_ranks(call, *arguments):
+    """The threads are daemons, since one rank's error may leave the others waiting for good."""
+
+    def run(result, *own):
+        try:
+            result.set_result(call(*own))
+        except Exception as error:
+            result.set_exception(error)
+
+    results = [Future() for _ in arguments[0]]
+    for each in zip(results, *arguments, strict=True):
+        threading.Thread(target=run, args=each, daemon=True).start()
+    wait(results, 120, FIRST_EXCEPTION)
+    ended, _ = wait(results, 10)
+    for result in ended:
+        result.result()
+    return [result.result(0) for result in results]
+
+
 class SteppedReplica:
     """A replica's runners and graphs, stepped by hand. Each group has at most one step's rows."""
 
@@ -107,18 +127,11 @@ class SteppedReplica:
                 prepare(runner)
             return runner, GraphRunner(runner, settings.capture_sizes, Counters())
 
-        self._pool = ThreadPoolExecutor(groups * tp_size)
         with tempfile.TemporaryDirectory() as scratch:
             settings = divided(engine, groups, tp_size, f"{scratch}/rendezvous", eplb)
-            self.runners, self._graphs = zip(*self.on_ranks(start, settings), strict=True)
+            self.runners, self._graphs = zip(*_on_ranks(start, settings), strict=True)
         self.experts = [runner.loaded.experts for runner in self.runners]
         self.groups, self._block_size = groups, engine.capacity.block_size
-
-    def on_ranks(self, call, *arguments):
-        calls = [self._pool.submit(call, *each) for each in zip(*arguments, strict=True)]
-        for ended in as_completed(calls, timeout=120):
-            ended.result()  # After one rank's error, the others would wait for it.
-        return [each.result() for each in calls]
 
     def step(self, *rows_by_group):
         """Returns each group's logits. A group with no rows takes a dummy step."""
@@ -135,7 +148,7 @@ class SteppedReplica:
             graphs.start(output)()
             return runner.model.logits[: sum(output.model_input.sample_counts)].clone()
 
-        logits = self.on_ranks(run, self.runners, self._graphs)
+        logits = _on_ranks(run, self.runners, self._graphs)
         return logits[:: len(logits) // len(outputs)]
 
     @property
