@@ -60,6 +60,10 @@ class Eplb:
         counts.index_add_(0, ids.flatten(), is_sent)
         counts[shard.spec.count :].index_add_(0, holders.flatten(), is_sent)
 
+    def clear_counts(self) -> None:
+        for counts in self._counts.values():
+            counts.zero_()
+
     def before_step(self, steps_done: int, runtime: Runtime) -> None:
         if self._reading:  # It was queued before the last step, so a GPU is not left idle.
             self._take(self._reading)
@@ -74,8 +78,7 @@ class Eplb:
 
     def _sum_counts(self, runtime: Runtime) -> Tensor:
         total = torch.cat(list(self._counts.values()))
-        for counts in self._counts.values():
-            counts.zero_()
+        self.clear_counts()
         self._group.all_reduce(total)
         return runtime.download(total)
 

@@ -101,6 +101,8 @@ class ModelRunner:
         )
         self.capacity = self._profile(settings) if self.runtime.is_async else settings.capacity
         self._allocate_cache(self.capacity.blocks)
+        if (experts := self.loaded.experts) and experts.eplb:
+            experts.eplb.clear_counts()  # The warm-up's tokens all choose the same experts.
 
     def start(
         self, output: SchedulerOutput, layer_cached: OnLayerCached = ignore_layer
