@@ -26,8 +26,9 @@ _LARGEST_GPU_BYTES = 288 << 30
 
 def show_resources(resources: ResourcePlan) -> None:
     backend_note = resources.layout.facts.backend.note if resources.layout else ""
-    gpus = dict.fromkeys(each.gpu.gpu for each in resources.assignments if each.gpu)
-    kinds = [str(gpu) for gpu in gpus]
+    # Single ranks may share a GPU. Of the GPUs of several, the plan names only the smallest.
+    gpus = {each.gpu.gpu: len(each.ranks) for each in resources.assignments if each.gpu}
+    kinds = [str(gpu) for gpu, ranks in gpus.items() for _ in range(ranks)]
     used = "; ".join(f"{kinds.count(kind)} x {kind}" for kind in dict.fromkeys(kinds))
     say(f"model      {resources.config.model}")
     for label, name, note in (

@@ -16,6 +16,7 @@ from cluster.host.gpu_probe import Gpu, Gpus
 from cluster.host.machine import Machine
 from cluster.planning.deployment import plan_deployment, plan_resources
 from cluster.planning.gpu_memory import require_length
+from cluster.ray_runtime import actors
 from engine.backends import registry
 from engine.backends.info import BackendInfo
 from engine.backends.triton import availability
@@ -315,3 +316,11 @@ def test_states_come_out_of_the_gpu_before_the_pool(checkpoint):
     lost_bytes = (few.capacity.tokens - many.capacity.tokens) * few.model.kv_token_bytes
     assert lost_bytes > 2047 * few.model.state_bytes
     assert decode("mamba2", 128).capacity.tokens >= 128 * 512
+
+
+def test_a_rank_sees_its_own_gpu_first_and_then_its_peers(monkeypatch):
+    monkeypatch.setattr(actors, "start_logging", lambda *_, **__: None)
+    for peers, visible in (((), "3"), (("5", "3", "GPU-8f"), "3,5,GPU-8f")):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")  # Ray sets this for each actor.
+        actor = actors.ServiceActor("decode", None, {}, peers)
+        assert (actor.identify()[1], os.environ["CUDA_VISIBLE_DEVICES"]) == ("3", visible)
