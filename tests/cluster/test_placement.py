@@ -225,6 +225,7 @@ def test_the_ranks_of_a_replica_on_two_hosts_know_each_other_and_share_no_port(t
         (["ray.host=0.0.0.0"], "ray.host: expected one address of this machine"),
         (["ray.address=ray://head:10001"], "ray.address: expected a host and a port"),
         ([SPANS, "ray.address=head"], "Pick one"),
+        ([SPANS, "ray.resources.a=1.5"], "Ray offers only whole numbers"),
         (["ray.min_hosts=2"], "set `ray.host`"),
         ([SPANS, "ray.port=28410"], "it is also ray.port"),
         ([SPANS, "kv_transfer.host=10.0.0.1"], "each worker has its Ray node's address"),

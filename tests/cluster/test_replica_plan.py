@@ -202,6 +202,18 @@ def test_keys_that_cannot_work_together_are_refused(checkpoint, architecture, ke
         plan(checkpoint(architecture)[0], f"decode={{{keys}}}")
 
 
+def test_transformers_modules_cannot_divide_experts(checkpoint):
+    keys = "model_impl=transformers", "decode={data_parallel_size: 2, enable_expert_parallel: true}"
+    with pytest.raises(ConfigError, match=r"^decode\.enable_expert_parallel: .* on transformers"):
+        plan(checkpoint("qwen3_moe")[0], *keys)
+
+
+def test_groups_are_not_sized_by_simulation(command, tiny):
+    workload = "--rate=1", "--prompt-tokens=9", "--output-tokens=9"
+    status, shown = command("plan", str(tiny), "--set=decode.data_parallel_size=2", *workload)
+    assert status == 2 and "decode.data_parallel_size: step costs" in shown, shown
+
+
 @pytest.mark.parametrize(
     ("architecture", "fact"),
     [
