@@ -1,11 +1,14 @@
 """The shapes of a decode worker's graphs, and which of them a step is padded to."""
 
 import bisect
+import functools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from engine.config import EngineSettings
 from engine.scheduling.output import StepSize
+
+_REMEMBERED_STEPS = 1 << 16
 
 
 class Bucket(NamedTuple):
@@ -30,23 +33,24 @@ class Buckets:
                 buckets.add(Bucket(tokens // width, width))
                 width = (width + 1) // 2
         self.all = sorted(buckets, key=lambda bucket: (bucket.tokens, bucket.rows))
-        self._found: dict[tuple[int, int], Bucket | None] = {}
+        self.holding = functools.lru_cache(_REMEMBERED_STEPS)(self._holding)
 
-    def holding(self, rows: int, tokens: int) -> Bucket | None:
-        """Returns the smallest bucket that a step of decode rows can be padded to."""
-        if (rows, tokens) not in self._found:
-            large = self.all[bisect.bisect_left(self.all, tokens, key=lambda b: b.tokens) :]
-            alike = (bucket for bucket in large if (bucket.width > 1) == (rows < tokens))
-            fitting = (bucket for bucket in alike if self._holds(bucket, rows, tokens))
-            self._found[rows, tokens] = next(fitting, None)
-        return self._found[rows, tokens]
+    def _holding(self, rows: int, tokens: int, other_rows: int = 0) -> Bucket | None:
+        """Returns the smallest bucket that a step of decode rows can be padded to.
+
+        In lockstep, it must also hold another group's `other_rows`, which may have no drafts.
+        """
+        others = [StepSize(other_rows, other_rows, True)] if other_rows else []
+        return self.holding_all([StepSize(rows, tokens, True), *others])
 
     def holding_all(self, sizes: Sequence[StepSize]) -> Bucket | None:
         """Returns the smallest bucket that the steps of all a replica's groups can be padded to."""
         if not all(size.decode_only for size in sizes):
             return None
         has_drafts, distinct = any(size.rows < size.tokens for size in sizes), set(sizes)
-        alike = (bucket for bucket in self.all if (bucket.width > 1) == has_drafts)
+        most = max(size.tokens for size in sizes)
+        large = self.all[bisect.bisect_left(self.all, most, key=lambda b: b.tokens) :]
+        alike = (bucket for bucket in large if (bucket.width > 1) == has_drafts)
         fitting = (b for b in alike if all(self._holds(b, s.rows, s.tokens) for s in distinct))
         return next(fitting, None)
 

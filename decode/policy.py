@@ -66,6 +66,7 @@ class DecodePolicy:
         decoding = self._turns.choose(decoding)
         chunks = self._chunks(scheduler, decoding)
         if self.speculation:
+            self.speculation.other_rows = scheduler.other_rows
             for sequence in decoding:
                 is_fed = sequence.num_computed_tokens >= len(sequence.tokens)
                 sequence.assumes, sequence.draft = sequence.draft if is_fed else [], []
@@ -139,8 +140,12 @@ def _tokens_left(sequence: Sequence) -> int:
 
 
 def _has_answers(scheduler: Scheduler) -> bool:
-    """An answer whose KV cache is on its way counts too, since it may begin at any moment."""
-    return any(each.remote_kv or not _tokens_left(each) for each in scheduler.running.values())
+    """An answer whose KV cache is on its way counts too, since it may begin at any moment.
+
+    So do those of the groups in lockstep with this one, which wait for its steps.
+    """
+    own = scheduler.running.values()
+    return bool(scheduler.other_rows) or any(s.remote_kv or not _tokens_left(s) for s in own)
 
 
 def _grow(scheduler: Scheduler, sequence: Sequence) -> bool:

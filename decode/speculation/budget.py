@@ -26,6 +26,7 @@ _SEARCHED_A_STEP = 8
 _LEAST_GAIN = 1.02
 # No draft token is taken to be surer than this, so a batch that needs more is not searched at all.
 _HIGHEST_CHANCE = 0.97
+_LEAST_PROBED_CHANCE = 0.5
 
 
 def _free_tokens(settings: EngineSettings) -> float:
@@ -40,7 +41,8 @@ class Speculation:
         self._settings = settings
         self._buckets = Buckets(settings, settings.capture_sizes)
         self.costs = SpeculationCosts(_free_tokens(settings))
-        self._time = self.costs.step
+        self.other_rows = 0  # See `Scheduler`.
+        self._is_probing = False
         # With a drafter's model, no step is planned on the assumption that a draft is accepted.
         self._assumes_drafts = settings.async_scheduling and not settings.model.drafter
         self._skips_padding = backend_info(settings.backend).step_costs.skips_padding
@@ -56,8 +58,25 @@ class Speculation:
             drafter = self._drafters[sequence.key] = self._make_drafter(sequence.tokens)
         return drafter
 
-    def best_passes(self, rows: int, chance: float) -> int:
-        """Returns how many tokens a drafter's model should draft for each of so many rows."""
+    def choose_passes(self, rows: int, chance: float) -> int:
+        """Returns how many tokens a drafter's model should draft for each of so many rows.
+
+        What a token costs a mixture of experts depends on its routing and its ranks, and only a
+        step with drafts shows it. So for a while, every other step drafts against the estimate.
+        """
+        has_probed, self._is_probing = self._is_probing, False
+        passes = self._best_passes(rows, chance)
+        may_probe = self._settings.model.is_moe and chance >= _LEAST_PROBED_CHANCE
+        self._is_probing = (
+            may_probe
+            and not (passes or has_probed)
+            and 2 * rows <= self._settings.max_verified_tokens
+            and self.paid_tokens(rows, 2 * rows) is not None
+            and self.costs.take_probe()
+        )
+        return passes or int(self._is_probing)
+
+    def _best_passes(self, rows: int, chance: float) -> int:
         if (plain_cost := self._cost(rows, rows)) is None:
             return 0
         best, best_rate, expected = 0, _LEAST_GAIN / plain_cost, 1.0
@@ -75,7 +94,7 @@ class Speculation:
         """Returns None for a step that would miss the graphs, which no draft makes up for."""
         if not self._buckets.all:
             return tokens
-        if (bucket := self._buckets.holding(rows, tokens)) is None:
+        if (bucket := self._buckets.holding(rows, tokens, self.other_rows)) is None:
             return None
         return tokens if self._skips_padding else bucket.tokens
 
@@ -157,6 +176,9 @@ class Speculation:
         # A rejection also costs the row its next step, which has been planned by then.
         offers = [(now, now - (before - now)) for before, now in itertools.pairwise([1, *chances])]
         return offers if sum(gain for _, gain in offers) > 0 else []
+
+    def _time(self, tokens: int) -> float:
+        return 1.0 if self._is_probing else self.costs.step(tokens)
 
     def _cost(self, rows: int, tokens: int) -> float | None:
         paid = self.paid_tokens(rows, tokens)

@@ -14,6 +14,7 @@ _FIRST_PASS_SHARE = 0.05
 _FIRST_PASSES = 3  # The least of so many timings replaces the guess, as the first may be slow.
 # Costs that have stopped all drafting are never timed again, so they expire after so many steps.
 _STALE_STEPS = 2000
+_PROBES = 24  # So many steps may then draft only to be timed.
 
 
 class SpeculationCosts:
@@ -59,11 +60,15 @@ class SpeculationCosts:
                 _LEARNING_RATE * _bounded(math.log(share / self.pass_share))
             )
 
+    def take_probe(self) -> bool:
+        self._probes += 1
+        return self._probes <= _PROBES
+
     def _guess(self) -> None:
         self.free_tokens = max(self.free_tokens, self._hinted_tokens)
         self.pass_share = _FIRST_PASS_SHARE  # A pass costs this share of a step of as many tokens.
         self._first_shares: list[float] = []
-        self._steps_without_pass = 0
+        self._steps_without_pass = self._probes = 0
 
 
 def _bounded(error: float) -> float:

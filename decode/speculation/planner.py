@@ -42,7 +42,7 @@ class DecodeDraftPlanner(DraftPlanner):
         The rows already have the drafts that they verify.
         """
         rows = len(scheduler.running) if has_prompts else len(decoding)
-        self._passes = self._speculation.best_passes(rows, self.acceptance.rate) if rows else 0
+        self._passes = self._speculation.choose_passes(rows, self.acceptance.rate) if rows else 0
         self._has_prompts, self._limits, self._lagging_rows = has_prompts, {}, []
         if not self._passes or has_prompts or is_short:
             return

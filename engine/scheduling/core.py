@@ -176,6 +176,7 @@ class EngineCore:
             self.outbox.append(RunStep(output, watched))
 
     def _agreed_step(self, lockstep: Lockstep, now: float) -> SchedulerOutput | None:
+        self.scheduler.other_rows = lockstep.other_rows(now)
         if not lockstep.has_voted and (output := self._plan(now, lockstep.is_awaited)):
             lockstep.vote(output, now)
         return lockstep.take_agreed(now)
@@ -244,7 +245,9 @@ class EngineCore:
             self.counters.dummy_steps += 1
             return
         # The first step touches the weights for the first time, so it says nothing of the others.
-        if self.counters.step_s:
+        # Nor does a decode step that has waited for another group's prompt.
+        was_held = output.decode_only and not all(s.decode_only for s in output.model_input.sizes)
+        if self.counters.step_s and not was_held:
             self.scheduler.on_step_timed(output, elapsed_s, draft_s)
             most_tokens = self.settings.engine.max_num_batched_tokens
             if output.decode_only:

@@ -14,6 +14,7 @@ from engine.scheduling.output import SchedulerOutput, StepSize
 _ASK_S = 0.5
 # A group may still be starting its transport when another begins to serve.
 _LEAST_PATIENCE_S = 8.0
+_IDLE_S = 1.0  # After so long without a step, the last one says nothing of the next.
 
 
 class Votes(Message, frozen=True):
@@ -36,6 +37,7 @@ class Lockstep:
         self._proposed: SchedulerOutput | None = None
         self._ask_at = 0.0
         self._unanswered = dict.fromkeys(self._others, 0)
+        self._other_rows, self._agreed_at = 0, 0.0
 
     @property
     def has_voted(self) -> bool:
@@ -45,6 +47,10 @@ class Lockstep:
     def is_awaited(self) -> bool:
         """Whether another group has voted for the next step."""
         return self._step in self._heard
+
+    def other_rows(self, now: float) -> int:
+        """Returns the most rows that another group is expected to have in the next step."""
+        return self._other_rows if now - self._agreed_at < _IDLE_S else 0
 
     def vote(self, output: SchedulerOutput, now: float) -> None:
         self._own.pop(self._step - 2, None)
@@ -70,7 +76,9 @@ class Lockstep:
         if len(sizes) < self._replica.groups:
             self._ask([group for group in self._others if group not in sizes], now)
             return None
-        del self._heard[self._step]
+        others = self._heard.pop(self._step).values()
+        self._other_rows = max(0 if size.is_dummy else size.rows for size in others)
+        self._agreed_at = now
         self._step, self._proposed = self._step + 1, None
         return output.with_input(sizes=[sizes[group] for group in sorted(sizes)])
 

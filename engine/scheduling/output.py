@@ -103,6 +103,7 @@ class StepSize(msgspec.Struct, frozen=True, array_like=True):
     rows: int
     tokens: int
     decode_only: bool
+    is_dummy: bool = False
 
 
 class Drafting(msgspec.Struct, frozen=True):
@@ -184,7 +185,8 @@ class SchedulerOutput(msgspec.Struct, frozen=True):
 
     @property
     def size(self) -> StepSize:
-        return StepSize(len(self.model_input.starts), self.tokens, self.decode_only)
+        step = self.model_input
+        return StepSize(len(step.starts), self.tokens, self.decode_only, step.is_dummy)
 
     def with_input(self, **changes: object) -> "SchedulerOutput":
         return SchedulerOutput(self.rows, replace(self.model_input, **changes))

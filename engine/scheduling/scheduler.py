@@ -77,6 +77,7 @@ class Scheduler:
         self.connectors: list[KVConnector] = []
         self.waiting: dict[AttemptId, Sequence] = {}
         self.running: dict[AttemptId, Sequence] = {}  # The oldest comes first.
+        self.other_rows = 0  # In lockstep, the busiest other group has about so many in a step.
         self._settings = settings
         self._can_cache_prefixes = settings.can_cache_prefixes
         self._free_rows = list(range(self.capacity.max_num_seqs, SCRATCH_ROW, -1))

@@ -14,7 +14,7 @@ from engine.protocol.messages import AttemptId, Capacity, Counters, ResumeRecord
 from engine.scheduling.block_pool import BlockPool
 from engine.scheduling.output import Draft, StepResult
 from engine.scheduling.scheduler import Scheduler
-from tests.support.models import engine_settings
+from tests.support.models import engine_settings, write_checkpoint
 
 
 class Scripted:
@@ -88,6 +88,22 @@ def test_a_drafter_that_was_too_slow_is_timed_again_much_later(tiny):
     worker.run(20, pass_share=2.0)
     draftings = worker.run(2100, pass_share=0.05)
     assert mean_passes(draftings[:1900]) == 0 and mean_passes(draftings[2050:]) > 1
+
+
+@pytest.mark.parametrize(("free_tokens", "least", "most"), [(40, 1, 1), (2, 0, 0)])
+def test_experts_are_timed_with_drafts_although_the_hint_rules_them_out(
+    tmp_path, free_tokens, least, most
+):
+    worker = Scripted(write_checkpoint(tmp_path, "mixtral"), 16, "mtp")
+    assert least <= mean_passes(worker.run(200, free_tokens=free_tokens)[100:]) <= most
+
+
+@pytest.mark.parametrize(("other_rows", "drafts"), [(7, True), (8, False)])
+def test_a_group_drafts_only_if_the_other_groups_fit_the_same_graph(tiny, other_rows, drafts):
+    worker = Scripted(tiny, 1, capture_sizes=(1, 8, 16))
+    worker.scheduler.other_rows = other_rows
+    worker.run(20)
+    assert bool(worker.scheduler.counters.spec_draft_tokens) == drafts
 
 
 def test_a_draft_model_sits_a_full_batch_out_and_then_catches_up_a_little_in_each_step(tiny):

@@ -121,6 +121,15 @@ def test_a_prompt_with_no_other_place_is_cut_only_by_slo_itl_and_always_advances
     assert firsts == [[100, 0], [3, 3]]
 
 
+def test_the_answers_of_another_group_in_lockstep_limit_a_prompt_too(tiny):
+    worker = Worker(tiny, Slo(itl=0.02))
+    worker.scheduler.other_rows = 1
+    worker.add("local", 200)
+    steps = worker.run(100)
+    assert sum(tokens for tokens, _ in steps) == 200
+    assert max(elapsed_s for _, elapsed_s in steps) <= 0.02
+
+
 def test_slow_first_steps_do_not_raise_the_limit_of_a_worker_that_is_never_alone_again():
     budget = GapBudget(None, free_tokens=3.5)
     budget.add_step(1, 200, 0.3)
