@@ -11,17 +11,22 @@ from engine.runner.recorded_steps import OnLayerCached, ignore_layer
 from engine.scheduling.output import SchedulerOutput
 
 
+def _can_capture(runner: ModelRunner) -> bool:
+    model = runner.settings.model
+    if model.transformers or not runner.runtime.can_capture:
+        return False
+    communicates = runner.group.size > 1 or runner.loaded.experts
+    copies_states = model.per_layer_embedding or (model.drafter and model.drafter.tapped_layers)
+    return runner.runtime.can_capture_host_calls or not (communicates or copies_states)
+
+
 class GraphRunner:
     def __init__(
         self, runner: ModelRunner, capture_sizes: Iterable[int], counters: Counters
     ) -> None:
         self._runner, self._runtime = runner, runner.runtime
         self._counters = counters
-        is_alone = runner.group.size == 1 and not runner.loaded.experts
-        can_capture = self._runtime.can_capture and (
-            is_alone or self._runtime.can_capture_host_calls
-        )
-        self._buckets = Buckets(runner.settings, capture_sizes if can_capture else ())
+        self._buckets = Buckets(runner.settings, capture_sizes if _can_capture(runner) else ())
         self._drafter_graphs = 0
         # The largest comes first, so that the smaller graphs fit in the memory that it has claimed.
         self._graphs = {bucket: self._capture(bucket) for bucket in reversed(self._buckets.all)}

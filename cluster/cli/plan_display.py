@@ -69,7 +69,7 @@ def show_plan(plan: DeploymentPlan, placement: Placement) -> None:
         table([_role_row(plan, *each) for each in zip(specs, first_ports, strict=True)])
         say("Hosts, cores and KV caches are chosen at the start, from the hosts that are there.")
         return
-    sizes = () if model.transformers else specs[-1].capture_sizes
+    sizes = specs[-1].capture_sizes
     say(f"graphs     {', '.join(map(str, sizes)) or 'none'}")
     say(f"router     {resources.url}")
     if not plan.workers:

@@ -10,9 +10,7 @@ _DEFAULT_VERIFIED_TOKENS = 64
 
 def speculative_tokens(decode: DecodeConfig, model: ModelSpec) -> int:
     tokens = _longest_draft(decode)
-    # A model on transformers' modules runs eagerly, whatever the sizes are.
-    has_graphs = decode.cudagraph_mode != "NONE" and not model.transformers
-    if tokens and has_graphs and set(decode.cudagraph_capture_sizes or ()) == {1}:
+    if tokens and _has_graphs(decode, model) and set(decode.cudagraph_capture_sizes or ()) == {1}:
         raise ConfigError(
             "decode.cudagraph_capture_sizes: sizes count tokens, so a graph of 1 has no room for"
             f" speculative_config's draft tokens. Add {1 + tokens}"
@@ -20,9 +18,9 @@ def speculative_tokens(decode: DecodeConfig, model: ModelSpec) -> int:
     return tokens
 
 
-def capture_sizes(decode: DecodeConfig, max_num_seqs: int) -> tuple[int, ...]:
+def capture_sizes(decode: DecodeConfig, model: ModelSpec, max_num_seqs: int) -> tuple[int, ...]:
     """The sizes count tokens. decode/buckets.py makes the graphs' shapes from them."""
-    if decode.cudagraph_mode == "NONE":
+    if not _has_graphs(decode, model):
         return ()
     sizes, most = decode.cudagraph_capture_sizes, max_num_seqs * (1 + _longest_draft(decode))
     if sizes == ():
@@ -34,6 +32,11 @@ def capture_sizes(decode: DecodeConfig, max_num_seqs: int) -> tuple[int, ...]:
         most = min(most, max(max_num_seqs, _DEFAULT_VERIFIED_TOKENS))
         sizes = (1, 2, 4, *range(8, most + 8, 8))
     return tuple(sorted({min(size, most) for size in sizes}))
+
+
+def _has_graphs(decode: DecodeConfig, model: ModelSpec) -> bool:
+    # A graph would hold our kernels' calls, but none of transformers' code between them.
+    return decode.cudagraph_mode != "NONE" and not model.transformers
 
 
 def _longest_draft(decode: DecodeConfig) -> int:

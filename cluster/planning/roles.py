@@ -203,7 +203,7 @@ def resolve_role(
         capacity=Capacity(0, section.block_size, max_num_seqs),
         max_model_len=max_model_len,
         max_num_batched_tokens=section.max_num_batched_tokens or max_num_batched_tokens,
-        capture_sizes=graphs.capture_sizes(config.decode, max_num_seqs) if decodes else (),
+        capture_sizes=graphs.capture_sizes(config.decode, model, max_num_seqs) if decodes else (),
         speculative_tokens=graphs.speculative_tokens(config.decode, model) if decodes else 0,
         speculative_method=config.decode.speculative_config.method or "suffix",
         enable_prefix_caching=config.enable_prefix_caching,

@@ -27,7 +27,5 @@ def load_model(
         # The import takes seconds, which our own models are spared.
         from engine.models.transformers_impl.model import TransformersModel
 
-        # A graph would hold our kernels' calls, but none of the torch code between them.
-        backend.runtime.can_capture = False
         return TransformersModel(spec, backend, max_positions, max_tokens, max_samples)
     return Decoder(spec, backend, group, max_positions, max_tokens, max_samples, experts)

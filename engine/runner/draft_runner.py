@@ -88,7 +88,8 @@ class DraftRunner:
         self._inputs.fill(SchedulerOutput.of((), 1), Drafting([]), shape.rows)
         new = [each for each in wanted if each not in self._graphs]
         for each in new:
-            self._graphs[each] = self._runtime.capture(functools.partial(self._launch, each))
+            launch = functools.partial(self._launch, each)
+            self._graphs[each] = self._runtime.capture(launch, self._tokens_per_row(each))
             self._graphs[each]()
         return len(new)
 
@@ -130,6 +131,11 @@ class DraftRunner:
         by_rows = StepShape(rows, self._settings.max_samples, 0)
         first = _Pass("first", shape if self._model.reads_hidden_states else by_rows, rows)
         return [first, *itertools.repeat(_Pass("further", by_rows, rows), count - 1)]
+
+    def _tokens_per_row(self, plan: _Pass) -> int:
+        if plan.kind == "further":
+            return 1
+        return plan.shape.tokens // plan.shape.rows if self._model.reads_hidden_states else 2
 
     def _launch(self, plan: _Pass, on_layer: OnLayerCached = ignore_layer) -> None:
         """Queues one pass's kernels. This is what a graph captures."""

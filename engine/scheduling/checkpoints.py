@@ -33,15 +33,15 @@ def first_window_block(position: int, window: int, block_size: int) -> int:
 def last_checkpoint(blocks: int, needs: Sequence[Need]) -> int:
     """Returns the last place, up to `blocks`, before which every need is met."""
     while True:
-        gaps = (
-            index
-            for lookback, has in needs
-            for index in reversed(range(max(0, blocks - lookback), blocks))
-            if not has(index)
-        )
-        if (gap := next(gaps, None)) is None:
+        before = blocks
+        for lookback, has in needs:
+            for index in reversed(range(blocks)):
+                if index < blocks - lookback:
+                    break
+                if not has(index):
+                    blocks = index  # Every place between the two needs that block as well.
+        if blocks == before:
             return blocks
-        blocks = gap  # Every place between the two needs that block as well.
 
 
 class WantedCheckpoints:

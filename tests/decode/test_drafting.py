@@ -219,9 +219,10 @@ def test_any_batch_gets_its_answers_within_the_graphs_and_the_blocks_it_needs(
 
 
 def test_capture_sizes_count_tokens(tiny):
-    sizes = capture_sizes(DecodeConfig(speculative_config=SUFFIX), max_num_seqs=4)
+    settings = engine_settings(tiny, Capacity(9, 16, 4), speculative_tokens=3)
+    sizes = capture_sizes(DecodeConfig(speculative_config=SUFFIX), settings.model, max_num_seqs=4)
     assert sizes == (1, 2, 4, 8, 16)
-    buckets = Buckets(engine_settings(tiny, Capacity(9, 16, 4), speculative_tokens=3), sizes)
+    buckets = Buckets(settings, sizes)
     assert [buckets.holding(*step) for step in [(3, 3), (1, 4), (2, 8), (2, 5), (4, 15)]] == [
         *((4, 1), (1, 4), (2, 4)),
         (4, 2),  # Its padding needs rows of its own.

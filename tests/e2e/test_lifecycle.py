@@ -156,7 +156,8 @@ def test_a_failed_start_gives_one_message_and_leaves_nothing(cluster, tiny, faul
         "weights": ("model=broken", "cannot read"),
     }[fault]
     with socket.create_server(("127.0.0.1", cluster.base + 5)):
-        result = cluster.run("up", *cluster.arguments, "--set", override, check=False)
+        overrides = "--set", override, "--set", "model_impl=native"
+        result = cluster.run("up", *cluster.arguments, *overrides, check=False)
     [line] = result.stderr.splitlines()
     assert (result.returncode, line.startswith("error: "), message in line) == (2, True, True), line
     assert_nothing_is_left(cluster)

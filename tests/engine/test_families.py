@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from engine.backends.base import BackendOptions
+from engine.backends.cpu.runtime import CpuRuntime
 from engine.backends.loader import create_backend
 from engine.errors import ConfigError
 from engine.models.architectures.common import UnsupportedModelError
@@ -247,3 +248,12 @@ def test_a_llama_step_launches_none_of_the_other_families_kernels(tiny):
     rest = ["linear", "add_norm", "linear", "gated_activation", "linear"]
     last = [*mix, "select_rows", "select_rows", *rest]
     assert names == ["embed", *mix, *rest, *mix, *rest, *last, "add_norm", "linear"]
+
+
+@pytest.mark.parametrize("family", ["gemma3_text", "gemma4_text"])
+def test_a_step_with_host_calls_is_not_captured_by_a_runtime_that_would_leave_them_out(
+    tmp_path, monkeypatch, family
+):
+    monkeypatch.setattr(CpuRuntime, "can_capture_host_calls", False)
+    settings = engine_settings(write_checkpoint(tmp_path, family), CAPACITY, capture_sizes=(1,))
+    assert len(Stepper(settings).graphs) == (family == "gemma3_text")
