@@ -64,6 +64,8 @@ _HARMLESS: Mapping[str, str] = MappingProxyType(
         "structured output is always on, with llguidance",
         "structured_outputs_config guided_decoding_backend",
     )
+    | _each("only the built-in parsers are used", "tool_parser_plugin reasoning_parser_plugin")
+    | _each("the model's config.json is read", "config_format")
     | _each("engine ids and ranks are assigned for you", "engine_id kv_rank")
     | _each("ranks are placed on the hosts for you", PLACEMENT_OPTIONS)
     | _each("the router speaks to all of them", "api_server_count")
@@ -184,6 +186,8 @@ class _Adoption:
         name, word = normal_key(key), value.lower() if isinstance(value, str) else None
         if reason := _HARMLESS.get(name):
             return f"it is ignored: {reason}"
+        if name in ("tokenizer_mode", "load_format") and word in ("mistral", "deepseek_v32"):
+            return "it is ignored: the checkpoint's Hugging Face files are read"
         if name in ("quantization", "kv_cache_dtype") and (role or word == "none"):
             if value is None or word in ("auto", "none"):
                 return "it is ignored, since that is what happens anyway"
