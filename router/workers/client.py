@@ -158,14 +158,18 @@ class EngineClient:
         self.registry.replace(cluster.workers)
         self.dispatcher.roles.limits = cluster.role_limits
         self.registry.role_switches = cluster.role_switches
-        for name, peer in list(self._peers.items()):
-            if (entry := self.registry.entries.get(name)) != peer.entry:
-                # The supervisor may know of a death before the connection does.
-                has_died = entry is not None and not entry.is_leaving
-                self.dispatcher.lose(name, "the supervisor has stopped it", has_died)
-                self._act()
-                self._peers.pop(name).task.cancel()
-        for name, entry in self.registry.entries.items():
+        entries = self.registry.entries
+        lost = [name for name, peer in self._peers.items() if entries.get(name) != peer.entry]
+        for name in lost:
+            # The supervisor may know of a death before the connection does.
+            has_died = name in entries and not entries[name].is_leaving
+            self.dispatcher.lose(name, "the supervisor has stopped it", has_died)
+        # Any sooner, this would take a dead replica's later groups for stopped ones.
+        if lost:
+            self._act()
+        for name in lost:
+            self._peers.pop(name).task.cancel()
+        for name, entry in entries.items():
             if self._tasks and self.registry.is_serving(name) and name not in self._peers:
                 self._peers[name] = self._connect(entry, self._tasks)
         self.dispatcher.review()

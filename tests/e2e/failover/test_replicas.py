@@ -53,13 +53,13 @@ def restarting(cluster, name, cause):
 
 
 def check_a_decode_fault(cluster, oracle, rank, fault, cause):
-    resumed = cluster.metric("kvbaton_requests_resumed_total")
+    resumed = cluster.metric("kvbaton_requests_resumed_total", cause="worker_lost")
     with restarting(cluster, "decode-0", cause) as pids:
         stream = cluster.stream(*LONG_ANSWER)
         tokens = list(itertools.islice(stream, 4))
         os.kill(pids[rank], fault)
         assert tokens + list(stream) == oracle.greedy(*LONG_ANSWER)
-    assert cluster.metric("kvbaton_requests_resumed_total") == resumed + 1
+    assert cluster.metric("kvbaton_requests_resumed_total", cause="worker_lost") == resumed + 1
 
 
 def check_a_prefill_fault(cluster, oracle, rank, fault, cause):
