@@ -101,6 +101,11 @@ class SendConnector(KVConnector):
             self._sender.cancel(key, now)
         self._ended.clear()
 
+    def _holder(self, rank: int) -> Address | None:
+        """A rank beside the first is left unnamed, as a relay may stand in front of their host."""
+        address = self._rank_address(rank)
+        return None if address == self._rank_address(0).shifted(rank) else address
+
     def _pack(self, pack: Pack) -> None:
         sequence = self._scheduler.pin(pack.key)
         self._queue.append(queued := _Queued(None))
@@ -115,7 +120,7 @@ class SendConnector(KVConnector):
                 checksum=result.checksum,
                 remote=result.remote,
                 slot=pack.slot,
-                holder=self._rank_address(sender) if (sender := pack.extent.sender) else None,
+                holder=self._holder(pack.extent.sender),
             )
             queued.send = Send(pack.peer, frame, result.inline)
 

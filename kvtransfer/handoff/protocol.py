@@ -75,7 +75,7 @@ class Frame(Message, frozen=True):
     checksum: int
     remote: Remote | None = None
     slot: int = 0  # A Read names this staging slot of the sending rank.
-    holder: Address | None = None  # That rank listens here, unless it is the worker's first.
+    holder: Address | None = None  # That rank listens here, unless its port follows the first's.
 
     @property
     def is_inline(self) -> bool:

@@ -75,7 +75,7 @@ class ReceiveEndpoint(Endpoint):
         if frame.remote or frame.is_inline:
             return finish(op.inline)
         self._reads[op.fetch_id] = _PendingRead(finish, time.monotonic() + self._timeout_s)
-        sender = frame.holder or op.source
+        sender = frame.holder or op.source.shifted(frame.extent.sender)
         self._messenger.send(sender, Read(op.fetch_id, frame.slot, size_bytes))
 
     def _unpack(self, op: UnpackFrame, reply: Reply) -> None:

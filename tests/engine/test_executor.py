@@ -17,7 +17,10 @@ from engine.worker.rpc import RpcReply
 )
 def test_a_rank_is_frozen_after_so_many_unanswered_pings(silence_timeout_s, has_answered, pings):
     rank = Mock()
-    rank.settings.address, rank.settings.engine.shard.ranks = Address("127.0.0.1", 1), 2
+    rank.settings.rank_address, rank.settings.engine.shard.ranks = (
+        Address("127.0.0.1", 1).shifted,
+        2,
+    )
     rank.settings.silence_timeout_s = silence_timeout_s
     executor = Executor(rank)
     if has_answered:
