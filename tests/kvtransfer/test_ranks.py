@@ -1,6 +1,7 @@
 """Every architecture, and every pairing of TP sizes, through a real handoff in float32."""
 
 import asyncio
+import contextlib
 import itertools
 from collections import Counter
 
@@ -8,10 +9,13 @@ import pytest
 
 from engine.models.hf_config import describe_model
 from engine.models.spec import KVSpec, LatentSpec, StateSpec, divisions, part_of
+from engine.protocol.address import Address
 from kvtransfer.handoff.layout import Layout
+from tests.soak.noise import HOST
 from tests.support.engine_client import connected_client, generate
 from tests.support.models import ARCHITECTURES, Oracle, in_block_fp8, random_prompt
 from tests.support.ranks import workers_of
+from tests.support.relay import Relay
 
 # One token, one chunk, and several. The last finds the one before it in both prefix caches.
 PROMPTS = [random_prompt(size, "ranks") for size in (1, 17, 32, 70)]
@@ -55,6 +59,27 @@ def test_greedy_tokens_equal_transformers(architecture, tp_sizes, checkpoint, tm
         tokens * s.kv_token_bytes + 6 * s.state_bytes for s in shards
     )
     assert counters.prefix_hit_tokens == 64
+
+
+def test_a_relay_stands_in_front_of_every_rank(checkpoint, tmp_path):
+    folder, oracle = checkpoint("llama")
+
+    async def ask(prefill, decode):
+        relays, first = [Relay(rank.settings.address.port) for rank in prefill], prefill[0]
+        async with contextlib.AsyncExitStack() as stack:
+            for relay, rank in zip(relays, prefill, strict=True):
+                server = await asyncio.start_server(relay.serve, HOST, rank.settings.address.port)
+                stack.callback(server.close)
+            relays[1].flowing.clear()
+            advertised = Address(HOST, first.settings.address.port)
+            async with connected_client(advertised, decode[0].settings.address) as client:
+                answer = asyncio.create_task(generate(client, LONGER))
+                await asyncio.wait_for(relays[1].held.wait(), 20)
+                relays[1].flowing.set()
+                return await answer
+
+    with workers_of(folder, (2, 1), tmp_path) as workers:
+        assert asyncio.run(ask(*workers)) == oracle.greedy(LONGER, 8)
 
 
 def test_a_latent_is_all_that_deepseek_caches(checkpoint):
