@@ -194,17 +194,24 @@ def test_a_cluster_talks_to_loopback_alone_from_an_awkward_folder(smollm, tmp_pa
     settings = {"prefill.replicas": 1}  # The file names the hub's model, which is in the cache.
     if not mooncake_setup.missing_reason():
         settings["kv_pool"] = {"size": "128MiB", "port": free_ports()}
-    # The script keeps its own status, since strace fails if a process is killed as it stops.
-    script = 'c=$1; shift; "$c" up -d "$@" && "$c" chat -m hi --max-tokens 3; echo $? >status'
-    script += '; "$c" down; echo $? >>status'
-    trace = ["strace", "-f", "-qq", "--seccomp-bpf", "-e", "trace=connect,sendto", "-o", "trace"]
+    script = 'c=$1; shift; "$c" up -d "$@" && "$c" chat -m hi --max-tokens 3'
+    script += "; echo $? >partial; mv partial status"
+    trace = ["strace", "-f", "-qq", "--seccomp-bpf", "-e", "trace=connect,sendto", "-o"]
     (tmp_path / "run").write_text(script)
     (tmp_path / "uv").symlink_to(shutil.which("sh"))
-    command = [*trace, "./uv", "run", COMMAND]
-    cluster = Cluster(tmp_path, FILE, settings, command, {"TMPDIR": str(temporary)})
-    result = cluster.run(*cluster.arguments, check=False)
-    assert (tmp_path / "status").read_text().split() == ["0", "0"], result.stdout + result.stderr
-    addresses = re.findall(r'(?:inet_addr\(|AF_INET6, )"([^"]+)"', (tmp_path / "trace").read_text())
+    command, env = [*trace, "up.trace", "./uv", "run", COMMAND], {"TMPDIR": str(temporary)}
+    cluster = Cluster(tmp_path, FILE, settings, command, env)
+    # `down` is traced apart, since strace may fail if one of its processes is killed as it stops.
+    stopper = Cluster(tmp_path, FILE, settings, [*trace, "down.trace", COMMAND], env)
+    traced = cluster.spawn(*cluster.arguments)
+    try:
+        eventually((tmp_path / "status").exists, 240)
+    finally:
+        stopper.run("down")
+    printed, _ = traced.communicate(timeout=60)
+    assert (tmp_path / "status").read_text().split() == ["0"], printed
+    calls = (tmp_path / "up.trace").read_text() + (tmp_path / "down.trace").read_text()
+    addresses = re.findall(r'(?:inet_addr\(|AF_INET6, )"([^"]+)"', calls)
     reached = {address.removeprefix("::ffff:") for address in addresses}
     assert reached
     assert all(ipaddress.ip_address(address).is_loopback for address in reached), reached

@@ -11,6 +11,7 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
+import pytest
 
 from tests.support import needs
 from tests.support.clusters import COMMAND, SHORT_SILENCE_S, Cluster, eventually, is_free
@@ -18,6 +19,7 @@ from tests.support.drafters import add_mtp
 from tests.support.hosts import two_hosts
 from tests.support.models import Oracle, in_block_fp8, random_prompt, write_checkpoint
 
+pytestmark = pytest.mark.timeout(600)  # Each test starts 20 ranks, counting the restarts.
 SETTINGS = {
     "dtype": "float32",
     "silence_timeout_s": SHORT_SILENCE_S,
