@@ -88,6 +88,8 @@ class EngineSettings(msgspec.Struct, frozen=True):
     max_state_checkpoints: int | None = None
     uses_store: bool = False
     replica: Replica = Replica()
+    attention_backend: str | None = None  # It takes the place of the backend's own attention.
+    batch_invariant: bool = False  # See BackendOptions.
 
     @property
     def own_model(self) -> ModelSpec:

@@ -119,6 +119,7 @@ class RouterSettings(msgspec.Struct, frozen=True):
     kv_cache_dtype: str = "auto"
     elastic: bool = True
     ttft_s: float | None = None
+    otlp_traces_endpoint: str | None = None
 
     @property
     def address(self) -> Address:

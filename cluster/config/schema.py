@@ -190,6 +190,8 @@ class ClusterConfig(msgspec.Struct, frozen=True):
     quantization: _OrAuto[Annotated[str, _format("quantization")]] = None
     kv_cache_dtype: _OrAuto[Annotated[str, _format("kv_cache_dtype")]] = None
     backend: _OrAuto[str] = None
+    attention_backend: _OrAuto[str] = None
+    batch_invariant: bool = False
     max_model_len: _OrAuto[Annotated[int, _format("context_length")]] = None
     enable_prefix_caching: bool = True
     chunked_scan: bool = False
@@ -199,6 +201,7 @@ class ClusterConfig(msgspec.Struct, frozen=True):
     silence_timeout_s: Seconds = 8.0
     elastic: bool = True
     slo: Slo = Slo()
+    otlp_traces_endpoint: Annotated[str, _format("url")] | None = None
     ray: RayConfig = msgspec.field(default_factory=RayConfig)
     router: RouterConfig = RouterConfig()
     kv_transfer: TransferConfig = TransferConfig()

@@ -66,6 +66,8 @@ class RoleSpec(msgspec.Struct, frozen=True, kw_only=True):
     role: Role
     model: ModelSpec
     backend: str
+    attention_backend: str | None = None
+    batch_invariant: bool = False
     ranks: int  # Each attention group has this many.
     groups: int = 1
     divides_experts: bool = False
@@ -146,6 +148,8 @@ class RoleSpec(msgspec.Struct, frozen=True, kw_only=True):
             max_state_checkpoints=self.state_checkpoints,
             uses_store=self.uses_store,
             replica=replica,
+            attention_backend=self.attention_backend,
+            batch_invariant=self.batch_invariant,
         )
 
     def transfer_settings(self, ports: PortRange | None = None) -> TransferSettings:
@@ -196,6 +200,8 @@ def resolve_role(
         role=role,
         model=model,
         backend=backend,
+        attention_backend=config.attention_backend,
+        batch_invariant=config.batch_invariant,
         ranks=section.tensor_parallel_size,
         groups=section.data_parallel_size,
         divides_experts=section.divides_experts,

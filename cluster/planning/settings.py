@@ -117,4 +117,5 @@ def router_settings(
         kv_cache_dtype=config.kv_cache_dtype or "auto",
         elastic=config.elastic,
         ttft_s=config.slo.ttft,
+        otlp_traces_endpoint=config.otlp_traces_endpoint,
     )

@@ -46,6 +46,8 @@ class BackendOptions:
     # With `BackendInfo.shares_weights`, this may name a file for the prepared weights. It is empty
     # at first, and all the workers of a host that hold the same weights get the same one.
     weights_file: str | None = None
+    # Whether a row's logits must have the same bits in any batch, and however its prompt was cut.
+    batch_invariant: bool = False
 
 
 class Attention(ABC):

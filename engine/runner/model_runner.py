@@ -43,7 +43,10 @@ class LoadedModel:
     def __init__(self, settings: EngineSettings, backend: Backend | None = None) -> None:
         spec = settings.model
         options = BackendOptions(
-            getattr(torch, spec.dtype), settings.threads, settings.weights_file
+            getattr(torch, spec.dtype),
+            settings.threads,
+            settings.weights_file,
+            settings.batch_invariant,
         )
         self.backend = backend or create_backend(settings.backend, options)
         self.group, everyone = join_groups(settings.shard, settings.replica, self.backend.device)
