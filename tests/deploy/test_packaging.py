@@ -19,6 +19,8 @@ PROJECT = tomllib.loads(PYPROJECT)["project"]
 EXTRAS = PROJECT["optional-dependencies"]
 CUDA_12 = "mooncake-transfer-engine"
 CUDA_13, CPU = f"{CUDA_12}-cuda13", f"{CUDA_12}-non-cuda"
+# Each entry is the `Requires-Dist: triton` line of that torch's Linux wheel on PyPI.
+TRITON_OF_TORCH = {"2.13.0": "3.7.1"}
 
 
 def test_the_product_imports_only_what_it_depends_on():
@@ -39,6 +41,15 @@ def test_the_product_imports_only_what_it_depends_on():
     for name in imported - {*ours, *sys.stdlib_module_names}:
         assert declared & set(map(package_name, owners[name])), name
     assert {"torch", "chardet"} < imported
+
+
+def test_triton_is_pinned_to_the_release_that_the_pinned_torch_requires_on_cuda():
+    pins = dict(re.findall(r"^([\w-]+)==(.+)$", (ROOT / "constraints.txt").read_text(), re.M))
+    assert pins["torch"] in TRITON_OF_TORCH, "look up the Triton that this torch requires"
+    assert pins["triton"] == TRITON_OF_TORCH[pins["torch"]]
+    # `make test-floors` installs an older torch, which brings its own Triton.
+    if metadata.version("torch").partition("+")[0] == pins["torch"]:
+        assert metadata.version("triton") == pins["triton"], "run `make install`"
 
 
 def test_every_floor_becomes_a_pin_and_the_tools_keep_their_tested_versions():
