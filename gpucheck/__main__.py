@@ -1,4 +1,4 @@
-"""Runs the check's parts within its time, prints what they found, and writes it as JSON."""
+"""Checks kvbaton's GPU code on this host's GPU, and writes what it finds as JSON."""
 
 import argparse
 import contextlib
@@ -6,16 +6,15 @@ import importlib.util
 import json
 import os
 import signal
-import subprocess
 import sys
-import tempfile
-import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from engine.backends.triton.availability import INTERPRET_VARIABLE
+from gpucheck.parts import MACHINE, PARTS, Part, stages
+from gpucheck.processes import Job, Result, run_at_once
 
 _MODULES = (
     "torch",
@@ -28,54 +27,22 @@ _MODULES = (
     "safetensors",
     "huggingface_hub",
 )
-_LIMIT_S = 460
-_KERNELS = [
-    f"{kind} {dtype}"
-    for kind in ("kernels", "quantized")
-    for dtype in ("float32", "float16", "bfloat16")
-]
-_UNREHEARSED = [name for name in _KERNELS if name.endswith("16")]  # They would try nothing new.
-# The parts of a stage run at once, and may take that many seconds: mostly Triton's compiling.
-_STAGES = (
-    (("machine",), 60),
-    ((*_KERNELS, "families"), 240),
-    (("graphs",), 120),
-    (("handoff",), 120),
-    (("speed",), 120),
-)
 
 
-def run_stage(names: Sequence[str], deadline: float) -> Iterator[tuple[str, dict[str, Any]]]:
-    started = time.monotonic()
-    with tempfile.TemporaryDirectory() as folder:
-        processes = {
-            name: subprocess.Popen(
-                [sys.executable, "-m", "gpucheck.parts", name, Path(folder, name)],
-                cwd=Path(__file__).parents[1],
-                process_group=0,  # Its own workers then end with it.
-            )
-            for name in names
-        }
-        try:
-            for name, process in processes.items():
-                try:
-                    status = process.wait(max(0, deadline - time.monotonic()))
-                    result = json.loads(Path(folder, name).read_text())
-                except subprocess.TimeoutExpired:
-                    result = {"passed": False, "error": "it ran out of time"}
-                except FileNotFoundError:
-                    result = {"passed": False, "error": f"its process ended with status {status}"}
-                yield name, result | {"elapsed_s": round(time.monotonic() - started, 1)}
-        finally:
-            for process in processes.values():
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
-                process.wait()
+def jobs_of(stage: Sequence[Part], is_rehearsal: bool) -> list[Job]:
+    patience = 2 if is_rehearsal else 1  # Triton's interpreter is slow on a busy CPU.
+    jobs = []
+    for part in stage:
+        # In a rehearsal, further dtypes would try nothing new.
+        for dtype in (part.dtypes[:1] if is_rehearsal else part.dtypes) or (None,):
+            name = f"{part.name} {dtype}" if dtype else part.name
+            jobs.append(Job(name, part.function, patience * part.limit_s, dtype))
+    return jobs
 
 
-def show(name: str, result: dict[str, Any], is_rehearsal: bool) -> None:
-    verdict = "passed" if result["passed"] else "FAILED"
-    detail = result.get("error") or result.get("card") or ""
+def show(name: str, result: Result, is_rehearsal: bool) -> None:
+    verdict = "SKIPPED" if "skipped" in result else "passed" if result["passed"] else "FAILED"
+    detail = result.get("error") or result.get("skipped") or result.get("card") or ""
     print(f"{name:<18} {verdict} in {result['elapsed_s']:.0f} s  {detail}".rstrip())
     for case, failure in result.get("failures", {}).items():
         print(f"  {case}: {failure}")
@@ -85,15 +52,33 @@ def show(name: str, result: dict[str, Any], is_rehearsal: bool) -> None:
     sys.stdout.flush()
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="make gpu-check", description=__doc__)
+def parse_options() -> argparse.Namespace:
+    listing = [
+        f"  {part.name:<14}{part.limit_s:>4} s  {part.summary}"
+        + (" (only when named)" if part.only_by_name else "")
+        for part in PARTS
+    ]
+    parser = argparse.ArgumentParser(
+        prog="make gpu-check",
+        description=__doc__,
+        epilog="\n".join(["parts, in the order in which they run, with time limits:", *listing]),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("parts", nargs="*", metavar="PART", help="run only these parts")
     parser.add_argument("--json", type=Path, default=Path("gpu-check.json"), metavar="FILE")
     parser.add_argument(
         "--rehearse", action="store_true", help="try the check itself, on a toy and with no GPU"
     )
-    options = parser.parse_args()
+    options, known = parser.parse_intermixed_args(), [part.name for part in PARTS]
+    if unknown := [name for name in options.parts if name not in known]:
+        parser.error(f"there is no part named {unknown[0]!r}. Use any of: {', '.join(known)}")
     if options.json.is_dir() or not os.access(options.json.parent, os.W_OK):
         parser.error(f"--json: cannot write {options.json}")
+    return options
+
+
+def main() -> None:
+    options = parse_options()
     if missing := [name for name in _MODULES if not importlib.util.find_spec(name)]:
         packages = " ".join(missing).replace("zmq", "pyzmq")
         sys.exit(f"Nothing was checked. First run `{sys.executable} -m pip install {packages}`.")
@@ -101,25 +86,29 @@ def main() -> None:
     os.environ.pop("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", None)
     os.environ[INTERPRET_VARIABLE] = str(int(options.rehearse))
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    parts: dict[str, dict[str, Any]] = {}
-    report = {
+    schedule = [jobs_of(stage, options.rehearse) for stage in stages(options.parts)]
+    results: dict[str, Result] = {}
+    unfinished = [job.name for jobs in schedule for job in jobs]
+    report: dict[str, Any] = {
         "version": 1,
         "started": datetime.now(UTC).isoformat(timespec="seconds"),
         "rehearsal": options.rehearse,
         "passed": False,
-        "parts": parts,
+        "parts": results,
+        "unfinished": unfinished,
     }
-    patience = 2 if options.rehearse else 1  # Triton's interpreter is slow on a busy CPU.
-    end = time.monotonic() + patience * _LIMIT_S
-    for stage, (names, limit_s) in enumerate(_STAGES, 1):
-        parts_now = [name for name in names if not (options.rehearse and name in _UNREHEARSED)]
-        for name, result in run_stage(parts_now, min(end, time.monotonic() + patience * limit_s)):
-            parts[name] = result
-            show(name, result, options.rehearse)
-        if not parts["machine"]["passed"]:
-            sys.exit("Nothing was checked or written. ARGS=--rehearse runs without a GPU.")
-        report["passed"] = stage == len(_STAGES) and all(part["passed"] for part in parts.values())
-        options.json.write_text(json.dumps(report, indent=2) + "\n")
+    for jobs in schedule:
+        with contextlib.closing(run_at_once(jobs)) as finished:
+            for name, result in finished:
+                if "skipped" in result and options.parts:  # It was asked for, and checked nothing.
+                    result["passed"] = False
+                show(name, result, options.rehearse)
+                if name == MACHINE.name and not result["passed"]:
+                    sys.exit("Nothing was checked or written. ARGS=--rehearse runs without a GPU.")
+                results[name] = result
+                unfinished.remove(name)
+                report["passed"] = not unfinished and all(r["passed"] for r in results.values())
+                options.json.write_text(json.dumps(report, indent=2) + "\n")
     caveat = (
         " It is a rehearsal: no GPU ran, and its times mean nothing." if options.rehearse else ""
     )

@@ -1,96 +1,72 @@
-"""Runs one part of the check in a process of its own, so a GPU fault ends that process alone."""
+"""The table of the check's parts, the most important first. It imports no torch."""
 
-import contextlib
-import dataclasses
-import json
-import sys
-import traceback
-from pathlib import Path
-from typing import Any
+from collections.abc import Collection
+from dataclasses import dataclass
 
-import torch
-import triton
-
-from engine.backends.base import BackendOptions
-from engine.backends.triton.availability import is_interpreted
-from engine.backends.triton.backend import triton_backend
-from gpucheck import kernels, op_kernels, quantized, sparse
-from gpucheck.comparing import Case, runtime_of
-from gpucheck.graphs import check_architectures, check_graphs
-from gpucheck.handoff import check_handoff
-from gpucheck.penalties import penalize
-from gpucheck.shapes import ON_A_GPU, REHEARSAL
-from gpucheck.speed import measure_speed
+_DTYPES = ("float32", "float16", "bfloat16")
 
 
-def check_kernels(dtype: str) -> dict[str, Any]:
-    cases = list(kernels.cases(dtype))
-    if is_interpreted():
-        cases = cases[1:2]
-    else:
-        vocab = ON_A_GPU.model.vocab_size
-        cases.append((f"sample vocab={vocab}", lambda backend: kernels.sample(backend, vocab)))
-        cases.append((f"penalize vocab={vocab}", lambda backend: penalize(backend, vocab)))
-        cases += [*op_kernels.at_real_sizes(dtype), *sparse.at_real_sizes(dtype)]
-    return _run_cases(dtype, cases)
+@dataclass(frozen=True)
+class Part:
+    name: str
+    # This is a "module:function". Its parameters are any of `shapes`, `gpu_bytes` and `dtype`. It
+    # returns what it found as JSON's types. To fail, it raises or returns {"passed": False}, and if
+    # the host lacks something that it needs, it returns {"skipped": the reason}.
+    function: str
+    limit_s: int  # Most of this is for Triton's compiling.
+    summary: str
+    dtypes: tuple[str, ...] = ()  # It runs once for each of these, all at the same time.
+    # It times nothing and takes little GPU memory, so it runs at the same time as the part before.
+    joins_previous: bool = False
+    only_by_name: bool = False
 
 
-def check_quantized(dtype: str) -> dict[str, Any]:
-    cases = [*quantized.cases(dtype), *quantized.at_real_sizes(dtype)]
-    return _run_cases(dtype, cases[:1] if is_interpreted() else cases)
+MACHINE = Part("machine", "gpucheck.machine:describe_machine", 60, "finds the GPU, and always runs")
+PARTS = (
+    MACHINE,
+    Part(
+        "kernels",
+        "gpucheck.kernel_parts:check_kernels",
+        240,
+        "compares every kernel with the reference backend",
+        dtypes=_DTYPES,
+    ),
+    Part(
+        "graphs",
+        "gpucheck.graphs:check_graphs",
+        120,
+        "compares Qwen3-8B's layers with the reference, and its graphs with eager steps",
+    ),
+    Part(
+        "handoff",
+        "gpucheck.handoff:check_handoff",
+        120,
+        "compares the tokens after a handoff with those without one",
+    ),
+    Part("speed", "gpucheck.speed:measure_speed", 120, "times attention, experts and whole steps"),
+    Part(
+        "families",
+        "gpucheck.graphs:check_architectures",
+        240,
+        "does what `graphs` does for experts, latent attention and recurrent layers",
+    ),
+    Part(
+        "quantized",
+        "gpucheck.kernel_parts:check_quantized",
+        240,
+        "compares the kernels for quantised weights with exact products",
+        dtypes=_DTYPES,
+        joins_previous=True,
+    ),
+)
 
 
-def _run_cases(dtype: str, cases: list[tuple[str, Case]]) -> dict[str, Any]:
-    backend, failures = triton_backend(BackendOptions(getattr(torch, dtype))), {}
-    for name, case in cases:
-        try:
-            kernels.run(backend, case)
-        except Exception as error:
-            traceback.print_exc()
-            failures[name] = f"{type(error).__name__}: {error}"
-        with contextlib.suppress(RuntimeError):  # After a fault, every call to the GPU fails.
-            backend.runtime.memory()  # This frees a huge cache for the parts that share the GPU.
-    return {"passed": not failures, "cases": len(cases), "failures": failures}
-
-
-def describe_machine() -> dict[str, Any]:
-    backend = triton_backend(BackendOptions(torch.float32))
-    return {
-        "card": None if is_interpreted() else torch.cuda.get_device_name(),
-        "card_bytes": memory.total_bytes if (memory := backend.runtime.memory()) else 0,
-        "processors": runtime_of(backend).processors,
-        "python": sys.version.split()[0],
-        "torch": torch.__version__,
-        "triton": triton.__version__,
-    }
-
-
-def run_part(name: str) -> dict[str, Any]:
-    shapes = REHEARSAL if is_interpreted() else ON_A_GPU
-    gpu_bytes = describe_machine()["card_bytes"]
-    if 0 < gpu_bytes < 32 << 30:  # Beside the weights, 128 full contexts would barely fit.
-        shapes = dataclasses.replace(shapes, chunk_tokens=shapes.chunk_tokens // 2)
-    match name.split():
-        case ["machine"]:
-            return describe_machine()
-        case ["kernels", dtype]:
-            return check_kernels(dtype)
-        case ["quantized", dtype]:
-            return check_quantized(dtype)
-        case ["graphs"]:
-            return check_graphs(shapes)
-        case ["families"]:
-            return check_architectures(shapes)
-        case ["handoff"]:
-            return check_handoff(shapes, gpu_bytes)
-        case _:
-            return measure_speed(shapes)
-
-
-if __name__ == "__main__":
-    try:
-        result = {"passed": True} | run_part(sys.argv[1])
-    except Exception as error:
-        traceback.print_exc()
-        result = {"passed": False, "error": f"{type(error).__name__}: {error}"}
-    Path(sys.argv[2]).write_text(json.dumps(result))
+def stages(names: Collection[str]) -> list[list[Part]]:
+    """Groups the named parts, or with no names the usual ones, into those that run at one time."""
+    groups: list[list[Part]] = []
+    for part in PARTS:
+        if not part.joins_previous:
+            groups.append([])
+        if part is MACHINE or (part.name in names if names else not part.only_by_name):
+            groups[-1].append(part)
+    return [group for group in groups if group]
