@@ -13,6 +13,8 @@ from engine.protocol.kv_store import StoreCounters
 Role = Literal["prefill", "decode"]
 FinishReason = Literal["stop", "length"]
 
+DEFAULT_TENANT = "default"  # It has `router.api_key`, or every request if there are no keys.
+
 
 class SamplingParams(msgspec.Struct, frozen=True):
     max_tokens: int
@@ -62,6 +64,9 @@ class ResumeRecord(msgspec.Struct, frozen=True):
     choice_group: str = ""
     # The choice is one of many in its request, so a busy worker serves other requests first.
     is_bulk: bool = False
+    tenant: str = DEFAULT_TENANT
+    tenant_weight: float = 1.0  # The router fills this in for each attempt.
+    priority: int = 0  # Among a tenant's requests, the lower value goes first.
 
     @property
     def scores_prompt(self) -> bool:

@@ -34,6 +34,7 @@ from engine.scheduling.output import (
 )
 from engine.scheduling.policy import PendingPrompt, PrefillSpeed, prompt_order
 from engine.scheduling.sequence import Sequence
+from engine.scheduling.tenant_shares import TenantShares
 
 
 class Policy(Protocol):
@@ -87,6 +88,7 @@ class Scheduler:
         self._draft_planner = policy.draft_planner
         self._last_step_drafts = False
         self._last_tokens_left = 0  # See `prompt_order`.
+        self._shares = TenantShares(settings.max_num_batched_tokens)
         self._speed = PrefillSpeed(settings.slo.ttft)
 
     @property
@@ -169,6 +171,7 @@ class Scheduler:
             sequence.pins -= 1
             if row.is_prefill:
                 self.counters.prefill_tokens += len(row.token_ids)
+                self._shares.charge(sequence.record, len(row.token_ids))
                 if sequence.handoff_s is not None:
                     self.counters.offloaded_tokens += len(row.token_ids)
             if sequence in self._leaving:
@@ -245,6 +248,7 @@ class Scheduler:
         unfinished = [
             s for s in sequences if s.num_computed_tokens < s.prefill_end and not s.awaits_grammar
         ]
+        turns = self._shares.sort_keys([sequence.record for sequence in unfinished])
         if not unfinished:
             return []
         order = prompt_order(
@@ -253,7 +257,7 @@ class Scheduler:
             self.counters.prefill_tokens,
             self._speed.ttft_tokens,
         )
-        return [unfinished[index] for index in order]
+        return [unfinished[index] for index in sorted(order, key=turns.__getitem__)]
 
     def is_held_back(self, sequence: Sequence) -> bool:
         return any(connector.holds_back(sequence) for connector in self.connectors)

@@ -18,9 +18,9 @@ class Worker:
         )
         self.scheduler = Scheduler(settings, BlockPool(blocks), Counters(), PrefillPolicy(settings))
 
-    def add(self, name, size, prefix=(), is_bulk=False):
+    def add(self, name, size, prefix=(), **fields):
         prompt = (*prefix, *random_prompt(size, name))
-        record = ResumeRecord(prompt, SamplingParams(1), is_bulk=is_bulk)
+        record = ResumeRecord(prompt, SamplingParams(1), **fields)
         self.scheduler.add(AttemptId(name), record, remote_kv=False)
 
     def step(self):
@@ -95,6 +95,40 @@ def test_a_short_prompt_passes_the_equally_short_ones_of_a_bulk_request(tiny):
     worker.step()
     worker.add("short", 30)
     assert worker.step() == {"short": 30}
+
+
+def test_a_lower_priority_value_goes_first_but_only_within_its_tenant(tiny):
+    worker = Worker(tiny)
+    worker.add("short", 40, tenant="a")
+    worker.add("urgent", 128, tenant="a", priority=-1)
+    assert worker.step() == {"urgent": 64}
+    worker.add("other", 64, tenant="b", priority=5)
+    assert worker.steps() == [{"other": 64}, {"urgent": 64}, {"short": 40}]
+
+
+def test_a_quiet_tenants_prompt_runs_at_once_and_busy_tenants_share_by_weight(tiny):
+    worker = Worker(tiny, blocks=2000)
+    for number in range(15):
+        worker.add(f"flood {number}", 640, tenant="flood")
+    worker.step()
+    worker.add("quiet", 192, tenant="quiet")
+    assert [worker.step() for _ in range(3)] == [{"quiet": 64}] * 3
+
+    worker.add("heavy", 6400, tenant="heavy", tenant_weight=3)
+    names = [name for _ in range(60) for name in worker.step()]
+    assert names[20:].count("heavy") == 30
+
+
+def test_prompts_that_come_one_at_a_time_get_only_one_head_start(tiny):
+    worker, tokens = Worker(tiny, blocks=2000), 0
+    worker.add("long", 6400, tenant="a")
+    worker.step()
+    for number in range(40):
+        worker.add(str(number), 128, tenant="b")
+        while worker.scheduler.has(AttemptId(str(number))):
+            tokens += worker.step().get("long", 0)
+        tokens += worker.step().get("long", 0)
+    assert tokens == pytest.approx(40 * 128 - 8 * 64, abs=128)
 
 
 def test_only_the_tokens_that_are_not_cached_count_as_length(tiny):
