@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from engine.backends.base import BackendOptions
+from engine.backends.base import Backend, BackendOptions
 from engine.backends.triton.availability import is_interpreted
 from engine.backends.triton.backend import triton_backend
 from gpucheck import kernels, op_kernels, quantized, sparse
@@ -24,16 +24,20 @@ def check_kernels(dtype: str) -> dict[str, Any]:
         cases.append((f"sample vocab={vocab}", lambda backend: kernels.sample(backend, vocab)))
         cases.append((f"penalize vocab={vocab}", lambda backend: penalize(backend, vocab)))
         cases += [*op_kernels.at_real_sizes(dtype), *sparse.at_real_sizes(dtype)]
-    return _run_cases(dtype, cases)
+    return run_cases(_backend(dtype), cases)
 
 
 def check_quantized(dtype: str) -> dict[str, Any]:
     cases = [*quantized.cases(dtype), *quantized.at_real_sizes(dtype)]
-    return _run_cases(dtype, cases[:1] if is_interpreted() else cases)
+    return run_cases(_backend(dtype), cases[:1] if is_interpreted() else cases)
 
 
-def _run_cases(dtype: str, cases: list[tuple[str, Case]]) -> dict[str, Any]:
-    backend, failures = triton_backend(BackendOptions(getattr(torch, dtype))), {}
+def _backend(dtype: str) -> Backend:
+    return triton_backend(BackendOptions(getattr(torch, dtype)))
+
+
+def run_cases(backend: Backend, cases: list[tuple[str, Case]]) -> dict[str, Any]:
+    failures = {}
     for name, case in cases:
         try:
             kernels.run(backend, case)

@@ -58,6 +58,15 @@ PARTS = (
         dtypes=_DTYPES,
         joins_previous=True,
     ),
+    Part(
+        "sdpa",
+        "gpucheck.sdpa:check_sdpa",
+        240,
+        "compares `attention_backend: sdpa` with the reference",
+        dtypes=_DTYPES,
+        joins_previous=True,
+    ),
+    Part("sdpa-speed", "gpucheck.sdpa:time_sdpa", 90, "times SDPA beside our attention kernel"),
 )
 
 

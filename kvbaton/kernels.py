@@ -23,6 +23,7 @@ from engine.backends.reference.matmul import ReferenceMatmul
 from engine.backends.reference.ops import ReferenceOps
 from engine.backends.reference.sampler import ReferenceSampler, gumbel_noise
 from engine.backends.runtime import DeviceMemory, Runtime
+from engine.backends.wrapped_attention import WrappedAttention
 from engine.models.spec import Activation, KVSpec, LatentSpec, Routing, StateSpec
 from engine.quantization.quantized import QuantizedWeight
 from engine.quantization.weight import Weight
@@ -60,6 +61,7 @@ __all__ = [
     "StateCache",
     "StateSpec",
     "Weight",
+    "WrappedAttention",
     "create_backend",
     "gumbel_noise",
     "reference_backend",

@@ -7,7 +7,7 @@ import torch
 from engine.models.hub import fetch_weights, find_model
 from tests.support.models import SMOLLM, Oracle, write_checkpoint
 
-pytest_plugins = ["tests.tiers"]
+pytest_plugins = ["tests.tiers", "tests.support.plug_ins"]
 pytest.register_assert_rewrite(
     "gpucheck", "tests.support.clusters", "tests.support.engine_client", "tests.support.stepping"
 )

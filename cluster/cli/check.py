@@ -103,6 +103,7 @@ def _show_json(plan: DeploymentPlan, placement: Placement, warnings: list[str]) 
         "name": resources.config.name,
         "model": resources.config.model,
         "backend": resources.backend or "auto",
+        "attention_backend": resources.config.attention_backend or "auto",
         "transport": resources.transport,
         "hosts": len(placement.layouts) or None,
         "roles": msgspec.to_builtins(roles),

@@ -16,6 +16,7 @@ from cluster.planning.replicas import PartPlan
 from cluster.planning.role_summary import summarize, unplaced_spec
 from cluster.planning.roles import RoleSpec, switch_obstacle
 from cluster.planning.slots import ROLES, Slots
+from engine.backends.registry import attention_info, backend_info
 from engine.models.spec import ModelSpec
 from engine.models.spec.cache import CacheSizes
 from engine.runner.kv_sizing import cache_bytes
@@ -33,10 +34,19 @@ def show_resources(resources: ResourcePlan) -> None:
     say(f"model      {resources.config.model}")
     for label, name, note in (
         ("backend", resources.backend or "auto", "; ".join(filter(None, (backend_note, used)))),
+        *_attention_rows(resources),
         ("transport", resources.transport, resources.transport_note),
     ):
         say(f"{label:<10} {name}" + (f" ({note})" if note else ""))
     warn(resources.warnings)
+
+
+def _attention_rows(resources: ResourcePlan) -> list[tuple[str, str, str]]:
+    if not (name := resources.config.attention_backend):
+        return []
+    backend = resources.backend
+    note = attention_info(name).note(backend_info(backend).device) if backend else ""
+    return [("attention", name, note)]
 
 
 def show_plan(plan: DeploymentPlan, placement: Placement) -> None:

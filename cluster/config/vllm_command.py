@@ -43,7 +43,8 @@ def read_servers(path: Path) -> tuple[list[Section], list[str]]:
     """Returns each server's options, and the names of the variables that a script sets for them."""
     text = read_text(path)
     if not re.search(r"(?m)^[^#\n]*?(vllm\s+serve|api_server\b|/vllm-openai)", text):
-        return [_config_file(path)], []
+        _gather_attention(options := _config_file(path), None, str(path))
+        return [options], []
     servers: list[Section] = []
     variables: dict[str, str] = {}
     for words in _commands(text, path):
@@ -56,10 +57,24 @@ def read_servers(path: Path) -> tuple[list[Section], list[str]]:
             servers.append(options := _options(_arguments(words[start:], variables, path), path))
             if key := variables.get("VLLM_API_KEY"):
                 options.setdefault(Text("api_key", str(path)), Text(key, str(path)))
+            _gather_attention(options, variables.get("VLLM_ATTENTION_BACKEND"), str(path))
     if not servers:
         raise ConfigError(f"{path} has no `vllm serve` command")
-    variables.pop("VLLM_API_KEY", None)
+    for adopted in ("VLLM_API_KEY", "VLLM_ATTENTION_BACKEND"):
+        variables.pop(adopted, None)
     return servers, [name for name in variables if re.match("VLLM_|CUDA_|NCCL_|MC_|HCCL_", name)]
+
+
+def _gather_attention(options: Section, variable: str | None, where: str) -> None:
+    """vLLM takes its attention backend in three ways. This leaves it under one key, in capitals."""
+    key, nested_key = Text("attention_backend", where), Text("attention_config", where)
+    name = options.get(key)
+    if isinstance(nested := options.get(nested_key), dict):
+        name = nested.pop("backend", name)
+        if not nested:
+            del options[nested_key]
+    if isinstance(name := name or variable, str):
+        options[key] = Text(name.upper(), where)
 
 
 def _config_file(path: Path) -> Section:

@@ -12,6 +12,7 @@ from typing import Any
 from cluster.config.schema import ClusterConfig, RoleConfig, SpeculativeConfig
 from cluster.config.vllm_drafting import adopt_drafting
 from cluster.config.yaml_reader import Text, normal_key, parse
+from engine.backends.registry import attention_names
 from engine.errors import ConfigError, ConfigErrors
 
 Section = dict[Text, Any]
@@ -38,6 +39,8 @@ PLACEMENT_OPTIONS = (
     " data_parallel_hybrid_lb data_parallel_external_lb"
 )
 _EPLB_TUNINGS = "log_balancedness|use_async$|policy$|communicator$"
+# vLLM writes its attention backends in capitals, such as FLASH_ATTN, FLASHINFER and CUTLASS_MLA.
+_VLLM_ATTENTION = r"[A-Z0-9_]*(ATTN|ATTENTION|FLASH|MLA|ROCM|XFORMERS|PALLAS|IPEX)[A-Z0-9_]*"
 _ON, _OFF = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
 
 
@@ -150,6 +153,17 @@ def as_mapping(value: Any, where: str) -> Any:
     return parse(str(value), where) if isinstance(value, str) and "{" in value else value
 
 
+def _adopt_attention(section: Section, key: Text, name: str) -> str | None:
+    """Returns a note if the key is to go. A name that nobody knows is left for the plan's error."""
+    if not name.isupper():
+        return None
+    if (ours := name.lower().removeprefix("torch_")) in ("auto", *attention_names()):
+        section[key] = Text(ours, key.where)
+    elif re.fullmatch(_VLLM_ATTENTION, name):
+        return f"it is ignored: {name} is vLLM's kernel, and the backend's own takes its place"
+    return None
+
+
 class _Adoption:
     def __init__(self, root: Section, errors: ConfigErrors) -> None:
         self._root, self._errors = root, errors
@@ -193,6 +207,8 @@ class _Adoption:
                 return "it is ignored, since that is what happens anyway"
             self._errors.add(f"{subject}: both roles must have the same. Write it at the top level")
             return ""
+        if name == "attention_backend" and word and not role:
+            return _adopt_attention(section, key, value)
         if name in _UNSUPPORTED:
             idle, advice = _UNSUPPORTED[name]
             if value is None or word in idle:

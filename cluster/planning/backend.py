@@ -5,6 +5,7 @@ import msgspec
 from cluster.config.schema import ClusterConfig
 from cluster.host.gpu_probe import Gpu, Gpus
 from cluster.host.machine import Machine
+from cluster.planning.attention import require_attention_on_node
 from cluster.planning.slots import ROLES
 from engine.backends.registry import auto_backends, backend_info
 from engine.errors import ConfigError
@@ -34,6 +35,12 @@ def needs_real_gpus(backend: str) -> bool:
 
 def choose_backend(config: ClusterConfig, name: str | None, machine: Machine) -> BackendChoice:
     """A `name` of None means `auto`. A backend that is named never falls back to another."""
+    choice = _choose(config, name, machine)
+    require_attention_on_node(config, choice.name)
+    return choice
+
+
+def _choose(config: ClusterConfig, name: str | None, machine: Machine) -> BackendChoice:
     asker = next((role for role in ROLES if config.section(role).gpus), None)
     warnings = []
     if name is None or takes_gpus(name):

@@ -6,6 +6,7 @@ import msgspec
 
 from cluster.config.schema import ClusterConfig, RoleConfig
 from cluster.config.values import WHOLE_CONTEXT
+from cluster.planning.attention import require_attention_for_model
 from cluster.planning.drafter import with_drafter
 from cluster.planning.parallelism import require_divisible
 from cluster.planning.slots import ROLES
@@ -70,6 +71,7 @@ def find_checkpoint(config: ClusterConfig, needs_tokenizer: bool = True) -> Chec
     model = with_prefill_options(model, config.chunked_scan, config.expand_latents)
     model, warnings = _with_stored_tensors(model)
     model = with_drafter(config, model)
+    require_attention_for_model(config, model)
     if model.transformers:
         needs = "; ".join(model.transformers.native_needs)
         reason = f"our own layers lack {needs}" if needs else "model_impl says so"

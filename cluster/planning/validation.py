@@ -5,6 +5,7 @@ import ipaddress
 
 from cluster.config import values
 from cluster.config.schema import ClusterConfig, RoleConfig
+from cluster.planning.attention import require_attention_for_file
 from cluster.planning.gpu_assignment import whole_gpus_key
 from cluster.planning.ports import worker_host
 from cluster.planning.slots import ROLES
@@ -42,6 +43,8 @@ def require_consistent(config: ClusterConfig) -> None:
         )
     if config.router.mcp_servers and not importlib.util.find_spec("mcp"):
         errors.add("router.mcp_servers: the MCP SDK is missing. Run: pip install 'kvbaton[mcp]'")
+    with errors.catching():
+        require_attention_for_file(config)
     errors.raise_any()
 
 

@@ -3,7 +3,8 @@
 Kernels write into `out` and allocate nothing that outlives them, so a step can be captured. Every
 tensor is contiguous and on the backend's device. Index tensors are int32, and the others have the
 activation dtype unless a docstring says otherwise. Steps run on one thread, while `read_cache`,
-`write_cache` and `checksum` run on another.
+`write_cache` and `checksum` run on another. An attention backend may also call `read_cache` in a
+step, at the same time.
 """
 
 from abc import ABC, abstractmethod

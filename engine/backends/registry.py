@@ -1,4 +1,4 @@
-"""Backends by name: the built-in ones, and those that installed packages register."""
+"""Backends and attention backends by name: those built in, and those that packages register."""
 
 import functools
 import pkgutil
@@ -6,6 +6,7 @@ from importlib.metadata import entry_points
 from types import MappingProxyType
 from typing import Any
 
+from engine.backends.attention_info import AttentionInfo
 from engine.backends.cpu import native, shared_memory
 from engine.backends.info import (
     ALL_FEATURES,
@@ -15,6 +16,7 @@ from engine.backends.info import (
     BackendInfo,
     DeviceKind,
 )
+from engine.backends.sdpa import SDPA
 from engine.backends.triton import availability
 from engine.errors import ConfigError
 
@@ -22,7 +24,10 @@ from engine.errors import ConfigError
 GROUP = "kvbaton.backends.v2"
 # An entry point of this group names a subclass of engine.backends.interface.Backend.
 V1_GROUP = "kvbaton.backends"
+# An entry point of this group names an AttentionInfo.
+ATTENTION_GROUP = "kvbaton.attention_backends"
 
+_BUILT_IN_ATTENTION = MappingProxyType({"sdpa": SDPA})
 _BUILT_IN = MappingProxyType(
     {
         "triton": BackendInfo(
@@ -78,9 +83,29 @@ def _plug_in_info(name: str) -> BackendInfo:
     raise ConfigError(f"backend: no backend named {name!r} is installed. Use one of: auto, {known}")
 
 
-def resolve(name: str, target: str) -> Any:
-    """Imports the "module:name" that a backend has registered."""
+def attention_names() -> list[str]:
+    return sorted({*_BUILT_IN_ATTENTION, *entry_points(group=ATTENTION_GROUP).names})
+
+
+def attention_info(name: str) -> AttentionInfo:
+    """Like `backend_info`, it imports no torch."""
+    if name in _BUILT_IN_ATTENTION:
+        return _BUILT_IN_ATTENTION[name]
+    installed = entry_points(group=ATTENTION_GROUP)
+    if name not in installed.names:
+        raise ConfigError(
+            f"attention_backend: no attention backend named {name!r} is installed."
+            f" Use one of: auto, {', '.join(attention_names())}"
+        )
+    target = installed[name].value
+    if not isinstance(info := resolve(name, target, "attention_backend"), AttentionInfo):
+        raise ConfigError(f"attention_backend: {name} ({target}) is not an AttentionInfo")
+    return info
+
+
+def resolve(name: str, target: str, key: str = "backend") -> Any:
+    """Imports the "module:name" that a plug-in has registered. `key` chose it in the file."""
     try:
         return pkgutil.resolve_name(target)
     except (ImportError, AttributeError) as error:
-        raise ConfigError(f"backend: {name} ({target}) cannot be loaded: {error}") from error
+        raise ConfigError(f"{key}: {name} ({target}) cannot be loaded: {error}") from error

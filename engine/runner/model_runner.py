@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from engine.backends.base import Backend, BackendOptions
-from engine.backends.loader import create_backend
+from engine.backends.loader import create_backend, with_attention
 from engine.config import EngineSettings
 from engine.distributed.expert_parallel import ExpertParallel
 from engine.distributed.group import join_groups
@@ -49,6 +49,8 @@ class LoadedModel:
             settings.batch_invariant,
         )
         self.backend = backend or create_backend(settings.backend, options)
+        if settings.attention_backend:
+            self.backend = with_attention(self.backend, settings.attention_backend)
         self.group, everyone = join_groups(settings.shard, settings.replica, self.backend.device)
         self.experts = ExpertParallel(settings, everyone) if everyone else None
         limits = settings.max_model_len, settings.max_step_tokens, settings.max_samples

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import subprocess
 import sys
-import tomllib
 
 import pytest
 import torch
@@ -18,6 +17,7 @@ from engine.protocol.messages import Capacity
 from kvbaton.kernels import BackendOptions, ReferenceMatmul
 from tests.support.clusters import ROOT
 from tests.support.models import ARCHITECTURES, engine_settings, in_block_fp8, random_prompt
+from tests.support.plug_ins import install_example
 from tests.support.stepping import Stepper
 
 OPTIONS = BackendOptions(torch.float32)
@@ -29,32 +29,6 @@ STEP_KERNELS = interface.Backend.__abstractmethods__ - {
     "read_cache",
     "write_cache",
 }
-
-
-@pytest.fixture
-def install(tmp_path, monkeypatch):
-    """Registers entry points as pip would."""
-
-    def install(groups, folder=None):
-        (metadata := tmp_path / "plug_in-1.dist-info").mkdir()
-        (metadata / "METADATA").write_text("Name: plug_in\nVersion: 1")
-        lines = []
-        for group, entries in groups.items():
-            lines += [f"[{group}]", *(f"{name} = {target}" for name, target in entries.items())]
-        (metadata / "entry_points.txt").write_text("\n".join(lines))
-        for path in filter(None, (tmp_path, folder)):
-            monkeypatch.syspath_prepend(path)
-
-    yield install
-    registry._plug_in_info.cache_clear()
-
-
-def install_example(install, name):
-    folder = ROOT / "tests" / name
-    install(
-        tomllib.loads((folder / "pyproject.toml").read_text())["project"]["entry-points"], folder
-    )
-    return folder
 
 
 def expected(oracle):

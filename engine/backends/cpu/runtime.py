@@ -6,6 +6,7 @@ replays. A host call ends one such list and starts the next. Calls to torch are 
 
 import struct
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -68,6 +69,7 @@ class CpuRuntime(Runtime):
         self.weights = open_weights(options.weights_file)
         self._step_team = _kernels.make_team(instruction_set, options.threads)
         self._copy_team = _kernels.make_team(instruction_set, 1)
+        self._copy_lock = threading.Lock()  # An attention backend reads the cache in a step too.
         self.panel_columns = _kernels.panel_columns(self._step_team)
         self._kernel_numbers = {name: n for n, name in enumerate(_kernels.kernel_names())}
         self._recording: _Recording | None = None
@@ -113,7 +115,8 @@ class CpuRuntime(Runtime):
 
     def call_beside_steps(self, kernel: str, *arguments: Argument, storage: torch.dtype) -> None:
         """Runs a kernel on the calling thread alone, so a step may run at the same time."""
-        _kernels.run(self._copy_team, self._encode(kernel, arguments, storage))
+        with self._copy_lock:
+            _kernels.run(self._copy_team, self._encode(kernel, arguments, storage))
 
     def _encode(self, kernel: str, arguments: tuple[Argument, ...], storage: torch.dtype) -> bytes:
         layout = "".join(["d" if isinstance(argument, float) else "q" for argument in arguments])

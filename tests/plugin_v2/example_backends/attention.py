@@ -23,3 +23,8 @@ class TorchAttention(ReferenceAttention):
 def create(options: BackendOptions) -> Backend:
     backend = create_backend("cpu", options)
     return dataclasses.replace(backend, attention=TorchAttention(backend.runtime))
+
+
+def create_attention(backend: Backend) -> TorchAttention:
+    """As an attention backend, it works in any backend, and brings its own layout of the cache."""
+    return TorchAttention(backend.runtime)
