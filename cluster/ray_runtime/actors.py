@@ -22,6 +22,7 @@ from cluster.host.process_setup import (
     return_home,
     start_logging,
 )
+from cluster.ray_runtime.setup_worker import FORK_VARIABLE, SOCKET_VARIABLE
 from cluster.supervisor.state import ClusterError
 from engine.errors import ConfigError
 from engine.protocol.messages import Report
@@ -32,6 +33,7 @@ log = logging.getLogger(__name__)
 
 _LOADING_SILENCE_S = 60  # An import of torch from a slow disk holds the GIL for long.
 _SECRET_VARIABLE = re.compile(r"(^|_)(TOKEN|KEY|SECRET|PASSWORD)(_|$)", re.IGNORECASE)
+_ROLES = ("prefill", "decode")
 _SERVICES = MappingProxyType(
     {
         "prefill": "prefill.__main__:start_rank",
@@ -62,6 +64,11 @@ class RankService(Service, Protocol):
 class RouterService(Service, Protocol):
     def update(self, cluster: ClusterView) -> RouterView: ...
     def time_links(self) -> list[LinkTime]: ...
+
+
+def import_roles() -> None:
+    for role in _ROLES:
+        pkgutil.resolve_name(_SERVICES[role])
 
 
 @contextlib.contextmanager
@@ -109,15 +116,14 @@ class ServiceActor:
     def preload(self) -> None:
         """Imports what a worker needs, with the CPU time that nobody else wants."""
 
-        def import_roles() -> None:
+        def import_when_idle() -> None:
             if sys.platform == "linux":  # Elsewhere, the priority is the whole process's.
                 os.nice(19)
-            for kind in ("prefill", "decode"):
-                pkgutil.resolve_name(_SERVICES[kind])
+            import_roles()
 
         gc.disable()
         with ThreadPoolExecutor(1) as own_thread:  # Only root could raise its priority again.
-            own_thread.submit(import_roles).result()
+            own_thread.submit(import_when_idle).result()
 
     def become(self, kind: str, log_path: str) -> None:
         """Prepares a spare process, or a rank that has stopped serving, for `load`."""
@@ -131,7 +137,7 @@ class ServiceActor:
     def load(self, *settings: Any) -> None:
         # Imports and loading make long-lived objects by the million, and no garbage to speak of.
         gc.disable()
-        if self._kind not in ("prefill", "decode"):
+        if self._kind not in _ROLES:
             keep_torch_from_transformers()
         with _logged():
             self._service = pkgutil.resolve_name(_SERVICES[self._kind])(*settings, *self._kept)
@@ -182,6 +188,7 @@ class Actor:
         log_path: str | None = None,
         environment: dict[str, str] | None = None,
         peer_gpus: tuple[str, ...] = (),
+        uses_transformers: bool = False,
         **options: Any,
     ) -> None:
         """`place` is a node's id, or a placement group and the index of a bundle in it."""
@@ -194,6 +201,11 @@ class Actor:
         # Some variables count only at a process's start. But Ray logs these, so no key may be one.
         if early := {k: v for k, v in environment.items() if not _SECRET_VARIABLE.search(k)}:
             options["runtime_env"] = {"env_vars": early}
+        # A fork has imported torch already, so it would miss a variable or a GPU of its own.
+        can_fork = kind in (*_ROLES, "spare") and not (environment or options.get("num_gpus"))
+        if can_fork and SOCKET_VARIABLE in os.environ:
+            modules = "transformers.configuration_utils" if uses_transformers else ""
+            options["runtime_env"] = {"env_vars": {FORK_VARIABLE: modules}}
         if isinstance(place, str):
             options["scheduling_strategy"] = strategies.NodeAffinitySchedulingStrategy(place, False)
         else:

@@ -17,6 +17,7 @@ from cluster.config import values
 from cluster.config.schema import RayConfig
 from cluster.host.gpu_probe import VISIBLE_VARIABLE, Gpu
 from cluster.host.process_setup import USERS_HOME_VARIABLE
+from cluster.ray_runtime.fork_server import start_fork_server, use_own_setup_script
 from cluster.ray_runtime.ray_logs import ROTATION, folder_for_ray
 from engine.errors import ConfigError
 from engine.protocol.address import Address
@@ -72,12 +73,14 @@ def start_private_ray(
     isolate(state_folder, token or secrets.token_hex(32), gpus)
     if config.host:
         os.environ["RAY_GCS_SERVER_PORT"] = str(config.port)
+    start_fork_server(ray_folder, gpus)
     import ray
 
+    use_own_setup_script()
     _skip_unused_processes()
     ray.init(
         address="local",
-        num_cpus=actors,  # Ray starts this many processes ahead. The core plan does the pinning.
+        num_cpus=actors,  # Without a fork server, Ray starts this many processes ahead.
         num_gpus=len(gpus),
         resources=config.resources | NO_TPU,
         object_store_memory=OBJECT_STORE_BYTES,

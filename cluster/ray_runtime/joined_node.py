@@ -20,6 +20,7 @@ from cluster.host.node_agent import LOGS_VARIABLE
 from cluster.host.process_setup import raise_file_limit, start_logging
 from cluster.host.processes import kill_trees, with_descendants
 from cluster.ray_runtime.bootstrap import NO_TPU, OBJECT_STORE_BYTES, isolate
+from cluster.ray_runtime.fork_server import start_fork_server
 from cluster.ray_runtime.ray_logs import PRUNING_S, folder_for_ray, prune_ray_logs
 from cluster.supervisor.launch_input import LaunchInput
 from cluster.supervisor.state import ClusterError, State, StateFolder
@@ -43,6 +44,7 @@ def _start_node(
     gpus = find_gpus().usable
     isolate(folder.path, settings.token, gpus)
     os.environ[LOGS_VARIABLE] = state.ray_folder
+    start_fork_server(state.ray_folder, gpus)
     options = {
         "address": settings.head,
         "num-cpus": 2,

@@ -8,6 +8,8 @@ routing to a public one. So the setting stays off for them, and here the address
 
 import sys
 
+from cluster.ray_runtime.fork_server import use_own_setup_script
+
 
 def main() -> None:
     from ray._private import ray_constants, services
@@ -16,6 +18,7 @@ def main() -> None:
     host, *options = sys.argv[1:]
     ray_constants.ENABLE_RAY_CLUSTER = True
     services.get_node_ip_address = lambda address=None: host
+    use_own_setup_script()
     cli(["start", "--block", f"--node-ip-address={host}", *options])
 
 

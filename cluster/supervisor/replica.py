@@ -206,11 +206,12 @@ class ReplicaSupervisor(ProcessSupervisor):
         if len(logs) > 1:
             self._group = PlacementGroup(ray_ids, resources | {"GPU": share})
         options = {"num_cpus": resources.pop("CPU"), "num_gpus": share, "resources": resources}
+        uses_transformers = self.plan.first.spec.model.uses_transformers
         for rank, (name, log) in enumerate(logs.items()):
             place = (self._group, rank) if self._group else ray_ids[rank]
             peer_gpus = self.plan.parts[self._ranks[name]].host_gpus if self._group else ()
             self.actors[name] = Actor(
-                name, self.role, place, log, environment, peer_gpus, **options
+                name, self.role, place, log, environment, peer_gpus, uses_transformers, **options
             )
 
     async def _load_part(self, node_id: str, meeting: Meeting) -> None:

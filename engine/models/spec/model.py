@@ -11,6 +11,7 @@ from engine.models.spec.attention import AttentionSpec
 from engine.models.spec.cache import CacheDtype, CacheSpec, Dtype, KVSpec, StateSpec, item_bytes
 from engine.models.spec.fusion import Eagle3Spec, FusionSpec
 from engine.models.spec.layer import LayerSpec
+from engine.models.spec.mixer import RopeSpec
 from engine.models.spec.mla import MlaSpec
 from engine.models.spec.per_layer_embedding import PerLayerEmbeddingSpec
 from engine.models.spec.sublayer import BufferSpec, MatrixSpec, NormSpec, SublayerSpec
@@ -193,10 +194,18 @@ class ModelSpec(msgspec.Struct, frozen=True):
             sizes[None] += matrix.copies * dense_rows * matrix.columns * item_bytes(self.dtype)
         return +sizes
 
+    @property
+    def ropes(self) -> set[RopeSpec]:
+        return {each.rope for each in self.sublayers if isinstance(each, AttentionSpec | MlaSpec)}
+
+    @property
+    def uses_transformers(self) -> bool:
+        """Whether a worker imports transformers, for the whole model or for its rope scaling."""
+        return bool(self.transformers) or any(rope.scaling for rope in self.ropes)
+
     def rope_bytes(self, positions: int) -> int:
-        ropes = {each.rope for each in self.sublayers if isinstance(each, AttentionSpec | MlaSpec)}
         scalings = {s.query_scaling for s in self.sublayers if isinstance(s, AttentionSpec)}
-        own_bytes = 4 * positions * (sum(rope.size for rope in ropes) + len(scalings - {None}))
+        own_bytes = 4 * positions * (sum(rope.size for rope in self.ropes) + len(scalings - {None}))
         return own_bytes + (self.drafter.model.rope_bytes(positions) if self.drafter else 0)
 
     @property

@@ -297,3 +297,18 @@ def test_another_cluster_comes_and_goes_beside_it_and_keeps_its_key_secret(clust
     assert set(load.outcomes) <= {"right", "hung up"}
     assert cluster.tokens([5], 5) == oracle.greedy([5], 5)
     assert [cluster.pid(name) for name in ("router", "prefill-0", "decode-0")] == pids
+
+
+def test_workers_outlive_the_fork_server_and_restart_without_it(cluster, oracle):
+    prefill, decode = (psutil.Process(cluster.pid(name)) for name in ("prefill-0", "decode-0"))
+    server = prefill.parent()
+    assert "cluster.ray_runtime.fork_server" in server.cmdline()
+    assert decode.parent().name() == "raylet"  # Its `env` needs a process of its own.
+    [spare] = eventually(lambda: [child for child in server.children() if child != prefill])
+    server.kill()
+    spare.kill()
+    prompt = random_prompt(40, "orphan")
+    assert cluster.tokens(prompt, 5) == oracle.greedy(prompt, 5)
+    cluster.run("drain", "--worker", "prefill-0")
+    assert psutil.Process(cluster.pid("prefill-0")).parent().name() == "raylet"
+    assert cluster.tokens(prompt, 5) == oracle.greedy(prompt, 5)
