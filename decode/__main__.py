@@ -5,7 +5,9 @@ from decode.policy import DecodePolicy
 from engine.config import WorkerSettings
 from engine.protocol.messages import Decode
 from engine.runner.model_runner import LoadedModel
+from engine.runner.warm_up import reserve_pinned_memory
 from engine.scheduling.core import EngineCore
+from engine.worker.out_of_memory import advising_on_memory
 from engine.worker.rank import Rank
 from engine.worker.worker import Worker, run_as_process
 from kvtransfer.handoff.connectors import ReceiveConnector
@@ -17,9 +19,12 @@ def start_rank(settings: WorkerSettings, loaded: LoadedModel | None = None) -> W
     """`loaded` is the model of a process that has had the other role."""
     rank = Rank(settings, loaded, accepted=Decode, replies=ToReceiver | Bytes, receives_kv=True)
     # The graphs come before the transport, since nothing else may touch the device in a capture.
-    graphs = GraphRunner(rank.runner, settings.engine.capture_sizes, rank.counters)
+    with advising_on_memory(settings, "captured its graphs", "list fewer cudagraph_capture_sizes"):
+        graphs = GraphRunner(rank.runner, settings.engine.capture_sizes, rank.counters)
     rank.start_step = graphs.start
-    rank.attach(handoff := ReceiveEndpoint(rank))
+    with advising_on_memory(settings, "made its buffers for KV transfers"):
+        rank.attach(handoff := ReceiveEndpoint(rank))
+    reserve_pinned_memory(settings.engine, rank.runner.runtime)
     if settings.engine.shard.rank:
         return Worker(rank)
 

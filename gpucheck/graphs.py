@@ -1,6 +1,7 @@
 """Compares a whole model with `reference`, and its graphs with its eager steps."""
 
 import dataclasses
+import gc
 import random
 from collections.abc import Sequence
 from typing import Any
@@ -58,7 +59,7 @@ def _states(runner: ModelRunner) -> list[torch.Tensor]:
 
 
 def check_graphs(shapes: Shapes) -> dict[str, Any]:
-    result, graphs = _check_model(shapes, with_layers(shapes.model, 2))
+    result, graphs = _check_model(shapes, with_layers(shapes.model, 2), recaptures=True)
     # Penalties and min_p are in the graph. A bias and logprobs add work outside it.
     in_graph = SamplingParams(1, 0.8, repetition_penalty=1.3, frequency_penalty=-1, min_p=0.1)
     in_graph = replace(in_graph, presence_penalty=0.5)
@@ -95,14 +96,23 @@ def _blocks_each(shapes: Shapes) -> int:
     return -(-shapes.chunk_tokens // BLOCK_SIZE)
 
 
-def _check_model(shapes: Shapes, for_reference: ModelSpec) -> tuple[dict[str, Any], GraphRunner]:
+def _check_model(
+    shapes: Shapes, for_reference: ModelSpec, recaptures: bool = False
+) -> tuple[dict[str, Any], GraphRunner]:
     random.seed(0)
     torch.manual_seed(0)
     distance = _distance_from_reference(shapes, for_reference)
     assert distance < _ROUNDING, f"two layers' logits are {distance:.3f} from the reference's"
     blocks_each, counters = _blocks_each(shapes), Counters()
     runner = ModelRunner(shapes.engine(max(shapes.buckets) * blocks_each))
+    if recaptures:
+        # A change of role drops a worker's graphs, and a later one captures others. All of them
+        # point into the cuBLAS workspace of the capturing stream, which torch frees whenever any
+        # one of them is destroyed. So no old graph may be destroyed once a new one exists.
+        GraphRunner(runner, shapes.buckets[:1], Counters())
+        gc.collect()
     graphs = GraphRunner(runner, shapes.buckets, counters)
+    runner.runtime.memory()  # Freed memory goes back to the driver, so a stale pointer faults.
     fill_at_random(runner)
     differences = {}
     for smaller, bucket in zip((0, *shapes.buckets), shapes.buckets, strict=False):

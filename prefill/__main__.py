@@ -3,7 +3,9 @@
 from engine.config import WorkerSettings
 from engine.protocol.messages import Prefill
 from engine.runner.model_runner import LoadedModel
+from engine.runner.warm_up import reserve_pinned_memory
 from engine.scheduling.core import EngineCore
+from engine.worker.out_of_memory import advising_on_memory
 from engine.worker.rank import Rank
 from engine.worker.worker import Worker, run_as_process
 from kvtransfer.handoff.connectors import SendConnector
@@ -19,9 +21,11 @@ def start_rank(settings: WorkerSettings, loaded: LoadedModel | None = None) -> W
     rank = Rank(
         settings, loaded, accepted=Prefill | ToSender | Read, receives_kv=bool(settings.kv_pool)
     )
-    rank.attach(handoff := SendEndpoint(rank))
-    if store := StoreEndpoint(rank) if settings.kv_pool else None:
-        rank.attach(store)
+    with advising_on_memory(settings, "made its buffers for KV transfers"):
+        rank.attach(handoff := SendEndpoint(rank))
+        if store := StoreEndpoint(rank) if settings.kv_pool else None:
+            rank.attach(store)
+    reserve_pinned_memory(settings.engine, rank.runner.runtime)
     if settings.engine.shard.rank:
         return Worker(rank)
 

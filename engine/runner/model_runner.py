@@ -1,9 +1,10 @@
 """Runs one rank's part of a step: it holds the model, the KV cache and the input buffers."""
 
 import functools
+import itertools
 import logging
 import time
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import torch
 from msgspec.structs import replace
@@ -18,23 +19,23 @@ from engine.errors import ConfigError
 from engine.models.drafters.loader import load_drafter
 from engine.models.layers.base import StepCollectives
 from engine.models.loader import load_model
-from engine.protocol.messages import AttemptId, Capacity, Logprob, Returned, SamplingParams
+from engine.protocol.messages import AttemptId, Capacity, Logprob, Returned
 from engine.runner.draft_runner import DraftRunner
-from engine.runner.input_batch import InputBatch, StepShape, even_shares
+from engine.runner.input_batch import InputBatch, StepShape
 from engine.runner.kv_cache import KVCache
 from engine.runner.kv_sizing import blocks_within, cache_bytes
 from engine.runner.recorded_steps import OnLayerCached, RecordedSteps, ignore_layer
+from engine.runner.warm_up import warm_up_steps
 from engine.sampling.logits_processors import LogitsProcessors
-from engine.sampling.logprobs import queue_logprobs
+from engine.sampling.logprobs import queue_log_softmax, queue_logprobs, queue_rows
 from engine.sampling.sampler import BatchSampler
-from engine.scheduling.block_pool import SCRATCH_BLOCK
-from engine.scheduling.output import Drafting, Row, SchedulerOutput, StepResult, scratch_row
+from engine.scheduling.output import Row, SchedulerOutput, StepResult
 
 log = logging.getLogger(__name__)
 
 # Calling one waits for a queued step, and returns its result.
 PendingResult = Callable[[], StepResult]
-_PromptLogprobs = tuple[AttemptId, Callable[[], list[Logprob]]]
+_ReadPromptLogprobs = Callable[[], dict[AttemptId, list[Logprob]]]
 
 
 class LoadedModel:
@@ -113,10 +114,11 @@ class ModelRunner:
         self, output: SchedulerOutput, layer_cached: OnLayerCached = ignore_layer
     ) -> PendingResult:
         """Queues one eager step."""
-        prompt_logprobs: list[_PromptLogprobs] = []
+        read_prompt_logprobs: _ReadPromptLogprobs = dict
 
         def score(states: Tensor) -> None:
-            prompt_logprobs.extend(self._score_prompts(output, states))
+            nonlocal read_prompt_logprobs
+            read_prompt_logprobs = self._score_prompts(output, states)
 
         shape = self.fill(output)
         if output.model_input.scored_counts:
@@ -124,7 +126,7 @@ class ModelRunner:
         else:
             launch = functools.partial(self.launch, shape)
             self._run_eagerly((shape, self._needs_host), launch, layer_cached)
-        return self.finish(output, prompt_logprobs, layer_cached)
+        return self.finish(output, read_prompt_logprobs, layer_cached)
 
     def fill(self, output: SchedulerOutput, padded_rows: int = 0, width: int = 1) -> StepShape:
         """Sends a step's inputs, and what its request rows lack, to the device."""
@@ -162,7 +164,7 @@ class ModelRunner:
     def finish(
         self,
         output: SchedulerOutput,
-        prompt_logprobs: Sequence[_PromptLogprobs] = (),
+        read_prompt_logprobs: _ReadPromptLogprobs = dict,
         layer_cached: OnLayerCached = ignore_layer,
     ) -> PendingResult:
         """Follows a step's kernels or its graph with any drafter's, and with copies to the host."""
@@ -179,11 +181,7 @@ class ModelRunner:
             return host[:samples].tolist()
 
         def result() -> StepResult:
-            token_ids = read_samples()
-            prompts: dict[AttemptId, list[Logprob]] = {}
-            for key, read in prompt_logprobs:
-                prompts.setdefault(key, []).extend(read())
-            return StepResult(token_ids, read_logprobs(), prompts, failures)
+            return StepResult(read_samples(), read_logprobs(), read_prompt_logprobs(), failures)
 
         self._read_last_samples = read_samples
         if self.drafter and output.model_input.drafting:
@@ -241,46 +239,48 @@ class ModelRunner:
         failures = processors.apply_grammars(self._read_last_samples)
         if wanted:  # They are taken before biases, penalties and temperature, as vLLM's are.
             indices = self.runtime.upload(list(wanted), torch.int64)
-            logprobs = logits[indices].log_softmax(1)
+            logprobs = queue_log_softmax(queue_rows(logits, indices, self.runtime), self.runtime)
         processors.add_biases()
         sampler.select(samples)
         sampler.penalize(logits, self.inputs.batch(self._shape._replace(samples=samples)))
         sampler.sample(self._sampled, logits)
         if not wanted:
             return failures, dict
-        read = queue_logprobs(logprobs, self._sampled[indices], [*wanted.values()], self.runtime)
+        chosen = queue_rows(self._sampled, indices, self.runtime)
+        read = queue_logprobs([logprobs], chosen, [*wanted.values()], self.runtime)
         return failures, lambda: dict(zip(wanted, read(), strict=True))
 
-    def _score_prompts(self, output: SchedulerOutput, states: Tensor) -> Iterator[_PromptLogprobs]:
+    def _score_prompts(self, output: SchedulerOutput, states: Tensor) -> _ReadPromptLogprobs:
         """Works on a few tokens at a time, since a whole chunk's logits could take gigabytes."""
-        step, first, size = output.model_input, 0, len(self.model.logits)
-        for index, scored in enumerate(step.scored_counts):
-            for at in range(0, scored, size):
-                logits = self.model.head(states[first + at : first + min(at + size, scored)])
-                if self.group.rank:  # It has given the first rank its part of them.
-                    continue
-                row = output.rows[index]
-                chosen = self.runtime.upload(row.targets[at : at + size], torch.int64)
-                counts = [row.params.prompt_logprobs or 0] * len(chosen)
-                yield row.key, queue_logprobs(logits.log_softmax(1), chosen, counts, self.runtime)
-            first += step.token_counts[index]
+        step, size = output.model_input, len(self.model.logits)
+        firsts = itertools.accumulate(step.token_counts, initial=0)
+        logits = (
+            self.model.head(part)
+            for first, scored in zip(firsts, step.scored_counts, strict=False)
+            if scored
+            for part in states[first : first + scored].split(size)
+        )
+        if self.group.rank:
+            list(logits)  # It only gives the first rank its part of them.
+            return dict
+        rows = [row for row in output.rows if row.targets]
+        targets = self.runtime.upload([each for row in rows for each in row.targets], torch.int64)
+        counts = [row.params.prompt_logprobs or 0 for row in rows for _ in row.targets]
+        parts = (queue_log_softmax(part, self.runtime) for part in logits)
+        read = queue_logprobs(parts, targets, counts, self.runtime)
+
+        def by_request() -> dict[AttemptId, list[Logprob]]:
+            entries = iter(read())
+            return {row.key: [*itertools.islice(entries, len(row.targets))] for row in rows}
+
+        return by_request
 
     def _profile(self, settings: EngineSettings) -> Capacity:
-        """Runs the extreme steps on the scratch block, and sizes the KV cache from what is left.
-
-        They compile every kernel that a step can launch, and grow every workspace to its full size.
-        """
+        """Runs the warm-up's steps, and sizes the KV cache from the memory that is then left."""
         capacity = settings.capacity
         self._allocate_cache(None)
-        for rows in _extreme_steps(settings):
-            output = SchedulerOutput.of(rows, capacity.block_size)
-            if self.drafter:
-                output = output.with_input(drafting=_extreme_drafting(settings, rows))
+        for output in warm_up_steps(settings, every_size=self.runtime.memory() is not None):
             self.start(output)()
-        # No request is to wait for the kernels that write its row. This step is never launched.
-        penalised = SamplingParams(1, presence_penalty=1)
-        row = Row(AttemptId(""), 0, [0], [SCRATCH_BLOCK], False, penalised, 2, 1, history=[0, 0])
-        self.fill(SchedulerOutput.of([row], capacity.block_size))
         self.runtime.record_event()()
         budget, memory = settings.kv_budget, self.runtime.memory()
         if budget is None or memory is None:
@@ -303,24 +303,3 @@ class ModelRunner:
 
 def _sampling_rows(output: SchedulerOutput) -> list[Row]:
     return [row for row in output.rows if row.samples is not None]
-
-
-def _extreme_drafting(settings: EngineSettings, rows: Sequence[Row]) -> Drafting:
-    """Without limits, its passes write only to the scratch block."""
-    can_draft = settings.max_verified_tokens > 1 and all(
-        len(row.token_ids) == row.sample_count for row in rows
-    )
-    return Drafting([], min(2, settings.speculative_tokens) if can_draft else 0)
-
-
-def _extreme_steps(settings: EngineSettings) -> Iterator[list[Row]]:
-    most_rows, most_tokens = settings.capacity.max_num_seqs, settings.max_step_tokens
-    longest = min(most_tokens, settings.max_model_len)
-    fullest = min(most_rows, -(-most_tokens // longest))
-    largest = fullest, min(longest, most_tokens // fullest)
-    for rows, tokens in dict.fromkeys([(most_rows, 1), largest, (1, longest), (1, 1)]):
-        yield [scratch_row(tokens)] * rows
-    verified = settings.max_verified_tokens
-    for width in range(2, min(1 + settings.speculative_tokens, verified, longest) + 1):
-        for counts in ([width], even_shares(verified, -(-verified // width))):
-            yield [scratch_row(count, drafted=count - 1) for count in counts]

@@ -64,9 +64,8 @@ class LogitsProcessors:
                 np.frombuffer(b"".join(masks.values()), np.uint8), torch.uint8
             )
             bits = self._runtime.upload([1 << bit for bit in range(8)], torch.uint8)
-            barred = (words[:, None] & bits == 0).view(len(masks), -1)[:, : self._logits.shape[1]]
             chosen = self._runtime.upload(list(masks), torch.int64)
-            self._logits[chosen] = self._logits[chosen].masked_fill_(barred, -torch.inf)
+            self._runtime.host_call(lambda: _bar(self._logits, chosen, words, bits))
         return failures
 
     def add_biases(self) -> None:
@@ -82,4 +81,10 @@ class LogitsProcessors:
             biases += [bias for _, bias in pairs]
         if places:
             added = self._runtime.upload(biases, torch.float32)
-            self._logits.view(-1).index_add_(0, self._runtime.upload(places, torch.int64), added)
+            indices, flat = self._runtime.upload(places, torch.int64), self._logits.view(-1)
+            self._runtime.host_call(lambda: flat.index_add_(0, indices, added))
+
+
+def _bar(logits: Tensor, rows: Tensor, masks: Tensor, bits: Tensor) -> None:
+    barred = (masks[:, None] & bits == 0).view(len(rows), -1)[:, : logits.shape[1]]
+    logits[rows] = logits[rows].masked_fill_(barred, -torch.inf)

@@ -5,18 +5,19 @@ during a step, and a step never waits on the network. With a GPU, that thread on
 two more wait for the device: one for steps' results, and one for copies.
 """
 
+import functools
 import secrets
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, TypeVar
 
 import psutil
 import torch
 
+from engine.backends.registry import backend_info
 from engine.config import WorkerSettings
-from engine.errors import ConfigError
 from engine.protocol.messages import Cancel, Counters, Poll
 from engine.runner.model_runner import LoadedModel, ModelRunner, PendingResult
 from engine.runner.recorded_steps import OnLayerCached
@@ -26,8 +27,11 @@ from engine.scheduling.output import SchedulerOutput, StepResult
 from engine.worker.cpu_yielding import CpuYielding
 from engine.worker.loop_queue import LoopQueue
 from engine.worker.messenger import Messenger
+from engine.worker.out_of_memory import advising_on_memory
 from engine.worker.rpc import RpcReply, RpcRequest
 from engine.worker.serial_executor import SerialExecutor
+
+T = TypeVar("T")
 
 _IDLE_WAIT_MS = 250  # A deadline may be noticed this late.
 
@@ -87,13 +91,13 @@ class Rank:
 
         others = _thread_ids()
         torch.set_num_threads(settings.engine.threads)
-        self.runner = _load(settings, loaded)
+        self._steps = SerialExecutor("step", self.loop_queue, may_wait=True)
+        self.runner = _load(settings, loaded, self._steps)
         self._borrowed_s = self.runner.runtime.borrowed_core_s()  # That was in an earlier role.
         # A role may put something in the runner's place here, as decode does with its graphs.
         self.start_step: Callable[[SchedulerOutput, OnLayerCached], PendingResult]
         self.start_step = self.runner.start
-        self._steps = SerialExecutor("step", self.loop_queue, may_wait=True)
-        self.step_thread = _thread_id_of(self._steps)
+        self.step_thread = _call_on(self._steps, threading.get_native_id)
         self.yielding = CpuYielding(_thread_ids() - others)
         self.runner.runtime.call_between_kernels(self.yielding.check)
         self._results = SerialExecutor("results", self.loop_queue, self.runner.runtime.is_async)
@@ -165,21 +169,33 @@ class Rank:
         self.runner.cache.poison(op.block, op.group)
 
 
-def _load(settings: WorkerSettings, loaded: LoadedModel | None) -> ModelRunner:
+def _load(
+    settings: WorkerSettings, loaded: LoadedModel | None, steps: SerialExecutor
+) -> ModelRunner:
+    """A GPU warms up on the step thread, since each thread has its own cuBLAS and cuDNN state."""
+    load = functools.partial(ModelRunner, settings.engine, loaded=loaded)
     try:
-        return ModelRunner(settings.engine, loaded=loaded)
-    except torch.OutOfMemoryError as error:
-        key = "gpu_memory_utilization" if settings.engine.kv_budget else "kv_cache_memory_bytes"
-        raise ConfigError(
-            f"{settings.role}.{key}: {settings.engine_id}'s GPU ran out of memory while it loaded."
-            " Lower it, or stop the other programs that nvidia-smi lists"
-        ) from error
+        with advising_on_memory(settings, "loaded"):
+            return (
+                _call_on(steps, load) if backend_info(settings.engine.backend).is_async else load()
+            )
+    except Exception:
+        steps.close()
+        raise
 
 
-def _thread_id_of(executor: SerialExecutor) -> int:
-    found: Future[int] = Future()
-    executor.submit(lambda: found.set_result(threading.get_native_id()))
-    return found.result()
+def _call_on(executor: SerialExecutor, call: Callable[[], T]) -> T:
+    """Waits for the call, and raises its error on this thread."""
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(call())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    executor.submit(run)
+    return outcome.result()
 
 
 def _thread_ids() -> set[int]:

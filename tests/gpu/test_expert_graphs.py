@@ -44,7 +44,8 @@ def backend_on(runtime):
 
 @pytest.mark.filterwarnings("ignore:All-NaN slice")
 def test_eager_steps_and_graphs_give_the_references_logits_while_experts_move(monkeypatch):
-    monkeypatch.setattr("engine.runner.model_runner._extreme_steps", lambda _: ())  # For speed.
+    # The warm-up is left out for speed.
+    monkeypatch.setattr("engine.runner.model_runner.warm_up_steps", lambda *_, **__: ())
     lock = threading.Lock()
 
     class Shared(Interpreter):

@@ -8,7 +8,8 @@ every row.
 
 import functools
 import math
-from collections.abc import Callable, Hashable
+import threading
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -36,7 +37,8 @@ class SdpaAttention(WrappedAttention):
         self._step_lengths: Tensor | None = None
         self._splits: dict[int | None, RowSplit] = {}
         self._buffers: dict[torch.dtype, Tensor] = {}
-        self._planned_tokens: dict[Hashable, int] = {}
+        # torch keeps cuDNN's plans for each thread, and a change of role brings a new step thread.
+        self._of_thread = threading.local()
 
     def paged_attention(
         self, out: Tensor, qkv: Tensor, cache: LayerCache, batch: Batch, options: AttentionOptions
@@ -153,9 +155,10 @@ class SdpaAttention(WrappedAttention):
         """Runs every padded length up to this one. So the warm-up builds all of cuDNN's plans."""
         kind, step = (queries.shape[1:], keys.shape[1:], scale), self._splitter.multiple
         longest = min(len(keys), self._splitter.padded(window or len(keys)))
-        for tokens in range(self._planned_tokens.get(kind, 0) + step, longest + 1, step):
+        planned = vars(self._of_thread).setdefault("planned_tokens", {})
+        for tokens in range(planned.get(kind, 0) + step, longest + 1, step):
             dense.first_chunk(queries[:tokens], keys[:tokens], values[:tokens], scale)
-            self._planned_tokens[kind] = tokens
+            planned[kind] = tokens
 
     def _most_slots(self, batch: Batch, block_size: int) -> int:
         return self._splitter.padded(batch.block_tables.shape[1] * block_size)
