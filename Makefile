@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+# On NVIDIA GPUs, use FILE=deploy/2p1d-gpu.yaml. It starts no more workers than there are GPUs.
 FILE ?= deploy/2p1d.yaml
 # A package index to take torch from, for a CPU-only build. See README.md.
 TORCH_INDEX ?=
@@ -38,7 +39,7 @@ test-floors: $(FLOORS)/floors.txt
 	PIP_CONSTRAINT=$(abspath $<) PIP_BUILD_CONSTRAINT=$(abspath $<) \
 		$(MAKE) test VENV=$(FLOORS) CONSTRAINTS=$<
 
-# It installs nothing, so that it runs on a machine without a network.
+# It installs nothing, so that it runs on a machine without a network. ARGS=--help lists its parts.
 gpu-check:
 	@$(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON)) -m gpucheck $(ARGS)
 

@@ -1,5 +1,6 @@
-# This runs two prefill workers and one decode worker on NVIDIA GPUs. It needs one GPU of 80 GB, or
-# three of 24 GB. It has never run on a GPU, so run `make gpu-check` first. See docs/gpu.md.
+# This runs two prefill workers and one decode worker on three NVIDIA GPUs of 24 GB or more. With two
+# GPUs it runs one prefill worker. With one, decode computes the prompts too, so that the weights are
+# loaded only once. It has never run on a GPU, so run `make gpu-check` first. See docs/gpu.md.
 version: 1
 name: 2p1d-gpu
 model: Qwen/Qwen3-8B
@@ -12,7 +13,7 @@ router:
 kv_transfer:
   transport: auto   # For RDMA, write mooncake, and add `protocol: rdma`.
 prefill:
-  replicas: 2
+  replicas: auto    # Write a number to try a handoff on one GPU, which must then have 80 GB.
   kv_port: 28000-28399
   gpus: auto        # Or give each worker's share of one GPU, such as 0.3.
   gpu_memory_utilization: 0.9

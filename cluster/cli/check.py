@@ -24,6 +24,7 @@ from cluster.planning.described_hosts import AMPLE_MACHINE, DescribedHosts, gpu_
 from cluster.planning.placement import Placement
 from cluster.planning.role_summary import summarize
 from cluster.planning.slots import ROLES
+from cluster.planning.weight_copies import weight_copy_warnings
 from cluster.supervisor.state import StateFolder
 from engine.errors import ConfigError, ConfigErrors
 from engine.models.hub import fetch_weights, has_config_alone
@@ -34,7 +35,7 @@ def run_check(
 ) -> None:
     """With `hosts`, it plans for those, and asks nothing of this machine."""
     errors, warnings = ConfigErrors(), list[str]()
-    config, notes = read_config(target, overrides, errors)
+    config, notes = read_config(target, overrides, errors, hosts.gpus if hosts else None)
     display.note(notes)
     shown = _show(errors, 0)
     with errors.catching():
@@ -50,6 +51,7 @@ def run_check(
     placement = place_on(plan, hosts) if hosts else Placement.of(plan)
     warnings = plan.warnings + (_host_warnings(config, placement) if hosts else []) + warnings
     if as_json:
+        warnings += weight_copy_warnings(config, placement)
         _show_json(plan, placement, resources.warnings + warnings)
         return
     show_resources(resources)

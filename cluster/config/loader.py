@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from cluster.config.auto_replicas import take_auto_replicas, with_auto_replicas
 from cluster.config.convert import read_section
 from cluster.config.files import read_chat_template
 from cluster.config.schema import FORMAT_VERSION, ClusterConfig
@@ -29,11 +30,12 @@ def load_config(target: str, overrides: Sequence[str] = ()) -> ClusterConfig:
 
 
 def read_config(
-    target: str, overrides: Sequence[str], errors: ConfigErrors
+    target: str, overrides: Sequence[str], errors: ConfigErrors, gpus: int | None = None
 ) -> tuple[ClusterConfig, list[str]]:
     """Returns the config, and notes on vLLM's options. A key that adds to `errors` has its default.
 
-    Paths in the result are absolute. A model that is not a path is a hub name.
+    Paths in the result are absolute. A model that is not a path is a hub name. `gpus` stands for
+    the number of this host's GPUs.
     """
     path = Path(os.path.expanduser(target))
     if path.suffix.lower() in (".yaml", ".yml") or (os.path.exists(path) and not path.is_dir()):
@@ -50,6 +52,7 @@ def read_config(
     overridden = {_override(root, override) for override in overrides}
     _check_version(root)
     notes, has_model = adopt_vllm_options(root, errors), "model" in map(normal_key, root)
+    has_auto_replicas = take_auto_replicas(root)
     fields = read_section(ClusterConfig, root, errors)
     if "model" not in fields:
         if has_model and errors.messages:
@@ -60,6 +63,10 @@ def read_config(
             " `model: HuggingFaceTB/SmolLM2-135M-Instruct`",
         )
     config = ClusterConfig(**fields)
+    if has_auto_replicas:
+        with errors.catching():
+            config, of_replicas = with_auto_replicas(config, gpus)
+            notes += of_replicas
 
     def locate(key: str) -> str | None:
         # A path in a file is relative to that file first; one on the command line never is.

@@ -63,6 +63,7 @@ def machine(count, mebibytes=H100_MIB):
 
 
 def resources(on, *overrides, file="2p1d-gpu.yaml"):
+    overrides = ("prefill.replicas=2", *overrides)
     return plan_resources(load_config(str(ROOT / "deploy" / file), overrides), on)
 
 

@@ -32,6 +32,7 @@ def test_the_shipped_gpu_file_on_gpus_that_ray_shares_out(stub_driver, tmp_path)
     # What is left of these GPUs after the allowances holds some thousands of tokens.
     gpus = {"STUB_CARDS": "2 2800 90", "CUDA_VISIBLE_DEVICES": "5,3"}
     settings = SMALL | {"model": folder, "decode.gpu_memory_utilization": 0.45}
+    settings["prefill.replicas"] = 2
     environment = gpus | {"LD_LIBRARY_PATH": str(stub_driver)}
     oracle = Oracle(folder)
     requests = [(random_prompt(size, 0), 6 - i) for i, size in enumerate([33, 1, 16, 17])]
