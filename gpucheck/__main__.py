@@ -33,10 +33,17 @@ def jobs_of(stage: Sequence[Part], is_rehearsal: bool) -> list[Job]:
     patience = 2 if is_rehearsal else 1  # Triton's interpreter is slow on a busy CPU.
     jobs = []
     for part in stage:
-        # In a rehearsal, further dtypes would try nothing new.
-        for dtype in (part.dtypes[:1] if is_rehearsal else part.dtypes) or (None,):
-            name = f"{part.name} {dtype}" if dtype else part.name
-            jobs.append(Job(name, part.function, patience * part.limit_s, dtype))
+        runs: dict[str, dict[str, Any]] = {part.name: {}}
+        if part.dtypes:
+            runs = {f"{part.name} {dtype}": {"dtype": dtype} for dtype in part.dtypes}
+        elif (count := part.shards) > 1:
+            runs = {
+                f"{part.name} {index + 1}/{count}": {"shard": slice(index, None, count)}
+                for index in range(count)
+            }
+        # In a rehearsal, a part's further runs would try nothing new.
+        for name in list(runs)[: 1 if is_rehearsal else None]:
+            jobs.append(Job(name, part.function, patience * part.limit_s, runs[name]))
     return jobs
 
 

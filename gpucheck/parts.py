@@ -9,13 +9,14 @@ _DTYPES = ("float32", "float16", "bfloat16")
 @dataclass(frozen=True)
 class Part:
     name: str
-    # This is a "module:function". Its parameters are any of `shapes`, `gpu_bytes` and `dtype`. It
-    # returns what it found as JSON's types. To fail, it raises or returns {"passed": False}, and if
-    # the host lacks something that it needs, it returns {"skipped": the reason}.
+    # This is a "module:function". Its parameters are any of `shapes`, `gpu_bytes`, `dtype` and
+    # `shard`. It returns what it found as JSON's types. To fail, it raises or returns
+    # {"passed": False}. If the host lacks something that it needs, it returns {"skipped": why}.
     function: str
     limit_s: int  # Most of this is for Triton's compiling.
     summary: str
     dtypes: tuple[str, ...] = ()  # It runs once for each of these, all at the same time.
+    shards: int = 1  # So many processes run at once, and each gets a `shard` to slice its cases by.
     # It times nothing and takes little GPU memory, so it runs at the same time as the part before.
     joins_previous: bool = False
     only_by_name: bool = False
@@ -25,11 +26,19 @@ MACHINE = Part("machine", "gpucheck.machine:describe_machine", 60, "finds the GP
 PARTS = (
     MACHINE,
     Part(
+        "tokens",
+        "gpucheck.tokens:check_tokens",
+        300,
+        "compares each family's tokens with transformers, on tiny random checkpoints",
+        shards=4,
+    ),
+    Part(
         "kernels",
         "gpucheck.kernel_parts:check_kernels",
         240,
         "compares every kernel with the reference backend",
         dtypes=_DTYPES,
+        joins_previous=True,
     ),
     Part(
         "graphs",

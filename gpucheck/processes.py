@@ -21,7 +21,7 @@ class Job(NamedTuple):
     name: str
     function: str
     limit_s: float
-    dtype: str | None = None
+    arguments: dict[str, Any]
 
 
 def run_at_once(jobs: Sequence[Job]) -> Generator[tuple[str, Result]]:
@@ -58,7 +58,7 @@ def _run(job: Job, results: Connection) -> None:
 
         function, offered = pkgutil.resolve_name(job.function), part_arguments()
         wanted = inspect.signature(function).parameters
-        arguments = {k: v for k, v in (offered | {"dtype": job.dtype}).items() if k in wanted}
+        arguments = {k: v for k, v in (offered | job.arguments).items() if k in wanted}
         results.send({"passed": True} | function(**arguments))
     except Exception as error:
         traceback.print_exc()

@@ -4,13 +4,15 @@ import os
 import pytest
 import torch
 
-from engine.models.hub import fetch_weights, find_model
-from tests.support.models import SMOLLM, Oracle, write_checkpoint
-
-pytest_plugins = ["tests.tiers", "tests.support.plug_ins"]
+# This must come before anything imports these modules.
 pytest.register_assert_rewrite(
     "gpucheck", "tests.support.clusters", "tests.support.engine_client", "tests.support.stepping"
 )
+
+from engine.models.hub import fetch_weights, find_model  # noqa: E402
+from tests.support.models import SMOLLM, Oracle, write_checkpoint  # noqa: E402
+
+pytest_plugins = ["tests.tiers", "tests.support.plug_ins"]
 # The tests run alike on every machine. Triton reads its variable when it is first imported.
 os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
 torch.set_num_threads(1)  # Clusters run beside the tests.

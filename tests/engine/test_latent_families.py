@@ -14,6 +14,7 @@ from engine.errors import ConfigError
 from engine.models.hf_config import describe_model
 from engine.models.inventory import Inventory
 from engine.protocol.messages import Capacity
+from gpucheck.tiny_checkpoints import LATENT_FAMILIES as SIZES
 from tests.decode.test_speculation import foresee
 from tests.kvtransfer.test_ranks import LONGER, PROMPTS, answers
 from tests.support.engine_client import connected_client, generate
@@ -37,15 +38,7 @@ from tests.support.ranks import workers_of
 from tests.support.stepping import Stepper, logits_at
 
 LATENT = ARCHITECTURES["deepseek_v3"]
-# With few heads, scores would often tie at 0, where transformers' choice is arbitrary.
-SPARSE = LATENT | {"index_topk": 12, "index_n_heads": 24, "index_head_dim": 32}
-SIZES = {
-    "deepseek_v32": SPARSE,
-    "glm_moe_dsa": SPARSE
-    | {"num_hidden_layers": 4, "indexer_types": ["full", "shared", "full", "shared"]}
-    | {"rope_parameters": None, "qk_nope_head_dim": 24, "v_head_dim": 40},
-    "glm4_moe_lite": LATENT | {"mlp_layer_types": ["sparse", "dense", "sparse"]},
-}
+SPARSE = SIZES["deepseek_v32"]
 CAPACITY = Capacity(16, 16, 1)
 PROMPT, ENDS = random_prompt(100, 0), [1, 11, 13, 45, 46, 78, 100]
 

@@ -1,6 +1,8 @@
 """How `make gpu-check` chooses its parts, and what it keeps when one fails or it is cut short."""
 
+import inspect
 import json
+import pkgutil
 import signal
 import sys
 import time
@@ -29,6 +31,18 @@ def test_named_parts_run_in_the_order_of_the_table_after_the_machine():
     assert names(stages(["speed", "handoff"])) == [["machine"], ["handoff"], ["speed"]]
     assert names(stages(["quantized", "families"])) == [["machine"], ["families", "quantized"]]
     assert names(stages(["quantized", "speed"])) == [["machine"], ["speed"], ["quantized"]]
+
+
+def test_every_row_names_a_function_whose_parameters_are_offered():
+    for job in command.jobs_of(PARTS, is_rehearsal=False):
+        wanted = inspect.signature(pkgutil.resolve_name(job.function)).parameters.values()
+        required = {each.name for each in wanted if each.default is each.empty}
+        assert set(job.arguments) <= required <= {"shapes", "gpu_bytes", *job.arguments}, job
+
+
+def test_the_shards_of_a_part_take_each_case_once():
+    jobs = command.jobs_of([Part("a", "", 1, "", shards=3)], is_rehearsal=False)
+    assert sorted(n for job in jobs for n in range(8)[job.arguments["shard"]]) == [*range(8)]
 
 
 def test_the_help_lists_every_part_and_a_wrong_name_is_refused(monkeypatch, capsys):

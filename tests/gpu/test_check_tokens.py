@@ -1,0 +1,39 @@
+"""The part of `make gpu-check` that compares each family's tokens with transformers."""
+
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from engine.backends.cpu.ops import CpuOps
+from engine.models.native_config import ARCHITECTURES
+from gpucheck import tokens
+
+
+def test_it_has_a_model_of_every_architecture():
+    checked = {ARCHITECTURES[name.removesuffix("_text")].describe for name in tokens.families()}
+    assert [name for name, each in ARCHITECTURES.items() if each.describe not in checked] == []
+
+
+def test_a_rehearsal_passes(monkeypatch):
+    # The warm-up is left out for speed.
+    monkeypatch.setattr("engine.runner.model_runner.warm_up_steps", lambda *_, **__: ())
+    assert tokens.check_tokens(slice(None)) == {
+        "passed": True,
+        "families": ["llama"],
+        "failures": {},
+    }
+
+
+def test_a_faulty_kernel_fails_it(monkeypatch):
+    arguments = "qwen3_next", {}, "cpu", 12, (1, 17, 70)
+    tokens.compare_family(*arguments)
+    monkeypatch.setattr(CpuOps, "sigmoid_gate", lambda *_: None)
+    with pytest.raises(AssertionError, match="and transformers would choose"):
+        tokens.compare_family(*arguments)
+
+
+def test_with_an_old_transformers_it_is_skipped_and_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", SimpleNamespace(__version__="5.9.0.dev0"))
+    reason = tokens.check_tokens(slice(None))["skipped"]
+    assert "5.9.0.dev0 is too old. Run `pip install 'transformers>=" in reason
