@@ -1,5 +1,6 @@
 """How a prefill worker fills a step: with chunks of prompts, the short prompts first."""
 
+from engine.backends.registry import backend_info
 from engine.config import EngineSettings
 from engine.protocol.messages import AttemptId, Headroom
 from engine.scheduling.draft_planner import DraftPlanner
@@ -14,6 +15,7 @@ class PrefillPolicy:
 
     def __init__(self, settings: EngineSettings) -> None:
         self._max_tokens = settings.max_num_batched_tokens
+        self._fill = backend_info(settings.backend).step_costs.prefill_fill
         self.draft_planner = DraftPlanner() if settings.model.drafter else None
 
     def admit(self, scheduler: Scheduler) -> None:
@@ -23,7 +25,7 @@ class PrefillPolicy:
         chosen, scheduled, is_admitting = [], 0, True
         sequences = [*scheduler.running.values(), *scheduler.waiting.values()]
         for sequence in scheduler.short_first(sequences):
-            budget = chunk_budget(self._max_tokens, scheduled, self.decodes)
+            budget = chunk_budget(self._max_tokens, scheduled, self.decodes, self._fill)
             if budget <= 0:
                 break
             if scheduler.is_held_back(sequence):

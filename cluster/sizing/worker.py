@@ -90,7 +90,7 @@ class Worker:
         self._slo, self._borrows_cores = slo, borrows_cores
         self._speed, self._offloaded = PrefillSpeed(slo.ttft), OffloadedPrompts()
         hints = StepCosts() if costs.unit == "core" else GPU_STEP_COSTS
-        self._gaps = GapBudget(slo.itl, hints.free_tokens)
+        self._gaps, self._fill = GapBudget(slo.itl, hints.free_tokens), hints.prefill_fill
         self._gaps.add_step(1, 0, costs.decode.curve.at(1))  # This stands for its canary.
         self._own = costs.decode if decodes else costs.prefill
         self._costs, self._clock, self.device, self._listener = costs, clock, device, listener
@@ -240,7 +240,9 @@ class Worker:
         chunks: list[tuple[Attempt, int]] = []
         scheduled, is_admitting = rows, True
         for attempt in prompts:
-            budget = chunk_budget(self._own.max_num_batched_tokens, scheduled, self.decodes)
+            budget = chunk_budget(
+                self._own.max_num_batched_tokens, scheduled, self.decodes, self._fill
+            )
             if budget <= 0:
                 break
             if attempt.key in self._waiting:

@@ -48,7 +48,7 @@ ALL_FORMATS = DENSE_ONLY.union(FORMATS)
 
 @dataclass(frozen=True)
 class StepCosts:
-    """Hints from which speculative decoding works out how many draft tokens pay off."""
+    """Hints from which schedulers work out how many draft tokens and prompts a step should take."""
 
     # A decode step takes about the same time up to this many tokens, as it waits for the weights.
     free_tokens: float = 3.5
@@ -58,10 +58,17 @@ class StepCosts:
     max_verified_tokens: int = 32
     # Whether a replay leaves its padding out, so that a step costs the same in any bucket.
     skips_padding: bool = True
+    # A prefill step takes further prompts up to this share of `max_num_batched_tokens`. On a CPU,
+    # a small step runs at full speed, so more would only delay the first prompt's token.
+    prefill_fill: float = 0.25
 
 
 GPU_STEP_COSTS = StepCosts(
-    free_tokens=128, free_moe_tokens=4, max_verified_tokens=256, skips_padding=False
+    free_tokens=128,
+    free_moe_tokens=4,
+    max_verified_tokens=256,
+    skips_padding=False,
+    prefill_fill=1.0,  # It takes thousands of tokens to hide the launches and the experts' weights.
 )
 
 
@@ -91,3 +98,5 @@ class BackendInfo:
     records_eager_steps: bool = False
     # Returns whether this host's workers can share one copy of the weights: see BackendOptions.
     shares_weights: Callable[[], bool] = lambda: False
+    # Whether it honours BackendOptions.batch_invariant. If not, that key is refused.
+    can_be_batch_invariant: bool = False

@@ -75,16 +75,18 @@ class PrefillSpeed:
             self._fit.add(prompt_tokens, elapsed_s)
 
 
-def chunk_budget(max_num_batched_tokens: int, scheduled_tokens: int, decodes: bool) -> int:
+def chunk_budget(
+    max_num_batched_tokens: int, scheduled_tokens: int, decodes: bool, prefill_fill: float = 1.0
+) -> int:
     """Returns how many more prompt tokens a step may take. None fit if that is not positive.
 
     On a prefill worker, a second prompt joins only when the first is finished, and that prompt's
     first token waits for the whole step. So more is added only while the step is too small to be
-    worth its reading of the weights.
+    worth its reading of the weights. The device's `StepCosts.prefill_fill` says how long that is.
     """
     if decodes or not scheduled_tokens:
         return max_num_batched_tokens - scheduled_tokens
-    return max_num_batched_tokens // 4 - scheduled_tokens
+    return int(max_num_batched_tokens * prefill_fill) - scheduled_tokens
 
 
 def times_prefill(tokens: int, prompt_tokens: int, max_num_batched_tokens: int) -> bool:

@@ -12,9 +12,9 @@ from tests.support.models import engine_settings, random_prompt
 
 
 class Worker:
-    def __init__(self, model, blocks=200, slo=Slo()):
+    def __init__(self, model, blocks=200, slo=Slo(), **options):
         settings = engine_settings(
-            model, Capacity(blocks, 16, 16), max_num_batched_tokens=64, slo=slo
+            model, Capacity(blocks, 16, 16), max_num_batched_tokens=64, slo=slo, **options
         )
         self.scheduler = Scheduler(settings, BlockPool(blocks), Counters(), PrefillPolicy(settings))
 
@@ -178,3 +178,13 @@ def test_a_late_prompt_is_not_passed_for_ever(tiny):
             worker.add(f"fresh {turn}", 64)
         worker.step()
     assert not worker.scheduler.has(AttemptId("late"))
+
+
+def test_a_gpu_fills_its_step_with_prompts_where_a_cpu_stops_at_a_quarter(tiny):
+    first_steps = []
+    for backend in ("cpu", "triton"):
+        worker = Worker(tiny, backend=backend)
+        for name in "abc":
+            worker.add(name, 25)
+        first_steps.append(worker.step())
+    assert first_steps == [{"a": 25}, {"a": 25, "b": 25, "c": 14}]
