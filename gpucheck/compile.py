@@ -1,7 +1,7 @@
 """Compiles, with no GPU, the kernels of Qwen3-8B and other models, and reports what each takes.
 
 The engine itself runs, on tensors without data, and Triton specialises each launch as it would on
-a GPU. Usage: python -m gpucheck.compile [--json] [--every-head | --whole-families] [CAPABILITY]...
+a GPU. See `python -m gpucheck.compile --help`.
 """
 
 import argparse
@@ -20,7 +20,7 @@ from torch import Tensor
 from triton.backends.compiler import GPUTarget
 
 from decode.graphs import GraphRunner
-from engine.backends.base import BackendOptions
+from engine.backends.base import Backend, BackendOptions
 from engine.backends.triton.availability import INTERPRET_VARIABLE, is_interpreted
 from engine.backends.triton.backend import triton_backend
 from engine.backends.triton.runtime import FP8_CAPABILITY, TritonRuntime
@@ -31,7 +31,7 @@ from engine.protocol.messages import Counters
 from engine.runner.model_runner import ModelRunner
 from engine.scheduling.output import KVLocation, SchedulerOutput, scratch_row
 from gpucheck.kernels import DTYPES
-from gpucheck.op_launches import launch_other_kernels
+from gpucheck.op_launches import launch_invariant_kernels, launch_other_kernels
 from gpucheck.shapes import ON_A_GPU, QWEN3_8B, dense_model, with_layers
 from kvtransfer.handoff.copiers import make_copier
 from kvtransfer.handoff.layout import Layout
@@ -62,6 +62,7 @@ class Usage:
     shared_limit_bytes: int
     narrow_loads: int  # So many instructions load two bytes, where a thread could load sixteen.
     is_pipelined: bool  # It copies to shared memory while it computes.
+    matrix_instructions: list[str]  # These are its tensor core instructions, without their shapes.
     while_serving: bool  # The worker's start did not compile it, so a request would wait.
 
 
@@ -73,7 +74,7 @@ class _Compiler(TritonRuntime):
     def __init__(self, capability: int) -> None:
         self._capability = capability
         processors, self._shared_limit_bytes = GPUS[capability]
-        super().__init__(processors)
+        super().__init__(processors, self._shared_limit_bytes)
         self.has_fp8 = capability >= FP8_CAPABILITY
         self.is_serving = False
         self.usages: dict[str, Usage] = {}
@@ -102,6 +103,7 @@ class _Compiler(TritonRuntime):
                 self._shared_limit_bytes,
                 len(re.findall(r"ld\.global[.\w:]*(?<!v\d)\.b16", compiled.asm["ptx"])),
                 "cp.async.cg" in compiled.asm["ptx"],
+                sorted(set(re.findall(r"(wgmma|mma|tcgen05)\.(?:mma|sync)", compiled.asm["ptx"]))),
                 self.is_serving,
             )
 
@@ -122,16 +124,22 @@ def _registers_and_spills(cubin: bytes) -> tuple[int, int]:
     return int(found[1]), int(found[2])
 
 
-def compile_model(model: ModelSpec, capability: int) -> Iterator[Usage]:
+def _compiling_backend(
+    dtype: Dtype, capability: int, is_invariant: bool
+) -> tuple[_Compiler, Backend]:
     compiler = _Compiler(capability)
     triton.runtime.driver.set_active(compiler)
+    options = BackendOptions(getattr(torch, dtype), batch_invariant=is_invariant)
+    return compiler, triton_backend(options, compiler)
+
+
+def compile_model(model: ModelSpec, capability: int, is_invariant: bool) -> Iterator[Usage]:
+    compiler, backend = _compiling_backend(model.dtype, capability, is_invariant)
     # A third layer launches nothing that the first two do not.
     engine = ON_A_GPU.engine(
         1 << 18, model=with_layers(model, 2), max_model_len=32_768, max_num_batched_tokens=4096
     )
-    runner = ModelRunner(
-        engine, triton_backend(BackendOptions(getattr(torch, model.dtype)), compiler)
-    )
+    runner = ModelRunner(engine, backend)
     settings = WorkerSettings("", "prefill", Address("", 0), engine, TransferSettings(1))
     copier, layout = make_copier(runner, settings), Layout(engine.model.cache_specs)
 
@@ -152,15 +160,18 @@ def compile_model(model: ModelSpec, capability: int) -> Iterator[Usage]:
     yield from compiler.usages.values()
 
 
-def compile_other_kernels(dtype: Dtype, capability: int) -> Iterator[Usage]:
-    compiler = _Compiler(capability)
-    triton.runtime.driver.set_active(compiler)
-    backend = triton_backend(BackendOptions(getattr(torch, dtype)), compiler)
+def compile_launches(
+    launch: Callable[[Backend, Dtype, int, int], None],
+    dtype: Dtype,
+    capability: int,
+    is_invariant: bool,
+) -> Iterator[Usage]:
+    compiler, backend = _compiling_backend(dtype, capability, is_invariant)
     for rows, tokens in ((128, 1), (1, 4096), (1, 1)):  # A worker's start runs these.
-        launch_other_kernels(backend, dtype, rows, rows * tokens)
+        launch(backend, dtype, rows, rows * tokens)
     compiler.is_serving = True
     for rows, tokens in _SERVED:
-        launch_other_kernels(backend, dtype, rows, rows * tokens)
+        launch(backend, dtype, rows, rows * tokens)
     yield from compiler.usages.values()
 
 
@@ -170,6 +181,7 @@ def main() -> None:
     more = parser.add_mutually_exclusive_group()
     more.add_argument("--every-head", action="store_true", help="every head size and dtype")
     more.add_argument("--whole-families", action="store_true", help="with their dense kernels")
+    parser.add_argument("--batch-invariant", action="store_true", help="all of them under that key")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
     if not set(options.capabilities) <= set(GPUS):
@@ -181,9 +193,16 @@ def main() -> None:
         models = [
             dense_model(2, QWEN3_8B.vocab_size, 32, 8, s, d) for d in DTYPES for s in HEAD_SIZES
         ]
-    usages = [u for cc in options.capabilities for m in models for u in compile_model(m, cc)]
-    for dtype in () if options.whole_families else sorted({model.dtype for model in models}):
-        usages += [u for cc in options.capabilities for u in compile_other_kernels(dtype, cc)]
+    usages: list[Usage] = []
+    for capability in options.capabilities:
+        for model in models:
+            usages += compile_model(model, capability, options.batch_invariant)
+        for dtype in () if options.whole_families else sorted({model.dtype for model in models}):
+            usages += compile_launches(
+                launch_other_kernels, dtype, capability, options.batch_invariant
+            )
+            if not options.batch_invariant:
+                usages += compile_launches(launch_invariant_kernels, dtype, capability, True)
     if options.json:
         print(json.dumps([asdict(usage) for usage in usages]))
         return

@@ -16,6 +16,7 @@ from engine.backends.arguments import (
     Sampling,
 )
 from engine.backends.base import Backend
+from engine.backends.triton import segments
 from engine.models.spec import HEAD_SIZES, Dtype
 from engine.quantization.weight import DenseWeight
 from engine.runner.input_batch import noise_key
@@ -30,6 +31,7 @@ _DECODE = ((0, 1), (63, 1), (64, 1), (200, 1))
 _SEVERAL = ((0, 3), (62, 5))
 _PREFILL = ((0, 35), (63, 1), (50, 20))
 _OVER_A_PREFIX = ((60, 9),)
+_MIXED = ((5, 1), (140, 1), (530, 19), (0, 1))
 # A rule is a temperature, a top-k and a top-p.
 _RULES = (
     (0, 0, 1), (0, 5, 0.5), (1, 0, 1), (0.3, 0, 1), (1e-5, 0, 1), (1e-44, 3, 1), (1.5, 2, 1),
@@ -52,7 +54,7 @@ def cases(dtype: str) -> Iterator[tuple[str, Case]]:
     yield from map(case, (linear, wide_linear))
     yield from (case(fp8_attention, has_fp8=has_fp8) for has_fp8 in (False, True))
     if dtype == "float32":
-        yield case(many_heads)
+        yield from map(case, (many_heads, mixed_step, full_workspace, steps_in_turn))
         yield from (case(sample, vocab=vocab) for vocab in (3, 9000))
         yield from (case(penalize, vocab=vocab) for vocab in (7, 4500))
         yield case(skipped_samples)
@@ -83,7 +85,7 @@ def _check_attention(backend: Backend, paged: Paged, tokens: int, group: int) ->
 
 
 def attention(backend: Backend, head_size: int, block_size: int, group: int) -> None:
-    """A GPU's size sets the number of splits, so this pretends to several sizes."""
+    """A GPU's size sets the number of parts, so this pretends to several sizes."""
     runtime = runtime_of(backend)
     shapes = ((_DECODE, 0), (_SEVERAL, 1), (_PREFILL, 0), (_OVER_A_PREFIX, 10))
     for rows, processors in (*shapes, (_DECODE[-1:], runtime.processors)):
@@ -107,8 +109,26 @@ def many_heads(backend: Backend) -> None:
     _check_attention(backend, Paged([(70, 2)], 16, 1, 32), 2, 24)
 
 
+def mixed_step(backend: Backend) -> None:
+    """Decode rows and a prompt are launched apart, and a context of each kind is cut in two."""
+    _check_attention(backend, Paged(_MIXED, 16, 1, 32), 22, 1)
+
+
+def full_workspace(backend: Backend) -> None:
+    """The workspace holds three of the five segments' results, or none."""
+    for slots in (3, 0):
+        with replaced(segments, "PARTIAL_FLOATS", slots * (32 + 2) + 4):
+            _check_attention(backend, Paged([(3, 1), (520, 1)], 16, 1, 32), 2, 1)
+
+
+def steps_in_turn(backend: Backend) -> None:
+    """A step of the same shape as the last one does not take over its list of parts."""
+    for rows in ([(3, 1), (130, 1)], [(130, 1), (3, 1)]):
+        _check_attention(backend, Paged(rows, 16, 1, 32), 2, 1)
+
+
 def many_rows(backend: Backend) -> None:
-    """There are more rows than a program scans at once for its own."""
+    """There are more tiles than the plan takes at once."""
     rows = [(index % 5, 1 + index % 2) for index in range(140)]
     _check_attention(backend, Paged(rows, 4, 1, 32), 210, 2)
 

@@ -39,7 +39,7 @@ def cases(dtype: str) -> Iterator[tuple[str, Case]]:
     yield case(latent_write, heads=3, rank=48, rotary=48)
     yield case(latent_write, heads=3, rank=48, rotary=48, is_interleaved=True)
     yield case(experts, count=5, chosen=2, hidden=40, inner=12, tokens=1)
-    yield case(latent_attention, heads=3, rank=48, rotary=16, rows=((0, 1), (33, 2)), processors=1)
+    yield case(latent_attention, heads=3, rank=48, rotary=16, rows=((0, 1), (127, 2)), processors=1)
     yield case(recurrence, is_mamba=dtype == "float16", sizes=(1, 1, 16, 16, 2), counts=(2,))
     if dtype == "float32":
         yield case(route, count=5, chosen=5, groups=1, kept=1, has_bias=False)
@@ -55,6 +55,7 @@ def cases(dtype: str) -> Iterator[tuple[str, Case]]:
         yield case(latent_write, heads=20, rank=16, rotary=128)
         yield case(latent_attention, heads=5, rank=32, rotary=16, rows=((30, 19),), processors=0)
         yield from map(case, (many_pairs, huge_stack, huge_latents, huge_states))
+        yield case(sorted_pairs, count=5, tokens=101, block=32)
 
 
 def at_real_sizes(dtype: str) -> Iterator[tuple[str, Case]]:
@@ -68,6 +69,7 @@ def at_real_sizes(dtype: str) -> Iterator[tuple[str, Case]]:
         yield case(route, count=512, chosen=10, groups=1, kept=1, has_bias=False)
         return
     yield case(gates, size=128, parts=32)
+    yield from (case(sorted_pairs, count=n, tokens=20_001, block=1024) for n in (128, 160))
     yield case(latent_write, heads=16, rank=512, rotary=64, is_interleaved=True)
     for tokens in (1, 300):  # The experts are few, as the oracle holds them in float32.
         yield case(experts, count=16, chosen=8, hidden=7168, inner=256, tokens=tokens)
@@ -162,9 +164,25 @@ def experts(
 
 
 def many_pairs(backend: Backend) -> None:
-    """There are more pairs than a program sorts at once, and enough for the wide tiles."""
+    """There are more pairs than a program scans at once, and enough for the wide tiles."""
     with replaced(matmul, "BLOCK", 64):
         experts(backend, count=3, chosen=1, hidden=24, inner=12, tokens=66)
+
+
+def sorted_pairs(backend: Backend, count: int, tokens: int, block: int) -> None:
+    """Too many pairs for a scan are sorted. Some have no expert, and most choose the last one."""
+    x, matrices = randn(backend, tokens, 16), _expert_weights(backend, count, 16, 16)
+    ids = torch.randint(-1, 4 * count, (tokens, 2), dtype=torch.int32).clamp(max=count - 1)
+    ids[ids == 1], ids[3] = -1, -1
+
+    def compute(ops: Backend) -> list[Tensor]:
+        work = ExpertWork(*(on(ops, torch.zeros(tokens, 2, width)) for width in (32, 16, 16)))
+        stacks: Any = [stack_of(ops, each) for each in matrices]
+        ops.matmul.run_choices(on(ops, x), stacks, on(ops, ids), work)
+        return [work.outputs.cpu()[ids >= 0]]
+
+    with replaced(matmul, "BLOCK", block):
+        compare(backend, compute)
 
 
 def huge_stack(backend: Backend) -> None:
@@ -236,7 +254,7 @@ def latent_attention(
     first_block: int = 0,
     dtype: CacheDtype | None = None,
 ) -> None:
-    """`processors` sets the number of splits."""
+    """`processors` sets the number of parts."""
     tokens, width = sum(new for _, new in rows), rank + rotary
     queries = [randn(backend, tokens, heads, size) for size in (rank, rotary)]
     latents = randn(backend, sum(map(sum, rows)), width)

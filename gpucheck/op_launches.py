@@ -35,6 +35,7 @@ from engine.models.spec import (
     SsmSpec,
 )
 from engine.quantization.rounding import quantize
+from gpucheck.paged import attention_options
 from gpucheck.quantized import SCHEMES
 from gpucheck.shapes import (
     ARCHITECTURES,
@@ -90,6 +91,16 @@ class _Step:
         backend.matmul.run_experts(x, x, stacks, ids, weights, work, spec.shared is not None)
         backend.ops.sum_choices(x, work.outputs, weights)
 
+    def dense(self, outputs: int, depth: int) -> None:
+        out, x = self._values(self._tokens, outputs), self._values(self._tokens, depth)
+        self._backend.matmul.linear(out, x, self._values(outputs, depth), None)
+
+    def attention(self, layer: AttentionSpec, dtype: CacheDtype) -> None:
+        kernels, qkv = self._backend.attention, self._values(self._tokens, layer.qkv_size)
+        cache = kernels.allocate_cache(layer.caches(dtype)[0], 1 << 18, BLOCK_SIZE)
+        out = self._values(self._tokens, layer.output_size)
+        kernels.paged_attention(out, qkv, cache, self._batch, attention_options(1))
+
     def quantized(self, name: str, outputs: int, depth: int, experts: int = 0) -> None:
         """Multiplies by one matrix of a scheme, or runs so many experts."""
         matmul, tokens, x = self._backend.matmul, self._tokens, self._values(self._tokens, depth)
@@ -119,8 +130,7 @@ class _Step:
         cache = kernels.allocate_cache(layer.caches("float8_e4m3fn")[0], 1 << 18, BLOCK_SIZE)
         options = AttentionOptions(scale=1, cos_sin=self._floats(4096, layer.rope.size))
         kernels.rotary_write(qkv, cache, self._batch, options)
-        out = self._values(self._tokens, layer.output_size)
-        kernels.paged_attention(out, qkv, cache, self._batch, options)
+        self.attention(layer, "float8_e4m3fn")
 
     def _latent_cache(self, spec: LatentSpec) -> LatentCache:
         pool = self._values(1 << 18, BLOCK_SIZE, spec.rank + spec.rotary_size)
@@ -217,6 +227,13 @@ class _Step:
         backend.ops.scan(out, x.view(tokens, spec.groups, -1), gates, weights, cache, self._batch)
         size = out.shape[1] // (spec.groups if layer.is_mamba else spec.heads)
         backend.ops.gated_norm(out, out, Norm(out[0], 1e-6), size, layer.is_mamba)
+
+
+def launch_invariant_kernels(backend: Backend, dtype: Dtype, rows: int, tokens: int) -> None:
+    """Launches the kernels of Qwen3-8B that `batch_invariant` adds or rearranges."""
+    step = _Step(backend, rows, tokens)
+    step.dense(12_288, 4096)
+    step.attention(qwen_attention(32, 8, 128), dtype)
 
 
 def launch_other_kernels(backend: Backend, dtype: Dtype, rows: int, tokens: int) -> None:

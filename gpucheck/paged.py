@@ -56,6 +56,8 @@ class Paged:
         self.all_slots = self._slots([range(sum(row)) for row in rows])
 
     def batch(self, backend: Backend) -> Batch:
+        """As in a worker's step, rows of one token that come before a longer one are decode's."""
+        decode_rows = next((index for index, (_, new) in enumerate(self._rows) if new > 1), 0)
         new = [range(cached, cached + count) for cached, count in self._rows]
         tensors = {
             "positions": ints(itertools.chain(*new)),
@@ -68,7 +70,7 @@ class Paged:
         on_device: dict[str, Any] = {
             name: each.to(backend.device) for name, each in tensors.items()
         }
-        return Batch(**on_device)
+        return Batch(**on_device, decode_rows=decode_rows)
 
     def cache(self, backend: Backend, data: Tensor | None = None) -> LayerCache:
         """`data` is [2, every row's tokens, heads, head_size]."""

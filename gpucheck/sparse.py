@@ -30,6 +30,7 @@ def cases(dtype: str) -> Iterator[tuple[str, Case]]:
     if dtype == "float16":
         yield case(choice, heads=1, size=16, top_k=700, rows=((2100, 1),))
         yield case(huge_pools)
+        yield case(attention, heads=2, rank=16, top_k=150, rows=((127, 2), (200, 1)))
 
 
 def at_real_sizes(dtype: str) -> Iterator[tuple[str, Case]]:

@@ -12,7 +12,10 @@ from engine.models.spec import SWIGLU, Activation, KVSpec, LatentSpec, StateSpec
 
 @dataclass(frozen=True)
 class Batch:
-    """One step's rows, their tokens laid end to end. A slot is block * block_size + offset."""
+    """One step's rows, their tokens laid end to end. A slot is block * block_size + offset.
+
+    Each step gets new tensor objects, so a backend may work something out once for all its layers.
+    """
 
     token_ids: Tensor  # [tokens]
     feed_rows: Tensor  # [tokens]: see `feed_tokens`
@@ -29,6 +32,8 @@ class Batch:
     # Layers with a window have blocks of their own. Their kernels get them through `for_cache`.
     windowed: tuple[Tensor, Tensor] | None = None  # The slots and the block tables.
     has_prompts: bool = False  # A step that has prompt tokens is never captured for decode.
+    # In a step with prompts, so many of the first rows have one token each. Otherwise it is 0.
+    decode_rows: int = 0
 
     def for_cache(self, spec: KVSpec) -> "Batch":
         if not (spec.window and self.windowed):

@@ -39,6 +39,7 @@ _BUILT_IN = MappingProxyType(
             step_costs=GPU_STEP_COSTS,
             missing_reason=availability.missing_reason,
             emulated_by=availability.emulated_by,
+            can_be_batch_invariant=True,
         ),
         "cpu": BackendInfo(
             "engine.backends.cpu.backend:cpu_backend",
@@ -48,6 +49,7 @@ _BUILT_IN = MappingProxyType(
             note=lambda: f"{native.choose_instruction_set()} kernels",
             records_eager_steps=True,
             shares_weights=shared_memory.can_share,
+            can_be_batch_invariant=True,
         ),
         "reference": BackendInfo(
             "engine.backends.reference.backend:reference_backend",

@@ -31,6 +31,7 @@ class StepShape(NamedTuple):
     tokens: int
     samples: int
     has_prompts: bool = False
+    decode_rows: int = 0  # See Batch.
 
 
 def noise_key(seed: int, choice: int, position: int) -> tuple[int, ...]:
@@ -119,7 +120,8 @@ class InputBatch:
         return shape
 
     def batch(self, shape: StepShape) -> Batch:
-        tensors, (rows, tokens, samples, has_prompts), windowed = self._tensors, shape, None
+        tensors, windowed = self._tensors, None
+        rows, tokens, samples, has_prompts, decode_rows = shape
         if self._window_tables:
             windowed = tensors["window_slots"][:tokens], self._window_tables.by_step_row[:rows]
         return Batch(
@@ -136,6 +138,7 @@ class InputBatch:
             saved_states=tensors["saved_states"][:tokens] if self._saves_states else None,
             windowed=windowed,
             has_prompts=has_prompts,
+            decode_rows=decode_rows,
         )
 
     def _fill_states(
@@ -182,7 +185,10 @@ class InputBatch:
         logit_tokens = np.arange(samples) + (ends - sample_ends).repeat(sample_counts)
         arrays["logit_tokens"][:samples] = logit_tokens
         arrays["sample_rows"][:samples] = arrays["request_rows"][:rows].repeat(sample_counts)
-        return StepShape(rows, tokens, samples, not step.decode_only)
+        if step.decode_only:
+            return StepShape(rows, tokens, samples)
+        decode_rows = next((row for row, count in enumerate(step.token_counts) if count > 1), 0)
+        return StepShape(rows, tokens, samples, True, decode_rows)
 
 
 def _fill_samples(arrays: dict[str, np.ndarray], output: SchedulerOutput) -> None:

@@ -64,14 +64,14 @@ def test_a_step_launches_what_its_capture_did_whatever_the_lengths(bucket, batch
     device, graphs = captured()
     at_capture = device.runs[sorted(BUCKETS, reverse=True).index(bucket)]
     names = {launch[0] for launch in at_capture}
-    assert names >= {"feed_tokens", "paged_attention", "merge_splits", "aten.mm.out", "sample"}
+    assert names >= {"feed_tokens", "paged_attention", "merge_parts", "aten.mm.out", "sample"}
     assert replays(device, graphs, batches) == [at_capture] * len(batches)
 
 
 @pytest.mark.parametrize(
     ("model", "kernels"),
     [
-        (DEEPSEEK_V3, {"latent_attention", "merge_splits", "aten.bmm.out", "expert_linear"}),
+        (DEEPSEEK_V3, {"latent_attention", "merge_parts", "aten.bmm.out", "expert_linear"}),
         (QWEN3_NEXT, {"scan", "paged_attention", "sigmoid_gate", "route", "group_pairs"}),
         (MAMBA2, {"convolve", "scan", "gated_norm"}),
         (in_few_bits(DEEPSEEK_V3), {"quantized_linear", "round_inputs", "latent_attention"}),
@@ -120,7 +120,9 @@ def test_a_gpu_warms_each_step_up_on_the_stream_that_captures_it_into_one_pool()
         events.append("end")
 
     cuda.get_device_properties.return_value.multi_processor_count = 132
-    cuda.get_device_properties.return_value.configure_mock(major=8, minor=6)
+    cuda.get_device_properties.return_value.configure_mock(
+        major=8, minor=6, name="NVIDIA A10", shared_memory_per_block_optin=99 << 10
+    )
     cuda.current_device.return_value = 0
     cuda.Stream.side_effect = lambda priority=0: f"stream {priority}"
     cuda.stream.side_effect = within
@@ -136,6 +138,8 @@ def test_a_gpu_warms_each_step_up_on_the_stream_that_captures_it_into_one_pool()
     )
     assert (gpu.processors, gpu.device, gpu.is_async) == (132, torch.device("cuda", 0), True)
     assert not gpu.has_fp8
+    assert not torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction
+    assert not torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction
     assert events == ["wait", *warm_up, *capture] * 2
     assert graphs == [cuda.CUDAGraph.return_value.replay] * 2
 

@@ -55,6 +55,7 @@ def test_loads_are_wide_and_overlap_with_products(usages):
         "paged_attention",
         "latent_attention",
         "score_keys",
+        "dense_linear",
         "expert_linear",
         "quantized_linear",
     )
@@ -63,3 +64,11 @@ def test_loads_are_wide_and_overlap_with_products(usages):
 
 def test_no_request_waits_for_the_compiler(usages):
     assert [usage for usage in usages if usage["while_serving"]] == []
+
+
+def test_batch_invariant_kernels_multiply_alike_in_every_step(usages):
+    invariant = [usage for usage in usages if not usage["constants"]["enable_fp_fusion"]]
+    attention = [usage for usage in invariant if usage["kernel"] == "paged_attention"]
+    assert len(attention) == 1, "decode and prefill must run the same machine code"
+    small, large = (u["matrix_instructions"] for u in invariant if u["kernel"] == "dense_linear")
+    assert small == large != []

@@ -1,8 +1,6 @@
 """The `triton` backend's attention. A cache is [blocks, block_size, heads, head_size]."""
 
-import contextlib
 import math
-from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -20,13 +18,13 @@ from engine.backends.base import Attention
 from engine.backends.triton import indexer
 from engine.backends.triton.kernels import attention, frames, latent, rowwise
 from engine.backends.triton.runtime import BLOCK, TritonRuntime
-from engine.backends.triton.tiling import MAX_SPLITS, Tiling, tile_attention, tile_latent_attention
+from engine.backends.triton.segments import SegmentedAttention, Work, row_groups
 from engine.models.spec import KVSpec
 
 
 class TritonAttention(Attention):
     def __init__(self, runtime: TritonRuntime) -> None:
-        self._runtime = runtime
+        self._runtime, self._segments = runtime, SegmentedAttention(runtime)
 
     def allocate_cache(self, spec: KVSpec, blocks: int, block_size: int) -> LayerCache:
         shape = (2, blocks, block_size, spec.heads, spec.head_size)
@@ -73,40 +71,32 @@ class TritonAttention(Attention):
     def paged_attention(
         self, out: Tensor, qkv: Tensor, cache: LayerCache, batch: Batch, options: AttentionOptions
     ) -> None:
-        spec, tokens = cache.spec, len(out)
+        spec, runtime = cache.spec, self._runtime
         heads = out.shape[1] // spec.head_size
-        rows, table_width = batch.block_tables.shape
-        tiling = tile_attention(
-            spec, qkv.element_size(), heads // spec.heads, rows, tokens, self._runtime.processors
-        )
-        with self._merging(out, spec.head_size, tiling) as outputs:
-            self._runtime.launch(
-                attention.paged_attention,
-                (tiling.tiles * spec.heads, tiling.splits),
-                *outputs,
-                qkv,
-                cache.keys,
-                cache.values,
-                batch.query_starts,
-                batch.lengths,
-                batch.block_tables,
-                options.sinks,
-                rows,
-                table_width,
-                options.scale * math.log2(math.e),
-                WINDOW=spec.window,
-                SOFT_CAP=options.soft_cap or None,
-                QKV_HEADS=qkv.shape[1] // spec.head_size,
-                KV_HEADS=spec.heads,
-                GROUP=heads // spec.heads,
-                HEAD_SIZE=spec.head_size,
-                BLOCK_SIZE=cache.block_size,
-                QUERIES=tiling.queries,
-                KEYS=tiling.keys,
-                WIDEN=self._runtime.widens(qkv.dtype),
-                num_warps=tiling.warps,
-                num_stages=tiling.stages,
-            )
+        group = heads // spec.heads
+        for rows in row_groups(batch, len(out)):
+            tiling = runtime.tilings.attention(spec, qkv.element_size(), group, rows.is_decode)
+            sizes = (spec.heads, heads, spec.head_size, cache.block_size)
+            work = Work(tiling, tiling.queries // group, *sizes, window=spec.window)
+            with self._segments.launching(out, options.sinks, batch, rows, work) as launch:
+                runtime.launch(
+                    attention.paged_attention,
+                    launch.grid,
+                    *launch.arguments,
+                    qkv,
+                    cache.keys,
+                    cache.values,
+                    batch.block_tables,
+                    batch.block_tables.shape[1],
+                    options.scale * math.log2(math.e),
+                    WINDOW=spec.window,
+                    SOFT_CAP=options.soft_cap or None,
+                    QKV_HEADS=qkv.shape[1] // spec.head_size,
+                    KV_HEADS=spec.heads,
+                    GROUP=group,
+                    HEAD_SIZE=spec.head_size,
+                    **launch.options,
+                )
 
     def latent_write(
         self,
@@ -172,58 +162,33 @@ class TritonAttention(Attention):
         batch: Batch,
         options: MlaOptions,
     ) -> None:
-        spec, (tokens, heads, rank) = cache.spec, out.shape
-        rows, table_width = batch.block_tables.shape
-        contexts = rows if chosen is None else tokens  # Each token has chosen its own.
-        tiling = tile_latent_attention(
-            spec, queries.element_size(), heads, contexts, tokens, self._runtime.processors
-        )
-        with self._merging(out, rank, tiling) as outputs:
-            self._runtime.launch(
-                latent.latent_attention,
-                (tiling.tiles * cdiv(heads, tiling.queries), tiling.splits),
-                *outputs,
-                queries,
-                rotary_queries,
-                cache.latents,
-                batch.query_starts,
-                batch.lengths,
-                batch.block_tables,
-                chosen,
-                rows,
-                table_width,
-                options.scale * math.log2(math.e),
-                TOP_K=None if chosen is None else chosen.shape[1],
-                HEADS=heads,
-                RANK=rank,
-                ROTARY=spec.rotary_size,
-                BLOCK_SIZE=cache.latents.shape[1],
-                QUERIES=tiling.queries,
-                KEYS=tiling.keys,
-                WIDEN=self._runtime.widens(queries.dtype),
-                num_warps=tiling.warps,
-                num_stages=tiling.stages,
-            )
-
-    @contextlib.contextmanager
-    def _merging(self, out: Tensor, head_size: int, tiling: Tiling) -> Iterator[tuple[Tensor, ...]]:
-        """Gives an attention kernel its three outputs, and then merges its splits into `out`."""
-        outputs = (
-            out,
-            self._runtime.workspace("partials", tiling.most_partials * head_size),
-            self._runtime.workspace("statistics", tiling.most_partials * 2),
-        )
-        yield outputs
-        if tiling.splits > 1:
-            self._runtime.launch(
-                attention.merge_splits,
-                (out.numel() // head_size,),
-                *outputs,
-                tiling.splits,
-                HEAD_SIZE=head_size,
-                MAX_SPLITS=MAX_SPLITS,
-                num_warps=4 if head_size <= 256 else 8,
-            )
+        spec, runtime, (tokens, heads, rank) = cache.spec, self._runtime, out.shape
+        top_k = None if chosen is None else chosen.shape[1]
+        for rows in row_groups(batch, tokens):
+            # A token that has chosen its own context shares no tile, as in decode.
+            is_decode = rows.is_decode or chosen is not None
+            tiling = runtime.tilings.latent_attention(spec, out.element_size(), heads, is_decode)
+            tile_tokens = 1 if top_k else max(1, tiling.queries // heads)
+            sizes = (cdiv(heads, tiling.queries), heads, rank, cache.latents.shape[1])
+            work = Work(tiling, tile_tokens, *sizes, top_k=top_k)
+            with self._segments.launching(out, None, batch, rows, work) as launch:
+                runtime.launch(
+                    latent.latent_attention,
+                    launch.grid,
+                    *launch.arguments,
+                    queries,
+                    rotary_queries,
+                    cache.latents,
+                    batch.block_tables,
+                    chosen,
+                    batch.block_tables.shape[1],
+                    options.scale * math.log2(math.e),
+                    TOP_K=top_k,
+                    HEADS=heads,
+                    RANK=rank,
+                    ROTARY=spec.rotary_size,
+                    **launch.options,
+                )
 
     def _copy_tokens(
         self, flat: Tensor, cache: LayerCache, slots: Tensor, into_cache: bool

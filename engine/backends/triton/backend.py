@@ -3,6 +3,8 @@
 Each part works out a kernel's grid from shapes alone, so every step can be captured.
 """
 
+from dataclasses import replace
+
 from engine.backends.base import Backend, BackendOptions
 from engine.backends.triton.attention import TritonAttention
 from engine.backends.triton.availability import is_interpreted
@@ -14,6 +16,10 @@ from engine.backends.triton.sampler import TritonSampler
 
 def triton_backend(options: BackendOptions, runtime: TritonRuntime | None = None) -> Backend:
     runtime = runtime or (Interpreter() if is_interpreted() else GpuRuntime())
+    if options.batch_invariant:
+        runtime.tilings = replace(runtime.tilings, is_invariant=True)
+    else:
+        runtime.tilings = replace(runtime.tilings, table=runtime.tuned_tilings())
     return Backend(
         options=options,
         activation_dtype=options.dtype,

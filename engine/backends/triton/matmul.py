@@ -1,4 +1,7 @@
-"""The `triton` backend's matrix products: cuBLAS through torch, and kernels for the rest."""
+"""The `triton` backend's matrix products: cuBLAS through torch, and kernels for the rest.
+
+Under `batch_invariant`, a kernel takes cuBLAS's place too.
+"""
 
 from collections.abc import Callable
 from typing import Any, cast
@@ -9,14 +12,16 @@ from triton import cdiv, next_power_of_2
 
 from engine.backends.arguments import ExpertWork
 from engine.backends.base import Matmul
-from engine.backends.triton.kernels import experts
+from engine.backends.triton.kernels import experts, grouping, linear
 from engine.backends.triton.ops import TritonOps
 from engine.backends.triton.quantized import Pairs, QuantizedStack, pack_stack
-from engine.backends.triton.runtime import BLOCK, TritonRuntime
-from engine.backends.triton.tiling import ExpertTiling, tile_experts, tile_quantized, tile_rows
+from engine.backends.triton.runtime import BLOCK, MOST_REGISTERS, TritonRuntime
 from engine.models.spec import SWIGLU
 from engine.quantization.quantized import QuantizedWeight
 from engine.quantization.weight import Weight
+
+# Up to this many blocks of pairs, one launch that scans them all is quicker than two that sort.
+_SCANNED_BLOCKS = 4
 
 
 class TritonMatmul(Matmul):
@@ -33,7 +38,9 @@ class TritonMatmul(Matmul):
 
     def linear(self, out: Tensor, x: Tensor, weight: Any, bias: Tensor | None) -> None:
         if isinstance(weight, QuantizedStack):
-            weight.multiply(out, x, tile_rows(len(x), x.element_size()), bias)
+            weight.multiply(out, x, bias)
+        elif self._runtime.tilings.is_invariant:
+            self._dense_linear(out, x, weight, bias)
         elif out.dtype != x.dtype:
             self._runtime.wide_product(out, x, weight.t())
             if bias is not None:
@@ -61,7 +68,9 @@ class TritonMatmul(Matmul):
 
     def head_linear(self, out: Tensor, x: Tensor, stack: Any) -> None:
         if isinstance(stack, QuantizedStack):
-            stack.multiply(out, x, tile_rows(len(x), x.element_size()))
+            stack.multiply(out, x)
+        elif self._runtime.tilings.is_invariant:
+            self._dense_linear(out, x, stack, None)
         else:
             torch.bmm(x.transpose(0, 1), stack.mT, out=out.transpose(0, 1))
 
@@ -91,66 +100,82 @@ class TritonMatmul(Matmul):
         arrays = stack.arrays if isinstance(stack, QuantizedStack) else (stack,)
         return [array[index] for array in arrays if array is not None]
 
+    def _dense_linear(self, out: Tensor, x: Tensor, stack: Tensor, bias: Tensor | None) -> None:
+        """`stack` is one matrix, or has one for each head."""
+        heads, (width, depth) = len(stack) if stack.ndim == 3 else 1, stack.shape[-2:]
+        tile_rows, tiling = self._runtime.tilings.dense(len(x), x.element_size())
+        self._runtime.launch(
+            linear.dense_linear,
+            (cdiv(len(x), tile_rows) * cdiv(width, tiling.columns), heads),
+            *(out, x, stack, bias, len(x), width, depth),
+            ROWS=tile_rows,
+            COLUMNS=tiling.columns,
+            DEPTH=tiling.depth,
+            WIDEN=self._runtime.widens(x.dtype),
+            num_warps=tiling.warps,
+            num_stages=tiling.stages,
+            maxnreg=MOST_REGISTERS,
+        )
+
     def _multiply_pairs(
         self, x: Tensor, stacks: tuple[Any, Any], ids: Tensor, work: ExpertWork, may_skip: bool
     ) -> None:
         """Fills `work.outputs`, without the second bias. With `may_skip`, ids may be negative."""
-        (gate_up, down), chosen = stacks, ids.shape[1]
-        tiling = tile_experts(down.shape[0], ids.numel(), x.element_size())
-        order, tiles = self._group_pairs(ids, down.shape[0], tiling, may_skip)
-        by_token, by_pair = Pairs(order, tiles, chosen), Pairs(order, tiles, 1)
-        quantized_tiling = tile_quantized(tiling.pairs, tiling.tiles, x.element_size())
+        (gate_up, down), count = stacks, stacks[0].shape[0]
+        is_dense = not any(isinstance(each, QuantizedStack) for each in stacks)
+        tilings = self._runtime.tilings
+        tile_rows = tilings.expert_rows(count, ids.numel(), x.element_size(), is_dense)
+        by_token = self._group_pairs(ids, count, tile_rows, may_skip)
+        by_pair = by_token._replace(chosen=1)
         is_quantized = isinstance(gate_up, QuantizedStack)
         if work.activation == SWIGLU and work.gate_up_bias is None and not is_quantized:
-            self._expert_linear(work.gated, x, gate_up, by_token, tiling, is_gated=True)
+            self._expert_linear(work.gated, x, gate_up, by_token, is_gated=True)
         else:
             if is_quantized:
-                gate_up.multiply(work.gate_up, x, quantized_tiling, pairs=by_token)
+                gate_up.multiply(work.gate_up, x, pairs=by_token)
             else:
-                self._expert_linear(work.gate_up, x, gate_up, by_token, tiling, is_gated=False)
+                self._expert_linear(work.gate_up, x, gate_up, by_token, is_gated=False)
             by_row = work.gated.flatten(0, 1), work.gate_up.flatten(0, 1)
             bias_ids = ids.clamp(min=0) if may_skip and work.gate_up_bias is not None else ids
             self._ops.activate(*by_row, work.activation, work.gate_up_bias, bias_ids)
         if isinstance(down, QuantizedStack):
-            down.multiply(work.outputs, work.gated, quantized_tiling, pairs=by_pair)
+            down.multiply(work.outputs, work.gated, pairs=by_pair)
         else:
-            self._expert_linear(work.outputs, work.gated, down, by_pair, tiling, is_gated=False)
+            self._expert_linear(work.outputs, work.gated, down, by_pair, is_gated=False)
 
-    def _group_pairs(
-        self, ids: Tensor, count: int, tiling: ExpertTiling, may_skip: bool
-    ) -> tuple[Tensor, Tensor]:
+    def _group_pairs(self, ids: Tensor, count: int, tile_rows: int, may_skip: bool) -> Pairs:
+        runtime, pairs = self._runtime, ids.numel()
+        tile_count = min(count, pairs) + pairs // tile_rows
         # The sizes are powers of two, so a step longer than the warm-up's seldom outgrows them.
-        order = self._runtime.workspace("order", next_power_of_2(ids.numel()), torch.int32)
-        tiles = self._runtime.workspace("tiles", next_power_of_2(3 * tiling.tiles), torch.int32)
-        if may_skip:  # Pairs with no expert sort first, and no program writes their tiles.
-            tiles.zero_()
-        arguments = (order, tiles, ids, ids.numel(), tiling.pairs)
-        self._runtime.launch(experts.group_pairs, (count,), *arguments, BLOCK=BLOCK)
-        return order, tiles
+        order = runtime.workspace("order", next_power_of_2(pairs), torch.int32)
+        tiles = runtime.workspace("tiles", next_power_of_2(3 * tile_count), torch.int32)
+        arguments = (order, tiles, ids, pairs, tile_rows)
+        if pairs <= _SCANNED_BLOCKS * BLOCK:
+            if may_skip:  # Pairs with no expert sort first, and no program writes their tiles.
+                tiles.zero_()
+            runtime.launch(grouping.group_pairs, (count,), *arguments, BLOCK=BLOCK)
+        else:
+            blocks, bins = cdiv(pairs, BLOCK), max(32, next_power_of_2(count))
+            counts = runtime.workspace("pair counts", next_power_of_2(blocks * bins), torch.int32)
+            sizes = {"BINS": bins, "BLOCK": BLOCK, "num_warps": 8}
+            runtime.launch(grouping.count_pairs, (blocks,), counts, ids, pairs, **sizes)
+            runtime.launch(grouping.sort_pairs, (blocks,), *arguments, counts, tile_count, **sizes)
+        return Pairs(order, tiles, ids.shape[1], tile_rows, tile_count)
 
     def _expert_linear(
-        self,
-        out: Tensor,
-        x: Tensor,
-        stack: Tensor,
-        pairs: Pairs,
-        tiling: ExpertTiling,
-        is_gated: bool,
+        self, out: Tensor, x: Tensor, stack: Tensor, pairs: Pairs, is_gated: bool
     ) -> None:
+        tiling = self._runtime.tilings.experts(pairs.tile_rows, x.element_size())
         width, columns = out.shape[-1], tiling.columns // 2 if is_gated else tiling.columns
         self._runtime.launch(
             experts.expert_linear,
-            (tiling.tiles * cdiv(width, columns),),
-            out,
-            x,
-            stack,
-            *pairs,
-            width,
-            x.shape[-1],
+            (pairs.tile_count * cdiv(width, columns),),
+            *(out, x, stack, pairs.order, pairs.tiles, pairs.chosen, width, x.shape[-1]),
             GATED=is_gated,
-            PAIRS=tiling.pairs,
+            PAIRS=pairs.tile_rows,
             COLUMNS=columns,
             DEPTH=tiling.depth,
             WIDEN=self._runtime.widens(x.dtype),
+            num_warps=tiling.warps,
             num_stages=tiling.stages,
         )

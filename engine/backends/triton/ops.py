@@ -7,7 +7,7 @@ from triton import cdiv, next_power_of_2
 from engine.backends.arguments import Batch, Norm, ScanWeights, StateCache
 from engine.backends.base import Ops
 from engine.backends.triton.kernels import elementwise, experts, recurrent, rowwise
-from engine.backends.triton.runtime import BLOCK, TritonRuntime
+from engine.backends.triton.runtime import BLOCK, MOST_REGISTERS, TritonRuntime
 from engine.models.spec import Activation, Routing
 
 _SCAN_VALUES = 16  # Every value size is a multiple of this number.
@@ -227,4 +227,5 @@ class TritonOps(Ops):
             TAPS=cache.spec.taps,
             TOKENS=8,
             BLOCK=block,
+            maxnreg=MOST_REGISTERS,
         )

@@ -1,5 +1,6 @@
 """Packs quantised matrices as kernels/quantized.py describes them, and launches those kernels."""
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from triton import cdiv, next_power_of_2
 
 from engine.backends.triton.kernels import quantized
 from engine.backends.triton.runtime import BLOCK, TritonRuntime
-from engine.backends.triton.tiling import ProductTiling, quantized_depth
+from engine.backends.triton.tiling import quantized_depth
 from engine.quantization.quantized import QuantizedWeight
 from engine.quantization.scheme import Activations, Format, code_bits
 
@@ -30,11 +31,13 @@ class _Arrays(NamedTuple):
 
 
 class Pairs(NamedTuple):
-    """What `group_pairs` wrote, and how many of its pairs share a row of x."""
+    """What kernels/grouping.py wrote, and how many of its pairs share a row of x."""
 
     order: Tensor
     tiles: Tensor
     chosen: int
+    tile_rows: int
+    tile_count: int  # So many tiles suffice for any choice of experts.
 
 
 @dataclass(frozen=True)
@@ -51,11 +54,16 @@ class QuantizedStack:
     turn_depth: int
     rounding: Activations | None  # With None, weights are widened and the input stays as it is.
 
+    @functools.cached_property
+    def _kind(self) -> str:
+        """Names what sets a tiling's use of registers and of shared memory."""
+        inputs = "rounded" if self.rounding else f"span={self.span}"
+        return f"{self.format} {inputs}" + ("" if self.arrays.zeros is None else " zeros")
+
     def multiply(
         self,
         out: Tensor,
         x: Tensor,
-        tiling: ProductTiling,
         bias: Tensor | None = None,
         pairs: Pairs | None = None,
     ) -> None:
@@ -63,13 +71,17 @@ class QuantizedStack:
         matrices, width, depth = self.shape
         widens, groups = self.runtime.widens(x.dtype), self.arrays.scales.shape[1]
         rows, input_scales, input_group_size = len(x), None, depth
+        tilings, value_bytes = self.runtime.tilings, x.element_size()
+        tile_rows = pairs.tile_rows if pairs else tilings.quantized_rows(rows, value_bytes)
+        tiles = pairs.tile_count if pairs else cdiv(rows, tile_rows)
+        tiling = tilings.quantized(self._kind, self.turn_depth, tile_rows, value_bytes)
         if self.rounding:
             input_group_size = min(self.rounding.group_size or depth, depth)
             x, input_scales = self._round(x, input_group_size)
         has_one_scale = groups == 1 and input_group_size == depth <= _MOST_INT32_DEPTH
         self.runtime.launch(
             quantized.quantized_linear,
-            (tiling.tiles * cdiv(width, tiling.columns), 1 if pairs else matrices),
+            (tiles * cdiv(width, tiling.columns), 1 if pairs else matrices),
             out,
             x,
             input_scales,
@@ -88,7 +100,7 @@ class QuantizedStack:
             FORMAT=self.format,
             SPAN=self.span,
             SCALES_LAST=x.dtype == torch.int8 and has_one_scale,
-            ROWS=tiling.rows,
+            ROWS=tile_rows,
             COLUMNS=tiling.columns,
             DEPTH=self.turn_depth,
             WIDEN=widens,

@@ -6,15 +6,20 @@ from typing import Any
 
 import numpy as np
 import torch
+import triton
 from torch import Tensor
 from triton import cdiv
 
 from engine.backends.cuda import CudaRuntime
 from engine.backends.runtime import Graph, Runtime
 from engine.backends.triton.kernels import frames
+from engine.backends.triton.tiling import LEAST_SHARED_BYTES, Tilings
+from engine.backends.triton.tiling_table import TilingTable, load_table, table_path
 
 BLOCK = 1024  # A program of four warps takes this many elements: 16 bytes a thread in 16 bits.
 FP8_CAPABILITY = 89  # GPUs have FP8 from this compute capability on.
+# Without a `maxnreg`, ptxas may spill a few registers so that one more program fits a processor.
+MOST_REGISTERS = 255
 
 
 def _without_fp8(argument: Any) -> Any:
@@ -29,15 +34,21 @@ class TritonRuntime(Runtime):
     multiplies_bfloat16 = True
     has_fp8 = True
 
-    def __init__(self, processors: int) -> None:
+    def __init__(self, processors: int, shared_bytes: int = LEAST_SHARED_BYTES) -> None:
         self.processors = processors  # The GPU's count of streaming multiprocessors.
+        self.tilings = Tilings(shared_bytes)
         self.workspaces: dict[str, list[Tensor]] = {}
+
+    def tuned_tilings(self) -> TilingTable:
+        """Reads the table that was saved for this model of GPU."""
+        return TilingTable()
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
         if not self.has_fp8:
             arguments = tuple(map(_without_fp8, arguments))
-        # Triton is changing its default for fusion, and warns until one is chosen.
-        self.run_kernel(kernel, grid, *arguments, enable_fp_fusion=True, **options)
+        # A fused multiply-add rounds once, and a compiler may fuse other pairs in another kernel.
+        fuses = not self.tilings.is_invariant
+        self.run_kernel(kernel, grid, *arguments, enable_fp_fusion=fuses, **options)
 
     def run_kernel(
         self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any
@@ -71,9 +82,17 @@ class TritonRuntime(Runtime):
 class GpuRuntime(TritonRuntime, CudaRuntime):
     def __init__(self) -> None:
         CudaRuntime.__init__(self)
-        properties = torch.cuda.get_device_properties(self.device)
-        TritonRuntime.__init__(self, properties.multi_processor_count)
+        properties: Any = torch.cuda.get_device_properties(self.device)  # Its stub lacks a field.
+        shared_bytes = properties.shared_memory_per_block_optin
+        TritonRuntime.__init__(self, properties.multi_processor_count, shared_bytes)
+        self.gpu_name = properties.name
         self.has_fp8 = 10 * properties.major + properties.minor >= FP8_CAPABILITY
+        # By default, cuBLAS may add the parts of a divided depth up in 16 bits.
+        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+        torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+
+    def tuned_tilings(self) -> TilingTable:
+        return load_table(table_path(self.gpu_name), self.gpu_name, triton.__version__)
 
 
 class Interpreter(TritonRuntime):

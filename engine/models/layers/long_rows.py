@@ -61,4 +61,5 @@ def _batch_of(batch: Batch, rows: Sequence[StepRow], tokens: Tensor) -> Batch:
         states=None if batch.states is None else batch.states[numbers],
         first_states=None if batch.first_states is None else batch.first_states[numbers],
         saved_states=None if batch.saved_states is None else batch.saved_states[tokens],
+        decode_rows=sum(row.number < batch.decode_rows for row in rows),
     )

@@ -1,6 +1,6 @@
 """A mixture of experts: choosing them, and running each on the tokens that chose it.
 
-A pair is a token and one of its choices, numbered token * chosen + choice. `group_pairs` sorts the
+A pair is a token and one of its choices, numbered token * chosen + choice. grouping.py sorts the
 pairs by expert and cuts them into tiles of one expert each. The number of tiles is a bound that
 holds for any choice, so some are empty, and an expert that nobody chose is never read.
 
@@ -75,42 +75,6 @@ def route(
         scores /= tl.sum(tl.where(places >= 0, scores, 0.0)) + 1e-20
     tl.store(ids + token * CHOSEN + places, expert, places >= 0)
     tl.store(weights + token * CHOSEN + places, scores * scale, places >= 0)
-
-
-@triton.jit
-def _tiles_before(expert: tl.tensor, pairs_before: tl.tensor, tile_pairs: tl.tensor) -> tl.tensor:
-    """Skips the lower experts' full tiles and a partial one each, without a prefix sum."""
-    return tl.minimum(expert, pairs_before) + pairs_before // tile_pairs
-
-
-@triton.jit(do_not_specialize=["pairs", "tile_pairs"])
-def group_pairs(
-    order: tl.tensor,  # [pairs], by expert.
-    tiles: tl.tensor,  # [tiles, 3]: an expert, where the tile starts in `order`, and where it ends.
-    ids: tl.tensor,
-    pairs: tl.int32,
-    tile_pairs: tl.int32,
-    BLOCK: tl.constexpr,
-) -> None:
-    """Each program serves one expert and reads all the ids, so none waits for another."""
-    expert, lanes = tl.program_id(0), tl.arange(0, BLOCK)
-    lower = tl.zeros([BLOCK], tl.int32)
-    for first in range(0, pairs, BLOCK):
-        is_lower = tl.load(ids + first + lanes, first + lanes < pairs, _NOBODY) < expert
-        lower += is_lower.to(tl.int32)
-    start = tl.sum(lower, 0)
-    end = start
-    for first in range(0, pairs, BLOCK):
-        is_mine = tl.load(ids + first + lanes, first + lanes < pairs, _NOBODY) == expert
-        tl.store(order + end + tl.cumsum(is_mine.to(tl.int32), 0) - 1, first + lanes, is_mine)
-        end += tl.sum(is_mine.to(tl.int32), 0)
-    for tile in range(
-        _tiles_before(expert, start, tile_pairs), _tiles_before(expert + 1, end, tile_pairs)
-    ):
-        tl.store(tiles + 3 * tile, expert)
-        tl.store(tiles + 3 * tile + 1, start)
-        start = tl.minimum(start + tile_pairs, end)
-        tl.store(tiles + 3 * tile + 2, start)
 
 
 @triton.jit(do_not_specialize=["chosen"])

@@ -7,9 +7,11 @@ time, without a sort. latent.py attends to the chosen tokens.
 import triton
 import triton.language as tl
 
-from engine.backends.triton.kernels.attention import product, row_of
+from engine.backends.triton.kernels.attention import product
 from engine.backends.triton.kernels.fp8 import narrow, widen
 from engine.backends.triton.kernels.latent import load_rows, rotate
+
+_ROW_SCAN = tl.constexpr(128)
 
 
 @triton.jit
@@ -54,6 +56,15 @@ def index_write(
 
 
 @triton.jit
+def _row_of(token: tl.tensor, query_starts: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    begun = tl.zeros([_ROW_SCAN], tl.int32)
+    for first in range(0, rows, _ROW_SCAN):
+        row = first + tl.arange(0, _ROW_SCAN)
+        begun += ((row < rows) & (tl.load(query_starts + row, row < rows, 0) <= token)).to(tl.int32)
+    return tl.sum(begun, 0) - 1
+
+
+@triton.jit
 def _slots(
     table: tl.tensor, seen: tl.tensor, is_wanted: tl.tensor, BLOCK_SIZE: tl.constexpr
 ) -> tl.tensor:
@@ -89,7 +100,7 @@ def score_keys(
     end = tl.minimum(start + span, context)
     if (context <= TOP_K) | (start >= end):
         return
-    table = block_tables + row_of(token, query_starts, rows, 1).to(tl.int64) * table_width
+    table = block_tables + _row_of(token, query_starts, rows).to(tl.int64) * table_width
     own = scores + tl.program_id(0).to(tl.int64) * pitch
 
     head = tl.arange(0, LANES)
@@ -147,7 +158,7 @@ def keep_best(
     """A program lists one token's chosen slots."""
     token = first_token + tl.program_id(0)
     context = tl.load(positions + token) + 1
-    table = block_tables + row_of(token, query_starts, rows, 1).to(tl.int64) * table_width
+    table = block_tables + _row_of(token, query_starts, rows).to(tl.int64) * table_width
     own = scores + tl.program_id(0).to(tl.int64) * pitch
     listed = chosen + token.to(tl.int64) * TOP_K
 

@@ -7,8 +7,16 @@ sparse attention a tile has one token, whose context is the list of slots that w
 import triton
 import triton.language as tl
 
-from engine.backends.triton.kernels.attention import FLOOR, first_tile, product, row_of
+from engine.backends.triton.kernels.attention import attend, product
 from engine.backends.triton.kernels.fp8 import narrow, widen
+from engine.backends.triton.kernels.segments import (
+    count_own_parts,
+    empty_result,
+    fold,
+    load_part,
+    segment_bounds,
+    store_part,
+)
 
 
 @triton.jit
@@ -83,19 +91,19 @@ def load_rows(starts: tl.tensor, is_row: tl.tensor, WIDTH: tl.constexpr) -> tl.t
     return tl.load(starts[:, None] + column, is_row[:, None] & (column < WIDTH), 0.0)
 
 
-@triton.jit(do_not_specialize=["rows", "table_width"])
+@triton.jit(do_not_specialize=["table_width"])
 def latent_attention(
-    out: tl.tensor,  # [tokens, HEADS, RANK]. It and the next two are as in `paged_attention`.
+    out: tl.tensor,  # [tokens, HEADS, RANK]. It and the next five are as in `paged_attention`.
     partials: tl.tensor,
     statistics: tl.tensor,
+    sinks: tl.tensor,
+    counts: tl.tensor,
+    parts: tl.tensor,
     queries: tl.tensor,
     rotary_queries: tl.tensor,
     pool: tl.tensor,  # [slots, RANK + ROTARY]
-    query_starts: tl.tensor,
-    lengths: tl.tensor,
     block_tables: tl.tensor,
     chosen: tl.tensor,  # [tokens, TOP_K]. Both may be None.
-    rows: tl.int32,
     table_width: tl.int32,
     log2_scale: tl.float32,
     TOP_K: tl.constexpr,
@@ -103,78 +111,60 @@ def latent_attention(
     RANK: tl.constexpr,
     ROTARY: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
-    QUERIES: tl.constexpr,  # A tile has so many (token, head) pairs.
-    KEYS: tl.constexpr,  # A turn of the loop takes so many positions.
-    WIDEN: tl.constexpr,  # Whether tiles are multiplied in float32.
+    QUERIES: tl.constexpr,  # It and the rest are as in `paged_attention`.
+    KEYS: tl.constexpr,
+    SEGMENT: tl.constexpr,
+    WIDEN: tl.constexpr,
 ) -> None:
     SHARES: tl.constexpr = triton.cdiv(HEADS, QUERIES)
     GROUP: tl.constexpr = min(HEADS, QUERIES)
-    TILE_TOKENS: tl.constexpr = QUERIES // GROUP if TOP_K is None else 1
-    tile = (tl.num_programs(0) - 1 - tl.program_id(0)) // SHARES
-    split, splits = tl.program_id(1), tl.num_programs(1)
-
-    row = row_of(tile, query_starts, rows, TILE_TOKENS)
-    row_start = tl.load(query_starts + row)
-    row_end = tl.load(query_starts + row + 1)
-    length = tl.load(lengths + row)
-    first_token = row_start + (tile - first_tile(row_start, row, TILE_TOKENS)) * TILE_TOKENS
-    if first_token >= row_end:
-        return
-    end_token = tl.minimum(first_token + TILE_TOKENS, row_end)
-
-    token = first_token + tl.arange(0, QUERIES) // GROUP
-    head = tl.program_id(0) % SHARES * GROUP + tl.arange(0, QUERIES) % GROUP
-    is_query = (token < end_token) & (head < HEADS)
-    position = length - row_end + token
-    place = token.to(tl.int64) * HEADS + head
-    query = load_rows(queries + place * RANK, is_query, RANK)
-    rotary_query = load_rows(rotary_queries + place * ROTARY, is_query, ROTARY)
-
-    context = length - row_end + end_token
-    if TOP_K is not None:
-        context, position = tl.minimum(context, TOP_K), tl.minimum(position, TOP_K - 1)
-    span = tl.cdiv(context, splits * KEYS) * KEYS
-    start = split * span
-    end = tl.minimum(start + span, context)
-    table = block_tables + row.to(tl.int64) * table_width
-
-    top = tl.full([QUERIES], FLOOR, tl.float32)
-    mass = tl.zeros([QUERIES], tl.float32)
-    mixed = tl.zeros(query.shape, tl.float32)
     # Unless its loop asks for it, a load that is widened before two products is not pipelined.
     STAGES: tl.constexpr = (
         4 if pool.dtype.element_ty.primitive_bitwidth == 8 and not WIDEN else None
     )
-    for turn in tl.range(tl.cdiv(tl.maximum(end - start, 0), KEYS), num_stages=STAGES):
-        seen = start + turn * KEYS + tl.arange(0, KEYS)
-        is_cached = seen < end
-        if TOP_K is None:
-            block = tl.load(table + seen // BLOCK_SIZE, is_cached, 0)
-            number = block.to(tl.int64) * BLOCK_SIZE + seen % BLOCK_SIZE
-        else:
-            number = tl.load(chosen + first_token.to(tl.int64) * TOP_K + seen, is_cached, 0)
-        slot = pool + number.to(tl.int64) * (RANK + ROTARY)
-        latent = widen(load_rows(slot, is_cached, RANK), query.dtype)
-        rotary_key = widen(load_rows(slot + RANK, is_cached, ROTARY), query.dtype)
+    own_parts = count_own_parts(counts, SHARES)
+    if own_parts == 0:
+        return
+    for index in tl.range(1 if SEGMENT is None else own_parts, disable_licm=True):
+        part = load_part(counts, parts, index, SHARES)
+        row, first_token, tokens, first_position, start, end, slot = part
+        token = tl.arange(0, QUERIES) // GROUP
+        head = tl.program_id(0) % SHARES * GROUP + tl.arange(0, QUERIES) % GROUP
+        is_query = (token < tokens) & (head < HEADS)
+        place = (first_token + token).to(tl.int64) * HEADS + head
+        query = load_rows(queries + place * RANK, is_query, RANK)
+        rotary_query = load_rows(rotary_queries + place * ROTARY, is_query, ROTARY)
+        table = block_tables + row.to(tl.int64) * table_width
 
-        scores = tl.zeros([QUERIES, KEYS], tl.float32)
-        scores = product(rotary_query, tl.trans(rotary_key), scores, WIDEN)
-        scores = product(query, tl.trans(latent), scores, WIDEN)
-        scores = tl.where(seen[None, :] <= position[:, None], scores * log2_scale, float("-inf"))
-        new_top = tl.maximum(top, tl.max(scores, 1))
-        weights = tl.exp2(scores - new_top[:, None])
-        fade = tl.exp2(top - new_top)
-        mass = mass * fade + tl.sum(weights, 1)
-        mixed = product(weights.to(latent.dtype), latent, mixed * fade[:, None], WIDEN)
-        top = new_top
+        all_top, all_mass, all_mixed = empty_result(QUERIES, RANK)
+        for segment in range(1 if SEGMENT is None else tl.cdiv(end - start, SEGMENT)):
+            low, high = segment_bounds(start, end, segment, SEGMENT)
+            top, mass, mixed = empty_result(QUERIES, RANK)
+            for turn in tl.range(tl.cdiv(high - low, KEYS), num_stages=STAGES):
+                first_key = low + turn * KEYS
+                seen = first_key + tl.arange(0, KEYS)
+                is_cached = seen < high
+                if TOP_K is None:
+                    block = tl.load(table + seen // BLOCK_SIZE, is_cached, 0)
+                    number = block.to(tl.int64) * BLOCK_SIZE + seen % BLOCK_SIZE
+                else:
+                    number = tl.load(chosen + first_token.to(tl.int64) * TOP_K + seen, is_cached, 0)
+                cached = pool + number.to(tl.int64) * (RANK + ROTARY)
+                latent = widen(load_rows(cached, is_cached, RANK), query.dtype)
+                rotary_key = widen(load_rows(cached + RANK, is_cached, ROTARY), query.dtype)
 
-    column = tl.arange(0, triton.next_power_of_2(RANK))[None, :]
-    inside = is_query[:, None] & (column < RANK)
-    if splits == 1:
-        result = (mixed / mass[:, None]).to(out.dtype.element_ty)
-        tl.store(out + place[:, None] * RANK + column, result, inside)
-    else:
-        part = place * splits + split
-        tl.store(partials + part[:, None] * RANK + column, mixed, inside)
-        tl.store(statistics + 2 * part, top, is_query)
-        tl.store(statistics + 2 * part + 1, mass, is_query)
+                scores = tl.zeros([QUERIES, KEYS], tl.float32)
+                scores = product(rotary_query, tl.trans(rotary_key), scores, WIDEN)
+                scores = product(query, tl.trans(latent), scores, WIDEN) * log2_scale
+                if first_key + KEYS - 1 > first_position:
+                    is_seen = seen[None, :] <= (first_position + token)[:, None]
+                    scores = tl.where(is_seen, scores, float("-inf"))
+                top, mass, mixed = attend(top, mass, mixed, scores, latent, WIDEN)
+            if SEGMENT is not None:
+                top, mass, mixed = fold(all_top, all_mass, all_mixed, top, mass, mixed)
+            all_top, all_mass, all_mixed = top, mass, mixed
+
+        store_part(
+            out, partials, statistics, sinks, first_token, slot, token * HEADS + head, is_query,
+            all_top, all_mass, all_mixed, HEADS, RANK,
+        )  # fmt: skip

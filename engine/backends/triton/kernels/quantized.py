@@ -32,9 +32,21 @@ def _by_column(by_span: tl.tensor, SPAN: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _load_by_group(
+    firsts: tl.tensor, group: tl.tensor, width: tl.tensor, is_row: tl.tensor
+) -> tl.tensor:
+    """Loads [rows, groups]. Given one column, Triton 3.7 would have each thread load every row."""
+    if group.shape[0] == 1:
+        result = tl.load(firsts + group * width, is_row, 0.0)[:, None]
+    else:
+        result = tl.load(firsts[:, None] + group[None, :] * width, is_row[:, None], 0.0)
+    return result
+
+
+@triton.jit
 def _dequantize(
     stored: tl.tensor,  # [rows, columns] bytes
-    scales: tl.tensor,  # It and `zeros` point at each row's first group.
+    scales: tl.tensor,  # It and `zeros` are [rows], and point at each row's first group.
     zeros: tl.tensor,
     group_of: tl.tensor,
     is_row: tl.tensor,
@@ -54,7 +66,6 @@ def _dequantize(
         group = tl.minimum((offset + column) // group_size, groups - 1)
     else:
         group = tl.load(group_of + column)
-    at = group[None, :] * width
     if FORMAT == "fp8":
         values = widen(stored, tl.float32)
     elif FORMAT == "fp4":  # In the bits of a float16, a code is that of a value 2^14 times smaller.
@@ -68,8 +79,10 @@ def _dequantize(
         )
         values = (code | _TWO_TO_23).to(tl.float32, bitcast=True) - (2.0**23 + BIAS)
         if zeros is not None:
-            values -= _by_column(tl.load(zeros + at, is_row, 0).to(tl.float32), STEP)
-    return values * _by_column(widen(tl.load(scales + at, is_row, 0.0), tl.float32), STEP)
+            values -= _by_column(_load_by_group(zeros, group, width, is_row).to(tl.float32), STEP)
+    return values * _by_column(
+        widen(_load_by_group(scales, group, width, is_row), tl.float32), STEP
+    )
 
 
 @triton.jit(
@@ -85,7 +98,7 @@ def quantized_linear(
     row_scales: tl.tensor,
     group_of: tl.tensor,
     bias: tl.tensor,  # It may be None.
-    order: tl.tensor,  # It and `tiles` are from `group_pairs`, or else None.
+    order: tl.tensor,  # It and `tiles` are from grouping.py, or else None.
     tiles: tl.tensor,
     rows: tl.int32,
     chosen: tl.int32,
@@ -122,12 +135,12 @@ def quantized_linear(
         pair = tl.load(order + start + tl.arange(0, ROWS), is_row, 0)
         row, source = pair.to(tl.int64), (pair // chosen).to(tl.int64)
     column = tl.program_id(0) % tl.cdiv(width, COLUMNS) * COLUMNS + tl.arange(0, COLUMNS)
-    is_column, lanes = (column < width)[:, None], tl.arange(0, BYTES)
+    is_column, lanes = column < width, tl.arange(0, BYTES)
     inputs = x + source[None, :] * depth + lanes[:, None]
     codes += (matrix * width + column)[:, None] * pitch + lanes[None, :]
-    scales += matrix * groups * width + column[:, None]
+    scales += matrix * groups * width + column
     if zeros is not None:
-        zeros += matrix * groups * width + column[:, None]
+        zeros += matrix * groups * width + column
     if group_of is not None:
         group_of += matrix * pitch * HALVES
     if input_scales is not None:
@@ -135,7 +148,7 @@ def quantized_linear(
 
     result = tl.zeros([COLUMNS, ROWS], tl.int32 if SCALES_LAST else tl.float32)
     for turn in range(tl.cdiv(depth, DEPTH)):
-        stored = tl.load(codes + turn * BYTES, is_column, 0.0)
+        stored = tl.load(codes + turn * BYTES, is_column[:, None], 0.0)
         for half in tl.static_range(HALVES):
             first = turn * DEPTH + half * BYTES
             part = tl.load(inputs + first, (first + lanes < depth)[:, None] & is_row[None, :], 0.0)
@@ -146,7 +159,8 @@ def quantized_linear(
                 input_scale = tl.load(
                     input_scales + first // input_group_size, is_row[None, :], 0.0
                 )
-                result += tl.dot(stored, part).to(tl.float32) * input_scale * scale.to(tl.float32)
+                scale = scale.to(tl.float32)[:, None]
+                result += tl.dot(stored, part).to(tl.float32) * input_scale * scale
             else:
                 weights = _dequantize(
                     stored, scales, zeros, group_of, is_column, first, width, groups, group_size,
@@ -157,13 +171,13 @@ def quantized_linear(
     total = result.to(tl.float32)
     if SCALES_LAST:
         total *= tl.load(input_scales, is_row[None, :], 0.0)
-        total *= tl.load(scales, is_column, 0.0).to(tl.float32)
+        total *= tl.load(scales, is_column, 0.0).to(tl.float32)[:, None]
     if row_scales is not None:
-        total *= tl.load(row_scales + matrix * width + column[:, None], is_column, 0.0)
+        total *= tl.load(row_scales + matrix * width + column, is_column, 0.0)[:, None]
     if bias is not None:
-        total += tl.load(bias + column[:, None], is_column, 0.0).to(tl.float32)
+        total += tl.load(bias + column, is_column, 0.0).to(tl.float32)[:, None]
     outputs = out + row[None, :] * width + column[:, None]
-    tl.store(outputs, total.to(out.dtype.element_ty), is_column & is_row[None, :])
+    tl.store(outputs, total.to(out.dtype.element_ty), is_column[:, None] & is_row[None, :])
 
 
 @triton.jit(do_not_specialize=["groups"])
@@ -226,9 +240,9 @@ def quantized_embed(
 ) -> None:
     HALVES: tl.constexpr = 2 if FORMAT == "int4" or FORMAT == "fp4" else 1
     BYTES: tl.constexpr = DEPTH // HALVES
-    token = (tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)[:, None]
+    token = (tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)
     row, lanes = tl.load(token_ids + token, token < tokens, 0).to(tl.int64), tl.arange(0, BYTES)
-    stored = tl.load(codes + row * pitch + tl.program_id(1) * BYTES + lanes[None, :])
+    stored = tl.load(codes + row[:, None] * pitch + tl.program_id(1) * BYTES + lanes[None, :])
     if zeros is not None:
         zeros += row
     for half in tl.static_range(HALVES):
@@ -238,7 +252,7 @@ def quantized_embed(
             0, half, FORMAT, SPAN,
         )  # fmt: skip
         if row_scales is not None:
-            values *= tl.load(row_scales + row)
+            values *= tl.load(row_scales + row)[:, None]
         column = (first + lanes)[None, :]
-        inside = (token < tokens) & (column < depth)
-        tl.store(out + token * depth + column, values.to(out.dtype.element_ty), inside)
+        inside = (token < tokens)[:, None] & (column < depth)
+        tl.store(out + token[:, None] * depth + column, values.to(out.dtype.element_ty), inside)

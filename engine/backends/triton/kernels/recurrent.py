@@ -99,6 +99,17 @@ def _softplus(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _load_few(start: tl.tensor, lanes: tl.tensor) -> tl.tensor:
+    """Loads fewer values than a warp has threads. Only loads of whole words can be pipelined."""
+    if start.dtype.element_ty == tl.float32:
+        values = tl.load(start + lanes)
+    else:
+        words = tl.load(start.to(tl.pointer_type(tl.int32)) + lanes // 2)
+        values = (words >> lanes % 2 * 16).to(tl.int16).to(start.dtype.element_ty, bitcast=True)
+    return values.to(tl.float32)
+
+
+@triton.jit
 def scan(
     out: tl.tensor,
     x: tl.tensor,
@@ -141,7 +152,7 @@ def scan(
         group = x + (token * GROUPS + first // GROUP_VALUES) * GROUP_WIDTH
         query = tl.load(group + depth, is_key, 0.0).to(tl.float32)
         key = tl.load(group + KEY_SIZE + depth, is_key, 0.0).to(tl.float32)
-        value = tl.load(group + 2 * KEY_SIZE + first % GROUP_VALUES + lanes).to(tl.float32)
+        value = _load_few(group + 2 * KEY_SIZE + first % GROUP_VALUES, lanes)
         gate = gates + token * (2 * HEADS if skips is None else HEADS) + head
         step = tl.minimum(tl.maximum(_softplus(tl.load(gate) + step_bias), least_step), most_step)
         memory *= tl.exp(-rate * step)
