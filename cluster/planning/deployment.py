@@ -25,6 +25,7 @@ from cluster.host.free_ports import (
 from cluster.host.machine import Machine
 from cluster.planning import host_memory, kv_store
 from cluster.planning.backend import takes_gpus
+from cluster.planning.batch_invariance import require_batch_invariance
 from cluster.planning.checkpoint import Checkpoint, find_checkpoint
 from cluster.planning.layout import Assignment, NodeLayout, lay_out
 from cluster.planning.node_facts import find_facts
@@ -168,6 +169,7 @@ def _plan(resources: ResourcePlan, checkpoint: Checkpoint) -> DeploymentPlan:
             config, resources.transport, checkpoint, resources.layout, resources.replicas
         )
     else:
+        require_batch_invariance(config, checkpoint.model, resources.backend, resources.replicas)
         workers, store_bytes = [], kv_store.memory_bytes(config)
         needed_bytes = host_memory.require_fit([], False, store_bytes, resources.memory_bytes)
     warnings += [

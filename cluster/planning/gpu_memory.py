@@ -118,6 +118,10 @@ class GpuMemory:
         graphs = len(Buckets(engine, engine.capture_sizes).all)
         reserved = _CONTEXT_BYTES + _GRAPH_BYTES * graphs + frames * frame_bytes
         reserved += _LOGIT_COPIES * 4 * engine.max_samples * engine.model.vocab_size
+        if engine.batch_invariant and self._spec.ranks > 2:
+            # An ordered all-reduce holds a copy of a step's states, and its own piece in float32.
+            states = engine.max_step_tokens * engine.model.hidden_size
+            reserved += states * item_bytes(engine.model.dtype) + 4 * states // self._spec.ranks
         # An attention group has one communicator, and the ranks that divide the experts another.
         reserved += _NCCL_BYTES if self._spec.ranks > 1 else 0
         return reserved + (_NCCL_BYTES if self._spec.divides_experts else 0)

@@ -7,6 +7,7 @@ import msgspec
 
 from cluster.config.schema import ClusterConfig, RoleConfig
 from cluster.planning import host_memory
+from cluster.planning.batch_invariance import require_batch_invariance
 from cluster.planning.checkpoint import Checkpoint
 from cluster.planning.gpu_memory import GpuMemory, require_length
 from cluster.planning.layout import Assignment, NodeLayout
@@ -99,6 +100,7 @@ def plan_parts(
     facts, length = layout.facts, checkpoint.max_model_len
     model = in_folders(checkpoint.model, facts.folders)
     backend, on_gpu = facts.backend.name, bool(facts.backend.gpus)
+    require_batch_invariance(config, model, backend, replicas)
     specs = {
         role: resolve_role(config, role, model, length, backend, on_gpu, transport, replicas)
         for role in ROLES

@@ -11,6 +11,7 @@ from torch import Tensor
 from engine.backends.arguments import Batch
 from engine.backends.base import Matmul
 from engine.backends.runtime import Runtime
+from engine.distributed.ordered_sum import all_reduce_in_order, needs_ordered_sum
 from engine.models.interface import Collectives
 from engine.quantization.weight import Weight
 
@@ -70,9 +71,12 @@ class StepCollectives:
 
     group: Collectives
     runtime: Runtime
+    is_batch_invariant: bool = False
 
     def all_reduce(self, tensor: Tensor) -> None:
-        if self.group.size > 1:
+        if self.is_batch_invariant and needs_ordered_sum(self.group.size):
+            self.runtime.host_call(functools.partial(all_reduce_in_order, self.group, tensor))
+        elif self.group.size > 1:
             self.runtime.host_call(functools.partial(self.group.all_reduce, tensor))
 
     def broadcast(self, tensor: Tensor) -> None:

@@ -49,7 +49,7 @@ class ModelBuilder:
     ) -> None:
         self.experts = experts
         self.spec, self.backend, self.rank, self.ranks = spec, backend, group.rank, group.size
-        self.collectives = StepCollectives(group, backend.runtime)
+        self.collectives = StepCollectives(group, backend.runtime, backend.options.batch_invariant)
         self.checkpoint = Checkpoint(spec, backend.device)
         self._max_positions, self._max_tokens = max_positions, max_tokens
         self._buffers: dict[tuple[str, BufferSpec], Tensor] = {}
