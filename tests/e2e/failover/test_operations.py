@@ -9,7 +9,9 @@ import re
 import shutil
 import signal
 import stat
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import httpx
 import psutil
@@ -19,11 +21,12 @@ import zmq
 from cluster.supervisor import control
 from cluster.supervisor.state import ClusterError, StateFolder
 from engine.protocol import wire
-from engine.protocol.messages import Poll
+from engine.protocol.messages import Capacity, Poll
 from tests.soak.run import Load, make_cases
 from tests.support import needs
 from tests.support.clusters import ROOT, Cluster, Refused, eventually, paused
-from tests.support.models import random_prompt
+from tests.support.models import engine_settings, random_prompt
+from tests.support.stepping import Stepper
 
 SEEDED = {
     "temperature": 1,
@@ -78,7 +81,7 @@ def cluster(tiny, tmp_path_factory):
         "prefill.step_timeout_s": 4,
         "decode.kv_port": "27200-27399",
         "decode.log_steps": True,
-        "decode.env.HF_TOKEN": "a-workers-own-token",
+        "decode.kv_cache_memory_bytes": "32MiB",
     }
     environment = {"PYTHONPATH": paths, "KVBATON_API_KEY": "from-the-environment"}
     with Cluster(home, ROOT / "deploy/2p1d.yaml", settings, env=environment).up() as cluster:
@@ -86,12 +89,17 @@ def cluster(tiny, tmp_path_factory):
         cluster.wait_until_clean()
 
 
+def undisturbed(tiny, prompt, count, **sampling):
+    settings = engine_settings(tiny, Capacity(256, 16, 1), max_model_len=4096, capture_sizes=(1,))
+    return Stepper(settings).generate([(prompt, count)], **sampling)[0]
+
+
 def choices_of(chunks):
     choices = [chunk.choices[0] for chunk in chunks]
     return sorted(choices, key=lambda choice: choice.index)
 
 
-def test_streams_wait_for_the_only_decode_workers_restart(cluster):
+def test_streams_wait_for_the_only_decode_workers_restart(cluster, tiny):
     resumed = functools.partial(
         cluster.metric, "kvbaton_requests_resumed_total", cause="worker_lost"
     )
@@ -101,7 +109,7 @@ def test_streams_wait_for_the_only_decode_workers_restart(cluster):
     options = {"n": 2, "echo": True, "logprobs": 2, "max_tokens": 2000, "extra_body": fields}
     create = functools.partial(cluster.client.completions.create, model="", stream=True, **options)
     everything = choices_of(create(prompt="Flags"))
-    expected, pid = cluster.tokens([1, 2], 3000, **SEEDED), cluster.pid("decode-0")
+    expected, pid = undisturbed(tiny, [1, 2], 3000, **SEEDED), cluster.pid("decode-0")
     stream = cluster.stream([1, 2], 3000, **SEEDED)
     tokens, request_id = list(itertools.islice(stream, 5)), cluster.last_request_id
     begun = list(itertools.islice(chunks := create(prompt="Flags"), 20))
@@ -131,8 +139,8 @@ def test_streams_wait_for_the_only_decode_workers_restart(cluster):
     assert "step: 1 decode rows" in cluster.run("logs", "--worker", "decode-0").stdout
 
 
-def test_a_request_that_kills_two_workers_is_failed_and_the_others_go_on(cluster):
-    expected = cluster.tokens([3], 3000)
+def test_a_request_that_kills_two_workers_is_failed_and_the_others_go_on(cluster, tiny):
+    expected = undisturbed(tiny, [3], 3000)
     pids = {name: cluster.pid(name) for name in ("prefill-0", "decode-0")}
     bystander = cluster.stream([3], 3000)
     tokens = list(itertools.islice(bystander, 5))
@@ -241,16 +249,20 @@ def test_the_key_comes_from_the_environment_and_the_files_are_private(cluster):
     assert {stat.S_IMODE(path.stat().st_mode) for path in paths} == {0o700, 0o600}
 
 
+def assert_no_log_holds(cluster, *secrets):
+    """Ray's own files count too, and its token is one more secret."""
+    [logs], rays_folder = cluster.home.glob("*/logs"), Path(cluster.state()["ray_folder"])
+    files = [path for path in (*logs.iterdir(), *rays_folder.rglob("*")) if path.is_file()]
+    assert {"router.log", "gcs_server.out"} <= {path.name for path in files}
+    for secret in (*secrets, (logs.parent / "ray-home/auth_token").read_text()):
+        assert [path.name for path in files if secret.encode() in path.read_bytes()] == []
+
+
 def test_no_log_holds_a_prompt_or_a_key(cluster):
     prompt = "a-private-prompt"
     cluster.complete(prompt, 3, stop=prompt, guided_regex=f"{prompt}.*")
     assert cluster.http.post("/v1/completions", json={"prompt": prompt, "n": prompt}).is_error
-    folder, rays_folder = cluster.home / "2p1d", Path(cluster.state()["ray_folder"])
-    files = [path for path in (*folder.glob("logs/*"), *rays_folder.rglob("*")) if path.is_file()]
-    assert {"router.log", "gcs_server.out"} <= {path.name for path in files}
-    rays_token = (folder / "ray-home/auth_token").read_text()
-    for secret in (prompt, "from-the-environment", "a-workers-own-token", rays_token):
-        assert [path.name for path in files if secret.encode() in path.read_bytes()] == []
+    assert_no_log_holds(cluster, prompt, "from-the-environment")
 
 
 def test_bench_measures_the_running_cluster_with_fresh_prompts(cluster, tmp_path):
@@ -282,11 +294,18 @@ def test_bench_measures_the_running_cluster_with_fresh_prompts(cluster, tmp_path
 def test_another_cluster_comes_and_goes_beside_it_and_keeps_its_key_secret(cluster, tiny, oracle):
     pids = [cluster.pid(name) for name in ("router", "prefill-0", "decode-0")]
     (home := cluster.home / "elsewhere").mkdir()
-    load = Load(cluster, make_cases(tiny, random.Random(0), 5), 0, clients=1)
+
+    def stream_after_a_pause(*arguments, **fields):
+        time.sleep(0.25)  # Otherwise this client would take a core from the other cluster's start.
+        return cluster.stream(*arguments, **fields)
+
+    paced = SimpleNamespace(stream=stream_after_a_pause)
+    load = Load(paced, make_cases(tiny, random.Random(0), 5), 0, clients=1)
     settings = {
         "model": tiny,
         "router.api_key": "s3cret",
         "decode.kv_cache_memory_bytes": 160 * 1536,
+        "decode.env.HF_TOKEN": "a-workers-own-token",
     }
     with load.running(), Cluster(home, ROOT / "deploy/colocated.yaml", settings).up() as other:
         assert other.tokens([5], 5) == oracle.greedy([5], 5)
@@ -294,17 +313,17 @@ def test_another_cluster_comes_and_goes_beside_it_and_keeps_its_key_secret(clust
         printed = [other.started, other.run("status", "--json"), other.run("logs")]
         assert not any("s3cret" in result.stdout for result in printed)
         other.run("chat", "-m", "hi", "--max-tokens", "2")  # It finds the key by itself.
-    assert set(load.outcomes) <= {"right", "hung up"}
+        assert_no_log_holds(other, "s3cret", "a-workers-own-token")
+    assert set(load.outcomes) - {"hung up"} == {"right"}
     assert cluster.tokens([5], 5) == oracle.greedy([5], 5)
     assert [cluster.pid(name) for name in ("router", "prefill-0", "decode-0")] == pids
 
 
 def test_workers_outlive_the_fork_server_and_restart_without_it(cluster, oracle):
-    prefill, decode = (psutil.Process(cluster.pid(name)) for name in ("prefill-0", "decode-0"))
-    server = prefill.parent()
+    workers = {psutil.Process(cluster.pid(name)) for name in ("prefill-0", "decode-0")}
+    [server] = {worker.parent() for worker in workers}
     assert "cluster.ray_runtime.fork_server" in server.cmdline()
-    assert decode.parent().name() == "raylet"  # Its `env` needs a process of its own.
-    [spare] = eventually(lambda: [child for child in server.children() if child != prefill])
+    [spare] = eventually(lambda: set(server.children()) - workers)
     server.kill()
     spare.kill()
     prompt = random_prompt(40, "orphan")
