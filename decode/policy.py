@@ -66,7 +66,6 @@ class DecodePolicy:
         decoding = self._turns.choose(decoding)
         chunks = self._chunks(scheduler, decoding)
         if self.speculation:
-            self.speculation.other_rows = scheduler.other_rows
             for sequence in decoding:
                 is_fed = sequence.num_computed_tokens >= len(sequence.tokens)
                 sequence.assumes, sequence.draft = sequence.draft if is_fed else [], []
@@ -171,7 +170,8 @@ def _preempt(scheduler: Scheduler, sequence: Sequence) -> None:
 
 def _add_drafts(scheduler: Scheduler, speculation: Speculation, sequences: list[Sequence]) -> None:
     may_borrow = scheduler.can_lend(len(sequences), speculation.longest)
-    for sequence, draft in speculation.drafts(sequences, may_borrow, scheduler.kv.draft_room):
+    other_rows, room = scheduler.other_rows, scheduler.kv.draft_room
+    for sequence, draft in speculation.drafts(sequences, other_rows, may_borrow, room):
         sequence.draft = draft
         scheduler.counters.spec_draft_tokens += len(draft)
         has_blocks = scheduler.extend(sequence, sequence.num_computed_tokens + 1 + len(draft))

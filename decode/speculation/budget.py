@@ -5,7 +5,6 @@ expect in its time. So doubtful ones go first as a batch grows, and a full batch
 """
 
 import itertools
-import math
 import operator
 from collections import Counter
 from collections.abc import Iterator
@@ -36,12 +35,13 @@ def _free_tokens(settings: EngineSettings) -> float:
 
 
 class Speculation:
+    """In lockstep, a step's graph must also hold the `other_rows` of the busiest other group."""
+
     def __init__(self, settings: EngineSettings) -> None:
         self.longest = settings.speculative_tokens
         self._settings = settings
         self._buckets = Buckets(settings, settings.capture_sizes)
         self.costs = SpeculationCosts(_free_tokens(settings))
-        self.other_rows = 0  # See `Scheduler`.
         self._is_probing = False
         # With a drafter's model, no step is planned on the assumption that a draft is accepted.
         self._assumes_drafts = settings.async_scheduling and not settings.model.drafter
@@ -58,43 +58,43 @@ class Speculation:
             drafter = self._drafters[sequence.key] = self._make_drafter(sequence.tokens)
         return drafter
 
-    def choose_passes(self, rows: int, chance: float) -> int:
+    def choose_passes(self, rows: int, other_rows: int, chance: float) -> int:
         """Returns how many tokens a drafter's model should draft for each of so many rows.
 
         What a token costs a mixture of experts depends on its routing and its ranks, and only a
         step with drafts shows it. So for a while, every other step drafts against the estimate.
         """
         has_probed, self._is_probing = self._is_probing, False
-        passes = self._best_passes(rows, chance)
+        passes = self._best_passes(rows, other_rows, chance)
         may_probe = self._settings.model.is_moe and chance >= _LEAST_PROBED_CHANCE
         self._is_probing = (
             may_probe
             and not (passes or has_probed)
             and 2 * rows <= self._settings.max_verified_tokens
-            and self.paid_tokens(rows, 2 * rows) is not None
+            and self.paid_tokens(rows, 2 * rows, other_rows) is not None
             and self.costs.take_probe()
         )
         return passes or int(self._is_probing)
 
-    def _best_passes(self, rows: int, chance: float) -> int:
-        if (plain_cost := self._cost(rows, rows)) is None:
+    def _best_passes(self, rows: int, other_rows: int, chance: float) -> int:
+        if (plain_cost := self._cost(rows, rows, other_rows)) is None:
             return 0
         best, best_rate, expected = 0, _LEAST_GAIN / plain_cost, 1.0
         for passes in range(
             1, min(self.longest, self._settings.max_verified_tokens // rows - 1) + 1
         ):
             expected += chance**passes
-            if cost := self._cost(rows, rows * (1 + passes)):
+            if cost := self._cost(rows, rows * (1 + passes), other_rows):
                 rate = expected / (cost + passes * self.costs.draft_pass(rows))
                 if rate > best_rate:
                     best, best_rate = passes, rate
         return best
 
-    def paid_tokens(self, rows: int, tokens: int) -> int | None:
+    def paid_tokens(self, rows: int, tokens: int, other_rows: int) -> int | None:
         """Returns None for a step that would miss the graphs, which no draft makes up for."""
         if not self._buckets.all:
             return tokens
-        if (bucket := self._buckets.holding(rows, tokens, self.other_rows)) is None:
+        if (bucket := self._buckets.holding(rows, tokens, other_rows)) is None:
             return None
         return tokens if self._skips_padding else bucket.tokens
 
@@ -107,14 +107,14 @@ class Speculation:
         return not drafter.catch_up() or drafter.propose(len(sequence.draft))[0] != sequence.draft
 
     def drafts(
-        self, sequences: list[Sequence], may_borrow: bool, most_tokens: float = math.inf
+        self, sequences: list[Sequence], other_rows: int, may_borrow: bool, most_tokens: float
     ) -> list[tuple[Sequence, list[int]]]:
         """Chooses drafts for these decode rows. Without `may_borrow`, they stay in their blocks."""
         rows = len(sequences)
         spare = int(
             min(self._settings.max_verified_tokens - rows, rows * self.longest, most_tokens)
         )
-        plain_cost = self._cost(rows, rows)
+        plain_cost = self._cost(rows, rows, other_rows)
         if plain_cost is None or spare <= 0:
             return []
         least_chance = rows * (self._time(rows + 1) / self._time(rows) - 1)
@@ -129,7 +129,8 @@ class Speculation:
         expected, best_rate, taken = float(rows), _LEAST_GAIN * rows / plain_cost, 0
         for count, (_, gain, _) in enumerate(offers[:spare], 1):
             expected += gain
-            if (cost := self._cost(rows, rows + count)) and expected / cost > best_rate:
+            cost = self._cost(rows, rows + count, other_rows)
+            if cost and expected / cost > best_rate:
                 best_rate, taken = expected / cost, count
         lengths = Counter(row for *_, row in offers[:taken])
         return [(sequences[row], proposed[row][:length]) for row, length in lengths.items()]
@@ -180,6 +181,6 @@ class Speculation:
     def _time(self, tokens: int) -> float:
         return 1.0 if self._is_probing else self.costs.step(tokens)
 
-    def _cost(self, rows: int, tokens: int) -> float | None:
-        paid = self.paid_tokens(rows, tokens)
+    def _cost(self, rows: int, tokens: int, other_rows: int) -> float | None:
+        paid = self.paid_tokens(rows, tokens, other_rows)
         return None if paid is None else self._time(paid)

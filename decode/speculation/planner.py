@@ -42,7 +42,8 @@ class DecodeDraftPlanner(DraftPlanner):
         The rows already have the drafts that they verify.
         """
         rows = len(scheduler.running) if has_prompts else len(decoding)
-        self._passes = self._speculation.choose_passes(rows, self.acceptance.rate) if rows else 0
+        other_rows, chance = scheduler.other_rows, self.acceptance.rate
+        self._passes = self._speculation.choose_passes(rows, other_rows, chance) if rows else 0
         self._has_prompts, self._limits, self._lagging_rows = has_prompts, {}, []
         if not self._passes or has_prompts or is_short:
             return
@@ -83,10 +84,13 @@ class DecodeDraftPlanner(DraftPlanner):
     def discard(self, sequence: Sequence) -> None:
         self._drafter(sequence).withdraw()
 
-    def on_step_timed(self, output: SchedulerOutput, target_s: float, draft_s: float) -> None:
+    def on_step_timed(
+        self, output: SchedulerOutput, other_rows: int, target_s: float, draft_s: float
+    ) -> None:
         drafting, rows = output.model_input.drafting, len(output.rows)
-        tokens = self._speculation.paid_tokens(rows, output.tokens) if output.decode_only else None
-        if tokens is None or (drafting and drafting.catch_up):
+        if not output.decode_only or (drafting and drafting.catch_up):
+            return
+        if (tokens := self._speculation.paid_tokens(rows, output.tokens, other_rows)) is None:
             return
         self._speculation.costs.add_step(rows, tokens, target_s)
         if drafting and drafting.passes and draft_s:

@@ -22,5 +22,7 @@ class DraftPlanner:
     def discard(self, sequence: Sequence) -> None:
         """Hears that the blocks after a sequence's last token are gone, with the draft's KV."""
 
-    def on_step_timed(self, output: SchedulerOutput, target_s: float, draft_s: float) -> None:
+    def on_step_timed(
+        self, output: SchedulerOutput, other_rows: int, target_s: float, draft_s: float
+    ) -> None:
         """Hears how a step's time was divided between the model and the drafter."""

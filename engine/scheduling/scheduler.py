@@ -192,7 +192,7 @@ class Scheduler:
         self._speed.add_step(output.prompt_tokens, elapsed_s)
         target_s = elapsed_s - draft_s
         if self._draft_planner and target_s > 0:
-            self._draft_planner.on_step_timed(output, target_s, draft_s)
+            self._draft_planner.on_step_timed(output, self.other_rows, target_s, draft_s)
         # The policy wants to know what rows cost beside a prompt, and there they do not draft.
         is_apart = output.decode_only and target_s > 0
         self.policy.on_step_timed(output, target_s if is_apart else elapsed_s)
