@@ -12,7 +12,7 @@ import math
 
 from decode.gap_budget import GapBudget
 from decode.offloaded import OffloadedPrompts
-from decode.speculation.budget import Speculation
+from decode.speculation.budget import Speculation, StepTime
 from decode.speculation.planner import DecodeDraftPlanner
 from decode.turns import Turns
 from engine.backends.registry import backend_info
@@ -71,7 +71,9 @@ class DecodePolicy:
                 sequence.assumes, sequence.draft = sequence.draft if is_fed else [], []
             # A step with a prompt in it is full already, and replays no graph.
             if decoding and not chunks and not is_short_of_blocks:
-                _add_drafts(scheduler, self.speculation, decoding)
+                planner = self.draft_planner
+                step_time = planner.verification_time if planner else self.speculation.costs.step
+                _add_drafts(scheduler, self.speculation, decoding, step_time)
         if self.draft_planner:
             self.draft_planner.choose(scheduler, decoding, bool(chunks), is_short_of_blocks)
         return [(sequence, 1) for sequence in decoding] + chunks
@@ -168,10 +170,12 @@ def _preempt(scheduler: Scheduler, sequence: Sequence) -> None:
     scheduler.abort(Returned(sequence.key, "preempted"))
 
 
-def _add_drafts(scheduler: Scheduler, speculation: Speculation, sequences: list[Sequence]) -> None:
+def _add_drafts(
+    scheduler: Scheduler, speculation: Speculation, sequences: list[Sequence], step_time: StepTime
+) -> None:
     may_borrow = scheduler.can_lend(len(sequences), speculation.longest)
     other_rows, room = scheduler.other_rows, scheduler.kv.draft_room
-    for sequence, draft in speculation.drafts(sequences, other_rows, may_borrow, room):
+    for sequence, draft in speculation.drafts(sequences, other_rows, may_borrow, room, step_time):
         sequence.draft = draft
         scheduler.counters.spec_draft_tokens += len(draft)
         has_blocks = scheduler.extend(sequence, sequence.num_computed_tokens + 1 + len(draft))

@@ -7,7 +7,7 @@ expect in its time. So doubtful ones go first as a batch grows, and a full batch
 import itertools
 import operator
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from decode.buckets import Buckets
 from decode.speculation.costs import SpeculationCosts
@@ -25,7 +25,8 @@ _SEARCHED_A_STEP = 8
 _LEAST_GAIN = 1.02
 # No draft token is taken to be surer than this, so a batch that needs more is not searched at all.
 _HIGHEST_CHANCE = 0.97
-_LEAST_PROBED_CHANCE = 0.5
+
+StepTime = Callable[[int], float]  # It estimates a step's time from its tokens, in any unit.
 
 
 def _free_tokens(settings: EngineSettings) -> float:
@@ -42,7 +43,6 @@ class Speculation:
         self._settings = settings
         self._buckets = Buckets(settings, settings.capture_sizes)
         self.costs = SpeculationCosts(_free_tokens(settings))
-        self._is_probing = False
         # With a drafter's model, no step is planned on the assumption that a draft is accepted.
         self._assumes_drafts = settings.async_scheduling and not settings.model.drafter
         self._skips_padding = backend_info(settings.backend).step_costs.skips_padding
@@ -58,33 +58,16 @@ class Speculation:
             drafter = self._drafters[sequence.key] = self._make_drafter(sequence.tokens)
         return drafter
 
-    def choose_passes(self, rows: int, other_rows: int, chance: float) -> int:
-        """Returns how many tokens a drafter's model should draft for each of so many rows.
-
-        What a token costs a mixture of experts depends on its routing and its ranks, and only a
-        step with drafts shows it. So for a while, every other step drafts against the estimate.
-        """
-        has_probed, self._is_probing = self._is_probing, False
-        passes = self._best_passes(rows, other_rows, chance)
-        may_probe = self._settings.model.is_moe and chance >= _LEAST_PROBED_CHANCE
-        self._is_probing = (
-            may_probe
-            and not (passes or has_probed)
-            and 2 * rows <= self._settings.max_verified_tokens
-            and self.paid_tokens(rows, 2 * rows, other_rows) is not None
-            and self.costs.take_probe()
-        )
-        return passes or int(self._is_probing)
-
-    def _best_passes(self, rows: int, other_rows: int, chance: float) -> int:
-        if (plain_cost := self._cost(rows, rows, other_rows)) is None:
+    def best_passes(self, rows: int, other_rows: int, chance: float) -> int:
+        """Returns how many tokens a drafter's model should draft for each of so many rows."""
+        if (plain_cost := self._cost(rows, rows, other_rows, self.costs.step)) is None:
             return 0
         best, best_rate, expected = 0, _LEAST_GAIN / plain_cost, 1.0
         for passes in range(
             1, min(self.longest, self._settings.max_verified_tokens // rows - 1) + 1
         ):
             expected += chance**passes
-            if cost := self._cost(rows, rows * (1 + passes), other_rows):
+            if cost := self._cost(rows, rows * (1 + passes), other_rows, self.costs.step):
                 rate = expected / (cost + passes * self.costs.draft_pass(rows))
                 if rate > best_rate:
                     best, best_rate = passes, rate
@@ -107,17 +90,22 @@ class Speculation:
         return not drafter.catch_up() or drafter.propose(len(sequence.draft))[0] != sequence.draft
 
     def drafts(
-        self, sequences: list[Sequence], other_rows: int, may_borrow: bool, most_tokens: float
+        self,
+        sequences: list[Sequence],
+        other_rows: int,
+        may_borrow: bool,
+        most_tokens: float,
+        step_time: StepTime,
     ) -> list[tuple[Sequence, list[int]]]:
         """Chooses drafts for these decode rows. Without `may_borrow`, they stay in their blocks."""
         rows = len(sequences)
         spare = int(
             min(self._settings.max_verified_tokens - rows, rows * self.longest, most_tokens)
         )
-        plain_cost = self._cost(rows, rows, other_rows)
+        plain_cost = self._cost(rows, rows, other_rows, step_time)
         if plain_cost is None or spare <= 0:
             return []
-        least_chance = rows * (self._time(rows + 1) / self._time(rows) - 1)
+        least_chance = rows * (step_time(rows + 1) / step_time(rows) - 1)
         if least_chance >= _HIGHEST_CHANCE / _LEAST_GAIN:
             return []
         proposed, offers = {}, []
@@ -129,7 +117,7 @@ class Speculation:
         expected, best_rate, taken = float(rows), _LEAST_GAIN * rows / plain_cost, 0
         for count, (_, gain, _) in enumerate(offers[:spare], 1):
             expected += gain
-            cost = self._cost(rows, rows + count, other_rows)
+            cost = self._cost(rows, rows + count, other_rows, step_time)
             if cost and expected / cost > best_rate:
                 best_rate, taken = expected / cost, count
         lengths = Counter(row for *_, row in offers[:taken])
@@ -178,9 +166,6 @@ class Speculation:
         offers = [(now, now - (before - now)) for before, now in itertools.pairwise([1, *chances])]
         return offers if sum(gain for _, gain in offers) > 0 else []
 
-    def _time(self, tokens: int) -> float:
-        return 1.0 if self._is_probing else self.costs.step(tokens)
-
-    def _cost(self, rows: int, tokens: int, other_rows: int) -> float | None:
+    def _cost(self, rows: int, tokens: int, other_rows: int, step_time: StepTime) -> float | None:
         paid = self.paid_tokens(rows, tokens, other_rows)
-        return None if paid is None else self._time(paid)
+        return None if paid is None else step_time(paid)

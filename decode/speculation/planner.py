@@ -17,6 +17,8 @@ from engine.scheduling.output import Draft, Drafting, Row, SchedulerOutput
 from engine.scheduling.scheduler import Scheduler
 from engine.scheduling.sequence import Sequence
 
+_LEAST_PROBED_CHANCE = 0.5
+
 
 class DecodeDraftPlanner(DraftPlanner):
     def __init__(self, settings: EngineSettings, speculation: Speculation) -> None:
@@ -25,10 +27,15 @@ class DecodeDraftPlanner(DraftPlanner):
         self.acceptance = Acceptance()
         is_draft_model = settings.model.drafter.method == "draft_model"
         self._catch_up = CatchUp(settings.capacity.block_size) if is_draft_model else None
+        self._has_probe = False  # The latest drafts were made only so that a step is timed.
         # `choose` leaves these for `plan`.
         self._passes, self._has_prompts = 0, False
         self._limits: dict[AttemptId, int] = {}
         self._lagging_rows: list[Row] = []
+
+    def verification_time(self, tokens: int) -> float:
+        """Estimates the step that verifies the latest drafts. A probe's tokens count as free."""
+        return 1.0 if self._has_probe else self._speculation.costs.step(tokens)
 
     def forget(self, key: AttemptId) -> None:
         if self._catch_up:
@@ -42,8 +49,7 @@ class DecodeDraftPlanner(DraftPlanner):
         The rows already have the drafts that they verify.
         """
         rows = len(scheduler.running) if has_prompts else len(decoding)
-        other_rows, chance = scheduler.other_rows, self.acceptance.rate
-        self._passes = self._speculation.choose_passes(rows, other_rows, chance) if rows else 0
+        self._passes = self._choose_passes(rows, scheduler.other_rows) if rows else 0
         self._has_prompts, self._limits, self._lagging_rows = has_prompts, {}, []
         if not self._passes or has_prompts or is_short:
             return
@@ -95,6 +101,24 @@ class DecodeDraftPlanner(DraftPlanner):
         self._speculation.costs.add_step(rows, tokens, target_s)
         if drafting and drafting.passes and draft_s:
             self._speculation.costs.add_pass(rows, draft_s / drafting.passes)
+
+    def _choose_passes(self, rows: int, other_rows: int) -> int:
+        """Returns the passes that pay, or else perhaps one as a probe.
+
+        What a token costs a mixture of experts depends on its routing and its ranks, and only a
+        step with drafts shows it. So for a while, every other step drafts against the estimate.
+        """
+        speculation, chance = self._speculation, self.acceptance.rate
+        passes = speculation.best_passes(rows, other_rows, chance)
+        self._has_probe = (
+            self._settings.model.is_moe
+            and chance >= _LEAST_PROBED_CHANCE
+            and not (passes or self._has_probe)
+            and 2 * rows <= self._settings.max_verified_tokens
+            and speculation.paid_tokens(rows, 2 * rows, other_rows) is not None
+            and speculation.costs.take_probe()
+        )
+        return 1 if self._has_probe else passes
 
     def _drafter(self, sequence: Sequence) -> ModelDrafter:
         drafter = self._speculation.drafter(sequence)
