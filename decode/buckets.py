@@ -2,11 +2,10 @@
 
 import bisect
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from engine.config import EngineSettings
-from engine.scheduling.output import StepSize
 
 _REMEMBERED_STEPS = 1 << 16
 
@@ -35,23 +34,16 @@ class Buckets:
         self.all = sorted(buckets, key=lambda bucket: (bucket.tokens, bucket.rows))
         self.holding = functools.lru_cache(_REMEMBERED_STEPS)(self._holding)
 
-    def _holding(self, rows: int, tokens: int, other_rows: int = 0) -> Bucket | None:
-        """Returns the smallest bucket that a step of decode rows can be padded to.
+    def _holding(self, *steps: tuple[int, int]) -> Bucket | None:
+        """Returns the smallest bucket that each of these steps of decode rows can be padded to.
 
-        In lockstep, it must also hold another group's `other_rows`, which may have no drafts.
+        A step is its rows and its tokens. Groups in lockstep have one each.
         """
-        others = [StepSize(other_rows, other_rows, True)] if other_rows else []
-        return self.holding_all([StepSize(rows, tokens, True), *others])
-
-    def holding_all(self, sizes: Sequence[StepSize]) -> Bucket | None:
-        """Returns the smallest bucket that the steps of all a replica's groups can be padded to."""
-        if not all(size.decode_only for size in sizes):
-            return None
-        has_drafts, distinct = any(size.rows < size.tokens for size in sizes), set(sizes)
-        most = max(size.tokens for size in sizes)
+        has_drafts = any(rows < tokens for rows, tokens in steps)
+        most = max(tokens for _, tokens in steps)
         large = self.all[bisect.bisect_left(self.all, most, key=lambda b: b.tokens) :]
         alike = (bucket for bucket in large if (bucket.width > 1) == has_drafts)
-        fitting = (b for b in alike if all(self._holds(b, s.rows, s.tokens) for s in distinct))
+        fitting = (b for b in alike if all(self._holds(b, *step) for step in steps))
         return next(fitting, None)
 
     def _holds(self, bucket: Bucket, rows: int, tokens: int) -> bool:

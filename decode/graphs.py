@@ -1,14 +1,14 @@
 """FULL_DECODE_ONLY: a batch of decode rows alone replays one captured step; others run eagerly."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from decode.buckets import Bucket, Buckets
 from engine.backends.runtime import Graph
 from engine.protocol.messages import Counters
 from engine.runner.model_runner import ModelRunner, PendingResult
 from engine.runner.recorded_steps import OnLayerCached, ignore_layer
-from engine.scheduling.output import SchedulerOutput
+from engine.scheduling.output import SchedulerOutput, StepSize
 
 
 def _can_capture(runner: ModelRunner) -> bool:
@@ -42,11 +42,7 @@ class GraphRunner:
         if not output.decode_only:
             return self._runner.start(output, layer_cached)
         step, rows = output.model_input, len(output.model_input.starts)
-        bucket = (
-            self._buckets.holding_all(step.sizes)
-            if step.sizes
-            else self._buckets.holding(rows, output.tokens)
-        )
+        bucket = self._bucket(step.sizes or [output.size])
         if not step.is_dummy:
             self._count(rows, bucket)
         if bucket is None:
@@ -54,6 +50,13 @@ class GraphRunner:
         self._runner.fill(output, bucket.rows, bucket.width)
         self._runtime.replay(self._graphs[bucket], output.tokens)
         return self._runner.finish(output)
+
+    def _bucket(self, sizes: Sequence[StepSize]) -> Bucket | None:
+        """`sizes` has the step of each group in lockstep."""
+        if not all(size.decode_only for size in sizes):
+            return None
+        # Which group has which step does not matter, so it is kept out of the cache's key.
+        return self._buckets.holding(*sorted({(size.rows, size.tokens) for size in sizes}))
 
     def _count(self, rows: int, bucket: Bucket | None) -> None:
         self._counters.decode_rows += rows

@@ -77,7 +77,8 @@ class Speculation:
         """Returns None for a step that would miss the graphs, which no draft makes up for."""
         if not self._buckets.all:
             return tokens
-        if (bucket := self._buckets.holding(rows, tokens, other_rows)) is None:
+        others = [(other_rows, other_rows)] if other_rows else []  # They may have no drafts.
+        if (bucket := self._buckets.holding((rows, tokens), *others)) is None:
             return None
         return tokens if self._skips_padding else bucket.tokens
 

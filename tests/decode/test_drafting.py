@@ -215,7 +215,7 @@ def test_any_batch_gets_its_answers_within_the_graphs_and_the_blocks_it_needs(
     for text in texts:
         engine.add(*text)
     buckets = Buckets(engine.settings, sizes)
-    assert all(buckets.holding(len(plan.rows), plan.tokens) for plan in engine.run().steps)
+    assert all(buckets.holding((len(plan.rows), plan.tokens)) for plan in engine.run().steps)
 
 
 def test_capture_sizes_count_tokens(tiny):
@@ -223,7 +223,7 @@ def test_capture_sizes_count_tokens(tiny):
     sizes = capture_sizes(DecodeConfig(speculative_config=SUFFIX), settings.model, max_num_seqs=4)
     assert sizes == (1, 2, 4, 8, 16)
     buckets = Buckets(settings, sizes)
-    assert [buckets.holding(*step) for step in [(3, 3), (1, 4), (2, 8), (2, 5), (4, 15)]] == [
+    assert [buckets.holding(step) for step in [(3, 3), (1, 4), (2, 8), (2, 5), (4, 15)]] == [
         *((4, 1), (1, 4), (2, 4)),
         (4, 2),  # Its padding needs rows of its own.
         None,
