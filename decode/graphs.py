@@ -12,12 +12,10 @@ from engine.scheduling.output import SchedulerOutput, StepSize
 
 
 def _can_capture(runner: ModelRunner) -> bool:
-    model = runner.settings.model
-    if model.transformers or not runner.runtime.can_capture:
+    model, runtime = runner.settings.own_model, runner.runtime
+    if model.makes_host_calls and not runtime.can_capture_host_calls:
         return False
-    communicates = runner.group.size > 1 or runner.loaded.experts
-    copies_states = model.per_layer_embedding or (model.drafter and model.drafter.tapped_layers)
-    return runner.runtime.can_capture_host_calls or not (communicates or copies_states)
+    return model.can_be_captured and runtime.can_capture
 
 
 class GraphRunner:

@@ -13,6 +13,7 @@ from engine.models.spec.fusion import Eagle3Spec, FusionSpec
 from engine.models.spec.layer import LayerSpec
 from engine.models.spec.mixer import RopeSpec
 from engine.models.spec.mla import MlaSpec
+from engine.models.spec.moe import MoeSpec
 from engine.models.spec.per_layer_embedding import PerLayerEmbeddingSpec
 from engine.models.spec.sublayer import BufferSpec, MatrixSpec, NormSpec, SublayerSpec
 from engine.models.spec.transformers import TransformersSpec
@@ -150,6 +151,19 @@ class ModelSpec(msgspec.Struct, frozen=True):
     @property
     def is_moe(self) -> bool:
         return any("moe" in layer.features() for layer in self.layers)
+
+    @property
+    def can_be_captured(self) -> bool:
+        """A graph would hold our kernels' calls, but none of transformers' code between them."""
+        return not self.transformers
+
+    @property
+    def makes_host_calls(self) -> bool:
+        """Whether a decode step of this shard goes through the runtime's `host_call`."""
+        divides_experts = any(isinstance(s, MoeSpec) and s.slots_per_rank for s in self.sublayers)
+        has_collectives = self.vocab_ranks > 1 or divides_experts
+        copies_states = self.per_layer_embedding or (self.drafter and self.drafter.tapped_layers)
+        return bool(has_collectives or copies_states)
 
     @property
     def cache_dtype(self) -> CacheDtype:
