@@ -44,7 +44,7 @@ class DecodePolicy:
         for sequence in list(scheduler.waiting.values()):
             tokens = sequence.prefill_end + 1
             is_admitted = scheduler.allocate(sequence, tokens) or (
-                scheduler.free_look_ahead() and scheduler.allocate(sequence, tokens)
+                self._free_look_ahead(scheduler) and scheduler.allocate(sequence, tokens)
             )
             if not is_admitted and not scheduler.expects_blocks():
                 _preempt(scheduler, sequence)
@@ -57,7 +57,7 @@ class DecodePolicy:
             # An older sequence may just have preempted this one.
             if sequence.key in scheduler.running and self._wants_token(sequence):
                 has_slot = sequence.num_computed_tokens < len(sequence.blocks) * self._block_size
-                if has_slot or _grow(scheduler, sequence):
+                if has_slot or self._grow(scheduler, sequence):
                     decoding.append(sequence)
                 else:
                     is_short_of_blocks = True
@@ -103,6 +103,24 @@ class DecodePolicy:
             and not (self.speculation and self.speculation.expects_rejection(sequence))
         )
 
+    def _grow(self, scheduler: Scheduler, sequence: Sequence) -> bool:
+        """Finds a slot for one more token. Returns False if the sequence must sit this step out."""
+        while not scheduler.extend(sequence, sequence.num_computed_tokens + 1):
+            if scheduler.expects_blocks():
+                return False
+            if self._free_look_ahead(scheduler):
+                continue
+            # The oldest sequence goes last even if it is bulk, so that one always gets to its end.
+            oldest, *others = scheduler.running.values()
+            victim = max(reversed(others), key=lambda other: other.record.is_bulk, default=oldest)
+            _preempt(scheduler, victim)
+            if victim is sequence:
+                return False
+        return True
+
+    def _free_look_ahead(self, scheduler: Scheduler) -> bool:
+        return bool(self.draft_planner and self.draft_planner.free_look_ahead(scheduler))
+
     def _chunks(self, scheduler: Scheduler, decoding: list[Sequence]) -> list[tuple[Sequence, int]]:
         chunks, scheduled = [], len(decoding)
         bulk_left = self._turns.bulk_prompt_tokens(decoding)
@@ -147,22 +165,6 @@ def _has_answers(scheduler: Scheduler) -> bool:
     """
     own = scheduler.running.values()
     return bool(scheduler.other_rows) or any(s.remote_kv or not _tokens_left(s) for s in own)
-
-
-def _grow(scheduler: Scheduler, sequence: Sequence) -> bool:
-    """Finds a slot for one more token. Returns False if the sequence must sit this step out."""
-    while not scheduler.extend(sequence, sequence.num_computed_tokens + 1):
-        if scheduler.expects_blocks():
-            return False
-        if scheduler.free_look_ahead():
-            continue
-        # The oldest sequence goes last even if it is bulk, so that one always gets to its end.
-        oldest, *others = scheduler.running.values()
-        victim = max(reversed(others), key=lambda other: other.record.is_bulk, default=oldest)
-        _preempt(scheduler, victim)
-        if victim is sequence:
-            return False
-    return True
 
 
 def _preempt(scheduler: Scheduler, sequence: Sequence) -> None:

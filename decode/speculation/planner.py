@@ -13,6 +13,7 @@ from decode.speculation.model_drafter import Acceptance, ModelDrafter
 from engine.config import EngineSettings
 from engine.protocol.messages import AttemptId
 from engine.scheduling.draft_planner import DraftPlanner, Step
+from engine.scheduling.kv_manager import KVCacheManager
 from engine.scheduling.output import Draft, Drafting, Row, SchedulerOutput
 from engine.scheduling.scheduler import Scheduler
 from engine.scheduling.sequence import Sequence
@@ -80,15 +81,32 @@ class DecodeDraftPlanner(DraftPlanner):
             drafting = replace(drafting, catch_up=lagging.model_input)
         return drafting
 
-    def record(self, sequence: Sequence, draft: Draft) -> None:
+    def record(self, kv: KVCacheManager, sequence: Sequence, row: Row, draft: Draft) -> None:
+        """The draft's blocks are kept, because the drafter's KV for it is in them."""
+        # The device accepts a token even if the sample after it has failed, and the host does not.
+        if len(sequence.tokens) == row.start + 2 + draft.accepted:
+            self.offer(sequence, draft)
+        kv.keep_tokens(sequence, len(sequence.tokens) + len(draft.token_ids))
+
+    def offer(self, sequence: Sequence, draft: Draft) -> None:
+        """Offers the next step the draft that follows a sequence's last token."""
         is_greedy = not sequence.record.params.temperature
         drafter = self._drafter(sequence)
         drafter.replace(draft.token_ids, draft.probabilities, self.acceptance, is_greedy)
         if self._catch_up and draft.token_ids:
             self._catch_up.advance(sequence, len(sequence.tokens))
 
-    def discard(self, sequence: Sequence) -> None:
-        self._drafter(sequence).withdraw()
+    def free_look_ahead(self, scheduler: Scheduler) -> bool:
+        """Gives up the drafts that hold blocks of their own, and returns whether any came free."""
+        if scheduler.awaits_drafts:
+            return False
+        held = scheduler.pool.held
+        for sequence in scheduler.running.values():
+            tokens = max(sequence.num_computed_tokens, sequence.prefill_end) + 1
+            if len(sequence.blocks) > scheduler.capacity.blocks_for(tokens):
+                scheduler.kv.keep_tokens(sequence, tokens)
+                self._drafter(sequence).withdraw()
+        return scheduler.pool.held < held
 
     def on_step_timed(
         self, output: SchedulerOutput, other_rows: int, target_s: float, draft_s: float

@@ -1,5 +1,6 @@
 """The scheduler's side of a drafter that has a model. engine/runner/draft_runner.py runs it."""
 
+from engine.scheduling.kv_manager import KVCacheManager
 from engine.scheduling.output import Draft, Drafting, Row, SchedulerOutput
 from engine.scheduling.sequence import Sequence
 
@@ -16,11 +17,8 @@ class DraftPlanner:
         ]
         return Drafting(next_ids)
 
-    def record(self, sequence: Sequence, draft: Draft) -> None:
-        """Takes the draft that follows a running sequence's last token."""
-
-    def discard(self, sequence: Sequence) -> None:
-        """Hears that the blocks after a sequence's last token are gone, with the draft's KV."""
+    def record(self, kv: KVCacheManager, sequence: Sequence, row: Row, draft: Draft) -> None:
+        """Takes the draft that follows a running sequence's row, once that row is recorded."""
 
     def on_step_timed(
         self, output: SchedulerOutput, other_rows: int, target_s: float, draft_s: float

@@ -24,14 +24,7 @@ from engine.scheduling.cache_group import Poison
 from engine.scheduling.connector import KVConnector
 from engine.scheduling.draft_planner import DraftPlanner
 from engine.scheduling.kv_manager import KVCacheManager
-from engine.scheduling.output import (
-    SCRATCH_ROW,
-    Draft,
-    Row,
-    SchedulerOutput,
-    StepResult,
-    scratch_row,
-)
+from engine.scheduling.output import SCRATCH_ROW, Row, SchedulerOutput, StepResult, scratch_row
 from engine.scheduling.policy import PendingPrompt, PrefillSpeed, prompt_order
 from engine.scheduling.sequence import Sequence
 from engine.scheduling.tenant_shares import TenantShares
@@ -182,8 +175,8 @@ class Scheduler:
             if not is_void:
                 self._record_row(sequence, row, result, first)
             self.kv.record(sequence, row, is_running := sequence.key in self.running)
-            if result.drafts and is_running:
-                self._record_draft(sequence, row, result.drafts[index])
+            if self._draft_planner and result.drafts and is_running:
+                self._draft_planner.record(self.kv, sequence, row, result.drafts[index])
             elif (row.drafted or is_void) and is_running:
                 self._free_draft_blocks(sequence)
 
@@ -267,18 +260,6 @@ class Scheduler:
         rows = (row for step in self._in_flight for _, row in step)
         is_speculating = self.awaits_drafts or any(row.drafted or row.assumes for row in rows)
         return bool(self._leaving) or is_speculating
-
-    def free_look_ahead(self) -> bool:
-        """Frees the blocks that are kept for a drafter's model, and returns whether any were."""
-        if not self._draft_planner or self.awaits_drafts:
-            return False
-        held = self.pool.held
-        for sequence in self.running.values():
-            tokens = max(sequence.num_computed_tokens, sequence.prefill_end) + 1
-            if len(sequence.blocks) > self.capacity.blocks_for(tokens):
-                self.kv.keep_tokens(sequence, tokens)
-                self._draft_planner.discard(sequence)
-        return self.pool.held < held
 
     # Connectors use these.
 
@@ -368,13 +349,6 @@ class Scheduler:
                 return
             self.counters.spec_accepted_tokens += 1
             self._accept(sequence, result, sample)
-
-    def _record_draft(self, sequence: Sequence, row: Row, draft: Draft) -> None:
-        """The draft's blocks are kept, because the drafter's KV for it is in them."""
-        # The device accepts a token even if the sample after it has failed, and the host does not.
-        if self._draft_planner and len(sequence.tokens) == row.start + 2 + draft.accepted:
-            self._draft_planner.record(sequence, draft)
-        self.kv.keep_tokens(sequence, len(sequence.tokens) + len(draft.token_ids))
 
     def _accept(self, sequence: Sequence, result: StepResult, sample: int) -> None:
         """Takes the sample that follows a decoding sequence's last token."""

@@ -29,13 +29,13 @@ TOKENS = 40
 @pytest.fixture
 def drafts(monkeypatch):
     """Maps a sequence's tokens to the draft that followed them."""
-    seen, record = {}, DecodeDraftPlanner.record
+    seen, offer = {}, DecodeDraftPlanner.offer
 
     def note(planner, sequence, draft):
         seen[tuple(sequence.tokens)] = draft
-        record(planner, sequence, draft)
+        offer(planner, sequence, draft)
 
-    monkeypatch.setattr(DecodeDraftPlanner, "record", note)
+    monkeypatch.setattr(DecodeDraftPlanner, "offer", note)
     return seen
 
 
