@@ -2,7 +2,7 @@
 
 from router.chat.reasoning import Thinking
 from router.chat.splitter import Channels
-from router.chat.tools import harmony_calls as harmony
+from router.chat.tools.formats import harmony_calls as harmony
 from router.structured.lark import Lark
 
 

@@ -7,7 +7,7 @@ from typing import Literal
 import msgspec
 
 from router.chat.parts import MAX_SPACE_CHARS, find_marker
-from router.chat.tools.harmony_calls import CHANNEL, END, MESSAGE, NEXT_MESSAGE
+from router.chat.tools.formats.harmony_calls import CHANNEL, END, MESSAGE, NEXT_MESSAGE
 
 _State = Literal["before", "opened", "within", "closed", "answer", "after"]
 

@@ -10,7 +10,7 @@ from router.chat.parts import CallEnd, CallStart, Content, Part, Reasoning, find
 from router.chat.reasoning import ReasoningParser, Thinking
 from router.chat.tools.base import OfferedTools, Tool, ToolFormat
 from router.chat.tools.cursor import ToolParser
-from router.chat.tools.harmony_calls import MessageReader
+from router.chat.tools.formats.harmony_calls import MessageReader
 
 # It takes the next text of the answer, and whether that is the last. It returns both, since a stop
 # string may hold text back or end the answer.

@@ -2,7 +2,7 @@
 
 from router.chat.reasoning import HARMONY, REASONING_FORMATS, ReasoningFormat, Thinking
 from router.chat.template import ChatTemplate, TemplateMessage
-from router.chat.tools.harmony_calls import NEXT_MESSAGE
+from router.chat.tools.formats.harmony_calls import NEXT_MESSAGE
 from router.client_json import Json
 
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")

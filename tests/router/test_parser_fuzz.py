@@ -21,8 +21,8 @@ from router.chat.parts import MAX_SPACE_CHARS, Arguments, CallEnd, CallStart, Co
 from router.chat.reasoning import REASONING_FORMATS, Thinking
 from router.chat.splitter import Channels, ExpectedParts, Splitter, ToolUse
 from router.chat.tools.base import Tool
-from router.chat.tools.json_calls import JsonCalls
-from router.chat.tools.json_list_calls import JsonListCalls
+from router.chat.tools.formats.json_calls import JsonCalls
+from router.chat.tools.formats.json_list_calls import JsonListCalls
 from router.chat.tools.registry import TOOL_FORMATS
 from router.errors import ApiError
 from router.frontend.detokenizer import Detokenizer, StopMatcher, Vocabulary

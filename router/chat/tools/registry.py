@@ -8,15 +8,15 @@ from types import MappingProxyType
 import msgspec
 
 from router.chat.tools.base import ToolFormat
-from router.chat.tools.framed_calls import Frame
-from router.chat.tools.harmony_calls import HarmonyCalls
-from router.chat.tools.json_calls import JsonCalls
-from router.chat.tools.json_list_calls import JsonListCalls
-from router.chat.tools.literal_calls import LiteralCalls
-from router.chat.tools.named_calls import NamedCalls
-from router.chat.tools.notation import Notation
-from router.chat.tools.pair_calls import PairCalls
-from router.chat.tools.pair_syntax import PairSyntax
+from router.chat.tools.formats.framed_calls import Frame
+from router.chat.tools.formats.harmony_calls import HarmonyCalls
+from router.chat.tools.formats.json_calls import JsonCalls
+from router.chat.tools.formats.json_list_calls import JsonListCalls
+from router.chat.tools.formats.literals.calls import LiteralCalls
+from router.chat.tools.formats.literals.notation import Notation
+from router.chat.tools.formats.named_calls import NamedCalls
+from router.chat.tools.formats.pairs.calls import PairCalls
+from router.chat.tools.formats.pairs.syntax import PairSyntax
 
 _BAR = "\N{FULLWIDTH VERTICAL LINE}"
 DSML = f"{_BAR}DSML{_BAR}"

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from router.chat.parts import Arguments, CallEnd
 from router.chat.tools.base import OfferedTools, Tool
 from router.chat.tools.cursor import Cursor, Step, likely_name
-from router.chat.tools.framed_calls import Frame, FramedCalls, as_object, visible
-from router.chat.tools.literal_grammar import LiteralGrammar
-from router.chat.tools.notation import LiteralReader, Notation
+from router.chat.tools.formats.framed_calls import Frame, FramedCalls, as_object, visible
+from router.chat.tools.formats.literals.grammar import LiteralGrammar
+from router.chat.tools.formats.literals.notation import LiteralReader, Notation
 from router.structured.lark import Lark, literal
 
 

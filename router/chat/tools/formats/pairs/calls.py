@@ -6,9 +6,9 @@ from collections.abc import Collection, Iterable, Sequence
 from router.chat.parts import Arguments, CallEnd
 from router.chat.tools.base import OfferedTools, Tool
 from router.chat.tools.cursor import Cursor, Step, likely_name
-from router.chat.tools.framed_calls import FramedCalls, as_object, visible
-from router.chat.tools.pair_grammar import PairGrammar
-from router.chat.tools.pair_syntax import PairSyntax
+from router.chat.tools.formats.framed_calls import FramedCalls, as_object, visible
+from router.chat.tools.formats.pairs.grammar import PairGrammar
+from router.chat.tools.formats.pairs.syntax import PairSyntax
 from router.chat.tools.unquoted import UnquotedValue, ValueType, spell
 from router.structured.lark import Lark, literal
 

@@ -6,7 +6,8 @@ A value that the notation cannot hold to its schema is written as JSON, which th
 import json
 from typing import Any, NamedTuple
 
-from router.chat.tools.argument_grammar import (
+from router.chat.tools.base import Tool
+from router.chat.tools.formats.argument_grammar import (
     OBJECT_RULES,
     WORDS,
     ArgumentGrammar,
@@ -14,8 +15,7 @@ from router.chat.tools.argument_grammar import (
     count_in,
     has_hard_pattern,
 )
-from router.chat.tools.base import Tool
-from router.chat.tools.notation import BARE_KEY, Notation
+from router.chat.tools.formats.literals.notation import BARE_KEY, Notation
 from router.chat.tools.parameters import UNRESOLVED, Parameters, Schema, listed_values, properties
 from router.structured.lark import Lark, literal
 

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from router.chat.tools.framed_calls import Frame
+from router.chat.tools.formats.framed_calls import Frame
 
 
 class PairSyntax(msgspec.Struct, frozen=True, kw_only=True):

@@ -2,15 +2,15 @@
 
 from typing import Any
 
-from router.chat.tools.argument_grammar import (
+from router.chat.tools.base import Tool
+from router.chat.tools.formats.argument_grammar import (
     WORDS,
     ArgumentGrammar,
     Member,
     has_hard_pattern,
     refuse,
 )
-from router.chat.tools.base import Tool
-from router.chat.tools.pair_syntax import PairSyntax
+from router.chat.tools.formats.pairs.syntax import PairSyntax
 from router.chat.tools.parameters import TYPES, UNRESOLVED, Parameters, Schema, listed_values
 from router.chat.tools.unquoted import is_quoted, spell
 from router.structured.lark import Lark, literal

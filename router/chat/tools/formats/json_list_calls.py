@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from router.chat.tools.base import OfferedTools, Tool, ToolFormat
 from router.chat.tools.cursor import Cursor, Step
-from router.chat.tools.json_calls import BETWEEN_CALLS, CallObject, call_grammar, call_head
+from router.chat.tools.formats.json_calls import BETWEEN_CALLS, CallObject, call_grammar, call_head
 from router.structured.lark import Lark
 
 

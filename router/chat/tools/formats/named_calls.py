@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from router.chat.parts import Arguments, CallEnd
 from router.chat.tools.base import OfferedTools, Tool
 from router.chat.tools.cursor import Cursor, Step, likely_name
-from router.chat.tools.framed_calls import Frame, FramedCalls, visible
+from router.chat.tools.formats.framed_calls import Frame, FramedCalls, visible
 from router.chat.tools.json_scanner import read_arguments
 from router.structured.lark import Lark, literal
 

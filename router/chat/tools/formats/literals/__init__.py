@@ -1,0 +1,1 @@
+"""The formats that write arguments as the literals of a programming language."""

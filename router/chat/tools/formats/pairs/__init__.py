@@ -1,0 +1,1 @@
+"""The formats that write each argument as a key and an unquoted value."""
