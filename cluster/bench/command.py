@@ -8,11 +8,11 @@ from pathlib import Path
 import uvloop
 
 from cluster.bench.options import check_outputs, check_settings
-from cluster.bench.report import report, reporting
+from cluster.bench.output.report import report, reporting
 from cluster.bench.results import Settings, decode_result
+from cluster.bench.servers.targets import Target, find_targets
 from cluster.bench.session import Session
-from cluster.bench.targets import Target, find_targets
-from cluster.bench.traces import MAX_FILE_MIB, read_trace
+from cluster.bench.traces.formats import MAX_FILE_MIB, read_trace
 from cluster.bench.workloads import DEFAULT_RATE_PER_S, DEFAULT_REQUESTS, Workload, built_in, replay
 from cluster.cli import display
 from cluster.config.files import read_text

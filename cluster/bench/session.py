@@ -4,12 +4,12 @@ import asyncio
 import secrets
 from collections.abc import Iterator, Sequence
 
-from cluster.bench.client import Client, open_session
-from cluster.bench.progress import Progress
+from cluster.bench.output.progress import Progress
 from cluster.bench.results import Result, Run
-from cluster.bench.stream import Failure
+from cluster.bench.servers.client import Client, open_session
+from cluster.bench.servers.stream import Failure
+from cluster.bench.servers.targets import Target
 from cluster.bench.sweep import Search, allowed_misses
-from cluster.bench.targets import Target
 from cluster.bench.turn import Turn
 from cluster.bench.workloads import Workload, cut_to_fit
 from cluster.cli import display

@@ -5,10 +5,10 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from cluster.bench.client import Client
 from cluster.bench.figures import has_missed, measure
 from cluster.bench.results import Record, Run, Settings
-from cluster.bench.stream import Failure, Stream
+from cluster.bench.servers.client import Client
+from cluster.bench.servers.stream import Failure, Stream
 from cluster.bench.workloads import Request, Workload
 
 # One slow tick serves timeouts, progress and the early stop, so that a chunk pays for none.

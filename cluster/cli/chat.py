@@ -8,7 +8,7 @@ from typing import Any
 
 import aiohttp
 
-from cluster.bench.stream import Delta, Failure, Stream, error_message
+from cluster.bench.servers.stream import Delta, Failure, Stream, error_message
 from cluster.cli import display
 from cluster.supervisor.state import ClusterError, State
 

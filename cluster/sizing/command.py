@@ -8,12 +8,12 @@ from pathlib import Path
 import msgspec
 
 from cluster.bench.options import check_numbers
-from cluster.bench.progress import Progress
+from cluster.bench.output.progress import Progress
+from cluster.bench.output.table import number, percent, print_table
 from cluster.bench.results import Settings, decode_result
 from cluster.bench.suites.costs import Calibration, require_one_group
 from cluster.bench.sweep import TARGET_PERCENT, allowed_misses
-from cluster.bench.table import number, percent, print_table
-from cluster.bench.traces import MAX_FILE_MIB, read_trace
+from cluster.bench.traces.formats import MAX_FILE_MIB, read_trace
 from cluster.bench.workloads import Workload, built_in, cut_to_fit, replay
 from cluster.cli import display
 from cluster.config.files import read_text

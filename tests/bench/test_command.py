@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 from aiohttp import web
 
-from cluster.bench.targets import find_targets
+from cluster.bench.servers.targets import find_targets
 
 SAMPLE = Path(__file__).with_name("result-v1.json")
 LOOSE = "--ttft 60s --itl 60s --output-tokens 10"

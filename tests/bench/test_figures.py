@@ -7,7 +7,7 @@ import pytest
 
 from cluster.bench.figures import has_missed, measure, spread, summarize
 from cluster.bench.results import Record, Run, Settings, Spread
-from cluster.bench.stream import Failure, Stream
+from cluster.bench.servers.stream import Failure, Stream
 from cluster.bench.sweep import Search
 
 LIMITS = Settings(ttft_s=2, itl_s=0.05)

@@ -6,7 +6,7 @@ import pytest
 
 from cluster.bench.prompts import make_prompt
 from cluster.bench.results import Settings
-from cluster.bench.traces import read_trace
+from cluster.bench.traces.formats import read_trace
 from cluster.bench.workloads import Request, built_in, replay, whole_conversations
 from engine.errors import ConfigError
 

@@ -3,7 +3,7 @@
 import functools
 from dataclasses import dataclass, field
 
-from cluster.bench.progress import Progress
+from cluster.bench.output.progress import Progress
 from cluster.bench.results import Finding, Result
 from cluster.bench.suites.costs import Calibration
 from cluster.bench.workloads import Request

@@ -7,7 +7,7 @@ from types import MappingProxyType
 from msgspec.structs import replace
 
 from cluster.bench.options import check_numbers, check_outputs
-from cluster.bench.report import reporting
+from cluster.bench.output.report import reporting
 from cluster.bench.results import Settings
 from cluster.bench.suites.bench import Bench
 from cluster.bench.suites.kv_store import kv_store_config, measure_kv_store
@@ -15,7 +15,7 @@ from cluster.bench.suites.routing import measure_routing
 from cluster.bench.suites.scale import measure_scale
 from cluster.bench.suites.speculation import measure_speculation, speculation_configs
 from cluster.bench.suites.trial import baseline_config, plan_here
-from cluster.bench.traces import read_trace
+from cluster.bench.traces.formats import read_trace
 from cluster.cli import display
 from cluster.config.loader import load_config
 from cluster.supervisor.state import StateFolder

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from cluster.bench.figures import gaps
 from cluster.bench.host import describe_host
 from cluster.bench.results import Settings
-from cluster.bench.stream import Stream
+from cluster.bench.servers.stream import Stream
 from cluster.bench.suites.trial import Probe, Reply, baseline_config, probing, trial_cluster
 from cluster.bench.workloads import Request
 from cluster.config.schema import ClusterConfig

@@ -8,8 +8,8 @@ import msgspec
 import uvloop
 from msgspec.structs import replace
 
-from cluster.bench.edits import copy_and_edit, no_repeats
 from cluster.bench.suites.bench import Bench
+from cluster.bench.suites.edits import copy_and_edit, no_repeats
 from cluster.bench.suites.trial import Probe, Reply, baseline_config, probing, trial_cluster
 from cluster.config.schema import ClusterConfig
 from cluster.host.machine import Machine

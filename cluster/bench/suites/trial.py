@@ -11,10 +11,10 @@ from pathlib import Path
 from msgspec.structs import replace
 from prometheus_client.parser import text_string_to_metric_families
 
-from cluster.bench.client import Client, open_session
 from cluster.bench.results import Settings
-from cluster.bench.stream import Failure, Stream
-from cluster.bench.targets import Target
+from cluster.bench.servers.client import Client, open_session
+from cluster.bench.servers.stream import Failure, Stream
+from cluster.bench.servers.targets import Target
 from cluster.bench.workloads import Request
 from cluster.cli.up import launch_supervisor
 from cluster.config.schema import ClusterConfig, KVStoreConfig, RayConfig, SpeculativeConfig

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from cluster.bench import cells
-from cluster.bench.trace_rows import Row, read_rows
+from cluster.bench.traces import cells
+from cluster.bench.traces.rows import Row, read_rows
 from cluster.bench.workloads import HASH_BLOCK_TOKENS, Request, poisson_arrivals_s
 from cluster.config.files import read_text, read_text_start
 from engine.errors import ConfigError

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from cluster.bench.output.table import number, print_table
 from cluster.bench.results import Finding
-from cluster.bench.table import number, print_table
 from cluster.cli import display
 from cluster.sizing.costs import Costs
 

@@ -10,13 +10,13 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from cluster.bench.caveats import cache_line, caveats
 from cluster.bench.figures import summarize
-from cluster.bench.findings import show_costs, show_findings
 from cluster.bench.host import describe_host
-from cluster.bench.progress import Progress
+from cluster.bench.output.caveats import cache_line, caveats
+from cluster.bench.output.findings import show_costs, show_findings
+from cluster.bench.output.progress import Progress
+from cluster.bench.output.table import show_result
 from cluster.bench.results import Result, Settings, encode_result
-from cluster.bench.table import show_result
 from cluster.cli import display
 from cluster.supervisor.state import ClusterError
 
@@ -59,7 +59,7 @@ def report(result: Result, json_path: Path | None, plot_path: Path | None) -> No
         show_findings(result.findings)
         display.warn(caveats(result))
     if plot_path and result.runs:
-        from cluster.bench.plot import save_plot  # matplotlib is slow to import.
+        from cluster.bench.output.plot import save_plot  # matplotlib is slow to import.
 
         with _writing(plot_path):
             save_plot(result, plot_path)

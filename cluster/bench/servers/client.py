@@ -13,8 +13,8 @@ import msgspec
 
 from cluster.bench.prompts import make_prompt
 from cluster.bench.results import ServerInfo, Settings
-from cluster.bench.stream import Failure, Stream, error_message
-from cluster.bench.targets import Target
+from cluster.bench.servers.stream import Failure, Stream, error_message
+from cluster.bench.servers.targets import Target
 from cluster.bench.workloads import Request
 from cluster.cli.display import printable
 from cluster.supervisor.state import ClusterError

@@ -2,8 +2,8 @@
 
 import rich.progress
 
+from cluster.bench.output.table import percent, point_name
 from cluster.bench.results import Run
-from cluster.bench.table import percent, point_name
 from cluster.bench.workloads import Workload
 from cluster.cli import display
 

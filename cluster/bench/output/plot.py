@@ -13,9 +13,9 @@ from matplotlib.figure import Figure, SubFigure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
+from cluster.bench.output.table import point_name
 from cluster.bench.results import Figures, Result, Run, Settings, Spread
 from cluster.bench.sweep import TARGET_PERCENT
-from cluster.bench.table import point_name
 from cluster.cli.display import printable
 
 _SERVER_COLORS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#000000")

@@ -1,0 +1,1 @@
+"""What a measurement shows and saves: progress, tables, plots and warnings."""

@@ -1,0 +1,1 @@
+"""Finding the servers to measure, and talking to them over HTTP."""

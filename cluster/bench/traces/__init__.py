@@ -1,0 +1,1 @@
+"""Readers of published traces. `formats.read_trace` turns a file into requests."""
