@@ -50,8 +50,8 @@ def run_check(
     plan = plan_for_checkpoint(resources, checkpoint)
     placement = place_on(plan, hosts) if hosts else Placement.of(plan)
     warnings = plan.warnings + (_host_warnings(config, placement) if hosts else []) + warnings
+    warnings += weight_copy_warnings(config, placement)
     if as_json:
-        warnings += weight_copy_warnings(config, placement)
         _show_json(plan, placement, resources.warnings + warnings)
         return
     show_resources(resources)

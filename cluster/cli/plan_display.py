@@ -16,7 +16,6 @@ from cluster.planning.replicas import PartPlan
 from cluster.planning.role_summary import summarize, unplaced_spec
 from cluster.planning.roles import RoleSpec, switch_obstacle
 from cluster.planning.slots import ROLES, Slots
-from cluster.planning.weight_copies import weight_copy_warnings
 from engine.backends.registry import attention_info, backend_info
 from engine.models.spec import ModelSpec
 from engine.models.spec.cache import CacheSizes
@@ -53,7 +52,6 @@ def _attention_rows(resources: ResourcePlan) -> list[tuple[str, str, str]]:
 def show_plan(plan: DeploymentPlan, placement: Placement) -> None:
     resources, config, model = plan.resources, plan.resources.config, plan.checkpoint.model
     length = plan.checkpoint.max_model_len
-    warn(weight_copy_warnings(config, placement))
     impl = " on transformers (eager)" if model.transformers else ""
     say(f"engine     {model.architecture}{impl}, {model.dtype}, max_model_len {length}")
     parts = [part for replica in placement.replicas.values() for part in replica.parts.values()]
