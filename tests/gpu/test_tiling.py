@@ -105,6 +105,13 @@ def test_decode_rows_and_prompts_get_their_own_tiles_and_one_plan_for_all_layers
     assert prompt.parts[:, 0].unique().tolist() == [128]
 
 
+def test_a_prompt_is_cut_only_if_it_would_hold_up_the_step():
+    (launch,) = planned([(0, 1024), (32_000, 32)]).launches
+    is_cut = launch.parts[:, 6] >= 0
+    assert launch.parts[is_cut, 0].unique().tolist() == [1]
+    assert launch.keys.max() <= 2048
+
+
 def test_a_step_with_prompts_counts_the_decode_rows_before_them():
     settings = EngineSettings(REHEARSAL.model, "triton", Capacity(4, 16, 4), 64, 64)
     inputs = InputBatch(settings, Interpreter())

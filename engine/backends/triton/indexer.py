@@ -11,6 +11,9 @@ from engine.backends.triton.runtime import BLOCK, TritonRuntime
 # The workspace has at most this many scores, which is 64 MiB, and at most this many tokens'.
 MAX_SCORES, MAX_SCORED_TOKENS = 1 << 24, 1024
 _HEADS_PER_PROGRAM = 8
+# Scoring has so many programs for each multiprocessor, so that even in a large decode step one long
+# row is shared among dozens. Those that a shorter row has no use for return at once.
+_PROGRAMS = 64
 
 
 def write_keys(
@@ -61,7 +64,7 @@ def choose(
     constants = {"TOP_K": chosen.shape[1], "BLOCK_SIZE": block_size}
     for first in range(0, tokens, at_once):
         count = min(at_once, tokens - first)
-        splits = max(1, min(cdiv(pitch, 4 * keys), 8 * runtime.processors // count))
+        splits = max(1, min(cdiv(pitch, 4 * keys), _PROGRAMS * runtime.processors // count))
         layout = (batch.query_starts, batch.positions, batch.block_tables)
         where = (*layout, first, rows, table_width, pitch)
         runtime.launch(

@@ -138,11 +138,12 @@ class SegmentedAttention:
         if work.window:  # A window may begin within a segment.
             longest = min(longest, work.window + work.tile_tokens + segment)
         possible = tiles * (cdiv(longest, segment) - 1)
-        side_by_side = min(possible, work.tiling.programs * runtime.processors // work.shares)
-        later_parts = side_by_side
-        if folds and group.is_decode:
-            # Such parts cannot be made longer, so there are more of them, and programs take turns.
-            later_parts = min(possible, slots, _MOST_LATER_PARTS)
+        wanted_parts = work.tiling.programs * runtime.processors // work.shares
+        side_by_side = min(possible, wanted_parts)
+        # With folds, a later part is one segment. So there are more, and programs take turns.
+        later_parts = min(possible, slots, _MOST_LATER_PARTS) if folds else side_by_side
+        # A prompt's partial results are large, so only a tile that would hold up the rest is cut.
+        most_runs = _NO_LIMIT if group.is_decode else wanted_parts
         most_merges = min(tiles, later_parts)
 
         floats = runtime.workspace("partials", PARTIAL_FLOATS)
@@ -158,7 +159,8 @@ class SegmentedAttention:
             (1,),
             *(counts, parts, merges, batch.query_starts, batch.lengths),
             *(group.first, group.rows, tiles, work.tile_tokens),
-            *(work.window or _NO_LIMIT, work.top_k or _NO_LIMIT, segment, later_parts, slots),
+            *(work.window or _NO_LIMIT, work.top_k or _NO_LIMIT, segment),
+            *(most_runs, later_parts, slots),
             FOLDS=folds,
             BLOCK=_PLANNED_TILES,
         )

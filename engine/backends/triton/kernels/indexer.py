@@ -12,6 +12,7 @@ from engine.backends.triton.kernels.fp8 import narrow, widen
 from engine.backends.triton.kernels.latent import load_rows, rotate
 
 _ROW_SCAN = tl.constexpr(128)
+_SEGMENT = tl.constexpr(128)  # Programs divide a context only at the multiples of this position.
 
 
 @triton.jit
@@ -95,7 +96,7 @@ def score_keys(
     LANES: tl.constexpr = max(16, triton.next_power_of_2(HEADS))
     token = first_token + tl.program_id(0)
     context = tl.load(positions + token) + 1
-    span = tl.cdiv(context, tl.num_programs(1) * KEYS) * KEYS
+    span = tl.cdiv(context, tl.num_programs(1) * _SEGMENT) * _SEGMENT
     start = tl.program_id(1) * span
     end = tl.minimum(start + span, context)
     if (context <= TOP_K) | (start >= end):

@@ -72,6 +72,7 @@ def _later_parts(segments: tl.tensor, run: tl.tensor, FOLDS: tl.constexpr) -> tl
         "window",
         "most_keys",
         "segment",
+        "most_runs",
         "most_later_parts",
         "slots",
     ]
@@ -89,6 +90,7 @@ def plan_parts(
     window: tl.int32,
     most_keys: tl.int32,  # Under sparse attention, a context is a list of at most so many slots.
     segment: tl.int32,
+    most_runs: tl.int32,  # A run is so long that this many would cover all tiles' segments.
     most_later_parts: tl.int32,  # So many parts may be added to the one that each tile has.
     slots: tl.int32,  # The workspace holds the partial results of so many tokens.
     FOLDS: tl.constexpr,
@@ -101,15 +103,18 @@ def plan_parts(
     """
     lanes, level = tl.arange(0, BLOCK), tl.arange(0, _LEVELS)
     later_parts, taken_slots = tl.zeros([_LEVELS], tl.int32), tl.zeros([_LEVELS], tl.int32)
+    all_segments = tl.full([], 0, tl.int32)
     for first in range(0, tiles, BLOCK):
         _, _, tokens, position = _find_tiles(
             first_row + first + lanes, query_starts, lengths, first_row, rows, tile_tokens
         )
         _, segments = _find_segments(tl.minimum(position, most_keys - 1), tokens, window, segment)
         by_level = _later_parts(segments[:, None], (1 << level)[None, :], FOLDS)
+        all_segments += tl.sum(segments, 0)
         later_parts += tl.sum(by_level, 0)
         taken_slots += tl.sum(tl.where(by_level > 0, (by_level + 1) * tokens[:, None], 0), 0)
     fits = (later_parts <= most_later_parts) & (taken_slots <= slots)
+    fits &= tl.cdiv(tl.zeros([_LEVELS], tl.int32) + all_segments, 1 << level) <= most_runs
     run = tl.min(tl.where(fits, 1 << level, _ALL_SEGMENTS), 0)
 
     part_count, merge_count = tl.full([], 0, tl.int32), tl.full([], 0, tl.int32)
