@@ -15,12 +15,24 @@ Seconds = Annotated[float, Meta(gt=0, lt=1e6, extra={"format": "seconds"})]
 WorkerPhase = Literal["starting", "serving", "draining", "failed"]
 
 
+class TenantConfig(msgspec.Struct, frozen=True):
+    """The keys under one name in `router.tenants`. A limit of None is no limit."""
+
+    api_key: str | None = None
+    weight: Annotated[float, Meta(ge=0.001, le=1_000_000)] = 1.0
+    max_concurrent_requests: Annotated[int, Meta(ge=1, le=1_000_000)] | None = None
+    tokens_per_minute: Annotated[int, Meta(ge=1, le=10**12, extra={"format": "tokens"})] | None = (
+        None
+    )
+
+
 class RouterConfig(msgspec.Struct, frozen=True):
     """The keys under `router:` in the cluster file."""
 
     host: Annotated[str, Meta(extra={"format": "host"})] = "127.0.0.1"
     port: Annotated[int, Meta(ge=1, le=65535)] = 8000
     api_key: str | None = None
+    tenants: dict[str, TenantConfig] = {}
     max_queued_requests: Annotated[int, Meta(ge=1, le=1_000_000)] = 1024
     max_connections: Annotated[int, Meta(ge=1, le=1_000_000)] = 8192
     request_memory: Annotated[int, Meta(ge=1 << 20, extra={"format": "size"})] = 256 << 20

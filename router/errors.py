@@ -4,6 +4,8 @@ from collections.abc import Mapping
 
 
 class ApiError(Exception):
+    retry_after_s = 1  # The reply says so if its status is 429 or 503.
+
     def __init__(
         self, status: int, message: str, param: str | None = None, code: str | None = None
     ) -> None:
@@ -19,6 +21,14 @@ class ApiError(Exception):
         return ApiError(
             self.status, str(self).replace(f"`{self.param}`", f"`{name}`"), name, self.code
         )
+
+
+class TenantLimitError(ApiError):
+    """A tenant has reached a limit of its own, however much room the cluster has."""
+
+    def __init__(self, message: str, limit: str, retry_after_s: int = 1) -> None:
+        super().__init__(429, message, code=f"{limit}_limit")
+        self.retry_after_s = retry_after_s
 
 
 def no_decode_worker() -> ApiError:

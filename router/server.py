@@ -24,6 +24,7 @@ from router.frontend.input_processor import InputProcessor
 from router.memory import MemoryBudget
 from router.monitor.live import LiveView
 from router.monitor.metrics import Metrics
+from router.tenants import TenantTable
 from router.workers.client import EngineClient
 from router.workers.link_timing import time_links
 
@@ -44,7 +45,8 @@ _OTHER_FILES = 256
 class Router:
     def __init__(self, settings: RouterSettings) -> None:
         self._settings = settings
-        self._client = EngineClient(settings)
+        self.tenants = TenantTable(settings.config, settings.secret)
+        self._client = EngineClient(settings, self.tenants)
         self._input_processor = InputProcessor(settings, self._client)
         address = settings.address
         address_family = socket.AF_INET6 if address.is_ipv6 else socket.AF_INET
@@ -74,7 +76,7 @@ class Router:
         self._connections = ConnectionTable(_max_connections(settings))
         protocol: Any = functools.partial(HttpConnection, self._connections)
         self._config = uvicorn.Config(
-            build_app(settings, services, self._live),
+            build_app(settings, self.tenants, services, self._live),
             http=protocol,
             ws="none",
             lifespan="off",

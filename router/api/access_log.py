@@ -28,6 +28,7 @@ class AccessRecord:
         self.caller_id = given.decode() if _CALLER_ID.fullmatch(given) else ""
         self.status, self.sent_bytes = HUNG_UP, 0
         self.error_code: str | None = None  # The message could quote the request.
+        self.tenant = ""  # It is set only if the cluster has tenants.
         self._client = "{}:{}".format(*client) if client else "-"
         self._target = f"{method} {quote(raw_path[:_MAX_PATH_BYTES], safe='/%:')}"
         self._started = time.monotonic()
@@ -38,13 +39,14 @@ class AccessRecord:
 
     def write(self) -> None:
         log.info(
-            'request %s %s "%s" %d %d B %.3f s%s%s',
+            'request %s %s "%s" %d %d B %.3f s%s%s%s',
             self.request_id,
             self._client,
             self._target,
             self.status,
             self.sent_bytes,
             time.monotonic() - self._started,
+            f" tenant={self.tenant}" if self.tenant else "",
             f" error={self.error_code}" if self.error_code else "",
             f" caller_id={self.caller_id}" if self.caller_id else "",
         )

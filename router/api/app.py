@@ -32,12 +32,12 @@ from router.api.tokenize import (
     detokenize,
     tokenize,
 )
-from router.client_json import Json
 from router.config import RouterSettings
 from router.errors import ApiError
 from router.frontend.generation import Services
 from router.monitor.live import LiveView, Snapshot
 from router.monitor.page import dashboard_page
+from router.tenants import TenantTable
 
 
 class Status(msgspec.Struct):
@@ -48,19 +48,23 @@ class Version(msgspec.Struct):
     version: str
 
 
-def build_app(settings: RouterSettings, services: Services, live: LiveView) -> ASGIApp:
-    api = _Api(settings, services, live)
+def build_app(
+    settings: RouterSettings, tenants: TenantTable, services: Services, live: LiveView
+) -> ASGIApp:
+    api = _Api(settings, tenants, services, live)
     routes = [Route(e.path, e.handler, methods=[e.method]) for e in api.endpoints]
     routes.append(Route("/", api.health))  # Claude Code asks for it, to see that a server is there.
     handled = dict.fromkeys((ApiError, HTTPException, Exception), _explain)
     open_paths = {endpoint.path for endpoint in api.endpoints if endpoint.is_open} | {"/"}
     app = Starlette(routes=routes, exception_handlers=handled)
-    return with_middleware(app, settings.config, open_paths)
+    return with_middleware(app, settings.config, tenants, open_paths)
 
 
 class _Api:
-    def __init__(self, settings: RouterSettings, services: Services, live: LiveView) -> None:
-        self._settings, self._services, self._live = settings, services, live
+    def __init__(
+        self, settings: RouterSettings, tenants: TenantTable, services: Services, live: LiveView
+    ) -> None:
+        self._tenants, self._services, self._live = tenants, services, live
         self._input_processor = services.input_processor
         self._version = Version(importlib.metadata.version("kvbaton"))
         self._models = {
@@ -130,6 +134,7 @@ class _Api:
             open_route("/dashboard", self.dashboard, "A live page.", "text/html"),
             open_route("/dashboard/data", self.dashboard_data, "Internal to that page.", Snapshot),
         ]
+        self._description = functools.cache(functools.partial(describe, self.endpoints))
 
     async def models(self, request: Request) -> Response:
         return json_response(ModelList("list", list(self._models.values())))
@@ -142,7 +147,7 @@ class _Api:
         return json_response(self._version)
 
     async def openapi(self, request: Request) -> Response:
-        return json_response(self._description)
+        return json_response(self._description(self._tenants.needs_key))
 
     async def health(self, request: Request) -> Response:
         return json_response(Status("alive"))
@@ -164,13 +169,9 @@ class _Api:
             after = float(request.query_params.get("after", 0))
         except ValueError:
             raise ApiError(400, "`after` must be a number.", "after") from None
-        response = json_response(self._live.snapshot(after))
+        response = json_response(self._live.snapshot(after, request.scope["tenant"]))
         response.headers["Cache-Control"] = "no-store"
         return response
-
-    @functools.cached_property
-    def _description(self) -> Json:
-        return describe(self.endpoints, self._settings.config.api_key is not None)
 
 
 async def _explain(request: Request, error: Exception) -> Response:

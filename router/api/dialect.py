@@ -7,6 +7,7 @@ from typing import Any, Generic, Protocol
 
 import msgspec
 
+from engine.protocol.messages import DEFAULT_TENANT
 from router.api.exchange import Exchange
 from router.api.parsing import BodyT, Refused, parse_body
 from router.client_json import Json
@@ -63,8 +64,8 @@ class Dialect(Generic[BodyT]):
 
     body_type: type[BodyT]
     refused: Refused
-    # It adds what a body only refers to. The functions below get its result in the body's place.
-    resolve: Callable[[BodyT], Any] = lambda body: body
+    # It adds what a tenant's body only refers to. The functions below get its result instead.
+    resolve: Callable[[BodyT, str], Any] = lambda body, tenant: body
     to_request: Callable[[Any], GenerateRequest]
     encoder: Callable[[Any, Generation], ReplyEncoder]
     tool_loop: Callable[[Any, Exchange, Services], ToolLoop | None] = lambda *given: None
@@ -75,8 +76,8 @@ class Dialect(Generic[BodyT]):
     reply_type: type
     example: Json
 
-    def parse(self, data: bytes) -> Any:
-        return self.resolve(parse_body(data, self.body_type, self.refused))
+    def parse(self, data: bytes, tenant: str = DEFAULT_TENANT) -> Any:
+        return self.resolve(parse_body(data, self.body_type, self.refused), tenant)
 
 
 def named_event(kind: str, fields: Json) -> bytes:

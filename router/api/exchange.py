@@ -53,6 +53,7 @@ class Exchange:
         self._memory, self._executor = services.memory, services.executor
         self._record: AccessRecord = http.scope["access_record"]
         self.request_id, self.caller_id = self._record.request_id, self._record.caller_id
+        self.tenant: str = http.scope["tenant"]
         self._reservation = Reservation(self._end)
         self._deadline = asyncio.timeout(None)
         self._ending: ApiError | None = None

@@ -5,6 +5,7 @@ import contextlib
 import functools
 from typing import Any
 
+from msgspec.structs import replace
 from starlette.requests import Request
 from starlette.types import Receive, Scope, Send
 
@@ -32,11 +33,11 @@ class GenerateHandler:
     async def _serve(self, exchange: Exchange) -> None:
         services = self._services
         with contextlib.ExitStack() as admission:
-            admission.enter_context(services.metrics.counting_refusals())
+            admission.enter_context(services.metrics.counting_refusals(exchange.tenant))
             async with exchange.open():
                 await exchange.read_body()
-                timer = RequestTimer(services.metrics, exchange.request_id)
-                pools = services.input_processor.require_room()
+                timer = RequestTimer(services.metrics, exchange.request_id, exchange.tenant)
+                pools = services.input_processor.require_room(exchange.tenant)
                 job = functools.partial(self._prepare, exchange, pools)
                 if not isinstance(ready := await exchange.work_on_body(job), tuple):
                     admission.close()
@@ -60,10 +61,10 @@ class GenerateHandler:
     ) -> tuple[Generation, ReplyEncoder] | ToolLoop:
         """Runs off the event loop. Nothing that it returns keeps the prompt's text."""
         # 1. The dialect converts its body to the internal request.
-        body = self._dialect.parse(data)
+        body = self._dialect.parse(data, exchange.tenant)
         if tool_loop := self._dialect.tool_loop(body, exchange, self._services):
             return tool_loop
-        request = self._dialect.to_request(body)
+        request = replace(self._dialect.to_request(body), tenant=exchange.tenant)
         # 2. The chat is rendered, the prompts are tokenized, and every limit is checked.
         prepared = self._services.input_processor.prepare(request, pools, checkpoint)
         generation = Generation(exchange.request_id, request, prepared, exchange.caller_id)

@@ -3,7 +3,6 @@
 All of it is pure ASGI, since Starlette's BaseHTTPMiddleware would hide hang-ups from the routes.
 """
 
-import hmac
 from collections.abc import Collection
 
 from starlette.datastructures import Headers
@@ -14,11 +13,13 @@ from router.api.access_log import AccessRecord
 from router.api.small_replies import refusal
 from router.config import RouterConfig
 from router.errors import ApiError
+from router.tenants import TenantTable
 
 
-def with_middleware(app: ASGIApp, config: RouterConfig, open_paths: Collection[str]) -> ASGIApp:
-    if config.api_key is not None:
-        app = _with_key(app, config.api_key, open_paths)
+def with_middleware(
+    app: ASGIApp, config: RouterConfig, tenants: TenantTable, open_paths: Collection[str]
+) -> ASGIApp:
+    app = _with_tenant(app, tenants, open_paths)
     # CORS comes before the key, since a preflight has no key and a page must be able to read a 401.
     if config.allowed_origins:
         app = CORSMiddleware(
@@ -54,13 +55,17 @@ class _WithAccessLog:
             record.write()
 
 
-def _with_key(app: ASGIApp, api_key: str, open_paths: Collection[str]) -> ASGIApp:
+def _with_tenant(app: ASGIApp, tenants: TenantTable, open_paths: Collection[str]) -> ASGIApp:
+    """Gives the scope its `tenant`. That is None only on an open path, without a valid key."""
+
     async def check(scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
         scheme, _, token = headers.get("authorization", "").partition(" ")
-        keys = headers.get("x-api-key", ""), token if scheme.lower() == "bearer" else ""
-        matches = any(hmac.compare_digest(key.encode("latin-1"), api_key.encode()) for key in keys)
-        if matches or scope["path"] in open_paths:
+        keys = token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
+        tenant = scope["tenant"] = tenants.identify(key.encode("latin-1") for key in keys)
+        if tenant and tenants.has_tenants:
+            scope["access_record"].tenant = tenant
+        if tenant or scope["path"] in open_paths:
             return await app(scope, receive, send)
         error = ApiError(401, "The API key is missing or wrong.", None, "invalid_api_key")
         await refusal(error, scope)(scope, receive, send)

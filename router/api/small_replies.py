@@ -17,7 +17,7 @@ def json_response(content: Any, status: int = 200) -> Response:
 def error_response(error: ApiError, path: str) -> Response:
     response = json_response(error_at(path, error), error.status)
     if error.status in (429, 503):
-        response.headers["Retry-After"] = "1"
+        response.headers["Retry-After"] = str(error.retry_after_s)
     return response
 
 

@@ -15,6 +15,7 @@ Cause = Literal[
     "preempted",
     "gap_limit",
     "fair_share",
+    "priority",
     "slow_client",
 ]
 

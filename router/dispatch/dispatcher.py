@@ -8,7 +8,6 @@ A request's life:
 5. The last token, a failure or the client ends it with `cancel`.
 """
 
-import itertools
 import logging
 import math
 from collections.abc import Sequence
@@ -16,6 +15,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from engine.protocol.messages import (
+    DEFAULT_TENANT,
     AttemptId,
     Cancel,
     Decode,
@@ -29,12 +29,12 @@ from engine.protocol.messages import (
 )
 from router.config import RoutingSettings
 from router.dispatch.actions import Action, Cause, Failed, Interrupted, Landed, Placed, Send
-from router.dispatch.fair_queue import MAX_INTERACTIVE_CHOICES, yielding_to
 from router.dispatch.link_health import CANARY, LinkHealth
 from router.dispatch.preemption import victims_for
 from router.dispatch.quarantine import HARMLESS_TOKENS, Quarantine
-from router.dispatch.request import ChoiceGroup, ParentRequest, Request
-from router.dispatch.table import RequestTable
+from router.dispatch.request import ParentRequest, Request
+from router.dispatch.table import Prompts, RequestTable
+from router.dispatch.tenant_queue import SLACK_TOKENS
 from router.errors import ApiError, no_decode_worker
 from router.routing.candidates import Routes
 from router.routing.decision import Decision, RoutingContext
@@ -44,6 +44,7 @@ from router.routing.registry import WorkerRegistry
 from router.routing.request import RoutingRequest
 from router.routing.role_balancer import RoleBalancer
 from router.routing.worker_state import WorkerState
+from router.tenants import TenantTable
 
 log = logging.getLogger(__name__)
 
@@ -62,14 +63,17 @@ class Dispatcher:
         routing: RoutingSettings = RoutingSettings(),
         hasher: BlockHasher | None = None,
         budget_tokens: float = math.inf,
+        tenants: TenantTable | None = None,
+        slack_tokens: int = SLACK_TOKENS,
     ) -> None:
         """Once it has placed `budget_tokens`, it places no more until `renew_budget`."""
         self.registry = registry
         self.link_health = LinkHealth(registry)
         self.roles = RoleBalancer(registry)
         self._quarantine = Quarantine(registry)
-        self._requests = RequestTable()
-        self._max_queued = max_queued
+        self.tenants = tenants or TenantTable()
+        self._requests = RequestTable(self.tenants, max_queued, slack_tokens)
+        self.accounts = self._requests.accounts
         self._failover_timeout_s = failover_timeout_s
         self._routing = routing
         self._policy = POLICIES[routing.policy]
@@ -97,23 +101,21 @@ class Dispatcher:
 
     # The clients call these methods.
 
-    def require_capacity(self) -> None:
-        if len(self._requests.queue.unserved) >= self._max_queued:
-            raise ApiError(429, "The server's queue is full. Try again shortly.")
+    def require_capacity(self, tenant: str = DEFAULT_TENANT, now: float | None = None) -> None:
+        """With the time, it checks the tenant's own limits too."""
+        if now is not None:
+            self.accounts[tenant].require_within_limits(now)
+        self._requests.require_queue_room(tenant)
 
     def submit(self, request_ids: Sequence[str], record: ResumeRecord) -> None:
         """Queues a client's request that has one prompt."""
         self.submit_prompts([(request_ids, record)])
 
-    def submit_prompts(self, prompts: Sequence[tuple[Sequence[str], ResumeRecord]]) -> None:
-        """Queues a client's request, given as each prompt with the ids of its choices.
-
-        The first id also names the whole request. The caller has checked `require_capacity`.
-        """
-        choices = sum(len(request_ids) for request_ids, _ in prompts)
-        parent = ParentRequest(prompts[0][0][0], is_bulk=choices > MAX_INTERACTIVE_CHOICES)
-        for request_ids, record in prompts:
-            self._add_prompt(parent, request_ids, replace(record, is_bulk=parent.is_bulk))
+    def submit_prompts(self, prompts: Prompts) -> None:
+        """Queues a client's request. The caller has checked `require_capacity`."""
+        self._requests.add_prompts(prompts)
+        for _, record in prompts:
+            self.roles.count_prompt(len(record.prompt_ids))
         # Each arrival pays for one placement, or a rest could fill the queue of an idle cluster.
         self._tokens_left = max(self._tokens_left, 1)
         self._needs_dispatch = True
@@ -137,7 +139,7 @@ class Dispatcher:
             # No decode worker has the prompt yet, so the group needs a new leader, unless the
             # output is so short that no decode worker is needed.
             needs_no_decode = len(request.output) == request.record.params.max_tokens
-            self._release_followers(request.group, everyone=needs_no_decode)
+            self._requests.release_followers(request.group, everyone=needs_no_decode)
 
     def pause(self, parent_id: str) -> None:
         """Keeps all choices of a client's request off the workers until `resume`."""
@@ -211,13 +213,15 @@ class Dispatcher:
             if request.state == "handing_off":
                 self._land(request)
             if request.group and request.group.leader is request:
-                self._release_followers(request.group, everyone=True)
+                self._requests.release_followers(request.group, everyone=True)
+                self._needs_dispatch = True
         if is_next and token.finish_reason:
             self._mark_harmless(request)
             self.cancel(token.key.request_id)
         elif is_next:
             if token.position >= request.held_output:
                 self._hold_blocks(request)
+                self.accounts[request.parent.tenant].charge(request)
             if token.position + 1 == request.resumed_at + HARMLESS_TOKENS:
                 self._mark_harmless(request)
 
@@ -262,7 +266,7 @@ class Dispatcher:
 
     def review_roles(self, now: float) -> None:
         self.review()
-        self.roles.review(now, len(self._requests.queue.unserved))
+        self.roles.review(now, self._requests.queue.unserved)
 
     def renew_budget(self) -> None:
         self._tokens_left = self._budget_tokens
@@ -280,22 +284,6 @@ class Dispatcher:
         return actions
 
     # These methods start an attempt.
-
-    def _add_prompt(
-        self, parent: ParentRequest, request_ids: Sequence[str], record: ResumeRecord
-    ) -> None:
-        first = Request(AttemptId(request_ids[0]), record, parent)
-        self._requests.add(first)
-        self.roles.count_prompt(first.tokens)
-        if len(request_ids) == 1:
-            return
-        group = first.group = ChoiceGroup(leader=first)
-        first.record = replace(record, choice_group=request_ids[0])
-        # Only the first choice computes the prompt's logprobs.
-        record = replace(first.record, params=replace(record.params, prompt_logprobs=None))
-        for choice, request_id in enumerate(request_ids[1:], 1):
-            key = AttemptId(request_id, 0, choice)
-            self._requests.add(Request(key, record, parent, "following", group))
 
     def _reconsider(self) -> None:
         self._needs_dispatch = self._routes_may_differ = True
@@ -330,7 +318,7 @@ class Dispatcher:
                     continue
                 break
             else:
-                return
+                return queue.note_full()
 
     def _await_workers(self, request: Request, since: float, now: float) -> None:
         self._unroutable_since[request.parent] = since
@@ -353,11 +341,13 @@ class Dispatcher:
             if not table.queue.claim_free_room(request):
                 return None
         else:
-            yielding = yielding_to(request.parent, table.preemptible, table.placed)
-            if not (victims := victims_for(request, routes, yielding)):
+            if not (victims := victims_for(request, routes, table)):
                 return None
             for victim in victims:
-                self._end_attempt(victim, "fair_share", f"it made room for {request.key}")
+                cause: Cause = (
+                    "priority" if request.parent.outranks(victim.parent) else "fair_share"
+                )
+                self._end_attempt(victim, cause, f"it made room for {request.key}")
                 table.move(victim, "retry")
             free = routes.among(lambda worker: worker.has_capacity(tokens))
         return free.preferring(group.decode) if group else free
@@ -393,8 +383,8 @@ class Dispatcher:
         return decision
 
     def _place(self, request: Request, decision: Decision) -> None:
-        workers = decision.workers
-        record = replace(request.record, output_ids=tuple(request.output))
+        workers, weight = decision.workers, self.accounts[request.parent.tenant].weight
+        record = replace(request.record, output_ids=tuple(request.output), tenant_weight=weight)
         hands_off, source = len(workers) == 2, None
         self._requests.move(request, "place_pair" if hands_off else "place")
         for worker in workers:
@@ -440,14 +430,6 @@ class Dispatcher:
         self._requests.move(request, "land")
         self._actions.append(Landed(request.key.request_id))
         self._reconsider()
-
-    def _release_followers(self, group: ChoiceGroup, everyone: bool) -> None:
-        """Queues all of a group's waiting choices, or only the next one as the new leader."""
-        released = list(itertools.islice(group.followers, None if everyone else 1))
-        group.leader = None if everyone or not released else released[0]
-        for request in reversed(released):
-            self._requests.move(request, "release")
-        self._needs_dispatch = True
 
     def _mark_harmless(self, request: Request) -> None:
         request.failed_handoffs = 0

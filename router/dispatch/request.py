@@ -41,6 +41,8 @@ class ParentRequest:
     """A client's request, with the choices of all of its prompts."""
 
     parent_id: str  # It is the id of the first choice.
+    tenant: str = ""  # The router's own requests belong to no tenant.
+    priority: int = 0
     is_bulk: bool = False  # It has so many choices that it gives way to other requests.
     is_paused: bool = False  # Its client is not reading.
     arrival: int = 0  # The queue numbers the parents.
@@ -51,6 +53,9 @@ class ParentRequest:
     @property
     def next_choice(self) -> "Request":
         return next(iter(self.queued))
+
+    def outranks(self, other: "ParentRequest") -> bool:
+        return self.tenant == other.tenant and self.priority < other.priority
 
 
 @dataclass(eq=False, slots=True)
@@ -82,6 +87,9 @@ class Request:
     failed_handoffs: int = 0  # The count starts again once an attempt makes progress.
     was_given_back: bool = False  # A decode worker has had no room for its offloaded prompt.
     overtaken_tokens: int = 0  # So many have passed it at the head of the queue.
+    # Its tenant has been charged so many tokens for it, and for this much of `output`.
+    charged_tokens: int = 0
+    charged_output: int = 0
 
     @property
     def tokens(self) -> int:

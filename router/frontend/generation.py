@@ -98,7 +98,7 @@ class Generation:
                             usage.reasoning_tokens += 1
                         if event.position == 0 and event.key.choice == 0:
                             usage.cached_tokens += event.cached_tokens
-                            services.metrics.cached_tokens += event.cached_tokens
+                            timer.count_cached(event.cached_tokens)
                         if delta.finish_reason:
                             del running[event.key.request_id]
                             engine.cancel(event.key.request_id)

@@ -95,11 +95,11 @@ class InputProcessor:
             raise ApiError(404, message, "model", "model_not_found")
         return self._settings.model_names[0]
 
-    def require_room(self) -> PoolTokens:
+    def require_room(self, tenant: str, is_new: bool = True) -> PoolTokens:
         """Refuses a request that the cluster cannot take now, before any work is spent on it."""
         engine = self._engine
         engine.require_open()
-        engine.require_capacity()
+        engine.require_capacity(tenant, is_new)
         return PoolTokens(engine.block_pool_tokens("prefill"), engine.block_pool_tokens("decode"))
 
     def prepare(
@@ -135,7 +135,7 @@ class InputProcessor:
             {token_id: text for token_id, text in hidden_stops.items() if token_id not in shown},
         )
 
-    async def admit(self, prepared: PreparedRequest) -> None:
+    async def admit(self, prepared: PreparedRequest, is_new: bool = True) -> None:
         """Gives the records the first of their grammars that can be enforced.
 
         The caller must submit the request before its next `await`, or the queue may fill.
@@ -153,7 +153,7 @@ class InputProcessor:
             )
             break
         self._engine.require_open()
-        self._engine.require_capacity()
+        self._engine.require_capacity(prepared.records[0].tenant, is_new)
 
     def tokenize(
         self, prompt: str | Conversation, add_special_tokens: bool | None, checkpoint: Checkpoint

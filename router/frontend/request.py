@@ -8,10 +8,12 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta
 
+from engine.protocol.messages import DEFAULT_TENANT
 from router.chat.conversation import Conversation
 from router.structured.formats import OutputFormat
 
 RawPrompts = list[str] | list[list[int]]
+Priority = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 
 
 class SamplingOptions(msgspec.Struct, frozen=True, kw_only=True):
@@ -55,6 +57,8 @@ class GenerateRequest(msgspec.Struct, frozen=True, kw_only=True):
     truncation_side: Literal["left", "right"] = "left"
     include_reasoning: bool = True
     cache_salt: str = ""
+    priority: int = 0
+    tenant: str = DEFAULT_TENANT  # It comes from the API key, so no dialect sets it.
     stream: bool = False
 
 

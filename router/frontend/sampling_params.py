@@ -87,7 +87,11 @@ def make_record(
     seed = secrets.randbits(63) if options.seed is None else options.seed
     # Prefill always ends in a token. With `max_tokens: 0`, the client is not shown it.
     params = replace(params, max_tokens=max_tokens or 1, seed=seed)
-    return ResumeRecord(prompt_ids, params, cache_salt=request.cache_salt)
+    # No tenant's name has a slash, so no `cache_salt` can give one tenant another's salt.
+    salt = f"{request.tenant}/{request.cache_salt}"
+    return ResumeRecord(
+        prompt_ids, params, cache_salt=salt, tenant=request.tenant, priority=request.priority
+    )
 
 
 def require_known(token_ids: Sequence[int], vocab_size: int, field: str) -> None:

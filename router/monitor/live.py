@@ -1,6 +1,7 @@
 """The dashboard's data. The router keeps the last 15 minutes, so the page opens with a history.
 
-The data never holds a user's text, because the page is open without the API key.
+The data never holds a user's text, because the page is open without the API key. It lists only
+one tenant's requests, and with `router.tenants` it takes that tenant's key to see them.
 """
 
 import asyncio
@@ -10,6 +11,7 @@ from dataclasses import dataclass
 
 import msgspec
 
+from engine.protocol.messages import DEFAULT_TENANT
 from router.config import RouterSettings, WorkerEntry
 from router.monitor.metrics import Metrics, decode_cache_use
 from router.monitor.timeline import RequestTimeline, Stage
@@ -87,6 +89,8 @@ class Snapshot(msgspec.Struct, frozen=True):
     samples: list[Sample]
     workers: list[Worker]
     links: list[Link]  # Only busy and broken links are listed.
+    has_tenants: bool
+    tenant: str | None  # The requests are this tenant's.
     requests: list[Request]
     notices: list[Notice]
 
@@ -141,8 +145,10 @@ class LiveView:
                 self._notices.append(Notice(at, name, state))
         self._states = states
 
-    def snapshot(self, after: float) -> Snapshot:
+    def snapshot(self, after: float, tenant: str | None) -> Snapshot:
         """Includes only the samples that are later than `after`."""
+        has_tenants = self._client.dispatcher.tenants.has_tenants
+        tenant = tenant if has_tenants else DEFAULT_TENANT
         settings, metrics, registry = self._settings, self._metrics, self._registry
         down_links = self._client.link_health.down_links
         links = (
@@ -171,7 +177,9 @@ class LiveView:
             samples=[sample for sample in self._samples if sample.at > after],
             workers=[self._worker(entry) for entry in registry.entries.values()],
             links=[link for link in links if link.bytes_per_s or link.is_broken],
-            requests=[self._request(timeline) for timeline in metrics.recent],
+            has_tenants=has_tenants,
+            tenant=tenant,
+            requests=list(map(self._request, metrics.recent[tenant])) if tenant else [],
             notices=list(self._notices),
         )
 

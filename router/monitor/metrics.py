@@ -1,7 +1,7 @@
 """The cluster's Prometheus registry, and the metrics that count and time requests."""
 
 import contextlib
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import get_args
 
@@ -12,8 +12,9 @@ from prometheus_client.registry import Collector
 from router.config import RouterSettings
 from router.dispatch.actions import Cause
 from router.dispatch.dispatcher import Dispatcher
-from router.errors import ApiError
+from router.errors import ApiError, TenantLimitError
 from router.monitor.histogram import Histogram
+from router.monitor.tenants import OUTCOMES, TenantMetrics
 from router.monitor.timeline import RequestTimeline
 from router.monitor.workers import WorkerCollector
 from router.routing.registry import WorkerRegistry
@@ -49,14 +50,18 @@ class Metrics(Collector):
     ) -> None:
         self._settings, self._dispatcher, self._is_ready = settings, dispatcher, is_ready
         self.prompt_tokens = self.cached_tokens = self.generation_tokens = 0
-        self.outcomes = dict.fromkeys(("stop", "length", "abort", "error"), 0)
+        self.outcomes = dict.fromkeys(OUTCOMES, 0)
         self.resumes: dict[Cause, int] = dict.fromkeys(get_args(Cause), 0)
         self.refusals = dict.fromkeys(_REFUSALS, 0)  # The keys are HTTP statuses.
-        self.recent: deque[RequestTimeline] = deque(maxlen=_RECENT_REQUESTS)
+        self.recent: defaultdict[str, deque[RequestTimeline]] = defaultdict(  # By tenant.
+            lambda: deque(maxlen=_RECENT_REQUESTS)
+        )
+        self.tenants = TenantMetrics(settings.model_names[0], dispatcher)
         self._registry = CollectorRegistry()
         self._registry.register(self)
         workers = WorkerCollector(settings.transport, dispatcher.registry, dispatcher.link_health)
         self._registry.register(workers)
+        self._registry.register(self.tenants)
 
         def histogram(
             name: str, text: str, vllm: Sequence[float] = _VLLM_REQUEST, prefix: str = "vllm:"
@@ -90,11 +95,14 @@ class Metrics(Collector):
         self.longest_choice = histogram("request_max_num_generation_tokens", "Its longest choice.")
 
     @contextlib.contextmanager
-    def counting_refusals(self) -> Iterator[None]:
+    def counting_refusals(self, tenant: str) -> Iterator[None]:
         try:
             yield
         except ApiError as error:
-            self.refusals[error.status] = self.refusals.get(error.status, 0) + 1
+            self.tenants.usage[tenant].count_refusal(error)
+            # A tenant's own limit says nothing about the cluster, so it is no sign of overload.
+            if not isinstance(error, TenantLimitError):
+                self.refusals[error.status] = self.refusals.get(error.status, 0) + 1
             raise
 
     def render(self) -> bytes:

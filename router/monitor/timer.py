@@ -2,6 +2,7 @@
 
 import time
 
+from engine.protocol.messages import DEFAULT_TENANT
 from router.dispatch.actions import Landed, Placed, Progress
 from router.monitor.metrics import Metrics
 from router.monitor.timeline import RequestTimeline, Stage
@@ -10,8 +11,8 @@ _MOST_STAGES = 64
 
 
 class RequestTimer:
-    def __init__(self, metrics: Metrics, request_id: str) -> None:
-        self._metrics = metrics
+    def __init__(self, metrics: Metrics, request_id: str, tenant: str = DEFAULT_TENANT) -> None:
+        self._metrics, self._tenant, self._usage = metrics, tenant, metrics.tenants.usage[tenant]
         self._arrived_at = time.monotonic()
         self._timeline = RequestTimeline(request_id, [("queue", self._arrived_at)])
         self._is_prefilling = False
@@ -24,7 +25,11 @@ class RequestTimer:
         self._timeline.prompt_tokens = prompt_tokens
         self._timeline.output_tokens = [0] * choices
         self._last_token_at = [0.0] * choices
-        self._metrics.recent.append(self._timeline)
+        self._metrics.recent[self._tenant].append(self._timeline)
+
+    def count_cached(self, tokens: int) -> None:
+        self._metrics.cached_tokens += tokens
+        self._usage.cached_tokens += tokens
 
     def follow(self, choice: int, progress: Progress) -> None:
         metrics, timeline, now = self._metrics, self._timeline, time.monotonic()
@@ -40,6 +45,7 @@ class RequestTimer:
                 metrics.transfer_time.observe(now - timeline.stages[-1][1])
         else:
             timeline.resumes += 1
+            self._usage.resumes += 1
             metrics.resumes[progress.cause] += 1
             if choice == 0:
                 self._queued_since = now
@@ -58,10 +64,13 @@ class RequestTimer:
             self._first_queue_s = self._queue_s
             metrics.prefill_time.observe(max(now - self._arrived_at - self._queue_s, 0))
             metrics.prompt_tokens += timeline.prompt_tokens
+            metrics.tenants.first_token(self._tenant).observe(now - self._arrived_at)
+            self._usage.prompt_tokens += timeline.prompt_tokens
         if self._is_prefilling and choice == 0:
             self._enter("transfer" if len(timeline.workers) == 2 else "decode", now)
         if is_shown:
             metrics.generation_tokens += 1
+            self._usage.generation_tokens += 1
             timeline.output_tokens[choice] += 1
         self._last_token_at[choice] = now
 
@@ -73,6 +82,7 @@ class RequestTimer:
         last_token_at = max(self._last_token_at)
         decode_s = last_token_at - timeline.first_token_at
         metrics.outcomes[outcome] += 1
+        self._usage.outcomes[outcome] += 1
         self._leave_queue(timeline.ended_at)
         metrics.queue_time.observe(self._queue_s)
         if outcome in ("stop", "length"):

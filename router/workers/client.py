@@ -20,6 +20,7 @@ from router.dispatch.actions import Event, Failed, Send, request_id_of
 from router.dispatch.dispatcher import Dispatcher
 from router.errors import ApiError, no_decode_worker
 from router.routing.registry import WorkerRegistry
+from router.tenants import TenantTable
 from router.workers.connection import WorkerConnection
 
 _TICK_S = 0.25
@@ -81,7 +82,7 @@ class _Peer(NamedTuple):
 
 
 class EngineClient:
-    def __init__(self, settings: RouterSettings) -> None:
+    def __init__(self, settings: RouterSettings, tenants: TenantTable | None = None) -> None:
         self._settings = settings
         self.registry = WorkerRegistry(settings.workers)
         self.dispatcher = Dispatcher(
@@ -90,6 +91,7 @@ class EngineClient:
             settings.config.failover_timeout_s,
             settings.routing,
             budget_tokens=DISPATCH_BUDGET_TOKENS,
+            tenants=tenants,
         )
         self._renewal: asyncio.TimerHandle | None = None
         self.link_health = self.dispatcher.link_health
@@ -110,8 +112,9 @@ class EngineClient:
         if self._closed_because:
             raise ApiError(503, self._closed_because)
 
-    def require_capacity(self) -> None:
-        self.dispatcher.require_capacity()
+    def require_capacity(self, tenant: str, is_new: bool) -> None:
+        """A tenant's limits refuse only a new request, and never one that goes on after a tool."""
+        self.dispatcher.require_capacity(tenant, time.monotonic() if is_new else None)
 
     def block_pool_tokens(self, role: Role) -> int | None:
         return self.registry.block_pool_tokens(role)

@@ -24,6 +24,7 @@ from router.dispatch.request import ParentRequest, Request
 from router.dispatch.table import RequestTable
 from router.errors import ApiError
 from router.routing.registry import WorkerRegistry
+from router.tenants import TenantTable
 
 LARGE = Capacity(100, 16, 8)
 A, A_AGAIN, B = AttemptId("a"), AttemptId("a", 1), AttemptId("b")
@@ -202,7 +203,8 @@ def test_a_pinned_request_fails_with_its_worker_and_waits_for_none():
 
 
 def test_a_transition_that_is_not_in_the_table_is_refused_and_changes_nothing():
-    table, request = RequestTable(), Request(A, CANARY, ParentRequest("a"))
+    table = RequestTable(TenantTable(), max_queued=1, slack_tokens=0)
+    request = Request(A, CANARY, ParentRequest("a"))
     table.add(request)
     with pytest.raises(RuntimeError, match="request a is queued, so it cannot land"):
         table.move(request, "land")

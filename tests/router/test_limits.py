@@ -5,7 +5,6 @@ import json
 import logging
 import re
 import socket
-from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
@@ -18,7 +17,7 @@ from router.api.openai.chat import ChatAnswer
 from router.api.responses.encoder import ResponsesEncoder
 from router.frontend.tokenizer import Tokenizer
 from tests.support.clusters import eventually
-from tests.support.stand_in_router import stand_in_router
+from tests.support.stand_in_router import answered, stand_in_router
 
 HEALTH = b"GET /health HTTP/1.1\r\n\r\n"
 KEY = {"Authorization": "Bearer secret-key"}
@@ -45,19 +44,6 @@ def connect(served):
 
 def read_all(connection):
     return b"".join(iter(lambda: connection.recv(1 << 16), b""))
-
-
-def answered(served, work):
-    """Runs `work` while the workers answer every request."""
-    _, workers = served
-    with ThreadPoolExecutor() as pool:
-        result = pool.submit(work)
-        while not result.done():
-            workers.serve(1)
-            running = workers.running.items()
-            workers.step([s for s, (order, at) in running if at < order.record.params.max_tokens])
-    workers.serve_until(lambda: not workers.running)
-    return result.result()
 
 
 @pytest.mark.parametrize(

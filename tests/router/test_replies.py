@@ -34,7 +34,7 @@ BODIES = [ChatBody(messages=[], stream=True), CompletionBody(prompt="", stream=T
 def encoder_for(dialect, body, model="m"):
     records = [ResumeRecord((1, 2), SamplingParams(9))]
     prepared = PreparedRequest(model, records, [], ExpectedParts(), None)
-    body = dialect.resolve(body)
+    body = dialect.resolve(body, "default")
     return dialect.encoder(body, Generation("id", dialect.to_request(body), prepared))
 
 

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from router.api.responses.dialect import Responses
-from router.api.responses.store import ResponseStore
+from router.api.responses.store import ResponseStores
 from router.config import RouterConfig
 from router.errors import ApiError
 
@@ -23,7 +23,7 @@ def kept(store, names):
 
 
 def test_a_conversation_in_use_outlasts_newer_ones():
-    store = ResponseStore(5000, 60)
+    store = ResponseStores(5000, 60).of("a")
     save(store, "a")
     save(store, "b")
     save(store, "c", tuple(store.conversation("resp_a")))
@@ -31,9 +31,17 @@ def test_a_conversation_in_use_outlasts_newer_ones():
     assert (list(store.conversation("resp_c")), kept(store, "abcd")) == (["msg_a", "msg_c"], "acd")
 
 
+def test_a_tenant_that_fills_the_store_loses_only_its_own_responses():
+    stores = ResponseStores(8000, 60)
+    save(stores.of("quiet"), "a")
+    for name in "bcdefgh":
+        save(stores.of("flood"), name)
+    assert [kept(stores.of(name), "abcdefgh") for name in ("quiet", "flood")] == ["a", "fgh"]
+
+
 def test_a_response_expires_unless_it_is_used():
     now = 0
-    store = ResponseStore(1 << 20, 60, lambda: now)
+    store = ResponseStores(1 << 20, 60, lambda: now).of("a")
     save(store, "a")
     save(store, "b")
     now = 50
@@ -43,7 +51,7 @@ def test_a_response_expires_unless_it_is_used():
 
 
 def test_an_id_opens_only_what_it_names():
-    save(store := ResponseStore(1 << 20, 60), "a")
+    save(store := ResponseStores(1 << 20, 60).of("a"), "a")
     for read, name in ((store.item, "resp_a"), (store.response, "msg_a"), (store.delete, "msg_a")):
         with pytest.raises(ApiError, match="was not found"):
             read(name)
@@ -59,6 +67,6 @@ def test_a_store_that_is_switched_off_says_so():
 def test_references_cannot_multiply_a_stored_item():
     responses = Responses(RouterConfig())
     item = json.dumps([{"role": "user", "content": "a" * (1 << 20)}]).encode()
-    responses._store.save("resp_a", b"{}", (), {"msg_a": item})
+    responses._stores.of("default").save("resp_a", b"{}", (), {"msg_a": item})
     with pytest.raises(ApiError, match="more than 16 MiB"):
         responses.dialect.parse(json.dumps({"input": [{"id": "msg_a"}] * 10_000}).encode())

@@ -1,5 +1,6 @@
 """The checks that look inside the state machines."""
 
+import functools
 from collections import Counter
 
 from engine.scheduling.block_pool import block_key
@@ -45,20 +46,18 @@ def cached_blocks_are_final(worker):
 
 
 def no_small_request_waits_behind_a_large_one(dispatcher):
-    """The smallest request with nothing on a worker waits only for its equals or an overdue one."""
+    """The smallest request with nothing on a worker waits only for its equals or an overdue one.
+
+    That holds while all requests have one tenant and one priority.
+    """
     table = dispatcher._requests
-    waiting = [
-        parent
-        for parent in table.parents.values()
-        if parent.queued
-        and not (parent.placed or parent.is_paused or parent in table.queue._parked)
-    ]
+    if len({(each.tenant, each.priority) for each in table.parents.values() if each.tenant}) > 1:
+        return
+    waiting = [parent for parent in _waiting(table) if not parent.placed]
     if not (small := [parent.next_choice for parent in waiting if not parent.is_bulk]):
         return
     request = min(small, key=lambda request: (request.tokens, request.parent.arrival))
-    routes = dispatcher._quarantine.isolate(request, dispatcher._routes(request))
-    if request.group and not request.output:
-        routes = routes.preferring(request.group.prefill)
+    routes = _routes(dispatcher, request)
 
     def has_room(worker):
         return worker.has_capacity(request.tokens)
@@ -76,6 +75,43 @@ def no_small_request_waits_behind_a_large_one(dispatcher):
     else:
         is_full = not routes.among(has_room_or_a_second_choice)
         require(is_full, f"{request.key} waits for another request's further choices")
+
+
+def no_request_waits_for_a_lower_prioritys_row(dispatcher):
+    """A tenant's most urgent request never waits for a row that a less urgent one holds."""
+    table = dispatcher._requests
+    for account in table.accounts.values():
+        waiting = [parent for parent in _waiting(table) if parent.tenant == account.name]
+        first = min(waiting, key=lambda p: (p.priority, len(p.placed), p.arrival), default=None)
+        if not first or first.placed:
+            continue
+        lower = [each for each in account.placed if each.parent.priority > first.priority]
+        request, held = first.next_choice, {name for r in lower for name in (r.prefill, r.decode)}
+        routes = _routes(dispatcher, request)
+        if lower and not routes.among(lambda w, r=request: w.has_capacity(r.tokens)):
+            cleared = routes.among(functools.partial(_has_room_beside, held, request))
+            require(not cleared, f"{request.key} waits for a request of lower priority")
+
+
+def _has_room_beside(yielding_workers, request, worker):
+    has_blocks = not worker.decodes or worker.has_blocks(request.tokens)
+    has_row = worker.engine_id in yielding_workers
+    return worker.has_capacity(request.tokens) or (has_blocks and has_row)
+
+
+def _waiting(table):
+    return [
+        parent
+        for parent in table.parents.values()
+        if parent.queued
+        and not (parent.is_paused or parent in table.accounts[parent.tenant].queue._parked)
+    ]
+
+
+def _routes(dispatcher, request):
+    routes = dispatcher._quarantine.isolate(request, dispatcher._routes(request))
+    is_following = request.group and not request.output
+    return routes.preferring(request.group.prefill) if is_following else routes
 
 
 def leftovers(supervisor):

@@ -1,8 +1,10 @@
 """The requests of a seed. Each client knows its right answer, and judges all that it is told."""
 
+import random
+
 from msgspec.structs import replace
 
-from engine.protocol.messages import ResumeRecord, SamplingParams, Token
+from engine.protocol.messages import DEFAULT_TENANT, ResumeRecord, SamplingParams, Token
 from router.dispatch.actions import Failed, Interrupted, Placed
 from router.errors import ApiError
 from tests.simulator.model import oracle
@@ -41,6 +43,14 @@ class Client:
         self._has_started = self._is_placed = False
         self._backlog = None  # A count while it is not reading.
 
+    @property
+    def tenant(self):
+        return self._group[0]._record.tenant
+
+    def send_as(self, tenant, priority=0):
+        self._record = replace(self._record, tenant=tenant, priority=priority)
+        return self
+
     def submit(self):
         if self is not self._group[0]:
             return
@@ -67,7 +77,7 @@ class Client:
             is_placed = isinstance(event, Placed)
             require(is_placed != self._is_placed, f"{self.name} heard {event} twice")
             self._has_started, self._is_placed = True, is_placed
-            if not is_placed and event.cause == "fair_share":
+            if not is_placed and event.cause in ("fair_share", "priority"):
                 self._world.totals["returned", event.cause] += 1
 
     def end(self, outcome):
@@ -102,7 +112,9 @@ class Client:
             if self._only:
                 router.dispatcher.submit_pinned(self.name, self._record, self._only)
             else:
-                router.dispatcher.require_capacity()
+                router.dispatcher.require_capacity(self.tenant, self._world.now)
+                self._check_within_limits(router)
+                router.admitted.append((self._world.now, self))
                 router.dispatcher.submit([c.name for c in self._group], self._record)
         except ApiError as error:
             refusal = error
@@ -111,6 +123,26 @@ class Client:
             if refusal:
                 client.end(client._excuse(refusal))
         router.act()
+
+    def _check_within_limits(self, router):
+        """Output is charged by the block, so the rate is judged by the requests that have ended."""
+        if not (limits := self._shape.tenants.get(self.tenant)):
+            return
+        if most := limits.max_concurrent_requests:
+            live = {c._group[0] for c in router.clients.values() if c.tenant == self.tenant}
+            # A choice that the dispatcher has just failed may not have heard of it yet.
+            live = [c for c in live if c.name in router.dispatcher._requests.parents]
+            require(len(live) < most, f"{self.name} is admitted beyond its tenant's limit")
+        if rate := limits.tokens_per_minute:
+            tokens, elapsed_s = self._tenants_use(router, lambda c: c.received * bool(c.outcome))
+            has_room = tokens < rate * (1 + elapsed_s / 60) + 1
+            require(has_room, f"{self.name} is admitted beyond its tenant's rate")
+
+    def _tenants_use(self, router, output_of):
+        """Returns the tokens of its tenant's admitted requests, and the time since the first."""
+        own = [(at, client) for at, client in router.admitted if client.tenant == self.tenant]
+        tokens = sum(len(c._record.prompt_ids) + sum(map(output_of, c._group)) for _, c in own)
+        return tokens, self._world.now - own[0][0] if own else 0
 
     def _leave(self):
         self.router.leaving.discard(self)
@@ -141,10 +173,16 @@ class Client:
         """The cause of an error, if the design allows it."""
         router, shape, text = self.router, self._shape, str(error)
         lost, killed = self.lost_epochs, self.lost_epochs & self._supervisor.poisoned_epochs
-        if error.status == 429:
-            known = (*router.clients.values(), *router.leaving)
-            others = {client._group[0] for client in known} - {self._group[0]}
-            cause, is_fair = "429, queue full", len(others) >= shape.max_queued
+        known = (*router.clients.values(), *router.leaving)
+        others = {client._group[0] for client in known} - {self._group[0]}
+        own, limits = sum(c.tenant == self.tenant for c in others), shape.tenants.get(self.tenant)
+        if error.code == "tenant_requests_limit":
+            cause, is_fair = "429, tenant's requests", own >= limits.max_concurrent_requests
+        elif error.code == "tenant_tokens_limit":
+            most, _ = self._tenants_use(router, lambda client: len(client.answer))
+            cause, is_fair = "429, tenant's tokens", most >= limits.tokens_per_minute
+        elif error.status == 429:
+            cause, is_fair = "429, queue full", own and len(others) >= shape.max_queued
         elif error.code == "worker_killed" and self.curse == "poison":
             # A poison that acts late gets no strike at first, so it may kill more.
             is_prompt = (self.name, 0) in self._supervisor.curses
@@ -172,6 +210,8 @@ def draw_clients(world, shape, supervisor):
     chance, clients = world.chance, []
     stems = [[chance.randrange(1, 99) for _ in range(40)] for _ in range(2)]
     limit = shape.pool_tokens("decode")
+    # A draw of its own leaves a seed's requests and faults as they are.
+    aside = random.Random(hash(chance.getstate()[1])).choice
     for _ in range(chance.randint(6, 20)):
         longest = min(limit - 1, shape.pool_tokens("prefill"), chance.choice([6, 16, 16, 40]))
         prompt = chance.choice(stems)[: chance.randint(1, longest)]
@@ -180,6 +220,7 @@ def draw_clients(world, shape, supervisor):
         max_tokens = min(chance.choice([1, 2, 3, 6, 10, 16, 24]), limit - len(prompt))
         stops_at = chance.randrange(max_tokens) if chance.random() < 0.2 else None
         clients.append(first := Client(world, shape, supervisor, prompt, max_tokens, stops_at))
+        first.send_as(aside([*shape.tenants] or [DEFAULT_TENANT]), aside(shape.priorities))
         for _ in range(chance.choice([0] * 16 + [1, 1, 3, 3, 9]) if world.is_elaborate else 0):
             clients.append(Client(world, shape, supervisor, prompt, max_tokens, first=first))
     for curse, client in zip(("poison", "nan"), chance.sample(clients, 2), strict=True):

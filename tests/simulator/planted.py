@@ -71,6 +71,11 @@ def no_choice_is_preempted_for_another_request(monkeypatch):
     monkeypatch.setattr("router.dispatch.dispatcher.victims_for", lambda *_: [])
 
 
+def priority_preempts_nothing(monkeypatch):
+    """An urgent request is first in the queue, but waits there until a row comes free."""
+    monkeypatch.setattr("router.dispatch.preemption._of_lower_priority", lambda *_: [])
+
+
 def a_damaged_request_is_ignored(monkeypatch):
     """The router waits for a worker that never got the request."""
     take = EngineCore._take_message

@@ -1,12 +1,13 @@
 """Stands in for the router's connections, around the real dispatcher and link health."""
 
 from engine.protocol.messages import Cancel, Poll, Report, Returned, Tokens
-from router.config import RoutingSettings
+from router.config import RouterConfig, RoutingSettings
 from router.dispatch.actions import Send, request_id_of
 from router.dispatch.dispatcher import Dispatcher
 from router.routing import cache_aware
 from router.routing.policy import POLICIES
 from router.routing.registry import WorkerRegistry
+from router.tenants import TenantTable
 from tests.simulator import audit
 from tests.simulator.network import DAMAGED
 from tests.simulator.process import Process
@@ -38,8 +39,15 @@ class Router(Process):
             policy, identity, world.chance.choice([1, 100]), shape.offloads, shape.slo.ttft
         )
         self.dispatcher = Dispatcher(
-            self.registry, shape.max_queued, shape.wait_s, routing, None, shape.budget_tokens
+            self.registry,
+            shape.max_queued,
+            shape.wait_s,
+            routing,
+            budget_tokens=shape.budget_tokens,
+            tenants=TenantTable(RouterConfig(tenants=shape.tenants)),
+            slack_tokens=shape.slack_tokens,
         )
+        self.admitted = []  # Each is a time and a client.
         self._is_resting = False
         self.link_health = self.dispatcher.link_health
         self._connections = {}
@@ -121,6 +129,7 @@ class Router(Process):
                     self.link_health.observe(action, now)
         if not self.dispatcher.is_out_of_budget:
             audit.no_small_request_waits_behind_a_large_one(self.dispatcher)
+            audit.no_request_waits_for_a_lower_prioritys_row(self.dispatcher)
         elif not self._is_resting:
             self._is_resting = True
             self.world.after(_DISPATCH_REST_S, self.post, self._renew_budget)
@@ -132,7 +141,11 @@ class Router(Process):
         dispatcher, workers = self.dispatcher, self.registry.workers.values()
         table = dispatcher._requests
         return {
-            "requests": table.by_id or table.parents or table.preemptible or dispatcher.running,
+            "requests": table.by_id or table.parents or dispatcher.running,
+            "tenants'_requests": any(
+                each.requests or each.placed or each.placed_priorities or each.preemptible
+                for each in table.accounts.values()
+            ),
             "queue": table.queue or table.queue.unserved or table.pinned_queue,
             "suspects": not dispatcher._quarantine.is_empty,
             "unroutable_requests": dispatcher._unroutable_since,

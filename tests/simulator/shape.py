@@ -15,7 +15,7 @@ from engine.config import (
 from engine.protocol.address import Address
 from engine.protocol.messages import Capacity
 from gpucheck.shapes import MAMBA2, dense_model, toy
-from router.config import RoleLimits
+from router.config import RoleLimits, TenantConfig
 from tests.simulator.model import VOCABULARY
 
 
@@ -49,6 +49,7 @@ class Shape:
         }
         self.engines["decode"] = _speculating(self.engines["decode"], chance)
         self._draw_elasticity(random.Random(hash(chance.getstate()[1]) + 1).choice)
+        self._draw_tenants(random.Random(hash(chance.getstate()[1]) + 3).choice)
 
     def _in_group(self, layer, group):
         windowed = replace(layer.mixer, window=self.window)
@@ -67,6 +68,18 @@ class Shape:
         self.groups_in = {role: pick([1] * 5 + [2, 2, 3]) for role in self.replicas}
         if max(self.groups_in.values()) > 1:
             self.role_limits = None
+
+    def _draw_tenants(self, pick):
+        self.tenants = {
+            name: TenantConfig(
+                weight=pick([0.5, 1, 1, 3]),
+                max_concurrent_requests=pick([None, None, None, 3]),
+                tokens_per_minute=pick([None, None, None, 60]),
+            )
+            for name in pick(["", "", "", "", "ab", "abc"])
+        }
+        self.slack_tokens = pick([16, 64, 256])
+        self.priorities = pick([[0], [0], [0], [0, 0, -1, 1]])
 
     def pool_tokens(self, role):
         return self.engines[role].capacity.tokens

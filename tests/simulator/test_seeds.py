@@ -21,13 +21,15 @@ KINDS = {
         "its leader failed",
         "the router died",
         "429, queue full",
+        "429, tenant's requests",
+        "429, tenant's tokens",
         "500, logits not finite",
         "500, lost two workers",
         "500, poison",
         "503, no decode worker in time",
         "503, no decode worker to wait for",
     },
-    "returned": {"error", "fair_share", "gap_limit", "handoff", "paused", "preempted"},
+    "returned": {"error", "fair_share", "gap_limit", "handoff", "paused", "preempted", "priority"},
     "lockstep": {"dummy steps"},
     "elastic": {"offloaded", "prefill switched", "decode switched"},
 }
@@ -56,6 +58,7 @@ def test_every_promise_holds_under_every_kind_of_fault(monkeypatch):
         (planted.nothing_passes_the_head_of_the_queue, "although there is room"),
         (planted.whatever_fits_passes_the_head_of_the_queue, "starves"),
         (planted.no_choice_is_preempted_for_another_request, "further choices"),
+        (planted.priority_preempts_nothing, "lower priority"),
     ],
 )
 def test_a_planted_bug_is_caught_and_its_seed_replays_it(plant, symptom, monkeypatch):

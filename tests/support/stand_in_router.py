@@ -4,6 +4,7 @@ import contextlib
 import random
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks.stand_in import StandIns
 from engine.models.hf_config import GenerationDefaults
@@ -37,3 +38,16 @@ def stand_in_router(folder, **config):
             router.stop()
             serving.join()
             sys.setswitchinterval(switch_interval_s)
+
+
+def answered(served, work):
+    """Runs `work` while the workers answer every request."""
+    _, workers = served
+    with ThreadPoolExecutor() as pool:
+        result = pool.submit(work)
+        while not result.done():
+            workers.serve(1)
+            running = workers.running.items()
+            workers.step([s for s, (order, at) in running if at < order.record.params.max_tokens])
+    workers.serve_until(lambda: not workers.running)
+    return result.result()

@@ -19,7 +19,7 @@ from router.chat.conversation import (
 from router.chat.tools.base import MAX_TOOLS, Tool
 from router.client_json import Json
 from router.errors import ApiError, unsupported
-from router.frontend.request import GenerateRequest, SamplingOptions
+from router.frontend.request import GenerateRequest, Priority, SamplingOptions
 from router.structured.formats import JsonFormat
 
 REFUSED_IN_MESSAGES: Refused = MappingProxyType(
@@ -158,6 +158,7 @@ class MessagesBody(CountTokensBody, frozen=True, kw_only=True):
     top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
     output_format: SchemaFormat | None = None  # This is the older place of the format.
     cache_salt: Annotated[str, Meta(max_length=1024)] = ""
+    priority: Priority = 0
 
     def to_request(self) -> GenerateRequest:
         chat, wanted = self.conversation(), self.output_config.format or self.output_format
@@ -172,6 +173,7 @@ class MessagesBody(CountTokensBody, frozen=True, kw_only=True):
             output_format=JsonFormat("output_config", wanted.schema) if wanted else None,
             include_reasoning=not (self.thinking and self.thinking.display == "omitted"),
             cache_salt=self.cache_salt,
+            priority=self.priority,
             stream=self.stream,
         )
 

@@ -9,7 +9,7 @@ from msgspec import Meta
 from router.api.parsing import Refused
 from router.chat.conversation import Conversation
 from router.errors import ApiError, unsupported
-from router.frontend.request import GenerateRequest, RawPrompts, SamplingOptions
+from router.frontend.request import GenerateRequest, Priority, RawPrompts, SamplingOptions
 from router.structured.formats import JsonFormat, OneOfFormat, OutputFormat, RegexFormat
 
 Count = Annotated[int, Meta(ge=1, le=2**62)]
@@ -114,6 +114,7 @@ class SamplingFields(SamplingOptions, frozen=True, kw_only=True):
     stop: _Stop | Stops = ()
     structured_outputs: StructuredOutputs | None = None
     cache_salt: Annotated[str, Meta(max_length=1024)] = ""
+    priority: Priority = 0
     stream: bool = False
 
     def base_request(self, prompt: Conversation | RawPrompts) -> GenerateRequest:
@@ -133,6 +134,7 @@ class SamplingFields(SamplingOptions, frozen=True, kw_only=True):
             logit_bias=logit_bias,
             output_format=self._output_format(prompt),
             cache_salt=self.cache_salt,
+            priority=self.priority,
             stream=self.stream,
         )
 

@@ -119,14 +119,12 @@ class McpLoop:
         await self._flush()
         # Workers remember a request that has ended, so each round needs an id of its own.
         request_id = f"{exchange.request_id} round {index}" if index else exchange.request_id
-        timer, pools = (
-            RequestTimer(services.metrics, request_id),
-            services.input_processor.require_room(),
-        )
+        timer = RequestTimer(services.metrics, request_id, exchange.tenant)
+        pools = services.input_processor.require_room(exchange.tenant, is_new=index == 0)
         job = functools.partial(self._prepare, request_id, index == 0, pools)
         generation = await services.executor.run(self._size_bytes, job)
         exchange.hold(generation.held_bytes)
-        await services.input_processor.admit(generation.prepared)
+        await services.input_processor.admit(generation.prepared, is_new=index == 0)
         encoder.follow(generation)
         async with contextlib.aclosing(generation.run(services, timer, lambda: None)) as deltas:
             async for delta in deltas:
@@ -147,6 +145,7 @@ class McpLoop:
             msgspec.json.encode(encoder.response.output), type=list[InputItem]
         )
         request = body.to_request(turn.items + written, turn.toolbox)
+        request = replace(request, tenant=self._exchange.tenant)
         if not self._calls_left and isinstance(chat := request.prompt, Conversation):
             origins = turn.toolbox.origins
             names = (

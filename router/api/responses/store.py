@@ -1,10 +1,13 @@
 """Keeps responses in the router's memory, so that a later request can refer to them.
 
 A response's input and each of its output items are entries of their own. A response lists the
-entries of its whole conversation, so a long one stores each turn only once. Entries that were used
-longest ago are dropped first. Threads may share the store.
+entries of its whole conversation, so a long one stores each turn only once.
+
+Each tenant has a store of its own. When they are full together, the largest one drops the entries
+that it used longest ago, so a tenant cannot push out a smaller one's. Threads may share the stores.
 """
 
+import math
 import threading
 import time
 from collections import OrderedDict
@@ -28,14 +31,40 @@ class _Entry(NamedTuple):
         return len(self.data) + 8 * len(self.conversation) + _ENTRY_BYTES
 
 
-class ResponseStore:
+class ResponseStores:
     def __init__(
         self, size_bytes: int, ttl_s: float, clock: Callable[[], float] = time.monotonic
     ) -> None:
-        self._free_bytes, self._ttl_s, self._clock = size_bytes, ttl_s, clock
-        self.most_bytes = size_bytes // _LARGEST_SHARE
+        self.size_bytes, self._ttl_s, self.clock = size_bytes, ttl_s, clock
+        self.lock = threading.Lock()
+        self._stores: dict[str, ResponseStore] = {}
+
+    def of(self, tenant: str) -> "ResponseStore":
+        with self.lock:
+            return self._stores.setdefault(tenant, ResponseStore(self))
+
+    def drop_old(self) -> None:
+        """The caller holds the lock."""
+        stores, expired_at = self._stores.values(), self.clock() - self._ttl_s
+        for store in stores:
+            while store.oldest_use <= expired_at:
+                store.drop_oldest()
+        while sum(store.used_bytes for store in stores) > self.size_bytes:
+            max(stores, key=lambda store: store.used_bytes).drop_oldest()
+
+
+class ResponseStore:
+    def __init__(self, shared: ResponseStores) -> None:
+        self._clock, self._lock, self._drop_old = shared.clock, shared.lock, shared.drop_old
+        self.most_bytes, self.used_bytes = shared.size_bytes // _LARGEST_SHARE, 0
         self._entries: OrderedDict[str, _Entry] = OrderedDict()
-        self._lock = threading.Lock()
+
+    @property
+    def oldest_use(self) -> float:
+        return next((entry.used_at for entry in self._entries.values()), math.inf)
+
+    def drop_oldest(self) -> None:
+        self._remove(next(iter(self._entries)))
 
     def save(
         self, response_id: str, response: bytes, earlier: Sequence[str], own: Mapping[str, bytes]
@@ -45,8 +74,10 @@ class ResponseStore:
         entries = {key: _Entry(data, now) for key, data in own.items()}
         entries[response_id] = _Entry(response, now, (*earlier, *own), len(own))
         with self._lock:
+            for key in entries:
+                self._remove(key)
             self._entries |= entries
-            self._free_bytes -= sum(entry.size_bytes for entry in entries.values())
+            self.used_bytes += sum(entry.size_bytes for entry in entries.values())
             self._drop_old()
 
     def response(self, response_id: str) -> bytes:
@@ -90,15 +121,7 @@ class ResponseStore:
 
     def _remove(self, key: str) -> None:
         if entry := self._entries.pop(key, None):
-            self._free_bytes += entry.size_bytes
-
-    def _drop_old(self) -> None:
-        expired_at = self._clock() - self._ttl_s
-        while self._entries:
-            key, oldest = next(iter(self._entries.items()))
-            if self._free_bytes >= 0 and oldest.used_at > expired_at:
-                return
-            self._remove(key)
+            self.used_bytes -= entry.size_bytes
 
     def _missing(self, status: int, subject: str, field: str | None) -> ApiError:
         reason = (

@@ -21,6 +21,8 @@ function drawHeader() {
   else setHealth("healthy", "good");
   const via = data.workers.some((worker) => worker.role === "prefill") ? `KV over ${data.transport}` : "colocated";
   byId("name").textContent = data.name;
+  byId("key").hidden = !data.has_tenants;
+  byId("tenant").textContent = data.has_tenants && data.tenant ? `of ${data.tenant}` : "";
   byId("about").textContent = `${data.model} · ${via} · router up ${duration(Math.round(data.now - data.started_at))}`;
 }
 
@@ -47,13 +49,17 @@ function draw() {
   drawNotices(data.notices);
   drawFlow(data, samples.at(-1));
   redrawCharts();
-  drawTimeline(data.requests, data.now, byId("align").checked);
+  if (data.tenant) drawTimeline(data.requests, data.now, byId("align").checked);
+  else byId("timeline").replaceChildren(span("dim", "Enter a tenant's API key above to see that tenant's requests."));
 }
+
+// A header holds bytes, and the router compares them with the key's UTF-8.
+const keyHeader = () => ({ "x-api-key": String.fromCharCode(...new TextEncoder().encode(byId("key").value)) });
 
 async function poll() {
   let fresh = null;
   try {
-    const response = await fetch(`dashboard/data?after=${samples.at(-1)?.at ?? 0}`, { signal: AbortSignal.timeout(5000) });
+    const response = await fetch(`dashboard/data?after=${samples.at(-1)?.at ?? 0}`, { headers: keyHeader(), signal: AbortSignal.timeout(5000) });
     if (response.ok) fresh = await response.json();
   } catch {
     // The router is away, and the page reports that.
