@@ -72,6 +72,8 @@ def show_plan(plan: DeploymentPlan, placement: Placement) -> None:
             f"{'':<10} master {ports.master}, its HTTP {ports.admin}, holder {ports.segment_server}"
         )
     say(f"elastic    {_elasticity(config)}")
+    if tenants := config.router.tenants:
+        say(f"tenants    {', '.join(f'{n} (weight {t.weight:g})' for n, t in tenants.items())}")
     if not parts:
         first_ports = plan_ports(
             config, Slots.one_of_each(config), transport_info(resources.transport)

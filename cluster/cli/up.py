@@ -44,7 +44,6 @@ def launch_supervisor(resources: ResourcePlan) -> Launch:
         model=config.served_model_name[0],
         backend=resources.backend or "auto",
         transport=resources.transport,
-        api_key=config.router.api_key,
         drain_timeout_s=config.router.drain_timeout_s,
     )
 

@@ -36,7 +36,9 @@ def read_section(
                 raise duplicate_key(prefix + key, seen[key], written)
             seen[key] = written
             if key not in hints:
-                advice = explain_unknown(key, path, list(_dotted_keys(ClusterConfig)))
+                known = dict.fromkeys([*_dotted_keys(ClusterConfig), *_dotted_keys(kind, prefix)])
+                advice = explain_unknown(key, path, list(known))
+                key = re.sub(r"(?<=^api_key)[:= ].*", ":...", key)  # A space may be missing.
                 raise ConfigError(f"{where}: {prefix}{key}: {advice}")
             if value is not None:
                 fields[key] = _read(hints[key], value, prefix + key, where, errors)
@@ -56,6 +58,8 @@ def _read(hint: Any, value: Any, path: str, where: str, errors: ConfigErrors) ->
             raise _expected(f"keys below it, such as `{example}`", value, path, where)
         return hint(**read_section(hint, value, errors, path))
     kind, _ = _unwrapped(hint)
+    if get_origin(kind) is dict and _is_section(get_args(kind)[1]):
+        return _named_sections(get_args(kind)[1], value, path, where, errors)
     if get_origin(kind) is dict:
         return _mapping(get_args(kind)[1], value, path, where)
     if get_origin(kind) is tuple:
@@ -66,6 +70,24 @@ def _read(hint: Any, value: Any, path: str, where: str, errors: ConfigErrors) ->
             raise ConfigError(f"{where}: {path}: the limit is {MAX_VALUES:,} values")
         return tuple(_scalar(get_args(kind)[0], item, path, where) for item in items)
     return _scalar(hint, value, path, where)
+
+
+def _named_sections(
+    kind: Any, value: Any, path: str, where: str, errors: ConfigErrors
+) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        example = f"{{NAME: {{{kind.__struct_fields__[0]}: ...}}}}"
+        raise _expected(f"a mapping, such as `{example}`", value, path, where)
+    sections = {}
+    for name, section in value.items():
+        with errors.catching():
+            try:
+                values.name(name)
+            except BadValue as error:
+                raise ConfigError(f"{name.where}: {path}: a name has {error}") from None
+            given = {} if section is None else section
+            sections[str(name)] = _read(kind, given, f"{path}.{name}", name.where, errors)
+    return sections
 
 
 def _mapping(item_hint: Any, value: Any, path: str, where: str) -> dict[str, Any]:
@@ -128,7 +150,8 @@ def _described(hint: Any) -> str:
 
 def _expected(wanted: str, value: Any, path: str, where: str) -> ConfigError:
     shapes = {list: "a list", dict: "a mapping", type(None): "nothing"}
-    found = shapes.get(type(value)) or repr(value)[:80]
+    may_be_key = re.fullmatch(r"router\.tenants.*|.*api_key", path)
+    found = shapes.get(type(value)) or ("other text" if may_be_key else repr(value)[:80])
     return ConfigError(f"{where}: {path}: expected {wanted}, but found {found}")
 
 

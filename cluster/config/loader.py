@@ -12,11 +12,11 @@ from cluster.config.auto_replicas import take_auto_replicas, with_auto_replicas
 from cluster.config.convert import read_section
 from cluster.config.files import read_chat_template
 from cluster.config.schema import FORMAT_VERSION, ClusterConfig
+from cluster.config.tenant_keys import with_keys_from_environment
 from cluster.config.vllm_options import adopt_vllm_options
 from cluster.config.yaml_reader import Text, normal_key, parse, read_document
 from engine.errors import ConfigError, ConfigErrors
 
-API_KEY_VARIABLE = "KVBATON_API_KEY"
 # The keys below these are the user's own, so they keep their spelling.
 _FREE_FORM = ("hf_overrides", "default_chat_template_kwargs", "env", "resources")
 _MAX_OVERRIDES = 1000
@@ -75,7 +75,6 @@ def read_config(
         return None
 
     default_name = re.sub(r"[^A-Za-z0-9._-]+", "-", name).strip("._-")[:64] or config.name
-    api_key = config.router.api_key or os.environ.get(API_KEY_VARIABLE, "").strip() or None
     template = config.chat_template
     if template and "{" not in template:
         file, template = locate("chat_template"), None
@@ -90,7 +89,7 @@ def read_config(
         model=locate("model") or config.model,
         tokenizer=locate("tokenizer") or config.tokenizer,
         chat_template=template,
-        router=msgspec.structs.replace(config.router, api_key=api_key),
+        router=with_keys_from_environment(config.router),
         served_model_name=config.served_model_name or (config.model,),
     )
     return config, notes

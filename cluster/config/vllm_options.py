@@ -111,7 +111,10 @@ _UNSUPPORTED: Mapping[str, tuple[tuple[str, ...], str]] = MappingProxyType(
         "tokenizer_mode": (("auto", "hf"), "The model's tokenizer.json is used. Remove it"),
         "runner": (("auto", "generate"), "Only text generation is served"),
         "task": (("auto", "generate"), "Only text generation is served"),
-        "scheduling_policy": (("fcfs",), "A request's `priority` is ignored. Remove it"),
+        "scheduling_policy": (
+            ("fcfs", "priority"),
+            "Requests run by `priority`, and then in their order. Remove it",
+        ),
         "generation_config": (
             ("auto",),
             "The model's own file gives the sampling defaults. Remove it",

@@ -5,6 +5,7 @@ import ipaddress
 
 from cluster.config import values
 from cluster.config.schema import ClusterConfig, RoleConfig
+from cluster.config.tenant_keys import tenant_problems
 from cluster.planning.attention import require_attention_for_file
 from cluster.planning.gpu_assignment import whole_gpus_key
 from cluster.planning.ports import worker_host
@@ -45,6 +46,8 @@ def require_consistent(config: ClusterConfig) -> None:
         errors.add("router.mcp_servers: the MCP SDK is missing. Run: pip install 'kvbaton[mcp]'")
     with errors.catching():
         require_attention_for_file(config)
+    for problem in tenant_problems(config.router):
+        errors.add(problem)
     errors.raise_any()
 
 
@@ -78,7 +81,8 @@ def drafting_warnings(config: ClusterConfig) -> list[str]:
 def exposure_warnings(config: ClusterConfig) -> list[str]:
     """Says what the cluster opens to the network."""
     warnings, spans_hosts = [], config.ray.spans_hosts
-    if not ipaddress.ip_address(config.router.host).is_loopback and not config.router.api_key:
+    has_keys = config.router.api_key or config.router.tenants
+    if not ipaddress.ip_address(config.router.host).is_loopback and not has_keys:
         warnings.append(
             f"router.host: anyone who reaches {config.router.host} can use the model."
             " Set router.api_key, or KVBATON_API_KEY"

@@ -33,6 +33,7 @@ from engine.errors import ConfigError
 from engine.protocol.messages import Role
 from router.config import ClusterView, RouterView, WorkerEntry
 from router.frontend.tokenizer_source import tokenizer_source
+from router.tenants import commands_key
 
 log = logging.getLogger(__name__)
 
@@ -68,6 +69,7 @@ class ReplicaController:
             self._store = StoreSupervisor(self._config, ports, nodes.local, self._changed)
             state.kv_pool = self._store.status
         secret = secrets.token_hex(32)
+        state.api_key = commands_key(self._config.router, secret)
         self.router = RouterSupervisor(plan, secret, nodes.local, state.router, self._changed)
         tokenizer = tokenizer_source(router_settings(plan, secret))
         startup = StartupInfo(secret, tokenizer, self._store.master if self._store else None)

@@ -79,3 +79,21 @@ groups:
         annotations:
           summary: "{{ $labels.engine_id }} runs decode steps without a graph."
           description: "Its batches exceed decode.cudagraph_capture_sizes, or it has no graphs."
+
+      - alert: KvbatonTenantAtItsLimit
+        expr: increase(kvbaton_tenant_requests_refused_total{reason=~"tenant_.*"}[5m]) > 0
+        for: 15m
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $labels.tenant }} keeps getting 429 with {{ $labels.reason }}."
+          description: "Raise its limit in router.tenants, or ask it to send less."
+
+      - alert: KvbatonTenantStarved
+        expr: >-
+          (min_over_time(kvbaton_tenant_queued_requests[2m])
+          * (increase(kvbaton_tenant_tokens_total[2m]) == bool 0)) > 0
+        for: 3m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.tenant }} has requests in the queue, and gets no tokens."
+          description: "Raise its weight, or add workers with `cluster scale`."

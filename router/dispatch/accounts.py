@@ -24,6 +24,7 @@ class Account:
     # Only these can lose a choice to an equal request: they have several on workers, or are bulk.
     preemptible: dict[ParentRequest, None] = field(default_factory=dict)
     service: float = 0.0  # This is its tokens over its weight. See TenantQueue.
+    expected_tokens: int = 0  # Its running choices are expected to add so many soon.
     is_newcomer: bool = False  # It has begun to wait, and has not yet been found to have no room.
     # These tokens count against `tokens_per_minute`. They drain at that rate.
     _recent_tokens: float = 0.0
@@ -59,17 +60,21 @@ class Account:
     def charge(self, request: Request) -> None:
         """Brings the account up to date with a choice that is on workers, or has just left them.
 
-        A prompt is charged once, however often it is computed. A running choice also pays ahead for
-        some output, or a tenant that is a little behind would take all rows that come free at once.
+        A prompt is charged once, however often it is computed. Until it yields a token or is given
+        up, it is only expected, since the tenants that begin to wait meanwhile are delayed by it.
         """
         output = due = len(request.output)
-        if request.key.choice == 0:
-            due += len(request.record.prompt_ids)
-        if request.is_placed:
-            due += expected_output_tokens(request, output)
+        prompt = len(request.record.prompt_ids) if request.key.choice == 0 else 0
+        expected = expected_output_tokens(request, output) if request.is_placed else 0
+        if output or request.state == "ended":
+            due += prompt
+        elif request.is_placed:
+            expected += prompt
         self.service += (due - request.charged_tokens) / self.weight
         self._recent_tokens += output - request.charged_output
+        self.expected_tokens += expected - request.expected_tokens
         request.charged_tokens, request.charged_output = due, output
+        request.expected_tokens = expected
 
     def add_placed(self, request: Request) -> None:
         self.placed[request] = None

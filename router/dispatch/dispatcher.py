@@ -379,7 +379,7 @@ class Dispatcher:
         view = RoutingRequest(request_id, request.record, request.output, must_hand_off, keys)
         context = RoutingContext(self._routing, self.registry.latency, self._hasher, now)
         decision = self._policy(view, routes, context)
-        self.registry.record(request_id, decision, now)
+        self.registry.record(view, decision, now)
         return decision
 
     def _place(self, request: Request, decision: Decision) -> None:

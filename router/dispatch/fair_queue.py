@@ -11,15 +11,15 @@ from router.dispatch.request import ParentRequest, Request
 
 # A request with more choices than this is a bulk request.
 MAX_INTERACTIVE_CHOICES = 8
-# A request is charged ahead for at most this much of its answer, since `max_tokens` is often just
-# the rest of the context.
-_CHARGED_OUTPUT_TOKENS = 128
+# A request is expected to add at most this much to its answer, since `max_tokens` is often just the
+# rest of the context.
+_EXPECTED_OUTPUT_TOKENS = 128
 
 _Key = tuple[int, ...]
 
 
 def expected_output_tokens(request: Request, so_far: int = 0) -> int:
-    return min(request.record.params.max_tokens - so_far, _CHARGED_OUTPUT_TOKENS)
+    return min(request.record.params.max_tokens - so_far, _EXPECTED_OUTPUT_TOKENS)
 
 
 def _sort_keys(parent: ParentRequest) -> tuple[_Key, _Key, _Key]:

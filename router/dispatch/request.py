@@ -90,6 +90,7 @@ class Request:
     # Its tenant has been charged so many tokens for it, and for this much of `output`.
     charged_tokens: int = 0
     charged_output: int = 0
+    expected_tokens: int = 0  # This is its part of its tenant's `expected_tokens`.
 
     @property
     def tokens(self) -> int:

@@ -82,7 +82,9 @@ class TenantQueue:
         return account.service - other.service < (slack if account.is_newcomer else -slack)
 
     def _turn(self, account: Account) -> float:
-        return account.service - (self._slack_tokens / account.weight if account.is_newcomer else 0)
+        """Without the expected tokens, a tenant that is just behind would take every free row."""
+        slack_tokens = self._slack_tokens if account.is_newcomer else 0
+        return account.service + (account.expected_tokens - slack_tokens) / account.weight
 
     def _level(self) -> float:
         """What tenants take while nobody waits is not held against them."""

@@ -71,7 +71,8 @@ def _soonest_first_token(
         if worker.backlog.prompts:
             # A prompt that finds no free blocks overtakes no other prompt.
             priority_s = own_s if worker.has_blocks(tokens) else math.inf
-            others_s += worker.backlog.wait_s(now, priority_s, prefill.at(chunk_tokens))
+            chunk_s = prefill.at(chunk_tokens)
+            others_s += worker.backlog.wait_s(now, priority_s, chunk_s, request.record.tenant)
         total_s = own_s + others_s
         predictions[worker] = total_s, own_s, uncached
         if total_s < best_s:

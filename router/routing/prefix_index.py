@@ -48,7 +48,7 @@ class PrefixLookup:
         key = keys[index]
         if worker.cached and key in worker.cached:
             return True
-        for _, _, ahead in worker.backlog.prompts.values():
+        for _, _, ahead, _ in worker.backlog.prompts.values():
             if index < len(ahead) and ahead[index] == key:
                 return True
         return False
@@ -74,7 +74,7 @@ class PrefixLookup:
         if worker.lookbacks:
             held = _resumable(worker, keys, held)
         if not worker.decodes:  # A decode worker looks into its cache as soon as a request comes.
-            for _, _, ahead in worker.backlog.prompts.values():
+            for _, _, ahead, _ in worker.backlog.prompts.values():
                 if held < len(keys) and held < len(ahead) and ahead[held] == keys[held]:
                     held = _common_length(keys, ahead)
         return held * worker.capacity.block_size

@@ -6,6 +6,7 @@ from engine.protocol.messages import Report, Role
 from router.config import WorkerEntry
 from router.routing.decision import Decision
 from router.routing.latency_model import LatencyModel
+from router.routing.request import RoutingRequest
 from router.routing.worker_state import WorkerState
 
 
@@ -73,11 +74,12 @@ class WorkerRegistry:
         del self.alive[engine_id], self.workers[engine_id]
         self.version += 1
 
-    def record(self, request_id: str, decision: Decision, now: float) -> None:
+    def record(self, request: RoutingRequest, decision: Decision, now: float) -> None:
         """Applies a policy's decision to the workers, so that the next decision sees it."""
         self._decisions += 1
         for worker in decision.workers:
             worker.last_decision = self._decisions
         if decision.cost:
-            decision.workers[0].backlog.add(request_id, decision.cost, now)
+            tenant = request.record.tenant
+            decision.workers[0].backlog.add(request.request_id, decision.cost, now, tenant)
             decision.workers[0].recent_prefill_tokens += decision.cost.tokens

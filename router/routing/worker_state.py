@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from engine.models.spec.cache import Group
-from engine.protocol.messages import CacheChanges, Capacity, Headroom
+from engine.protocol.messages import DEFAULT_TENANT, CacheChanges, Capacity, Headroom
 
 # A decode worker holds slots for up to two steps of tokens that the router has not seen yet.
 _UNSEEN_TOKENS = 2
@@ -23,6 +23,7 @@ class _PendingPrompt(NamedTuple):
     cost_s: float
     earliest_end: float  # The prompt ends then if it has the worker to itself.
     block_keys: list[int]
+    tenant: str
 
 
 class Backlog:
@@ -32,23 +33,31 @@ class Backlog:
         self.prompts: dict[str, _PendingPrompt] = {}  # The keys are request ids.
         self._free_at = self._least_s = self.total_s = 0.0
 
-    def wait_s(self, now: float, own_s: float, chunk_s: float) -> float:
+    def wait_s(
+        self, now: float, own_s: float, chunk_s: float, tenant: str = DEFAULT_TENANT
+    ) -> float:
         """Predicts the wait of a new prompt that takes `own_s`.
 
-        A worker lets it overtake a prompt that has more left, after the current chunk.
+        A worker lets it overtake a prompt that has more left, after the current chunk. If its
+        tenant has no prompt there, it overtakes them all.
         """
-        ahead_s = overtaken_s = 0.0
-        for cost_s, earliest_end, _ in self.prompts.values():
+        ahead_s, overtaken_s, is_newcomer = 0.0, 0.0, True
+        for cost_s, earliest_end, _, other in self.prompts.values():
+            is_newcomer = is_newcomer and other != tenant
             if earliest_end <= now + own_s:
                 ahead_s += cost_s
             else:
                 overtaken_s = chunk_s
-        wait_s = ahead_s + overtaken_s
+        wait_s = min(chunk_s, self.total_s) if is_newcomer else ahead_s + overtaken_s
         return wait_s if wait_s <= self._least_s else min(self._left_s(now), wait_s)
 
-    def add(self, request_id: str, cost: PromptCost, now: float) -> None:
+    def add(
+        self, request_id: str, cost: PromptCost, now: float, tenant: str = DEFAULT_TENANT
+    ) -> None:
         self._free_at = now + self._left_s(now) + cost.time_s
-        self.prompts[request_id] = _PendingPrompt(cost.time_s, now + cost.time_s, cost.block_keys)
+        self.prompts[request_id] = _PendingPrompt(
+            cost.time_s, now + cost.time_s, cost.block_keys, tenant
+        )
         self._update_bounds()
 
     def remove(self, request_id: str) -> None:

@@ -8,7 +8,8 @@ import tomllib
 import pytest
 import yaml
 
-from cluster.config.loader import API_KEY_VARIABLE, load_config
+from cluster.config.loader import load_config
+from cluster.config.tenant_keys import API_KEY_VARIABLE
 from cluster.host.machine import Machine
 from cluster.planning.deployment import plan_resources
 from tests.support.clusters import ROOT

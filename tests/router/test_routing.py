@@ -81,9 +81,9 @@ class Cluster:
         pool.free(blocks)
         self.dispatcher.tokens(name, Tokens([], pool.changes()))
 
-    def send(self, tokens, now=0, salt="", choices=1, **params):
+    def send(self, tokens, now=0, salt="", choices=1, tenant="a", **params):
         self.last = next(self._ids)
-        record = ResumeRecord(tokens, SamplingParams(200, **params), cache_salt=salt)
+        record = ResumeRecord(tokens, SamplingParams(200, **params), cache_salt=salt, tenant=tenant)
         self.dispatcher.submit([self.last, *map(str, range(-choices + 1, 0))], record)
         [route] = [a.workers for a in self.dispatcher.poll(now) if isinstance(a, Placed)]
         return route
@@ -118,6 +118,14 @@ def test_a_short_prompt_returns_to_its_idle_worker_whatever_the_timings_say():
     cluster.hear("p0", prefill_steps=[(100, 0.11)] * 40)
     cluster.hear("p1", prefill_steps=[(100, 0.55)] * 20)
     assert {cluster.ask(prompt)[0] for _ in range(4)} == {"p1"}
+
+
+def test_a_tenants_only_prompt_does_not_count_on_waiting_for_another_tenants():
+    cluster, prompt = Cluster(chunk_tokens=100), text(0, 800)
+    cluster.cache("p0", prompt[:320])
+    for name in "wxyz":
+        cluster.dispatcher.registry.workers["p0"].backlog.add(name, PromptCost(0.4, 0, []), 0, "a")
+    assert [cluster.ask(prompt, tenant=name)[0] for name in "ab"] == ["p1", "p0"]
 
 
 def behind(queued, chunk_tokens=1000):

@@ -86,12 +86,35 @@ def test_busy_tenants_get_tokens_by_weight_and_idleness_saves_up_nothing(idle_ro
     assert len(cluster.preempted) == preempted
 
 
+def test_a_tenant_gains_nothing_from_answers_that_end_early():
+    cluster = cluster_of({"a": {}, "b": {}}, rows=8)
+    flood(cluster, "a", 100)
+    flood(cluster, "b", 100)
+    ended = []
+    for _ in range(60):
+        ended.append(name := next(iter(cluster.decoding)))
+        cluster.end(name)
+    assert sum(name[0] == "a" for name in ended) == pytest.approx(30, abs=5)
+
+
+def test_prompts_that_are_not_yet_computed_count_against_a_tenant_that_came_first():
+    cluster = cluster_of({"a": {}, "b": {}}, rows=8, prefills_at_once=False)
+    flood(cluster, "a", 8, size=1000)
+    flood(cluster, "b", 50, size=1000)
+    flood(cluster, "a", 50, first=8, size=1000)
+    ended = []
+    for _ in range(40):
+        ended.append(name := next(iter(cluster.decoding)))
+        cluster.end(name)
+    assert sum(name[0] == "a" for name in ended) == pytest.approx(20, abs=1)
+
+
 def test_a_tenant_that_falls_far_behind_takes_rows_from_long_answers():
     cluster = cluster_of({"a": {}, "b": {}}, rows=8, slack_tokens=500)
     flood(cluster, "a", 20)
-    flood(cluster, "b", 20, size=300)
-    for name in [name for name in cluster.decoding if name[0] == "b"]:
-        cluster.end(name)
+    flood(cluster, "b", 20, size=500)
+    while names := [name for name in cluster.decoding if name[0] == "b"]:
+        cluster.end(names[0])
     assert rows(cluster) == {"a": 8}
     cluster.step(250)
     assert rows(cluster)["b"] > 0

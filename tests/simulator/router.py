@@ -143,7 +143,7 @@ class Router(Process):
         return {
             "requests": table.by_id or table.parents or dispatcher.running,
             "tenants'_requests": any(
-                each.requests or each.placed or each.placed_priorities or each.preemptible
+                any((each.requests, each.placed_priorities, each.preemptible, each.expected_tokens))
                 for each in table.accounts.values()
             ),
             "queue": table.queue or table.queue.unserved or table.pinned_queue,

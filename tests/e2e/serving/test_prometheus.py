@@ -28,6 +28,12 @@ TROUBLE = {
     "KvbatonSlowFirstToken": ('vllm:time_to_first_token_seconds_bucket{le="10"}', "0+9x30", "0x30"),
     "KvbatonPreempting": ("vllm:num_preemptions_total", "0x28 9 9", "0+1x30"),
     "KvbatonStepsNotReplayed": ('kvbaton_decode_steps_total{mode="eager"}', "0+9x30", "0+999x30"),
+    "KvbatonTenantAtItsLimit": (
+        'kvbaton_tenant_requests_refused_total{reason="tenant_tokens_limit"}',
+        "0x28 9 9",
+        "0+1x30",
+    ),
+    "KvbatonTenantStarved": ("kvbaton_tenant_tokens_total", "0+1x30", "5x30"),
 }
 
 
@@ -42,6 +48,7 @@ def test_each_alert_fires_on_its_trouble_and_not_on_a_blip(tmp_path):
         {"series": f'vllm:time_to_first_token_seconds_bucket{{le="{le}"}}', "values": "0+9x30"}
         for le in ("15", "+Inf")
     ]
+    queued = {"series": "kvbaton_tenant_queued_requests", "values": "1x30"}
     cases = []
     for rule in RULES:
         series, *values = TROUBLE[name := rule["alert"]]
@@ -52,7 +59,7 @@ def test_each_alert_fires_on_its_trouble_and_not_on_a_blip(tmp_path):
                 "eval_time": "30m",
                 "exp_samples": [{"labels": "{}", "value": count}],
             }
-            inputs = [{"series": series, "values": given}, *slower]
+            inputs = [{"series": series, "values": given}, *slower, queued]
             cases.append({"interval": "1m", "input_series": inputs, "promql_expr_test": [check]})
     (file := tmp_path / "test.yml").write_text(
         yaml.safe_dump({"rule_files": [str(FOLDER / "alerts.yml")], "tests": cases})
@@ -124,14 +131,14 @@ def test_every_panel_and_alert_has_data_under_traffic(cluster, prometheus):
     # Those that show trouble stay at zero, as may a gauge when the traffic is over.
     quiet = {"Workers down", "Failed", "Restarts", "Running and waiting"}
     quiet |= {"Requests held", "KV cache held", "Handoffs under way"}
-    quiet |= {"Failed handoffs and broken links"}
+    quiet |= {"Failed handoffs and broken links", "Open requests, by tenant"}
     quiet |= {"Offloaded prompt tokens", "Borrowed cores"}  # This cluster is not elastic.
     assert {title for title, found in data.items() if not any(map(any, found))} == quiet
     for board in dashboards:
         [metric] = re.findall(r"label_values\((\w+), instance\)", json.dumps(board["templating"]))
         assert values(metric)
     for rule in RULES:
-        assert values(re.split(" (?:==|>) ", rule["expr"])[0]), rule["alert"]
+        assert values(re.sub(r" (?:==|>) [\d.]+$", "", rule["expr"])), rule["alert"]
     [group] = prometheus.get("/rules").json()["data"]["groups"]
     assert {(rule["health"], rule["state"] == "firing") for rule in group["rules"]} == {
         ("ok", False)
