@@ -52,7 +52,13 @@ PARTS = (
         120,
         "compares the tokens after a handoff with those without one",
     ),
-    Part("speed", "gpucheck.speed:measure_speed", 120, "times attention, experts and whole steps"),
+    Part("speed", "gpucheck.speed:measure_speed", 240, "times attention, experts and whole steps"),
+    Part(
+        "invariance",
+        "gpucheck.invariance:check_invariance",
+        300,
+        "checks that `batch_invariant` gives a row the same bits in any step",
+    ),
     Part(
         "families",
         "gpucheck.graphs:check_architectures",
@@ -76,6 +82,13 @@ PARTS = (
         joins_previous=True,
     ),
     Part("sdpa-speed", "gpucheck.sdpa:time_sdpa", 90, "times SDPA beside our attention kernel"),
+    Part(
+        "tune",
+        "gpucheck.tune:tune",
+        1800,
+        "finds the fastest tilings for this GPU, and saves them",
+        only_by_name=True,
+    ),
 )
 
 

@@ -2,9 +2,7 @@
 
 import dataclasses
 import functools
-import statistics
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -22,6 +20,7 @@ from gpucheck.comparing import Case, compare, named, on, output, randn
 from gpucheck.kernel_parts import run_cases
 from gpucheck.paged import Paged, attention_options, mla_options
 from gpucheck.shapes import BLOCK_SIZE, Shapes
+from gpucheck.timing import Timer
 
 # Each row is given as its cached tokens and its new ones.
 Rows = Sequence[tuple[int, int]]
@@ -121,22 +120,10 @@ def _time_step(
         functools.partial(attention.paged_attention, out, *arguments)
         for attention, out in zip((backend.attention, sdpa), outs, strict=True)
     ]
-    own_s, sdpa_s = (_time_s(backend, call, repeats) for call in calls)
+    own_s, sdpa_s = map(Timer(backend.runtime, repeats).time_s, calls)
     with profile(activities=[ProfilerActivity.CPU]) as called:
         calls[1]()
     kernels = {each.key for each in called.key_averages() if "::_scaled_dot_product" in each.key}
     distance = float((outs[0] - outs[1]).float().norm() / outs[0].float().norm())
     assert distance < 0.02, f"SDPA's result is {distance:.3f} from that of our own kernel"
     return {"own_s": own_s, "sdpa_s": sdpa_s, "sdpa_kernels": sorted(kernels)}
-
-
-def _time_s(backend: Backend, call: Callable[[], None], repeats: int) -> float:
-    """Returns the median of a few rounds. The first, which compiles, is left out."""
-    rounds_s = []
-    for calls in (1, *[repeats] * min(3, repeats)):
-        began_at = time.perf_counter()
-        for _ in range(calls):
-            call()
-        backend.runtime.record_event()()
-        rounds_s.append((time.perf_counter() - began_at) / calls)
-    return statistics.median(rounds_s[1:])

@@ -13,11 +13,7 @@ def require_attention_for_file(config: ClusterConfig) -> None:
     """These checks need no node, so they also hold for a cluster whose hosts are not known yet."""
     if not (name := config.attention_backend):
         return
-    if not attention_info(name).is_batch_invariant and config.batch_invariant:
-        raise ConfigError(
-            f"attention_backend: {name} is not batch-invariant. Remove `batch_invariant`, or write"
-            f" {_FIX}"
-        )
+    attention_info(name)
     if config.backend:
         _require_fitting_backend(config, name, config.backend)
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from cluster.config.schema import ClusterConfig
 from cluster.planning.slots import ROLES
-from engine.backends.registry import backend_info
+from engine.backends.registry import attention_info, backend_info
 from engine.errors import ConfigError
 from engine.models.spec import ModelSpec, MoeSpec
 from engine.protocol.messages import Role
@@ -29,7 +29,10 @@ def _kernel_obstacles(
 ) -> Iterator[str]:
     if backend and not backend_info(backend).can_be_batch_invariant:
         yield f"the backend {backend} does not offer it. Choose another `backend`"
-    if config.attention_backend:
+    if (
+        config.attention_backend
+        and not attention_info(config.attention_backend).can_be_batch_invariant
+    ):
         yield (
             f"attention_backend: {config.attention_backend} may add in another order in each batch."
             " Remove attention_backend"

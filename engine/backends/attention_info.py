@@ -35,7 +35,7 @@ class AttentionInfo:
     # nothing on the host, and its shapes must not depend on the rows' lengths.
     can_capture: bool = False
     # Whether it honours `BackendOptions.batch_invariant`.
-    is_batch_invariant: bool = False
+    can_be_batch_invariant: bool = False
     # Returns why it cannot run on this host, with the fix, or None if it can.
     missing_reason: Callable[[], str | None] = lambda: None
     # Returns the words that `cluster up` prints beside its name, in a backend for this device.

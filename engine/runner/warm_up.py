@@ -73,11 +73,13 @@ def reserve_pinned_memory(settings: EngineSettings, runtime: Runtime) -> None:
     """
     if not runtime.is_async:
         return
-    largest_bytes = max(
-        settings.max_samples * _mask_bytes(settings.model.vocab_size),
-        8 * settings.max_model_len,  # A penalty needs the whole prompt.
-        8 * _ALTERNATIVES * settings.max_step_tokens,  # A step may score all of its tokens.
-    )
+    largest_bytes = 8 * settings.max_model_len  # This holds a whole prompt or block table.
+    if not settings.shard.rank:  # Only the first rank samples.
+        masks_bytes = settings.max_samples * _mask_bytes(settings.model.vocab_size)
+        # A step may score all of its tokens.
+        largest_bytes = max(
+            largest_bytes, masks_bytes, 8 * _ALTERNATIVES * settings.max_step_tokens
+        )
     for power in range(2, (largest_bytes - 1).bit_length() + 1):
         count = _SMALL_COPIES if 1 << power < _LARGE_BYTES else _LARGE_COPIES
         pieces = [runtime.host_tensor((1 << power,), torch.uint8) for _ in range(count)]

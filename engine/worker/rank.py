@@ -175,10 +175,9 @@ def _load(
     """A GPU warms up on the step thread, since each thread has its own cuBLAS and cuDNN state."""
     load = functools.partial(ModelRunner, settings.engine, loaded=loaded)
     try:
+        is_async = backend_info(settings.engine.backend).is_async
         with advising_on_memory(settings, "loaded"):
-            return (
-                _call_on(steps, load) if backend_info(settings.engine.backend).is_async else load()
-            )
+            return _call_on(steps, load) if is_async else load()
     except Exception:
         steps.close()
         raise

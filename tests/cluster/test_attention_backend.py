@@ -58,7 +58,7 @@ def test_check_shows_it(check):
         (
             "qwen3",
             {"batch_invariant": True},
-            "sdpa is not batch-invariant. Remove `batch_invariant`",
+            "batch_invariant: attention_backend: sdpa may add in another order",
         ),
         ("gpt_oss", {}, "sdpa cannot run gpt_oss, which needs attention_sinks. Write `attention_b"),
         ("gemma2", {}, "sdpa cannot run gemma2, which needs attention_soft_cap"),
@@ -98,6 +98,12 @@ def test_a_host_that_cannot_run_it_is_refused(check, monkeypatch, declared, mess
     monkeypatch.setattr(registry, "_BUILT_IN_ATTENTION", {"odd": AttentionInfo("", **declared)})
     status, printed = check(attention_backend="odd")
     assert status == 2 and message in printed
+
+
+def test_one_that_is_batch_invariant_may_have_that_key(check, monkeypatch):
+    steady = AttentionInfo("", can_be_batch_invariant=True)
+    monkeypatch.setattr(registry, "_BUILT_IN_ATTENTION", {"steady": steady})
+    assert check(attention_backend="steady", batch_invariant=True)[0] == 0
 
 
 def test_a_plug_in_with_its_own_layout_replays_in_graphs(checkpoint, install):

@@ -77,7 +77,8 @@ def test_a_rehearsal_runs_every_part_of_the_gpu_check_without_ray(tmp_path):
     report = json.loads((tmp_path / "out.json").read_text())
     assert report["rehearsal"] and report["passed"]
     assert report["parts"]["kernels float32"]["cases"] > 0
-    assert "SKIPPED" in result.stdout
+    assert "SKIPPED" in result.stdout and "tune" not in report["parts"]
+    assert report["parts"]["invariance"]["cases"] > 0
     assert "transformers cannot be imported" in report["parts"]["tokens 1/4"]["skipped"]
     assert all(each["sdpa_kernels"] for each in report["parts"]["sdpa-speed"]["attention"].values())
     assert report["parts"]["handoff"]["pool_tokens"] > max(

@@ -73,6 +73,7 @@ class RowSplitter:
             query_starts=self.runtime.upload(starts, torch.int32),
             lengths=batch.lengths.index_select(0, rows),
             block_tables=batch.block_tables.index_select(0, rows),
-            has_prompts=len(tokens) > len(rows),
+            has_prompts=batch.has_prompts,
+            decode_rows=sum(row < batch.decode_rows for row in numbers),
         )
         return ShortRows(tokens, own)
