@@ -33,6 +33,8 @@ class RouterConfig(msgspec.Struct, frozen=True):
     port: Annotated[int, Meta(ge=1, le=65535)] = 8000
     api_key: str | None = None
     tenants: dict[str, TenantConfig] = {}
+    ssl_certfile: str | None = None
+    ssl_keyfile: str | None = None  # Without it, the private key is in `ssl_certfile`.
     max_queued_requests: Annotated[int, Meta(ge=1, le=1_000_000)] = 1024
     max_connections: Annotated[int, Meta(ge=1, le=1_000_000)] = 8192
     request_memory: Annotated[int, Meta(ge=1 << 20, extra={"format": "size"})] = 256 << 20

@@ -17,6 +17,7 @@ import uvloop
 from engine.errors import ConfigError
 from router.api.app import build_app
 from router.api.connections import ConnectionTable, HttpConnection
+from router.api.tls_connection import TlsConnection
 from router.config import ClusterView, LinkTime, RouterSettings, RouterView
 from router.executor import SizedExecutor
 from router.frontend.generation import Services
@@ -25,6 +26,7 @@ from router.memory import MemoryBudget
 from router.monitor.live import LiveView
 from router.monitor.metrics import Metrics
 from router.tenants import TenantTable
+from router.tls import ServerTls
 from router.workers.client import EngineClient
 from router.workers.link_timing import time_links
 
@@ -44,7 +46,8 @@ _OTHER_FILES = 256
 
 class Router:
     def __init__(self, settings: RouterSettings) -> None:
-        self._settings = settings
+        self._settings, config = settings, settings.config
+        tls = ServerTls(config.ssl_certfile, config.ssl_keyfile) if config.ssl_certfile else None
         self.tenants = TenantTable(settings.config, settings.secret)
         self._client = EngineClient(settings, self.tenants)
         self._input_processor = InputProcessor(settings, self._client)
@@ -75,6 +78,13 @@ class Router:
         )
         self._connections = ConnectionTable(_max_connections(settings))
         protocol: Any = functools.partial(HttpConnection, self._connections)
+        if tls:
+            protocol = functools.partial(TlsConnection, self._connections, tls)
+            metrics.add(
+                "kvbaton_tls_certificate_expiry_timestamp_seconds",
+                "The Unix time at which the certificate in use expires.",
+                lambda: tls.certificate().valid_until.timestamp(),
+            )
         self._config = uvicorn.Config(
             build_app(settings, self.tenants, services, self._live),
             http=protocol,
@@ -136,7 +146,8 @@ class Router:
 
     async def _open(self) -> None:
         await self._client.open()
-        log.info("ready on http://%s", self._settings.address)
+        scheme = "https" if self._settings.config.ssl_certfile else "http"
+        log.info("ready on %s://%s", scheme, self._settings.address)
         self.ready.set()
 
 

@@ -10,6 +10,7 @@ import aiohttp
 
 from cluster.bench.servers.stream import Delta, Failure, Stream, error_message
 from cluster.cli import display
+from cluster.cli.trust import pinned
 from cluster.supervisor.state import ClusterError, State
 
 
@@ -76,6 +77,7 @@ async def _ask(state: State, body: dict[str, Any], answer: _Answer) -> None:
             f"{state.url}/v1/chat/completions",
             json=body,
             headers=headers,
+            ssl=pinned(state.ssl_certfile),
             timeout=aiohttp.ClientTimeout(total=None),
         ) as response:
             if response.status != 200:
@@ -84,5 +86,10 @@ async def _ask(state: State, body: dict[str, Any], answer: _Answer) -> None:
                 stream.feed(data, now_s=0)
     except Failure as failure:
         raise ClusterError(failure.detail) from None
+    except aiohttp.ServerFingerprintMismatch:
+        raise ClusterError(
+            f"the router at {state.url} does not have the certificate in {state.ssl_certfile}."
+            " If that was renewed, see `cluster logs --worker router`"
+        ) from None
     except aiohttp.ClientError as error:
         raise ClusterError(f"the router at {state.url} did not answer: {error}") from error

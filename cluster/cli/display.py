@@ -10,6 +10,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from cluster.cli.trust import curl_target
 from cluster.config.values import format_bytes
 from cluster.supervisor.state import State
 from engine.protocol.address import Address
@@ -93,7 +94,7 @@ def show_ready(state: State, elapsed_s: float) -> None:
         "messages": [{"role": "user", "content": "Hello!"}],
         "max_tokens": 64,
     }
-    command = ["curl", *(["-g"] if "[" in state.url else []), f"{state.url}/v1/chat/completions"]
+    command = ["curl", *curl_target(state, "/v1/chat/completions")]
     key = ' -H "Authorization: Bearer $API_KEY"' if state.api_key else ""
     say("Try it:")
     data = ["-H", "Content-Type: application/json", "-d", json.dumps(body)]

@@ -14,6 +14,7 @@ from cluster.planning.backend import auto_backend, takes_gpus
 from cluster.planning.deployment import plan_resources
 from cluster.planning.ports import ephemeral_warnings, plan_ports, plan_store_ports, worker_host
 from cluster.planning.slots import Slots
+from cluster.planning.tls import require_valid_now
 from cluster.supervisor import control
 from cluster.supervisor.state import ClusterError, State, StateFolder
 from engine.backends.registry import backend_info
@@ -21,6 +22,7 @@ from engine.errors import ConfigError
 from engine.protocol.address import Address
 from kvtransfer.transports import mooncake_setup
 from kvtransfer.transports.registry import DEFAULT_TRANSPORT, TRANSPORTS, TransportInfo
+from router.tls import read_certificate
 
 _LEAST_LOCKED_BYTES = 256 << 20
 
@@ -35,6 +37,8 @@ class Finding:
 def run_doctor(config: ClusterConfig, running: list[State]) -> bool:
     """Prints the findings, and returns False if one is a problem."""
     findings = examine(config, Machine.probe())
+    certfiles = [config.router.ssl_certfile, *(state.ssl_certfile for state in running)]
+    findings += map(_certificate, dict.fromkeys(filter(None, certfiles)))
     findings += [finding for state in running for finding in _links(state)]
     styles = {"ok": "green", "absent": None, "problem": "red"}
     for finding in findings:
@@ -65,6 +69,15 @@ def examine(config: ClusterConfig, machine: Machine) -> list[Finding]:
         except ConfigError as error:
             findings.append(Finding("plan", "problem", str(error)))
     return findings
+
+
+def _certificate(certfile: str) -> Finding:
+    try:
+        require_valid_now(certificate := read_certificate(certfile))
+    except ConfigError as error:
+        return Finding("certificate", "problem", str(error))
+    names, until = ", ".join(certificate.names), certificate.valid_until
+    return Finding("certificate", "ok", f"{certfile} is valid for {names} until {until:%F}")
 
 
 def _links(state: State) -> Iterator[Finding]:

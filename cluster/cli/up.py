@@ -44,6 +44,7 @@ def launch_supervisor(resources: ResourcePlan) -> Launch:
         model=config.served_model_name[0],
         backend=resources.backend or "auto",
         transport=resources.transport,
+        ssl_certfile=config.router.ssl_certfile,
         drain_timeout_s=config.router.drain_timeout_s,
     )
 

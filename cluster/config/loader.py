@@ -16,6 +16,7 @@ from cluster.config.tenant_keys import with_keys_from_environment
 from cluster.config.vllm_options import adopt_vllm_options
 from cluster.config.yaml_reader import Text, normal_key, parse, read_document
 from engine.errors import ConfigError, ConfigErrors
+from router.config import RouterConfig
 
 # The keys below these are the user's own, so they keep their spelling.
 _FREE_FORM = ("hf_overrides", "default_chat_template_kwargs", "env", "resources")
@@ -89,7 +90,7 @@ def read_config(
         model=locate("model") or config.model,
         tokenizer=locate("tokenizer") or config.tokenizer,
         chat_template=template,
-        router=with_keys_from_environment(config.router),
+        router=_with_tls_paths(with_keys_from_environment(config.router), folders, overrides),
         served_model_name=config.served_model_name or (config.model,),
     )
     return config, notes
@@ -106,6 +107,20 @@ def _with_draft_folder(config: ClusterConfig, folders: list[Path]) -> ClusterCon
         if section.speculative_config.model == name
     }
     return replace(config, **sections)
+
+
+def _with_tls_paths(
+    router: RouterConfig, folders: list[Path], overrides: Sequence[str]
+) -> RouterConfig:
+    """Links stay unresolved, since a renewal often points them to new files."""
+    paths = {}
+    for key in ("ssl_certfile", "ssl_keyfile"):
+        if name := getattr(router, key):
+            is_overridden = any(normal_key(o.partition("=")[0]).endswith(key) for o in overrides)
+            places = [Path()] if is_overridden else folders
+            found = [(place / os.path.expanduser(name)).absolute() for place in places]
+            paths[key] = str(next(filter(os.path.exists, found), found[0]))
+    return msgspec.structs.replace(router, **paths)
 
 
 def _locate(key: str, name: str | None, folders: list[Path]) -> str | None:

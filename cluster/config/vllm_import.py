@@ -45,12 +45,14 @@ def import_cluster_file(path: Path, decode_path: Path | None) -> tuple[str, list
     notes = [_without_place(note) for note in adopt_vllm_options(root, errors)]
     notes = [note for note in notes if "it is read as" not in note or "suffix" in note]
     router = value_of(root, "router") or {}
-    had_key = "api_key" in router
+    had_key, had_tls = "api_key" in router, "ssl_certfile" in router
     _drop_variables(root, "", errors)
     if "model" not in read_section(ClusterConfig, root, errors):
         raise ConfigError(*errors.messages, f"{path} names no model")
     if had_key and "api_key" not in router and router.pop("host", None):
         errors.add("router.host: without the key, everyone could use the server")
+    if had_tls and "ssl_certfile" not in router and router.pop("host", None):
+        errors.add("router.host: without the certificate, requests would travel unencrypted")
     notes += [f"{name}: set it for `cluster up`, if it still applies" for name in set(variables)]
     if not by_role["prefill"]:
         notes.append(

@@ -18,7 +18,10 @@ from engine.errors import ConfigError, ConfigErrors
 Section = dict[Text, Any]
 
 _ROLES = ("prefill", "decode")
-_ROUTERS = ("host", "port", "api_key", "allowed_origins", "sse_keep_alive_interval")
+_ROUTERS = (
+    "host", "port", "api_key", "allowed_origins", "sse_keep_alive_interval", "ssl_certfile",
+    "ssl_keyfile",
+)  # fmt: skip
 # vLLM has no roles, so at the top level these apply to both.
 WORKER_OPTIONS = frozenset(RoleConfig.__struct_fields__) - {
     "replicas",
@@ -67,6 +70,8 @@ _HARMLESS: Mapping[str, str] = MappingProxyType(
         "structured output is always on, with llguidance",
         "structured_outputs_config guided_decoding_backend",
     )
+    | _each("a renewed certificate is always picked up", "enable_ssl_refresh")
+    | _each("clients' certificates are not checked", "ssl_ca_certs")
     | _each("only the built-in parsers are used", "tool_parser_plugin reasoning_parser_plugin")
     | _each("the model's config.json is read", "config_format")
     | _each("engine ids and ranks are assigned for you", "engine_id kv_rank")
@@ -121,8 +126,8 @@ _UNSUPPORTED: Mapping[str, tuple[tuple[str, ...], str]] = MappingProxyType(
         ),
         "override_generation_config": ((), "Edit the model's generation_config.json instead"),
         "rope_scaling": ((), "Write it under `hf_overrides`"),
-        "ssl_certfile": ((), "There is no TLS, so put a proxy in front of the router"),
-        "ssl_keyfile": ((), "There is no TLS, so put a proxy in front of the router"),
+        "ssl_cert_reqs": (("0",), "For clients' certificates, put a proxy in front of the router"),
+        "ssl_ciphers": ((), "Python's default ciphers are used. Remove it"),
         "kv_role": ((), _ROLE_ADVICE),
         "kv_transfer_config": ((), "`cluster import` turns vLLM's servers into a cluster file"),
         "kv_connector": ((), "Write `kv_transfer: {transport: mooncake}` (or zmq)"),

@@ -32,6 +32,7 @@ from cluster.planning.node_facts import find_facts
 from cluster.planning.ports import StorePorts, plan_ports, plan_store_ports, worker_host
 from cluster.planning.replicas import PartPlan, plan_parts
 from cluster.planning.slots import ROLES, Slots
+from cluster.planning.tls import certificate_warnings, require_usable_certificate, router_url
 from cluster.planning.transport import choose_transport
 from cluster.planning.validation import drafting_warnings, exposure_warnings, require_consistent
 from engine.backends.registry import backend_info
@@ -74,9 +75,7 @@ class ResourcePlan(msgspec.Struct, frozen=True):
 
     @property
     def url(self) -> str:
-        """A client on this machine finds the router there."""
-        host, port = self.config.router.host, self.config.router.port
-        return f"http://{Address({'0.0.0.0': '127.0.0.1', '::': '::1'}.get(host, host), port)}"
+        return router_url(self.config.router)
 
     def check_ports_free(self) -> None:
         config = self.config
@@ -112,6 +111,8 @@ def plan_resources(
         warnings = exposure_warnings(config) + drafting_warnings(config)
         store_ports = plan_store_ports(config)
     with errors.catching():
+        require_usable_certificate(config.router)
+    with errors.catching():
         transport, note = choose_transport(config)
     # Whatever the nodes turn out to be, they cannot mend a bad range or an unknown backend.
     with errors.catching():
@@ -120,6 +121,7 @@ def plan_resources(
         if config.backend:
             backend_info(config.backend)
     errors.raise_any()
+    warnings += certificate_warnings(config.router)
     layout = None
     if is_local:
         host, store_bytes = worker_host(config), kv_store.memory_bytes(config)

@@ -77,6 +77,7 @@ class State(msgspec.Struct):
     workers: list[WorkerStatus] = []
     router: ProcessStatus = msgspec.field(default_factory=ProcessStatus)
     api_key: str | None = None
+    ssl_certfile: str | None = None
     drain_timeout_s: float = 0.0
     is_node: bool = False  # If so, this host has only joined the cluster at `url`.
     processes: list[ProcessId] = []

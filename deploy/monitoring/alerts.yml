@@ -97,3 +97,10 @@ groups:
         annotations:
           summary: "{{ $labels.tenant }} has requests in the queue, and gets no tokens."
           description: "Raise its weight, or add workers with `cluster scale`."
+
+      - alert: KvbatonCertificateExpiring
+        expr: time() + 14 * 86400 - kvbaton_tls_certificate_expiry_timestamp_seconds > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "The certificate of {{ $labels.instance }} expires within 14 days."
+          description: "Replace its files. If you have, see `cluster logs --worker router`."

@@ -11,3 +11,7 @@ scrape_configs:
   - job_name: kvbaton
     static_configs:
       - targets: ["127.0.0.1:8000"]
+    # With router.ssl_certfile, add these lines. `ca_file` is the certificate itself if that is
+    # self-signed, and can be left out for a public authority. `server_name` is a name in it.
+    # scheme: https
+    # tls_config: {ca_file: /etc/kvbaton/cert.pem, server_name: localhost}

@@ -7,7 +7,7 @@ extends its HTTP protocol class, which is why pyproject.toml caps uvicorn.
 import asyncio
 import math
 import time
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import httptools
 import msgspec
@@ -32,15 +32,19 @@ _LINGER_S = 2  # Closing on unread input resets the connection, and the client m
 _PIPELINED_REQUEST_BYTES = 2 << 10  # This is about what uvicorn's objects take for one.
 
 
+class Connection(Protocol):
+    def close(self, error: ApiError) -> None: ...
+
+
 class ConnectionTable:
     """Decides which connections are closed: the overdue ones, and idle ones to make room."""
 
     def __init__(self, max_connections: int) -> None:
         self._max_connections = max_connections
-        self._open: set[HttpConnection] = set()
+        self._open: set[Connection] = set()
         # These wait for their clients. The one that has waited longest comes first.
-        self._deadlines: dict[HttpConnection, float] = {}
-        self._buffered: dict[HttpConnection, int] = {}
+        self._deadlines: dict[Connection, float] = {}
+        self._buffered: dict[Connection, int] = {}
         self._buffered_bytes = 0
 
     async def run(self) -> None:
@@ -51,7 +55,7 @@ class ConnectionTable:
             for connection in [each for each, at in self._deadlines.items() if at <= now]:
                 connection.close(over_limit(408, message, "head_time"))
 
-    def add(self, connection: "HttpConnection") -> None:
+    def add(self, connection: Connection) -> None:
         self._open.add(connection)
         self.begin_wait(connection, HEAD_TIMEOUT_S)
         if len(self._open) > self._max_connections:  # If all others are busy, the new one goes.
@@ -59,20 +63,20 @@ class ConnectionTable:
             message = f"The router's connections have reached {limit}. Try again shortly."
             next(iter(self._deadlines)).close(over_limit(429, message, "connections"))
 
-    def remove(self, connection: "HttpConnection") -> None:
+    def remove(self, connection: Connection) -> None:
         self._open.discard(connection)
         self.end_wait(connection)
         self.set_buffered(connection, 0)
 
-    def begin_wait(self, connection: "HttpConnection", timeout_s: float) -> None:
+    def begin_wait(self, connection: Connection, timeout_s: float) -> None:
         self.end_wait(connection)
         if connection in self._open:
             self._deadlines[connection] = time.monotonic() + timeout_s
 
-    def end_wait(self, connection: "HttpConnection") -> None:
+    def end_wait(self, connection: Connection) -> None:
         self._deadlines.pop(connection, None)
 
-    def set_buffered(self, connection: "HttpConnection", size_bytes: int) -> None:
+    def set_buffered(self, connection: Connection, size_bytes: int) -> None:
         self._buffered_bytes -= self._buffered.pop(connection, 0)
         if size_bytes and connection in self._open:
             self._buffered[connection] = size_bytes
@@ -254,7 +258,8 @@ class HttpConnection(HttpToolsProtocol):
         self._stop_reading()
         if not self.transport.is_closing():
             self.flow.resume_reading()
-            self.transport.write_eof()
+            if self.transport.can_write_eof():  # TLS cannot close only one direction.
+                self.transport.write_eof()
 
     def _send_error(self, error: ApiError, record: AccessRecord) -> None:
         body = msgspec.json.encode(error_body(error))

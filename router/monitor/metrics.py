@@ -57,6 +57,7 @@ class Metrics(Collector):
             lambda: deque(maxlen=_RECENT_REQUESTS)
         )
         self.tenants = TenantMetrics(settings.model_names[0], dispatcher)
+        self._optional: list[tuple[str, str, Callable[[], float]]] = []
         self._registry = CollectorRegistry()
         self._registry.register(self)
         workers = WorkerCollector(settings.transport, dispatcher.registry, dispatcher.link_health)
@@ -105,6 +106,10 @@ class Metrics(Collector):
                 self.refusals[error.status] = self.refusals.get(error.status, 0) + 1
             raise
 
+    def add(self, name: str, text: str, read: Callable[[], float]) -> None:
+        """Adds the metric of a feature that not every cluster has."""
+        self._optional.append((name, text, read))
+
     def render(self) -> bytes:
         return generate_latest(self._registry)
 
@@ -126,6 +131,7 @@ class Metrics(Collector):
             ("kvbaton_ready", "1 while /ready gives 200.", self._is_ready()),
             ("kvbaton_router_restarts_total", "The router's restarts.", self._settings.restarts),
             ("kvbaton_role_switches_total", "Workers that changed their role.", switches),
+            *((name, text, read()) for name, text, read in self._optional),
         ):
             yield self._metric(name, text, None, {"": value})
         finished = {reason: outcomes[reason] for reason in ("stop", "length")}

@@ -12,7 +12,8 @@ from cluster.supervisor.state import ClusterError
 
 
 def chat(url, message):
-    run_chat(SimpleNamespace(url=url, api_key="sécret"), message, "Be brief.", {})
+    state = SimpleNamespace(url=url, api_key="sécret", ssl_certfile=None)
+    run_chat(state, message, "Be brief.", {})
 
 
 def test_piped_turns_share_a_history_and_reasoning_stays_out_of_it(serve, monkeypatch, capsys):

@@ -228,7 +228,9 @@ def test_an_unusable_server_is_found_before_any_is_measured(serve, bench):
 def test_keys_and_proxies_go_only_where_they_belong(monkeypatch):
     monkeypatch.setenv("http_proxy", "http://proxy.invalid:3128")
     monkeypatch.setenv("no_proxy", "other.invalid")
-    state = SimpleNamespace(name="mine", url="http://192.0.2.1:8000", api_key="own")
+    state = SimpleNamespace(
+        name="mine", url="http://192.0.2.1:8000", api_key="own", ssl_certfile=None
+    )
     servers = ["mine", "http://localhost:1/v1", "[::1]:2", "far=http://far.invalid/a=b/v1"]
     targets = find_targets(servers, "given", lambda name: state)
     assert [(t.label, t.url, t.api_key, t.proxy) for t in targets] == [

@@ -17,6 +17,7 @@ from cluster.bench.servers.stream import Failure, Stream, error_message
 from cluster.bench.servers.targets import Target
 from cluster.bench.workloads import Request
 from cluster.cli.display import printable
+from cluster.cli.trust import pinned
 from cluster.supervisor.state import ClusterError
 
 _GET_TIMEOUT_S = 10
@@ -52,7 +53,7 @@ class Client:
     def __init__(self, session: aiohttp.ClientSession, target: Target, settings: Settings) -> None:
         self.info = ServerInfo(target.label, target.url)
         self._session = session
-        self._target = target
+        self._target, self._ssl = target, pinned(target.certfile)
         self._settings = settings
 
     async def find_model(self, name: str | None) -> None:
@@ -167,6 +168,7 @@ class Client:
                 data=body,
                 headers={"Authorization": f"Bearer {target.api_key}"} if target.api_key else {},
                 proxy=target.proxy,
+                ssl=self._ssl,
                 allow_redirects=False,
             ) as response:
                 if response.status != 200:
@@ -174,6 +176,12 @@ class Client:
                 yield response
         except Failure as failure:
             raise Failure(failure.cause, self._safe(failure.detail)) from None
+        except aiohttp.ServerFingerprintMismatch:
+            raise Failure("connection", f"its certificate is not {target.certfile}") from None
+        except aiohttp.ClientConnectorCertificateError as error:
+            reason = getattr(error.certificate_error, "verify_message", "")
+            advice = "Name the cluster, or set SSL_CERT_FILE"
+            raise Failure("connection", f"certificate refused: {reason}. {advice}") from None
         except (aiohttp.ClientError, OSError) as error:
             raise Failure("connection", self._safe(str(error))) from None
 

@@ -18,6 +18,7 @@ class Target:
     url: str  # The URL does not end in /v1.
     api_key: str | None = field(default=None, repr=False)
     proxy: str | None = field(default=None, repr=False)
+    certfile: str | None = None  # If it is set, the server must have just this certificate.
 
 
 def find_targets(
@@ -34,7 +35,7 @@ def find_targets(
                 )
             if earlier.label == target.label:
                 raise ConfigError(f"two servers are called {target.label}. Write LABEL=URL")
-    return targets or [_cluster("", running(None))]
+    return targets or [cluster_target("", running(None))]
 
 
 def _target(argument: str, api_key: str | None, running: Callable[[str | None], State]) -> Target:
@@ -42,7 +43,7 @@ def _target(argument: str, api_key: str | None, running: Callable[[str | None], 
     label, place = labelled.groups() if labelled else ("", argument.strip())
     label = " ".join(printable(label).encode(errors="replace").decode().split())
     if not re.search("[:/]", place):
-        return _cluster(label, running(place))
+        return cluster_target(label, running(place))
     try:
         parts = urlsplit(place if "://" in place else f"http://{place}")
         valid = parts.scheme in ("http", "https") and parts.port != 0 and place.isprintable()
@@ -57,8 +58,8 @@ def _target(argument: str, api_key: str | None, running: Callable[[str | None], 
     return Target(label or parts.netloc, url, api_key, _proxy(parts.scheme, parts.hostname))
 
 
-def _cluster(label: str, state: State) -> Target:
-    return Target(label or state.name, state.url, state.api_key)
+def cluster_target(label: str, state: State) -> Target:
+    return Target(label or state.name, state.url, state.api_key, certfile=state.ssl_certfile)
 
 
 def _proxy(scheme: str, host: str) -> str | None:

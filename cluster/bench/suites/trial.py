@@ -14,7 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from cluster.bench.results import Settings
 from cluster.bench.servers.client import Client, open_session
 from cluster.bench.servers.stream import Failure, Stream
-from cluster.bench.servers.targets import Target
+from cluster.bench.servers.targets import cluster_target
 from cluster.bench.workloads import Request
 from cluster.cli.up import launch_supervisor
 from cluster.config.schema import ClusterConfig, KVStoreConfig, RayConfig, SpeculativeConfig
@@ -126,7 +126,7 @@ class Probe:
 @contextlib.asynccontextmanager
 async def probing(state: State, settings: Settings, label: str = "") -> AsyncIterator[Probe]:
     async with open_session() as http:
-        client = Client(http, Target(label or state.name, state.url, state.api_key), settings)
+        client = Client(http, cluster_target(label, state), settings)
         await client.find_model(None)
         await client.warm_up(Request(0, min(32, (client.info.max_model_len or 64) // 2), 4))
         try:

@@ -21,7 +21,7 @@ function drawHeader() {
   else setHealth("healthy", "good");
   const via = data.workers.some((worker) => worker.role === "prefill") ? `KV over ${data.transport}` : "colocated";
   byId("name").textContent = data.name;
-  byId("key").hidden = !data.has_tenants;
+  byId("key-form").hidden = !data.has_tenants;
   byId("tenant").textContent = data.has_tenants && data.tenant ? `of ${data.tenant}` : "";
   byId("about").textContent = `${data.model} · ${via} · router up ${duration(Math.round(data.now - data.started_at))}`;
 }
@@ -87,6 +87,7 @@ async function keepPolling() {
 makeCharts(redrawCharts);
 byId("stage-legend").append(...STAGES.map((stage) => swatch(stage, stage)));
 byId("span").onchange = byId("align").onchange = byId("timeline").onscrollend = window.onresize = draw;
+byId("key-form").onsubmit = (event) => event.preventDefault(); // The next poll sends the key.
 byId("pause").onclick = ({ target }) => {
   isPaused = !isPaused;
   target.setAttribute("aria-pressed", isPaused);

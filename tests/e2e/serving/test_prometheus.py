@@ -16,6 +16,7 @@ from tests.support.models import random_prompt
 
 FOLDER = ROOT / "deploy/monitoring"
 RULES = yaml.safe_load((FOLDER / "alerts.yml").read_text())["groups"][0]["rules"]
+EXPIRY = "kvbaton_tls_certificate_expiry_timestamp_seconds"
 # For each alert: a series, its values each minute when all is well, and when it is not.
 TROUBLE = {
     "KvbatonRouterDown": ('up{job="kvbaton"}', "1x30", "0x30"),
@@ -34,6 +35,7 @@ TROUBLE = {
         "0+1x30",
     ),
     "KvbatonTenantStarved": ("kvbaton_tenant_tokens_total", "0+1x30", "5x30"),
+    "KvbatonCertificateExpiring": (EXPIRY, "1300000x30", "1200000x30"),
 }
 
 
@@ -137,7 +139,7 @@ def test_every_panel_and_alert_has_data_under_traffic(cluster, prometheus):
     for board in dashboards:
         [metric] = re.findall(r"label_values\((\w+), instance\)", json.dumps(board["templating"]))
         assert values(metric)
-    for rule in RULES:
+    for rule in (rule for rule in RULES if EXPIRY not in rule["expr"]):  # It has no TLS.
         assert values(re.sub(r" (?:==|>) [\d.]+$", "", rule["expr"])), rule["alert"]
     [group] = prometheus.get("/rules").json()["data"]["groups"]
     assert {(rule["health"], rule["state"] == "firing") for rule in group["rules"]} == {
