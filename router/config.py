@@ -112,6 +112,13 @@ class RoutingSettings(msgspec.Struct, frozen=True):
     ttft_s: float | None = None
 
 
+class Collector(msgspec.Struct, frozen=True):
+    """The OpenTelemetry collector that gets the traces."""
+
+    url: str
+    protocol: Literal["grpc", "http/protobuf"]
+
+
 class RouterSettings(msgspec.Struct, frozen=True):
     config: RouterConfig
     workers: tuple[WorkerEntry, ...]
@@ -133,7 +140,7 @@ class RouterSettings(msgspec.Struct, frozen=True):
     kv_cache_dtype: str = "auto"
     elastic: bool = True
     ttft_s: float | None = None
-    otlp_traces_endpoint: str | None = None
+    collector: Collector | None = None
 
     @property
     def address(self) -> Address:

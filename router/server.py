@@ -25,6 +25,7 @@ from router.frontend.input_processor import InputProcessor
 from router.memory import MemoryBudget
 from router.monitor.live import LiveView
 from router.monitor.metrics import Metrics
+from router.monitor.traces import Traces
 from router.tenants import TenantTable
 from router.tls import ServerTls
 from router.workers.client import EngineClient
@@ -67,6 +68,7 @@ class Router:
             settings, self._client.dispatcher, lambda: not self._client.unready_reason()
         )
         self._live = LiveView(settings, self._client, metrics)
+        self._traces = _traces(settings, metrics)
         memory = MemoryBudget(settings.config.request_memory)
         services = Services(
             self._input_processor,
@@ -75,6 +77,7 @@ class Router:
             memory,
             SizedExecutor(),
             settings.config.sse_keep_alive_interval,
+            self._traces,
         )
         self._connections = ConnectionTable(_max_connections(settings))
         protocol: Any = functools.partial(HttpConnection, self._connections)
@@ -109,6 +112,7 @@ class Router:
             raise errors.exceptions[0] from errors
         finally:
             self._input_processor.close()
+            self._traces.close()
 
     def stop(self) -> None:
         """Begins the drain. Any thread may call this."""
@@ -149,6 +153,20 @@ class Router:
         scheme = "https" if self._settings.config.ssl_certfile else "http"
         log.info("ready on %s://%s", scheme, self._settings.address)
         self.ready.set()
+
+
+def _traces(settings: RouterSettings, metrics: Metrics) -> Traces:
+    if not settings.collector:
+        return Traces()
+    from router.monitor.otlp import OtlpTraces  # It needs an extra.
+
+    traces = OtlpTraces(settings.collector, settings.model_names[0], settings.cluster_name)
+    metrics.add(
+        "kvbaton_trace_export_failures_total",
+        "Batches of spans that the collector did not take.",
+        lambda: traces.exporter.failures,
+    )
+    return traces
 
 
 def _max_connections(settings: RouterSettings) -> int:

@@ -16,6 +16,7 @@ from cluster.planning.replicas import PartPlan
 from cluster.planning.role_summary import summarize, unplaced_spec
 from cluster.planning.roles import RoleSpec, switch_obstacle
 from cluster.planning.slots import ROLES, Slots
+from cluster.planning.traces import find_collector
 from engine.backends.registry import attention_info, backend_info
 from engine.models.spec import ModelSpec
 from engine.models.spec.cache import CacheSizes
@@ -72,6 +73,8 @@ def show_plan(plan: DeploymentPlan, placement: Placement) -> None:
             f"{'':<10} master {ports.master}, its HTTP {ports.admin}, holder {ports.segment_server}"
         )
     say(f"elastic    {_elasticity(config)}")
+    if collector := find_collector(config.otlp_traces_endpoint):
+        say(f"traces     {collector.url}, over {collector.protocol}")
     if tenants := config.router.tenants:
         say(f"tenants    {', '.join(f'{n} (weight {t.weight:g})' for n, t in tenants.items())}")
     if not parts:

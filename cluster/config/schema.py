@@ -46,6 +46,7 @@ FORMATS: Mapping[str, Callable[[str], Any]] = MappingProxyType(
         "model_impl": choice("auto", "native", "transformers", vllm="native"),
         "name": values.name,
         "origin": values.origin,
+        "otlp_endpoint": values.otlp_endpoint,
         "own_host": values.own_host,
         "policy": choice(*POLICIES),
         "port_range": values.port_range,
@@ -201,7 +202,7 @@ class ClusterConfig(msgspec.Struct, frozen=True):
     silence_timeout_s: Seconds = 8.0
     elastic: bool = True
     slo: Slo = Slo()
-    otlp_traces_endpoint: Annotated[str, _format("url")] | None = None
+    otlp_traces_endpoint: Annotated[str, _format("otlp_endpoint")] | None = None
     ray: RayConfig = msgspec.field(default_factory=RayConfig)
     router: RouterConfig = RouterConfig()
     kv_transfer: TransferConfig = TransferConfig()

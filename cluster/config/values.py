@@ -177,6 +177,15 @@ def url(value: str) -> str:
     return value
 
 
+def otlp_endpoint(value: str) -> str:
+    """vLLM's sites also write a gRPC endpoint as `grpc://HOST:PORT`, or without a scheme."""
+    value = f"grpc://{value}" if re.fullmatch(r"[^/]+:[0-9]+", value) else value
+    host_and_port = r"([\w.-]+|\[[0-9A-Fa-f:]+\])(:[0-9]{1,5})?"
+    if not re.fullmatch(rf"(https?|grpc)://{host_and_port}(/[!-~]*)?", value, re.ASCII):
+        raise BadValue("a URL, such as `grpc://127.0.0.1:4317` or `http://HOST:4318/v1/traces`")
+    return value
+
+
 def amount(value: str) -> float:
     if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]{0,20})?|\.[0-9]{1,20}", value) or float(value) < 0.001:
         raise BadValue("a number above 0")

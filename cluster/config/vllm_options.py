@@ -70,6 +70,7 @@ _HARMLESS: Mapping[str, str] = MappingProxyType(
         "structured output is always on, with llguidance",
         "structured_outputs_config guided_decoding_backend",
     )
+    | _each("a trace always has every stage", "collect_detailed_traces")
     | _each("a renewed certificate is always picked up", "enable_ssl_refresh")
     | _each("clients' certificates are not checked", "ssl_ca_certs")
     | _each("only the built-in parsers are used", "tool_parser_plugin reasoning_parser_plugin")

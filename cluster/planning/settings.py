@@ -11,6 +11,7 @@ from cluster.planning.node_facts import LOCAL_NODE
 from cluster.planning.ports import rank_ports
 from cluster.planning.replicas import PartPlan, ReplicaPlan, process_name
 from cluster.planning.roles import Meeting
+from cluster.planning.traces import find_collector
 from engine.config import TokenizerSource, WorkerSettings
 from engine.protocol.address import Address
 from engine.protocol.kv_store import StoreAccess
@@ -117,5 +118,5 @@ def router_settings(
         kv_cache_dtype=config.kv_cache_dtype or "auto",
         elastic=config.elastic,
         ttft_s=config.slo.ttft,
-        otlp_traces_endpoint=config.otlp_traces_endpoint,
+        collector=find_collector(config.otlp_traces_endpoint),
     )

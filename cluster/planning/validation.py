@@ -10,6 +10,7 @@ from cluster.planning.attention import require_attention_for_file
 from cluster.planning.gpu_assignment import whole_gpus_key
 from cluster.planning.ports import worker_host
 from cluster.planning.slots import ROLES
+from cluster.planning.traces import find_collector
 from engine.errors import ConfigErrors
 
 
@@ -46,6 +47,8 @@ def require_consistent(config: ClusterConfig) -> None:
         errors.add("router.mcp_servers: the MCP SDK is missing. Run: pip install 'kvbaton[mcp]'")
     with errors.catching():
         require_attention_for_file(config)
+    with errors.catching():
+        find_collector(config.otlp_traces_endpoint)
     for problem in tenant_problems(config.router):
         errors.add(problem)
     errors.raise_any()

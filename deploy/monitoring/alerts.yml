@@ -104,3 +104,11 @@ groups:
         annotations:
           summary: "The certificate of {{ $labels.instance }} expires within 14 days."
           description: "Replace its files. If you have, see `cluster logs --worker router`."
+
+      - alert: KvbatonTracesLost
+        expr: increase(kvbaton_trace_export_failures_total[5m]) > 0
+        for: 15m
+        labels: {severity: info}
+        annotations:
+          summary: "The collector keeps failing to take the spans of {{ $labels.instance }}."
+          description: "Look for `opentelemetry` in `cluster logs --worker router`."

@@ -16,6 +16,7 @@ from router.errors import ApiError, over_limit
 from router.executor import Checkpoint
 from router.frontend.generation import Services
 from router.memory import Reservation
+from router.monitor.traces import TRACE_HEADERS, Caller
 
 T = TypeVar("T")
 
@@ -52,7 +53,9 @@ class Exchange:
         self._http, self._send, self._silence_s = http, send, services.sse_keep_alive_s
         self._memory, self._executor = services.memory, services.executor
         self._record: AccessRecord = http.scope["access_record"]
-        self.request_id, self.caller_id = self._record.request_id, self._record.caller_id
+        context = {name: http.headers[name] for name in TRACE_HEADERS if name in http.headers}
+        self.request_id = self._record.request_id
+        self.caller = Caller(self._record.caller_id, context)
         self.tenant: str = http.scope["tenant"]
         self._reservation = Reservation(self._end)
         self._deadline = asyncio.timeout(None)

@@ -34,6 +34,11 @@ class GenerateHandler:
         services = self._services
         with contextlib.ExitStack() as admission:
             admission.enter_context(services.metrics.counting_refusals(exchange.tenant))
+            admission.enter_context(
+                services.traces.recording_refusals(
+                    exchange.caller, exchange.request_id, exchange.tenant
+                )
+            )
             async with exchange.open():
                 await exchange.read_body()
                 timer = RequestTimer(services.metrics, exchange.request_id, exchange.tenant)
@@ -67,5 +72,5 @@ class GenerateHandler:
         request = replace(self._dialect.to_request(body), tenant=exchange.tenant)
         # 2. The chat is rendered, the prompts are tokenized, and every limit is checked.
         prepared = self._services.input_processor.prepare(request, pools, checkpoint)
-        generation = Generation(exchange.request_id, request, prepared, exchange.caller_id)
+        generation = Generation(exchange.request_id, request, prepared, exchange.caller)
         return generation, self._dialect.encoder(body, generation)

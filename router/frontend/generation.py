@@ -17,6 +17,7 @@ from router.frontend.request import GenerateRequest
 from router.memory import MemoryBudget
 from router.monitor.metrics import Metrics
 from router.monitor.timer import RequestTimer
+from router.monitor.traces import Caller, Traces
 from router.workers.client import EngineClient
 
 log = logging.getLogger(__name__)
@@ -32,6 +33,7 @@ class Services:
     memory: MemoryBudget
     executor: SizedExecutor
     sse_keep_alive_s: float
+    traces: Traces
 
 
 @dataclass(slots=True)
@@ -50,9 +52,9 @@ class Generation:
         request_id: str,
         request: GenerateRequest,
         prepared: PreparedRequest,
-        caller_id: str = "",
+        caller: Caller | None = None,
     ) -> None:
-        self.request_id, self.prepared, self._caller_id = request_id, prepared, caller_id
+        self.request_id, self.prepared, self._caller = request_id, prepared, caller or Caller()
         # The prepared request has the prompt and the format in a much smaller form.
         self.request = replace(request, prompt=[], output_format=None)
         self.held_bytes = (
@@ -78,7 +80,7 @@ class Generation:
         }
         is_shown = request.max_tokens != 0  # Prefill samples a token even if none was asked for.
         outcome, is_cut = "abort", False
-        caller = f" caller_id={self._caller_id}" if self._caller_id else ""
+        caller = f" caller_id={self._caller.request_id}" if self._caller.request_id else ""
         arrival = "request %s arrived, with %d prompt tokens%s"
         log.info(arrival, self.request_id, usage.prompt_tokens, caller)
         with engine.generate(zip(ids_by_prompt, prepared.records, strict=True)) as events:
@@ -114,6 +116,8 @@ class Generation:
             finally:
                 summary = timer.end(outcome)
                 log.info("request %s ended: %s", self.request_id, summary)
+                params = prepared.records[0].params
+                services.traces.record(self._caller, timer.timeline, params, request.n)
 
     def _choice_ids(self) -> list[list[str]]:
         """Returns each prompt's ids. `cluster logs --request` finds them by their first word."""

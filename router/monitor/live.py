@@ -240,7 +240,7 @@ class LiveView:
             output_tokens=sum(timeline.output_tokens),
             choices=len(timeline.output_tokens),
             resumes=timeline.resumes,
-            stages=[(stage, at + self._to_unix) for stage, at in timeline.stages],
+            stages=[(stage, at + self._to_unix) for stage, at, *_ in timeline.stages],
             first_token_at=self._unix_time(timeline.first_token_at),
             ended_at=self._unix_time(timeline.ended_at),
         )

@@ -1,73 +1,73 @@
-"""Times one request, for the metrics and the dashboard."""
+"""Times one request, for the metrics, the dashboard and the traces."""
 
 import time
 
 from engine.protocol.messages import DEFAULT_TENANT
 from router.dispatch.actions import Landed, Placed, Progress
 from router.monitor.metrics import Metrics
-from router.monitor.timeline import RequestTimeline, Stage
+from router.monitor.timeline import RequestTimeline, StageStart
 
 _MOST_STAGES = 64
 
 
 class RequestTimer:
     def __init__(self, metrics: Metrics, request_id: str, tenant: str = DEFAULT_TENANT) -> None:
-        self._metrics, self._tenant, self._usage = metrics, tenant, metrics.tenants.usage[tenant]
+        self._metrics, self._usage = metrics, metrics.tenants.usage[tenant]
         self._arrived_at = time.monotonic()
-        self._timeline = RequestTimeline(request_id, [("queue", self._arrived_at)])
+        self.timeline = RequestTimeline(request_id, [StageStart("queue", self._arrived_at)], tenant)
         self._is_prefilling = False
         # These follow the first choice. It waits in the router, and then on its worker.
         self._queued_since: float | None = self._arrived_at
-        self._queue_s = self._first_queue_s = 0.0
         self._last_token_at: list[float] = []  # Each choice has its own time.
 
     def admitted(self, prompt_tokens: int, choices: int) -> None:
-        self._timeline.prompt_tokens = prompt_tokens
-        self._timeline.output_tokens = [0] * choices
+        self.timeline.prompt_tokens, self.timeline.admitted_at = prompt_tokens, time.monotonic()
+        self.timeline.output_tokens = [0] * choices
         self._last_token_at = [0.0] * choices
-        self._metrics.recent[self._tenant].append(self._timeline)
+        self._metrics.recent[self.timeline.tenant].append(self.timeline)
 
     def count_cached(self, tokens: int) -> None:
         self._metrics.cached_tokens += tokens
         self._usage.cached_tokens += tokens
+        self.timeline.cached_tokens += tokens
 
     def follow(self, choice: int, progress: Progress) -> None:
-        metrics, timeline, now = self._metrics, self._timeline, time.monotonic()
-        stage: Stage = "queue"
+        metrics, timeline, now = self._metrics, self.timeline, time.monotonic()
         if isinstance(progress, Placed):
-            stage = "prefill"
+            start = StageStart("prefill", now, progress.workers)
             if choice == 0:
                 self._leave_queue(now)
                 timeline.workers = progress.workers
         elif isinstance(progress, Landed):
-            stage = "decode"
+            start = StageStart("decode", now)
             if choice == 0:
-                metrics.transfer_time.observe(now - timeline.stages[-1][1])
+                metrics.transfer_time.observe(now - timeline.stages[-1].at)
         else:
+            start = StageStart("queue", now, cause=progress.cause)
             timeline.resumes += 1
             self._usage.resumes += 1
             metrics.resumes[progress.cause] += 1
             if choice == 0:
                 self._queued_since = now
         if choice == 0:
-            self._enter(stage, now)
+            self._enter(start)
 
     def token(self, choice: int, is_shown: bool = True, waited_s: float = 0) -> None:
-        metrics, timeline, now = self._metrics, self._timeline, time.monotonic()
+        metrics, timeline, now = self._metrics, self.timeline, time.monotonic()
         if waited_s and choice == 0:
-            self._queue_s += waited_s
+            timeline.queue_s += waited_s
         if last_at := self._last_token_at[choice]:
             metrics.gap.observe(now - last_at)
         elif not timeline.first_token_at:
             timeline.first_token_at = now
             metrics.first_token.observe(now - self._arrived_at)
-            self._first_queue_s = self._queue_s
-            metrics.prefill_time.observe(max(now - self._arrived_at - self._queue_s, 0))
+            timeline.first_queue_s = timeline.queue_s
+            metrics.prefill_time.observe(max(now - self._arrived_at - timeline.queue_s, 0))
             metrics.prompt_tokens += timeline.prompt_tokens
-            metrics.tenants.first_token(self._tenant).observe(now - self._arrived_at)
+            metrics.tenants.first_token(timeline.tenant).observe(now - self._arrived_at)
             self._usage.prompt_tokens += timeline.prompt_tokens
         if self._is_prefilling and choice == 0:
-            self._enter("transfer" if len(timeline.workers) == 2 else "decode", now)
+            self._enter(StageStart("transfer" if len(timeline.workers) == 2 else "decode", now))
         if is_shown:
             metrics.generation_tokens += 1
             self._usage.generation_tokens += 1
@@ -76,7 +76,7 @@ class RequestTimer:
 
     def end(self, outcome: str) -> str:
         """Returns a summary for the log."""
-        metrics, timeline = self._metrics, self._timeline
+        metrics, timeline = self._metrics, self.timeline
         timeline.ended_at, timeline.outcome = time.monotonic(), outcome
         tokens, longest = sum(timeline.output_tokens), max(timeline.output_tokens)
         last_token_at = max(self._last_token_at)
@@ -84,11 +84,13 @@ class RequestTimer:
         metrics.outcomes[outcome] += 1
         self._usage.outcomes[outcome] += 1
         self._leave_queue(timeline.ended_at)
-        metrics.queue_time.observe(self._queue_s)
+        metrics.queue_time.observe(timeline.queue_s)
         if outcome in ("stop", "length"):
             metrics.latency.observe(last_token_at - self._arrived_at)
             metrics.decode_time.observe(decode_s)
-            metrics.inference_time.observe(max(last_token_at - self._arrived_at - self._queue_s, 0))
+            metrics.inference_time.observe(
+                max(last_token_at - self._arrived_at - timeline.queue_s, 0)
+            )
             metrics.prompt_size.observe(timeline.prompt_tokens)
             metrics.output_size.observe(tokens)
             metrics.longest_choice.observe(longest)
@@ -97,19 +99,20 @@ class RequestTimer:
         summary = f"{outcome}, {tokens} tokens in {timeline.ended_at - self._arrived_at:.3f} s"
         if not timeline.first_token_at:
             return summary
-        prefill_s = max(timeline.first_token_at - self._arrived_at - self._first_queue_s, 0)
-        rest_s = max(decode_s - (self._queue_s - self._first_queue_s), 0)
+        prefill_s = max(timeline.first_token_at - self._arrived_at - timeline.first_queue_s, 0)
+        rest_s = max(decode_s - (timeline.queue_s - timeline.first_queue_s), 0)
         return (
-            f"{summary} (queue {self._queue_s:.3f} s, first token {prefill_s:.3f} s,"
+            f"{summary} (queue {timeline.queue_s:.3f} s, first token {prefill_s:.3f} s,"
             f" the rest {rest_s:.3f} s)"
         )
 
     def _leave_queue(self, now: float) -> None:
         if self._queued_since is not None:
-            self._queue_s, self._queued_since = self._queue_s + now - self._queued_since, None
+            self.timeline.queue_s += now - self._queued_since
+            self._queued_since = None
 
-    def _enter(self, stage: Stage, now: float) -> None:
-        self._is_prefilling = stage == "prefill"
+    def _enter(self, start: StageStart) -> None:
+        self._is_prefilling = start.stage == "prefill"
         # The limit keeps the list short for a request that is preempted again and again.
-        del self._timeline.stages[_MOST_STAGES - 1 :]
-        self._timeline.stages.append((stage, now))
+        del self.timeline.stages[_MOST_STAGES - 1 :]
+        self.timeline.stages.append(start)

@@ -34,9 +34,7 @@ def test_the_product_imports_only_what_it_depends_on():
         for path in (ROOT / package).rglob("*.py")
         for found in statement.findall(path.read_text())
     }
-    declared = set(
-        map(package_name, PROJECT["dependencies"] + PROJECT["optional-dependencies"]["mcp"])
-    )
+    declared = set(map(package_name, PROJECT["dependencies"] + EXTRAS["mcp"] + EXTRAS["otel"]))
     owners = metadata.packages_distributions()
     for name in imported - {*ours, *sys.stdlib_module_names}:
         assert declared & set(map(package_name, owners[name])), name

@@ -90,7 +90,7 @@ def test_a_prompt_that_waits_on_its_worker_counts_as_waiting():
 
 
 def test_the_queue_time_has_every_wait_in_the_router_and_on_a_worker(monkeypatch):
-    times_s = iter([0, 1, 4, 5, 43, 45, 46])
+    times_s = iter([0, 0.5, 1, 4, 5, 43, 45, 46])
     monkeypatch.setattr("router.monitor.timer.time", SimpleNamespace(monotonic=times_s.__next__))
     timer = RequestTimer(metrics := make(), "id")
     timer.admitted(5, choices=1)

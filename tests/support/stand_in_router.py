@@ -17,7 +17,7 @@ from tests.support.models import VOCAB, byte_tokenizer
 
 
 @contextlib.contextmanager
-def stand_in_router(folder, **config):
+def stand_in_router(folder, collector=None, **config):
     """Yields the router's address, and the workers. The context has 128k tokens."""
     base, switch_interval_s = free_ports(), sys.getswitchinterval()
     byte_tokenizer().save_pretrained(folder)
@@ -26,7 +26,8 @@ def stand_in_router(folder, **config):
         model = ("m",), VOCAB, 1 << 17, GenerationDefaults(), read_tokenizer(folder)
         config = RouterConfig(host=address.host, port=address.port, drain_timeout_s=0, **config)
         # The workers answer only while a test serves them, so their silence means nothing.
-        settings = RouterSettings(config, workers.entries, "zmq", *model, silence_timeout_s=3600)
+        options = {"silence_timeout_s": 3600, "collector": collector}
+        settings = RouterSettings(config, workers.entries, "zmq", *model, **options)
         router = workers.router = Router(settings)
         serving = threading.Thread(target=router.serve)
         serving.start()

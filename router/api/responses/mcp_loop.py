@@ -155,7 +155,7 @@ class McpLoop:
                 request, prompt=replace(chat, tool_choice=AllowedTools(frozenset(names), False))
             )
         prepared = self._services.input_processor.prepare(request, pools, checkpoint)
-        return Generation(request_id, request, prepared, self._exchange.caller_id)
+        return Generation(request_id, request, prepared, self._exchange.caller)
 
     async def _make_calls(self) -> None:
         """A call that fails is reported to the model, which may try something else."""

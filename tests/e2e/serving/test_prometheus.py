@@ -17,6 +17,7 @@ from tests.support.models import random_prompt
 FOLDER = ROOT / "deploy/monitoring"
 RULES = yaml.safe_load((FOLDER / "alerts.yml").read_text())["groups"][0]["rules"]
 EXPIRY = "kvbaton_tls_certificate_expiry_timestamp_seconds"
+LOST_TRACES = "kvbaton_trace_export_failures_total"
 # For each alert: a series, its values each minute when all is well, and when it is not.
 TROUBLE = {
     "KvbatonRouterDown": ('up{job="kvbaton"}', "1x30", "0x30"),
@@ -36,6 +37,7 @@ TROUBLE = {
     ),
     "KvbatonTenantStarved": ("kvbaton_tenant_tokens_total", "0+1x30", "5x30"),
     "KvbatonCertificateExpiring": (EXPIRY, "1300000x30", "1200000x30"),
+    "KvbatonTracesLost": (LOST_TRACES, "0x28 1 1", "0+1x30"),
 }
 
 
@@ -139,7 +141,8 @@ def test_every_panel_and_alert_has_data_under_traffic(cluster, prometheus):
     for board in dashboards:
         [metric] = re.findall(r"label_values\((\w+), instance\)", json.dumps(board["templating"]))
         assert values(metric)
-    for rule in (rule for rule in RULES if EXPIRY not in rule["expr"]):  # It has no TLS.
+    # This cluster has neither TLS nor traces.
+    for rule in (rule for rule in RULES if not re.search(f"{EXPIRY}|{LOST_TRACES}", rule["expr"])):
         assert values(re.sub(r" (?:==|>) [\d.]+$", "", rule["expr"])), rule["alert"]
     [group] = prometheus.get("/rules").json()["data"]["groups"]
     assert {(rule["health"], rule["state"] == "firing") for rule in group["rules"]} == {
