@@ -87,25 +87,81 @@ struct CopyCacheArgs {
   int64_t into_cache;
 };
 
+template <int Bytes> struct PackOf;
+template <> struct PackOf<1> { typedef uint8_t Lanes __attribute__((vector_size(kLanes))); };
+template <> struct PackOf<2> { using Lanes = Halves; };
+template <> struct PackOf<4> { using Lanes = Bits; };
+
+// Transposes a square of kLanes packs a side. Strides count items.
 template <class Format>
-void copy_cache(const CopyCacheArgs& args, const Thread& thread) {
+KVBATON_INLINE void transpose_packs(typename Format::Item* to, int64_t to_stride,
+                                    const typename Format::Item* from, int64_t from_stride) {
+  using Lanes = typename PackOf<Format::kPack * sizeof *to>::Lanes;
+  constexpr int kHalf = kLanes / 2;
+  Lanes rows[kLanes], zipped[kLanes];
+  KVBATON_UNROLL
+  for (int row = 0; row < kLanes; ++row) rows[row] = load<Lanes>(from + row * from_stride);
+  KVBATON_UNROLL
+  for (int round = 1; round < kLanes; round *= 2) {
+    KVBATON_UNROLL
+    for (int row = 0; row < kHalf; ++row) {
+      zipped[2 * row] = zip<0>(rows[row], rows[row + kHalf]);
+      zipped[2 * row + 1] = zip<kHalf>(rows[row], rows[row + kHalf]);
+    }
+    KVBATON_UNROLL
+    for (int row = 0; row < kLanes; ++row) rows[row] = zipped[row];
+  }
+  KVBATON_UNROLL
+  for (int row = 0; row < kLanes; ++row)
+    __builtin_memcpy(to + row * to_stride, &rows[row], sizeof(Lanes));
+}
+
+// Copies one head's keys of `tokens` neighbours in a block. `flat` has a token every `width` items.
+template <class Format>
+KVBATON_INLINE void copy_keys(const CopyCacheArgs& args, typename Format::Item* key,
+                              typename Format::Item* flat, int64_t width, int64_t tokens) {
+  constexpr int64_t kPack = Format::kPack, kDepth = kLanes * kPack;
+  const int64_t size = args.cache.head_size, columns = args.cache.block_size;
+  int64_t token = 0;
+  for (; size % kDepth == 0 && token + kLanes <= tokens; token += kLanes)
+    for (int64_t d = 0; d < size; d += kDepth) {
+      auto *cached = key + d * columns + token * kPack, *row = flat + token * width + d;
+      if (args.into_cache) transpose_packs<Format>(cached, columns * kPack, row, width);
+      else transpose_packs<Format>(row, width, cached, columns * kPack);
+    }
+  for (; token < tokens; ++token) {
+    auto *cached = key + token * kPack, *row = flat + token * width;
+    if (args.into_cache) copy_key<Format>(cached, columns, row, 1, size);
+    else copy_key<Format>(row, 1, cached, columns, size);
+  }
+}
+
+template <class Item>
+KVBATON_INLINE void copy_value(Item* to, const Item* from, int64_t head_size) {
+  constexpr int64_t kStep = 16;  // Every head size is a multiple of it.
+  for (int64_t d = 0; d < head_size; d += kStep)
+    __builtin_memcpy(to + d, from + d, kStep * sizeof *to);
+}
+
+// It runs on one thread, beside the steps.
+template <class Format>
+void copy_cache(const CopyCacheArgs& args, const Thread&) {
   using Item = typename Format::Item;
   const Cache cache = args.cache;
-  const int64_t size = cache.head_size;
-  for (const int64_t token : row_turns(args.tokens, thread)) {
-    const int64_t block = args.slots[token] / cache.block_size;
-    const int64_t offset = args.slots[token] % cache.block_size;
+  const int64_t size = cache.head_size, width = cache.heads * size;
+  for (int64_t first = 0, run; first < args.tokens; first += run) {
+    const int64_t slot = args.slots[first];
+    const int64_t block = slot / cache.block_size, offset = slot % cache.block_size;
+    const int64_t longest = lesser(args.tokens - first, cache.block_size - offset);
+    for (run = 1; run < longest && args.slots[first + run] == slot + run;) ++run;
     for (int64_t head = 0; head < cache.heads; ++head) {
-      Item* flat_key = static_cast<Item*>(args.flat) + (token * cache.heads + head) * size;
-      Item* flat_value = flat_key + args.tokens * cache.heads * size;
-      Item* key = cache.key<Format>(block, offset, head);
-      Item* value = cache.value<Format>(block, offset, head);
-      if (args.into_cache) {
-        copy_key<Format>(key, cache.block_size, flat_key, 1, size);
-        __builtin_memcpy(value, flat_value, size * sizeof(Item));
-      } else {
-        copy_key<Format>(flat_key, 1, key, cache.block_size, size);
-        __builtin_memcpy(flat_value, value, size * sizeof(Item));
+      Item* flat_key = static_cast<Item*>(args.flat) + first * width + head * size;
+      copy_keys<Format>(args, cache.key<Format>(block, offset, head), flat_key, width, run);
+      for (int64_t token = 0; token < run; ++token) {
+        Item* value = cache.value<Format>(block, offset + token, head);
+        Item* flat_value = flat_key + (args.tokens + token) * width;
+        if (args.into_cache) copy_value(value, flat_value, size);
+        else copy_value(flat_value, value, size);
       }
     }
   }

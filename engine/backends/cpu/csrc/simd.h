@@ -90,6 +90,17 @@ KVBATON_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 
 KVBATON_INLINE Floats greater(Floats a, Floats b) { return a > b ? a : b; }
 
+// Takes lanes from `a` and `b` in turn, from lane `First` on. It lists the lanes by recursion.
+template <int First, class Vector, int... Lane>
+KVBATON_INLINE Vector zip(Vector a, Vector b) {
+  if constexpr (sizeof...(Lane) < kLanes) return zip<First, Vector, Lane..., sizeof...(Lane)>(a, b);
+#if defined(__clang__)
+  else return __builtin_shufflevector(a, b, (First + Lane / 2 + Lane % 2 * kLanes)...);
+#else
+  else return __builtin_shuffle(a, b, Vector{(First + Lane / 2 + Lane % 2 * kLanes)...});
+#endif
+}
+
 // Combines the lanes pairwise, in halves.
 template <int Half = kLanes / 2, class Combine>
 KVBATON_INLINE float fold_lanes(Floats value, Combine combine) {
