@@ -122,7 +122,7 @@ def hand_off(prefill: Remote, decode: Remote, tokens: int) -> tuple[float, float
 def main() -> None:
     tokens = int(sys.argv[1]) if len(sys.argv) > 1 else 1024
     target, machine = str(Path(__file__).parents[1] / "deploy/2p1d.yaml"), Machine.probe()
-    for transport in ("zmq", "mooncake"):
+    for transport in ("ipc", "zmq", "mooncake"):
         config = load_config(target, [f"kv_transfer.transport={transport}", "prefill.replicas=1"])
         resources = plan_resources(config, machine)
         resources.check_ports_free()

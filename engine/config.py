@@ -15,6 +15,7 @@ from engine.protocol.messages import Capacity, Role
 _Duration = Annotated[float, msgspec.Meta(extra={"format": "duration"})]
 # Unless the plan says otherwise, a worker has this many saved states for each request row.
 CHECKPOINTS_PER_ROW = 4
+MOST_SLOTS_BYTES = 512 << 20
 
 
 class Slo(msgspec.Struct, frozen=True):
@@ -171,6 +172,9 @@ class TransferSettings(msgspec.Struct, frozen=True):
     timeout_s: float = 15.0
     transport: TransportSettings = TransportSettings()
     peer_ranks: int = 1
+    within_host: str = ""  # If it is named, this transport serves the peers on the same host.
+    # On a GPU, frames grow only as far as one transport's slots then stay within this size.
+    slots_bytes: int = MOST_SLOTS_BYTES
 
     @property
     def uses_rdma(self) -> bool:

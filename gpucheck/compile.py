@@ -35,6 +35,7 @@ from gpucheck.op_launches import launch_invariant_kernels, launch_other_kernels
 from gpucheck.shapes import ON_A_GPU, QWEN3_8B, dense_model, with_layers
 from kvtransfer.handoff.copiers import make_copier
 from kvtransfer.handoff.layout import Layout
+from kvtransfer.handoff.slots import FrameBytes
 
 # For each compute capability, this has the multiprocessors and one program's most shared memory.
 GPUS = MappingProxyType(
@@ -109,6 +110,7 @@ class _Compiler(TritonRuntime):
 
     def copy(self, to: Tensor, source: Tensor) -> None:
         assert (to.shape, to.dtype) == (source.shape, source.dtype)
+        to.zero_()  # What the host reads back must not be left to chance.
 
     def capture(self, step: Callable[[], None], tokens_per_row: int = 1) -> Callable[[], None]:
         return step
@@ -142,6 +144,7 @@ def compile_model(model: ModelSpec, capability: int, is_invariant: bool) -> Iter
     runner = ModelRunner(engine, backend)
     settings = WorkerSettings("", "prefill", Address("", 0), engine, TransferSettings(1))
     copier, layout = make_copier(runner, settings), Layout(engine.model.cache_specs)
+    copier.warm_up(())
 
     compiler.is_serving = True
     graphs = GraphRunner(runner, engine.capture_sizes, Counters())
@@ -152,11 +155,9 @@ def compile_model(model: ModelSpec, capability: int, is_invariant: bool) -> Iter
             graphs.start(plan)
     for tokens in (1, 16, 17, 100_000):
         extent = layout.next_extent([*layout.lanes][-1], 0, tokens)
-        data, blocks = (
-            copier.slots[1, : layout.size_bytes(extent)],
-            KVLocation(tuple(range(tokens))),
-        )
-        assert copier.unpack(data, copier.pack(data, blocks, extent), blocks, extent)
+        data = torch.empty(layout.size_bytes(extent), dtype=torch.uint8, device=compiler.device)
+        for copy in (copier.pack, copier.unpack):
+            copy(FrameBytes(data, "device"), KVLocation(tuple(range(tokens))), extent)
     yield from compiler.usages.values()
 
 

@@ -41,6 +41,13 @@ PARTS = (
         joins_previous=True,
     ),
     Part(
+        "frames",
+        "gpucheck.frames:check_frames",
+        120,
+        "compares the launch that copies a frame with copies of single layers",
+        joins_previous=True,
+    ),
+    Part(
         "graphs",
         "gpucheck.graphs:check_graphs",
         120,
@@ -50,8 +57,9 @@ PARTS = (
         "handoff",
         "gpucheck.handoff:check_handoff",
         120,
-        "compares the tokens after a handoff with those without one",
+        "compares the tokens after a handoff over IPC with those without one",
     ),
+    Part("handoff-speed", "gpucheck.handoff_speed:time_handoff", 120, "times the handoff alone"),
     Part("speed", "gpucheck.speed:measure_speed", 240, "times attention, experts and whole steps"),
     Part(
         "invariance",
@@ -80,6 +88,12 @@ PARTS = (
         "compares `attention_backend: sdpa` with the reference",
         dtypes=_DTYPES,
         joins_previous=True,
+    ),
+    Part(
+        "handoff-zmq",
+        "gpucheck.handoff:check_zmq_handoff",
+        120,
+        "does what `handoff` does, over ZMQ",
     ),
     Part("sdpa-speed", "gpucheck.sdpa:time_sdpa", 90, "times SDPA beside our attention kernel"),
     Part(

@@ -54,7 +54,7 @@ class GpuMemory:
     ) -> tuple[Capacity, KVCacheBudget | None]:
         """Returns the estimated capacity and its budget, or the file's capacity and no budget."""
         model, given, role = self._model, self._spec.capacity, self._spec.role
-        budget, blocks = self._budget(on), self._blocks(on, self._spec.max_model_len)
+        budget, blocks = self._budget(on), self.room_blocks(on)
         if not self._blocks(on, 0):
             of_states = state_bytes(self._engine)
             needed = self._held_bytes(0) + self._reserved_bytes + of_states
@@ -83,6 +83,10 @@ class GpuMemory:
             False,
             key=lambda length: self._spec.capacity.blocks_for(length) > self._blocks(on, length),
         )
+
+    def room_blocks(self, on: GpuAssignment) -> int:
+        """Returns how many blocks fit beside all else, whatever size the file gives the cache."""
+        return self._blocks(on, self._spec.max_model_len)
 
     def least_gpu_bytes(self) -> int:
         """Returns the smallest GPU that holds the longest sequence, or the file's size of cache."""
@@ -113,10 +117,9 @@ class GpuMemory:
         return blocks_within(budget, self._engine, on.gpu.memory_bytes, held_bytes)
 
     def _count_reserved_bytes(self) -> int:
-        engine, (slots, frame_bytes) = self._engine, self._spec.frame_slots()
-        frames = 1 + slots if self._spec.transfer_settings().uses_rdma else 1
+        engine = self._engine
         graphs = len(Buckets(engine, engine.capture_sizes).all)
-        reserved = _CONTEXT_BYTES + _GRAPH_BYTES * graphs + frames * frame_bytes
+        reserved = _CONTEXT_BYTES + _GRAPH_BYTES * graphs + self._spec.frame_memory().device_bytes
         reserved += _LOGIT_COPIES * 4 * engine.max_samples * engine.model.vocab_size
         if engine.batch_invariant and self._spec.ranks > 2:
             # An ordered all-reduce holds a copy of a step's states, and its own piece in float32.

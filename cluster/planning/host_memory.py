@@ -1,6 +1,5 @@
 """The plan of a node's main memory: what each rank takes, and whether they all fit."""
 
-import math
 from collections.abc import Sequence
 
 from cluster.config.values import format_bytes
@@ -26,7 +25,7 @@ def token_counts_bytes(engine: EngineSettings) -> int:
 
 def process_bytes(spec: RoleSpec, rank: int, on_gpu: bool) -> int:
     """Returns what one of a replica's ranks takes beside the weights, with a full block pool."""
-    beside_model = math.prod(spec.frame_slots()) + (_STORE_CLIENT_BYTES if spec.uses_store else 0)
+    beside_model = spec.frame_memory().host_bytes + (_STORE_CLIENT_BYTES if spec.uses_store else 0)
     if on_gpu:
         return _GPU_PROCESS_BYTES + beside_model
     return _model_bytes(spec.engine_settings(rank)) + _WORKER_PROCESS_BYTES + beside_model

@@ -9,6 +9,7 @@ from cluster.config.schema import ClusterConfig, RoleConfig
 from cluster.planning import host_memory
 from cluster.planning.batch_invariance import require_batch_invariance
 from cluster.planning.checkpoint import Checkpoint
+from cluster.planning.gpu_defaults import sized_for
 from cluster.planning.gpu_memory import GpuMemory, require_length
 from cluster.planning.layout import Assignment, NodeLayout
 from cluster.planning.roles import NO_MEETING, Meeting, RoleSpec, resolve_role
@@ -116,6 +117,7 @@ def plan_parts(
         spec = specs[assignment.ports.role]
         capacity, budget = spec.capacity, None
         if assignment.gpu:
+            spec = sized_for(spec, config, assignment.gpu)
             memory = GpuMemory(spec, config.section(spec.role))
             capacity, budget = memory.size_cache(name, assignment.gpu)
             if budget:

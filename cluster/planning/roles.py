@@ -10,6 +10,7 @@ from cluster.config.values import PortRange, format_bytes
 from cluster.planning import graphs
 from cluster.planning.parallelism import require_backend, role_model
 from cluster.planning.slots import ROLES
+from cluster.planning.transport import transport_within_host
 from engine.backends.registry import backend_info
 from engine.config import (
     CHECKPOINTS_PER_ROW,
@@ -28,7 +29,7 @@ from engine.models.spec import ModelSpec
 from engine.protocol.address import Address
 from engine.protocol.messages import Capacity, Role
 from engine.runner.kv_sizing import block_bytes, blocks_in
-from kvtransfer.handoff.layout import slot_shape
+from kvtransfer.handoff.links import FrameMemory, frame_memory
 from kvtransfer.transports.registry import transport_info
 
 # The keys are the role and whether it is on a GPU.
@@ -82,7 +83,9 @@ class RoleSpec(msgspec.Struct, frozen=True, kw_only=True):
     async_scheduling: bool
     poison_free_blocks: bool
     transport: str
+    transport_within_host: str = ""
     transfer: TransferConfig
+    slots_bytes: int = 0  # See TransferSettings.
     peers: int
     peer_ranks: int
     uses_store: bool
@@ -94,6 +97,12 @@ class RoleSpec(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def replica_ranks(self) -> int:
         return self.groups * self.ranks
+
+    @property
+    def reads_other_gpus(self) -> bool:
+        """NCCL and IPC reach only the GPUs that a process sees."""
+        is_ipc = self.transport_within_host or transport_info(self.transport).is_read_in_place
+        return self.replica_ranks > 1 or bool(is_ipc)
 
     def rank_model(self, rank: int) -> ModelSpec:
         """Returns the sizes of what one of a replica's ranks holds."""
@@ -157,12 +166,19 @@ class RoleSpec(msgspec.Struct, frozen=True, kw_only=True):
         transport = TransportSettings(self.transport, first, last)
         if transport_info(self.transport).takes_protocol:
             transport = TransportSettings(self.transport, first, last, keys.protocol, keys.device)
-        return TransferSettings(self.peers, keys.timeout_s, transport, self.peer_ranks)
+        return TransferSettings(
+            self.peers,
+            keys.timeout_s,
+            transport,
+            self.peer_ranks,
+            self.transport_within_host,
+            self.slots_bytes,
+        )
 
-    def frame_slots(self) -> tuple[int, int]:
-        """Returns a rank's number of frame slots and the bytes in each, wherever it is placed."""
+    def frame_memory(self) -> FrameMemory:
+        """Returns what a rank's frames take, wherever it is placed."""
         engine, transfer = self.engine_settings(), self.transfer_settings()
-        return slot_shape(WorkerSettings(self.role, self.role, Address("", 0), engine, transfer))
+        return frame_memory(WorkerSettings(self.role, self.role, Address("", 0), engine, transfer))
 
 
 def resolve_role(
@@ -216,6 +232,7 @@ def resolve_role(
         async_scheduling=info.is_async if overlaps is None else overlaps,
         poison_free_blocks=config.poison_free_blocks,
         transport=transport,
+        transport_within_host=transport_within_host(config),
         transfer=config.kv_transfer,
         # `cluster scale` may add the first replica of the other role later.
         peers=max(1, replicas[peer_role]) * peer.data_parallel_size,

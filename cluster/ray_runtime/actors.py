@@ -94,8 +94,8 @@ class ServiceActor:
         return_home()
         self._gpu = os.environ.get(VISIBLE_VARIABLE)
         if self._gpu and peer_gpus:
-            # NCCL reaches only the GPUs that it sees. The rank's own comes first, which makes it
-            # the current device of every thread and every library.
+            # The rank's own comes first, which makes it the current device of every thread and
+            # every library.
             os.environ[VISIBLE_VARIABLE] = ",".join(dict.fromkeys((self._gpu, *peer_gpus)))
         os.environ.update(environment)
         self._leave_log = start_logging(

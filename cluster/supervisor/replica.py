@@ -209,7 +209,8 @@ class ReplicaSupervisor(ProcessSupervisor):
         uses_transformers = self.plan.first.spec.model.uses_transformers
         for rank, (name, log) in enumerate(logs.items()):
             place = (self._group, rank) if self._group else ray_ids[rank]
-            peer_gpus = self.plan.parts[self._ranks[name]].host_gpus if self._group else ()
+            part = self.plan.parts[self._ranks[name]]
+            peer_gpus = part.host_gpus if part.spec.reads_other_gpus else ()
             self.actors[name] = Actor(
                 name, self.role, place, log, environment, peer_gpus, uses_transformers, **options
             )

@@ -75,6 +75,8 @@ class LayerCache:
     block_size: int
     keys: Tensor
     values: Tensor
+    # Whether both are plain [blocks, block_size, heads, head_size], which lets frames go faster.
+    is_token_major: bool = False
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from engine.backends.runtime import DeviceMemory, Graph, Runtime, Wait
+from engine.backends.sharing import MemorySharing
 from engine.errors import ConfigError
 
 
@@ -53,6 +54,11 @@ class CudaRuntime(Runtime):
         free_bytes, total_bytes = torch.cuda.mem_get_info()
         # The total less the free memory would count other workers that share the GPU.
         return DeviceMemory(total_bytes, free_bytes, torch.cuda.memory_reserved())
+
+    def memory_sharing(self) -> MemorySharing | None:
+        from engine.backends import cuda_sharing  # The driver's bindings exist only for Linux.
+
+        return cuda_sharing.CudaMemorySharing(self.device) if cuda_sharing.can_share() else None
 
     def capture(self, step: Callable[[], None], tokens_per_row: int = 1) -> Graph:
         torch.cuda.synchronize()  # The inputs are on their way on another stream.

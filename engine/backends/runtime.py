@@ -1,7 +1,7 @@
 """How work reaches a backend's device: copies, streams, events and captured graphs."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,12 +10,16 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from engine.backends.sharing import MemorySharing
+
 # A Wait returns once the work that was queued before its making is done. Any thread may call it.
 Wait = Callable[[], None]
 # A Graph runs a captured step again, with all of its padding.
 Graph = Callable[[], None]
 # Each core is given as the CPUs that are its hardware threads.
 Cores = tuple[tuple[int, ...], ...]
+# It takes a total, a frame's bytes, slots, and whether to copy into the cache: see `frame_kernel`.
+FrameKernel = Callable[[Tensor, Tensor, Tensor, bool], None]
 
 
 @dataclass(frozen=True)
@@ -107,6 +111,19 @@ class Runtime:
     def borrowed_core_s(self) -> float:
         """Returns how long steps have computed on other workers' cores, summed over the cores."""
         return 0.0
+
+    def memory_sharing(self) -> MemorySharing | None:
+        """Returns how the host's other workers can read this device's memory, if they can."""
+        return None
+
+    def frame_kernel(self, planes: Sequence[Tensor]) -> FrameKernel | None:
+        """Returns one launch that copies some slots of all these planes to or from a frame.
+
+        A plane is a part of the cache, as [slots, int64 words] with any stride between slots. The
+        frame holds the planes in turn. The launch adds the frame's `checksum` to its total. Only an
+        asynchronous runtime is asked. With None, frames are copied a layer at a time.
+        """
+        return None
 
     def checksum(self, out: Tensor, data: Tensor) -> None:
         """Sets the one int64 of `out` to the sum of SplitMix64 of each word and its place.

@@ -215,6 +215,7 @@ class Counters(msgspec.Struct):
     offloaded_tokens: int = 0  # These prompt tokens were computed for prefill workers.
     preemptions: int = 0
     transfer_bytes_from: dict[str, int] = {}  # The keys are prefill workers' addresses.
+    transfer_bytes_over: dict[str, int] = {}  # The keys are transports' names.
     transfer_failures: int = 0
     rejected_messages: int = 0
     spec_draft_tokens: int = 0
@@ -228,6 +229,11 @@ class Counters(msgspec.Struct):
     @property
     def transfer_bytes(self) -> int:
         return sum(self.transfer_bytes_from.values())
+
+    def count_transfer(self, source: str, transport: str, size_bytes: int) -> None:
+        by_source, by_transport = self.transfer_bytes_from, self.transfer_bytes_over
+        by_source[source] = by_source.get(source, 0) + size_bytes
+        by_transport[transport] = by_transport.get(transport, 0) + size_bytes
 
 
 class Headroom(msgspec.Struct, frozen=True, array_like=True):

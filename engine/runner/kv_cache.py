@@ -54,7 +54,7 @@ class KVCache:
 
         `heads` counts among the whole model's, and for a state it counts groups.
         """
-        slots = self._slots(location, layers, tokens)
+        slots = self.slots(location, layers, tokens)
         for cache, part, own in self._parts(out, layers, len(tokens), heads):
             if isinstance(cache, StateCache):
                 for piece, stored in _state_pieces(cache, part, location, own):
@@ -74,7 +74,7 @@ class KVCache:
         tokens: range,
         heads: range | None = None,
     ) -> None:
-        slots = self._slots(location, layers, tokens)
+        slots = self.slots(location, layers, tokens)
         for cache, part, own in self._parts(data, layers, len(tokens), heads):
             if isinstance(cache, StateCache):
                 for piece, stored in _state_pieces(cache, part, location, own):
@@ -87,6 +87,39 @@ class KVCache:
                 whole = self._all_heads(cache, slots, part)
                 whole[:, :, own] = part
                 self._backend.attention.write_cache(cache, slots, whole)
+
+    def slots(self, location: KVLocation, layers: Sequence[int], tokens: range) -> Tensor:
+        """Queues an upload of where these tokens are. A state has one slot for all of them."""
+        group, size = group_of(self.layers[layers[0]].spec), self._block_size
+        if group == "state":
+            return self._backend.runtime.upload([location.state], torch.int32)
+        table = location.window_blocks if group == "window" else location.blocks
+        first, offset = divmod(tokens.start, size)
+        blocks = np.array(table[first : -(-tokens.stop // size)], np.int32)
+        slots = (blocks[:, None] * size + np.arange(size, dtype=np.int32)).ravel()
+        return self._backend.runtime.upload(slots[offset : offset + len(tokens)], torch.int32)
+
+    def planes(self, layers: Sequence[int], heads: range) -> list[Tensor] | None:
+        """Returns views of the cache as [slots, int64 words], in the order of a frame's bytes.
+
+        It returns None if the backend has a layout of its own, or rows are not whole words.
+        """
+        planes: list[Tensor] = []
+        for layer in layers:
+            cache, own = self.layers[layer], self._own_heads(layer, heads)
+            if isinstance(cache, StateCache):
+                inputs, memories = _by_group(cache)
+                planes += [*inputs[:, :, own].unbind(1), memories[:, own]]
+            elif isinstance(cache, LatentCache):
+                planes.append(cache.latents.flatten(0, 1))
+            elif cache.is_token_major:
+                planes += [each.flatten(0, 1)[:, own] for each in (cache.keys, cache.values)]
+            else:
+                return None
+        planes = [plane.view(len(plane), -1).view(torch.uint8) for plane in planes if plane.numel()]
+        if any(n % 8 for p in planes for n in (p.shape[1], p.stride(0), p.storage_offset())):
+            return None
+        return [plane.view(torch.int64) for plane in planes]
 
     def block_tensors(self, block: int, group: Group) -> list[Tensor]:
         """Returns all that one of a pool's blocks holds, in the backend's own layout."""
@@ -128,13 +161,6 @@ class KVCache:
             *(torch.empty(blocks, *s, dtype=torch.float32, device=backend.device) for s in shapes),
         )
 
-    def _slots(self, location: KVLocation, layers: Sequence[int], tokens: range) -> Tensor:
-        is_windowed = group_of(self.layers[layers[0]].spec) == "window"
-        table = location.window_blocks if is_windowed else location.blocks
-        blocks, offsets = np.divmod(np.arange(tokens.start, tokens.stop), self._block_size)
-        slots = np.array(table)[blocks] * self._block_size + offsets
-        return torch.from_numpy(slots).to(self._backend.device, torch.int32)
-
     def _all_heads(self, cache: LayerCache, slots: Tensor, like: Tensor) -> Tensor:
         whole = like.new_empty(2, len(slots), cache.spec.heads, cache.spec.head_size)
         self._backend.attention.read_cache(whole, cache, slots)
@@ -145,8 +171,7 @@ class KVCache:
     ) -> Iterator[tuple[Cache, Tensor, slice]]:
         """Yields each layer's cache, its typed part of `data`, and its heads within this rank."""
         for layer in layers:
-            cache, first = self.layers[layer], self._heads[layer].start
-            heads = wanted or self._heads[layer]
+            cache, heads = self.layers[layer], wanted or self._heads[layer]
             shape: tuple[int, ...]
             if isinstance(cache, StateCache):
                 dtype, group_bytes = torch.float32, cache.spec.size_bytes // cache.spec.groups
@@ -157,11 +182,11 @@ class KVCache:
                 dtype = getattr(torch, cache.spec.dtype)
                 shape = (2, tokens, len(heads), cache.spec.head_size)
             part, data = data.tensor_split([math.prod(shape) * dtype.itemsize])
-            yield (
-                cache,
-                part.view(dtype).view(shape),
-                slice(heads.start - first, heads.stop - first),
-            )
+            yield cache, part.view(dtype).view(shape), self._own_heads(layer, heads)
+
+    def _own_heads(self, layer: int, heads: range) -> slice:
+        first = self._heads[layer].start
+        return slice(heads.start - first, heads.stop - first)
 
 
 def _latent_words(cache: LatentCache) -> Tensor:
@@ -169,11 +194,17 @@ def _latent_words(cache: LatentCache) -> Tensor:
     return cache.latents.flatten(0, 1).view(torch.int64)
 
 
+def _by_group(cache: StateCache) -> tuple[Tensor, Tensor]:
+    """Returns the inputs as [state][tap][group]..., and the memories as [state][group]..."""
+    groups = (cache.spec.groups, -1)
+    return cache.inputs.unflatten(2, groups), cache.memories.unflatten(1, groups)
+
+
 def _state_pieces(
     cache: StateCache, part: Tensor, location: KVLocation, own: slice
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Pairs each piece of a frame with its place in the cache."""
-    inputs = cache.inputs[location.state].unflatten(1, (cache.spec.groups, -1))[:, own]
-    memories = cache.memories[location.state].unflatten(0, (cache.spec.groups, -1))[own]
+    all_inputs, all_memories = _by_group(cache)
+    inputs, memories = all_inputs[location.state, :, own], all_memories[location.state, own]
     for piece, stored in zip(part.tensor_split([inputs.numel()]), (inputs, memories), strict=True):
         yield piece.view(stored.shape), stored

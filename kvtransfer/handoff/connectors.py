@@ -14,10 +14,13 @@ from engine.scheduling.events import Call, Received, Send
 from engine.scheduling.output import SchedulerOutput
 from engine.scheduling.scheduler import Scheduler
 from engine.scheduling.sequence import Sequence
-from kvtransfer.handoff.ops import FetchFrame, Packed, PackFrame, ReleaseFrame, UnpackFrame
+from kvtransfer.handoff.landing import Landing
+from kvtransfer.handoff.links import Links, forwards, rank_hosts
+from kvtransfer.handoff.ops import Packed, PackFrame
 from kvtransfer.handoff.protocol import Abort, Commit, Ended, Fingerprint, Frame, KeepAlive
 from kvtransfer.handoff.receiver import Receiver
 from kvtransfer.handoff.sender import Pack, Sender
+from kvtransfer.transports.registry import transport_info
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +36,8 @@ class SendConnector(KVConnector):
     def __init__(self, core: EngineCore, fingerprint: Fingerprint) -> None:
         self._scheduler, self._outbox, self._epoch = core.scheduler, core.outbox, core.epoch
         self._rank_address = core.settings.rank_address
-        self._sender = Sender(fingerprint, core.epoch, core.settings.transfer.timeout_s)
+        timeout_s = core.settings.transfer.timeout_s
+        self._sender = Sender(fingerprint, core.epoch, timeout_s, Links.of(core.settings))
         self._group_ending_at = {g[-1]: index for index, g in enumerate(self._sender.layout.groups)}
         self._ended: list[AttemptId] = []
         # Ranks pack at their own pace, but the receiver needs its messages in order.
@@ -121,10 +125,11 @@ class SendConnector(KVConnector):
                 remote=result.remote,
                 slot=pack.slot,
                 holder=self._holder(pack.extent.sender),
+                transport=pack.transport,
             )
             queued.send = Send(pack.peer, frame, result.inline)
 
-        op = PackFrame(pack.slot, sequence.location, pack.extent)
+        op = PackFrame(pack.slot, sequence.location, pack.extent, pack.transport)
         self._outbox.append(Call(pack.extent.sender, op, packed))
 
 
@@ -132,9 +137,11 @@ class ReceiveConnector(KVConnector):
     """Asks a prefill worker for a prompt's KV cache, and lands it in the sequence's blocks."""
 
     def __init__(self, core: EngineCore, fingerprint: Fingerprint) -> None:
-        self._scheduler, self._outbox = core.scheduler, core.outbox
-        self._vocab_size = core.settings.engine.model.vocab_size
-        self._receiver = Receiver(fingerprint, core.settings.transfer.timeout_s)
+        settings = core.settings
+        self._core, self._scheduler, self._outbox = core, core.scheduler, core.outbox
+        self._vocab_size = settings.engine.model.vocab_size
+        self._hosts, self._forwards = rank_hosts(settings), forwards(settings)
+        self._receiver = Receiver(fingerprint, settings.transfer.timeout_s, Links.of(settings))
         self._sources: dict[AttemptId, Source] = {}  # For the sequences that have yet to ask.
         self._fetch_ids = itertools.count()
 
@@ -179,29 +186,25 @@ class ReceiveConnector(KVConnector):
         return any(isinstance(action, Ended) for action in actions)
 
     def _land(self, source: Address, frame: Frame, inline: Any) -> None:
-        rank, fetch_id = frame.extent.receiver, next(self._fetch_ids)
+        fetch_id, hosts = next(self._fetch_ids), self._by_host(frame.extent.receivers)
 
-        def fetched(has_arrived: bool, now: float) -> None:
-            if not has_arrived or frame.key not in self._receiver:
-                return finish("a frame's bytes did not arrive")
-            sequence = self._scheduler.pin(frame.key)
-
-            def unpacked(is_intact: bool, now: float) -> None:
-                self._scheduler.unpin(sequence)
-                finish(None if is_intact else "a frame failed its checksum")
-
-            self._outbox.append(Call(rank, UnpackFrame(fetch_id, sequence.location), unpacked))
-
-        def finish(failure: str | None) -> None:
-            self._outbox.append(Call(rank, ReleaseFrame(fetch_id)))
+        def ended(failure: str | None) -> None:
             self._receiver.landed(source, frame, failure)
             if not failure:
-                totals = self._scheduler.counters.transfer_bytes_from
-                size_bytes = self._receiver.layout.size_bytes(frame.extent)
-                totals[str(source)] = totals.get(str(source), 0) + size_bytes
+                size_bytes = len(hosts) * self._receiver.layout.size_bytes(frame.extent)
+                self._scheduler.counters.count_transfer(str(source), frame.transport, size_bytes)
 
-        op = FetchFrame(fetch_id, source, frame, inline if frame.is_inline else None)
-        self._outbox.append(Call(rank, op, fetched))
+        landing = Landing(self._core, fetch_id, source, lambda: frame.key in self._receiver, ended)
+        is_shared = self._forwards and not transport_info(frame.transport).is_read_in_place
+        for ranks in hosts if is_shared else ([rank] for rank in frame.extent.receivers):
+            if frame.is_inline and ranks[0] == 0:
+                landing.fetch(frame, ranks, inline)
+            else:  # A host's ranks take turns, since each may have a network adapter of its own.
+                turn = fetch_id % len(ranks)
+                landing.fetch(frame, ranks[turn:] + ranks[:turn])
+
+    def _by_host(self, ranks: range) -> list[list[int]]:
+        return [list(same) for _, same in itertools.groupby(ranks, self._hosts.__getitem__)]
 
     def _start_decoding(self, key: AttemptId, first: Token) -> None:
         # The next step uses it as an index, and a wrong one would end every answer on this worker.

@@ -27,6 +27,7 @@ class PackFrame(Op, frozen=True):
     slot: int
     location: KVLocation
     extent: Extent
+    transport: str
 
 
 class FetchFrame(Op, frozen=True):
@@ -40,8 +41,16 @@ class FetchFrame(Op, frozen=True):
     inline: memoryview | None
 
 
+class ForwardFrame(Op, frozen=True):
+    """Puts fetched bytes where the host's other ranks can read them, until their release."""
+
+    result_type = Remote
+
+    fetch_id: int
+
+
 class UnpackFrame(Op, frozen=True):
-    """Copies fetched bytes into the cache if their checksum holds, and says whether it did."""
+    """Copies fetched bytes into the cache, and says whether their checksum held."""
 
     result_type = bool
 

@@ -9,6 +9,9 @@
 
 Either side may send Abort at any time. Frames name absolute positions, never blocks.
 
+Where decode reads a frame in its staging slot, Commit waits for every Credit. A slot is reused
+without its Credit only after the transfer has failed, so Commit proves that none was during a read.
+
 Over ZMQ, a frame's bytes follow it only if they go from one first rank to the other. Otherwise the
 rank that needs them sends Read to the rank that has them, which answers with Bytes.
 """
@@ -21,6 +24,7 @@ from engine.protocol.address import Address
 from engine.protocol.messages import AttemptId, Message, Token
 from engine.protocol.wire import PROTOCOL_VERSION
 from kvtransfer.handoff.layout import Extent
+from kvtransfer.handoff.links import Links
 
 
 class Fingerprint(msgspec.Struct, frozen=True):
@@ -65,6 +69,7 @@ class Ask(Message, frozen=True):
     fingerprint: Fingerprint
     start: int  # The decode worker's own prefix cache holds the tokens before.
     end: int
+    links: Links = Links()
 
 
 class Frame(Message, frozen=True):
@@ -76,6 +81,7 @@ class Frame(Message, frozen=True):
     remote: Remote | None = None
     slot: int = 0  # A Read names this staging slot of the sending rank.
     holder: Address | None = None  # That rank listens here, unless its port follows the first's.
+    transport: str = "zmq"
 
     @property
     def is_inline(self) -> bool:

@@ -1,6 +1,6 @@
 """The handoff's endpoint on a decode rank: it fetches frames, and copies them into the cache."""
 
-import functools
+import itertools
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,11 +9,13 @@ from torch import Tensor
 
 from engine.protocol.address import Address
 from engine.scheduling.events import Received
-from engine.worker.rank import Endpoint, Operations, Rank, Reply
-from kvtransfer.handoff.copiers import make_copier
-from kvtransfer.handoff.ops import FetchFrame, ReleaseFrame, UnpackFrame
-from kvtransfer.handoff.protocol import Bytes, Fingerprint, Frame, Read
-from kvtransfer.transports.interface import open_transport
+from engine.worker.rank import Operations, Rank, Reply
+from kvtransfer.handoff.endpoint import HandoffEndpoint
+from kvtransfer.handoff.links import Links, forwarding_shape, slot_shape
+from kvtransfer.handoff.ops import FetchFrame, ForwardFrame, ReleaseFrame, UnpackFrame
+from kvtransfer.handoff.protocol import Bytes, Frame, Read
+from kvtransfer.handoff.slots import FrameBytes
+from kvtransfer.transports.registry import WITHIN_HOST
 
 
 @dataclass(frozen=True)
@@ -22,28 +24,34 @@ class _PendingRead:
     deadline: float
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Fetched:
     frame: Frame
-    data: Tensor | None
+    content: FrameBytes | None
     release: Callable[[], None]
+    forwarding_slot: int | None = None
 
 
-class ReceiveEndpoint(Endpoint):
+class ReceiveEndpoint(HandoffEndpoint):
     def __init__(self, rank: Rank) -> None:
-        self._messenger, self._copies = rank.messenger, rank.copies
-        self._timeout_s = rank.settings.transfer.timeout_s
-        self._copier = make_copier(rank.runner, rank.settings)
-        self._transport = open_transport(rank.settings, self._copier.slots, rank.loop_queue)
-        names = self._transport.name, self._copier.checksum_name
-        self.fingerprint = Fingerprint.of(rank.settings, *names)
+        settings = rank.settings
+        shapes = {name: slot_shape(settings, name) for name in Links.of(settings).frame_bytes}
+        if (forwarding := forwarding_shape(settings)).planned:
+            shapes[WITHIN_HOST.name] = forwarding
+        super().__init__(rank, shapes)
+        self._timeout_s = settings.transfer.timeout_s
         self._epochs: dict[Address, str] = {}  # Each prefill worker's last frame had this epoch.
         self._reads: dict[int, _PendingRead] = {}
         self._fetched: dict[int, _Fetched] = {}
 
     @property
     def operations(self) -> Operations:
-        return {FetchFrame: self._fetch, UnpackFrame: self._unpack, ReleaseFrame: self._release}
+        return {
+            FetchFrame: self._fetch,
+            ForwardFrame: self._forward,
+            UnpackFrame: self._unpack,
+            ReleaseFrame: self._release,
+        }
 
     def intercept(self, received: Received) -> bool:
         if not isinstance(received.message, Bytes):
@@ -53,36 +61,54 @@ class ReceiveEndpoint(Endpoint):
         return True
 
     def on_tick(self, now: float) -> None:
+        super().on_tick(now)
         for serial in [serial for serial, read in self._reads.items() if read.deadline <= now]:
             self._reads.pop(serial).finish(None)
 
-    def close(self) -> None:
-        self._transport.close()
-
     def _fetch(self, op: FetchFrame, reply: Reply) -> None:
         frame, size_bytes = op.frame, self._copier.layout.size_bytes(op.frame.extent)
+        transport = self._transports[frame.transport]
         if self._epochs.setdefault(op.source, frame.epoch) != frame.epoch:
             self._epochs[op.source] = frame.epoch
-            self._transport.lose_peer()
+            for each in self._transports.values():
+                each.lose_peer()
 
         def landed(data: Tensor | None, release: Callable[[], None]) -> None:
-            self._fetched[op.fetch_id] = _Fetched(frame, data, release)
-            reply(data is not None)
+            content = None if data is None else FrameBytes(data, transport.place)
+            self._fetched[op.fetch_id] = _Fetched(frame, content, release)
+            reply(content is not None)
 
         def finish(inline: memoryview | None) -> None:
-            self._transport.fetch(frame, inline, size_bytes, landed)
+            transport.fetch(frame, inline, size_bytes, landed)
 
-        if frame.remote or frame.is_inline:
+        if frame.remote or op.inline is not None:
             return finish(op.inline)
         self._reads[op.fetch_id] = _PendingRead(finish, time.monotonic() + self._timeout_s)
         sender = frame.holder or op.source.shifted(frame.extent.sender)
         self._messenger.send(sender, Read(op.fetch_id, frame.slot, size_bytes))
 
+    def _forward(self, op: ForwardFrame, reply: Reply) -> None:
+        fetched, transport = self._fetched[op.fetch_id], self._transports[WITHIN_HOST.name]
+        content = fetched.content
+        assert content is not None
+        taken = {each.forwarding_slot for each in self._fetched.values()}
+        fetched.forwarding_slot = next(slot for slot in itertools.count() if slot not in taken)
+        out = transport.slots.take(fetched.forwarding_slot, len(content.data))
+
+        def copied(_: None) -> None:
+            fetched.content = out  # On a GPU, this spares the unpack a second upload.
+            reply(transport.expose(out.data))
+
+        self._submit(lambda: self._copier.copy(out, content), copied)
+
     def _unpack(self, op: UnpackFrame, reply: Reply) -> None:
         fetched = self._fetched[op.fetch_id]
-        assert fetched.data is not None
-        arguments = fetched.data, fetched.frame.checksum, op.location, fetched.frame.extent
-        self._copies.submit(functools.partial(self._copier.unpack, *arguments), reply)
+        content, frame = fetched.content, fetched.frame
+        assert content is not None
+        self._submit(
+            lambda: self._copier.unpack(content, op.location, frame.extent),
+            lambda checksum: reply(checksum == frame.checksum),
+        )
 
     def _release(self, op: ReleaseFrame, reply: Reply) -> None:
         self._fetched.pop(op.fetch_id).release()

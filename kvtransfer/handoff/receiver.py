@@ -6,6 +6,7 @@ from engine.protocol.address import Address
 from engine.protocol.messages import AttemptId, Source, Token
 from engine.scheduling.events import Send
 from kvtransfer.handoff.layout import Extent, Layout
+from kvtransfer.handoff.links import Links
 from kvtransfer.handoff.protocol import (
     Abort,
     Ack,
@@ -33,9 +34,9 @@ class _Transfer:
 
 
 class Receiver:
-    def __init__(self, fingerprint: Fingerprint, timeout_s: float) -> None:
+    def __init__(self, fingerprint: Fingerprint, timeout_s: float, links: Links) -> None:
         self.layout = Layout(fingerprint.cache, fingerprint.ranks)
-        self._fingerprint = fingerprint
+        self._fingerprint, self._links = fingerprint, links
         self._timeout_s = timeout_s
         self._transfers: dict[AttemptId, _Transfer] = {}
         self._actions: list[Action] = []
@@ -49,7 +50,8 @@ class Receiver:
     def open(self, key: AttemptId, source: Source, start: int, end: int, now: float) -> None:
         offered = {lane: self.layout.first_token(lane, start, end) for lane in self.layout.lanes}
         self._transfers[key] = _Transfer(source, end, offered, now + self._timeout_s)
-        self._actions.append(Send(source.address, Ask(key, self._fingerprint, start, end)))
+        ask = Ask(key, self._fingerprint, start, end, self._links)
+        self._actions.append(Send(source.address, ask))
 
     def cancel(self, key: AttemptId) -> None:
         """Ends a transfer in silence: whoever cancels a request tells its prefill worker too."""
@@ -59,12 +61,14 @@ class Receiver:
         """Returns whether to fetch a frame's bytes. If so, `landed` must follow."""
         if transfer := self._heard(peer, frame.key, now):
             extent, lane = frame.extent, frame.extent.lane
+            most_bytes = self._links.frame_bytes.get(frame.transport)
             if frame.epoch != transfer.source.epoch:
                 self._fail(frame.key, "the prefill worker has restarted")
             elif (
-                transfer.offered.get(lane) != extent.start
+                most_bytes is None
+                or transfer.offered.get(lane) != extent.start
                 or not extent.start < extent.end <= transfer.end
-                or extent != self.layout.next_extent(lane, extent.start, extent.end)
+                or extent != self.layout.next_extent(lane, extent.start, extent.end, most_bytes)
             ):
                 self._fail(frame.key, "a frame was lost, repeated or out of range")
             else:

@@ -1,22 +1,18 @@
 """The handoff's endpoint on a prefill rank: it packs frames into slots, and lets them be read."""
 
-import functools
-
 from engine.scheduling.events import Received
-from engine.worker.rank import Endpoint, Operations, Rank, Reply
-from kvtransfer.handoff.copiers import make_copier
+from engine.worker.rank import Operations, Rank, Reply
+from kvtransfer.handoff.endpoint import HandoffEndpoint
+from kvtransfer.handoff.links import Links, slot_shape
 from kvtransfer.handoff.ops import Packed, PackFrame
-from kvtransfer.handoff.protocol import Bytes, Fingerprint, Read, is_inline
-from kvtransfer.transports.interface import open_transport
+from kvtransfer.handoff.protocol import Bytes, Read, is_inline
 
 
-class SendEndpoint(Endpoint):
+class SendEndpoint(HandoffEndpoint):
     def __init__(self, rank: Rank) -> None:
-        self._messenger, self._copies = rank.messenger, rank.copies
-        self._copier = make_copier(rank.runner, rank.settings)
-        self._transport = open_transport(rank.settings, self._copier.slots, rank.loop_queue)
-        names = self._transport.name, self._copier.checksum_name
-        self.fingerprint = Fingerprint.of(rank.settings, *names)
+        settings, links = rank.settings, Links.of(rank.settings)
+        super().__init__(rank, {name: slot_shape(settings, name) for name in links.frame_bytes})
+        self._main_slots = self._transports[links.main.transport].slots
 
     @property
     def operations(self) -> Operations:
@@ -26,22 +22,20 @@ class SendEndpoint(Endpoint):
         """Answers a Read. One that is late gets another frame's bytes, and fails its checksum."""
         if not isinstance(read := received.message, Read):
             return False
-        slots = self._copier.slots
+        slots = self._main_slots
         is_in_range = 0 <= read.slot < len(slots) and 0 < read.size_bytes <= slots.frame_bytes
-        if is_in_range and (data := slots[read.slot, : read.size_bytes]).is_cpu:
+        if is_in_range and slots.place != "device":
+            data = slots.take(read.slot, read.size_bytes).data
             self._messenger.send(received.peer, Bytes(read.serial), data.numpy().data)
         return True
 
-    def close(self) -> None:
-        self._transport.close()
-
     def _pack(self, op: PackFrame, reply: Reply) -> None:
-        data = self._copier.slots[op.slot, : self._copier.layout.size_bytes(op.extent)]
+        transport = self._transports[op.transport]
+        out = transport.slots.take(op.slot, self._copier.layout.size_bytes(op.extent))
 
         def packed(checksum: int) -> None:
-            remote = self._transport.expose(data)
-            inline = data.numpy().data if is_inline(op.extent, remote) else None
+            remote = transport.expose(out.data)
+            inline = out.data.numpy().data if is_inline(op.extent, remote) else None
             reply(Packed(checksum, remote, inline))
 
-        pack = functools.partial(self._copier.pack, data, op.location, op.extent)
-        self._copies.submit(pack, packed)
+        self._submit(lambda: self._copier.pack(out, op.location, op.extent), packed)

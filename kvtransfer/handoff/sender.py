@@ -1,13 +1,14 @@
 """The prefill side of the handoff, as a state machine: events and the time in, actions out."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import msgspec
 
 from engine.protocol.messages import AttemptId, Message, Token
 from engine.scheduling.events import Send
 from kvtransfer.handoff.layout import Extent, Layout
+from kvtransfer.handoff.links import CREDITS_PER_PEER, Link, Links
 from kvtransfer.handoff.protocol import (
     Abort,
     Ack,
@@ -18,6 +19,7 @@ from kvtransfer.handoff.protocol import (
     Fingerprint,
     KeepAlive,
 )
+from kvtransfer.transports.registry import transport_info
 
 # A decode worker that owes an answer for this long counts as stalled. A healthy one takes
 # milliseconds, because its loop does not wait for its steps.
@@ -34,6 +36,7 @@ class Pack(msgspec.Struct, frozen=True):
     serial: int
     slot: int
     extent: Extent
+    transport: str
 
 
 Action = Send | Pack | Ended
@@ -46,6 +49,7 @@ class _Transfer:
     packed: list[int]  # So many tokens of each lane need no packing any more.
     waiting_since: float | None  # It waits for the ask, and later for the acknowledgement.
     peer: bytes | None = None
+    link: Link = field(default_factory=Link)
     first: Token | None = None
     may_have_more: bool = False  # This spares a look through what can be hundreds of lanes.
     committed: bool = False
@@ -59,14 +63,18 @@ class _Transfer:
 class _Lease:
     peer: bytes
     key: AttemptId
+    extent: Extent
+    transport: str
     slot: int
     sent_at: float
 
 
 class Sender:
-    def __init__(self, fingerprint: Fingerprint, epoch: str, timeout_s: float) -> None:
+    def __init__(
+        self, fingerprint: Fingerprint, epoch: str, timeout_s: float, links: Links
+    ) -> None:
         self.layout = Layout(fingerprint.cache, fingerprint.ranks)
-        self._fingerprint = fingerprint
+        self._fingerprint, self._links = fingerprint, links
         self._epoch = epoch
         self._timeout_s = timeout_s
         self._stall_s = max(STALL_S, timeout_s * _STALL_SHARE)
@@ -111,7 +119,7 @@ class Sender:
             case Ask():
                 self._take_ask(peer, message, now)
             case Credit(serial) if serial in self._leases and self._leases[serial].peer == peer:
-                del self._leases[serial]
+                self._end_lease(serial)
                 self._credited_at[peer] = now
             case Ack(key) if key in self._transfers and self._transfers[key].committed:
                 del self._transfers[key]
@@ -149,6 +157,7 @@ class Sender:
                 self._parked[ask.key] = (peer, ask, now + self._timeout_s)
         elif transfer.peer is None:
             transfer.peer, transfer.waiting_since = peer, None
+            transfer.link = self._links.to(ask.links)
             span = ask.start, transfer.tokens
             transfer.packed = [self.layout.first_token(lane, *span) for lane in self.layout.lanes]
             transfer.keep_alive_at = now + self._timeout_s / 4
@@ -159,8 +168,9 @@ class Sender:
 
     def _offer(self, key: AttemptId, transfer: _Transfer, peer: bytes, now: float) -> None:
         if transfer.may_have_more:
-            transfer.may_have_more = self._pack(key, transfer, peer, now)
-        if transfer.first and min(transfer.packed) == transfer.tokens:
+            self._pack(key, transfer, peer, now)
+            transfer.may_have_more = False
+        if transfer.first and self._is_all_sent(key, transfer):
             transfer.committed, transfer.waiting_since = True, now
             self._actions.append(Send(peer, Commit(key, self._epoch, transfer.first)))
         elif now >= transfer.keep_alive_at:
@@ -168,35 +178,50 @@ class Sender:
             transfer.keep_alive_at = now + self._timeout_s / 4
             self._actions.append(Send(peer, KeepAlive(key)))
 
-    def _pack(self, key: AttemptId, transfer: _Transfer, peer: bytes, now: float) -> bool:
-        """Returns whether it stopped for lack of a credit. There is a slot for every credit."""
-        credits = self.layout.credits - sum(lease.peer == peer for lease in self._leases.values())
+    def _is_all_sent(self, key: AttemptId, transfer: _Transfer) -> bool:
+        if min(transfer.packed) < transfer.tokens:
+            return False
+        awaits_credits = transport_info(transfer.link.transport).is_read_in_place
+        return not (awaits_credits and any(lease.key == key for lease in self._leases.values()))
+
+    def _pack(self, key: AttemptId, transfer: _Transfer, peer: bytes, now: float) -> None:
+        """A frame takes a credit of its sending rank, and one of each rank that receives it."""
+        held = [lease.extent for lease in self._leases.values() if lease.peer == peer]
+        transport, frame_bytes = transfer.link.transport, transfer.link.frame_bytes
         for index, (lane, group) in enumerate(self.layout.lanes.items()):
-            ready = transfer.ready[group]
-            if lane.kind == "state" and ready < transfer.tokens:
-                continue  # It goes once, after the last chunk.
-            if ready < transfer.tokens and self.layout.is_small(
-                lane, ready - transfer.packed[index]
+            ready, left = transfer.ready[group], transfer.ready[group] - transfer.packed[index]
+            if left <= 0:
+                continue
+            # A state goes once, after the last chunk.
+            if ready < transfer.tokens and (
+                lane.kind == "state" or self.layout.is_small(lane, left)
             ):
                 continue
-            while transfer.packed[index] < ready:
-                if not credits:
-                    return True
-                extent = self.layout.next_extent(lane, transfer.packed[index], ready)
+            while transfer.packed[index] < ready and _has_credit(lane, held):
+                extent = self.layout.next_extent(lane, transfer.packed[index], ready, frame_bytes)
                 transfer.packed[index] = extent.end
-                credits -= 1
+                held.append(extent)
                 self._serial += 1
-                taken = {lease.slot for lease in self._leases.values()}
-                slot = next(slot for slot in itertools.count() if slot not in taken)
-                self._leases[self._serial] = _Lease(peer, key, slot, now)
-                self._actions.append(Pack(peer, key, self._serial, slot, extent))
-        return False
+                slot = self._free_slot(transport, lane.sender)
+                self._leases[self._serial] = _Lease(peer, key, extent, transport, slot, now)
+                self._actions.append(Pack(peer, key, self._serial, slot, extent, transport))
+
+    def _free_slot(self, transport: str, rank: int) -> int:
+        """Each rank has slots of its own for each transport, and one for every credit."""
+        leases = self._leases.values()
+        taken = {x.slot for x in leases if x.transport == transport and x.extent.sender == rank}
+        return next(slot for slot in itertools.count() if slot not in taken)
+
+    def _end_lease(self, serial: int) -> None:
+        peer = self._leases.pop(serial).peer
+        for transfer in self._transfers.values():
+            transfer.may_have_more |= transfer.peer == peer
 
     def _expire(self, now: float) -> None:
         for serial, lease in list(self._leases.items()):
             if lease.sent_at <= now - self._timeout_s:
-                # A late read of the slot gets other bytes, and fails its checksum.
-                del self._leases[serial]
+                # A late read of the slot gets other bytes. Its checksum fails, or no commit comes.
+                self._end_lease(serial)
                 self._fail(lease.key, "the decode worker did not take a frame in time", now)
         for key, transfer in list(self._transfers.items()):
             if transfer.has_waited_since(now - self._timeout_s):
@@ -214,3 +239,11 @@ class Sender:
                 self._actions.append(Send(transfer.peer, Abort(key, reason)))
             self._actions.append(Ended(key, reason))
             self.cancel(key, now)
+
+
+def _has_credit(lane: Extent, held: list[Extent]) -> bool:
+    sending = sum(extent.sender == lane.sender for extent in held)
+    receiving = sum(
+        lane.receiver in extent.receivers or extent.receiver in lane.receivers for extent in held
+    )
+    return max(sending, receiving) < CREDITS_PER_PEER

@@ -10,10 +10,12 @@ from typing import Self
 
 from torch import Tensor
 
+from engine.backends.runtime import Runtime
 from engine.config import WorkerSettings
 from engine.worker.loop_queue import LoopQueue
+from kvtransfer.handoff.links import SlotShape
 from kvtransfer.handoff.protocol import Frame, Remote
-from kvtransfer.handoff.slots import FrameSlots
+from kvtransfer.handoff.slots import FrameSlots, Place
 from kvtransfer.transports.registry import transport_info
 
 # The worker's loop calls this with a frame's bytes, or None if they were lost, and with a function
@@ -22,12 +24,19 @@ Landed = Callable[[Tensor | None, Callable[[], None]], None]
 
 
 class Transport(ABC):
-    name: str
+    slots: FrameSlots
 
     @classmethod
-    def open(cls, settings: WorkerSettings, slots: FrameSlots, loop_queue: LoopQueue) -> Self:
-        """`slots` may gain regions while the transport is open."""
-        return cls()
+    @abstractmethod
+    def open(
+        cls, settings: WorkerSettings, runtime: Runtime, loop_queue: LoopQueue, shape: SlotShape
+    ) -> Self:
+        """Allocates its slots, which may gain regions while the transport is open."""
+
+    @property
+    def place(self) -> Place:
+        """Returns where the bytes that `fetch` gives are."""
+        return self.slots.place
 
     @abstractmethod
     def expose(self, data: Tensor) -> Remote | None:
@@ -43,12 +52,17 @@ class Transport(ABC):
         """Notes that a worker that sent frames has been replaced."""
         return
 
+    def on_tick(self) -> None:
+        """Comes once a second."""
+        return
+
     def close(self) -> None:
         """Stops whatever runs in the background."""
         return
 
 
-def open_transport(settings: WorkerSettings, slots: FrameSlots, loop_queue: LoopQueue) -> Transport:
-    info = transport_info(settings.transfer.transport.name)
-    kind: type[Transport] = pkgutil.resolve_name(info.implementation)
-    return kind.open(settings, slots, loop_queue)
+def open_transport(
+    name: str, settings: WorkerSettings, runtime: Runtime, loop_queue: LoopQueue, shape: SlotShape
+) -> Transport:
+    kind: type[Transport] = pkgutil.resolve_name(transport_info(name).implementation)
+    return kind.open(settings, runtime, loop_queue, shape)

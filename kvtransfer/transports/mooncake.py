@@ -14,11 +14,12 @@ from typing import Any, Self
 import psutil
 from torch import Tensor
 
+from engine.backends.runtime import Runtime
 from engine.config import TransportSettings, WorkerSettings
 from engine.errors import ConfigError
 from engine.protocol.address import Address
 from engine.worker.loop_queue import LoopQueue
-from kvtransfer.handoff.layout import CREDITS_PER_PEER
+from kvtransfer.handoff.links import CREDITS_PER_PEER, SlotShape
 from kvtransfer.handoff.protocol import Frame, Remote
 from kvtransfer.handoff.slots import FrameSlots
 from kvtransfer.transports.interface import Landed, Transport
@@ -72,12 +73,10 @@ class _Engine:
 
 
 class MooncakeTransport(Transport):
-    name = "mooncake"
-
     def __init__(
         self, slots: FrameSlots, host: str, settings: TransportSettings, loop_queue: LoopQueue
     ) -> None:
-        self._slots, self._host, self._settings = slots, host, settings
+        self.slots, self._host, self._settings = slots, host, settings
         for region in slots.regions:
             if region.is_cpu:
                 region.zero_()  # Reads into untouched pages are several times slower.
@@ -88,16 +87,19 @@ class MooncakeTransport(Transport):
         loop_queue.start_thread("mooncake", self._run_reads)
 
     @classmethod
-    def open(cls, settings: WorkerSettings, slots: FrameSlots, loop_queue: LoopQueue) -> Self:
+    def open(
+        cls, settings: WorkerSettings, runtime: Runtime, loop_queue: LoopQueue, shape: SlotShape
+    ) -> Self:
+        slots = FrameSlots.private(shape, runtime, on_device=settings.transfer.uses_rdma)
         return cls(slots, settings.address.host, settings.transfer.transport, loop_queue)
 
     def _start_engine(self) -> None:
         engine = _Engine(*start_engine(self._host, self._settings))
-        engine.register(self._slots)
+        engine.register(self.slots)
         self._engine, self._has_lost_peer = engine, False
 
     def expose(self, data: Tensor) -> Remote | None:
-        self._engine.register(self._slots)
+        self._engine.register(self.slots)
         return Remote(str(self._engine.address), data.data_ptr())
 
     def fetch(
@@ -106,10 +108,10 @@ class MooncakeTransport(Transport):
         # A peer exceeds its credits only after it has given up on reads that have not ended. More
         # reads would hang too, and take ever more slots.
         held = sum(read.epoch == frame.epoch for read in self._reads.values())
-        if frame.remote is None or held >= self._slots.per_peer:
+        if frame.remote is None or held >= CREDITS_PER_PEER:
             return landed(None, lambda: None)
         slot = next(slot for slot in itertools.count() if slot not in self._reads)
-        data = self._slots[slot, :size_bytes]
+        data = self.slots.take(slot, size_bytes).data
         self._reads[slot] = read = _Read(frame.remote, frame.epoch, slot, data, landed)
         self._submitted.put(read)
 
@@ -162,7 +164,7 @@ class MooncakeTransport(Transport):
         if source.segment not in engine.answered:
             self._loop_queue.start_thread("probe", functools.partial(self._probe, engine, read))
             return 0
-        engine.register(self._slots)
+        engine.register(self.slots)
         places = [read.data.data_ptr()], [source.address], [len(read.data)]
         if not (batch := int(engine.native.batch_transfer_async_read(source.segment, *places))):
             engine.answered.discard(source.segment)

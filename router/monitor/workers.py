@@ -87,7 +87,8 @@ class WorkerCollector(Collector):
         yield "preemptions_total", "Requests returned for lack of blocks.", {}, counts.preemptions
         yield "spec_draft_tokens_total", "Draft tokens proposed.", {}, counts.spec_draft_tokens
         yield "spec_accepted_tokens_total", "Draft tokens kept.", {}, counts.spec_accepted_tokens
-        yield "kv_transfer_bytes_total", "KV bytes landed.", via, counts.transfer_bytes
+        for transport, size in ({via["transport"]: 0} | counts.transfer_bytes_over).items():
+            yield "kv_transfer_bytes_total", "KV bytes landed.", {"transport": transport}, size
         for source, size in bytes_by_source(registry, name).items():
             is_up = source in registry.alive and (source, name) not in self._links.down_links
             yield "kv_link_bytes_total", "KV bytes landed, by sender.", {"prefill": source}, size

@@ -5,6 +5,7 @@ import shutil
 import socket
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import msgspec
 import pytest
@@ -17,6 +18,7 @@ from cluster.planning.deployment import DeploymentPlan, plan_deployment, plan_re
 from cluster.planning.host_memory import token_counts_bytes
 from cluster.planning.settings import StartupInfo, rank_settings, router_settings
 from cluster.planning.slots import Slots
+from cluster.planning.transport import choose_transport, transport_within_host
 from engine.config import Shard, TokenizerSource, TransportSettings
 from engine.errors import ConfigError
 from kvtransfer.transports import mooncake_setup
@@ -391,3 +393,29 @@ def test_windowed_layers_leave_their_memory_to_the_others(checkpoint):
     engine, blocks = worker.engine_settings(), worker.capacity.blocks
     assert engine.window_blocks(blocks) == 4 * (2 + 2) + 2 * 256 // 16
     assert blocks == ((64 << 20) - 48 * 16 * 1024) // (16 * 512)
+
+
+@pytest.mark.parametrize(
+    ("keys", "transport", "within_host"),
+    [
+        ([], "ipc", ""),
+        (["prefill.replicas=0"], "ipc", ""),
+        (["kv_transfer.transport=zmq"], "zmq", ""),
+        (["ray.host=127.0.0.1"], "zmq", "ipc"),
+        (["ray.host=127.0.0.1", "kv_transfer.transport=zmq"], "zmq", ""),
+    ],
+)
+def test_auto_takes_ipc_within_a_host(keys, transport, within_host, monkeypatch):
+    monkeypatch.setitem(sys.modules, "mooncake.engine", None)
+    config = load_config(str(ROOT / "deploy/2p1d.yaml"), keys)
+    assert choose_transport(config)[0].name == transport
+    assert transport_within_host(config) == within_host
+
+
+def test_ipc_is_refused_where_it_cannot_work(monkeypatch):
+    with pytest.raises(ConfigError, match=r"ipc works only within a host.*`transport: auto`"):
+        plan("kv_transfer.transport=ipc", "ray.address=127.0.0.1:6379")
+    monkeypatch.setattr("kvtransfer.transports.registry.sys", SimpleNamespace(platform="darwin"))
+    assert plan().resources.transport == "zmq"
+    with pytest.raises(ConfigError, match=r"IPC needs Linux. Write `transport: zmq`"):
+        plan("kv_transfer.transport=ipc")

@@ -37,7 +37,7 @@ def test_it_streams_a_real_answer_to_the_official_client(cluster):
     steps = cluster.settled("kvbaton_decode_steps_total", mode="graph") - graph_steps
     assert steps == len(choices) - 1
     assert cluster.metric("kvbaton_prefill_tokens_total", role="decode") == 0
-    assert cluster.metric("kvbaton_kv_transfer_bytes_total", transport="zmq") > 30 * 23040
+    assert cluster.metric("kvbaton_kv_transfer_bytes_total", transport="ipc") > 30 * 23040
 
 
 def test_it_calls_a_tool(cluster):
@@ -81,7 +81,7 @@ def test_only_the_router_has_a_tokenizer_and_it_has_no_torch(cluster):
 
 def test_each_worker_listens_on_its_planned_port_and_ray_on_loopback(cluster):
     status = cluster.status()
-    assert (status["backend"], status["transport"]) == ("cpu", "zmq")
+    assert (status["backend"], status["transport"]) == ("cpu", "ipc")
     shown = [(w["engine_id"], w["state"], w["kv_port"] - cluster.base) for w in status["workers"]]
     assert shown == [
         ("prefill-0", "ready", 10),

@@ -61,7 +61,7 @@ def test_caches_that_ranks_divide_differently_travel_in_different_frames():
     received = sum(
         layout.size_bytes(layout.next_extent(lane, 0, 1))
         for lane in layout.lanes
-        if lane.receiver == 1
+        if 1 in lane.receivers
     )
     assert received == 8 * (pair[0].token_bytes // 2 + pair[1].token_bytes)
 

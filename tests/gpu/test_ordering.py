@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from engine.backends.base import BackendOptions
-from engine.backends.runtime import DeviceMemory
+from engine.backends.runtime import DeviceMemory, Runtime
 from engine.config import KVCacheBudget, TransferSettings, TransportSettings, WorkerSettings
 from engine.errors import ConfigError
 from engine.protocol.address import Address
@@ -15,7 +15,8 @@ from engine.protocol.messages import AttemptId, Capacity, SamplingParams
 from engine.runner.model_runner import ModelRunner
 from engine.scheduling.output import KVLocation, Row, SchedulerOutput
 from kvtransfer.handoff.copiers import make_copier
-from kvtransfer.handoff.layout import Layout
+from kvtransfer.handoff.links import SlotShape
+from kvtransfer.handoff.slots import FrameBytes, FrameSlots
 from tests.support.clusters import eventually, free_ports
 from tests.support.engine_client import connected_client, generate
 from tests.support.lagging import lagging_backend
@@ -61,23 +62,41 @@ def test_two_steps_are_queued_at_once_and_a_third_waits_for_its_buffer(tiny, ora
     assert [read().token_ids for read in queued] == [oracle.greedy([t], 1) for t in (1, 2, 3, 4)]
 
 
-@pytest.mark.parametrize("protocol", ["tcp", "rdma"])
-def test_frames_are_on_the_device_for_rdma_and_pinned_otherwise(tiny, protocol):
-    runner = ModelRunner(settings(tiny), lagging_backend(OPTIONS))
-    transfer = TransferSettings(1, transport=TransportSettings("mooncake", 0, 0, protocol))
-    copier = make_copier(runner, WorkerSettings("", "decode", None, settings(tiny), transfer))
-    layout, keys = Layout(settings(tiny).model.cache_specs), runner.cache.layers[1].keys.normal_()
-    extent, before = layout.next_extent([*layout.lanes][1], 0, 32), keys.clone()
-    data = copier.slots[len(copier.slots) + 2, : layout.size_bytes(extent)]
-    assert list(map(runner.runtime.is_pinned, copier.slots.regions)) == [protocol == "tcp"] * 2
-    checksum = copier.pack(data, KVLocation((5, 3)), extent)
-    data[77] ^= 1
-    assert not copier.unpack(data, checksum, KVLocation((7, 8)), extent)
-    runner.runtime.side.run_until(runner.runtime.side.total)
-    assert keys.equal(before)
-    data[77] ^= 1
-    assert copier.unpack(data, checksum, KVLocation((7, 8)), extent)
-    assert keys[[7, 8]].equal(before[[5, 3]])
+@pytest.mark.parametrize("is_complete", [False, True])
+@pytest.mark.parametrize("place", ["device", "pinned", "host"])
+def test_frames_are_queued_without_a_wait_and_a_flipped_bit_shows(tiny, place, is_complete):
+    runner = ModelRunner(settings(tiny), lagging_backend(OPTIONS, is_complete=is_complete))
+    runtime = runner.runtime
+    worker = WorkerSettings("", "decode", Address("", 0), settings(tiny), TransferSettings(1))
+    copier, keys = make_copier(runner, worker), runner.cache.layers[1].keys.normal_()
+    extent, before = copier.layout.next_extent([*copier.layout.lanes][1], 0, 32), keys.clone()
+    shape = (4 * copier.layout.size_bytes(extent),)
+    memory = (runtime.host_tensor if place == "pinned" else Runtime().host_tensor)(
+        shape, torch.uint8
+    )
+    frames = [FrameBytes(data, place) for data in memory.chunk(4)]
+
+    def all_at_once(copy, first_block):
+        runtime.side.waited_for.clear()
+        blocks = (KVLocation((first_block + i, first_block + 4 + i)) for i in range(4))
+        pending = [copy(*each, extent) for each in zip(frames, blocks, strict=True)]
+        assert not runtime.side.waited_for.is_set()
+        return [wait() for wait in pending]
+
+    sent = all_at_once(copier.pack, 1)
+    frames[3].data[77] ^= 1
+    received = all_at_once(copier.unpack, 11)
+    assert [a == b for a, b in zip(sent, received, strict=True)] == [True, True, True, False]
+    assert keys[[11, 12, 13, 15, 16, 17]].equal(before[[1, 2, 3, 5, 6, 7]])
+    assert runtime.frame_launches == (8 if is_complete else 0)
+
+
+@pytest.mark.parametrize("on_device", [False, True])
+def test_private_slots_grow_by_a_peer_and_are_pinned_unless_they_are_for_rdma(on_device):
+    runtime = lagging_backend(OPTIONS).runtime
+    slots = FrameSlots.private(SlotShape(4, 512), runtime, on_device)
+    assert slots.take(6, 100).place == ("device" if on_device else "pinned")
+    assert list(map(runtime.is_pinned, slots.regions)) == [not on_device] * 2
 
 
 def test_the_pool_takes_what_the_profiling_run_leaves_of_the_share(tiny):
@@ -105,17 +124,18 @@ def test_a_gpu_that_runs_out_of_memory_at_the_start_names_the_key(tiny, monkeypa
         start_rank(WorkerSettings("d", "decode", address, engine, TransferSettings(1)))
 
 
-@pytest.fixture
-def workers(tiny, monkeypatch):
+@pytest.fixture(params=[("zmq", False), ("ipc", False), ("ipc", True)], ids=str)
+def workers(tiny, monkeypatch, request):
+    transport, is_complete = request.param
     monkeypatch.setattr(
-        "engine.runner.model_runner.create_backend", lambda _, options: lagging_backend(options)
+        "engine.runner.model_runner.create_backend",
+        lambda _, options, *rest: lagging_backend(options, is_complete=is_complete),
     )
+    transfer = TransferSettings(1, transport=TransportSettings(transport))
     base, workers = free_ports(), {}
     for port, role in enumerate(["prefill", "decode"], base):
         address = Address("127.0.0.1", port)
-        workers[role] = start_rank(
-            WorkerSettings(role, role, address, settings(tiny), TransferSettings(1))
-        )
+        workers[role] = start_rank(WorkerSettings(role, role, address, settings(tiny), transfer))
     threads = [threading.Thread(target=worker.serve, daemon=True) for worker in workers.values()]
     for thread in threads:
         thread.start()

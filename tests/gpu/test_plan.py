@@ -16,6 +16,7 @@ from cluster.host.gpu_probe import Gpu, Gpus
 from cluster.host.machine import Machine
 from cluster.planning.deployment import plan_deployment, plan_resources
 from cluster.planning.gpu_memory import require_length
+from cluster.planning.settings import StartupInfo, rank_settings
 from cluster.ray_runtime import actors
 from engine.backends import registry
 from engine.backends.info import BackendInfo
@@ -23,6 +24,7 @@ from engine.backends.triton import availability
 from engine.errors import ConfigError
 from engine.runner.kv_sizing import cache_bytes
 from gpucheck.shapes import QWEN3_8B
+from kvtransfer.handoff.links import Links
 from kvtransfer.transports import mooncake_setup
 from tests.support.clusters import ROOT
 from tests.support.models import byte_tokenizer
@@ -194,9 +196,27 @@ def test_the_shipped_file_fits_the_gpus_that_it_names(qwen3_8b, count, mebibytes
         taken = (
             cache_bytes(worker.engine_settings(), worker.capacity.blocks) + QWEN3_8B.weight_bytes
         )
+        taken += worker.spec.frame_memory().device_bytes
         budget = 0.9 * count / 3 * (mebibytes << 20)
         assert budget - (2 << 30) < taken < budget - (1 << 30)
         assert worker.spec.async_scheduling
+
+
+@pytest.mark.parametrize(
+    ("gpus", "keys", "frame_mib", "step_tokens"),
+    [
+        ((3, H100_MIB), [], 64, 8192),
+        ((3, H100_MIB), ["prefill.max_num_batched_tokens=512"], 64, 512),
+        ((3, L4_MIB), [], 16, 4096),
+    ],
+)
+def test_frames_and_prefill_steps_grow_with_the_room_on_the_gpu(
+    qwen3_8b, gpus, keys, frame_mib, step_tokens
+):
+    deployment = plan(qwen3_8b, machine(*gpus), *keys)
+    [prefill] = rank_settings(deployment, deployment.workers[0], StartupInfo(""), "")
+    assert Links.of(prefill).frame_bytes == {"ipc": frame_mib << 20}
+    assert prefill.engine.max_num_batched_tokens == step_tokens
 
 
 def test_a_length_that_cannot_fit_is_refused_with_the_largest_that_can(qwen3_8b):
@@ -207,6 +227,7 @@ def test_a_length_that_cannot_fit_is_refused_with_the_largest_that_can(qwen3_8b)
         planned(40_960)
     largest = int(re.search(r"`max_model_len: (\d+)`", str(refusal.value))[1])
     workers = planned(largest).workers
+    assert (workers[0].spec.slots_bytes, workers[0].spec.max_num_batched_tokens) == (0, 4096)
     with pytest.raises(ConfigError, match=f"`max_model_len: {largest}`"):
         planned(largest + 1)
     # The same goes for what the workers then measure.

@@ -26,7 +26,7 @@ SMALL = {
 
 
 def test_the_shipped_gpu_file_on_gpus_that_ray_shares_out(stub_driver, tmp_path):
-    """Over Mooncake. The rehearsal below hands off over ZMQ."""
+    """Over Mooncake. The rehearsal below hands off over IPC."""
     needs.mooncake()
     folder = write_checkpoint(tmp_path / "qwen3", "qwen3", num_hidden_layers=2)
     # What is left of these GPUs after the allowances holds some thousands of tokens.

@@ -5,12 +5,13 @@ import contextlib
 import socket
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import msgspec
 import pytest
 import zmq
 
-from engine.config import TransferSettings, WorkerSettings
+from engine.config import TransferSettings, TransportSettings, WorkerSettings
 from engine.protocol import wire
 from engine.protocol.address import Address
 from engine.protocol.messages import Capacity, Poll
@@ -20,21 +21,23 @@ from tests.support.models import engine_settings, random_prompt
 from tests.support.relay import Relay
 
 
-@pytest.fixture(scope="module")
-def base(tiny, tmp_path_factory):
-    """Prefill listens on this port, and decode on the next. Decode has room for one request."""
+@pytest.fixture(scope="module", params=["zmq", "ipc"])
+def fleet(tiny, tmp_path_factory, request):
+    """Prefill listens on `base`, and decode on the next port. Decode has room for one request."""
     base, folder, processes = free_ports(), tmp_path_factory.mktemp("workers"), []
+    transfer = TransferSettings(1, 3, TransportSettings(request.param))
     for offset, (role, capacity) in enumerate(
         [("prefill", Capacity(32, 16, 4)), ("decode", Capacity(10, 8, 4))]
     ):
         engine = engine_settings(tiny, capacity, capture_sizes=(1, 2))
         address = Address("127.0.0.1", base + offset)
-        settings = WorkerSettings(f"{role}-0", role, address, engine, TransferSettings(1, 3))
+        settings = WorkerSettings(f"{role}-0", role, address, engine, transfer)
         (folder / role).write_bytes(msgspec.json.encode(settings))
         processes.append(subprocess.Popen([sys.executable, "-P", "-m", role, folder / role]))
     try:
         eventually(lambda: not is_free(base) and not is_free(base + 1), timeout_s=120)
-        yield base
+        staging_pid = processes[0].pid if request.param == "ipc" else None
+        yield SimpleNamespace(base=base, staging_pid=staging_pid)
     finally:
         for process in processes:
             process.terminate()
@@ -42,10 +45,10 @@ def base(tiny, tmp_path_factory):
 
 
 @contextlib.asynccontextmanager
-async def fleet_behind_relay(base):
-    relay, listener = Relay(base), socket.create_server(("127.0.0.1", 0))
+async def behind_relay(fleet):
+    relay, listener = Relay(fleet.base, fleet.staging_pid), socket.create_server(("127.0.0.1", 0))
     server = await asyncio.start_server(relay.serve, sock=listener)
-    addresses = Address(*listener.getsockname()), Address("127.0.0.1", base + 1)
+    addresses = Address(*listener.getsockname()), Address("127.0.0.1", fleet.base + 1)
     async with connected_client(*addresses) as client:
         yield client, relay
     server.close()
@@ -55,9 +58,9 @@ def counted(client, counter, worker="decode-0"):
     return getattr(client.registry.alive[worker].counters, counter)
 
 
-def test_a_flipped_byte_costs_a_retry_and_no_wrong_token(base, oracle):
+def test_a_flipped_byte_costs_a_retry_and_no_wrong_token(fleet, oracle):
     async def scenario():
-        async with fleet_behind_relay(base) as (client, relay):
+        async with behind_relay(fleet) as (client, relay):
             before, relay.corruptions = counted(client, "transfer_failures"), 1
             prompt = random_prompt(60, "flip")
             assert await generate(client, prompt) == oracle.greedy(prompt, 8)
@@ -66,9 +69,9 @@ def test_a_flipped_byte_costs_a_retry_and_no_wrong_token(base, oracle):
     asyncio.run(scenario())
 
 
-def test_over_a_link_that_always_corrupts_decode_prefills_for_itself(base, oracle):
+def test_over_a_link_that_always_corrupts_decode_prefills_for_itself(fleet, oracle):
     async def scenario():
-        async with fleet_behind_relay(base) as (client, relay):
+        async with behind_relay(fleet) as (client, relay):
             before, relay.corruptions = counted(client, "prefill_tokens"), 1000
             prompt = random_prompt(60, "always")
             assert await generate(client, prompt) == oracle.greedy(prompt, 8)
@@ -78,9 +81,9 @@ def test_over_a_link_that_always_corrupts_decode_prefills_for_itself(base, oracl
     asyncio.run(scenario())
 
 
-def test_a_cancelled_requests_late_frames_do_not_reach_the_next_owner_of_its_blocks(base, oracle):
+def test_a_cancelled_requests_late_frames_do_not_reach_the_next_owner_of_its_blocks(fleet, oracle):
     async def scenario():
-        async with fleet_behind_relay(base) as (client, relay):
+        async with behind_relay(fleet) as (client, relay):
             for round_ in range(25):
                 relay.flowing.clear()
                 relay.held.clear()
@@ -96,9 +99,9 @@ def test_a_cancelled_requests_late_frames_do_not_reach_the_next_owner_of_its_blo
     asyncio.run(scenario())
 
 
-def test_a_stall_past_the_deadline_is_recomputed(base, oracle):
+def test_a_stall_past_the_deadline_is_recomputed(fleet, oracle):
     async def scenario():
-        async with fleet_behind_relay(base) as (client, relay):
+        async with behind_relay(fleet) as (client, relay):
             relay.flowing.clear()
             before, prompt = (
                 counted(client, "transfer_failures", "prefill-0"),
@@ -113,14 +116,14 @@ def test_a_stall_past_the_deadline_is_recomputed(base, oracle):
     asyncio.run(scenario())
 
 
-def test_malformed_messages_are_counted_and_do_no_harm(base, oracle):
+def test_malformed_messages_are_counted_and_do_no_harm(fleet, oracle):
     async def scenario():
-        async with fleet_behind_relay(base) as (client, _):
+        async with behind_relay(fleet) as (client, _):
             before = {
                 name: counted(client, "rejected_messages", name) for name in client.registry.alive
             }
             with zmq.Context() as context:
-                for port in (base, base + 1):
+                for port in (fleet.base, fleet.base + 1):
                     with context.socket(zmq.DEALER) as stranger:
                         stranger.connect(f"tcp://127.0.0.1:{port}")
                         poll = wire.encode(Poll())

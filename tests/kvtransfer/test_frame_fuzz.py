@@ -7,6 +7,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from decode.policy import DecodePolicy
+from engine.config import TransferSettings
 from engine.models.spec import KVSpec
 from engine.protocol.address import Address
 from engine.protocol.messages import (
@@ -25,6 +26,7 @@ from engine.scheduling.core import EngineCore
 from engine.scheduling.events import Call, CallEnded, Received, RunStep, Send
 from kvtransfer.handoff.connectors import ReceiveConnector
 from kvtransfer.handoff.layout import Extent
+from kvtransfer.handoff.links import Link, Links
 from kvtransfer.handoff.protocol import (
     Abort,
     Ack,
@@ -74,8 +76,10 @@ TO_RECEIVER = st.one_of(
     st.builds(Abort, KEYS, st.text(max_size=1)),
 )
 FINGERPRINTS = st.sampled_from([FINGERPRINT] * 3 + [msgspec.structs.replace(FINGERPRINT, cache=())])
+LINK = st.builds(Link, st.sampled_from(["zmq", "ipc", ""]), NUMBERS)
+LINKS = st.builds(Links, LINK, st.none() | LINK)
 TO_SENDER = st.one_of(
-    st.builds(Ask, KEYS, FINGERPRINTS, NUMBERS, st.just(END) | NUMBERS),
+    st.builds(Ask, KEYS, FINGERPRINTS, NUMBERS, st.just(END) | NUMBERS, LINKS),
     st.builds(Credit, NUMBERS),
     st.builds(Ack, KEYS),
     st.builds(Abort, KEYS, st.text(max_size=1)),
@@ -96,7 +100,7 @@ def test_decode_writes_only_what_it_asked_for_and_commits_only_all_of_it(edits, 
     script.append(Commit(KEY, "epoch", FIRST))
     for at, replaces, message in edits:
         script[at : at + replaces] = [message]
-    receiver, fetching, written, ends = Receiver(FINGERPRINT, TIMEOUT_S), [], [], []
+    receiver, fetching, written, ends = Receiver(FINGERPRINT, TIMEOUT_S, Links()), [], [], []
     asked = [(layer, token) for layer in range(LAYERS) for token in range(START, END)]
 
     def land(frame):
@@ -117,7 +121,7 @@ def test_decode_writes_only_what_it_asked_for_and_commits_only_all_of_it(edits, 
             extent = message.extent
             assert 0 <= extent.first_layer < extent.end_layer <= LAYERS
             assert START <= extent.start < extent.end <= END
-            assert receiver.layout.size_bytes(extent) <= receiver.layout.frame_bytes
+            assert receiver.layout.size_bytes(extent) <= receiver.layout.least_frame_bytes
             fetching.append(message)
         while len(fetching) > slow:
             land(fetching.pop(0))
@@ -134,7 +138,7 @@ def test_decode_writes_only_what_it_asked_for_and_commits_only_all_of_it(edits, 
 @fuzz
 @given(st.lists(st.tuples(st.sampled_from([b"one", b"two"]), TO_SENDER), max_size=8), st.data())
 def test_prefill_reads_only_what_it_has_computed_and_gets_its_slots_back(script, data):
-    sender, actions = Sender(FINGERPRINT, "epoch", TIMEOUT_S), []
+    sender, actions = Sender(FINGERPRINT, "epoch", TIMEOUT_S, Links()), []
     opens_at = data.draw(st.integers(0, len(script)))
     for index, item in enumerate([*script, None]):
         if index == opens_at:
@@ -164,7 +168,8 @@ def test_prefill_reads_only_what_it_has_computed_and_gets_its_slots_back(script,
 @example(VOCABULARY - 1)
 @example(VOCABULARY)
 def test_a_commits_token_reaches_the_model_only_if_it_is_in_the_vocabulary(token_id):
-    worker_settings = Shape(random.Random(0)).settings("decode", "decode")
+    drawn = Shape(random.Random(0)).settings("decode", "decode")
+    worker_settings = msgspec.structs.replace(drawn, transfer=TransferSettings(1))
     policy = DecodePolicy(worker_settings.engine)
     core = EngineCore(worker_settings, "decode", 9, Counters(), policy)
     core.add_connector(ReceiveConnector(core, FINGERPRINT))

@@ -9,10 +9,11 @@ import types
 from pathlib import Path
 
 import psutil
-import torch
 
+from engine.backends.runtime import Runtime
 from engine.config import TransportSettings
 from engine.worker.loop_queue import LoopQueue
+from kvtransfer.handoff.links import CREDITS_PER_PEER, SlotShape
 from kvtransfer.handoff.protocol import Remote
 from kvtransfer.handoff.slots import FrameSlots
 from kvtransfer.transports.mooncake import MooncakeTransport
@@ -20,7 +21,6 @@ from tests.support import needs
 from tests.support.clusters import ROOT, eventually
 from tests.support.hosts import two_hosts
 
-CREDITS = 2
 PEER = """
 import ctypes, sys
 from engine.config import TransportSettings
@@ -52,7 +52,7 @@ class Reader:
 
     def __init__(self):
         self._loop_queue, self._landed = LoopQueue(), []
-        slots = FrameSlots(CREDITS, CREDITS, 4096, lambda *n: torch.zeros(n, dtype=torch.uint8))
+        slots = FrameSlots.private(SlotShape(CREDITS_PER_PEER, 4096), Runtime())
         settings = TransportSettings("mooncake", 21000, 21099)
         self._transport = MooncakeTransport(slots, "127.0.0.1", settings, self._loop_queue)
 
@@ -97,13 +97,13 @@ def check_frozen_peers_hold_up_no_other(reader):
             peer.send_signal(signal.SIGSTOP)
             threads = [psutil.Process(each.id) for each in psutil.Process(peer.pid).threads()]
             eventually(lambda threads=threads: {t.status() for t in threads} == {"stopped"})
-        reader.fetch(*[from_known, from_unknown] * CREDITS, from_healthy)
+        reader.fetch(*[from_known, from_unknown] * CREDITS_PER_PEER, from_healthy)
         assert reader.wait() == [23]
         reader.fetch(from_known)  # It has no credit for this one.
         assert reader.wait() == [0]
         for peer in (known, unknown):
             peer.send_signal(signal.SIGCONT)
-        assert reader.wait(2 * CREDITS) == [21, 21, 22, 22]
+        assert reader.wait(2 * CREDITS_PER_PEER) == sorted([21, 22] * CREDITS_PER_PEER)
 
 
 def test_peers_that_restart_or_freeze():

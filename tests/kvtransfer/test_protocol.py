@@ -1,28 +1,31 @@
 """Both ends of the handoff, joined in memory on a clock of our own."""
 
 import random
+from collections import Counter
 
 import msgspec
 import pytest
 
-from engine.models.spec import KVSpec
+from engine.models.spec import KVSpec, LatentSpec
 from engine.protocol.address import Address
 from engine.protocol.messages import AttemptId, Source, Token
-from kvtransfer.handoff import receiver, sender
-from kvtransfer.handoff.layout import CREDITS_PER_PEER, Layout
+from kvtransfer.handoff import links, receiver, sender
+from kvtransfer.handoff.layout import Layout
+from kvtransfer.handoff.links import CREDITS_PER_PEER, Links
 from kvtransfer.handoff.protocol import Ask, Commit, Credit, Ended, Fingerprint, Frame
 
 # 16 layers in 8 groups, with 64 tokens to a frame.
 FINGERPRINT = Fingerprint(1, "float32", (KVSpec(16, 256, "float32"),) * 16, "zmq", "model")
 KEY, PREFILL, TIMEOUT_S = AttemptId("a"), Address("127.0.0.1", 28000), 10
 FIRST = Token(KEY, 0, 42)
+ZMQ = Links()
 
 
 class Link:
-    def __init__(self, decode_fingerprint=FINGERPRINT):
+    def __init__(self, decode_fingerprint=FINGERPRINT, offers=(ZMQ, ZMQ)):
         self.now = 0.0
-        self.sender = sender.Sender(FINGERPRINT, "epoch", TIMEOUT_S)
-        self.receiver = receiver.Receiver(decode_fingerprint, TIMEOUT_S)
+        self.sender = sender.Sender(FINGERPRINT, "epoch", TIMEOUT_S, offers[0])
+        self.receiver = receiver.Receiver(decode_fingerprint, TIMEOUT_S, offers[1])
         self.fetching = []
         self.written, self.prefill_ended, self.decode_ended = [], [], []
 
@@ -47,7 +50,8 @@ class Link:
             if isinstance(action, Ended):
                 self.prefill_ended.append(action)
             elif isinstance(action, sender.Pack):
-                self.deliver(alter(Frame(action.key, "epoch", action.serial, action.extent, 0)))
+                header = action.key, "epoch", action.serial, action.extent, 0
+                self.deliver(alter(Frame(*header, transport=action.transport)))
             else:
                 self.deliver(alter(action.message))
         while land and self.fetching:
@@ -183,7 +187,7 @@ def test_a_peer_is_stalled_if_it_owes_an_answer_and_not_if_it_is_slow_or_owes_no
 
 
 def test_a_longer_timeout_gives_a_peer_longer_before_it_counts_as_stalled():
-    prefill = sender.Sender(FINGERPRINT, "epoch", timeout_s=150)
+    prefill = sender.Sender(FINGERPRINT, "epoch", 150, ZMQ)
     start_sending(prefill, b"takes no frame")
     for now, failures in ((9.9, 0), (10.1, 1)):
         prefill.fail_stalled(now)
@@ -290,4 +294,80 @@ def test_a_commit_from_another_worker_is_ignored():
 def test_a_frame_holds_at_least_one_token_of_the_widest_model():
     layout = Layout((KVSpec(128, 256, "float32"),) * 160)
     extent = layout.next_extent(next(iter(layout.lanes)), 5, 99)
-    assert (extent.tokens, layout.size_bytes(extent)) == (range(5, 6), layout.frame_bytes)
+    assert (extent.tokens, layout.size_bytes(extent)) == (range(5, 6), layout.least_frame_bytes)
+
+
+def offer(host, zmq_mib=4, ipc_mib=4):
+    return Links(links.Link("zmq", zmq_mib << 20), links.Link("ipc", ipc_mib << 20), host)
+
+
+@pytest.mark.parametrize(
+    ("offers", "transport", "tokens"),
+    [
+        ((offer("a", 8, 32), offer("a", 16, 16)), "ipc", 256),
+        ((offer("a", 8, 32), offer("b", 16, 16)), "zmq", 128),
+        ((offer("a", 8, 32), ZMQ), "zmq", 64),  # Decode's ranks are on several hosts.
+    ],
+)
+def test_a_link_has_its_own_transport_and_the_largest_frame_that_both_ends_take(
+    offers, transport, tokens
+):
+    link = Link(offers=offers)
+    link.open(end=300)
+    link.prefill(300)
+    link.turn(land=False)
+    assert (link.fetching[0].transport, len(link.fetching[0].extent.tokens)) == (transport, tokens)
+    link.run(turns=20)
+    link.assert_succeeded(end=300)
+
+
+@pytest.mark.parametrize("change", [{"transport": "mooncake"}, {"transport": "zmq"}])
+def test_a_frame_that_its_transport_cannot_hold_is_refused(change):
+    link = Link(offers=[offer("a", 4, 16)] * 2)
+    link.open(end=300)
+    link.prefill(300)
+    link.run(alter=lambda m: msgspec.structs.replace(m, **change) if isinstance(m, Frame) else m)
+    link.assert_failed("out of range")
+    assert link.written == []
+
+
+def test_decode_never_starts_from_a_slot_that_was_given_away_while_it_was_read_in_place():
+    """Decode freezes between a frame's checksum and its copy, and misses the abort."""
+    link = Link(offers=[offer("a")] * 2)
+    link.open(end=10)
+    link.prefill(10)
+    link.turn()
+    link.turn(land=False)
+    assert len(link.fetching) == CREDITS_PER_PEER
+    assert [action.key for action in link.sender.poll(TIMEOUT_S) if isinstance(action, Ended)] == [
+        KEY
+    ]
+    link.run(turns=3, seconds_each=TIMEOUT_S / 2)
+    assert [ended.first for ended in link.decode_ended] == [None]
+
+
+@pytest.mark.parametrize("tp_sizes", [(1, 4), (4, 1), (4, 4), (2, 8)], ids=str)
+def test_no_rank_needs_more_slots_than_it_has_credits(tp_sizes):
+    specs = (KVSpec(4, 256, "float32"), LatentSpec(512, 64, "float32")) * 8
+    fingerprint = msgspec.structs.replace(FINGERPRINT, cache=specs, ranks=tp_sizes)
+    prefill, in_flight, chance = (
+        sender.Sender(fingerprint, "", TIMEOUT_S, ZMQ),
+        [],
+        random.Random(0),
+    )
+    prefill.open(KEY, 5000, 0)
+    prefill.receive(b"decode", Ask(KEY, fingerprint, 0, 5000), 0)
+    for group in range(8):
+        prefill.advance(KEY, group, 5000)
+    sent_bytes = most_in_flight = 0
+    while in_flight := in_flight + prefill.poll(0):
+        most_in_flight = max(most_in_flight, len(in_flight))
+        slots = {(pack.extent.sender, pack.slot) for pack in in_flight}
+        assert len(slots) == len(in_flight) and max(slot for _, slot in slots) < CREDITS_PER_PEER
+        landing = Counter(rank for pack in in_flight for rank in pack.extent.receivers)
+        assert max(landing.values()) <= CREDITS_PER_PEER
+        pack = in_flight.pop(chance.randrange(len(in_flight)))
+        sent_bytes += prefill.layout.size_bytes(pack.extent)
+        prefill.receive(b"decode", Credit(pack.serial), 0)
+    assert sent_bytes == 5000 * sum(spec.token_bytes for spec in specs)
+    assert most_in_flight > CREDITS_PER_PEER or min(tp_sizes) == 1

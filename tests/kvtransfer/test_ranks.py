@@ -32,32 +32,36 @@ def answers(workers):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "tp_sizes"),
+    ("architecture", "tp_sizes", "transport"),
     [
-        *((architecture, (1, 1)) for architecture in ["qwen2", "qwen3", *ARCHITECTURES]),
+        *((architecture, (1, 1), "ipc") for architecture in ["qwen2", "qwen3", *ARCHITECTURES]),
         # With two KV heads, four ranks hold each twice.
-        *(("llama", tp_sizes) for tp_sizes in [(2, 1), (1, 2), (2, 2), (4, 1), (2, 4), (4, 2)]),
-        *itertools.product(["deepseek_v3", "qwen3_next"], [(2, 1), (1, 2)]),
-        ("qwen3_moe", (2, 2)),
-        ("glm4_moe", (4, 2)),
-        ("qwen3_5", (2, 4)),
-        ("mamba2", (4, 2)),
+        *(("llama", tp_sizes, "zmq") for tp_sizes in [(2, 1), (1, 2), (2, 4), (4, 2)]),
+        *(("llama", tp_sizes, "ipc") for tp_sizes in [(2, 2), (4, 1)]),
+        ("deepseek_v3", (2, 1), "zmq"),
+        ("deepseek_v3", (1, 2), "ipc"),
+        ("deepseek_v3", (2, 4), "zmq"),
+        ("qwen3_next", (2, 1), "ipc"),
+        ("qwen3_next", (1, 2), "zmq"),
+        ("qwen3_moe", (2, 2), "zmq"),
+        ("glm4_moe", (4, 2), "ipc"),
+        ("qwen3_5", (2, 4), "ipc"),
+        ("mamba2", (4, 2), "zmq"),
     ],
     ids=str,
 )
-def test_greedy_tokens_equal_transformers(architecture, tp_sizes, checkpoint, tmp_path):
+def test_greedy_tokens_equal_transformers(architecture, tp_sizes, transport, checkpoint, tmp_path):
     folder, oracle = checkpoint(architecture)
-    with workers_of(folder, tp_sizes, tmp_path, async_scheduling=tp_sizes[1] == 2) as workers:
+    options = {"transport": transport, "async_scheduling": tp_sizes[1] == 2}
+    with workers_of(folder, tp_sizes, tmp_path, **options) as workers:
         assert answers(workers) == [oracle.greedy(prompt, 8) for prompt in [*PROMPTS, LONGER]]
         model, counters = describe_model(folder), workers[1][0].counters
     assert counters.graph_steps and not (counters.eager_steps or counters.prefill_tokens)
     assert not counters.transfer_failures
-    # Each decode rank gets its own part once, for the trial request too, and nothing expanded.
+    # Everything crosses once, however many ranks hold it, for the trial request too.
     tokens = 1 + sum(map(len, [*PROMPTS, LONGER])) - counters.prefix_hit_tokens
-    shards = [model.shard(rank, tp_sizes[1]) for rank in range(tp_sizes[1])]
-    assert counters.transfer_bytes == sum(
-        tokens * s.kv_token_bytes + 6 * s.state_bytes for s in shards
-    )
+    size_bytes = tokens * model.kv_token_bytes + 6 * model.state_bytes
+    assert counters.transfer_bytes_over == {transport: size_bytes}
     assert counters.prefix_hit_tokens == 64
 
 
@@ -78,7 +82,7 @@ def test_a_relay_stands_in_front_of_every_rank(checkpoint, tmp_path):
                 relays[1].flowing.set()
                 return await answer
 
-    with workers_of(folder, (2, 1), tmp_path) as workers:
+    with workers_of(folder, (2, 1), tmp_path, transport="zmq") as workers:
         assert asyncio.run(ask(*workers)) == oracle.greedy(LONGER, 8)
 
 
@@ -105,7 +109,7 @@ def test_lanes_bring_each_rank_all_that_it_holds_once_from_a_rank_that_has_it(tp
         for lane in layout.lanes:
             for layer, head in itertools.product(layout.layers(lane), lane.heads):
                 assert head in part_of(divisions(specs[layer]), lane.sender, tp_sizes[0])
-                arrived[lane.receiver, layer, head] += 1
+                arrived.update((rank, layer, head) for rank in lane.receivers)
         assert arrived == Counter(
             (rank, layer, head)
             for rank, (layer, spec) in itertools.product(range(tp_sizes[1]), enumerate(specs))

@@ -48,6 +48,8 @@ class Shape:
             for role in self.replicas
         }
         self.engines["decode"] = _speculating(self.engines["decode"], chance)
+        if aside([False, False, True]):
+            self._transport = TransportSettings("ipc")
         self._draw_elasticity(random.Random(hash(chance.getstate()[1]) + 1).choice)
         self._draw_tenants(random.Random(hash(chance.getstate()[1]) + 3).choice)
 

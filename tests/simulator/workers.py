@@ -20,7 +20,7 @@ from engine.scheduling.events import (
 )
 from engine.scheduling.output import StepResult
 from kvtransfer.handoff.connectors import ReceiveConnector, SendConnector
-from kvtransfer.handoff.layout import Layout
+from kvtransfer.handoff.links import CREDITS_PER_PEER
 from kvtransfer.handoff.ops import FetchFrame, Packed, PackFrame, ReleaseFrame, UnpackFrame
 from kvtransfer.handoff.protocol import Fingerprint, Remote
 from kvtransfer.transports.registry import transport_info
@@ -104,12 +104,14 @@ class Worker(Process):
                 self._grammars.submit(self._step_s(), reply, _MATCHER)
             case PackFrame():
                 self._copies.submit(self._copy_s(), self._pack, op, reply)
+            case FetchFrame() if transport_info(op.frame.transport).is_read_in_place:
+                self._map(op, reply)
             case FetchFrame() if op.frame.remote:
                 self._start_read(op, reply)
             case FetchFrame():
                 self._land(op, op.inline, reply)
             case UnpackFrame():
-                self._copies.submit(self._copy_s(), self._unpack, op, reply)
+                self._start_unpack(op, reply)
             case ReleaseFrame(fetch_id):
                 frame, _ = self.fetched.pop(fetch_id)
                 if frame.remote:
@@ -155,14 +157,14 @@ class Worker(Process):
     def _pack(self, op, reply):
         data = self._cache.pack(op.location, op.extent)
         self.staging[op.slot][: len(data)] = data
-        if transport_info(self.settings.transfer.transport.name).needs_landing_slots:
+        if op.transport != "zmq":
             reply(Packed(checksum(data), Remote(self.name, op.slot)))
         else:  # The slot is read when the frame is sent, as a view of it would be.
             reply(Packed(checksum(data), None, lambda: self.staging[op.slot][: len(data)]))
 
     def _start_read(self, op, reply):
         self.reads[op.frame.epoch] += 1
-        if self.reads[op.frame.epoch] > Layout.of(self.settings).credits:
+        if self.reads[op.frame.epoch] > CREDITS_PER_PEER:
             return self._land(op, None, reply)
         # A late one outlasts its lease, and so finds another frame in the slot.
         late_s = self.settings.transfer.timeout_s * self.world.befalls("late read")
@@ -181,14 +183,29 @@ class Worker(Process):
             data = None
         if data and self.world.befalls("corruption"):
             data[self.world.chance.randrange(len(data))] ^= 1
-        self.fetched[op.fetch_id] = op.frame, data
+        self.fetched[op.fetch_id] = op.frame, lambda: data
         reply(data is not None)
 
-    def _unpack(self, op, reply):
-        frame, data = self.fetched[op.fetch_id]
-        if is_intact := checksum(data) == frame.checksum:
-            self._cache.unpack(data, op.location, frame.extent)
-        reply(is_intact)
+    def _map(self, op, reply):
+        """The slot outlives its owner, who may also give it to another frame at any time."""
+        frame, size = op.frame, self._cache.count_values(op.frame.extent)
+        owners = [x for x in self.network.listeners.values() if x.epoch == frame.epoch]
+        slots = [owner.staging[frame.remote.address] for owner in owners]
+        self.fetched[op.fetch_id] = frame, lambda: slots[0][:size]
+        reply(bool(slots) and not self.world.befalls("failed read"))
+
+    def _start_unpack(self, op, reply):
+        """The checksum is taken first, and a frame is written whether or not that holds."""
+        frame, read = self.fetched[op.fetch_id]
+        is_intact, duration_s = checksum(read()) == frame.checksum, self._copy_s()
+        if transport_info(frame.transport).is_read_in_place:
+            duration_s += self.settings.transfer.timeout_s * self.world.befalls("late read")
+
+        def unpack():
+            self._cache.unpack(read(), op.location, frame.extent)
+            reply(is_intact)
+
+        self._copies.submit(duration_s, unpack)
 
     def _step_s(self):
         return self.world.about(0.8 if self.world.befalls("slow step") else self._shape.step_s)

@@ -8,7 +8,7 @@ from tests.soak.run import complaints, soak
 from tests.support.models import write_checkpoint
 
 parser = argparse.ArgumentParser(prog="python -m tests.soak")
-parser.add_argument("--transport", choices=["zmq", "mooncake"], default="zmq")
+parser.add_argument("--transport", choices=["ipc", "zmq", "mooncake"], default="ipc")
 parser.add_argument("--requests", type=int, default=2000, help="at least")
 parser.add_argument("--faults", type=int, default=28, help="three in four kill or freeze a worker")
 parser.add_argument("--seed", type=int, default=0)

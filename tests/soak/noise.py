@@ -6,13 +6,18 @@ import functools
 import random
 import threading
 
+from tests.support.staging import flip_staged_bits
+
 HOST = "127.0.0.2"
+_FRAMES_PER_FLIP = 40
 
 
 class NoisyRelays:
     def __init__(self, ports, seed):
         self.bytes_per_flip = None  # With None, no bit is flipped.
         self.flips = 0
+        # With IPC, a frame's bytes stay in these processes. The keys are their ports.
+        self.staging_pids, self.staged_flips = {}, 0
         self._ports, self._chance = ports, random.Random(seed)
 
     def __enter__(self):
@@ -41,12 +46,20 @@ class NoisyRelays:
     async def _relay(self, port, *client):
         with contextlib.suppress(OSError), contextlib.closing(client[1]):
             worker = await asyncio.open_connection("127.0.0.1", port)
-            await asyncio.gather(self._pass(client[0], worker[1]), self._pass(worker[0], client[1]))
+            await asyncio.gather(
+                self._pass(client[0], worker[1]), self._pass(worker[0], client[1], port)
+            )
 
-    async def _pass(self, reader, writer):
+    async def _pass(self, reader, writer, sender_port=None):
         with contextlib.suppress(OSError), contextlib.closing(writer):
             while data := bytearray(await reader.read(1 << 20)):
                 if self.bytes_per_flip and self._chance.random() < len(data) / self.bytes_per_flip:
                     data[self._chance.randrange(len(data))] ^= 1 << self._chance.randrange(8)
                     self.flips += 1
+                if self.bytes_per_flip and sender_port in self.staging_pids:
+                    self._damage_frames(self.staging_pids[sender_port], data)
                 writer.write(data)
+
+    def _damage_frames(self, pid, headers):
+        if self._chance.random() < headers.count(b"kvbaton-") / _FRAMES_PER_FLIP:
+            self.staged_flips += bool(flip_staged_bits(pid))

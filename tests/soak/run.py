@@ -16,6 +16,7 @@ from engine.protocol.messages import Capacity
 from tests.soak.noise import HOST, NoisyRelays
 from tests.support.clusters import ROOT, SHORT_SILENCE_S, Cluster, Refused, eventually, paused
 from tests.support.models import engine_settings, random_prompt
+from tests.support.staging import mapped_regions
 from tests.support.stepping import Stepper
 
 # The other two workers and the router live through the soak, so that a leak in them would show.
@@ -111,7 +112,7 @@ def inject(cluster, fault, name):
 
 
 def footprint(cluster):
-    """Returns each survivor's pid, resident MB and sockets, once every link has been used again."""
+    """Returns what each survivor holds, once every link has been used again."""
     eventually(lambda: cluster.metric("kvbaton_worker_up") == 4)
     eventually(
         lambda: cluster.run("doctor", "2p1d", check=False).stdout.count("link         ok") == 4
@@ -124,6 +125,7 @@ def footprint(cluster):
             "pid": process.pid,
             "mb": round(process.memory_info().rss / 1e6),
             "sockets": sum(c.laddr.port != cluster.base for c in process.net_connections()),
+            "regions": mapped_regions(process.pid),
         }
         for name, process in processes.items()
     }
@@ -138,6 +140,7 @@ def soak(folder, home, transport, requests, faults, seed=0, bytes_per_flip=10e6)
         load = Load(cluster, cases, seed)
         with load.running():
             load.wait_for(requests // 5)
+        relays.staging_pids = {ports[0]: cluster.pid("prefill-0")}
         before, relays.bytes_per_flip = footprint(cluster), bytes_per_flip
         with load.running():
             for fault in itertools.islice(itertools.cycle(FAULTS), faults):
@@ -151,6 +154,7 @@ def soak(folder, home, transport, requests, faults, seed=0, bytes_per_flip=10e6)
             "blocks_held": cluster.metric("kvbaton_kv_blocks_held"),
             "restarts": sum(worker["restarts"] for worker in cluster.status()["workers"]),
             "flipped_bits": relays.flips,
+            "damaged_slots": relays.staged_flips,
             "survivors_failed_handoffs": cluster.metric("kvbaton_kv_transfer_failures_total"),
             "survivors_preemptions": cluster.metric("kvbaton_preemptions_total"),
             "elapsed_s": round(time.monotonic() - started),
@@ -171,4 +175,6 @@ def complaints(result):
             found.append(f"{name} was restarted")
         if after["mb"] > before["mb"] + 25 or after["sockets"] > before["sockets"] + 6:
             found.append(f"{name} grew")
+        if after["regions"] > before["regions"]:
+            found.append(f"{name} still maps a dead worker's slots")
     return found

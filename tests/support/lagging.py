@@ -7,8 +7,11 @@ import threading
 import time
 from collections import deque
 
+import torch
+
 from engine.backends.reference.backend import reference_backend
 from engine.backends.runtime import Runtime
+from engine.backends.sharing import HostMemorySharing
 
 
 class _Stream:
@@ -37,7 +40,9 @@ class _Stream:
 class LaggingRuntime(Runtime):
     is_async = can_capture = True
 
-    def __init__(self, memory=None):
+    def __init__(self, memory=None, is_complete=False):
+        """With `is_complete`, it also shares its memory, and copies a frame in one launch."""
+        self._is_complete, self.frame_launches = is_complete, 0
         self.steps, self.side = _Stream(), _Stream()
         self._memory, self._thread = memory, threading.local()
         self._pinned = []
@@ -85,6 +90,22 @@ class LaggingRuntime(Runtime):
     def checksum(self, out, data):
         self.queue(super().checksum, out, data)
 
+    def memory_sharing(self):
+        return HostMemorySharing() if self._is_complete else None
+
+    def frame_kernel(self, planes):
+        def copy_frame(total, frame, slots, into_cache):
+            self.frame_launches += 1
+            parts = frame.view(torch.int64).split([len(slots) * p.shape[1] for p in planes])
+            for plane, part in zip(planes, parts, strict=True):
+                if into_cache:
+                    plane[slots] = part.view(len(slots), -1)
+                else:
+                    part.copy_(plane[slots].flatten())
+            Runtime.checksum(self, total, frame)
+
+        return functools.partial(self.queue, copy_frame) if self._is_complete else None
+
 
 class _Queued:
     """A backend's part, whose kernels are queued. What loads a model still runs at once."""
@@ -99,8 +120,8 @@ class _Queued:
         return functools.partial(self._runtime.queue, found)
 
 
-def lagging_backend(options, memory=None):
-    backend = reference_backend(options, LaggingRuntime(memory))
+def lagging_backend(options, memory=None, is_complete=False):
+    backend = reference_backend(options, LaggingRuntime(memory, is_complete))
     backend.sampler.can_capture_penalties = True  # As on a GPU.
     names = ("attention", "matmul", "ops", "sampler")
     parts = {name: _Queued(getattr(backend, name), backend.runtime) for name in names}

@@ -5,7 +5,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 from decode.__main__ import start_rank as start_decode
-from engine.config import Shard, TransferSettings, WorkerSettings
+from engine.config import Shard, TransferSettings, TransportSettings, WorkerSettings
 from engine.protocol.address import Address
 from engine.protocol.messages import Capacity
 from prefill.__main__ import start_rank as start_prefill
@@ -35,14 +35,18 @@ def serving(settings, loaded=None):
 
 
 @contextlib.contextmanager
-def workers_of(folder, tp_sizes, scratch, loaded=None, kv_pool=None, drafter=None, **options):
+def workers_of(
+    folder, tp_sizes, scratch, loaded=None, kv_pool=None, drafter=None, transport="ipc", **options
+):
     """A prefill and a decode worker, each as a list of ranks. They differ in block size.
 
     `loaded` has a model for each rank, prefill's first. `drafter` is a method, and any folder.
     """
     base, settings = free_ports(), []
     for index, (role, block_size) in enumerate([("prefill", 16), ("decode", 8)]):
-        transfer = TransferSettings(1, peer_ranks=tp_sizes[1 - index])
+        transfer = TransferSettings(
+            1, transport=TransportSettings(transport), peer_ranks=tp_sizes[1 - index]
+        )
         for rank in range(tp_sizes[index]):
             shard = Shard(rank, tp_sizes[index], str(scratch / role))
             own = {"shard": shard, "capture_sizes": (1, 4) if role == "decode" else ()}

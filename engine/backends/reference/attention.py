@@ -141,7 +141,7 @@ class ReferenceAttention(Attention):
     def allocate_cache(self, spec: KVSpec, blocks: int, block_size: int) -> LayerCache:
         shape = (2, blocks, block_size, spec.heads, spec.head_size)
         keys, values = torch.empty(shape, dtype=getattr(torch, spec.dtype), device=self.device)
-        return LayerCache(spec, block_size, keys, values)
+        return LayerCache(spec, block_size, keys, values, is_token_major=True)
 
     def read_cache(self, out: Tensor, cache: LayerCache, slots: Tensor) -> None:
         out[0] = _by_slot(cache.keys)[slots]

@@ -31,7 +31,7 @@ class TritonAttention(Attention):
         keys, values = torch.empty(
             shape, dtype=getattr(torch, spec.dtype), device=self._runtime.device
         )
-        return LayerCache(spec, block_size, keys, values)
+        return LayerCache(spec, block_size, keys, values, is_token_major=True)
 
     def read_cache(self, out: Tensor, cache: LayerCache, slots: Tensor) -> None:
         self._copy_tokens(out, cache, slots, into_cache=False)

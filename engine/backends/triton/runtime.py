@@ -1,7 +1,8 @@
 """Launches Triton kernels: on a CUDA GPU, or on the CPU in Triton's interpreter."""
 
+import itertools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,8 @@ from torch import Tensor
 from triton import cdiv
 
 from engine.backends.cuda import CudaRuntime
-from engine.backends.runtime import Graph, Runtime
+from engine.backends.runtime import FrameKernel, Graph, Runtime
+from engine.backends.sharing import HostMemorySharing, MemorySharing
 from engine.backends.triton.kernels import frames
 from engine.backends.triton.tiling import LEAST_SHARED_BYTES, Tilings
 from engine.backends.triton.tiling_table import TilingTable, load_table, table_path
@@ -73,6 +75,23 @@ class TritonRuntime(Runtime):
             made.append(torch.empty(size, dtype=dtype, device=self.device))
         return made[-1][:size]
 
+    def frame_kernel(self, planes: Sequence[Tensor]) -> FrameKernel:
+        starts = itertools.accumulate((plane.shape[1] for plane in planes), initial=0)
+        rows = [
+            (plane.data_ptr(), plane.stride(0), plane.shape[1], start)
+            for plane, start in zip(planes, starts, strict=False)
+        ]
+        table = self.upload(rows, torch.int64)
+        # One program for each processor keeps any link busy, and leaves room there for a step.
+        grid = (cdiv(self.processors, len(planes)), len(planes))
+
+        def copy_frame(total: Tensor, frame: Tensor, slots: Tensor, into_cache: bool) -> None:
+            arguments = total, frame.view(torch.int64), table, slots, len(slots)
+            options = {"INTO_CACHE": into_cache, "BLOCK": 2048, "num_warps": 8}
+            self.launch(frames.copy_frame, grid, *arguments, **options)
+
+        return copy_frame
+
     def checksum(self, out: Tensor, data: Tensor) -> None:
         words = data.view(torch.int64)
         out.zero_()
@@ -113,6 +132,9 @@ class Interpreter(TritonRuntime):
 
     def wide_product(self, out: Tensor, a: Tensor, b: Tensor) -> None:
         torch.mm(a.float(), b.float(), out=out)  # torch has `out_dtype` only on a GPU.
+
+    def memory_sharing(self) -> MemorySharing:
+        return HostMemorySharing()
 
     def capture(self, step: Callable[[], None], tokens_per_row: int = 1) -> Graph:
         """Nothing is recorded: the step runs again, on the same static buffers."""

@@ -1,6 +1,6 @@
 """The clusters that the serving tests share: the shipped 2P1D files, on plain processes.
 
-A test runs on `zmq`, unless `runs_on` names the deployments that make a difference to it.
+A test runs on `ipc`, unless `runs_on` names the deployments that make a difference to it.
 """
 
 import contextlib
@@ -24,11 +24,11 @@ TIGHT = {
     "decode.cudagraph_capture_sizes": [1, 4, 8],
     "decode.kv_cache_memory_bytes": 768 * 1536,  # 768 tokens
 }
-# The two differ in more than the transport. On `zmq`, tools are described in the prompt, and decode
+# The two differ in more than the transport. On `ipc`, tools are described in the prompt, and decode
 # always finishes a prompt that it nearly holds. On `mooncake`, the template has its own format for
 # tools, steps overlap, and every prompt is handed off.
 DEPLOYMENTS = {
-    "zmq": ("2p1d.yaml", {"reasoning_parser": "qwen3", "router.local_prefill_steps": 1000}),
+    "ipc": ("2p1d.yaml", {"reasoning_parser": "qwen3", "router.local_prefill_steps": 1000}),
     "mooncake": (
         "2p1d-mooncake.yaml",
         {
@@ -47,7 +47,7 @@ def pytest_generate_tests(metafunc):
         # With `-n`, each deployment's tests go to one process, so that it starts only once.
         cases = [
             pytest.param(name, marks=pytest.mark.xdist_group(name))
-            for name in (marker.args if marker else ["zmq"])
+            for name in (marker.args if marker else ["ipc"])
         ]
         metafunc.parametrize("cluster", cases, indirect=True)
 

@@ -94,7 +94,7 @@ def test_messages_are_normalised_before_the_template(cluster):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.runs_on("zmq", "mooncake")
+@pytest.mark.runs_on("ipc", "mooncake")
 def test_a_stop_string_ends_the_answer_and_is_not_shown(cluster, oracle, stream):
     token_ids = TOKENIZER.encode("stop")
     text = text_of(oracle.greedy(token_ids, 100))
@@ -108,7 +108,7 @@ def test_a_stop_string_ends_the_answer_and_is_not_shown(cluster, oracle, stream)
 
 
 @pytest.mark.parametrize("eos", [EOS, SECOND_EOS])
-@pytest.mark.runs_on("zmq", "mooncake")
+@pytest.mark.runs_on("ipc", "mooncake")
 def test_every_eos_id_ends_an_answer_even_as_its_first_token(cluster, oracle, eos):
     def first_eos(tokens):
         return next((token for token in tokens[1:] if token in (EOS, SECOND_EOS)), None)
@@ -123,7 +123,7 @@ def test_every_eos_id_ends_an_answer_even_as_its_first_token(cluster, oracle, eo
     cluster.wait_until_clean()
 
 
-@pytest.mark.runs_on("zmq", "mooncake")
+@pytest.mark.runs_on("ipc", "mooncake")
 def test_stop_token_ids_and_a_tiny_temperature(cluster, oracle):
     expected = oracle.greedy([9, 9], 10)
     tokens = cluster.tokens([9, 9], 10, stop_token_ids=[expected[5]], temperature=1e-9)
@@ -233,7 +233,7 @@ def test_models_health_and_unknown_routes(cluster):
     assert len({reply.headers["x-request-id"] for reply in replies}) == 4
 
 
-@pytest.mark.runs_on("zmq", "mooncake")
+@pytest.mark.runs_on("ipc", "mooncake")
 def test_tokenize_and_detokenize(cluster):
     def post(route, **body):
         return cluster.http.post(route, json=body).json()
@@ -297,7 +297,7 @@ def hang_up(cluster, delay_s, stream, seed):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.runs_on("zmq", "mooncake")
+@pytest.mark.runs_on("ipc", "mooncake")
 def test_hang_ups_at_any_moment_end_the_work_and_free_both_workers(cluster, oracle, stream):
     started = time.monotonic()
     cluster.tokens(random_prompt(200, f"whole {stream}"), 300)

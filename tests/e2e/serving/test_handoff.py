@@ -10,7 +10,7 @@ from tests.support.clusters import ROOT, eventually, paused
 from tests.support.models import random_prompt
 from tests.support.plain import PlainCluster
 
-pytestmark = pytest.mark.runs_on("zmq", "mooncake")
+pytestmark = pytest.mark.runs_on("ipc", "mooncake")
 
 TOKEN_BYTES = 1536
 # These sizes lie around both block sizes, and around one to four chunks.
@@ -112,7 +112,7 @@ def test_each_worker_listens_within_its_own_share_of_the_ports(cluster):
 
 
 def test_the_real_model_in_float32_gives_transformers_tokens(smollm_oracle, tmp_path):
-    needs.mooncake()  # tests/e2e/test_shipped.py takes this model over ZMQ.
+    needs.mooncake()  # tests/e2e/test_shipped.py takes this model over IPC.
     settings = {
         "dtype": "float32",
         "poison_free_blocks": True,

@@ -40,7 +40,7 @@ def test_each_conversation_returns_to_the_worker_that_has_it(cluster, oracle):
     assert cached(cluster.complete(starts[0], 1, cache_salt="another tenant")) == 0
 
 
-@pytest.mark.runs_on("zmq", "mooncake")
+@pytest.mark.runs_on("ipc", "mooncake")
 def test_decode_finishes_a_chats_next_turn_if_that_is_cheap_enough(cluster, oracle):
     prompt = random_prompt(96, "a chat")
     prompt += cluster.tokens(prompt, 20) + random_prompt(4, "its next turn")

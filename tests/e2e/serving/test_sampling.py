@@ -17,7 +17,7 @@ def by_choice(chunks):
     return [choices[index] for index in range(len(choices))]
 
 
-@pytest.mark.runs_on("zmq", "mooncake")
+@pytest.mark.runs_on("ipc", "mooncake")
 def test_choices_share_one_prefill_and_one_transfer(cluster):
     names = ["kvbaton_prefill_tokens_total", "kvbaton_kv_transfer_bytes_total"]
     before = [cluster.settled(names[0]), cluster.metric(names[1])]
@@ -55,7 +55,7 @@ def test_each_of_several_prompts_gets_what_it_would_alone(cluster, max_tokens):
     assert counts == [*range(1, 6 * max_tokens + 1), 6 * max_tokens]
 
 
-@pytest.mark.runs_on("zmq", "mooncake")
+@pytest.mark.runs_on("ipc", "mooncake")
 def test_more_choices_than_a_worker_has_room_for_each_end_in_their_own_way(cluster):
     stops = {"stop": list("abcdefghij"), "stop_token_ids": list(range(40)), "temperature": 9}
     reply = cluster.complete(random_prompt(100, "many"), 6, n=70, seed=0, **stops)
@@ -64,7 +64,7 @@ def test_more_choices_than_a_worker_has_room_for_each_end_in_their_own_way(clust
     cluster.wait_until_clean()
 
 
-@pytest.mark.runs_on("zmq", "mooncake")
+@pytest.mark.runs_on("ipc", "mooncake")
 def test_chat_logprobs_begin_with_the_first_token_streamed_or_not(cluster, oracle):
     options = {"model": "tiny", "messages": HELLO, "max_tokens": 5, "n": 2, "seed": 2}
     options |= {"logprobs": True, "top_logprobs": 3, "extra_body": EXTRA}
@@ -86,7 +86,7 @@ def test_chat_logprobs_begin_with_the_first_token_streamed_or_not(cluster, oracl
 
 
 @pytest.mark.parametrize("max_tokens", [0, 1, 3])
-@pytest.mark.runs_on("zmq", "mooncake")
+@pytest.mark.runs_on("ipc", "mooncake")
 def test_echo_scores_the_prompt_the_same_cold_and_warm(cluster, oracle, max_tokens):
     prompts = [[5, 6, 7, 8], random_prompt(150, max_tokens), [9]]
     cold = cluster.complete(prompts, max_tokens, echo=True, logprobs=1, n=2)
@@ -120,7 +120,7 @@ def test_echo_returns_the_prompts_own_text_with_each_tokens_place(cluster):
     assert [at for part in run for at in part.logprobs.text_offset] == choice.logprobs.text_offset
 
 
-@pytest.mark.runs_on("zmq", "mooncake")
+@pytest.mark.runs_on("ipc", "mooncake")
 def test_min_tokens_holds_from_the_first_token_for_ids_and_strings(cluster):
     eager = {"logit_bias": {EOS: 100}, "ignore_eos": False}
     assert cluster.tokens("a", 8, **eager) == [EOS]
@@ -130,7 +130,7 @@ def test_min_tokens_holds_from_the_first_token_for_ids_and_strings(cluster):
     assert cluster.complete("a", 8, min_tokens=3, **x)["choices"][0]["text"] == "xxx"
 
 
-@pytest.mark.runs_on("zmq", "mooncake")
+@pytest.mark.runs_on("ipc", "mooncake")
 def test_a_request_that_uses_everything_still_replays_the_graph(cluster):
     def steps(mode):
         return cluster.metric("kvbaton_decode_steps_total", mode=mode)

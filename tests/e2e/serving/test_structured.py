@@ -30,7 +30,7 @@ TOOLS = [{"type": "function", "function": function} for function in FUNCTIONS]
 ARGUMENTS = {"f": [{"m": "a"}, {"m": "é"}], "g": [{}]}
 
 
-@pytest.mark.runs_on("zmq", "mooncake")
+@pytest.mark.runs_on("ipc", "mooncake")
 def test_a_hundred_choices_all_follow_a_schema_from_their_first_token(cluster):
     reply = cluster.client.chat.completions.parse(response_format=Verdict, n=100, seed=1, **PLAIN)
     assert len({repr(choice.message.parsed) for choice in reply.choices}) > 2
@@ -68,7 +68,7 @@ def calls_of(message):
     return [(call.function.name, call.function.arguments) for call in message.tool_calls or ()]
 
 
-@pytest.mark.runs_on("zmq", "mooncake")
+@pytest.mark.runs_on("ipc", "mooncake")
 def test_required_calls_are_valid_and_the_same_streamed_or_not(cluster):
     tools = [{"type": "function", "function": f | {"strict": False}} for f in FUNCTIONS]
     options = {"model": "tiny", "messages": HELLO, "tools": tools, "tool_choice": "required"}
@@ -90,7 +90,7 @@ def test_required_calls_are_valid_and_the_same_streamed_or_not(cluster):
         assert [call.index for call in calls] == list(range(len({call.id for call in calls})))
 
 
-@pytest.mark.runs_on("zmq", "mooncake")
+@pytest.mark.runs_on("ipc", "mooncake")
 def test_a_named_call_and_its_result_go_round(cluster):
     create, named = (
         cluster.client.chat.completions.create,
@@ -111,7 +111,7 @@ def test_a_named_call_and_its_result_go_round(cluster):
     assert reply.choices[0].message.tool_calls is None
 
 
-@pytest.mark.runs_on("zmq", "mooncake")
+@pytest.mark.runs_on("ipc", "mooncake")
 def test_with_auto_the_model_may_talk_or_call(cluster):
     def answer(**biases):
         bias = {ID(token): value for token, value in biases.items()}
@@ -131,7 +131,7 @@ def test_with_auto_the_model_may_talk_or_call(cluster):
 THOUGHT = scripted("<think>", "1", "2", "</think>", "3", "</s>")
 
 
-@pytest.mark.runs_on("zmq", "mooncake")
+@pytest.mark.runs_on("ipc", "mooncake")
 def test_reasoning_is_split_from_content_unless_it_is_switched_off(cluster):
     create, options = cluster.client.chat.completions.create, {"model": "tiny", "messages": HELLO}
     whole = create(**options, extra_body=THOUGHT)
@@ -152,7 +152,7 @@ def test_reasoning_is_split_from_content_unless_it_is_switched_off(cluster):
     ) == ("123", False)
 
 
-@pytest.mark.runs_on("zmq", "mooncake")
+@pytest.mark.runs_on("ipc", "mooncake")
 def test_a_format_binds_the_content_and_not_the_reasoning(cluster):
     fields = THOUGHT | {"guided_choice": ["yes"]}
     reply = cluster.client.chat.completions.create(model="tiny", messages=HELLO, extra_body=fields)
@@ -179,7 +179,7 @@ def test_a_response_streams_reasoning_then_text(cluster):
     assert (final.usage.input_tokens, final.usage.output_tokens) == (len(prompt) - 2, 6)
 
 
-@pytest.mark.runs_on("zmq", "mooncake")
+@pytest.mark.runs_on("ipc", "mooncake")
 def test_a_response_calls_a_function_and_takes_its_output(cluster):
     tools = [{"type": "function", **FUNCTIONS[0]}]
     options = {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False}
