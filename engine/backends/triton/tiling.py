@@ -66,7 +66,10 @@ class Tilings:
             # One program fills a processor. The block table takes half of its stages, and the rest
             # keep two turns' keys and values in flight.
             queries, stages = (128, 5) if depth <= 128 else (64 * 256 // depth, 3)
-        if queries > 16 and (self.is_invariant or spec.dtype == _FP8):
+        # A second result and a widened cache each take the registers of half of the keys.
+        if queries > 16 and self.is_invariant:
+            keys //= 2
+        if queries > 16 and spec.dtype == _FP8:
             keys = max(16, keys // 2)
         if keys * depth * value_bytes > _TURN_BYTES:  # Two such turns would not fit.
             stages = 1
