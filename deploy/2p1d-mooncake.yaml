@@ -1,4 +1,4 @@
-# This is 2p1d.yaml with KV transfers over the Mooncake transfer engine instead of ZMQ.
+# This is 2p1d.yaml with KV transfers over the Mooncake transfer engine instead of IPC.
 # Mooncake listens on every interface without authentication, so use a trusted network.
 version: 1
 name: 2p1d-mooncake
