@@ -4,6 +4,7 @@ Each writer returns two folders: the quantised checkpoint, and a float32 one of 
 That one comes from the library too, so no code of ours has touched it.
 """
 
+import gc
 import json
 import shutil
 
@@ -104,8 +105,12 @@ def by_auto_round(folder, to, format, **options):
         model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
         plain = {"iters": 0, "disable_opt_rtn": True, "device_map": "cpu", "amp": False}
-        rounder = AutoRound(model, tokenizer, **plain | {"group_size": 32} | options)
-        rounder.quantize_and_save(str(to / kind.replace(":", "_")), format=kind)
+        gc.freeze()  # AutoRound collects garbage at every layer, which would take most of its time.
+        try:
+            rounder = AutoRound(model, tokenizer, **plain | {"group_size": 32} | options)
+            rounder.quantize_and_save(str(to / kind.replace(":", "_")), format=kind)
+        finally:
+            gc.unfreeze()
         return next((to / kind.replace(":", "_")).rglob("config.json")).parent
 
     exact = write("fake")
