@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-from huggingface_hub import errors as hub_errors
 
 from engine.errors import ConfigError
 from engine.quantization.layouts import LAYOUTS, SIDE_FILES
@@ -101,9 +100,7 @@ def fetch_weights(name: str, folder: Path) -> None:
         if not path.is_file() and not Path(name).is_absolute():
             # A snapshot's folder is named after its commit, so the weights match the config.
             # Files are fetched one by one on this thread, as a snapshot would not stop for Ctrl-C.
-            absent = contextlib.suppress(hub_errors.RemoteEntryNotFoundError)
-            with _hub_errors("model", name), absent:
-                huggingface_hub.hf_hub_download(name, file, revision=folder.name)
+            _download_if_present(name, folder.name, file)
         if not path.is_file():
             raise ConfigError(
                 f"model: {name} has no {file}. Only safetensors weights are read;"
@@ -154,11 +151,21 @@ def _download(key: str, name: str, revision: str | None, patterns: tuple[str, ..
         )
 
 
+def _download_if_present(name: str, revision: str, file: str) -> None:
+    from huggingface_hub.errors import RemoteEntryNotFoundError
+
+    with _hub_errors("model", name), contextlib.suppress(RemoteEntryNotFoundError):
+        huggingface_hub.hf_hub_download(name, file, revision=revision)
+
+
 @contextlib.contextmanager
 def _hub_errors(key: str, name: str) -> Iterator[None]:
+    # That module imports an HTTP client, which would slow the start of every command.
+    from huggingface_hub.errors import GatedRepoError
+
     try:
         yield
-    except hub_errors.GatedRepoError as error:
+    except GatedRepoError as error:
         raise ConfigError(
             f"{key}: {name} is gated. Accept its terms on huggingface.co, then run `hf auth login`"
         ) from error
