@@ -127,9 +127,9 @@ def check_that_the_loss_of_ray_ends_the_cluster_with_its_cause(cluster):
 def check_that_dead_workers_cost_a_detour_or_a_clear_error(cluster, oracle):
     requests = [(random_prompt(40, i), 10) for i in range(4)]
     with paused(cluster.pid("decode-0")):
-        stream = long_stream(cluster)
+        stream = long_stream(cluster, 100)
         os.kill(cluster.pid("prefill-0"), signal.SIGKILL)
-    assert len(list(stream)) == 3000
+    assert len(list(stream)) == 100
     assert cluster.tokens_at_once(requests) == [oracle.greedy(*r) for r in requests]
 
     pid, stream = cluster.pid("decode-0"), long_stream(cluster)

@@ -7,6 +7,7 @@ import pytest
 from tests.sizing.test_simulation import chats
 from tests.support import needs
 from tests.support.clusters import ROOT, Cluster
+from tests.support.models import VOCAB
 
 
 @pytest.mark.timeout(600)  # It starts a cluster for each measurement.
@@ -20,6 +21,8 @@ def test_one_run_measures_everything_and_plan_reuses_its_costs(tiny, tmp_path):
     ]
     trace.write_text("\n".join(map(json.dumps, rows)))
     settings = {"model": tiny, "decode.max_num_seqs": 4, "prefill.max_num_batched_tokens": 16}
+    # Only the speculation suite's 72 chats heed these, and end after about 30 tokens and not 200.
+    settings["hf_overrides.eos_token_id"] = list(range(0, VOCAB, 30))
     cluster = Cluster(tmp_path, ROOT / "deploy/2p1d.yaml", settings | {"kv_pool.fetch": "always"})
     cluster.arguments += ["--set", f"kv_pool.port={Cluster(tmp_path, '').base}"]
     replay = ["--trace", trace, "--length-scale", "0.03125", "--rate", "20"]
