@@ -132,6 +132,16 @@ class _Step:
         kernels.rotary_write(qkv, cache, self._batch, options)
         self.attention(layer, "float8_e4m3fn")
 
+    def frames(self, spec: KVSpec) -> None:
+        """Launches what a handoff uses where one kernel cannot copy a whole frame."""
+        kernels, slots = self._backend.attention, self._batch.slots
+        cache = kernels.allocate_cache(spec, 1 << 18, BLOCK_SIZE)
+        data = self._values(2, self._tokens, spec.heads, spec.head_size)
+        kernels.read_cache(data, cache, slots)
+        kernels.write_cache(cache, slots, data)
+        total = self._ints(2).view(torch.int64)
+        self._backend.runtime.checksum(total, data.view(-1).view(torch.uint8))
+
     def _latent_cache(self, spec: LatentSpec) -> LatentCache:
         pool = self._values(1 << 18, BLOCK_SIZE, spec.rank + spec.rotary_size)
         return LatentCache(spec, pool.to(getattr(torch, spec.dtype)))
@@ -244,6 +254,7 @@ def launch_other_kernels(backend: Backend, dtype: Dtype, rows: int, tokens: int)
         step.quantized(name, 4096, 12_288)
     step.quantized("block_fp8", 256, 7168, experts=32)
     step.fp8_attention(qwen_attention(32, 8, 128))
+    step.frames(KVSpec(8, 128, dtype))
     step.elementwise(4096)
     # These are the layers of gpt-oss, Phi-3 with Gemma 2's cap, and Gemma 4.
     step.windowed_attention(
