@@ -1,5 +1,6 @@
 """Describes the GPU and the software, and chooses the sizes at which the check runs on them."""
 
+import contextlib
 import dataclasses
 import sys
 from typing import Any
@@ -10,7 +11,8 @@ import triton
 from engine.backends.base import BackendOptions
 from engine.backends.triton.availability import is_interpreted
 from engine.backends.triton.backend import triton_backend
-from gpucheck.comparing import runtime_of
+from engine.runner import model_runner
+from gpucheck.comparing import replaced, runtime_of
 from gpucheck.shapes import ON_A_GPU, REHEARSAL, Shapes
 
 
@@ -33,3 +35,10 @@ def part_arguments() -> dict[str, Shapes | int]:
     if 0 < gpu_bytes < 32 << 30:  # Beside the weights, 128 full contexts would barely fit.
         shapes = dataclasses.replace(shapes, chunk_tokens=shapes.chunk_tokens // 2)
     return {"shapes": shapes, "gpu_bytes": gpu_bytes}
+
+
+def without_needless_warm_ups() -> contextlib.AbstractContextManager[None]:
+    """The interpreter compiles nothing. So in a rehearsal, only the handoff's workers warm up."""
+    if not is_interpreted():
+        return contextlib.nullcontext()
+    return replaced(model_runner, "warm_up_steps", lambda *_, **__: ())

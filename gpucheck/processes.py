@@ -54,12 +54,13 @@ def run_at_once(jobs: Sequence[Job]) -> Generator[tuple[str, Result]]:
 def _run(job: Job, results: Connection) -> None:
     os.setpgid(0, 0)  # Its own workers then end with it.
     try:
-        from gpucheck.machine import part_arguments  # Only a part's process may use the GPU.
+        from gpucheck import machine  # Only a part's process may import what uses the GPU.
 
-        function, offered = pkgutil.resolve_name(job.function), part_arguments()
+        function, offered = pkgutil.resolve_name(job.function), machine.part_arguments()
         wanted = inspect.signature(function).parameters
         arguments = {k: v for k, v in (offered | job.arguments).items() if k in wanted}
-        results.send({"passed": True} | function(**arguments))
+        with machine.without_needless_warm_ups():
+            results.send({"passed": True} | function(**arguments))
     except Exception as error:
         traceback.print_exc()
         results.send(_failure(f"{type(error).__name__}: {error}"))

@@ -3,6 +3,7 @@
 import inspect
 import json
 import pkgutil
+import re
 import signal
 import sys
 import time
@@ -12,6 +13,7 @@ import pytest
 from gpucheck import __main__ as command
 from gpucheck import parts
 from gpucheck.parts import MACHINE, PARTS, Part, stages
+from tests.support.clusters import ROOT
 
 _SOURCE = """
 import os, time
@@ -31,6 +33,11 @@ def test_named_parts_run_in_the_order_of_the_table_after_the_machine():
     assert names(stages(["speed", "handoff"])) == [["machine"], ["handoff"], ["speed"]]
     assert names(stages(["quantized", "families"])) == [["machine"], ["families", "quantized"]]
     assert names(stages(["quantized", "speed"])) == [["machine"], ["speed"], ["quantized"]]
+
+
+def test_the_docs_list_the_parts_in_their_order():
+    page = (ROOT / "docs/gpu-check.md").read_text()
+    assert re.findall(r"^\| `([\w-]+)` \|", page, re.M) == [part.name for part in PARTS]
 
 
 def test_every_row_names_a_function_whose_parameters_are_offered():

@@ -8,6 +8,7 @@ import pytest
 from engine.backends.cpu.ops import CpuOps
 from engine.models.native_config import ARCHITECTURES
 from gpucheck import tokens
+from gpucheck.machine import without_needless_warm_ups
 
 
 def test_it_has_a_model_of_every_architecture():
@@ -15,10 +16,10 @@ def test_it_has_a_model_of_every_architecture():
     assert [name for name, each in ARCHITECTURES.items() if each.describe not in checked] == []
 
 
-def test_a_rehearsal_passes(monkeypatch):
-    # The warm-up is left out for speed.
-    monkeypatch.setattr("engine.runner.model_runner.warm_up_steps", lambda *_, **__: ())
-    assert tokens.check_tokens(slice(None)) == {
+def test_a_rehearsal_passes():
+    with without_needless_warm_ups():
+        result = tokens.check_tokens(slice(None))
+    assert result == {
         "passed": True,
         "families": ["llama"],
         "failures": {},
