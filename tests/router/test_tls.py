@@ -1,5 +1,6 @@
 """The real router behind TLS, and the commands that reach it."""
 
+import asyncio
 import re
 import socket
 import ssl
@@ -12,6 +13,9 @@ import httpx
 import pytest
 import yaml
 
+from cluster.bench.results import Settings
+from cluster.bench.servers.client import Client, open_session
+from cluster.bench.servers.targets import Target, cluster_target
 from cluster.cli.chat import run_chat
 from cluster.cli.trust import curl_target
 from cluster.supervisor.state import ClusterError
@@ -96,6 +100,17 @@ def test_chat_and_the_printed_curl_command_work_whatever_the_name(served, state,
     needs.program("curl")
     command = ["curl", "--noproxy", "*", "-sS", *curl_target(state, "/health")]
     assert subprocess.check_output(command) == b'{"status":"alive"}'
+
+
+def test_bench_trusts_a_named_clusters_certificate_and_explains_a_urls(state):
+    async def find_model(target):
+        async with open_session() as session:
+            await (client := Client(session, target, Settings())).find_model(None)
+        return client.info.model
+
+    assert asyncio.run(find_model(cluster_target("mine", state))) == "m"
+    with pytest.raises(ClusterError, match=r"self.signed certificate.*SSL_CERT_FILE"):
+        asyncio.run(find_model(Target("other", state.url)))
 
 
 def test_prometheus_takes_the_lines_for_tls(state, tmp_path):
