@@ -49,7 +49,7 @@ class Router:
     def __init__(self, settings: RouterSettings) -> None:
         self._settings, config = settings, settings.config
         tls = ServerTls(config.ssl_certfile, config.ssl_keyfile) if config.ssl_certfile else None
-        self.tenants = TenantTable(settings.config, settings.secret)
+        self.tenants = TenantTable(config, settings.secret)
         self._client = EngineClient(settings, self.tenants)
         self._input_processor = InputProcessor(settings, self._client)
         address = settings.address

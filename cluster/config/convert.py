@@ -17,6 +17,7 @@ from cluster.config.schema import FORMATS, ClusterConfig
 from cluster.config.values import BadValue
 from cluster.config.yaml_reader import MAX_VALUES, Text, duplicate_key, normal_key, parse
 from engine.errors import ConfigError, ConfigErrors
+from router.config import TenantConfig
 
 
 def read_section(
@@ -150,7 +151,9 @@ def _described(hint: Any) -> str:
 
 def _expected(wanted: str, value: Any, path: str, where: str) -> ConfigError:
     shapes = {list: "a list", dict: "a mapping", type(None): "nothing"}
-    may_be_key = re.fullmatch(r"router\.tenants.*|.*api_key", path)
+    key = path.rpartition(".")[2]
+    is_tenant = path.startswith("router.tenants") and key not in TenantConfig.__struct_fields__
+    may_be_key = key == "api_key" or is_tenant  # As in `tenants: {NAME: KEY}`.
     found = shapes.get(type(value)) or ("other text" if may_be_key else repr(value)[:80])
     return ConfigError(f"{where}: {path}: expected {wanted}, but found {found}")
 

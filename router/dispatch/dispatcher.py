@@ -318,7 +318,8 @@ class Dispatcher:
                     continue
                 break
             else:
-                return queue.note_full()
+                queue.note_full()
+                return
 
     def _await_workers(self, request: Request, since: float, now: float) -> None:
         self._unroutable_since[request.parent] = since
@@ -344,9 +345,8 @@ class Dispatcher:
             if not (victims := victims_for(request, routes, table)):
                 return None
             for victim in victims:
-                cause: Cause = (
-                    "priority" if request.parent.outranks(victim.parent) else "fair_share"
-                )
+                is_outranked = request.parent.outranks(victim.parent)
+                cause: Cause = "priority" if is_outranked else "fair_share"
                 self._end_attempt(victim, cause, f"it made room for {request.key}")
                 table.move(victim, "retry")
             free = routes.among(lambda worker: worker.has_capacity(tokens))

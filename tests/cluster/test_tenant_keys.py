@@ -43,7 +43,7 @@ def test_keys_come_from_the_file_or_else_the_environment(tmp_path, monkeypatch):
         ("{a: {api_key:sesame}}", "unknown key"),
         ("sesame", "expected a mapping"),
         ("{a: {api_key: sesame, wieght: 2}}", "Did you mean `weight`"),
-        ("{a: {api_key: sesame, weight: 0}}", "weight: expected a number from 0.001"),
+        ("{a: {api_key: sesame, weight: 0}}", "weight: expected a number from 0.001.* '0'"),
         ("{a: {api_key: sesame, weight: nan}}", "weight: expected a number"),
         ("{a: {api_key: sesame, tokens_per_minute: 0}}", "expected a whole number from 1"),
     ],
