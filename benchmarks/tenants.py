@@ -1,6 +1,6 @@
 """What a flood does to another tenant's first token, and how two busy tenants share the tokens.
 
-It starts one prefill worker and one decode worker, and takes about two minutes.
+It starts one prefill worker and one decode worker, and takes about two and a half minutes.
 Usage: python -m benchmarks.tenants [KEY=VALUE]...
 
 Each argument changes the cluster, as `--set` does. The status is 1 if a target is missed.
@@ -35,7 +35,7 @@ SETTINGS = {
     **{f"router.tenants.{name}.weight": weight for name, weight in WEIGHTS.items()},
     **{f"router.tenants.{name}.api_key": f"key-{name}" for name in WEIGHTS},
 }
-CLIENTS, CHATS, WARM_UP_S, SHARING_S = 48, 11, 4, 45
+CLIENTS, CHATS, WARM_UP_S, SETTLING_S, SHARING_S = 48, 11, 4, 10, 50
 
 
 class Shape(NamedTuple):
@@ -102,6 +102,7 @@ async def measure(http: aiohttp.ClientSession) -> bool:
         print(f"  {f'beside a flood of {label}':32}{figures}", flush=True)
 
     async with flooding(http, BUSY):
+        await asyncio.sleep(SETTLING_S)  # The first requests got their rows before anyone waited.
         before = await tokens_by_tenant(http)
         await asyncio.sleep(SHARING_S)
         after = await tokens_by_tenant(http)
