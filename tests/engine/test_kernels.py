@@ -18,7 +18,7 @@ from engine.backends.cpu.backend import cpu_backend
 from engine.backends.cpu.native import ISA_VARIABLE
 from engine.backends.reference.backend import reference_backend
 from engine.errors import ConfigError
-from engine.models.spec import HEAD_SIZES
+from engine.models.spec import HEAD_SIZES, KVSpec
 from engine.quantization.weight import DenseWeight
 from engine.runner.input_batch import noise_key
 from gpucheck import layer_features
@@ -146,6 +146,28 @@ def test_feed_tokens(threads):
 def read(backend, cache, slots):
     shape = (2, len(slots), cache.spec.heads, cache.spec.head_size)
     return output(backend.attention.read_cache, shape, cache, slots, dtype=backend.options.dtype)
+
+
+@pytest.mark.parametrize("dtype", [*DTYPES, torch.float8_e4m3fn])
+@pytest.mark.parametrize(("block_size", "head_size"), [(16, 64), (24, 48), (40, 128), (3, 16)])
+def test_runs_of_tokens_are_copied_as_single_tokens_are(dtype, block_size, head_size):
+    attention = cpu().attention
+    spec = KVSpec(3, head_size, str(dtype).removeprefix("torch."))
+    runs = (
+        range(3 * block_size + 1, 5 * block_size),
+        [7, 2],
+        range(block_size, 3 * block_size - 1),
+    )
+    slots = ints([*dict.fromkeys(itertools.chain(*runs))])
+    data = torch.randint(1, 64, (2, len(slots), 3, head_size * dtype.itemsize), dtype=torch.uint8)
+    whole, singly = (attention.allocate_cache(spec, 6, block_size) for _ in range(2))
+    attention.write_cache(whole, slots, data.view(dtype))
+    for token, slot in enumerate(slots.split(1)):
+        attention.write_cache(singly, slot, data[:, token].contiguous().view(dtype))
+    for ours, theirs in zip(whole.tensors, singly.tensors, strict=True):
+        assert ours.view(torch.uint8).equal(theirs.view(torch.uint8))
+    attention.read_cache((copied := torch.zeros_like(data)).view(dtype), singly, slots)
+    assert copied.equal(data)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

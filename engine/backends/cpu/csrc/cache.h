@@ -95,7 +95,8 @@ template <> struct PackOf<4> { using Lanes = Bits; };
 // Transposes a square of kLanes packs a side. Strides count items.
 template <class Format>
 KVBATON_INLINE void transpose_packs(typename Format::Item* to, int64_t to_stride,
-                                    const typename Format::Item* from, int64_t from_stride) {
+                                    const typename Format::Item* from, int64_t from_stride,
+                                    bool bypasses_cache) {
   using Lanes = typename PackOf<Format::kPack * sizeof *to>::Lanes;
   constexpr int kHalf = kLanes / 2;
   Lanes rows[kLanes], zipped[kLanes];
@@ -113,7 +114,8 @@ KVBATON_INLINE void transpose_packs(typename Format::Item* to, int64_t to_stride
   }
   KVBATON_UNROLL
   for (int row = 0; row < kLanes; ++row)
-    __builtin_memcpy(to + row * to_stride, &rows[row], sizeof(Lanes));
+    if (sizeof(Lanes) == kLineBytes && bypasses_cache) stream_line(to + row * to_stride, rows + row);
+    else __builtin_memcpy(to + row * to_stride, rows + row, sizeof(Lanes));
 }
 
 // Copies one head's keys of `tokens` neighbours in a block. `flat` has a token every `width` items.
@@ -126,8 +128,8 @@ KVBATON_INLINE void copy_keys(const CopyCacheArgs& args, typename Format::Item* 
   for (; size % kDepth == 0 && token + kLanes <= tokens; token += kLanes)
     for (int64_t d = 0; d < size; d += kDepth) {
       auto *cached = key + d * columns + token * kPack, *row = flat + token * width + d;
-      if (args.into_cache) transpose_packs<Format>(cached, columns * kPack, row, width);
-      else transpose_packs<Format>(row, width, cached, columns * kPack);
+      if (args.into_cache) transpose_packs<Format>(cached, columns * kPack, row, width, true);
+      else transpose_packs<Format>(row, width, cached, columns * kPack, false);
     }
   for (; token < tokens; ++token) {
     auto *cached = key + token * kPack, *row = flat + token * width;
@@ -137,10 +139,20 @@ KVBATON_INLINE void copy_keys(const CopyCacheArgs& args, typename Format::Item* 
 }
 
 template <class Item>
-KVBATON_INLINE void copy_value(Item* to, const Item* from, int64_t head_size) {
-  constexpr int64_t kStep = 16;  // Every head size is a multiple of it.
-  for (int64_t d = 0; d < head_size; d += kStep)
-    __builtin_memcpy(to + d, from + d, kStep * sizeof *to);
+KVBATON_INLINE void copy_value(Item* to, const Item* from, int64_t head_size, bool bypasses_cache) {
+  constexpr int64_t kLine = kLineBytes / sizeof(Item), kLeast = 16;  // A head is a multiple of 16.
+  int64_t d = 0;
+  for (; bypasses_cache && d + kLine <= head_size; d += kLine) stream_line(to + d, from + d);
+  for (; d < head_size; d += kLeast) __builtin_memcpy(to + d, from + d, kLeast * sizeof *to);
+}
+
+// A page of keys is read across its rows, which the processor's own prefetching does not follow.
+template <class Item>
+KVBATON_INLINE void prefetch_items(const Cache& cache, int64_t first, int64_t count) {
+  for (int64_t at = first; at < first + count; at += kLineBytes / sizeof(Item)) {
+    __builtin_prefetch(static_cast<Item*>(cache.keys) + at, 0, 2);
+    __builtin_prefetch(static_cast<Item*>(cache.values) + at, 0, 2);
+  }
 }
 
 // It runs on one thread, beside the steps.
@@ -154,17 +166,25 @@ void copy_cache(const CopyCacheArgs& args, const Thread&) {
     const int64_t block = slot / cache.block_size, offset = slot % cache.block_size;
     const int64_t longest = lesser(args.tokens - first, cache.block_size - offset);
     for (run = 1; run < longest && args.slots[first + run] == slot + run;) ++run;
+    const int64_t next_block = args.slots[lesser(first + run, args.tokens - 1)] / cache.block_size;
     for (int64_t head = 0; head < cache.heads; ++head) {
+      const bool is_last = head + 1 == cache.heads;
+      const int64_t next_page = is_last ? cache.page(next_block, 0) : cache.page(block, head + 1);
       Item* flat_key = static_cast<Item*>(args.flat) + first * width + head * size;
       copy_keys<Format>(args, cache.key<Format>(block, offset, head), flat_key, width, run);
       for (int64_t token = 0; token < run; ++token) {
         Item* value = cache.value<Format>(block, offset + token, head);
         Item* flat_value = flat_key + (args.tokens + token) * width;
-        if (args.into_cache) copy_value(value, flat_value, size);
-        else copy_value(flat_value, value, size);
+        if (args.into_cache) {
+          copy_value(value, flat_value, size, true);
+        } else {
+          prefetch_items<Item>(cache, next_page + token * size, size);
+          copy_value(flat_value, value, size, false);
+        }
       }
     }
   }
+  finish_streams();
 }
 
 }  // namespace

@@ -70,6 +70,31 @@ KVBATON_INLINE void store_some(float* to, Floats value, int64_t count) {
   for (int lane = 0; lane < count; ++lane) to[lane] = value[lane];
 }
 
+constexpr int kLineBytes = 64;
+
+// Copies a cache line's worth of bytes. Where it can, it spares the processor reading the old line
+// first. Other threads are sure to see the bytes only after `finish_streams`.
+KVBATON_INLINE void stream_line(void* to, const void* from) {
+#if defined(__AVX512F__)
+  if (reinterpret_cast<uintptr_t>(to) % kLineBytes == 0)
+    return _mm512_stream_si512(static_cast<__m512i*>(to), load<__m512i>(from));
+#elif defined(__AVX2__)
+  if (reinterpret_cast<uintptr_t>(to) % kLineBytes == 0) {
+    for (int half = 0; half < 2; ++half)
+      _mm256_stream_si256(static_cast<__m256i*>(to) + half,
+                          load<__m256i>(static_cast<const char*>(from) + 32 * half));
+    return;
+  }
+#endif
+  __builtin_memcpy(to, from, kLineBytes);
+}
+
+KVBATON_INLINE void finish_streams() {
+#if defined(__AVX2__)
+  _mm_sfence();
+#endif
+}
+
 KVBATON_INLINE Ints lane_numbers() {
   Ints numbers{};
   for (int lane = 0; lane < kLanes; ++lane) numbers[lane] = lane;
