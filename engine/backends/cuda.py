@@ -33,6 +33,7 @@ class CudaRuntime(Runtime):
         self._side = torch.cuda.Stream(priority=-1)
         self._capturing = torch.cuda.Stream()
         self._graph_pool = torch.cuda.graph_pool_handle()
+        self._first_graph: torch.cuda.CUDAGraph | None = None
 
     def host_tensor(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, pin_memory=True)
@@ -68,6 +69,8 @@ class CudaRuntime(Runtime):
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, pool=self._graph_pool, stream=self._capturing):
             step()
-        # A pool whose graphs are all gone cannot be used again, and a change of role drops them.
-        self._last_graph = graph
+        # A change of role drops the graphs, and a pool that has none left cannot be used again.
+        # So one is kept for good. It is the first, because destroying any graph frees this
+        # stream's cuBLAS workspace, which the graphs that have been captured since point into.
+        self._first_graph = self._first_graph or graph
         return graph.replay
