@@ -92,7 +92,8 @@ class StoreLayout:
         self.piece_blocks = max(1, piece_blocks)
         self.buffer_bytes = self.piece_blocks * self.value_bytes
         # The namespace has all that changes a value's bytes and that a block's hash leaves out.
-        self.namespace = f"{engine.backend} {engine.model.dtype} {block_size} {ranks} {parts[rank]}"
+        kernels = "+".join(filter(None, (engine.backend, engine.attention_backend)))
+        self.namespace = f"{kernels} {engine.model.dtype} {block_size} {ranks} {parts[rank]}"
 
     def slices(self, group: Group) -> range:
         return range(self._slices[group])
