@@ -35,8 +35,7 @@ def capture_sizes(decode: DecodeConfig, model: ModelSpec, max_num_seqs: int) -> 
 
 
 def _has_graphs(decode: DecodeConfig, model: ModelSpec) -> bool:
-    # A graph would hold our kernels' calls, but none of transformers' code between them.
-    return decode.cudagraph_mode != "NONE" and not model.transformers
+    return decode.cudagraph_mode != "NONE" and model.can_be_captured
 
 
 def _longest_draft(decode: DecodeConfig) -> int:
