@@ -74,7 +74,7 @@ class Attention(ABC):
 
     @abstractmethod
     def write_cache(self, cache: LayerCache, slots: Tensor, data: Tensor) -> None:
-        """Stores what `read_cache` gave."""
+        """Stores what `read_cache` gave. `data` may be mapped read-only."""
 
     @abstractmethod
     def rotary_write(

@@ -106,7 +106,8 @@ class _Attention(ReferenceAttention):
         self._plug_in.read_cache(out, cache, slots)
 
     def write_cache(self, cache: LayerCache, slots: Tensor, data: Tensor) -> None:
-        self._plug_in.write_cache(cache, slots, data)
+        # Version 1 lets a plug-in alter `data`, which may be another worker's memory.
+        self._plug_in.write_cache(cache, slots, data.clone())
 
     def rotary_write(
         self, qkv: Tensor, cache: LayerCache, batch: Batch, options: AttentionOptions
