@@ -115,7 +115,7 @@ class Dispatcher:
         """Queues a client's request. The caller has checked `require_capacity`."""
         self._requests.add_prompts(prompts)
         for _, record in prompts:
-            self.roles.count_prompt(len(record.prompt_ids))
+            self.roles.demand.count_prompt(len(record.prompt_ids))
         # Each arrival pays for one placement, or a rest could fill the queue of an idle cluster.
         self._tokens_left = max(self._tokens_left, 1)
         self._needs_dispatch = True
@@ -205,7 +205,7 @@ class Dispatcher:
             request.output.append(token.token_id)
             self._actions.append(token)
             if token.position == 0 and token.key.choice == 0 and not request.pinned_to:
-                self.roles.count_cached(token.cached_tokens)
+                self.roles.demand.count_cached(token.cached_tokens)
             if token.position == request.resumed_at:
                 for worker in self._workers_of(request):
                     worker.backlog.remove(token.key.request_id)

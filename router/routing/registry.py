@@ -36,6 +36,11 @@ class WorkerRegistry:
             return []
         return [n for n, e in self.entries.items() if e.replica == entry.replica and n != engine_id]
 
+    def answering(self, role: Role) -> list[WorkerState]:
+        """Returns a role's workers that answer, in the supervisor's order."""
+        workers = filter(None, map(self.workers.get, self.entries))
+        return [worker for worker in workers if worker.decodes == (role == "decode")]
+
     def reports(self, role: Role) -> list[Report]:
         decodes = role == "decode"
         return [self.alive[name] for name, w in self.workers.items() if w.decodes == decodes]

@@ -68,7 +68,7 @@ class Roles:
             decodes = [name for name, worker in self.registry.workers.items() if worker.decodes]
             for name in decodes:
                 self.cluster.hear(name, headroom=Headroom(gap_load=decode / len(decodes)))
-            self.balancer.count_prompt(round(250 * prefill))
+            self.balancer.demand.count_prompt(round(250 * prefill))
             self.cluster.dispatcher.review_roles(self.now)
             if obeys and (names := self.balancer.switching):
                 switches.append((self.now - started, names))
