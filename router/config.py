@@ -13,6 +13,8 @@ from engine.protocol.messages import Role
 # A `format` names a spelling that cluster/config/values.py reads.
 Seconds = Annotated[float, Meta(gt=0, lt=1e6, extra={"format": "seconds"})]
 WorkerPhase = Literal["starting", "serving", "draining", "failed"]
+# A hold says why the cluster has fewer workers than its load needs.
+ScalingHold = Literal["max_workers", "shared_hardware", "no_room", "failed_start"]
 
 
 class TenantConfig(msgspec.Struct, frozen=True):
@@ -78,12 +80,43 @@ class RoleLimits(msgspec.Struct, frozen=True):
     patience_s: float = 10.0  # Another split must have been better for this long.
 
 
+class ScalingLimits(msgspec.Struct, frozen=True):
+    """What the supervisor tells the router with `autoscale`. Its workers are whole replicas."""
+
+    min_workers: int
+    max_workers: int
+    start_s: float  # A new worker takes this long until it serves.
+    # Further workers would only share cores or GPUs, so they add rows and blocks but no speed.
+    most_for_speed: int | None = None
+    scale_down_delay_s: float | None = None  # Without it, the delay follows from `start_s`.
+    patience_s: float = 10.0  # The autoscaler's other times are multiples of this one.
+
+
+class ScalingProgress(msgspec.Struct, frozen=True):
+    """What the supervisor has made of the autoscaler's decisions."""
+
+    ups: int = 0
+    downs: int = 0
+    obstacle: ScalingHold | None = None
+
+
+class ScalingDecision(msgspec.Struct, frozen=True):
+    """Each dict counts replicas by role."""
+
+    current: dict[Role, int]  # The decision is void once the cluster has other numbers.
+    target: dict[Role, int]  # The supervisor is to bring the cluster to these numbers now.
+    wanted: dict[Role, int]  # The load needs these, whatever the limits are.
+    hold: ScalingHold | None = None
+
+
 class ClusterView(msgspec.Struct, frozen=True):
     """What the supervisor tells the router, twice a second."""
 
     workers: list[WorkerEntry]
     role_limits: RoleLimits | None = None
     role_switches: int = 0  # So many workers have changed their role so far.
+    scaling_limits: ScalingLimits | None = None
+    scaling_progress: ScalingProgress = ScalingProgress()
 
 
 class RouterView(msgspec.Struct, frozen=True):
@@ -93,6 +126,7 @@ class RouterView(msgspec.Struct, frozen=True):
     silent: list[str]
     failures: list[str]  # Each says why a link is broken now.
     switching: tuple[str, ...] = ()  # These workers are to change their role.
+    scaling: ScalingDecision | None = None
 
 
 class LinkTime(msgspec.Struct, frozen=True):

@@ -1,8 +1,9 @@
 """Replays one workload, with the router's own dispatcher in front of simulated workers."""
 
 import functools
+import itertools
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import msgspec
@@ -29,7 +30,7 @@ from engine.protocol.messages import (
     Tokens,
 )
 from engine.scheduling.block_pool import block_key
-from router.config import RoleLimits, RoutingSettings, WorkerEntry
+from router.config import RoleLimits, RoutingSettings, ScalingLimits, WorkerEntry
 from router.dispatch.actions import Failed, Placed, Send
 from router.dispatch.dispatcher import Dispatcher
 from router.routing.registry import WorkerRegistry
@@ -62,6 +63,7 @@ class Elasticity(msgspec.Struct, frozen=True):
     slo: Slo = Slo()
     switches_roles: bool = False
     lends_cores: bool = False  # Then all workers are on one host.
+    autoscale: ScalingLimits | None = None  # Each new worker gets hardware of its own.
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,14 @@ class Outcome:
     block_size: int
     offloaded_share: float = 0.0  # Decode workers took this share of the prefilled tokens.
     role_switches: int = 0
+    # Each is a time, and the number of workers from then on. Those that start count too.
+    sizes: tuple[tuple[float, int], ...] = ()
+    duration_s: float = 0.0
+
+    @property
+    def worker_s(self) -> float:
+        spans = itertools.pairwise([*self.sizes, (self.duration_s, 0)])
+        return sum(count * (end_s - start_s) for (start_s, count), (end_s, _) in spans)
 
 
 class Simulation:
@@ -96,17 +106,21 @@ class Simulation:
         self._dispatcher = Dispatcher(self._registry, len(requests), 0, routing, self._keys)
         if elasticity.switches_roles:
             self._dispatcher.roles.limits = RoleLimits(layout.prefill)
+        self._dispatcher.autoscaler.limits = elasticity.autoscale
+        self._sizes = [(0.0, len(self._workers))]
         for name, worker in self._workers.items():
             self._dispatcher.report(name, worker.report(is_first=True))
         self._live: dict[str, _LiveRequest] = {}
         self._records: list[Record] = []
-        self._missed = self._most_live = 0
+        self._missed = self._most_live = self._role_switches = 0
         self._is_polling = False
 
     def run(self, max_misses: int | None = None) -> Outcome:
         for index, request in enumerate(self._requests):
             due_s = request.arrival_s + self._costs.intake.at(request.prompt_tokens)
             self._clock.at(due_s, functools.partial(self._arrive, index, request))
+        if self._elasticity.autoscale:
+            self._poll()
         while (max_misses is None or self._missed <= max_misses) and self._clock.advance():
             self._act()
         caching = [*self._workers.values()][: self._layout.prefill or None]
@@ -121,7 +135,9 @@ class Simulation:
             cache_blocks=sum(worker.capacity.blocks for worker in caching),
             block_size=self._block_size,
             offloaded_share=sum(each.offloaded_tokens for each in counters) / sum(prefilled),
-            role_switches=len(self._workers) - self._layout.prefill - self._layout.decode,
+            role_switches=self._role_switches,
+            sizes=tuple(self._sizes),
+            duration_s=self._records[-1].end_s,
         )
 
     def on_tokens(self, worker: Worker, tokens: list[Token], times_s: Sequence[float]) -> None:
@@ -184,21 +200,38 @@ class Simulation:
         )
 
     def _switch_roles(self, names: Sequence[str]) -> None:
-        successors = []
-        for old in map(self._workers.__getitem__, names):
-            successors.append(
-                self._make_worker(str(len(self._workers)), not old.decodes, old.device)
-            )
-            self._workers[successors[-1].name] = successors[-1]
-        staying = [entry for name, entry in self._registry.entries.items() if name not in names]
-        self._registry.replace([*staying, *map(_entry, successors)])
+        old = [self._workers[name] for name in names]
+        self._replace(names, [(not each.decodes, each.device) for each in old], _SWITCH_S)
+        self._role_switches += len(names)
+
+    def _scale(self, target: Mapping[Role, int], start_s: float) -> None:
+        leaving, new = list[str](), list[tuple[bool, Device]]()
+        for role, count in target.items():
+            replicas, decodes = self._registry.replicas(role), role == "decode"
+            units = (self._costs.decode if decodes else self._costs.prefill).units
+            leaving += [name for (name,) in replicas[count:]]
+            new += [(decodes, Device(self._clock, units)) for _ in range(len(replicas), count)]
+        self._replace(leaving, new, start_s)
+        self._sizes.append((self._clock.now, len(self._registry.entries)))
+        if self._elasticity.switches_roles:
+            self._dispatcher.roles.limits = RoleLimits(target["prefill"])
+
+    def _replace(
+        self, leaving: Sequence[str], new: Sequence[tuple[bool, Device]], start_s: float
+    ) -> None:
+        """Each of `new` says whether a worker decodes, and where. It serves after `start_s`."""
+        first = len(self._workers)
+        added = [self._make_worker(str(first + index), *each) for index, each in enumerate(new)]
+        self._workers |= {worker.name: worker for worker in added}
+        staying = [entry for name, entry in self._registry.entries.items() if name not in leaving]
+        self._registry.replace([*staying, *map(_entry, added)])
         self._dispatcher.review()
 
         def start() -> None:
-            for worker in successors:
+            for worker in added:
                 self._dispatcher.report(worker.name, worker.report(is_first=True))
 
-        self._clock.at(self._clock.now + _SWITCH_S, start)
+        self._clock.at(self._clock.now + start_s, start)
 
     def _arrive(self, index: int, request: Request) -> None:
         reuses_prefixes = self._costs.reuses_prefixes
@@ -217,11 +250,16 @@ class Simulation:
     def _poll(self) -> None:
         for name in list(self._registry.alive):
             self._dispatcher.report(name, self._workers[name].report())
-        if self._elasticity.switches_roles:
+        scaling, is_over = self._elasticity.autoscale, len(self._records) == len(self._requests)
+        if self._elasticity.switches_roles or scaling:
             self._dispatcher.review_roles(self._clock.now)
+            decision = self._dispatcher.autoscaler.decision
             if names := self._dispatcher.roles.switching:
                 self._switch_roles(names)
-        self._is_polling = bool(self._live)
+            elif scaling and decision and decision.target != decision.current and not is_over:
+                self._scale(decision.target, scaling.start_s)
+        # A cluster that autoscales also changes while it is idle.
+        self._is_polling = not is_over if scaling else bool(self._live)
         if self._is_polling:
             self._clock.at(self._clock.now + _REPORT_S, self._poll)
 

@@ -36,6 +36,7 @@ from router.dispatch.request import ParentRequest, Request
 from router.dispatch.table import Prompts, RequestTable
 from router.dispatch.tenant_queue import SLACK_TOKENS
 from router.errors import ApiError, no_decode_worker
+from router.routing.autoscaler import Autoscaler
 from router.routing.candidates import Routes
 from router.routing.decision import Decision, RoutingContext
 from router.routing.policy import POLICIES
@@ -70,6 +71,7 @@ class Dispatcher:
         self.registry = registry
         self.link_health = LinkHealth(registry)
         self.roles = RoleBalancer(registry)
+        self.autoscaler = Autoscaler(registry, self.roles, routing.ttft_s)
         self._quarantine = Quarantine(registry)
         self.tenants = tenants or TenantTable()
         self._requests = RequestTable(self.tenants, max_queued, slack_tokens)
@@ -260,13 +262,15 @@ class Dispatcher:
 
     def review_links(self, now: float) -> None:
         """Starts the canaries that are due. Until the first call, every link counts as healthy."""
-        self.review_roles(now)
+        self.review()
         for request_id, workers in self.link_health.review(now).items():
             self.submit_pinned(request_id, CANARY, workers)
+        self.review_roles(now)
 
     def review_roles(self, now: float) -> None:
         self.review()
-        self.roles.review(now, self._requests.queue.unserved)
+        self.roles.review(now, self._requests.queue.unserved, bool(self.autoscaler.leaving))
+        self.autoscaler.review(now, self.link_health.unchecked_workers)
 
     def renew_budget(self) -> None:
         self._tokens_left = self._budget_tokens
@@ -354,8 +358,8 @@ class Dispatcher:
 
     def _routes(self, request: Request) -> Routes:
         closed, record = self.link_health.unchecked_workers, request.record
-        if self.roles.leaving:
-            closed = closed.union(self.roles.leaving)
+        if leaving := self.roles.leaving or self.autoscaler.leaving:
+            closed = closed.union(leaving)
         return Routes.find(
             [worker for name, worker in self.registry.workers.items() if name not in closed],
             self.link_health.down_links,

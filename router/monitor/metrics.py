@@ -13,6 +13,7 @@ from router.config import RouterSettings
 from router.dispatch.actions import Cause
 from router.dispatch.dispatcher import Dispatcher
 from router.errors import ApiError, TenantLimitError
+from router.monitor.autoscale import autoscale_families
 from router.monitor.histogram import Histogram
 from router.monitor.tenants import OUTCOMES, TenantMetrics
 from router.monitor.timeline import RequestTimeline
@@ -144,6 +145,8 @@ class Metrics(Collector):
             ("kvbaton_role_load", "A role's demand, per worker that it has.", "role", loads),
         ):
             yield self._metric(name, text, label, values)
+        for family in autoscale_families(dispatcher.autoscaler):
+            yield self._metric(*family)
         yield self._cache_config()
 
     def _cache_config(self) -> Metric:

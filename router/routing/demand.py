@@ -21,6 +21,7 @@ class Demand:
         self.prefill = 0.0  # In a colocated cluster, the decode workers have this work too.
         self.decode = 0.0
         self.decode_room = 0.0  # This counts rows and blocks, but not the length of the steps.
+        self.counts_backlog = False  # Whether prompts that arrived long ago still count.
         self._registry = registry
         self._prompts = self._prompt_tokens = 0  # So many have arrived since the last measurement.
         self._typical_tokens = 0.0
@@ -47,6 +48,8 @@ class Demand:
             chunk_tokens = workers[0].chunk_tokens
             work_s = self._prompt_tokens * fit.model.at(chunk_tokens) / chunk_tokens
         self.prefill += weight * (work_s / elapsed_s - self.prefill)
+        if self.counts_backlog and queued and all(len(w.backlog.prompts) > 1 for w in workers):
+            self.prefill = max(self.prefill, len(workers))
         self.prompts_per_s += weight * (self._prompts / elapsed_s - self.prompts_per_s)
         self._prompts = self._prompt_tokens = 0
         room, decoding = self._decoding(prefills, decodes, queued) if decodes else (0, 0)

@@ -36,6 +36,14 @@ class WorkerRegistry:
             return []
         return [n for n, e in self.entries.items() if e.replica == entry.replica and n != engine_id]
 
+    def replicas(self, role: Role) -> list[tuple[str, ...]]:
+        """Returns the engine ids in each of a role's replicas, in the supervisor's order."""
+        groups: dict[str, tuple[str, ...]] = {}
+        for name, entry in self.entries.items():
+            if entry.role == role:
+                groups[entry.replica or name] = (*groups.get(entry.replica or name, ()), name)
+        return list(groups.values())
+
     def answering(self, role: Role) -> list[WorkerState]:
         """Returns a role's workers that answer, in the supervisor's order."""
         workers = filter(None, map(self.workers.get, self.entries))

@@ -48,11 +48,14 @@ class RoleBalancer:
         """Names the workers whose role the supervisor is to change now."""
         return self.leaving if self._is_drained and self._is_steady() else ()
 
-    def review(self, now: float, queued: int = 0) -> None:
-        """`queued` counts the requests for which no worker has room."""
+    def review(self, now: float, queued: int = 0, is_held: bool = False) -> None:
+        """`queued` counts the requests for which no worker has room.
+
+        It `is_held` while the autoscaler empties workers, since both would pick the same ones.
+        """
         prefills, decodes = (self._registry.answering(role) for role in ("prefill", "decode"))
         self._measure(len(prefills), len(decodes), queued, now)
-        if not (self.limits and prefills and decodes and self._is_steady()):
+        if is_held or not (self.limits and prefills and decodes and self._is_steady()):
             self._entries, self._known_limits = list(self._registry.entries.values()), self.limits
             self._start_afresh(now)
         elif self.leaving:

@@ -161,6 +161,8 @@ class EngineClient:
         self.registry.replace(cluster.workers)
         self.dispatcher.roles.limits = cluster.role_limits
         self.registry.role_switches = cluster.role_switches
+        autoscaler = self.dispatcher.autoscaler
+        autoscaler.limits, autoscaler.progress = cluster.scaling_limits, cluster.scaling_progress
         entries = self.registry.entries
         lost = [name for name, peer in self._peers.items() if entries.get(name) != peer.entry]
         for name in lost:
@@ -184,6 +186,7 @@ class EngineClient:
             silent=[name for name, peer in self._peers.items() if peer.connection.is_silent],
             failures=self.link_health.failures(),
             switching=self.dispatcher.roles.switching,
+            scaling=autoscaler.decision,
         )
 
     async def run_pinned(self, record: ResumeRecord, workers: Sequence[str]) -> None:

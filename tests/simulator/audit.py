@@ -114,6 +114,16 @@ def _routes(dispatcher, request):
     return routes.preferring(request.group.prefill) if is_following else routes
 
 
+def scaling_leaves_each_role_a_worker(dispatcher):
+    """The autoscaler never closes all of a role's workers that serve, nor any during a switch."""
+    if closed := set(dispatcher.autoscaler.leaving):
+        require(not dispatcher.roles.leaving, "a shrink meets a change of role")
+        for role in ("prefill", "decode"):
+            answering = {worker.engine_id for worker in dispatcher.registry.answering(role)}
+            answering -= dispatcher.link_health.unchecked_workers
+            require(not answering or answering - closed, f"every {role} worker is closed")
+
+
 def leftovers(supervisor):
     """What keeps the cluster from being whole and idle, in words."""
     if supervisor.chores or not (router := supervisor.router):

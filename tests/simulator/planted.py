@@ -6,6 +6,7 @@ from engine.scheduling.scheduler import Scheduler
 from engine.scheduling.state_checkpoints import StateCheckpoints
 from engine.scheduling.window_blocks import WindowBlocks
 from router.dispatch.fair_queue import FairQueue
+from router.routing.autoscaler import Autoscaler
 from router.routing.registry import WorkerRegistry
 
 
@@ -74,6 +75,11 @@ def no_choice_is_preempted_for_another_request(monkeypatch):
 def priority_preempts_nothing(monkeypatch):
     """An urgent request is first in the queue, but waits there until a row comes free."""
     monkeypatch.setattr("router.dispatch.preemption._of_lower_priority", lambda *_: [])
+
+
+def an_absent_worker_counts_as_capacity(monkeypatch):
+    """The autoscaler keeps a worker that does not serve, and closes the one that does."""
+    monkeypatch.setattr(Autoscaler, "_follow_absences", lambda *_: True)
 
 
 def a_damaged_request_is_ignored(monkeypatch):

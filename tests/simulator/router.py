@@ -30,7 +30,7 @@ def watch_local_prefills(monkeypatch):
 
 
 class Router(Process):
-    def __init__(self, world, network, shape, entries, on_silent, on_switching):
+    def __init__(self, world, network, shape, entries, on_silent, on_switching, on_scaling):
         super().__init__(world, network)
         self.registry = WorkerRegistry(entries)
         policy = world.chance.choice([*POLICIES, "cache_aware", "cache_aware"])
@@ -58,6 +58,7 @@ class Router(Process):
         self._has_decode = False
         self._on_silent, self._on_switching = on_silent, on_switching
         self.dispatcher.roles.limits = shape.role_limits
+        self.dispatcher.autoscaler.limits, self._on_scaling = shape.scaling_limits, on_scaling
         self.update(entries)
 
     def update(self, entries):
@@ -83,6 +84,10 @@ class Router(Process):
                 self.world.after(0, self._on_silent, name, connection.entry.starts)
         if names := self.dispatcher.roles.switching:
             self.world.after(0, self._on_switching, names)
+        if (
+            decision := self.dispatcher.autoscaler.decision
+        ) and decision.target != decision.current:
+            self.world.after(0, self._on_scaling, decision)
         self.act()
 
     def take(self, engine_id, message):
@@ -118,6 +123,7 @@ class Router(Process):
         while True:
             if self.link_health.needs_review(now):
                 self.dispatcher.review_links(now)
+                audit.scaling_leaves_each_role_a_worker(self.dispatcher)
             if not (actions := self.dispatcher.poll(now)):
                 break
             for action in actions:
@@ -150,6 +156,7 @@ class Router(Process):
             "suspects": not dispatcher._quarantine.is_empty,
             "unroutable_requests": dispatcher._unroutable_since,
             "switches": dispatcher.roles.leaving,
+            "closed_workers": dispatcher.autoscaler.leaving,
             "canaries": self.link_health._canaries,
             "down_links": self.link_health.down_links,
             "unchecked_workers": self.link_health.unchecked_workers,

@@ -54,7 +54,7 @@ def _run(world):
     _settle(world, supervisor, clients)
     for client in clients:
         require(not client.curse or client.outcome != "answered", f"{client.name} cannot end well")
-    supervisor.stop_switching()  # The proofs name their workers.
+    supervisor.keep_workers()  # The proofs name their workers.
     _prove_links(world, shape, supervisor)
     if world.is_crowded:
         _prove_no_starvation(world, shape, supervisor)

@@ -15,7 +15,7 @@ from engine.config import (
 from engine.protocol.address import Address
 from engine.protocol.messages import Capacity
 from gpucheck.shapes import MAMBA2, dense_model, toy
-from router.config import RoleLimits, TenantConfig
+from router.config import RoleLimits, ScalingLimits, TenantConfig
 from tests.simulator.model import VOCABULARY
 
 
@@ -52,6 +52,7 @@ class Shape:
             self._transport = TransportSettings("ipc")
         self._draw_elasticity(random.Random(hash(chance.getstate()[1]) + 1).choice)
         self._draw_tenants(random.Random(hash(chance.getstate()[1]) + 3).choice)
+        self._draw_scaling(random.Random(hash(chance.getstate()[1]) + 4).choice)
 
     def _in_group(self, layer, group):
         windowed = replace(layer.mixer, window=self.window)
@@ -82,6 +83,17 @@ class Shape:
         }
         self.slack_tokens = pick([16, 64, 256])
         self.priorities = pick([[0], [0], [0], [0, 0, -1, 1]])
+
+    def _draw_scaling(self, pick):
+        total = sum(self.replicas.values())
+        limits = ScalingLimits(
+            min_workers=pick([1, 1, min(total, 3)]),
+            max_workers=total + pick([0, 1, 2]),
+            start_s=0.3,
+            most_for_speed=pick([None, None, total]),
+            patience_s=pick([0.05, 0.2]),
+        )
+        self.scaling_limits = pick([None, None, None, limits])
 
     def pool_tokens(self, role):
         return self.engines[role].capacity.tokens

@@ -7,6 +7,7 @@ from router.config import WorkerEntry
 from tests.simulator.collectives import Collectives
 from tests.simulator.router import Router
 from tests.simulator.workers import DecodeWorker, PrefillWorker
+from tests.simulator.world import require
 
 
 class Supervisor:
@@ -50,6 +51,26 @@ class Supervisor:
                 self.drain(name, returns=False)
                 self.add("decode" if role == "prefill" else "prefill")
 
+    def scale(self, decision):
+        """It carries out a decision that is not stale, unless a worker comes or goes already."""
+        replicas = {role: self._replicas_of(role) for role in decision.current}
+        coming = (name for name, entry in self.entries.items() if entry.state != "failed")
+        is_busy = self._ending or not self.workers.keys() >= set(coming)
+        is_stale = decision.current != {role: len(names) for role, names in replicas.items()}
+        if not (limits := self._shape.scaling_limits) or is_busy or is_stale:
+            return
+        self._world.note("SCALE", decision)
+        before, after = sum(decision.current.values()), sum(decision.target.values())
+        is_within = after <= limits.max_workers if after > before else after >= limits.min_workers
+        require(is_within, f"autoscaling goes from {before} to {after} workers, beyond its limits")
+        for role, names in replicas.items():
+            for name in names[decision.target[role] :]:
+                self._world.totals["autoscale", f"{role} removed"] += 1
+                self.drain(name, returns=False)
+            for _ in range(len(names), decision.target[role]):
+                self._world.totals["autoscale", f"{role} added"] += 1
+                self.add(role)
+
     def crash_router(self):
         router, self.router = self.router, None
         router.die()
@@ -57,10 +78,11 @@ class Supervisor:
             client.end("the router died")
         self._later(0.3, self._start_router)
 
-    def stop_switching(self):
-        self.may_switch, self._shape.role_limits = False, None
+    def keep_workers(self):
+        """From now on, no worker changes its role, and none is added or removed."""
+        self.may_switch, self._shape.role_limits, self._shape.scaling_limits = False, None, None
         if self.router:
-            self.router.dispatcher.roles.limits = None
+            self.router.dispatcher.roles.limits = self.router.dispatcher.autoscaler.limits = None
 
     def serving(self, role=None):
         return [
@@ -113,6 +135,10 @@ class Supervisor:
             return [name]
         return [each for each, entry in self.entries.items() if entry.replica == replica]
 
+    def _replicas_of(self, role):
+        entries = self.entries.items()
+        return [name for name, e in entries if e.role == role and name == self._replica(name)[0]]
+
     def _end_groups(self, name):
         self._ending.remove(name)
         for each in self._replica(name):
@@ -121,9 +147,8 @@ class Supervisor:
 
     def _start_router(self):
         entries = list(self.entries.values())
-        self.router = Router(
-            self._world, self.network, self._shape, entries, self._end_silent, self.switch_roles
-        )
+        calls = self._end_silent, self.switch_roles, self.scale
+        self.router = Router(self._world, self.network, self._shape, entries, *calls)
 
     def _notice(self, name, gives_up):
         self._end_groups(name)

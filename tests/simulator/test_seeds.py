@@ -1,4 +1,5 @@
 import os
+import random
 import subprocess
 import sys
 from collections import Counter
@@ -11,6 +12,7 @@ from tests.simulator import planted
 from tests.simulator.faults import SPELLS, Faults
 from tests.simulator.router import watch_local_prefills
 from tests.simulator.run import SeedFailed, run_seed
+from tests.simulator.shape import Shape
 
 SEEDS = range(330)
 KINDS = {
@@ -32,6 +34,7 @@ KINDS = {
     "returned": {"error", "fair_share", "gap_limit", "handoff", "paused", "preempted", "priority"},
     "lockstep": {"dummy steps"},
     "elastic": {"offloaded", "prefill switched", "decode switched"},
+    "autoscale": {"prefill added", "prefill removed", "decode added", "decode removed"},
 }
 
 
@@ -70,6 +73,12 @@ def test_a_planted_bug_is_caught_and_its_seed_replays_it(plant, symptom, monkeyp
     assert failure_of(seed) == failure
     monkeypatch.undo()
     assert failure_of(seed) == ""
+
+
+def test_a_planted_autoscaling_bug_is_caught(monkeypatch):
+    planted.an_absent_worker_counts_as_capacity(monkeypatch)
+    seeds = (seed for seed in SEEDS[150:] if Shape(random.Random(seed)).scaling_limits)
+    assert any("worker is closed" in failure_of(seed) for seed in seeds)
 
 
 def failure_of(seed):
