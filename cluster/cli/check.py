@@ -13,6 +13,7 @@ from cluster.config.loader import read_config
 from cluster.config.schema import ClusterConfig
 from cluster.config.values import BadValue, size_bytes
 from cluster.host.machine import Machine
+from cluster.planning.autoscale import scaling_limits
 from cluster.planning.checkpoint import Checkpoint, find_checkpoint
 from cluster.planning.deployment import (
     DeploymentPlan,
@@ -111,6 +112,8 @@ def _show_json(plan: DeploymentPlan, placement: Placement, warnings: list[str]) 
         "roles": msgspec.to_builtins(roles),
         "warnings": warnings,
     }
+    if limits := scaling_limits(resources.config, None, start_s=0):
+        shown["autoscale"] = {"min_workers": limits.min_workers, "max_workers": limits.max_workers}
     display.warn(warnings)
     print(json.dumps(shown, indent=2))
 

@@ -8,6 +8,7 @@ from cluster.cli.display import format_cpus, format_gpu, format_ranks, say, tabl
 from cluster.config.schema import ClusterConfig
 from cluster.config.values import PortRange, format_bytes
 from cluster.planning import host_memory, kv_store
+from cluster.planning.autoscale import scaling_limits
 from cluster.planning.deployment import DeploymentPlan, ResourcePlan
 from cluster.planning.gpu_memory import GpuMemory
 from cluster.planning.placement import Placement
@@ -18,6 +19,7 @@ from cluster.planning.roles import RoleSpec, switch_obstacle
 from cluster.planning.slots import ROLES, Slots
 from cluster.planning.traces import find_collector
 from engine.backends.registry import attention_info, backend_info
+from engine.config import Slo
 from engine.models.spec import ModelSpec
 from engine.models.spec.cache import CacheSizes
 from engine.runner.kv_sizing import cache_bytes
@@ -73,6 +75,9 @@ def show_plan(plan: DeploymentPlan, placement: Placement) -> None:
             f"{'':<10} master {ports.master}, its HTTP {ports.admin}, holder {ports.segment_server}"
         )
     say(f"elastic    {_elasticity(config)}")
+    if limits := scaling_limits(config, None, start_s=0):
+        aim = "`slo`" if config.slo != Slo() else "the default limits, since there is no `slo`"
+        say(f"autoscale  {limits.min_workers} to {limits.max_workers} workers, to hold {aim}")
     if collector := find_collector(config.otlp_traces_endpoint):
         say(f"traces     {collector.url}, over {collector.protocol}")
     if tenants := config.router.tenants:

@@ -120,6 +120,14 @@ class KVStoreConfig(msgspec.Struct, frozen=True):
     fetch: Literal["auto", "always"] = "auto"
 
 
+class AutoscaleConfig(msgspec.Struct, frozen=True):
+    """The limits count the replicas of both roles together."""
+
+    min_workers: _OrAuto[Annotated[int, Meta(ge=1, le=512)]] = None
+    max_workers: Annotated[int, Meta(ge=1, le=512)] | None = None  # Without it, nothing scales.
+    scale_down_delay_s: _OrAuto[Seconds] = None
+
+
 class RoleConfig(msgspec.Struct, frozen=True):
     replicas: Annotated[int, Meta(ge=1, le=512)] = 1
     kv_port: _OrAuto[_Ports] = None
@@ -202,6 +210,7 @@ class ClusterConfig(msgspec.Struct, frozen=True):
     silence_timeout_s: Seconds = 8.0
     elastic: bool = True
     slo: Slo = Slo()
+    autoscale: AutoscaleConfig = AutoscaleConfig()
     otlp_traces_endpoint: Annotated[str, _format("otlp_endpoint")] | None = None
     ray: RayConfig = msgspec.field(default_factory=RayConfig)
     router: RouterConfig = RouterConfig()

@@ -23,7 +23,7 @@ from cluster.host.free_ports import (
     check_workers_free,
 )
 from cluster.host.machine import Machine
-from cluster.planning import host_memory, kv_store
+from cluster.planning import autoscale, host_memory, kv_store
 from cluster.planning.backend import takes_gpus
 from cluster.planning.batch_invariance import require_batch_invariance
 from cluster.planning.checkpoint import Checkpoint, find_checkpoint
@@ -108,6 +108,8 @@ def plan_resources(
     with errors.catching():
         require_consistent(config)
     with errors.catching():
+        autoscale.require_valid_limits(config)
+    with errors.catching():
         warnings = exposure_warnings(config) + drafting_warnings(config)
         store_ports = plan_store_ports(config)
     with errors.catching():
@@ -127,7 +129,10 @@ def plan_resources(
         host, store_bytes = worker_host(config), kv_store.memory_bytes(config)
         facts = find_facts(config, config.backend, transport.name, machine, host, store_bytes)
         layout = lay_out(config, transport.name, facts, slots)
+        autoscale.require_room_for_most(config, transport.name, layout)
         warnings += layout.warnings
+    elif not (config.backend and takes_gpus(config.backend)):
+        warnings += autoscale.spreading_warnings(config)
     return ResourcePlan(
         config, transport.name, note, store_ports, layout, machine.memory_bytes, warnings
     )
@@ -169,6 +174,9 @@ def _plan(resources: ResourcePlan, checkpoint: Checkpoint) -> DeploymentPlan:
     if resources.layout:
         workers, needed_bytes = plan_parts(
             config, resources.transport, checkpoint, resources.layout, resources.replicas
+        )
+        warnings += autoscale.host_warnings(
+            config, resources.transport, checkpoint, resources.layout
         )
     else:
         require_batch_invariance(config, checkpoint.model, resources.backend, resources.replicas)

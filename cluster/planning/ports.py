@@ -56,6 +56,10 @@ class _RolePorts:
     def __init__(self, config: ClusterConfig, role: Role, slots: Slots, share_size: int) -> None:
         """A `share_size` other than 0 is that of the parts that already run."""
         section, workers = config.section(role), len(slots.of(role))
+        # A share keeps its size, so the first ones leave room for all that autoscaling may add.
+        self.is_for_autoscale = not share_size and _most_autoscaled(config) > workers
+        if self.is_for_autoscale:
+            workers = _most_autoscaled(config)
         self.role, self.key, self.workers = role, f"{role}.kv_port", workers
         self._replica_ranks = section.replica_ranks
         self.ranks = max(len(part.ranks) for part in slots.parts(role))
@@ -178,6 +182,13 @@ def _role_ports(
     ]
 
 
+def _most_autoscaled(config: ClusterConfig) -> int:
+    """Returns the most workers that `autoscale` may give one role on a cluster's only host."""
+    if config.ray.spans_hosts or not config.autoscale.max_workers:
+        return 0
+    return config.autoscale.max_workers - min(config.prefill.replicas, 1)
+
+
 def _as_range(given: PortRange | int, count: int) -> PortRange:
     """A single port is a base, from which `count` ports are taken."""
     return PortRange(given, min(given + count - 1, 65535)) if isinstance(given, int) else given
@@ -213,6 +224,7 @@ def _check_size(ports: _RolePorts, transport: TransportInfo) -> None:
             f" port {ports.range.first + left_out * needed - 1}. Each worker needs {needed}"
             f" ({', '.join(f'{count} for {use}' for use, count in uses.items() if count)})."
             f" Write `kv_port: {first}-{first + wanted - 1}`"
+            + (", or lower autoscale.max_workers" if ports.is_for_autoscale else "")
         )
 
 

@@ -79,6 +79,7 @@ def _unmodelled(config: ClusterConfig) -> list[str]:
     features = {
         "decode.speculative_config": any(msgspec.structs.astuple(config.decode.speculative_config)),
         "kv_pool": config.kv_pool.size,
+        "autoscale": config.autoscale.max_workers,
     }
     return [
         f"{key} is not simulated, so its gain is left out" for key, on in features.items() if on
