@@ -153,6 +153,8 @@ def status(
         processes = msgspec.to_builtins({"workers": state.workers, "router": state.router})
         if state.kv_pool:
             processes["kv_pool"] = msgspec.to_builtins(state.kv_pool)
+        if state.autoscale:
+            processes["autoscale"] = msgspec.to_builtins(state.autoscale)
         print(json.dumps(shown | {"state": state.condition} | processes, indent=2))
     elif state.is_node:
         display.say(f"This host is a node of the cluster at {state.url}, and is {state.phase}.")

@@ -10,6 +10,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from cluster.cli.autoscale_status import describe_autoscale
 from cluster.cli.trust import curl_target
 from cluster.config.values import format_bytes
 from cluster.supervisor.state import State
@@ -71,6 +72,8 @@ def show_workers(state: State) -> None:
             row["GPU"] = format_gpu(worker.gpu, worker.gpu_share) if worker.gpu else ""
         rows.append(row | {"restarts": worker.restarts})
     table(rows)
+    if state.autoscale:
+        say(describe_autoscale(state.autoscale), "yellow" if state.autoscale.held_by else None)
     if store := state.kv_pool:
         pids = "".join(f", {name} has pid {pid}" for name, pid in store.pids.items())
         say(

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar, TypeVarTuple
@@ -84,6 +84,15 @@ class Node:
         await self.call(NodeAgent.disown, name)
         self.processes.pop(name, None)
 
+    async def release(self) -> None:
+        """Ends the agent and any spare process. The next call starts a new agent."""
+        actor, self._actor, self.processes, self.fetched_logs = self._actor, None, {}, {}
+        if actor:
+            with contextlib.suppress(ClusterError, TimeoutError):
+                await asyncio.wait_for(actor.call(NodeAgent.end_all), _ANSWER_S)
+            await asyncio.sleep(1)  # A poll that is under way would take the end for a failure.
+            await actor.kill()
+
     @property
     def is_in_use(self) -> bool:
         return self.is_alive and bool(self.local_agent or self._actor or self.processes)
@@ -135,6 +144,11 @@ class Nodes:
     async def end_all(self) -> None:
         ends = (node.call(NodeAgent.end_all, timeout_s=3) for node in self._in_use())
         await asyncio.gather(*ends, return_exceptions=True)
+
+    async def release_all_but(self, node_ids: Collection[str]) -> None:
+        """Leaves the other hosts, since Ray's autoscaler keeps a host that has any actor."""
+        others = (node for node in self._in_use() if node.answers and not node.local_agent)
+        await asyncio.gather(*(node.release() for node in others if node.ray_id not in node_ids))
 
     def _in_use(self) -> list[Node]:
         return [node for node in self._known.values() if node.is_in_use]

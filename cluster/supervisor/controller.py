@@ -21,6 +21,7 @@ from cluster.planning.replicas import ReplicaPlan
 from cluster.planning.settings import StartupInfo, router_settings
 from cluster.planning.slots import ROLES, engine_ids
 from cluster.ray_runtime.nodes import Node, Nodes, Unreachable
+from cluster.supervisor.autoscale import Scaler
 from cluster.supervisor.cores import pin_cluster
 from cluster.supervisor.kv_store import MASTER, SEGMENT_SERVER, StoreSupervisor
 from cluster.supervisor.replica import ReplicaSupervisor, SupervisorContext
@@ -82,7 +83,16 @@ class ReplicaController:
             self._relocate,
             SpareProcesses(tasks),
         )
+        self._scaler = Scaler(plan, nodes, state, publish)
+        tasks.create_task(self._scaler.run(self))
         tasks.create_task(self._follow_router())
+
+    @property
+    def is_changing(self) -> bool:
+        return self._reconciling.locked()
+
+    async def require_room(self, replicas: Mapping[Role, int]) -> None:
+        await self._place(self.placement, _named(replicas), await self._nodes.refresh())
 
     def replicas(self) -> dict[Role, int]:
         return {role: len(self._of(role)) for role in ROLES}
@@ -96,6 +106,7 @@ class ReplicaController:
         """
         async with self._reconciling:
             replicas = {**self._switches.planned, **replicas}
+            self._scaler.require_within_limits(replicas)
             self._require_ready_decode_worker(replicas["decode"])
             added = await self._add(wanted := _named(replicas))
             try:
@@ -340,13 +351,14 @@ class ReplicaController:
         def cluster() -> ClusterView:
             sent.update({name: worker.entries for name, worker in self._workers.items()})
             entries = [entry for of_replica in sent.values() for entry in of_replica]
-            return ClusterView(entries, self._switches.limits(self.placement), self._switches.count)
+            switches = self._switches.limits(self.placement), self._switches.count
+            return ClusterView(entries, *switches, self._scaler.limits, self._scaler.progress)
 
         if not (view := await self.router.update(cluster)):
             return
         if view.switching:
             self._tasks.create_task(self._switch_roles(view.switching))
-        self._link_failures = view.failures
+        self._link_failures, self._scaler.decision = view.failures, view.scaling
         became_ready: list[ProcessStatus] = []
         for name, worker in self._workers.items():
             is_current = worker.entries == sent.get(name) and sent[name][0].state == "serving"

@@ -66,6 +66,14 @@ class StoreStatus(ProcessStatus, kw_only=True):
     pids: dict[str, int] = {}  # The keys are process names.
 
 
+class AutoscaleStatus(msgspec.Struct):
+    min_workers: int
+    max_workers: int
+    wanted: dict[Role, int]  # The load needs so many replicas.
+    held_by: str | None  # It names what keeps the cluster from having them.
+    detail: str
+
+
 class State(msgspec.Struct):
     name: str
     supervisor: ProcessId
@@ -87,6 +95,7 @@ class State(msgspec.Struct):
     error: str = ""
     error_is_config: bool = False
     kv_pool: StoreStatus | None = None
+    autoscale: AutoscaleStatus | None = None
 
     @property
     def supervised(self) -> dict[str, ProcessStatus]:
