@@ -22,6 +22,7 @@ SLOW = (
     "e2e/failover/test_kv_store.py",
     "soak/",
     "e2e/failover/test_hosts.py",
+    "e2e/failover/test_autoscale.py",
     "e2e/failover/test_ranks.py",
     "e2e/test_install.py",
     "e2e/test_shipped.py",

@@ -56,6 +56,14 @@ groups:
           summary: "The queue of {{ $labels.instance }} is full, and it refuses requests."
           description: "Add workers to the busier role with `cluster scale`."
 
+      - alert: KvbatonAutoscaleHeld
+        expr: avg_over_time(kvbaton_autoscale_held[10m]) > 0.5
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} needs more workers, but is held by {{ $labels.reason }}."
+          description: "`cluster status` says more. Raise autoscale.max_workers, or add hosts."
+
       - alert: KvbatonSlowFirstToken
         expr: histogram_quantile(0.95, rate(vllm:time_to_first_token_seconds_bucket[5m])) > 10
         for: 10m

@@ -18,6 +18,7 @@ FOLDER = ROOT / "deploy/monitoring"
 RULES = yaml.safe_load((FOLDER / "alerts.yml").read_text())["groups"][0]["rules"]
 EXPIRY = "kvbaton_tls_certificate_expiry_timestamp_seconds"
 LOST_TRACES = "kvbaton_trace_export_failures_total"
+HELD = "kvbaton_autoscale_held"
 # For each alert: a series, its values each minute when all is well, and when it is not.
 TROUBLE = {
     "KvbatonRouterDown": ('up{job="kvbaton"}', "1x30", "0x30"),
@@ -27,6 +28,7 @@ TROUBLE = {
     "KvbatonWorkerKeepsRestarting": ("kvbaton_worker_restarts_total", "0x26 1 2x2", "0x27 1 2 3"),
     "KvbatonHandoffsFailing": ("kvbaton_kv_transfer_failures_total", "0x28 1 1", "0+1x30"),
     "KvbatonOverloaded": ('kvbaton_requests_refused_total{status="429"}', "5x30", "0+9x30"),
+    "KvbatonAutoscaleHeld": (HELD, "0x26 1x3", "1x30"),
     "KvbatonSlowFirstToken": ('vllm:time_to_first_token_seconds_bucket{le="10"}', "0+9x30", "0x30"),
     "KvbatonPreempting": ("vllm:num_preemptions_total", "0x28 9 9", "0+1x30"),
     "KvbatonStepsNotReplayed": ('kvbaton_decode_steps_total{mode="eager"}', "0+9x30", "0+999x30"),
@@ -141,8 +143,8 @@ def test_every_panel_and_alert_has_data_under_traffic(cluster, prometheus):
     for board in dashboards:
         [metric] = re.findall(r"label_values\((\w+), instance\)", json.dumps(board["templating"]))
         assert values(metric)
-    # This cluster has neither TLS nor traces.
-    for rule in (rule for rule in RULES if not re.search(f"{EXPIRY}|{LOST_TRACES}", rule["expr"])):
+    absent = f"{EXPIRY}|{LOST_TRACES}|{HELD}"  # This cluster has no TLS, traces or autoscaling.
+    for rule in (rule for rule in RULES if not re.search(absent, rule["expr"])):
         assert values(re.sub(r" (?:==|>) [\d.]+$", "", rule["expr"])), rule["alert"]
     [group] = prometheus.get("/rules").json()["data"]["groups"]
     assert {(rule["health"], rule["state"] == "firing") for rule in group["rules"]} == {
