@@ -155,6 +155,10 @@ def status(
             processes["kv_pool"] = msgspec.to_builtins(state.kv_pool)
         if state.autoscale:
             processes["autoscale"] = msgspec.to_builtins(state.autoscale)
+        processes["supervisor"] = msgspec.to_builtins(state.supervision) | {
+            "pid": state.supervisor.pid,
+            "standby_pid": state.standby.pid if state.standby else None,
+        }
         print(json.dumps(shown | {"state": state.condition} | processes, indent=2))
     elif state.is_node:
         display.say(f"This host is a node of the cluster at {state.url}, and is {state.phase}.")
@@ -214,12 +218,12 @@ def down(name: Name = None) -> None:
     """Finish the running requests, then stop a cluster."""
     folders = StateFolder.all()
     # A cluster whose supervisor was killed may still have processes to clean up.
-    states = [(f, s) for f in folders if not name and (s := f.read()) and not s.supervisor.find()]
+    states = [(f, s) for f in folders if not name and (s := f.read()) and not s.is_supervised]
     chosen = choose_folder(name, [folder for folder in folders if folder.running()])
     if chosen and (state := chosen.read()):
         states.append((chosen, state))
     for folder, state in states:
-        launch.stop(folder, state, drain=True)
+        display.warn(launch.stop(folder, state, drain=True))
         display.say(f"{state.name} is down.")
     if not states:
         display.say(f"Nothing to do: {not_running(name)}.")

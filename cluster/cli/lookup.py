@@ -37,11 +37,14 @@ def current_state(name: str | None) -> State:
     """Returns the state as the supervisor sees it now."""
     recorded = running_cluster(name, or_node=True)
     try:
-        return control.current_state(recorded)
+        state = control.current_state(recorded)
     except ClusterError:
         if wait_for_exit([recorded.supervisor], 1):
             raise
-        raise ClusterError(_why_not_running(recorded.name)) from None
+        state = running_cluster(recorded.name, or_node=True)
+    if not state.supervisor.find():  # Its standby is about to say so.
+        state.supervision.state = "restarting"
+    return state
 
 
 def leftovers(folders: list[StateFolder]) -> list[str]:
@@ -52,7 +55,7 @@ def leftovers(folders: list[StateFolder]) -> list[str]:
         f" `cluster down {folder.name}`, and see `cluster logs {folder.name}`"
         for folder in folders
         if (state := folder.read())
-        and not state.supervisor.find()
+        and not state.is_supervised
         and (processes := folder.processes(state))
     ]
 

@@ -29,7 +29,7 @@ def run_up(config: ClusterConfig, detach: bool) -> None:
                 launch.detach()
                 return
             _follow_until_down(launch)
-    launch.stop(drain=False)
+    display.warn(launch.stop(drain=False))
     display.say(f"{config.name} is down.")
 
 

@@ -8,6 +8,7 @@ import os
 import re
 import shutil
 import tempfile
+import threading
 import time
 from pathlib import Path
 
@@ -38,8 +39,10 @@ class NodeAgent:
         self._logs = logs or Path(tempfile.mkdtemp("", "logs-", os.environ.get(LOGS_VARIABLE)))
         self._processes: dict[str, ProcessId] = {}
         self._log_starts: dict[str, Position] = {}
+        self._sent_logs: dict[str, Position] = {}
         self._digests = WeightDigests()
         self._shared_files: dict[str, int] = {}  # The values are descriptors.
+        self._sharing = threading.Lock()
         self._memory_kills, self._memory_kill_at = _count_memory_kills(), -float("inf")
 
     def has_gpus(self, backend: str) -> bool:
@@ -76,10 +79,19 @@ class NodeAgent:
 
     def shared_file(self, name: str) -> str:
         """Returns the path of a file in memory, which ends with this agent and its last user."""
-        created = create_memory_file(name)
-        if (kept := self._shared_files.setdefault(name, created)) != created:
-            os.close(created)
-        return f"/proc/{os.getpid()}/fd/{kept}"
+        with self._sharing:
+            if name not in self._shared_files:
+                self._shared_files[name] = self._open_shared_file(name)
+        return f"/proc/{os.getpid()}/fd/{self._shared_files[name]}"
+
+    def _open_shared_file(self, name: str) -> int:
+        """The processes that this agent has inherited may have the file from the last agent."""
+        for process in filter(ProcessId.find, self.processes()):
+            for link in Path(f"/proc/{process.pid}/fd").glob("*"):
+                with contextlib.suppress(OSError):
+                    if os.readlink(link) == f"/memfd:{name} (deleted)":
+                        return os.open(link, os.O_RDWR)
+        return create_memory_file(name)
 
     def hash_weights(self, folder: str) -> dict[str, str]:
         return self._digests.of(Path(folder))
@@ -105,6 +117,8 @@ class NodeAgent:
     def inherit(self, processes: dict[str, ProcessId | None]) -> None:
         """Takes over the processes of an agent that has died."""
         self._processes |= {name: process for name, process in processes.items() if process}
+        # A crash that is in a log already may be that of an earlier process.
+        self._log_starts |= {name: end_of(self._logs / f"{name}.log") for name in processes}
 
     def end(self, name: str) -> None:
         """Ray alone cannot be relied on to end a frozen process."""
@@ -147,7 +161,13 @@ class NodeAgent:
         if sent is None:
             return {}
         paths = logs_in(self._logs)
-        return {path.name: read_after(path, sent.get(path.name, Position())) for path in paths}
+        read = {path.name: read_after(path, sent.get(path.name, Position())) for path in paths}
+        self._sent_logs = {name: end for name, (_, end) in read.items()}
+        return read
+
+    def sent_logs(self) -> dict[str, Position]:
+        """Returns where the last `poll` ended, for a supervisor that has not made that call."""
+        return self._sent_logs
 
     def _watch_memory(self) -> None:
         if (kills := _count_memory_kills()) > self._memory_kills:

@@ -23,6 +23,15 @@ def return_home() -> None:
         os.environ["HOME"] = home
 
 
+def environment_for_other_folder() -> dict[str, str]:
+    """Returns the environment for a child that runs in another working folder."""
+    environment = dict(os.environ)
+    if paths := environment.get("PYTHONPATH"):
+        absolute = (os.path.abspath(path) for path in paths.split(os.pathsep) if path)
+        environment["PYTHONPATH"] = os.pathsep.join(absolute)
+    return environment
+
+
 def raise_file_limit() -> None:
     """Each connection takes a file, and the usual soft limit is only 1,024."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)

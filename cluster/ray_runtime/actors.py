@@ -1,4 +1,8 @@
-"""The Ray actor that runs a worker's rank, the router or a node agent, and the handle to one."""
+"""The Ray actor that runs one of a cluster's services, such as a rank, and the handle to one.
+
+Actors and placement groups are detached, so they outlive the supervisor that made them. The next
+supervisor finds them by name: see detached.py.
+"""
 
 import asyncio
 import contextlib
@@ -7,12 +11,14 @@ import logging
 import os
 import pkgutil
 import re
+import secrets
 import sys
+import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, Protocol, TypeVar, TypeVarTuple
+from typing import Any, Protocol, Self, TypeVar, TypeVarTuple
 
 from cluster.host.gpu_probe import VISIBLE_VARIABLE
 from cluster.host.hub_settings import apply_hub_settings
@@ -40,8 +46,10 @@ _SERVICES = MappingProxyType(
         "decode": "decode.__main__:start_rank",
         "router": "router.server:Router",
         "agent": "cluster.host.node_agent:NodeAgent",
+        "store": "cluster.host.store_processes:StoreProcesses",
     }
 )
+_THREADS = 5  # `serve` takes two once a supervisor has been replaced.
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
@@ -81,6 +89,35 @@ def _logged() -> Iterator[None]:
         raise
 
 
+class ServeOnce:
+    """Runs a service's `serve` once, however many supervisors in turn ask for it."""
+
+    def __init__(self) -> None:
+        self._outcome: Future[None] = Future()
+        self._next_call: Future[None] | None = None
+        self._lock = threading.Lock()
+
+    def __call__(self, serve: Callable[[], None]) -> None:
+        """A later call waits for the first one's outcome, or until yet another call comes.
+
+        Its caller has died by then, and the actor has too few threads to keep one for each.
+        """
+        with self._lock:
+            earlier, next_call = self._next_call, Future[None]()
+            self._next_call = next_call
+        if earlier:
+            earlier.set_result(None)
+            wait([self._outcome, next_call], return_when=FIRST_COMPLETED)
+        else:
+            try:
+                serve()
+                self._outcome.set_result(None)
+            except BaseException as error:
+                self._outcome.set_exception(error)
+        if self._outcome.done():
+            self._outcome.result()
+
+
 class ServiceActor:
     """`serve` blocks, so the actor needs more threads for the calls that come during it."""
 
@@ -105,6 +142,8 @@ class ServiceActor:
         self._kind = kind
         self._service: Any = None
         self._kept: tuple[Any, ...] = ()  # A rank that changes its role keeps its model here.
+        self._serve_once = ServeOnce()
+        self._core_table: int | None = None  # This is a descriptor.
 
     def identify(self) -> tuple[int, str | None]:
         """Returns the process id, and the GPU that Ray has assigned."""
@@ -112,6 +151,12 @@ class ServiceActor:
 
     def use_hub(self, settings: dict[str, str]) -> None:
         apply_hub_settings(settings)
+
+    def keep_core_table(self, path: str) -> None:
+        """The kernels only map the table, and a new node agent can find it only if it is open."""
+        if self._core_table is None:
+            with contextlib.suppress(OSError):
+                self._core_table = os.open(path, os.O_RDWR)
 
     def preload(self) -> None:
         """Imports what a worker needs, with the CPU time that nobody else wants."""
@@ -131,6 +176,7 @@ class ServiceActor:
         self._leave_log, self._kind = start_logging(Path(log_path)), kind
         if self._service:
             self._kept, self._service = (self._service.loaded_model,), None
+            self._serve_once = ServeOnce()
             gc.unfreeze()
             gc.collect()  # The old KV cache must be gone before the new one is sized.
 
@@ -149,6 +195,8 @@ class ServiceActor:
         """Calls one of the service's methods, or reads one of its attributes."""
         with _logged():
             member = getattr(self._service, name)
+            if name == Service.serve.__name__:
+                return self._serve_once(member)
             return member(*arguments) if callable(member) else member
 
 
@@ -158,6 +206,13 @@ class ProcessDied(ClusterError):
         self.name = name
 
 
+def group_prefix() -> str:
+    """Ray lists the placement groups of all namespaces together, so ours carry its name."""
+    import ray
+
+    return f"{ray.get_runtime_context().namespace}/"
+
+
 class PlacementGroup:
     """It gets a replica's ranks either all of their GPUs or none, on the nodes of the plan."""
 
@@ -165,11 +220,23 @@ class PlacementGroup:
         """Each rank has a bundle with these `needs`, on the node at its place in `node_ids`."""
         import ray
 
+        self.ray_name = group_prefix() + secrets.token_hex(8)
         self.group = ray.util.placement_group(
             [{name: amount for name, amount in needs.items() if amount} for _ in node_ids],
             strategy="STRICT_PACK" if len(set(node_ids)) == 1 else "PACK",
             bundle_label_selector=[{"ray.io/node-id": node_id} for node_id in node_ids],
+            name=self.ray_name,
+            lifetime="detached",
         )
+
+    @classmethod
+    def find(cls, ray_name: str) -> Self:
+        """It blocks, and raises ValueError if the group has been removed."""
+        import ray
+
+        found = cls.__new__(cls)
+        found.ray_name, found.group = ray_name, ray.util.get_placement_group(ray_name)
+        return found
 
     async def remove(self) -> None:
         import ray
@@ -189,20 +256,23 @@ class Actor:
         environment: dict[str, str] | None = None,
         peer_gpus: tuple[str, ...] = (),
         uses_transformers: bool = False,
+        wants_fork: bool = False,
         **options: Any,
     ) -> None:
         """`place` is a node's id, or a placement group and the index of a bundle in it."""
         import ray
         from ray.util import scheduling_strategies as strategies
 
-        self.name = name
-        options = {"num_cpus": 0, "max_concurrency": 4} | options
+        self.name, self.ray_name = name, f"{kind}-{secrets.token_hex(8)}"
+        options = {"num_cpus": 0, "max_concurrency": _THREADS} | options
+        options |= {"name": self.ray_name, "lifetime": "detached"}
         environment = environment or {}
         # Some variables count only at a process's start. But Ray logs these, so no key may be one.
         if early := {k: v for k, v in environment.items() if not _SECRET_VARIABLE.search(k)}:
             options["runtime_env"] = {"env_vars": early}
         # A fork has imported torch already, so it would miss a variable or a GPU of its own.
-        can_fork = kind in (*_ROLES, "spare") and not (environment or options.get("num_gpus"))
+        wants_fork = wants_fork or kind in (*_ROLES, "spare")
+        can_fork = wants_fork and not (environment or options.get("num_gpus"))
         if can_fork and SOCKET_VARIABLE in os.environ:
             modules = "transformers.configuration_utils" if uses_transformers else ""
             options["runtime_env"] = {"env_vars": {FORK_VARIABLE: modules}}
@@ -216,6 +286,15 @@ class Actor:
         actor_class: Any = ray.remote(ServiceActor).options(**options)
         self._handle = actor_class.remote(kind, log_path, environment, peer_gpus)
 
+    @classmethod
+    def find(cls, ray_name: str) -> Self:
+        """It blocks, and raises ValueError if the actor has died."""
+        import ray
+
+        found = cls.__new__(cls)
+        found.name, found.ray_name, found._handle = ray_name, ray_name, ray.get_actor(ray_name)
+        return found
+
     async def identify(self) -> tuple[int, str | None]:
         found: tuple[int, str | None] = await self._result(self._handle.identify.remote())
         return found
@@ -223,6 +302,9 @@ class Actor:
     async def use_hub(self, settings: dict[str, str]) -> None:
         """Call it before `load`. Ray neither logs nor stores the arguments of a call."""
         await self._result(self._handle.use_hub.remote(settings))
+
+    async def keep_core_table(self, path: str) -> None:
+        await self._result(self._handle.keep_core_table.remote(path))
 
     async def preload(self) -> None:
         await self._result(self._handle.preload.remote())

@@ -3,21 +3,32 @@
 Ray reads its environment on import, so these functions must be called before anything imports it.
 """
 
+import contextlib
 import ipaddress
 import logging
 import os
 import secrets
+import shutil
 import site
 import socket
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+import msgspec
+import psutil
+
 from cluster.config import values
 from cluster.config.schema import RayConfig
 from cluster.host.gpu_probe import VISIBLE_VARIABLE, Gpu
 from cluster.host.process_setup import USERS_HOME_VARIABLE
-from cluster.ray_runtime.fork_server import start_fork_server, use_own_setup_script
+from cluster.host.processes import ProcessId
+from cluster.ray_runtime.fork_server import (
+    find_fork_server,
+    start_fork_server,
+    use_own_setup_script,
+)
+from cluster.ray_runtime.presence import PORT_LABEL
 from cluster.ray_runtime.ray_logs import ROTATION, folder_for_ray
 from engine.errors import ConfigError
 from engine.protocol.address import Address
@@ -25,6 +36,16 @@ from engine.protocol.address import Address
 TOKEN_VARIABLE = "KVBATON_JOIN_TOKEN"
 OBJECT_STORE_BYTES = 80 << 20  # This is about Ray's least. Tokens and KV never pass through it.
 NO_TPU = {"TPU": 0.0}  # Ray would ask a metadata address about any TPU that it found.
+
+
+class PrivateRay(msgspec.Struct, frozen=True):
+    address: str
+    servers: dict[str, ProcessId]  # It cannot do without these. The keys are their programs.
+
+    def loss(self) -> str | None:
+        """Returns which of its servers has died, if one has."""
+        dead = ((name, each) for name, each in self.servers.items() if not each.find())
+        return next((f"Ray's {name} (pid {each.pid}) died" for name, each in dead), None)
 
 
 def token_path(state_folder: Path) -> Path:
@@ -45,7 +66,8 @@ def isolate(state_folder: Path, token: str | None, gpus: Sequence[Gpu]) -> None:
         for name in [name for name in os.environ if name.startswith("RAY_")]:
             del os.environ[name]  # They were meant for some other Ray.
         token_path(state_folder).touch(0o600)
-        token_path(state_folder).write_text(token)
+        if token_path(state_folder).read_text() != token:  # A running Ray may be reading it.
+            token_path(state_folder).write_text(token)
         os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN_PATH=str(token_path(state_folder)))
         os.environ.update(ROTATION)
     os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())  # It would follow HOME.
@@ -66,20 +88,32 @@ def isolate(state_folder: Path, token: str | None, gpus: Sequence[Gpu]) -> None:
         os.environ[VISIBLE_VARIABLE] = ",".join(gpu.id for gpu in gpus)
 
 
+def choose_token(config: RayConfig) -> str:
+    return (config.host and os.environ.get(TOKEN_VARIABLE, "").strip()) or secrets.token_hex(32)
+
+
 def start_private_ray(
-    state_folder: Path, ray_folder: str, config: RayConfig, actors: int, gpus: Sequence[Gpu]
-) -> None:
-    token = config.host and os.environ.get(TOKEN_VARIABLE, "").strip()
-    isolate(state_folder, token or secrets.token_hex(32), gpus)
+    ray_folder: str,
+    config: RayConfig,
+    namespace: str,
+    actors: int,
+    gpus: Sequence[Gpu],
+    presence_port: int | None,
+) -> PrivateRay:
+    """Call `isolate` first. The Ray outlives this process."""
     if config.host:
         os.environ["RAY_GCS_SERVER_PORT"] = str(config.port)
+    shutil.rmtree(folder_for_ray(ray_folder), ignore_errors=True)  # An earlier Ray has left it.
     start_fork_server(ray_folder, gpus)
     import ray
 
     use_own_setup_script()
     _skip_unused_processes()
+    _outlive_this_process()
     ray.init(
         address="local",
+        namespace=namespace,
+        labels={PORT_LABEL: str(presence_port)} if presence_port else None,
         num_cpus=actors,  # Without a fork server, Ray starts this many processes ahead.
         num_gpus=len(gpus),
         resources=config.resources | NO_TPU,
@@ -90,6 +124,28 @@ def start_private_ray(
         _temp_dir=folder_for_ray(ray_folder),
         _node_ip_address=config.host,
     )
+    servers = {}
+    for child in psutil.Process().children():
+        with contextlib.suppress(psutil.Error):
+            if child.name() in ("gcs_server", "raylet"):
+                servers[child.name()] = ProcessId.of(child)
+    return PrivateRay(str(ray.get_runtime_context().gcs_address), servers)
+
+
+def attach_to_private_ray(
+    private: PrivateRay, ray_folder: str, config: RayConfig, namespace: str
+) -> None:
+    """Call `isolate` first."""
+    find_fork_server(ray_folder)
+    _connect(private.address, config.host, namespace)
+
+
+def _outlive_this_process() -> None:
+    """`ray.init` has the kernel end its processes with their parent, or else a reaper process."""
+    from ray._private import node, utils
+
+    utils.detect_fate_sharing_support = lambda: False
+    setattr(node.Node, "start_reaper_process", lambda _: None)  # noqa: B010
 
 
 def _skip_unused_processes() -> None:
@@ -103,18 +159,24 @@ def _skip_unused_processes() -> None:
         setattr(Node, start, lambda *_, **__: None)
 
 
-def attach_to_ray(state_folder: Path, address: Address) -> None:
-    if address.host == "auto":
-        address = _find_ray()
+def attach_to_ray(state_folder: Path, address: Address, namespace: str) -> None:
     own: str | None = own_address_towards(address, "ray.address")
     if ipaddress.ip_address(str(own)).is_loopback:
         own = None  # Its node may have another address, which Ray then looks up in its head.
     isolate(state_folder, None, ())
+    _connect(str(address), own, namespace)
+
+
+def _connect(address: str, own_address: str | None, namespace: str) -> None:
     import ray
 
     try:
         ray.init(
-            str(address), log_to_driver=False, logging_level=logging.WARNING, _node_ip_address=own
+            address,
+            namespace=namespace,
+            log_to_driver=False,
+            logging_level=logging.WARNING,
+            _node_ip_address=own_address,
         )
     except Exception as error:  # Ray raises many types.
         raise ConfigError(
@@ -123,8 +185,10 @@ def attach_to_ray(state_folder: Path, address: Address) -> None:
         ) from error
 
 
-def _find_ray() -> Address:
-    """Reads the head's address from where `ray start` leaves it."""
+def find_ray(address: Address) -> Address:
+    """For `auto`, it reads the head's address from where `ray start` leaves it."""
+    if address.host != "auto":
+        return address
     folder = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
     try:
         return values.address(

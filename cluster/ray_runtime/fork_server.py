@@ -11,8 +11,10 @@ import os
 import runpy
 import signal
 import socket
+import subprocess
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 import msgspec
 
@@ -20,13 +22,8 @@ from cluster.host.gpu_probe import Gpu
 from cluster.host.process_setup import return_home
 from cluster.ray_runtime import setup_worker
 from cluster.ray_runtime.actors import import_roles
-from engine.child_process import join_parent, start_child
 
 _REQUEST_S = 5
-
-
-class _Settings(msgspec.Struct, frozen=True):
-    listener: int  # This is a descriptor.
 
 
 class _Request(msgspec.Struct, frozen=True):
@@ -35,19 +32,30 @@ class _Request(msgspec.Struct, frozen=True):
 
 
 def start_fork_server(ray_folder: str, gpus: Sequence[Gpu]) -> None:
-    """Call it before this host's Ray node starts. The server ends with the calling thread."""
+    """Call it before this host's Ray node starts. The server outlives this process."""
     os.environ.pop(setup_worker.SOCKET_VARIABLE, None)
     # Neither macOS's libraries nor a GPU's can be relied on after a fork.
     if sys.platform != "linux" or gpus:
         return
-    path = os.path.join(ray_folder, "fork")  # Only this user can enter the folder.
+    (path := _socket_path(ray_folder)).unlink(missing_ok=True)
     with socket.socket(socket.AF_UNIX) as listener:
-        listener.bind(path)
+        listener.bind(str(path))
         listener.listen(socket.SOMAXCONN)
-        start_child(__name__, _Settings(listener.fileno()), files=(listener.fileno(),))
-    os.environ[setup_worker.SOCKET_VARIABLE] = path
+        command = [sys.executable, "-P", "-m", __name__, str(listener.fileno())]
+        subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[listener.fileno()])
+    find_fork_server(ray_folder)
     # No rank would use the processes that Ray starts ahead.
     os.environ.update(RAY_enable_worker_prestart="0", RAY_prestart_worker_first_driver="0")
+
+
+def find_fork_server(ray_folder: str) -> None:
+    """Lets this process's actors ask for a fork, if the host was given a fork server."""
+    if (path := _socket_path(ray_folder)).exists():
+        os.environ[setup_worker.SOCKET_VARIABLE] = str(path)
+
+
+def _socket_path(ray_folder: str) -> Path:
+    return Path(ray_folder, "fork")  # Only this user can enter the folder.
 
 
 def use_own_setup_script() -> None:
@@ -106,10 +114,9 @@ def _become_worker(connection: socket.socket) -> None:
 
 
 def main() -> None:
-    settings, parent = join_parent(_Settings)
-    parent.close()
+    """The argument is the descriptor of the listening socket."""
     _import_ahead()
-    with _fork_for_each_connection(socket.socket(fileno=settings.listener)) as connection:
+    with _fork_for_each_connection(socket.socket(fileno=int(sys.argv[1]))) as connection:
         _become_worker(connection)
 
 

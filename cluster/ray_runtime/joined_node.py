@@ -1,26 +1,28 @@
 """The process behind `cluster join`: it owns this host's Ray node, and ends with the cluster."""
 
 import contextlib
+import itertools
 import json
 import logging
 import os
 import re
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
 
-from cluster.host.gpu_probe import find_gpus
+from cluster.host.gpu_probe import Gpu, find_gpus
 from cluster.host.node_agent import LOGS_VARIABLE
 from cluster.host.process_setup import raise_file_limit, start_logging
-from cluster.host.processes import kill_trees, with_descendants
+from cluster.host.processes import kill_trees, reap_children, with_descendants
 from cluster.ray_runtime.bootstrap import NO_TPU, OBJECT_STORE_BYTES, isolate
 from cluster.ray_runtime.fork_server import start_fork_server
+from cluster.ray_runtime.presence import PORT_LABEL, connection_error, is_refused
 from cluster.ray_runtime.ray_logs import PRUNING_S, folder_for_ray, prune_ray_logs
 from cluster.supervisor.launch_input import LaunchInput
 from cluster.supervisor.state import ClusterError, State, StateFolder
@@ -29,6 +31,11 @@ from engine.protocol.address import Address
 log = logging.getLogger("cluster.ray_runtime.joined_node")
 
 _JOIN_S = 60
+_REJOIN_S = 600
+
+
+class _Left(Exception):
+    """The cluster has ended, or the command that joined it has."""
 
 
 class JoinSettings(msgspec.Struct, frozen=True):
@@ -39,14 +46,10 @@ class JoinSettings(msgspec.Struct, frozen=True):
 
 
 def _start_node(
-    folder: StateFolder, state: State, settings: JoinSettings
+    folder: StateFolder, state: State, settings: JoinSettings, gpus: Sequence[Gpu]
 ) -> "subprocess.Popen[bytes]":
-    gpus = find_gpus().usable
-    isolate(folder.path, settings.token, gpus)
-    os.environ[LOGS_VARIABLE] = state.ray_folder
     start_fork_server(state.ray_folder, gpus)
     options = {
-        "address": settings.head,
         "num-cpus": 2,
         "num-gpus": len(gpus),
         "resources": json.dumps(settings.resources | NO_TPU),
@@ -55,7 +58,8 @@ def _start_node(
         "min-worker-port": 0,  # Workers take any free port, as on the head.
         "max-worker-port": 0,
     }
-    command = [sys.executable, "-P", "-u", "-m", "cluster.ray_runtime.start_node", settings.host]
+    command = [sys.executable, "-P", "-u", "-m", "cluster.ray_runtime.start_node"]
+    command += [str(settings.head), settings.host]
     with (folder.logs / "ray.log").open("wb") as output:
         return subprocess.Popen(
             [*command, *(f"--{name}={value}" for name, value in options.items())],
@@ -65,60 +69,101 @@ def _start_node(
         )
 
 
-def _head_has_gone(head: Address) -> bool:
-    """Silence is not enough: the link may come back before Ray gives this host up."""
-    try:
-        socket.create_connection((head.host, head.port), timeout=1).close()
-    except OSError as error:
-        return isinstance(error, ConnectionRefusedError)
-    return False
+class _JoinedNode:
+    """A method that returns a string returns what went wrong, if anything did."""
 
+    def __init__(
+        self, folder: StateFolder, state: State, settings: JoinSettings, launch_input: LaunchInput
+    ) -> None:
+        self._folder, self._state, self._settings = folder, state, settings
+        self._input, self._gpus = launch_input, find_gpus().usable
+        self._presence: Address | None = None  # Somebody else's Ray has none.
 
-def _follow(
-    folder: StateFolder, state: State, settings: JoinSettings, launch_input: LaunchInput
-) -> str:
-    """Returns what went wrong, if anything did."""
-    node, started = _start_node(folder, state, settings), time.monotonic()
-    pruned_at = started
-    while not launch_input.is_abandoned:
-        time.sleep(0.1 if state.phase == "starting" else 1)
-        if state.phase == "starting":
-            said = (folder.logs / "ray.log").read_text(errors="replace")
+    def run(self) -> str:
+        isolate(self._folder.path, self._settings.token, self._gpus)
+        os.environ[LOGS_VARIABLE] = self._state.ray_folder
+        if error := self._join():
+            return error
+        while True:
+            is_lost = self._stay()
+            if not self._presence:
+                cause = "this host's Ray node has ended, as it does when cut off for a minute"
+                return f"{cause}. Join again" if is_lost else ""
+            if error := self._join_again():
+                return error
+
+    def _join(self) -> str:
+        head, state, started = self._settings.head, self._state, time.monotonic()
+        self._node = _start_node(self._folder, state, self._settings, self._gpus)
+        while True:
+            self._pause(0.1)
+            self._require_cluster()
+            said = (self._folder.logs / "ray.log").read_text(errors="replace")
             if re.search("unauthenticated|AuthenticationError", said, re.IGNORECASE):
-                return f"the Ray at {settings.head} refuses this token"
-            if node.poll() is not None or time.monotonic() - started > _JOIN_S:
+                return f"the Ray at {head} refuses this token"
+            if self._node.poll() is not None or time.monotonic() - started > _JOIN_S:
                 last = said.strip().splitlines()[-1:] or ["it said nothing"]
-                see = f"See `cluster logs {state.name}`"
-                return f"Ray could not join {settings.head}: {last[0]}. {see}"
+                return f"Ray could not join {head}: {last[0]}. See `cluster logs {state.name}`"
             if "Ray runtime started" in said:
+                port = re.search(rf"{PORT_LABEL}=(\d+)", said)
+                self._presence = Address(head.host, int(port[1])) if port else None
                 state.phase = "ready"
-                folder.write(state)  # The launcher waits for this, so it has to succeed.
-        elif _head_has_gone(settings.head):
-            break
-        elif node.poll() is not None:
-            return (
-                "this host's Ray node has ended, as it does when cut off for a minute. Join again"
-            )
-        state.processes = with_descendants(state.processes)
+                self._folder.write(state)  # The launcher waits for this, so it has to succeed.
+                return ""
+
+    def _stay(self) -> bool:
+        """Returns True if this host's node has ended, or False if the head has."""
+        for seconds in itertools.count(1):
+            self._pause(1)
+            if is_refused(self._settings.head):
+                return False
+            if self._node.poll() is not None:
+                break
+            if seconds % PRUNING_S == 0:
+                prune_ray_logs(self._state.ray_folder)
+        return True
+
+    def _join_again(self) -> str:
+        """The workers stay until a head answers, so that they can finish their requests."""
+        head, deadline = self._settings.head, time.monotonic() + _REJOIN_S
+        self._state.phase, error = "starting", "nothing answers there"
+        while time.monotonic() < deadline:
+            self._require_cluster()
+            if not connection_error(head):
+                log.info("joining %s again", head)
+                kill_trees(with_descendants(self._state.processes))
+                reap_children()
+                shutil.rmtree(folder_for_ray(self._state.ray_folder), ignore_errors=True)
+                if not (error := self._join()):
+                    return ""
+                log.error("%s", error)
+            self._pause(0.25)
+        return f"this host has been unable to join {head} again for {_REJOIN_S} s: {error}"
+
+    def _require_cluster(self) -> None:
+        if self._presence and is_refused(self._presence):
+            raise _Left
+
+    def _pause(self, duration_s: float) -> None:
+        time.sleep(duration_s)
+        if self._input.is_abandoned:
+            raise _Left
+        self._state.processes = with_descendants(self._state.processes)
         with contextlib.suppress(ClusterError):  # A full disk must not end the host's workers.
-            folder.write(state)
-        if time.monotonic() - pruned_at > PRUNING_S:
-            pruned_at = time.monotonic()
-            prune_ray_logs(state.ray_folder)
-    return ""
+            self._folder.write(self._state)
 
 
 def main() -> None:
     """Runs in its own state folder."""
-    folder, launch_input = StateFolder(Path.cwd()), LaunchInput()
+    launch_input = LaunchInput(folder := StateFolder(Path.cwd()))
     start_logging(folder.logs / "supervisor.log")
     raise_file_limit()
     settings, state = launch_input.take(JoinSettings), folder.read()
     assert state is not None
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with contextlib.suppress(KeyboardInterrupt):
-            state.error = _follow(folder, state, settings, launch_input)
+        with contextlib.suppress(KeyboardInterrupt, _Left):
+            state.error = _JoinedNode(folder, state, settings, launch_input).run()
         if state.error:
             log.error("%s", state.error)
             state.phase = "failed"

@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar, TypeVarTuple
+
+import msgspec
 
 from cluster.host.log_files import Position, append
 from cluster.host.node_agent import NodeAgent
@@ -13,6 +15,7 @@ from cluster.host.processes import ProcessId
 from cluster.planning.node_facts import LOCAL_NODE
 from cluster.planning.offers import NodeOffer
 from cluster.ray_runtime.actors import Actor, ProcessDied
+from cluster.ray_runtime.detached import Detached
 from cluster.supervisor.state import ClusterError
 
 _ANSWER_S = 10.0
@@ -26,6 +29,16 @@ class Unreachable(ClusterError):
     pass
 
 
+class NodeRecord(msgspec.Struct, frozen=True):
+    """What the next supervisor must know of a node."""
+
+    ray_id: str
+    address: str
+    resources: dict[str, float]
+    processes: dict[str, ProcessId | None]
+    agent: str | None  # Ray knows the agent's actor by this name.
+
+
 @dataclass(eq=False)
 class Node:
     ray_id: str
@@ -35,7 +48,8 @@ class Node:
     hub_settings: Callable[[], dict[str, str]] = dict
     is_alive: bool = True  # This is Ray's view, and Ray takes about a minute to give a node up.
     answers: bool = True
-    fetched_logs: dict[str, Position] = field(default_factory=dict)
+    # It is None until an adopted agent has said how far the last supervisor got.
+    fetched_logs: dict[str, Position] | None = field(default_factory=dict)
     processes: dict[str, ProcessId | None] = field(
         default_factory=dict
     )  # A new agent inherits them.
@@ -63,21 +77,43 @@ class Node:
                 raise ClusterError(f"this host failed: {error}") from error
         try:
             async with self._starting, asyncio.timeout(_AGENT_START_S):
-                if self._actor is None:
-                    actor = Actor(f"the agent on {self.address}", "agent", self.ray_id)
-                    await actor.use_hub(await asyncio.to_thread(self.hub_settings))
-                    await actor.load()
-                    await actor.call(NodeAgent.inherit, self.processes)
-                    self._actor = actor
+                self._actor = self._actor or await self._start_agent()
             async with asyncio.timeout(timeout_s):
                 result = await self._actor.call(method, *arguments)
         except (TimeoutError, ProcessDied) as error:
             self.answers = False
-            if isinstance(error, ProcessDied):
+            if isinstance(error, ProcessDied) and (lost := self._actor):
                 self._actor, self.fetched_logs = None, {}
+                await _discard(lost)  # It may only have lost its connection.
             raise Unreachable(f"the host {self.address} does not answer") from error
         self.answers = True
         return result
+
+    async def _start_agent(self) -> Actor:
+        actor = Actor(self._agent_name, "agent", self.ray_id)
+        try:
+            await actor.use_hub(await asyncio.to_thread(self.hub_settings))
+            await actor.load()
+            await actor.call(NodeAgent.inherit, self.processes)
+        except BaseException:
+            await _discard(actor)
+            raise
+        return actor
+
+    @property
+    def _agent_name(self) -> str:
+        return f"the agent on {self.address}"
+
+    def record(self) -> NodeRecord:
+        agent = self._actor.ray_name if self._actor else None
+        return NodeRecord(self.ray_id, self.address, self.resources, dict(self.processes), agent)
+
+    def adopt(self, record: NodeRecord, detached: Detached) -> None:
+        self.processes = dict(record.processes)
+        if self.local_agent:
+            self.local_agent.inherit(self.processes)
+        elif record.agent and (claimed := detached.claim({self._agent_name: record.agent})):
+            self._actor, self.fetched_logs = claimed[self._agent_name], None
 
     async def disown(self, name: str) -> None:
         """Forgets a process that lives on under another name, here and in the agent."""
@@ -96,6 +132,12 @@ class Node:
     @property
     def is_in_use(self) -> bool:
         return self.is_alive and bool(self.local_agent or self._actor or self.processes)
+
+
+async def _discard(agent: Actor) -> None:
+    """A detached actor does not end with its handle. Ray's head may be away, and is not awaited."""
+    with contextlib.suppress(TimeoutError):
+        await asyncio.wait_for(agent.kill(), 1)
 
 
 class Nodes:
@@ -129,14 +171,27 @@ class Nodes:
         alive = [node for node in self._known.values() if node.is_alive]
         return sorted(alive, key=lambda node: (node.ray_id != self._local_id, node.address))
 
+    def record(self) -> list[NodeRecord]:
+        """The local node comes first."""
+        others = (node for node in self._known.values() if node is not self.local)
+        return [node.record() for node in (self.local, *others)]
+
+    def adopt(self, records: Sequence[NodeRecord], detached: Detached) -> None:
+        """Call `refresh` first. Ray may have forgotten a lost node that a replica still awaits."""
+        for each in records:
+            lost = Node(each.ray_id, each.address, each.resources, is_alive=False)
+            self._known.setdefault(each.ray_id, lost).adopt(each, detached)
+
     async def poll(self) -> None:
         """Polls the agents, and copies other nodes' logs here, where they outlast those nodes."""
 
         async def poll_one(node: Node) -> None:
             with contextlib.suppress(ClusterError, OSError):  # Logs are not worth the cluster.
-                sent = None if node.local_agent else node.fetched_logs
+                if (fetched := node.fetched_logs) is None:
+                    fetched = node.fetched_logs = await node.call(NodeAgent.sent_logs)
+                sent = None if node.local_agent else fetched
                 for name, (data, end) in (await node.call(NodeAgent.poll, sent)).items():
-                    node.fetched_logs[name] = end
+                    fetched[name] = end
                     append(self._logs / Path(name).name, data)
 
         await asyncio.gather(*map(poll_one, self._in_use()))

@@ -5,8 +5,10 @@ frozen, however long the command takes.
 """
 
 import asyncio
+import contextlib
 import os
 import socket
+import time
 from collections.abc import Awaitable, Callable
 
 import msgspec
@@ -17,6 +19,7 @@ from engine.models.spec.cache import CacheSizes
 from router.config import LinkTime
 
 SILENCE_S = 10.0
+_TAKEOVER_S = 30  # A command waits this long for a new supervisor.
 
 
 class Scale(msgspec.Struct, frozen=True, tag=True):
@@ -52,8 +55,20 @@ def _path(state: State) -> str:
 
 
 def is_listening(state: State) -> bool:
-    """A supervisor listens once Ray has started. A host that has only joined never does."""
+    """A supervisor listens once it has its Ray. A host that has only joined never does."""
     return os.path.exists(_path(state))
+
+
+def forget_listener(state: State) -> None:
+    """Removes the socket of a supervisor that has died."""
+    with contextlib.suppress(OSError):
+        os.unlink(_path(state))
+
+
+def answers(state: State, silence_s: float) -> bool:
+    with contextlib.suppress(ClusterError):
+        return bool(_exchange(state, GetState(), silence_s))
+    return False
 
 
 def current_state(recorded: State, silence_s: float = SILENCE_S) -> State:
@@ -62,22 +77,38 @@ def current_state(recorded: State, silence_s: float = SILENCE_S) -> State:
         pid = recorded.supervisor.pid
         raise ClusterError(
             f"{recorded.name}'s supervisor has been stopped by a signal, so nothing watches or"
-            f" restarts the workers. Continue it with `kill -CONT {pid}`, or run"
+            f" restarts the workers for now. Continue it with `kill -CONT {pid}`, or run"
             f" `cluster down {recorded.name}`"
         )
-    if not is_listening(recorded):
+    if not (is_listening(recorded) and recorded.supervisor.find()):
         return recorded
     return _exchange(recorded, GetState(), silence_s).state or recorded
 
 
 def ask(state: State, command: Command) -> Reply:
     """Returns once the command is carried out. It goes on if this process is ended."""
+    state = _after_takeover(state)
     # A frozen supervisor gets no command, since it would carry that out whenever it woke.
     _require_ready(current_state(state, SILENCE_S))
     reply = _exchange(state, command, SILENCE_S)
     if reply.error:
         raise (ConfigError if reply.error_is_config else ClusterError)(reply.error)
     return reply
+
+
+def _after_takeover(state: State) -> State:
+    deadline = time.monotonic() + _TAKEOVER_S
+    while state.phase == "ready" and state.standby and state.is_supervised:
+        if state.supervisor.find() and is_listening(state):
+            break
+        if time.monotonic() > deadline:
+            raise ClusterError(
+                f"{state.name}'s supervisor is still restarting after {_TAKEOVER_S} s. See"
+                f" `cluster logs {state.name} --worker supervisor`"
+            )
+        time.sleep(0.1)
+        state = StateFolder.named(state.name).read() or state
+    return state
 
 
 def _require_ready(state: State) -> None:
@@ -104,7 +135,7 @@ def _exchange(state: State, command: Command | GetState, silence_s: float) -> Re
         raise ClusterError(
             f"{state.name} has ended: {last.error}"
             if last and last.error
-            else f"{state.name}'s supervisor did not answer. See `cluster status`"
+            else f"{state.name}'s supervisor did not answer. See `cluster status`, and try again"
         ) from None
 
 

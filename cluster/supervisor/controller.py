@@ -10,20 +10,19 @@ import logging
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 
-from cluster.host.node_agent import NodeAgent
-from cluster.planning import kv_store
-from cluster.planning.backend import needs_real_gpus
 from cluster.planning.deployment import DeploymentPlan
 from cluster.planning.gpu_memory import require_length
-from cluster.planning.node_facts import LOCAL_NODE, NodeFacts
-from cluster.planning.placement import FactsNeeded, Placement, place, release
+from cluster.planning.placement import Placement, release
 from cluster.planning.replicas import ReplicaPlan
 from cluster.planning.settings import StartupInfo, router_settings
 from cluster.planning.slots import ROLES, engine_ids
-from cluster.ray_runtime.nodes import Node, Nodes, Unreachable
+from cluster.ray_runtime.detached import Detached
+from cluster.ray_runtime.nodes import Node, Nodes
 from cluster.supervisor.autoscale import Scaler
 from cluster.supervisor.cores import pin_cluster
 from cluster.supervisor.kv_store import MASTER, SEGMENT_SERVER, StoreSupervisor
+from cluster.supervisor.placer import Placer
+from cluster.supervisor.records import ControllerRecord
 from cluster.supervisor.replica import ReplicaSupervisor, SupervisorContext
 from cluster.supervisor.restarts import PROBE_S, ProcessSupervisor, all_or_none
 from cluster.supervisor.role_switches import RoleSwitches
@@ -43,7 +42,6 @@ _QUICK_POLL_S = 0.05  # This period applies while some process is about to becom
 # no capacity, so the cluster is busy, and not broken.
 _LINK_CHECK_S = 20
 _AWAITED_STARTS = 3  # A command waits for a process through this many starts.
-_FACTS_S = 60
 
 
 class ReplicaController:
@@ -55,12 +53,15 @@ class ReplicaController:
         state: State,
         publish: Callable[[str | None], None],
         tasks: asyncio.TaskGroup,
+        secret: str | None = None,
     ) -> None:
         """`publish` writes `state` out, with a new line of progress if it is given one."""
         self._plan, self._config = plan, plan.resources.config
         self._nodes, self._state, self._publish, self._tasks = nodes, state, publish, tasks
         self.placement, self._placing = Placement.of(plan), asyncio.Lock()
+        self._place = Placer(plan, nodes, state.backend).place
         self._workers: dict[str, ReplicaSupervisor] = {}
+        self._reached: dict[Role, int] = {}  # The last change that was completed has left these.
         self._switches, self._reconciling = RoleSwitches(self._config), asyncio.Lock()
         self._supervising: dict[ProcessSupervisor, asyncio.Task[None]] = {}
         self._has_changed = asyncio.Event()
@@ -69,7 +70,7 @@ class ReplicaController:
         if ports := plan.resources.store_ports:
             self._store = StoreSupervisor(self._config, ports, nodes.local, self._changed)
             state.kv_pool = self._store.status
-        secret = secrets.token_hex(32)
+        secret = secret or secrets.token_hex(32)
         state.api_key = commands_key(self._config.router, secret)
         self.router = RouterSupervisor(plan, secret, nodes.local, state.router, self._changed)
         tokenizer = tokenizer_source(router_settings(plan, secret))
@@ -117,6 +118,46 @@ class ReplicaController:
                 raise
             await self._remove([w for name, w in self._workers.items() if name not in wanted])
             self._switches.plan(replicas)
+            self._complete_change()
+
+    def record(self) -> ControllerRecord:
+        supervisors = filter(None, (*self._workers.values(), self._store, self.router))
+        return ControllerRecord(
+            self._context.startup.secret,
+            self._context.weight_digests,
+            self._reached,
+            dict(self._switches.planned),
+            self._switches.count,
+            self.placement,
+            {each.name: each.record() for each in supervisors},
+        )
+
+    def adopt(self, record: ControllerRecord, detached: Detached) -> None:
+        """Takes over what the last supervisor ran. Call `undo_unfinished_change` next."""
+        unstarted = [name for name in record.placement.replicas if name not in record.processes]
+        self.placement = release(self._plan, record.placement, unstarted)
+        self._reached, self._switches.count = record.replicas, record.role_switches
+        self._switches.plan(record.planned)
+        for name in filter(self.placement.replicas.__contains__, record.processes):
+            self._workers[name] = ReplicaSupervisor(*self._placed(name), self._context)
+        for each in filter(None, (*self._workers.values(), self._store, self.router)):
+            each.adopt(record.processes[each.name], detached)
+            self._supervise(each, has_started=False)
+        self._changed()
+
+    async def undo_unfinished_change(self) -> None:
+        async with self._reconciling:
+            wanted = _named(self._reached)
+            await self._remove([w for name, w in self._workers.items() if name not in wanted])
+            if wanted.keys() - self._workers.keys():
+                await self._restore(self._reached, "")
+
+    async def start_again(self, record: ControllerRecord) -> None:
+        """Starts as many workers as the cluster had on a Ray that is lost."""
+        surplus = self.placement.replicas.keys() - _named(record.replicas).keys()
+        self.placement = release(self._plan, self.placement, surplus)
+        await self.reconcile(record.replicas)
+        self._switches.plan(record.planned)
 
     async def drain(self, name: str) -> None:
         async with self._reconciling:
@@ -170,6 +211,11 @@ class ReplicaController:
             self._switches.count += len(new)
             for worker in new:
                 self._supervise(worker)
+            self._complete_change()
+
+    def _complete_change(self) -> None:
+        self._reached = self.replicas()
+        self._publish(None)
 
     async def _undo_switch(
         self, new: list[ReplicaSupervisor], before: Mapping[Role, int], cause: str
@@ -178,8 +224,12 @@ class ReplicaController:
         log.error("%s goes back to its old role, because %s", new[0].name, cause)
         self._switches.refuse(role := new[0].role, before[role])
         await self._remove(new)
+        await self._restore(before, cause)
+
+    async def _restore(self, replicas: Mapping[Role, int], cause: str) -> None:
+        """Has the workers that the cluster lacks restarted, and does not wait for them."""
         try:
-            restored = await self._add(_named(before))
+            restored = await self._add(_named(replicas))
         except ConfigError as error:
             log.error("the cluster goes on with fewer workers: %s", error)
             return
@@ -203,33 +253,6 @@ class ReplicaController:
                 f"that would leave no decode worker that is ready: {kept[0].name} is"
                 f" {kept[0].status.state}. Wait for it, or revive it with `cluster drain`"
             )
-
-    async def _place(
-        self, current: Placement, wanted: Mapping[str, Role], nodes: Sequence[Node]
-    ) -> Placement:
-        facts: dict[str, NodeFacts | str] = {
-            node_id: layout.facts
-            for node_id, layout in current.layouts.items()
-            if self._nodes.find(node_id).answers
-        }
-        offers, on_gpu = [node.offer for node in nodes], needs_real_gpus(self._state.backend)
-        while True:
-            try:
-                return place(self._plan, current, wanted, offers, facts, on_gpu)
-            except FactsNeeded as needed:
-                found = await asyncio.gather(*map(self._fetch_facts, needed.node_ids))
-                facts |= zip(needed.node_ids, found, strict=True)
-
-    async def _fetch_facts(self, node_id: str) -> NodeFacts | str:
-        """Returns the node's facts, or the reason why it can take no worker."""
-        node, backend = self._nodes.find(node_id), self._state.backend
-        store_bytes = kv_store.memory_bytes(self._config) if node_id == LOCAL_NODE else 0
-        try:
-            return await node.call(
-                NodeAgent.facts, self._plan, backend, node.address, store_bytes, timeout_s=_FACTS_S
-            )
-        except (ConfigError, Unreachable) as error:
-            return str(error)
 
     def _placed(self, name: str) -> tuple[ReplicaPlan, dict[str, Node]]:
         plan = self.placement.replicas[name]

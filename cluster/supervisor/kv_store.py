@@ -1,4 +1,4 @@
-"""The supervisor of the KV store's master and segment server, which are its child processes.
+"""The supervisor of the KV store's master and segment server, which are children of one actor.
 
 Either one's death empties the store, and a master would point at a dead segment server's memory for
 seconds more. So they start and end together.
@@ -8,29 +8,26 @@ import asyncio
 import contextlib
 import http.client
 import signal
-import subprocess
-import time
 from collections.abc import Awaitable, Callable
-from multiprocessing.connection import Connection
-from pathlib import Path
 
 import msgspec
 
 from cluster.config.schema import ClusterConfig
 from cluster.host.free_ports import check_store_free
-from cluster.host.log_files import pipe_to
 from cluster.host.node_agent import NodeAgent
+from cluster.host.store_processes import StoreProcesses
 from cluster.planning.ports import StorePorts
+from cluster.ray_runtime.actors import Actor
 from cluster.ray_runtime.nodes import Node
 from cluster.supervisor.restarts import PROBE_S, ProcessSupervisor, allowed_silent_probes
 from cluster.supervisor.state import STORE_NAME, ClusterError, StoreStatus
 from engine.protocol.address import Address
 from kvtransfer.store.master import MasterSettings
 from kvtransfer.store.mooncake import StoreSettings
-from kvtransfer.store.spawn import spawn
 
 MASTER, SEGMENT_SERVER = "pool-master", "pool-holder"
 _START_S = 60
+_END_S = 2
 
 
 class StoreSupervisor(ProcessSupervisor):
@@ -54,7 +51,6 @@ class StoreSupervisor(ProcessSupervisor):
             size_bytes=size_bytes,
             is_private=not spans_hosts,
         )
-        self._children: dict[str, tuple[subprocess.Popen[bytes], Connection]] = {}
         self._probes: dict[str, Callable[[], Awaitable[bool]]] = {
             MASTER: self._master_answers,
             SEGMENT_SERVER: self._segment_server_answers,
@@ -66,47 +62,52 @@ class StoreSupervisor(ProcessSupervisor):
 
     async def end(self) -> None:
         self.status.pids = {}
-        for process, _ in self._children.values():
-            process.kill()
+        if self._serving:
+            self._serving.cancel()  # It would take what follows for a death.
+        if self.actor:  # The parent reaps them. If it does not answer, they are killed with it.
+            with contextlib.suppress(ClusterError, TimeoutError):
+                await asyncio.wait_for(self.actor.call(StoreProcesses.end), _END_S)
         await super().end()
-        for name, (process, link) in list(self._children.items()):
-            await asyncio.to_thread(process.wait)
-            link.close()
-            del self._children[name]
+
+    @property
+    def _parent(self) -> Actor:
+        return self.actors[self.name]
 
     async def _load(self) -> None:
+        await self.node.call(NodeAgent.require_ended, self.name)
         check_store_free(self.master.host, self._ports)
+        # A fork is quicker, but at the first start the fork server is still importing.
+        await self._register(
+            Actor(self.name, "store", self.node.ray_id, wants_fork=self.starts > 1)
+        )
+        await self._parent.load()
         await self._spawn(MASTER, "master", self._master)
         self.status.pid = self.status.pids[MASTER]
         await self._spawn(SEGMENT_SERVER, "segment_server", self._segment_server)
 
     async def _spawn(self, name: str, module: str, settings: msgspec.Struct) -> None:
-        path = await self.node.call(NodeAgent.prepare, name)
+        path, module = await self.node.call(NodeAgent.prepare, name), f"kvtransfer.store.{module}"
         try:
-            with pipe_to(Path(path)) as log:
-                # A child dies with the thread that made it, so the event loop's thread makes it.
-                process, _ = self._children[name] = spawn(
-                    f"kvtransfer.store.{module}", settings, log
-                )
-        except OSError as error:
-            raise ClusterError(f"{name} could not be started: {error}") from error
-        self.status.pids[name] = process.pid
-        self._changed()
-        deadline = time.monotonic() + _START_S
-        while not await self._probes[name]():
-            if process.poll() is not None:
-                raise ClusterError(f"{name} died as it started: {await self._cause(name)}")
-            if time.monotonic() > deadline:
-                raise ClusterError(f"{name} did not answer within {_START_S} s of its start")
-            await asyncio.sleep(0.02)
+            async with asyncio.timeout(_START_S):
+                pid = await self._parent.call(StoreProcesses.spawn, name, module, settings, path)
+                self.status.pids[name] = pid
+                self._changed()
+                while not await self._probes[name]():
+                    if death := await self._find_death():
+                        raise ClusterError("{} died as it started: {}".format(*death))
+                    await asyncio.sleep(0.02)
+        except TimeoutError:
+            raise ClusterError(f"{name} did not answer within {_START_S} s of its start") from None
 
     async def _watch(self) -> str:
         timeout_s = self._config.silence_timeout_s
         silences = dict.fromkeys(self._probes, 0)
         while True:
-            for name, (process, _) in self._children.items():
-                if process.poll() is not None:
-                    return f"{name} died: {await self._cause(name)}"
+            try:
+                if death := await self._find_death():
+                    return "{} died: {}".format(*death)
+            except ClusterError:
+                return f"the parent of {self.name}'s processes died"
             pause = asyncio.sleep(PROBE_S)
             *answers, _ = await asyncio.gather(*(probe() for probe in self._probes.values()), pause)
             for name, has_answered in zip(self._probes, answers, strict=True):
@@ -118,22 +119,26 @@ class StoreSupervisor(ProcessSupervisor):
         return await asyncio.to_thread(_is_healthy, self._admin)
 
     async def _segment_server_answers(self) -> bool:
-        """Whether it wrote since the last probe. It writes once, and then answers each ping."""
-        _, link = self._children[SEGMENT_SERVER]
-        with contextlib.suppress(OSError, EOFError):
-            if link.poll():
-                link.recv_bytes()
-                link.send_bytes(b"")
-                return True
+        with contextlib.suppress(ClusterError, TimeoutError):
+            async with asyncio.timeout(PROBE_S):
+                return await self._parent.call(StoreProcesses.has_written, SEGMENT_SERVER)
         return False
 
-    async def _cause(self, name: str) -> str:
-        status = self._children[name][0].returncode
+    async def _find_death(self) -> tuple[str, str] | None:
+        """Returns the name of a process that has ended, and why it has."""
+        try:
+            async with asyncio.timeout(PROBE_S):
+                statuses = await self._parent.call(StoreProcesses.exit_statuses)
+        except TimeoutError:  # A frozen parent shows as a silent segment server.
+            return None
+        if not statuses:
+            return None
+        name, status = next(iter(statuses.items()))
         if status == -signal.SIGKILL:
-            return await super()._cause(name)
+            return name, await self._cause(name)
         if status < 0:
-            return f"it got a signal ({(signal.strsignal(-status) or str(-status)).lower()})"
-        return f"it exited with status {status}, and its log says why"
+            return name, f"it got a signal ({(signal.strsignal(-status) or str(-status)).lower()})"
+        return name, f"it exited with status {status}, and its log says why"
 
 
 def _is_healthy(admin: Address) -> bool:

@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import os
+import secrets
 import shutil
 import signal
 import subprocess
@@ -16,9 +17,10 @@ from typing import IO, Any
 import msgspec
 import psutil
 
+from cluster.host.process_setup import environment_for_other_folder
 from cluster.host.processes import ProcessId, kill_trees, wait_for_exit
 from cluster.supervisor import control
-from cluster.supervisor.launch_input import DETACH
+from cluster.supervisor.leftovers import remove_from_shared_ray
 from cluster.supervisor.run_logs import begin_run
 from cluster.supervisor.state import FIRST_PROGRESS, ClusterError, State, StateFolder, require_room
 from engine.errors import ConfigError
@@ -29,7 +31,7 @@ _INPUT_BYTES = 1 << 20  # The plan fits in the pipe, so a frozen supervisor cann
 
 
 class Launch:
-    """The handle to a supervisor that this process started."""
+    """The handle to a cluster that this process started, whichever supervisor it has by now."""
 
     def __init__(
         self,
@@ -48,59 +50,69 @@ class Launch:
         with self.folder.lock() as lock, contextlib.ExitStack() as undo:
             if leftover := self.folder.read():
                 stop(self.folder, leftover, drain=False)
+            self.folder.forget_records()
             check()
             self.folder.require_room()
             ray_folder = _make_ray_folder()
             undo.callback(shutil.rmtree, ray_folder, ignore_errors=True)
             begin_run(self.folder.logs)
-            self.folder.stop_marker.unlink(missing_ok=True)
+            for marker in (self.folder.stop_marker, self.folder.detach_marker):
+                marker.unlink(missing_ok=True)
             self._process = _spawn_supervisor(self.folder, lock, module)
             undo.callback(self._process.kill)
             supervisor = ProcessId.of(psutil.Process(self._process.pid))
-            self.state = State(name, supervisor, ray_folder, **fields)
+            namespace = f"kvbaton-{name}-{secrets.token_hex(8)}"
+            self.state = State(name, supervisor, ray_folder, namespace=namespace, **fields)
             self.folder.write(self.state)
             undo.pop_all()
         with contextlib.suppress(AttributeError, OSError):  # Only Linux can enlarge a pipe.
             fcntl.fcntl(self._process.stdin or -1, fcntl.F_SETPIPE_SZ, _INPUT_BYTES)
         self._started_at = self._ran_at = self._asked_at = time.monotonic()
+        self._has_started = False
         self.send(first_input)
 
     def send(self, value: msgspec.Struct) -> None:
-        self._write_line(msgspec.json.encode(value) + b"\n")
+        assert self._process.stdin is not None
+        with contextlib.suppress(BrokenPipeError):  # `follow` finds out why.
+            self._process.stdin.write(msgspec.json.encode(value) + b"\n")
+            self._process.stdin.flush()
 
     def detach(self) -> None:
-        self._write_line(DETACH)
+        self.folder.detach_marker.touch(0o600)
 
     def follow(self, until: Callable[[State], bool], interval_s: float) -> bool:
         """Returns True once `until` holds, or False if the cluster is down. Raises if it failed."""
         while True:
             status = self._process.poll()
-            state = self.folder.read()
-            if state and state.supervisor == self.state.supervisor:
-                self.state = state
-            elif status is not None:
+            has_ended = status is not None and not self.state.is_supervised
+            if state := _of_same_run(self.folder, self.state):
+                self.state, has_ended = state, has_ended and not state.is_supervised
+            elif has_ended:
                 return False  # `cluster down` has cleaned up already.
             if self.state.error:
                 raise (ConfigError if self.state.error_is_config else ClusterError)(
                     self.state.error
                 )
-            if status == 0 or (status and self.folder.stop_marker.exists()):
+            if has_ended and (status == 0 or self.folder.stop_marker.exists()):
                 return False
-            if status is not None:
+            if has_ended:
                 self.folder.require_room()  # Otherwise it could not have recorded the cause.
+                how = "together with its standby" if self.state.standby else f"with status {status}"
                 raise ClusterError(
-                    f"the supervisor ended with status {status}."
+                    f"the supervisor ended {how}."
                     f" See `cluster logs {self.state.name} --worker supervisor`"
                 )
+            self._has_started |= self.state.phase != "starting"
             if until(self.state):
                 return True
-            if self.state.phase == "starting":
+            if not self._has_started:
                 self._require_answers()
             time.sleep(interval_s)
 
-    def stop(self, drain: bool) -> None:
-        stop(self.folder, self.state, drain)
+    def stop(self, drain: bool) -> list[str]:
+        warnings = stop(self.folder, self.state, drain)
         self._process.poll()
+        return warnings
 
     def _require_answers(self) -> None:
         """A start may take any time, as long as the supervisor is not frozen."""
@@ -123,12 +135,6 @@ class Launch:
                     raise
             self._asked_at = time.monotonic()
 
-    def _write_line(self, line: bytes) -> None:
-        assert self._process.stdin is not None
-        with contextlib.suppress(BrokenPipeError):  # `follow` finds out why.
-            self._process.stdin.write(line)
-            self._process.stdin.flush()
-
 
 @contextlib.contextmanager
 def interruptible(launch: Launch) -> Iterator[None]:
@@ -140,42 +146,61 @@ def interruptible(launch: Launch) -> Iterator[None]:
         raise
 
 
-def stop(folder: StateFolder, state: State, drain: bool) -> None:
-    """Leaves nothing of a cluster but its logs, whatever condition it is in."""
-    if supervisor := state.supervisor.find():
+def stop(folder: StateFolder, state: State, drain: bool) -> list[str]:
+    """Leaves nothing of a cluster but its logs, whatever condition it is in. Returns warnings."""
+    state = _of_same_run(folder, state) or state
+    if state.is_supervised:
         with contextlib.suppress(OSError):  # A full disk must not keep a cluster alive.
-            folder.stop_marker.touch()
-    if supervisor and drain and state.phase in ("ready", "draining"):
-        with contextlib.suppress(psutil.Error):
-            supervisor.terminate()
-            supervisor.resume()  # If a signal has stopped it, it can still finish the requests.
-        wait_for_exit([state.supervisor], state.drain_timeout_s + 10)
-    if (current := folder.read()) and current.supervisor == state.supervisor:
-        state = current
-    if survivors := kill_trees(folder.processes(state)):
-        pids = ", ".join(str(process.pid) for process in survivors)
-        raise ClusterError(f"these processes of {state.name} would not end: {pids}")
+            folder.stop_marker.touch(0o600)
+        if drain and state.phase in ("ready", "draining"):
+            state = _drain(folder, state)
+    state = _of_same_run(folder, state) or state
+    # A standby that takes over starts another, perhaps after the processes were listed.
+    while processes := folder.processes(state):
+        if survivors := kill_trees(processes):
+            pids = ", ".join(str(process.pid) for process in survivors)
+            raise ClusterError(f"these processes of {state.name} would not end: {pids}")
     shutil.rmtree(state.ray_folder, ignore_errors=True)
-    if (current := folder.read()) and current.supervisor == state.supervisor:
+    if current := _of_same_run(folder, state):
+        folder.forget_records()
+        if warning := remove_from_shared_ray(folder, current):
+            return [warning]  # The state stays, so that the next `cluster down` tries again.
         folder.forget()
+    return []
+
+
+def _drain(folder: StateFolder, state: State) -> State:
+    """A supervisor that takes over meanwhile finds the stop marker, and goes on draining."""
+    if supervisor := state.supervisor.find():
+        with contextlib.suppress(psutil.Error):
+            if state.supervision.state != "restarting":  # It would end before it could drain.
+                supervisor.terminate()
+            supervisor.resume()  # If a signal has stopped it, it can still finish the requests.
+    deadline = time.monotonic() + state.drain_timeout_s + 10
+    while state.is_supervised and time.monotonic() < deadline:
+        time.sleep(0.02)
+        state = _of_same_run(folder, state) or state
+    return state
+
+
+def _of_same_run(folder: StateFolder, state: State) -> State | None:
+    """Returns the folder's state, unless it is gone or belongs to a later `cluster up`."""
+    current = folder.read()
+    return current if current and current.first_supervisor == state.first_supervisor else None
 
 
 def _spawn_supervisor(
     folder: StateFolder, lock: IO[bytes], module: str
 ) -> "subprocess.Popen[bytes]":
-    environment = dict(os.environ)
-    if paths := environment.get("PYTHONPATH"):  # The supervisor runs in another folder.
-        absolute = (os.path.abspath(path) for path in paths.split(os.pathsep) if path)
-        environment["PYTHONPATH"] = os.pathsep.join(absolute)
     (folder.logs / "supervisor.log").touch(0o600)
     with (folder.logs / "supervisor.log").open("ab") as log:
         return subprocess.Popen(
-            [sys.executable, "-P", "-m", module],
+            [sys.executable, "-P", "-m", module, str(lock.fileno())],
             stdin=subprocess.PIPE,
             stdout=log,
             stderr=log,
             cwd=folder.path,
-            env=environment,
+            env=environment_for_other_folder(),
             pass_fds=[lock.fileno()],
             start_new_session=True,  # Ctrl-C is for the launcher, which then drains.
         )

@@ -1,7 +1,7 @@
 """What a command tells the process that it starts, one JSON line each, on that process's input.
 
-A supervisor gets the ResourcePlan and then the DeploymentPlan. With `--detach`, DETACH follows.
-If the input ends without DETACH, the launcher has gone, and everything stops.
+A cluster's first supervisor gets the ResourcePlan and then the DeploymentPlan, and later ones
+inherit the input. If it ends, the launcher has gone, and everything stops unless it has detached.
 """
 
 import queue
@@ -11,14 +11,14 @@ from typing import TypeVar
 
 import msgspec
 
-DETACH = b"detach\n"
+from cluster.supervisor.state import StateFolder
 
 T = TypeVar("T")
 
 
 class LaunchInput:
-    def __init__(self) -> None:
-        self.is_abandoned = False
+    def __init__(self, folder: StateFolder) -> None:
+        self._folder, self.is_abandoned = folder, False
         self._lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         threading.Thread(target=self._read, daemon=True).start()
 
@@ -31,8 +31,6 @@ class LaunchInput:
 
     def _read(self) -> None:
         for line in sys.stdin.buffer:
-            if line == DETACH:
-                return
             self._lines.put(line)
-        self.is_abandoned = True
+        self.is_abandoned = not self._folder.detach_marker.exists()
         self._lines.put(b"")  # This makes `take` fail instead of waiting.

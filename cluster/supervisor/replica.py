@@ -8,6 +8,9 @@ import contextlib
 import secrets
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
 
 from cluster.config.values import PortRange
 from cluster.host.node_agent import NodeAgent
@@ -18,7 +21,9 @@ from cluster.planning.roles import Meeting
 from cluster.planning.settings import StartupInfo, rank_settings
 from cluster.planning.weight_sources import weight_sources
 from cluster.ray_runtime.actors import Actor, PlacementGroup, RankService
+from cluster.ray_runtime.detached import Detached
 from cluster.ray_runtime.nodes import Node, Unreachable
+from cluster.supervisor.records import ProcessRecord
 from cluster.supervisor.restarts import ProcessSupervisor, all_or_none
 from cluster.supervisor.spares import SpareProcesses
 from cluster.supervisor.state import ClusterError, GroupStatus, WorkerStatus
@@ -46,6 +51,12 @@ class SupervisorContext:
     spares: SpareProcesses
     # A replica holds this until Ray has chosen its GPUs: see cluster/planning/gpu_assignment.py.
     assigning_gpus: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+
+class _ReplicaDetails(msgspec.Struct, frozen=True):
+    group: str  # Ray knows the placement group by this name. It is empty if there is none.
+    step_threads: dict[str, int]
+    transport_ports: PortRange | None
 
 
 class ReplicaSupervisor(ProcessSupervisor):
@@ -108,6 +119,18 @@ class ReplicaSupervisor(ProcessSupervisor):
         section, share = self._config.section(self.role), self.plan.first.gpu_share
         return len(self._ranks) == 1 and not (share or section.env or section.resources)
 
+    def record(self) -> ProcessRecord:
+        group = self._group.ray_name if self._group else ""
+        details = _ReplicaDetails(group, self.step_threads, self._transport_ports)
+        return msgspec.structs.replace(super().record(), details=msgspec.to_builtins(details))
+
+    def adopt(self, record: ProcessRecord, detached: Detached) -> None:
+        super().adopt(record, detached)
+        if self.actors:
+            details = msgspec.convert(record.details, _ReplicaDetails)
+            self._group = detached.groups.pop(details.group, None)
+            self.step_threads, self._transport_ports = details.step_threads, details.transport_ports
+
     async def take_over(self, other: "ReplicaSupervisor") -> None:
         """Takes the processes of a retired replica on this node, with their weights."""
         if other._serving:
@@ -134,6 +157,8 @@ class ReplicaSupervisor(ProcessSupervisor):
             with contextlib.suppress(ClusterError, TimeoutError):
                 async with asyncio.timeout(_SHARE_CPUS_S):
                     await actor.call(RankService.share_cpus, shared)
+                    if shared.table_file:
+                        await actor.keep_core_table(shared.table_file)
         with contextlib.suppress(ClusterError):
             await self.node_of(name).call(NodeAgent.pin, name, shared.cpus)
 
@@ -192,7 +217,7 @@ class ReplicaSupervisor(ProcessSupervisor):
                 await actor.become(name, self.role, logs[name])
         else:
             self._create_actors(logs)
-        found = [await self._adopt(actor) for actor in list(self.actors.values())]
+        found = [await self._register(actor) for actor in list(self.actors.values())]
         self._show_pids([pid for pid, _ in found])
         share = self.status.gpu_share = self.plan.first.gpu_share
         self.status.gpu = ",".join(gpu or "" for _, gpu in found) if share else None
@@ -205,7 +230,8 @@ class ReplicaSupervisor(ProcessSupervisor):
         ray_ids = [self.node_of(name).ray_id for name in logs]
         if len(logs) > 1:
             self._group = PlacementGroup(ray_ids, resources | {"GPU": share})
-        options = {"num_cpus": resources.pop("CPU"), "num_gpus": share, "resources": resources}
+        options: dict[str, Any] = {"num_cpus": resources.pop("CPU"), "num_gpus": share}
+        options["resources"] = resources
         uses_transformers = self.plan.first.spec.model.uses_transformers
         for rank, (name, log) in enumerate(logs.items()):
             place = (self._group, rank) if self._group else ray_ids[rank]

@@ -8,9 +8,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine, Iterable
 from typing import Any
 
+import msgspec
+
 from cluster.host.node_agent import NodeAgent
 from cluster.ray_runtime.actors import Actor, ProcessDied, Service
+from cluster.ray_runtime.detached import Detached
 from cluster.ray_runtime.nodes import Node, Unreachable
+from cluster.supervisor.records import ProcessRecord
 from cluster.supervisor.state import ClusterError, ProcessState, ProcessStatus
 from engine.errors import ConfigError
 
@@ -85,7 +89,7 @@ class ProcessSupervisor(ABC):
         self.starts = 0
         self._changed = changed
         self._serving: asyncio.Task[Any] | None = None
-        # Each item says why a restart is needed, or is None if the user asked for one.
+        # Each item says why a restart is needed, or is None if no death is behind it.
         self._causes: asyncio.Queue[str | None] = asyncio.Queue()
 
     @property
@@ -103,7 +107,7 @@ class ProcessSupervisor(ABC):
 
     @abstractmethod
     async def _load(self) -> None:
-        """Starts the actors, through `_adopt`, and loads their services."""
+        """Starts the actors, through `_register`, and loads their services."""
 
     async def _leave(self) -> None:
         """Returns once the process may be ended without failing a request."""
@@ -136,6 +140,26 @@ class ProcessSupervisor(ABC):
 
     def request_restart(self, cause: str | None) -> None:
         self._causes.put_nowait(cause)
+
+    def record(self) -> ProcessRecord:
+        """A process that has not loaded is of no use to the next supervisor, so it has no actor."""
+        actors = {name: actor.ray_name for name, actor in self.actors.items() if self.is_serving}
+        return ProcessRecord(msgspec.to_builtins(self.status), self.starts, actors)
+
+    def adopt(self, record: ProcessRecord, detached: Detached) -> None:
+        """Goes on where the last supervisor ended. Call `supervise` next, and not `serve`."""
+        status = msgspec.convert(record.status, type(self.status))
+        for field in status.__struct_fields__:
+            setattr(self.status, field, getattr(status, field))
+        self.starts, self.actors = record.starts, detached.claim(record.actors)
+        if self.actors:
+            self.serve()
+        if status.state == "failed":
+            return
+        if record.actors and not self.actors:
+            self.request_restart(f"{self.name} died while there was no supervisor")
+        elif status.state == "draining" or not self.actors:
+            self.request_restart(None)
 
     async def supervise(self, may_restart: Callable[[], bool]) -> None:
         """Runs for as long as the process belongs to the cluster. Call `serve` first."""
@@ -200,7 +224,7 @@ class ProcessSupervisor(ABC):
                 return self.serve()
         self._become("failed")
 
-    async def _adopt(self, actor: Actor) -> tuple[int, str | None]:
+    async def _register(self, actor: Actor) -> tuple[int, str | None]:
         """Returns the actor's process id, and the GPUs that Ray has given it."""
         self.actors[actor.name], node = actor, self.node_of(actor.name)
         try:

@@ -78,6 +78,6 @@ class RouterSupervisor(ProcessSupervisor):
 
     async def _load(self) -> None:
         log_path = await self.node.call(NodeAgent.prepare, self.name)
-        await self._adopt(actor := Actor(self.name, "router", self.node.ray_id, log_path))
+        await self._register(actor := Actor(self.name, "router", self.node.ray_id, log_path))
         restarts = self.status.restarts + 1 if self.starts > 1 else 0
         await actor.load(router_settings(self._plan, self._secret, restarts=restarts))

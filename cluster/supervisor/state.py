@@ -12,6 +12,7 @@ import msgspec
 from cluster.config import values
 from cluster.host.processes import ProcessId, in_session
 from engine.errors import ConfigError
+from engine.protocol.address import Address
 from engine.protocol.messages import Role
 
 STORE_NAME = "the KV store"
@@ -74,6 +75,13 @@ class AutoscaleStatus(msgspec.Struct):
     detail: str
 
 
+class SharedRay(msgspec.Struct, frozen=True):
+    """Somebody else's Ray, which keeps the cluster's actors until they are removed."""
+
+    address: Address
+    credentials: dict[str, str]  # `cluster down` may run without these environment variables.
+
+
 class State(msgspec.Struct):
     name: str
     supervisor: ProcessId
@@ -96,12 +104,26 @@ class State(msgspec.Struct):
     error_is_config: bool = False
     kv_pool: StoreStatus | None = None
     autoscale: AutoscaleStatus | None = None
+    standby: ProcessId | None = None  # This process takes over if the supervisor dies.
+    replaced: ProcessId | None = None  # This was the first supervisor, if there has been another.
+    supervision: ProcessStatus = msgspec.field(default_factory=ProcessStatus)
+    namespace: str = ""  # No other cluster's actors are in this namespace of Ray's.
+    shared_ray: SharedRay | None = None
+
+    @property
+    def first_supervisor(self) -> ProcessId:
+        """It tells one run of a cluster from another, and its session has the run's processes."""
+        return self.replaced or self.supervisor
+
+    @property
+    def is_supervised(self) -> bool:
+        return any(each and each.find() for each in (self.supervisor, self.standby))
 
     @property
     def supervised(self) -> dict[str, ProcessStatus]:
-        """Returns all that the supervisor restarts, by name."""
+        """Returns all that is restarted, by name."""
         named: dict[str, ProcessStatus] = {worker.engine_id: worker for worker in self.workers}
-        named["router"] = self.router
+        named |= {"router": self.router, "the supervisor": self.supervision}
         return named | ({STORE_NAME: self.kv_pool} if self.kv_pool else {})
 
     @property
@@ -141,8 +163,11 @@ class StateFolder:
         self.path = path
         self.name = path.name
         self.logs = path / "logs"
-        # This file tells a launcher that its supervisor was killed on purpose.
+        # This file tells a launcher, and a new supervisor, that the cluster is to stop.
         self.stop_marker = path / "stopped"
+        self.detach_marker = path / "detached"  # With this file, it outlives its launcher.
+        # A new supervisor reads these two: see records.py.
+        self.plan_file, self.record_file = path / "plan.json", path / "record.json"
         self._file = path / "state.json"
 
     @classmethod
@@ -186,11 +211,11 @@ class StateFolder:
 
     def running(self) -> State | None:
         state = self.read()
-        return state if state and state.supervisor.find() else None
+        return state if state and state.is_supervised else None
 
     def processes(self, state: State) -> list[ProcessId]:
         """Returns the cluster's live processes on this host, whether recorded in time or not."""
-        found = (state.supervisor, *state.processes, *in_session(state.supervisor, self.path))
+        found = (state.supervisor, *state.processes, *in_session(state.first_supervisor, self.path))
         return list({process.pid: process for process in found if process.find()}.values())
 
     @property
@@ -198,11 +223,14 @@ class StateFolder:
         return self._file.exists()
 
     def write(self, state: State) -> None:
-        draft = self._file.with_suffix(".new")
+        self.save(self._file, state)
+
+    def save(self, path: Path, value: msgspec.Struct) -> None:
+        draft = path.with_suffix(".new")
         try:
             with open(draft, "wb", opener=_private_opener) as file:
-                file.write(msgspec.json.encode(state))
-            draft.replace(self._file)
+                file.write(msgspec.json.encode(value))
+            draft.replace(path)
         except OSError as error:
             raise self.cannot_write(error) from error
 
@@ -211,6 +239,10 @@ class StateFolder:
 
     def cannot_write(self, error: OSError) -> ClusterError:
         return cannot_write(self.path, error, "KVBATON_HOME")
+
+    def forget_records(self) -> None:
+        for path in (self.record_file, self.plan_file):
+            path.unlink(missing_ok=True)
 
     def forget(self) -> None:
         self._file.unlink(missing_ok=True)

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor, wait
 from types import SimpleNamespace
 
 import psutil
@@ -14,8 +15,9 @@ import pytest
 
 from cluster.host.hub_settings import apply_hub_settings
 from cluster.host.processes import ProcessId, kill_trees
+from cluster.ray_runtime.bootstrap import PrivateRay
 from cluster.ray_runtime.health import until_ray_is_lost
-from cluster.supervisor import control, launch
+from cluster.supervisor import control, launch, standby
 from cluster.supervisor.state import ClusterError, State, StateFolder
 from engine.models.spec.cache import CacheSizes
 from tests.support.clusters import ROOT, eventually, full_disk, paused
@@ -95,6 +97,27 @@ def test_a_stopped_supervisor_is_named_and_can_be_taken_down(command, state, tmp
     assert StateFolder(tmp_path / "c").processes(state) == []
 
 
+@pytest.mark.parametrize("failover", [True, False])
+def test_a_standby_replaces_a_frozen_supervisor_only_with_failover(
+    state, tmp_path, monkeypatch, failover
+):
+    monkeypatch.setattr(standby, "FROZEN_PROBES", 1)
+    monkeypatch.setattr(standby.Standby, "keep", lambda *_: kept.append(True))
+    waiting, kept = standby.Standby(standby.Inheritance(0, ends_frozen=failover, deaths=2)), []
+    os.kill(state.supervisor.pid, signal.SIGSTOP)
+    with ThreadPoolExecutor() as threads:
+        taking = threads.submit(
+            waiting.take_over, folder := StateFolder(tmp_path / "c"), state.supervisor
+        )
+        if not failover:
+            assert wait([taking], timeout=1.5).not_done
+            os.kill(state.supervisor.pid, signal.SIGKILL)
+    new = folder.read()
+    assert (new.supervisor.pid, new.first_supervisor) == (os.getpid(), state.supervisor)
+    assert ("froze" if failover else "died") in new.supervision.detail
+    assert (new.condition, waiting.inheritance.deaths, kept) == ("degraded", 3, [True])
+
+
 def test_a_silent_supervisor_is_given_up_and_gets_no_command(state, monkeypatch):
     monkeypatch.setattr(control, "SILENCE_S", 0.05)
     with socket.socket(socket.AF_UNIX) as listener:
@@ -144,17 +167,23 @@ def test_a_foreground_command_outlives_its_terminal():
         assert subprocess.run(script, stdout=output, stderr=output, cwd=ROOT).returncode == 0
 
 
-def test_ray_is_given_up_only_after_a_long_silence():
+def test_only_a_private_ray_is_given_up_and_only_after_a_long_silence():
     async def refresh():
         await asyncio.sleep(pauses_s.pop(0))
 
-    async def scenario():
+    async def scenario(private):
         started = now()
         nodes = SimpleNamespace(refresh=refresh, local=SimpleNamespace(is_alive=True))
-        return await until_ray_is_lost(nodes), round(now() - started)
+        return await asyncio.wait_for(until_ray_is_lost(nodes, private), 900), round(
+            now() - started
+        )
 
     pauses_s = [29.5, 29.5, 1000]
-    assert run(scenario()) == ("Ray's head (its gcs_server) has not answered for 40 s", 100)
+    silence = "Ray's head (its gcs_server) has not answered for 40 s"
+    assert run(scenario(PrivateRay("", {}))) == (silence, 100)
+    pauses_s = [1000]
+    with pytest.raises(TimeoutError):
+        run(scenario(None))
 
 
 @pytest.mark.parametrize(

@@ -48,7 +48,7 @@ class FakeNodes(Nodes):
 
 class FakeGroup:
     def __init__(self, node_ids, needs):
-        self.node_ids = node_ids
+        self.node_ids, self.ray_name = node_ids, f"group-{id(self)}"
 
     async def remove(self):
         pass
@@ -59,8 +59,11 @@ class FakeActor:
 
     def __init__(self, cluster, name):
         self.cluster, self.name, self.death = cluster, name, asyncio.Event()
-        self.is_frozen = False
-        cluster.actors[name] = self
+        self.is_frozen, self.ray_name = False, f"actor-{id(self)}"
+        cluster.actors[name] = cluster.in_ray[self.ray_name] = self
+
+    async def keep_core_table(self, path):
+        pass
 
     async def identify(self):
         return NO_PROCESS.pid, None
@@ -81,6 +84,7 @@ class FakeActor:
 
     async def kill(self):
         self.cluster.events.append(f"kill {self.name}")
+        self.cluster.in_ray.pop(self.ray_name, None)
 
     async def call(self, method, *arguments):
         if method.__name__ == "serve" or self.is_frozen:
@@ -90,21 +94,27 @@ class FakeActor:
             return self.cluster.view(*arguments)
         if method.__name__ == "report":
             return SimpleNamespace(graphs=1, capacity=self.settings.engine.capacity)
-        return []
+        return NO_PROCESS.pid if method.__name__ == "step_thread" else []
 
 
 class FakeCluster:
     def __init__(self, plan, nodes):
         self.plan, self.nodes = plan, nodes
         self.actors, self.events, self.unloadable, self.link_failures = {}, [], set(), []
-        self.switching, self.digests = (), {}
+        self.switching, self.digests, self.in_ray = (), {}, {}
         self.state = State("c", NO_PROCESS, "", "", backend="cpu")
 
-    async def up(self):
+    def publish(self, progress):
+        pass
+
+    def make_controller(self, secret=None):
         tasks = SimpleNamespace(create_task=asyncio.create_task)
         self.controller = ReplicaController(
-            self.plan, self.digests, self.nodes, self.state, lambda progress: None, tasks
+            self.plan, self.digests, self.nodes, self.state, self.publish, tasks, secret
         )
+
+    async def up(self):
+        self.make_controller()
         await self.controller.reconcile(self.plan.resources.replicas)
         self.state.phase = "ready"
         self.events.clear()

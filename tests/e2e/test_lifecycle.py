@@ -55,12 +55,14 @@ def long_stream(cluster, max_tokens=3000):
     )
 
 
-def test_ctrl_c_finishes_the_running_stream_and_cleans_up(cluster):
+def test_ctrl_c_finishes_the_running_stream_and_cleans_up_whichever_supervisor_dies(cluster):
     launcher = start_in_foreground(cluster)
     ray_folder = Path(state(cluster)["ray_folder"])
     assert ray_folder.is_dir()
     for pid in (launcher.pid, *(process.pid for process in cluster.processes())):
         os.kill(pid, signal.SIGHUP)
+    cluster.replace_supervisor()
+    assert any("the supervisor is ready again" in line for line in launcher.stdout)
     again = cluster.run("up", *cluster.arguments, check=False)
     assert (again.returncode, "already running" in again.stderr) == (1, True)
     with cluster.connected():
@@ -68,11 +70,14 @@ def test_ctrl_c_finishes_the_running_stream_and_cleans_up(cluster):
             stream = long_stream(cluster)  # Its first token comes from the prefill worker.
             launcher.send_signal(signal.SIGINT)
             eventually(lambda: cluster.http.get("/ready").status_code == 503)
+            os.kill(state(cluster)["supervisor"][0], signal.SIGKILL)
+            eventually(lambda: state(cluster)["supervision"]["restarts"] == 2)
         assert len(list(stream)) == 3000
     output, _ = launcher.communicate(timeout=60)
     assert (launcher.returncode, output.splitlines()[-1]) == (0, "2p1d is down.")
     assert_nothing_is_left(cluster)
     assert not ray_folder.exists()
+    assert list(cluster.home.glob("*/*.json")) == []
     assert "Draining" in cluster.run("logs").stdout
 
 
@@ -85,6 +90,15 @@ def test_ctrl_c_during_the_start_cleans_up(cluster, progress):
     launcher.send_signal(signal.SIGINT)
     output, _ = launcher.communicate(timeout=60)
     assert "Traceback" not in output
+    assert_nothing_is_left(cluster)
+
+
+def test_a_start_fails_and_leaves_nothing_if_its_supervisor_is_killed(cluster):
+    launcher = cluster.spawn("up", *cluster.arguments)
+    eventually(lambda: any(process.name() == "gcs_server" for process in cluster.processes()), 90)
+    os.kill(state(cluster)["supervisor"][0], signal.SIGKILL)
+    output, _ = launcher.communicate(timeout=60)
+    assert (launcher.returncode, "the supervisor ended with status -9" in output) == (1, True)
     assert_nothing_is_left(cluster)
 
 
@@ -165,7 +179,7 @@ def test_a_failed_start_gives_one_message_and_leaves_nothing(cluster, tiny, faul
 
 def test_a_worker_that_cannot_import_says_why(cluster):
     (cluster.home / "torch.py").write_text("raise ImportError('libfoo is missing')")
-    broken = f"decode.env.PYTHONPATH={cluster.home}"
+    broken = f"decode.env.PYTHONPATH={cluster.home}{os.pathsep}{ROOT}"
     result = cluster.run("up", *cluster.arguments, "--set", broken, check=False)
     assert (result.returncode, "decode-0 failed: libfoo is missing" in result.stderr) == (1, True)
     assert_nothing_is_left(cluster)

@@ -275,6 +275,17 @@ class Cluster(ClusterClient):
         listening = [s.laddr for s in psutil.net_connections() if s.status == psutil.CONN_LISTEN]
         return self.processes() + [a for a in listening if 0 <= a.port - self.base < 100]
 
+    def replace_supervisor(self):
+        """Kills the supervisor, and returns once the next has adopted the cluster."""
+        os.kill(old := self.state()["supervisor"][0], signal.SIGKILL)
+        eventually(lambda: self.state()["supervision"]["pid"] not in (old, None), 120)
+
+    def end_supervision(self):
+        """Kills the supervisor and its standby, before either can replace the other."""
+        both = [self.state()[key][0] for key in ("supervisor", "standby")]
+        for number, pid in itertools.product((signal.SIGSTOP, signal.SIGKILL), both):
+            os.kill(pid, number)
+
     def wait_for_restart(self, name, old_pid):
         def is_back():
             process = self.process(name)

@@ -108,10 +108,22 @@ def test_a_cut_link_costs_no_answer(hosts, tiny, oracle, tmp_path, transport, ra
         check_a_cut(cluster, other, oracle)
         if "kv_pool.size" in settings:
             check_the_store(cluster, head, oracle)
+        if ray == "ours":
+            check_that_both_hosts_come_back_from_the_loss_of_ray(cluster, other, oracle)
+        else:
+            status = cluster.status()
+            cluster.replace_supervisor()
+            assert cluster.status()["workers"] == status["workers"]
+            assert (
+                cluster.run("logs", "-w", "prefill-0", "-n", "9999").stdout.count("serves on") == 2
+            )
+            cluster.end_supervision()
 
-        cluster.run("down")
+        # It has none of the credentials that `up` had.
+        assert Cluster(tmp_path, "").run("down").stderr == ""
         if ray != "ours":  # That Ray goes on, and so does its node.
-            eventually(lambda: not psutil.pid_exists(status["workers"][1]["pid"]))
+            pids = [process["pid"] for process in (*status["workers"], status["router"])]
+            eventually(lambda: not any(map(psutil.pid_exists, pids)))
             assert joined.poll() is None
             beside.run("down")
         assert "has left" in joined.communicate(timeout=60)[0]
@@ -127,6 +139,19 @@ def check_that_the_hubs_token_is_used_and_in_no_file(cluster, node):
     files = [path for folder in folders for path in folder.rglob("*") if path.is_file()]
     files.remove(cluster.home / "trace")  # The test's own trace shows the start of each request.
     assert [path for path in files if gated_hub.TOKEN.encode() in path.read_bytes()] == []
+
+
+def check_that_both_hosts_come_back_from_the_loss_of_ray(cluster, other, oracle):
+    old, prompt = cluster.pid("prefill-0"), random_prompt(50, "again")
+    [gcs] = [process for process in cluster.processes() if process.name() == "gcs_server"]
+    gcs.kill()
+    for phase in ("starting", "ready"):
+        eventually(lambda phase=phase: cluster.state()["phase"] == phase, 240)
+    assert cluster.pid("prefill-0") in other.pids()
+    assert cluster.tokens(prompt, 8) == oracle.greedy(prompt, 8)
+    assert cluster.settled("kvbaton_kv_transfer_bytes_total") >= 50 * 1536
+    assert old not in other.pids()
+    assert cluster.status()["supervisor"]["detail"] == f"Ray's gcs_server (pid {gcs.pid}) died"
 
 
 def check_the_store(cluster, head, oracle):

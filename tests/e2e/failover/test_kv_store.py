@@ -245,13 +245,28 @@ def test_draining_restarts_the_store(cluster):
     assert not set(new["pids"].values()) & set(old["pids"].values())
 
 
-def test_a_killed_supervisor_takes_the_store_along_and_down_cleans_up(cluster, shared_cluster):
+def test_the_store_and_a_replica_of_two_ranks_outlive_their_supervisor(cluster):
+    prompt, before = random_prompt(100, "adopted"), cluster.state()
+    assert cluster.ask(prompt) == 0
+    cluster.replace_supervisor()
+    cluster.forget()
+    assert cluster.ask(prompt) == 96
+    for key in ("kv_pool", "workers", "router"):
+        assert cluster.state()[key] == before[key]
+    os.kill(before["kv_pool"]["pids"][HOLDER], signal.SIGKILL)
+    cluster.until_restarted(before["kv_pool"])
+
+
+def test_it_serves_on_without_supervisor_and_standby_until_down_cleans_up(cluster, shared_cluster):
     shared_cluster.cache_clear()
     processes = eventually(lambda: len(found := store_processes(cluster)) == 4 and found)
+    cluster.end_supervision()
+    cluster.check_a_round_trip("unsupervised")
+    status = cluster.run("status", check=False)
+    assert (status.returncode, "End them with `cluster down" in status.stderr) == (1, True)
     processes[1].suspend()
-    os.kill(cluster.state()["supervisor"][0], signal.SIGKILL)
-    eventually(lambda: all(map(has_ended, processes)))
-    assert all(map(is_free, cluster.store_ports[:2]))
     cluster.run("down")
+    assert all(map(has_ended, processes))
+    assert all(map(is_free, cluster.store_ports[:2]))
     assert cluster.leftovers() == []
     assert cluster.run("status", check=False).returncode == 1

@@ -176,6 +176,31 @@ def test_a_dead_router_is_restarted_and_its_requests_are_dropped(cluster, oracle
     assert reply["choices"][0]["message"]["content"] == "positive"
 
 
+def test_a_stream_outlives_the_standby_and_the_supervisor(cluster, tiny):
+    """The tests that follow this one use the supervisor that has adopted the cluster."""
+
+    def shared_files(name):
+        links = Path(f"/proc/{cluster.pid(name)}/fd").iterdir()
+        return {link.stat().st_ino for link in links if "memfd:" in str(link.resolve())}
+
+    expected, before = undisturbed(tiny, [6], 300), cluster.status()
+    resumed, files = cluster.metric("kvbaton_requests_resumed_total"), shared_files("prefill-0")
+    os.kill(standby := before["supervisor"]["standby_pid"], signal.SIGKILL)
+    eventually(lambda: cluster.state()["standby"][0] != standby)
+    with paused(cluster.pid("decode-0")):
+        tokens = [next(stream := cluster.stream([6], 300))]
+        os.kill(before["supervisor"]["pid"], signal.SIGKILL)
+    assert tokens + list(stream) == expected
+    cluster.run("scale", "--decode", "1")  # It waits for the new supervisor.
+    after = cluster.status()
+    old, new = before.pop("supervisor"), after.pop("supervisor")
+    assert after == before
+    assert (new["detail"], new["restarts"]) == (f"the supervisor (pid {old['pid']}) died", 1)
+    assert cluster.metric("kvbaton_requests_resumed_total") == resumed
+    cluster.run("drain", "--worker", "prefill-0")
+    assert shared_files("prefill-0") == files
+
+
 def test_scaling_and_draining_under_load_fail_no_request(cluster, tiny):
     def workers():
         return [(w["engine_id"], w["kv_port"], w["state"]) for w in cluster.status()["workers"]]
@@ -246,6 +271,7 @@ def test_the_key_comes_from_the_environment_and_the_files_are_private(cluster):
     folder = cluster.home / "2p1d"
     paths = [folder, Path(cluster.state()["ray_folder"]), *folder.glob("logs/*")]
     paths += [folder / name for name in ("state.json", "lock", "ray-home/auth_token")]
+    paths += [folder / "plan.json", folder / "record.json"]
     assert {stat.S_IMODE(path.stat().st_mode) for path in paths} == {0o700, 0o600}
 
 

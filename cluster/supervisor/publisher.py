@@ -1,0 +1,73 @@
+"""Writes a cluster's state for the commands, and its record for the next supervisor."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator
+
+from cluster.host.node_agent import NodeAgent
+from cluster.host.processes import with_descendants
+from cluster.planning.deployment import DeploymentPlan
+from cluster.supervisor.records import ClusterRecord
+from cluster.supervisor.state import ClusterError, State, StateFolder
+
+log = logging.getLogger("cluster.supervisor")
+
+
+class Publisher:
+    def __init__(
+        self,
+        folder: StateFolder,
+        state: State,
+        agent: NodeAgent,
+        plan: DeploymentPlan | None,
+        record: ClusterRecord | None,
+    ) -> None:
+        self._folder, self._state, self._agent = folder, state, agent
+        self.plan, self.record = plan, record
+        # It is set only while a controller knows all processes. Otherwise the last record stays.
+        self.make_record: Callable[[], ClusterRecord] | None = None
+        self._is_written, self._is_held = True, False
+
+    def publish(self, progress: str | None = None) -> None:
+        """A full disk ends a first start, but not a cluster that has served."""
+        if progress:
+            self._state.progress = progress
+            log.info("%s", progress)
+        if self._is_held:
+            return
+        try:
+            self.write()
+        except ClusterError as error:
+            if not self.record:
+                raise
+            if self._is_written:
+                log.error("%s", error)
+            self._is_written = False
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        """Nothing is written within it, so that no reader sees a change half made."""
+        self._is_held = True
+        try:
+            yield
+        finally:
+            self._is_held = False
+
+    def repair(self) -> None:
+        """Writes the files again if they are lost or stale."""
+        if not (self._is_written and self._folder.has_state):
+            self.publish()
+
+    def write(self) -> None:
+        """The record comes first, so that the next supervisor knows all that a user has seen."""
+        folder, state = self._folder, self._state
+        # On somebody else's Ray, the workers are not in this process's session.
+        state.processes = with_descendants([*folder.processes(state), *self._agent.processes()])
+        if self.make_record:
+            self.record = self.make_record()
+        if self.record and self.plan:
+            if not folder.plan_file.exists():
+                folder.save(folder.plan_file, self.plan)
+            folder.save(folder.record_file, self.record)
+        folder.write(state)
+        self._is_written = True
