@@ -28,6 +28,7 @@ class Faults:
             "scale down": self._scale_down,
             "router crash": self._crash_router,
             "router freeze": self._freeze_router,
+            "supervisor crash": self._crash_supervisor,
             "broken connection": self._break,
             "cut link": self._cut,
             "hang-up": self._hang_up,
@@ -102,6 +103,10 @@ class Faults:
             self._supervisor.crash_router()
             return "the router"
         return None
+
+    def _crash_supervisor(self):
+        self._supervisor.die(gap_s := self._a_while())
+        return f"for {gap_s:.2f} s"
 
     def _break(self):
         if link := self._any(self._supervisor.network.links):

@@ -21,6 +21,7 @@ class Supervisor:
         self.may_switch = True
         self.decode_groups = shape.groups_in["decode"]
         self._serial = 0
+        self._absent_until = 0.0
         self._ending = set()  # It has the first group of each replica that is about to be stopped.
         for role, replicas in shape.replicas.items():
             for _ in range(replicas):
@@ -42,7 +43,7 @@ class Supervisor:
 
     def switch_roles(self, names):
         """The process stays, but to its peers that is one worker less and a new one."""
-        if not self.may_switch or len(self.serving()) < len(self.entries):
+        if self.is_absent or not self.may_switch or len(self.serving()) < len(self.entries):
             return
         if set(names) < set(self.serving(role := getattr(self.entries.get(names[0]), "role", ""))):
             for name in names:
@@ -77,6 +78,15 @@ class Supervisor:
         for client in list(router.clients.values()):
             client.end("the router died")
         self._later(0.3, self._start_router)
+
+    @property
+    def is_absent(self):
+        return self._world.now < self._absent_until
+
+    def die(self, gap_s):
+        """Nothing is restarted, ended or told to the router until the next one has adopted all."""
+        self._absent_until = max(self._absent_until, self._world.now + gap_s)
+        self._tell()
 
     def keep_workers(self):
         """From now on, no worker changes its role, and none is added or removed."""
@@ -182,6 +192,8 @@ class Supervisor:
             worker.die(loses_unsent=False)
 
     def _end_silent(self, name, starts):
+        if self.is_absent:
+            return  # The router goes on reporting the silence.
         if name in self.serving() and self.entries[name].starts == starts:
             self._world.note("the supervisor ends", name)
             self.crash(name)
@@ -201,6 +213,9 @@ class Supervisor:
 
     def _later(self, mean_s, call, *arguments):
         def chore():
+            if self.is_absent:
+                self._world.after(self._absent_until - self._world.now + mean_s, chore)
+                return
             self.chores -= 1
             call(*arguments)
 
