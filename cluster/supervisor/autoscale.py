@@ -49,7 +49,8 @@ class Scaler:
         self._config, self._layout = plan.resources.config, plan.resources.layout
         self._nodes, self._state, self._publish = nodes, state, publish
         self._clock = asyncio.get_running_loop().time
-        self.limits: ScalingLimits | None = scaling_limits(self._config, self._layout, start_s=0)
+        start_s = state.autoscale.start_s if state.autoscale else 0  # An earlier supervisor's.
+        self.limits: ScalingLimits | None = scaling_limits(self._config, self._layout, start_s)
         self.decision: ScalingDecision | None = None  # The router's latest goes here.
         self._demand = HostDemand()
         self._ups = self._downs = 0
@@ -79,7 +80,7 @@ class Scaler:
         began = self._clock()
         while self._state.phase == "starting":
             await asyncio.sleep(_TICK_S)
-        self._note_start(began)
+            self._note_start(began)
         while self._state.phase == "ready":
             if not controller.is_changing:
                 await self._act(controller)
@@ -157,7 +158,12 @@ class Scaler:
             return
         wanted, hold = (self.decision.wanted, self.decision.hold) if self.decision else ({}, None)
         status = AutoscaleStatus(
-            limits.min_workers, limits.max_workers, wanted, self._obstacle or hold, self._detail
+            limits.min_workers,
+            limits.max_workers,
+            wanted,
+            self._obstacle or hold,
+            self._detail,
+            limits.start_s,
         )
         if status != self._state.autoscale:
             self._state.autoscale = status

@@ -73,6 +73,7 @@ class AutoscaleStatus(msgspec.Struct):
     wanted: dict[Role, int]  # The load needs so many replicas.
     held_by: str | None  # It names what keeps the cluster from having them.
     detail: str
+    start_s: float  # A worker's last start took this long.
 
 
 class SharedRay(msgspec.Struct, frozen=True):
