@@ -6,6 +6,7 @@ call. That leaves the host's time. Usage: python -m benchmarks.handoff_cost
 """
 
 import contextlib
+import itertools
 import statistics
 import sys
 import time
@@ -15,6 +16,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cluster.host.machine import Machine
+from cluster.host.pinning import pin
 from engine.backends.base import BackendOptions
 from engine.backends.runtime import Wait
 from engine.backends.sharing import HostMemorySharing, MemorySharing
@@ -27,7 +30,7 @@ from gpucheck.handoff_speed import HandoffTime, cache_only, start_idle_rank, tim
 from gpucheck.shapes import QWEN3_8B
 from gpucheck.workers import worker_pair
 
-TOKENS, ROUNDS, REPEATS = 4096, 5, 10
+TOKENS, ROUNDS, REPEATS = 4096, 5, 6
 # These are generous guesses of what Triton's launch and a call through torch to CUDA take.
 LAUNCH_S, CALL_S = 25e-6, 10e-6
 SMALL_BYTES = 1 << 16
@@ -84,8 +87,12 @@ def cpu_s(each: HandoffTime) -> float:
 
 
 def compare_on_the_cpu() -> None:
+    cores = Machine.probe().cores
     engine, module = cache_only(QWEN3_8B, "cpu", TOKENS), "gpucheck.handoff_speed"
     with worker_pair(engine, "ipc", module) as ipc, worker_pair(engine, "zmq", module) as zmq:
+        for pair in (ipc, zmq):  # As under `cluster up`, each role has a core of its own.
+            for worker, core in zip((pair.prefill, pair.decode), itertools.cycle(cores)):
+                pin(worker.process.pid, core)
         rounds = []
         for _ in range(ROUNDS):
             ours, theirs = (time_handoffs(pair, engine, REPEATS) for pair in (ipc, zmq))

@@ -15,7 +15,7 @@ from engine.protocol.messages import Capacity, Role
 _Duration = Annotated[float, msgspec.Meta(extra={"format": "duration"})]
 # Unless the plan says otherwise, a worker has this many saved states for each request row.
 CHECKPOINTS_PER_ROW = 4
-MOST_SLOTS_BYTES = 512 << 20
+MOST_SLOTS_BYTES = 1 << 30
 
 
 class Slo(msgspec.Struct, frozen=True):

@@ -42,7 +42,7 @@ def copy_frames(backend: Backend, model: ModelSpec, tokens: int, peer_ranks: int
     order = (torch.randperm(2 * blocks) + 1).tolist()
     source, target = KVLocation(tuple(order[:blocks]), 1), KVLocation(tuple(order[blocks:]), 2)
     for lane in [*copier.layout.lanes][-2:]:
-        extent = copier.layout.next_extent(lane, min(5, tokens - 1), tokens, 64 << 20)
+        extent = copier.layout.next_extent(lane, min(5, tokens - 1), tokens, 128 << 20)
         layers, size = copier.layout.layers(extent), copier.layout.size_bytes(extent)
         assert cache.planes(layers, extent.heads), "the frame is copied a layer at a time"
         tensors = [t.view(torch.uint8) for layer in layers for t in cache.layers[layer].tensors]

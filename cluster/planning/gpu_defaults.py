@@ -24,7 +24,7 @@ def sized_for(spec: RoleSpec, config: ClusterConfig, gpu: GpuAssignment) -> Role
     def fits(larger: RoleSpec) -> bool:
         return GpuMemory(larger, section).room_blocks(gpu) >= least_blocks
 
-    halved = (replace(spec, slots_bytes=MOST_SLOTS_BYTES >> times) for times in range(5))
+    halved = (replace(spec, slots_bytes=MOST_SLOTS_BYTES >> times) for times in range(6))
     spec = next(filter(fits, halved), spec)
     # A windowed model's given cache has been divided into pools for the smaller step.
     is_open = not (section.max_num_batched_tokens or section.kv_cache_memory_bytes)

@@ -5,6 +5,7 @@ import functools
 import queue
 import socket
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator
 
 
@@ -13,6 +14,7 @@ class LoopQueue:
 
     def __init__(self) -> None:
         self._calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._deferred: deque[Callable[[], None]] = deque()
         self._reader, self._writer = socket.socketpair()
         self._reader.setblocking(False)
         self._writer.setblocking(False)
@@ -22,12 +24,22 @@ class LoopQueue:
 
     def post(self, call: Callable[[], None]) -> None:
         self._calls.put(call)
-        with contextlib.suppress(OSError):  # It is closed, or full and so readable already.
-            self._writer.send(b"!")
+        self._wake()
+
+    def defer(self, call: Callable[[], None]) -> None:
+        """Takes long work from the loop's own thread. Each pass of the loop does only one piece."""
+        self._deferred.append(call)
+        if len(self._deferred) == 1:
+            self._wake()
 
     def take(self) -> Iterator[Callable[[], None]]:
         with contextlib.suppress(BlockingIOError):
             self._reader.recv(4096)
+        if self._deferred:
+            call = self._deferred.popleft()
+            if self._deferred:
+                self._wake()
+            yield call
         while not self._calls.empty():
             yield self._calls.get()
 
@@ -50,3 +62,7 @@ class LoopQueue:
     def close(self) -> None:
         self._reader.close()
         self._writer.close()
+
+    def _wake(self) -> None:
+        with contextlib.suppress(OSError):  # It is closed, or full and so readable already.
+            self._writer.send(b"!")

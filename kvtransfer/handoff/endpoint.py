@@ -16,6 +16,7 @@ class HandoffEndpoint(Endpoint):
         """`shapes` has the slots of each transport to open."""
         settings, runtime = rank.settings, rank.runner.runtime
         self._messenger, self._copies = rank.messenger, rank.copies
+        self._loop_queue, self._is_async = rank.loop_queue, runtime.is_async
         self._copier = make_copier(rank.runner, settings)
         self._transports = {
             name: open_transport(name, settings, runtime, rank.loop_queue, shape)
@@ -37,5 +38,7 @@ class HandoffEndpoint(Endpoint):
             transport.close()
 
     def _submit(self, start_copy: Callable[[], Pending[Any]], then: Reply) -> None:
-        """One thread queues copies and another waits for them, so several are in flight."""
-        self._copies.submit(lambda: self._waits.submit(start_copy(), then))
+        if self._is_async:  # One thread queues copies and another waits, so several are in flight.
+            self._copies.submit(lambda: self._waits.submit(start_copy(), then))
+        else:  # The peer hears of each frame before the next is copied, so both work at once.
+            self._loop_queue.defer(lambda: then(start_copy()()))

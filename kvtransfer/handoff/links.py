@@ -16,7 +16,7 @@ from kvtransfer.transports.registry import WITHIN_HOST, transport_info
 CREDITS_PER_PEER = 4
 # A frame costs each host about the same time whatever its size, so faster links get larger ones.
 # A CPU keeps the least size, at which the slots stay in the processor's cache.
-_DEVICE_TO_DEVICE_BYTES, _THROUGH_HOST_BYTES = 64 << 20, 16 << 20
+_DEVICE_TO_DEVICE_BYTES, _THROUGH_HOST_BYTES = 128 << 20, 16 << 20
 _ALIGNMENT = 512  # A kernel is compiled for the alignment of its frame.
 
 

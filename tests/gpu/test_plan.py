@@ -205,8 +205,8 @@ def test_the_shipped_file_fits_the_gpus_that_it_names(qwen3_8b, count, mebibytes
 @pytest.mark.parametrize(
     ("gpus", "keys", "frame_mib", "step_tokens"),
     [
-        ((3, H100_MIB), [], 64, 8192),
-        ((3, H100_MIB), ["prefill.max_num_batched_tokens=512"], 64, 512),
+        ((3, H100_MIB), [], 128, 8192),
+        ((3, H100_MIB), ["prefill.max_num_batched_tokens=512"], 128, 512),
         ((3, L4_MIB), [], 16, 4096),
     ],
 )

@@ -95,12 +95,12 @@ def test_a_device_passes_a_frame_on_only_once_it_has_copied_it(tiny, is_complete
     ("backend", "transport", "peers", "frame_mib", "on_device"),
     [
         ("cpu", TransportSettings("ipc"), 1, 4, True),
-        ("triton", TransportSettings("ipc"), 2, 64, True),
-        ("triton", TransportSettings("ipc"), 16, 8, True),
-        ("triton", TransportSettings("ipc"), 64, 4, True),
+        ("triton", TransportSettings("ipc"), 2, 128, True),
+        ("triton", TransportSettings("ipc"), 16, 16, True),
+        ("triton", TransportSettings("ipc"), 128, 4, True),
         ("triton", TransportSettings("zmq"), 1, 16, False),
         ("triton", TransportSettings("mooncake"), 1, 16, False),
-        ("triton", TransportSettings("mooncake", protocol="rdma"), 1, 64, True),
+        ("triton", TransportSettings("mooncake", protocol="rdma"), 1, 128, True),
     ],
 )
 def test_frames_are_sized_for_the_link(backend, transport, peers, frame_mib, on_device):
