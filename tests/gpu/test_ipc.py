@@ -12,6 +12,7 @@ import select
 import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -45,6 +46,13 @@ class Reader:
             for call in self._queue.take():
                 call()
         return self._landed.pop(0)
+
+    def tick(self):
+        """A thread that has mapped a region still refers to it until the thread has ended."""
+        for thread in threading.enumerate():
+            if thread.name == "attach":
+                thread.join()
+        self.transport.on_tick()
 
     def read(self, remote):
         """Returns the byte that fills a frame, or None if it was lost."""
@@ -100,12 +108,12 @@ def check_owners_that_freeze_die_and_leave(runtime):
         name = healthy.remotes[0].segment
         for address in (-FRAME_BYTES, 8, 3 * FRAME_BYTES + 16, 2**63):
             assert reader.read(Remote(name, address)) is None
-        reader.transport.on_tick()
+        reader.tick()
         assert mapped_regions(myself.pid) == 3
         reader.start(frozen.remotes[0])
         being_read = reader.take()
 
-    reader.transport.on_tick()
+    reader.tick()
     assert (fill_of(being_read), mapped_regions(myself.pid)) == (11, 1)
     del being_read
     assert mapped_regions(myself.pid) == 0
@@ -115,7 +123,7 @@ def check_owners_that_freeze_die_and_leave(runtime):
         assert reader.read(leaving.remotes[0]) == 31
         leaving.pipe.send("close")
         leaving.pipe.recv()
-        reader.transport.on_tick()
+        reader.tick()
         assert (mapped_regions(myself.pid), reader.read(leaving.remotes[1])) == (0, None)
     assert myself.num_fds() == descriptors
 
