@@ -30,7 +30,7 @@ from engine.models.hf_config import GenerationDefaults
 from engine.models.hub import find_tokenizer
 from engine.models.tokenizer import read_tokenizer
 from engine.protocol.address import Address
-from router.config import RouterConfig, RouterSettings
+from router.config import RouterConfig, RouterSettings, ServedModel
 
 ROUTER, WORKERS_PORT = Address("127.0.0.1", 8120), 26000
 STREAMS = (100, 256, 1000)
@@ -39,11 +39,11 @@ ANSWER_TOKENS = 100
 CHAT = {"messages": [{"role": "user", "content": "Tell me a story."}], "max_tokens": ANSWER_TOKENS}
 
 
-def host_router(settings: RouterSettings, cpu: int, log_path: str, pipe: Connection) -> None:
+def host_router(settings: Any, cpu: int, log_path: str, pipe: Connection) -> None:
     """Runs the router's actor without Ray, and answers each True with its CPU time so far."""
     os.sched_setaffinity(0, [cpu])
     host = ServiceActor("router", log_path, {})
-    host.load(settings)
+    host.load(*settings)
     serving = threading.Thread(target=host.call, args=["serve"], daemon=True)
     serving.start()
     host.call("ready").wait()
@@ -82,16 +82,15 @@ class Bench:
 
     @contextlib.contextmanager
     def running(self, cpu: int) -> Iterator[None]:
-        settings = RouterSettings(
-            config=RouterConfig(host=ROUTER.host, port=ROUTER.port),
-            workers=self._workers.entries,
-            transport="zmq",
-            model_names=("HuggingFaceTB/SmolLM2-135M-Instruct",),
+        model = ServedModel(
+            names=("HuggingFaceTB/SmolLM2-135M-Instruct",),
             vocab_size=self._tokenizer.get_vocab_size(),
             max_model_len=8192,
             defaults=GenerationDefaults(),
             tokenizer=read_tokenizer(self._folder),
         )
+        config = RouterConfig(host=ROUTER.host, port=ROUTER.port)
+        settings = RouterSettings(config, (model,)), self._workers.entries
         with tempfile.NamedTemporaryFile("r") as log, contextlib.closing(self._workers):
             process = multiprocessing.get_context("spawn").Process(
                 target=host_router, args=(settings, cpu, log.name, self._routers_pipe), daemon=True

@@ -59,13 +59,28 @@ class WorkerEntry(msgspec.Struct, frozen=True):
     state: WorkerPhase = "serving"
     starts: int = 0  # It counts every attempt, so that even a quick restart shows.
     restarts: int = 0  # It counts only the restarts that succeeded.
+    # The attention groups of one replica have the same name here, since they die together.
+    replica: str = ""
+    generation: int = 0  # KV passes only between the workers of one generation.
+    model_version: int = 0  # An answer moves only between the workers of one model version.
 
     @property
     def is_leaving(self) -> bool:
         return self.state == "draining"
 
-    # The attention groups of one replica have the same name here, since they die together.
-    replica: str = ""
+
+class RouterEntry(msgspec.Struct, frozen=True):
+    name: str
+    is_ready: bool
+    restarts: int = 0
+
+
+class Changes(msgspec.Struct, frozen=True):
+    """What `cluster apply` has done since the cluster started."""
+
+    is_under_way: bool = False
+    applied: int = 0
+    rolled_back: int = 0
 
 
 class RoleLimits(msgspec.Struct, frozen=True):
@@ -110,16 +125,31 @@ class ScalingDecision(msgspec.Struct, frozen=True):
 
 
 class ClusterView(msgspec.Struct, frozen=True):
-    """What the supervisor tells the router, twice a second."""
+    """What the supervisor tells the dispatcher, twice a second."""
 
     workers: list[WorkerEntry]
     role_limits: RoleLimits | None = None
     role_switches: int = 0  # So many workers have changed their role so far.
     scaling_limits: ScalingLimits | None = None
     scaling_progress: ScalingProgress = ScalingProgress()
+    closed: tuple[str, ...] = ()  # These workers finish their requests, and get no new ones.
+    changes: Changes = Changes()
+    routers: tuple[RouterEntry, ...] = ()
+    dispatcher_restarts: int = 0
+    supervisor_restarts: int = 0
 
 
-class RouterView(msgspec.Struct, frozen=True):
+class RouterStatus(msgspec.Struct, frozen=True):
+    """A router's answer to the supervisor."""
+
+    is_open: bool  # It listens, and has a session with a dispatcher that takes requests.
+    # These model versions take new requests, or still have some that have not ended.
+    model_versions: tuple[int, ...] = ()
+
+
+class DispatcherView(msgspec.Struct, frozen=True):
+    """The dispatcher's answer to the supervisor."""
+
     is_open: bool
     alive: list[str]
     checked: list[str]  # Each link of these workers has passed or failed a health check.
@@ -127,6 +157,7 @@ class RouterView(msgspec.Struct, frozen=True):
     failures: list[str]  # Each says why a link is broken now.
     switching: tuple[str, ...] = ()  # These workers are to change their role.
     scaling: ScalingDecision | None = None
+    busy: tuple[str, ...] = ()  # These workers hold requests.
 
 
 class LinkTime(msgspec.Struct, frozen=True):
@@ -153,28 +184,39 @@ class Collector(msgspec.Struct, frozen=True):
     protocol: Literal["grpc", "http/protobuf"]
 
 
-class RouterSettings(msgspec.Struct, frozen=True):
-    config: RouterConfig
-    workers: tuple[WorkerEntry, ...]
-    transport: str
-    model_names: tuple[str, ...]  # Replies and metrics carry the first name.
+class ServedModel(msgspec.Struct, frozen=True):
+    """What a router knows of one model. It has two while `cluster apply` changes the model."""
+
+    names: tuple[str, ...]  # Replies and metrics carry the first name.
     vocab_size: int
     max_model_len: int
     defaults: GenerationDefaults
     tokenizer: TokenizerSpec
     chat_template: str | None = None
-    model_identity: str = ""  # Block hashes start from it.
-    silence_timeout_s: float = 8.0  # A worker that answers no probe for this long counts as dead.
-    secret: str = ""
+    identity: str = ""  # Block hashes start from it.
     tool_call_parser: str | None = None
     reasoning_parser: str | None = None
     default_chat_template_kwargs: dict[str, Any] = {}
-    cluster_name: str = ""
-    restarts: int = 0  # How often the router itself has been restarted.
     kv_cache_dtype: str = "auto"
+    version: int = 0  # Only workers with this `model_version` take its requests.
+
+
+class RouterSettings(msgspec.Struct, frozen=True):
+    """The routers and the dispatcher all get the same settings, and new ones with each change."""
+
+    config: RouterConfig
+    models: tuple[ServedModel, ...]  # These take new requests. The newest comes last.
+    transport: str = "zmq"
+    silence_timeout_s: float = 8.0  # A worker that answers no probe for this long counts as dead.
+    secret: str = ""
+    cluster_name: str = ""
     elastic: bool = True
     ttft_s: float | None = None
     collector: Collector | None = None
+
+    @property
+    def model(self) -> ServedModel:
+        return self.models[-1]
 
     @property
     def address(self) -> Address:
@@ -185,7 +227,7 @@ class RouterSettings(msgspec.Struct, frozen=True):
         config = self.config
         return RoutingSettings(
             config.policy,
-            self.model_identity,
+            self.model.identity,
             config.local_prefill_steps,
             self.elastic,
             self.ttft_s,

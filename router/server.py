@@ -8,6 +8,7 @@ import resource
 import socket
 import sys
 import threading
+from collections.abc import Iterable
 from concurrent.futures import Future
 from typing import Any
 
@@ -18,7 +19,7 @@ from engine.errors import ConfigError
 from router.api.app import build_app
 from router.api.connections import ConnectionTable, HttpConnection
 from router.api.tls_connection import TlsConnection
-from router.config import ClusterView, LinkTime, RouterSettings, RouterView
+from router.config import ClusterView, DispatcherView, LinkTime, RouterSettings, WorkerEntry
 from router.executor import SizedExecutor
 from router.frontend.generation import Services
 from router.frontend.input_processor import InputProcessor
@@ -46,12 +47,14 @@ _OTHER_FILES = 256
 
 
 class Router:
-    def __init__(self, settings: RouterSettings) -> None:
+    def __init__(self, settings: RouterSettings, workers: Iterable[WorkerEntry] = ()) -> None:
         self._settings, config = settings, settings.config
         tls = ServerTls(config.ssl_certfile, config.ssl_keyfile) if config.ssl_certfile else None
         self.tenants = TenantTable(config, settings.secret)
-        self._client = EngineClient(settings, self.tenants)
-        self._input_processor = InputProcessor(settings, self._client)
+        self._client = EngineClient(settings, self.tenants, workers)
+        self._input_processor = InputProcessor(
+            settings.model, self._client, config.max_queued_requests
+        )
         address = settings.address
         address_family = socket.AF_INET6 if address.is_ipv6 else socket.AF_INET
         try:
@@ -119,17 +122,17 @@ class Router:
         if not self._stopping.done():
             self._stopping.set_result(None)
 
-    def update(self, cluster: ClusterView) -> RouterView:
+    def update(self, cluster: ClusterView) -> DispatcherView:
         """Takes the list of workers from any thread. An answer shows that the event loop runs."""
 
-        async def on_the_loop() -> RouterView:
+        async def on_the_loop() -> DispatcherView:
             return self._client.update(cluster)
 
         return asyncio.run_coroutine_threadsafe(on_the_loop(), self._loop.result()).result()
 
     def time_links(self) -> list[LinkTime]:
         """Times a transfer over each link. Any thread may call this."""
-        timing = time_links(self._client, self._settings.max_model_len)
+        timing = time_links(self._client, self._settings.model.max_model_len)
         return asyncio.run_coroutine_threadsafe(timing, self._loop.result()).result()
 
     async def _serve(self) -> None:
@@ -160,7 +163,7 @@ def _traces(settings: RouterSettings, metrics: Metrics) -> Traces:
         return Traces()
     from router.monitor.otlp import OtlpTraces  # It needs an extra.
 
-    traces = OtlpTraces(settings.collector, settings.model_names[0], settings.cluster_name)
+    traces = OtlpTraces(settings.collector, settings.model.names[0], settings.cluster_name)
     metrics.add(
         "kvbaton_trace_export_failures_total",
         "Batches of spans that the collector did not take.",
@@ -172,7 +175,7 @@ def _traces(settings: RouterSettings, metrics: Metrics) -> Traces:
 def _max_connections(settings: RouterSettings) -> int:
     """Beyond the limit on open files, a client would be dropped without a reply."""
     wanted, (files, _) = settings.config.max_connections, resource.getrlimit(resource.RLIMIT_NOFILE)
-    room = max(files - _OTHER_FILES - 4 * len(settings.workers), files // 2)
+    room = max(files - _OTHER_FILES, files // 2)
     if files == resource.RLIM_INFINITY or wanted <= room:
         return wanted
     log.warning("a limit of %d open files leaves room for only %d connections", files, room)

@@ -15,7 +15,7 @@ from cluster.planning.traces import find_collector
 from engine.config import TokenizerSource, WorkerSettings
 from engine.protocol.address import Address
 from engine.protocol.kv_store import StoreAccess
-from router.config import RouterSettings, WorkerEntry
+from router.config import RouterSettings, ServedModel
 
 # A worker waits this much longer for a silent router than the router's supervisor does.
 _ROUTER_GRACE_S = 2.0
@@ -92,30 +92,36 @@ def _store_access(
     )
 
 
-def router_settings(
-    plan: DeploymentPlan, secret: str, workers: tuple[WorkerEntry, ...] = (), restarts: int = 0
-) -> RouterSettings:
-    """A supervisor gives no `workers` here, since it sends the router their list as it changes."""
+def served_model(plan: DeploymentPlan, version: int = 0) -> ServedModel:
     config, checkpoint = plan.resources.config, plan.checkpoint
-    return RouterSettings(
-        config=config.router,
-        workers=workers,
-        transport=plan.resources.transport,
-        model_names=config.served_model_name,
+    return ServedModel(
+        names=config.served_model_name,
         vocab_size=checkpoint.model.vocab_size,
         max_model_len=checkpoint.max_model_len,
         defaults=checkpoint.defaults,
         tokenizer=checkpoint.tokenizer,
         chat_template=config.chat_template,
-        model_identity=checkpoint.model.identity,
-        silence_timeout_s=config.silence_timeout_s,
-        secret=secret,
+        identity=checkpoint.model.identity,
         tool_call_parser=config.tool_call_parser,
         reasoning_parser=config.reasoning_parser,
         default_chat_template_kwargs=config.default_chat_template_kwargs,
-        cluster_name=config.name,
-        restarts=restarts,
         kv_cache_dtype=config.kv_cache_dtype or "auto",
+        version=version,
+    )
+
+
+def router_settings(
+    plan: DeploymentPlan, secret: str, models: Sequence[ServedModel] = ()
+) -> RouterSettings:
+    """Without `models`, the routers serve the plan's model as the first version."""
+    config = plan.resources.config
+    return RouterSettings(
+        config=config.router,
+        models=tuple(models) or (served_model(plan),),
+        transport=plan.resources.transport,
+        silence_timeout_s=config.silence_timeout_s,
+        secret=secret,
+        cluster_name=config.name,
         elastic=config.elastic,
         ttft_s=config.slo.ttft,
         collector=find_collector(config.otlp_traces_endpoint),

@@ -33,7 +33,7 @@ from cluster.supervisor.state import ClusterError
 from engine.errors import ConfigError
 from engine.protocol.messages import Report
 from engine.worker.cpu_yielding import SharedCpus
-from router.config import ClusterView, LinkTime, RouterView
+from router.config import ClusterView, DispatcherView, LinkTime
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +70,7 @@ class RankService(Service, Protocol):
 
 
 class RouterService(Service, Protocol):
-    def update(self, cluster: ClusterView) -> RouterView: ...
+    def update(self, cluster: ClusterView) -> DispatcherView: ...
     def time_links(self) -> list[LinkTime]: ...
 
 

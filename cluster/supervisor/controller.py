@@ -14,7 +14,7 @@ from cluster.planning.deployment import DeploymentPlan
 from cluster.planning.gpu_memory import require_length
 from cluster.planning.placement import Placement, release
 from cluster.planning.replicas import ReplicaPlan
-from cluster.planning.settings import StartupInfo, router_settings
+from cluster.planning.settings import StartupInfo, served_model
 from cluster.planning.slots import ROLES, engine_ids
 from cluster.ray_runtime.detached import Detached
 from cluster.ray_runtime.nodes import Node, Nodes
@@ -31,7 +31,7 @@ from cluster.supervisor.spares import SpareProcesses
 from cluster.supervisor.state import ClusterError, ProcessStatus, State
 from engine.errors import ConfigError
 from engine.protocol.messages import Role
-from router.config import ClusterView, RouterView, WorkerEntry
+from router.config import ClusterView, DispatcherView, WorkerEntry
 from router.frontend.tokenizer_source import tokenizer_source
 from router.tenants import commands_key
 
@@ -73,7 +73,7 @@ class ReplicaController:
         secret = secret or secrets.token_hex(32)
         state.api_key = commands_key(self._config.router, secret)
         self.router = RouterSupervisor(plan, secret, nodes.local, state.router, self._changed)
-        tokenizer = tokenizer_source(router_settings(plan, secret))
+        tokenizer = tokenizer_source(served_model(plan))
         startup = StartupInfo(secret, tokenizer, self._store.master if self._store else None)
         self._context = SupervisorContext(
             plan,
@@ -396,7 +396,7 @@ class ReplicaController:
                 await self._pin()
             self._changed()
 
-    def _has_become_ready(self, worker: ReplicaSupervisor, view: RouterView) -> bool:
+    def _has_become_ready(self, worker: ReplicaSupervisor, view: DispatcherView) -> bool:
         """Restarts a replica if any group is silent, since the others still answer as they wait."""
         groups = {group.engine_id for group in worker.status.groups}
         silent = sorted(groups.intersection(view.silent))

@@ -11,7 +11,7 @@ from cluster.ray_runtime.actors import Actor, RouterService
 from cluster.ray_runtime.nodes import Node
 from cluster.supervisor.restarts import PROBE_S, ProcessSupervisor, allowed_silent_probes
 from cluster.supervisor.state import ClusterError, ProcessStatus
-from router.config import ClusterView, LinkTime, RouterView
+from router.config import ClusterView, DispatcherView, LinkTime
 
 
 class RouterSupervisor(ProcessSupervisor):
@@ -29,7 +29,7 @@ class RouterSupervisor(ProcessSupervisor):
         self._updating = asyncio.Lock()
         self._is_left_frozen = False
 
-    async def update(self, cluster: Callable[[], ClusterView]) -> RouterView | None:
+    async def update(self, cluster: Callable[[], ClusterView]) -> DispatcherView | None:
         """Returns None if no router answers. Calls go one at a time, so that none overtakes."""
         async with self._updating:
             if not (self.actor and self.is_serving):
@@ -79,5 +79,4 @@ class RouterSupervisor(ProcessSupervisor):
     async def _load(self) -> None:
         log_path = await self.node.call(NodeAgent.prepare, self.name)
         await self._register(actor := Actor(self.name, "router", self.node.ray_id, log_path))
-        restarts = self.status.restarts + 1 if self.starts > 1 else 0
-        await actor.load(router_settings(self._plan, self._secret, restarts=restarts))
+        await actor.load(router_settings(self._plan, self._secret))

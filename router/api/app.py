@@ -68,8 +68,8 @@ class _Api:
         self._input_processor = services.input_processor
         self._version = Version(importlib.metadata.version("kvbaton"))
         self._models = {
-            name: Model(name, "model", int(time.time()), "kvbaton", settings.max_model_len)
-            for name in settings.model_names
+            name: Model(name, "model", int(time.time()), "kvbaton", settings.model.max_model_len)
+            for name in settings.model.names
         }
         responses = Responses(settings.config)
         self.endpoints = [

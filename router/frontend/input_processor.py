@@ -16,7 +16,7 @@ from router.chat.grammar import grammars_for
 from router.chat.renderer import ChatRenderer
 from router.chat.splitter import ExpectedParts
 from router.client_json import held_bytes
-from router.config import RouterSettings
+from router.config import ServedModel
 from router.errors import ApiError
 from router.executor import Checkpoint
 from router.frontend.detokenizer import Detokenizer, Vocabulary
@@ -69,31 +69,31 @@ class PreparedRequest(msgspec.Struct, frozen=True):
 
 
 class InputProcessor:
-    def __init__(self, settings: RouterSettings, engine: EngineClient) -> None:
-        self._settings, self._engine = settings, engine
-        self._tokenizer = Tokenizer(settings.tokenizer, settings.chat_template)
+    def __init__(self, served: ServedModel, engine: EngineClient, max_queued: int = 0) -> None:
+        self.served, self._engine = served, engine
+        self._tokenizer = Tokenizer(served.tokenizer, served.chat_template)
         self._renderer = ChatRenderer(
             self._tokenizer.chat_template,
-            settings.tool_call_parser,
-            settings.reasoning_parser,
-            settings.default_chat_template_kwargs,
+            served.tool_call_parser,
+            served.reasoning_parser,
+            served.default_chat_template_kwargs,
         )
         log.info("%s", self._renderer.summary)
-        self.max_model_len = settings.max_model_len
-        self._limits = PromptLimits(self._tokenizer, settings.max_model_len)
-        self._ids = list(range(settings.vocab_size))
+        self.max_model_len = served.max_model_len
+        self._limits = PromptLimits(self._tokenizer, served.max_model_len)
+        self._ids = list(range(served.vocab_size))
         self._marker_ids = self._tokenizer.added_ids(self._renderer.markers)
         self._chat_ends = self._ends_of_a_chat()
-        max_waiting = max(_MAX_WAITING_GRAMMARS, settings.config.max_queued_requests)
-        self._checker = GrammarChecker(lambda: tokenizer_source(settings), max_waiting)
+        max_waiting = max(_MAX_WAITING_GRAMMARS, max_queued)
+        self._checker = GrammarChecker(lambda: tokenizer_source(served), max_waiting)
 
     def require_model(self, name: str) -> str:
         """Returns the name that replies carry."""
-        if name and name not in self._settings.model_names:
-            served = ", ".join(self._settings.model_names)
+        if name and name not in self.served.names:
+            served = ", ".join(self.served.names)
             message = f"The model `{name[:200]}` does not exist. This server has: {served}."
             raise ApiError(404, message, "model", "model_not_found")
-        return self._settings.model_names[0]
+        return self.served.names[0]
 
     def require_room(self, tenant: str, is_new: bool = True) -> PoolTokens:
         """Refuses a request that the cluster cannot take now, before any work is spent on it."""
@@ -106,7 +106,7 @@ class InputProcessor:
         self, request: GenerateRequest, pools: PoolTokens, checkpoint: Checkpoint
     ) -> PreparedRequest:
         """Does all the work that grows with the request, so it must run off the event loop."""
-        settings = self._settings
+        served = self.served
         model = self.require_model(request.model)
         is_chat = isinstance(request.prompt, Conversation)
         if isinstance(request.prompt, Conversation):
@@ -116,8 +116,8 @@ class InputProcessor:
         else:
             expected = ExpectedParts()
             prompts, echoes = self._tokenize_raw(request.prompt, request, checkpoint)
-        params = sampling_params(request, settings, self._ends(is_chat))
-        records = [make_record(request, ids, params, settings, *pools) for ids in prompts]
+        params = sampling_params(request, served, self._ends(is_chat))
+        records = [make_record(request, ids, params, served, *pools) for ids in prompts]
         expected = expected.within(records[0].params.max_tokens)
         grammars = self._grammars(request, expected)
         checkpoint()
@@ -168,7 +168,7 @@ class InputProcessor:
 
     def detokenize(self, token_ids: list[int], checkpoint: Checkpoint) -> Iterator[str]:
         """Yields the text in pieces. Special tokens are kept."""
-        require_known(token_ids, self._settings.vocab_size, "tokens")
+        require_known(token_ids, self.served.vocab_size, "tokens")
         for texts in self._texts(token_ids, False, checkpoint):
             yield "".join(texts)
 
@@ -177,12 +177,12 @@ class InputProcessor:
 
     def _ends(self, is_chat: bool) -> tuple[int, ...]:
         """Returns the tokens that end an answer."""
-        return self._chat_ends if is_chat else self._settings.defaults.eos_token_ids
+        return self._chat_ends if is_chat else self.served.defaults.eos_token_ids
 
     def _ends_of_a_chat(self) -> tuple[int, ...]:
         """Some checkpoints do not list the token with which the model waits for a tool's result."""
         format, ids_of = self._renderer.tool_format, self._tokenizer.added_ids
-        ends = (*self._settings.defaults.eos_token_ids, *ids_of(format.stop_markers).values())
+        ends = (*self.served.defaults.eos_token_ids, *ids_of(format.stop_markers).values())
         inner = ids_of(format.inner_markers).values()
         return tuple(token_id for token_id in dict.fromkeys(ends) if token_id not in inner)
 
@@ -236,7 +236,7 @@ class InputProcessor:
 
     def _shared(self, token_ids: list[int], field: str = "messages") -> tuple[int, ...]:
         """Prompts that share one object for each id take 8 bytes a token, instead of 40."""
-        require_known(token_ids, self._settings.vocab_size, field)
+        require_known(token_ids, self.served.vocab_size, field)
         return tuple(map(self._ids.__getitem__, token_ids))
 
     def _grammars(self, request: GenerateRequest, expected: ExpectedParts) -> tuple[Grammar, ...]:

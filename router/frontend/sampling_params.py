@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from engine.protocol.messages import ResumeRecord, SamplingParams
 from router.chat.conversation import Conversation
-from router.config import RouterSettings
+from router.config import ServedModel
 from router.errors import ApiError, too_long
 from router.frontend.request import GenerateRequest, prompt_field
 
@@ -17,17 +17,17 @@ _GREEDY_BELOW = 1e-5
 
 
 def sampling_params(
-    request: GenerateRequest, settings: RouterSettings, eos_token_ids: tuple[int, ...]
+    request: GenerateRequest, model: ServedModel, eos_token_ids: tuple[int, ...]
 ) -> SamplingParams:
     """`make_record` sets `max_tokens` and the seed, which differ from prompt to prompt."""
-    defaults, options = settings.defaults, request.sampling
+    defaults, options = model.defaults, request.sampling
     if request.max_tokens == 0 and not request.echo:
         raise ApiError(400, "`max_tokens` must be at least 1, except with `echo`.", "max_tokens")
-    require_known(options.stop_token_ids, settings.vocab_size, "stop_token_ids")
-    require_known(list(request.logit_bias), settings.vocab_size, "logit_bias")
+    require_known(options.stop_token_ids, model.vocab_size, "stop_token_ids")
+    require_known(list(request.logit_bias), model.vocab_size, "logit_bias")
     ends = () if options.ignore_eos else eos_token_ids
     stop_ids = {*options.stop_token_ids, *eos_token_ids}
-    if options.min_tokens and len(stop_ids) == settings.vocab_size:
+    if options.min_tokens and len(stop_ids) == model.vocab_size:
         raise ApiError(400, "With `min_tokens`, some token must not stop.", "stop_token_ids")
 
     def given(name: str) -> Any:
@@ -36,7 +36,7 @@ def sampling_params(
     return SamplingParams(
         max_tokens=0,
         temperature=0.0 if given("temperature") < _GREEDY_BELOW else given("temperature"),
-        top_k=given("top_k") if 0 < given("top_k") < settings.vocab_size else 0,
+        top_k=given("top_k") if 0 < given("top_k") < model.vocab_size else 0,
         top_p=given("top_p"),
         min_p=given("min_p"),
         stop_token_ids=options.stop_token_ids + ends,
@@ -54,7 +54,7 @@ def make_record(
     request: GenerateRequest,
     prompt_ids: tuple[int, ...],
     params: SamplingParams,
-    settings: RouterSettings,
+    model: ServedModel,
     prefill_tokens: int | None,
     decode_tokens: int | None,
 ) -> ResumeRecord:
@@ -62,7 +62,7 @@ def make_record(
     field, size, options = prompt_field(request.prompt), len(prompt_ids), request.sampling
     if not prompt_ids:
         raise ApiError(400, "The prompt is empty.", field)
-    limit = min(settings.max_model_len, decode_tokens or settings.max_model_len)
+    limit = min(model.max_model_len, decode_tokens or model.max_model_len)
     if size >= limit:
         raise too_long(
             limit, f"your prompt has {size} tokens, which leaves none to answer in", field

@@ -161,7 +161,7 @@ class LiveView:
             now=time.monotonic() + self._to_unix,
             started_at=self._started_at,
             name=settings.cluster_name,
-            model=settings.model_names[0],
+            model=settings.model.names[0],
             transport=settings.transport,
             trouble=self._client.unready_reason(),
             totals={

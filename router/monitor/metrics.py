@@ -57,7 +57,7 @@ class Metrics(Collector):
         self.recent: defaultdict[str, deque[RequestTimeline]] = defaultdict(  # By tenant.
             lambda: deque(maxlen=_RECENT_REQUESTS)
         )
-        self.tenants = TenantMetrics(settings.model_names[0], dispatcher)
+        self.tenants = TenantMetrics(settings.model.names[0], dispatcher)
         self._optional: list[tuple[str, str, Callable[[], float]]] = []
         self._registry = CollectorRegistry()
         self._registry.register(self)
@@ -69,7 +69,7 @@ class Metrics(Collector):
             name: str, text: str, vllm: Sequence[float] = _VLLM_REQUEST, prefix: str = "vllm:"
         ) -> Histogram:
             bounds = _TOKENS if name.endswith("_tokens") else sorted({*_SECONDS, *vllm})
-            made = Histogram(prefix + name, text, settings.model_names[0], bounds)
+            made = Histogram(prefix + name, text, settings.model.names[0], bounds)
             self._registry.register(made)
             return made
 
@@ -130,7 +130,7 @@ class Metrics(Collector):
             ("kvbaton_requests_aborted_total", "Requests whose client hung up.", outcomes["abort"]),
             ("kvbaton_requests_failed_total", "Admitted requests that failed.", outcomes["error"]),
             ("kvbaton_ready", "1 while /ready gives 200.", self._is_ready()),
-            ("kvbaton_router_restarts_total", "The router's restarts.", self._settings.restarts),
+            ("kvbaton_router_restarts_total", "The router's restarts.", 0),
             ("kvbaton_role_switches_total", "Workers that changed their role.", switches),
             *((name, text, read()) for name, text, read in self._optional),
         ):
@@ -157,10 +157,10 @@ class Metrics(Collector):
         )
         if capacities:
             labels = {
-                "model_name": self._settings.model_names[0],
+                "model_name": self._settings.model.names[0],
                 "block_size": capacities[0].block_size,
                 "num_gpu_blocks": sum(capacity.blocks for capacity in capacities),
-                "cache_dtype": self._settings.kv_cache_dtype,
+                "cache_dtype": self._settings.model.kv_cache_dtype,
                 "enable_prefix_caching": any(
                     worker.cached is not None
                     for worker in self._dispatcher.registry.workers.values()
@@ -174,6 +174,6 @@ class Metrics(Collector):
     ) -> Metric:
         metric = (CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily)(name, text)
         for key, value in values.items():
-            labels = {"model_name": self._settings.model_names[0]} | ({label: key} if label else {})
+            labels = {"model_name": self._settings.model.names[0]} | ({label: key} if label else {})
             metric.add_sample(name, labels, float(value))
         return metric

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import zmq
 
 from engine.protocol.messages import Message, Report, ResumeRecord, Returned, Role, Token, Tokens
-from router.config import ClusterView, RouterSettings, RouterView, WorkerEntry
+from router.config import ClusterView, DispatcherView, RouterSettings, WorkerEntry
 from router.dispatch.actions import Event, Failed, Send, request_id_of
 from router.dispatch.dispatcher import Dispatcher
 from router.errors import ApiError, no_decode_worker
@@ -82,9 +82,14 @@ class _Peer(NamedTuple):
 
 
 class EngineClient:
-    def __init__(self, settings: RouterSettings, tenants: TenantTable | None = None) -> None:
+    def __init__(
+        self,
+        settings: RouterSettings,
+        tenants: TenantTable | None = None,
+        workers: Iterable[WorkerEntry] = (),
+    ) -> None:
         self._settings = settings
-        self.registry = WorkerRegistry(settings.workers)
+        self.registry = WorkerRegistry(workers)
         self.dispatcher = Dispatcher(
             self.registry,
             settings.config.max_queued_requests,
@@ -156,7 +161,7 @@ class EngineClient:
             await asyncio.sleep(0.02)
         self._closed_because = None
 
-    def update(self, cluster: ClusterView) -> RouterView:
+    def update(self, cluster: ClusterView) -> DispatcherView:
         """Takes the supervisor's list of workers, and returns what the router sees of them."""
         self.registry.replace(cluster.workers)
         self.dispatcher.roles.limits = cluster.role_limits
@@ -179,7 +184,7 @@ class EngineClient:
                 self._peers[name] = self._connect(entry, self._tasks)
         self.dispatcher.review()
         self._act()
-        return RouterView(
+        return DispatcherView(
             is_open=self._closed_because is None,
             alive=list(self.registry.alive),
             checked=list(filter(self.link_health.is_checked, self.registry.alive)),

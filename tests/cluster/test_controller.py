@@ -16,7 +16,7 @@ from cluster.ray_runtime.nodes import Node, Nodes, Unreachable
 from cluster.supervisor.controller import ReplicaController
 from cluster.supervisor.state import ClusterError, State
 from engine.errors import ConfigError
-from router.config import RouterView
+from router.config import DispatcherView
 from tests.support.clusters import ROOT
 from tests.support.virtual_time import now, run
 
@@ -131,7 +131,7 @@ class FakeCluster:
         serving = [entry.engine_id for entry in entries if entry.state == "serving"]
         silent = [name for name in serving if self.actors[name].is_frozen]
         alive = [name for name in serving if name not in silent]
-        return RouterView(bool(alive), alive, alive, silent, self.link_failures, switching)
+        return DispatcherView(bool(alive), alive, alive, silent, self.link_failures, switching)
 
     def shown(self, field):
         return {worker.engine_id: getattr(worker, field) for worker in self.state.workers}

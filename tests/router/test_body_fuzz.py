@@ -15,7 +15,7 @@ from router.api.json_pieces import JsonArray, JsonString, encode_pieces
 from router.api.registry import dialects
 from router.api.responses.dialect import Responses
 from router.api.tokenize import detokenize, tokenize
-from router.config import RouterConfig, RouterSettings
+from router.config import RouterConfig, ServedModel
 from router.errors import ApiError
 from router.frontend.generation import Generation
 from router.frontend.input_processor import InputProcessor, PoolTokens
@@ -88,7 +88,7 @@ def counts(value):
 def processor(tmp_path_factory):
     byte_tokenizer().save_pretrained(folder := tmp_path_factory.mktemp("tokenizer"))
     model = ("m",), VOCAB, 1 << 14, GenerationDefaults(), read_tokenizer(folder), HERMES_TEMPLATE
-    return InputProcessor(RouterSettings(RouterConfig(), (), "zmq", *model), Mock())
+    return InputProcessor(ServedModel(*model), Mock())
 
 
 @pytest.mark.parametrize("path", BODIES)

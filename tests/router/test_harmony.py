@@ -15,7 +15,7 @@ from router.chat.parts import Arguments, CallStart, Content, Reasoning
 from router.chat.splitter import Channels, ExpectedParts, ToolUse
 from router.chat.tools.base import Tool
 from router.chat.tools.registry import TOOL_FORMATS
-from router.config import RouterConfig, RouterSettings
+from router.config import ServedModel
 from router.frontend.input_processor import InputProcessor, PoolTokens
 from router.frontend.output_processor import OutputProcessor
 from tests.router.test_chat_renderer import ASK, CITY, HISTORY, JSON, NAMED, TOOLS, chat_request
@@ -89,7 +89,7 @@ def model():
     spec = TokenizerSpec(backend.to_str().encode(), chat_template=TEMPLATE)
     ends = (backend.token_to_id("<|return|>"),)
     described = ("m",), VOCAB, 4096, GenerationDefaults(ends), spec
-    processor = InputProcessor(RouterSettings(RouterConfig(), (), "zmq", *described), None)
+    processor = InputProcessor(ServedModel(*described), None)
 
     def prepare(messages=ASK, **fields):
         request = chat_request(messages=messages, **fields)

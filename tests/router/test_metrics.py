@@ -6,7 +6,7 @@ from prometheus_client import CollectorRegistry, Histogram, generate_latest
 from engine.models.hf_config import GenerationDefaults
 from engine.protocol.address import Address
 from engine.protocol.messages import Capacity, Counters, Report, ResumeRecord, SamplingParams
-from router.config import RouterConfig, RouterSettings, WorkerEntry
+from router.config import RouterConfig, RouterSettings, ServedModel, WorkerEntry
 from router.dispatch.actions import Interrupted, Placed
 from router.dispatch.dispatcher import Dispatcher
 from router.monitor.metrics import Metrics
@@ -15,7 +15,9 @@ from router.routing.registry import WorkerRegistry
 
 
 def make(workers=()):
-    settings = RouterSettings(RouterConfig(), (), "zmq", ("m",), 300, 512, GenerationDefaults(), "")
+    settings = RouterSettings(
+        RouterConfig(), (ServedModel(("m",), 300, 512, GenerationDefaults(), ""),)
+    )
     return Metrics(settings, Dispatcher(WorkerRegistry(workers), 9), lambda: True)
 
 

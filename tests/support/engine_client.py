@@ -5,7 +5,7 @@ import contextlib
 
 from engine.models.hf_config import GenerationDefaults
 from engine.protocol.messages import ResumeRecord, SamplingParams, Token
-from router.config import RouterConfig, RouterSettings, WorkerEntry
+from router.config import RouterConfig, RouterSettings, ServedModel, WorkerEntry
 from router.dispatch.actions import Failed
 from router.workers.client import EngineClient
 
@@ -19,7 +19,7 @@ async def connected_client(prefill, decode):
     )
     model = ("m",), 300, 512, GenerationDefaults(), ""
     always_hands_off = RouterConfig(local_prefill_steps=0, failover_timeout_s=0)
-    client = EngineClient(RouterSettings(always_hands_off, workers, "zmq", *model))
+    client = EngineClient(RouterSettings(always_hands_off, (ServedModel(*model),)), workers=workers)
     async with asyncio.timeout(120), asyncio.TaskGroup() as tasks:
         connections = tasks.create_task(client.run())
         await client.open()

@@ -28,7 +28,7 @@ def planned(target, overrides, folder):
     """Returns the router's settings, and the settings of each attention group's ranks."""
     plan = plan_deployment(plan_resources(load_config(str(target), overrides), Machine.probe()))
     router = router_settings(plan, secrets.token_hex(32))
-    startup = StartupInfo(router.secret, tokenizer_source(router))
+    startup = StartupInfo(router.secret, tokenizer_source(router.model))
     workers = {}
     for each in plan.workers:
         for rank in rank_settings(plan, each, startup, str(folder / f"{each.engine_id}.ranks")):

@@ -17,7 +17,7 @@ from engine.protocol.address import Address
 from engine.protocol.messages import AttemptId, Capacity, Counters, SamplingParams
 from engine.runner.model_runner import ModelRunner
 from engine.scheduling.output import Row, SchedulerOutput, scratch_row
-from router.config import RouterConfig, RouterSettings, WorkerEntry
+from router.config import RouterConfig, RouterSettings, ServedModel, WorkerEntry
 from router.workers.client import EngineClient
 from tests.support.clusters import free_ports
 from tests.support.engine_client import generate
@@ -62,8 +62,8 @@ class Deployment:
         firsts, config = self._firsts, RouterConfig(local_prefill_steps=0, failover_timeout_s=0)
         entries = tuple(WorkerEntry(s.engine_id, s.role, s.address, replica=s.role) for s in firsts)
         model = ("m",), VOCAB, firsts[0].engine.max_model_len, GenerationDefaults(), ""
-        settings = RouterSettings(config, entries, "zmq", *model, elastic=False)
-        self._client = client = EngineClient(settings)
+        settings = RouterSettings(config, (ServedModel(*model),), elastic=False)
+        self._client = client = EngineClient(settings, workers=entries)
         self._connections = asyncio.create_task(client.run())
         await client.open()
         while not all(client.link_health.is_checked(entry.engine_id) for entry in entries):

@@ -10,7 +10,7 @@ from benchmarks.stand_in import StandIns
 from engine.models.hf_config import GenerationDefaults
 from engine.models.tokenizer import read_tokenizer
 from engine.protocol.address import Address
-from router.config import RouterConfig, RouterSettings
+from router.config import RouterConfig, RouterSettings, ServedModel
 from router.server import Router
 from tests.support.clusters import free_ports
 from tests.support.models import VOCAB, byte_tokenizer
@@ -27,8 +27,8 @@ def stand_in_router(folder, collector=None, **config):
         config = RouterConfig(host=address.host, port=address.port, drain_timeout_s=0, **config)
         # The workers answer only while a test serves them, so their silence means nothing.
         options = {"silence_timeout_s": 3600, "collector": collector}
-        settings = RouterSettings(config, workers.entries, "zmq", *model, **options)
-        router = workers.router = Router(settings)
+        settings = RouterSettings(config, (ServedModel(*model),), **options)
+        router = workers.router = Router(settings, workers.entries)
         serving = threading.Thread(target=router.serve)
         serving.start()
         try:
