@@ -16,6 +16,7 @@ from cluster.planning.placement import Placement
 from cluster.planning.slots import ROLES
 from cluster.ray_runtime.demand import HostDemand
 from cluster.ray_runtime.nodes import Nodes
+from cluster.supervisor.routers.group import RouterGroup
 from cluster.supervisor.state import AutoscaleStatus, ClusterError, State
 from engine.errors import ConfigError
 from engine.protocol.messages import Role
@@ -34,6 +35,7 @@ _UNUSED_HOST_S = 5.0  # The last lines of a host's logs are fetched within this 
 
 class Controller(Protocol):
     placement: Placement
+    routers: RouterGroup
 
     @property
     def is_changing(self) -> bool: ...
@@ -101,7 +103,8 @@ class Scaler:
                 self._obstacle, self._detail = None, ""
                 await self._demand.withdraw()
         elif now - self._busy_at > _UNUSED_HOST_S:
-            await self._nodes.release_all_but(controller.placement.layouts)
+            in_use = {*controller.placement.layouts, *controller.routers.node_ids}
+            await self._nodes.release_all_but(in_use)
 
     async def _shrink(self, controller: Controller, target: dict[Role, int]) -> None:
         log.info("autoscale shrinks the cluster to %s", _described(target))

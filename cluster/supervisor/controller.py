@@ -26,9 +26,9 @@ from cluster.supervisor.records import ControllerRecord
 from cluster.supervisor.replica import ReplicaSupervisor, SupervisorContext
 from cluster.supervisor.restarts import PROBE_S, ProcessSupervisor, all_or_none
 from cluster.supervisor.role_switches import RoleSwitches
-from cluster.supervisor.router import RouterSupervisor
+from cluster.supervisor.routers.group import RouterGroup
 from cluster.supervisor.spares import SpareProcesses
-from cluster.supervisor.state import ClusterError, ProcessStatus, State
+from cluster.supervisor.state import ClusterError, State
 from engine.errors import ConfigError
 from engine.protocol.messages import Role
 from router.config import ClusterView, DispatcherView, WorkerEntry
@@ -72,7 +72,7 @@ class ReplicaController:
             state.kv_pool = self._store.status
         secret = secret or secrets.token_hex(32)
         state.api_key = commands_key(self._config.router, secret)
-        self.router = RouterSupervisor(plan, secret, nodes.local, state.router, self._changed)
+        self.routers = RouterGroup(plan, secret, nodes, state, tasks, self._changed, self._on_ready)
         tokenizer = tokenizer_source(served_model(plan))
         startup = StartupInfo(secret, tokenizer, self._store.master if self._store else None)
         self._context = SupervisorContext(
@@ -121,7 +121,7 @@ class ReplicaController:
             self._complete_change()
 
     def record(self) -> ControllerRecord:
-        supervisors = filter(None, (*self._workers.values(), self._store, self.router))
+        supervisors = filter(None, (*self._workers.values(), self._store))
         return ControllerRecord(
             self._context.startup.secret,
             self._context.weight_digests,
@@ -130,6 +130,7 @@ class ReplicaController:
             self._switches.count,
             self.placement,
             {each.name: each.record() for each in supervisors},
+            self.routers.record(),
         )
 
     def adopt(self, record: ControllerRecord, detached: Detached) -> None:
@@ -140,9 +141,10 @@ class ReplicaController:
         self._switches.plan(record.planned)
         for name in filter(self.placement.replicas.__contains__, record.processes):
             self._workers[name] = ReplicaSupervisor(*self._placed(name), self._context)
-        for each in filter(None, (*self._workers.values(), self._store, self.router)):
+        for each in filter(None, (*self._workers.values(), self._store)):
             each.adopt(record.processes[each.name], detached)
             self._supervise(each, has_started=False)
+        self.routers.adopt(record.routers, detached)
         self._changed()
 
     async def undo_unfinished_change(self) -> None:
@@ -164,6 +166,7 @@ class ReplicaController:
             supervisors: dict[str, ProcessSupervisor] = dict(self._workers)
             for worker in self._workers.values():  # A group can only restart with its replica.
                 supervisors |= {group.engine_id: worker for group in worker.status.groups}
+            supervisors |= self.routers.drainable
             if self._store:
                 supervisors |= dict.fromkeys((MASTER, SEGMENT_SERVER), self._store)
             if not (supervisor := supervisors.get(name)):
@@ -271,15 +274,15 @@ class ReplicaController:
                 log.info("%s moves to %s", worker.name, hosts)
 
     async def _start(self, workers: list[ReplicaSupervisor]) -> None:
-        """Starts new workers, and the KV store and the router if they have never been started."""
+        """Starts new workers, and the KV store and the routers if they have never been started."""
         stores = [self._store] if self._store and not self._store.starts else []
-        routers = [] if self.router.starts else [self.router]
         for store in stores:  # It comes first, so that every worker starts connected.
             await store.start()
             self._supervise(store)
-        await all_or_none([self._load(workers), *(router.start() for router in routers)])
-        for supervisor in (*workers, *routers):
-            self._supervise(supervisor)
+        await all_or_none([self._load(workers), self.routers.load()])
+        for worker in workers:
+            self._supervise(worker)
+        routers = self.routers.serve()
         self._show_progress("Trying a request")
         await self._until_ready([*workers, *routers, *stores])
 
@@ -309,8 +312,7 @@ class ReplicaController:
 
     def _supervise(self, supervisor: ProcessSupervisor, has_started: bool = True) -> None:
         def may_restart() -> bool:
-            stopping = supervisor is self.router and self._state.phase == "draining"
-            return self._config.failover and not self._is_starting and not stopping
+            return self._config.failover and not self._is_starting
 
         if has_started:
             supervisor.serve()
@@ -327,7 +329,7 @@ class ReplicaController:
                 raise ClusterError(self._link_failures[0].rstrip("."))
             if not waiting:
                 return
-            self.router.require_answers()
+            self.routers.require_answers()
             await asyncio.sleep(_QUICK_POLL_S)
 
     async def _remove(self, workers: list[ReplicaSupervisor]) -> None:
@@ -368,7 +370,7 @@ class ReplicaController:
             self._publish(progress)
 
     async def _update_router(self) -> None:
-        """Sends the router the list of workers, and acts on what it has seen of them."""
+        """Sends the dispatcher the list of workers, and acts on what it has seen of them."""
         sent: dict[str, list[WorkerEntry]] = {}
 
         def cluster() -> ClusterView:
@@ -377,24 +379,23 @@ class ReplicaController:
             switches = self._switches.limits(self.placement), self._switches.count
             return ClusterView(entries, *switches, self._scaler.limits, self._scaler.progress)
 
-        if not (view := await self.router.update(cluster)):
+        if not (view := await self.routers.update(cluster)):
             return
         if view.switching:
             self._tasks.create_task(self._switch_roles(view.switching))
         self._link_failures, self._scaler.decision = view.failures, view.scaling
-        became_ready: list[ProcessStatus] = []
+        has_become_ready = False
         for name, worker in self._workers.items():
             is_current = worker.entries == sent.get(name) and sent[name][0].state == "serving"
             if is_current and self._has_become_ready(worker, view):
-                became_ready.append(worker.status)
-        if self.router.status.state != "ready" and view.is_open:
-            became_ready.append(self.router.status)
-        for status in became_ready:
-            status.state = "ready"
-        if became_ready:
-            if not self._is_starting:  # While the cluster starts, loading should have every core.
-                await self._pin()
-            self._changed()
+                worker.status.state, has_become_ready = "ready", True
+        if has_become_ready:
+            await self._on_ready()
+
+    async def _on_ready(self) -> None:
+        if not self._is_starting:  # While the cluster starts, loading should have every core.
+            await self._pin()
+        self._changed()
 
     def _has_become_ready(self, worker: ReplicaSupervisor, view: DispatcherView) -> bool:
         """Restarts a replica if any group is silent, since the others still answer as they wait."""
@@ -414,9 +415,8 @@ class ReplicaController:
         while True:
             self._has_changed.clear()
             await self._update_router()
-            if self.router.status.state == "failed" and self._state.phase == "ready":
-                raise ClusterError(self.router.status.detail)
-            supervisors = (self.router, *self._workers.values())
+            self.routers.require_service()
+            supervisors = (*self.routers.supervisors, *self._workers.values())
             is_pending = any(s.is_serving and s.status.state != "ready" for s in supervisors)
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_QUICK_POLL_S if is_pending else PROBE_S):
@@ -426,6 +426,7 @@ class ReplicaController:
         """Divides the cores anew, and then starts the spare processes that are missing."""
         workers = list(self._workers.values())
         await pin_cluster(self.placement, workers, self._state)
+        await self.routers.pin(self.placement)
         if self._config.failover and all(worker.status.state == "ready" for worker in workers):
             for node in {worker.node for worker in workers if worker.can_use_spare}:
                 self._context.spares.replenish(node)

@@ -23,7 +23,6 @@ from cluster.host.node_agent import NodeAgent
 from cluster.host.pinning import pin
 from cluster.planning.checkpoint import Checkpoint
 from cluster.planning.deployment import DeploymentPlan, ResourcePlan
-from cluster.planning.node_facts import LOCAL_NODE
 from cluster.ray_runtime import presence
 from cluster.ray_runtime.detached import Detached, remove_all
 from cluster.ray_runtime.health import until_ray_is_lost
@@ -210,7 +209,7 @@ class Supervisor:
         if self._state.phase in ("ready", "draining"):
             self._state.phase = "draining"
             self._publish(progress)
-            await self._controller.router.finish_requests()
+            await self._controller.routers.finish_requests()
 
     def _hub_settings(self) -> dict[str, str]:
         """Other hosts get the Hub's token only if they have a model to download."""
@@ -285,7 +284,7 @@ class Supervisor:
             self._ray.private,
             self._ray.token,
             self._nodes.record(),
-            len({LOCAL_NODE, *controller.placement.layouts}),
+            len({*self._controller.routers.node_ids, *controller.placement.layouts}),
             controller,
         )
 
@@ -316,7 +315,7 @@ class Supervisor:
                 await self._controller.drain(engine_id)
             case control.TimeLinks():
                 assert self._files.plan is not None
-                links = await self._controller.router.time_links()
+                links = await self._controller.routers.time_links()
                 sizes = CacheSizes.of(self._files.plan.checkpoint.model.cache_specs)
                 return control.Reply(links=links, cache_sizes=sizes)
         return control.Reply()

@@ -24,6 +24,10 @@ class ProcessRecord(msgspec.Struct, frozen=True):
     details: dict[str, Any] = {}
 
 
+class RoutersRecord(msgspec.Struct, frozen=True):
+    processes: dict[str, ProcessRecord]  # These are the dispatcher and the routers.
+
+
 class ControllerRecord(msgspec.Struct, frozen=True):
     secret: str
     weight_digests: dict[str, dict[str, str]]
@@ -32,6 +36,7 @@ class ControllerRecord(msgspec.Struct, frozen=True):
     role_switches: int
     placement: Placement
     processes: dict[str, ProcessRecord]
+    routers: RoutersRecord
 
 
 class ClusterRecord(msgspec.Struct, frozen=True):

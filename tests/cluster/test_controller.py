@@ -144,7 +144,7 @@ def make(tiny, tmp_path, monkeypatch):
         config = load_config(str(ROOT / "deploy/2p1d.yaml"), keys)
         plan = plan_deployment(plan_resources(config, MACHINE))
         cluster = FakeCluster(plan, FakeNodes(nodes, tmp_path))
-        for module in ("replica", "router", "spares"):
+        for module in ("replica", "routers.router", "spares"):
             actor = f"cluster.supervisor.{module}.Actor"
             monkeypatch.setattr(actor, lambda name, *_, **options: FakeActor(cluster, name))
         monkeypatch.setattr("cluster.supervisor.replica.PlacementGroup", FakeGroup)
@@ -231,7 +231,7 @@ async def test_a_silent_worker_and_a_silent_router_are_restarted(make):
     assert 3 <= now() - frozen_at < 3.6
     await asyncio.sleep(5)
     assert cluster.state.router.detail == "the router froze: it was silent for 3 s"
-    assert (cluster.actors["router"].settings.restarts, cluster.state.condition) == (1, "ready")
+    assert (cluster.state.router.restarts, cluster.state.condition) == (1, "ready")
 
 
 @scenario
@@ -250,7 +250,7 @@ async def test_no_command_waits_for_a_frozen_router_that_nothing_restarts(make):
     await (cluster := make("failover=false")).up()
     cluster.actors["router"].is_frozen = True
     with pytest.raises(ClusterError, match=r"the router .* is frozen"):
-        await cluster.controller.router.time_links()
+        await cluster.controller.routers.time_links()
     with pytest.raises(ClusterError, match=r"the router .* is frozen"):
         await cluster.controller.drain("decode-0")
 

@@ -6,26 +6,25 @@ from collections.abc import Callable
 
 from cluster.host.node_agent import NodeAgent
 from cluster.planning.deployment import DeploymentPlan
-from cluster.planning.settings import router_settings
 from cluster.ray_runtime.actors import Actor, RouterService
 from cluster.ray_runtime.nodes import Node
 from cluster.supervisor.restarts import PROBE_S, ProcessSupervisor, allowed_silent_probes
 from cluster.supervisor.state import ClusterError, ProcessStatus
-from router.config import ClusterView, DispatcherView, LinkTime
+from router.config import ClusterView, DispatcherView, LinkTime, RouterSettings
 
 
 class RouterSupervisor(ProcessSupervisor):
     def __init__(
         self,
         plan: DeploymentPlan,
-        secret: str,
+        settings: RouterSettings,
         node: Node,
         status: ProcessStatus,
         changed: Callable[[], None],
     ) -> None:
         super().__init__("router", status, changed)
         self.node = node
-        self._plan, self._config, self._secret = plan, plan.resources.config, secret
+        self._config, self.settings = plan.resources.config, settings
         self._updating = asyncio.Lock()
         self._is_left_frozen = False
 
@@ -79,4 +78,4 @@ class RouterSupervisor(ProcessSupervisor):
     async def _load(self) -> None:
         log_path = await self.node.call(NodeAgent.prepare, self.name)
         await self._register(actor := Actor(self.name, "router", self.node.ray_id, log_path))
-        await actor.load(router_settings(self._plan, self._secret))
+        await actor.load(self.settings)

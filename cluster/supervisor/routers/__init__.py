@@ -1,0 +1,1 @@
+"""Supervising the routers and the dispatcher. The controller knows only group.py."""
