@@ -149,5 +149,6 @@ def identity_of(spec: ModelSpec, folder: Path) -> str:
     # A hub snapshot's folder names its commit. Elsewhere a file can change in place.
     if spec.folder and folder.parent.name != "snapshots":
         for path in filter(Path.is_file, weight_files(folder)):
-            digest.update(f"{path.name} {path.stat().st_size} {path.stat().st_mtime_ns}".encode())
+            # A copy can keep a file's time of modification, but not its ctime.
+            digest.update(f"{path.name} {path.stat().st_size} {path.stat().st_ctime_ns}".encode())
     return digest.hexdigest()[:16]
