@@ -15,12 +15,17 @@ Seconds = Annotated[float, Meta(gt=0, lt=1e6, extra={"format": "seconds"})]
 WorkerPhase = Literal["starting", "serving", "draining", "failed"]
 # A hold says why the cluster has fewer workers than its load needs.
 ScalingHold = Literal["max_workers", "shared_hardware", "no_room", "failed_start"]
+ApiKeys = str | tuple[str, ...] | None  # Several keys are all valid, as during a rotation.
+
+
+def listed_keys(keys: ApiKeys) -> tuple[str, ...]:
+    return (keys,) if isinstance(keys, str) else keys or ()
 
 
 class TenantConfig(msgspec.Struct, frozen=True):
     """The keys under one name in `router.tenants`. A limit of None is no limit."""
 
-    api_key: str | None = None
+    api_key: ApiKeys = None
     weight: Annotated[float, Meta(ge=0.001, le=1_000_000)] = 1.0
     max_concurrent_requests: Annotated[int, Meta(ge=1, le=1_000_000)] | None = None
     tokens_per_minute: Annotated[int, Meta(ge=1, le=10**12, extra={"format": "tokens"})] | None = (
@@ -33,7 +38,7 @@ class RouterConfig(msgspec.Struct, frozen=True):
 
     host: Annotated[str, Meta(extra={"format": "host"})] = "127.0.0.1"
     port: Annotated[int, Meta(ge=1, le=65535)] = 8000
-    api_key: str | None = None
+    api_key: ApiKeys = None
     tenants: dict[str, TenantConfig] = {}
     ssl_certfile: str | None = None
     ssl_keyfile: str | None = None  # Without it, the private key is in `ssl_certfile`.

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from engine.protocol.messages import DEFAULT_TENANT
-from router.config import RouterConfig, TenantConfig
+from router.config import RouterConfig, TenantConfig, listed_keys
 
 _UNLIMITED = TenantConfig()
 
@@ -18,7 +18,7 @@ def commands_key(config: RouterConfig, secret: str) -> str | None:
     If only tenants have keys, it comes from the cluster's secret, so that no tenant pays for them.
     """
     if config.api_key or not (config.tenants and secret):
-        return config.api_key
+        return next(reversed(listed_keys(config.api_key)), None)
     return hmac.new(secret.encode(), b"commands", "sha256").hexdigest()
 
 
@@ -31,9 +31,11 @@ class TenantTable:
 
     def replace(self, config: RouterConfig) -> None:
         keys = [(name, tenant.api_key) for name, tenant in config.tenants.items()]
-        keys.append((DEFAULT_TENANT, commands_key(config, self._secret)))
+        keys.append((DEFAULT_TENANT, config.api_key or commands_key(config, self._secret)))
         # Digests have one length, so a comparison does not even show how long a key is.
-        self._digests = [(name, _digest(key.encode())) for name, key in keys if key]
+        self._digests = [
+            (name, _digest(key.encode())) for name, own in keys for key in listed_keys(own) if key
+        ]
         self._limits = {DEFAULT_TENANT: _UNLIMITED} | {
             name: replace(tenant, api_key=None) for name, tenant in config.tenants.items()
         }

@@ -17,7 +17,7 @@ from cluster.config.schema import FORMATS, ClusterConfig
 from cluster.config.values import BadValue
 from cluster.config.yaml_reader import MAX_VALUES, Text, duplicate_key, normal_key, parse
 from engine.errors import ConfigError, ConfigErrors
-from router.config import TenantConfig
+from router.config import ApiKeys, TenantConfig
 
 
 def read_section(
@@ -58,6 +58,8 @@ def _read(hint: Any, value: Any, path: str, where: str, errors: ConfigErrors) ->
             example = f"{path}: {{{hint.__struct_fields__[0]}: ...}}"
             raise _expected(f"keys below it, such as `{example}`", value, path, where)
         return hint(**read_section(hint, value, errors, path))
+    if hint == ApiKeys and isinstance(value, list) and value:
+        return tuple(_scalar(str, key, path, where) for key in value)
     kind, _ = _unwrapped(hint)
     if get_origin(kind) is dict and _is_section(get_args(kind)[1]):
         return _named_sections(get_args(kind)[1], value, path, where, errors)
@@ -135,6 +137,8 @@ def _unwrapped(hint: Any) -> tuple[Any, dict[str, Any]]:
 
 
 def _described(hint: Any) -> str:
+    if hint == ApiKeys:
+        return "a key, or a list of at least one"
     schema = msgspec.json.schema(hint)
     schema = schema.get("anyOf", [schema])[0]
     noun = "a whole number" if schema.get("type") == "integer" else "a number"

@@ -21,6 +21,7 @@ from cluster.planning.deployment import DeploymentPlan
 from cluster.planning.slots import ROLES
 from engine.errors import ConfigError
 from engine.protocol.messages import Role
+from router.config import ApiKeys, listed_keys
 
 _LONGEST_VALUE = 60
 
@@ -233,8 +234,8 @@ def _describe(key: str, before: Any, after: Any) -> str:
     return f"{_show(before)} -> {_show(after)}"
 
 
-def _describe_keys(before: Any, after: Any) -> str:
-    old, new = ({each} if isinstance(each, str) else set(each or ()) for each in (before, after))
+def _describe_keys(before: ApiKeys, after: ApiKeys) -> str:
+    old, new = set(listed_keys(before)), set(listed_keys(after))
     counts = {"added": len(new - old), "removed": len(old - new), "kept": len(old & new)}
     return ", ".join(
         f"{count} key{'s' if count > 1 else ''} {what}" for what, count in counts.items() if count

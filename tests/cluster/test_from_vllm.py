@@ -185,7 +185,8 @@ def test_a_key_is_imported_or_the_router_stays_on_loopback(write):
     command = "vllm serve org/m --host 0.0.0.0"
     router = imported(write, f"export VLLM_API_KEY=s3cret\n{command}")[0].router
     assert (router.host, router.api_key) == ("0.0.0.0", "s3cret")
-    for script in (f"VLLM_API_KEY=$SECRET {command}", f"{command} --api-key k1 k2"):
+    assert imported(write, f"{command} --api-key k1 k2")[0].router.api_key == ("k1", "k2")
+    for script in (f"VLLM_API_KEY=$SECRET {command}", f"{command} --api-key k1 $SECRET"):
         config, left_out = imported(write, script)
         assert (config.router.host, len(left_out)) == ("127.0.0.1", 2)
 

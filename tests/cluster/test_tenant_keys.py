@@ -6,6 +6,7 @@ from cluster.config.loader import load_config
 from cluster.planning.validation import exposure_warnings, require_consistent
 from engine.errors import ConfigError
 from router.config import TenantConfig
+from router.tenants import TenantTable
 
 
 def load(tmp_path, router, *overrides):
@@ -28,10 +29,29 @@ def test_keys_come_from_the_file_or_else_the_environment(tmp_path, monkeypatch):
     assert not any("anyone" in warning for warning in exposure_warnings(config))
 
 
+def test_every_key_of_a_list_is_valid(tmp_path, monkeypatch):
+    monkeypatch.setenv("KVBATON_API_KEY_B", '[b1, "b2"]')
+    monkeypatch.setenv("KVBATON_API_KEY_C", "c1,c2")
+    config = load(tmp_path, "api_key: [d1, d2], tenants: {a: {api_key: [a1, 007]}, b: , c: }")
+    table = TenantTable(config.router)
+    owners = {"d1": "default", "d2": "default", "a1": "a", "007": "a", "b1": "b", "b2": "b"}
+    owners |= {"c1,c2": "c", "c1": None, "d": None}
+    assert {key: table.identify([key.encode()]) for key in owners} == owners
+
+
+def test_an_empty_list_in_the_environment_does_not_open_the_cluster(tmp_path, monkeypatch):
+    monkeypatch.setenv("KVBATON_API_KEY", "[]")
+    with pytest.raises(ConfigError, match="KVBATON_API_KEY: its list has no key"):
+        load(tmp_path, "")
+
+
 @pytest.mark.parametrize(
     ("tenants", "message"),
     [
         ("{a: {api_key: sesame}, b: {api_key: sesame}}", "b: it has the same key as .*tenants.a"),
+        ("{a: {api_key: [x, sesame]}, b: {api_key: [y, sesame]}}", "b: it has the same key as"),
+        ("{a: {api_key: []}}", "expected a key, or a list of at least one"),
+        ("{a: {api_key: [sesame, '']}}", "a.api_key: expected some text"),
         ("{a: {api_key: sesame2}}", "same key as router.api_key"),
         ("{a.b: {weight: 2}}", "no key.* set KVBATON_API_KEY_A_B"),
         ("{a: {api_key: }}", "a.api_key: expected a key"),
