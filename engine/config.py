@@ -194,6 +194,7 @@ class WorkerSettings(msgspec.Struct, frozen=True):
     log_steps: bool = False
     tokenizer: TokenizerSource = TokenizerSource(b"", 0, ())
     kv_pool: StoreAccess | None = None
+    generation: int = 0  # KV passes only between the workers of one generation.
 
     def rank_address(self, rank: int) -> Address:
         """Returns where one of this worker's ranks listens."""

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from cluster.cli import display
 from cluster.host.log_files import Position, files_of, logs_in, read_after
-from cluster.planning.slots import GROUP_MARK
+from cluster.planning.slots import GROUP_MARK, without_generation
 from cluster.supervisor.run_logs import run_folders
 from cluster.supervisor.state import ClusterError, StateFolder
 from engine.errors import ConfigError
@@ -36,7 +36,8 @@ def show_logs(folder: StateFolder, run: int, worker: str | None, lines: int, fol
 
     def is_chosen(name: str) -> bool:
         """A replica of several attention groups has no log but those of its ranks."""
-        return worker in (None, name) or name.startswith(f"{worker}{GROUP_MARK}")
+        names = name, without_generation(name)
+        return worker in (None, *names) or any(n.startswith(f"{worker}{GROUP_MARK}") for n in names)
 
     if worker is not None and not any(map(is_chosen, names)):
         raise ConfigError(

@@ -51,6 +51,10 @@ def check_store_free(host: str, ports: StorePorts) -> None:
     _check_range_free("kv_pool.port", "pool-holder", host, ports.segment_server, STORE_LIBRARY, 1)
 
 
+def ports_in_use(host: str, ports: Iterable[int]) -> list[int]:
+    return [port for port in ports if _bind_problem(Address(host, port), "kv_transfer.host")]
+
+
 def _check_range_free(
     key: str, owner: str, host: str, ports: PortRange, library: TransportInfo, processes: int
 ) -> None:

@@ -10,11 +10,12 @@ import shutil
 import tempfile
 import threading
 import time
+from collections.abc import Collection
 from pathlib import Path
 
 import psutil
 
-from cluster.host.free_ports import check_workers_free
+from cluster.host.free_ports import check_workers_free, ports_in_use
 from cluster.host.log_files import Position, end_of, logs_in, read_after
 from cluster.host.machine import Machine
 from cluster.host.pinning import pin
@@ -22,6 +23,7 @@ from cluster.host.processes import ProcessId, kill_trees
 from cluster.planning.deployment import DeploymentPlan
 from cluster.planning.node_facts import NodeFacts, find_facts
 from cluster.planning.ports import PartPorts
+from cluster.planning.slots import generation_of
 from cluster.planning.weight_sources import WeightSource
 from engine.backends.cpu.shared_memory import create_memory_file
 from engine.models.digests import WeightDigests
@@ -72,6 +74,9 @@ class NodeAgent:
     def check_ports(self, host: str, transport: str, ports: PartPorts) -> None:
         check_workers_free(host, transport, [ports])
 
+    def ports_in_use(self, host: str, ports: Collection[int]) -> list[int]:
+        return ports_in_use(host, ports)
+
     def new_rendezvous_file(self, name: str) -> str:
         """Returns a path, with no file at it, through which a replica's ranks find each other."""
         (path := self._logs / f"{name}.ranks").unlink(missing_ok=True)
@@ -92,6 +97,16 @@ class NodeAgent:
                     if os.readlink(link) == f"/memfd:{name} (deleted)":
                         return os.open(link, os.O_RDWR)
         return create_memory_file(name)
+
+    def release_unused(self, weights: Collection[str], generations: Collection[int]) -> None:
+        """Keeps only these shared files of weights, and the logs of these generations."""
+        with self._sharing:
+            for name in [name for name in self._shared_files if name.startswith("weights-")]:
+                if name not in weights:
+                    os.close(self._shared_files.pop(name))
+        for path in self._logs.glob("*"):
+            if generation_of(path.name) not in (None, *generations):
+                path.unlink(missing_ok=True)
 
     def hash_weights(self, folder: str) -> dict[str, str]:
         return self._digests.of(Path(folder))

@@ -13,7 +13,7 @@ from cluster.planning.deployment import DeploymentPlan
 from cluster.planning.node_facts import NodeFacts
 from cluster.planning.offers import NodeOffer, rank_needs
 from cluster.planning.placement import Placement, place
-from cluster.planning.slots import ROLES, engine_ids
+from cluster.planning.slots import ROLES, named_replicas
 from engine.errors import ConfigError
 
 # Only the GPUs are described. A host is taken to have enough of all else, and to run Linux.
@@ -83,8 +83,7 @@ def _place(plan: DeploymentPlan, hosts: DescribedHosts, count: int) -> Placement
         name: NodeFacts(name, ample.cores, ample.memory_bytes, _EPHEMERAL_PORTS, backend, 0)
         for name in names
     }
-    replicas = plan.resources.replicas
-    wanted = {name: role for role in ROLES for name in engine_ids(role, replicas[role])}
+    wanted = named_replicas(plan.resources.replicas)
     return place(plan, Placement({}, {}), wanted, offers, facts, on_gpu=True)
 
 

@@ -6,6 +6,7 @@ first, largest share first, and the supervisor starts the actors in the same ord
 """
 
 import itertools
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 import msgspec
@@ -69,6 +70,26 @@ def plan_gpus(
     return GpuPlan(smallest, warning)
 
 
+def fit_beside(
+    running: Sequence[GpuAssignment], added: Sequence[GpuAssignment], gpus: Sequence[Gpu]
+) -> bool:
+    """Returns whether Ray will find GPUs for the `added` ranks. Each list has one entry a rank."""
+    fractions: Counter[str] = Counter()
+    wholes = 0
+    for each in running:
+        if each.share == 1 or each.gpu.is_exclusive:
+            wholes += 1
+        else:
+            fractions[each.gpu.id] += round(each.share * _WHOLE)
+    # Ray may have packed the fractions in another way, so a GPU's sum can exceed the whole.
+    wholes += sum(taken // _WHOLE for taken in fractions.values())
+    free = [_WHOLE - taken % _WHOLE for taken in fractions.values() if taken % _WHOLE]
+    if (empty := len(gpus) - wholes - len(free)) < 0:
+        return not added
+    shares = [round(each.share * _WHOLE) for each in added]
+    return _place_in(shares, free + [_WHOLE] * empty) is not None
+
+
 def whole_gpus_key(config: ClusterConfig, role: Role) -> str:
     """Names the key that gives a role's replicas several ranks, which take a whole GPU each."""
     has_groups = config.section(role).data_parallel_size > 1
@@ -90,7 +111,11 @@ def _parts(share: float | None, replica_ranks: int) -> int | None:
 
 def _place(shares: Sequence[int], gpus: int) -> list[int] | None:
     """Returns the GPU of each share, or None if they do not fit."""
-    free, places = [_WHOLE] * gpus, [0] * len(shares)
+    return _place_in(shares, [_WHOLE] * gpus)
+
+
+def _place_in(shares: Sequence[int], room: Sequence[int]) -> list[int] | None:
+    free, places, gpus = list(room), [0] * len(shares), len(room)
     for worker in sorted(range(len(shares)), key=lambda worker: -shares[worker]):
         if not (candidates := [gpu for gpu in range(gpus) if free[gpu] >= shares[worker]]):
             return None

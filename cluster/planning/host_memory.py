@@ -31,17 +31,20 @@ def process_bytes(spec: RoleSpec, rank: int, on_gpu: bool) -> int:
     return _model_bytes(spec.engine_settings(rank)) + _WORKER_PROCESS_BYTES + beside_model
 
 
+def node_bytes(ranks: Sequence[tuple[RoleSpec, int]], on_gpu: bool) -> int:
+    """Returns what a node needs beside the KV store. `ranks` has each rank's spec and number."""
+    # The same rank of every attention group takes the same.
+    kinds = {(id(spec), rank % spec.ranks): (spec, rank) for spec, rank in ranks}
+    sizes = {kind: process_bytes(*each, on_gpu) for kind, each in kinds.items()}
+    processes = sum(sizes[id(spec), rank % spec.ranks] for spec, rank in ranks)
+    return processes + (0 if on_gpu else _weight_bytes(ranks)) + _SHARED_PROCESS_BYTES
+
+
 def require_fit(
     ranks: Sequence[tuple[RoleSpec, int]], on_gpu: bool, store_bytes: int, available_bytes: int
 ) -> int:
     """Returns the memory that the node needs. `ranks` has each rank's spec and number."""
-    workers = [spec for spec, _ in ranks]
-    # The same rank of every attention group takes the same.
-    kinds = {(spec.role, rank % spec.ranks): (spec, rank) for spec, rank in ranks}
-    sizes = {kind: process_bytes(*each, on_gpu) for kind, each in kinds.items()}
-    weights = 0 if on_gpu else _weight_bytes(ranks)
-    needed = sum(sizes[spec.role, rank % spec.ranks] for spec, rank in ranks)
-    needed += weights + _SHARED_PROCESS_BYTES
+    workers, needed = [spec for spec, _ in ranks], node_bytes(ranks, on_gpu)
     if needed + store_bytes <= available_bytes:
         return needed + store_bytes
     available = format_bytes(available_bytes)
@@ -68,7 +71,7 @@ def require_fit(
         )
     raise ConfigError(
         f"{key}: the plan needs {format_bytes(needed)} of memory, but {available} is available"
-        f" ({len(ranks)} ranks with {format_bytes(weights)} of weights, and"
+        f" ({len(ranks)} ranks with {format_bytes(_weight_bytes(ranks))} of weights, and"
         f" {format_bytes(caches)} of KV cache). {fix}"
     )
 

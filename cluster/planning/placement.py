@@ -8,7 +8,7 @@ the most room, and only the groups that then fit nowhere are split.
 import bisect
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from cluster.config.schema import ClusterConfig
@@ -24,6 +24,10 @@ from engine.protocol.messages import Role
 
 # A replica would rather join this many more of its own role than one of the other.
 _MIXING_COST = 1.5
+
+# It takes a node's id, facts and parts. It returns the parts with the ports that they can have
+# beside the workers of another plan, or raises ConfigError.
+Beside = Callable[[str, NodeFacts, list[PartPlan]], list[PartPlan]]
 
 
 class FactsNeeded(Exception):
@@ -52,6 +56,18 @@ class Placement:
     def roles(self) -> dict[str, Role]:
         return {name: replica.first.role for name, replica in self.replicas.items()}
 
+    @property
+    def counts(self) -> dict[Role, int]:
+        roles = list(self.roles.values())
+        return {role: roles.count(role) for role in ROLES}
+
+    def parts_on(self, node_id: str) -> list[PartPlan]:
+        return [each.parts[node_id] for each in self.replicas.values() if node_id in each.parts]
+
+    def only(self, names: Iterable[str]) -> "Placement":
+        """Leaves out the other replicas, but keeps their slots and their cores for them."""
+        return Placement(self.layouts, {name: self.replicas[name] for name in names})
+
     def warnings(self) -> list[str]:
         layouts = self.layouts.values()
         return [f"{text} (on {each.facts.host})" for each in layouts for text in each.warnings]
@@ -68,12 +84,16 @@ def place(
     offers: Sequence[NodeOffer],
     facts: Mapping[str, NodeFacts | str],
     on_gpu: bool = False,
+    beside: Beside | None = None,
+    replicas: Mapping[Role, int] | None = None,
 ) -> Placement:
     """Adds all of the `wanted` replicas that have no node yet, or raises ConfigError.
 
-    In `facts`, a node that can run no rank has the reason instead.
+    In `facts`, a node that can run no rank has the reason instead. `replicas` are the numbers
+    that the cluster will have, if more are to follow the `wanted` ones.
     """
-    placer = _Placer(plan, current, Counter(wanted.values()), offers, facts, on_gpu)
+    replicas = replicas or Counter(wanted.values())
+    placer = _Placer(plan, current, replicas, offers, facts, on_gpu, beside)
     missing = {name: role for name, role in wanted.items() if name not in current.replicas}
     order = _in_order(plan.resources.config, missing)
     chosen = {name: placer.add(name, wanted[name]) for name in order}
@@ -115,6 +135,7 @@ class _Placer:
     offers: Sequence[NodeOffer]
     facts: Mapping[str, NodeFacts | str]
     on_gpu: bool
+    beside: Beside | None
 
     def __post_init__(self) -> None:
         self._config = self.plan.resources.config
@@ -127,7 +148,8 @@ class _Placer:
             raise ConfigError(facts)
         config, transport = self._config, self.plan.resources.transport
         layout = lay_out(config, transport, facts, slots, self.current.layouts.get(node_id))
-        return layout, plan_parts(config, transport, self.plan.checkpoint, layout, self.replicas)[0]
+        parts, _ = plan_parts(config, transport, self.plan.checkpoint, layout, self.replicas)
+        return layout, self.beside(node_id, facts, parts) if self.beside else parts
 
     def add(self, name: str, role: Role) -> list[str]:
         """Returns the ids of the replica's nodes, starting with that of its first rank."""

@@ -4,8 +4,9 @@ import hashlib
 from collections.abc import Mapping
 
 import msgspec
+from msgspec.structs import replace
 
-from cluster.config.schema import ClusterConfig, RoleConfig
+from cluster.config.schema import ClusterConfig
 from cluster.planning import host_memory
 from cluster.planning.batch_invariance import require_batch_invariance
 from cluster.planning.checkpoint import Checkpoint
@@ -109,7 +110,7 @@ def plan_parts(
     }
     if facts.backend.shares_weights:
         specs = {
-            role: msgspec.structs.replace(spec, weights_key=_weights_key(config.section(role)))
+            role: replace(spec, weights_key=_weights_key(config, role, checkpoint, backend))
             for role, spec in specs.items()
         }
     parts, longest, gpus = [], {}, tuple(gpu.id for gpu in facts.backend.gpus)
@@ -128,9 +129,14 @@ def plan_parts(
     return parts, host_memory.require_fit(ranks, on_gpu, facts.store_bytes, facts.memory_bytes)
 
 
-def _weights_key(section: RoleConfig) -> str | None:
-    """The environment may choose another instruction set, and that packs weights differently."""
+def _weights_key(
+    config: ClusterConfig, role: Role, checkpoint: Checkpoint, backend: str
+) -> str | None:
+    """Workers of two plans share their weights too, if nothing that packs them differs."""
+    section = config.section(role)
     if section.divides_experts:  # Each rank has other experts, and the balancer overwrites them.
         return None
-    decisive = msgspec.json.encode([section.tensor_parallel_size, section.env], order="sorted")
-    return hashlib.sha256(decisive).hexdigest()[:16]
+    # The environment may choose another instruction set, and that packs weights differently.
+    kernels = backend, config.attention_backend, config.batch_invariant, section.env
+    decisive = checkpoint.model, section.tensor_parallel_size, kernels
+    return hashlib.sha256(msgspec.json.encode(decisive, order="sorted")).hexdigest()[:16]

@@ -28,6 +28,7 @@ class StartupInfo(msgspec.Struct, frozen=True):
     secret: str
     tokenizer: TokenizerSource = _NO_TOKENIZER
     store_master: Address | None = None
+    generation: int = 0
 
 
 def rank_settings(
@@ -66,6 +67,7 @@ def rank_settings(
             # Only the first rank of each group samples.
             tokenizer=_NO_TOKENIZER if rank % spec.ranks else startup.tokenizer,
             kv_pool=_store_access(config.kv_pool, startup.store_master, part, index),
+            generation=startup.generation,
         )
         for index, rank in enumerate(part.ranks)
     ]

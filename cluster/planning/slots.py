@@ -4,6 +4,9 @@ A replica's ranks start and stop together. They form `data_parallel_size` attent
 `tensor_parallel_size` consecutive ranks, and each group is one worker to the router.
 """
 
+import re
+from collections.abc import Mapping
+
 import msgspec
 
 from cluster.config.schema import ClusterConfig
@@ -11,11 +14,29 @@ from engine.protocol.messages import Role
 
 ROLES: tuple[Role, ...] = ("prefill", "decode")
 GROUP_MARK = "-dp"  # It stands between a replica's name and the number of one of its groups.
+_GENERATION = re.compile(r"^((?:prefill|decode)-\d+)-g(\d+)")
 
 
-def engine_ids(role: Role, count: int) -> tuple[str, ...]:
-    """Returns the names of a role's replicas."""
-    return tuple(f"{role}-{index}" for index in range(count))
+def engine_ids(role: Role, count: int, generation: int = 0) -> tuple[str, ...]:
+    """Returns the names of a role's replicas. Those that `cluster apply` starts end in `-g1`."""
+    suffix = f"-g{generation}" if generation else ""
+    return tuple(f"{role}-{index}{suffix}" for index in range(count))
+
+
+def named_replicas(replicas: Mapping[Role, int], generation: int = 0) -> dict[str, Role]:
+    return {name: role for role in ROLES for name in engine_ids(role, replicas[role], generation)}
+
+
+def without_generation(name: str) -> str:
+    """Returns the name that a replica, a group or a rank would have in the first generation."""
+    return _GENERATION.sub(r"\1", name)
+
+
+def generation_of(name: str) -> int | None:
+    """Takes the name of any process or log, and returns None unless it is a worker's."""
+    if found := _GENERATION.match(name):
+        return int(found[2])
+    return 0 if name.startswith(ROLES) else None
 
 
 class Part(msgspec.Struct, frozen=True):

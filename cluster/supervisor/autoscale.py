@@ -34,9 +34,10 @@ _UNUSED_HOST_S = 5.0  # The last lines of a host's logs are fetched within this 
 
 
 class Controller(Protocol):
-    placement: Placement
     routers: RouterGroup
 
+    @property
+    def placement(self) -> Placement: ...
     @property
     def is_changing(self) -> bool: ...
     def replicas(self) -> dict[Role, int]: ...
@@ -51,8 +52,10 @@ class Scaler:
         self._config, self._layout = plan.resources.config, plan.resources.layout
         self._nodes, self._state, self._publish = nodes, state, publish
         self._clock = asyncio.get_running_loop().time
-        start_s = state.autoscale.start_s if state.autoscale else 0  # An earlier supervisor's.
-        self.limits: ScalingLimits | None = scaling_limits(self._config, self._layout, start_s)
+        self._start_s = state.autoscale.start_s if state.autoscale else 0  # An earlier one's.
+        self.limits: ScalingLimits | None = scaling_limits(
+            self._config, self._layout, self._start_s
+        )
         self.decision: ScalingDecision | None = None  # The router's latest goes here.
         self._demand = HostDemand()
         self._ups = self._downs = 0
@@ -60,6 +63,13 @@ class Scaler:
         self._detail = ""
         self._busy_at = self._retry_at = -math.inf  # It last had something to do at `_busy_at`.
         self._retry_s = _FIRST_RETRY_S
+        self._show()
+
+    def take_plan(self, plan: DeploymentPlan) -> None:
+        """What stood in the way of the old plan's workers may not hold for the new one's."""
+        self._config, self._layout = plan.resources.config, plan.resources.layout
+        self.limits = scaling_limits(self._config, self._layout, self._start_s)
+        self.decision, self._retry_at, self._retry_s = None, -math.inf, _FIRST_RETRY_S
         self._show()
 
     @property
@@ -77,14 +87,12 @@ class Scaler:
 
     async def run(self, controller: Controller) -> None:
         """Call it as the cluster starts, since the first workers show how long a start takes."""
-        if not self.limits:
-            return
         began = self._clock()
         while self._state.phase == "starting":
             await asyncio.sleep(_TICK_S)
             self._note_start(began)
         while self._state.phase == "ready":
-            if not controller.is_changing:
+            if (self.limits or self._obstacle) and not controller.is_changing:
                 await self._act(controller)
             self._show()
             await asyncio.sleep(_TICK_S)
@@ -92,7 +100,7 @@ class Scaler:
 
     async def _act(self, controller: Controller) -> None:
         decision, current, now = self.decision, controller.replicas(), self._clock()
-        if decision and decision.current == current != decision.target:
+        if self.limits and decision and decision.current == current != decision.target:
             self._busy_at = now
             if sum(decision.target.values()) < sum(current.values()):
                 await self._shrink(controller, decision.target)
@@ -154,10 +162,12 @@ class Scaler:
         await self._demand.ask(replicas, full_nodes)
 
     def _note_start(self, began: float) -> None:
-        self.limits = scaling_limits(self._config, self._layout, self._clock() - began)
+        self._start_s = self._clock() - began
+        self.limits = scaling_limits(self._config, self._layout, self._start_s)
 
     def _show(self) -> None:
         if not (limits := self.limits):
+            self._state.autoscale = None
             return
         wanted, hold = (self.decision.wanted, self.decision.hold) if self.decision else ({}, None)
         status = AutoscaleStatus(

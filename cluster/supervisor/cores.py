@@ -16,6 +16,7 @@ from engine.worker.cpu_yielding import DecodeRank, SharedCpus
 async def pin_cluster(
     placement: Placement, replicas: Sequence[ReplicaSupervisor], state: State
 ) -> None:
+    """`placement` decides for all but the workers, which each follow their own generation's."""
     if layout := placement.layouts.get(LOCAL_NODE):
         ranks = {
             pid
@@ -27,26 +28,25 @@ async def pin_cluster(
             if process.pid not in ranks and process.find():
                 pin(process.pid, layout.cores.shared)
     for replica, node_id in [(each, node_id) for each in replicas for node_id in each.nodes]:
-        if _serves(placement, replica) and replica.nodes[node_id].answers:
+        if _serves(replica) and replica.nodes[node_id].answers:
             with contextlib.suppress(ClusterError):
                 names = replica.processes_on(node_id)
-                shares = await _shared_cpus(placement, replica, node_id, replicas)
+                shares = await _shared_cpus(replica, node_id, replicas)
                 for name, shared in zip(names, shares, strict=True):
                     await replica.pin(name, shared)
 
 
-def _serves(placement: Placement, replica: ReplicaSupervisor) -> bool:
+def _serves(replica: ReplicaSupervisor) -> bool:
     """A replica may die, and even move, while others are being pinned."""
-    return replica.is_serving and placement.replicas.get(replica.name) is replica.plan
+    placed = replica.generation.placement.replicas.get(replica.name)
+    return replica.is_serving and placed is replica.plan
 
 
 async def _shared_cpus(
-    placement: Placement,
-    replica: ReplicaSupervisor,
-    node_id: str,
-    replicas: Sequence[ReplicaSupervisor],
+    replica: ReplicaSupervisor, node_id: str, replicas: Sequence[ReplicaSupervisor]
 ) -> list[SharedCpus]:
     """Returns how each of a replica's ranks on a node shares CPUs with the other replicas there."""
+    placement = replica.generation.placement
     affinity, ranks = placement.affinity(replica.name, node_id), len(replica.processes_on(node_id))
     if affinity.spare_cpus and CAN_PIN:
         table_file = await replica.nodes[node_id].call(NodeAgent.shared_file, "cores")
@@ -61,9 +61,11 @@ async def _shared_cpus(
             for rank in range(ranks)
         ]
     decode_ranks = tuple(
-        DecodeRank(other.step_threads[name], placement.affinity(other.name, node_id).cpus)
+        DecodeRank(
+            other.step_threads[name], other.generation.placement.affinity(other.name, node_id).cpus
+        )
         for other in replicas
-        if (replica.role, other.role) == ("prefill", "decode") and _serves(placement, other)
+        if (replica.role, other.role) == ("prefill", "decode") and _serves(other)
         for name in other.processes_on(node_id)
     )
     return [SharedCpus(affinity.cpus, decode_ranks)] * ranks

@@ -35,7 +35,7 @@ async def wait_for_hosts(
             if not lack and len(alive) < ray.min_hosts:
                 lack = f"ray.min_hosts: only {len(alive)} of {ray.min_hosts} hosts have joined"
             if not lack:
-                chosen = backend or await _choose_auto_backend(alive)
+                chosen = backend or await choose_auto_backend(alive)
                 if not (lack := shortfall(config, offers, needs_real_gpus(chosen))):
                     return chosen
             if waited_s >= ray.patience_s:
@@ -46,7 +46,7 @@ async def wait_for_hosts(
         await asyncio.sleep(0.25)
 
 
-async def _choose_auto_backend(nodes: list[Node]) -> str:
+async def choose_auto_backend(nodes: list[Node]) -> str:
     """All nodes run one backend. If any of them has a usable GPU, it is the one for GPUs."""
     for_gpus = auto_backend(on_gpu=True)
     for node in nodes:

@@ -58,10 +58,9 @@ class Supervisor:
         standby: Standby,
         launch_input: LaunchInput,
         resources: ResourcePlan,
-        plan: DeploymentPlan | None = None,
         record: ClusterRecord | None = None,
     ) -> None:
-        """`plan` and `record` are what the last supervisor has left, if this is not the first."""
+        """`record` is what the last supervisor has left, if this is not the first."""
         self._folder, self._state, self._input, self._standby = folder, state, launch_input, standby
         self._resources, self._config = resources, resources.config
         self._ray = RayConnection(folder, state, resources, record)
@@ -70,7 +69,7 @@ class Supervisor:
             self._machine = Machine(record.cores, record.memory_bytes, self._machine.find_gpus)
         self._agent = NodeAgent(folder.logs, self._machine)
         self._is_signalled = False
-        self._files = Publisher(folder, state, self._agent, plan, record)
+        self._files = Publisher(folder, state, self._agent, record)
         self._publish = self._files.publish
 
     def run(self) -> int:
@@ -218,15 +217,15 @@ class Supervisor:
 
     async def _start(self, tasks: asyncio.TaskGroup) -> None:
         state, record = self._state, self._files.record
-        plan = self._files.plan = self._files.plan or await self._receive_plan()
+        plan = record.controller.plan if record else await self._receive_plan()
         if record:
             await remove_all()  # Somebody else's Ray may still have actors on other hosts.
-            digests, secret = record.controller.weight_digests, record.controller.secret
+            digests, secret = record.controller.current.weight_digests, record.controller.secret
             replicas, hosts = record.controller.replicas, record.hosts
         else:
             digests, secret = await self._hash_weights(plan.checkpoint), None
             replicas, hosts = plan.resources.replicas, 1
-        backend = state.backend if record else plan.resources.backend
+        backend = record.controller.current.backend if record else plan.resources.backend
         state.backend = await wait_for_hosts(
             self._nodes, self._config, replicas, backend, hosts, self._publish
         )
@@ -251,16 +250,17 @@ class Supervisor:
         return self._input.take(DeploymentPlan)
 
     async def _adopt(self, tasks: asyncio.TaskGroup) -> None:
-        plan, record, state = self._files.plan, self._files.record, self._state
-        assert plan is not None and record is not None
+        record, state = self._files.record, self._state
+        assert record is not None
         if self._nodes.local.ray_id != record.nodes[0].ray_id:
             raise RayLost("this host's Ray node has been replaced")
         if state.phase == "draining" and not self._is_told_to_stop:
             raise RayLost(state.progress.removeprefix("Draining, because "))
         detached, earlier = await Detached.find(), record.controller
         self._nodes.adopt(record.nodes, detached)
+        plan, digests = earlier.plan, earlier.current.weight_digests
         self._controller = ReplicaController(
-            plan, earlier.weight_digests, self._nodes, state, self._publish, tasks, earlier.secret
+            plan, digests, self._nodes, state, self._publish, tasks, earlier.secret
         )
         with self._files.held():
             self._controller.adopt(earlier, detached)
@@ -284,7 +284,7 @@ class Supervisor:
             self._ray.private,
             self._ray.token,
             self._nodes.record(),
-            len({*self._controller.routers.node_ids, *controller.placement.layouts}),
+            len({*self._controller.routers.node_ids, *controller.current.placement.layouts}),
             controller,
         )
 
@@ -314,9 +314,8 @@ class Supervisor:
             case control.Drain(engine_id):
                 await self._controller.drain(engine_id)
             case control.TimeLinks():
-                assert self._files.plan is not None
                 links = await self._controller.routers.time_links()
-                sizes = CacheSizes.of(self._files.plan.checkpoint.model.cache_specs)
+                sizes = CacheSizes.of(self._controller.plan.checkpoint.model.cache_specs)
                 return control.Reply(links=links, cache_sizes=sizes)
         return control.Reply()
 
@@ -332,7 +331,6 @@ def continue_cluster(folder: StateFolder, state: State, standby: Standby) -> int
     """Runs in a standby that has become the supervisor."""
     log.error("takes over, because %s", state.supervision.detail)
     try:
-        plan = msgspec.json.decode(folder.plan_file.read_bytes(), type=DeploymentPlan)
         record = msgspec.json.decode(folder.record_file.read_bytes(), type=ClusterRecord)
     except (OSError, msgspec.DecodeError) as error:
         cause = f"{state.supervision.detail}, and its record cannot be read ({error})"
@@ -342,9 +340,8 @@ def continue_cluster(folder: StateFolder, state: State, standby: Standby) -> int
     else:
         if state.phase != "failed":
             time.sleep(restart_delay_s(standby.inheritance.deaths, 0))
-            return Supervisor(
-                folder, state, standby, LaunchInput(folder), plan.resources, plan, record
-            ).run()
+            resources = record.controller.plan.resources
+            return Supervisor(folder, state, standby, LaunchInput(folder), resources, record).run()
     end_cluster(folder, state)
     return 1
 

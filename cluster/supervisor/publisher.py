@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 
 from cluster.host.node_agent import NodeAgent
 from cluster.host.processes import with_descendants
-from cluster.planning.deployment import DeploymentPlan
 from cluster.supervisor.records import ClusterRecord
 from cluster.supervisor.state import ClusterError, State, StateFolder
 
@@ -19,11 +18,10 @@ class Publisher:
         folder: StateFolder,
         state: State,
         agent: NodeAgent,
-        plan: DeploymentPlan | None,
         record: ClusterRecord | None,
     ) -> None:
         self._folder, self._state, self._agent = folder, state, agent
-        self.plan, self.record = plan, record
+        self.record = record
         # It is set only while a controller knows all processes. Otherwise the last record stays.
         self.make_record: Callable[[], ClusterRecord] | None = None
         self._is_written, self._is_held = True, False
@@ -65,9 +63,7 @@ class Publisher:
         state.processes = with_descendants([*folder.processes(state), *self._agent.processes()])
         if self.make_record:
             self.record = self.make_record()
-        if self.record and self.plan:
-            if not folder.plan_file.exists():
-                folder.save(folder.plan_file, self.plan)
+        if self.record:
             folder.save(folder.record_file, self.record)
         folder.write(state)
         self._is_written = True

@@ -9,10 +9,13 @@ from typing import Any
 import msgspec
 
 from cluster.host.machine import Core
-from cluster.planning.placement import Placement
+from cluster.planning.deployment import DeploymentPlan
 from cluster.ray_runtime.bootstrap import PrivateRay
 from cluster.ray_runtime.nodes import NodeRecord
+from cluster.supervisor.generation import Generation
+from cluster.supervisor.rollout.machine import Rollout
 from engine.protocol.messages import Role
+from router.config import Changes
 
 
 class ProcessRecord(msgspec.Struct, frozen=True):
@@ -28,15 +31,28 @@ class RoutersRecord(msgspec.Struct, frozen=True):
     processes: dict[str, ProcessRecord]  # These are the dispatcher and the routers.
 
 
+class ApplyRecord(msgspec.Struct, frozen=True):
+    changes: Changes
+    last_generation: int  # A generation that was rolled back has used up its number too.
+    rollout: Rollout | None
+
+
 class ControllerRecord(msgspec.Struct, frozen=True):
+    """It holds the plans too, so that a supervisor's death cannot set them apart from the rest."""
+
     secret: str
-    weight_digests: dict[str, dict[str, str]]
+    current: Generation
+    other: Generation | None  # A rollout is starting or removing this one.
     replicas: dict[Role, int]  # The last change that was completed has left these.
     planned: dict[Role, int]  # These were asked for, before any worker changed its role.
     role_switches: int
-    placement: Placement
     processes: dict[str, ProcessRecord]
     routers: RoutersRecord
+    apply: ApplyRecord
+
+    @property
+    def plan(self) -> DeploymentPlan:
+        return self.current.plan
 
 
 class ClusterRecord(msgspec.Struct, frozen=True):

@@ -14,7 +14,6 @@ import msgspec
 
 from cluster.config.values import PortRange
 from cluster.host.node_agent import NodeAgent
-from cluster.planning.deployment import DeploymentPlan
 from cluster.planning.offers import rank_needs
 from cluster.planning.replicas import PartPlan, ReplicaPlan, process_name
 from cluster.planning.roles import Meeting
@@ -23,6 +22,7 @@ from cluster.planning.weight_sources import weight_sources
 from cluster.ray_runtime.actors import Actor, PlacementGroup, RankService
 from cluster.ray_runtime.detached import Detached
 from cluster.ray_runtime.nodes import Node, Unreachable
+from cluster.supervisor.generation import Generation
 from cluster.supervisor.records import ProcessRecord
 from cluster.supervisor.restarts import ProcessSupervisor, all_or_none
 from cluster.supervisor.spares import SpareProcesses
@@ -42,11 +42,11 @@ _STOP_S = 10  # A rank that takes longer to stop serving does not keep its proce
 class SupervisorContext:
     """What the supervisors of all of a cluster's replicas share."""
 
-    deployment: DeploymentPlan
-    startup: StartupInfo
-    weight_digests: dict[str, dict[str, str]]  # The keys are folders. A hub model has none.
+    secret: str
+    store_master: Address | None
     changed: Callable[[], None]
     update_router: Callable[[], Awaitable[object]]
+    pin: Callable[[], Awaitable[None]]
     relocate: Callable[["ReplicaSupervisor"], Awaitable[None]]
     spares: SpareProcesses
     # A replica holds this until Ray has chosen its GPUs: see cluster/planning/gpu_assignment.py.
@@ -63,13 +63,18 @@ class ReplicaSupervisor(ProcessSupervisor):
     status: WorkerStatus
 
     def __init__(
-        self, plan: ReplicaPlan, nodes: Mapping[str, Node], context: SupervisorContext
+        self,
+        plan: ReplicaPlan,
+        nodes: Mapping[str, Node],
+        generation: Generation,
+        context: SupervisorContext,
     ) -> None:
         """`nodes` has the node of each of the plan's parts."""
         self.role = plan.first.role
         status = WorkerStatus(engine_id=plan.first.engine_id, role=self.role)
         super().__init__(status.engine_id, status, context.changed)
-        self._context, self._config = context, context.deployment.resources.config
+        self.generation, self._context = generation, context
+        self._config = generation.plan.resources.config
         self.reports_at_start: list[Report] = []  # Each attention group has one.
         self.answers_since: float | None = None  # The router first heard all groups at this time.
         self.step_threads: dict[str, int] = {}  # The keys are process names.
@@ -92,6 +97,8 @@ class ReplicaSupervisor(ProcessSupervisor):
                 starts=self.starts,
                 restarts=status.restarts,
                 replica=self.name,
+                generation=self.generation.number,
+                model_version=self.generation.model_version,
             )
             for group in status.groups
         ]
@@ -252,9 +259,9 @@ class ReplicaSupervisor(ProcessSupervisor):
         self, part: PartPlan, node: Node, meeting: Meeting
     ) -> list[WorkerSettings]:
         """Has the node fetch and verify the weights, and returns the settings of its ranks."""
-        context = self._context
+        context, generation = self._context, self.generation
         for source in weight_sources(self._config.model, part.spec.model):
-            digests = context.weight_digests.get(source.name)
+            digests = generation.weight_digests.get(source.name)
             async with node.fetching:
                 await node.call(NodeAgent.require_weights, source, digests, timeout_s=None)
         weights_files = [
@@ -262,8 +269,11 @@ class ReplicaSupervisor(ProcessSupervisor):
             for name in map(part.spec.weights_name, part.ranks)
             if name
         ]
+        startup = StartupInfo(
+            context.secret, generation.tokenizer, context.store_master, generation.number
+        )
         return rank_settings(
-            context.deployment, part, context.startup, meeting, weights_files, self._transport_ports
+            generation.plan, part, startup, meeting, weights_files, self._transport_ports
         )
 
     def _show_pids(self, pids: list[int]) -> None:

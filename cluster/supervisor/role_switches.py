@@ -1,21 +1,20 @@
-"""The supervisor's part in a change of role: whether it is possible, and the new placement.
+"""The supervisor's part in a change of role: whether it is possible, and carrying it out.
 
-The router decides when it is wanted: see router/routing/role_balancer.py.
+The dispatcher decides when it is wanted: see router/routing/role_balancer.py.
 """
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
-from cluster.config.schema import ClusterConfig
 from cluster.host.node_agent import NodeAgent
-from cluster.planning.deployment import DeploymentPlan
-from cluster.planning.placement import Placement, release
+from cluster.planning.placement import release
 from cluster.planning.roles import switch_obstacle
-from cluster.planning.slots import engine_ids
-from cluster.ray_runtime.nodes import Node
+from cluster.planning.slots import ROLES, engine_ids
 from cluster.supervisor.replica import ReplicaSupervisor
+from cluster.supervisor.restarts import all_or_none
 from cluster.supervisor.state import ClusterError
+from cluster.supervisor.workers import Workers
 from engine.errors import ConfigError
 from engine.protocol.messages import Role
 from router.config import RoleLimits
@@ -24,14 +23,10 @@ log = logging.getLogger(__name__)
 
 _REFUSAL_S = 600  # What stood in a switch's way may have gone by then.
 
-# It adds the wanted workers that have no node yet, on one of these nodes.
-Place = Callable[[Placement, Mapping[str, Role], Sequence[Node]], Awaitable[Placement]]
-
 
 class RoleSwitches:
-    def __init__(self, config: ClusterConfig) -> None:
-        self.count = 0
-        self._is_possible = not switch_obstacle(config)
+    def __init__(self, workers: Workers) -> None:
+        self.count, self._workers = 0, workers
         self.planned: Mapping[Role, int] = {}  # The user has last asked for these replicas.
         self._most: dict[Role, int] = {}
         self._refused_at = 0.0
@@ -39,53 +34,82 @@ class RoleSwitches:
     def plan(self, replicas: Mapping[Role, int]) -> None:
         self.planned, self._most = replicas, {}
 
-    def refuse(self, role: Role, most: int) -> None:
-        """Tells the router, for a while, that a role cannot have more workers than this."""
-        self._most[role], self._refused_at = most, asyncio.get_running_loop().time()
-
-    def limits(self, placement: Placement) -> RoleLimits | None:
-        if not (self._is_possible and self.planned.get("prefill")):
+    def limits(self) -> RoleLimits | None:
+        current = self._workers.current
+        if switch_obstacle(current.plan.resources.config) or not self.planned.get("prefill"):
             return None
         if asyncio.get_running_loop().time() - self._refused_at > _REFUSAL_S:
             self._most = {}
         shares_cores = any(
             len(layout.assignments) > len(layout.facts.backend.gpus or layout.facts.cores)
-            for layout in placement.layouts.values()
+            for layout in current.placement.layouts.values()
         )
         most = self._most.get("prefill"), self._most.get("decode")
         return RoleLimits(self.planned["prefill"], *most, shares_cores)
 
-    @staticmethod
-    def is_current(names: Sequence[str], roles: Mapping[Role, list[ReplicaSupervisor]]) -> bool:
+    async def switch(self, names: Sequence[str]) -> None:
+        """Gives these workers the other role, if they still are the last ready ones of theirs.
+
+        Each new worker takes over the processes of an old one, with their weights.
+        """
+        if not self._is_current(names):
+            return
+        workers, before = self._workers, self._workers.counts()
+        async with workers.placing:
+            pairs = await self._place([workers.by_name[name] for name in names])
+        new = workers.enter(workers.current, pairs.values())
+        await workers.end(list(pairs), dict(zip(pairs, new, strict=True)))
+        try:
+            await all_or_none(worker.start() for worker in new)
+        except (ClusterError, ConfigError) as error:
+            return await self._undo(new, before, f"its change of role failed: {error}")
+        self.count += len(new)
+        for worker in new:
+            workers.supervise(worker)
+        workers.reached = workers.counts()
+
+    async def _undo(
+        self, new: list[ReplicaSupervisor], before: Mapping[Role, int], cause: str
+    ) -> None:
+        """Restarts the workers in their old role, in new processes."""
+        log.error("%s goes back to its old role, because %s", new[0].name, cause)
+        self._refuse(role := new[0].role, before[role])
+        await self._workers.remove(new)
+        await self._workers.restore(before, cause)
+
+    def _refuse(self, role: Role, most: int) -> None:
+        """Tells the dispatcher, for a while, that a role cannot have more workers than this."""
+        self._most[role], self._refused_at = most, asyncio.get_running_loop().time()
+
+    def _is_current(self, names: Sequence[str]) -> bool:
         """Returns whether all workers are ready, and these are the last but not all of a role."""
-        return all(w.status.state == "ready" for role in roles.values() for w in role) and any(
-            [worker.name for worker in role[1:][-len(names) :]] == list(names)
-            for role in roles.values()
+        return all(worker.status.state == "ready" for worker in self._workers) and any(
+            [worker.name for worker in self._workers.of(role)[1:][-len(names) :]] == list(names)
+            for role in ROLES
         )
 
-    async def place(
-        self, plan: DeploymentPlan, placement: Placement, old: list[ReplicaSupervisor], place: Place
-    ) -> tuple[Placement, list[tuple[ReplicaSupervisor, str]]]:
-        """Returns the placement, and the new name of each worker for whose switch there is room."""
+    async def _place(self, old: list[ReplicaSupervisor]) -> dict[ReplicaSupervisor, str]:
+        """Places each worker for whose switch there is room, and returns its new name."""
         role: Role = "decode" if old[0].role == "prefill" else "prefill"
-        pairs = []
+        current, pairs = self._workers.current, {}
+        placer, placement = self._workers.placer(current), current.placement
         for worker in reversed(old):
-            without_it = release(plan, placement, [worker.name])
-            wanted = without_it.roles
-            count = list(wanted.values()).count(role)
-            name = engine_ids(role, count + 1)[-1]
+            without_it = release(current.plan, placement, [worker.name])
+            count = without_it.counts[role]
+            name = engine_ids(role, count + 1, current.number)[-1]
             try:
                 if len(worker.nodes) > 1:
                     raise ConfigError("its ranks are on several hosts")
-                placed = await place(without_it, wanted | {name: role}, [worker.node])
+                wanted = without_it.roles | {name: role}
+                placed = await placer.place(without_it, wanted, [worker.node])
                 if (new := placed.replicas[name].first).gpu_share != worker.plan.first.gpu_share:
                     raise ConfigError("the two roles have different shares of a GPU")
                 ports = new.assignment.ports
                 await worker.node.call(NodeAgent.check_ports, new.host, new.spec.transport, ports)
             except (ClusterError, ConfigError) as error:
                 log.warning("%s cannot become %s: %s", worker.name, name, error)
-                self.refuse(role, count)
+                self._refuse(role, count)
                 break
-            placement = placed
-            pairs.append((worker, name))
-        return placement, pairs
+            placement, pairs[worker] = placed, name
+        current.placement = placement
+        return pairs

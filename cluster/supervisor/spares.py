@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections.abc import Collection
 
 from cluster.host.node_agent import NodeAgent
 from cluster.planning.offers import WORKER_CPUS
@@ -36,6 +37,11 @@ class SpareProcesses:
             await self._discard(node, actor)
             return []
         return [actor]
+
+    async def keep_only(self, nodes: Collection[Node]) -> None:
+        for node in [node for node in self._ready if node not in nodes]:
+            if actor := self._ready.pop(node, None):
+                await self._discard(node, actor)
 
     async def _start(self, node: Node) -> None:
         actor = Actor(_NAME, _NAME, node.ray_id, num_cpus=WORKER_CPUS)

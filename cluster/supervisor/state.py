@@ -167,8 +167,7 @@ class StateFolder:
         # This file tells a launcher, and a new supervisor, that the cluster is to stop.
         self.stop_marker = path / "stopped"
         self.detach_marker = path / "detached"  # With this file, it outlives its launcher.
-        # A new supervisor reads these two: see records.py.
-        self.plan_file, self.record_file = path / "plan.json", path / "record.json"
+        self.record_file = path / "record.json"  # A new supervisor reads it: see records.py.
         self._file = path / "state.json"
 
     @classmethod
@@ -242,8 +241,7 @@ class StateFolder:
         return cannot_write(self.path, error, "KVBATON_HOME")
 
     def forget_records(self) -> None:
-        for path in (self.record_file, self.plan_file):
-            path.unlink(missing_ok=True)
+        self.record_file.unlink(missing_ok=True)
 
     def forget(self) -> None:
         self._file.unlink(missing_ok=True)

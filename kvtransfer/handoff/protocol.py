@@ -35,12 +35,21 @@ class Fingerprint(msgspec.Struct, frozen=True):
     model: str
     checksum: str = "xxh3"
     ranks: tuple[int, int] = (1, 1)  # These are prefill's TP size and decode's.
+    generation: int = 0
 
     @classmethod
     def of(cls, settings: WorkerSettings, transport: str, checksum: str) -> "Fingerprint":
-        model, ranks = settings.engine.model, settings.tp_sizes
-        specs = model.cache_specs
-        return cls(PROTOCOL_VERSION, model.dtype, specs, transport, model.identity, checksum, ranks)
+        model = settings.engine.model
+        return cls(
+            protocol=PROTOCOL_VERSION,
+            dtype=model.dtype,
+            cache=model.cache_specs,
+            transport=transport,
+            model=model.identity,
+            checksum=checksum,
+            ranks=settings.tp_sizes,
+            generation=settings.generation,
+        )
 
     def difference(self, decode: "Fingerprint") -> str | None:
         for field in self.__struct_fields__:

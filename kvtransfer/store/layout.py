@@ -93,7 +93,8 @@ class StoreLayout:
         self.buffer_bytes = self.piece_blocks * self.value_bytes
         # The namespace has all that changes a value's bytes and that a block's hash leaves out.
         kernels = "+".join(filter(None, (engine.backend, engine.attention_backend)))
-        self.namespace = f"{kernels} {engine.model.dtype} {block_size} {ranks} {parts[rank]}"
+        shape = f"{engine.model.dtype} {block_size} {ranks} {parts[rank]}"
+        self.namespace = f"{settings.generation} {kernels} {shape}"
 
     def slices(self, group: Group) -> range:
         return range(self._slices[group])

@@ -22,6 +22,15 @@ class _Loop(asyncio.SelectorEventLoop):
     def time(self):
         return self.clock.now_s
 
+    def run_in_executor(self, executor, function, *arguments):
+        """The clock would jump ahead of a thread, so the call is made at once."""
+        done = self.create_future()
+        try:
+            done.set_result(function(*arguments))
+        except Exception as error:
+            done.set_exception(error)
+        return done
+
 
 def run(coroutine):
     with asyncio.Runner(loop_factory=_Loop) as runner:

@@ -271,7 +271,7 @@ def test_the_key_comes_from_the_environment_and_the_files_are_private(cluster):
     folder = cluster.home / "2p1d"
     paths = [folder, Path(cluster.state()["ray_folder"]), *folder.glob("logs/*")]
     paths += [folder / name for name in ("state.json", "lock", "ray-home/auth_token")]
-    paths += [folder / "plan.json", folder / "record.json"]
+    paths += [folder / "record.json"]
     assert {stat.S_IMODE(path.stat().st_mode) for path in paths} == {0o700, 0o600}
 
 

@@ -1,0 +1,1 @@
+"""Planning how the workers of a new plan take the place of those that are running."""
