@@ -12,6 +12,8 @@ import typer
 
 from cluster.cli import bench, display
 from cluster.cli import plan as sizing_cli
+from cluster.cli.apply import run_apply
+from cluster.cli.apply_display import show_change
 from cluster.cli.arguments import Commands, Name, Overrides, Target
 from cluster.cli.check import described_hosts, run_check
 from cluster.cli.doctor import run_doctor
@@ -90,6 +92,32 @@ def check(
     run_check(target, overrides or (), described_hosts(gpus_per_host, gpu_memory), as_json)
 
 
+@app.command()
+def apply(
+    target: Target,
+    overrides: Overrides = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Only show what would change.")
+    ] = False,
+    no_surge: Annotated[
+        bool, typer.Option("--no-surge", help="Stop old workers first, if new ones lack room.")
+    ] = False,
+    drop_api_key: Annotated[
+        bool, typer.Option("--drop-api-key", help="Allow router.api_key or all keys to go.")
+    ] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Bring a running cluster to a changed file, while it serves."""
+    run_apply(
+        target,
+        overrides or (),
+        dry_run=dry_run,
+        surge=not no_surge,
+        drop_api_key=drop_api_key,
+        as_json=as_json,
+    )
+
+
 @app.command("import")
 def import_vllm(
     file: Annotated[
@@ -155,6 +183,9 @@ def status(
             processes["kv_pool"] = msgspec.to_builtins(state.kv_pool)
         if state.autoscale:
             processes["autoscale"] = msgspec.to_builtins(state.autoscale)
+        if state.change:
+            fields = ("state", "keys", "progress", "error")
+            processes["change"] = {field: getattr(state.change, field) for field in fields}
         processes["supervisor"] = msgspec.to_builtins(state.supervision) | {
             "pid": state.supervisor.pid,
             "standby_pid": state.standby.pid if state.standby else None,
@@ -168,6 +199,8 @@ def status(
         if state.phase != "ready":
             display.say(state.error or state.progress)
         display.show_workers(state)
+        if state.change:
+            show_change(state.change)
 
 
 @app.command()
@@ -176,7 +209,7 @@ def scale(
     prefill: Annotated[int | None, typer.Option(min=0, max=512, metavar="N")] = None,
     decode: Annotated[int | None, typer.Option(min=1, max=512, metavar="N")] = None,
 ) -> None:
-    """Change the number of workers while a cluster serves. It lasts until `down`."""
+    """Change the number of workers while a cluster serves. It lasts until `apply` or `down`."""
     if prefill is None and decode is None:
         raise ConfigError("give --prefill N, --decode N, or both")
     state = running_cluster(name)

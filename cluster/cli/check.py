@@ -1,7 +1,7 @@
 """`cluster check`: every error that a cluster file has, or else its plan."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import msgspec
@@ -38,17 +38,12 @@ def run_check(
     errors, warnings = ConfigErrors(), list[str]()
     config, notes = read_config(target, overrides, errors, hosts.gpus if hosts else None)
     display.note(notes)
-    shown = _show(errors, 0)
-    with errors.catching():
-        resources = _checked_resources(config, hosts, warnings)
-    shown = _show(errors, shown)  # The model takes seconds to read.
-    if not any(message.startswith(("model:", "tokenizer:")) for message in errors.messages):
-        with errors.catching():
-            checkpoint = _checked_model(config, warnings)
-    # Memory comes last, since the default of a key that was wrong would make its sums wrong too.
-    if _show(errors, shown):
-        raise typer.Exit(2)
-    plan = plan_for_checkpoint(resources, checkpoint)
+    plan = checked_plan(
+        errors,
+        lambda: _checked_resources(config, hosts, warnings),
+        lambda: _checked_or_bare_model(config, warnings),
+    )
+    resources = plan.resources
     placement = place_on(plan, hosts) if hosts else Placement.of(plan)
     warnings = plan.warnings + (_host_warnings(config, placement) if hosts else []) + warnings
     warnings += weight_copy_warnings(config, placement)
@@ -61,6 +56,25 @@ def run_check(
     count = len(placement.layouts)
     fit = f", and fits on {count} host{'s' if count > 1 else ''} with {hosts}" if hosts else ""
     display.say(f"{config.name} is valid{fit}.", "green")
+
+
+def checked_plan(
+    errors: ConfigErrors,
+    find_resources: Callable[[], ResourcePlan],
+    find_model: Callable[[], Checkpoint],
+) -> DeploymentPlan:
+    """Prints `errors` and all others that the file has, and then exits. Or returns its plan."""
+    shown = _show(errors, 0)
+    with errors.catching():
+        resources = find_resources()
+    shown = _show(errors, shown)  # The model takes seconds to read.
+    if not any(message.startswith(("model:", "tokenizer:")) for message in errors.messages):
+        with errors.catching():
+            checkpoint = find_model()
+    # Memory comes last, since the default of a key that was wrong would make its sums wrong too.
+    if _show(errors, shown):
+        raise typer.Exit(2)
+    return plan_for_checkpoint(resources, checkpoint)
 
 
 def described_hosts(gpus: int | None, gpu_memory: str | None) -> DescribedHosts | None:
@@ -125,14 +139,17 @@ def _show(errors: ConfigErrors, shown: int) -> int:
     return len(errors.messages)
 
 
-def _checked_model(config: ClusterConfig, warnings: list[str]) -> Checkpoint:
+def _checked_or_bare_model(config: ClusterConfig, warnings: list[str]) -> Checkpoint:
     is_folder = Path(config.model).is_absolute()
     # A config.json is enough to plan with, before hundreds of gigabytes are fetched.
-    is_bare = is_folder and not config.tokenizer and has_config_alone(Path(config.model))
-    checkpoint = find_checkpoint(config, needs_tokenizer=not is_bare)
-    if is_bare:
+    if is_folder and not config.tokenizer and has_config_alone(Path(config.model)):
         warnings.append(f"model: {config.model} has no weights or tokenizer yet. `up` needs them")
-        return checkpoint
+        return find_checkpoint(config, needs_tokenizer=False)
+    return checked_model(config)
+
+
+def checked_model(config: ClusterConfig) -> Checkpoint:
+    checkpoint = find_checkpoint(config)
     for source in checkpoint.sources:
         if not source.commit:
             fetch_weights(source.name, Path(source.folder))  # For a folder, this only looks.

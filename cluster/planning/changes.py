@@ -89,16 +89,18 @@ class Comparison(msgspec.Struct, frozen=True):
     def needs_new_model_version(self) -> bool:
         return self.has(Kind.MODEL)
 
+    @property
+    def refusals(self) -> list[str]:
+        return [
+            f"{change.key}: a running cluster cannot change it ({change.description})."
+            " Put it back, or run `cluster down` and `cluster up`"
+            for change in self.changes
+            if change.kind is Kind.REFUSED
+        ]
+
     def require_possible(self) -> None:
-        if self.has(Kind.REFUSED):
-            raise ConfigError(
-                *(
-                    f"{change.key}: a running cluster cannot change it ({change.description})."
-                    " Put it back, or run `cluster down` and `cluster up`"
-                    for change in self.changes
-                    if change.kind is Kind.REFUSED
-                )
-            )
+        if self.refusals:
+            raise ConfigError(*self.refusals)
 
 
 def compare(

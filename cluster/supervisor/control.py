@@ -19,6 +19,7 @@ from engine.models.spec.cache import CacheSizes
 from router.config import LinkTime
 
 SILENCE_S = 10.0
+_LONGEST_COMMAND_BYTES = 1 << 30  # A plan holds a whole tokenizer.
 _TAKEOVER_S = 30  # A command waits this long for a new supervisor.
 
 
@@ -39,7 +40,33 @@ class GetState(msgspec.Struct, frozen=True, tag=True):
     pass
 
 
-Command = Scale | Drain | TimeLinks
+class DescribeHost(msgspec.Struct, frozen=True, tag=True):
+    pass
+
+
+# Plans and proposals pass through here encoded, since a standby must not import the planner.
+class PreviewChange(msgspec.Struct, frozen=True, tag=True):
+    plan: msgspec.Raw
+    surge: bool
+
+
+class Apply(msgspec.Struct, frozen=True, tag=True):
+    """It is answered once the change has begun. `State.change` has the rest."""
+
+    plan: msgspec.Raw
+    surge: bool
+    number: int  # It is the proposal's.
+
+
+Command = Scale | Drain | TimeLinks | DescribeHost | PreviewChange | Apply
+
+
+class Host(msgspec.Struct, frozen=True):
+    """The supervisor's host, as it was before the cluster started."""
+
+    release: str  # The supervisor runs this version of kvbaton.
+    cores: tuple[tuple[int, ...], ...]
+    memory_bytes: int
 
 
 class Reply(msgspec.Struct, frozen=True):
@@ -48,6 +75,8 @@ class Reply(msgspec.Struct, frozen=True):
     links: list[LinkTime] = []
     cache_sizes: CacheSizes = CacheSizes(0, 0, 0, 0)
     state: State | None = None
+    host: Host | None = None
+    proposal: msgspec.Raw = msgspec.Raw(b"null")
 
 
 def _path(state: State) -> str:
@@ -91,6 +120,11 @@ def ask(state: State, command: Command) -> Reply:
     # A frozen supervisor gets no command, since it would carry that out whenever it woke.
     _require_ready(current_state(state, SILENCE_S))
     reply = _exchange(state, command, SILENCE_S)
+    if reply.error.endswith("- at `$.type`"):  # This is how msgspec refuses an unknown tag.
+        raise ClusterError(
+            f"{state.name} was started by an older kvbaton, which lacks this command. Run"
+            f" `cluster down {state.name}` and `cluster up`"
+        )
     if reply.error:
         raise (ConfigError if reply.error_is_config else ClusterError)(reply.error)
     return reply
@@ -162,4 +196,4 @@ async def listen(state: State, carry_out: Callable[[Command], Awaitable[Reply]])
         finally:
             writer.close()
 
-    return await asyncio.start_unix_server(answer, _path(state))
+    return await asyncio.start_unix_server(answer, _path(state), limit=_LONGEST_COMMAND_BYTES)

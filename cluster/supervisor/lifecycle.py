@@ -7,6 +7,7 @@ standby.
 
 import asyncio
 import contextlib
+import importlib.metadata
 import itertools
 import logging
 import os
@@ -21,7 +22,6 @@ from cluster.host.hub_settings import read_hub_settings
 from cluster.host.machine import Machine
 from cluster.host.node_agent import NodeAgent
 from cluster.host.pinning import pin
-from cluster.planning.checkpoint import Checkpoint
 from cluster.planning.deployment import DeploymentPlan, ResourcePlan
 from cluster.ray_runtime import presence
 from cluster.ray_runtime.detached import Detached, remove_all
@@ -29,6 +29,7 @@ from cluster.ray_runtime.health import until_ray_is_lost
 from cluster.ray_runtime.nodes import Nodes
 from cluster.ray_runtime.ray_logs import PRUNING_S, keep_ray_logs, prune_ray_logs
 from cluster.supervisor import control
+from cluster.supervisor.apply import Applier, ApplyCommand, WeightDigests
 from cluster.supervisor.controller import ReplicaController
 from cluster.supervisor.hosts import wait_for_hosts
 from cluster.supervisor.launch_input import LaunchInput
@@ -69,6 +70,7 @@ class Supervisor:
             self._machine = Machine(record.cores, record.memory_bytes, self._machine.find_gpus)
         self._agent = NodeAgent(folder.logs, self._machine)
         self._is_signalled = False
+        self._applier: Applier | None = None
         self._files = Publisher(folder, state, self._agent, record)
         self._publish = self._files.publish
 
@@ -207,12 +209,16 @@ class Supervisor:
     async def _drain(self, progress: str) -> None:
         if self._state.phase in ("ready", "draining"):
             self._state.phase = "draining"
+            if self._applier:
+                self._applier.abandon()
             self._publish(progress)
             await self._controller.routers.finish_requests()
 
     def _hub_settings(self) -> dict[str, str]:
         """Other hosts get the Hub's token only if they have a model to download."""
-        names = filter(None, (self._config.model, self._config.decode.speculative_config.model))
+        plans = self._applier.plans if self._applier else []
+        configs = [plan.resources.config for plan in plans] or [self._config]
+        names = [n for c in configs for n in (c.model, c.decode.speculative_config.model) if n]
         return {} if all(Path(name).is_absolute() for name in names) else read_hub_settings()
 
     async def _start(self, tasks: asyncio.TaskGroup) -> None:
@@ -223,7 +229,9 @@ class Supervisor:
             digests, secret = record.controller.current.weight_digests, record.controller.secret
             replicas, hosts = record.controller.replicas, record.hosts
         else:
-            digests, secret = await self._hash_weights(plan.checkpoint), None
+            if any(not source.commit for source in plan.checkpoint.sources):
+                self._publish("Reading the weights")
+            digests, secret = await self._hash_weights(plan), None
             replicas, hosts = plan.resources.replicas, 1
         backend = record.controller.current.backend if record else plan.resources.backend
         state.backend = await wait_for_hosts(
@@ -240,6 +248,8 @@ class Supervisor:
         if not self._resources.layout:  # Otherwise `cluster up` has printed them already.
             state.warnings += self._controller.placement.warnings()
         state.phase = "ready"
+        self._applier = self._make_applier(tasks)
+        self._applier.settle()
         self._take_charge("Serving")
         if not record:
             self._files.write()  # The launcher waits for this, so it has to succeed.
@@ -267,8 +277,16 @@ class Supervisor:
         self._take_charge(None)
         log.info("has adopted the cluster, after %s", state.supervision.detail)
         tasks.create_task(detached.remove())
+        self._applier = self._make_applier(tasks)
         if not self._is_told_to_stop:
-            tasks.create_task(self._controller.undo_unfinished_change())
+            self._applier.resume()
+
+    def _make_applier(self, tasks: asyncio.TaskGroup) -> Applier:
+        release, machine = importlib.metadata.version("kvbaton"), self._machine
+        host = control.Host(release, machine.cores, machine.memory_bytes)
+        return Applier(
+            self._controller, self._state, host, self._publish, self._hash_weights, tasks
+        )
 
     def _take_charge(self, progress: str | None) -> None:
         self._files.make_record = self._make_record
@@ -288,10 +306,9 @@ class Supervisor:
             controller,
         )
 
-    async def _hash_weights(self, checkpoint: Checkpoint) -> dict[str, dict[str, str]]:
+    async def _hash_weights(self, plan: DeploymentPlan) -> WeightDigests:
         """A hub model needs no digests, since its commit names its weights."""
-        if folders := [source.name for source in checkpoint.sources if not source.commit]:
-            self._publish("Reading the weights")
+        folders = [source.name for source in plan.checkpoint.sources if not source.commit]
         call = self._nodes.local.call
         return {each: await call(NodeAgent.hash_weights, each, timeout_s=None) for each in folders}
 
@@ -305,7 +322,12 @@ class Supervisor:
                 prune_ray_logs(self._state.ray_folder)
 
     async def _carry_out(self, command: control.Command) -> control.Reply:
+        assert self._applier is not None
+        if isinstance(command, ApplyCommand):
+            return await self._applier.carry_out(command)  # It may hold keys, so it is not logged.
         log.info("carrying out %s", command)
+        if not isinstance(command, control.TimeLinks):
+            self._applier.require_idle()
         match command:
             case control.Scale(prefill, decode):
                 asked: dict[Role, int | None] = {"prefill": prefill, "decode": decode}

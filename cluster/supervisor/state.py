@@ -18,6 +18,7 @@ from engine.protocol.messages import Role
 STORE_NAME = "the KV store"
 FIRST_PROGRESS = "Starting Ray"
 _LEAST_ROOM_BYTES = 1 << 20
+_NAMED_KEYS = 3
 
 
 class ClusterError(Exception):
@@ -76,6 +77,23 @@ class AutoscaleStatus(msgspec.Struct):
     start_s: float  # A worker's last start took this long.
 
 
+class ChangeStatus(msgspec.Struct):
+    """What the latest `cluster apply` is doing, or has done."""
+
+    number: int
+    keys: list[str]  # These keys of the cluster file differ.
+    applied_before: int  # The controller had applied so many changes when this one began.
+    # A change that has `failed` could not be rolled back, so its plan is in force.
+    state: Literal["under_way", "applied", "rolled_back", "failed"] = "under_way"
+    progress: list[str] = []
+    error: str = ""
+
+    @property
+    def summary(self) -> str:
+        others = len(self.keys) - _NAMED_KEYS
+        return ", ".join(self.keys[:_NAMED_KEYS]) + (f" and {others} more" if others > 0 else "")
+
+
 class SharedRay(msgspec.Struct, frozen=True):
     """Somebody else's Ray, which keeps the cluster's actors until they are removed."""
 
@@ -105,6 +123,7 @@ class State(msgspec.Struct):
     error_is_config: bool = False
     kv_pool: StoreStatus | None = None
     autoscale: AutoscaleStatus | None = None
+    change: ChangeStatus | None = None
     standby: ProcessId | None = None  # This process takes over if the supervisor dies.
     replaced: ProcessId | None = None  # This was the first supervisor, if there has been another.
     supervision: ProcessStatus = msgspec.field(default_factory=ProcessStatus)
