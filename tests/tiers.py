@@ -18,6 +18,7 @@ SLOW = (
     "sizing/test_suites.py",
     "gpu/test_serving.py",
     "e2e/test_elastic.py",
+    "e2e/test_apply.py",
     "gpu/test_compiles.py",
     "e2e/failover/test_kv_store.py",
     "soak/",
