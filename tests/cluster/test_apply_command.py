@@ -36,8 +36,12 @@ class StandInController:
         self.may_end = threading.Event()
         self.may_end.set()
 
+    @property
+    def planned(self):
+        return self.plan.resources.replicas
+
     def record(self):
-        return SimpleNamespace(planned=self.plan.resources.replicas, weight_digests={}, secret="")
+        return SimpleNamespace(current=SimpleNamespace(weight_digests={}))
 
     async def preview(self, plan, surge):
         return SimpleNamespace(obstacle=self.obstacle if surge else "", lines=lambda: ["A step."])
@@ -128,7 +132,6 @@ def test_a_change_is_shown_made_and_then_no_change(running, tiny, caplog):
     )
     assert "s  Starting.\nc is now as the file says" in shown
     assert running.controller.digests == {str(tiny): {}}
-    assert running.state.api_key == "SECRET2"
     assert "decode.env.A" in caplog.text
     assert "SECRET" not in shown + caplog.text
     status, shown = running.apply(*overrides)
@@ -181,8 +184,15 @@ def test_keys_go_only_on_purpose(running, tiny):
 def test_a_rollback_gives_its_cause_also_in_the_status(running, command):
     running.controller.failure = "decode-0 crashed"
     status, shown = running.apply("decode.max_num_seqs=4")
-    assert (status, "error: decode-0 crashed" in shown, "rolled back" in shown) == (1, True, True)
-    assert "(decode.max_num_seqs) was rolled back: decode-0 crashed" in command("status")[1]
+    assert (status, "error: decode-0 crashed" in shown, "c keeps the" in shown) == (1, True, True)
+    assert "(decode.max_num_seqs) failed: decode-0 crashed" in command("status")[1]
+
+
+def test_a_failure_that_could_not_be_rolled_back_is_not_called_a_rollback(running):
+    with running.held_change() as result:
+        running.controller.changes, running.controller.failure = Changes(applied=1), "it crashed"
+    status, shown = result.result()
+    assert (status, "it crashed" in shown, "c has the new settings" in shown) == (1, True, True)
 
 
 def test_a_second_apply_is_refused_while_the_first_goes_on(running):
@@ -225,7 +235,7 @@ def test_the_next_supervisor_gives_the_outcome(running, applied, status):
         running.controller.changes = Changes(applied=applied)
         running.applier.settle()
         ended, shown = result.result()
-    assert (ended, "the supervisor (pid 7) died" in shown) == (status, True)
+    assert (ended, "(pid 7) died. The change was rolled back" in shown) == (status, not applied)
 
 
 def test_a_file_for_another_cluster_names_those_that_run(running):
