@@ -30,7 +30,8 @@ from engine.models.hf_config import GenerationDefaults
 from engine.models.hub import find_tokenizer
 from engine.models.tokenizer import read_tokenizer
 from engine.protocol.address import Address
-from router.config import RouterConfig, RouterSettings, ServedModel
+from router.config import ClusterView, RouterConfig, RouterSettings, ServedModel
+from router.dispatcher_server import DispatcherServer
 
 ROUTER, WORKERS_PORT = Address("127.0.0.1", 8120), 26000
 STREAMS = (100, 256, 1000)
@@ -43,10 +44,14 @@ def host_router(settings: Any, cpu: int, log_path: str, pipe: Connection) -> Non
     """Runs the router's actor without Ray, and answers each True with its CPU time so far."""
     os.sched_setaffinity(0, [cpu])
     host = ServiceActor("router", log_path, {})
-    host.load(*settings)
+    host.load(settings[0])
+    dispatcher = DispatcherServer(settings[0], Address(ROUTER.host, 0))
+    threading.Thread(target=dispatcher.serve, daemon=True).start()
+    dispatcher.update(ClusterView(list(settings[1])))
     serving = threading.Thread(target=host.call, args=["serve"], daemon=True)
     serving.start()
-    host.call("ready").wait()
+    while not host.call("update", dispatcher.address).is_open:
+        time.sleep(0.01)
     while pipe.recv():
         pipe.send(time.process_time())
     host.call("stop")

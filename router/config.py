@@ -38,6 +38,7 @@ class RouterConfig(msgspec.Struct, frozen=True):
 
     host: Annotated[str, Meta(extra={"format": "host"})] = "127.0.0.1"
     port: Annotated[int, Meta(ge=1, le=65535)] = 8000
+    replicas: Annotated[int, Meta(ge=1, le=256)] = 1
     api_key: ApiKeys = None
     tenants: dict[str, TenantConfig] = {}
     ssl_certfile: str | None = None

@@ -28,6 +28,11 @@ class MemoryBudget:
         self._clock = clock
         self._waiting_since: dict[Reservation, float] = {}  # The longest wait comes first.
 
+    def set_total(self, total_bytes: int) -> None:
+        """Requests keep what they hold, even if that is now too much."""
+        self.free_bytes += total_bytes - self.total_bytes
+        self.total_bytes = total_bytes
+
     def require_fits(self, size_bytes: int, subject: str, advice: str) -> None:
         """Refuses what would be too large even on an idle router."""
         if size_bytes > (most := self.total_bytes // 2):

@@ -1,182 +1,140 @@
-"""The router's process: it owns the listening socket and the event loop, from start to drain."""
+"""A router's process, from its start to its drain. Any thread may call its methods."""
 
 import asyncio
-import functools
-import gc
 import logging
-import resource
-import socket
-import sys
 import threading
-from collections.abc import Iterable
-from concurrent.futures import Future
-from typing import Any
+from collections.abc import Callable
 
-import uvicorn
-import uvloop
-
-from engine.errors import ConfigError
+from engine.protocol.address import Address
 from router.api.app import build_app
-from router.api.connections import ConnectionTable, HttpConnection
-from router.api.tls_connection import TlsConnection
-from router.config import ClusterView, DispatcherView, LinkTime, RouterSettings, WorkerEntry
+from router.api.http_server import HttpServer
+from router.api.revisions import Revision, Revisions
+from router.config import RouterSettings, RouterStatus
 from router.executor import SizedExecutor
 from router.frontend.generation import Services
 from router.frontend.input_processor import InputProcessor
+from router.frontend.models import Models
 from router.memory import MemoryBudget
-from router.monitor.live import LiveView
-from router.monitor.metrics import Metrics
+from router.monitor.stats import RequestStats
 from router.monitor.traces import Traces
+from router.process import EventLoop
+from router.session.client import DispatcherClient
 from router.tenants import TenantTable
 from router.tls import ServerTls
-from router.workers.client import EngineClient
-from router.workers.link_timing import time_links
 
 log = logging.getLogger(__name__)
 
-# One step of a thousand streams makes thousands of objects that the next step frees. At Python's
-# threshold of 700, they alone set off full collections, which stall every stream. The thresholds
-# of the older generations are lowered, so that real garbage waits about as long as by default.
-_GC_THRESHOLDS = (10_000, 2, 2)
-# The system hangs up on a client that has taken none of its waiting bytes for this long.
-_STALLED_CLIENT_MS = 300_000
-# While a thread prepares a request, the event loop waits this long for the GIL at each system call.
-_GIL_SWITCH_S = 0.0005
-# The router keeps this many file descriptors for its own use, and four more for each worker.
-_OTHER_FILES = 256
-
 
 class Router:
-    def __init__(self, settings: RouterSettings, workers: Iterable[WorkerEntry] = ()) -> None:
-        self._settings, config = settings, settings.config
-        tls = ServerTls(config.ssl_certfile, config.ssl_keyfile) if config.ssl_certfile else None
-        self.tenants = TenantTable(config, settings.secret)
-        self._client = EngineClient(settings, self.tenants, workers)
-        self._input_processor = InputProcessor(
-            settings.model, self._client, config.max_queued_requests
-        )
-        address = settings.address
-        address_family = socket.AF_INET6 if address.is_ipv6 else socket.AF_INET
-        try:
-            self._socket = socket.create_server(
-                (address.host, address.port), family=address_family, backlog=2048
-            )
-        except OSError as error:
-            raise ConfigError(
-                f"router.port: cannot listen on {address} ({error.strerror})"
-            ) from error
-        if hasattr(socket, "TCP_USER_TIMEOUT"):  # Accepted connections inherit the option.
-            self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _STALLED_CLIENT_MS)
-        metrics = Metrics(
-            settings, self._client.dispatcher, lambda: not self._client.unready_reason()
-        )
-        self._live = LiveView(settings, self._client, metrics)
-        self._traces = _traces(settings, metrics)
-        memory = MemoryBudget(settings.config.request_memory)
-        services = Services(
-            self._input_processor,
-            self._client,
-            metrics,
-            memory,
-            SizedExecutor(),
-            settings.config.sse_keep_alive_interval,
-            self._traces,
-        )
-        self._connections = ConnectionTable(_max_connections(settings))
-        protocol: Any = functools.partial(HttpConnection, self._connections)
-        if tls:
-            protocol = functools.partial(TlsConnection, self._connections, tls)
-            metrics.add(
-                "kvbaton_tls_certificate_expiry_timestamp_seconds",
-                "The Unix time at which the certificate in use expires.",
-                lambda: tls.certificate().valid_until.timestamp(),
-            )
-        self._config = uvicorn.Config(
-            build_app(settings, self.tenants, services, self._live),
-            http=protocol,
-            ws="none",
-            lifespan="off",
-            log_config=None,
-            access_log=False,
-            timeout_keep_alive=settings.config.keep_alive_s,
-            timeout_graceful_shutdown=2,
-        )
-        self.ready = threading.Event()
-        self._stopping: Future[None] = Future()  # Another thread sets the result.
-        self._loop: Future[asyncio.AbstractEventLoop] = Future()
+    def __init__(self, settings: RouterSettings) -> None:
+        self._settings, self._loop = settings, EventLoop()
+        self._tenants = TenantTable(settings.config, settings.secret)
+        self._stats, self._traces = RequestStats(), _traces(settings)
+        self._stats.read_certificate_expiry = self._certificate_expiry
+        self._dispatcher = DispatcherClient(settings, self._stats)
+        self._memory, self._executor = MemoryBudget(0), SizedExecutor()
+        self._revisions = Revisions()
+        take_effect = self._load(settings)
+        self._http = HttpServer(settings.address, self._revisions)
+        take_effect()
+        self._stopping, self._leaving = threading.Event(), threading.Event()
 
     def serve(self) -> None:
-        """Returns after `stop`, once the running requests have ended."""
-        gc.set_threshold(*_GC_THRESHOLDS)
-        sys.setswitchinterval(_GIL_SWITCH_S)
+        """Returns after `stop` or `leave`, once the running requests have ended."""
         try:
-            uvloop.run(self._serve())
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from errors
+            self._loop.run(self._serve())
         finally:
-            self._input_processor.close()
+            self._http.close()
+            self._revisions.close()
             self._traces.close()
 
     def stop(self) -> None:
-        """Begins the drain. Any thread may call this."""
-        if not self._stopping.done():
-            self._stopping.set_result(None)
+        """Begins the drain, which fails the requests that outlast `drain_timeout_s`."""
+        self._stopping.set()
 
-    def update(self, cluster: ClusterView) -> DispatcherView:
-        """Takes the list of workers from any thread. An answer shows that the event loop runs."""
+    def leave(self) -> None:
+        """Leaves the port to the other routers. Every running request may end in its own time."""
+        self._leaving.set()
 
-        async def on_the_loop() -> DispatcherView:
-            return self._client.update(cluster)
+    def update(self, dispatcher: Address | None) -> RouterStatus:
+        """Takes the dispatcher's address. An answer shows that the event loop runs."""
 
-        return asyncio.run_coroutine_threadsafe(on_the_loop(), self._loop.result()).result()
+        def on_the_loop() -> RouterStatus:
+            self._dispatcher.move(dispatcher)
+            is_open = self._dispatcher.is_open and self._http.is_listening
+            return RouterStatus(is_open, self._revisions.model_versions)
 
-    def time_links(self) -> list[LinkTime]:
-        """Times a transfer over each link. Any thread may call this."""
-        timing = time_links(self._client, self._settings.model.max_model_len)
-        return asyncio.run_coroutine_threadsafe(timing, self._loop.result()).result()
+        return self._loop.call(on_the_loop)
+
+    def reconfigure(self, settings: RouterSettings) -> None:
+        """New requests get these settings, except for the address. An error changes nothing."""
+        self._loop.call(self._load(settings))
+
+    def _load(self, settings: RouterSettings) -> Callable[[], None]:
+        """Does all that is slow or may fail, and returns what puts the settings into effect."""
+        config, old_traces = settings.config, self._traces
+        tls = ServerTls(config.ssl_certfile, config.ssl_keyfile) if config.ssl_certfile else None
+        processors = [
+            self._revisions.find(model) or InputProcessor(model, config.max_queued_requests)
+            for model in settings.models
+        ]
+        traces = old_traces if settings.collector == self._settings.collector else _traces(settings)
+        services = Services(
+            Models(processors, lambda: self._dispatcher.rooms),
+            self._dispatcher,
+            self._stats,
+            self._memory,
+            self._executor,
+            config.sse_keep_alive_interval,
+            traces,
+        )
+        revision = Revision(build_app(settings, self._tenants, services), processors)
+
+        def take_effect() -> None:
+            self._settings, self._traces, traces.model = settings, traces, settings.model.names[0]
+            self._stats.take_trace_failures = traces.take_failures
+            self._tenants.replace(config)
+            self._memory.set_total(config.request_memory)
+            self._dispatcher.reconfigure(settings)
+            self._http.reconfigure(config, tls)
+            self._revisions.add(revision)
+            if traces is not old_traces:
+                threading.Thread(target=old_traces.close, daemon=True).start()
+
+        return take_effect
 
     async def _serve(self) -> None:
-        self._loop.set_result(asyncio.get_running_loop())
-        server = uvicorn.Server(self._config)
         async with asyncio.TaskGroup() as tasks:
-            loops = (self._client.run(), self._live.run(), self._connections.run())
-            background = [tasks.create_task(each) for each in loops]
-            http = tasks.create_task(server.serve([self._socket]))
-            opening = tasks.create_task(self._open())
-            await asyncio.wrap_future(self._stopping)
-            opening.cancel()
-            await self._client.drain(self._settings.config.drain_timeout_s)
-            server.should_exit = True
-            await http
-            for task in background:
+            sessions = tasks.create_task(self._dispatcher.run())
+            http = tasks.create_task(self._serve_http())
+            leaving = None
+            while not (self._stopping.is_set() or (leaving and leaving.done())):
+                await asyncio.sleep(0.1)
+                if self._leaving.is_set() and not leaving:
+                    leaving = tasks.create_task(self._http.leave())
+            await self._dispatcher.drain(self._settings.config.drain_timeout_s)
+            self._http.stop()
+            if self._http.is_listening:
+                await http
+            await self._dispatcher.say_goodbye()
+            for task in filter(None, (sessions, http, leaving)):
                 task.cancel()
 
-    async def _open(self) -> None:
-        await self._client.open()
-        scheme = "https" if self._settings.config.ssl_certfile else "http"
-        log.info("ready on %s://%s", scheme, self._settings.address)
-        self.ready.set()
+    async def _serve_http(self) -> None:
+        """Until it has heard from the dispatcher, the other routers get every connection."""
+        await self._dispatcher.connected.wait()
+        log.info(
+            "listens on %s://%s", "https" if self._http.tls else "http", self._settings.address
+        )
+        await self._http.serve()
+
+    def _certificate_expiry(self) -> float | None:
+        return self._http.tls.certificate().valid_until.timestamp() if self._http.tls else None
 
 
-def _traces(settings: RouterSettings, metrics: Metrics) -> Traces:
+def _traces(settings: RouterSettings) -> Traces:
     if not settings.collector:
         return Traces()
     from router.monitor.otlp import OtlpTraces  # It needs an extra.
 
-    traces = OtlpTraces(settings.collector, settings.model.names[0], settings.cluster_name)
-    metrics.add(
-        "kvbaton_trace_export_failures_total",
-        "Batches of spans that the collector did not take.",
-        lambda: traces.exporter.failures,
-    )
-    return traces
-
-
-def _max_connections(settings: RouterSettings) -> int:
-    """Beyond the limit on open files, a client would be dropped without a reply."""
-    wanted, (files, _) = settings.config.max_connections, resource.getrlimit(resource.RLIMIT_NOFILE)
-    room = max(files - _OTHER_FILES, files // 2)
-    if files == resource.RLIM_INFINITY or wanted <= room:
-        return wanted
-    log.warning("a limit of %d open files leaves room for only %d connections", files, room)
-    return room
+    return OtlpTraces(settings.collector, settings.model.names[0], settings.cluster_name)

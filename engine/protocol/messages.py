@@ -86,10 +86,14 @@ class AttemptId(msgspec.Struct, frozen=True, array_like=True):
     request_id: str  # A request's further choices add a suffix to it.
     attempt: int = 0
     choice: int = 0  # The index among its prompt's choices goes into the sampling noise.
+    # Its router has submitted it again so often. Each submission counts its attempts from 0.
+    submission: int = 0
 
     def __str__(self) -> str:
         """Names it for the logs. `cluster logs --request` looks for the first part."""
-        return f"request {self.request_id}" + (f" (try {self.attempt + 1})" if self.attempt else "")
+        notes = [f"submission {self.submission + 1}"] if self.submission else []
+        notes += [f"try {self.attempt + 1}"] if self.attempt else []
+        return f"request {self.request_id}" + (f" ({', '.join(notes)})" if notes else "")
 
 
 class Logprob(msgspec.Struct, frozen=True, array_like=True, gc=False):

@@ -35,9 +35,12 @@ from router.api.tokenize import (
 from router.config import RouterSettings
 from router.errors import ApiError
 from router.frontend.generation import Services
-from router.monitor.live import LiveView, Snapshot
+from router.monitor.live import Snapshot
 from router.monitor.page import dashboard_page
+from router.session.queries import ReadDashboard, ReadMetrics
 from router.tenants import TenantTable
+
+_MONITORING_TIMEOUT_S = 4  # A scrape usually gives up after five seconds or more.
 
 
 class Status(msgspec.Struct):
@@ -48,10 +51,8 @@ class Version(msgspec.Struct):
     version: str
 
 
-def build_app(
-    settings: RouterSettings, tenants: TenantTable, services: Services, live: LiveView
-) -> ASGIApp:
-    api = _Api(settings, tenants, services, live)
+def build_app(settings: RouterSettings, tenants: TenantTable, services: Services) -> ASGIApp:
+    api = _Api(settings, tenants, services)
     routes = [Route(e.path, e.handler, methods=[e.method]) for e in api.endpoints]
     routes.append(Route("/", api.health))  # Claude Code asks for it, to see that a server is there.
     handled = dict.fromkeys((ApiError, HTTPException, Exception), _explain)
@@ -61,17 +62,14 @@ def build_app(
 
 
 class _Api:
-    def __init__(
-        self, settings: RouterSettings, tenants: TenantTable, services: Services, live: LiveView
-    ) -> None:
-        self._tenants, self._services, self._live = tenants, services, live
-        self._input_processor = services.input_processor
+    def __init__(self, settings: RouterSettings, tenants: TenantTable, services: Services) -> None:
+        self._tenants, self._services = tenants, services
         self._version = Version(importlib.metadata.version("kvbaton"))
         self._models = {
-            name: Model(name, "model", int(time.time()), "kvbaton", settings.model.max_model_len)
-            for name in settings.model.names
+            name: Model(name, "model", int(time.time()), "kvbaton", processor.max_model_len)
+            for name, processor in services.models.by_name.items()
         }
-        responses = Responses(settings.config)
+        responses = Responses(settings.config, services.dispatcher)
         self.endpoints = [
             ApiRoute(
                 path,
@@ -140,7 +138,7 @@ class _Api:
         return json_response(ModelList("list", list(self._models.values())))
 
     async def model(self, request: Request) -> Response:
-        self._input_processor.require_model(name := request.path_params["name"])
+        self._services.models.choose(name := request.path_params["name"])
         return json_response(self._models[name]) if name else await self.models(request)
 
     async def version(self, request: Request) -> Response:
@@ -153,12 +151,13 @@ class _Api:
         return json_response(Status("alive"))
 
     async def ready(self, request: Request) -> Response:
-        if reason := self._services.engine.unready_reason():
+        if reason := self._services.dispatcher.unready_reason():
             raise ApiError(503, reason)
         return json_response(Status("ready"))
 
     async def metrics(self, request: Request) -> Response:
-        return Response(self._services.metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        reply = await self._services.dispatcher.call(ReadMetrics(), _MONITORING_TIMEOUT_S)
+        return Response(reply.data, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def dashboard(self, request: Request) -> Response:
         html, headers = dashboard_page()
@@ -169,9 +168,10 @@ class _Api:
             after = float(request.query_params.get("after", 0))
         except ValueError:
             raise ApiError(400, "`after` must be a number.", "after") from None
-        response = json_response(self._live.snapshot(after, request.scope["tenant"]))
-        response.headers["Cache-Control"] = "no-store"
-        return response
+        query = ReadDashboard(after, request.scope["tenant"])
+        reply = await self._services.dispatcher.call(query, _MONITORING_TIMEOUT_S)
+        headers = {"Cache-Control": "no-store"}
+        return Response(reply.data, headers=headers, media_type="application/json")
 
 
 async def _explain(request: Request, error: Exception) -> Response:

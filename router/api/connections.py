@@ -40,7 +40,7 @@ class ConnectionTable:
     """Decides which connections are closed: the overdue ones, and idle ones to make room."""
 
     def __init__(self, max_connections: int) -> None:
-        self._max_connections = max_connections
+        self.max_connections = max_connections
         self._open: set[Connection] = set()
         # These wait for their clients. The one that has waited longest comes first.
         self._deadlines: dict[Connection, float] = {}
@@ -58,8 +58,8 @@ class ConnectionTable:
     def add(self, connection: Connection) -> None:
         self._open.add(connection)
         self.begin_wait(connection, HEAD_TIMEOUT_S)
-        if len(self._open) > self._max_connections:  # If all others are busy, the new one goes.
-            limit = f"its limit of {self._max_connections:,} (`router.max_connections`)"
+        if len(self._open) > self.max_connections:  # If all others are busy, the new one goes.
+            limit = f"its limit of {self.max_connections:,} (`router.max_connections`)"
             message = f"The router's connections have reached {limit}. Try again shortly."
             next(iter(self._deadlines)).close(over_limit(429, message, "connections"))
 

@@ -14,7 +14,7 @@ from router.api.exchange import Exchange
 from router.api.writer import ReplyWriter
 from router.executor import Checkpoint
 from router.frontend.generation import Generation, Services
-from router.frontend.input_processor import PoolTokens
+from router.frontend.input_processor import InputProcessor
 from router.monitor.timer import RequestTimer
 
 
@@ -33,7 +33,7 @@ class GenerateHandler:
     async def _serve(self, exchange: Exchange) -> None:
         services = self._services
         with contextlib.ExitStack() as admission:
-            admission.enter_context(services.metrics.counting_refusals(exchange.tenant))
+            admission.enter_context(services.stats.counting_refusals(exchange.tenant))
             admission.enter_context(
                 services.traces.recording_refusals(
                     exchange.caller, exchange.request_id, exchange.tenant
@@ -41,29 +41,29 @@ class GenerateHandler:
             )
             async with exchange.open():
                 await exchange.read_body()
-                timer = RequestTimer(services.metrics, exchange.request_id, exchange.tenant)
-                pools = services.input_processor.require_room(exchange.tenant)
-                job = functools.partial(self._prepare, exchange, pools)
+                timer = RequestTimer(services.stats, exchange.request_id, exchange.tenant)
+                await services.dispatcher.require_room(exchange.tenant)
+                job = functools.partial(self._prepare, exchange)
                 if not isinstance(ready := await exchange.work_on_body(job), tuple):
                     admission.close()
                     return await ready.serve()  # It takes these steps for each of its generations.
-                generation, encoder = ready
+                processor, generation, encoder = ready
 
-                # 3. The request gets the memory for its reply, and its grammar is checked.
+                # 3. The request gets the memory for its reply.
                 writer = ReplyWriter(exchange, generation, encoder)
                 writer.reserve(services.memory)
-                await services.input_processor.admit(generation.prepared)
-                admission.close()
 
-                # 4. The dispatcher sends each choice to workers, whose tokens come back as deltas.
-                running = generation.run(services, timer, writer.hold_backlog)
-                async with contextlib.aclosing(running) as deltas:
-                    # 5. The dialect converts the deltas to its reply.
-                    await writer.write(deltas)
+                # 4. The dispatcher admits it, and sends each choice to workers.
+                async with generation.submit(services, processor) as events:
+                    admission.close()
+                    running = generation.run(services, events, timer, writer.hold_backlog)
+                    async with contextlib.aclosing(running) as deltas:
+                        # 5. Their tokens come back as deltas, and the dialect makes its reply.
+                        await writer.write(deltas)
 
     def _prepare(
-        self, exchange: Exchange, pools: PoolTokens, data: bytes, checkpoint: Checkpoint
-    ) -> tuple[Generation, ReplyEncoder] | ToolLoop:
+        self, exchange: Exchange, data: bytes, checkpoint: Checkpoint
+    ) -> tuple[InputProcessor, Generation, ReplyEncoder] | ToolLoop:
         """Runs off the event loop. Nothing that it returns keeps the prompt's text."""
         # 1. The dialect converts its body to the internal request.
         body = self._dialect.parse(data, exchange.tenant)
@@ -71,6 +71,8 @@ class GenerateHandler:
             return tool_loop
         request = replace(self._dialect.to_request(body), tenant=exchange.tenant)
         # 2. The chat is rendered, the prompts are tokenized, and every limit is checked.
-        prepared = self._services.input_processor.prepare(request, pools, checkpoint)
+        models = self._services.models
+        processor = models.choose(request.model)
+        prepared = processor.prepare(request, models.pool_tokens(processor), checkpoint)
         generation = Generation(exchange.request_id, request, prepared, exchange.caller)
-        return generation, self._dialect.encoder(body, generation)
+        return processor, generation, self._dialect.encoder(body, generation)

@@ -17,7 +17,7 @@ from router.client_json import parse_object
 from router.errors import ApiError
 from router.executor import Checkpoint
 from router.frontend.generation import Services
-from router.frontend.input_processor import InputProcessor
+from router.frontend.models import Models
 
 # The context does not limit these routes' tokens, so they cost more than a prompt of their size.
 _WEIGHT = 4
@@ -52,9 +52,7 @@ class Detokenized(Struct):
 class TokenizerRoute:
     """The ASGI application of a route whose whole work is one job off the event loop."""
 
-    def __init__(
-        self, job: Callable[[InputProcessor, bytes, Checkpoint], Any], services: Services
-    ) -> None:
+    def __init__(self, job: Callable[[Models, bytes, Checkpoint], Any], services: Services) -> None:
         self._job, self._services = job, services
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -62,7 +60,7 @@ class TokenizerRoute:
         exchange = Exchange(Request(scope, receive), send, services)
 
         def job(data: bytes, checkpoint: Checkpoint) -> list[bytes]:
-            return encode_pieces(self._job(services.input_processor, data, checkpoint))
+            return encode_pieces(self._job(services.models, data, checkpoint))
 
         async with exchange.open():
             await exchange.read_body()
@@ -71,7 +69,7 @@ class TokenizerRoute:
             await exchange.write_json(pieces)
 
 
-def tokenize(processor: InputProcessor, data: bytes, checkpoint: Checkpoint) -> Tokenized:
+def tokenize(models: Models, data: bytes, checkpoint: Checkpoint) -> Tokenized:
     fields = parse_object(data)
     body = convert(fields, TokenizeBody, {})
     if (body.prompt is None) == (body.messages is None):
@@ -79,15 +77,15 @@ def tokenize(processor: InputProcessor, data: bytes, checkpoint: Checkpoint) -> 
     prompt: str | Conversation | None = body.prompt
     if prompt is None:
         prompt = convert(fields, ChatBody, REFUSED).conversation()
-    processor.require_model(body.model)
+    processor = models.choose(body.model)
     ids = processor.tokenize(prompt, body.add_special_tokens, checkpoint)
     names = processor.token_names(ids) if body.return_token_strs else None
     return Tokenized(len(ids), processor.max_model_len, ids, names)
 
 
-def detokenize(processor: InputProcessor, data: bytes, checkpoint: Checkpoint) -> Detokenized:
+def detokenize(models: Models, data: bytes, checkpoint: Checkpoint) -> Detokenized:
     body = parse_body(data, DetokenizeBody, {})
-    processor.require_model(body.model)
+    processor = models.choose(body.model)
     text: Any = JsonString()
     for piece in processor.detokenize(body.tokens, checkpoint):
         text.extend(piece)

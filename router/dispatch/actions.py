@@ -17,6 +17,7 @@ Cause = Literal[
     "fair_share",
     "priority",
     "slow_client",
+    "dispatcher_lost",
 ]
 
 
@@ -25,20 +26,20 @@ class Send(msgspec.Struct, frozen=True):
     message: Message
 
 
-class Placed(msgspec.Struct, frozen=True):
+class Placed(msgspec.Struct, frozen=True, tag=True):
     """The request has left the queue."""
 
     request_id: str
     workers: tuple[str, ...]  # A request that is handed off has two workers.
 
 
-class Landed(msgspec.Struct, frozen=True):
+class Landed(msgspec.Struct, frozen=True, tag=True):
     """The request's KV cache has reached the decode worker."""
 
     request_id: str
 
 
-class Interrupted(msgspec.Struct, frozen=True):
+class Interrupted(msgspec.Struct, frozen=True, tag=True):
     """The request has left its workers, and waits to be resumed."""
 
     request_id: str

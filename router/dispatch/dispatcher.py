@@ -10,7 +10,7 @@ A request's life:
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
@@ -32,7 +32,7 @@ from router.dispatch.actions import Action, Cause, Failed, Interrupted, Landed, 
 from router.dispatch.link_health import CANARY, LinkHealth
 from router.dispatch.preemption import victims_for
 from router.dispatch.quarantine import HARMLESS_TOKENS, Quarantine
-from router.dispatch.request import ParentRequest, Request
+from router.dispatch.request import History, ParentRequest, Request
 from router.dispatch.table import Prompts, RequestTable
 from router.dispatch.tenant_queue import SLACK_TOKENS
 from router.errors import ApiError, no_decode_worker
@@ -76,10 +76,10 @@ class Dispatcher:
         self.tenants = tenants or TenantTable()
         self._requests = RequestTable(self.tenants, max_queued, slack_tokens)
         self.accounts = self._requests.accounts
-        self._failover_timeout_s = failover_timeout_s
-        self._routing = routing
-        self._policy = POLICIES[routing.policy]
-        self._hasher = hasher or block_hasher(routing.model_identity)
+        self._failover_timeout_s, self._routing = failover_timeout_s, routing
+        # The keys are model versions.
+        self._hashers = {0: hasher or block_hasher(routing.model_identity)}
+        self.closed: frozenset[str] = frozenset()  # A rollout is about to remove these workers.
         self._budget_tokens = self._tokens_left = budget_tokens
         self._unroutable_since: dict[ParentRequest, float] = {}
         self._actions: list[Action] = []
@@ -101,6 +101,19 @@ class Dispatcher:
     def is_out_of_budget(self) -> bool:
         return self._tokens_left <= 0
 
+    def reconfigure(
+        self,
+        max_queued: int,
+        failover_timeout_s: float,
+        routing: RoutingSettings,
+        identities: Mapping[int, str],
+    ) -> None:
+        """`identities` has those of the model versions that take new requests."""
+        self._requests.max_queued, self.autoscaler.model.ttft_s = max_queued, routing.ttft_s
+        self._failover_timeout_s, self._routing = failover_timeout_s, routing
+        self._hashers |= {version: block_hasher(each) for version, each in identities.items()}
+        self._reconsider()
+
     # The clients call these methods.
 
     def require_capacity(self, tenant: str = DEFAULT_TENANT, now: float | None = None) -> None:
@@ -113,9 +126,11 @@ class Dispatcher:
         """Queues a client's request that has one prompt."""
         self.submit_prompts([(request_ids, record)])
 
-    def submit_prompts(self, prompts: Prompts) -> None:
+    def submit_prompts(
+        self, prompts: Prompts, model_version: int = 0, history: History = History()
+    ) -> None:
         """Queues a client's request. The caller has checked `require_capacity`."""
-        self._requests.add_prompts(prompts)
+        self._requests.add_prompts(prompts, model_version, history)
         for _, record in prompts:
             self.roles.demand.count_prompt(len(record.prompt_ids))
         # Each arrival pays for one placement, or a rest could fill the queue of an idle cluster.
@@ -327,7 +342,7 @@ class Dispatcher:
 
     def _await_workers(self, request: Request, since: float, now: float) -> None:
         self._unroutable_since[request.parent] = since
-        if error := self._failover_error(now - since):
+        if error := self._failover_error(request, now - since):
             self._fail(request, error)
         else:
             self._requests.queue.park(request.parent)
@@ -357,20 +372,30 @@ class Dispatcher:
         return free.preferring(group.decode) if group else free
 
     def _routes(self, request: Request) -> Routes:
-        closed, record = self.link_health.unchecked_workers, request.record
+        """A closed worker gets a request only if no other could ever take it."""
+        barred = self.link_health.unchecked_workers
         if leaving := self.roles.leaving or self.autoscaler.leaving:
-            closed = closed.union(leaving)
+            barred = barred.union(leaving)
+        if self.closed and (routes := self._routes_without(request, barred | self.closed)):
+            return routes
+        return self._routes_without(request, barred)
+
+    def _routes_without(self, request: Request, barred: set[str]) -> Routes:
+        record, version = request.record, request.parent.model_version
+        workers = self.registry.workers.items()
         return Routes.find(
-            [worker for name, worker in self.registry.workers.items() if name not in closed],
+            [w for name, w in workers if w.model_version == version and name not in barred],
             self.link_health.down_links,
             request.tokens,
             final_tokens=len(record.prompt_ids) + record.params.max_tokens,
             may_hand_off=request.failed_handoffs < _MAX_FAILED_HANDOFFS,
         )
 
-    def _failover_error(self, waited_s: float) -> ApiError | None:
+    def _failover_error(self, request: Request, waited_s: float) -> ApiError | None:
         """Returns the error for a request that no worker can take, or None if it should wait."""
-        if not self._failover_timeout_s or not self.registry.expects_decode:
+        if not (
+            self._failover_timeout_s and self.registry.expects_decode(request.parent.model_version)
+        ):
             return no_decode_worker()
         if waited_s >= self._failover_timeout_s:
             return ApiError(503, f"No decode worker came back in {self._failover_timeout_s:g} s.")
@@ -381,8 +406,10 @@ class Dispatcher:
         keys = request.group.block_keys if request.group and not request.output else {}
         must_hand_off = request.is_leader or request.was_given_back
         view = RoutingRequest(request_id, request.record, request.output, must_hand_off, keys)
-        context = RoutingContext(self._routing, self.registry.latency, self._hasher, now)
-        decision = self._policy(view, routes, context)
+        # A new dispatcher may not know a model that is closed. It then only foresees no cache hits.
+        hasher = self._hashers.get(request.parent.model_version) or block_hasher("")
+        context = RoutingContext(self._routing, self.registry.latency, hasher, now)
+        decision = POLICIES[self._routing.policy](view, routes, context)
         self.registry.record(view, decision, now)
         return decision
 

@@ -2,7 +2,7 @@
 
 A link is used only once a canary request has made a real handoff over it. It gets another canary
 after any failed handoff, and every two seconds while it is down. In a cluster without prefill
-workers, each decode worker gets a canary of its own.
+workers, each decode worker gets a canary of its own. Workers of different generations have no link.
 """
 
 import itertools
@@ -30,7 +30,8 @@ class _Check:
 
 class LinkHealth:
     def __init__(self, registry: WorkerRegistry) -> None:
-        self.down_links: set[Link] = set()  # These have failed their check, or not yet passed it.
+        # These have failed their check, have not yet passed it, or join two generations.
+        self.down_links: set[Link] = set()
         self.unchecked_workers: set[str] = set()  # These decode workers await their first canary.
         self._registry = registry
         # A worker that comes back has a new state object, so its links are checked anew.
@@ -97,9 +98,13 @@ class LinkHealth:
     def _follow_registry(self) -> None:
         workers = self._registry.workers.values()
         decodes = [worker for worker in workers if worker.decodes]
-        routes: list[tuple[WorkerState, ...]] = [(decode,) for decode in decodes]
-        if any(entry.role == "prefill" for entry in self._registry.entries.values()):
-            routes = [(p, decode) for p in workers if not p.decodes for decode in decodes]
+        entries = self._registry.entries.values()
+        with_prefill = {entry.generation for entry in entries if entry.role == "prefill"}
+        pairs = [(p, decode) for p in workers if not p.decodes for decode in decodes]
+        routes: list[tuple[WorkerState, ...]] = [
+            *((decode,) for decode in decodes if decode.generation not in with_prefill),
+            *((p, decode) for p, decode in pairs if p.generation == decode.generation),
+        ]
         # The dispatcher fails a canary whose worker has gone, so its check can just be dropped.
         self._checks = {
             route: self._checks.get(route) or _Check(tuple(w.engine_id for w in route))
@@ -109,7 +114,7 @@ class LinkHealth:
             (check.engine_ids[0], check.engine_ids[-1])
             for check in self._checks.values()
             if not check.has_passed
-        }
+        } | {(p.engine_id, d.engine_id) for p, d in pairs if p.generation != d.generation}
         # A decode worker stays in use while the links of a new prefill worker are checked.
         self._checked_workers = {
             decode

@@ -9,6 +9,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+import msgspec
+
 from engine.protocol.messages import AttemptId, ResumeRecord
 
 State = Literal[
@@ -36,6 +38,15 @@ TRANSITIONS: Mapping[State, Mapping[Trigger, State]] = {
 }
 
 
+class History(msgspec.Struct, frozen=True):
+    """What had become of a client's request before its router submitted it again."""
+
+    submission: int = 0  # It counts the earlier submissions.
+    outputs: dict[str, list[int]] = {}  # The keys are the ids of choices.
+    ended: tuple[str, ...] = ()
+    is_paused: bool = False
+
+
 @dataclass(eq=False, slots=True)
 class ParentRequest:
     """A client's request, with the choices of all of its prompts."""
@@ -44,6 +55,7 @@ class ParentRequest:
     tenant: str = ""  # The router's own requests belong to no tenant.
     priority: int = 0
     is_bulk: bool = False  # It has so many choices that it gives way to other requests.
+    model_version: int = 0
     is_paused: bool = False  # Its client is not reading.
     arrival: int = 0  # The queue numbers the parents.
     live: int = 0  # So many choices have not ended.

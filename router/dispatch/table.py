@@ -8,7 +8,15 @@ from msgspec.structs import replace
 from engine.protocol.messages import AttemptId, ResumeRecord
 from router.dispatch.accounts import Accounts
 from router.dispatch.fair_queue import MAX_INTERACTIVE_CHOICES
-from router.dispatch.request import TRANSITIONS, ChoiceGroup, ParentRequest, Request, State, Trigger
+from router.dispatch.request import (
+    TRANSITIONS,
+    ChoiceGroup,
+    History,
+    ParentRequest,
+    Request,
+    State,
+    Trigger,
+)
 from router.dispatch.tenant_queue import TenantQueue
 from router.errors import ApiError
 from router.tenants import TenantTable
@@ -18,7 +26,7 @@ Prompts = Sequence[tuple[Sequence[str], ResumeRecord]]  # Each comes with the id
 
 class RequestTable:
     def __init__(self, tenants: TenantTable, max_queued: int, slack_tokens: int) -> None:
-        self._tenants, self._max_queued = tenants, max_queued
+        self._tenants, self.max_queued = tenants, max_queued
         self.by_id: dict[str, Request] = {}
         self.parents: dict[str, ParentRequest] = {}
         self.accounts = Accounts(tenants)
@@ -28,19 +36,21 @@ class RequestTable:
 
     def require_queue_room(self, tenant: str) -> None:
         """A full queue refuses only the tenants that have their share of it."""
-        account, most = self.accounts[tenant], self._max_queued
+        account, most = self.accounts[tenant], self.max_queued
         share = most * account.weight / self._tenants.total_weight
         if len(account.queue.unserved) >= min(share, most) and self.queue.unserved >= most:
             raise ApiError(429, "The server's queue is full. Try again shortly.")
 
-    def add_prompts(self, prompts: Prompts) -> None:
+    def add_prompts(self, prompts: Prompts, model_version: int, history: History) -> None:
         """Adds a client's request. The first id also names the whole of it."""
         (parent_id, *_), first = prompts[0]
         is_bulk = sum(len(request_ids) for request_ids, _ in prompts) > MAX_INTERACTIVE_CHOICES
-        parent = ParentRequest(parent_id, first.tenant, first.priority, is_bulk)
+        parent = ParentRequest(parent_id, first.tenant, first.priority, is_bulk, model_version)
+        parent.is_paused = history.is_paused
         for request_ids, record in prompts:
-            self.accounts[parent.tenant].charge_prompt(len(record.prompt_ids))
-            self._add_choices(parent, request_ids, replace(record, is_bulk=is_bulk))
+            if not history.submission:
+                self.accounts[parent.tenant].charge_prompt(len(record.prompt_ids))
+            self._add_choices(parent, request_ids, replace(record, is_bulk=is_bulk), history)
 
     def add(self, request: Request) -> None:
         parent = request.parent
@@ -68,18 +78,30 @@ class RequestTable:
             self.move(request, "release")
 
     def _add_choices(
-        self, parent: ParentRequest, request_ids: Sequence[str], record: ResumeRecord
+        self,
+        parent: ParentRequest,
+        request_ids: Sequence[str],
+        record: ResumeRecord,
+        history: History,
     ) -> None:
-        first = Request(AttemptId(request_ids[0]), record, parent)
-        self.add(first)
-        if len(request_ids) == 1:
-            return
-        group = first.group = ChoiceGroup(leader=first)
-        first.record = replace(record, choice_group=request_ids[0])
-        # Only the first choice computes the prompt's logprobs.
-        record = replace(first.record, params=replace(record.params, prompt_logprobs=None))
-        for choice, request_id in enumerate(request_ids[1:], 1):
-            self.add(Request(AttemptId(request_id, 0, choice), record, parent, "following", group))
+        """A choice that has output already goes on by itself, as after any other interruption."""
+        group = later = None
+        if len(request_ids) > 1:
+            group, record = ChoiceGroup(), replace(record, choice_group=request_ids[0])
+            # Only the first choice computes the prompt's logprobs.
+            later = replace(record, params=replace(record.params, prompt_logprobs=None))
+        ended = set(history.ended)
+        for choice, request_id in enumerate(request_ids):
+            if request_id in ended:
+                continue
+            key = AttemptId(request_id, 0, choice, history.submission)
+            request = Request(key, later if choice and later else record, parent, group=group)
+            request.output.extend(history.outputs.get(request_id, ()))
+            request.charged_output = len(request.output)
+            if group and not request.output:
+                request.state = "following" if group.leader else "queued"
+                group.leader = group.leader or request
+            self.add(request)
 
     def _leave(self, request: Request, old_state: State) -> None:
         if old_state == "queued":

@@ -1,8 +1,9 @@
 """Runs a prepared request on the workers, and yields its output as one stream of deltas."""
 
+import contextlib
 import itertools
 import logging
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -12,13 +13,16 @@ from router.client_json import held_bytes
 from router.dispatch.actions import Failed
 from router.executor import SizedExecutor
 from router.frontend.input_processor import InputProcessor, PreparedRequest
+from router.frontend.models import Models
 from router.frontend.output_processor import OutputDelta, OutputProcessor
 from router.frontend.request import GenerateRequest
 from router.memory import MemoryBudget
-from router.monitor.metrics import Metrics
+from router.monitor.stats import RequestStats
 from router.monitor.timer import RequestTimer
 from router.monitor.traces import Caller, Traces
-from router.workers.client import EngineClient
+from router.session.client import DispatcherClient
+from router.session.event_queue import EventQueue
+from router.session.messages import Admitted
 
 log = logging.getLogger(__name__)
 
@@ -27,9 +31,9 @@ _CHOICE_BYTES = 4 << 10  # This is about what a choice's parsers and the dispatc
 
 @dataclass(frozen=True)
 class Services:
-    input_processor: InputProcessor
-    engine: EngineClient
-    metrics: Metrics
+    models: Models
+    dispatcher: DispatcherClient
+    stats: RequestStats
     memory: MemoryBudget
     executor: SizedExecutor
     sse_keep_alive_s: float
@@ -65,59 +69,72 @@ class Generation:
         self.usage = Usage(sum(len(record.prompt_ids) for record in prepared.records))
         self.is_over = False  # This is set just before the last delta is yielded.
 
+    @contextlib.asynccontextmanager
+    async def submit(
+        self, services: Services, processor: InputProcessor, is_new: bool = True
+    ) -> AsyncIterator[EventQueue]:
+        """Raises an ApiError if the request is not admitted. Leaving the block cancels it."""
+        await processor.check_grammars(self.prepared)
+        caller = f" caller_id={self._caller.request_id}" if self._caller.request_id else ""
+        arrival = "request %s arrived, with %d prompt tokens%s"
+        log.info(arrival, self.request_id, self.usage.prompt_tokens, caller)
+        prompts = zip(self._choice_ids(), self.prepared.records, strict=True)
+        async with services.dispatcher.submit(prompts, processor.served.version, is_new) as events:
+            yield events
+
     async def run(
-        self, services: Services, timer: RequestTimer, on_paused: Callable[[], None]
+        self,
+        services: Services,
+        events: EventQueue,
+        timer: RequestTimer,
+        on_paused: Callable[[], None],
     ) -> AsyncGenerator[OutputDelta, None]:
         """Closing the generator cancels every choice on its workers.
 
         `on_paused` is called when a choice is paused because its deltas are not being read.
         """
-        request, prepared, usage, engine = self.request, self.prepared, self.usage, services.engine
-        ids_by_prompt = self._choice_ids()
+        request, prepared, usage = self.request, self.prepared, self.usage
         running = {
             choice_id: OutputProcessor(index, request, prepared)
-            for index, choice_id in enumerate(itertools.chain.from_iterable(ids_by_prompt))
+            for index, choice_id in enumerate(itertools.chain.from_iterable(self._choice_ids()))
         }
         is_shown = request.max_tokens != 0  # Prefill samples a token even if none was asked for.
         outcome, is_cut = "abort", False
-        caller = f" caller_id={self._caller.request_id}" if self._caller.request_id else ""
-        arrival = "request %s arrived, with %d prompt tokens%s"
-        log.info(arrival, self.request_id, usage.prompt_tokens, caller)
-        with engine.generate(zip(ids_by_prompt, prepared.records, strict=True)) as events:
-            events.on_paused = on_paused
-            timer.admitted(usage.prompt_tokens, len(running))
-            try:
-                while running:
-                    event = await events.get()
-                    if isinstance(event, Token):
-                        if not (choice := running.get(event.key.request_id)):
-                            continue  # The token came after a stop string.
-                        delta = choice.add(event)
-                        timer.token(choice.index, is_shown, event.waited_s)
-                        if is_shown:
-                            usage.completion_tokens += 1
-                        if choice.splitter and choice.splitter.was_reasoning:
-                            usage.reasoning_tokens += 1
-                        if event.position == 0 and event.key.choice == 0:
-                            usage.cached_tokens += event.cached_tokens
-                            timer.count_cached(event.cached_tokens)
-                        if delta.finish_reason:
-                            del running[event.key.request_id]
-                            engine.cancel(event.key.request_id)
-                            is_cut |= delta.finish_reason == "length"
-                            if not running:
-                                self.is_over, outcome = True, "length" if is_cut else "stop"
-                        yield delta
-                    elif choice := running.get(event.request_id):
-                        if isinstance(event, Failed):
-                            outcome = "error"
-                            raise event.error
-                        timer.follow(choice.index, event)
-            finally:
-                summary = timer.end(outcome)
-                log.info("request %s ended: %s", self.request_id, summary)
-                params = prepared.records[0].params
-                services.traces.record(self._caller, timer.timeline, params, request.n)
+        events.on_paused, timer.timeline.model = on_paused, prepared.model
+        timer.admitted(usage.prompt_tokens, len(running))
+        try:
+            while running:
+                event = await events.get()
+                if isinstance(event, Token):
+                    if not (choice := running.get(event.key.request_id)):
+                        continue  # The token came after a stop string.
+                    delta = choice.add(event)
+                    timer.token(choice.index, is_shown, event.waited_s)
+                    if is_shown:
+                        usage.completion_tokens += 1
+                    if choice.splitter and choice.splitter.was_reasoning:
+                        usage.reasoning_tokens += 1
+                    if event.position == 0 and event.key.choice == 0:
+                        usage.cached_tokens += event.cached_tokens
+                        timer.count_cached(event.cached_tokens)
+                    if delta.finish_reason:
+                        del running[event.key.request_id]
+                        services.dispatcher.cancel([event.key.request_id])
+                        is_cut |= delta.finish_reason == "length"
+                        if not running:
+                            self.is_over, outcome = True, "length" if is_cut else "stop"
+                    yield delta
+                elif not isinstance(event, Admitted) and (choice := running.get(event.request_id)):
+                    if isinstance(event, Failed):
+                        outcome = "error"
+                        raise event.error
+                    timer.follow(choice.index, event)
+        finally:
+            services.dispatcher.cancel(running)
+            summary = timer.end(outcome)
+            log.info("request %s ended: %s", self.request_id, summary)
+            params = prepared.records[0].params
+            services.traces.record(self._caller, timer.timeline, params, request.n)
 
     def _choice_ids(self) -> list[list[str]]:
         """Returns each prompt's ids. `cluster logs --request` finds them by their first word."""

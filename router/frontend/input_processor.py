@@ -27,7 +27,6 @@ from router.frontend.tokenizer import Tokenizer
 from router.frontend.tokenizer_source import tokenizer_source
 from router.structured.checker import GrammarChecker
 from router.structured.lark import Grammar
-from router.workers.client import EngineClient
 
 log = logging.getLogger(__name__)
 
@@ -69,8 +68,8 @@ class PreparedRequest(msgspec.Struct, frozen=True):
 
 
 class InputProcessor:
-    def __init__(self, served: ServedModel, engine: EngineClient, max_queued: int = 0) -> None:
-        self.served, self._engine = served, engine
+    def __init__(self, served: ServedModel, max_queued: int = 0) -> None:
+        self.served = served
         self._tokenizer = Tokenizer(served.tokenizer, served.chat_template)
         self._renderer = ChatRenderer(
             self._tokenizer.chat_template,
@@ -87,27 +86,11 @@ class InputProcessor:
         max_waiting = max(_MAX_WAITING_GRAMMARS, max_queued)
         self._checker = GrammarChecker(lambda: tokenizer_source(served), max_waiting)
 
-    def require_model(self, name: str) -> str:
-        """Returns the name that replies carry."""
-        if name and name not in self.served.names:
-            served = ", ".join(self.served.names)
-            message = f"The model `{name[:200]}` does not exist. This server has: {served}."
-            raise ApiError(404, message, "model", "model_not_found")
-        return self.served.names[0]
-
-    def require_room(self, tenant: str, is_new: bool = True) -> PoolTokens:
-        """Refuses a request that the cluster cannot take now, before any work is spent on it."""
-        engine = self._engine
-        engine.require_open()
-        engine.require_capacity(tenant, is_new)
-        return PoolTokens(engine.block_pool_tokens("prefill"), engine.block_pool_tokens("decode"))
-
     def prepare(
         self, request: GenerateRequest, pools: PoolTokens, checkpoint: Checkpoint
     ) -> PreparedRequest:
         """Does all the work that grows with the request, so it must run off the event loop."""
         served = self.served
-        model = self.require_model(request.model)
         is_chat = isinstance(request.prompt, Conversation)
         if isinstance(request.prompt, Conversation):
             ids, expected = self._tokenize_chat(request.prompt, request, pools, checkpoint)
@@ -125,7 +108,7 @@ class InputProcessor:
         shown = () if expected.is_plain else tuple(self._marker_ids.values())
         hidden_stops = self._tokenizer.special_tokens_in(request.stop if skips_special else ())
         return PreparedRequest(
-            model,
+            served.names[0],
             records,
             echoes,
             expected,
@@ -135,11 +118,8 @@ class InputProcessor:
             {token_id: text for token_id, text in hidden_stops.items() if token_id not in shown},
         )
 
-    async def admit(self, prepared: PreparedRequest, is_new: bool = True) -> None:
-        """Gives the records the first of their grammars that can be enforced.
-
-        The caller must submit the request before its next `await`, or the queue may fill.
-        """
+    async def check_grammars(self, prepared: PreparedRequest) -> None:
+        """Gives the records the first of their grammars that can be enforced."""
         for grammar in prepared.grammars:
             try:
                 is_slow = await self._checker.require_valid(grammar)
@@ -152,8 +132,6 @@ class InputProcessor:
                 _with_grammar(r, grammar, is_slow, ends) for r in prepared.records
             )
             break
-        self._engine.require_open()
-        self._engine.require_capacity(prepared.records[0].tenant, is_new)
 
     def tokenize(
         self, prompt: str | Conversation, add_special_tokens: bool | None, checkpoint: Checkpoint

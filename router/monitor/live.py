@@ -1,22 +1,23 @@
-"""The dashboard's data. The router keeps the last 15 minutes, so the page opens with a history.
+"""The dashboard's data. The dispatcher keeps 15 minutes, so the page opens with a history.
 
 The data never holds a user's text, because the page is open without the API key. It lists only
 one tenant's requests, and with `router.tenants` it takes that tenant's key to see them.
 """
 
-import asyncio
 import time
-from collections import deque
+from collections import defaultdict, deque
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import msgspec
 
 from engine.protocol.messages import DEFAULT_TENANT
-from router.config import RouterSettings, WorkerEntry
+from router.config import WorkerEntry
 from router.monitor.metrics import Metrics, decode_cache_use
-from router.monitor.timeline import RequestTimeline, Stage
+from router.monitor.stats import RECENT_REQUESTS
+from router.monitor.timeline import ListedRequest
 from router.monitor.workers import bytes_by_source
-from router.workers.client import EngineClient
+from router.workers.client import WorkerClient
 
 _HISTORY_S = 900
 _RATE_WINDOW_S = 5
@@ -25,7 +26,7 @@ _MOST_NOTICES = 50
 
 
 class Sample(msgspec.Struct, frozen=True, gc=False):
-    at: float  # Every time in a snapshot is Unix time, by the router's clock.
+    at: float  # Every time in a snapshot is Unix time, by the dispatcher's clock.
     output_tokens_per_s: float
     prompt_tokens_per_s: float
     running: int
@@ -58,19 +59,6 @@ class Link(msgspec.Struct, frozen=True):
     is_broken: bool
 
 
-class Request(msgspec.Struct, frozen=True):
-    id: str
-    outcome: str
-    workers: tuple[str, ...]
-    prompt_tokens: int
-    output_tokens: int
-    choices: int
-    resumes: int
-    stages: list[tuple[Stage, float]]
-    first_token_at: float | None
-    ended_at: float | None
-
-
 class Notice(msgspec.Struct, frozen=True):
     at: float
     worker: str
@@ -91,7 +79,7 @@ class Snapshot(msgspec.Struct, frozen=True):
     links: list[Link]  # Only busy and broken links are listed.
     has_tenants: bool
     tenant: str | None  # The requests are this tenant's.
-    requests: list[Request]
+    requests: list[ListedRequest]
     notices: list[Notice]
 
 
@@ -104,8 +92,8 @@ class _Reading:
 
 
 class LiveView:
-    def __init__(self, settings: RouterSettings, client: EngineClient, metrics: Metrics) -> None:
-        self._settings, self._client, self._metrics = settings, client, metrics
+    def __init__(self, client: WorkerClient, metrics: Metrics) -> None:
+        self._client, self._metrics, self._stats = client, metrics, metrics.stats
         self._registry = client.registry
         self._started_at = time.time()
         self._to_unix = self._started_at - time.monotonic()
@@ -113,14 +101,24 @@ class LiveView:
         self._samples: deque[Sample] = deque(maxlen=_HISTORY_S)
         self._states: dict[str, str] = {}
         self._notices: deque[Notice] = deque(maxlen=_MOST_NOTICES)
+        # Each tenant has its latest requests by their ids, and each of those has its router.
+        self._requests: defaultdict[str, dict[str, tuple[ListedRequest, str]]] = defaultdict(dict)
 
-    async def run(self) -> None:
-        while True:
-            await asyncio.sleep(1)
-            self.sample()
+    def add(self, router: str, requests: Collection[ListedRequest]) -> None:
+        for request in requests:
+            self._requests[request.tenant][request.id] = request, router
+        for tenant in {request.tenant for request in requests}:
+            by_arrival = sorted(self._requests[tenant].items(), key=lambda e: e[1][0].stages[0][1])
+            self._requests[tenant] = dict(by_arrival[-RECENT_REQUESTS:])
 
-    def sample(self) -> None:
-        metrics, dispatcher, oldest = self._metrics, self._client.dispatcher, self._readings[0]
+    def sample(self, routers: Collection[str]) -> None:
+        """Is called once a second. The requests of any other router have ended with it."""
+        for listed in self._requests.values():
+            for request, router in list(listed.values()):
+                if router not in routers and not request.ended_at:
+                    ended = msgspec.structs.replace(request, outcome="error", ended_at=time.time())
+                    listed[request.id] = ended, router
+        stats, dispatcher, oldest = self._stats, self._client.dispatcher, self._readings[0]
         self._readings.append(self._read())
         at = self._readings[-1].at + self._to_unix
         self._samples.append(
@@ -131,10 +129,10 @@ class LiveView:
                 running=dispatcher.running,
                 waiting=dispatcher.queued,
                 cache_use=decode_cache_use(self._registry),
-                first_token_p50_s=metrics.first_token.quantile(0.5, oldest.first_tokens),
-                first_token_p95_s=metrics.first_token.quantile(0.95, oldest.first_tokens),
-                gap_p50_s=metrics.gap.quantile(0.5, oldest.gaps),
-                gap_p99_s=metrics.gap.quantile(0.99, oldest.gaps),
+                first_token_p50_s=stats.first_token.quantile(0.5, oldest.first_tokens),
+                first_token_p95_s=stats.first_token.quantile(0.95, oldest.first_tokens),
+                gap_p50_s=stats.gap.quantile(0.5, oldest.gaps),
+                gap_p99_s=stats.gap.quantile(0.99, oldest.gaps),
             )
         )
         states = {name: self._state(entry) for name, entry in self._registry.entries.items()}
@@ -149,7 +147,8 @@ class LiveView:
         """Includes only the samples that are later than `after`."""
         has_tenants = self._client.dispatcher.tenants.has_tenants
         tenant = tenant if has_tenants else DEFAULT_TENANT
-        settings, metrics, registry = self._settings, self._metrics, self._registry
+        settings, stats, registry = self._metrics.settings, self._stats, self._registry
+        totals = stats.totals()
         down_links = self._client.link_health.down_links
         links = (
             Link(source, name, self._rate(name, "from", source), (source, name) in down_links)
@@ -165,12 +164,12 @@ class LiveView:
             transport=settings.transport,
             trouble=self._client.unready_reason(),
             totals={
-                "finished": metrics.outcomes["stop"] + metrics.outcomes["length"],
-                "failed": metrics.outcomes["error"],
-                "refused": sum(metrics.refusals.values()),
-                "resumed": sum(metrics.resumes.values()),
-                "prompt_tokens": metrics.prompt_tokens,
-                "cached_tokens": metrics.cached_tokens,
+                "finished": totals.outcomes["stop"] + totals.outcomes["length"],
+                "failed": totals.outcomes["error"],
+                "refused": sum(stats.refusals.values()),
+                "resumed": sum(stats.resumes.values()),
+                "prompt_tokens": totals.prompt_tokens,
+                "cached_tokens": totals.cached_tokens,
                 "role_switches": registry.role_switches,
             },
             role_loads=self._client.dispatcher.roles.loads,
@@ -179,15 +178,15 @@ class LiveView:
             links=[link for link in links if link.bytes_per_s or link.is_broken],
             has_tenants=has_tenants,
             tenant=tenant,
-            requests=list(map(self._request, metrics.recent[tenant])) if tenant else [],
+            requests=[request for request, _ in self._requests.get(tenant or "", {}).values()],
             notices=list(self._notices),
         )
 
     def _read(self) -> _Reading:
-        metrics, registry = self._metrics, self._registry
+        stats, totals, registry = self._stats, self._stats.totals(), self._registry
         counters: dict[tuple[str, ...], float] = {
-            ("", "output"): metrics.generation_tokens,
-            ("", "prompt"): metrics.prompt_tokens,
+            ("", "output"): totals.generation_tokens,
+            ("", "prompt"): totals.prompt_tokens,
         }
         for name, report in registry.alive.items():
             counts, decodes = report.counters, registry.workers[name].decodes
@@ -197,7 +196,7 @@ class LiveView:
             counters[name, "tokens"] = counts.decode_rows if decodes else counts.prefill_tokens
             for source, size in bytes_by_source(registry, name).items() if decodes else ():
                 counters[name, "from", source] = size
-        first_tokens, gaps = list(metrics.first_token.counts), list(metrics.gap.counts)
+        first_tokens, gaps = list(stats.first_token.counts), list(stats.gap.counts)
         return _Reading(time.monotonic(), counters, first_tokens, gaps)
 
     def _rate(self, *key: str) -> float:
@@ -211,6 +210,8 @@ class LiveView:
     def _state(self, entry: WorkerEntry) -> str:
         if entry.engine_id in self._client.dispatcher.roles.leaving:
             return "changing role"
+        if entry.engine_id in self._client.dispatcher.closed:
+            return "draining"
         if entry.state == "serving":
             return "ready" if entry.engine_id in self._registry.alive else "not answering"
         has_served = entry.starts > 1 or self._states.get(entry.engine_id, "starting") != "starting"
@@ -230,20 +231,3 @@ class LiveView:
             borrowed_cores=self._rate(name, "borrowed"),
             offloaded_tokens_per_s=self._rate(name, "offloaded"),
         )
-
-    def _request(self, timeline: RequestTimeline) -> Request:
-        return Request(
-            id=timeline.request_id,
-            outcome=timeline.outcome,
-            workers=timeline.workers,
-            prompt_tokens=timeline.prompt_tokens,
-            output_tokens=sum(timeline.output_tokens),
-            choices=len(timeline.output_tokens),
-            resumes=timeline.resumes,
-            stages=[(stage, at + self._to_unix) for stage, at, *_ in timeline.stages],
-            first_token_at=self._unix_time(timeline.first_token_at),
-            ended_at=self._unix_time(timeline.ended_at),
-        )
-
-    def _unix_time(self, at: float) -> float | None:
-        return at + self._to_unix if at else None

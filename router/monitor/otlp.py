@@ -32,10 +32,10 @@ class OtlpTraces(Traces):
         # The operator's variables, such as OTEL_SERVICE_NAME, win.
         resource = ours.merge(OTELResourceDetector().detect())
         self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
-        self.exporter = _CountingExporter(_exporter(collector))
-        self._provider.add_span_processor(BatchSpanProcessor(self.exporter))
-        self._tracer, self._model = self._provider.get_tracer("kvbaton.router"), model
-        self._to_unix_ns = 0
+        self._exporter = _CountingExporter(_exporter(collector))
+        self._provider.add_span_processor(BatchSpanProcessor(self._exporter))
+        self._tracer, self.model = self._provider.get_tracer("kvbaton.router"), model
+        self._to_unix_ns = self._failures_taken = 0
 
     @contextlib.contextmanager
     def recording_refusals(self, caller: Caller, request_id: str, tenant: str) -> Iterator[None]:
@@ -65,6 +65,10 @@ class OtlpTraces(Traces):
         self._record_stages(request, starts, timeline.ended_at)
         request.end(self._unix_ns(timeline.ended_at))
 
+    def take_failures(self) -> int:
+        before, self._failures_taken = self._failures_taken, self._exporter.failures
+        return self._failures_taken - before
+
     def close(self) -> None:
         # The SDK would wait for a dead collector much longer than the cluster takes to stop.
         closing = threading.Thread(target=self._provider.shutdown, daemon=True)
@@ -76,7 +80,7 @@ class OtlpTraces(Traces):
         self._to_unix_ns = time.time_ns() - time.monotonic_ns()
         attributes = {
             "gen_ai.request.id": request_id,
-            "gen_ai.response.model": self._model,
+            "gen_ai.response.model": self.model,
             "kvbaton.tenant": tenant,
         }
         if caller.request_id:
@@ -116,6 +120,7 @@ def _attributes(timeline: RequestTimeline, params: SamplingParams, n: int) -> di
     """The `gen_ai` names are vLLM's, and times are in seconds."""
     e2e_s = timeline.ended_at - timeline.stages[0].at
     attributes = {
+        "gen_ai.response.model": timeline.model,
         "gen_ai.request.max_tokens": params.max_tokens,
         "gen_ai.request.temperature": params.temperature,
         "gen_ai.request.top_p": params.top_p,

@@ -1,7 +1,10 @@
 """What the dashboard and the traces show of one request. `RequestTimer` fills it in."""
 
+import time
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
+
+import msgspec
 
 Stage = Literal["queue", "prefill", "transfer", "decode"]
 
@@ -13,6 +16,22 @@ class StageStart(NamedTuple):
     cause: str = ""  # With `queue`, this is why an attempt has ended.
 
 
+class ListedRequest(msgspec.Struct, frozen=True):
+    """A request as the dashboard lists it. Its times are Unix times, by its router's clock."""
+
+    id: str
+    tenant: str
+    outcome: str
+    workers: tuple[str, ...]
+    prompt_tokens: int
+    output_tokens: int
+    choices: int
+    resumes: int
+    stages: list[tuple[Stage, float]]
+    first_token_at: float | None
+    ended_at: float | None
+
+
 @dataclass(slots=True)
 class RequestTimeline:
     """Times are monotonic, and 0 until the event. The stages follow the first choice."""
@@ -20,6 +39,7 @@ class RequestTimeline:
     request_id: str
     stages: list[StageStart]
     tenant: str
+    model: str = ""
     workers: tuple[str, ...] = ()
     outcome: str = "running"
     prompt_tokens: int = 0
@@ -31,3 +51,19 @@ class RequestTimeline:
     admitted_at: float = 0.0
     first_token_at: float = 0.0
     ended_at: float = 0.0
+
+    def listed(self) -> ListedRequest:
+        to_unix = time.time() - time.monotonic()
+        return ListedRequest(
+            id=self.request_id,
+            tenant=self.tenant,
+            outcome=self.outcome,
+            workers=self.workers,
+            prompt_tokens=self.prompt_tokens,
+            output_tokens=sum(self.output_tokens),
+            choices=len(self.output_tokens),
+            resumes=self.resumes,
+            stages=[(stage, at + to_unix) for stage, at, *_ in self.stages],
+            first_token_at=self.first_token_at + to_unix if self.first_token_at else None,
+            ended_at=self.ended_at + to_unix if self.ended_at else None,
+        )

@@ -4,15 +4,15 @@ import time
 
 from engine.protocol.messages import DEFAULT_TENANT
 from router.dispatch.actions import Landed, Placed, Progress
-from router.monitor.metrics import Metrics
+from router.monitor.stats import RequestStats
 from router.monitor.timeline import RequestTimeline, StageStart
 
 _MOST_STAGES = 64
 
 
 class RequestTimer:
-    def __init__(self, metrics: Metrics, request_id: str, tenant: str = DEFAULT_TENANT) -> None:
-        self._metrics, self._usage = metrics, metrics.tenants.usage[tenant]
+    def __init__(self, stats: RequestStats, request_id: str, tenant: str = DEFAULT_TENANT) -> None:
+        self._stats, self._usage = stats, stats.tenants[tenant]
         self._arrived_at = time.monotonic()
         self.timeline = RequestTimeline(request_id, [StageStart("queue", self._arrived_at)], tenant)
         self._is_prefilling = False
@@ -24,15 +24,14 @@ class RequestTimer:
         self.timeline.prompt_tokens, self.timeline.admitted_at = prompt_tokens, time.monotonic()
         self.timeline.output_tokens = [0] * choices
         self._last_token_at = [0.0] * choices
-        self._metrics.recent[self.timeline.tenant].append(self.timeline)
+        self._stats.recent[self.timeline.tenant].append(self.timeline)
 
     def count_cached(self, tokens: int) -> None:
-        self._metrics.cached_tokens += tokens
         self._usage.cached_tokens += tokens
         self.timeline.cached_tokens += tokens
 
     def follow(self, choice: int, progress: Progress) -> None:
-        metrics, timeline, now = self._metrics, self.timeline, time.monotonic()
+        stats, timeline, now = self._stats, self.timeline, time.monotonic()
         if isinstance(progress, Placed):
             start = StageStart("prefill", now, progress.workers)
             if choice == 0:
@@ -41,61 +40,58 @@ class RequestTimer:
         elif isinstance(progress, Landed):
             start = StageStart("decode", now)
             if choice == 0:
-                metrics.transfer_time.observe(now - timeline.stages[-1].at)
+                stats.transfer_time.observe(now - timeline.stages[-1].at)
         else:
             start = StageStart("queue", now, cause=progress.cause)
             timeline.resumes += 1
             self._usage.resumes += 1
-            metrics.resumes[progress.cause] += 1
+            stats.resumes[progress.cause] += 1
             if choice == 0:
                 self._queued_since = now
         if choice == 0:
             self._enter(start)
 
     def token(self, choice: int, is_shown: bool = True, waited_s: float = 0) -> None:
-        metrics, timeline, now = self._metrics, self.timeline, time.monotonic()
+        stats, timeline, now = self._stats, self.timeline, time.monotonic()
         if waited_s and choice == 0:
             timeline.queue_s += waited_s
         if last_at := self._last_token_at[choice]:
-            metrics.gap.observe(now - last_at)
+            stats.gap.observe(now - last_at)
         elif not timeline.first_token_at:
             timeline.first_token_at = now
-            metrics.first_token.observe(now - self._arrived_at)
+            stats.first_token.observe(now - self._arrived_at)
             timeline.first_queue_s = timeline.queue_s
-            metrics.prefill_time.observe(max(now - self._arrived_at - timeline.queue_s, 0))
-            metrics.prompt_tokens += timeline.prompt_tokens
-            metrics.tenants.first_token(timeline.tenant).observe(now - self._arrived_at)
+            stats.prefill_time.observe(max(now - self._arrived_at - timeline.queue_s, 0))
+            self._usage.first_token.observe(now - self._arrived_at)
             self._usage.prompt_tokens += timeline.prompt_tokens
         if self._is_prefilling and choice == 0:
             self._enter(StageStart("transfer" if len(timeline.workers) == 2 else "decode", now))
         if is_shown:
-            metrics.generation_tokens += 1
             self._usage.generation_tokens += 1
             timeline.output_tokens[choice] += 1
         self._last_token_at[choice] = now
 
     def end(self, outcome: str) -> str:
         """Returns a summary for the log."""
-        metrics, timeline = self._metrics, self.timeline
+        stats, timeline = self._stats, self.timeline
         timeline.ended_at, timeline.outcome = time.monotonic(), outcome
         tokens, longest = sum(timeline.output_tokens), max(timeline.output_tokens)
         last_token_at = max(self._last_token_at)
         decode_s = last_token_at - timeline.first_token_at
-        metrics.outcomes[outcome] += 1
         self._usage.outcomes[outcome] += 1
         self._leave_queue(timeline.ended_at)
-        metrics.queue_time.observe(timeline.queue_s)
+        stats.queue_time.observe(timeline.queue_s)
         if outcome in ("stop", "length"):
-            metrics.latency.observe(last_token_at - self._arrived_at)
-            metrics.decode_time.observe(decode_s)
-            metrics.inference_time.observe(
+            stats.latency.observe(last_token_at - self._arrived_at)
+            stats.decode_time.observe(decode_s)
+            stats.inference_time.observe(
                 max(last_token_at - self._arrived_at - timeline.queue_s, 0)
             )
-            metrics.prompt_size.observe(timeline.prompt_tokens)
-            metrics.output_size.observe(tokens)
-            metrics.longest_choice.observe(longest)
+            stats.prompt_size.observe(timeline.prompt_tokens)
+            stats.output_size.observe(tokens)
+            stats.longest_choice.observe(longest)
             if longest > 1:
-                metrics.mean_gap.observe(decode_s / (longest - 1))
+                stats.mean_gap.observe(decode_s / (longest - 1))
         summary = f"{outcome}, {tokens} tokens in {timeline.ended_at - self._arrived_at:.3f} s"
         if not timeline.first_token_at:
             return summary

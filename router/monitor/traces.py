@@ -20,6 +20,8 @@ class Caller(NamedTuple):
 class Traces:
     """It records nothing. `OtlpTraces` takes its place if there is an endpoint."""
 
+    model = ""  # A refused request's span names this model.
+
     def recording_refusals(
         self, caller: Caller, request_id: str, tenant: str
     ) -> contextlib.AbstractContextManager[None]:
@@ -29,6 +31,10 @@ class Traces:
         self, caller: Caller, timeline: RequestTimeline, params: SamplingParams, n: int
     ) -> None:
         """Takes a request that has ended."""
+
+    def take_failures(self) -> int:
+        """Returns the number of batches that the collector has not taken since the last call."""
+        return 0
 
     def close(self) -> None:
         """Sends what is left, if that takes no more than a moment."""

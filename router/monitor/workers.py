@@ -16,7 +16,8 @@ _Sample = tuple[str, str, dict[str, str], float]
 def bytes_by_source(registry: WorkerRegistry, decode: str) -> dict[str, int]:
     """Returns the KV bytes that a live decode worker has received from each prefill worker."""
     landed = registry.alive[decode].counters.transfer_bytes_from
-    prefills = (entry for entry in registry.entries.values() if entry.role == "prefill")
+    generation, entries = registry.workers[decode].generation, registry.entries.values()
+    prefills = (e for e in entries if e.role == "prefill" and e.generation == generation)
     return {entry.engine_id: landed.get(str(entry.address), 0) for entry in prefills}
 
 

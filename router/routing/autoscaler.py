@@ -70,7 +70,7 @@ class Autoscaler:
         self.decision: ScalingDecision | None = None
         self.leaving: tuple[str, ...] = ()  # These workers get no new requests.
         self._registry, self._roles = registry, roles
-        self._model = CapacityModel(registry, roles.demand, ttft_s)
+        self.model = CapacityModel(registry, roles.demand, ttft_s)
         self._histories = {role: _RoleHistory() for role in _ROLES}
         self._absent_since: dict[tuple[str, ...], float] = {}
         self._lost: set[tuple[str, ...]] = set()  # These replicas have been absent for too long.
@@ -90,7 +90,7 @@ class Autoscaler:
         replicas = {role: self._registry.replicas(role) for role in _ROLES}
         elapsed_s = 0.0 if self._reviewed_at is None else now - self._reviewed_at
         self._reviewed_at = now
-        self._model.follow(elapsed_s, _SMOOTHING * limits.patience_s, limits.start_s)
+        self.model.follow(elapsed_s, _SMOOTHING * limits.patience_s, limits.start_s)
         serving = self._registry.workers.keys() - unchecked
         is_settled = self._follow_absences(limits, replicas, serving, now)
         is_steady = is_settled and not self._roles.leaving
@@ -125,7 +125,7 @@ class Autoscaler:
         return len(self._lost) == len(self._absent_since)
 
     def _needed(self, replicas: _Replicas, margin: float) -> dict[Role, int]:
-        workers = self._model.workers(not replicas["prefill"], margin)
+        workers = self.model.workers(not replicas["prefill"], margin)
         return {role: self._replicas_for(workers[role], replicas[role]) for role in _ROLES}
 
     def _replicas_for(self, workers: int, replicas: list[tuple[str, ...]]) -> int:
@@ -188,7 +188,7 @@ class Autoscaler:
         counts = {role: len(replicas[role]) for role in _ROLES}
         since = now - _GROWTH * limits.patience_s
         lacking = [role for role in _ROLES if self._histories[role].lacking_since <= since]
-        for_room = self._replicas_for(self._model.decode_workers_for_room(), replicas["decode"])
+        for_room = self._replicas_for(self.model.decode_workers_for_room(), replicas["decode"])
         while lacking := [role for role in lacking if counts[role] < wanted[role]]:
             if (total := sum(counts.values())) >= limits.max_workers:
                 return counts, "max_workers"

@@ -35,7 +35,7 @@ class CapacityModel:
     """Its workers are attention groups, as those of `Demand` are."""
 
     def __init__(self, registry: WorkerRegistry, demand: Demand, ttft_s: float | None) -> None:
-        self._registry, self._demand, self._ttft_s = registry, demand, ttft_s
+        self._registry, self._demand, self.ttft_s = registry, demand, ttft_s
         self._prompts, self._prefill = _Trend(), _Trend()
         self._decode, self._decode_room = _Trend(), _Trend()
 
@@ -57,10 +57,10 @@ class CapacityModel:
         prompt_s = self._prefill.average / prompts_per_s if prompts_per_s > 0 else 0
         if is_colocated:
             share = self._prompt_share()
-            both = workers_for_queue(prefill / share + decode, prompt_s / share, self._ttft_s)
+            both = workers_for_queue(prefill / share + decode, prompt_s / share, self.ttft_s)
             return {"prefill": 0, "decode": max(both, _at_load(prefill + decode, _DECODE_LOAD))}
         return {
-            "prefill": workers_for_queue(prefill, prompt_s, self._ttft_s),
+            "prefill": workers_for_queue(prefill, prompt_s, self.ttft_s),
             "decode": _at_load(decode, _DECODE_LOAD),
         }
 

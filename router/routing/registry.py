@@ -21,11 +21,11 @@ class WorkerRegistry:
         self.version = 0  # It rises whenever a worker comes or goes.
         self.role_switches = 0  # The supervisor counts them.
         self._decisions = 0
-        self._last_decode_pool_tokens: int | None = None
+        self._last_decode_pool_tokens: dict[int, int] = {}  # The keys are model versions.
 
-    @property
-    def expects_decode(self) -> bool:
-        return any(e.role == "decode" and e.state != "failed" for e in self.entries.values())
+    def expects_decode(self, model_version: int = 0) -> bool:
+        entries = (e for e in self.entries.values() if e.model_version == model_version)
+        return any(entry.role == "decode" and entry.state != "failed" for entry in entries)
 
     def is_serving(self, engine_id: str) -> bool:
         return engine_id in self.entries and self.entries[engine_id].state == "serving"
@@ -53,14 +53,14 @@ class WorkerRegistry:
         decodes = role == "decode"
         return [self.alive[name] for name, w in self.workers.items() if w.decodes == decodes]
 
-    def block_pool_tokens(self, role: Role) -> int | None:
+    def block_pool_tokens(self, role: Role, model_version: int = 0) -> int | None:
         """Returns the longest sequence that a worker of this role can hold.
 
         While no decode worker answers, the pool of the last one that joined stands in.
         """
-        if reports := self.reports(role):
-            return max(report.capacity.tokens for report in reports)
-        return self._last_decode_pool_tokens if role == "decode" else None
+        if workers := [w for w in self.answering(role) if w.model_version == model_version]:
+            return max(worker.capacity.tokens for worker in workers)
+        return self._last_decode_pool_tokens.get(model_version) if role == "decode" else None
 
     def replace(self, entries: Iterable[WorkerEntry]) -> None:
         """The caller must then call `Dispatcher.review`."""
@@ -69,12 +69,18 @@ class WorkerRegistry:
     def update(self, engine_id: str, report: Report) -> None:
         """Takes a report from a worker that is serving."""
         if engine_id not in self.alive:
-            decodes = self.entries[engine_id].role == "decode"
+            entry = self.entries[engine_id]
             self.workers[engine_id] = WorkerState(
-                engine_id, report.capacity, decodes, report.chunk_tokens, report.lookbacks
+                engine_id,
+                report.capacity,
+                entry.role == "decode",
+                report.chunk_tokens,
+                report.lookbacks,
+                entry.generation,
+                entry.model_version,
             )
-            if decodes:
-                self._last_decode_pool_tokens = report.capacity.tokens
+            if entry.role == "decode":
+                self._last_decode_pool_tokens[entry.model_version] = report.capacity.tokens
             self.version += 1
         self.alive[engine_id] = report
         worker = self.workers[engine_id]

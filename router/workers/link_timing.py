@@ -9,24 +9,25 @@ import msgspec
 from engine.protocol.messages import ResumeRecord, SamplingParams
 from router.config import LinkTime
 from router.errors import ApiError
-from router.workers.client import EngineClient
+from router.workers.client import WorkerClient
 
 _TOKENS = 513  # The prompt ends one token past a full block, so prefill recomputes only that token.
 _TIMEOUT_S = 60
 
 
-async def time_links(client: EngineClient, max_model_len: int) -> list[LinkTime]:
+async def time_links(client: WorkerClient, max_model_len: int) -> list[LinkTime]:
     entries = client.registry.entries.values()
     return [
         await _time_link(client, prefill.engine_id, decode.engine_id, max_model_len)
         for prefill in entries
         for decode in entries
         if (prefill.role, decode.role) == ("prefill", "decode")
+        if prefill.generation == decode.generation
     ]
 
 
 async def _time_link(
-    client: EngineClient, prefill: str, decode: str, max_model_len: int
+    client: WorkerClient, prefill: str, decode: str, max_model_len: int
 ) -> LinkTime:
     """The prompt is first put in prefill's cache, so that the time is mostly the transfer's."""
     if absent := [name for name in (prefill, decode) if name not in client.registry.alive]:

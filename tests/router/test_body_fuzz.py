@@ -3,7 +3,6 @@
 import json
 import os
 import random
-from unittest.mock import Mock
 
 import pytest
 
@@ -13,15 +12,16 @@ from engine.models.tokenizer import read_tokenizer
 from router import client_json
 from router.api.json_pieces import JsonArray, JsonString, encode_pieces
 from router.api.registry import dialects
-from router.api.responses.dialect import Responses
 from router.api.tokenize import detokenize, tokenize
 from router.config import RouterConfig, ServedModel
 from router.errors import ApiError
 from router.frontend.generation import Generation
 from router.frontend.input_processor import InputProcessor, PoolTokens
+from router.frontend.models import Models
 from tests.support.models import HERMES_TEMPLATE, VOCAB, byte_tokenizer
+from tests.support.responses import LocalResponses
 
-DIALECTS = dialects(Responses(RouterConfig()))
+DIALECTS = dialects(LocalResponses(RouterConfig()))
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 1500))
 SCALARS = [None, True, False, 0, -1, 1, 3, 299, 300, 2**63, 10**30, 0.5, 1e308, "", "a", "🦀"]
 SCALARS += ['"', "\\", '\\"', "[{,:", "\0", "object", "user", "function", "required", "{}", "#"]
@@ -88,14 +88,16 @@ def counts(value):
 def processor(tmp_path_factory):
     byte_tokenizer().save_pretrained(folder := tmp_path_factory.mktemp("tokenizer"))
     model = ("m",), VOCAB, 1 << 14, GenerationDefaults(), read_tokenizer(folder), HERMES_TEMPLATE
-    return InputProcessor(ServedModel(*model), Mock())
+    return InputProcessor(ServedModel(*model))
 
 
 @pytest.mark.parametrize("path", BODIES)
 def test_any_body_is_prepared_or_refused(processor, path):
     def prepare(data):
         if route := {"/tokenize": tokenize, "/detokenize": detokenize}.get(path):
-            return json.loads(b"".join(encode_pieces(route(processor, data, lambda: None))))
+            return json.loads(
+                b"".join(encode_pieces(route(Models([processor], dict), data, lambda: None)))
+            )
         request = DIALECTS[path].to_request(body := DIALECTS[path].parse(data))
         prepared = processor.prepare(request, PoolTokens(None, None), lambda: None)
         return DIALECTS[path].encoder(body, Generation("id", request, prepared))

@@ -89,7 +89,7 @@ def model():
     spec = TokenizerSpec(backend.to_str().encode(), chat_template=TEMPLATE)
     ends = (backend.token_to_id("<|return|>"),)
     described = ("m",), VOCAB, 4096, GenerationDefaults(ends), spec
-    processor = InputProcessor(ServedModel(*described), None)
+    processor = InputProcessor(ServedModel(*described))
 
     def prepare(messages=ASK, **fields):
         request = chat_request(messages=messages, **fields)

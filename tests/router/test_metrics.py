@@ -3,22 +3,18 @@ from types import SimpleNamespace
 import pytest
 from prometheus_client import CollectorRegistry, Histogram, generate_latest
 
-from engine.models.hf_config import GenerationDefaults
 from engine.protocol.address import Address
 from engine.protocol.messages import Capacity, Counters, Report, ResumeRecord, SamplingParams
-from router.config import RouterConfig, RouterSettings, ServedModel, WorkerEntry
+from router.config import WorkerEntry
 from router.dispatch.actions import Interrupted, Placed
-from router.dispatch.dispatcher import Dispatcher
 from router.monitor.metrics import Metrics
+from router.monitor.stats import RequestStats
 from router.monitor.timer import RequestTimer
-from router.routing.registry import WorkerRegistry
+from tests.support.engine_client import DirectClient
 
 
 def make(workers=()):
-    settings = RouterSettings(
-        RouterConfig(), (ServedModel(("m",), 300, 512, GenerationDefaults(), ""),)
-    )
-    return Metrics(settings, Dispatcher(WorkerRegistry(workers), 9), lambda: True)
+    return Metrics((client := DirectClient(workers))._settings, client)
 
 
 def lines(exposition, name):
@@ -32,22 +28,23 @@ def test_a_histogram_reads_as_the_librarys_own():
     text = "A request's prompt tokens."
     theirs = Histogram(name, text, ["model_name"], registry=registry, buckets=buckets).labels("m")
     for value in (0, 1, 2, 2, 3, 499, 500, 501, 500_000, 10**7):
-        metrics.prompt_size.observe(value)
+        metrics.stats.prompt_size.observe(value)
         theirs.observe(value)
         assert lines(metrics.render(), name) == lines(generate_latest(registry), name)
 
 
 def test_every_scrape_counts_each_token_of_a_running_request_once():
     metrics = make()
-    timer = RequestTimer(metrics, "id")
+    timer = RequestTimer(stats := RequestStats(), "id")
     timer.admitted(5, choices=1)
     for count in (1, 2, 3):
         timer.token(0)
+        metrics.stats.add(stats.take())
         assert b'vllm:generation_tokens_total{model_name="m"} %d.0' % count in metrics.render()
 
 
 def test_the_live_pages_quantiles_are_finer_than_the_buckets_and_forget_the_past():
-    gap = make().gap
+    gap = make().stats.gap
     gap.observe(50)
     before = list(gap.counts)
     assert gap.quantile(0.5, before) is None
@@ -94,7 +91,7 @@ def test_a_prompt_that_waits_on_its_worker_counts_as_waiting():
 def test_the_queue_time_has_every_wait_in_the_router_and_on_a_worker(monkeypatch):
     times_s = iter([0, 0.5, 1, 4, 5, 43, 45, 46])
     monkeypatch.setattr("router.monitor.timer.time", SimpleNamespace(monotonic=times_s.__next__))
-    timer = RequestTimer(metrics := make(), "id")
+    timer = RequestTimer((metrics := make()).stats, "id")
     timer.admitted(5, choices=1)
     timer.follow(0, Placed("id", ("d",)))
     timer.token(0, waited_s=2)

@@ -13,7 +13,6 @@ from router.api.openai.completions import COMPLETIONS, CompletionBody
 from router.api.openai.fields import StreamOptions
 from router.api.registry import dialects
 from router.api.responses.body import ResponsesBody
-from router.api.responses.dialect import Responses
 from router.api.tokenize import TokenizeBody
 from router.chat.conversation import Conversation, ConversationMessage
 from router.chat.parts import Arguments, CallStart, Content, Reasoning
@@ -25,8 +24,9 @@ from router.frontend.generation import Generation
 from router.frontend.input_processor import Echo, PreparedRequest
 from router.frontend.output_processor import OutputDelta
 from tests.support.models import byte_tokenizer
+from tests.support.responses import LocalResponses
 
-DIALECTS = dialects(Responses(RouterConfig()))
+DIALECTS = dialects(LocalResponses(RouterConfig()))
 RESPONSES = DIALECTS["/v1/responses"]
 BODIES = [ChatBody(messages=[], stream=True), CompletionBody(prompt="", stream=True)]
 

@@ -6,14 +6,14 @@ import pytest
 
 from router.api.openai.chat import CHAT
 from router.api.openai.completions import COMPLETIONS
-from router.api.responses.dialect import Responses
 from router.api.small_replies import error_response
 from router.chat.conversation import ConversationMessage
 from router.chat.template import template_message, template_tool
 from router.config import RouterConfig
 from router.errors import ApiError
+from tests.support.responses import LocalResponses
 
-RESPONSES = Responses(RouterConfig()).dialect
+RESPONSES = LocalResponses(RouterConfig()).dialect
 HELLO = [{"role": "user", "content": "Hello"}]
 
 

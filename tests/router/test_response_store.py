@@ -2,10 +2,10 @@ import json
 
 import pytest
 
-from router.api.responses.dialect import Responses
-from router.api.responses.store import ResponseStores
 from router.config import RouterConfig
 from router.errors import ApiError
+from router.response_store import ResponseStores
+from tests.support.responses import LocalResponses
 
 
 def save(store, name, earlier=()):
@@ -52,21 +52,25 @@ def test_a_response_expires_unless_it_is_used():
 
 def test_an_id_opens_only_what_it_names():
     save(store := ResponseStores(1 << 20, 60).of("a"), "a")
-    for read, name in ((store.item, "resp_a"), (store.response, "msg_a"), (store.delete, "msg_a")):
+    for read, name in (
+        (store.items, ["resp_a"]),
+        (store.response, "msg_a"),
+        (store.delete, "msg_a"),
+    ):
         with pytest.raises(ApiError, match="was not found"):
             read(name)
 
 
 def test_a_store_that_is_switched_off_says_so():
-    dialect = Responses(RouterConfig(response_store_size=0)).dialect
+    dialect = LocalResponses(RouterConfig(response_store_size=0)).dialect
     assert dialect.parse(b'{"input": "a", "store": true}').own_input is None
     with pytest.raises(ApiError, match=r"stores none \(`router.response_store_size`\)"):
         dialect.parse(b'{"previous_response_id": "resp_a"}')
 
 
 def test_references_cannot_multiply_a_stored_item():
-    responses = Responses(RouterConfig())
+    responses = LocalResponses(RouterConfig())
     item = json.dumps([{"role": "user", "content": "a" * (1 << 20)}]).encode()
-    responses._stores.of("default").save("resp_a", b"{}", (), {"msg_a": item})
+    responses.store.save("resp_a", b"{}", (), {"msg_a": item})
     with pytest.raises(ApiError, match="more than 16 MiB"):
         responses.dialect.parse(json.dumps({"input": [{"id": "msg_a"}] * 10_000}).encode())

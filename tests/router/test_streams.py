@@ -114,7 +114,7 @@ def test_a_client_that_stops_reading_is_taken_off_the_workers_and_loses_nothing(
 def test_beyond_the_queue_requests_get_429_and_those_in_it_wait_for_a_restart(served):
     address, workers = served
     url, body = f"http://{address}/v1/completions", {"prompt": [1], "max_tokens": 2}
-    workers.router.update(
+    workers.dispatcher.update(
         ClusterView([replace(entry, state="starting") for entry in workers.entries])
     )
     with ThreadPoolExecutor() as pool:
@@ -123,7 +123,7 @@ def test_beyond_the_queue_requests_get_429_and_those_in_it_wait_for_a_restart(se
         ]
         refused = next(as_completed(replies)).result()
         assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
-        workers.router.update(ClusterView(list(workers.entries)))
+        workers.dispatcher.update(ClusterView(list(workers.entries)))
         while not all(reply.done() for reply in replies):
             workers.serve(10)
             workers.step([seed for seed, (_, position) in workers.running.items() if position == 1])
@@ -207,7 +207,7 @@ def commenting(tmp_path):
 def test_without_comments_a_stream_that_waits_keeps_its_status(tmp_path):
     options = {"sse_keep_alive_interval": 0, "failover_timeout_s": 0.2}
     with stand_in_router(tmp_path, **options) as (address, workers):
-        workers.router.update(
+        workers.dispatcher.update(
             ClusterView([replace(entry, state="starting") for entry in workers.entries])
         )
         body = {"prompt": [1], "stream": True}
@@ -217,7 +217,7 @@ def test_without_comments_a_stream_that_waits_keeps_its_status(tmp_path):
 @pytest.mark.parametrize("ending", [b'"finish_reason":"length"', b'data: {"error"'])
 def test_a_stream_that_waits_gets_comments_and_then_its_answer_or_error(commenting, ending):
     address, workers = commenting
-    workers.router.update(
+    workers.dispatcher.update(
         ClusterView([replace(entry, state="starting") for entry in workers.entries])
     )
     body = {"prompt": [1], "max_tokens": 1, "stream": True}
@@ -225,7 +225,7 @@ def test_a_stream_that_waits_gets_comments_and_then_its_answer_or_error(commenti
         pieces = reply.iter_bytes()
         assert next(pieces).startswith(b": keep-alive\n\n")
         state = "failed" if b"error" in ending else "serving"
-        workers.router.update(
+        workers.dispatcher.update(
             ClusterView([replace(entry, state=state) for entry in workers.entries])
         )
         with ThreadPoolExecutor() as pool:

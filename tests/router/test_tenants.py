@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
+from msgspec.structs import replace
 
 from router.config import RouterConfig, TenantConfig
 from router.tenants import TenantTable, commands_key
@@ -150,12 +151,12 @@ def test_the_log_names_the_tenant_and_nothing_shows_a_key(http, ask, caplog):
 
 
 def test_keys_are_replaced_while_the_router_serves(served, ask):
-    table = served[1].router.tenants
-    table.replace(RouterConfig(tenants={"a": TenantConfig("key-new")}))
+    settings, rotated = served[1].settings, RouterConfig(tenants={"a": TenantConfig("key-new")})
+    served[1].reconfigure(replace(settings, config=rotated))
     try:
         assert [ask(name).status_code for name in ("a", "default", "new")] == [401, 401, 200]
     finally:
-        table.replace(RouterConfig(api_key="key-default", tenants=TENANTS))
+        served[1].reconfigure(settings)
 
 
 def test_the_commands_have_a_key_of_their_own_where_only_tenants_have_keys():

@@ -1,13 +1,31 @@
-"""Puts the router's real engine client in front of workers that a test has started."""
+"""Puts the real dispatcher in front of workers that a test has started."""
 
 import asyncio
 import contextlib
 
 from engine.models.hf_config import GenerationDefaults
 from engine.protocol.messages import ResumeRecord, SamplingParams, Token
-from router.config import RouterConfig, RouterSettings, ServedModel, WorkerEntry
-from router.dispatch.actions import Failed
-from router.workers.client import EngineClient
+from router.config import ClusterView, RouterConfig, RouterSettings, ServedModel, WorkerEntry
+from router.dispatch.actions import Failed, Send, request_id_of
+from router.workers.client import WorkerClient
+
+
+class DirectClient(WorkerClient):
+    """Its requests need no router, and always take the handoff."""
+
+    def __init__(self, workers, **settings):
+        config = RouterConfig(local_prefill_steps=0, failover_timeout_s=0)
+        model = ServedModel(("m",), 300, 512, GenerationDefaults(), "")
+        super().__init__(RouterSettings(config, (model,), **settings), self._sort)
+        self.readers = {}
+        self.update(ClusterView(list(workers)))
+
+    def _sort(self, actions):
+        for action in actions:
+            if isinstance(action, Send) or request_id_of(action) not in self.readers:
+                yield action
+            else:
+                self.readers[request_id_of(action)].put_nowait(action)
 
 
 @contextlib.asynccontextmanager
@@ -17,9 +35,7 @@ async def connected_client(prefill, decode):
         WorkerEntry("prefill-0", "prefill", prefill),
         WorkerEntry("decode-0", "decode", decode),
     )
-    model = ("m",), 300, 512, GenerationDefaults(), ""
-    always_hands_off = RouterConfig(local_prefill_steps=0, failover_timeout_s=0)
-    client = EngineClient(RouterSettings(always_hands_off, (ServedModel(*model),)), workers=workers)
+    client = DirectClient(workers)
     async with asyncio.timeout(120), asyncio.TaskGroup() as tasks:
         connections = tasks.create_task(client.run())
         await client.open()
@@ -37,12 +53,19 @@ async def connected_client(prefill, decode):
 
 async def generate(client, prompt, count=8):
     tokens = []
-    record = ResumeRecord(tuple(prompt), SamplingParams(count))
-    with client.generate([([str(hash(tuple(prompt)))], record)]) as events:
+    name = str(hash(tuple(prompt)))
+    events = client.readers[name] = asyncio.Queue()
+    client.dispatcher.submit([name], ResumeRecord(tuple(prompt), SamplingParams(count)))
+    try:
+        client.act()
         while len(tokens) < count:
             match await events.get():
                 case Token(token_id=token_id):
                     tokens.append(token_id)
                 case Failed(error=error):
                     raise error
+    finally:
+        del client.readers[name]
+        client.dispatcher.cancel(name)
+        client.act()
     return tokens

@@ -1,4 +1,4 @@
-"""A cluster file's router and workers as plain processes, with no Ray and no supervisor.
+"""A cluster file's processes as plain children, with no Ray and no supervisor.
 
 The settings are the ones that `cluster up` plans. Workers are forked from one process that has
 imported torch, so a start costs a few seconds. Nothing is pinned to cores or restarted by itself.
@@ -15,7 +15,8 @@ from cluster.config.loader import load_config
 from cluster.host.machine import Machine
 from cluster.planning.deployment import plan_deployment, plan_resources
 from cluster.planning.settings import StartupInfo, rank_settings, router_settings
-from cluster.planning.slots import GROUP_MARK
+from cluster.planning.slots import GROUP_MARK, ROLES
+from engine.protocol.address import Address
 from router.config import ClusterView, WorkerEntry
 from router.frontend.tokenizer_source import tokenizer_source
 from tests.support import plain_process
@@ -43,13 +44,13 @@ def _replica_of(name):
 class _Child:
     """The parent's end of one process."""
 
-    def __init__(self, role, settings, log_path):
+    def __init__(self, role, settings, log_path, *more):
         # The router must not inherit torch, because it runs without it in production.
-        context = multiprocessing.get_context("spawn" if role == "router" else "forkserver")
+        context = multiprocessing.get_context("forkserver" if role in ROLES else "spawn")
         context.set_forkserver_preload(["prefill.__main__", "decode.__main__"])
         self._log_path = log_path
         self._pipe, other_end = context.Pipe()
-        arguments = (role, settings, log_path, other_end)
+        arguments = (role, (settings, *more), log_path, other_end)
         self.process = context.Process(target=plain_process.serve, args=arguments)
         with other_end:
             self.process.start()
@@ -89,6 +90,8 @@ class PlainCluster(ClusterClient):
     def up(self):
         try:
             self._children["router"] = [_Child("router", self._router, self.home / "router.log")]
+            log_path, anywhere = self.home / "dispatcher.log", Address("127.0.0.1", 0)
+            self._children["dispatcher"] = [_Child("dispatcher", self._router, log_path, anywhere)]
             for name in dict.fromkeys(map(_replica_of, self._workers)):
                 self._start_replica(name)
             self._wait_until_ready(self._children)
@@ -128,15 +131,17 @@ class PlainCluster(ClusterClient):
             child.kill()
 
     def _tell_router(self):
-        return self._children["router"][0].call("update", ClusterView(list(self._entries.values())))
+        [router], [dispatcher] = self._children["router"], self._children["dispatcher"]
+        view = dispatcher.call("update", ClusterView(list(self._entries.values())))
+        return view, router.call("update", dispatcher.call("address"))
 
     def _wait_until_ready(self, started):
         """A cluster is ready once a real handoff has passed over every link."""
 
         def is_ready():
-            view = self._tell_router()
+            view, router = self._tell_router()
             assert view.failures == []
-            return view.is_open and set(view.checked) == set(self._workers)
+            return router.is_open and set(view.checked) == set(self._workers)
 
         for name in started:
             for child in self._children[name]:

@@ -12,16 +12,14 @@ from msgspec.structs import replace
 from decode.graphs import GraphRunner
 from engine.config import Replica, Shard, TransferSettings, WorkerSettings
 from engine.models.divided_experts import divide_experts
-from engine.models.hf_config import GenerationDefaults
 from engine.protocol.address import Address
 from engine.protocol.messages import AttemptId, Capacity, Counters, SamplingParams
 from engine.runner.model_runner import ModelRunner
 from engine.scheduling.output import Row, SchedulerOutput, scratch_row
-from router.config import RouterConfig, RouterSettings, ServedModel, WorkerEntry
-from router.workers.client import EngineClient
+from router.config import WorkerEntry
 from tests.support.clusters import free_ports
-from tests.support.engine_client import generate
-from tests.support.models import VOCAB, engine_settings
+from tests.support.engine_client import DirectClient, generate
+from tests.support.models import engine_settings
 from tests.support.ranks import serving
 
 
@@ -42,7 +40,7 @@ def divided(engine, groups, tp_size, rendezvous_file, eplb=None, leaders=()):
 
 
 class Deployment:
-    """A prefill and a decode replica, each as its ranks' workers, behind the router's client."""
+    """A prefill and a decode replica, each as its ranks' workers, behind a dispatcher."""
 
     def __init__(self, workers, loop):
         self.prefill, self.decode = (
@@ -59,11 +57,9 @@ class Deployment:
         return self._loop.run(asyncio.wait_for(ask(), 120))
 
     async def _connect(self):
-        firsts, config = self._firsts, RouterConfig(local_prefill_steps=0, failover_timeout_s=0)
+        firsts = self._firsts
         entries = tuple(WorkerEntry(s.engine_id, s.role, s.address, replica=s.role) for s in firsts)
-        model = ("m",), VOCAB, firsts[0].engine.max_model_len, GenerationDefaults(), ""
-        settings = RouterSettings(config, (ServedModel(*model),), elastic=False)
-        self._client = client = EngineClient(settings, workers=entries)
+        self._client = client = DirectClient(entries, elastic=False)
         self._connections = asyncio.create_task(client.run())
         await client.open()
         while not all(client.link_health.is_checked(entry.engine_id) for entry in entries):

@@ -1,4 +1,4 @@
-"""The real router in a thread of this process, in front of stand-in workers."""
+"""Real routers and a real dispatcher in threads of this process, before stand-in workers."""
 
 import contextlib
 import random
@@ -10,10 +10,58 @@ from benchmarks.stand_in import StandIns
 from engine.models.hf_config import GenerationDefaults
 from engine.models.tokenizer import read_tokenizer
 from engine.protocol.address import Address
-from router.config import RouterConfig, RouterSettings, ServedModel
+from router.config import ClusterView, RouterConfig, RouterSettings, ServedModel
+from router.dispatcher_server import DispatcherServer
 from router.server import Router
 from tests.support.clusters import free_ports
 from tests.support.models import VOCAB, byte_tokenizer
+
+
+class Served(StandIns):
+    """The stand-in workers, with what is in front of them. The test is their supervisor."""
+
+    def __init__(self, port, script):
+        super().__init__(port, script)
+        self.settings, self.dispatcher, self.routers = None, None, []
+        self._threads, self._restarts = {}, -1
+
+    def start_dispatcher(self, passes_canary=True):
+        self.dispatcher = self._start(DispatcherServer(self.settings, Address("127.0.0.1", 0)))
+        self._restarts += 1
+        self.dispatcher.update(ClusterView(list(self.entries), dispatcher_restarts=self._restarts))
+        for router in self.routers:
+            router.update(self.dispatcher.address)
+        if passes_canary:
+            self.pass_canary()
+
+    def start_router(self, settings=None):
+        self.routers.append(router := self._start(Router(settings or self.settings)))
+        self.serve_until(lambda: router.update(self.dispatcher.address).is_open)
+        return router
+
+    def reconfigure(self, settings):
+        self.settings = settings
+        for service in (self.dispatcher, *self.routers):
+            service.reconfigure(settings)
+
+    def stop(self, service):
+        service.stop()
+        self._threads.pop(service).join()
+        if service in self.routers:
+            self.routers.remove(service)
+
+    def has_ended(self, service):
+        return not self._threads[service].is_alive()
+
+    def close(self):
+        for service in reversed(list(self._threads)):
+            self.stop(service)
+        super().close()
+
+    def _start(self, service):
+        self._threads[service] = threading.Thread(target=service.serve)
+        self._threads[service].start()
+        return service
 
 
 @contextlib.contextmanager
@@ -22,23 +70,18 @@ def stand_in_router(folder, collector=None, **config):
     base, switch_interval_s = free_ports(), sys.getswitchinterval()
     byte_tokenizer().save_pretrained(folder)
     address, script = Address("127.0.0.1", base), random.Random(0).choices(range(VOCAB), k=999)
-    with contextlib.closing(StandIns(base + 1, script)) as workers:
-        model = ("m",), VOCAB, 1 << 17, GenerationDefaults(), read_tokenizer(folder)
-        config = RouterConfig(host=address.host, port=address.port, drain_timeout_s=0, **config)
-        # The workers answer only while a test serves them, so their silence means nothing.
-        options = {"silence_timeout_s": 3600, "collector": collector}
-        settings = RouterSettings(config, (ServedModel(*model),), **options)
-        router = workers.router = Router(settings, workers.entries)
-        serving = threading.Thread(target=router.serve)
-        serving.start()
-        try:
-            workers.pass_canary()
-            assert router.ready.wait(60)
+    model = ServedModel(("m",), VOCAB, 1 << 17, GenerationDefaults(), read_tokenizer(folder))
+    config = RouterConfig(host=address.host, port=address.port, drain_timeout_s=0, **config)
+    try:
+        with contextlib.closing(Served(base + 1, script)) as workers:
+            # The workers answer only while a test serves them, so their silence means nothing.
+            options = {"silence_timeout_s": 3600, "collector": collector}
+            workers.settings = RouterSettings(config, (model,), **options)
+            workers.start_dispatcher()
+            workers.start_router()
             yield address, workers
-        finally:
-            router.stop()
-            serving.join()
-            sys.setswitchinterval(switch_interval_s)
+    finally:
+        sys.setswitchinterval(switch_interval_s)
 
 
 def answered(served, work):

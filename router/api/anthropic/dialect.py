@@ -15,7 +15,7 @@ from router.client_json import Json, parse_object
 from router.errors import ApiError
 from router.executor import Checkpoint
 from router.frontend.generation import Generation
-from router.frontend.input_processor import InputProcessor
+from router.frontend.models import Models
 from router.frontend.output_processor import OutputDelta
 
 _ERROR_TYPES = {
@@ -183,9 +183,9 @@ def message_error(error: ApiError) -> MessageError:
     return MessageError(MessageErrorDetails(kind, text))
 
 
-def count_tokens(processor: InputProcessor, data: bytes, checkpoint: Checkpoint) -> TokenCount:
+def count_tokens(models: Models, data: bytes, checkpoint: Checkpoint) -> TokenCount:
     body = parse_body(data, CountTokensBody, REFUSED_IN_MESSAGES)
-    processor.require_model(body.served_model)
+    processor = models.choose(body.served_model)
     return TokenCount(len(processor.tokenize(body.conversation(), False, checkpoint)))
 
 

@@ -12,11 +12,13 @@ from router.api.responses import mcp_client
 from router.api.responses.body import REFUSED_IN_RESPONSES, ResponsesBody
 from router.api.responses.encoder import Response, ResponsesEncoder
 from router.api.responses.mcp_loop import McpLoop
-from router.api.responses.store import ResponseStores
+from router.api.responses.store import StoreClient
 from router.api.responses.turn import Turn
 from router.config import RouterConfig
 from router.errors import unsupported
 from router.frontend.generation import Generation, Services
+from router.session.client import DispatcherClient
+from router.session.queries import DeleteResponse, ReadResponse
 
 
 class Deleted(msgspec.Struct):
@@ -26,15 +28,14 @@ class Deleted(msgspec.Struct):
 
 
 class Responses:
-    def __init__(self, config: RouterConfig) -> None:
-        self._stores = ResponseStores(config.response_store_size, config.response_store_ttl_s)
-        self._mcp_servers = config.mcp_servers
+    def __init__(self, config: RouterConfig, dispatcher: DispatcherClient) -> None:
+        self._dispatcher, self._mcp_servers = dispatcher, config.mcp_servers
         if config.mcp_servers:
             mcp_client.load_sdk()
         self.dialect = Dialect(
             body_type=ResponsesBody,
             refused=REFUSED_IN_RESPONSES,
-            resolve=lambda body, tenant: Turn(body, self._stores.of(tenant)),
+            resolve=lambda body, tenant: Turn(body, StoreClient(dispatcher, config, tenant)),
             to_request=lambda turn: turn.body.to_request(turn.items, turn.toolbox),
             encoder=_encoder,
             tool_loop=self._tool_loop,
@@ -47,11 +48,14 @@ class Responses:
     async def get_response(self, request: Request) -> HttpResponse:
         if request.query_params.get("stream") == "true":
             raise unsupported("Streaming a stored response", "stream")
-        data = self._stores.of(request.scope["tenant"]).response(request.path_params["name"])
-        return HttpResponse(data, media_type="application/json")
+        query = ReadResponse(request.scope["tenant"], request.path_params["name"])
+        return HttpResponse(
+            (await self._dispatcher.call(query)).data, media_type="application/json"
+        )
 
     async def delete_response(self, request: Request) -> HttpResponse:
-        self._stores.of(request.scope["tenant"]).delete(response_id := request.path_params["name"])
+        response_id = request.path_params["name"]
+        await self._dispatcher.call(DeleteResponse(request.scope["tenant"], response_id))
         return HttpResponse(
             msgspec.json.encode(Deleted(response_id)), media_type="application/json"
         )

@@ -41,7 +41,7 @@ class McpLoop:
             message = f"Give at most {_MAX_SERVERS} `mcp` tools, each with its own `server_label`."
             raise ApiError(400, message, "tools")
         # What is wrong with the request must show before any tool is called.
-        self._model = services.input_processor.require_model(turn.body.model)
+        self._processor = services.models.choose(turn.body.model)  # All rounds have one model.
         replace(turn.body, tool_choice="auto").to_request(turn.items, turn.toolbox)
         self._approved = _approved_calls(turn.items, self._servers)
         self._encoder = ResponsesEncoder(turn, exchange.request_id)
@@ -52,7 +52,7 @@ class McpLoop:
     async def serve(self) -> None:
         exchange, encoder, is_stream = self._exchange, self._encoder, self._turn.body.stream
         exchange.hold(self._size_bytes + encoder.held_bytes)
-        encoder.response.model = self._model
+        encoder.response.model = self._processor.served.names[0]
         if not is_stream:
             await self._run()
             return await exchange.write_json(encoder.whole())
@@ -119,14 +119,17 @@ class McpLoop:
         await self._flush()
         # Workers remember a request that has ended, so each round needs an id of its own.
         request_id = f"{exchange.request_id} round {index}" if index else exchange.request_id
-        timer = RequestTimer(services.metrics, request_id, exchange.tenant)
-        pools = services.input_processor.require_room(exchange.tenant, is_new=index == 0)
+        timer = RequestTimer(services.stats, request_id, exchange.tenant)
+        await services.dispatcher.require_room(exchange.tenant, is_new=index == 0)
+        pools = services.models.pool_tokens(self._processor)
         job = functools.partial(self._prepare, request_id, index == 0, pools)
         generation = await services.executor.run(self._size_bytes, job)
         exchange.hold(generation.held_bytes)
-        await services.input_processor.admit(generation.prepared, is_new=index == 0)
-        encoder.follow(generation)
-        async with contextlib.aclosing(generation.run(services, timer, lambda: None)) as deltas:
+        async with (
+            generation.submit(services, self._processor, is_new=index == 0) as events,
+            contextlib.aclosing(generation.run(services, events, timer, lambda: None)) as deltas,
+        ):
+            encoder.follow(generation)
             async for delta in deltas:
                 self._hold(len(delta.text) + encoder.token_bytes)
                 if pieces := encoder.stream_delta(delta):
@@ -154,7 +157,7 @@ class McpLoop:
             request = replace(
                 request, prompt=replace(chat, tool_choice=AllowedTools(frozenset(names), False))
             )
-        prepared = self._services.input_processor.prepare(request, pools, checkpoint)
+        prepared = self._processor.prepare(request, pools, checkpoint)
         return Generation(request_id, request, prepared, self._exchange.caller)
 
     async def _make_calls(self) -> None:

@@ -1,134 +1,34 @@
-"""Keeps responses in the router's memory, so that a later request can refer to them.
+"""One tenant's stored responses, as a router reaches them in the dispatcher."""
 
-A response's input and each of its output items are entries of their own. A response lists the
-entries of its whole conversation, so a long one stores each turn only once.
-
-Each tenant has a store of its own. When they are full together, the largest one drops the entries
-that it used longest ago, so a tenant cannot push out a smaller one's. Threads may share the stores.
-"""
-
-import math
-import threading
+import asyncio
 import time
-from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
 
-from router.errors import ApiError
-
-_ENTRY_BYTES = 300  # This is about what an entry takes besides its data.
-_LARGEST_SHARE = 4  # One conversation may fill only this part of the store.
+from router.config import RouterConfig
+from router.response_store import largest_conversation_bytes
+from router.session import queries
+from router.session.client import DispatcherClient
 
 
-class _Entry(NamedTuple):
-    data: bytes  # This is JSON: a response, or a list of items.
-    used_at: float
-    conversation: tuple[str, ...] = ()  # A response names its conversation's entries, in order.
-    own_entries: int = 0  # So many of the last ones are its own.
+class StoreClient:
+    """The methods that read block, so they must be called off the event loop."""
 
-    @property
-    def size_bytes(self) -> int:
-        return len(self.data) + 8 * len(self.conversation) + _ENTRY_BYTES
-
-
-class ResponseStores:
-    def __init__(
-        self, size_bytes: int, ttl_s: float, clock: Callable[[], float] = time.monotonic
-    ) -> None:
-        self.size_bytes, self._ttl_s, self.clock = size_bytes, ttl_s, clock
-        self.lock = threading.Lock()
-        self._stores: dict[str, ResponseStore] = {}
-
-    def of(self, tenant: str) -> "ResponseStore":
-        with self.lock:
-            return self._stores.setdefault(tenant, ResponseStore(self))
-
-    def drop_old(self) -> None:
-        """The caller holds the lock."""
-        stores, expired_at = self._stores.values(), self.clock() - self._ttl_s
-        for store in stores:
-            while store.oldest_use <= expired_at:
-                store.drop_oldest()
-        while sum(store.used_bytes for store in stores) > self.size_bytes:
-            max(stores, key=lambda store: store.used_bytes).drop_oldest()
-
-
-class ResponseStore:
-    def __init__(self, shared: ResponseStores) -> None:
-        self._clock, self._lock, self._drop_old = shared.clock, shared.lock, shared.drop_old
-        self.most_bytes, self.used_bytes = shared.size_bytes // _LARGEST_SHARE, 0
-        self._entries: OrderedDict[str, _Entry] = OrderedDict()
-
-    @property
-    def oldest_use(self) -> float:
-        return next((entry.used_at for entry in self._entries.values()), math.inf)
-
-    def drop_oldest(self) -> None:
-        self._remove(next(iter(self._entries)))
+    def __init__(self, dispatcher: DispatcherClient, config: RouterConfig, tenant: str) -> None:
+        self._dispatcher, self._tenant = dispatcher, tenant
+        self.most_bytes = largest_conversation_bytes(config.response_store_size)
 
     def save(
         self, response_id: str, response: bytes, earlier: Sequence[str], own: Mapping[str, bytes]
     ) -> None:
-        """`own` has the response's input and output, as lists of items by their keys."""
-        now = self._clock()
-        entries = {key: _Entry(data, now) for key, data in own.items()}
-        entries[response_id] = _Entry(response, now, (*earlier, *own), len(own))
-        with self._lock:
-            for key in entries:
-                self._remove(key)
-            self._entries |= entries
-            self.used_bytes += sum(entry.size_bytes for entry in entries.values())
-            self._drop_old()
-
-    def response(self, response_id: str) -> bytes:
-        with self._lock:
-            return self._response(response_id, 404, None).data
+        save = queries.SaveResponse(self._tenant, response_id, response, tuple(earlier), dict(own))
+        self._dispatcher.responses.save(save, time.monotonic())
 
     def conversation(self, response_id: str) -> dict[str, bytes]:
-        """Returns the lists of items that a response has seen and written, by their keys."""
-        field = "previous_response_id"
-        with self._lock:
-            keys = self._response(response_id, 400, field).conversation
-            entries = {key: entry.data for key in keys if (entry := self._use(key))}
-        if len(entries) < len(keys):
-            raise self._missing(400, f"An earlier turn of {response_id!r}", field)
-        return entries
+        return self._read(queries.ReadConversation(self._tenant, response_id))
 
-    def item(self, item_id: str) -> bytes:
-        """Returns a list with that one output item."""
-        with self._lock:
-            self._drop_old()
-            if item_id.startswith("resp_") or not (entry := self._use(item_id)):
-                raise self._missing(400, f"The item {item_id[:100]!r}", "input")
-            return entry.data
+    def items(self, item_ids: list[str], most_bytes: int) -> dict[str, bytes]:
+        return self._read(queries.ReadItems(self._tenant, item_ids, most_bytes))
 
-    def delete(self, response_id: str) -> None:
-        with self._lock:
-            response = self._response(response_id, 404, None)
-            for key in (response_id, *response.conversation[-response.own_entries :]):
-                self._remove(key)
-
-    def _response(self, response_id: str, status: int, field: str | None) -> _Entry:
-        self._drop_old()
-        if not ((entry := self._use(response_id)) and entry.conversation):
-            raise self._missing(status, f"The response {response_id[:100]!r}", field)
-        return entry
-
-    def _use(self, key: str) -> _Entry | None:
-        if entry := self._entries.pop(key, None):
-            self._entries[key] = entry._replace(used_at=self._clock())
-        return entry
-
-    def _remove(self, key: str) -> None:
-        if entry := self._entries.pop(key, None):
-            self.used_bytes -= entry.size_bytes
-
-    def _missing(self, status: int, subject: str, field: str | None) -> ApiError:
-        reason = (
-            "It was not stored, has been deleted or dropped, or the router has restarted"
-            if self.most_bytes
-            else "This server stores none (`router.response_store_size`)"
-        )
-        advice = ". Send the whole conversation as `input`" if field else ""
-        code = "previous_response_not_found" if field == "previous_response_id" else "not_found"
-        return ApiError(status, f"{subject} was not found. {reason}{advice}.", field, code)
+    def _read(self, query: queries.Query) -> dict[str, bytes]:
+        call = self._dispatcher.call(query)
+        return asyncio.run_coroutine_threadsafe(call, self._dispatcher.loop).result().entries

@@ -4,7 +4,7 @@ import msgspec
 
 from router.api.responses.body import ResponsesBody
 from router.api.responses.items import InputItem, added_tools
-from router.api.responses.store import ResponseStore
+from router.api.responses.store import StoreClient
 from router.api.responses.tools import Toolbox
 from router.errors import over_limit
 
@@ -17,7 +17,7 @@ _ITEMS = msgspec.json.Decoder(list[InputItem])
 class Turn:
     """It is built off the event loop."""
 
-    def __init__(self, body: ResponsesBody, store: ResponseStore) -> None:
+    def __init__(self, body: ResponsesBody, store: StoreClient) -> None:
         self.body, self.store = body, store
         self._stored_bytes = self._stored_items = 0
         previous = body.previous_response_id
@@ -25,8 +25,10 @@ class Turn:
         self.earlier_keys = tuple(earlier)
         self.items = [item for data in earlier.values() for item in self._decoded(data)]
         self.earlier_bytes = self._stored_bytes
+        references = [item.need("id") for item in body.own_items if item.is_reference]
+        stored = store.items(references, MAX_CONVERSATION_BYTES) if references else {}
         own = [
-            self._decoded(store.item(item.need("id")))[0] if item.is_reference else item
+            self._decoded(stored[item.need("id")])[0] if item.is_reference else item
             for item in body.own_items
         ]
         self.items += own

@@ -1,0 +1,1 @@
+"""The sessions between the routers and the dispatcher: their messages, and both of their ends."""

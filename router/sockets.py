@@ -1,0 +1,107 @@
+"""ZMQ sockets on the event loop.
+
+They are watched by hand, because zmq.asyncio costs more for each message than its tokens do.
+"""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from typing import Any, cast
+
+import zmq
+
+from engine.protocol import wire
+from engine.protocol.address import Address
+from engine.protocol.messages import Message
+from engine.protocol.sockets import dial
+
+log = logging.getLogger(__name__)
+
+_READABLE = int(zmq.POLLIN)  # Arithmetic on the enum is slow.
+
+
+class SocketReader:
+    """Calls `take` for each message that a socket has, and `take` must receive it."""
+
+    def __init__(self, socket: "zmq.Socket[bytes]", take: Callable[[], None]) -> None:
+        self._socket, self._take = socket, take
+        self._may_have_input = asyncio.Event()
+        # ZMQ signals input only once, and a send can use that up. So this must follow each send.
+        self.look_again = self._may_have_input.set
+
+    def take_one(self) -> bool:
+        """Returns False if no message was waiting."""
+        if not cast(int, self._socket.get(zmq.EVENTS)) & _READABLE:
+            return False
+        self._take()
+        return True
+
+    async def run(self) -> None:
+        loop = asyncio.get_running_loop()
+        loop.add_reader(self._socket.fileno(), self.look_again)
+        try:
+            while True:
+                self._may_have_input.clear()
+                while self.take_one():
+                    await asyncio.sleep(0)  # The tokens go out before the next message is read.
+                await self._may_have_input.wait()
+        finally:
+            loop.remove_reader(self._socket.fileno())
+
+
+class Connection:
+    """A connection that this process has dialled. It is closed when `run` ends."""
+
+    def __init__(
+        self,
+        context: "zmq.Context[zmq.Socket[bytes]]",
+        address: Address,
+        name: str,
+        accepted: Any,
+        secret: str,
+        on_message: Callable[[Message], None],
+        on_loss: Callable[[str], None],
+    ) -> None:
+        """`on_loss` is told why a message may have been lost. The connection is then made again."""
+        self._address, self._secret = address, secret
+        self._on_message, self._on_loss = on_message, on_loss
+        self._decoder = wire.Decoder(accepted, secret)
+        self._socket = dial(context, address, name)
+        # A zmq.asyncio wrapper would close this behind its back. When collected, it would then
+        # close whichever socket had taken its memory, and ZMQ's thread would block on that one.
+        self._monitor = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
+        self._reader = SocketReader(self._socket, self._take_message)
+
+    def send(self, message: Message) -> None:
+        """Queues a message without blocking."""
+        self._socket.send(wire.encode(message, self._secret))
+        self._reader.look_again()
+
+    async def run(self, work: Awaitable[object]) -> None:
+        """Reads messages until `work` has ended."""
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                readers = self._reader, SocketReader(self._monitor, self._take_disconnect)
+                reading = [tasks.create_task(reader.run()) for reader in readers]
+                await work
+                for task in reading:
+                    task.cancel()
+        finally:
+            self._socket.disable_monitor()
+            self._monitor.close()
+            self._socket.close()
+
+    def _take_message(self) -> None:
+        try:
+            message = self._decoder.decode(self._socket.recv())
+        except wire.WireError as error:
+            log.warning("dropped a message from %s: %s", self._address, error)
+            self._on_loss(f"it sent a broken message ({error})")
+        else:
+            self._on_message(message)
+
+    def _take_disconnect(self) -> None:
+        self._monitor.recv_multipart()
+        while self._reader.take_one():  # A message read after the loss would revive the peer.
+            pass
+        self._on_loss("its connection closed")
