@@ -39,6 +39,11 @@ class RouterConfig(msgspec.Struct, frozen=True):
     host: Annotated[str, Meta(extra={"format": "host"})] = "127.0.0.1"
     port: Annotated[int, Meta(ge=1, le=65535)] = 8000
     replicas: Annotated[int, Meta(ge=1, le=256)] = 1
+    # Each router after the first goes to a host that offers these Ray resources.
+    resources: dict[str, Annotated[float, Meta(extra={"format": "amount"})]] = {}
+    dispatcher_port: Annotated[
+        Annotated[int, Meta(ge=1024, le=65535)] | None, Meta(extra={"auto": True})
+    ] = None
     api_key: ApiKeys = None
     tenants: dict[str, TenantConfig] = {}
     ssl_certfile: str | None = None

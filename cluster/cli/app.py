@@ -33,7 +33,7 @@ from cluster.config.schema import ClusterConfig
 from cluster.config.vllm_import import import_cluster_file
 from cluster.host.process_setup import keep_torch_from_transformers
 from cluster.supervisor import control, launch
-from cluster.supervisor.state import ClusterError, StateFolder, state_root
+from cluster.supervisor.state import ClusterError, ProcessStatus, StateFolder, state_root
 from engine.errors import ConfigError, ConfigErrors
 
 app = typer.Typer(
@@ -178,7 +178,14 @@ def status(
         shown = {
             key: getattr(state, key) for key in ("name", "url", "model", "backend", "transport")
         }
-        processes = msgspec.to_builtins({"workers": state.workers, "router": state.router})
+        processes = msgspec.to_builtins(
+            {
+                "workers": state.workers,
+                "router": state.routers[0] if state.routers else ProcessStatus(),
+                "routers": state.routers,
+                "dispatcher": state.dispatcher,
+            }
+        )
         if state.kv_pool:
             processes["kv_pool"] = msgspec.to_builtins(state.kv_pool)
         if state.autoscale:
@@ -268,7 +275,9 @@ def logs(
     worker: Annotated[
         str | None,
         typer.Option(
-            "--worker", "-w", help="An engine id, router, supervisor, pool-master or pool-holder."
+            "--worker",
+            "-w",
+            help="An engine id, router, dispatcher, supervisor, pool-master or pool-holder.",
         ),
     ] = None,
     lines: Annotated[

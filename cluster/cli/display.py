@@ -72,6 +72,7 @@ def show_workers(state: State) -> None:
             row["GPU"] = format_gpu(worker.gpu, worker.gpu_share) if worker.gpu else ""
         rows.append(row | {"restarts": worker.restarts})
     table(rows)
+    _show_routers(state)
     if state.autoscale:
         say(describe_autoscale(state.autoscale), "yellow" if state.autoscale.held_by else None)
     if store := state.kv_pool:
@@ -87,6 +88,22 @@ def show_workers(state: State) -> None:
                 f"Earlier, {process.detail}" if has_recovered else process.detail,
                 None if has_recovered else "red",
             )
+
+
+def _show_routers(state: State) -> None:
+    rows = [
+        {
+            "process": each.name,
+            "state": each.state,
+            "address": Address(each.host, each.port) if each.port else "",
+            "pid": each.pid or "",
+            "restarts": each.restarts,
+        }
+        for each in (*state.routers, state.dispatcher)
+        if each
+    ]
+    if rows:
+        table(rows)
 
 
 def show_ready(state: State, elapsed_s: float) -> None:

@@ -8,11 +8,22 @@ from typing import Literal
 from cluster.cli import display
 from cluster.config.schema import ClusterConfig
 from cluster.config.values import format_bytes
-from cluster.host.free_ports import check_router_free, check_store_free, check_workers_free
+from cluster.host.free_ports import (
+    check_dispatcher_free,
+    check_router_free,
+    check_store_free,
+    check_workers_free,
+)
 from cluster.host.machine import Machine, ephemeral_ports
 from cluster.planning.backend import auto_backend, takes_gpus
 from cluster.planning.deployment import plan_resources
-from cluster.planning.ports import ephemeral_warnings, plan_ports, plan_store_ports, worker_host
+from cluster.planning.ports import (
+    dispatcher_host,
+    ephemeral_warnings,
+    plan_ports,
+    plan_store_ports,
+    worker_host,
+)
 from cluster.planning.slots import Slots
 from cluster.planning.tls import require_valid_now
 from cluster.supervisor import control
@@ -174,6 +185,8 @@ def _ports(config: ClusterConfig, transport: TransportInfo) -> Finding:
             is_ours = owners[0] == config.name or not config.model
             return Finding("ports", "ok" if is_ours else "problem", detail)
         check_router_free(router)
+        if port := config.router.dispatcher_port:
+            check_dispatcher_free(Address(dispatcher_host(config, config.ray.host), port))
         check_workers_free(worker_host(config), transport.name, workers)
         if store_ports := plan_store_ports(config):
             check_store_free(config.ray.host or "127.0.0.1", store_ports)

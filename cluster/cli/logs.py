@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from cluster.cli import display
 from cluster.host.log_files import Position, files_of, logs_in, read_after
+from cluster.planning.routers import DISPATCHER, ROUTER
 from cluster.planning.slots import GROUP_MARK, without_generation
 from cluster.supervisor.run_logs import run_folders
 from cluster.supervisor.state import ClusterError, StateFolder
@@ -36,7 +37,7 @@ def show_logs(folder: StateFolder, run: int, worker: str | None, lines: int, fol
 
     def is_chosen(name: str) -> bool:
         """A replica of several attention groups has no log but those of its ranks."""
-        names = name, without_generation(name)
+        names = name, without_generation(name), ROUTER if _is_router(name) else name
         return worker in (None, *names) or any(n.startswith(f"{worker}{GROUP_MARK}") for n in names)
 
     if worker is not None and not any(map(is_chosen, names)):
@@ -66,12 +67,21 @@ def show_request(folder: StateFolder, run: int | None, wanted: str) -> None:
     if not requests:
         raise ClusterError(f"{folder.name}'s logs have no request {wanted}")
     for request_id, stages in sorted(requests.items(), key=lambda request: min(request[1])):
-        # Within one millisecond, the router's lines come first unless they are the last.
-        stages.sort(key=lambda s: (s.at, bool(_CLOSING_STAGE.match(s.text)), s.source != "router"))
+        stages.sort(key=_order)
         print(f"request {request_id} at {stages[0].at.isoformat(' ', 'milliseconds')}")
         for at, source, text in stages:
             offset_ms = 1000 * (at - stages[0].at).total_seconds()
             print(f"{offset_ms:8.0f} ms  {source:<10} {display.printable(text)}")
+
+
+def _is_router(name: str) -> bool:
+    return name.partition("-")[0] == ROUTER
+
+
+def _order(stage: _Stage) -> tuple[datetime, int]:
+    """Within one millisecond, lines follow the request's way to a worker and back."""
+    depth = 0 if _is_router(stage.source) else 1 if stage.source == DISPATCHER else 2
+    return stage.at, 5 - depth if _CLOSING_STAGE.match(stage.text) else depth
 
 
 def _run_folder(folder: StateFolder, run: int) -> Path:
@@ -84,7 +94,8 @@ def _run_folder(folder: StateFolder, run: int) -> Path:
 def _find(logs: Path, wanted: str) -> dict[str, list[_Stage]]:
     """A caller's id may look like one of ours, so `wanted` is tried as both."""
     ending = f" caller_id={wanted}".encode()
-    lines = _request_lines(logs / "router.log", ending)
+    routers = (path for path in logs_in(logs) if _is_router(path.stem))
+    lines = (line for path in routers for line in _request_lines(path, ending))
     ids = {line[2] for line in lines if line[3].endswith(ending)}
     if own := _OWN_ID.fullmatch(wanted.lower()):
         start = own[1].encode()

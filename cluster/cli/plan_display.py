@@ -91,7 +91,8 @@ def show_plan(plan: DeploymentPlan, placement: Placement) -> None:
         return
     sizes = specs[-1].capture_sizes
     say(f"graphs     {', '.join(map(str, sizes)) or 'none'}")
-    say(f"router     {resources.url}")
+    replicas = config.router.replicas
+    say(f"router     {resources.url}" + (f", {replicas} replicas" if replicas > 1 else ""))
     if not plan.workers:
         parts.sort(key=lambda part: ROLES.index(part.role))
         table([_host_row(resources, part) for part in parts])

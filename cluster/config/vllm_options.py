@@ -77,7 +77,6 @@ _HARMLESS: Mapping[str, str] = MappingProxyType(
     | _each("the model's config.json is read", "config_format")
     | _each("engine ids and ranks are assigned for you", "engine_id kv_rank")
     | _each("ranks are placed on the hosts for you", PLACEMENT_OPTIONS)
-    | _each("the router speaks to all of them", "api_server_count")
     | _each("set HF_HOME and HF_TOKEN in the environment instead", "download_dir hf_token")
     | _each(
         "only text is served",
@@ -240,6 +239,8 @@ class _Adoption:
             value = section[key] = self._balancing(as_mapping(value, key.where), subject)
         if role:
             return None
+        if name == "api_server_count":
+            return self._move(["router"], "replicas", key, value)
         if name in _ROUTERS:
             return self._move(["router"], name, key, value)
         if name in WORKER_OPTIONS or name in ("cudagraph_capture_sizes", "speculative_config"):

@@ -5,21 +5,64 @@ These tests only give an early, clear error. Each process still binds its own po
 
 import errno
 import socket
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Sequence
 
 from cluster.config.values import PortRange
+from cluster.host.router_port import claim_port, port_owners
 from cluster.planning.ports import STORE_LIBRARY, PartPorts, StorePorts
 from engine.errors import ConfigError
 from engine.protocol.address import Address
 from kvtransfer.transports.registry import TransportInfo, transport_info
 
+_TRIES = 100
+
 
 def check_router_free(router: Address) -> None:
-    if problem := _bind_problem(router, "router.host"):
+    if problem := "in use" if port_owners(router) else _bind_problem(router, "router.host"):
+        raise _router_port_error(router, problem)
+
+
+def claim_router_port(router: Address, cluster_id: str) -> socket.socket | None:
+    """Only the routers of one cluster may share a port. Keep the result while the router runs."""
+    if sys.platform == "linux" and cluster_id not in port_owners(router):
+        try:
+            check_router_free(router)
+        except ConfigError:
+            if cluster_id not in port_owners(router):  # Another of ours may just have come.
+                raise
+    claim = claim_port(router, cluster_id)
+    if claim and port_owners(router) - {cluster_id}:  # Two clusters are starting at once.
+        claim.close()
+        raise _router_port_error(router, "in use")
+    return claim
+
+
+def _router_port_error(router: Address, problem: str) -> ConfigError:
+    return ConfigError(
+        f"router.port: port {router.port} is {problem}. Free it, or choose another, as in"
+        f" `--set router.port={router.port + 1}`"
+    )
+
+
+def check_dispatcher_free(address: Address) -> None:
+    if problem := _bind_problem(address, "ray.host"):
         raise ConfigError(
-            f"router.port: port {router.port} is {problem}. Free it, or choose another, as in"
-            f" `--set router.port={router.port + 1}`"
+            f"router.dispatcher_port: port {address.port} is {problem}. Free it, or choose another"
         )
+
+
+def find_dispatcher_port(host: str, taken: Sequence[PortRange]) -> int:
+    """Returns a free port outside `taken`, whose owners may bind theirs only later."""
+    for _ in range(_TRIES):
+        with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+            probe.bind((host, 0))
+            port: int = probe.getsockname()[1]
+        if not any(port in each.ports for each in taken):
+            return port
+    raise ConfigError(
+        "router.dispatcher_port: the system offers no port outside the cluster's ranges. Choose one"
+    )
 
 
 def check_ray_free(head: Address) -> None:

@@ -15,7 +15,8 @@ from pathlib import Path
 
 import psutil
 
-from cluster.host.free_ports import check_workers_free, ports_in_use
+from cluster.config.values import PortRange
+from cluster.host.free_ports import check_workers_free, find_dispatcher_port, ports_in_use
 from cluster.host.log_files import Position, end_of, logs_in, read_after
 from cluster.host.machine import Machine
 from cluster.host.pinning import pin
@@ -76,6 +77,9 @@ class NodeAgent:
 
     def ports_in_use(self, host: str, ports: Collection[int]) -> list[int]:
         return ports_in_use(host, ports)
+
+    def dispatcher_port(self, host: str, taken: list[PortRange]) -> int:
+        return find_dispatcher_port(host, taken)
 
     def new_rendezvous_file(self, name: str) -> str:
         """Returns a path, with no file at it, through which a replica's ranks find each other."""

@@ -52,7 +52,8 @@ _KEYS = {
         "max_model_len", "chunked_scan", "expand_latents",
     ),
     Kind.REFUSED: (
-        "name", "failover", "ray", "router.host", "router.port", "kv_pool.size", "kv_pool.port",
+        "name", "failover", "ray", "router.host", "router.port", "router.resources",
+        "router.dispatcher_port", "kv_pool.size", "kv_pool.port",
     ),
 }  # fmt: skip
 # A section's kind holds for each key below it that has none of its own.

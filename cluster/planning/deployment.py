@@ -17,6 +17,7 @@ from msgspec.structs import replace
 
 from cluster.config.schema import ClusterConfig
 from cluster.host.free_ports import (
+    check_dispatcher_free,
     check_ray_free,
     check_router_free,
     check_store_free,
@@ -29,8 +30,15 @@ from cluster.planning.batch_invariance import require_batch_invariance
 from cluster.planning.checkpoint import Checkpoint, find_checkpoint
 from cluster.planning.layout import Assignment, NodeLayout, lay_out
 from cluster.planning.node_facts import find_facts
-from cluster.planning.ports import StorePorts, plan_ports, plan_store_ports, worker_host
+from cluster.planning.ports import (
+    StorePorts,
+    dispatcher_host,
+    plan_ports,
+    plan_store_ports,
+    worker_host,
+)
 from cluster.planning.replicas import PartPlan, plan_parts
+from cluster.planning.routers import routers_on_head
 from cluster.planning.slots import ROLES, Slots
 from cluster.planning.tls import certificate_warnings, require_usable_certificate, router_url
 from cluster.planning.transport import choose_transport
@@ -80,6 +88,8 @@ class ResourcePlan(msgspec.Struct, frozen=True):
     def check_ports_free(self) -> None:
         config = self.config
         check_router_free(Address(config.router.host, config.router.port))
+        if port := config.router.dispatcher_port:
+            check_dispatcher_free(Address(dispatcher_host(config, config.ray.host), port))
         ports = [assignment.ports for assignment in self.assignments]
         check_workers_free(worker_host(config), self.transport, ports)
         if config.ray.host:
@@ -181,7 +191,9 @@ def _plan(resources: ResourcePlan, checkpoint: Checkpoint) -> DeploymentPlan:
     else:
         require_batch_invariance(config, checkpoint.model, resources.backend, resources.replicas)
         workers, store_bytes = [], kv_store.memory_bytes(config)
-        needed_bytes = host_memory.require_fit([], False, store_bytes, resources.memory_bytes)
+        needed_bytes = host_memory.require_fit(
+            [], False, store_bytes, resources.memory_bytes, routers_on_head(config.router)
+        )
     warnings += [
         f"{role}.kv_cache_memory_bytes: the block pool holds {tokens} tokens, fewer than"
         f" max_model_len ({checkpoint.max_model_len}). Longer requests are refused"

@@ -11,7 +11,9 @@ from engine.runner.kv_sizing import cache_bytes
 
 # These are resident sizes, rounded up.
 _WORKER_PROCESS_BYTES = 350 << 20  # It covers Python with torch and Ray's client.
-_SHARED_PROCESS_BYTES = 970 << 20  # It covers Ray, the router, the launcher and a spare process.
+# It covers Ray, the first router, the dispatcher, the launcher and the spare processes.
+_SHARED_PROCESS_BYTES = 1100 << 20
+_ROUTER_PROCESS_BYTES = 300 << 20  # It covers the tokenizer of a large vocabulary.
 _GPU_PROCESS_BYTES = 3 << 29  # It allows for CUDA's libraries and Triton's compiler as well.
 _STORE_CLIENT_BYTES = 100 << 20  # It covers a rank's client of the KV store, with its buffers.
 
@@ -41,10 +43,15 @@ def node_bytes(ranks: Sequence[tuple[RoleSpec, int]], on_gpu: bool) -> int:
 
 
 def require_fit(
-    ranks: Sequence[tuple[RoleSpec, int]], on_gpu: bool, store_bytes: int, available_bytes: int
+    ranks: Sequence[tuple[RoleSpec, int]],
+    on_gpu: bool,
+    store_bytes: int,
+    available_bytes: int,
+    routers: int,
 ) -> int:
     """Returns the memory that the node needs. `ranks` has each rank's spec and number."""
-    workers, needed = [spec for spec, _ in ranks], node_bytes(ranks, on_gpu)
+    further_routers = (routers - 1) * _ROUTER_PROCESS_BYTES
+    workers, needed = [spec for spec, _ in ranks], node_bytes(ranks, on_gpu) + further_routers
     if needed + store_bytes <= available_bytes:
         return needed + store_bytes
     available = format_bytes(available_bytes)
@@ -52,6 +59,11 @@ def require_fit(
         raise ConfigError(
             f"kv_pool.size: the KV store needs {format_bytes(store_bytes)} of memory and the rest"
             f" of the cluster {format_bytes(needed)}, but {available} is available. Lower it"
+        )
+    if needed - further_routers <= available_bytes:
+        raise ConfigError(
+            f"router.replicas: with {routers} routers the cluster needs {format_bytes(needed)} of"
+            f" memory, but {available} is available. Use fewer"
         )
     if on_gpu or not workers:
         raise ConfigError(

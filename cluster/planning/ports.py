@@ -30,6 +30,7 @@ _DEFAULT_RANGES = MappingProxyType(
     {"prefill": PortRange(28000, 28399), "decode": PortRange(28400, 28799)}
 )
 _DEFAULT_STORE_RANGE = PortRange(28800, 28899)
+_FORESEEN_WORKERS = 16
 _FIRST_UNPRIVILEGED = 1024
 _FIRST_MOVED = 20_000  # Ray's workers take the ports below it.
 
@@ -93,9 +94,19 @@ class _RolePorts:
         )
 
 
+def dispatcher_host(config: ClusterConfig, node_address: str | None) -> str:
+    """The dispatcher stays on loopback unless routers on other hosts must reach it."""
+    return node_address if config.router.resources and node_address else _loopback_host(config)
+
+
+def _loopback_host(config: ClusterConfig) -> str:
+    """Returns the loopback address of the routers' address family."""
+    return "::1" if ":" in config.router.host else "127.0.0.1"
+
+
 def worker_host(config: ClusterConfig) -> str:
-    """Workers stay on loopback unless told otherwise, in the router's address family."""
-    host = config.kv_transfer.host or ("::1" if ":" in config.router.host else "127.0.0.1")
+    """Workers stay on loopback unless told otherwise."""
+    host = config.kv_transfer.host or _loopback_host(config)
     if ipaddress.ip_address(host).is_unspecified:
         raise ConfigError(
             f"kv_transfer.host: workers give this address to their peers, so it cannot be {host}."
@@ -156,6 +167,19 @@ def plan_store_ports(config: ClusterConfig) -> StorePorts | None:
     return StorePorts(given.first, given.first + 1, rest)
 
 
+def configured_ports(config: ClusterConfig) -> list[PortRange]:
+    """Returns every port that the file gives to something, whether it is in use yet or not."""
+    taken = [PortRange(port, port) for port in _single_ports(config).values()]
+    taken += config.kv_transfer.reserved_ports
+    taken.append(_as_range(config.kv_pool.port or _DEFAULT_STORE_RANGE, PORTS_PER_WORKER))
+    for role in ROLES:
+        workers = max(config.section(role).replicas, config.autoscale.max_workers or 0)
+        given = config.section(role).kv_port or _DEFAULT_RANGES[role]
+        # A range that is given by its base grows with `cluster scale` and `cluster apply`.
+        taken.append(_as_range(given, PORTS_PER_WORKER * max(2 * workers, _FORESEEN_WORKERS)))
+    return taken
+
+
 def rank_ports(whole: PortRange, rank: int, ranks: int) -> PortRange:
     """Returns one rank's ports, of a range that so many ranks divide."""
     offsets = part_of(len(whole.ports), rank, ranks)
@@ -201,7 +225,9 @@ def _first_shared(one: PortRange, other: PortRange) -> int | None:
 
 def _single_ports(config: ClusterConfig) -> dict[str, int]:
     ray = {"ray.port": config.ray.port} if config.ray.host else {}
-    return {"router.port": config.router.port} | ray
+    port = config.router.dispatcher_port
+    dispatcher = {"router.dispatcher_port": port} if port else {}
+    return {"router.port": config.router.port} | dispatcher | ray
 
 
 def _why_ignored(library: TransportInfo) -> str:

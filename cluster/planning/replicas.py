@@ -126,7 +126,10 @@ def plan_parts(
         parts.append(PartPlan(spec, facts.host, assignment, capacity, budget, gpus))
     require_length(longest, {part.engine_id: part.spec for part in parts})
     ranks = [(part.spec, rank) for part in parts for rank in part.ranks]
-    return parts, host_memory.require_fit(ranks, on_gpu, facts.store_bytes, facts.memory_bytes)
+    routers = 1 if config.ray.spans_hosts else config.router.replicas
+    return parts, host_memory.require_fit(
+        ranks, on_gpu, facts.store_bytes, facts.memory_bytes, routers
+    )
 
 
 def _weights_key(

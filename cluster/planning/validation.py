@@ -9,6 +9,7 @@ from cluster.config.tenant_keys import tenant_problems
 from cluster.planning.attention import require_attention_for_file
 from cluster.planning.gpu_assignment import whole_gpus_key
 from cluster.planning.ports import worker_host
+from cluster.planning.routers import router_problems
 from cluster.planning.slots import ROLES
 from cluster.planning.traces import find_collector
 from engine.errors import ConfigErrors
@@ -26,7 +27,7 @@ def require_consistent(config: ClusterConfig) -> None:
             errors.add(f"{role}.{problem}")
         if bad := [name for name in section.env if not name or "=" in name]:
             errors.add(f"{role}.env: {bad[0]!r} cannot name a variable. Write `NAME: value`")
-    for key in (*ROLES, "ray"):
+    for key in (*ROLES, "ray", "router"):
         for name in getattr(config, key).resources:
             try:
                 values.resource_name(name)
@@ -49,7 +50,7 @@ def require_consistent(config: ClusterConfig) -> None:
         require_attention_for_file(config)
     with errors.catching():
         find_collector(config.otlp_traces_endpoint)
-    for problem in tenant_problems(config.router):
+    for problem in (*tenant_problems(config.router), *router_problems(config)):
         errors.add(problem)
     errors.raise_any()
 

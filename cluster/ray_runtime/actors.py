@@ -12,6 +12,7 @@ import os
 import pkgutil
 import re
 import secrets
+import socket
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -20,6 +21,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Protocol, Self, TypeVar, TypeVarTuple
 
+from cluster.host.free_ports import claim_router_port
 from cluster.host.gpu_probe import VISIBLE_VARIABLE
 from cluster.host.hub_settings import apply_hub_settings
 from cluster.host.process_setup import (
@@ -31,20 +33,23 @@ from cluster.host.process_setup import (
 from cluster.ray_runtime.setup_worker import FORK_VARIABLE, SOCKET_VARIABLE
 from cluster.supervisor.state import ClusterError
 from engine.errors import ConfigError
+from engine.protocol.address import Address
 from engine.protocol.messages import Report
 from engine.worker.cpu_yielding import SharedCpus
-from router.config import ClusterView, DispatcherView, LinkTime
+from router.config import ClusterView, DispatcherView, LinkTime, RouterSettings, RouterStatus
 
 log = logging.getLogger(__name__)
 
 _LOADING_SILENCE_S = 60  # An import of torch from a slow disk holds the GIL for long.
 _SECRET_VARIABLE = re.compile(r"(^|_)(TOKEN|KEY|SECRET|PASSWORD)(_|$)", re.IGNORECASE)
 _ROLES = ("prefill", "decode")
+_SEE_TEXT = ("router", "dispatcher")  # The dispatcher keeps the stored responses.
 _SERVICES = MappingProxyType(
     {
         "prefill": "prefill.__main__:start_rank",
         "decode": "decode.__main__:start_rank",
         "router": "router.server:Router",
+        "dispatcher": "router.dispatcher_server:DispatcherServer",
         "agent": "cluster.host.node_agent:NodeAgent",
         "store": "cluster.host.store_processes:StoreProcesses",
     }
@@ -69,7 +74,16 @@ class RankService(Service, Protocol):
     def share_cpus(self, shared: SharedCpus) -> None: ...
 
 
-class RouterService(Service, Protocol):
+class ConfigurableService(Service, Protocol):
+    def reconfigure(self, settings: RouterSettings) -> None: ...
+
+
+class RouterService(ConfigurableService, Protocol):
+    def update(self, dispatcher: Address | None) -> RouterStatus: ...
+    def leave(self) -> None: ...
+
+
+class DispatcherService(ConfigurableService, Protocol):
     def update(self, cluster: ClusterView) -> DispatcherView: ...
     def time_links(self) -> list[LinkTime]: ...
 
@@ -136,7 +150,7 @@ class ServiceActor:
             os.environ[VISIBLE_VARIABLE] = ",".join(dict.fromkeys((self._gpu, *peer_gpus)))
         os.environ.update(environment)
         self._leave_log = start_logging(
-            Path(log_path) if log_path else None, handles_text=kind == "router"
+            Path(log_path) if log_path else None, handles_text=kind in _SEE_TEXT
         )
         raise_file_limit()  # Somebody else's Ray may have been started under a low one.
         self._kind = kind
@@ -144,6 +158,7 @@ class ServiceActor:
         self._kept: tuple[Any, ...] = ()  # A rank that changes its role keeps its model here.
         self._serve_once = ServeOnce()
         self._core_table: int | None = None  # This is a descriptor.
+        self._port_claim: socket.socket | None = None
 
     def identify(self) -> tuple[int, str | None]:
         """Returns the process id, and the GPU that Ray has assigned."""
@@ -158,13 +173,19 @@ class ServiceActor:
             with contextlib.suppress(OSError):
                 self._core_table = os.open(path, os.O_RDWR)
 
+    def claim_port(self, address: Address, cluster_id: str) -> None:
+        self._port_claim = claim_router_port(address, cluster_id)
+
     def preload(self) -> None:
-        """Imports what a worker needs, with the CPU time that nobody else wants."""
+        """Imports what a spare process will need, with the CPU time that nobody else wants."""
 
         def import_when_idle() -> None:
             if sys.platform == "linux":  # Elsewhere, the priority is the whole process's.
                 os.nice(19)
-            import_roles()
+            if self._kind == "spare":
+                import_roles()
+            else:
+                pkgutil.resolve_name(_SERVICES[self._kind])
 
         gc.disable()
         with ThreadPoolExecutor(1) as own_thread:  # Only root could raise its priority again.
@@ -173,7 +194,7 @@ class ServiceActor:
     def become(self, kind: str, log_path: str) -> None:
         """Prepares a spare process, or a rank that has stopped serving, for `load`."""
         self._leave_log()
-        self._leave_log, self._kind = start_logging(Path(log_path)), kind
+        self._leave_log, self._kind = start_logging(Path(log_path), kind in _SEE_TEXT), kind
         if self._service:
             self._kept, self._service = (self._service.loaded_model,), None
             self._serve_once = ServeOnce()
@@ -271,7 +292,7 @@ class Actor:
         if early := {k: v for k, v in environment.items() if not _SECRET_VARIABLE.search(k)}:
             options["runtime_env"] = {"env_vars": early}
         # A fork has imported torch already, so it would miss a variable or a GPU of its own.
-        wants_fork = wants_fork or kind in (*_ROLES, "spare")
+        wants_fork = wants_fork or kind in (*_ROLES, "spare", "dispatcher")
         can_fork = wants_fork and not (environment or options.get("num_gpus"))
         if can_fork and SOCKET_VARIABLE in os.environ:
             modules = "transformers.configuration_utils" if uses_transformers else ""
@@ -305,6 +326,9 @@ class Actor:
 
     async def keep_core_table(self, path: str) -> None:
         await self._result(self._handle.keep_core_table.remote(path))
+
+    async def claim_port(self, address: Address, cluster_id: str) -> None:
+        await self._result(self._handle.claim_port.remote(address, cluster_id))
 
     async def preload(self) -> None:
         await self._result(self._handle.preload.remote())

@@ -10,6 +10,7 @@ from cluster.config.schema import ClusterConfig
 from cluster.host.node_agent import NodeAgent
 from cluster.planning.backend import auto_backend, needs_real_gpus
 from cluster.planning.offers import shortfall
+from cluster.planning.routers import router_shortfall
 from cluster.ray_runtime.nodes import Node, Nodes
 from engine.errors import ConfigError
 from engine.protocol.messages import Role
@@ -32,6 +33,7 @@ async def wait_for_hosts(
         alive, waited_s = await nodes.refresh(), time.monotonic() - started
         if len(alive) >= earlier_hosts or waited_s >= _RETURN_S:
             lack = shortfall(config, offers := [node.offer for node in alive])
+            lack = lack or router_shortfall(config.router, offers)
             if not lack and len(alive) < ray.min_hosts:
                 lack = f"ray.min_hosts: only {len(alive)} of {ray.min_hosts} hosts have joined"
             if not lack:

@@ -23,6 +23,7 @@ from cluster.host.machine import Machine
 from cluster.host.node_agent import NodeAgent
 from cluster.host.pinning import pin
 from cluster.planning.deployment import DeploymentPlan, ResourcePlan
+from cluster.planning.routers import DISPATCHER
 from cluster.ray_runtime import presence
 from cluster.ray_runtime.detached import Detached, remove_all
 from cluster.ray_runtime.health import until_ray_is_lost
@@ -39,7 +40,7 @@ from cluster.supervisor.ray_connection import RayConnection
 from cluster.supervisor.records import ClusterRecord
 from cluster.supervisor.restarts import restart_delay_s
 from cluster.supervisor.standby import Standby
-from cluster.supervisor.state import FIRST_PROGRESS, ClusterError, ProcessStatus, State, StateFolder
+from cluster.supervisor.state import FIRST_PROGRESS, ClusterError, State, StateFolder
 from cluster.supervisor.succession import RayLost, Stopped, leaves_to_standby
 from engine.errors import ConfigError
 from engine.models.spec.cache import CacheSizes
@@ -145,8 +146,8 @@ class Supervisor:
         try:
             self._ray.attach()
         except ConfigError as error:
-            router = record.nodes[0].processes.get("router")
-            if self._state.shared_ray and router and router.find():
+            dispatcher = record.nodes[0].processes.get(DISPATCHER)
+            if self._state.shared_ray and dispatcher and dispatcher.find():
                 raise ConnectionError(str(error)) from error  # Its head may come back.
             raise RayLost(str(error)) from error
 
@@ -154,7 +155,7 @@ class Supervisor:
         """Ends what is left on a lost Ray, so that the cluster can start again."""
         state = self._state
         state.phase, state.workers, state.warnings = "starting", [], []
-        state.router, state.kv_pool = ProcessStatus(), None
+        state.routers, state.dispatcher, state.kv_pool = [], None, None
         self._publish(FIRST_PROGRESS)
         if record.private_ray and not record.failed_starts:
             keep_ray_logs(state.ray_folder, self._folder.logs / "ray.log")

@@ -64,6 +64,6 @@ class ClusterRecord(msgspec.Struct, frozen=True):
     private_ray: PrivateRay | None
     token: str | None  # It is the private Ray's.
     nodes: list[NodeRecord]
-    hosts: int  # So many of the nodes have ranks or the router.
+    hosts: int  # So many of the nodes have ranks or routers.
     controller: ControllerRecord
     failed_starts: int = 0  # It counts the attempts in a row to start again on a new Ray.

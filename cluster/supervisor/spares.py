@@ -10,13 +10,14 @@ from cluster.ray_runtime.actors import Actor
 from cluster.ray_runtime.nodes import Node
 from cluster.supervisor.state import ClusterError
 
-_NAME = "spare"
 _ANSWER_S = 2
 
 
 class SpareProcesses:
-    def __init__(self, tasks: asyncio.TaskGroup) -> None:
-        self._tasks = tasks
+    def __init__(self, tasks: asyncio.TaskGroup, kind: str | None = None) -> None:
+        """The processes are for a service of this `kind`, or else for workers."""
+        self._tasks, self._kind = tasks, kind
+        self._name = f"spare-{kind}" if kind else "spare"
         self._starting: set[Node] = set()
         self._ready: dict[Node, Actor] = {}
 
@@ -32,7 +33,7 @@ class SpareProcesses:
         try:
             async with asyncio.timeout(_ANSWER_S):
                 await actor.identify()
-            await node.disown(_NAME)
+            await node.disown(self._name)
         except (ClusterError, TimeoutError):
             await self._discard(node, actor)
             return []
@@ -44,10 +45,11 @@ class SpareProcesses:
                 await self._discard(node, actor)
 
     async def _start(self, node: Node) -> None:
-        actor = Actor(_NAME, _NAME, node.ray_id, num_cpus=WORKER_CPUS)
+        name, cpus = self._name, 0 if self._kind else WORKER_CPUS
+        actor = Actor(name, self._kind or name, node.ray_id, num_cpus=cpus)
         try:
             pid, _ = await actor.identify()
-            node.processes[_NAME] = await node.call(NodeAgent.adopt, _NAME, pid)
+            node.processes[name] = await node.call(NodeAgent.adopt, name, pid)
             await actor.preload()
             self._ready[node] = actor
         except ClusterError:  # Without a spare, a restart only takes longer.
@@ -55,8 +57,7 @@ class SpareProcesses:
         finally:
             self._starting.discard(node)
 
-    @staticmethod
-    async def _discard(node: Node, actor: Actor) -> None:
+    async def _discard(self, node: Node, actor: Actor) -> None:
         await actor.kill()
         with contextlib.suppress(ClusterError):
-            await node.call(NodeAgent.end, _NAME, timeout_s=3)
+            await node.call(NodeAgent.end, self._name, timeout_s=3)

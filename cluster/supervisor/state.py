@@ -35,8 +35,16 @@ class ProcessStatus(msgspec.Struct, kw_only=True):
     detail: str = ""  # It says why the process last died.
 
 
+class ServerStatus(ProcessStatus, kw_only=True):
+    """It describes a router or the dispatcher."""
+
+    name: str
+    host: str = ""
+    port: int = 0
+
+
 class GroupStatus(msgspec.Struct):
-    """The router knows an attention group by this name, and reaches its first rank here."""
+    """The dispatcher knows an attention group by this name, and reaches its first rank here."""
 
     engine_id: str
     host: str
@@ -110,7 +118,8 @@ class State(msgspec.Struct):
     backend: str = ""
     transport: str = ""
     workers: list[WorkerStatus] = []
-    router: ProcessStatus = msgspec.field(default_factory=ProcessStatus)
+    routers: list[ServerStatus] = []
+    dispatcher: ServerStatus | None = None
     api_key: str | None = None
     ssl_certfile: str | None = None
     drain_timeout_s: float = 0.0
@@ -143,7 +152,8 @@ class State(msgspec.Struct):
     def supervised(self) -> dict[str, ProcessStatus]:
         """Returns all that is restarted, by name."""
         named: dict[str, ProcessStatus] = {worker.engine_id: worker for worker in self.workers}
-        named |= {"router": self.router, "the supervisor": self.supervision}
+        named |= {each.name: each for each in (*self.routers, self.dispatcher) if each}
+        named["the supervisor"] = self.supervision
         return named | ({STORE_NAME: self.kv_pool} if self.kv_pool else {})
 
     @property

@@ -25,6 +25,7 @@ from tests.cluster.test_controller import GROUPS, NO_PROCESS, RANKS, has_restart
 from tests.support.virtual_time import run
 
 make = test_controller.make
+OTHERS = ("router-0", "dispatcher", "spare", "spare-dispatcher")
 
 
 @pytest.fixture
@@ -84,14 +85,20 @@ async def test_adoption_changes_nothing_that_the_router_or_a_user_sees(up):
     await asyncio.sleep(10)
     before = cluster.told, cluster.state.workers, cluster.state.api_key, running(cluster)
     await adopt(cluster, await kill_supervisor(cluster))
-    assert cluster.events == ["kill spare"]
+    assert sorted(cluster.events) == ["kill spare", "kill spare-dispatcher"]
     assert (cluster.told, cluster.state.workers, cluster.state.api_key, running(cluster)) == before
     assert (cluster.told.role_switches, cluster.told.role_limits.planned_prefill) == (1, 4)
 
     await cluster.controller.reconcile({"decode": 2})
     assert cluster.shown("kv_port")["prefill-3"] == 28300
     assert (
-        len({actor.settings.secret for actor in cluster.actors.values() if actor.name != "spare"})
+        len(
+            {
+                actor.settings.secret
+                for actor in cluster.actors.values()
+                if "spare" not in actor.name
+            }
+        )
         == 1
     )
 
@@ -135,7 +142,8 @@ CHANGES = {
     "switch": (switch, (1, 2)),
     "drain": (lambda cluster: cluster.controller.drain("prefill-1"), (2, 1)),
     "worker's restart": (lambda cluster: crash(cluster, "prefill-1"), (2, 1)),
-    "router's restart": (lambda cluster: crash(cluster, "router"), (2, 1)),
+    "router's restart": (lambda cluster: crash(cluster, "router-0"), (2, 1)),
+    "dispatcher's restart": (lambda cluster: crash(cluster, "dispatcher"), (2, 1)),
 }
 
 
@@ -165,8 +173,12 @@ def test_a_change_is_whole_or_undone_after_whichever_record_the_supervisor_dies(
             return None
         cluster.in_ray = records[-1]
         await adopt(cluster, record)
-        assert set(cluster.shown("state").values()) == {cluster.state.router.state} == {"ready"}
-        assert running(cluster) == sorted([*cluster.shown("state"), "router", "spare"])
+        assert {
+            each.state
+            for each in cluster.state.supervised.values()
+            if each is not cluster.state.supervision
+        } == {"ready"}
+        assert running(cluster) == sorted([*cluster.shown("state"), *OTHERS])
         assert set(cluster.controller.placement.replicas) == set(cluster.shown("state"))
         assert all(actor.ray_name in cluster.in_ray for actor in untouched)
         return tuple(cluster.controller.replicas().values())
@@ -186,12 +198,12 @@ def test_a_change_is_whole_or_undone_after_whichever_record_the_supervisor_dies(
 async def test_a_start_on_a_new_ray_has_the_last_counts_and_the_same_key(up):
     cluster = await up("router.api_key=k")
     await cluster.scale(prefill=1, decode=2)
-    ports, secret = cluster.shown("kv_port"), cluster.actors["router"].settings.secret
+    ports, secret = cluster.shown("kv_port"), cluster.actors["router-0"].settings.secret
     record = await kill_supervisor(cluster)
     cluster.state = State("c", NO_PROCESS, "", "", backend="cpu")
     cluster.make_controller(record.secret)
     await cluster.controller.start_again(record)
-    assert (cluster.shown("kv_port"), cluster.actors["router"].settings.secret) == (ports, secret)
+    assert (cluster.shown("kv_port"), cluster.actors["router-0"].settings.secret) == (ports, secret)
     assert set(cluster.controller.placement.replicas) == set(ports)
 
 

@@ -16,7 +16,7 @@ from cluster.ray_runtime.nodes import Node, Nodes, Unreachable
 from cluster.supervisor.controller import ReplicaController
 from cluster.supervisor.state import ClusterError, State
 from engine.errors import ConfigError
-from router.config import DispatcherView
+from router.config import DispatcherView, RouterStatus
 from tests.support.clusters import ROOT
 from tests.support.virtual_time import now, run
 
@@ -30,6 +30,8 @@ class FakeNode(Node):
             raise Unreachable(f"the host {self.address} does not answer")
         if method in (NodeAgent.facts, NodeAgent.require_weights):
             return method(self.agent, *arguments)
+        if method is NodeAgent.dispatcher_port:
+            return 40_000 + int(now())
         return "it was killed" if method is NodeAgent.cause_of_death else ""
 
 
@@ -60,19 +62,23 @@ class FakeActor:
     def __init__(self, cluster, name):
         self.cluster, self.name, self.death = cluster, name, asyncio.Event()
         self.is_frozen, self.ray_name = False, f"actor-{id(self)}"
+        self.running_versions = set()  # A router has requests of these model versions.
         cluster.actors[name] = cluster.in_ray[self.ray_name] = self
 
     async def keep_core_table(self, path):
         pass
 
+    async def claim_port(self, address, cluster_id):
+        pass
+
     async def identify(self):
         return NO_PROCESS.pid, None
 
-    async def load(self, settings):
+    async def load(self, settings, address=None):
         await asyncio.sleep(1)
         if self.name in self.cluster.unloadable:
             raise ConfigError(f"{self.name} has no weights")
-        self.settings = settings
+        self.settings, self.address = settings, address
         self.cluster.events.append(f"load {self.name}")
 
     async def preload(self):
@@ -87,14 +93,43 @@ class FakeActor:
         self.cluster.in_ray.pop(self.ray_name, None)
 
     async def call(self, method, *arguments):
+        if self.name.startswith("router") and not self.is_frozen:
+            return await self._call_router(method.__name__, *arguments)
         if method.__name__ == "serve" or self.is_frozen:
             await self.death.wait()
             raise ProcessDied(self.name)
         if method.__name__ == "update":
             return self.cluster.view(*arguments)
+        if method.__name__ == "reconfigure":
+            return await self._reconfigure(*arguments)
         if method.__name__ == "report":
             return SimpleNamespace(graphs=1, capacity=self.settings.engine.capacity)
         return NO_PROCESS.pid if method.__name__ == "step_thread" else []
+
+    async def _call_router(self, name, *arguments):
+        if name == "reconfigure":
+            return await self._reconfigure(*arguments)
+        if name == "update":
+            [self.dispatcher] = arguments
+            versions = {model.version for model in self.settings.models} | self.running_versions
+            return RouterStatus(self.dispatcher is not None, tuple(versions))
+        if name != "serve":
+            return self.cluster.events.append(f"{name} {self.name}")
+        while not self.death.is_set():  # It serves until it dies, or has left with no request.
+            told = {f"leave {self.name}", f"stop {self.name}"}.intersection(self.cluster.events)
+            if told and not self.running_versions:
+                return None
+            await asyncio.sleep(0.1)
+        raise ProcessDied(self.name)
+
+    async def _reconfigure(self, settings):
+        await asyncio.sleep(1)
+        if self.death.is_set():
+            raise ProcessDied(self.name)
+        if self.name in self.cluster.unloadable:
+            raise ConfigError(f"{self.name} refuses these settings")
+        self.settings = settings
+        self.cluster.events.append(f"reconfigure {self.name}")
 
 
 class FakeCluster:
@@ -144,7 +179,7 @@ def make(tiny, tmp_path, monkeypatch):
         config = load_config(str(ROOT / "deploy/2p1d.yaml"), keys)
         plan = plan_deployment(plan_resources(config, MACHINE))
         cluster = FakeCluster(plan, FakeNodes(nodes, tmp_path))
-        for module in ("replica", "routers.router", "spares"):
+        for module in ("replica", "routers.router", "routers.dispatcher", "spares"):
             actor = f"cluster.supervisor.{module}.Actor"
             monkeypatch.setattr(actor, lambda name, *_, **options: FakeActor(cluster, name))
         monkeypatch.setattr("cluster.supervisor.replica.PlacementGroup", FakeGroup)
@@ -218,20 +253,20 @@ async def test_the_last_ready_decode_worker_is_not_scaled_away(make):
 
 
 @scenario
-async def test_a_silent_worker_and_a_silent_router_are_restarted(make):
+async def test_a_silent_worker_and_a_silent_dispatcher_are_restarted(make):
     await (cluster := make("silence_timeout_s=3")).up()
     cluster.actors["decode-0"].is_frozen = True
     await asyncio.sleep(5)
     assert cluster.shown("detail")["decode-0"].endswith("cut off: it was silent for 3 s")
     assert (cluster.shown("restarts")["decode-0"], cluster.state.condition) == (1, "ready")
 
-    cluster.actors["router"].is_frozen, frozen_at = True, now()
-    while "kill router" not in cluster.events:
+    cluster.actors["dispatcher"].is_frozen, frozen_at = True, now()
+    while "kill dispatcher" not in cluster.events:
         await asyncio.sleep(0.01)
     assert 3 <= now() - frozen_at < 3.6
     await asyncio.sleep(5)
-    assert cluster.state.router.detail == "the router froze: it was silent for 3 s"
-    assert (cluster.state.router.restarts, cluster.state.condition) == (1, "ready")
+    assert cluster.state.dispatcher.detail == "the dispatcher froze: it was silent for 3 s"
+    assert (cluster.told.dispatcher_restarts, cluster.state.condition) == (1, "ready")
 
 
 @scenario
@@ -246,12 +281,12 @@ async def test_a_worker_moves_when_its_node_is_lost(make):
 
 
 @scenario
-async def test_no_command_waits_for_a_frozen_router_that_nothing_restarts(make):
+async def test_no_command_waits_for_a_frozen_dispatcher_that_nothing_restarts(make):
     await (cluster := make("failover=false")).up()
-    cluster.actors["router"].is_frozen = True
-    with pytest.raises(ClusterError, match=r"the router .* is frozen"):
+    cluster.actors["dispatcher"].is_frozen = True
+    with pytest.raises(ClusterError, match=r"the dispatcher .* is frozen"):
         await cluster.controller.routers.time_links()
-    with pytest.raises(ClusterError, match=r"the router .* is frozen"):
+    with pytest.raises(ClusterError, match=r"the dispatcher .* is frozen"):
         await cluster.controller.drain("decode-0")
 
 

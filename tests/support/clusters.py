@@ -263,7 +263,8 @@ class Cluster(ClusterClient):
         state = self.state()
         groups = [group for worker in state["workers"] for group in worker["groups"]]
         named = {each["engine_id"]: each for each in (*groups, *state["workers"])}
-        return (named | {"router": state["router"]})[name]
+        named |= {each["name"]: each for each in (*state["routers"], state["dispatcher"]) if each}
+        return named["router-0" if name == "router" else name]
 
     def processes(self):
         """Finds them by their working folder, and not through the cluster's own records."""

@@ -1,19 +1,34 @@
 """The routers and the dispatcher, as the one object that the controller deals with."""
 
 import asyncio
+import contextlib
+import logging
 from collections.abc import Awaitable, Callable, Sequence
 
+from msgspec.structs import replace
+
+from cluster.host.node_agent import NodeAgent
 from cluster.planning.deployment import DeploymentPlan
-from cluster.planning.node_facts import LOCAL_NODE
 from cluster.planning.placement import Placement
+from cluster.planning.routers import DISPATCHER, router_names
 from cluster.planning.settings import router_settings
 from cluster.ray_runtime.detached import Detached
-from cluster.ray_runtime.nodes import Nodes
+from cluster.ray_runtime.nodes import Node, Nodes
 from cluster.supervisor.records import RoutersRecord
-from cluster.supervisor.restarts import ProcessSupervisor
-from cluster.supervisor.routers.router import RouterSupervisor
+from cluster.supervisor.restarts import ProcessSupervisor, all_or_none
+from cluster.supervisor.routers.dispatcher import DispatcherSupervisor
+from cluster.supervisor.routers.placer import RouterPlacer
+from cluster.supervisor.routers.router import RouterContext, RouterSupervisor
+from cluster.supervisor.routers.server import ServerSupervisor, Wanted
 from cluster.supervisor.state import ClusterError, State
-from router.config import ClusterView, DispatcherView, LinkTime, ServedModel
+from engine.errors import ConfigError
+from engine.protocol.address import Address
+from router.config import ClusterView, DispatcherView, LinkTime, RouterEntry, ServedModel
+
+log = logging.getLogger(__name__)
+
+_POLL_S = 0.05
+_AWAITED_STARTS = 3  # A change waits for a process through this many starts.
 
 
 class RouterGroup:
@@ -27,87 +42,243 @@ class RouterGroup:
         changed: Callable[[], None],
         became_ready: Callable[[], Awaitable[None]],
     ) -> None:
-        self._plan, self._secret, self._state, self._tasks = plan, secret, state, tasks
-        self._became_ready = became_ready
-        settings = router_settings(plan, secret)
-        self._router = RouterSupervisor(plan, settings, nodes.local, state.router, changed)
+        self._secret, self._nodes, self._state, self._tasks = secret, nodes, state, tasks
+        self._publish, self._became_ready = changed, became_ready
+        self.assume(plan, ())
+        self._placer = RouterPlacer(nodes)
+        self._dispatcher = DispatcherSupervisor(
+            nodes.local, lambda: self._wanted, self._changed, tasks
+        )
+        self._context = RouterContext(
+            state.namespace,
+            lambda: self._wanted,
+            lambda: self._dispatcher.address,
+            self._place,
+            self._changed,
+            self._on_ready,
+        )
+        self._routers: dict[str, RouterSupervisor] = {}
+        self._announced: Address | None = None  # The routers know of this dispatcher.
+        self._supervising: dict[ProcessSupervisor, asyncio.Task[None]] = {}
+        self._following: dict[RouterSupervisor, asyncio.Task[None]] = {}
+        self._reconfiguring = asyncio.Lock()
 
     @property
-    def supervisors(self) -> list[ProcessSupervisor]:
-        return [self._router]
+    def supervisors(self) -> list[ServerSupervisor]:
+        return [self._dispatcher, *self._routers.values()]
 
     @property
     def drainable(self) -> dict[str, ProcessSupervisor]:
-        """Returns what `cluster drain` may restart, by name."""
-        return {}
+        """Returns what `cluster drain` may restart. A cluster cannot spare its only router."""
+        routers = [each for each in self._routers.values() if each in self._supervising]
+        return {each.name: each for each in (self._dispatcher, *(routers if routers[1:] else ()))}
 
     @property
     def node_ids(self) -> set[str]:
         """Returns the nodes that have one of these processes, by the ids that placement uses."""
-        return {LOCAL_NODE}
+        return {each.node.offer.node_id for each in self.supervisors}
 
     @property
     def model_versions(self) -> set[int]:
         """Returns the versions that take new requests, or still have some that have not ended."""
-        return {model.version for model in self._router.settings.models}
-
-    async def load(self) -> None:
-        """Starts the processes if they have never been started. Call `serve` next."""
-        if not self._router.starts:
-            await self._router.start()
-
-    def serve(self) -> list[ProcessSupervisor]:
-        """Has the processes that `load` has just started serve, and returns their supervisors."""
-        if self._state.phase != "starting" or self._router.is_serving:
-            return []
-        self._router.serve()
-        self._tasks.create_task(self._router.supervise(self._may_restart))
-        return [self._router]
-
-    def record(self) -> RoutersRecord:
-        return RoutersRecord({self._router.name: self._router.record()})
-
-    def adopt(self, record: RoutersRecord, detached: Detached) -> None:
-        self._router.adopt(record.processes[self._router.name], detached)
-        self._tasks.create_task(self._router.supervise(self._may_restart))
+        versions = {model.version for model in self._wanted.settings.models}
+        return versions.union(*(router.model_versions for router in self._routers.values()))
 
     def assume(self, plan: DeploymentPlan, models: Sequence[ServedModel]) -> None:
         """Says what to serve, before `load` or `adopt`. Without it, that is the first version."""
-        self._plan, self._router.settings = plan, router_settings(plan, self._secret, models)
+        self._wanted = Wanted.of(plan.resources.config, router_settings(plan, self._secret, models))
+
+    async def load(self) -> None:
+        """Starts the processes if they have never been started. Call `serve` next."""
+        if not self._dispatcher.starts:
+            await all_or_none(each.start() for each in (self._dispatcher, *self._add_missing()))
+
+    def serve(self) -> list[ProcessSupervisor]:
+        """Has the processes that `load` has just started serve, and returns their supervisors."""
+        if self._dispatcher in self._supervising:
+            return []
+        for each in self.supervisors:
+            each.serve()
+            self._supervise(each)
+        return list(self.supervisors)
+
+    def record(self) -> RoutersRecord:
+        return RoutersRecord({each.name: each.record() for each in self.supervisors})
+
+    def adopt(self, record: RoutersRecord, detached: Detached) -> None:
+        """Takes over what the last supervisor ran, and brings it to the assumed settings."""
+        for name, process in record.processes.items():
+            if name != DISPATCHER:
+                node = self._nodes.find(process.details["node"])
+                self._routers[name] = RouterSupervisor(name, node, self._context)
+                if process.actors:
+                    self._placer.adopt(name, node, self._wanted.config.router)
+        for each in self.supervisors:
+            each.adopt(record.processes[each.name], detached)
+            self._supervise(each)
+        for router in self._add_missing():
+            self._supervise(router)
+            router.request_restart(None)
+        self._tasks.create_task(self._finish_adoption())
+
+    async def require_room(self, plan: DeploymentPlan) -> None:
+        """Raises ConfigError if the hosts cannot hold the further routers of this plan."""
+        if (config := plan.resources.config.router).replicas > len(self._routers):
+            await self._placer.require_room(config)
 
     async def reconfigure(self, plan: DeploymentPlan, models: Sequence[ServedModel]) -> None:
-        """Gives every process the new settings, or raises an error and leaves them the old ones."""
-        self.assume(plan, models)
-        self._router.status.state = "draining"
-        self._router.request_restart(None)
+        """Gives every process the new settings, or raises an error and leaves them the old ones.
+
+        It returns once the added routers are ready, and the removed ones have ended their requests.
+        """
+        async with self._reconfiguring:
+            await self.require_room(plan)
+            before = self._wanted
+            self.assume(plan, models)
+            try:
+                await self._configure()
+                # A router that is away proves nothing about the new settings.
+                first = next(iter(self._routers.values()))
+                await self._until(lambda: any(r.is_current for r in self._routers.values()), first)
+                await all_or_none(map(self._start, self._add_missing()))
+            except (ClusterError, ConfigError):
+                self._wanted = before
+                await self._restore()
+                raise
+            await self._remove_surplus()
 
     async def update(self, cluster: Callable[[], ClusterView]) -> DispatcherView | None:
         """Sends the dispatcher the list of workers. Returns None if it does not answer."""
-        view = await self._router.update(cluster)
-        if view and view.is_open and self._router.status.state != "ready":
-            self._router.status.state = "ready"
-            self._tasks.create_task(self._announce())
+        view = await self._dispatcher.update(lambda: self._complete(cluster()))
+        status = self._dispatcher.status
+        if view and view.is_open and status.state in ("starting", "restarting"):
+            status.state = "ready"
+            self._on_ready()
+        if self._state.phase == "ready":
+            self._dispatcher.prepare_spare()
         return view
 
     async def pin(self, placement: Placement) -> None:
-        """Keeps the routers on other hosts off the cores of the workers there."""
+        """Keeps the routers on other hosts off the cores of the decode workers there."""
+        for router in list(self._routers.values()):
+            node = router.node
+            if (layout := placement.layouts.get(node.ray_id)) and node.answers:
+                with contextlib.suppress(ClusterError):
+                    await node.call(NodeAgent.pin, router.name, layout.cores.shared, timeout_s=3)
 
     def require_service(self) -> None:
         """Raises ClusterError once the cluster has lost its means to take requests for good."""
-        if self._router.status.state == "failed" and self._state.phase == "ready":
-            raise ClusterError(self._router.status.detail)
+        for needed in ([self._dispatcher], list(self._routers.values())):
+            if self._state.phase == "ready" and all(s.status.state == "failed" for s in needed):
+                raise ClusterError(needed[0].status.detail)
 
     def require_answers(self) -> None:
-        self._router.require_answers()
+        self._dispatcher.require_answers()
 
     async def time_links(self) -> list[LinkTime]:
-        return await self._router.time_links()
+        return await self._dispatcher.time_links()
 
     async def finish_requests(self) -> None:
-        await self._router.finish_requests()
+        await asyncio.gather(*(router.finish_requests() for router in self._routers.values()))
 
-    async def _announce(self) -> None:
-        await self._became_ready()
+    def _complete(self, cluster: ClusterView) -> ClusterView:
+        statuses = (router.status for router in self._routers.values())
+        return replace(
+            cluster,
+            routers=tuple(RouterEntry(s.name, s.state == "ready", s.restarts) for s in statuses),
+            dispatcher_restarts=self._dispatcher.status.restarts,
+            supervisor_restarts=self._state.supervision.restarts,
+        )
 
-    def _may_restart(self) -> bool:
-        return self._plan.resources.config.failover and self._state.phase == "ready"
+    def _changed(self) -> None:
+        self._state.dispatcher = self._dispatcher.status
+        self._state.routers = [router.status for router in self._routers.values()]
+        if self._announced != self._dispatcher.address:
+            self._announced = self._dispatcher.address
+            for router in self._routers.values():
+                router.update_soon()
+        self._publish()
+
+    def _on_ready(self) -> None:
+        async def announce() -> None:
+            await self._became_ready()
+
+        self._changed()
+        self._tasks.create_task(announce())
+
+    async def _place(self, router: RouterSupervisor) -> tuple[Node, dict[str, float]]:
+        return await self._placer.place(router.name, self._wanted.config.router)
+
+    def _add_missing(self) -> list[RouterSupervisor]:
+        """Returns the wanted routers that the cluster lacks, unstarted."""
+        names = [n for n in router_names(self._wanted.config.router) if n not in self._routers]
+        added = [RouterSupervisor(name, self._nodes.local, self._context) for name in names]
+        self._routers |= {router.name: router for router in added}
+        self._changed()
+        return added
+
+    def _supervise(self, each: ServerSupervisor) -> None:
+        def may_restart() -> bool:
+            # A cluster that is stopping still needs a dispatcher for its last requests.
+            phases = ("ready", "draining") if each is self._dispatcher else ("ready",)
+            return self._wanted.config.failover and self._state.phase in phases
+
+        self._supervising[each] = self._tasks.create_task(each.supervise(may_restart))
+        if isinstance(each, RouterSupervisor):
+            self._following[each] = self._tasks.create_task(each.follow())
+
+    async def _start(self, router: RouterSupervisor) -> None:
+        await router.start()
+        router.serve()
+        self._supervise(router)
+        await self._until(lambda: router.status.state == "ready", router)
+
+    async def _until(self, condition: Callable[[], bool], router: RouterSupervisor) -> None:
+        """Waits for something that this router's start brings about."""
+        most_starts = router.starts + _AWAITED_STARTS
+        while not condition():
+            if router.status.state == "failed" or router.starts > most_starts:
+                raise ClusterError(router.status.detail)
+            self.require_answers()
+            router.require_answers()
+            await asyncio.sleep(_POLL_S)
+
+    async def _configure(self) -> None:
+        """The dispatcher comes first, so that it knows every tenant that a router may name."""
+        await self._dispatcher.configure()
+        # No call is cancelled, because a late one could undo the settings that follow it.
+        calls = (router.configure() for router in self._routers.values())
+        for outcome in await asyncio.gather(*calls, return_exceptions=True):
+            if outcome:
+                raise outcome
+
+    async def _restore(self) -> None:
+        """Brings back the wanted settings and the wanted number of routers."""
+        for each in self.supervisors:
+            try:
+                await each.configure()
+            except (ClusterError, ConfigError) as error:
+                # A restart would not help, since it would read the same files.
+                log.error("%s could not be given its settings again: %s", each.name, error)
+        await self._remove_surplus()
+
+    async def _finish_adoption(self) -> None:
+        async with self._reconfiguring:
+            await self._restore()
+
+    async def _remove_surplus(self) -> None:
+        wanted = router_names(self._wanted.config.router)
+        surplus = [router for name, router in self._routers.items() if name not in wanted]
+        await asyncio.gather(*map(self._remove, surplus))
+        self._placer.release(router.name for router in surplus)
+
+    async def _remove(self, router: RouterSupervisor) -> None:
+        if supervising := self._supervising.pop(router, None):
+            supervising.cancel()
+            await asyncio.wait([supervising])
+        await router.retire()
+        await router.end()
+        if following := self._following.pop(router, None):
+            following.cancel()
+        del self._routers[router.name]
+        self._changed()

@@ -1,81 +1,119 @@
-"""The router's supervisor, which also sends it the list of workers."""
+"""One router's supervisor, which also tells it where the dispatcher is."""
 
 import asyncio
 import contextlib
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from msgspec.structs import replace
 
 from cluster.host.node_agent import NodeAgent
-from cluster.planning.deployment import DeploymentPlan
+from cluster.planning.routers import ROUTER
 from cluster.ray_runtime.actors import Actor, RouterService
+from cluster.ray_runtime.detached import Detached
 from cluster.ray_runtime.nodes import Node
-from cluster.supervisor.restarts import PROBE_S, ProcessSupervisor, allowed_silent_probes
-from cluster.supervisor.state import ClusterError, ProcessStatus
-from router.config import ClusterView, DispatcherView, LinkTime, RouterSettings
+from cluster.supervisor.records import ProcessRecord
+from cluster.supervisor.restarts import PROBE_S
+from cluster.supervisor.routers.server import ServerSupervisor, Wanted
+from cluster.supervisor.state import ClusterError
+from engine.protocol.address import Address
+from router.config import RouterSettings
+
+_QUICK_POLL_S = 0.05  # This period applies while the router is about to become ready.
+_STOP_MARGIN_S = 5
 
 
-class RouterSupervisor(ProcessSupervisor):
-    def __init__(
-        self,
-        plan: DeploymentPlan,
-        settings: RouterSettings,
-        node: Node,
-        status: ProcessStatus,
-        changed: Callable[[], None],
-    ) -> None:
-        super().__init__("router", status, changed)
-        self.node = node
-        self._config, self.settings = plan.resources.config, settings
-        self._updating = asyncio.Lock()
-        self._is_left_frozen = False
+@dataclass(frozen=True)
+class RouterContext:
+    """What all of a cluster's routers have in common."""
 
-    async def update(self, cluster: Callable[[], ClusterView]) -> DispatcherView | None:
-        """Returns None if no router answers. Calls go one at a time, so that none overtakes."""
-        async with self._updating:
-            if not (self.actor and self.is_serving):
-                return None
-            timeout_s = self._config.silence_timeout_s
-            call = asyncio.create_task(self.actor.call(RouterService.update, cluster()))
-            for _ in range(allowed_silent_probes(timeout_s)):
-                if (await asyncio.wait([call], timeout=PROBE_S))[0]:
-                    self._is_left_frozen = False
-                    with contextlib.suppress(ClusterError):  # `_watch` hears of the death too.
-                        return call.result()
-                    return None
-            call.cancel()
-            if self._config.failover:
-                self.request_restart(f"the router froze: it was silent for {timeout_s:g} s")
-            else:
-                self._is_left_frozen = True
-            return None
+    cluster_id: str
+    wanted: Callable[[], Wanted]
+    dispatcher: Callable[[], Address | None]
+    # It chooses the node for each start, and returns it with the Ray resources to take there.
+    place: Callable[["RouterSupervisor"], Awaitable[tuple[Node, dict[str, float]]]]
+    changed: Callable[[], None]
+    became_ready: Callable[[], None]
 
-    def require_answers(self) -> None:
-        """Ends a wait for the router that nothing else would end."""
-        if self._is_left_frozen:
-            raise ClusterError(
-                f"the router (pid {self.status.pid}) is frozen, and `failover: false` leaves it"
-                " so. Run `cluster down`, and start again"
-            )
 
-    async def time_links(self) -> list[LinkTime]:
-        if not (self.actor and self.is_serving):
-            raise ClusterError("the router is restarting. Try again once it is ready")
-        timing = asyncio.create_task(self.actor.call(RouterService.time_links))
-        try:
-            while not (await asyncio.wait([timing], timeout=PROBE_S))[0]:
-                self.require_answers()
-            return timing.result()
-        finally:
-            timing.cancel()
+class RouterSupervisor(ServerSupervisor):
+    def __init__(self, name: str, node: Node, context: RouterContext) -> None:
+        super().__init__(name, node, context.wanted, context.changed)
+        self._context = context
+        self._versions: set[int] = set()
+        self._settings_sent = 0
+        self._is_due = asyncio.Event()
+
+    @property
+    def model_versions(self) -> set[int]:
+        """Returns the model versions of which the router may have requests."""
+        return self._versions if self.is_serving else set()
+
+    def update_soon(self) -> None:
+        self._is_due.set()
+
+    async def follow(self) -> None:
+        """Runs for as long as the router belongs to the cluster, so that no other waits for it."""
+        while True:
+            self._is_due.clear()
+            await self._update()
+            is_pending = self.is_serving and self.status.state in ("starting", "restarting")
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_QUICK_POLL_S if is_pending else PROBE_S):
+                    await self._is_due.wait()
+
+    def serve(self) -> None:
+        super().serve()
+        self.update_soon()
 
     async def finish_requests(self) -> None:
-        if self.actor and self._serving:
-            with contextlib.suppress(ClusterError, TimeoutError):
-                async with asyncio.timeout(self._config.router.drain_timeout_s + 5):
-                    serving = self._serving
-                    await self.actor.call(RouterService.stop)
-                    await asyncio.wait([serving])
+        with contextlib.suppress(TimeoutError):
+            timeout_s = self._wanted().config.router.drain_timeout_s + _STOP_MARGIN_S
+            await asyncio.wait_for(self._stop_serving(RouterService.stop), timeout_s)
 
-    async def _load(self) -> None:
+    def record(self) -> ProcessRecord:
+        record = super().record()
+        own = {"node": self.node.ray_id, "versions": sorted(self._versions)}
+        return replace(record, details=record.details | own)
+
+    def adopt(self, record: ProcessRecord, detached: Detached) -> None:
+        self._versions = set(record.details["versions"])
+        super().adopt(record, detached)
+
+    async def _update(self) -> None:
+        # An answer that overlaps a change of settings may not list the new model yet.
+        settings_sent = self._settings_sent if self._digest else None
+        dispatcher = self._context.dispatcher()
+        answer = await self._probe(lambda actor: actor.call(RouterService.update, dispatcher))
+        if answer is None:
+            return
+        if settings_sent == self._settings_sent:
+            self._versions = set(answer.model_versions)
+        if answer.is_open and self.status.state in ("starting", "restarting"):
+            self.status.state = "ready"
+            self._context.became_ready()
+
+    def _own_settings(self, settings: RouterSettings) -> RouterSettings:
+        self._settings_sent += 1
+        self._versions = self.model_versions | {model.version for model in settings.models}
+        return settings
+
+    async def _load_with(self, settings: RouterSettings) -> None:
+        self.node, resources = await self._context.place(self)
+        address = settings.address
+        self.status.host = self.node.address if settings.config.resources else address.host
+        self.status.port = address.port
         log_path = await self.node.call(NodeAgent.prepare, self.name)
-        await self._register(actor := Actor(self.name, "router", self.node.ray_id, log_path))
-        await actor.load(self.settings)
+        actor = Actor(self.name, ROUTER, self.node.ray_id, log_path, resources=resources)
+        await self._register(actor)
+        await actor.claim_port(address, self._context.cluster_id)
+        await actor.load(settings)
+
+    async def _leave(self) -> None:
+        await self._stop_serving(RouterService.leave)
+
+    async def _stop_serving(self, how: Callable[[RouterService], None]) -> None:
+        if self.actor and (serving := self._serving):
+            with contextlib.suppress(ClusterError):
+                await self._while_answering(self.actor.call(how))
+                await self._while_answering(asyncio.wait([serving]))
