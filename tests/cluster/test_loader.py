@@ -153,7 +153,7 @@ def test_paths_are_relative_to_the_file(load, tmp_path):
     [
         ("decode:\n  replica: 2", "line 3: decode.replica: unknown key. Did you mean `replicas`"),
         ("zzz: 1", "zzz: unknown key. The keys here are: model, version"),
-        ("replicas: 2", "replicas: .* belongs under `prefill:` or under `decode:`"),
+        ("replicas: 2", "replicas: .* under `router:` or under `prefill:` or under `decode:`"),
         ("decode: {dtype: auto}", "decode.dtype: .* belongs at the top level"),
         ("prefill: {cudagraph_mode: NONE}", "belongs under `decode:`"),
         ("model: c/d", "line 2: model: duplicate key, also at .*line 1"),
