@@ -36,7 +36,7 @@ def avoiding(ports: PartPorts, taken: Collection[int], least_for_transport: int)
     if up is None or down is None:
         raise ConfigError(
             f"{ports.role}.kv_port: the running workers leave {ports.engine_id} too few of its"
-            f" ports ({ports.share}). Give the role a wider range, or another"
+            f" ports ({ports.share}), so the role needs a wider range or another"
         )
     transport = ports.transport
     if transport:

@@ -23,6 +23,7 @@ from engine.errors import ConfigError
 from engine.protocol.messages import Role
 
 _NOWHERE = Placement({}, {})
+_RESTART = "run `cluster down` and `cluster up`"
 _STOPPED_AT_ONCE = Fraction(1, 4)  # Without a surge, a step takes about this much out of service.
 
 
@@ -63,18 +64,25 @@ def plan_steps(
     try:
         return planner.plan()
     except _NoRoom as error:
-        if surge:
-            raise ConfigError(
-                f"there is no room to start new workers beside the running ones. {error}."
-                " Make room, or stop old workers first with --no-surge"
-            ) from None
-        if is_new_model:
-            raise ConfigError(
-                "--no-surge: no old worker could go on serving while the first new ones start, and"
-                f" a request cannot wait for another model. {error}. Make room for a surge, or run"
-                " `cluster down` and `cluster up`"
-            ) from None
-    return Schedule((Step(tuple(old.placement.replicas), tuple(target.wanted)),), planner.alone)
+        lack = str(error)
+    if surge:
+        try:
+            _Planner(old, target, False, unready).plan()
+            other_way = "stop some old workers first with --no-surge"
+        except _NoRoom:
+            pausing = "stop all old workers first with --no-surge, so that requests wait meanwhile"
+            other_way = _RESTART if is_new_model else pausing
+        raise ConfigError(
+            f"there is no room to start new workers beside the running ones. {lack}."
+            f" Make room, or {other_way}"
+        )
+    if is_new_model:
+        raise ConfigError(
+            "--no-surge: no old worker could go on serving while the first new ones start, and a"
+            f" request cannot wait for another model. {lack}. Roll with a surge, or {_RESTART}"
+        )
+    step = Step(tuple(old.placement.replicas), tuple(target.wanted))
+    return Schedule((step,), planner.alone.only(target.wanted))
 
 
 def _in_proportion(replicas: Mapping[str, Role]) -> tuple[list[str], int]:
@@ -100,7 +108,7 @@ class _Planner:
         self._config = target.plan.resources.config
         self._replicas = Counter(target.wanted.values())
         roles = old.placement.roles
-        ready_first = sorted(roles, key=unready.__contains__)
+        ready_first = sorted(roles, key=lambda n: (ROLES.index(roles[n]), n in unready, len(n), n))
         self._old, self._least_old = _in_proportion({name: roles[name] for name in ready_first})
         self._new, self._least_new = _in_proportion(target.wanted)
         self._placed = _NOWHERE

@@ -127,7 +127,7 @@ class Rollout(msgspec.Struct):
         if self.taken == len(self.steps):
             return self._ask_to_commit()
         step = self.steps[self.taken]
-        is_last = not self._has_old_beside(step.stop, seen)
+        is_last = not self._keeps_old(self.taken + 1)
         models: Models = "new" if is_last else "both"
         if self.taken and self.old_version != self.new_version and self.models != models:
             return self._serve(models)
@@ -140,11 +140,10 @@ class Rollout(msgspec.Struct):
         failure = self._failure(self._restored, seen, now)
         if not (failure or all(name in seen.proved for name in self._restored)):
             return None
-        restored, self._restored = self._restored, ()
-        self.rollback_failure = self.rollback_failure or failure
-        if failure and self.taken and not self._has_old_beside(restored, seen):
+        self._restored, self.rollback_failure = (), self.rollback_failure or failure
+        if failure and self.taken and not self._keeps_old(self.taken + 1):
             return self._ask_to_commit()  # Going on would end the only workers that serve.
-        can_serve_old = self.old_version == self.new_version or self._has_old_beside((), seen)
+        can_serve_old = self.old_version == self.new_version or self._keeps_old(self.taken)
         if self.models != "old" and can_serve_old:
             return self._serve("old")
         if not self.taken:
@@ -164,8 +163,9 @@ class Rollout(msgspec.Struct):
         self.models = None
         return Commit()
 
-    def _has_old_beside(self, names: Collection[str], seen: Observation) -> bool:
-        return any(name not in names for name in _present(self.old, seen))
+    def _keeps_old(self, steps: int) -> bool:
+        """Returns whether any old worker is left after so many steps."""
+        return sum(len(step.stop) for step in self.steps[:steps]) < len(self.old)
 
     def _failure(self, names: Sequence[str], seen: Observation, now: float) -> str:
         """Says why one of these workers will not prove that it serves, if that is known by now."""
