@@ -42,6 +42,7 @@ class History(msgspec.Struct, frozen=True):
     """What had become of a client's request before its router submitted it again."""
 
     submission: int = 0  # It counts the earlier submissions.
+    is_admitted: bool = False  # One of those was admitted, so no limit may refuse it now.
     outputs: dict[str, list[int]] = {}  # The keys are the ids of choices.
     ended: tuple[str, ...] = ()
     is_paused: bool = False

@@ -48,7 +48,7 @@ class RequestTable:
         parent = ParentRequest(parent_id, first.tenant, first.priority, is_bulk, model_version)
         parent.is_paused = history.is_paused
         for request_ids, record in prompts:
-            if not history.submission:
+            if not history.is_admitted:
                 self.accounts[parent.tenant].charge_prompt(len(record.prompt_ids))
             self._add_choices(parent, request_ids, replace(record, is_bulk=is_bulk), history)
 

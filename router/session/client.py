@@ -216,7 +216,7 @@ class DispatcherClient:
             self.rooms = status.models
             if not self._submissions.is_open:
                 log.info("the dispatcher takes requests, and gets %d", len(self._submissions.live))
-                self._submissions.open()
+                self._submissions.open(status.epoch)
 
     def _end_session(self, reason: str) -> None:
         if self._status:

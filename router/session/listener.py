@@ -25,10 +25,10 @@ class Listener:
         self,
         address: Address,
         secret: str,
-        on_message: Callable[[bytes, Message], None],
-        on_loss: Callable[[bytes, str], None],
+        on_message: Callable[[bytes, Message | None], None],
+        on_loss: Callable[[bytes], None],
     ) -> None:
-        """`on_loss` is never called from within `send`. Port 0 asks for any free port."""
+        """A damaged message is None. `on_loss` hears of a peer that has gone, after `send`."""
         self._secret, self._on_message, self._on_loss = secret, on_message, on_loss
         self._decoder = wire.Decoder(
             Hello | Submit | Withdraw | Pause | Call | SaveResponse | Synced, secret
@@ -59,7 +59,7 @@ class Listener:
         except zmq.ZMQError as error:
             if error.errno != zmq.EHOSTUNREACH:
                 raise
-            asyncio.get_running_loop().call_soon(self._on_loss, peer, "its connection closed")
+            asyncio.get_running_loop().call_soon(self._on_loss, peer)
             return False
         return True
 
@@ -74,6 +74,6 @@ class Listener:
             self._rejected += 1
             if self._rejected.bit_count() == 1:  # It logs ever more rarely, to spare the disk.
                 log.warning("dropped a message (%d so far): %s", self._rejected, error)
-            self._on_loss(peer, f"it sent a broken message ({error})")
+            self._on_message(peer, None)
         else:
             self._on_message(peer, message)

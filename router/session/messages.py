@@ -26,7 +26,6 @@ class Submit(Message, frozen=True):
     model_version: int = 0
     # A tenant's limits refuse only a new request, and never one that goes on after a tool.
     is_new: bool = True
-    is_admitted: bool = False  # An earlier session has admitted it, so nothing may refuse it.
     history: History = History()
 
 
@@ -84,15 +83,20 @@ class Admitted(msgspec.Struct, frozen=True, tag=True):
     request_id: str  # It is the id of the request's first choice.
 
 
+class Refused(msgspec.Struct, frozen=True, tag=True):
+    request_id: str  # It is the id of the request's first choice.
+    error: Error
+
+
 class Ended(msgspec.Struct, frozen=True, tag=True):
-    """A choice has failed. If this comes in place of `Admitted`, the whole request is refused."""
+    """A choice has failed."""
 
     request_id: str
     error: Error
 
 
 # Tokens that follow each other are one list, which spares each of them a tag.
-EventItem = list[Token] | Admitted | Placed | Landed | Interrupted | Ended
+EventItem = list[Token] | Admitted | Refused | Placed | Landed | Interrupted | Ended
 
 
 class Events(Message, frozen=True):

@@ -87,8 +87,10 @@ class SessionService:
         self._table.flush()
         return others
 
-    def _take(self, peer: bytes, message: Message) -> None:
-        if session := self._table.take(peer, message, time.monotonic()):
+    def _take(self, peer: bytes, message: Message | None) -> None:
+        if message is None:
+            self._table.take_damaged(peer)
+        elif session := self._table.take(peer, message, time.monotonic()):
             router = session.hello.router
             match message:
                 case Hello() if self._status:
@@ -106,8 +108,8 @@ class SessionService:
         self.workers.act()
         self._table.flush()
 
-    def _lose(self, peer: bytes, reason: str) -> None:
-        self._table.end(peer, reason)
+    def _lose(self, peer: bytes) -> None:
+        self._table.end(peer, "its connection closed")
         self.workers.act()
 
     async def _keep_sampling(self) -> None:

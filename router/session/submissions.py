@@ -10,10 +10,10 @@ from engine.protocol.messages import Message, Token
 from router.dispatch.actions import Event, Failed, Interrupted, Progress
 from router.dispatch.request import History
 from router.errors import ApiError
-from router.session.messages import Admitted, Ended, Events, Pause, Submit, Withdraw
+from router.session.messages import Admitted, Ended, Events, Pause, Refused, Submit, Withdraw
 
-# A request that has lost so many sessions in a row without a token may be what ends them.
-MAX_FRUITLESS_SUBMISSIONS = 8
+# A request that has outlived so many dispatchers in a row without a token may be what kills them.
+MAX_LOST_DISPATCHERS = 5
 
 Reader = Callable[[Event | Admitted], None]
 
@@ -28,8 +28,8 @@ class Submission:
     is_admitted: bool = False
     is_paused: bool = False
     submissions: int = 0
-    fruitless: int = 0
-    tokens_submitted: int = 0  # Its live choices had so many at the last submission.
+    lost_dispatchers: int = 0  # The count starts again when it has gained a token.
+    tokens_counted: int = 0
     waits_since: float = 0.0  # This counts only while no session is open.
 
     @property
@@ -56,13 +56,14 @@ class Submissions:
         self.is_open = False
         self.live: dict[Submission, None] = {}
         self._choices: dict[str, _Choice] = {}
-        self._unadmitted = 0
+        self._unadmitted: dict[str, Submission] = {}  # The keys are parent ids.
+        self._epoch = ""
 
     # The clients call these methods.
 
     def require_room(self, max_waiting: int) -> None:
         """The dispatcher limits the queue, unless there is none."""
-        if not self.is_open and self._unadmitted >= max_waiting:
+        if not self.is_open and len(self._unadmitted) >= max_waiting:
             raise ApiError(429, "The server's queue is full. Try again shortly.")
 
     def submit(self, message: Submit, reader: Reader, now: float) -> Submission:
@@ -70,7 +71,7 @@ class Submissions:
         submission.choices = {name: _Choice(submission) for name in submission.request_ids}
         self.live[submission] = None
         self._choices |= submission.choices
-        self._unadmitted += 1
+        self._unadmitted[submission.parent_id] = submission
         if self.is_open:
             self._submit(submission)
         return submission
@@ -93,9 +94,11 @@ class Submissions:
 
     # The connection calls these methods.
 
-    def open(self) -> None:
+    def open(self, epoch: str) -> None:
         """Hears that a new session's dispatcher takes requests."""
-        self.is_open = True
+        for submission in list(self.live) if epoch != self._epoch else ():
+            self._count_lost_dispatcher(submission)
+        self.is_open, self._epoch = True, epoch
         for submission in self.live:
             self._submit(submission)
 
@@ -105,15 +108,9 @@ class Submissions:
         self.is_open = False
         for submission in list(self.live):
             submission.waits_since = now
-            has_gained = _tokens(submission) != submission.tokens_submitted or submission.is_paused
-            submission.fruitless = 0 if has_gained else submission.fruitless + 1
             for request_id, choice in list(submission.choices.items()):
                 if choice.is_placed:
                     self._follow(Interrupted(request_id, "dispatcher_lost"))
-            if submission.fruitless >= MAX_FRUITLESS_SUBMISSIONS:
-                times = f"{MAX_FRUITLESS_SUBMISSIONS} times in a row"
-                message = f"The dispatcher was lost {times} while it had this request."
-                self._fail(submission, ApiError(503, message))
 
     def expire(self, now: float, timeout_s: float) -> None:
         if not self.is_open:
@@ -125,19 +122,25 @@ class Submissions:
         for item in events.items if self.is_open else ():
             if isinstance(item, list):
                 self._take_tokens(item)
-            elif not (choice := self._choices.get(item.request_id)):
+            elif isinstance(item, Admitted | Refused):
+                self._take_verdict(item)
+            elif not ((choice := self._choices.get(item.request_id)) and choice.parent.is_admitted):
                 continue
-            elif isinstance(item, Admitted):
-                choice.parent.is_admitted = True
-                self._unadmitted -= 1
-                choice.parent.reader(item)
             elif isinstance(item, Ended):
-                whole = choice.parent
-                for request_id in [item.request_id] if whole.is_admitted else whole.request_ids:
-                    self._remove(request_id)
-                whole.reader(Failed(item.request_id, item.error.exception()))
-            elif choice.parent.is_admitted:
+                self._remove(item.request_id)
+                choice.parent.reader(Failed(item.request_id, item.error.exception()))
+            else:
                 self._follow(item)
+
+    def _take_verdict(self, verdict: Admitted | Refused) -> None:
+        if not (submission := self._unadmitted.pop(verdict.request_id, None)):
+            return
+        if isinstance(verdict, Admitted):
+            submission.is_admitted = True
+            return submission.reader(verdict)
+        for request_id in list(submission.choices):
+            self._remove(request_id)
+        submission.reader(Failed(verdict.request_id, verdict.error.exception()))
 
     def _take_tokens(self, tokens: list[Token]) -> None:
         choices = self._choices
@@ -160,14 +163,26 @@ class Submissions:
         if submission.submissions:
             history = History(
                 submission.submissions,
+                submission.is_admitted,
                 {name: each.output.tolist() for name, each in choices.items() if each.output},
                 tuple(name for name in submission.request_ids if name not in choices),
                 submission.is_paused,
             )
-            message = replace(message, is_admitted=submission.is_admitted, history=history)
+            message = replace(message, history=history)
         submission.submissions += 1
-        submission.tokens_submitted = _tokens(submission)
         self._send(message)
+
+    def _count_lost_dispatcher(self, submission: Submission) -> None:
+        tokens = sum(len(choice.output) for choice in submission.choices.values())
+        if tokens != submission.tokens_counted or submission.is_paused:
+            submission.tokens_counted, submission.lost_dispatchers = tokens, 0
+        elif submission.submissions:
+            submission.lost_dispatchers += 1
+        if submission.lost_dispatchers >= MAX_LOST_DISPATCHERS:
+            message = (
+                f"The dispatcher died {MAX_LOST_DISPATCHERS} times in a row with this request."
+            )
+            self._fail(submission, ApiError(503, message))
 
     def _fail(self, submission: Submission, error: ApiError) -> None:
         self.cancel(request_ids := list(submission.choices))
@@ -179,9 +194,4 @@ class Submissions:
         del submission.choices[request_id]
         if not submission.choices:
             del self.live[submission]
-            if not submission.is_admitted:
-                self._unadmitted -= 1
-
-
-def _tokens(submission: Submission) -> int:
-    return sum(len(choice.output) for choice in submission.choices.values())
+            self._unadmitted.pop(submission.parent_id, None)

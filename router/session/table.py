@@ -22,6 +22,7 @@ from router.session.messages import (
     Hello,
     ModelRoom,
     Pause,
+    Refused,
     Submit,
     Withdraw,
 )
@@ -69,7 +70,11 @@ class SessionTable:
                 reason,
             )
             self._cancel(list(session.request_ids))
-            self._send(peer, Expired())
+
+    def take_damaged(self, peer: bytes) -> None:
+        """The message may even have been `Hello`."""
+        self.end(peer, "it sent a broken message")
+        self._send(peer, Expired())
 
     def sort(self, actions: list[Action]) -> list[Action]:
         """Keeps the routers' events for `flush`, and returns the other actions."""
@@ -125,11 +130,11 @@ class SessionTable:
 
     def _submit(self, session: Session, message: Submit, now: float) -> None:
         (parent_id, *_), first = message.prompts[0]
-        if not message.is_admitted:
+        if not message.history.is_admitted:
             try:
                 self._dispatcher.require_capacity(first.tenant, now if message.is_new else None)
             except ApiError as error:
-                session.unsent.append(Ended(parent_id, Error.of(error)))
+                session.unsent.append(Refused(parent_id, Error.of(error)))
                 return
             session.unsent.append(Admitted(parent_id))
         ended = set(message.history.ended)

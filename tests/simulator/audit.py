@@ -126,19 +126,25 @@ def scaling_leaves_each_role_a_worker(dispatcher):
 
 def leftovers(supervisor):
     """What keeps the cluster from being whole and idle, in words."""
-    if supervisor.chores or not (router := supervisor.router):
+    if supervisor.chores or not (dispatcher := supervisor.dispatcher):
         yield "the supervisor is busy"
         return
-    registry = router.registry
-    yield from _named("the router", **router.holdings())
+    registry = dispatcher.registry
+    yield from _named("the dispatcher", **dispatcher.holdings())
+    for router in supervisor.routers:
+        yield from _named(router.name, **router.holdings())
+        if router.dispatcher_epoch != dispatcher.epoch:
+            yield f"{router.name} has no session"
+    if len(dispatcher.sessions.sessions) != len(supervisor.routers):
+        yield "the dispatcher miscounts the routers"
     for name, worker in supervisor.workers.items():
         report, seen = worker.core.report(), registry.alive.get(name)
         if not seen or (seen.epoch, seen.session) != (report.epoch, report.session):
-            yield f"the router does not know {name} as it is"
-        elif not router.is_answered_by(name):
+            yield f"the dispatcher does not know {name} as it is"
+        elif not dispatcher.is_answered_by(name):
             yield f"{name} does not answer"
-        elif (known := router.cached_keys(name)) != _cached_keys(worker):
-            yield f"the router believes that {name} caches {known}"
+        elif (known := dispatcher.cached_keys(name)) != _cached_keys(worker):
+            yield f"the dispatcher believes that {name} caches {known}"
         yield from _worker_leftovers(worker, report)
 
 

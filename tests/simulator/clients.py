@@ -5,8 +5,9 @@ import random
 from msgspec.structs import replace
 
 from engine.protocol.messages import DEFAULT_TENANT, ResumeRecord, SamplingParams, Token
-from router.dispatch.actions import Failed, Interrupted, Placed
-from router.errors import ApiError
+from router.dispatch.actions import Failed, Interrupted, Placed, request_id_of
+from router.session.messages import Submit
+from router.session.submissions import MAX_LOST_DISPATCHERS
 from tests.simulator.model import oracle
 from tests.simulator.world import Violation, require
 
@@ -36,11 +37,13 @@ class Client:
             del self.answer[stops[0] + 1 :]
         self._record = ResumeRecord(tuple(prompt_ids), params)
         self._error = None  # Once it has been judged.
+        self._causes = {}  # The dispatcher has had these reasons for its errors, by their texts.
+        supervisor.clients[self.name] = self
         self.received = 0
-        self.outcome = self.router = self.curse = None
+        self.outcome = self.router = self._submission = self.curse = None
         self.workers = {}  # The attempt that each holds.
         self.lost_epochs = set()  # Of the workers that were lost with it, and never heard again.
-        self._has_started = self._is_placed = False
+        self._has_started = self._is_placed = self._was_placed = False
         self._backlog = None  # A count while it is not reading.
 
     @property
@@ -51,11 +54,17 @@ class Client:
         self._record = replace(self._record, tenant=tenant, priority=priority)
         return self
 
+    # These methods run in its router.
+
     def submit(self):
         if self is not self._group[0]:
             return
-        router = self._supervisor.router
-        if router and router.is_open and self._world.now >= router.frozen_until:
+        supervisor, now = self._supervisor, self._world.now
+        if self._only:
+            self.router = supervisor.dispatcher
+            return self.router.post(self._enter_pinned)
+        if routers := [r for r in supervisor.routers if r.has_opened and now >= r.frozen_until]:
+            router = self._world.chance.choice(routers)
             router.post(self._enter, router)
         # Also if that router dies before it reads the request.
         self._world.after(_RETRY_S, lambda: self.router or self.submit())
@@ -69,6 +78,8 @@ class Client:
             self._world.after(duration_s, self.router.post, self._read_on)
 
     def put(self, event):
+        if self.outcome:
+            return
         if isinstance(event, Token):
             self._check_token(event)
         elif isinstance(event, Failed):
@@ -84,75 +95,51 @@ class Client:
         self._world.note(self.name, "ends:", outcome)
         self._world.totals["outcomes", outcome] += 1
         self.outcome = outcome
-        del self.router.clients[self.name]
-        if not outcome.startswith("429"):
-            self.router.leaving.add(self)
-        self.router.post(self._leave)
-
-    def _take_failure(self, error):
-        try:
-            outcome, self._error = self._excuse(error), error
-        except Violation:
-            if self._has_started or len(self._group) == 1:
-                raise
-            outcome = "its leader failed"  # The leader hears of it next.
-            self._world.after(0, self._check_leader_failed, error)
-        self.end(outcome)
-
-    def _check_leader_failed(self, error):
-        is_shared = any(other._error is error for other in self._group)
-        require(is_shared, f"{self.name} alone got: {error}")
+        if self._only:
+            del self.router.pinned[self.name]
+        else:
+            del self.router.clients[self.name]
+            self._world.after(0, self.router.post, self.router.submissions.cancel, [self.name])
 
     def _enter(self, router):
         if self.router:
             return
         self._world.note(self.name, "submits", self._record)
-        refusal = None
-        try:
-            if self._only:
-                router.dispatcher.submit_pinned(self.name, self._record, self._only)
-            else:
-                router.dispatcher.require_capacity(self.tenant, self._world.now)
-                self._check_within_limits(router)
-                router.admitted.append((self._world.now, self))
-                router.dispatcher.submit([c.name for c in self._group], self._record)
-        except ApiError as error:
-            refusal = error
         for client in self._group:
             client.router, router.clients[client.name] = router, client
-            if refusal:
-                client.end(client._excuse(refusal))
-        router.act()
+        by_name = {client.name: client for client in self._group}
+        message = Submit([(list(by_name), self._record)])
+        self._submission = router.submissions.submit(
+            message, lambda event: by_name[request_id_of(event)].put(event), self._world.now
+        )
 
-    def _check_within_limits(self, router):
-        """Output is charged by the block, so the rate is judged by the requests that have ended."""
-        if not (limits := self._shape.tenants.get(self.tenant)):
-            return
-        if most := limits.max_concurrent_requests:
-            live = {c._group[0] for c in router.clients.values() if c.tenant == self.tenant}
-            # A choice that the dispatcher has just failed may not have heard of it yet.
-            live = [c for c in live if c.name in router.dispatcher._requests.parents]
-            require(len(live) < most, f"{self.name} is admitted beyond its tenant's limit")
-        if rate := limits.tokens_per_minute:
-            tokens, elapsed_s = self._tenants_use(router, lambda c: c.received * bool(c.outcome))
-            has_room = tokens < rate * (1 + elapsed_s / 60) + 1
-            require(has_room, f"{self.name} is admitted beyond its tenant's rate")
-
-    def _tenants_use(self, router, output_of):
-        """Returns the tokens of its tenant's admitted requests, and the time since the first."""
-        own = [(at, client) for at, client in router.admitted if client.tenant == self.tenant]
-        tokens = sum(len(c._record.prompt_ids) + sum(map(output_of, c._group)) for _, c in own)
-        return tokens, self._world.now - own[0][0] if own else 0
-
-    def _leave(self):
-        self.router.leaving.discard(self)
-        self.router.dispatcher.cancel(self.name)
+    def _enter_pinned(self):
+        self.router.pinned[self.name] = self
+        self.router.dispatcher.submit_pinned(self.name, self._record, self._only)
         self.router.act()
+
+    def _take_failure(self, error):
+        text, router = str(error), self.router
+        if "dispatcher did not come back" in text:
+            is_fair = self._world.now - router.lost_at >= self._shape.wait_s
+            require(is_fair and not router.submissions.is_open, f"{self.name} got: {text}")
+            self.end("503, no dispatcher in time")
+        elif "dispatcher died" in text:
+            deaths = self._world.totals["faults", "dispatcher crash"]
+            require(deaths >= MAX_LOST_DISPATCHERS, f"{self.name} got: {text}")
+            self.end("503, lost too many dispatchers")
+        else:
+            for client in self._group if error.status == 429 else [self]:
+                if not client.outcome:
+                    client.end(self._causes[text])
 
     def _read_on(self):
         self._backlog = None
-        self.router.dispatcher.resume(self._group[0].name)
-        self.router.act()
+        self._set_paused(False)
+
+    def _set_paused(self, is_paused):
+        if (submission := self._group[0]._submission).is_paused != is_paused:
+            self.router.submissions.pause(submission, is_paused)
 
     def _check_token(self, token):
         is_last = self.received + 1 == len(self.answer)
@@ -167,19 +154,63 @@ class Client:
             self._backlog += 1
             if self._backlog >= self._shape.max_backlog:
                 self._world.totals["returned", "paused"] += 1
-                self.router.dispatcher.pause(self._group[0].name)
+                self._set_paused(True)
 
-    def _excuse(self, error):
+    # These methods run in the dispatcher, where the reasons for a decision can be seen.
+
+    def begin_afresh(self):
+        """The dispatcher knows nothing of an earlier submission."""
+        self.workers, self.lost_epochs, self._was_placed = {}, set(), False
+
+    def judge_admission(self, refusal, dispatcher, others):
+        if refusal:
+            self._causes[str(refusal)] = self._excuse(refusal, dispatcher, others)
+        else:
+            self._check_within_limits(dispatcher, others)
+            dispatcher.admitted.append((self._world.now, self))
+
+    def judge(self, event, dispatcher):
+        self._was_placed |= isinstance(event, Placed)
+        if not isinstance(event, Failed):
+            return
+        try:
+            cause, self._error = self._excuse(event.error, dispatcher), event.error
+        except Violation:
+            if self._was_placed or len(self._group) == 1:
+                raise
+            cause = "its leader failed"  # The leader is judged next.
+            self._world.after(0, self._check_leader_failed, event.error)
+        self._causes[str(event.error)] = cause
+
+    def _check_leader_failed(self, error):
+        is_shared = any(other._error is error for other in self._group)
+        require(is_shared, f"{self.name} alone got: {error}")
+
+    def _check_within_limits(self, dispatcher, others):
+        """Output is charged by the block, so the rate is judged by the requests that have ended."""
+        if not (limits := self._shape.tenants.get(self.tenant)):
+            return
+        if most := limits.max_concurrent_requests:
+            live = {c._group[0] for c in others if c.tenant == self.tenant}
+            require(len(live) < most, f"{self.name} is admitted beyond its tenant's limit")
+        if rate := limits.tokens_per_minute:
+            own = [(at, c) for at, c in dispatcher.admitted if c.tenant == self.tenant]
+            elapsed_s = self._world.now - own[0][0] if own else 0
+            tokens = _tokens({c for _, c in own}, lambda c: c.received * (c not in others))
+            has_room = tokens < rate * (1 + elapsed_s / 60) + 1
+            require(has_room, f"{self.name} is admitted beyond its tenant's rate")
+
+    def _excuse(self, error, dispatcher, known=()):
         """The cause of an error, if the design allows it."""
-        router, shape, text = self.router, self._shape, str(error)
+        shape, text = self._shape, str(error)
         lost, killed = self.lost_epochs, self.lost_epochs & self._supervisor.poisoned_epochs
-        known = (*router.clients.values(), *router.leaving)
         others = {client._group[0] for client in known} - {self._group[0]}
         own, limits = sum(c.tenant == self.tenant for c in others), shape.tenants.get(self.tenant)
         if error.code == "tenant_requests_limit":
             cause, is_fair = "429, tenant's requests", own >= limits.max_concurrent_requests
         elif error.code == "tenant_tokens_limit":
-            most, _ = self._tenants_use(router, lambda client: len(client.answer))
+            seen = (*(client for _, client in dispatcher.admitted), *dispatcher.adopted)
+            most = _tokens([c for c in seen if c.tenant == self.tenant], lambda c: len(c.answer))
             cause, is_fair = "429, tenant's tokens", most >= limits.tokens_per_minute
         elif error.status == 429:
             cause, is_fair = "429, queue full", own and len(others) >= shape.max_queued
@@ -194,15 +225,19 @@ class Client:
             cause, is_fair = "500, logits not finite", self.curse == "nan"
         elif "came back" in text:
             cause = "503, no decode worker in time"
-            is_fair = self._world.now - router.had_decode_at >= shape.wait_s
+            is_fair = self._world.now - dispatcher.had_decode_at >= shape.wait_s
         else:
-            states = {e.state for e in router.registry.entries.values() if e.role == "decode"}
+            states = {e.state for e in dispatcher.registry.entries.values() if e.role == "decode"}
             cause = "503, no decode worker to wait for"
-            is_fair = "No decode worker" in text and not router.link_health.has_decode
+            is_fair = "No decode worker" in text and not dispatcher.link_health.has_decode
             is_fair &= not shape.wait_s or states <= {"failed"}
         deaths = f"Lost with it: {sorted(lost)}; by poison: {sorted(killed)}"
         require(is_fair, f"unfair error: {self.name} got {error.status}: {text} {deaths}")
         return cause
+
+
+def _tokens(requests, output_of):
+    return sum(len(each._record.prompt_ids) + sum(map(output_of, each._group)) for each in requests)
 
 
 def draw_clients(world, shape, supervisor):

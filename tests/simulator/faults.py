@@ -28,6 +28,8 @@ class Faults:
             "scale down": self._scale_down,
             "router crash": self._crash_router,
             "router freeze": self._freeze_router,
+            "dispatcher crash": self._crash_dispatcher,
+            "dispatcher freeze": self._freeze_dispatcher,
             "supervisor crash": self._crash_supervisor,
             "broken connection": self._break,
             "cut link": self._cut,
@@ -54,7 +56,7 @@ class Faults:
         return self._chance.choice(candidates) if candidates else None
 
     def _a_while(self):
-        """Mostly around the handoff's deadline, and sometimes around the router's."""
+        """Mostly around the handoff's deadline, and sometimes around the dispatcher's."""
         return self._chance.uniform(*self._chance.choice([(0, 0.5), (0, 1.5), (1, 3), (7, 11)]))
 
     def _crash(self, gives_up=False):
@@ -68,7 +70,10 @@ class Faults:
         return name
 
     def _freeze_router(self):
-        return self._supervisor.router and self._hold_up(self._supervisor.router)
+        return (router := self._any(self._supervisor.routers)) and self._hold_up(router)
+
+    def _freeze_dispatcher(self):
+        return self._supervisor.dispatcher and self._hold_up(self._supervisor.dispatcher)
 
     def _hold_up(self, process):
         duration_s = self._a_while()
@@ -99,10 +104,14 @@ class Faults:
         return name
 
     def _crash_router(self):
-        if self._supervisor.router:
-            self._supervisor.crash_router()
-            return "the router"
-        return None
+        if router := self._any(self._supervisor.routers):
+            self._supervisor.crash_router(router)
+        return router and router.name
+
+    def _crash_dispatcher(self):
+        if dispatcher := self._supervisor.dispatcher:
+            self._supervisor.crash_dispatcher()
+        return dispatcher and dispatcher.name
 
     def _crash_supervisor(self):
         self._supervisor.die(gap_s := self._a_while())
@@ -119,8 +128,7 @@ class Faults:
         return link
 
     def _a_client(self):
-        router = self._supervisor.router
-        return self._any(list(router.clients.values()) if router else [])
+        return self._any([c for each in self._supervisor.routers for c in each.clients.values()])
 
     def _hang_up(self):
         if client := self._a_client():

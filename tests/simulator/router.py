@@ -1,250 +1,59 @@
-"""Stands in for the router's connections, around the real dispatcher and link health."""
+"""Stands in for a router's connection, around its real table of submissions."""
 
-from engine.protocol.messages import Cancel, Poll, Report, Returned, Tokens
-from router.config import RouterConfig, RoutingSettings
-from router.dispatch.actions import Send, request_id_of
-from router.dispatch.dispatcher import Dispatcher
-from router.routing import cache_aware
-from router.routing.policy import POLICIES
-from router.routing.registry import WorkerRegistry
-from router.tenants import TenantTable
-from tests.simulator import audit
+import functools
+
+from router.session.messages import Events, Expired, Hello, Status
+from router.session.submissions import Submissions
+from tests.simulator.dispatcher import ADDRESS
 from tests.simulator.network import DAMAGED
 from tests.simulator.process import Process
 
-_SILENT_POLLS = 32
-_DISPATCH_REST_S = 0.002
-
-
-def watch_local_prefills(monkeypatch):
-    """Returns a list that says, for each decision, whether decode finished the prompt itself."""
-    decisions, local_prefill_cost = [], cache_aware._local_prefill_cost
-
-    def noting(*arguments):
-        cost = local_prefill_cost(*arguments)
-        decisions.append(cost is not None)
-        return cost
-
-    monkeypatch.setattr(cache_aware, "_local_prefill_cost", noting)
-    return decisions
-
 
 class Router(Process):
-    def __init__(self, world, network, shape, entries, on_silent, on_switching, on_scaling):
+    def __init__(self, world, network, shape):
         super().__init__(world, network)
-        self.registry = WorkerRegistry(entries)
-        policy = world.chance.choice([*POLICIES, "cache_aware", "cache_aware"])
-        identity = shape.engines["decode"].model.identity
-        routing = RoutingSettings(
-            policy, identity, world.chance.choice([1, 100]), shape.offloads, shape.slo.ttft
-        )
-        self.dispatcher = Dispatcher(
-            self.registry,
-            shape.max_queued,
-            shape.wait_s,
-            routing,
-            budget_tokens=shape.budget_tokens,
-            tenants=TenantTable(RouterConfig(tenants=shape.tenants)),
-            slack_tokens=shape.slack_tokens,
-        )
-        self.admitted = []  # Each is a time and a client.
-        self._is_resting = False
-        self.link_health = self.dispatcher.link_health
-        self._connections = {}
+        self.name, self._wait_s = world.name("router"), shape.wait_s
+        self.submissions = Submissions(self._send)
         self.clients = {}
-        self.leaving = set()  # These clients have ended, and the dispatcher has yet to hear of it.
-        self.is_open = False
-        self.had_decode_at = 0.0
-        self._has_decode = False
-        self._on_silent, self._on_switching = on_silent, on_switching
-        self.dispatcher.roles.limits = shape.role_limits
-        self.dispatcher.autoscaler.limits, self._on_scaling = shape.scaling_limits, on_scaling
-        self.update(entries)
-
-    def update(self, entries):
-        self.registry.replace(entries)
-        serving = {entry.engine_id: entry for entry in entries if entry.state == "serving"}
-        for name, connection in list(self._connections.items()):
-            if serving.get(name) != connection.entry:
-                is_planned = (
-                    name not in self.registry.entries or self.registry.entries[name].is_leaving
-                )
-                self._lose(name, "the supervisor has stopped it", has_died=not is_planned)
-                self._connections.pop(name).close()
-        for name, entry in serving.items():
-            if name not in self._connections:
-                self._connections[name] = WorkerConnection(self, entry)
-        self.dispatcher.review()
-        self.act()
+        self.sessions = 0
+        self.has_opened = False
+        self.lost_at = 0.0  # Its last open session ended then.
+        self.dispatcher_epoch = self._link = None
+        self._begin_session()
 
     def tick(self):
-        for name, connection in list(self._connections.items()):
-            connection.tick()
-            if connection.unanswered >= _SILENT_POLLS:
-                self.world.after(0, self._on_silent, name, connection.entry.starts)
-        if names := self.dispatcher.roles.switching:
-            self.world.after(0, self._on_switching, names)
-        if (
-            decision := self.dispatcher.autoscaler.decision
-        ) and decision.target != decision.current:
-            self.world.after(0, self._on_scaling, decision)
-        self.act()
-
-    def take(self, engine_id, message):
-        self.world.note("router <-", engine_id, message)
-        match message:
-            case Tokens(tokens):
-                for token in tokens:
-                    self._follow(engine_id, token.key)
-                self.dispatcher.tokens(engine_id, message)
-            case Returned():
-                self.world.totals["returned", message.cause] += 1
-                self.dispatcher.returned(engine_id, message)
-            case Report():
-                last = self.registry.alive.get(engine_id)
-                if last and last.epoch != message.epoch:
-                    self._note_death(engine_id)
-                elif not last:
-                    for client in self.clients.values():
-                        client.lost_epochs.discard(message.epoch)
-                self.dispatcher.report(engine_id, message)
-        self.act()
-
-    def lose(self, engine_id, reason):
-        if engine_id in self.registry.alive:
-            self._lose(engine_id, reason, has_died=True)
-            for name in self.registry.alive:
-                self._connections[name].poll()
-
-    def act(self):
-        now = self.world.now
-        if self._has_decode:
-            self.had_decode_at = now
-        while True:
-            if self.link_health.needs_review(now):
-                self.dispatcher.review_links(now)
-                audit.scaling_leaves_each_role_a_worker(self.dispatcher)
-            if not (actions := self.dispatcher.poll(now)):
-                break
-            for action in actions:
-                if isinstance(action, Send):
-                    self._send(action.engine_id, action.message)
-                elif client := self.clients.get(request_id_of(action)):
-                    client.put(action)
-                else:
-                    self.link_health.observe(action, now)
-        if not self.dispatcher.is_out_of_budget:
-            audit.no_small_request_waits_behind_a_large_one(self.dispatcher)
-            audit.no_request_waits_for_a_lower_prioritys_row(self.dispatcher)
-        elif not self._is_resting:
-            self._is_resting = True
-            self.world.after(_DISPATCH_REST_S, self.post, self._renew_budget)
-        self._has_decode = self.link_health.has_decode
-        self.is_open |= self._has_decode
+        self.submissions.expire(self.world.now, self._wait_s)
 
     def holdings(self):
-        """Names everything that must be empty once the cluster is idle and healed."""
-        dispatcher, workers = self.dispatcher, self.registry.workers.values()
-        table = dispatcher._requests
-        return {
-            "requests": table.by_id or table.parents or dispatcher.running,
-            "tenants'_requests": any(
-                any((each.requests, each.placed_priorities, each.preemptible, each.expected_tokens))
-                for each in table.accounts.values()
-            ),
-            "queue": table.queue or table.queue.unserved or table.pinned_queue,
-            "suspects": not dispatcher._quarantine.is_empty,
-            "unroutable_requests": dispatcher._unroutable_since,
-            "switches": dispatcher.roles.leaving,
-            "closed_workers": dispatcher.autoscaler.leaving,
-            "canaries": self.link_health._canaries,
-            "down_links": self.link_health.down_links,
-            "unchecked_workers": self.link_health.unchecked_workers,
-            "blocks_or_prompts": any(worker.blocks or worker.backlog.prompts for worker in workers),
-        }
+        submissions = self.submissions
+        return {"requests": submissions.live or submissions._choices or submissions._unadmitted}
 
-    def is_answered_by(self, engine_id):
-        return self._connections[engine_id].unanswered <= 1
+    def _send(self, message):
+        self._link.send(message)
 
-    def cached_keys(self, engine_id):
-        return self.registry.workers[engine_id].cached
+    def _begin_session(self):
+        self.sessions += 1
+        calls = (functools.partial(call, self.sessions) for call in (self._take, self._lose))
+        self._link = self.dial(f"{self.name}/{self.sessions}", ADDRESS, *calls)
+        self._send(Hello(self.name, self.sessions))
 
-    def _renew_budget(self):
-        self._is_resting = False
-        self.dispatcher.renew_budget()
-        self.act()
-
-    def _send(self, engine_id, message):
-        self._connections[engine_id].send(message)
-        if getattr(message, "handoff_s", None):
-            self.world.totals["elastic", "offloaded"] += 1
-        if client := self.clients.get(message.key.request_id):
-            if isinstance(message, Cancel):
-                client.workers.pop(engine_id, None)
-            else:
-                client.workers[engine_id] = message.key
-
-    def _follow(self, engine_id, key):
-        """A decode worker's token shows that the prefill worker's part is over."""
-        client = self.clients.get(key.request_id)
-        if (
-            client
-            and client.workers.get(engine_id) == key
-            and self.registry.workers[engine_id].decodes
-        ):
-            client.workers = {engine_id: key}
-
-    def _lose(self, engine_id, reason, has_died):
-        if has_died:
-            self._note_death(engine_id)
-        self.dispatcher.lose(engine_id, reason, has_died)
-        self.act()
-
-    def _note_death(self, engine_id):
-        """Keeps a record of its own, to judge the dispatcher's strikes by."""
-        for client in self.clients.values():
-            if engine_id in client.workers:
-                client.lost_epochs.add(self.registry.alive[engine_id].epoch)
-
-
-class WorkerConnection:
-    def __init__(self, router, entry):
-        self._router, self.entry = router, entry
-        self.unanswered = self._losses = 0
-        self._is_closed = False
-        name = router.world.name("router")
-        self._link = router.dial(name, entry.address, self._take, self._disconnected)
-        self.send = self._link.send
-        self.tick()
-
-    def poll(self):
-        self.send(Poll(self._losses))
-
-    def tick(self):
-        self.unanswered += 1
-        if self.unanswered == _SILENT_POLLS:
-            self._lose("it has been silent")
-        if self.unanswered == 1 or self.unanswered % (_SILENT_POLLS // 2) == 0:
-            self.poll()
-
-    def close(self):
-        self._is_closed = True
-        self._link.close()
-
-    def _take(self, message, _):
-        if self._is_closed:
+    def _take(self, session, message, _):
+        if session != self.sessions:
             return
-        if message is DAMAGED:
-            self._lose("it sent a broken message")
-        else:
-            self.unanswered = 0
-            self._router.take(self.entry.engine_id, message)
+        self.world.note(self.name, "<-", message)
+        if message is DAMAGED or isinstance(message, Expired):
+            self._lose(session)
+        elif isinstance(message, Events):
+            self.submissions.take(message)
+        elif isinstance(message, Status) and message.is_open and not self.submissions.is_open:
+            self.has_opened, self.dispatcher_epoch = True, message.epoch
+            self.submissions.open(message.epoch)
 
-    def _disconnected(self):
-        if not self._is_closed:
-            self._lose("its connection closed")
-
-    def _lose(self, reason):
-        self._router.lose(self.entry.engine_id, reason)
-        self._losses += 1
-        self.poll()
+    def _lose(self, session):
+        if session == self.sessions:
+            if self.submissions.is_open:
+                self.lost_at = self.world.now
+            self.dispatcher_epoch = None
+            self._link.close()
+            self._begin_session()
+            self.submissions.lose(self.world.now)

@@ -76,7 +76,9 @@ def _settle(world, supervisor, clients):
 
 
 def _faults_in_force(world, supervisor):
-    processes = filter(None, [supervisor.router, *supervisor.workers.values()])
+    processes = filter(
+        None, [supervisor.dispatcher, *supervisor.routers, *supervisor.workers.values()]
+    )
     if any(process.frozen_until > world.now for process in processes):
         yield "a process is frozen"
     if any(not link.is_sound for link in supervisor.network.links):
@@ -84,7 +86,7 @@ def _faults_in_force(world, supervisor):
 
 
 def _prove_links(world, shape, supervisor):
-    """A fresh request on each link, and one that the router places, must each be handed off."""
+    """A fresh request on each link, and one that the dispatcher places, must each be handed off."""
     pairs = [(p, d) for p in supervisor.serving("prefill") for d in supervisor.serving("decode")]
     decodes = [supervisor.workers[name].counters for name in supervisor.serving("decode")]
     prefilled = [counters.prefill_tokens for counters in decodes]

@@ -52,6 +52,7 @@ class Shape:
             self._transport = TransportSettings("ipc")
         self._draw_elasticity(random.Random(hash(chance.getstate()[1]) + 1).choice)
         self._draw_tenants(random.Random(hash(chance.getstate()[1]) + 3).choice)
+        self.routers = random.Random(hash(chance.getstate()[1]) + 5).choice([1, 1, 2, 3])
         self._draw_scaling(random.Random(hash(chance.getstate()[1]) + 4).choice)
 
     def _in_group(self, layer, group):

@@ -1,10 +1,11 @@
-"""What stands in for the supervisor: it starts processes, and tells the router of them, late."""
+"""Stands in for the supervisor. It starts processes, and tells the dispatcher of them, late."""
 
 import msgspec
 
 from engine.config import Replica
 from router.config import WorkerEntry
 from tests.simulator.collectives import Collectives
+from tests.simulator.dispatcher import DispatcherProcess
 from tests.simulator.router import Router
 from tests.simulator.workers import DecodeWorker, PrefillWorker
 from tests.simulator.world import require
@@ -16,7 +17,7 @@ class Supervisor:
         self.entries, self.workers = {}, {}
         self.curses = {}
         self.poisoned_epochs = set()
-        self.router = None
+        self.dispatcher, self.routers, self.clients = None, [], {}
         self.chores = 0  # What it has begun and not finished.
         self.may_switch = True
         self.decode_groups = shape.groups_in["decode"]
@@ -26,7 +27,9 @@ class Supervisor:
         for role, replicas in shape.replicas.items():
             for _ in range(replicas):
                 self._start(self._enter(role))
-        self._start_router()
+        self._start_dispatcher()
+        for _ in range(shape.routers):
+            self._start_router()
 
     def add(self, role):
         self._later(0.3, self._start, self._enter(role))
@@ -72,11 +75,16 @@ class Supervisor:
                 self._world.totals["autoscale", f"{role} added"] += 1
                 self.add(role)
 
-    def crash_router(self):
-        router, self.router = self.router, None
+    def crash_dispatcher(self):
+        dispatcher, self.dispatcher = self.dispatcher, None
+        dispatcher.die(loses_unsent=self._world.chance.random() < 0.5)
+        self._later(0.3, self._start_dispatcher)
+
+    def crash_router(self, router):
+        self.routers.remove(router)
         router.die()
         for client in list(router.clients.values()):
-            client.end("the router died")
+            client.end("its router died")
         self._later(0.3, self._start_router)
 
     @property
@@ -84,15 +92,16 @@ class Supervisor:
         return self._world.now < self._absent_until
 
     def die(self, gap_s):
-        """Nothing is restarted, ended or told to the router until the next one has adopted all."""
+        """Nothing is restarted, ended or passed on until the next one has adopted all."""
         self._absent_until = max(self._absent_until, self._world.now + gap_s)
         self._tell()
 
     def keep_workers(self):
         """From now on, no worker changes its role, and none is added or removed."""
         self.may_switch, self._shape.role_limits, self._shape.scaling_limits = False, None, None
-        if self.router:
-            self.router.dispatcher.roles.limits = self.router.dispatcher.autoscaler.limits = None
+        if self.dispatcher:
+            dispatcher = self.dispatcher.dispatcher
+            dispatcher.roles.limits = dispatcher.autoscaler.limits = None
 
     def serving(self, role=None):
         return [
@@ -155,17 +164,22 @@ class Supervisor:
             if worker := self.workers.pop(each, None):
                 worker.die()
 
-    def _start_router(self):
+    def _start_dispatcher(self):
         entries = list(self.entries.values())
         calls = self._end_silent, self.switch_roles, self.scale
-        self.router = Router(self._world, self.network, self._shape, entries, *calls)
+        self.dispatcher = DispatcherProcess(
+            self._world, self.network, self._shape, entries, self.clients, *calls
+        )
+
+    def _start_router(self):
+        self.routers.append(Router(self._world, self.network, self._shape))
 
     def _notice(self, name, gives_up):
         self._end_groups(name)
         if gives_up:
             self._set(name, state="failed")
             return
-        if self._world.chance.random() < 0.8:  # Otherwise the router hears only of the new start.
+        if self._world.chance.random() < 0.8:  # Otherwise only the new start is reported.
             self._set(name, state="starting")
         self._later(self._world.chance.choice([0.05, 0.3, 1]), self._start, name)
 
@@ -193,7 +207,7 @@ class Supervisor:
 
     def _end_silent(self, name, starts):
         if self.is_absent:
-            return  # The router goes on reporting the silence.
+            return  # The dispatcher goes on reporting the silence.
         if name in self.serving() and self.entries[name].starts == starts:
             self._world.note("the supervisor ends", name)
             self.crash(name)
@@ -206,8 +220,8 @@ class Supervisor:
 
     def _tell(self):
         def send():
-            if self.router:
-                self.router.post(self.router.update, list(self.entries.values()))
+            if self.dispatcher:
+                self.dispatcher.post(self.dispatcher.update, list(self.entries.values()))
 
         self._later(0.02, send)
 

@@ -9,8 +9,8 @@ from unittest.mock import Mock
 import pytest
 
 from tests.simulator import planted
+from tests.simulator.dispatcher import watch_local_prefills
 from tests.simulator.faults import SPELLS, Faults
-from tests.simulator.router import watch_local_prefills
 from tests.simulator.run import SeedFailed, run_seed
 from tests.simulator.shape import Shape
 
@@ -21,7 +21,7 @@ KINDS = {
         "answered",
         "hung up",
         "its leader failed",
-        "the router died",
+        "its router died",
         "429, queue full",
         "429, tenant's requests",
         "429, tenant's tokens",
@@ -30,8 +30,18 @@ KINDS = {
         "500, poison",
         "503, no decode worker in time",
         "503, no decode worker to wait for",
+        "503, no dispatcher in time",
     },
-    "returned": {"error", "fair_share", "gap_limit", "handoff", "paused", "preempted", "priority"},
+    "returned": {
+        "error",
+        "fair_share",
+        "gap_limit",
+        "handoff",
+        "paused",
+        "preempted",
+        "priority",
+        "submitted again",
+    },
     "lockstep": {"dummy steps"},
     "elastic": {"offloaded", "prefill switched", "decode switched"},
     "autoscale": {"prefill added", "prefill removed", "decode added", "decode removed"},
