@@ -42,6 +42,10 @@ def node_bytes(ranks: Sequence[tuple[RoleSpec, int]], on_gpu: bool) -> int:
     return processes + (0 if on_gpu else _weight_bytes(ranks)) + _SHARED_PROCESS_BYTES
 
 
+def further_routers_bytes(routers: int) -> int:
+    return (routers - 1) * _ROUTER_PROCESS_BYTES
+
+
 def require_fit(
     ranks: Sequence[tuple[RoleSpec, int]],
     on_gpu: bool,
@@ -50,7 +54,7 @@ def require_fit(
     routers: int,
 ) -> int:
     """Returns the memory that the node needs. `ranks` has each rank's spec and number."""
-    further_routers = (routers - 1) * _ROUTER_PROCESS_BYTES
+    further_routers = further_routers_bytes(routers)
     workers, needed = [spec for spec, _ in ranks], node_bytes(ranks, on_gpu) + further_routers
     if needed + store_bytes <= available_bytes:
         return needed + store_bytes

@@ -30,6 +30,8 @@ class FakeNode(Node):
             raise Unreachable(f"the host {self.address} does not answer")
         if method in (NodeAgent.facts, NodeAgent.require_weights):
             return method(self.agent, *arguments)
+        if method is NodeAgent.release_unused:
+            self.kept_weights, self.logged_generations = arguments
         if method is NodeAgent.dispatcher_port:
             return 40_000 + int(now())
         return "it was killed" if method is NodeAgent.cause_of_death else ""

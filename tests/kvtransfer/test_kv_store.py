@@ -160,6 +160,8 @@ def test_values_are_apart_by_all_that_changes_their_bytes(pool, tiny):
         assert link.call(Find(hashes)) == link.call(Get(hashes)) == Outcome((1,))
         with link_to(pool.settings(engine_of(tiny, backend="reference"))) as other:
             assert other.call(Find(hashes)) == Outcome((0, 1))
+        with link_to(replace(pool.settings(engine_of(tiny)), generation=1)) as later:
+            assert later.call(Find(hashes)) == Outcome((0, 1))
         assert link.call(Remove(hashes)) == Outcome()
         assert link.call(Find(hashes)) == Outcome((0, 1))
 

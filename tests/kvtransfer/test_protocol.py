@@ -259,7 +259,13 @@ def test_frames_from_another_epoch_are_refused():
 
 @pytest.mark.parametrize(
     "change",
-    [{"protocol": 2}, {"dtype": "bfloat16"}, {"model": "other"}, {"cache": FINGERPRINT.cache[:8]}],
+    [
+        {"protocol": 2},
+        {"dtype": "bfloat16"},
+        {"model": "other"},
+        {"cache": FINGERPRINT.cache[:8]},
+        {"generation": 1},
+    ],
 )
 def test_workers_that_differ_move_no_bytes(change):
     link = Link(msgspec.structs.replace(FINGERPRINT, **change))

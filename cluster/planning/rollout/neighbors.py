@@ -42,7 +42,8 @@ class Neighbors:
         running = self.placement.parts_on(offer.node_id)
         _require_gpus(running, parts, facts)
         _require_resources(_needs(self.config, running), _needs(config, parts), offer)
-        _require_memory(running, parts, facts)
+        routers = max(each.router.replicas for each in (self.config, config))
+        _require_memory([*running, *parts], facts, 1 if config.ray.spans_hosts else routers)
         taken = set(self.bound_ports.get(offer.node_id, ()) if running else ())
         taken.update(*(own_ports(part.assignment.ports) for part in running))
         return [_with_free_ports(part, taken) for part in parts]
@@ -82,16 +83,12 @@ def _require_resources(
             )
 
 
-def _require_memory(
-    running: Sequence[PartPlan], parts: Sequence[PartPlan], facts: NodeFacts
-) -> None:
-    def needed_bytes(parts: Sequence[PartPlan]) -> int:
-        ranks = [(part.spec, rank) for part in parts for rank in part.ranks]
-        # If only one of the plans is for GPUs, its weights and caches count here too.
-        on_gpu = all(part.assignment.gpu for part in parts)
-        return host_memory.node_bytes(ranks, on_gpu) + facts.store_bytes
-
-    if (together := needed_bytes([*running, *parts])) > facts.memory_bytes:
+def _require_memory(parts: Sequence[PartPlan], facts: NodeFacts, routers: int) -> None:
+    ranks = [(part.spec, rank) for part in parts for rank in part.ranks]
+    # If only one of the plans is for GPUs, its weights and caches count here too.
+    together = host_memory.node_bytes(ranks, on_gpu=all(part.assignment.gpu for part in parts))
+    together += facts.store_bytes + host_memory.further_routers_bytes(routers)
+    if together > facts.memory_bytes:
         raise ConfigError(
             f"memory: the running workers and the new ones need {format_bytes(together)} together,"
             f" but {format_bytes(facts.memory_bytes)} is available"

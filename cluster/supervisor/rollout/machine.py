@@ -84,11 +84,21 @@ class Rollout(msgspec.Struct):
     _closed_at: float = 0.0
     _unproved_since: float | None = None
     _restored: tuple[str, ...] = ()  # The rollback waits for these old workers.
+    _may_wait: bool = True  # After the commit, no new worker has failed for good.
     _has_stuck_model: bool = False  # The routers have refused to close the new model.
 
     @property
     def is_rolling_back(self) -> bool:
         return bool(self.cause) and not self.is_committed
+
+    @property
+    def servable_models(self) -> Models:
+        """Returns what a new supervisor gives the routers, before it goes on."""
+        return self.models or ("old" if self._can_serve_old else "new")
+
+    @property
+    def _can_serve_old(self) -> bool:
+        return self.old_version == self.new_version or self._keeps_old(self.taken)
 
     def fail(self, cause: str) -> None:
         """Says that the last action has failed."""
@@ -113,6 +123,8 @@ class Rollout(msgspec.Struct):
         """Returns None while there is nothing to do but wait."""
         self.closed = _present(self.closed, seen)  # A name may come back in a rollback.
         if self.is_committed:
+            if self._needs_old_workers(seen, now):
+                return None
             return self._remove_rest(self.old, self.old_version, seen, now)
         if not self.cause and (action := self._go_on(seen, now)):
             return action
@@ -143,8 +155,7 @@ class Rollout(msgspec.Struct):
         self._restored, self.rollback_failure = (), self.rollback_failure or failure
         if failure and self.taken and not self._keeps_old(self.taken + 1):
             return self._ask_to_commit()  # Going on would end the only workers that serve.
-        can_serve_old = self.old_version == self.new_version or self._keeps_old(self.taken)
-        if self.models != "old" and can_serve_old:
+        if self.models != "old" and self._can_serve_old:
             return self._serve("old")
         if not self.taken:
             return self._remove_rest(_started(self.steps), self.new_version, seen, now)
@@ -154,6 +165,18 @@ class Rollout(msgspec.Struct):
             return None
         self.taken, self._restored = index, self.steps[index].stop
         return Replace(_present(leaving, seen), self._restored)
+
+    def _needs_old_workers(self, seen: Observation, now: float) -> bool:
+        """A new worker may die after the commit. The old ones then serve until it is back."""
+        if (
+            self.old_version != self.new_version
+            or not self._may_wait
+            or not _present(self.old, seen)
+        ):
+            return False
+        new = _present(_started(self.steps), seen)
+        self._may_wait = not self._failure(new, seen, now)
+        return self._may_wait and not all(name in seen.proved for name in new)
 
     def _serve(self, models: Models) -> Serve:
         self.models = models

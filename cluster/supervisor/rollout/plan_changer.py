@@ -106,7 +106,7 @@ class PlanChanger:
         current = self._workers.current
         served = current.plan, [current.model]
         if rollout := record.rollout:
-            served = self._drive(rollout).served(rollout.models or "old")
+            served = self._drive(rollout).served(rollout.servable_models)
             rollout.resume("the supervisor died")
         self._routers.assume(*served)
 
@@ -137,6 +137,7 @@ class PlanChanger:
         before, after = self._workers.counts(), comparison.replicas
         generation, steps = None, tuple[Step, ...]()
         try:
+            await self._routers.require_room(plan)
             if comparison.needs_new_workers:
                 generation = await self._next_generation(plan, comparison)
                 steps = await self._schedule(generation, after, surge)

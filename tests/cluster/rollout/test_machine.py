@@ -167,6 +167,13 @@ def test_workers_are_closed_before_they_stop():
     assert rollout.decide(Observation(OLD + NEW, OLD + NEW), 1) == Replace(OLD)
 
 
+def test_after_the_commit_old_workers_stay_for_a_new_one_that_restarts_but_not_for_ever():
+    rollout = Rollout((Step((), NEW),), OLD, 0, 0, taken=1, is_committed=True)
+    restarting = Observation(OLD + NEW, OLD + NEW[1:])
+    assert [rollout.decide(restarting, now) for now in (0, PROOF_S)] == [None, None]
+    assert rollout.decide(restarting, PROOF_S + 1) == Replace(OLD)
+
+
 @pytest.mark.parametrize("broken", NEW)
 @pytest.mark.parametrize(("schedule", "version"), CASES)
 def test_a_worker_that_does_not_load_undoes_every_step(schedule, version, broken):
