@@ -48,10 +48,13 @@ def cached_blocks_are_final(worker):
 def no_small_request_waits_behind_a_large_one(dispatcher):
     """The smallest request with nothing on a worker waits only for its equals or an overdue one.
 
-    That holds while all requests have one tenant and one priority.
+    That holds while all requests have one tenant, one priority and one model version.
     """
     table = dispatcher._requests
-    if len({(each.tenant, each.priority) for each in table.parents.values() if each.tenant}) > 1:
+    if (
+        len({(p.tenant, p.priority, p.model_version) for p in table.parents.values() if p.tenant})
+        > 1
+    ):
         return
     waiting = [parent for parent in _waiting(table) if not parent.placed]
     if not (small := [parent.next_choice for parent in waiting if not parent.is_bulk]):

@@ -27,20 +27,18 @@ class Client:
             seed = world.chance.randrange(3)
             grammar = world.chance.choice(["", "any"]) if world.is_elaborate else ""
             params = SamplingParams(max_tokens, seed=seed, grammar=grammar)
-        self.answer = oracle(prompt_ids, (params.seed, len(self._group)), max_tokens, shape)
         self._group.append(self)
+        self._record, self.curse = ResumeRecord(tuple(prompt_ids), params), None
         if stops_at is not None:
+            self._expect(0)
             params = replace(params, stop_token_ids=(self.answer[stops_at],))
-        stops = [at for at, token_id in enumerate(self.answer) if token_id in params.stop_token_ids]
-        self._reason = "stop" if stops else "length"
-        if stops:
-            del self.answer[stops[0] + 1 :]
-        self._record = ResumeRecord(tuple(prompt_ids), params)
+            self._record = replace(self._record, params=params)
+        self._expect(supervisor.model_version)
         self._error = None  # Once it has been judged.
         self._causes = {}  # The dispatcher has had these reasons for its errors, by their texts.
         supervisor.clients[self.name] = self
         self.received = 0
-        self.outcome = self.router = self._submission = self.curse = None
+        self.outcome = self.router = self._submission = None
         self.workers = {}  # The attempt that each holds.
         self.lost_epochs = set()  # Of the workers that were lost with it, and never heard again.
         self._has_started = self._is_placed = self._was_placed = False
@@ -53,6 +51,17 @@ class Client:
     def send_as(self, tenant, priority=0):
         self._record = replace(self._record, tenant=tenant, priority=priority)
         return self
+
+    def _expect(self, model_version):
+        params, self.model_version = self._record.params, model_version
+        seed = params.seed, self._group.index(self), model_version
+        self.answer = oracle(self._record.prompt_ids, seed, params.max_tokens, self._shape)
+        stops = [at for at, token_id in enumerate(self.answer) if token_id in params.stop_token_ids]
+        self._reason = "stop" if stops else "length"
+        if stops:
+            del self.answer[stops[0] + 1 :]
+        if not any((self.name, at) in self._supervisor.curses for at in range(len(self.answer))):
+            self.curse = None  # This model's answer ends before it.
 
     # These methods run in its router.
 
@@ -105,10 +114,13 @@ class Client:
         if self.router:
             return
         self._world.note(self.name, "submits", self._record)
+        version = self._world.chance.choice(router.models)
         for client in self._group:
+            if version != client.model_version:
+                client._expect(version)
             client.router, router.clients[client.name] = router, client
         by_name = {client.name: client for client in self._group}
-        message = Submit([(list(by_name), self._record)])
+        message = Submit([(list(by_name), self._record)], version)
         self._submission = router.submissions.submit(
             message, lambda event: by_name[request_id_of(event)].put(event), self._world.now
         )
@@ -225,12 +237,14 @@ class Client:
             cause, is_fair = "500, logits not finite", self.curse == "nan"
         elif "came back" in text:
             cause = "503, no decode worker in time"
-            is_fair = self._world.now - dispatcher.had_decode_at >= shape.wait_s
+            is_fair = self._world.now - dispatcher.had_decode_at[self.model_version] >= shape.wait_s
         else:
-            states = {e.state for e in dispatcher.registry.entries.values() if e.role == "decode"}
+            decodes = (e for e in dispatcher.registry.entries.values() if e.role == "decode")
+            states = {e.state for e in decodes if e.model_version == self.model_version}
             cause = "503, no decode worker to wait for"
-            is_fair = "No decode worker" in text and not dispatcher.link_health.has_decode
-            is_fair &= not shape.wait_s or states <= {"failed"}
+            has_decode = self.model_version in dispatcher.find_versions_with_decode()
+            is_fair = "No decode worker" in text and not has_decode
+            is_fair &= bool(states) and (not shape.wait_s or states == {"failed"})
         deaths = f"Lost with it: {sorted(lost)}; by poison: {sorted(killed)}"
         require(is_fair, f"unfair error: {self.name} got {error.status}: {text} {deaths}")
         return cause

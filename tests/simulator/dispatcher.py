@@ -1,5 +1,7 @@
 """Stands in for the dispatcher's sockets, around the real dispatcher and table of sessions."""
 
+from collections import defaultdict
+
 from engine.protocol.address import Address
 from engine.protocol.messages import Cancel, Poll, Report, Returned, Tokens
 from router.config import RouterConfig, RoutingSettings
@@ -14,6 +16,7 @@ from router.tenants import TenantTable
 from tests.simulator import audit
 from tests.simulator.network import DAMAGED
 from tests.simulator.process import Process
+from tests.simulator.world import require
 
 ADDRESS = Address("dispatcher", 1)
 _SILENT_POLLS = 32
@@ -64,11 +67,10 @@ class DispatcherProcess(Process):
         self._connections = {}
         self.pinned = {}  # These clients name their workers, and need no router.
         self.is_open = False
-        self.had_decode_at = 0.0
-        self._has_decode = False
+        self.had_decode_at = defaultdict(float)  # The keys are model versions.
+        self.versions_with_decode = set()
         self._on_silent, self._on_switching = on_silent, on_switching
-        self.dispatcher.roles.limits = shape.role_limits
-        self.dispatcher.autoscaler.limits, self._on_scaling = shape.scaling_limits, on_scaling
+        self._shape, self._on_scaling = shape, on_scaling
         network.listen(ADDRESS, self)
         self.update(entries)
 
@@ -77,7 +79,10 @@ class DispatcherProcess(Process):
         """Returns the clients whose requests it has."""
         return [*map(self._clients.get, self.sessions._owners), *self.pinned.values()]
 
-    def update(self, entries):
+    def update(self, entries, closed=frozenset(), is_rolling=False):
+        self.dispatcher.closed = closed
+        self.dispatcher.roles.limits = None if is_rolling else self._shape.role_limits
+        self.dispatcher.autoscaler.limits = None if is_rolling else self._shape.scaling_limits
         self.registry.replace(entries)
         serving = {entry.engine_id: entry for entry in entries if entry.state == "serving"}
         for name, connection in list(self._connections.items()):
@@ -148,8 +153,7 @@ class DispatcherProcess(Process):
 
     def act(self):
         now = self.world.now
-        if self._has_decode:
-            self.had_decode_at = now
+        self.had_decode_at |= dict.fromkeys(self.versions_with_decode, now)
         while True:
             if self.link_health.needs_review(now):
                 self.dispatcher.review_links(now)
@@ -173,10 +177,16 @@ class DispatcherProcess(Process):
         elif not self._is_resting:
             self._is_resting = True
             self.world.after(_DISPATCH_REST_S, self.post, self._renew_budget)
-        self._has_decode = self.link_health.has_decode
-        if self._has_decode and not self.is_open:
+        self.versions_with_decode = self.find_versions_with_decode()
+        if self.versions_with_decode and not self.is_open:
             self.is_open = True
             self._publish_status()
+
+    def find_versions_with_decode(self):
+        workers, unchecked = self.registry.workers.items(), self.link_health.unchecked_workers
+        return {
+            each.model_version for name, each in workers if each.decodes and name not in unchecked
+        }
 
     def holdings(self):
         """Names everything that must be empty once the cluster is idle and healed."""
@@ -242,6 +252,9 @@ class DispatcherProcess(Process):
 
     def _send(self, engine_id, message):
         self._connections[engine_id].send(message)
+        if source := getattr(message, "source", None):
+            ends = (self.registry.entries[name] for name in (source.address.host, engine_id))
+            require(len({end.generation for end in ends}) == 1, "a handoff joins two generations")
         if getattr(message, "handoff_s", None):
             self.world.totals["elastic", "offloaded"] += 1
         if client := self._clients.get(message.key.request_id):

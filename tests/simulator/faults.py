@@ -26,6 +26,7 @@ class Faults:
             "drain": self._drain,
             "scale up": self._scale_up,
             "scale down": self._scale_down,
+            "apply": self._apply,
             "router crash": self._crash_router,
             "router freeze": self._freeze_router,
             "dispatcher crash": self._crash_dispatcher,
@@ -38,7 +39,7 @@ class Faults:
         } | {f"spell of {name}": functools.partial(self._spell, name) for name in SPELLS}
 
     def plan(self, duration_s):
-        weighted = [*self.kinds, "crash", "crash", "hang-up", "stalled client"]
+        weighted = [*self.kinds, "crash", "crash", "apply", "apply", "hang-up", "stalled client"]
         kinds = self._chance.sample(weighted, self._chance.choice([1, 2, 4, 8]))
         for _ in range(self._chance.choice([0, 3, 6, 10, 16])):
             self._world.after(
@@ -89,14 +90,18 @@ class Faults:
             self._supervisor.drain(name, returns=True)
         return name
 
+    def _apply(self):
+        return self._supervisor.apply()
+
     def _scale_up(self):
-        if len(self._supervisor.entries) < 6:
+        if len(self._supervisor.entries) < 6 and not self._supervisor.rollout:
             self._supervisor.add(role := self._chance.choice(["prefill", "decode"]))
             return role
         return None
 
     def _scale_down(self):
-        supervisor = self._supervisor
+        if (supervisor := self._supervisor).rollout:
+            return None
         if name := self._any(
             supervisor.serving("prefill") + supervisor.serving("decode")[supervisor.decode_groups :]
         ):

@@ -21,7 +21,7 @@ def _sample(layers, seed, position):
 
 
 def oracle(prompt_ids, seed, count, shape):
-    """The answer, with no blocks and no handoff. `seed` is a request's with the choice."""
+    """The answer, with no blocks or handoff. `seed` is a request's, with its choice and model."""
     cache, pending, output = [[] for _ in shape.groups], prompt_ids, []
     firsts = [{"kv": 0, "window": -shape.window, "state": -1}[group] for group in shape.groups]
     for position in range(count):
@@ -52,6 +52,7 @@ class Cache:
         self._layers = [[_SCRUBBED] * sizes[group] for group in self._groups]
         # As on a device, a request row keeps its block tables from step to step.
         self._tables = {group: [[] for _ in range(1 + self._rows)] for group in ("kv", "window")}
+        self.model_version = 0
         self._scanned = {}  # It has the values of the last step of each layer and request row.
 
     def update_tables(self, model_input):
@@ -89,7 +90,9 @@ class Cache:
                 seen = range(max(0, end - self._window) if group == "window" else 0, end)
                 slots = self._slots(self._tables[group][row.request_row], seen)
                 layers.append([values[slot] for slot in slots])
-        return _sample(layers, (row.params.seed, row.key.choice), row.samples + ahead)
+        return _sample(
+            layers, (row.params.seed, row.key.choice, self.model_version), row.samples + ahead
+        )
 
     def count_values(self, extent):
         layers = sum(self._groups[layer] == extent.kind for layer in extent.layers)

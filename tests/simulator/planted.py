@@ -1,5 +1,6 @@
 """Bugs that servers like this one have shipped. Each function plants one with a monkeypatch."""
 
+from cluster.supervisor.rollout.machine import Rollout
 from engine.protocol.messages import Cancel
 from engine.scheduling.core import EngineCore
 from engine.scheduling.scheduler import Scheduler
@@ -91,3 +92,22 @@ def a_damaged_request_is_ignored(monkeypatch):
             take(self, received, now)
 
     monkeypatch.setattr(EngineCore, "_take_message", take_message)
+
+
+def an_answer_moves_to_the_new_model(monkeypatch):
+    """A resumed request takes any worker."""
+    update = WorkerRegistry.update
+
+    def update_as_first_version(self, engine_id, report):
+        update(self, engine_id, report)
+        self.workers[engine_id].model_version = 0
+
+    monkeypatch.setattr(WorkerRegistry, "update", update_as_first_version)
+
+
+def the_old_model_leaves_before_its_answers_end(monkeypatch):
+    """A rollout takes idle workers for finished ones, although a request is paused or queued."""
+    may_stop = Rollout._may_stop
+    monkeypatch.setattr(
+        Rollout, "_may_stop", lambda self, names, _, *rest: may_stop(self, names, None, *rest)
+    )

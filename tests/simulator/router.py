@@ -10,16 +10,20 @@ from tests.simulator.process import Process
 
 
 class Router(Process):
-    def __init__(self, world, network, shape):
+    def __init__(self, world, network, shape, models):
         super().__init__(world, network)
         self.name, self._wait_s = world.name("router"), shape.wait_s
         self.submissions = Submissions(self._send)
-        self.clients = {}
+        self.clients, self.models = {}, models  # These model versions take new requests.
         self.sessions = 0
         self.has_opened = False
         self.lost_at = 0.0  # Its last open session ended then.
         self.dispatcher_epoch = self._link = None
         self._begin_session()
+
+    @property
+    def versions_in_use(self):
+        return {*self.models, *(client.model_version for client in self.clients.values())}
 
     def tick(self):
         self.submissions.expire(self.world.now, self._wait_s)

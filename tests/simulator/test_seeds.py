@@ -42,6 +42,13 @@ KINDS = {
         "priority",
         "submitted again",
     },
+    "rollouts": {
+        "all at once",
+        "step by step",
+        "without a surge",
+        "to another model",
+        "rolled back",
+    },
     "lockstep": {"dummy steps"},
     "elastic": {"offloaded", "prefill switched", "decode switched"},
     "autoscale": {"prefill added", "prefill removed", "decode added", "decode removed"},
@@ -72,6 +79,8 @@ def test_every_promise_holds_under_every_kind_of_fault(monkeypatch):
         (planted.whatever_fits_passes_the_head_of_the_queue, "starves"),
         (planted.no_choice_is_preempted_for_another_request, "further choices"),
         (planted.priority_preempts_nothing, "lower priority"),
+        (planted.an_answer_moves_to_the_new_model, "wrong token"),
+        (planted.the_old_model_leaves_before_its_answers_end, "No decode worker"),
     ],
 )
 def test_a_planted_bug_is_caught_and_its_seed_replays_it(plant, symptom, monkeypatch):

@@ -43,7 +43,7 @@ class Worker(Process):
         self.peers, self._links = {}, {}
         self._shape, self._curses, self._on_poisoned = shape, curses, on_poisoned
         self._on_error, self._collectives = on_error, collectives
-        self._cache = Cache(shape, settings.engine)
+        self.cache = Cache(shape, settings.engine)
         self._steps, self._copies, self._grammars = Lane(self), Lane(self), Lane(self)
         self._events = []
         self._sampled = []  # It outlives a step, as the runner's buffer does.
@@ -99,7 +99,7 @@ class Worker(Process):
     def _call(self, op, reply):
         match op:
             case PoisonBlock(block, group):
-                self._cache.scrub(block, group)
+                self.cache.scrub(block, group)
             case CompileGrammar():
                 self._grammars.submit(self._step_s(), reply, _MATCHER)
             case PackFrame():
@@ -130,14 +130,14 @@ class Worker(Process):
         if output.model_input.is_dummy:
             return
         if layers.start == 0:
-            self._cache.update_tables(output.model_input)
+            self.cache.update_tables(output.model_input)
         for row in output.rows:
             require(row.matcher or not row.params.grammar, f"{row.key} runs without its grammar")
             token_ids = row.token_ids
             if row.feed_row >= 0:
                 token_ids = [self._sampled[row.feed_row], *row.draft]
             for layer in layers:
-                self._cache.write(layer, row, token_ids)
+                self.cache.write(layer, row, token_ids)
         if is_watched:
             self._happens(LayerCached(output, layers[-1]))
 
@@ -149,13 +149,13 @@ class Worker(Process):
                 if curse == "poison":
                     self._on_poisoned(self)
                     return
-                samples.append(-1 if curse == "nan" else self._cache.sample(row, ahead))
+                samples.append(-1 if curse == "nan" else self.cache.sample(row, ahead))
         self._sampled[: len(samples)] = samples
         elapsed_s = self._shape.step_s * (0.8 + 0.2 * output.tokens)
         self._happens(StepEnded(output, StepResult(samples), elapsed_s))
 
     def _pack(self, op, reply):
-        data = self._cache.pack(op.location, op.extent)
+        data = self.cache.pack(op.location, op.extent)
         self.staging[op.slot][: len(data)] = data
         if op.transport != "zmq":
             reply(Packed(checksum(data), Remote(self.name, op.slot)))
@@ -172,7 +172,7 @@ class Worker(Process):
 
     def _read(self, op, reply):
         frame, data = op.frame, None
-        size = self._cache.count_values(frame.extent)
+        size = self.cache.count_values(frame.extent)
         for owner in self.network.listeners.values():
             if owner.name == frame.remote.segment:
                 data = (owner.staging[frame.remote.address] + [0] * size)[:size]
@@ -188,7 +188,7 @@ class Worker(Process):
 
     def _map(self, op, reply):
         """The slot outlives its owner, who may also give it to another frame at any time."""
-        frame, size = op.frame, self._cache.count_values(op.frame.extent)
+        frame, size = op.frame, self.cache.count_values(op.frame.extent)
         owners = [x for x in self.network.listeners.values() if x.epoch == frame.epoch]
         slots = [owner.staging[frame.remote.address] for owner in owners]
         self.fetched[op.fetch_id] = frame, lambda: slots[0][:size]
@@ -202,7 +202,7 @@ class Worker(Process):
             duration_s += self.settings.transfer.timeout_s * self.world.befalls("late read")
 
         def unpack():
-            self._cache.unpack(read(), op.location, frame.extent)
+            self.cache.unpack(read(), op.location, frame.extent)
             reply(is_intact)
 
         self._copies.submit(duration_s, unpack)
