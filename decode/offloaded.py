@@ -1,6 +1,6 @@
 """The prompts that a decode worker has taken from prefill workers that are behind.
 
-Such a prompt goes back to the router if the worker's answers leave it too little of each step.
+Such a prompt goes back to the dispatcher if the worker's answers leave it too little of each step.
 `cluster plan` shares this rule.
 """
 

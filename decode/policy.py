@@ -1,6 +1,6 @@
 """How a decode worker fills a step: every decoding sequence gets a token, and prompts the rest.
 
-When blocks run out, the youngest sequence goes back to the router, and those of bulk requests go
+When blocks run out, the youngest sequence goes back to the queue, and those of bulk requests go
 first. Its resume record is prefilled again by a prefill worker, so the recompute does not stall the
 others.
 

@@ -1,4 +1,4 @@
-"""A prefill and a decode worker as two processes. The caller stands in for the router."""
+"""A prefill and a decode worker as two processes. The caller stands in for the dispatcher."""
 
 import contextlib
 import os
@@ -111,5 +111,5 @@ def worker_pair(
 
         prefill = start("prefill", replace(engine, capture_sizes=()))
         decode = start("decode", engine)
-        decode.report()  # A worker sends tokens only to a router that has polled it.
+        decode.report()  # A worker sends tokens only to a dispatcher that has polled it.
         yield WorkerPair(prefill, decode, Source(prefill.address, prefill.report().epoch))

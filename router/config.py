@@ -1,4 +1,4 @@
-"""The router's section of the cluster file, its settings, and what it tells the supervisor."""
+"""The `router` section of the cluster file, and what the supervisor tells and is told."""
 
 from typing import Annotated, Any, Literal
 
@@ -95,7 +95,7 @@ class Changes(msgspec.Struct, frozen=True):
 
 
 class RoleLimits(msgspec.Struct, frozen=True):
-    """What the supervisor tells the router if workers may change their role."""
+    """What the supervisor tells the dispatcher if workers may change their role."""
 
     planned_prefill: int  # The cluster file, or `cluster scale`, asked for this many.
     # The supervisor has found no room for more workers of a role than this.
@@ -107,7 +107,7 @@ class RoleLimits(msgspec.Struct, frozen=True):
 
 
 class ScalingLimits(msgspec.Struct, frozen=True):
-    """What the supervisor tells the router with `autoscale`. Its workers are whole replicas."""
+    """What the supervisor tells the dispatcher with `autoscale`. Workers are whole replicas."""
 
     min_workers: int
     max_workers: int

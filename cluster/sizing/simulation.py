@@ -1,4 +1,4 @@
-"""Replays one workload, with the router's own dispatcher in front of simulated workers."""
+"""Replays one workload, with the real dispatcher in front of simulated workers."""
 
 import functools
 import itertools
@@ -58,7 +58,7 @@ class Layout:
 
 
 class Elasticity(msgspec.Struct, frozen=True):
-    """What moves in a simulated cluster, other than the prompts that the router offloads."""
+    """What moves in a simulated cluster, other than the prompts that the dispatcher offloads."""
 
     slo: Slo = Slo()
     switches_roles: bool = False

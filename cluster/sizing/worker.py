@@ -35,7 +35,7 @@ from engine.scheduling.policy import (
     times_prefill,
 )
 
-# The tokens of a run take their blocks, and reach the router, only when the run ends.
+# The tokens of a run take their blocks, and reach the dispatcher, only when the run ends.
 _LONGEST_RUN_STEPS = 32
 
 

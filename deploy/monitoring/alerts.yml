@@ -6,8 +6,52 @@ groups:
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: "The router at {{ $labels.instance }} does not answer."
+          summary: "No router answers at {{ $labels.instance }}, or the dispatcher is down."
           description: "See `cluster status` and `cluster logs --worker router`."
+
+      - alert: KvbatonRouterReplicaDown
+        expr: kvbaton_router_up == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.router }} of {{ $labels.instance }} has not come back."
+          description: "See `cluster logs --worker {{ $labels.router }}`."
+
+      - alert: KvbatonRoutersKeepRestarting
+        expr: increase(kvbaton_router_restarts_total[15m]) > 2.5
+        labels: {severity: warning}
+        annotations:
+          summary: "The routers of {{ $labels.instance }} keep restarting, which breaks streams."
+          description: "`cluster status` says why each last died."
+
+      - alert: KvbatonDispatcherKeepsRestarting
+        expr: increase(kvbaton_dispatcher_restarts_total[15m]) > 2.5
+        labels: {severity: warning}
+        annotations:
+          summary: "The dispatcher of {{ $labels.instance }} keeps restarting."
+          description: "See `cluster logs --worker dispatcher`."
+
+      - alert: KvbatonSupervisorKeepsRestarting
+        expr: increase(kvbaton_supervisor_restarts_total[15m]) > 2.5
+        labels: {severity: warning}
+        annotations:
+          summary: "The supervisor of {{ $labels.instance }} keeps being replaced."
+          description: "See `cluster logs --worker supervisor`."
+
+      - alert: KvbatonChangeRolledBack
+        expr: increase(kvbaton_applies_total{outcome="rolled_back"}[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "A change to {{ $labels.instance }} did not start, and was rolled back."
+          description: "The cluster differs from that file. See `cluster logs --worker supervisor`."
+
+      - alert: KvbatonChangeStuck
+        expr: kvbaton_apply_in_progress == 1
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "A change to {{ $labels.instance }} has been under way for half an hour."
+          description: "`cluster status` says what it waits for."
 
       - alert: KvbatonNotReady
         expr: kvbaton_ready == 0

@@ -1,1 +1,1 @@
-"""The messages between the router and the workers, and how they are sent."""
+"""The messages between the dispatcher and the workers, and how they are sent."""

@@ -1,4 +1,4 @@
-"""What the router and the workers say to each other."""
+"""What the dispatcher and the workers say to each other."""
 
 import math
 import struct
@@ -65,7 +65,7 @@ class ResumeRecord(msgspec.Struct, frozen=True):
     # The choice is one of many in its request, so a busy worker serves other requests first.
     is_bulk: bool = False
     tenant: str = DEFAULT_TENANT
-    tenant_weight: float = 1.0  # The router fills this in for each attempt.
+    tenant_weight: float = 1.0  # The dispatcher fills this in for each attempt.
     priority: int = 0  # Among a tenant's requests, the lower value goes first.
 
     @property
@@ -165,9 +165,9 @@ class Cancel(Message, frozen=True):
 
 
 class Poll(Message, frozen=True):
-    """Asks for a Report. Whoever polls a worker is its router."""
+    """Asks for a Report. Whoever polls a worker is its dispatcher."""
 
-    # The router has given the worker up so often. Messages may have been lost each time.
+    # The dispatcher has given the worker up so often. Messages may have been lost each time.
     losses: int = 0
 
 

@@ -15,7 +15,7 @@ def open_socket(context: "zmq.Context[SocketT]", kind: int, address: Address) ->
     socket = context.socket(kind)
     socket.setsockopt(zmq.IPV6, address.is_ipv6)
     socket.setsockopt(zmq.LINGER, 0)
-    # A send must neither block nor drop. Credits and the router's admission bound the queues.
+    # A send must neither block nor drop. Credits and the dispatcher's admission bound the queues.
     socket.setsockopt(zmq.SNDHWM, 0)
     return socket
 

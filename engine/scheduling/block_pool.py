@@ -21,7 +21,7 @@ def chain_hash(parent: bytes, token_ids: Sequence[int]) -> bytes:
 
 
 def block_key(block_hash: bytes) -> int:
-    """Returns the router's name for a block. It only guides routing, so a collision costs time."""
+    """Returns a block's name in routing. A collision there only costs time."""
     return int.from_bytes(block_hash[:8])
 
 
@@ -40,7 +40,7 @@ class BlockPool:
     ) -> None:
         """`poison` is told of each block whose contents nobody may rely on any longer.
 
-        The router gets each key XOR `key_mask`, which tells a worker's several pools apart.
+        The dispatcher gets each key XOR `key_mask`, which tells a worker's several pools apart.
         """
         self._key_mask = key_mask
         self.size = blocks

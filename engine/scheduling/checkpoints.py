@@ -1,7 +1,7 @@
 """Where a prompt can be taken up from a cache, if some layers keep only a sequence's end.
 
 A windowed layer needs the blocks just before that place, and a recurrent layer its state there.
-A place that has all of them is a checkpoint. Places count blocks. The router shares these rules.
+A place that has all of them is a checkpoint. Places count blocks. Routing shares these rules.
 """
 
 from collections.abc import Callable, Sequence
@@ -9,7 +9,7 @@ from types import MappingProxyType
 
 from engine.models.spec.cache import Group, window_start
 
-# The router knows a group's block by the key of the block of KV at its place, XOR this.
+# The dispatcher knows a group's block by the key of the block of KV at its place, XOR this.
 KEY_MASKS = MappingProxyType[Group, int]({"window": 1, "state": 2})
 
 # A chat template may rewrite the last few tokens of a prompt when the answer joins the history.

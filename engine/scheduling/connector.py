@@ -26,7 +26,7 @@ class KVConnector:
         """Hears that a request has joined the scheduler's queue."""
 
     def on_message(self, received: Received, now: float) -> None:
-        """Hears a message that is not the router's. It may be meant for another connector."""
+        """Hears a message that is not the dispatcher's. It may be meant for another connector."""
 
     def on_layer_cached(self, output: SchedulerOutput, layer: int) -> None:
         """Hears that every rank has written this layer's KV for a step that is still running."""

@@ -71,9 +71,9 @@ class EngineCore:
         if (replica := settings.engine.replica).is_in_lockstep:
             self._lockstep = Lockstep(replica, settings.silence_timeout_s, self.outbox)
         self._watched_layers: frozenset[int] = frozenset()
-        self._router: Peer | None = None
-        self._router_losses = 0
-        self._router_heard_at: float | None = None
+        self._dispatcher: Peer | None = None
+        self._dispatcher_losses = 0
+        self._dispatcher_heard_at: float | None = None
         self._session = 0
         self._owes_cache_contents = False
         self._prefill_steps: deque[tuple[int, float]] = deque(maxlen=_REPORTED_STEPS)
@@ -97,7 +97,7 @@ class EngineCore:
                     self.scheduler.record(result)
                 case CallEnded(then, result):
                     then(result, now)
-        self._check_router_silence(now)
+        self._check_dispatcher_silence(now)
         self._send_outputs()
 
         self.scheduler.admit()
@@ -131,8 +131,8 @@ class EngineCore:
     def _take_message(self, received: Received, now: float) -> None:
         peer, message = received.peer, received.message
         if message is None:
-            if peer == self._router:  # It may have been a request, or a cancel.
-                self._drop_requests("a message from the router was damaged")
+            if peer == self._dispatcher:  # It may have been a request, or a cancel.
+                self._drop_requests("a message from the dispatcher was damaged")
         elif isinstance(message, Poll):
             self._answer_poll(peer, message, now)
         elif isinstance(message, Cancel):
@@ -143,9 +143,9 @@ class EngineCore:
         elif not isinstance(message, Request):
             for connector in self.connectors:
                 connector.on_message(received, now)
-        # Any other router learns from its next report that its requests are gone.
-        elif peer == self._router and not self.scheduler.has(message.key):
-            self._router_heard_at = now
+        # Any other dispatcher learns from its next report that its requests are gone.
+        elif peer == self._dispatcher and not self.scheduler.has(message.key):
+            self._dispatcher_heard_at = now
             self._add_request(message, now)
 
     def _add_request(self, request: Request, now: float) -> None:
@@ -200,17 +200,23 @@ class EngineCore:
 
     def _send_outputs(self) -> None:
         outputs = self.scheduler.drain()
-        if self._router is None:
+        if self._dispatcher is None:
             return
-        # Tokens go first, because a returned attempt resumes after the last that the router has.
+        # Tokens go first, because a returned attempt resumes after the last that has arrived.
         if tokens := [output for output in outputs if isinstance(output, Token)]:
-            self.outbox.append(Send(self._router, Tokens(tokens, self.scheduler.kv.changes())))
-        self.outbox += [Send(self._router, item) for item in outputs if isinstance(item, Returned)]
+            self.outbox.append(Send(self._dispatcher, Tokens(tokens, self.scheduler.kv.changes())))
+        self.outbox += [
+            Send(self._dispatcher, item) for item in outputs if isinstance(item, Returned)
+        ]
 
     def _answer_poll(self, peer: Peer, poll: Poll, now: float) -> None:
-        if (peer, poll.losses) != (self._router, self._router_losses):
-            self._drop_requests("the router has started afresh")
-        self._router, self._router_losses, self._router_heard_at = peer, poll.losses, now
+        if (peer, poll.losses) != (self._dispatcher, self._dispatcher_losses):
+            self._drop_requests("the dispatcher has started afresh")
+        self._dispatcher, self._dispatcher_losses, self._dispatcher_heard_at = (
+            peer,
+            poll.losses,
+            now,
+        )
         kv = self.scheduler.kv
         report = replace(
             self.report(),
@@ -223,14 +229,14 @@ class EngineCore:
         self._prefill_steps.clear()
         self._decode_steps.clear()
 
-    def _check_router_silence(self, now: float) -> None:
-        limit_s, heard_at = self.settings.router_timeout_s, self._router_heard_at
+    def _check_dispatcher_silence(self, now: float) -> None:
+        limit_s, heard_at = self.settings.router_timeout_s, self._dispatcher_heard_at
         if limit_s and heard_at is not None and now - heard_at > limit_s:
-            self._router_heard_at = None
-            self._drop_requests(f"the router has been silent for {limit_s:g} s")
+            self._dispatcher_heard_at = None
+            self._drop_requests(f"the dispatcher has been silent for {limit_s:g} s")
 
     def _drop_requests(self, reason: str) -> None:
-        """Starts a new session, in which the router knows that this worker holds nothing."""
+        """Starts a new session, in which the dispatcher knows that this worker holds nothing."""
         self._session += 1
         engine = self.settings.engine
         self._owes_cache_contents = engine.enable_prefix_caching and engine.can_cache_prefixes

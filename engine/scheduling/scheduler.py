@@ -52,7 +52,7 @@ class Policy(Protocol):
         """Hears how long a step took."""
 
     def headroom(self, scheduler: "Scheduler") -> Headroom:
-        """Returns what the router is told of the room for offloaded prompts."""
+        """Returns what the dispatcher is told of the room for offloaded prompts."""
 
 
 class Scheduler:
@@ -117,7 +117,7 @@ class Scheduler:
             self._free_if_unpinned(sequence)
 
     def abort(self, returned: Returned) -> None:
-        """Ends an unfinished attempt, and tells the router why."""
+        """Ends an unfinished attempt, and tells the dispatcher why."""
         self.end(returned.key)
         self._outputs.append(returned)
 
@@ -191,7 +191,7 @@ class Scheduler:
         self.policy.on_step_timed(output, target_s if is_apart else elapsed_s)
 
     def drain(self) -> list[Token | Returned]:
-        """Returns what the router has yet to hear."""
+        """Returns what the dispatcher has yet to hear."""
         outputs, self._outputs = self._outputs, []
         return outputs
 

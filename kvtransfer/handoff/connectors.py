@@ -93,7 +93,7 @@ class SendConnector(KVConnector):
         return bool(self._ended)  # Their blocks have come free.
 
     def _is_full(self) -> bool:
-        """Returns whether a prompt lacks blocks, or the router sends no more for lack of rows."""
+        """Returns whether a prompt lacks blocks, or no more are sent for lack of rows."""
         scheduler, capacity = self._scheduler, self._scheduler.capacity
         if len(scheduler.running) + len(scheduler.waiting) >= capacity.max_num_seqs:
             return True
@@ -217,7 +217,7 @@ class ReceiveConnector(KVConnector):
 
 
 def _fail(scheduler: Scheduler, key: AttemptId, reason: str) -> None:
-    if scheduler.has(key):  # The router may have cancelled it since.
+    if scheduler.has(key):  # The dispatcher may have cancelled it since.
         log.warning("%s handoff failed: %s", key, reason)
         scheduler.counters.transfer_failures += 1
         scheduler.abort(Returned(key, "handoff", reason))

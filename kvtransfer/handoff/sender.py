@@ -79,7 +79,7 @@ class Sender:
         self._timeout_s = timeout_s
         self._stall_s = max(STALL_S, timeout_s * _STALL_SHARE)
         self._transfers: dict[AttemptId, _Transfer] = {}
-        # The router's messages and the decode worker's race. Both tables hold expiry times.
+        # The dispatcher's messages and the decode worker's race. Both tables hold expiry times.
         self._parked: dict[AttemptId, tuple[bytes, Ask, float]] = {}
         self._tombstones: dict[AttemptId, float] = {}
         self._leases: dict[int, _Lease] = {}  # The keys are frames' serials.

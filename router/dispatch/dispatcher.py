@@ -51,7 +51,7 @@ log = logging.getLogger(__name__)
 
 # After this many failed handoffs in a row, a decode worker prefills the request itself.
 _MAX_FAILED_HANDOFFS = 2
-# Placing a request takes the router about as long as hashing and sending this many more tokens.
+# Placing a request takes the dispatcher about as long as hashing and sending this many more tokens.
 _PLACEMENT_TOKENS = 256
 
 

@@ -111,8 +111,8 @@ class Quarantine:
         """Takes a request that has proved harmless. Returns whether others may be waiting on it."""
         history = self._histories.pop(request, _History())
         was_watched = request in self._placed_suspects
-        # A dead worker may have been more than three tokens further into the output than the router
-        # had heard, even if that was none. So the token that killed it can still be ahead.
+        # A dead worker may have been more than three tokens further into the output than was
+        # known here, even if that was none. So the token that killed it can still be ahead.
         may_still_kill = history.was_decoding or request.resumed_at >= HARMLESS_TOKENS
         self._stop_watching(request, (request.prefill, request.decode) if may_still_kill else ())
         return was_watched

@@ -53,7 +53,7 @@ class ParentRequest:
     """A client's request, with the choices of all of its prompts."""
 
     parent_id: str  # It is the id of the first choice.
-    tenant: str = ""  # The router's own requests belong to no tenant.
+    tenant: str = ""  # The dispatcher's own requests belong to no tenant.
     priority: int = 0
     is_bulk: bool = False  # It has so many choices that it gives way to other requests.
     model_version: int = 0

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import msgspec
 
 from engine.protocol.messages import DEFAULT_TENANT
-from router.config import WorkerEntry
+from router.config import RouterEntry, WorkerEntry
 from router.monitor.metrics import Metrics, decode_cache_use
 from router.monitor.stats import RECENT_REQUESTS
 from router.monitor.timeline import ListedRequest
@@ -75,6 +75,7 @@ class Snapshot(msgspec.Struct, frozen=True):
     totals: dict[str, int]
     role_loads: dict[str, float]
     samples: list[Sample]
+    routers: tuple[RouterEntry, ...]
     workers: list[Worker]
     links: list[Link]  # Only busy and broken links are listed.
     has_tenants: bool
@@ -174,6 +175,7 @@ class LiveView:
             },
             role_loads=self._client.dispatcher.roles.loads,
             samples=[sample for sample in self._samples if sample.at > after],
+            routers=self._metrics.cluster.routers,
             workers=[self._worker(entry) for entry in registry.entries.values()],
             links=[link for link in links if link.bytes_per_s or link.is_broken],
             has_tenants=has_tenants,

@@ -1,4 +1,4 @@
-"""The workers that the router knows: which should exist, which answer, and the state of each."""
+"""The known workers: which should exist, which answer, and the state of each."""
 
 from collections.abc import Iterable
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from engine.models.spec.cache import Group
 from engine.protocol.messages import DEFAULT_TENANT, CacheChanges, Capacity, Headroom
 
-# A decode worker holds slots for up to two steps of tokens that the router has not seen yet.
+# A decode worker holds slots for up to two steps of tokens that the dispatcher has not seen yet.
 _UNSEEN_TOKENS = 2
 
 

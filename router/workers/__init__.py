@@ -1,1 +1,1 @@
-"""The router's connections to the workers, and the client that serves requests through them."""
+"""The dispatcher's connections to the workers."""

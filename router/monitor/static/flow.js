@@ -36,6 +36,7 @@ function drawFlow(data, latest) {
     "div",
     { class: "card queue", "data-name": "router" },
     html("div", { class: "row" }, html("b", {}, "router"), span(data.trouble ? "bad" : "good", data.trouble ? "not ready" : "ready")),
+    data.routers.length > 1 ? html("div", { "data-routers": "" }, `${data.routers.filter((r) => r.is_ready).length} of ${data.routers.length} replicas up`) : "",
     html("div", {}, `${latest?.running ?? 0} running`),
     html("div", {}, `${latest?.waiting ?? 0} waiting`),
     ...(prefills.length ? ["prefill", "decode"] : []).map((role) =>

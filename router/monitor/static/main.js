@@ -23,7 +23,7 @@ function drawHeader() {
   byId("name").textContent = data.name;
   byId("key-form").hidden = !data.has_tenants;
   byId("tenant").textContent = data.has_tenants && data.tenant ? `of ${data.tenant}` : "";
-  byId("about").textContent = `${data.model} · ${via} · router up ${duration(Math.round(data.now - data.started_at))}`;
+  byId("about").textContent = `${data.model} · ${via} · dispatcher up ${duration(Math.round(data.now - data.started_at))}`;
 }
 
 function drawTiles(latest) {

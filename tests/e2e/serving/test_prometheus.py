@@ -19,13 +19,20 @@ RULES = yaml.safe_load((FOLDER / "alerts.yml").read_text())["groups"][0]["rules"
 EXPIRY = "kvbaton_tls_certificate_expiry_timestamp_seconds"
 LOST_TRACES = "kvbaton_trace_export_failures_total"
 HELD = "kvbaton_autoscale_held"
+RESTARTS = "0x26 1 2x2", "0x27 1 2 3"
 # For each alert: a series, its values each minute when all is well, and when it is not.
 TROUBLE = {
     "KvbatonRouterDown": ('up{job="kvbaton"}', "1x30", "0x30"),
+    "KvbatonRouterReplicaDown": ("kvbaton_router_up", "1x28 0 0", "0x30"),
+    "KvbatonRoutersKeepRestarting": ("kvbaton_router_restarts_total", *RESTARTS),
+    "KvbatonDispatcherKeepsRestarting": ("kvbaton_dispatcher_restarts_total", *RESTARTS),
+    "KvbatonSupervisorKeepsRestarting": ("kvbaton_supervisor_restarts_total", *RESTARTS),
+    "KvbatonChangeRolledBack": ('kvbaton_applies_total{outcome="rolled_back"}', "1x30", "0x28 1 1"),
+    "KvbatonChangeStuck": ("kvbaton_apply_in_progress", "0x9 1x20", "1x30"),
     "KvbatonNotReady": ("kvbaton_ready", "1x29 0", "0x30"),
     "KvbatonRequestsFailing": ("kvbaton_requests_failed_total", "0x28 1 1", "0+1x30"),
     "KvbatonWorkerDown": ("kvbaton_worker_up", "1x28 0 0", "0x30"),
-    "KvbatonWorkerKeepsRestarting": ("kvbaton_worker_restarts_total", "0x26 1 2x2", "0x27 1 2 3"),
+    "KvbatonWorkerKeepsRestarting": ("kvbaton_worker_restarts_total", *RESTARTS),
     "KvbatonHandoffsFailing": ("kvbaton_kv_transfer_failures_total", "0x28 1 1", "0+1x30"),
     "KvbatonOverloaded": ('kvbaton_requests_refused_total{status="429"}', "5x30", "0+9x30"),
     "KvbatonAutoscaleHeld": (HELD, "0x26 1x3", "1x30"),
