@@ -42,10 +42,10 @@ def delta(text, parts=None):
     return OutputDelta(0, Token(AttemptId("id"), 2, 7), text, parts=parts)
 
 
-def chunk(body, text, **fields):
+def chunk(body, text, parts=None, **fields):
     dialect = CHAT if isinstance(body, ChatBody) else COMPLETIONS
     encoder = encoder_for(dialect, msgspec.structs.replace(body, **fields), "<text>")
-    events = encoder.stream_start() + b"".join(encoder.stream_delta(delta(text)))
+    events = encoder.stream_start() + b"".join(encoder.stream_delta(delta(text, parts)))
     assert events.startswith(b"data: ") and events.endswith(b"\n\n") and events.count(b"\n") == 2
     return json.loads(events.removeprefix(b"data: ")) | {"created": 0}
 
@@ -58,6 +58,14 @@ def test_a_middle_chunk_is_the_same_with_or_without_token_ids(body, include_usag
     full = chunk(body, text, stream_options=options, return_token_ids=True)
     assert full["choices"][0].pop("token_ids") == [7]
     assert chunk(body, text, stream_options=options) == full
+
+
+@pytest.mark.parametrize("kind", [Content, Reasoning])
+@pytest.mark.parametrize("text", ["", "<text>", '"\\\n\n🦀\x00'])
+def test_so_is_a_middle_chunk_of_a_chat_that_is_split_into_parts(kind, text):
+    full = chunk(BODIES[0], "unsplit", [kind(text)], return_token_ids=True)
+    assert full["choices"][0].pop("token_ids") == [7]
+    assert chunk(BODIES[0], "unsplit", [kind(text)]) == full
 
 
 def test_a_response_that_fails_midway_closes_its_items_and_says_why():

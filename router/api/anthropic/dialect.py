@@ -33,6 +33,7 @@ _DELTAS = {
     "thinking": ("thinking_delta", "thinking"),
     "tool_use": ("input_json_delta", "partial_json"),
 }
+_AFTER_TEXT = b"}}\n\n"
 _SIGNATURE = "unsigned"  # Some clients drop a thinking block whose signature is empty.
 
 
@@ -70,6 +71,7 @@ class MessagesEncoder(ReplyEncoder):
         self._block: Json | None = None  # This block is open. Unstreamed, `_texts` has its text.
         self._texts: list[str] = []
         self._index = 0
+        self._before_text = b""
         self._events: list[bytes] = []
 
     def add(self, delta: OutputDelta) -> int:
@@ -130,13 +132,17 @@ class MessagesEncoder(ReplyEncoder):
     def _open(self, block: Json) -> None:
         self._close()
         self._block = block
+        # A block's deltas differ only in their text, so the rest is encoded once.
+        kind, field = _DELTAS[block["type"]]
+        empty = {"index": self._index, "delta": {"type": kind, field: ""}}
+        event = named_event("content_block_delta", empty)
+        self._before_text = event.removesuffix(b'""' + _AFTER_TEXT)
         self._emit("content_block_start", index=self._index, content_block=block)
 
     def _add(self, text: str) -> None:
-        assert self._block is not None
-        kind, field = _DELTAS[self._block["type"]]
-        self._emit("content_block_delta", index=self._index, delta={"type": kind, field: text})
-        if not self._is_stream:
+        if self._is_stream:
+            self._events.append(self._before_text + msgspec.json.encode(text) + _AFTER_TEXT)
+        else:
             self._texts.append(text)
 
     def _close(self) -> None:

@@ -19,6 +19,7 @@ from router.api.openai.schemas import (
     PromptTokensDetails,
     TokenUsage,
 )
+from router.chat.parts import Content, Part, Reasoning
 from router.errors import ApiError
 from router.frontend.generation import Generation
 from router.frontend.output_processor import OutputDelta
@@ -48,11 +49,12 @@ class ChoicesEncoder(ReplyEncoder, Generic[AnswerT]):
         self.request, self.prepared = generation.request, generation.prepared
         self._created = int(time.time())
         # A choice's middle chunks usually differ only in their text, so the bytes around the text
-        # are encoded once for each choice.
+        # are encoded once for each choice, and once more for its reasoning.
         self._only_text_varies = self.request.logprobs is None and not (
             body.return_token_ids or body.stream_options.continuous_usage_stats
         )
-        self._around_text: dict[int, tuple[bytes, bytes]] = {}
+        self._around_text: dict[int, tuple[bytes, ...]] = {}
+        self._around_reasoning: dict[int, tuple[bytes, ...]] = {}
         self._answers: dict[int, AnswerT] = {}
         if self.request.logprobs is not None:
             self.token_bytes += self.logprob_bytes * (1 + self.request.logprobs)
@@ -80,14 +82,20 @@ class ChoicesEncoder(ReplyEncoder, Generic[AnswerT]):
         return b""
 
     def stream_delta(self, delta: OutputDelta) -> list[bytes]:
-        is_middle = delta.token.position and not delta.finish_reason
-        if not (self._only_text_varies and is_middle and delta.parts is None):
+        if not (self._only_text_varies and delta.token.position) or delta.finish_reason:
             return self._chunk(delta)
-        if not (around := self._around_text.get(delta.index)):
-            sample = self._chunk(OutputDelta(delta.index, Token(AttemptId(""), 1, 0), _TEXT_MARK))
-            before, _, after = b"".join(sample).rpartition(msgspec.json.encode(_TEXT_MARK))
-            around = self._around_text[delta.index] = before, after
-        return [msgspec.json.encode(delta.text).join(around)]
+        match delta.parts:
+            case None:
+                text, known = delta.text, self._around_text
+            case [Content(text)] if text:
+                known = self._around_text
+            case [Reasoning(text)] if text:
+                known = self._around_reasoning
+            case _:
+                return self._chunk(delta)
+        if not (around := known.get(delta.index)):
+            around = known[delta.index] = self._around(delta.index, known is self._around_reasoning)
+        return [msgspec.json.encode(text).join(around)]
 
     def stream_end(self, error: ApiError | None) -> bytes:
         if error:
@@ -97,6 +105,14 @@ class ChoicesEncoder(ReplyEncoder, Generic[AnswerT]):
         chunk = self._reply([], is_chunk=True)
         chunk.usage = self._usage()
         return b"".join(_event(chunk)) + _DONE
+
+    def _around(self, index: int, is_reasoning: bool) -> tuple[bytes, ...]:
+        """Returns a middle chunk, cut where its text goes. A chunk has its reasoning twice."""
+        part: Part = Reasoning(_TEXT_MARK) if is_reasoning else Content(_TEXT_MARK)
+        sample = OutputDelta(index, Token(AttemptId(""), 1, 0), _TEXT_MARK, parts=[part])
+        mark, places = msgspec.json.encode(_TEXT_MARK), 2 if is_reasoning else 1
+        # The model's name could spell the mark too, but it comes first.
+        return tuple(b"".join(self._chunk(sample)).rsplit(mark, places))
 
     def _chunk(self, delta: OutputDelta) -> list[bytes]:
         answer = self._answer(delta, is_chunk=True)
