@@ -25,9 +25,14 @@ class SocketReader:
 
     def __init__(self, socket: "zmq.Socket[bytes]", take: Callable[[], None]) -> None:
         self._socket, self._take = socket, take
-        self._may_have_input = asyncio.Event()
-        # ZMQ signals input only once, and a send can use that up. So this must follow each send.
-        self.look_again = self._may_have_input.set
+        self._failure: asyncio.Future[None] | None = None  # `run` waits for it.
+        self._will_look = False
+
+    def look_again(self) -> None:
+        """ZMQ signals input only once, and a send can use that up. So this follows each send."""
+        if self._failure and not self._will_look:
+            self._will_look = True
+            self._failure.get_loop().call_soon(self._look_when_due)
 
     def take_one(self) -> bool:
         """Returns False if no message was waiting."""
@@ -37,16 +42,29 @@ class SocketReader:
         return True
 
     async def run(self) -> None:
+        """Raises what `take` raises. It reads in callbacks, which cost less than waking a task."""
         loop = asyncio.get_running_loop()
-        loop.add_reader(self._socket.fileno(), self.look_again)
+        self._failure = loop.create_future()
+        loop.add_reader(self._socket.fileno(), self._look)
+        self.look_again()
         try:
-            while True:
-                self._may_have_input.clear()
-                while self.take_one():
-                    await asyncio.sleep(0)  # The tokens go out before the next message is read.
-                await self._may_have_input.wait()
+            await self._failure
         finally:
+            self._failure = None
             loop.remove_reader(self._socket.fileno())
+
+    def _look_when_due(self) -> None:
+        self._will_look = False
+        self._look()
+
+    def _look(self) -> None:
+        if self._will_look or not self._failure or self._failure.done():
+            return
+        try:
+            if self.take_one():
+                self.look_again()  # The tokens go out before the next message is read.
+        except Exception as error:
+            self._failure.set_exception(error)
 
 
 class Connection:

@@ -80,7 +80,7 @@ class ResumeRecord(msgspec.Struct, frozen=True):
         return "length" if position + 1 >= self.params.max_tokens else None
 
 
-class AttemptId(msgspec.Struct, frozen=True, array_like=True):
+class AttemptId(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """One try at one choice of a request. It also names that try's handoff."""
 
     request_id: str  # A request's further choices add a suffix to it.
@@ -113,7 +113,7 @@ class Logprob(msgspec.Struct, frozen=True, array_like=True, gc=False):
         return list(struct.unpack(f"<{len(self.packed_values) // 4}f", self.packed_values))
 
 
-class Token(msgspec.Struct, frozen=True, array_like=True):
+class Token(msgspec.Struct, frozen=True, array_like=True, gc=False):
     key: AttemptId
     position: int  # It counts from the start of the output.
     token_id: int

@@ -210,8 +210,20 @@ class Dispatcher:
     def tokens(self, engine_id: str, message: Tokens) -> None:
         if message.cache and (worker := self.registry.workers.get(engine_id)):
             worker.update_cache(message.cache)
+        requests, actions = self._requests.by_id, self._actions
         for token in message.tokens:
-            self.token(engine_id, token)
+            request = requests.get(token.key.request_id)
+            # Most tokens need none of the checks in `token`, and every router's tokens pass here.
+            if (
+                request
+                and token.position == len(request.output) < request.uneventful_output
+                and not token.finish_reason
+                and token.key == request.key
+            ):
+                request.output.append(token.token_id)
+                actions.append(token)
+            else:
+                self.token(engine_id, token)
 
     def token(self, engine_id: str, token: Token) -> None:
         if not (request := self._current(token.key)):
@@ -239,8 +251,12 @@ class Dispatcher:
             if token.position >= request.held_output:
                 self._hold_blocks(request)
                 self.accounts[request.parent.tenant].charge(request)
-            if token.position + 1 == request.resumed_at + HARMLESS_TOKENS:
+            harmless_at = request.resumed_at + HARMLESS_TOKENS - 1
+            if token.position == harmless_at:
                 self._mark_harmless(request)
+            if engine_id == request.decode:
+                next_mark = harmless_at if token.position < harmless_at else request.held_output
+                request.uneventful_output = min(request.held_output, next_mark)
 
     def returned(self, engine_id: str, returned: Returned) -> None:
         if not (request := self._current(returned.key)):
@@ -499,4 +515,5 @@ class Dispatcher:
             self._actions.append(Send(worker.engine_id, Cancel(request.key)))
             self._reconsider()
         request.prefill = request.decode = None
+        request.uneventful_output = 0
         self._needs_dispatch = True

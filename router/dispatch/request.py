@@ -96,6 +96,7 @@ class Request:
     prefill: str | None = None
     decode: str | None = None
     held_output: int = 0  # Up to this length, `output` needs no further block on either worker.
+    uneventful_output: int = 0  # Up to this length, a token only has to be kept and passed on.
     resumed_at: int = 0  # `output` had this length when the current attempt began.
     failed_handoffs: int = 0  # The count starts again once an attempt makes progress.
     was_given_back: bool = False  # A decode worker has had no room for its offloaded prompt.

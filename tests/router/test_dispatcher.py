@@ -1,4 +1,5 @@
 import random
+from unittest.mock import Mock
 
 import pytest
 
@@ -15,6 +16,7 @@ from engine.protocol.messages import (
     Returned,
     SamplingParams,
     Token,
+    Tokens,
 )
 from router.config import WorkerEntry
 from router.dispatch.actions import Failed, Interrupted, Landed, Placed, Send
@@ -69,6 +71,37 @@ def hear(dispatcher, *names, epoch="epoch"):
 def advance(dispatcher, key, positions):
     for position in positions:
         dispatcher.token("d", Token(key, position, 5))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_message_of_tokens_does_what_its_tokens_do_one_by_one(seed):
+    draw, together, singly = random.Random(seed), make(), make()
+    for dispatcher in (together, singly):
+        dispatcher._mark_harmless = Mock(wraps=dispatcher._mark_harmless)
+        submit(dispatcher, "a", max_tokens=150)
+    key, position = A, 0
+    while position < 150:
+        if draw.random() < 0.05:
+            for dispatcher in (together, singly):
+                dispatcher.returned("d", Returned(key, "preempted"))
+            key = AttemptId("a", key.attempt + 1)
+        else:
+            token = Token(key, position, 5, "length" if position == 149 else None)
+            stale = Token(AttemptId("a", key.attempt - 1), position, 6)
+            tokens = [stale, Token(key, position + 1, 6), token, token]
+            together.tokens("d", Tokens(tokens))
+            for each in tokens:
+                singly.token("d", each)
+            position += 1
+        assert together.poll() == singly.poll()
+        assert state_of(together) == state_of(singly)
+    assert together.running == together.queued == 0
+
+
+def state_of(dispatcher):
+    blocks = [worker.blocks for worker in dispatcher.registry.workers.values()]
+    requests = [(r.state, r.output, r.charged_tokens) for r in dispatcher._requests.by_id.values()]
+    return blocks, requests, dispatcher._mark_harmless.call_count
 
 
 def test_both_workers_are_told_at_once():
