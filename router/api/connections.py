@@ -18,6 +18,7 @@ from uvicorn.protocols.http.httptools_impl import (
 )
 
 from router.api.access_log import AccessRecord
+from router.api.chunk_writer import ChunkWriter, WriteBatch
 from router.api.openai.errors import error_body
 from router.errors import ApiError, over_limit
 
@@ -46,6 +47,7 @@ class ConnectionTable:
         self._deadlines: dict[Connection, float] = {}
         self._buffered: dict[Connection, int] = {}
         self._buffered_bytes = 0
+        self.writes = WriteBatch()  # All of the connections share it.
 
     async def run(self) -> None:
         while True:
@@ -87,7 +89,7 @@ class ConnectionTable:
 
 
 class HttpConnection(HttpToolsProtocol):
-    """Each request's scope gets its `access_record`, and `abort`, which drops the connection."""
+    """A request's scope gets `access_record`, `chunks`, and `abort`, which drops the connection."""
 
     def __init__(self, table: ConnectionTable, **options: Any) -> None:
         super().__init__(**options)
@@ -107,6 +109,7 @@ class HttpConnection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        self._chunks = ChunkWriter(transport, self._table.writes)
         self._table.add(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -116,6 +119,14 @@ class HttpConnection(HttpToolsProtocol):
         self._stop_reading()
         self._unset_keepalive_if_required()
         super().connection_lost(exc)
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._chunks.is_paused = True
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._chunks.is_paused = False
 
     def data_received(self, data: bytes) -> None:
         self._unset_keepalive_if_required()
@@ -145,6 +156,7 @@ class HttpConnection(HttpToolsProtocol):
             return
         scope: Any = self.scope
         scope["access_record"], scope["abort"] = self._new_record(), self.transport.abort
+        scope["chunks"] = self._chunks
         super().on_headers_complete()
         self._reading, self._head_bytes = "body", 0
         if not self.pipeline:
@@ -277,6 +289,7 @@ class HttpConnection(HttpToolsProtocol):
     def _stop_reading(self) -> None:
         """The request that is running sees a hang-up."""
         self._reading, self._unparsed, self._head_bytes = "refused", memoryview(b""), 0
+        self._chunks.close()
         self.pipeline.clear()
         if self._running and self._is_answering():
             self._running.disconnected = True

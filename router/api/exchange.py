@@ -11,6 +11,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import Send
 
 from router.api.access_log import AccessRecord
+from router.api.chunk_writer import ChunkWriter
 from router.api.json_pieces import PIECE_BYTES
 from router.errors import ApiError, over_limit
 from router.executor import Checkpoint
@@ -53,6 +54,7 @@ class Exchange:
         self._http, self._send, self._silence_s = http, send, services.sse_keep_alive_s
         self._memory, self._executor = services.memory, services.executor
         self._record: AccessRecord = http.scope["access_record"]
+        self.chunks: ChunkWriter = http.scope["chunks"]  # It is for a stream that has begun.
         context = {name: http.headers[name] for name in TRACE_HEADERS if name in http.headers}
         self.request_id = self._record.request_id
         self.caller = Caller(self._record.caller_id, context)
@@ -78,6 +80,7 @@ class Exchange:
                     self.hold(_REQUEST_BYTES + sum(len(n) + len(v) for n, v in headers))
                     yield
                 finally:
+                    self._flush_chunks()
                     self._memory.release(self._reservation)
                     self._body = _Body()
                     for task in self._tasks:
@@ -157,6 +160,7 @@ class Exchange:
 
     async def write(self, data: bytes, is_last: bool = False) -> None:
         """Waits while the client is behind with its reading."""
+        self._flush_chunks()
         self._record.sent_bytes += len(data)
         self._memory.begin_wait(self._reservation)
         message = {"type": "http.response.body", "body": data, "more_body": not is_last}
@@ -184,10 +188,18 @@ class Exchange:
         )
         await self.write_pieces(pieces, is_last=True)
 
+    def _flush_chunks(self) -> None:
+        self.chunks.flush(time.monotonic())
+        self._record.sent_bytes += self.chunks.sent_bytes
+        self.chunks.sent_bytes = 0
+
+    def _silent_s(self) -> float:
+        return time.monotonic() - max(self._silent_since, self.chunks.written_at)
+
     async def _comment_on_silences(self, silence_s: float) -> None:
         while True:
-            await asyncio.sleep(min(self._silent_since + silence_s - time.monotonic(), silence_s))
-            if time.monotonic() >= self._silent_since + silence_s:
+            await asyncio.sleep(min(silence_s - self._silent_s(), silence_s))
+            if self._silent_s() >= silence_s:
                 await self.begin_stream()
                 await self.write(b": keep-alive\n\n")
 

@@ -56,7 +56,9 @@ class GenerateHandler:
                 # 4. The dispatcher admits it, and sends each choice to workers.
                 async with generation.submit(services, processor) as events:
                     admission.close()
-                    running = generation.run(services, events, timer, writer.hold_backlog)
+                    running = generation.run(
+                        services, events, timer, writer.hold_backlog, writer.sink
+                    )
                     async with contextlib.aclosing(running) as deltas:
                         # 5. Their tokens come back as deltas, and the dialect makes its reply.
                         await writer.write(deltas)

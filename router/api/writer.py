@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator
 from router.api.dialect import ReplyEncoder
 from router.api.exchange import Exchange
 from router.errors import ApiError
+from router.frontend.event_reader import DeltaSink
 from router.frontend.generation import Generation
 from router.frontend.output_processor import OutputDelta
 from router.memory import MemoryBudget
@@ -13,12 +14,22 @@ from router.memory import MemoryBudget
 _Deltas = AsyncGenerator[OutputDelta, None]
 
 _BACKLOG_BYTES = 1 << 20  # This covers the tokens that wait for a client, and the socket's buffer.
-_DELTAS_PER_TURN = 256  # A backlog's deltas come without a wait, so the writer has to pause itself.
+_CHOICES_PER_TURN = 256
 
 
 class ReplyWriter:
+    __slots__ = (
+        "_chunks",
+        "_encoder",
+        "_exchange",
+        "_generation",
+        "_holds_backlog",
+        "_spare_bytes",
+    )
+
     def __init__(self, exchange: Exchange, generation: Generation, encoder: ReplyEncoder) -> None:
         self._exchange, self._generation, self._encoder = exchange, generation, encoder
+        self._chunks = exchange.chunks
         self._spare_bytes = 0  # So much has been reserved for the reply, and not used yet.
         self._holds_backlog = False
 
@@ -46,8 +57,24 @@ class ReplyWriter:
             self._holds_backlog = True
             self._exchange.hold_or_end(_BACKLOG_BYTES)
 
+    @property
+    def sink(self) -> DeltaSink:
+        """Nearly all deltas go here. `write` gets the others, since they may have to wait."""
+        return self._stream_at_once if self._generation.request.stream else self._keep_at_once
+
     async def write(self, deltas: _Deltas) -> None:
         await (self._write_stream if self._generation.request.stream else self._write_whole)(deltas)
+
+    def _keep_at_once(self, delta: OutputDelta) -> bool:
+        self._use(self._encoder.add(delta))
+        return True
+
+    def _stream_at_once(self, delta: OutputDelta) -> bool:
+        if not self._chunks.has_room():
+            return False
+        for piece in self._encode(delta):
+            self._chunks.add(piece)
+        return True
 
     async def _write_whole(self, deltas: _Deltas) -> None:
         async for delta in deltas:
@@ -73,9 +100,7 @@ class ReplyWriter:
             while True:
                 if is_first := delta.token.position == 0:
                     await self._add_prompt(delta)
-                if encoder.keeps_streamed_reply:
-                    self._use(len(delta.text) + encoder.token_bytes)
-                pieces += encoder.stream_delta(delta)
+                pieces += self._encode(delta)
                 if self._generation.is_over:
                     break
                 if is_first:  # It may repeat the whole prompt.
@@ -83,7 +108,8 @@ class ReplyWriter:
                 elif pieces:
                     await exchange.write(b"".join(pieces))
                 pieces, count = [], count + 1
-                if count % _DELTAS_PER_TURN == 0:
+                # A backlog's deltas come without a wait, so the writer has to pause itself.
+                if not is_first or count % _CHOICES_PER_TURN == 0:
                     await asyncio.sleep(0)
                 delta = await anext(deltas)
             pieces.append(encoder.stream_end(None))
@@ -92,6 +118,11 @@ class ReplyWriter:
             pieces.append(encoder.stream_end(error))
         await deltas.aclose()  # A slow reader must not keep the workers busy.
         await exchange.write_pieces(pieces, is_last=True)
+
+    def _encode(self, delta: OutputDelta) -> list[bytes]:
+        if self._encoder.keeps_streamed_reply:
+            self._use(len(delta.text) + self._encoder.token_bytes)
+        return self._encoder.stream_delta(delta)
 
     async def _add_prompt(self, first: OutputDelta) -> None:
         for size_bytes in self._encoder.add_prompt(first):

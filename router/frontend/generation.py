@@ -8,10 +8,9 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from engine.protocol.messages import Token
 from router.client_json import held_bytes
-from router.dispatch.actions import Failed
 from router.executor import SizedExecutor
+from router.frontend.event_reader import DeltaSink, EventReader, Usage
 from router.frontend.input_processor import InputProcessor, PreparedRequest
 from router.frontend.models import Models
 from router.frontend.output_processor import OutputDelta, OutputProcessor
@@ -22,7 +21,6 @@ from router.monitor.timer import RequestTimer
 from router.monitor.traces import Caller, Traces
 from router.session.client import DispatcherClient
 from router.session.event_queue import EventQueue
-from router.session.messages import Admitted
 
 log = logging.getLogger(__name__)
 
@@ -38,16 +36,6 @@ class Services:
     executor: SizedExecutor
     sse_keep_alive_s: float
     traces: Traces
-
-
-@dataclass(slots=True)
-class Usage:
-    """A request's tokens so far. A prompt counts once, however many choices it has."""
-
-    prompt_tokens: int = 0
-    cached_tokens: int = 0
-    completion_tokens: int = 0
-    reasoning_tokens: int = 0
 
 
 class Generation:
@@ -88,10 +76,13 @@ class Generation:
         events: EventQueue,
         timer: RequestTimer,
         on_paused: Callable[[], None],
+        sink: DeltaSink | None = None,
     ) -> AsyncGenerator[OutputDelta, None]:
         """Closing the generator cancels every choice on its workers.
 
         `on_paused` is called when a choice is paused because its deltas are not being read.
+        While the caller waits for a delta, those in the middle of a reply are offered to `sink` as
+        they arrive. Those that it takes are not yielded.
         """
         request, prepared, usage = self.request, self.prepared, self.usage
         running = {
@@ -99,39 +90,17 @@ class Generation:
             for index, choice_id in enumerate(itertools.chain.from_iterable(self._choice_ids()))
         }
         is_shown = request.max_tokens != 0  # Prefill samples a token even if none was asked for.
-        outcome, is_cut = "abort", False
+        reader = EventReader(running, usage, timer, is_shown, sink, services.dispatcher.cancel)
         events.on_paused, timer.timeline.model = on_paused, prepared.model
         timer.admitted(usage.prompt_tokens, len(running))
         try:
             while running:
-                event = await events.get()
-                if isinstance(event, Token):
-                    if not (choice := running.get(event.key.request_id)):
-                        continue  # The token came after a stop string.
-                    delta = choice.add(event)
-                    timer.token(choice.index, is_shown, event.waited_s)
-                    if is_shown:
-                        usage.completion_tokens += 1
-                    if choice.splitter and choice.splitter.was_reasoning:
-                        usage.reasoning_tokens += 1
-                    if event.position == 0 and event.key.choice == 0:
-                        usage.cached_tokens += event.cached_tokens
-                        timer.count_cached(event.cached_tokens)
-                    if delta.finish_reason:
-                        del running[event.key.request_id]
-                        services.dispatcher.cancel([event.key.request_id])
-                        is_cut |= delta.finish_reason == "length"
-                        if not running:
-                            self.is_over, outcome = True, "length" if is_cut else "stop"
-                    yield delta
-                elif not isinstance(event, Admitted) and (choice := running.get(event.request_id)):
-                    if isinstance(event, Failed):
-                        outcome = "error"
-                        raise event.error
-                    timer.follow(choice.index, event)
+                delta = await events.read(reader.take)
+                self.is_over = not running
+                yield delta
         finally:
             services.dispatcher.cancel(running)
-            summary = timer.end(outcome)
+            summary = timer.end(reader.outcome)
             log.info("request %s ended: %s", self.request_id, summary)
             params = prepared.records[0].params
             services.traces.record(self._caller, timer.timeline, params, request.n)

@@ -32,6 +32,18 @@ class OutputDelta(msgspec.Struct, frozen=True, gc=False):
 
 
 class OutputProcessor:
+    __slots__ = (
+        "_detokenizer",
+        "_hidden_stops",
+        "_is_plain",
+        "_length",
+        "_shows_reasoning",
+        "_shows_stop",
+        "_stops",
+        "index",
+        "splitter",
+    )
+
     def __init__(self, index: int, request: GenerateRequest, prepared: PreparedRequest) -> None:
         self.index = index
         # A completion continues its prompt's text. A chat's answer starts afresh.
@@ -46,10 +58,15 @@ class OutputProcessor:
             # A method of this object would form a cycle, which keeps the request for longer.
             answer_filter = functools.partial(_until_stop, self._stops, self._hidden_stops)
             self.splitter = Splitter(prepared.expected, answer_filter)
+        self._is_plain = not (self.splitter or request.stop)  # Nothing is sought in the text.
         self._length = 0
 
     def add(self, token: Token) -> OutputDelta:
         reason: FinishReason | None = token.finish_reason
+        if self._is_plain and not reason:
+            text, offset = self._detokenizer.add(token.token_id), self._length
+            self._length += len(text)
+            return OutputDelta(self.index, token, text, None, offset)
         is_shown = reason != "stop" or self._shows_stop
         text = self._detokenizer.add(token.token_id) if is_shown else ""
         hidden = self._hidden_stops.get(token.token_id, "") if is_shown else ""

@@ -11,6 +11,16 @@ _MOST_STAGES = 64
 
 
 class RequestTimer:
+    __slots__ = (
+        "_arrived_at",
+        "_is_prefilling",
+        "_last_token_at",
+        "_queued_since",
+        "_stats",
+        "_usage",
+        "timeline",
+    )
+
     def __init__(self, stats: RequestStats, request_id: str, tenant: str = DEFAULT_TENANT) -> None:
         self._stats, self._usage = stats, stats.tenants[tenant]
         self._arrived_at = time.monotonic()

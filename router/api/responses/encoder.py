@@ -18,7 +18,8 @@ from router.api.responses.turn import Turn
 from router.chat.parts import Arguments, CallEnd, CallStart, Content, Part, Reasoning
 from router.client_json import Json, held_bytes
 from router.errors import ApiError
-from router.frontend.generation import Generation, Usage
+from router.frontend.event_reader import Usage
+from router.frontend.generation import Generation
 from router.frontend.output_processor import FinishReason, OutputDelta
 
 Status = Literal["in_progress", "completed", "incomplete", "failed"]
