@@ -234,7 +234,10 @@ def _describe(key: str, before: Any, after: Any) -> str:
         if before in (None, msgspec.UNSET):
             return "added"
         return "removed" if after in (None, msgspec.UNSET) else "changed"
-    return f"{_show(before)} -> {_show(after)}"
+    description = f"{_show(before)} -> {_show(after)}"
+    if key == "served_model_name" and (lost := [name for name in before if name not in after]):
+        description += f" (requests for {_show(lost[0])} will get 404)"
+    return description
 
 
 def _describe_keys(before: ApiKeys, after: ApiKeys) -> str:

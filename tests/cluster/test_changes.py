@@ -162,3 +162,9 @@ def test_the_autoscalers_numbers_stay_as_far_as_the_limits_allow(tiny, overrides
     target = compare(old, new, {"prefill": 1, "decode": 3}).replicas
     assert target == {"prefill": prefill, "decode": decode}
     assert found(new, new, target) == []
+
+
+def test_a_name_that_clients_lose_is_pointed_out(tiny):
+    old, more, other = (plan(tiny, f"served_model_name={names}") for names in ("a", "[a, b]", "b"))
+    assert found(old, more)[0][2] == "[a] -> [a, b]"
+    assert found(old, other)[0][2] == "[a] -> [b] (requests for a will get 404)"
