@@ -15,6 +15,7 @@ import msgspec
 from msgspec.structs import replace
 
 from cluster.config.schema import ClusterConfig
+from cluster.config.values import format_bytes
 from cluster.planning.autoscale import scaling_limits
 from cluster.planning.checkpoint import Checkpoint
 from cluster.planning.deployment import DeploymentPlan
@@ -24,6 +25,10 @@ from engine.protocol.messages import Role
 from router.config import ApiKeys, listed_keys
 
 _LONGEST_VALUE = 60
+_SIZE_KEYS = (
+    "prefill.kv_cache_memory_bytes", "decode.kv_cache_memory_bytes", "router.request_memory",
+    "router.response_store_size", "kv_pool.size",
+)  # fmt: skip
 
 
 class Kind(enum.Enum):
@@ -234,6 +239,8 @@ def _describe(key: str, before: Any, after: Any) -> str:
         if before in (None, msgspec.UNSET):
             return "added"
         return "removed" if after in (None, msgspec.UNSET) else "changed"
+    if key in _SIZE_KEYS:
+        before, after = (size and format_bytes(size) for size in (before, after))
     description = f"{_show(before)} -> {_show(after)}"
     if key == "served_model_name" and (lost := [name for name in before if name not in after]):
         description += f" (requests for {_show(lost[0])} will get 404)"

@@ -36,7 +36,7 @@ def test_every_key_has_a_kind_and_every_kind_a_key():
     keys = set(_dotted_keys(ClusterConfig))
     sections = {key.rpartition(".")[0] for key in keys}
     assert [key for key in keys - sections if not kind_of(key)] == []
-    assert KINDS.keys() <= keys | {"router.replicas"}
+    assert KINDS.keys() <= keys
 
 
 def test_the_same_file_is_no_change_whatever_the_host_has_left(tiny):
@@ -51,6 +51,7 @@ def test_the_same_file_is_no_change_whatever_the_host_has_left(tiny):
     [
         ("router.max_queued_requests=8", Kind.AT_ONCE, "1024 -> 8"),
         ("router.policy=round_robin", Kind.AT_ONCE, "cache_aware -> round_robin"),
+        ("router.request_memory=64MiB", Kind.AT_ONCE, "256 MiB -> 64 MiB"),
         ("chat_template='{{ messages }}'", Kind.AT_ONCE, "added"),
         ("dtype=float32", Kind.AT_ONCE, "unset -> float32 (it comes to the same)"),
         ("decode.replicas=2", Kind.REPLICAS, "1 -> 2"),

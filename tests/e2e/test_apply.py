@@ -118,9 +118,9 @@ def test_a_key_is_rotated_and_a_limit_set_with_no_restart(cluster, load):
 def test_the_file_sets_the_number_of_workers(cluster, load):
     pids = cluster.pids()
     with load():
-        cluster.run("scale", "--decode", "2")
-        assert "decode.replicas  2 -> 1" in cluster.apply()
-    assert cluster.pids() == pids
+        cluster.run("scale", "--prefill", "0")
+        assert "prefill.replicas  0 -> 1" in cluster.apply()
+    assert (len(cluster.pids()), len(cluster.pids() & pids)) == (2, 1)
 
 
 def test_a_worker_setting_replaces_every_worker_once(cluster, load):
