@@ -74,7 +74,7 @@ class _RolePorts:
             raise ConfigError(
                 f"{self.key}: the range {whole} is full with {most}"
                 f" worker{'s' if most > 1 else ''} of {share_size} ports each on a host."
-                " Start the cluster with a wider one"
+                " Widen it, and run `cluster apply`"
             )
         self.range = _as_range(whole.first, share_size * workers) if share_size else whole
         self.share_size = min(self.wanted_size, len(self.range.ports) // workers)
