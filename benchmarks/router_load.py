@@ -77,9 +77,11 @@ class Bench:
             starts = [service_process("dispatcher", next(cpu), settings, Address(ROUTER.host, 0))]
             starts += [service_process("router", next(cpu), settings) for _ in range(routers)]
             dispatcher, *others = self._processes = [stack.enter_context(each) for each in starts]
+            address = dispatcher.call("address")
+            for router in others:  # The stand-ins would be silent while a router loads.
+                router.call("update", address)
             dispatcher.call("update", ClusterView(list(self._workers.entries)))
             self._workers.pass_canary()
-            address = dispatcher.call("address")
             self._workers.serve_until(
                 lambda: all(router.call("update", address).is_open for router in others)
             )
