@@ -22,6 +22,7 @@ _SHORT_NAMES = {
     "dpa": "data_parallel_address",
     "dpp": "data_parallel_rpc_port",
     "dpb": "data_parallel_backend",
+    "asc": "api_server_count",
     "ep": "enable_expert_parallel",
     "q": "quantization",
     "cc": "compilation_config",

@@ -127,7 +127,7 @@ def test_a_command_line_becomes_a_colocated_cluster(write):
           --served-model-name "a: b" c --port ${PORT:-81} --api-key $KEY --max-model-len -1 \\
           --hf-overrides '{"rope_theta": 1e6, "model_type": "1"}' --no-enable-prefix-caching \\
           --chat-template '{{ messages }}' -cc.cudagraph_mode=NONE --trust-remote-code \\
-          --kv-cache-dtype fp8 --new-thing 3 >log 2>&1 &
+          --kv-cache-dtype fp8 --api-server-count 4 --new-thing 3 >log 2>&1 &
         """,
     )
     decode = config.decode
@@ -135,6 +135,7 @@ def test_a_command_line_becomes_a_colocated_cluster(write):
     assert (config.prefill.replicas, decode.tensor_parallel_size, decode.max_num_seqs) == (0, 2, 8)
     assert (config.dtype, config.router.port, config.max_model_len) == ("float16", 81, -1)
     assert config.hf_overrides == {"rope_theta": 1e6, "model_type": "1"}
+    assert config.router.replicas == 4
     assert (config.chat_template, config.enable_prefix_caching) == ("{{ messages }}", False)
     assert (decode.cudagraph_mode, config.kv_cache_dtype) == ("NONE", "fp8")
     assert [text.split()[2] for text in left_out] == [

@@ -146,6 +146,19 @@ def test_a_request_is_found_by_each_of_its_names_in_every_run(command, logs):
     assert command("logs", "--request", "a b")[0] == 2
 
 
+def test_a_request_is_followed_through_its_router_and_the_dispatcher(command, logs):
+    (logs / "router-0.log").write_text(line(0, B, "arrived"))
+    (logs / "router-1.log").write_text(line(0, A, "arrived caller_id=x") + line(0, A, "ended"))
+    (logs / "dispatcher.log").write_text(line(0, A, "sent to decode-0"))
+    (logs / "decode-0.log").write_text(line(0, A, "has its KV"))
+    stages = command("logs", "--request", "x")[1].splitlines()[1:]
+    sources = [each.split()[2] for each in stages]
+    assert sources == ["router-1", "dispatcher", "decode-0", "router-1"]
+    for worker, names in (("router", {"router-0", "router-1"}), ("router-1", {"router-1"})):
+        shown = command("logs", "--worker", worker)[1]
+        assert {each.split()[0] for each in shown.splitlines()} == names
+
+
 def test_earlier_runs_are_kept_within_their_bounds(command, logs, monkeypatch):
     def run_once(text):
         (logs / "router.log").write_text(text)

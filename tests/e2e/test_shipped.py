@@ -75,6 +75,7 @@ def test_only_the_router_has_a_tokenizer_and_it_has_no_torch(cluster):
         return [library for library in ("libtorch", "tokenizers") if library in paths]
 
     assert libraries("router") == ["tokenizers"]
+    assert "tokenizers" not in libraries("dispatcher")
     for name in ("prefill-0", "prefill-1", "decode-0"):
         assert libraries(name) == ["libtorch"]
 

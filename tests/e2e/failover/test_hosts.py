@@ -15,7 +15,14 @@ import pytest
 
 from cluster.host.processes import ProcessId, kill_trees
 from tests.support import gated_hub, needs
-from tests.support.clusters import COMMAND, SHORT_SILENCE_S, Cluster, eventually, is_free
+from tests.support.clusters import (
+    COMMAND,
+    SHORT_SILENCE_S,
+    Cluster,
+    ClusterClient,
+    eventually,
+    is_free,
+)
 from tests.support.hosts import two_hosts
 from tests.support.models import random_prompt
 
@@ -71,6 +78,7 @@ def test_a_cut_link_costs_no_answer(hosts, tiny, oracle, tmp_path, transport, ra
     (tmp_path / "other").mkdir()
     settings = {"prefill.resources": {"prefill": 1}, "decode.resources": {"decode": 1}}
     settings["silence_timeout_s"] = SHORT_SILENCE_S
+    settings |= {"router.host": "0.0.0.0", "router.replicas": 2, "router.resources.router": 1}
     environment, address = {"KVBATON_JOIN_TOKEN": TOKEN}, f"{head.address}:6379"
     with contextlib.ExitStack() as stack:
         if ray == "ours":
@@ -93,7 +101,7 @@ def test_a_cut_link_costs_no_answer(hosts, tiny, oracle, tmp_path, transport, ra
 
         starting = cluster.spawn("up", *cluster.arguments, "--detach")
         eventually(lambda: not is_free(6379, head.address), 60)
-        joined = node.spawn("join", address, "--resources", "prefill=1")
+        joined = node.spawn("join", address, "--resources", "prefill=1", "--resources", "router=1")
         printed, _ = starting.communicate(timeout=240)
         assert starting.returncode == 0, printed
         stack.enter_context(cluster.connected())
@@ -105,15 +113,20 @@ def test_a_cut_link_costs_no_answer(hosts, tiny, oracle, tmp_path, transport, ra
         assert soft == hard
         if ray == "ours":
             check_that_the_hubs_token_is_used_and_in_no_file(cluster, node)
+        assert [router["host"] for router in status["routers"]] == [head.address, other.address]
+        check_the_other_hosts_router(cluster, other, oracle)
         check_a_cut(cluster, other, oracle)
+        check_the_other_hosts_router(cluster, other, oracle)
         if "kv_pool.size" in settings:
             check_the_store(cluster, head, oracle)
         if ray == "ours":
             check_that_both_hosts_come_back_from_the_loss_of_ray(cluster, other, oracle)
+            check_the_other_hosts_router(cluster, other, oracle)
         else:
             status = cluster.status()
             cluster.replace_supervisor()
-            assert cluster.status()["workers"] == status["workers"]
+            adopted = cluster.status()
+            assert all(adopted[key] == status[key] for key in ("workers", "routers", "dispatcher"))
             assert (
                 cluster.run("logs", "-w", "prefill-0", "-n", "9999").stdout.count("serves on") == 2
             )
@@ -122,7 +135,8 @@ def test_a_cut_link_costs_no_answer(hosts, tiny, oracle, tmp_path, transport, ra
         # It has none of the credentials that `up` had.
         assert Cluster(tmp_path, "").run("down").stderr == ""
         if ray != "ours":  # That Ray goes on, and so does its node.
-            pids = [process["pid"] for process in (*status["workers"], status["router"])]
+            processes = (*status["workers"], *status["routers"], status["dispatcher"])
+            pids = [process["pid"] for process in processes]
             eventually(lambda: not any(map(psutil.pid_exists, pids)))
             assert joined.poll() is None
             beside.run("down")
@@ -131,6 +145,13 @@ def test_a_cut_link_costs_no_answer(hosts, tiny, oracle, tmp_path, transport, ra
     reached = re.findall(r'(?:inet_addr\(|AF_INET6, )"([^"]+)"', (tmp_path / "trace").read_text())
     reached = {ipaddress.ip_address(address.removeprefix("::ffff:")) for address in reached}
     assert {str(a) for a in reached if not a.is_loopback} == {head.address, other.address}
+
+
+def check_the_other_hosts_router(cluster, other, oracle):
+    there, prompt = ClusterClient({}), random_prompt(5, "router")
+    assert cluster.pid("router-1") in other.pids()
+    with there.connected_to(f"http://{other.address}:{cluster.base}"):
+        assert list(there.stream(prompt, 8)) == oracle.greedy(prompt, 8)
 
 
 def check_that_the_hubs_token_is_used_and_in_no_file(cluster, node):
@@ -176,7 +197,7 @@ def check_a_cut(cluster, other, oracle):
         lambda: "prefill-0  prefilled" in cluster.run("logs", "--request", request_id).stdout
     )
 
-    pid = cluster.pid("prefill-0")
+    pid, router = cluster.pid("prefill-0"), cluster.pid("router-1")
     other.limit_rate("2mbit")  # The second prompt's KV would take six seconds.
     with ThreadPoolExecutor() as pool:
         answer = pool.submit(cluster.tokens, second, 8)
@@ -185,9 +206,11 @@ def check_a_cut(cluster, other, oracle):
             assert answer.result() == oracle.greedy(second, 8)
             assert landed() < before + 1000 * 1536
             eventually(lambda: "cut off" in cluster.process("prefill-0")["detail"])
+            eventually(lambda: "cut off" in cluster.process("router-1")["detail"])
             other.limit_rate(None)
     cluster.wait_for_restart("prefill-0", pid)
-    assert not psutil.pid_exists(pid)
+    cluster.wait_for_restart("router-1", router)
+    assert not psutil.pid_exists(pid) and not psutil.pid_exists(router)
 
     eventually(lambda: "link         ok" in cluster.run("doctor", check=False).stdout, 90)
     before = cluster.settled("kvbaton_kv_transfer_bytes_total")

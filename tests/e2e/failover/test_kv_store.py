@@ -251,7 +251,7 @@ def test_the_store_and_a_replica_of_two_ranks_outlive_their_supervisor(cluster):
     cluster.replace_supervisor()
     cluster.forget()
     assert cluster.ask(prompt) == 96
-    for key in ("kv_pool", "workers", "router"):
+    for key in ("kv_pool", "workers", "routers", "dispatcher"):
         assert cluster.state()[key] == before[key]
     os.kill(before["kv_pool"]["pids"][HOLDER], signal.SIGKILL)
     cluster.until_restarted(before["kv_pool"])

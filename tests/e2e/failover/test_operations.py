@@ -22,7 +22,7 @@ from cluster.supervisor import control
 from cluster.supervisor.state import ClusterError, StateFolder
 from engine.protocol import wire
 from engine.protocol.messages import Capacity, Poll
-from tests.soak.run import Load, make_cases
+from tests.soak.load import Load, make_cases
 from tests.support import needs
 from tests.support.clusters import ROOT, Cluster, Refused, eventually, paused
 from tests.support.models import engine_settings, random_prompt
@@ -130,7 +130,8 @@ def test_streams_wait_for_the_only_decode_workers_restart(cluster, tiny):
 
     stages = cluster.run("logs", "--request", f"cmpl-{request_id}").stdout
     for stage in (
-        "router +arrived",
+        "router-0 +arrived",
+        "dispatcher +sent to",
         "decode-0 was lost",
         r"decode-0 +\(try 2\) has its KV",
         "ended",
@@ -279,7 +280,7 @@ def assert_no_log_holds(cluster, *secrets):
     """Ray's own files count too, and its token is one more secret."""
     [logs], rays_folder = cluster.home.glob("*/logs"), Path(cluster.state()["ray_folder"])
     files = [path for path in (*logs.iterdir(), *rays_folder.rglob("*")) if path.is_file()]
-    assert {"router.log", "gcs_server.out"} <= {path.name for path in files}
+    assert {"router-0.log", "dispatcher.log", "gcs_server.out"} <= {path.name for path in files}
     for secret in (*secrets, (logs.parent / "ray-home/auth_token").read_text()):
         assert [path.name for path in files if secret.encode() in path.read_bytes()] == []
 
@@ -349,9 +350,10 @@ def test_workers_outlive_the_fork_server_and_restart_without_it(cluster, oracle)
     workers = {psutil.Process(cluster.pid(name)) for name in ("prefill-0", "decode-0")}
     [server] = {worker.parent() for worker in workers}
     assert "cluster.ray_runtime.fork_server" in server.cmdline()
-    [spare] = eventually(lambda: set(server.children()) - workers)
-    server.kill()
-    spare.kill()
+    serving = {*workers, psutil.Process(cluster.pid("dispatcher"))}
+    eventually(lambda: len(set(server.children()) - serving) == 2)
+    for process in (*set(server.children()) - serving, server):  # Both spares go with it.
+        process.kill()
     prompt = random_prompt(40, "orphan")
     assert cluster.tokens(prompt, 5) == oracle.greedy(prompt, 5)
     cluster.run("drain", "--worker", "prefill-0")
