@@ -20,7 +20,7 @@ from cluster.supervisor.routers.group import RouterGroup
 from cluster.supervisor.state import AutoscaleStatus, ClusterError, State
 from engine.errors import ConfigError
 from engine.protocol.messages import Role
-from router.config import ScalingDecision, ScalingHold, ScalingLimits, ScalingProgress
+from router.config import Changes, ScalingDecision, ScalingHold, ScalingLimits, ScalingProgress
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +38,8 @@ class Controller(Protocol):
 
     @property
     def placement(self) -> Placement: ...
+    @property
+    def changes(self) -> Changes: ...
     @property
     def is_changing(self) -> bool: ...
     def replicas(self) -> dict[Role, int]: ...
@@ -92,7 +94,9 @@ class Scaler:
             await asyncio.sleep(_TICK_S)
             self._note_start(began)
         while self._state.phase == "ready":
-            if (self.limits or self._obstacle) and not controller.is_changing:
+            if controller.changes.is_under_way:
+                await self._demand.withdraw()  # It could hold what the new workers were planned on.
+            elif (self.limits or self._obstacle) and not controller.is_changing:
                 await self._act(controller)
             self._show()
             await asyncio.sleep(_TICK_S)

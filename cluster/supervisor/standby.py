@@ -18,7 +18,8 @@ from cluster.host.processes import ProcessId, wait_for_exit
 from cluster.supervisor import control
 from cluster.supervisor.state import ClusterError, State, StateFolder
 
-FROZEN_PROBES = 15  # A probe takes a second.
+FROZEN_PROBES = 15  # A probe counts once for each second that it has waited.
+_ANSWER_S = 5  # On a busy host, a supervisor that is starting many workers answers late.
 _STARTING_PROBES = 300  # A supervisor that does not listen yet may be waiting for Ray.
 _STEADY_S = 60  # After this long, a supervisor's death no longer counts as one in a row.
 _PAUSE_S = 0.1
@@ -99,7 +100,10 @@ def _outlive(supervisor: ProcessId, state: State | None) -> str:
         probed_at = time.monotonic()
         if state and control.is_listening(state) and not has_listened:
             has_listened, silences = True, 0
-        silences = 0 if not state or control.answers(state, 1) else silences + 1
+        if not state or control.answers(state, _ANSWER_S):
+            silences = 0
+        else:
+            silences += min(max(1, round(time.monotonic() - probed_at)), _ANSWER_S)
         while supervisor.find() and time.monotonic() - probed_at < 1:
             time.sleep(_PAUSE_S)
         if not (process := supervisor.find()):

@@ -102,6 +102,7 @@ def test_a_standby_replaces_a_frozen_supervisor_only_with_failover(
     state, tmp_path, monkeypatch, failover
 ):
     monkeypatch.setattr(standby, "FROZEN_PROBES", 1)
+    monkeypatch.setattr(standby, "_ANSWER_S", 1)
     monkeypatch.setattr(standby.Standby, "keep", lambda *_: kept.append(True))
     waiting, kept = standby.Standby(standby.Inheritance(0, ends_frozen=failover, deaths=2)), []
     os.kill(state.supervisor.pid, signal.SIGSTOP)
@@ -116,6 +117,20 @@ def test_a_standby_replaces_a_frozen_supervisor_only_with_failover(
     assert (new.supervisor.pid, new.first_supervisor) == (os.getpid(), state.supervisor)
     assert ("froze" if failover else "died") in new.supervision.detail
     assert (new.condition, waiting.inheritance.deaths, kept) == ("degraded", 3, [True])
+
+
+def test_a_standby_leaves_a_supervisor_that_only_answers_late(state, monkeypatch):
+    def answers_in_two_seconds(state, silence_s):
+        probes.append(silence_s)
+        if len(probes) == 2:
+            os.kill(state.supervisor.pid, signal.SIGKILL)
+        return silence_s > 2
+
+    probes = []
+    monkeypatch.setattr(standby, "FROZEN_PROBES", 1)
+    monkeypatch.setattr(control, "is_listening", lambda state: True)
+    monkeypatch.setattr(control, "answers", answers_in_two_seconds)
+    assert standby._outlive(state.supervisor, state).endswith("died")
 
 
 def test_a_silent_supervisor_is_given_up_and_gets_no_command(state, monkeypatch):

@@ -147,6 +147,7 @@ class RolloutDriver:
 
 
 def _listed(names: Sequence[str]) -> str:
+    names = sorted(names, key=lambda name: (name.startswith("decode"), len(name), name))
     if len(names) > _LISTED_NAMES:
         return f"{', '.join(names[: _LISTED_NAMES - 1])} and {len(names) - _LISTED_NAMES + 1} more"
     return " and ".join(filter(None, (", ".join(names[:-1]), names[-1])))
