@@ -15,6 +15,11 @@ from tests.simulator.run import SeedFailed, run_seed
 from tests.simulator.shape import Shape
 
 SEEDS = range(330)
+FIRST_SEEDS = {
+    planted.half_a_window_block_is_cached: 230,
+    planted.a_suspect_is_kept_apart_by_group_alone: 160,
+    planted.no_choice_is_preempted_for_another_request: 145,
+}
 KINDS = {
     "mishaps": {*SPELLS, "poisoning"},
     "outcomes": {
@@ -59,9 +64,12 @@ def test_every_promise_holds_under_every_kind_of_fault(monkeypatch):
     verdicts = watch_local_prefills(monkeypatch)
     totals = sum(map(run_seed, SEEDS), Counter())
     # A kind that is no longer reached would pass unnoticed.
-    faults = set(Faults(Mock(), Mock()).kinds)
-    for group, names in (KINDS | {"faults": faults}).items():
-        assert {name for kind, name in totals if kind == group} == names, group
+    kinds = KINDS | {"faults": set(Faults(Mock(), Mock()).kinds)}
+    wanted = {(group, name) for group, names in kinds.items() for name in names}
+    for seed in range(SEEDS.stop, 2000):  # The rarest kinds need a seed whose roles may change.
+        if wanted - totals.keys() and Shape(random.Random(seed)).role_limits:
+            totals += run_seed(seed)
+    assert {(group, name) for group, name in totals if group in kinds} == wanted
     assert totals["outcomes", "answered"] > 10 * len(SEEDS)
     assert verdicts.count(True) > 20
 
@@ -86,7 +94,8 @@ def test_every_promise_holds_under_every_kind_of_fault(monkeypatch):
 def test_a_planted_bug_is_caught_and_its_seed_replays_it(plant, symptom, monkeypatch):
     plant(monkeypatch)
     # A seed that hangs is slow, so the search starts where these bugs soon show.
-    failures = ((seed, failure_of(seed)) for seed in (*SEEDS[90:], *SEEDS[:90]))
+    first = FIRST_SEEDS.get(plant, 90)
+    failures = ((seed, failure_of(seed)) for seed in (*SEEDS[first:], *SEEDS[:first]))
     seed, failure = next(((seed, text) for seed, text in failures if symptom in text), (None, ""))
     assert f"python -m tests.simulator --seed {seed} --trace" in failure
     assert failure_of(seed) == failure
