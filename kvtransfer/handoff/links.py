@@ -35,13 +35,8 @@ class Links(msgspec.Struct, frozen=True, array_like=True):
 
     @classmethod
     def of(cls, settings: WorkerSettings) -> "Links":
-        def link(transport: str) -> Link:
-            return Link(transport, slot_shape(settings, transport).frame_bytes)
-
-        transfer, hosts = settings.transfer, set(rank_hosts(settings))
-        if not transfer.within_host or len(hosts) > 1:
-            return cls(link(transfer.transport.name))
-        return cls(link(transfer.transport.name), link(transfer.within_host), hosts.pop())
+        main, *local = (Link(name, s.frame_bytes) for name, s in slot_shapes(settings).items())
+        return cls(main, local[0], rank_hosts(settings)[0]) if local else cls(main)
 
     @property
     def frame_bytes(self) -> dict[str, int]:
@@ -74,9 +69,20 @@ def forwards(settings: WorkerSettings) -> bool:
     )
 
 
-def slot_shape(settings: WorkerSettings, transport: str) -> SlotShape:
-    """Returns the staging slots of a prefill rank, or the landing slots of a decode rank."""
-    info, layout = transport_info(transport), Layout.of(settings)
+def slot_shapes(settings: WorkerSettings) -> dict[str, SlotShape]:
+    """Returns the staging slots of a prefill rank, or the landing slots of a decode rank.
+
+    The keys are its transports, and the main one comes first.
+    """
+    transfer, layout = settings.transfer, Layout.of(settings)
+    transports = [transfer.transport.name]
+    if transfer.within_host and len(set(rank_hosts(settings))) == 1:
+        transports.append(transfer.within_host)
+    return {name: _slot_shape(settings, layout, name) for name in transports}
+
+
+def _slot_shape(settings: WorkerSettings, layout: Layout, transport: str) -> SlotShape:
+    info = transport_info(transport)
     planned, size_bytes = CREDITS_PER_PEER * settings.transfer.peers, 0
     is_forwarded = not info.is_read_in_place and forwards(settings)
     has_slots = settings.role == "prefill" or info.needs_landing_slots
@@ -93,7 +99,7 @@ def slot_shape(settings: WorkerSettings, transport: str) -> SlotShape:
 def forwarding_shape(settings: WorkerSettings) -> SlotShape:
     """Returns the slots from which a decode rank's neighbours read the frames that it fetched."""
     planned = CREDITS_PER_PEER * settings.transfer.peers if forwards(settings) else 0
-    return SlotShape(planned, slot_shape(settings, settings.transfer.transport.name).frame_bytes)
+    return SlotShape(planned, slot_shapes(settings)[settings.transfer.transport.name].frame_bytes)
 
 
 class FrameMemory(NamedTuple):
@@ -103,7 +109,7 @@ class FrameMemory(NamedTuple):
 
 def frame_memory(settings: WorkerSettings) -> FrameMemory:
     """Slots count for the host in any case: only a rank finds out whether its GPU can share."""
-    shapes = {name: slot_shape(settings, name) for name in Links.of(settings).frame_bytes}
+    shapes = slot_shapes(settings)
     sizes = {name: shape.planned * shape.frame_bytes for name, shape in shapes.items()}
     forwarding = forwarding_shape(settings)
     forwarding_bytes = forwarding.planned * forwarding.frame_bytes

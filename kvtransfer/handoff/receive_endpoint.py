@@ -11,7 +11,7 @@ from engine.protocol.address import Address
 from engine.scheduling.events import Received
 from engine.worker.rank import Operations, Rank, Reply
 from kvtransfer.handoff.endpoint import HandoffEndpoint
-from kvtransfer.handoff.links import Links, forwarding_shape, slot_shape
+from kvtransfer.handoff.links import forwarding_shape, slot_shapes
 from kvtransfer.handoff.ops import FetchFrame, ForwardFrame, ReleaseFrame, UnpackFrame
 from kvtransfer.handoff.protocol import Bytes, Frame, Read
 from kvtransfer.handoff.slots import FrameBytes
@@ -35,7 +35,7 @@ class _Fetched:
 class ReceiveEndpoint(HandoffEndpoint):
     def __init__(self, rank: Rank) -> None:
         settings = rank.settings
-        shapes = {name: slot_shape(settings, name) for name in Links.of(settings).frame_bytes}
+        shapes = slot_shapes(settings)
         if (forwarding := forwarding_shape(settings)).planned:
             shapes[WITHIN_HOST.name] = forwarding
         super().__init__(rank, shapes)

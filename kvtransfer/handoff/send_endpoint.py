@@ -3,16 +3,15 @@
 from engine.scheduling.events import Received
 from engine.worker.rank import Operations, Rank, Reply
 from kvtransfer.handoff.endpoint import HandoffEndpoint
-from kvtransfer.handoff.links import Links, slot_shape
+from kvtransfer.handoff.links import slot_shapes
 from kvtransfer.handoff.ops import Packed, PackFrame
 from kvtransfer.handoff.protocol import Bytes, Read, is_inline
 
 
 class SendEndpoint(HandoffEndpoint):
     def __init__(self, rank: Rank) -> None:
-        settings, links = rank.settings, Links.of(rank.settings)
-        super().__init__(rank, {name: slot_shape(settings, name) for name in links.frame_bytes})
-        self._main_slots = self._transports[links.main.transport].slots
+        super().__init__(rank, slot_shapes(rank.settings))
+        self._main_slots = self._transports[rank.settings.transfer.transport.name].slots
 
     @property
     def operations(self) -> Operations:
