@@ -60,9 +60,7 @@ class DispatcherClient:
         """Says why a new request could not be served now."""
         if self._closed_because:
             return self._closed_because
-        if not (self._status and self._submissions.is_open):
-            return _NO_DISPATCHER
-        return self._status.unready_reason
+        return self._status.unready_reason if self._status else _NO_DISPATCHER
 
     async def require_room(self, tenant: str, is_new: bool = True) -> None:
         """Refuses a request that the cluster cannot take now, before any work is spent on it.

@@ -8,7 +8,9 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from engine.protocol.messages import Message, Token
+from msgspec.structs import replace
+
+from engine.protocol.messages import Message, ResumeRecord, Token
 from router.dispatch.actions import Action, Failed, Send
 from router.dispatch.dispatcher import Dispatcher
 from router.errors import ApiError
@@ -43,6 +45,7 @@ class SessionTable:
         self._dispatcher, self._send = dispatcher, send
         self.sessions: dict[bytes, Session] = {}  # The keys are peers.
         self._owners: dict[str, Session] = {}  # The keys are request ids.
+        self._token_ids: list[int] = []
 
     def take(self, peer: bytes, message: Message, now: float) -> Session | None:
         """Returns the message's session, unless that has expired."""
@@ -141,7 +144,14 @@ class SessionTable:
         live = [name for names, _ in message.prompts for name in names if name not in ended]
         session.request_ids |= dict.fromkeys(live)
         self._owners |= dict.fromkeys(live, session)
-        self._dispatcher.submit_prompts(message.prompts, message.model_version, message.history)
+        prompts = [(names, self._with_shared_ids(record)) for names, record in message.prompts]
+        self._dispatcher.submit_prompts(prompts, message.model_version, message.history)
+
+    def _with_shared_ids(self, record: ResumeRecord) -> ResumeRecord:
+        """Decoding makes an object of each id, so a prompt would take five times the memory."""
+        ids = self._token_ids
+        ids += range(len(ids), max(record.prompt_ids, default=0) + 1)
+        return replace(record, prompt_ids=tuple(map(ids.__getitem__, record.prompt_ids)))
 
     def _cancel(self, request_ids: list[str]) -> None:
         # A group's leader is cancelled last, or another choice would take its place.

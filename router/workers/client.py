@@ -41,7 +41,7 @@ class WorkerClient:
         self.registry = WorkerRegistry(())
         self.dispatcher = Dispatcher(self.registry, 0, budget_tokens=DISPATCH_BUDGET_TOKENS)
         self.link_health = self.dispatcher.link_health
-        self.is_open = False
+        self.is_open = self._follows_another = False
         self._renewal: asyncio.TimerHandle | None = None
         self._peers: dict[str, _Peer] = {}
         self._pinned: dict[str, asyncio.Future[None]] = {}  # The keys are request ids.
@@ -59,7 +59,7 @@ class WorkerClient:
     def unready_reason(self) -> str | None:
         """Says why a new request could not be served now."""
         if not self.is_open:
-            return "The cluster is still starting."
+            return f"The {'dispatcher' if self._follows_another else 'cluster'} is still starting."
         return None if self.link_health.has_decode else str(no_decode_worker())
 
     async def run(self) -> None:
@@ -71,8 +71,12 @@ class WorkerClient:
                     self.act()
 
     async def open(self) -> None:
-        """Returns once every link has been checked, or the missing workers are overdue."""
-        while not self.link_health.has_decode:
+        """Returns once every link has been checked, or the missing workers are overdue.
+
+        Only a cluster's first dispatcher waits for a decode worker. A later one has requests to
+        take over, which must wait or fail as they would have before.
+        """
+        while not (self.link_health.has_decode or self._follows_another):
             await asyncio.sleep(0.02)
         deadline = time.monotonic() + _OPENING_S
         while time.monotonic() < deadline and not all(
@@ -84,6 +88,7 @@ class WorkerClient:
     def update(self, cluster: ClusterView) -> DispatcherView:
         """Takes the supervisor's list of workers, and returns what the dispatcher sees of them."""
         self.registry.replace(cluster.workers)
+        self._follows_another = cluster.dispatcher_restarts > 0
         self.dispatcher.closed = frozenset(cluster.closed)
         self.dispatcher.roles.limits = cluster.role_limits
         self.registry.role_switches = cluster.role_switches

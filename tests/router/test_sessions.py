@@ -107,6 +107,17 @@ def test_a_new_request_waits_for_the_next_dispatcher_but_not_for_ever(served):
     assert (refusal.status_code, "did not come back in 0.1 s" in refusal.text) == (503, True)
 
 
+def test_a_new_dispatcher_ends_the_requests_for_which_no_worker_will_come(served):
+    address, workers = served
+    with contextlib.closing(streams := Streams(address, workers, [1], COMPLETION)):
+        workers.stop(workers.dispatcher)
+        workers.running.clear()
+        workers.entries = [replace(entry, state="failed") for entry in workers.entries]
+        workers.start_dispatcher(passes_canary=False)
+        streams._read(b"0\r\n\r\n")
+    assert b"No decode worker is available" in streams._received[0][-1]
+
+
 def test_every_router_shows_the_requests_of_all_even_of_one_that_has_left(served):
     first, workers = served
     second = second_router(workers)
