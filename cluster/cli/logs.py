@@ -12,7 +12,7 @@ from typing import NamedTuple
 from cluster.cli import display
 from cluster.host.log_files import Position, files_of, logs_in, read_after
 from cluster.planning.routers import DISPATCHER, ROUTER
-from cluster.planning.slots import GROUP_MARK, without_generation
+from cluster.planning.slots import GROUP_MARK, generation_of, without_generation
 from cluster.supervisor.run_logs import run_folders
 from cluster.supervisor.state import ClusterError, StateFolder
 from engine.errors import ConfigError
@@ -46,7 +46,8 @@ def show_logs(folder: StateFolder, run: int, worker: str | None, lines: int, fol
         )
 
     def chosen() -> list[Path]:  # A log may appear at any time, as after `cluster scale`.
-        return [path for path in logs_in(logs) if is_chosen(path.stem)]
+        paths = (path for path in logs_in(logs) if is_chosen(path.stem))
+        return sorted(paths, key=lambda path: generation_of(path.stem) or 0)
 
     positions = {path: _print_last(path, lines) for path in chosen()}
     while follow:

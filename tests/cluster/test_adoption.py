@@ -72,6 +72,29 @@ async def adopt(cluster, record):
     await asyncio.sleep(10)
 
 
+async def replace_supervisor_during(cluster, change, last_record):
+    """The supervisor dies after so many records. Returns the last, or None if there are fewer."""
+    publish, has_died, in_ray = cluster.publish, asyncio.Event(), []
+
+    def publish_until_death(progress):
+        if not has_died.is_set():
+            publish(progress)
+            in_ray.append(dict(cluster.in_ray))
+        if len(in_ray) == last_record:
+            has_died.set()
+
+    cluster.controller._publish = publish_until_death
+    change = asyncio.create_task(change)
+    await asyncio.wait([asyncio.create_task(has_died.wait())], timeout=20)
+    record = await kill_supervisor(cluster)
+    assert change.done()
+    if not has_died.is_set():
+        return None
+    cluster.in_ray = in_ray[-1]
+    await adopt(cluster, record)
+    return record
+
+
 def running(cluster):
     return sorted(actor.name for actor in cluster.in_ray.values())
 
@@ -153,26 +176,10 @@ def test_a_change_is_whole_or_undone_after_whichever_record_the_supervisor_dies(
 
     async def die_after(last_record):
         """Returns the counts, or None if the change writes fewer records than that."""
-        cluster, records = await up(), []
-        publish, has_died = cluster.publish, asyncio.Event()
-
-        def publish_until_death(progress):
-            if not has_died.is_set():
-                publish(progress)
-                records.append(dict(cluster.in_ray))
-            if len(records) == last_record:
-                has_died.set()
-
-        cluster.controller._publish = publish_until_death
+        cluster = await up()
         untouched = [cluster.actors[name] for name in ("prefill-0", "decode-0")]
-        change = asyncio.create_task(begin(cluster))
-        await asyncio.wait([asyncio.create_task(has_died.wait())], timeout=10)
-        record = await kill_supervisor(cluster)
-        assert change.done()
-        if not has_died.is_set():
+        if not await replace_supervisor_during(cluster, begin(cluster), last_record):
             return None
-        cluster.in_ray = records[-1]
-        await adopt(cluster, record)
         assert {
             each.state
             for each in cluster.state.supervised.values()

@@ -103,6 +103,14 @@ def test_the_last_lines_span_rotated_and_renamed_files(command, logs, small_file
     assert command("logs", "--worker", "decode-0.1", "-n", "5") == (0, shown)
 
 
+def test_a_workers_short_name_shows_its_generations_in_order(command, logs):
+    names = ["decode-1", "decode-1-g9", "decode-1-g10-dp0"]
+    for name in (*names, "decode-10-g9"):
+        append(logs / f"{name}.log", b"line\n")
+    assert command("logs", "--worker", "decode-1")[1].split()[::3] == names
+    assert command("logs", "--worker", "decode-1-g10")[1].split()[::3] == names[2:]
+
+
 def test_follow_goes_on_through_a_rename_a_truncation_and_a_new_log(command, logs, monkeypatch):
     def rename():
         append(path, b"2\n")

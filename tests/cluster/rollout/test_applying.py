@@ -14,7 +14,14 @@ from cluster.supervisor.state import ClusterError, State
 from engine.errors import ConfigError
 from router.config import Changes, ScalingDecision
 from tests.cluster import test_adoption, test_controller
-from tests.cluster.test_adoption import OTHERS, adopt, kill_supervisor, running, scenario
+from tests.cluster.test_adoption import (
+    OTHERS,
+    adopt,
+    kill_supervisor,
+    replace_supervisor_during,
+    running,
+    scenario,
+)
 from tests.cluster.test_controller import MACHINE, NO_PROCESS
 from tests.support.clusters import ROOT
 from tests.support.virtual_time import run
@@ -312,26 +319,10 @@ async def test_a_new_supervisor_and_a_new_ray_keep_the_applied_plan(up):
 def test_an_apply_is_whole_or_undone_wherever_the_supervisor_dies(up, keys, surge, after):
     async def die_after(last_record):
         """Returns whether the change was made, or None if it writes fewer records than that."""
-        cluster, in_ray = await up(*PAIRS), []
-        publish, has_died = cluster.publish, asyncio.Event()
-
-        def publish_until_death(progress):
-            if not has_died.is_set():
-                publish(progress)
-                in_ray.append(dict(cluster.in_ray))
-            if len(in_ray) == last_record:
-                has_died.set()
-
-        cluster.controller._publish = publish_until_death
-        change = asyncio.create_task(apply(cluster, *keys, KEY, surge=surge))
-        await asyncio.wait(
-            [asyncio.create_task(has_died.wait()), change], return_when="FIRST_COMPLETED"
-        )
-        record = await kill_supervisor(cluster)
-        if not has_died.is_set():
+        cluster = await up(*PAIRS)
+        change = apply(cluster, *keys, KEY, surge=surge)
+        if not (record := await replace_supervisor_during(cluster, change, last_record)):
             return None
-        cluster.in_ray = in_ray[-1]
-        await adopt(cluster, record)
         is_made = record.apply.changes.applied == 1
         workers = after if is_made else [*FIRST, "decode-1"]
         assert cluster.shown("state") == dict.fromkeys(workers, "ready")
