@@ -143,6 +143,7 @@ class ReplicaController:
             if not (supervisor := supervisors.get(name) or short.get(name)):
                 cluster, known = self._state.name, ", ".join(supervisors)
                 raise ConfigError(f"--worker: {cluster} has no {name!r}. Use one of: {known}")
+            self.routers.require_other_router(name)
             if supervisor.status.state in ("ready", "failed"):  # Otherwise it is starting already.
                 supervisor.status.state = "draining"
                 supervisor.request_restart(None)

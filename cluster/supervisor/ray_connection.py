@@ -8,6 +8,7 @@ from cluster.host.machine import Machine
 from cluster.host.process_setup import return_home
 from cluster.planning.backend import takes_gpus
 from cluster.planning.deployment import ResourcePlan
+from cluster.planning.routers import routers_on_head
 from cluster.ray_runtime import bootstrap
 from cluster.ray_runtime.ray_logs import log_ray_notices
 from cluster.supervisor.records import ClusterRecord
@@ -37,7 +38,8 @@ class RayConnection:
         if self._config.address:
             return self.attach()
         state, gpus = self._state, self._find_gpus(machine)
-        actors = max(2, sum(len(each.ranks) for each in self._resources.assignments) + 1)
+        ranks = max(1, sum(len(each.ranks) for each in self._resources.assignments))
+        actors = ranks + routers_on_head(self._resources.config.router) + 1
         bootstrap.isolate(self._folder.path, self.token, gpus)
         self.private = bootstrap.start_private_ray(
             state.ray_folder, self._config, state.namespace, actors, gpus, presence_port

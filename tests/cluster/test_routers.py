@@ -100,6 +100,17 @@ async def test_only_the_last_routers_failure_ends_the_cluster(up):
 
 
 @scenario
+async def test_the_last_working_router_is_not_removed(up):
+    cluster = await up("router.replicas=2")
+    cluster.unloadable = {"router-0"}
+    cluster.actors["router-0"].death.set()
+    await asyncio.sleep(100)
+    with pytest.raises(ClusterError, match="router-0 has no weights"):
+        await reconfigure(cluster, replicas=1)
+    assert shown(cluster, "state") == ["failed", "ready"]
+
+
+@scenario
 async def test_a_drained_router_finishes_its_requests_and_the_only_one_cannot_be_drained(up):
     cluster = await up("router.replicas=2")
     cluster.actors["router-1"].running_versions = {0}
@@ -110,7 +121,7 @@ async def test_a_drained_router_finishes_its_requests_and_the_only_one_cannot_be
     await draining
     assert shown(cluster, "restarts") == [0, 1]
     await reconfigure(cluster, replicas=1)
-    with pytest.raises(ConfigError, match="has no 'router-0'"):
+    with pytest.raises(ConfigError, match="router-0 is the only router that is ready"):
         await cluster.controller.drain("router-0")
 
 

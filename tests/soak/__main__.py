@@ -17,7 +17,7 @@ parser.add_argument(
 parser.add_argument("--transport", choices=["ipc", "zmq", "mooncake"])
 parser.add_argument("--requests", type=int, default=2000, help="at least")
 parser.add_argument("--faults", type=int, default=28, help="three in four kill or freeze a worker")
-parser.add_argument("--rounds", type=int, default=2, help="of kills, with --operations")
+parser.add_argument("--rounds", type=int, default=1, help="of kills, with --operations")
 parser.add_argument("--seed", type=int, default=0)
 options = parser.parse_args()
 home = Path(tempfile.mkdtemp(prefix="soak-"))
@@ -25,7 +25,7 @@ print(f"The logs go to {home}", file=sys.stderr)
 model = write_checkpoint(home / "tiny")
 if options.operations:
     models = model, operations.write_other_model(home / "second")
-    steps = operations.steps_of(KINDS, operations.CHANGES, options.rounds)
+    steps = operations.steps_of(KINDS, operations.CHANGES, options.rounds, disturbed=["model"])
     transport = options.transport or "zmq"
     result = operations.soak(models, home, transport, options.requests, steps, options.seed)
     complaints = operations.complaints(result)

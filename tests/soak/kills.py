@@ -1,5 +1,6 @@
 """Finds each kind of a cluster's processes, kills it, and waits for whatever follows."""
 
+import collections
 import json
 import os
 import signal
@@ -24,9 +25,10 @@ class Killer:
     def __init__(self, cluster, chance, node=None):
         """`node` is the host that has joined the cluster, if one has."""
         self._cluster, self._chance, self._node = cluster, chance, node
-        self.router_deaths = []
+        self.kills, self.router_deaths = collections.Counter(), []
 
     def kill(self, kind):
+        self.kills[kind] += 1
         number = signal.SIGSTOP if kind.startswith("frozen") else signal.SIGKILL
         match kind.removeprefix("frozen "):
             case "prefill" | "decode":

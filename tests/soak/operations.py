@@ -1,11 +1,13 @@
 """The soak of a cluster's operation: each kind of process is killed, and changes are applied."""
 
-import collections
 import contextlib
+import functools
+import itertools
 import json
 import random
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 from tests.soak.kills import ONLY_ONCE, Killer
 from tests.soak.load import make_cases
@@ -111,13 +113,13 @@ def write_other_model(folder):
     return write_checkpoint(folder, "qwen3")
 
 
-def steps_of(kills, changes, rounds):
-    """The changes are spread evenly among the kills."""
+def steps_of(kills, changes, rounds, disturbed=()):
+    """The changes are spread evenly between the kills. A `disturbed` one gets kills of its own."""
     again = [kind for kind in kills if kind not in ONLY_ONCE]
     steps = [("kill", kind) for kind in (*again * (rounds - 1), *kills)]
     gap = len(steps) // (len(changes) + 1)
     for index, change in reversed(list(enumerate(changes, start=1))):
-        steps.insert(index * gap, ("apply", change))
+        steps.insert(index * gap, ("apply among kills" if change in disturbed else "apply", change))
     return steps
 
 
@@ -133,7 +135,9 @@ def soak(models, home, transport, requests, steps, seed=0, hosts=on_two_hosts):
     with hosts(models[0], home, settings) as (cluster, node):
         load = WitnessedLoad(cluster, cases, seed, key="first", model="first")
         killer = Killer(cluster, random.Random(seed), node)
-        actions = {"kill": killer.kill, "apply": Operator(cluster, load, models[1]).change}
+        change = Operator(cluster, load, models[1]).change
+        actions = {"kill": killer.kill, "apply": change}
+        actions["apply among kills"] = functools.partial(_among_kills, change, killer, load)
         with load.running():
             for action, subject in steps:
                 load.wait_for_more(_BETWEEN_STEPS)
@@ -149,7 +153,8 @@ def soak(models, home, transport, requests, steps, seed=0, hosts=on_two_hosts):
     deaths = killer.router_deaths
     return {
         "outcomes": load.outcomes,
-        "steps": collections.Counter(" ".join(step) for step in steps),
+        "changes": [subject for action, subject in steps if action != "kill"],
+        "kills": killer.kills,
         "unexplained_breaks": [
             str(each) for each in load.breaks if not any(d.explains(each) for d in deaths)
         ],
@@ -157,6 +162,16 @@ def soak(models, home, transport, requests, steps, seed=0, hosts=on_two_hosts):
         "left_running": [p.pid for each in (cluster, node) if each for p in each.processes()],
         "elapsed_s": round(time.monotonic() - started),
     }
+
+
+def _among_kills(change, killer, load, name):
+    with ThreadPoolExecutor(1) as thread:
+        applying = thread.submit(change, name)
+        for kind in itertools.cycle(("dispatcher", "dispatcher", "dispatcher", "router")):
+            load.wait_for_more(_BETWEEN_STEPS)
+            if applying.done():
+                return applying.result()
+            killer.kill(kind)
 
 
 def _is_whole(state):

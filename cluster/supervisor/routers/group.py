@@ -69,9 +69,8 @@ class RouterGroup:
 
     @property
     def drainable(self) -> dict[str, ProcessSupervisor]:
-        """Returns what `cluster drain` may restart. A cluster cannot spare its only router."""
-        routers = [each for each in self._routers.values() if each in self._supervising]
-        return {each.name: each for each in (self._dispatcher, *(routers if routers[1:] else ()))}
+        """Returns what `cluster drain` may restart, by name."""
+        return {each.name: each for each in self.supervisors if each in self._supervising}
 
     @property
     def node_ids(self) -> set[str]:
@@ -137,9 +136,7 @@ class RouterGroup:
             self.assume(plan, models)
             try:
                 await self._configure()
-                # A router that is away proves nothing about the new settings.
-                first = next(iter(self._routers.values()))
-                await self._until(lambda: any(r.is_current for r in self._routers.values()), first)
+                await self._until_a_kept_router_is_current()
                 await all_or_none(map(self._start, self._add_missing()))
             except (ClusterError, ConfigError):
                 self._wanted = before
@@ -171,6 +168,14 @@ class RouterGroup:
         for needed in ([self._dispatcher], list(self._routers.values())):
             if self._state.phase == "ready" and all(s.status.state == "failed" for s in needed):
                 raise ClusterError(needed[0].status.detail)
+
+    def require_other_router(self, name: str) -> None:
+        """Refuses to drain the last ready router, whose port would close until it is back."""
+        if [r.name for r in self._routers.values() if r.status.state == "ready"] == [name]:
+            raise ConfigError(
+                f"--worker: {name} is the only router that is ready, so nothing would serve while"
+                " it drains. Raise router.replicas with `cluster apply` first"
+            )
 
     def require_answers(self) -> None:
         self._dispatcher.require_answers()
@@ -232,6 +237,14 @@ class RouterGroup:
         router.serve()
         self._supervise(router)
         await self._until(lambda: router.status.state == "ready", router)
+
+    async def _until_a_kept_router_is_current(self) -> None:
+        """A router that is away proves nothing of the new settings, and cannot keep the port."""
+        wanted = router_names(self._wanted.config.router)
+        kept = [router for name, router in self._routers.items() if name in wanted]
+        await self._until(
+            lambda: any(each.is_current and each.status.state == "ready" for each in kept), kept[0]
+        )
 
     async def _until(self, condition: Callable[[], bool], router: RouterSupervisor) -> None:
         """Waits for something that this router's start brings about."""
