@@ -1,6 +1,7 @@
 """The real router behind TLS, and the commands that reach it."""
 
 import asyncio
+import logging
 import re
 import socket
 import ssl
@@ -13,6 +14,7 @@ import httpx
 import pytest
 import yaml
 
+from benchmarks.heavy_requests import post
 from cluster.bench.results import Settings
 from cluster.bench.servers.client import Client, open_session
 from cluster.bench.servers.targets import Target, cluster_target
@@ -58,6 +60,25 @@ def test_a_large_request_is_streamed_and_plain_http_is_not_served(served, state)
         assert reply.text.count('"choices"') == 50 and reply.text.endswith("[DONE]\n\n")
         with pytest.raises(httpx.TransportError):
             http.get(f"http://{served[0]}/health")
+
+
+@pytest.mark.parametrize("hangs_up", [False, True])
+def test_a_stream_that_is_not_read_leaves_its_worker(served, state, hangs_up, caplog):
+    address, workers = served
+    body = {"prompt": [1], "max_tokens": 100_000, "stream": True, "seed": 1}
+    context = ssl.create_default_context(cafile=state.ssl_certfile)
+    plain = socket.create_connection((address.host, address.port), 60)
+    with context.wrap_socket(plain, server_hostname=address.host) as connection:
+        connection.sendall(b"".join(post("/v1/completions", body)))
+        workers.admit([1])
+        for step in range(9_000):
+            if 1 not in workers.running:
+                break
+            workers.step([1] * 10)
+            if hangs_up and step == 20:
+                connection.close()
+        workers.serve_until(lambda: not workers.running)
+    assert [each.message for each in caplog.records if each.levelno >= logging.ERROR] == []
 
 
 def test_a_refusal_below_the_routes_reaches_the_client(state):
