@@ -80,7 +80,7 @@ def serve(settings: WorkerSettings, cpus: tuple[int, ...], log: Connection) -> N
 
 class Remote:
     def __init__(self, settings: WorkerSettings, cpus: tuple[int, ...]) -> None:
-        settings = replace(settings, router_timeout_s=None)  # This router polls only once.
+        settings = replace(settings, dispatcher_timeout_s=None)  # This router polls only once.
         spawn = multiprocessing.get_context("spawn")
         self._log, log = spawn.Pipe(duplex=False)
         self.process = spawn.Process(target=serve, args=(settings, cpus, log), daemon=True)

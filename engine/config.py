@@ -188,7 +188,7 @@ class WorkerSettings(msgspec.Struct, frozen=True):
     engine: EngineSettings
     transfer: TransferSettings
     secret: str = ""  # The cluster's secret signs every message.
-    router_timeout_s: float | None = None  # It drops its requests after so long without a poll.
+    dispatcher_timeout_s: float | None = None  # It drops its requests after so long without a poll.
     step_timeout_s: float | None = None  # It ends itself after so long in one step.
     silence_timeout_s: float = 8.0  # A rank that answers no probe for this long counts as dead.
     log_steps: bool = False

@@ -17,8 +17,8 @@ from engine.protocol.address import Address
 from engine.protocol.kv_store import StoreAccess
 from router.config import RouterSettings, ServedModel
 
-# A worker waits this much longer for a silent router than the router's supervisor does.
-_ROUTER_GRACE_S = 2.0
+# A worker waits this much longer for a silent dispatcher than the supervisor does.
+_DISPATCHER_GRACE_S = 2.0
 _NO_TOKENIZER = TokenizerSource(b"", 0, ())
 
 
@@ -60,7 +60,7 @@ def rank_settings(
                 rank_ports(transport_ports, index, len(part.ranks)) if transport_ports else None
             ),
             secret=startup.secret,
-            router_timeout_s=config.silence_timeout_s + _ROUTER_GRACE_S,
+            dispatcher_timeout_s=config.silence_timeout_s + _DISPATCHER_GRACE_S,
             step_timeout_s=section.step_timeout_s,
             silence_timeout_s=config.silence_timeout_s,
             log_steps=section.log_steps,

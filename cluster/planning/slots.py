@@ -1,7 +1,7 @@
 """The replicas that have ranks on one node, by role and in order.
 
 A replica's ranks start and stop together. They form `data_parallel_size` attention groups of
-`tensor_parallel_size` consecutive ranks, and each group is one worker to the router.
+`tensor_parallel_size` consecutive ranks, and each group is one worker to the dispatcher.
 """
 
 import re

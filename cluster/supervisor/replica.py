@@ -45,7 +45,7 @@ class SupervisorContext:
     secret: str
     store_master: Address | None
     changed: Callable[[], None]
-    update_router: Callable[[], Awaitable[object]]
+    update_dispatcher: Callable[[], Awaitable[object]]
     pin: Callable[[], Awaitable[None]]
     relocate: Callable[["ReplicaSupervisor"], Awaitable[None]]
     spares: SpareProcesses
@@ -85,7 +85,7 @@ class ReplicaSupervisor(ProcessSupervisor):
 
     @property
     def entries(self) -> list[WorkerEntry]:
-        """Returns what the router is told of this replica: each attention group is a worker."""
+        """Returns what the dispatcher is told. Each attention group is a worker to it."""
         status, advertised = self.status, self._config.kv_transfer.advertise_host
         state: WorkerPhase = "serving" if self.is_serving else "starting"
         return [
@@ -282,4 +282,4 @@ class ReplicaSupervisor(ProcessSupervisor):
             group.pid = pids[index * self.plan.first.spec.ranks] if pids else None
 
     async def _leave(self) -> None:
-        await self._context.update_router()  # The router moves the requests before it answers.
+        await self._context.update_dispatcher()  # It moves the requests before it answers.

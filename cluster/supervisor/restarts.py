@@ -102,7 +102,7 @@ class ProcessSupervisor(ABC):
 
     @property
     def is_serving(self) -> bool:
-        """Whether the process has loaded. It is ready only once the router says so."""
+        """Whether the process has loaded. It is ready only once it is seen to serve."""
         return self._serving is not None
 
     @abstractmethod

@@ -138,7 +138,7 @@ class Workers:
         async with self.placing:
             current, names = self.current, [worker.name for worker in workers]
             current.placement = release(current.plan, current.placement, names)
-        await self._context.update_router()
+        await self._context.update_dispatcher()
         await self._context.pin()
 
     async def end(

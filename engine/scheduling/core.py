@@ -230,7 +230,7 @@ class EngineCore:
         self._decode_steps.clear()
 
     def _check_dispatcher_silence(self, now: float) -> None:
-        limit_s, heard_at = self.settings.router_timeout_s, self._dispatcher_heard_at
+        limit_s, heard_at = self.settings.dispatcher_timeout_s, self._dispatcher_heard_at
         if limit_s and heard_at is not None and now - heard_at > limit_s:
             self._dispatcher_heard_at = None
             self._drop_requests(f"the dispatcher has been silent for {limit_s:g} s")

@@ -346,7 +346,7 @@ def test_the_files_keys_reach_the_settings_of_every_process(tiny):
     router = router_settings(planned, "secret")
     assert (router.silence_timeout_s, router.config.keep_alive_s) == (3, 7)
     [worker] = rank_settings(planned, planned.workers[0], StartupInfo("secret"), "")
-    assert (worker.silence_timeout_s, worker.router_timeout_s) == (3, 5)
+    assert (worker.silence_timeout_s, worker.dispatcher_timeout_s) == (3, 5)
 
 
 def test_a_plan_reaches_the_supervisor_unchanged(tiny):

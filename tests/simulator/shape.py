@@ -31,7 +31,7 @@ class Shape:
         self.wait_s = pick([0, 1.5, 1.5, 120, 120, 120])
         self.max_backlog = pick([2, 5])
         self.budget_tokens = pick([1, 1000, 1 << 15])
-        self.router_timeout_s = pick([None, 6, 30])
+        self.dispatcher_timeout_s = pick([None, 6, 30])
         self._timeout_s = pick([1, 1, 2, 4])
         self._transport = pick([TransportSettings(), TransportSettings("mooncake", 1, 2)])
         # Heads so many that a frame holds 4, 16 or 64 tokens.
@@ -108,7 +108,7 @@ class Shape:
             Address(engine_id, 1),
             replace(self.engines[role], replica=replica or Replica()),
             transfer,
-            router_timeout_s=self.router_timeout_s,
+            dispatcher_timeout_s=self.dispatcher_timeout_s,
         )
 
 
