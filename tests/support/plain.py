@@ -17,7 +17,7 @@ from cluster.planning.deployment import plan_deployment, plan_resources
 from cluster.planning.settings import StartupInfo, rank_settings, router_settings
 from cluster.planning.slots import GROUP_MARK, ROLES
 from engine.protocol.address import Address
-from router.config import ClusterView, WorkerEntry
+from router.config import ClusterView, RouterEntry, WorkerEntry
 from router.frontend.tokenizer_source import tokenizer_source
 from tests.support import plain_process
 from tests.support.clusters import ClusterClient, eventually
@@ -132,7 +132,8 @@ class PlainCluster(ClusterClient):
 
     def _tell_router(self):
         [router], [dispatcher] = self._children["router"], self._children["dispatcher"]
-        view = dispatcher.call("update", ClusterView(list(self._entries.values())))
+        workers, routers = list(self._entries.values()), (RouterEntry("router-0", True),)
+        view = dispatcher.call("update", ClusterView(workers, routers=routers))
         return view, router.call("update", dispatcher.call("address"))
 
     def _wait_until_ready(self, started):
