@@ -131,6 +131,8 @@ class EngineSettings(msgspec.Struct, frozen=True):
 
     @property
     def max_step_tokens(self) -> int:
+        if self.model.pooling:  # An input is never cut into chunks.
+            return max(self.max_num_batched_tokens, self.max_model_len)
         return max(self.max_num_batched_tokens, self.capacity.max_num_seqs)
 
     @property

@@ -18,6 +18,10 @@ from prefill.policy import PrefillPolicy
 
 def start_rank(settings: WorkerSettings, loaded: LoadedModel | None = None) -> Worker:
     """`loaded` is the model of a process that has had the other role."""
+    if settings.engine.model.pooling:
+        from prefill.pooling import start_pooling_rank  # transformers takes seconds to import.
+
+        return start_pooling_rank(settings)
     rank = Rank(
         settings, loaded, accepted=Prefill | ToSender | Read, receives_kv=bool(settings.kv_pool)
     )

@@ -48,3 +48,19 @@ class PrefillPolicy:
 
     def headroom(self, scheduler: Scheduler) -> Headroom:
         return Headroom()
+
+
+class PoolingPolicy(PrefillPolicy):
+    """An encoder's tokens see those after them, so a step takes only whole prompts."""
+
+    def choose(self, scheduler: Scheduler) -> list[tuple[Sequence, int]]:
+        chosen: list[tuple[Sequence, int]] = []
+        budget = self._max_tokens
+        for sequence in scheduler.short_first(scheduler.waiting.values()):
+            count = sequence.prefill_end
+            # A prompt that is longer than the limit gets a step of its own.
+            if (chosen and count > budget) or not scheduler.allocate(sequence, count):
+                break
+            chosen.append((sequence, count))
+            budget -= count
+        return chosen

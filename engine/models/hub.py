@@ -11,6 +11,7 @@ import huggingface_hub
 from engine.errors import ConfigError
 from engine.quantization.layouts import LAYOUTS, SIDE_FILES
 
+MODULES_FILE = "modules.json"  # sentence-transformers lists a model's modules there.
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "tiktoken.model", "vocab.json")
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
@@ -20,6 +21,8 @@ _SMALL_FILES = (
     "config.json", "generation_config.json", _INDEX, "tokenizer.json", "tokenizer_config.json",
     "special_tokens_map.json", "added_tokens.json", "chat_template.jinja",
     "additional_chat_templates/*.jinja", f"{_MODELSLIM_WEIGHTS}.index.json", *SIDE_FILES,
+    MODULES_FILE, "config_sentence_transformers.json", "sentence_*_config.json",
+    "[0-9]*_*/config.json",
 )  # fmt: skip
 _OLDER_VOCABULARIES = ("*.model", "*.tiktoken", "vocab.json", "merges.txt")
 
@@ -53,6 +56,27 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in names]
 
 
+def listed_modules(folder: Path) -> list[tuple[str, str]]:
+    """Returns the class and the folder of each of sentence-transformers' modules, in order."""
+    if not (path := folder / MODULES_FILE).is_file():
+        return []
+    try:
+        modules = [(str(each["type"]), str(each["path"])) for each in json.loads(path.read_bytes())]
+    except (OSError, ValueError, TypeError, KeyError) as error:
+        raise ConfigError(
+            f"model: {path} must list modules, each with a type and a path ({error})"
+        ) from error
+    if outside := [at for _, at in modules if Path(at).is_absolute() or ".." in Path(at).parts]:
+        raise ConfigError(f"model: {path} names {outside[0]}, outside its folder")
+    return modules
+
+
+def all_weight_files(folder: Path) -> list[Path]:
+    """Is `weight_files` with those of sentence-transformers' modules."""
+    weighted = (at for kind, at in listed_modules(folder) if kind.endswith(("Dense", "LayerNorm")))
+    return [*weight_files(folder), *(folder / at / _WEIGHTS for at in weighted)]
+
+
 def indexed_names(folder: Path) -> list[str]:
     """Returns the tensors' names from the index of the files. A single file has no index."""
     _, index = _weights_and_index(folder)
@@ -81,6 +105,21 @@ def find_model(name: str, revision: str | None) -> Path:
     return _small_files("model", name, revision)
 
 
+def model_at_hand(name: str, revision: str | None) -> Path | None:
+    """Returns a model's folder if its weights are here. The hub's client is slow to import."""
+    if Path(name).is_absolute():
+        return Path(name)
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    repository, commit = Path(HF_HUB_CACHE, f"models--{name.replace('/', '--')}"), revision or ""
+    with contextlib.suppress(OSError, ValueError):  # Then the revision is itself a commit.
+        commit = (repository / "refs" / (revision or "main")).read_text()
+    with contextlib.suppress(OSError):
+        folder = repository / "snapshots" / commit
+        return folder if _has(folder, "config.json") and _has_weights(folder) else None
+    return None
+
+
 def find_tokenizer(name: str, revision: str | None) -> Path:
     folder = _small_files("tokenizer", name, revision)
     if not (_has(folder, "tokenizer.json") or Path(name).is_absolute()):
@@ -95,7 +134,7 @@ def find_tokenizer(name: str, revision: str | None) -> Path:
 
 def fetch_weights(name: str, folder: Path) -> None:
     """Completes the folder that `find_model` gave."""
-    for path in weight_files(folder):
+    for path in all_weight_files(folder):
         file = path.relative_to(folder).as_posix()
         if not path.is_file() and not Path(name).is_absolute():
             # A snapshot's folder is named after its commit, so the weights match the config.

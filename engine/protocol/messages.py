@@ -16,6 +16,18 @@ FinishReason = Literal["stop", "length"]
 DEFAULT_TENANT = "default"  # It has `router.api_key`, or every request if there are no keys.
 
 
+class PoolingParams(msgspec.Struct, frozen=True):
+    """A pooling request's prompt holds several inputs end to end, and its one token their results.
+
+    Scheduling and sending a short input by itself would cost a good part of what computing it does.
+    """
+
+    lengths: tuple[int, ...]
+    # If there are any, each input's tokens have the token type 1 from its index here on.
+    second_starts: tuple[int, ...] = ()
+    skipped_tokens: int = 0  # The pooling leaves out so many at the start of each input.
+
+
 class SamplingParams(msgspec.Struct, frozen=True):
     max_tokens: int
     temperature: float = 0.0  # 0 is greedy.
@@ -34,6 +46,7 @@ class SamplingParams(msgspec.Struct, frozen=True):
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     is_grammar_slow: bool = False  # The router's check found it slow to compile.
+    pooling: PoolingParams | None = None  # With these, nothing is sampled.
 
     @property
     def has_penalty(self) -> bool:
@@ -75,7 +88,7 @@ class ResumeRecord(msgspec.Struct, frozen=True):
 
     def finish_reason(self, position: int, token_id: int) -> FinishReason | None:
         """Is the one test for an answer's end, whichever worker sampled the token."""
-        if token_id in self.params.stop_token_ids:
+        if token_id in self.params.stop_token_ids or self.params.pooling:
             return "stop"
         return "length" if position + 1 >= self.params.max_tokens else None
 
@@ -122,6 +135,7 @@ class Token(msgspec.Struct, frozen=True, array_like=True, gc=False):
     logprob: Logprob | None = None
     prompt_logprobs: list[Logprob] | None = None  # The first prompt token has none.
     waited_s: float = 0  # With an attempt's first token: its prompt waited so long on its worker.
+    pooled: bytes | None = None  # It has each input's numbers in turn, in little-endian float32.
 
 
 class Message(msgspec.Struct, frozen=True, tag=True):

@@ -236,6 +236,7 @@ class StepResult(msgspec.Struct, frozen=True):
     grammar_failures: dict[AttemptId, Returned] = {}
     drafts: Sequence[Draft] = ()  # There is one for each row, if the step has made any passes.
     draft_s: float = 0.0  # The drafter's model took this much of the step's time.
+    pooled: Sequence[bytes] = ()  # A pooling model has one for each row: see Token.
 
 
 def scratch_row(tokens: int = 1, drafted: int = 0) -> Row:

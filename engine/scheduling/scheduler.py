@@ -332,6 +332,7 @@ class Scheduler:
             cached_tokens=sequence.cached_tokens,
             prompt_logprobs=sequence.prompt_logprobs,
             waited_s=sequence.waited_s,
+            pooled=result.pooled[sample] if result.pooled else None,
         )
         for connector in self.connectors:
             connector.on_first_token(token)

@@ -24,7 +24,7 @@ from engine.scheduling.events import (
 )
 from engine.scheduling.output import StepResult
 from engine.worker.messenger import Messenger
-from engine.worker.rank import Endpoint, Rank, Reply, ignore
+from engine.worker.rank import BaseRank, Endpoint, Reply, ignore
 from engine.worker.rpc import Ping, RpcReply, RpcRequest, RunModel
 
 # These hold however short silence_timeout_s is. A rank may still be starting its transport when the
@@ -62,7 +62,7 @@ class _RemoteRank:
 class Executor(Endpoint):
     """It is attached to its own rank as an endpoint, to hear the others' replies and the tick."""
 
-    def __init__(self, local: Rank) -> None:
+    def __init__(self, local: BaseRank[Any]) -> None:
         self._local, self._settings = local, local.settings
         ranks = range(1, self._settings.engine.shard.ranks)
         addresses = [self._settings.rank_address(rank) for rank in ranks]

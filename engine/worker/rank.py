@@ -11,12 +11,13 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import psutil
 import torch
 
 from engine.backends.registry import backend_info
+from engine.backends.runtime import Runtime
 from engine.config import WorkerSettings
 from engine.protocol.messages import Cancel, Counters, Poll
 from engine.runner.model_runner import LoadedModel, ModelRunner, PendingResult
@@ -63,15 +64,24 @@ class Endpoint:
         """Stops whatever runs in the background."""
 
 
-class Rank:
+class Runner(Protocol):
+    runtime: Runtime
+
+    def start(self, output: SchedulerOutput, layer_cached: OnLayerCached, /) -> PendingResult: ...
+
+
+RunnerT = TypeVar("RunnerT", bound=Runner)
+
+
+class BaseRank(Generic[RunnerT]):
+    """All that a rank has whatever its runner is. A pooling model needs no more."""
+
     def __init__(
         self,
         settings: WorkerSettings,
-        loaded: LoadedModel | None,
+        load: Callable[[], RunnerT],
         accepted: Any,
         replies: Any = RpcReply,
-        *,
-        receives_kv: bool,
     ) -> None:
         """Takes the unions of a role's messages: on the kv_port, and on links that it dials."""
         self.settings = settings
@@ -85,14 +95,14 @@ class Rank:
         )
         self.messenger.wake_on(self.loop_queue.fileno())
         self.is_running = True
-        self.operations: Operations = {PoisonBlock: self._poison}
+        self.operations: Operations = {}
         self._endpoints: list[Endpoint] = []
         self._tick_at = 0.0
 
         others = _thread_ids()
         torch.set_num_threads(settings.engine.threads)
         self._steps = SerialExecutor("step", self.loop_queue, may_wait=True)
-        self.runner = _load(settings, loaded, self._steps)
+        self.runner = _load(settings, load, self._steps)
         self._borrowed_s = self.runner.runtime.borrowed_core_s()  # That was in an earlier role.
         # A role may put something in the runner's place here, as decode does with its graphs.
         self.start_step: Callable[[SchedulerOutput, OnLayerCached], PendingResult]
@@ -102,10 +112,6 @@ class Rank:
         self.runner.runtime.call_between_kernels(self.yielding.check)
         self._results = SerialExecutor("results", self.loop_queue, self.runner.runtime.is_async)
         self.copies = SerialExecutor("copies", self.loop_queue, self.runner.runtime.is_async)
-        if settings.engine.poison_free_blocks:
-            self.runner.cache.fill(torch.nan)
-        elif receives_kv:
-            self.runner.cache.populate()
 
     def attach(self, endpoint: Endpoint) -> None:
         self._endpoints.append(endpoint)
@@ -122,9 +128,7 @@ class Rank:
             call()
         if (now := time.monotonic()) >= self._tick_at:
             self._tick_at = now + 1
-            self.counters.borrowed_core_s = self.runner.runtime.borrowed_core_s() - self._borrowed_s
-            if experts := self.runner.loaded.experts:
-                experts.report(self.counters)
+            self._update_counters()
             self.messenger.close_idle_links(now)
             for endpoint in self._endpoints:
                 endpoint.on_tick(now)
@@ -165,15 +169,41 @@ class Rank:
         self.messenger.close()
         self.loop_queue.close()
 
+    def _update_counters(self) -> None:
+        self.counters.borrowed_core_s = self.runner.runtime.borrowed_core_s() - self._borrowed_s
+
+
+class Rank(BaseRank[ModelRunner]):
+    """A rank of a model that generates text."""
+
+    def __init__(
+        self,
+        settings: WorkerSettings,
+        loaded: LoadedModel | None,
+        accepted: Any,
+        replies: Any = RpcReply,
+        *,
+        receives_kv: bool,
+    ) -> None:
+        load = functools.partial(ModelRunner, settings.engine, loaded=loaded)
+        super().__init__(settings, load, accepted, replies)
+        self.operations[PoisonBlock] = self._poison
+        if settings.engine.poison_free_blocks:
+            self.runner.cache.fill(torch.nan)
+        elif receives_kv:
+            self.runner.cache.populate()
+
+    def _update_counters(self) -> None:
+        super()._update_counters()
+        if experts := self.runner.loaded.experts:
+            experts.report(self.counters)
+
     def _poison(self, op: PoisonBlock, reply: Reply) -> None:
         self.runner.cache.poison(op.block, op.group)
 
 
-def _load(
-    settings: WorkerSettings, loaded: LoadedModel | None, steps: SerialExecutor
-) -> ModelRunner:
+def _load(settings: WorkerSettings, load: Callable[[], RunnerT], steps: SerialExecutor) -> RunnerT:
     """A GPU warms up on the step thread, since each thread has its own cuBLAS and cuDNN state."""
-    load = functools.partial(ModelRunner, settings.engine, loaded=loaded)
     try:
         is_async = backend_info(settings.engine.backend).is_async
         with advising_on_memory(settings, "loaded"):

@@ -22,7 +22,7 @@ from engine.scheduling.output import SchedulerOutput
 from engine.worker.cpu_yielding import SharedCpus
 from engine.worker.executor import Executor
 from engine.worker.grammar_endpoint import GrammarEndpoint
-from engine.worker.rank import Rank, ignore
+from engine.worker.rank import BaseRank, Rank, ignore
 from engine.worker.rpc import Ping, RpcReply, RpcRequest, RunModel
 
 log = logging.getLogger(__name__)
@@ -31,12 +31,12 @@ log = logging.getLogger(__name__)
 class Worker:
     """The process of one rank. Only the first rank has an engine core."""
 
-    def __init__(self, rank: Rank, core: EngineCore | None = None) -> None:
+    def __init__(self, rank: BaseRank[Any], core: EngineCore | None = None) -> None:
         self.rank, self.settings, self.counters = rank, rank.settings, rank.counters
         self.step_thread, self.loaded_model = rank.step_thread, rank.runner.loaded
         self.core = core
         self._has_closed = threading.Event()
-        if core:
+        if core and isinstance(rank, Rank):
             rank.attach(GrammarEndpoint(rank))
 
     def serve(self) -> None:

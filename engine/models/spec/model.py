@@ -15,6 +15,7 @@ from engine.models.spec.mixer import RopeSpec
 from engine.models.spec.mla import MlaSpec
 from engine.models.spec.moe import MoeSpec
 from engine.models.spec.per_layer_embedding import PerLayerEmbeddingSpec
+from engine.models.spec.pooling import PoolingSpec
 from engine.models.spec.sublayer import BufferSpec, MatrixSpec, NormSpec, SublayerSpec
 from engine.models.spec.transformers import TransformersSpec
 from engine.quantization.scheme import FORMATS, Quantization, Scheme
@@ -44,6 +45,7 @@ class ModelSpec(msgspec.Struct, frozen=True):
     is_first_rank: bool = True
     # It is set for a model that runs on transformers' modules. Such a model has no `layers`.
     transformers: TransformersSpec | None = None
+    pooling: PoolingSpec | None = None  # Such a model runs on transformers, and has no caches.
     embedding_scale: float = 1.0
     per_layer_embedding: PerLayerEmbeddingSpec | None = None
     logit_scale: float = 1.0

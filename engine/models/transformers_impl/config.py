@@ -82,6 +82,24 @@ def model_class(config: Any) -> tuple[Any, Any]:
     return kind, config.get_text_config() if takes_text else config
 
 
+def pooling_class(config: Any, head: str) -> Any:
+    """Returns the class with what a PoolingSpec's `head` needs."""
+    mapping: Any = {
+        "pooler": modeling_auto.MODEL_MAPPING,
+        "classifier": modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+        "answers": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING,
+    }[head]
+    if head == "pooler" and config.model_type in ("t5", "mt5", "umt5"):
+        mapping = modeling_auto.MODEL_FOR_TEXT_ENCODING_MAPPING  # This is the encoder alone.
+    elif getattr(config, "is_encoder_decoder", False):
+        raise unsupported("a decoder beside its encoder")
+    if config.get_text_config() is not config:
+        raise unsupported("inputs other than text")
+    if type(config) not in mapping:
+        raise unsupported(f"a class with such a head, which {config.model_type!r} does not have")
+    return mapping[type(config)]
+
+
 def stated_positions(text_config: Any) -> int:
     stated = (getattr(text_config, key, None) for key in _POSITION_KEYS)
     positions = int(next(filter(None, stated), _DEFAULT_POSITIONS))

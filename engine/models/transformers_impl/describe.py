@@ -15,6 +15,7 @@ from engine.backends.reference.backend import reference_backend
 from engine.errors import ConfigError
 from engine.models.architectures.common import UnsupportedModelError, unsupported
 from engine.models.native_config import one_line
+from engine.models.pooling.describe import describe_pooling
 from engine.models.spec import Dtype, ModelSpec, NormSpec, item_bytes
 from engine.models.spec.transformers import TransformersSpec
 from engine.models.transformers_impl.comparison import Comparison
@@ -37,8 +38,11 @@ _MAX_POSITIONS = 1 << 24  # Tracing asks each mask about every position.
 
 
 def answer(question: Question) -> Answer:
+    given = Path(question.folder), question.dtype, question.overrides
     try:
-        return Answer(_describe(Path(question.folder), question.dtype, question.overrides))
+        if question.pooling:
+            return Answer(describe_pooling(*given, question.pooling))
+        return Answer(_describe(*given))
     except UnsupportedModelError as refusal:
         return Answer(needs=refusal.needs)
     except ConfigError as error:

@@ -14,6 +14,7 @@ import msgspec
 from engine.errors import ConfigError
 from engine.models.architectures.common import unsupported
 from engine.models.spec import Dtype, ModelSpec
+from engine.models.spec.pooling import PoolingSpec
 
 _DESCRIBE = "engine.models.transformers_impl.describe"
 _TIMEOUT_S = 900
@@ -25,6 +26,7 @@ class Question(msgspec.Struct, frozen=True):
     folder: str
     dtype: Dtype | None
     overrides: dict[str, Any]
+    pooling: PoolingSpec | None = None
 
 
 class Answer(msgspec.Struct, frozen=True):

@@ -18,7 +18,7 @@ from engine.models.inventory import Inventory
 from engine.models.native_config import one_line
 from engine.models.spec import ModelSpec
 from engine.models.spec.transformers import TransformersSpec
-from engine.models.transformers_impl.config import build_config, model_class, quietly
+from engine.models.transformers_impl.config import build_config, model_class, pooling_class, quietly
 from engine.models.transformers_impl.stand_in import meta_model
 
 log = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 def load_pretrained(spec: ModelSpec, own: TransformersSpec, experts: str | None) -> Any:
     """The model is on the host, and its tensors may still be views of the files."""
-    kind, config = model_class(build_config(own.config))
+    kind, config = _class_and_config(spec, own)
     tensors = _stored_tensors(spec) if spec.folder else _dummy_tensors(spec, own)
     # Whatever transformers adds to dummy weights must be the same in every worker.
     torch.default_generator.manual_seed(0)
@@ -66,6 +66,13 @@ def load_pretrained(spec: ModelSpec, own: TransformersSpec, experts: str | None)
     return model
 
 
+def _class_and_config(spec: ModelSpec, own: TransformersSpec) -> tuple[Any, Any]:
+    config = build_config(own.config)
+    if spec.pooling:
+        return pooling_class(config, spec.pooling.head), config
+    return model_class(config)
+
+
 def _some(names: Iterable[str]) -> str:
     first, *others = sorted(names)
     return f"{first} and {len(others)} more" if others else first
@@ -80,7 +87,7 @@ def _stored_tensors(spec: ModelSpec) -> dict[str, Tensor]:
 
 def _dummy_tensors(spec: ModelSpec, own: TransformersSpec) -> dict[str, Tensor]:
     """Buffers are left to transformers, which gives them the values of an untrained model."""
-    model = meta_model(*model_class(build_config(own.config)))
+    model = meta_model(*_class_and_config(spec, own))
     checkpoint, tensors = Checkpoint(spec, torch.device("cpu")), {}
     for name, parameter in model.named_parameters():
         noise = checkpoint.read_tensor(name, (*parameter.shape,) or (1,)).view(parameter.shape)
