@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Meta
 
 from engine.models.hf_config import GenerationDefaults
+from engine.models.spec.pooling import PoolingSpec
 from engine.models.tokenizer import TokenizerSpec
 from engine.protocol.address import Address
 from engine.protocol.messages import Role
@@ -173,7 +174,7 @@ class DispatcherView(msgspec.Struct, frozen=True):
 
 class LinkTime(msgspec.Struct, frozen=True):
     prefill: str
-    decode: str
+    decode: str  # It is empty for a pooling model, whose workers are tried alone.
     tokens: int = 0
     elapsed_s: float = 0.0
     failure: str = ""
@@ -210,6 +211,7 @@ class ServedModel(msgspec.Struct, frozen=True):
     default_chat_template_kwargs: dict[str, Any] = {}
     kv_cache_dtype: str = "auto"
     version: int = 0  # Only workers with this `model_version` take its requests.
+    pooling: PoolingSpec | None = None  # Such a model generates nothing.
 
 
 class RouterSettings(msgspec.Struct, frozen=True):

@@ -31,12 +31,17 @@ class TenantLimitError(ApiError):
         self.retry_after_s = retry_after_s
 
 
-def no_decode_worker() -> ApiError:
-    return ApiError(503, "No decode worker is available. See `cluster status`.")
+def no_worker(role: str) -> ApiError:
+    return ApiError(503, f"No {role} worker is available. See `cluster status`.")
 
 
 def unsupported(what: str, param: str) -> ApiError:
     return ApiError(400, f"{what} is not supported.", param, "unsupported_parameter")
+
+
+def wrong_route(model: str, lack: str) -> ApiError:
+    """`lack` completes "does not"."""
+    return ApiError(400, f"The model `{model}` does not {lack}.", "model", "unsupported_route")
 
 
 def too_long(limit: int, detail: str, param: str) -> ApiError:

@@ -176,7 +176,8 @@ def status(
             worker.state = "draining"
     if as_json:
         shown = {
-            key: getattr(state, key) for key in ("name", "url", "model", "backend", "transport")
+            key: getattr(state, key)
+            for key in ("name", "url", "model", "task", "backend", "transport")
         }
         processes = msgspec.to_builtins(
             {
@@ -202,7 +203,8 @@ def status(
         display.say(f"This host is a node of the cluster at {state.url}, and is {state.phase}.")
     else:
         display.say(f"{state.name} is {state.condition} at {state.url}", "bold")
-        display.say(f"model {state.model}, backend {state.backend}, transport {state.transport}")
+        mode = f"transport {state.transport}" if state.task == "generate" else "runner pooling"
+        display.say(f"model {state.model}, backend {state.backend}, {mode}")
         if state.phase != "ready":
             display.say(state.error or state.progress)
         display.show_workers(state)

@@ -17,6 +17,7 @@ from cluster.config.tenant_keys import API_KEY_VARIABLE
 from cluster.host.machine import Machine
 from cluster.planning.changes import Comparison
 from cluster.planning.deployment import DeploymentPlan, plan_resources
+from cluster.planning.pooling import with_runner
 from cluster.supervisor import control
 from cluster.supervisor.proposal import Proposal
 from cluster.supervisor.state import ChangeStatus, ClusterError, State, StateFolder
@@ -41,7 +42,7 @@ def run_apply(
     display.note(notes)
     errors.raise_any()  # The cluster's name may be among the keys that are wrong.
     state = _cluster_named(config.name)
-    machine = _machine_at_start(state)
+    config, machine = with_runner(config), _machine_at_start(state)
     plan = checked_plan(
         errors, lambda: plan_resources(config, machine), lambda: checked_model(config)
     )

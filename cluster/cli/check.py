@@ -23,6 +23,7 @@ from cluster.planning.deployment import (
 )
 from cluster.planning.described_hosts import AMPLE_MACHINE, DescribedHosts, gpu_backend, place_on
 from cluster.planning.placement import Placement
+from cluster.planning.pooling import with_runner
 from cluster.planning.role_summary import summarize
 from cluster.planning.slots import ROLES
 from cluster.planning.weight_copies import weight_copy_warnings
@@ -38,6 +39,7 @@ def run_check(
     errors, warnings = ConfigErrors(), list[str]()
     config, notes = read_config(target, overrides, errors, hosts.gpus if hosts else None)
     display.note(notes)
+    config = with_runner(config)
     plan = checked_plan(
         errors,
         lambda: _checked_resources(config, hosts, warnings),
@@ -119,6 +121,7 @@ def _show_json(plan: DeploymentPlan, placement: Placement, warnings: list[str]) 
     shown = {
         "name": resources.config.name,
         "model": resources.config.model,
+        "runner": resources.config.runner or "generate",
         "backend": resources.backend or "auto",
         "attention_backend": resources.config.attention_backend or "auto",
         "transport": resources.transport,

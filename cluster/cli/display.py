@@ -16,6 +16,19 @@ from cluster.config.values import format_bytes
 from cluster.supervisor.state import State
 from engine.protocol.address import Address
 
+# Each task has a route, and a body for it.
+_EXAMPLES: Mapping[str, tuple[str, Mapping[str, object]]] = {
+    "generate": (
+        "/v1/chat/completions",
+        {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64},
+    ),
+    "embed": ("/v1/embeddings", {"input": "Hello!"}),
+    "score": (
+        "/v1/rerank",
+        {"query": "Where is Paris?", "documents": ["Cats purr.", "Paris is in France."]},
+    ),
+}
+
 
 def console(stderr: bool = False) -> Console:
     # Lines are not wrapped, so that a message stays one line and a command can be copied.
@@ -109,17 +122,14 @@ def _show_routers(state: State) -> None:
 def show_ready(state: State, elapsed_s: float) -> None:
     say(f"\n{state.name} is ready at {state.url} (started in {elapsed_s:.1f} s)", "bold green")
     show_workers(state)
-    body = {
-        "model": state.model,
-        "messages": [{"role": "user", "content": "Hello!"}],
-        "max_tokens": 64,
-    }
-    command = ["curl", *curl_target(state, "/v1/chat/completions")]
+    path, fields = _EXAMPLES[state.task]
+    body, command = {"model": state.model, **fields}, ["curl", *curl_target(state, path)]
     key = ' -H "Authorization: Bearer $API_KEY"' if state.api_key else ""
     say("Try it:")
     data = ["-H", "Content-Type: application/json", "-d", json.dumps(body)]
     say(f"  {shlex.join(command)}{key} {shlex.join(data)}")
-    say(f"  cluster chat {state.name}")
+    if state.task == "generate":
+        say(f"  cluster chat {state.name}")
     say(f"Watch it at {state.url}/dashboard\n")
 
 

@@ -17,6 +17,7 @@ from cluster.host.free_ports import (
 from cluster.host.machine import Machine, ephemeral_ports
 from cluster.planning.backend import auto_backend, takes_gpus
 from cluster.planning.deployment import plan_resources
+from cluster.planning.pooling import with_runner
 from cluster.planning.ports import (
     dispatcher_host,
     ephemeral_warnings,
@@ -33,6 +34,7 @@ from engine.errors import ConfigError
 from engine.protocol.address import Address
 from kvtransfer.transports import mooncake_setup
 from kvtransfer.transports.registry import DEFAULT_TRANSPORT, TRANSPORTS, TransportInfo
+from router.config import LinkTime
 from router.tls import read_certificate
 
 _LEAST_LOCKED_BYTES = 256 << 20
@@ -47,7 +49,7 @@ class Finding:
 
 def run_doctor(config: ClusterConfig, running: list[State]) -> bool:
     """Prints the findings, and returns False if one is a problem."""
-    findings = examine(config, Machine.probe())
+    findings = examine(with_runner(config, may_fetch=False), Machine.probe())
     certfiles = [config.router.ssl_certfile, *(state.ssl_certfile for state in running)]
     findings += map(_certificate, dict.fromkeys(filter(None, certfiles)))
     findings += [finding for state in running for finding in _links(state)]
@@ -65,7 +67,8 @@ def examine(config: ClusterConfig, machine: Machine) -> list[Finding]:
         return [Finding("plan", "problem", str(error))]
     gpu, transfer = _gpu(config, machine, wants_gpu), config.kv_transfer
     on_gpu = gpu.verdict == "ok" and wants_gpu
-    named = TRANSPORTS.get(transfer.transport) if config.prefill.replicas else None
+    hands_off = config.prefill.replicas and config.decode.replicas
+    named = TRANSPORTS.get(transfer.transport) if hands_off else None
     transport = named or DEFAULT_TRANSPORT
     findings = [
         _cpu_kernels(needed=config.backend in (None, auto_backend(on_gpu=False)) and not on_gpu),
@@ -98,6 +101,9 @@ def _links(state: State) -> Iterator[Finding]:
         yield Finding("link", "problem", str(error))
         return
     for link in reply.links:
+        if not link.decode:
+            yield _pooling_worker(state, link)
+            continue
         name = f"{state.name}: {link.prefill} to {link.decode} over {state.transport}"
         if link.failure:
             fix = "See `cluster status`, and that the hosts reach each other's kv_port ranges"
@@ -106,6 +112,15 @@ def _links(state: State) -> Iterator[Finding]:
             size_bytes = reply.cache_sizes.handoff_bytes(link.tokens)
             speed = f"{1000 * link.elapsed_s:.0f} ms ({size_bytes / link.elapsed_s / 1e6:.0f} MB/s)"
             yield Finding("link", "ok", f"{name}: {format_bytes(size_bytes)} in {speed}")
+
+
+def _pooling_worker(state: State, tried: LinkTime) -> Finding:
+    name = f"{state.name}: {tried.prefill}"
+    if tried.failure:
+        return Finding(
+            "worker", "problem", f"{name}: {tried.failure.rstrip('.')}. See `cluster status`"
+        )
+    return Finding("worker", "ok", f"{name} answers in {1000 * tried.elapsed_s:.0f} ms")
 
 
 def _lacking(subject: str, needed: bool, reason: str) -> Finding:

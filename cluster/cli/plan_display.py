@@ -22,6 +22,7 @@ from engine.backends.registry import attention_info, backend_info
 from engine.config import Slo
 from engine.models.spec import ModelSpec
 from engine.models.spec.cache import CacheSizes
+from engine.models.spec.pooling import PoolingSpec
 from engine.runner.kv_sizing import cache_bytes
 from kvtransfer.transports.registry import transport_info
 
@@ -63,7 +64,10 @@ def show_plan(plan: DeploymentPlan, placement: Placement) -> None:
     specs = [placed.get(role) or unplaced_spec(plan, role) for role in roles]
     # A role's own model may count only the experts of one rank.
     say(f"weights    {_weights(replace(model, held_formats=specs[-1].model.held_formats))}")
-    say(f"cache      {_caches(specs[-1].model, [spec.state_checkpoints for spec in specs])}")
+    if model.pooling:
+        say(f"pooling    {_pooling(model.pooling)}")
+    else:
+        say(f"cache      {_caches(specs[-1].model, [spec.state_checkpoints for spec in specs])}")
     for spec in specs:
         if spec.groups > 1 or spec.divides_experts:
             say(f"{spec.role:<10} {_parallelism(spec)}")
@@ -122,6 +126,15 @@ def _caches(model: ModelSpec, saved_states: list[int]) -> str:
     return ", and ".join(caches)
 
 
+def _pooling(spec: PoolingSpec) -> str:
+    heads = {"classifier": "its classifier", "answers": "its answer's logits"}
+    steps = [heads.get(spec.head) or " and ".join(spec.modes), *(m.kind for m in spec.modules)]
+    if spec.task == "score":
+        return f"scores, by {', '.join([*steps, spec.activation])}"
+    steps += ["Normalize"] if spec.normalizes else []
+    return f"embeddings of {spec.dimensions} numbers, by {', '.join(steps)}"
+
+
 def _parallelism(spec: RoleSpec) -> str:
     shown = f"each replica is {format_ranks(spec.groups, spec.replica_ranks)}"
     if spec.divides_experts:
@@ -132,7 +145,7 @@ def _parallelism(spec: RoleSpec) -> str:
 
 
 def _elasticity(config: ClusterConfig) -> str:
-    if not (config.elastic and config.prefill.replicas):
+    if not (config.elastic and config.prefill.replicas and config.decode.replicas):
         return "no"
     if obstacle := switch_obstacle(config):
         return f"prompts can move, but no worker changes its role, because {obstacle}"
@@ -191,9 +204,10 @@ def _worker_row(resources: ResourcePlan, worker: PartPlan) -> dict[str, object]:
         "CPUs": format_cpus(cpu.cpus) + spare,
         "threads": cpu.threads,
         "weights": _rank_weights(spec),
-        "KV cache": f"about {cache}" if worker.kv_budget else cache,  # The worker measures it.
-        "tokens": spec.groups * worker.capacity.tokens,
     }
+    if not spec.model.pooling:
+        row["KV cache"] = f"about {cache}" if worker.kv_budget else cache  # The worker measures it.
+        row["tokens"] = spec.groups * worker.capacity.tokens
     if gpu:
         row["GPU"] = f"{ranks} GPUs" if ranks > 1 else format_gpu(gpu.gpu.id, gpu.share)
     return row

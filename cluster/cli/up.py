@@ -11,6 +11,7 @@ from cluster.cli.terminal import outlive_terminal
 from cluster.config.schema import ClusterConfig
 from cluster.host.machine import Machine
 from cluster.planning.deployment import ResourcePlan, plan_deployment, plan_resources
+from cluster.planning.pooling import with_runner
 from cluster.ray_runtime.bootstrap import token_path
 from cluster.supervisor.launch import Launch, interruptible
 from cluster.supervisor.state import State
@@ -20,7 +21,7 @@ from engine.protocol.address import Address
 
 def run_up(config: ClusterConfig, detach: bool) -> None:
     outlive_terminal()
-    resources = plan_resources(config, Machine.probe())
+    resources = plan_resources(with_runner(config), Machine.probe())
     launch = launch_supervisor(resources)
     with interruptible(launch):
         if _start(launch, resources):

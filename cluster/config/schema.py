@@ -52,6 +52,7 @@ FORMATS: Mapping[str, Callable[[str], Any]] = MappingProxyType(
         "port_range": values.port_range,
         "quantization": choice(*ON_LOAD, **_LAYOUT_NAMES),
         "reasoning_parser": choice("none", *REASONING_FORMATS),
+        "runner": choice("generate", "pooling"),
         "seconds": values.seconds,
         "share": values.share,
         "size": values.size_bytes,
@@ -176,6 +177,7 @@ class PrefillConfig(RoleConfig, frozen=True):
 
 
 class DecodeConfig(RoleConfig, frozen=True):
+    replicas: Annotated[int, Meta(ge=0, le=512)] = 1  # Only a pooling model has none.
     cudagraph_mode: Literal["FULL_DECODE_ONLY", "NONE"] = "FULL_DECODE_ONLY"
     cudagraph_capture_sizes: tuple[Annotated[int, Meta(ge=1, le=4096)], ...] | None = None
     speculative_config: SpeculativeConfig = SpeculativeConfig()
@@ -195,6 +197,7 @@ class ClusterConfig(msgspec.Struct, frozen=True):
     hf_overrides: dict[str, Any] = {}
     load_format: Literal["auto", "safetensors", "dummy"] = "auto"
     model_impl: Annotated[Literal["auto", "native", "transformers"], _format("model_impl")] = "auto"
+    runner: _OrAuto[Annotated[str, _format("runner")]] = None
     dtype: _OrAuto[Annotated[Dtype, _format("dtype")]] = None
     quantization: _OrAuto[Annotated[str, _format("quantization")]] = None
     kv_cache_dtype: _OrAuto[Annotated[str, _format("kv_cache_dtype")]] = None

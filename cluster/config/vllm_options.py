@@ -114,8 +114,9 @@ _UNSUPPORTED: Mapping[str, tuple[tuple[str, ...], str]] = MappingProxyType(
         "enable_lora": (_OFF, "Merge the adapter into the model"),
         "lora_modules": ((), "Merge the adapter into the model"),
         "tokenizer_mode": (("auto", "hf"), "The model's tokenizer.json is used. Remove it"),
-        "runner": (("auto", "generate"), "Only text generation is served"),
-        "task": (("auto", "generate"), "Only text generation is served"),
+        "task": (("auto", "generate"), "For embeddings or scores, write `runner: pooling`"),
+        "convert": (("auto", "none"), "For embeddings or scores, write `runner: pooling`"),
+        "pooler_config": ((), "The pooling is read from the model's modules.json. Remove it"),
         "scheduling_policy": (
             ("fcfs", "priority"),
             "Requests run by `priority`, and then in their order. Remove it",

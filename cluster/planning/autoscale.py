@@ -26,7 +26,7 @@ def scaling_limits(
     if not keys.max_workers:
         return None
     for_speed = _most_for_speed(config, layout) if layout else None
-    least = keys.min_workers or 1 + min(config.prefill.replicas, 1)
+    least = keys.min_workers or sum(min(config.section(role).replicas, 1) for role in ROLES)
     return ScalingLimits(least, keys.max_workers, start_s, for_speed, keys.scale_down_delay_s)
 
 
@@ -136,6 +136,8 @@ def _most_for_speed(config: ClusterConfig, layout: NodeLayout) -> int:
 
 
 def _splits(config: ClusterConfig, total: int) -> list[dict[Role, int]]:
+    if not config.decode.replicas:
+        return [{"prefill": total, "decode": 0}]
     prefills = range(1, total) if config.prefill.replicas else [0]
     return [{"prefill": count, "decode": total - count} for count in prefills]
 

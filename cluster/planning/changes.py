@@ -57,7 +57,7 @@ _KEYS = {
         "max_model_len", "chunked_scan", "expand_latents",
     ),
     Kind.REFUSED: (
-        "name", "failover", "ray", "router.host", "router.port", "router.resources",
+        "name", "runner", "failover", "ray", "router.host", "router.port", "router.resources",
         "router.dispatcher_port", "kv_pool.size", "kv_pool.port",
     ),
 }  # fmt: skip
@@ -70,6 +70,7 @@ _RESOLVED: Mapping[str, Callable[[DeploymentPlan], object]] = MappingProxyType(
         "dtype": lambda plan: plan.checkpoint.model.dtype,
         "max_model_len": lambda plan: plan.checkpoint.max_model_len,
         "revision": lambda plan: plan.checkpoint.commit,
+        "runner": lambda plan: plan.resources.config.runner or "generate",
     }
 )
 

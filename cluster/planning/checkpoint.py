@@ -9,6 +9,7 @@ from cluster.config.values import WHOLE_CONTEXT
 from cluster.planning.attention import require_attention_for_model
 from cluster.planning.drafter import with_drafter
 from cluster.planning.parallelism import require_divisible
+from cluster.planning.pooling import describe_pooling_model, pools
 from cluster.planning.slots import ROLES
 from cluster.planning.weight_sources import WeightSource, weight_sources
 from engine.errors import ConfigError
@@ -45,6 +46,8 @@ class Checkpoint(msgspec.Struct, frozen=True):
 
 def find_checkpoint(config: ClusterConfig, needs_tokenizer: bool = True) -> Checkpoint:
     folder = find_model(config.model, config.revision)
+    if pools(config, folder):
+        return _pooling_checkpoint(config, folder, needs_tokenizer)
     model = describe_model(
         folder,
         config.dtype,
@@ -54,16 +57,8 @@ def find_checkpoint(config: ClusterConfig, needs_tokenizer: bool = True) -> Chec
         has_fp8_cache=config.kv_cache_dtype == "fp8",
         model_impl=config.model_impl,
     )
-    max_model_len = config.max_model_len or min(model.max_positions, _DEFAULT_MAX_MODEL_LEN)
-    if max_model_len == WHOLE_CONTEXT:
-        max_model_len = model.max_positions
+    max_model_len = _max_model_len(config, model)
     limit = model.transformers and model.transformers.context_limit
-    if max_model_len > model.max_positions:
-        why = f" on transformers ({limit})" if limit else ""
-        raise ConfigError(
-            f"max_model_len: {max_model_len} is more than the model's {model.max_positions}"
-            f" positions{why}. Write `max_model_len: {model.max_positions}`"
-        )
     for role in ROLES:
         if model.transformers:
             _require_possible_on_transformers(model.transformers, role, config.section(role))
@@ -78,12 +73,7 @@ def find_checkpoint(config: ClusterConfig, needs_tokenizer: bool = True) -> Chec
         warnings.append(f"model: it runs eagerly on transformers, because {reason}")
     if limit and not config.max_model_len and max_model_len == model.max_positions:
         warnings.append(f"model: its context ends at {max_model_len} tokens, because {limit}")
-    tokenizer = TokenizerSpec()
-    if needs_tokenizer:
-        name = config.tokenizer or config.model
-        # A snapshot's folder names its commit, which stays the same even if the branch moves now.
-        tokenizer_folder = find_tokenizer(name, folder.name if name == config.model else None)
-        tokenizer = read_tokenizer(tokenizer_folder, model.vocab_size)
+    tokenizer = _tokenizer(config, folder, model) if needs_tokenizer else TokenizerSpec()
     return Checkpoint(
         name=config.model,
         folder=str(folder),
@@ -95,6 +85,37 @@ def find_checkpoint(config: ClusterConfig, needs_tokenizer: bool = True) -> Chec
         ),
         warnings=[*warnings, *tokenizer.warnings],
     )
+
+
+def _pooling_checkpoint(config: ClusterConfig, folder: Path, needs_tokenizer: bool) -> Checkpoint:
+    model = describe_pooling_model(config, folder)
+    tokenizer = _tokenizer(config, folder, model) if needs_tokenizer else TokenizerSpec()
+    length, warnings = _max_model_len(config, model), list(tokenizer.warnings)
+    return Checkpoint(
+        config.model, str(folder), model, length, tokenizer, GenerationDefaults(), warnings
+    )
+
+
+def _max_model_len(config: ClusterConfig, model: ModelSpec) -> int:
+    meant_for = (model.pooling and model.pooling.text.max_length) or model.max_positions
+    length = config.max_model_len or min(model.max_positions, meant_for, _DEFAULT_MAX_MODEL_LEN)
+    if length == WHOLE_CONTEXT:
+        return model.max_positions
+    if length > model.max_positions:
+        limit = model.transformers and model.transformers.context_limit
+        why = f" on transformers ({limit})" if limit else ""
+        raise ConfigError(
+            f"max_model_len: {length} is more than the model's {model.max_positions}"
+            f" positions{why}. Write `max_model_len: {model.max_positions}`"
+        )
+    return length
+
+
+def _tokenizer(config: ClusterConfig, folder: Path, model: ModelSpec) -> TokenizerSpec:
+    name = config.tokenizer or config.model
+    # A snapshot's folder names its commit, which stays the same even if the branch moves now.
+    tokenizer_folder = find_tokenizer(name, folder.name if name == config.model else None)
+    return read_tokenizer(tokenizer_folder, model.vocab_size)
 
 
 def _require_possible_on_transformers(

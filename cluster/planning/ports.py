@@ -210,7 +210,7 @@ def _most_autoscaled(config: ClusterConfig) -> int:
     """Returns the most workers that `autoscale` may give one role on a cluster's only host."""
     if config.ray.spans_hosts or not config.autoscale.max_workers:
         return 0
-    return config.autoscale.max_workers - min(config.prefill.replicas, 1)
+    return config.autoscale.max_workers - min(config.prefill.replicas, config.decode.replicas, 1)
 
 
 def _as_range(given: PortRange | int, count: int) -> PortRange:

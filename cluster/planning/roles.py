@@ -42,6 +42,8 @@ _DEFAULT_BATCHES = MappingProxyType(
         ("decode", True): (256, 2048),
     }
 )
+# A pooling model has these instead. On a CPU, a larger step falls out of the processor's caches.
+_POOLING_BATCHES = MappingProxyType({False: (64, 1024), True: (256, 8192)})
 # The default max_num_seqs keeps a rank's recurrent states within these sizes, and the default
 # max_state_checkpoints keeps its saved states within them too.
 _CPU_STATE_BYTES, _GPU_STATE_BYTES = 1 << 30, 8 << 30
@@ -177,6 +179,8 @@ class RoleSpec(msgspec.Struct, frozen=True, kw_only=True):
 
     def frame_memory(self) -> FrameMemory:
         """Returns what a rank's frames take, wherever it is placed."""
+        if self.model.pooling:
+            return FrameMemory(0, 0)
         engine, transfer = self.engine_settings(), self.transfer_settings()
         return frame_memory(WorkerSettings(self.role, self.role, Address("", 0), engine, transfer))
 
@@ -207,6 +211,8 @@ def resolve_role(
     peer = config.section(peer_role)
     shard = model.shard(0, section.tensor_parallel_size)
     max_num_seqs, max_num_batched_tokens = _DEFAULT_BATCHES[role, on_gpu]
+    if model.pooling:
+        max_num_seqs, max_num_batched_tokens = _POOLING_BATCHES[on_gpu]
     states = (_GPU_STATE_BYTES if on_gpu else _CPU_STATE_BYTES) // max(shard.state_bytes, 1)
     states = max(_LEAST_STATES, states)
     max_num_seqs = section.max_num_seqs or min(max_num_seqs, states)
@@ -228,9 +234,9 @@ def resolve_role(
         capture_sizes=graphs.capture_sizes(config.decode, model, max_num_seqs) if decodes else (),
         speculative_tokens=graphs.speculative_tokens(config.decode, model) if decodes else 0,
         speculative_method=config.decode.speculative_config.method or "suffix",
-        enable_prefix_caching=config.enable_prefix_caching,
+        enable_prefix_caching=config.enable_prefix_caching and not model.pooling,
         async_scheduling=info.is_async if overlaps is None else overlaps,
-        poison_free_blocks=config.poison_free_blocks,
+        poison_free_blocks=config.poison_free_blocks and not model.pooling,
         transport=transport,
         transport_within_host=transport_within_host(config),
         transfer=config.kv_transfer,

@@ -109,6 +109,7 @@ def served_model(plan: DeploymentPlan, version: int = 0) -> ServedModel:
         default_chat_template_kwargs=config.default_chat_template_kwargs,
         kv_cache_dtype=config.kv_cache_dtype or "auto",
         version=version,
+        pooling=checkpoint.model.pooling,
     )
 
 

@@ -27,6 +27,8 @@ def choose_transport(config: ClusterConfig) -> tuple[TransportInfo, str]:
             f" `ray.{'host' if config.ray.host else 'address'}` the cluster may span several."
             " Write `transport: auto`, which takes it wherever two workers share a host"
         )
+    if config.runner == "pooling":
+        return DEFAULT_TRANSPORT, "unused: a pooling model has no KV cache"
     has_ipc = not (config.ray.spans_hosts or WITHIN_HOST.missing_reason())
     if not config.prefill.replicas:  # `cluster scale` may add some. Mooncake would need ports.
         later = WITHIN_HOST if has_ipc and named in (None, WITHIN_HOST) else DEFAULT_TRANSPORT

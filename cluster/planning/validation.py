@@ -8,6 +8,7 @@ from cluster.config.schema import ClusterConfig, RoleConfig
 from cluster.config.tenant_keys import tenant_problems
 from cluster.planning.attention import require_attention_for_file
 from cluster.planning.gpu_assignment import whole_gpus_key
+from cluster.planning.pooling import pooling_problems, require_roles
 from cluster.planning.ports import worker_host
 from cluster.planning.routers import router_problems
 from cluster.planning.slots import ROLES
@@ -46,6 +47,9 @@ def require_consistent(config: ClusterConfig) -> None:
         )
     if config.router.mcp_servers and not importlib.util.find_spec("mcp"):
         errors.add("router.mcp_servers: the MCP SDK is missing. Run: pip install 'kvbaton[mcp]'")
+    errors.add(*pooling_problems(config))
+    with errors.catching():
+        require_roles(config, {role: config.section(role).replicas for role in ROLES})
     with errors.catching():
         require_attention_for_file(config)
     with errors.catching():

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from cluster.planning.deployment import DeploymentPlan
 from cluster.planning.placement import Placement
+from cluster.planning.pooling import final_role, require_roles
 from cluster.planning.rollout.preview import Preview
 from cluster.planning.slots import ROLES, without_generation
 from cluster.ray_runtime.detached import Detached
@@ -112,6 +113,7 @@ class ReplicaController:
         """Scales the cluster. A role that is left out gets the workers that were last asked for."""
         async with self._changing:
             replicas = {**self.planned, **replicas}
+            require_roles(self.plan.resources.config, replicas)
             self._scaler.require_within_limits(replicas)
             await self.move_to(replicas)
 
@@ -199,7 +201,7 @@ class ReplicaController:
         that it had.
         """
         workers = self._workers
-        self._require_ready_decode_worker(replicas["decode"])
+        self._require_ready_worker(replicas)
         added = await workers.add(workers.current.named(replicas))
         try:
             await self._start(added)
@@ -243,18 +245,20 @@ class ReplicaController:
         state.model, state.url = resources.config.served_model_name[0], resources.url
         state.backend, state.transport = self._workers.current.backend, resources.transport
         state.ssl_certfile, state.drain_timeout_s = router.ssl_certfile, router.drain_timeout_s
+        pooling = self.plan.checkpoint.model.pooling
+        state.task = pooling.task if pooling else "generate"
         state.api_key = commands_key(router, self._secret)
 
     def _show_progress(self, progress: str) -> None:
         if self._is_starting:
             self._publish(progress)
 
-    def _require_ready_decode_worker(self, count: int) -> None:
-        decodes = self._workers.of("decode")
-        kept = decodes[:count]
-        if kept != decodes and all(worker.status.state != "ready" for worker in kept):
+    def _require_ready_worker(self, replicas: Mapping[Role, int]) -> None:
+        workers = self._workers.of(role := final_role(self.plan.resources.config))
+        kept = workers[: replicas[role]]
+        if kept != workers and all(worker.status.state != "ready" for worker in kept):
             raise ClusterError(
-                f"that would leave no decode worker that is ready: {kept[0].name} is"
+                f"that would leave no {role} worker that is ready: {kept[0].name} is"
                 f" {kept[0].status.state}. Wait for it, or revive it with `cluster drain`"
             )
 

@@ -115,6 +115,7 @@ class State(msgspec.Struct):
     ray_folder: str
     url: str
     model: str = ""
+    task: Literal["generate", "embed", "score"] = "generate"
     backend: str = ""
     transport: str = ""
     workers: list[WorkerStatus] = []

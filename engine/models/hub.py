@@ -12,7 +12,7 @@ from engine.errors import ConfigError
 from engine.quantization.layouts import LAYOUTS, SIDE_FILES
 
 MODULES_FILE = "modules.json"  # sentence-transformers lists a model's modules there.
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "tiktoken.model", "vocab.json")
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "tiktoken.model", "vocab.json", "vocab.txt")
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 # ModelSlim has its own names for both, which differ between its releases.
@@ -24,7 +24,7 @@ _SMALL_FILES = (
     MODULES_FILE, "config_sentence_transformers.json", "sentence_*_config.json",
     "[0-9]*_*/config.json",
 )  # fmt: skip
-_OLDER_VOCABULARIES = ("*.model", "*.tiktoken", "vocab.json", "merges.txt")
+_OLDER_VOCABULARIES = ("*.model", "*.tiktoken", "vocab.json", "merges.txt", "vocab.txt")
 
 
 def read_json(path: Path) -> dict[str, Any]:

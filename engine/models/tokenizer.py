@@ -83,7 +83,7 @@ def _convert(folder: Path) -> Any:
         if "tiktoken" in str(error):  # transformers tries that format last, whatever the file is.
             reason = "its tokenizer.model cannot be read as a SentencePiece model"
         raise ConfigError(f"{problem} {reason}. {_ADVICE}") from error
-    if returned.strip() != _SAMPLE:
+    if returned.strip() not in (_SAMPLE, _SAMPLE.lower()):  # BERT's may know no capitals.
         raise ConfigError(
             f"{problem} the class {type(loaded).__name__} does not fit its vocabulary: it turns"
             f" {_SAMPLE!r} into {returned!r}. {_ADVICE}"

@@ -23,8 +23,7 @@ class PoolingParams(msgspec.Struct, frozen=True):
     """
 
     lengths: tuple[int, ...]
-    # If there are any, each input's tokens have the token type 1 from its index here on.
-    second_starts: tuple[int, ...] = ()
+    second_starts: tuple[int, ...]  # Each input's tokens have the token type 1 from here on.
     skipped_tokens: int = 0  # The pooling leaves out so many at the start of each input.
 
 

@@ -53,6 +53,6 @@ class PoolingRunner:
 def _inputs(row: Row) -> Iterator[PoolingInput]:
     params, start = row.params.pooling, 0
     assert params
-    for length, second in zip(params.lengths, params.second_starts or params.lengths, strict=True):
+    for length, second in zip(params.lengths, params.second_starts, strict=True):
         yield PoolingInput(row.token_ids[start : start + length], second, params.skipped_tokens)
         start += length

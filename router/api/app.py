@@ -19,6 +19,7 @@ from router.api.handler import GenerateHandler
 from router.api.middleware import with_middleware
 from router.api.openai.schemas import Model, ModelList
 from router.api.openapi import ApiRoute, describe
+from router.api.pooling.routes import pooling_routes
 from router.api.registry import dialects
 from router.api.responses.dialect import Deleted, Responses
 from router.api.responses.encoder import Response as StoredResponse
@@ -84,6 +85,7 @@ class _Api:
         ]
         open_route = functools.partial(ApiRoute, is_open=True)
         self.endpoints += [
+            *pooling_routes(services),
             ApiRoute(
                 "/tokenize",
                 TokenizerRoute(tokenize, services),

@@ -29,13 +29,13 @@ from engine.protocol.messages import (
 )
 from router.config import RoutingSettings
 from router.dispatch.actions import Action, Cause, Failed, Interrupted, Landed, Placed, Send
-from router.dispatch.link_health import CANARY, LinkHealth
+from router.dispatch.link_health import LinkHealth
 from router.dispatch.preemption import victims_for
 from router.dispatch.quarantine import HARMLESS_TOKENS, Quarantine
 from router.dispatch.request import History, ParentRequest, Request
 from router.dispatch.table import Prompts, RequestTable
 from router.dispatch.tenant_queue import SLACK_TOKENS
-from router.errors import ApiError, no_decode_worker
+from router.errors import ApiError, no_worker
 from router.routing.autoscaler import Autoscaler
 from router.routing.candidates import Routes
 from router.routing.decision import Decision, RoutingContext
@@ -295,7 +295,7 @@ class Dispatcher:
         """Starts the canaries that are due. Until the first call, every link counts as healthy."""
         self.review()
         for request_id, workers in self.link_health.review(now).items():
-            self.submit_pinned(request_id, CANARY, workers)
+            self.submit_pinned(request_id, self.link_health.canary, workers)
         self.review_roles(now)
 
     def review_roles(self, now: float) -> None:
@@ -409,12 +409,11 @@ class Dispatcher:
 
     def _failover_error(self, request: Request, waited_s: float) -> ApiError | None:
         """Returns the error for a request that no worker can take, or None if it should wait."""
-        if not (
-            self._failover_timeout_s and self.registry.expects_decode(request.parent.model_version)
-        ):
-            return no_decode_worker()
+        role, version = self.registry.final_role, request.parent.model_version
+        if not (self._failover_timeout_s and self.registry.expects_final_worker(version)):
+            return no_worker(role)
         if waited_s >= self._failover_timeout_s:
-            return ApiError(503, f"No decode worker came back in {self._failover_timeout_s:g} s.")
+            return ApiError(503, f"No {role} worker came back in {self._failover_timeout_s:g} s.")
         return None
 
     def _decide(self, request: Request, routes: Routes, now: float) -> Decision:

@@ -2,19 +2,21 @@
 
 A link is used only once a canary request has made a real handoff over it. It gets another canary
 after any failed handoff, and every two seconds while it is down. In a cluster without prefill
-workers, each decode worker gets a canary of its own. Workers of different generations have no link.
+workers, each decode worker gets a canary of its own. So does each worker of a pooling model.
+Workers of different generations have no link.
 """
 
 import itertools
 from dataclasses import dataclass
 
-from engine.protocol.messages import ResumeRecord, SamplingParams, Token
+from engine.protocol.messages import PoolingParams, ResumeRecord, SamplingParams, Token
 from router.dispatch.actions import Event, Failed, request_id_of
 from router.routing.candidates import Link
 from router.routing.registry import WorkerRegistry
 from router.routing.worker_state import WorkerState
 
 CANARY = ResumeRecord((0,), SamplingParams(max_tokens=2))
+_POOLING_CANARY = ResumeRecord((0,), SamplingParams(1, pooling=PoolingParams((1,), (1,))))
 _RETRY_S = 2.0
 _REVIEW_S = 0.2
 
@@ -32,7 +34,7 @@ class LinkHealth:
     def __init__(self, registry: WorkerRegistry) -> None:
         # These have failed their check, have not yet passed it, or join two generations.
         self.down_links: set[Link] = set()
-        self.unchecked_workers: set[str] = set()  # These decode workers await their first canary.
+        self.unchecked_workers: set[str] = set()  # These await their first canary.
         self._registry = registry
         # A worker that comes back has a new state object, so its links are checked anew.
         self._checks: dict[tuple[WorkerState, ...], _Check] = {}
@@ -44,10 +46,14 @@ class LinkHealth:
         self._review_at = 0.0
 
     @property
-    def has_decode(self) -> bool:
-        """Whether some decode worker can take requests."""
-        workers = self._registry.workers.values()
-        return any(w.decodes and w.engine_id not in self.unchecked_workers for w in workers)
+    def canary(self) -> ResumeRecord:
+        return CANARY if self._registry.final_role == "decode" else _POOLING_CANARY
+
+    @property
+    def can_serve(self) -> bool:
+        """Whether some worker that can end a request takes them."""
+        workers = self._registry.answering(self._registry.final_role)
+        return any(worker.engine_id not in self.unchecked_workers for worker in workers)
 
     def is_checked(self, engine_id: str) -> bool:
         """Whether the worker answers, and each of its links has passed or failed."""
@@ -101,8 +107,9 @@ class LinkHealth:
         entries = self._registry.entries.values()
         with_prefill = {entry.generation for entry in entries if entry.role == "prefill"}
         pairs = [(p, decode) for p in workers if not p.decodes for decode in decodes]
+        finals = decodes if self._registry.final_role == "decode" else list(workers)
         routes: list[tuple[WorkerState, ...]] = [
-            *((decode,) for decode in decodes if decode.generation not in with_prefill),
+            *((w,) for w in finals if not w.decodes or w.generation not in with_prefill),
             *((p, decode) for p, decode in pairs if p.generation == decode.generation),
         ]
         # The dispatcher fails a canary whose worker has gone, so its check can just be dropped.
@@ -117,13 +124,13 @@ class LinkHealth:
         } | {(p.engine_id, d.engine_id) for p, d in pairs if p.generation != d.generation}
         # A decode worker stays in use while the links of a new prefill worker are checked.
         self._checked_workers = {
-            decode
-            for decode in decodes
-            if decode in self._checked_workers
-            or self.is_checked(decode.engine_id)
-            or True in self._results(decode)
+            worker
+            for worker in finals
+            if worker in self._checked_workers
+            or self.is_checked(worker.engine_id)
+            or True in self._results(worker)
         }
-        self.unchecked_workers = {d.engine_id for d in decodes if d not in self._checked_workers}
+        self.unchecked_workers = {w.engine_id for w in finals if w not in self._checked_workers}
 
     def _results(self, worker: WorkerState) -> list[bool | None]:
         return [check.has_passed for route, check in self._checks.items() if worker in route]

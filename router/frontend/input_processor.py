@@ -17,9 +17,10 @@ from router.chat.renderer import ChatRenderer
 from router.chat.splitter import ExpectedParts
 from router.client_json import held_bytes
 from router.config import ServedModel
-from router.errors import ApiError
+from router.errors import ApiError, wrong_route
 from router.executor import Checkpoint
 from router.frontend.detokenizer import Detokenizer, Vocabulary
+from router.frontend.pooling.processor import PoolingProcessor
 from router.frontend.prompt_limits import PromptLimits, require_few_tokens
 from router.frontend.request import GenerateRequest, RawPrompts, prompt_field
 from router.frontend.sampling_params import make_record, require_known, sampling_params
@@ -85,12 +86,16 @@ class InputProcessor:
         self._chat_ends = self._ends_of_a_chat()
         max_waiting = max(_MAX_WAITING_GRAMMARS, max_queued)
         self._checker = GrammarChecker(lambda: tokenizer_source(served), max_waiting)
+        self.pooling = served.pooling and PoolingProcessor(served, served.pooling, self._tokenizer)
 
     def prepare(
         self, request: GenerateRequest, pools: PoolTokens, checkpoint: Checkpoint
     ) -> PreparedRequest:
         """Does all the work that grows with the request, so it must run off the event loop."""
         served = self.served
+        if served.pooling:
+            route = "/v1/embeddings" if served.pooling.task == "embed" else "/v1/rerank"
+            raise wrong_route(served.names[0], f"generate text. Use {route} or /v1/score")
         is_chat = isinstance(request.prompt, Conversation)
         if isinstance(request.prompt, Conversation):
             ids, expected = self._tokenize_chat(request.prompt, request, pools, checkpoint)

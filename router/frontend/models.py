@@ -19,13 +19,13 @@ class Models:
         self.by_name = {name: each for each in processors for name in each.served.names}
 
     def choose(self, name: str) -> InputProcessor:
-        """Models that share a name share its requests, in proportion to their decode workers."""
+        """Models that share a name share its requests, in proportion to their workers."""
         named = [each for each in self.processors if not name or name in each.served.names]
         if not named:
             served = ", ".join(self.by_name)
             message = f"The model `{name[:200]}` does not exist. This server has: {served}."
             raise ApiError(404, message, "model", "model_not_found")
-        if len(named) > 1 and any(weights := [self._room(each).decode_workers for each in named]):
+        if len(named) > 1 and any(weights := [self._room(each).final_workers for each in named]):
             return random.choices(named, weights)[0]
         return named[-1]
 

@@ -37,6 +37,11 @@ class Tokenizer:
             reached = max(reached, end)
         return offsets
 
+    def layout(self, texts: int) -> list[tuple[int, int, int | None]]:
+        """Shows how one or two texts are encoded: each token's id, type and text, if it has one."""
+        encoding = self._backend.encode(*["a"] * texts)
+        return list(zip(encoding.ids, encoding.type_ids, encoding.sequence_ids, strict=True))
+
     def names(self, token_ids: list[int]) -> list[str]:
         return [self._backend.id_to_token(token_id) or "" for token_id in token_ids]
 

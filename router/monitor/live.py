@@ -71,6 +71,7 @@ class Snapshot(msgspec.Struct, frozen=True):
     name: str
     model: str
     transport: str
+    pools: bool
     trouble: str | None  # This says why /ready gives 503.
     totals: dict[str, int]
     role_loads: dict[str, float]
@@ -163,6 +164,7 @@ class LiveView:
             name=settings.cluster_name,
             model=settings.model.names[0],
             transport=settings.transport,
+            pools=bool(settings.model.pooling),
             trouble=self._client.unready_reason(),
             totals={
                 "finished": totals.outcomes["stop"] + totals.outcomes["length"],

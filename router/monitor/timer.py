@@ -81,6 +81,11 @@ class RequestTimer:
             timeline.output_tokens[choice] += 1
         self._last_token_at[choice] = now
 
+    def pooled(self, waited_s: float) -> None:
+        """Takes the last result of a pooling request, after which no stage follows."""
+        self._is_prefilling = False
+        self.token(0, is_shown=False, waited_s=waited_s)
+
     def end(self, outcome: str) -> str:
         """Returns a summary for the log."""
         stats, timeline = self._stats, self.timeline

@@ -84,7 +84,7 @@ class Autoscaler:
         """
         # A batch that arrives at once needs its workers for as long as its prompts wait.
         self._roles.demand.counts_backlog = bool(self.limits)
-        if not ((limits := self.limits) and self._registry.replicas("decode")):
+        if not ((limits := self.limits) and self._registry.replicas(self._registry.final_role)):
             self.decision, self.leaving, self._closed_at = None, (), {}
             return
         replicas = {role: self._registry.replicas(role) for role in _ROLES}

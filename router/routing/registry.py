@@ -17,15 +17,17 @@ class WorkerRegistry:
         self.entries = {entry.engine_id: entry for entry in entries}
         self.alive: dict[str, Report] = {}
         self.workers: dict[str, WorkerState] = {}
+        # Every request can end on a worker of this role. A pooling model has only prefill workers.
+        self.final_role: Role = "decode"
         self.latency = LatencyModel()
         self.version = 0  # It rises whenever a worker comes or goes.
         self.role_switches = 0  # The supervisor counts them.
         self._decisions = 0
         self._last_decode_pool_tokens: dict[int, int] = {}  # The keys are model versions.
 
-    def expects_decode(self, model_version: int = 0) -> bool:
+    def expects_final_worker(self, model_version: int = 0) -> bool:
         entries = (e for e in self.entries.values() if e.model_version == model_version)
-        return any(entry.role == "decode" and entry.state != "failed" for entry in entries)
+        return any(entry.role == self.final_role and entry.state != "failed" for entry in entries)
 
     def is_serving(self, engine_id: str) -> bool:
         return engine_id in self.entries and self.entries[engine_id].state == "serving"

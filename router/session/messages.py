@@ -43,7 +43,7 @@ class Pause(Message, frozen=True):
 class ModelRoom(msgspec.Struct, frozen=True):
     """What the workers of one model version can take."""
 
-    decode_workers: int = 0  # So many get new requests.
+    final_workers: int = 0  # So many of the role that ends requests get new ones.
     # These are the longest sequences that a worker of each role can hold.
     prefill_tokens: int | None = None
     decode_tokens: int | None = None

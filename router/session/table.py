@@ -112,12 +112,10 @@ class SessionTable:
     def model_rooms(self) -> dict[int, ModelRoom]:
         dispatcher, registry = self._dispatcher, self._dispatcher.registry
         barred = dispatcher.link_health.unchecked_workers | dispatcher.closed
-        decodes = [
-            worker for worker in registry.answering("decode") if worker.engine_id not in barred
-        ]
+        finals = [w for w in registry.answering(registry.final_role) if w.engine_id not in barred]
         return {
             version: ModelRoom(
-                sum(worker.model_version == version for worker in decodes),
+                sum(worker.model_version == version for worker in finals),
                 registry.block_pool_tokens("prefill", version),
                 registry.block_pool_tokens("decode", version),
             )

@@ -13,7 +13,7 @@ from engine.protocol.messages import Message, Report, ResumeRecord, Returned, To
 from router.config import ClusterView, DispatcherView, RouterSettings, WorkerEntry
 from router.dispatch.actions import Action, Event, Failed, Send, request_id_of
 from router.dispatch.dispatcher import Dispatcher
-from router.errors import no_decode_worker
+from router.errors import no_worker
 from router.routing.registry import WorkerRegistry
 from router.workers.connection import WorkerConnection
 
@@ -51,6 +51,7 @@ class WorkerClient:
     def reconfigure(self, settings: RouterSettings) -> None:
         self._settings, config = settings, settings.config
         identities = {model.version: model.identity for model in settings.models}
+        self.registry.final_role = "prefill" if settings.model.pooling else "decode"
         self.dispatcher.tenants.replace(config)
         self.dispatcher.reconfigure(
             config.max_queued_requests, config.failover_timeout_s, settings.routing, identities
@@ -60,7 +61,7 @@ class WorkerClient:
         """Says why a new request could not be served now."""
         if not self.is_open:
             return f"The {'dispatcher' if self._follows_another else 'cluster'} is still starting."
-        return None if self.link_health.has_decode else str(no_decode_worker())
+        return None if self.link_health.can_serve else str(no_worker(self.registry.final_role))
 
     async def run(self) -> None:
         with zmq.Context() as self._context:
@@ -76,7 +77,7 @@ class WorkerClient:
         Only a cluster's first dispatcher waits for a decode worker. A later one has requests to
         take over, which must wait or fail as they would have before.
         """
-        while not (self.link_health.has_decode or self._follows_another):
+        while not (self.link_health.can_serve or self._follows_another):
             await asyncio.sleep(0.02)
         deadline = time.monotonic() + _OPENING_S
         while time.monotonic() < deadline and not all(

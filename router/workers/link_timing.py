@@ -13,10 +13,13 @@ from router.workers.client import WorkerClient
 
 _TOKENS = 513  # The prompt ends one token past a full block, so prefill recomputes only that token.
 _TIMEOUT_S = 60
+_TIMED_OUT = f"a request did not finish in {_TIMEOUT_S} s"
 
 
 async def time_links(client: WorkerClient, max_model_len: int) -> list[LinkTime]:
     entries = client.registry.entries.values()
+    if client.registry.final_role == "prefill":
+        return [await _time_worker(client, entry.engine_id) for entry in entries]
     return [
         await _time_link(client, prefill.engine_id, decode.engine_id, max_model_len)
         for prefill in entries
@@ -24,6 +27,17 @@ async def time_links(client: WorkerClient, max_model_len: int) -> list[LinkTime]
         if (prefill.role, decode.role) == ("prefill", "decode")
         if prefill.generation == decode.generation
     ]
+
+
+async def _time_worker(client: WorkerClient, name: str) -> LinkTime:
+    """A pooling model has no links, so each of its workers gets a request of its own."""
+    started = time.monotonic()
+    try:
+        async with asyncio.timeout(_TIMEOUT_S):
+            await client.run_pinned(client.link_health.canary, [name])
+    except (ApiError, TimeoutError) as error:
+        return LinkTime(name, "", failure=str(error) or _TIMED_OUT)
+    return LinkTime(name, "", elapsed_s=time.monotonic() - started)
 
 
 async def _time_link(
@@ -44,5 +58,5 @@ async def _time_link(
     except ApiError as error:
         return LinkTime(prefill, decode, failure=str(error))
     except TimeoutError:
-        return LinkTime(prefill, decode, failure=f"a request did not finish in {_TIMEOUT_S} s")
+        return LinkTime(prefill, decode, failure=_TIMED_OUT)
     return LinkTime(prefill, decode, tokens, time.monotonic() - started)

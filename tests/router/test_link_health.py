@@ -36,18 +36,18 @@ def test_a_link_is_used_only_after_its_canarys_last_token():
     health.observe(Token(AttemptId(request_id), 0, 0), 0)
     health.observe(Token(AttemptId("a client's"), 1, 0, "length"), 0)
     assert health.review(0) == {}
-    assert (health.down_links, health.has_decode) == ({("p0", "d0")}, False)
+    assert (health.down_links, health.can_serve) == ({("p0", "d0")}, False)
     health.observe(Token(AttemptId(request_id), 1, 0, "length"), 0)
     assert health.needs_review(0)
     health.review(0)
-    assert (health.down_links, health.has_decode, health.is_checked("p0")) == (set(), True, True)
+    assert (health.down_links, health.can_serve, health.is_checked("p0")) == (set(), True, True)
 
 
 def test_a_link_that_is_down_is_named_and_checked_again_later():
     _, health = make("p0 p1 d0")
     run_canaries(health, 0, failing=[("p1", "d0")])
     assert health.failures() == ["a canary request on p1 and d0 failed. It was cut."]
-    assert (health.down_links, health.has_decode) == ({("p1", "d0")}, True)
+    assert (health.down_links, health.can_serve) == ({("p1", "d0")}, True)
     assert run_canaries(health, 1) == []
     assert run_canaries(health, 3) == [("p1", "d0")]
     assert (health.down_links, health.failures()) == (set(), [])
@@ -70,10 +70,10 @@ def test_a_worker_that_comes_back_is_checked_anew_while_its_peer_stays_in_use():
     registry.remove("p0")
     registry.update("p0", REPORT)
     assert list(health.review(0).values()) == [("p0", "d0")]
-    assert (health.down_links, health.has_decode) == ({("p0", "d0")}, True)
+    assert (health.down_links, health.can_serve) == ({("p0", "d0")}, True)
 
 
 def test_only_a_cluster_without_prefill_workers_checks_decode_workers_alone():
     assert run_canaries(make("d0 d1")[1], 0) == [("d0",), ("d1",)]
     _, health = make("p0 d0", absent="p0")
-    assert (run_canaries(health, 0), health.has_decode) == ([], True)
+    assert (run_canaries(health, 0), health.can_serve) == ([], True)

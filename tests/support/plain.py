@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from cluster.config.loader import load_config
 from cluster.host.machine import Machine
 from cluster.planning.deployment import plan_deployment, plan_resources
+from cluster.planning.pooling import with_runner
 from cluster.planning.settings import StartupInfo, rank_settings, router_settings
 from cluster.planning.slots import GROUP_MARK, ROLES
 from engine.protocol.address import Address
@@ -27,7 +28,8 @@ _START_TIMEOUT_S = 200
 
 def planned(target, overrides, folder):
     """Returns the router's settings, and the settings of each attention group's ranks."""
-    plan = plan_deployment(plan_resources(load_config(str(target), overrides), Machine.probe()))
+    config = with_runner(load_config(str(target), overrides))
+    plan = plan_deployment(plan_resources(config, Machine.probe()))
     router = router_settings(plan, secrets.token_hex(32))
     startup = StartupInfo(router.secret, tokenizer_source(router.model))
     workers = {}

@@ -47,4 +47,6 @@ class Preview(msgspec.Struct, frozen=True):
 
 def describe_replicas(replicas: dict[Role, int]) -> str:
     prefill, decode = replicas["prefill"], replicas["decode"]
+    if not decode:
+        return f"{prefill} prefill worker{'s' if prefill > 1 else ''}"
     return f"{prefill} prefill and {decode} decode worker{'s' if decode > 1 else ''}"

@@ -43,7 +43,7 @@ def says_pooling(folder: Path, overrides: Keys) -> bool:
     return (
         (folder / MODULES_FILE).is_file()
         or "classifier_from_token" in keys
-        or (has_no_head and not (folder / "generation_config.json").is_file())
+        or has_no_head
         or name.endswith((_CLASSIFIER, "ForMaskedLM"))
     )
 

@@ -23,6 +23,13 @@ function makeCharts(redraw) {
   }
 }
 
+// A pooling model has no tokens after the first, which stands for a request's whole result.
+function adaptChartsToPooling() {
+  const [firstToken, gap] = CHARTS.map((chart) => chart.plot.parentElement);
+  firstToken.querySelector("h2").firstChild.textContent = "Latency";
+  gap.style.display = "none";
+}
+
 function roundUp(value) {
   const unit = 10 ** Math.floor(Math.log10(value));
   return unit * [1, 2, 4, 6, 8, 10].find((step) => step * unit >= value * 0.999999);

@@ -14,7 +14,7 @@ function elasticNote(worker) {
   return notes.join(" · ") || "\u00a0"; // The card keeps its height.
 }
 
-function workerCard(worker) {
+function workerCard(worker, hasCache) {
   const isDown = worker.state !== "ready";
   const restarts = worker.restarts ? `, ${plural(worker.restarts, "restart")}` : "";
   return html(
@@ -24,14 +24,14 @@ function workerCard(worker) {
     html("div", { class: "row detail" }, span("", plural(worker.requests, "request")), span("", `${number(worker.tokens_per_s)} tok/s`)),
     html("div", { class: "detail" }, meter("busy", worker.busy)),
     html("div", { class: "detail dim", "data-elastic": worker.name }, elasticNote(worker)),
-    meter("KV cache", worker.cache_use),
+    hasCache ? meter("KV cache", worker.cache_use) : "",
   );
 }
 
 function drawFlow(data, latest) {
   const byName = (a, b) => a.name.localeCompare(b.name, "en", { numeric: true });
   const [prefills, decodes] = ["prefill", "decode"].map((role) => data.workers.filter((w) => w.role === role).sort(byName));
-  const cards = new Map(data.workers.map((worker) => [worker.name, workerCard(worker)]));
+  const cards = new Map(data.workers.map((worker) => [worker.name, workerCard(worker, !data.pools)]));
   const router = html(
     "div",
     { class: "card queue", "data-name": "router" },
@@ -39,7 +39,7 @@ function drawFlow(data, latest) {
     data.routers.length > 1 ? html("div", { "data-routers": "" }, `${data.routers.filter((r) => r.is_ready).length} of ${data.routers.length} replicas up`) : "",
     html("div", {}, `${latest?.running ?? 0} running`),
     html("div", {}, `${latest?.waiting ?? 0} waiting`),
-    ...(prefills.length ? ["prefill", "decode"] : []).map((role) =>
+    ...(data.pools ? ["prefill"] : prefills.length ? ["prefill", "decode"] : []).map((role) =>
       html("div", { class: "dim", "data-load": role }, `${role} load ${percent(data.role_loads[role])}`)),
     data.totals.role_switches ? html("div", { class: "dim" }, plural(data.totals.role_switches, "role change")) : "",
   );

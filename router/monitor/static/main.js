@@ -19,7 +19,8 @@ function drawHeader() {
   if (data.trouble) setHealth("not ready", "bad", data.trouble);
   else if (faults.length) setHealth("degraded", "warn", `${faults.slice(0, 5).join(" ")} See \`cluster status\`.`);
   else setHealth("healthy", "good");
-  const via = data.workers.some((worker) => worker.role === "prefill") ? `KV over ${data.transport}` : "colocated";
+  const hasPrefill = data.workers.some((worker) => worker.role === "prefill");
+  const via = data.pools ? "pooling" : hasPrefill ? `KV over ${data.transport}` : "colocated";
   byId("name").textContent = data.name;
   byId("key-form").hidden = !data.has_tenants;
   byId("tenant").textContent = data.has_tenants && data.tenant ? `of ${data.tenant}` : "";
@@ -28,11 +29,18 @@ function drawHeader() {
 
 function drawTiles(latest) {
   const totals = data.totals;
-  const tiles = [
+  const ofPooling = [
+    ["Input", `${number(latest?.prompt_tokens_per_s ?? 0)} tok/s`, `${number(totals.prompt_tokens)} in all`],
+    ["Latency, p50", duration(latest?.first_token_p50_s ?? null), `p95 ${duration(latest?.first_token_p95_s ?? null)}`],
+  ];
+  const ofGenerating = [
     ["Output", `${number(latest?.output_tokens_per_s ?? 0)} tok/s`, `prompts ${number(latest?.prompt_tokens_per_s ?? 0)} tok/s`],
     ["First token, p50", duration(latest?.first_token_p50_s ?? null), `p95 ${duration(latest?.first_token_p95_s ?? null)}`],
     ["Gap between tokens, p50", duration(latest?.gap_p50_s ?? null), `p99 ${duration(latest?.gap_p99_s ?? null)}`],
     ["Decode KV cache", percent(latest?.cache_use ?? 0), `prefix hits ${percent(totals.cached_tokens / totals.prompt_tokens || 0)}`],
+  ];
+  const tiles = [
+    ...(data.pools ? ofPooling : ofGenerating),
     ["Finished", number(totals.finished), `${number(totals.resumed)} resumed on the way`],
     ["Failed", number(totals.failed), `${number(totals.refused)} refused`, totals.failed ? "bad" : ""],
   ];
@@ -44,6 +52,7 @@ const redrawCharts = () => data && drawCharts(samples, data.now, Number(byId("sp
 
 function draw() {
   if (!data) return;
+  if (data.pools) adaptChartsToPooling();
   drawTiles(samples.at(-1));
   drawStages(data.requests);
   drawNotices(data.notices);
