@@ -166,7 +166,7 @@ def test_paths_are_relative_to_the_file(load, tmp_path):
         ("kv_pool: {size: lots}", "kv_pool.size: expected a size"),
         ("prefill: {replicas: two}", "prefill.replicas: expected a whole number from 0"),
         ("prefill: {replicas: true}", "prefill.replicas: expected a whole number"),
-        ("decode: {replicas: 0}", "decode.replicas: expected a whole number from 1"),
+        ("decode: {replicas: -1}", "decode.replicas: expected a whole number from 0"),
         ("decode: {replicas: [1]}", "decode.replicas: expected a whole .* found a list"),
         ("decode: 2", "decode: expected keys below it"),
         ("decode: {kv_port: 28399-28000}", "decode.kv_port: expected .* rising range"),
