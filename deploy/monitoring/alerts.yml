@@ -58,7 +58,7 @@ groups:
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.instance }} has no decode worker, or is starting or stopping."
+          summary: "{{ $labels.instance }} has no worker that can answer, or is starting or stopping."
           description: "`cluster status` gives each worker's state and why it last died."
 
       - alert: KvbatonRequestsFailing
