@@ -9,6 +9,7 @@ import openai
 import pytest
 from sentence_transformers import SentenceTransformer
 
+from engine.models.hub import find_model
 from tests.support.clusters import Cluster, eventually
 from tests.support.collector import attributes, http_receiver
 from tests.support.pooling import EMBEDDER
@@ -37,7 +38,7 @@ def cluster(tmp_path_factory, collector):
 
 @pytest.fixture(scope="module")
 def reference(cluster):
-    return SentenceTransformer(EMBEDDER, device="cpu")
+    return SentenceTransformer(str(find_model(EMBEDDER, None)), device="cpu")
 
 
 def embed(client, texts, **options):

@@ -215,3 +215,12 @@ def test_without_limits_there_is_no_decision_and_no_metric():
     dispatcher.review_roles(1000)
     assert dispatcher.autoscaler.decision is None
     assert list(autoscale_families(dispatcher.autoscaler)) == []
+
+
+def test_a_pooling_cluster_grows_and_shrinks_without_a_decode_worker():
+    scaling = Scaling("p0", min_workers=1)
+    scaling.registry.final_role = "prefill"
+    scaling.run(300, prefill=3)
+    assert scaling.size == (4, 0)
+    scaling.run(900)
+    assert scaling.size == (1, 0)

@@ -77,3 +77,16 @@ def test_only_a_cluster_without_prefill_workers_checks_decode_workers_alone():
     assert run_canaries(make("d0 d1")[1], 0) == [("d0",), ("d1",)]
     _, health = make("p0 d0", absent="p0")
     assert (run_canaries(health, 0), health.can_serve) == ([], True)
+
+
+def test_each_worker_of_a_pooling_model_gets_a_canary_of_its_own():
+    registry, health = make("p0 p1")
+    registry.final_role = "prefill"
+    assert health.canary.params.pooling
+    assert run_canaries(health, 0, failing=[("p1",)]) == [("p0",), ("p1",)]
+    assert (health.can_serve, len(health.failures())) == (True, 1)
+    registry.remove("p0")
+    registry.remove("p1")
+    registry.update("p0", REPORT)
+    health.review(1)
+    assert (health.can_serve, health.unchecked_workers) == (False, {"p0"})

@@ -312,3 +312,11 @@ def test_hang_ups_at_any_moment_end_the_work_and_free_both_workers(cluster, orac
     assert cluster.metric("vllm:request_success_total") < finished + 10
     prompt = random_prompt(200, 0)
     assert cluster.tokens(prompt, 8) == oracle.greedy(prompt, 8)
+
+
+def test_the_pooling_routes_say_that_this_model_does_not_pool(cluster):
+    body = {"input": "Hi", "query": "Hi", "queries": "Hi", "documents": ["Ho"]}
+    for path in ("/v1/embeddings", "/v1/rerank", "/v2/rerank", "/v1/score"):
+        response = cluster.http.post(path, json=body)
+        assert response.status_code == 400
+        assert "`runner: pooling`" in response.json()["error"]["message"]
