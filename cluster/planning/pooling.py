@@ -6,7 +6,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from cluster.config.schema import ClusterConfig, SpeculativeConfig
+from cluster.config.schema import ClusterConfig, RoleConfig, SpeculativeConfig
 from engine.errors import ConfigError
 from engine.models.architectures.common import UnsupportedModelError
 from engine.models.hf_config import identity_of
@@ -33,10 +33,15 @@ def with_runner(config: ClusterConfig, may_fetch: bool = True) -> ClusterConfig:
                 folder = find_model(config.model, config.revision)
             if folder and says_pooling(folder, config.hf_overrides):
                 config = replace(config, runner="pooling")
-    # One is the default. A file that asks for more is refused.
-    if config.runner == "pooling" and config.decode.replicas == 1:
-        return replace(config, decode=replace(config.decode, replicas=0))
-    return config
+    if config.runner != "pooling":
+        return config
+    prefill, decode = config.prefill, config.decode
+    if not prefill.replicas:  # The file is for colocated workers, as `cluster import` writes it.
+        own = {key: getattr(decode, key) for key in RoleConfig.__struct_fields__}
+        prefill = replace(prefill, **own)
+    elif decode.replicas > 1:  # One is the default, but a file that asks for more is refused.
+        return config
+    return replace(config, prefill=prefill, decode=replace(decode, replicas=0))
 
 
 def final_role(config: ClusterConfig) -> Role:

@@ -39,7 +39,7 @@ class Tokenizer:
 
     def layout(self, texts: int) -> list[tuple[int, int, int | None]]:
         """Shows how one or two texts are encoded: each token's id, type and text, if it has one."""
-        encoding = self._backend.encode(*["a"] * texts)
+        encoding = self._backend.encode("a", "a" if texts == 2 else None)
         return list(zip(encoding.ids, encoding.type_ids, encoding.sequence_ids, strict=True))
 
     def names(self, token_ids: list[int]) -> list[str]:

@@ -243,7 +243,7 @@ OVERSIZED = {
     "a list in one text": ("", [f"{SIZES}={'1,' * 20_000}1"], TOO_LARGE),
     "a deep override": ("", [f"hf_overrides{'.a' * 5000}=1"], "the limit is 16 levels"),
     "many overrides": ("", [f"key{n}=1" for n in range(1001)], "the limit is 1,000 overrides"),
-    "many replicas": ("decode: {replicas: 1000000000}", [], "from 1 to 512"),
+    "many replicas": ("decode: {replicas: 1000000000}", [], "from 0 to 512"),
     "a huge graph": ("", [f"{SIZES}=1000000000"], "from 1 to 4096"),
 }
 

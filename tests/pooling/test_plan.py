@@ -56,6 +56,15 @@ def test_a_pooling_cluster_has_only_prefill_workers(bert):
     assert scaling_limits(plan.resources.config, None, start_s=0).min_workers == 1
 
 
+def test_a_colocated_file_gives_it_as_many_workers(bert):
+    workers = pooling_plan(
+        bert, "prefill.replicas=0", "decode={replicas: 2, max_num_seqs: 8}"
+    ).workers
+    assert [(each.role, each.capacity.max_num_seqs) for each in workers] == [("prefill", 8)] * 2
+    with pytest.raises(ConfigError, match="needs a prefill worker"):
+        pooling_plan(bert, "prefill.replicas=0", "decode.replicas=0")
+
+
 def test_it_is_planned_on_gpus_too(bert):
     config = with_runner(load_config(str(bert), ["backend=triton", "prefill.replicas=2"]))
     plan = plan_deployment(plan_resources(config, AMPLE_MACHINE, for_other_hosts=True))
@@ -80,7 +89,6 @@ def test_the_default_length_is_the_one_that_the_checkpoint_is_meant_for(tmp_path
     "override",
     [
         "decode.replicas=2",
-        "prefill.replicas=0",
         "quantization=int8",
         "kv_cache_dtype=fp8",
         "kv_pool={size: 1GiB}",

@@ -26,9 +26,9 @@ from router.api.json_pieces import encode_pieces
 from router.api.parsing import parse_body
 from router.api.pooling.embeddings import EmbeddingBody, plan_embeddings
 from router.api.pooling.handler import Outcome
+from router.api.pooling.job import PoolingJob
 from router.api.pooling.scores import RerankBody, ScoreBody, plan_ranking, plan_scores
 from router.frontend.input_processor import InputProcessor
-from router.frontend.pooling.job import PoolingJob
 from router.monitor.stats import RequestStats
 from router.monitor.timer import RequestTimer
 from router.monitor.traces import Caller, Traces

@@ -183,7 +183,7 @@ def _answer_ids(folder: Path, tokens: Any) -> tuple[int, ...]:
     if None in ids:
         missing = words[ids.index(None)]
         raise ConfigError(f"model: it scores by the token {missing!r}, which its tokenizer lacks")
-    return tuple(ids)
+    return tuple(token_id for token_id in ids if token_id is not None)
 
 
 def _score_activation(keys: Keys, whole: Keys) -> Any:

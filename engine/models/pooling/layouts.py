@@ -86,12 +86,14 @@ class Unpadded:
         out, start = query.new_empty(1, tokens, heads, value.shape[-1]), 0
         for length, equal in itertools.groupby(self._batch.lengths):
             count = length * len(list(equal))
-            parts = (
+            queries, keys, values = (
                 each[0].narrow(1, start, count).unflatten(1, (-1, length)).transpose(0, 1)
                 for each in (query, key, value)
             )
             attended = functional.scaled_dot_product_attention(
-                *parts,
+                queries,
+                keys,
+                values,
                 is_causal=module.is_causal,
                 scale=keywords.get("scaling"),
                 enable_gqa=key.shape[1] != heads,

@@ -12,10 +12,10 @@ from starlette.types import Receive, Scope, Send
 from router.api.exchange import Exchange
 from router.api.json_pieces import encode_pieces
 from router.api.parsing import Refused, parse_body
+from router.api.pooling.job import PoolingJob
 from router.errors import wrong_route
 from router.executor import Checkpoint
 from router.frontend.generation import Services
-from router.frontend.pooling.job import PoolingJob
 from router.frontend.pooling.processor import PoolingProcessor
 from router.frontend.pooling.request import PoolingOptions, TokenizedInput
 from router.monitor.timer import RequestTimer

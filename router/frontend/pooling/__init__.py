@@ -1,1 +1,1 @@
-"""A pooling model's requests, from texts to vectors and scores."""
+"""A pooling model's requests, from texts to tokens."""
