@@ -8,6 +8,7 @@ import typer
 
 from cluster.cli.arguments import Itl, LengthScale, Overrides, Target, TimeScale, Ttft
 from cluster.config.loader import load_config
+from cluster.planning.pooling import require_generating
 from engine.errors import ConfigError
 
 _SIZES_A_WORKER = re.compile(
@@ -56,6 +57,7 @@ def plan(
     if rate is not None and time_scale is not None:
         raise ConfigError("--time-scale sets the rate, as --rate does. Keep one")
     config, layout = load_config(target, overrides or ()), None
+    require_generating(config, "cluster plan")
 
     def limit_s(flag: str, text: str, in_file_s: float | None) -> float:
         """The file's `slo` takes the place of a flag's default."""

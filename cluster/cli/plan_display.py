@@ -183,14 +183,17 @@ def _host_row(resources: ResourcePlan, part: PartPlan) -> dict[str, object]:
 
 def _summary_row(plan: DeploymentPlan, placement: Placement, spec: RoleSpec) -> dict[str, object]:
     summary = summarize(plan, placement, spec.role)
-    return {
+    row: dict[str, object] = {
         "role": spec.role,
         "ranks": summary.ranks,
         "hosts": summary.hosts,
         "weights of a rank": format_bytes(summary.weight_bytes_per_rank),
-        "with its KV cache": f"about {format_bytes(summary.device_bytes_per_rank)}",
-        "tokens of a replica": summary.cache_tokens_per_replica,
     }
+    in_all = f"about {format_bytes(summary.device_bytes_per_rank)}"
+    if spec.model.pooling:
+        return row | {"with its buffers": in_all}
+    tokens = summary.cache_tokens_per_replica
+    return row | {"with its KV cache": in_all, "tokens of a replica": tokens}
 
 
 def _worker_row(resources: ResourcePlan, worker: PartPlan) -> dict[str, object]:

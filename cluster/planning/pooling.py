@@ -44,6 +44,11 @@ def with_runner(config: ClusterConfig, may_fetch: bool = True) -> ClusterConfig:
     return replace(config, prefill=prefill, decode=replace(decode, replicas=0))
 
 
+def require_generating(config: ClusterConfig, command: str) -> None:
+    if with_runner(config, may_fetch=False).runner == "pooling":
+        raise ConfigError(f"`{command}` is for models that generate text, but {config.model} pools")
+
+
 def final_role(config: ClusterConfig) -> Role:
     """Returns the role that ends every request, and of which the cluster needs a worker."""
     return "prefill" if config.runner == "pooling" else "decode"

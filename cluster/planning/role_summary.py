@@ -52,6 +52,7 @@ def summarize(plan: DeploymentPlan, placement: Placement, role: Role) -> RoleSum
         device_bytes = memory.rank_bytes(blocks)
     else:
         device_bytes = weight_bytes + host_memory.process_bytes(spec, 0, on_gpu=False)
+    cache_tokens = 0 if spec.model.pooling else spec.groups * blocks * spec.capacity.block_size
     return RoleSummary(
         replicas=section.replicas,
         data_parallel_size=spec.groups,
@@ -60,5 +61,5 @@ def summarize(plan: DeploymentPlan, placement: Placement, role: Role) -> RoleSum
         hosts=len({part.host for part in parts}) or None,
         weight_bytes_per_rank=weight_bytes,
         device_bytes_per_rank=device_bytes,
-        cache_tokens_per_replica=spec.groups * blocks * spec.capacity.block_size,
+        cache_tokens_per_replica=cache_tokens,
     )

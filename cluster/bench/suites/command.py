@@ -18,6 +18,7 @@ from cluster.bench.suites.trial import baseline_config, plan_here
 from cluster.bench.traces.formats import read_trace
 from cluster.cli import display
 from cluster.config.loader import load_config
+from cluster.planning.pooling import require_generating
 from cluster.supervisor.state import StateFolder
 from engine.errors import ConfigError
 
@@ -41,6 +42,7 @@ def run_suites(
     check_outputs(trace, json_path, None)
     check_outputs(Path(files[0]), json_path, None)
     config = load_config(files[0], overrides)
+    require_generating(config, "cluster bench")
     rows, warnings = read_trace(trace) if trace else ([], [])
     if trace and not any(row.hash_ids for row in rows):
         raise ConfigError(f"{trace} has no hash_ids, so nothing in it repeats. Use Mooncake's")
