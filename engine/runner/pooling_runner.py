@@ -1,5 +1,6 @@
 """Runs a pooling model's steps. It takes the model runner's place, and has no cache."""
 
+import functools
 import itertools
 from collections.abc import Iterator
 
@@ -8,10 +9,12 @@ import torch
 
 from engine.backends.base import BackendOptions
 from engine.backends.loader import create_backend
+from engine.backends.registry import backend_info
 from engine.config import EngineSettings
 from engine.models.pooling.batch import PoolingInput
 from engine.models.pooling.model import PoolingModel
 from engine.runner.model_runner import PendingResult
+from engine.runner.pooling_threads import Forward, PoolingThreads
 from engine.runner.recorded_steps import OnLayerCached, ignore_layer
 from engine.scheduling.output import Row, SchedulerOutput, StepResult
 
@@ -22,7 +25,13 @@ class PoolingRunner:
         options = BackendOptions(dtype, settings.threads, settings.weights_file)
         backend = create_backend(settings.backend, options)
         self.runtime = backend.runtime
+        threads = None
+        if settings.threads > 1 and backend_info(settings.backend).shares_weights():
+            threads = PoolingThreads(settings.backend, backend)
+            backend = threads.backend
         self.loaded = PoolingModel(settings.model, backend, settings.max_model_len)
+        forward: Forward = self.loaded.forward
+        self._forward = functools.partial(threads.run, forward) if threads else forward
         self.yields_between_kernels = False
         if self.runtime.memory():  # A GPU that is too small should fail now, and not on a request.
             length = settings.max_model_len
@@ -36,7 +45,7 @@ class PoolingRunner:
         by_row = [list(_inputs(row)) for row in output.rows]
         inputs = list(itertools.chain.from_iterable(by_row))
         order = np.argsort([len(each.token_ids) for each in inputs], kind="stable")
-        host = self.runtime.download(self.loaded.forward([inputs[index] for index in order]))
+        host = self.runtime.download(self._forward([inputs[index] for index in order]))
         wait = self.runtime.record_event()
 
         def result() -> StepResult:

@@ -12,6 +12,7 @@ from sentence_transformers.sentence_transformer import modules
 from engine.errors import ConfigError
 from engine.models.hub import fetch_weights, find_model
 from engine.models.pooling import layouts
+from engine.runner import pooling_threads
 from tests.support.pooling import RERANKER, TEXTS, Pooling, write_pooling_model
 
 QUERY = "who sat?"
@@ -56,6 +57,21 @@ def test_a_classifier_scores_a_batch_as_it_does_each_pair_alone(tmp_path, model_
     served = Pooling(tmp_path)
     assert_close(served.score(QUERY, TEXTS), logits.sigmoid())
     assert_close(served.score(QUERY, TEXTS, use_activation=False), logits)
+
+
+@pytest.mark.parametrize("model_type", ["bert", "mpnet"])
+def test_a_step_that_several_threads_share_gives_the_same(tmp_path, monkeypatch, model_type):
+    written = write_pooling_model(tmp_path, model_type, "AutoModelForSequenceClassification")
+    pairs = [(QUERY, "word " * count) for count in (9, 1, 12, 4, 4, 7, 30, 2, 15)]
+    logits = torch.cat([output.logits[0] for output in each_alone(*written, pairs)])
+    cuts, even_parts = [], pooling_threads.even_parts
+    monkeypatch.setattr(
+        pooling_threads, "even_parts", lambda *given: cuts.append(even_parts(*given)) or cuts[-1]
+    )
+    served = Pooling(tmp_path, "prefill.threads=2")
+    assert_close(served.score(QUERY, [text for _, text in pairs]), logits.sigmoid())
+    assert_close(served.score(*pairs[0]), logits[:1].sigmoid())
+    assert [cut and len(cut) for cut in cuts] == [2, None]
 
 
 def test_a_window_shorter_than_the_context_is_kept(tmp_path):

@@ -54,7 +54,7 @@ def describe_pooling(
         dtype=dtype,
         vocab_size=vocab_size,
         hidden_size=width,
-        max_positions=stated_positions(config) - first_position(model),
+        max_positions=_steady_positions(config) - first_position(model),
         layers=(),
         final_norm=NormSpec("", 0),
         transformers=TransformersSpec(
@@ -77,6 +77,14 @@ def first_position(model: Any) -> int:
     table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
     padding_id = getattr(table, "padding_idx", None)
     return 0 if padding_id is None else int(padding_id) + 1
+
+
+def _steady_positions(config: Any) -> int:
+    """With `longrope`, one longer input would change the frequencies for its whole batch."""
+    rope, positions = getattr(config, "rope_parameters", None) or {}, stated_positions(config)
+    if rope.get("rope_type") != "longrope":
+        return positions
+    return int(rope.get("original_max_position_embeddings") or positions)
 
 
 def _require_head(config: Any, pooling: PoolingSpec, vocab_size: int) -> None:

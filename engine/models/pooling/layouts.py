@@ -5,6 +5,7 @@ else each input's logit, if the module is an encoder with its classifier.
 """
 
 import itertools
+import threading
 from collections.abc import Iterator, Sequence
 from types import MappingProxyType
 from typing import Any
@@ -53,13 +54,13 @@ class Unpadded:
         self._modules = Modules(module)
         self._modules.use_attention(WITHOUT_MASKS)
         self._modules.attend = self._attend
-        self._batch: PoolingBatch
+        self._running = threading.local()  # Each thread has its own `batch` there.
         if gives_logits:
             encoder = module.base_model.get_submodule(_UNPADDED[module.config.model_type])
             encoder.register_forward_hook(self._keep_first_tokens)
 
     def __call__(self, batch: PoolingBatch) -> Tensor:
-        self._batch = batch
+        self._running.batch = batch
         output = self._module(
             input_ids=batch.token_ids[None],
             position_ids=self._position_ids(batch)[None],
@@ -84,7 +85,7 @@ class Unpadded:
         """Inputs of one length attend in one call."""
         _, heads, tokens, _ = query.shape
         out, start = query.new_empty(1, tokens, heads, value.shape[-1]), 0
-        for length, equal in itertools.groupby(self._batch.lengths):
+        for length, equal in itertools.groupby(self._running.batch.lengths):
             count = length * len(list(equal))
             queries, keys, values = (
                 each[0].narrow(1, start, count).unflatten(1, (-1, length)).transpose(0, 1)
@@ -104,7 +105,7 @@ class Unpadded:
 
     def _keep_first_tokens(self, module: Any, arguments: Any, output: Any) -> Any:
         """The classifier then sees one row for each input."""
-        states = output.last_hidden_state[0, self._batch.firsts]
+        states = output.last_hidden_state[0, self._running.batch.firsts]
         return type(output)(last_hidden_state=states[:, None])
 
 
