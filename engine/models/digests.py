@@ -8,7 +8,7 @@ from pathlib import Path
 import xxhash
 
 from engine.errors import ConfigError
-from engine.models.hub import all_weight_files
+from engine.models.hub import module_weight_files, weight_files
 
 _READERS = 8
 _READ_BYTES = 1 << 20
@@ -25,7 +25,7 @@ class WeightDigests:
 
     def of(self, folder: Path) -> dict[str, str]:
         """Returns a digest for each file of weights, by its name."""
-        paths = all_weight_files(folder)
+        paths = [*weight_files(folder), *filter(Path.is_file, module_weight_files(folder))]
         with ThreadPoolExecutor(_READERS) as readers:
             names = (path.relative_to(folder).as_posix() for path in paths)
             return dict(zip(names, readers.map(self._digest, paths), strict=True))

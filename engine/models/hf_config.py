@@ -13,7 +13,7 @@ import msgspec
 
 from engine.errors import ConfigError
 from engine.models.architectures.common import UnsupportedModelError, unsupported
-from engine.models.hub import all_weight_files, read_json
+from engine.models.hub import module_weight_files, read_json, weight_files
 from engine.models.limits import shape_problem
 from engine.models.native_config import load_config, one_line, refuse_unsupported
 from engine.models.quantization import describe_quantization
@@ -148,7 +148,7 @@ def identity_of(spec: ModelSpec, folder: Path) -> str:
     digest = hashlib.sha256(msgspec.json.encode(spec))
     # A hub snapshot's folder names its commit. Elsewhere a file can change in place.
     if spec.folder and folder.parent.name != "snapshots":
-        for path in filter(Path.is_file, all_weight_files(folder)):
+        for path in filter(Path.is_file, (*weight_files(folder), *module_weight_files(folder))):
             # A copy can keep a file's time of modification, but not its ctime.
             digest.update(f"{path.name} {path.stat().st_size} {path.stat().st_ctime_ns}".encode())
     return digest.hexdigest()[:16]

@@ -71,10 +71,13 @@ def listed_modules(folder: Path) -> list[tuple[str, str]]:
     return modules
 
 
-def all_weight_files(folder: Path) -> list[Path]:
-    """Is `weight_files` with those of sentence-transformers' modules."""
-    weighted = (at for kind, at in listed_modules(folder) if kind.endswith(("Dense", "LayerNorm")))
-    return [*weight_files(folder), *(folder / at / _WEIGHTS for at in weighted)]
+def module_weight_files(folder: Path) -> list[Path]:
+    """Returns where those modules' weights should be. Only a model that pools needs them."""
+    try:
+        modules = listed_modules(folder)
+    except ConfigError:
+        return []
+    return [folder / at / _WEIGHTS for kind, at in modules if kind.endswith(("Dense", "LayerNorm"))]
 
 
 def indexed_names(folder: Path) -> list[str]:
@@ -106,7 +109,11 @@ def find_model(name: str, revision: str | None) -> Path:
 
 
 def model_at_hand(name: str, revision: str | None) -> Path | None:
-    """Returns a model's folder if its weights are here. The hub's client is slow to import."""
+    """Returns a model's folder if its weights are here.
+
+    It reads the cache by its documented layout. Importing the client's own look-up takes 0.2 s, and
+    every `cluster up` would start Ray that much later.
+    """
     if Path(name).is_absolute():
         return Path(name)
     from huggingface_hub.constants import HF_HUB_CACHE
@@ -134,13 +141,14 @@ def find_tokenizer(name: str, revision: str | None) -> Path:
 
 def fetch_weights(name: str, folder: Path) -> None:
     """Completes the folder that `find_model` gave."""
-    for path in all_weight_files(folder):
+    needed = weight_files(folder)
+    for path in (*needed, *module_weight_files(folder)):
         file = path.relative_to(folder).as_posix()
         if not path.is_file() and not Path(name).is_absolute():
             # A snapshot's folder is named after its commit, so the weights match the config.
             # Files are fetched one by one on this thread, as a snapshot would not stop for Ctrl-C.
             _download_if_present(name, folder.name, file)
-        if not path.is_file():
+        if path in needed and not path.is_file():
             raise ConfigError(
                 f"model: {name} has no {file}. Only safetensors weights are read;"
                 " `load_format: dummy` runs without any"

@@ -109,8 +109,8 @@ def test_the_layers_after_the_pooling_match_sentence_transformers(tmp_path):
     assert_close(served.score(QUERY, TEXTS), cosines)
 
     (tmp_path / "2_Dense/model.safetensors").unlink()
-    with pytest.raises(ConfigError, match=r"has no 2_Dense/model\.safetensors"):
-        fetch_weights(str(tmp_path), tmp_path)
+    with pytest.raises(ConfigError, match=r"2_Dense/model\.safetensors is missing"):
+        Pooling(tmp_path)
 
 
 def test_a_decoder_in_the_older_format_pools_its_last_token(tmp_path):

@@ -1,6 +1,7 @@
 """Which checkpoints pool, and what the plan of such a cluster has and refuses."""
 
 import json
+import shutil
 
 import pytest
 
@@ -12,6 +13,7 @@ from cluster.planning.deployment import plan_deployment, plan_resources
 from cluster.planning.described_hosts import AMPLE_MACHINE, DescribedHosts, place_on
 from cluster.planning.pooling import with_runner
 from engine.errors import ConfigError
+from engine.models.hub import fetch_weights
 from tests.support.pooling import POSITIONS, pooling_plan, write_pooling_model
 
 TRANSFORMER = {"type": "sentence_transformers.models.Transformer", "path": ""}
@@ -48,6 +50,13 @@ def test_the_checkpoint_says_whether_it_pools(tmp_path, architecture, has_module
     config = with_runner(load_config(str(tmp_path)))
     assert (config.runner, config.decode.replicas) == (runner, 0 if runner else 1)
     assert with_runner(load_config(str(tmp_path), ["runner=generate"])).decode.replicas == 1
+
+
+@pytest.mark.parametrize("modules", [[TRANSFORMER, DENSE], {"not": "a list"}])
+def test_other_modules_leave_a_model_that_generates_as_it_is(tiny, tmp_path, modules):
+    write_files(folder := shutil.copytree(tiny, tmp_path / "model"), {"modules.json": modules})
+    fetch_weights(str(folder), folder)
+    assert pooling_plan(folder).resources.replicas == {"prefill": 1, "decode": 1}
 
 
 def test_a_pooling_cluster_has_only_prefill_workers(bert):

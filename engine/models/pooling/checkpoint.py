@@ -9,7 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from engine.errors import ConfigError
-from engine.models.hub import MODULES_FILE, listed_modules, read_json
+from engine.models.hub import listed_modules, read_json
 from engine.models.spec.pooling import (
     Activation,
     PoolerModule,
@@ -24,7 +24,8 @@ Keys = Mapping[str, Any]
 VLLM_KEYS = (
     "classifier_from_token", "is_original_qwen3_reranker", "is_matryoshka", "matryoshka_dimensions"
 )  # fmt: skip
-_CLASSIFIER, _GENERATOR = "ForSequenceClassification", "ForCausalLM"
+_CLASSIFIER = "ForSequenceClassification"
+_GENERATORS = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
 _OLDER_MODES = {
     "pooling_mode_cls_token": "cls",
     "pooling_mode_max_tokens": "max",
@@ -37,15 +38,15 @@ _LONGEST_STATED = 1 << 24  # A tokenizer without a limit states a huge one.
 
 
 def says_pooling(folder: Path, overrides: Keys) -> bool:
+    """A model that could generate text pools only if one of its modules, or vLLM's key, says so."""
     keys = _config(folder, overrides)
-    name = _architecture(keys)
-    has_no_head = name.endswith("Model") and not name.endswith("LMHeadModel")
-    return (
-        (folder / MODULES_FILE).is_file()
-        or "classifier_from_token" in keys
-        or has_no_head
-        or name.endswith((_CLASSIFIER, "ForMaskedLM"))
-    )
+    if "classifier_from_token" in keys:
+        return True
+    names = keys.get("architectures")
+    if isinstance(names, list) and any(str(name).endswith(_GENERATORS) for name in names):
+        return any(kind.endswith((".Pooling", ".LogitScore")) for kind, _ in _readable(folder))
+    has_no_text_head = _architecture(keys).endswith(("Model", _CLASSIFIER, "ForMaskedLM"))
+    return has_no_text_head or bool(_readable(folder))
 
 
 def read_pooling(name: str, folder: Path, overrides: Keys) -> PoolingSpec:
@@ -79,6 +80,12 @@ def _checked(folder: Path) -> Iterator[None]:
         raise ConfigError(
             f"model: the settings for pooling in {folder} are not valid ({error!r})"
         ) from error
+
+
+def _readable(folder: Path) -> list[tuple[str, str]]:
+    with contextlib.suppress(ConfigError):  # If the model pools anyway, `read_pooling` says so.
+        return listed_modules(folder)
+    return []
 
 
 def _config(folder: Path, overrides: Keys) -> Keys:
@@ -157,7 +164,7 @@ def _with_logit_score(folder: Path, modules: list[tuple[str, str]]) -> PoolingSp
 
 def _without_modules(name: str, folder: Path, keys: Keys) -> PoolingSpec:
     architecture = _architecture(keys)
-    generates = architecture.endswith((_GENERATOR, "LMHeadModel"))
+    generates = architecture.endswith(_GENERATORS) and not keys.get("is_encoder_decoder")
     # Nothing but its name tells the first release of Qwen3-Reranker from a model for chats.
     is_named_reranker = generates and "rerank" in Path(name).name.lower()
     if tokens := keys.get("classifier_from_token") or (is_named_reranker and ["no", "yes"]):

@@ -85,6 +85,8 @@ def _load(spec: PoolerModule, folder: str | None) -> nn.Module:
     module = _Dense(spec) if spec.kind == "Dense" else _LayerNorm(spec)
     if folder:
         path = Path(folder, spec.path, "model.safetensors")
+        if not path.is_file():
+            raise ConfigError(f"model: {path} is missing. Only safetensors weights are read")
         try:
             module.load_state_dict(load_file(path))
         except (OSError, RuntimeError, SafetensorError) as error:
