@@ -89,6 +89,17 @@ def memory_reads(size_bytes: int) -> dict[str, Callable[[], object]]:
     }
 
 
+def median_times_ms(steps: dict[str, Callable[[], object]]) -> dict[str, float]:
+    times_ms: dict[str, list[float]] = {label: [] for label in steps}
+    for _ in range(ROUNDS):  # They take turns, so that a noisy neighbour hits all alike.
+        for label, step in steps.items():
+            for _ in range(STEPS):
+                started = time.perf_counter()
+                step()
+                times_ms[label].append(1000 * (time.perf_counter() - started))
+    return {label: statistics.median(times) for label, times in times_ms.items()}
+
+
 @torch.inference_mode()
 def main() -> None:
     name = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -100,14 +111,7 @@ def main() -> None:
         "transformers": transformers_step(name),
         **memory_reads(weight_bytes),
     }
-    times_ms: dict[str, list[float]] = {label: [] for label in steps}
-    for _ in range(ROUNDS):  # They take turns, so that a noisy neighbour hits all alike.
-        for label, step in steps.items():
-            for _ in range(STEPS):
-                started = time.perf_counter()
-                step()
-                times_ms[label].append(1000 * (time.perf_counter() - started))
-    medians = {label: statistics.median(times) for label, times in times_ms.items()}
+    medians = median_times_ms(steps)
     for label, median in medians.items():
         print(f"{median:7.1f} ms  {median / next(iter(medians.values())):5.2f}x  {label}")
     least_s = min(median for label, median in medians.items() if "reading" in label) / 1000

@@ -97,7 +97,7 @@ class DecodePolicy:
     def _wants_token(self, sequence: Sequence) -> bool:
         return (
             sequence.num_computed_tokens >= sequence.prefill_end
-            and not sequence.awaits_grammar
+            and not (sequence.awaits_grammar or sequence.awaits_adapter)
             and sequence.output_position(sequence.num_computed_tokens + 1)
             < sequence.record.params.max_tokens
             and not (self.speculation and self.speculation.expects_rejection(sequence))

@@ -34,3 +34,7 @@ class ConfigErrors:
     def raise_any(self) -> None:
         if self.messages:
             raise ConfigError(*self.messages)
+
+
+class AdapterError(Exception):
+    """A LoRA adapter cannot be applied. The message says why, and calls the adapter "it"."""

@@ -20,7 +20,7 @@ from engine.backends.triton import segments
 from engine.models.spec import HEAD_SIZES, Dtype
 from engine.quantization.weight import DenseWeight
 from engine.runner.input_batch import noise_key
-from gpucheck import layer_features, op_kernels, sparse
+from gpucheck import layer_features, lora, op_kernels, sparse
 from gpucheck.comparing import Case, compare, named, on, oracle, output, randn, replaced, runtime_of
 from gpucheck.paged import Paged, attention_options, ints
 from gpucheck.penalties import penalize
@@ -64,6 +64,7 @@ def cases(dtype: str) -> Iterator[tuple[str, Case]]:
     yield from op_kernels.cases(dtype)
     yield from layer_features.cases(dtype)
     yield from sparse.cases(dtype)
+    yield from lora.cases(dtype)
 
 
 def run(backend: Backend, case: Case) -> None:

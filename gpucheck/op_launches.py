@@ -15,6 +15,7 @@ from engine.backends.arguments import (
     ExpertWork,
     IndexerOptions,
     LatentCache,
+    LoraWeights,
     MlaOptions,
     Norm,
     Penalties,
@@ -124,6 +125,13 @@ class _Step:
         matmul.run_experts(
             x, x, stacks, self._ints(tokens, 8), self._floats(tokens, 8), work, False
         )
+
+    def lora(self, depth: int, *part_ends: int) -> None:
+        parts, width, tokens = len(part_ends), part_ends[-1], self._tokens
+        a, b = self._values(8, parts, 16, depth), self._values(8, 16, width)
+        weights = LoraWeights(a, b, self._ints(8, parts), part_ends)
+        out, x = self._values(tokens, width), self._values(tokens, depth)
+        self._backend.matmul.add_lora(out, x, weights, self._batch.token_ids)
 
     def fp8_attention(self, layer: AttentionSpec) -> None:
         kernels, qkv = self._backend.attention, self._values(self._tokens, layer.qkv_size)
@@ -256,6 +264,8 @@ def launch_other_kernels(backend: Backend, dtype: Dtype, rows: int, tokens: int)
     step.fp8_attention(qwen_attention(32, 8, 128))
     step.frames(KVSpec(8, 128, dtype))
     step.elementwise(4096)
+    step.lora(4096, 4096, 5120, 6144)
+    step.lora(12_288, 4096)
     # These are the layers of gpt-oss, Phi-3 with Gemma 2's cap, and Gemma 4.
     step.windowed_attention(
         KVSpec(8, 64, dtype, 128), 64, sinks=torch.empty(64, device=backend.device)

@@ -5,11 +5,12 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
+from engine.lora.targets import LoraTargets
 from engine.models.hf_config import GenerationDefaults
 from engine.models.spec.pooling import PoolingSpec
 from engine.models.tokenizer import TokenizerSpec
 from engine.protocol.address import Address
-from engine.protocol.messages import Role
+from engine.protocol.messages import Adapter, Role
 
 # A `format` names a spelling that cluster/config/values.py reads.
 Seconds = Annotated[float, Meta(gt=0, lt=1e6, extra={"format": "seconds"})]
@@ -55,6 +56,7 @@ class RouterConfig(msgspec.Struct, frozen=True):
     response_store_size: Annotated[int, Meta(ge=0, extra={"format": "size"})] = 128 << 20
     response_store_ttl_s: Seconds = 86_400.0
     mcp_servers: tuple[Annotated[str, Meta(extra={"format": "url"})], ...] = ()
+    allow_runtime_lora_updating: bool = False
     keep_alive_s: Annotated[int, Meta(ge=1, le=86_400)] = 120
     sse_keep_alive_interval: Annotated[float, Meta(ge=0, le=86_400)] = 15.0  # In seconds; 0 is off.
     drain_timeout_s: Seconds = 30.0
@@ -210,6 +212,8 @@ class ServedModel(msgspec.Struct, frozen=True):
     reasoning_parser: str | None = None
     default_chat_template_kwargs: dict[str, Any] = {}
     kv_cache_dtype: str = "auto"
+    lora: LoraTargets | None = None  # It is set if its workers have slots for adapters.
+    adapters: tuple[Adapter, ...] = ()  # These are the cluster file's.
     version: int = 0  # Only workers with this `model_version` take its requests.
     pooling: PoolingSpec | None = None  # Such a model generates nothing.
 

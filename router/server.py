@@ -80,7 +80,7 @@ class Router:
         ]
         traces = old_traces if settings.collector == self._settings.collector else _traces(settings)
         services = Services(
-            Models(processors, lambda: self._dispatcher.rooms),
+            Models(processors, lambda: self._dispatcher.rooms, self._dispatcher.adapters),
             self._dispatcher,
             self._stats,
             self._memory,

@@ -45,6 +45,8 @@ SLOW = (
     "kvtransfer/test_quantized.py",
     "decode/test_drafter_handoff.py",
     "pooling/test_models.py",
+    "lora/test_serving.py",
+    "lora/test_models.py",
     "engine/test_families.py",
     "decode/test_model_drafters.py",
     "engine/test_eplb.py",

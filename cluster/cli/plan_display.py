@@ -20,6 +20,7 @@ from cluster.planning.slots import ROLES, Slots
 from cluster.planning.traces import find_collector
 from engine.backends.registry import attention_info, backend_info
 from engine.config import Slo
+from engine.lora.targets import lora_bytes
 from engine.models.spec import ModelSpec
 from engine.models.spec.cache import CacheSizes
 from engine.models.spec.pooling import PoolingSpec
@@ -68,6 +69,10 @@ def show_plan(plan: DeploymentPlan, placement: Placement) -> None:
         say(f"pooling    {_pooling(model.pooling)}")
     else:
         say(f"cache      {_caches(specs[-1].model, [spec.state_checkpoints for spec in specs])}")
+    if lora := model.lora:
+        held = format_bytes(max(lora_bytes(spec.rank_model(0)) for spec in specs))
+        say(f"adapters   {', '.join(config.lora_modules) or 'none yet'}")
+        say(f"{'':<10} {lora.slots} slots of rank {lora.max_rank}, {held} on each rank")
     for spec in specs:
         if spec.groups > 1 or spec.divides_experts:
             say(f"{spec.role:<10} {_parallelism(spec)}")

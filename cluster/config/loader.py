@@ -19,7 +19,7 @@ from engine.errors import ConfigError, ConfigErrors
 from router.config import RouterConfig
 
 # The keys below these are the user's own, so they keep their spelling.
-_FREE_FORM = ("hf_overrides", "default_chat_template_kwargs", "env", "resources")
+_FREE_FORM = ("hf_overrides", "default_chat_template_kwargs", "env", "resources", "lora_modules")
 _MAX_OVERRIDES = 1000
 _MAX_OVERRIDE_DEPTH = 16
 
@@ -90,10 +90,23 @@ def read_config(
         model=locate("model") or config.model,
         tokenizer=locate("tokenizer") or config.tokenizer,
         chat_template=template,
+        lora_modules=_adapter_sources(
+            config, [Path(), *folders] if "lora_modules" in overridden else folders, errors
+        ),
         router=_with_tls_paths(with_keys_from_environment(config.router), folders, overrides),
         served_model_name=config.served_model_name or (config.model,),
     )
     return config, notes
+
+
+def _adapter_sources(
+    config: ClusterConfig, folders: list[Path], errors: ConfigErrors
+) -> dict[str, str]:
+    sources = {}
+    for name, source in config.lora_modules.items():
+        with errors.catching():
+            sources[name] = _locate(f"lora_modules.{name}", source, folders) or source
+    return sources
 
 
 def _with_draft_folder(config: ClusterConfig, folders: list[Path]) -> ClusterConfig:

@@ -201,6 +201,9 @@ class ClusterConfig(msgspec.Struct, frozen=True):
     dtype: _OrAuto[Annotated[Dtype, _format("dtype")]] = None
     quantization: _OrAuto[Annotated[str, _format("quantization")]] = None
     kv_cache_dtype: _OrAuto[Annotated[str, _format("kv_cache_dtype")]] = None
+    lora_modules: dict[str, str] = {}  # Each adapter's name has its folder or its hub name.
+    max_loras: _OrAuto[Annotated[int, Meta(ge=1, le=1024)]] = None
+    max_lora_rank: _OrAuto[Annotated[int, Meta(ge=1, le=512)]] = None
     backend: _OrAuto[str] = None
     attention_backend: _OrAuto[str] = None
     batch_invariant: bool = False

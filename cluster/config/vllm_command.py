@@ -33,9 +33,10 @@ _VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?::?-([^}]*))?\})")
 _QUOTE_OR_COMMENT = re.compile(r"""("(?:\\.|[^"\\])*"|'[^']*'|\\.)|(?<!\S)#[^\n]*""", re.S)
 # These options take no value, or several. Any other takes one.
 _SWITCH = re.compile(
-    r"(enable|disable|no|enforce|trust|skip|async|exclude)_|.*_(only|lb)$|headless$"
+    r"(enable|disable|no|enforce|trust|skip|async|exclude|fully|specialize)_|.*_(only|lb)$|headless$"
 )
 _LISTS = ("served_model_name", "api_key", "cudagraph_capture_sizes", "lora_modules")
+_RUNTIME_LORA = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
 _MAX_WORD_CHARS = 1 << 16
 _MAX_SERVERS = 512
 
@@ -58,10 +59,12 @@ def read_servers(path: Path) -> tuple[list[Section], list[str]]:
             servers.append(options := _options(_arguments(words[start:], variables, path), path))
             if key := variables.get("VLLM_API_KEY"):
                 options.setdefault(Text("api_key", str(path)), Text(key, str(path)))
+            if variables.get(_RUNTIME_LORA, "").lower() in ("1", "true"):
+                options[Text("allow_runtime_lora_updating", str(path))] = Text("true", str(path))
             _gather_attention(options, variables.get("VLLM_ATTENTION_BACKEND"), str(path))
     if not servers:
         raise ConfigError(f"{path} has no `vllm serve` command")
-    for adopted in ("VLLM_API_KEY", "VLLM_ATTENTION_BACKEND"):
+    for adopted in ("VLLM_API_KEY", "VLLM_ATTENTION_BACKEND", _RUNTIME_LORA):
         variables.pop(adopted, None)
     return servers, [name for name in variables if re.match("VLLM_|CUDA_|NCCL_|MC_|HCCL_", name)]
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from cluster.config.schema import ClusterConfig, RoleConfig, SpeculativeConfig
 from cluster.config.vllm_drafting import adopt_drafting
+from cluster.config.vllm_lora import adopt_lora_modules
 from cluster.config.yaml_reader import Text, normal_key, parse
 from engine.backends.registry import attention_names
 from engine.errors import ConfigError, ConfigErrors
@@ -20,7 +21,7 @@ Section = dict[Text, Any]
 _ROLES = ("prefill", "decode")
 _ROUTERS = (
     "host", "port", "api_key", "allowed_origins", "sse_keep_alive_interval", "ssl_certfile",
-    "ssl_keyfile",
+    "ssl_keyfile", "allow_runtime_lora_updating",
 )  # fmt: skip
 # vLLM has no roles, so at the top level these apply to both.
 WORKER_OPTIONS = frozenset(RoleConfig.__struct_fields__) - {
@@ -70,6 +71,10 @@ _HARMLESS: Mapping[str, str] = MappingProxyType(
         "structured output is always on, with llguidance",
         "structured_outputs_config guided_decoding_backend",
     )
+    | _each(
+        "`lora_modules` or `router.allow_runtime_lora_updating` turns adapters on", "enable_lora"
+    )
+    | _each("an adapter is read from its files whenever it gets a slot", "max_cpu_loras")
     | _each("a trace always has every stage", "collect_detailed_traces")
     | _each("a renewed certificate is always picked up", "enable_ssl_refresh")
     | _each("clients' certificates are not checked", "ssl_ca_certs")
@@ -92,7 +97,8 @@ _HARMLESS: Mapping[str, str] = MappingProxyType(
         "swap_space distributed_executor_backend disable_custom_all_reduce disable_cascade_attn"
         " max_seq_len_to_capture max_cudagraph_capture_size optimization_level performance_mode"
         " stream_interval prefix_caching_hash_algo disable_hybrid_kv_cache_manager"
-        " additional_config all2all_backend enable_dbo"
+        " additional_config all2all_backend enable_dbo fully_sharded_loras"
+        " lora_extra_vocab_size specialize_active_lora"
         " safetensors_load_strategy max_parallel_loading_workers chat_template_content_format",
     )
 )
@@ -111,8 +117,8 @@ _UNSUPPORTED: Mapping[str, tuple[tuple[str, ...], str]] = MappingProxyType(
         "decode_context_parallel_size": (("1",), _ALL_LAYERS),
         "calculate_kv_scales": (_OFF, "An FP8 cache has no scales. Remove it"),
         "cpu_offload_gb": (("0",), "The weights stay on their device. Remove it"),
-        "enable_lora": (_OFF, "Merge the adapter into the model"),
-        "lora_modules": ((), "Merge the adapter into the model"),
+        "lora_dtype": (("auto",), "Adapters are held in the model's `dtype`. Remove it"),
+        "default_mm_loras": ((), "A request names its adapter in `model`. Remove it"),
         "tokenizer_mode": (("auto", "hf"), "The model's tokenizer.json is used. Remove it"),
         "task": (("auto", "generate"), "For embeddings or scores, write `runner: pooling`"),
         "convert": (("auto", "none"), "For embeddings or scores, write `runner: pooling`"),
@@ -240,6 +246,8 @@ class _Adoption:
             value = section[key] = self._balancing(as_mapping(value, key.where), subject)
         if role:
             return None
+        if name == "lora_modules":
+            section[key] = adopt_lora_modules(value, key.where, subject)
         if name == "api_server_count":
             return self._move(["router"], "replicas", key, value)
         if name in _ROUTERS:

@@ -21,6 +21,7 @@ from cluster.planning.checkpoint import Checkpoint
 from cluster.planning.deployment import DeploymentPlan
 from cluster.planning.slots import ROLES
 from engine.errors import ConfigError
+from engine.models.spec import LoraSpec
 from engine.protocol.messages import Role
 from router.config import ApiKeys, listed_keys
 
@@ -45,6 +46,7 @@ _KEYS = {
     Kind.AT_ONCE: (
         "version", "served_model_name", "chat_template", "tool_call_parser", "reasoning_parser",
         "default_chat_template_kwargs", "otlp_traces_endpoint", "autoscale", "router",
+        "lora_modules",
     ),
     Kind.REPLICAS: ("prefill.replicas", "decode.replicas", "router.replicas"),
     Kind.WORKERS: (
@@ -54,7 +56,7 @@ _KEYS = {
     Kind.MODEL: (
         "model", "revision", "tokenizer", "hf_overrides", "load_format", "model_impl", "dtype",
         "quantization", "kv_cache_dtype", "backend", "attention_backend", "batch_invariant",
-        "max_model_len", "chunked_scan", "expand_latents",
+        "max_model_len", "chunked_scan", "expand_latents", "max_loras", "max_lora_rank",
     ),
     Kind.REFUSED: (
         "name", "runner", "failover", "ray", "router.host", "router.port", "router.resources",
@@ -68,6 +70,8 @@ _RESOLVED: Mapping[str, Callable[[DeploymentPlan], object]] = MappingProxyType(
     {
         "backend": lambda plan: plan.resources.backend,
         "dtype": lambda plan: plan.checkpoint.model.dtype,
+        "max_lora_rank": lambda plan: plan.checkpoint.model.lora,
+        "max_loras": lambda plan: plan.checkpoint.model.lora,
         "max_model_len": lambda plan: plan.checkpoint.max_model_len,
         "revision": lambda plan: plan.checkpoint.commit,
         "runner": lambda plan: plan.resources.config.runner or "generate",
@@ -197,7 +201,15 @@ def _changed_files(
 ) -> Iterator[Change]:
     """Yields what has changed although no `known` key explains it."""
     before, after = old.checkpoint, new.checkpoint
+    digests = {adapter.name: adapter.digest for adapter in before.adapters}
+    for adapter in after.adapters:
+        key = f"lora_modules.{adapter.name}"
+        if key not in known and digests[adapter.name] != adapter.digest:
+            yield Change(key, Kind.AT_ONCE, "its files have changed")
     if Kind.MODEL not in known.values():
+        if before.model.lora != after.model.lora:
+            slots = (_show_slots(each.model.lora) for each in (before, after))
+            yield Change("max_loras", Kind.MODEL, " -> ".join(slots))
         if difference := _model_difference(before, after):
             yield Change("model", Kind.MODEL, difference)
         if _without_template(before) != _without_template(after):
@@ -223,9 +235,14 @@ def _model_difference(before: Checkpoint, after: Checkpoint) -> str | None:
         return f"its revision has moved from {before.commit[:8]} to {after.commit[:8]}"
     if before.model.drafter != after.model.drafter:
         return "its drafter is another"
-    if (before.model, before.max_model_len) != (after.model, after.max_model_len):
+    model = replace(before.model, lora=after.model.lora)
+    if (model, before.max_model_len) != (after.model, after.max_model_len):
         return "its weights or its config.json have changed"
     return None
+
+
+def _show_slots(lora: LoraSpec | None) -> str:
+    return f"{lora.slots} slots of rank {lora.max_rank}" if lora else "no slots for adapters"
 
 
 def _without_template(checkpoint: Checkpoint) -> object:

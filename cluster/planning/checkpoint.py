@@ -8,6 +8,7 @@ from cluster.config.schema import ClusterConfig, RoleConfig
 from cluster.config.values import WHOLE_CONTEXT
 from cluster.planning.attention import require_attention_for_model
 from cluster.planning.drafter import with_drafter
+from cluster.planning.lora import lora_warnings, with_lora
 from cluster.planning.parallelism import require_divisible
 from cluster.planning.pooling import describe_pooling_model, pools
 from cluster.planning.slots import ROLES
@@ -20,6 +21,7 @@ from engine.models.prefill_options import with_prefill_options
 from engine.models.spec import ModelSpec
 from engine.models.spec.transformers import TransformersSpec
 from engine.models.tokenizer import TokenizerSpec, read_tokenizer
+from engine.protocol.messages import Adapter
 
 _DEFAULT_MAX_MODEL_LEN = 8192
 
@@ -34,6 +36,7 @@ class Checkpoint(msgspec.Struct, frozen=True):
     tokenizer: TokenizerSpec
     defaults: GenerationDefaults
     warnings: list[str]
+    adapters: tuple[Adapter, ...] = ()
 
     @property
     def commit(self) -> str | None:
@@ -66,6 +69,7 @@ def find_checkpoint(config: ClusterConfig, needs_tokenizer: bool = True) -> Chec
     model = with_prefill_options(model, config.chunked_scan, config.expand_latents)
     model, warnings = _with_stored_tensors(model)
     model = with_drafter(config, model)
+    model, adapters = with_lora(config, model)
     require_attention_for_model(config, model)
     if model.transformers:
         needs = "; ".join(model.transformers.native_needs)
@@ -83,7 +87,8 @@ def find_checkpoint(config: ClusterConfig, needs_tokenizer: bool = True) -> Chec
         defaults=generation_defaults(
             folder, config.hf_overrides, tokenizer.eos_token_id, model.transformers
         ),
-        warnings=[*warnings, *tokenizer.warnings],
+        warnings=[*warnings, *tokenizer.warnings, *lora_warnings(config)],
+        adapters=adapters,
     )
 
 
@@ -148,5 +153,7 @@ def _with_stored_tensors(model: ModelSpec) -> tuple[ModelSpec, list[str]]:
             " differs from it. Both are used, as in transformers"
         )
     if Path(model.folder or "", "adapter_config.json").is_file():
-        warnings.append("model: the adapter in its folder is not applied. Merge it into the model")
+        warnings.append(
+            "model: the adapter in its folder is not applied. List it in `lora_modules`"
+        )
     return model, warnings

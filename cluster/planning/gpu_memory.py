@@ -16,6 +16,7 @@ from cluster.planning.roles import RoleSpec
 from decode.buckets import Buckets
 from engine.config import KVCacheBudget
 from engine.errors import ConfigError
+from engine.lora.targets import lora_bytes
 from engine.models.divided_experts import dispatch_bytes
 from engine.models.spec import item_bytes
 from engine.protocol.messages import Capacity
@@ -45,9 +46,10 @@ class GpuMemory:
         utilization = section.gpu_memory_utilization or _DEFAULT_UTILIZATION
         self._utilization = 1.0 if self._is_size_given else utilization
         self._reserved_bytes = self._count_reserved_bytes()
-        # These two take long to count for a large model, and depend on no length.
+        # These take long to count for a large model, and depend on no length.
         self._weight_bytes = self._model.weight_bytes
         self._dispatch_bytes = dispatch_bytes(self._engine)
+        self._lora_bytes = lora_bytes(self._model)
 
     def size_cache(
         self, engine_id: str, on: GpuAssignment
@@ -59,6 +61,8 @@ class GpuMemory:
             of_states = state_bytes(self._engine)
             needed = self._held_bytes(0) + self._reserved_bytes + of_states
             states = f" and {format_bytes(of_states)} for states" if of_states else ""
+            if self._lora_bytes:
+                states += f" and {format_bytes(self._lora_bytes)} for max_loras adapters"
             raise ConfigError(
                 f"{role}.gpus: {engine_id} has"
                 f" {format_bytes(int(budget.gpu_share * on.gpu.memory_bytes))} of its GPU"
@@ -142,6 +146,7 @@ class GpuMemory:
             activations += activations // 2
         # Dummy weights are put together on the GPU, which leaves holes between them.
         weights = self._weight_bytes + (0 if model.folder else self._weight_bytes // 16)
+        weights += self._lora_bytes
         return weights + activations + sampling + tables + self._dispatch_bytes + _WORKSPACE_BYTES
 
 

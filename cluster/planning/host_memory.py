@@ -6,6 +6,7 @@ from cluster.config.values import format_bytes
 from cluster.planning.roles import RoleSpec
 from engine.config import EngineSettings
 from engine.errors import ConfigError
+from engine.lora.targets import lora_bytes
 from engine.models.divided_experts import dispatch_bytes
 from engine.runner.kv_sizing import cache_bytes
 
@@ -85,6 +86,8 @@ def require_fit(
             "model",
             "Use a smaller model or dtype, quantization, fewer replicas or smaller batches",
         )
+    if model.lora:
+        fix += ". Or lower max_loras or max_lora_rank"
     raise ConfigError(
         f"{key}: the plan needs {format_bytes(needed)} of memory, but {available} is available"
         f" ({len(ranks)} ranks with {format_bytes(_weight_bytes(ranks))} of weights, and"
@@ -105,5 +108,5 @@ def _model_bytes(engine: EngineSettings) -> int:
     model = engine.own_model
     buffers = model.activation_bytes(engine.max_step_tokens, engine.max_samples)
     buffers += model.rope_bytes(engine.max_model_len) + token_counts_bytes(engine)
-    buffers += dispatch_bytes(engine)
+    buffers += dispatch_bytes(engine) + lora_bytes(model)
     return cache_bytes(engine, engine.capacity.blocks) + buffers

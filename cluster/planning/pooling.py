@@ -82,6 +82,12 @@ def pooling_problems(config: ClusterConfig) -> Iterator[str]:
         ("batch_invariant", config.batch_invariant, _ON_TRANSFORMERS),
         ("chunked_scan", config.chunked_scan, _ON_TRANSFORMERS),
         ("expand_latents", config.expand_latents, _ON_TRANSFORMERS),
+        ("lora_modules", config.lora_modules, _ON_TRANSFORMERS),
+        (
+            "router.allow_runtime_lora_updating",
+            config.router.allow_runtime_lora_updating,
+            _ON_TRANSFORMERS,
+        ),
         ("kv_cache_dtype", config.kv_cache_dtype, _NO_CACHE),
         ("kv_pool", config.kv_pool.size, _NO_CACHE),
         ("prefill.tensor_parallel_size", prefill.tensor_parallel_size > 1, _ONE_RANK),

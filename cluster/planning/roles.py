@@ -8,6 +8,7 @@ import msgspec
 from cluster.config.schema import ClusterConfig, RoleConfig, TransferConfig
 from cluster.config.values import PortRange, format_bytes
 from cluster.planning import graphs
+from cluster.planning.lora import lora_key
 from cluster.planning.parallelism import require_backend, role_model
 from cluster.planning.slots import ROLES
 from cluster.planning.transport import transport_within_host
@@ -199,6 +200,11 @@ def resolve_role(
     section, info = config.section(role), backend_info(backend)
     if "fp8_cache" in model.features - info.features:
         raise ConfigError(f"kv_cache_dtype: the backend {backend} has no FP8 cache. Remove the key")
+    if "lora" in model.features - info.features:
+        raise ConfigError(
+            f"{lora_key(config)}: the backend {backend} cannot apply adapters. Choose another"
+            " backend, or merge the adapter into the model"
+        )
     if lacking := sorted(model.features - info.features):
         raise ConfigError(
             f"backend: {backend} cannot run {model.architecture}, which needs"

@@ -13,6 +13,7 @@ from cluster.planning.replicas import PartPlan, ReplicaPlan, process_name
 from cluster.planning.roles import Meeting
 from cluster.planning.traces import find_collector
 from engine.config import TokenizerSource, WorkerSettings
+from engine.lora.targets import lora_targets
 from engine.protocol.address import Address
 from engine.protocol.kv_store import StoreAccess
 from router.config import RouterSettings, ServedModel
@@ -96,6 +97,7 @@ def _store_access(
 
 def served_model(plan: DeploymentPlan, version: int = 0) -> ServedModel:
     config, checkpoint = plan.resources.config, plan.checkpoint
+    lora = checkpoint.model.lora
     return ServedModel(
         names=config.served_model_name,
         vocab_size=checkpoint.model.vocab_size,
@@ -108,6 +110,8 @@ def served_model(plan: DeploymentPlan, version: int = 0) -> ServedModel:
         reasoning_parser=config.reasoning_parser,
         default_chat_template_kwargs=config.default_chat_template_kwargs,
         kv_cache_dtype=config.kv_cache_dtype or "auto",
+        lora=lora_targets(checkpoint.model, lora.max_rank) if lora else None,
+        adapters=checkpoint.adapters,
         version=version,
         pooling=checkpoint.model.pooling,
     )

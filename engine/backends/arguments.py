@@ -34,6 +34,9 @@ class Batch:
     has_prompts: bool = False  # A step that has prompt tokens is never captured for decode.
     # In a step with prompts, so many of the first rows have one token each. Otherwise it is 0.
     decode_rows: int = 0
+    # The feature "lora" has these two. Each entry is an adapter's slot, or -1 for none.
+    lora_slots: Tensor | None = None  # [tokens]
+    sample_lora_slots: Tensor | None = None  # [samples]
 
     def for_cache(self, spec: KVSpec) -> "Batch":
         if not (spec.window and self.windowed):
@@ -177,6 +180,21 @@ class ExpertWork:
     gate_up_bias: Tensor | None = None  # [experts, activation.inputs * inner]
     down_bias: Tensor | None = None  # [experts, hidden]
     scales: Tensor | None = None  # [experts]: each multiplies its expert's routing weight.
+
+
+@dataclass(frozen=True)
+class LoraWeights:
+    """The LoRA matrices that every slot has for one product, in the dtype of dense weights.
+
+    The product's outputs are one to three parts, such as queries, keys and values, and each part
+    has an A of its own. The engine writes a slot between steps, so every backend has this layout.
+    Rows from a part's rank on may hold NaN.
+    """
+
+    a: Tensor  # [slots, parts, max rank, depth]
+    b: Tensor  # [slots, max rank, outputs]: it is transposed, and includes the adapter's scale.
+    ranks: Tensor  # [slots, parts]: it is 0 where an adapter leaves a part alone.
+    part_ends: tuple[int, ...]  # Each part's outputs end at this column.
 
 
 @dataclass(frozen=True)

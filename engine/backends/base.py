@@ -22,6 +22,7 @@ from engine.backends.arguments import (
     IndexerOptions,
     LatentCache,
     LayerCache,
+    LoraWeights,
     MlaOptions,
     Norm,
     Penalties,
@@ -211,6 +212,13 @@ class Matmul(ABC):
         An expert is an MLP with the activation of `work`: `stacks` are gate_up and down. Only the
         weights of the experts that `ids` names may be read.
         """
+
+    def add_lora(self, out: Tensor, x: Tensor, weights: LoraWeights, slots: Tensor) -> None:
+        """Adds (x @ a.T) @ b to each part of a token's `out`, with the matrices of its slot.
+
+        A token whose slot is -1 keeps its bits. This is the feature "lora".
+        """
+        raise NotImplementedError
 
     # The rest serve experts that ranks divide. Only the last is a feature.
 

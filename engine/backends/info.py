@@ -26,6 +26,7 @@ Feature = Literal[
     "short_convolution",
     "state_checkpoints",
     "movable_experts",
+    "lora",
 ]
 ALL_FEATURES: frozenset[Feature] = frozenset(get_args(Feature))
 # A plug-in of version 1 has at most these.

@@ -41,6 +41,10 @@ class Runtime:
         """Allocates host memory that `copy` can use."""
         return torch.empty(shape, dtype=dtype)
 
+    def weight_tensor(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Allocates memory on the device that lasts, and that every step may read whole."""
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
     def copy(self, to: Tensor, source: Tensor) -> None:
         """Queues a copy. The host may touch neither tensor until a later event is reached."""
         to.copy_(source)

@@ -58,6 +58,7 @@ class Decoder:
         builder = ModelBuilder(spec, backend, group, max_positions, max_tokens, experts)
         self._spec, self._backend, self._group = spec, backend, group
         self._collectives, self._per_layer_embedding = builder.collectives, None
+        self.lora = builder.lora
         own = spec.shard(group.rank, group.size)
         inventory = builder.checkpoint.inventory
         for warning in inventory.warnings() if own.is_first_rank else ():
@@ -102,6 +103,8 @@ class Decoder:
         # up for whole steps, so a model that has them keeps every token.
         keeps_all = bool(score or self._spec.per_layer_embedding or self._gives_states)
         stream = self._embed(batch.token_ids)
+        if self.lora:
+            self.lora.select(batch.lora_slots)
         for index, (layer, use) in enumerate(zip(self._layers, self._cache_uses, strict=True)):
             if index in self._tapped_layers:
                 self._tap(stream, index)
@@ -119,6 +122,8 @@ class Decoder:
                 mixed = layer.mixer.read(x, own_caches, batch)
                 if index == self._last_mixer and rows and not keeps_all:
                     stream, mixed = self._keep_samples(stream, mixed, batch.logit_tokens)
+                    if self.lora:
+                        self.lora.select(batch.sample_lora_slots)
                 layer.add_mixed(stream, mixed)
                 if not is_alone:  # Only the all-reduce proves that every rank has written its part.
                     for at in use.written:

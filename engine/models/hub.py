@@ -155,6 +155,17 @@ def fetch_weights(name: str, folder: Path) -> None:
             )
 
 
+def fetch_files(name: str, commit: str | None, files: tuple[str, ...]) -> Path:
+    """Returns the folder with these files, if they exist. Cached ones need no network."""
+    if Path(name).is_absolute():
+        return Path(name)
+    with contextlib.suppress(ValueError):  # If it is no hub name, the download will say so.
+        cached = huggingface_hub.try_to_load_from_cache(name, files[0], revision=commit)
+        if isinstance(cached, str) and all(_has(Path(cached).parent, file) for file in files):
+            return Path(cached).parent
+    return _download("model", name, commit, files)
+
+
 def _has(folder: Path, *names: str) -> bool:
     return any((folder / name).is_file() for name in names)
 

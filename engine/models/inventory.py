@@ -56,15 +56,18 @@ def stored_names(spec: ModelSpec) -> Collection[str]:
     return indexed_names(Path(spec.folder))
 
 
+def is_served(name: str) -> bool:
+    """Returns whether a tensor can be a part of the text model."""
+    return not _NOT_SERVED.match(name)
+
+
 def _bare(name: str) -> str:
     return name.replace("language_model.", "")
 
 
 def _served(spec: ModelSpec, names: Iterable[str]) -> list[str]:
     spare = tuple(spec.spare_prefixes())
-    return [
-        name for name in names if not (_NOT_SERVED.match(name) or _bare(name).startswith(spare))
-    ]
+    return [name for name in names if is_served(name) and not _bare(name).startswith(spare)]
 
 
 class Inventory:

@@ -65,6 +65,16 @@ class SamplingParams(msgspec.Struct, frozen=True):
         )
 
 
+class Adapter(msgspec.Struct, frozen=True, array_like=True):
+    """A LoRA adapter, with all that any worker needs to load it."""
+
+    name: str
+    digest: str  # It covers the content, and stands for the adapter in caches and in slots.
+    rank: int  # This is the largest among its modules.
+    source: str  # It is an absolute path or a hub name.
+    commit: str | None = None  # A folder has none.
+
+
 class ResumeRecord(msgspec.Struct, frozen=True):
     """All that it takes to go on with a choice on any worker."""
 
@@ -79,6 +89,7 @@ class ResumeRecord(msgspec.Struct, frozen=True):
     tenant: str = DEFAULT_TENANT
     tenant_weight: float = 1.0  # The dispatcher fills this in for each attempt.
     priority: int = 0  # Among a tenant's requests, the lower value goes first.
+    adapter: Adapter | None = None
 
     @property
     def scores_prompt(self) -> bool:
@@ -239,6 +250,7 @@ class Counters(msgspec.Struct):
     spec_accepted_tokens: int = 0
     dummy_steps: int = 0  # It had no work of its own in these, and only served its experts.
     expert_rebalances: int = 0
+    adapter_loads: int = 0
     # The busiest rank's expert tokens over the mean, in the last window. It is None without EPLB.
     expert_load_imbalance: float | None = None
     kv_store: StoreCounters | None = None  # Only a worker with the KV store has these.
@@ -273,6 +285,7 @@ class Report(Message, frozen=True):
     chunk_tokens: int = 1 << 20
     waiting: int = 0  # So many prompts wait for their first step here.
     headroom: Headroom = Headroom()
+    adapter_slots: tuple[str, ...] = ()  # Each has its adapter's digest, or "" if it is empty.
     # To go on from a cached prefix, it needs so many last blocks of each of these cache groups.
     lookbacks: dict[Group, int] = {}
     # These tell what has happened since the last Poll. A step is its tokens or rows, and its time.

@@ -18,7 +18,7 @@ from engine.config import EngineSettings
 from engine.runner.block_tables import BlockTables
 from engine.sampling.sampler import SampleInputs
 from engine.scheduling.block_pool import SCRATCH_BLOCK
-from engine.scheduling.output import SCRATCH_ROW, ModelInput, SchedulerOutput
+from engine.scheduling.output import NO_ADAPTER, SCRATCH_ROW, ModelInput, SchedulerOutput
 
 _ALIGNMENT_WORDS = 16  # Triton compiles another kernel for a pointer that is not aligned.
 _NO_NOISE = (0, 0)  # A greedy sample does not read its key.
@@ -70,6 +70,9 @@ class InputBatch:
         self._saves_states = bool(settings.state_checkpoints)
         if self._saves_states:
             shapes |= {"first_states": (rows,), "saved_states": (tokens,)}
+        self._has_lora = settings.model.lora is not None
+        if self._has_lora:
+            shapes |= {"lora_slots": (tokens,), "sample_lora_slots": (rows,)}
         sizes = (_aligned(math.prod(shape)) for shape in shapes.values())
         *starts, size = itertools.accumulate(sizes, initial=0)
 
@@ -111,6 +114,8 @@ class InputBatch:
             host.arrays["window_slots"][: len(step.window_slots)] = step.window_slots
         if self._saves_states:
             self._fill_states(host.arrays, step, shape)
+        if self._has_lora:
+            _fill_lora_slots(host.arrays, step, shape)
         if host.words is not self._words:
             self._runtime.copy(self._words, host.words)
             host.uploaded = self._runtime.record_event()
@@ -139,6 +144,8 @@ class InputBatch:
             windowed=windowed,
             has_prompts=has_prompts,
             decode_rows=decode_rows,
+            lora_slots=tensors["lora_slots"][:tokens] if self._has_lora else None,
+            sample_lora_slots=tensors["sample_lora_slots"][:samples] if self._has_lora else None,
         )
 
     def _fill_states(
@@ -209,6 +216,14 @@ def _fill_samples(arrays: dict[str, np.ndarray], output: SchedulerOutput) -> Non
     # The token counts end before a row's first sampling input, unless that belongs to the prompt.
     uncounted = [ahead + 1 if first else ahead for _, first, ahead in samples]
     arrays["uncounted"][: len(samples)] = uncounted
+
+
+def _fill_lora_slots(arrays: dict[str, np.ndarray], step: ModelInput, shape: StepShape) -> None:
+    by_token = arrays["lora_slots"]
+    by_token[: shape.tokens] = NO_ADAPTER
+    if step.adapter_slots:
+        by_token[: len(step.token_ids)] = np.repeat(step.adapter_slots, step.token_counts)
+    arrays["sample_lora_slots"][: shape.samples] = by_token[arrays["logit_tokens"][: shape.samples]]
 
 
 def _aligned(words: int) -> int:

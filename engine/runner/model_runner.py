@@ -16,6 +16,7 @@ from engine.config import EngineSettings
 from engine.distributed.expert_parallel import ExpertParallel
 from engine.distributed.group import join_groups
 from engine.errors import ConfigError
+from engine.models.decoder import Decoder
 from engine.models.drafters.loader import load_drafter
 from engine.models.layers.base import StepCollectives
 from engine.models.loader import load_model
@@ -56,6 +57,7 @@ class LoadedModel:
         self.experts = ExpertParallel(settings, everyone) if everyone else None
         limits = settings.max_model_len, settings.max_step_tokens, settings.max_samples
         self.model = load_model(spec, self.backend, self.group, *limits, self.experts)
+        self.lora = self.model.lora if isinstance(self.model, Decoder) else None
         self.drafter = spec.drafter and load_drafter(
             spec.drafter.model, self.model, self.backend, self.group, *limits
         )

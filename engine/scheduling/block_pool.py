@@ -5,14 +5,15 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 
-from engine.protocol.messages import CacheChanges
+from engine.protocol.messages import Adapter, CacheChanges
 
 # Padding rows write here. It is never allocated, and comes on top of a pool's capacity.
 SCRATCH_BLOCK = 0
 
 
-def root_hash(model_identity: str, cache_salt: str) -> bytes:
-    return hashlib.sha256(f"{model_identity}\0{cache_salt}".encode()).digest()
+def root_hash(model_identity: str, cache_salt: str, adapter: Adapter | None = None) -> bytes:
+    weights = f"{model_identity}+{adapter.digest}" if adapter else model_identity
+    return hashlib.sha256(f"{weights}\0{cache_salt}".encode()).digest()
 
 
 def chain_hash(parent: bytes, token_ids: Sequence[int]) -> bytes:

@@ -3,6 +3,7 @@
 It is the same for every role. A role is the scheduling policy and the connectors that it is given.
 """
 
+import functools
 import logging
 from collections import deque
 from collections.abc import Iterable
@@ -32,6 +33,7 @@ from engine.scheduling.events import (
     CompileGrammar,
     Event,
     LayerCached,
+    LoadAdapter,
     Outbox,
     Peer,
     PoisonBlock,
@@ -106,6 +108,7 @@ class EngineCore:
         # Scheduling can start a connector's load, and the end of one gives the scheduler work.
         while self._poll_connectors(now):
             self._schedule(now)
+        self._start_adapter_loads()
         self._send_outputs()
 
         actions = self.outbox.copy()
@@ -126,6 +129,7 @@ class EngineCore:
             lookbacks={group.name: group.lookback for group in self.scheduler.kv.groups},
             waiting=sum(sequence.waiting_since is not None for sequence in sequences),
             headroom=self.scheduler.policy.headroom(self.scheduler),
+            adapter_slots=self.scheduler.adapters.digests,
         )
 
     def _take_message(self, received: Received, now: float) -> None:
@@ -167,6 +171,18 @@ class EngineCore:
             self.outbox.append(Call(0, op, compiled))
         for connector in self.connectors:
             connector.on_request(request, sequence, now)
+
+    def _start_adapter_loads(self) -> None:
+        for load in self.scheduler.adapters.take_loads():
+            self.counters.adapter_loads += 1
+            then, ranks = functools.partial(self._end_load, load), self.settings.engine.shard.ranks
+            self.outbox += [Call(rank, load, then) for rank in range(ranks)]
+
+    def _end_load(self, load: LoadAdapter, failure: str, now: float) -> None:
+        for sequence in self.scheduler.adapters.end_load(load, bool(failure)):
+            if self.scheduler.has(sequence.key) and (adapter := sequence.record.adapter):
+                detail = f"it cannot load the adapter `{adapter.name}`: {failure}"
+                self.scheduler.abort(Returned(sequence.key, "error", detail))
 
     def _schedule(self, now: float) -> None:
         while (

@@ -11,7 +11,7 @@ import msgspec
 
 from engine.models.spec.cache import Group
 from engine.protocol.address import Address
-from engine.protocol.messages import Message
+from engine.protocol.messages import Adapter, Message
 from engine.scheduling.output import SchedulerOutput, StepResult
 
 # A peer that has connected to this worker has a name. One that this worker dials has an address.
@@ -39,6 +39,14 @@ class CompileGrammar(Op, frozen=True):
     grammar: str
     output_ids: tuple[int, ...]
     is_slow: bool
+
+
+class LoadAdapter(Op, frozen=True):
+    """Puts an adapter into a LoRA slot. It gives the reason why it could not, or no text."""
+
+    result_type: ClassVar[Any] = str
+    slot: int
+    adapter: Adapter
 
 
 class Send(msgspec.Struct, frozen=True):

@@ -12,6 +12,7 @@ from engine.scheduling.block_pool import SCRATCH_BLOCK
 
 # Padding and warm-up steps use this request row. No request is ever given it.
 SCRATCH_ROW = 0
+NO_ADAPTER = -1  # It stands for the LoRA slot of a row that has the base model.
 
 
 class GrammarMatcher(Protocol):
@@ -134,6 +135,7 @@ class ModelInput(msgspec.Struct, frozen=True):
     is_dummy: bool = False  # The step has no request, and runs only because other groups' steps do.
     sizes: Sequence[StepSize] = ()  # In lockstep, these are the steps of all the replica's groups.
     drafting: Drafting | None = None
+    adapter_slots: Sequence[int] = ()  # If any row may have an adapter, each row has an entry.
 
     # A model without windows or recurrent layers leaves these empty.
     window_slots: Sequence[int] = ()

@@ -19,6 +19,7 @@ from msgspec.structs import replace
 
 from engine.config import EngineSettings
 from engine.protocol.messages import AttemptId, Counters, Headroom, ResumeRecord, Returned, Token
+from engine.scheduling.adapter_slots import AdapterSlots
 from engine.scheduling.block_pool import BlockPool, root_hash
 from engine.scheduling.cache_group import Poison
 from engine.scheduling.connector import KVConnector
@@ -68,6 +69,8 @@ class Scheduler:
         self.kv = KVCacheManager(settings, pool, poison)
         self.pool, self.counters, self.policy = pool, counters, policy
         self.capacity = replace(settings.capacity, blocks=pool.size)
+        lora = settings.model.lora
+        self.adapters = AdapterSlots(lora.slots if lora else 0, settings.shard.ranks)
         self.connectors: list[KVConnector] = []
         self.waiting: dict[AttemptId, Sequence] = {}
         self.running: dict[AttemptId, Sequence] = {}  # The oldest comes first.
@@ -99,7 +102,7 @@ class Scheduler:
     def add(self, key: AttemptId, record: ResumeRecord, remote_kv: bool) -> Sequence:
         # Without prefix caching, only a choice group caches blocks, and only for itself.
         salt = record.cache_salt if self._settings.enable_prefix_caching else record.choice_group
-        root = root_hash(self._settings.model.identity, salt)
+        root = root_hash(self._settings.model.identity, salt, record.adapter)
         is_wanted = self._settings.enable_prefix_caching or bool(record.choice_group)
         caching = self.capacity.block_size, is_wanted and self._can_cache_prefixes
         sequence = Sequence(key, record, remote_kv, root, self.counters.prefill_tokens, *caching)
@@ -142,6 +145,8 @@ class Scheduler:
         self._last_tokens_left = next(lefts, self._last_tokens_left)
         self._in_flight.append(step)
         output = SchedulerOutput.of([row for _, row in step], self.capacity.block_size)
+        if self.adapters.size:
+            output = output.with_input(adapter_slots=[each.adapter_slot for each, _ in step])
         if not self._draft_planner:
             return output
         drafting = self._draft_planner.plan(step)
@@ -199,11 +204,12 @@ class Scheduler:
 
     def allocate(self, sequence: Sequence, tokens: int) -> bool:
         """Admits a waiting sequence with blocks for `tokens`, cached ones where there are any."""
-        if not self._free_rows:
+        if not (self._free_rows and self.adapters.has_room(sequence.record.adapter)):
             return False
         if not self.kv.allocate(sequence, tokens, self.prefix(sequence), self._is_remote(sequence)):
             return False
         sequence.request_row = self._free_rows.pop()
+        self.adapters.acquire(sequence)
         sequence.num_computed_tokens = sequence.cached_blocks * self.capacity.block_size
         sequence.cached_tokens = sequence.num_computed_tokens
         self.counters.prefix_hit_tokens += sequence.cached_tokens
@@ -239,7 +245,9 @@ class Scheduler:
             return PendingPrompt(sequence.arrived, sequence.prefill_end - done, weight, is_resumed)
 
         unfinished = [
-            s for s in sequences if s.num_computed_tokens < s.prefill_end and not s.awaits_grammar
+            s
+            for s in sequences
+            if s.num_computed_tokens < s.prefill_end and not (s.awaits_grammar or s.awaits_adapter)
         ]
         turns = self._shares.sort_keys([sequence.record for sequence in unfinished])
         if not unfinished:
@@ -253,7 +261,7 @@ class Scheduler:
         return [unfinished[index] for index in sorted(order, key=turns.__getitem__)]
 
     def is_held_back(self, sequence: Sequence) -> bool:
-        return any(connector.holds_back(sequence) for connector in self.connectors)
+        return sequence.awaits_adapter or any(each.holds_back(sequence) for each in self.connectors)
 
     def expects_blocks(self) -> bool:
         """Returns whether blocks may come free when a step or copy in flight ends."""
@@ -327,6 +335,8 @@ class Scheduler:
             sequence.prompt_logprobs += result.prompt_logprobs[row.key]
         if row.samples is None:
             return
+        if not self.policy.decodes:  # A slow handoff must not keep other adapters out.
+            self.adapters.release(sequence)
         token = replace(
             self._token(sequence, result, sample),
             cached_tokens=sequence.cached_tokens,
@@ -382,4 +392,5 @@ class Scheduler:
         if sequence.pins == 0:
             self._leaving.remove(sequence)
             self.kv.free(sequence)
+            self.adapters.release(sequence)
             self._free_rows.append(sequence.request_row)

@@ -5,7 +5,7 @@ from array import array
 from engine.protocol.messages import AttemptId, Logprob, ResumeRecord
 from engine.scheduling.block_pool import chain_hash
 from engine.scheduling.checkpoints import WantedCheckpoints
-from engine.scheduling.output import SCRATCH_ROW, GrammarMatcher, KVLocation, Row
+from engine.scheduling.output import NO_ADAPTER, SCRATCH_ROW, GrammarMatcher, KVLocation, Row
 
 
 class Sequence:
@@ -50,6 +50,8 @@ class Sequence:
         self.assumes: list[int] = []  # See Row.
         self.matcher: GrammarMatcher | None = None
         self.awaits_grammar = bool(record.params.grammar)
+        self.adapter_slot = NO_ADAPTER
+        self.awaits_adapter = False  # It has its slot, into which the adapter is being loaded.
         self.prompt_logprobs: list[Logprob] | None = [] if record.scores_prompt else None
         self._prompt_end = len(record.prompt_ids)
         self._has_penalty = record.params.has_penalty

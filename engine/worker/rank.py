@@ -157,6 +157,10 @@ class BaseRank(Generic[RunnerT]):
             lambda: self._results.submit(self.start_step(output, layer_cached), on_result)
         )
 
+    def between_steps(self, work: Callable[[], None], then: Reply) -> None:
+        """Queues work on the device that follows the steps so far, and precedes all later ones."""
+        self._steps.submit(work, then)
+
     def stop(self) -> None:
         """May be called from any thread."""
         self.loop_queue.post(lambda: setattr(self, "is_running", False))

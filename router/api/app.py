@@ -13,6 +13,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
+from router.api.adapters import adapter_routes
 from router.api.anthropic.body import CountTokensBody
 from router.api.anthropic.dialect import TokenCount, count_tokens
 from router.api.handler import GenerateHandler
@@ -66,10 +67,7 @@ class _Api:
     def __init__(self, settings: RouterSettings, tenants: TenantTable, services: Services) -> None:
         self._tenants, self._services = tenants, services
         self._version = Version(importlib.metadata.version("kvbaton"))
-        self._models = {
-            name: Model(name, "model", int(time.time()), "kvbaton", processor.max_model_len)
-            for name, processor in services.models.by_name.items()
-        }
+        self._created = int(time.time())
         responses = Responses(settings.config, services.dispatcher)
         self.endpoints = [
             ApiRoute(
@@ -122,8 +120,9 @@ class _Api:
                 Deleted,
                 deletes=True,
             ),
+            *adapter_routes(settings, services),
             ApiRoute("/version", self.version, "kvbaton's version.", Version),
-            ApiRoute("/v1/models", self.models, "The model's names.", ModelList),
+            ApiRoute("/v1/models", self.models, "The model's names, and its adapters.", ModelList),
             ApiRoute("/v1/models/{name:path}", self.model, "One of them.", Model),
             ApiRoute("/openapi.json", self.openapi, "This document.", "application/json"),
             open_route("/health", self.health, "200 while the router runs.", Status),
@@ -137,11 +136,20 @@ class _Api:
         self._description = functools.cache(functools.partial(describe, self.endpoints))
 
     async def models(self, request: Request) -> Response:
-        return json_response(ModelList("list", list(self._models.values())))
+        return json_response(ModelList("list", list(self._models().values())))
 
     async def model(self, request: Request) -> Response:
         self._services.models.choose(name := request.path_params["name"])
-        return json_response(self._models[name]) if name else await self.models(request)
+        return json_response(self._models()[name]) if name else await self.models(request)
+
+    def _models(self) -> dict[str, Model]:
+        models, listed = self._services.models, {}
+        for name, each in (models.by_name | models.by_adapter).items():
+            parent = None if name in models.by_name else each.served.names[0]
+            listed[name] = Model(
+                name, "model", self._created, "kvbaton", each.max_model_len, parent
+            )
+        return listed
 
     async def version(self, request: Request) -> Response:
         return json_response(self._version)

@@ -74,7 +74,7 @@ class GenerateHandler:
         request = replace(self._dialect.to_request(body), tenant=exchange.tenant)
         # 2. The chat is rendered, the prompts are tokenized, and every limit is checked.
         models = self._services.models
-        processor = models.choose(request.model)
-        prepared = processor.prepare(request, models.pool_tokens(processor), checkpoint)
+        processor, adapter = models.choose_with_adapter(request.model)
+        prepared = processor.prepare(request, models.pool_tokens(processor), checkpoint, adapter)
         generation = Generation(exchange.request_id, request, prepared, exchange.caller)
         return processor, generation, self._dialect.encoder(body, generation)

@@ -33,6 +33,7 @@ from router.dispatch.link_health import LinkHealth
 from router.dispatch.preemption import victims_for
 from router.dispatch.quarantine import HARMLESS_TOKENS, Quarantine
 from router.dispatch.request import History, ParentRequest, Request
+from router.dispatch.slot_waits import SlotWaits
 from router.dispatch.table import Prompts, RequestTable
 from router.dispatch.tenant_queue import SLACK_TOKENS
 from router.errors import ApiError, no_worker
@@ -73,6 +74,7 @@ class Dispatcher:
         self.roles = RoleBalancer(registry)
         self.autoscaler = Autoscaler(registry, self.roles, routing.ttft_s)
         self._quarantine = Quarantine(registry)
+        self._slot_waits = SlotWaits()
         self.tenants = tenants or TenantTable()
         self._requests = RequestTable(self.tenants, max_queued, slack_tokens)
         self.accounts = self._requests.accounts
@@ -286,6 +288,7 @@ class Dispatcher:
 
     def review(self) -> None:
         """Follows a change to the registry's entries, and makes `poll` check the deadlines."""
+        self._slot_waits.reopen()
         self._reconsider()
         for engine_id in list(self.registry.alive):
             if not self.registry.is_serving(engine_id):
@@ -345,7 +348,7 @@ class Dispatcher:
             for request in queue.candidates():
                 if not (routes := self._routes(request)):
                     self._await_workers(request, unroutable_since.get(request.parent, now), now)
-                elif not (routes := self._quarantine.isolate(request, routes)):
+                elif not (routes := self._allowed_now(request, routes)):
                     queue.park(request.parent)
                 elif free := self._find_room(request, routes):
                     self._place(request, self._decide(request, free, now))
@@ -355,6 +358,10 @@ class Dispatcher:
             else:
                 queue.note_full()
                 return
+
+    def _allowed_now(self, request: Request, routes: Routes) -> Routes:
+        routes = self._quarantine.isolate(request, routes)
+        return routes and self._slot_waits.with_slot(request, routes)
 
     def _await_workers(self, request: Request, since: float, now: float) -> None:
         self._unroutable_since[request.parent] = since
@@ -435,6 +442,8 @@ class Dispatcher:
         self._requests.move(request, "place_pair" if hands_off else "place")
         for worker in workers:
             name = worker.engine_id
+            if record.adapter:
+                worker.hold_adapter(request.key.request_id, record.adapter)
             if worker.decodes:
                 request.decode = name
                 message = Decode(request.key, record, source, decision.handoff_s)
@@ -511,6 +520,7 @@ class Dispatcher:
     def _withdraw(self, request: Request) -> None:
         for worker in self._workers_of(request):
             worker.release(request.key.request_id)
+            self._slot_waits.released(request, worker)
             self._actions.append(Send(worker.engine_id, Cancel(request.key)))
             self._reconsider()
         request.prefill = request.decode = None

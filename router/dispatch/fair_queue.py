@@ -75,8 +75,8 @@ class FairQueue:
         self.update(parent)
 
     def unpark(self) -> None:
-        parked, self._parked = self._parked, {}
-        for parent in parked:
+        for parent in [each for each in self._parked if not each.awaits_slot]:
+            del self._parked[parent]
             self.update(parent)
 
     def candidates(self) -> list[Request]:

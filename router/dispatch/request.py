@@ -58,6 +58,7 @@ class ParentRequest:
     is_bulk: bool = False  # It has so many choices that it gives way to other requests.
     model_version: int = 0
     is_paused: bool = False  # Its client is not reading.
+    awaits_slot: bool = False  # It stays parked until `SlotWaits` clears this.
     arrival: int = 0  # The queue numbers the parents.
     live: int = 0  # So many choices have not ended.
     queued: "OrderedDict[Request, None]" = field(default_factory=OrderedDict)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from engine.protocol.messages import ResumeRecord
+from engine.protocol.messages import Adapter, ResumeRecord
 from router.chat.conversation import Conversation
 from router.chat.grammar import grammars_for
 from router.chat.renderer import ChatRenderer
@@ -89,7 +89,11 @@ class InputProcessor:
         self.pooling = served.pooling and PoolingProcessor(served, served.pooling, self._tokenizer)
 
     def prepare(
-        self, request: GenerateRequest, pools: PoolTokens, checkpoint: Checkpoint
+        self,
+        request: GenerateRequest,
+        pools: PoolTokens,
+        checkpoint: Checkpoint,
+        adapter: Adapter | None = None,
     ) -> PreparedRequest:
         """Does all the work that grows with the request, so it must run off the event loop."""
         served = self.served
@@ -106,6 +110,8 @@ class InputProcessor:
             prompts, echoes = self._tokenize_raw(request.prompt, request, checkpoint)
         params = sampling_params(request, served, self._ends(is_chat))
         records = [make_record(request, ids, params, served, *pools) for ids in prompts]
+        if adapter:
+            records = [replace(record, adapter=adapter) for record in records]
         expected = expected.within(records[0].params.max_tokens)
         grammars = self._grammars(request, expected)
         checkpoint()
@@ -113,7 +119,7 @@ class InputProcessor:
         shown = () if expected.is_plain else tuple(self._marker_ids.values())
         hidden_stops = self._tokenizer.special_tokens_in(request.stop if skips_special else ())
         return PreparedRequest(
-            served.names[0],
+            adapter.name if adapter else served.names[0],
             records,
             echoes,
             expected,

@@ -67,6 +67,10 @@ class WorkerCollector(Collector):
                 {},
                 counts.expert_rebalances,
             )
+        if report.adapter_slots:
+            held = len(registry.workers[name].held_adapters)
+            yield "lora_adapters_held", "Adapters that its requests use.", {}, held
+            yield "lora_loads_total", "Adapters read into a slot.", {}, counts.adapter_loads
         if counts.kv_store:
             yield from store_samples(counts.kv_store)
         if worker.role != "decode":

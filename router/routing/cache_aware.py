@@ -16,6 +16,9 @@ _TOLERANCE = 0.1
 _TRANSFER_WEIGHT = 2  # A token to transfer counts as this many tokens held by a decode worker.
 _LOCAL_PREFILL_SHARE = 0.75  # A decode worker must cache this much of a prompt to finish it.
 _USUAL_OUTPUT_TOKENS = 128
+# Loading an adapter counts as so many tokens to prefill or to transfer. A cost, unlike a rule, lets
+# a popular adapter spread over the workers.
+_ADAPTER_TOKENS = 256
 
 
 def cache_aware(request: RoutingRequest, routes: Routes, context: RoutingContext) -> Decision:
@@ -23,7 +26,7 @@ def cache_aware(request: RoutingRequest, routes: Routes, context: RoutingContext
     if not routes.sources:
         target, cost, _ = _soonest_first_token(request, prefix, routes.targets, context)
         return Decision((target,), cost)
-    target = _best_decode_worker(prefix, routes.targets)
+    target = _best_decode_worker(request, prefix, routes.targets)
     if local_cost := _local_prefill_cost(request, prefix, target, context):
         return Decision((target,), local_cost)
     sources = routes.sources_for(target)
@@ -37,11 +40,15 @@ def cache_aware(request: RoutingRequest, routes: Routes, context: RoutingContext
     return Decision((source, target), cost)
 
 
-def _best_decode_worker(prefix: PrefixLookup, workers: list[WorkerState]) -> WorkerState:
+def _best_decode_worker(
+    request: RoutingRequest, prefix: PrefixLookup, workers: list[WorkerState]
+) -> WorkerState:
     """Weighs the tokens that a worker holds against the transfer that its cache would save."""
-    scores, best = {}, math.inf
+    scores, best, adapter = {}, math.inf, request.record.adapter
     for worker in workers:
         held_tokens = worker.blocks * worker.capacity.block_size
+        if adapter and worker.must_load(adapter):
+            held_tokens += _TRANSFER_WEIGHT * _ADAPTER_TOKENS
         if prefix.may_hold(worker, (held_tokens - best) / _TRANSFER_WEIGHT):
             scores[worker] = held_tokens - _TRANSFER_WEIGHT * prefix.expected_tokens(worker)
             best = min(best, scores[worker])
@@ -60,6 +67,7 @@ def _soonest_first_token(
     output_tokens = min(request.record.params.max_tokens, _USUAL_OUTPUT_TOKENS)
     row_s = context.latency.decode.model.token_s * output_tokens
     predictions, best_s, leeway_s = {}, math.inf, 0.0
+    adapter = request.record.adapter
     for worker in workers:
         chunk_tokens = worker.chunk_tokens
         budget_s = best_s * (1 + _TOLERANCE) / worker.slowdown
@@ -74,13 +82,18 @@ def _soonest_first_token(
             chunk_s = prefill.at(chunk_tokens)
             others_s += worker.backlog.wait_s(now, priority_s, chunk_s, request.record.tenant)
         total_s = own_s + others_s
-        predictions[worker] = total_s, own_s, uncached
+        # A load is no wait for others, which could get the prompt offloaded.
+        if adapter and worker.must_load(adapter):
+            total_s += prefill.token_s * _ADAPTER_TOKENS
+        predictions[worker] = total_s, own_s, others_s, uncached
         if total_s < best_s:
             best_s, leeway_s = total_s, _TOLERANCE * own_s
-    close = [w for w, (total_s, _, _) in predictions.items() if total_s <= best_s + leeway_s]
+    close = [w for w, (total_s, *_) in predictions.items() if total_s <= best_s + leeway_s]
+    if adapter:
+        close = [worker for worker in close if not worker.must_load(adapter)] or close
     chosen = lowest(close, lambda w: w.blocks if w.decodes else w.recent_prefill_tokens)
-    total_s, own_s, uncached = predictions[chosen]
-    return chosen, PromptCost(own_s, uncached, prefix.keys(chosen)), total_s - own_s
+    _, own_s, others_s, uncached = predictions[chosen]
+    return chosen, PromptCost(own_s, uncached, prefix.keys(chosen)), others_s
 
 
 def _local_prefill_cost(

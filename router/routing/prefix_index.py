@@ -19,8 +19,9 @@ def block_hasher(model_identity: str) -> BlockHasher:
 
     def hash_blocks(request: RoutingRequest, block_size: int) -> list[int]:
         if block_size not in request.block_keys:
-            root = root_hash(model_identity, request.record.cache_salt)
-            token_ids = (*request.record.prompt_ids, *request.output)[:-1]
+            record = request.record
+            root = root_hash(model_identity, record.cache_salt, record.adapter)
+            token_ids = (*record.prompt_ids, *request.output)[:-1]
             request.block_keys[block_size] = block_keys(root, token_ids, block_size)
         return request.block_keys[block_size]
 

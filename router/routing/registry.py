@@ -87,6 +87,8 @@ class WorkerRegistry:
         self.alive[engine_id] = report
         worker = self.workers[engine_id]
         worker.headroom = report.headroom
+        worker.adapter_slots = len(report.adapter_slots)
+        worker.loaded_adapters = set(report.adapter_slots)
         self.latency.learn(worker, report)
         if report.cache:
             worker.update_cache(report.cache)

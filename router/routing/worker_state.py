@@ -1,11 +1,12 @@
 """One worker as routing sees it: its free capacity, its unfinished prompts and its cache."""
 
 from array import array
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from engine.models.spec.cache import Group
-from engine.protocol.messages import DEFAULT_TENANT, CacheChanges, Capacity, Headroom
+from engine.protocol.messages import DEFAULT_TENANT, Adapter, CacheChanges, Capacity, Headroom
 
 # A decode worker holds slots for up to two steps of tokens that the dispatcher has not seen yet.
 _UNSEEN_TOKENS = 2
@@ -99,6 +100,12 @@ class WorkerState:
     slowdown: float = 1.0
     measured_s: float = 0.0
     predicted_s: float = 0.0
+    # Adapters go by their digests. Its requests hold those that are counted, and others may still
+    # lie in its slots.
+    adapter_slots: int = 0
+    held_adapters: Counter[str] = field(default_factory=Counter)
+    loaded_adapters: set[str] = field(default_factory=set)
+    _adapter_by_request: dict[str, str] = field(default_factory=dict)
     _blocks_by_request: dict[str, int] = field(default_factory=dict)
 
     @property
@@ -115,6 +122,25 @@ class WorkerState:
     def release(self, request_id: str) -> None:
         self.blocks -= self._blocks_by_request.pop(request_id, 0)
         self.backlog.remove(request_id)
+        if digest := self._adapter_by_request.pop(request_id, None):
+            self.held_adapters -= Counter([digest])
+
+    def hold_adapter(self, request_id: str, adapter: Adapter) -> None:
+        self._adapter_by_request[request_id] = adapter.digest
+        self.held_adapters[adapter.digest] += 1
+        self.loaded_adapters.add(adapter.digest)
+
+    def must_load(self, adapter: Adapter | None) -> bool:
+        if adapter is None:
+            return False
+        return (
+            adapter.digest not in self.loaded_adapters and adapter.digest not in self.held_adapters
+        )
+
+    def has_slot(self, adapter: Adapter) -> bool:
+        """As with blocks, a prefill worker soon has its slots back, so its prompts wait there."""
+        held = self.held_adapters
+        return not self.decodes or adapter.digest in held or len(held) < self.adapter_slots
 
     def has_capacity(self, tokens: int) -> bool:
         """Only a decode worker needs free blocks to take a request.

@@ -13,13 +13,23 @@ import zmq
 
 from engine.protocol.address import Address
 from engine.protocol.messages import Message, ResumeRecord
+from router.adapter_table import AdapterTable
 from router.config import RouterSettings
 from router.dispatch.actions import Failed
 from router.errors import ApiError
 from router.monitor.stats import RequestStats
 from router.session.event_queue import EventQueue
 from router.session.messages import Events, Expired, Hello, ModelRoom, Status, Submit
-from router.session.queries import Call, CheckLimits, ForgetResponse, Query, Reply, Sync, Synced
+from router.session.queries import (
+    AdapterChanges,
+    Call,
+    CheckLimits,
+    ForgetResponse,
+    Query,
+    Reply,
+    Sync,
+    Synced,
+)
 from router.session.response_backup import ResponseBackup
 from router.session.submissions import Submissions
 from router.sockets import Connection
@@ -38,6 +48,7 @@ class DispatcherClient:
         self._settings, self._stats = settings, stats
         self._submissions = Submissions(self._send)
         self.responses = ResponseBackup(settings.config, self._send)
+        self.adapters = AdapterTable(settings)
         self.rooms: dict[int, ModelRoom] = {}  # The keys are model versions. Threads may read it.
         self.connected = asyncio.Event()
         self._address: Address | None = None
@@ -124,6 +135,7 @@ class DispatcherClient:
 
     def reconfigure(self, settings: RouterSettings) -> None:
         self._settings, self.responses.config = settings, settings.config
+        self.adapters.settings = settings
 
     def move(self, address: Address | None) -> None:
         """Takes the dispatcher's address, if the supervisor knows one."""
@@ -173,12 +185,14 @@ class DispatcherClient:
                 context,
                 self._address,
                 f"{name}/{serial}",
-                Status | Events | Expired | Reply | Sync | ForgetResponse,
+                Status | Events | Expired | Reply | Sync | ForgetResponse | AdapterChanges,
                 self._settings.secret,
                 self._take,
                 self._end_session,
             )
             self._send(Hello(name, serial))
+            if changes := self.adapters.changes:
+                self._send(AdapterChanges(changes))
             await self._connection.run(self._session_ended.wait())
             await asyncio.sleep(_REDIAL_S)
 
@@ -200,6 +214,8 @@ class DispatcherClient:
                 self._send(Synced(self._stats.take()))
             case ForgetResponse(response_id):
                 self.responses.forget(response_id)
+            case AdapterChanges(changes):
+                self.adapters.merge(changes)
             case Expired():
                 self._end_session("it has ended the session")
 

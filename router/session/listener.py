@@ -12,7 +12,7 @@ from engine.protocol.address import Address
 from engine.protocol.messages import Message
 from engine.protocol.sockets import open_socket
 from router.session.messages import Hello, Pause, Submit, Withdraw
-from router.session.queries import Call, SaveResponse, Synced
+from router.session.queries import AdapterChanges, Call, SaveResponse, Synced
 from router.sockets import SocketReader
 
 log = logging.getLogger(__name__)
@@ -31,7 +31,8 @@ class Listener:
         """A damaged message is None. `on_loss` hears of a peer that has gone, after `send`."""
         self._secret, self._on_message, self._on_loss = secret, on_message, on_loss
         self._decoder = wire.Decoder(
-            Hello | Submit | Withdraw | Pause | Call | SaveResponse | Synced, secret
+            Hello | Submit | Withdraw | Pause | Call | SaveResponse | Synced | AdapterChanges,
+            secret,
         )
         self._context = zmq.Context()
         self._socket = open_socket(self._context, zmq.ROUTER, address)

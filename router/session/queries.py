@@ -6,7 +6,8 @@ A router calls the dispatcher for whatever covers the whole cluster. The dispatc
 
 import msgspec
 
-from engine.protocol.messages import Message
+from engine.protocol.messages import Adapter, Message
+from router.adapter_table import AdapterChange
 from router.monitor.stats import StatsUpdate
 from router.session.messages import Error
 
@@ -52,8 +53,17 @@ class DeleteResponse(_Query, frozen=True):
     response_id: str
 
 
+class ChangeAdapter(_Query, frozen=True):
+    """These are the arguments of `AdapterTable.change`. The answer comes once all routers know."""
+
+    name: str
+    adapter: Adapter | None
+    may_replace: bool
+    call_id: str
+
+
 StoreQuery = ReadResponse | ReadConversation | ReadItems | DeleteResponse
-Query = CheckLimits | ReadMetrics | ReadDashboard | StoreQuery
+Query = CheckLimits | ReadMetrics | ReadDashboard | ChangeAdapter | StoreQuery
 
 
 class Call(Message, frozen=True):
@@ -82,6 +92,12 @@ class ForgetResponse(Message, frozen=True):
     """A response has been deleted, so no router may save it again."""
 
     response_id: str
+
+
+class AdapterChanges(Message, frozen=True):
+    """Both ends begin a session with all that they have. The dispatcher then sends any news."""
+
+    changes: list[AdapterChange]
 
 
 class Sync(Message, frozen=True):

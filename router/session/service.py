@@ -10,6 +10,7 @@ import msgspec
 
 from engine.protocol.address import Address
 from engine.protocol.messages import Message
+from router.adapter_table import AdapterTable
 from router.config import ClusterView, DispatcherView, RouterSettings
 from router.dispatch.actions import Action
 from router.errors import ApiError
@@ -19,7 +20,7 @@ from router.response_store import ResponseStores
 from router.session import queries
 from router.session.listener import Listener
 from router.session.messages import Error, Hello, Status
-from router.session.queries import Call, Reply, SaveResponse, Sync, Synced
+from router.session.queries import AdapterChanges, Call, Reply, SaveResponse, Sync, Synced
 from router.session.table import SessionTable
 from router.workers.client import WorkerClient
 
@@ -37,6 +38,7 @@ class SessionService:
         self._live = LiveView(self.workers, self._metrics)
         config = settings.config
         self._stores = ResponseStores(config.response_store_size, config.response_store_ttl_s)
+        self._adapters = AdapterTable(settings)
         self._epoch = secrets.token_hex(8)
         self._status: Status | None = None  # There is none until the supervisor has called.
         # Each peer has its unanswered syncs in order, and each of those has its deadline.
@@ -45,6 +47,7 @@ class SessionService:
     def reconfigure(self, settings: RouterSettings) -> None:
         config, stores, self._metrics.settings = settings.config, self._stores, settings
         stores.size_bytes, stores.ttl_s = config.response_store_size, config.response_store_ttl_s
+        self._adapters.settings = settings
         self.workers.reconfigure(settings)
         self.workers.act()
 
@@ -93,8 +96,13 @@ class SessionService:
         elif session := self._table.take(peer, message, time.monotonic()):
             router = session.hello.router
             match message:
-                case Hello() if self._status:
-                    self.listener.send(peer, self._status)
+                case Hello():
+                    if changes := self._adapters.changes:
+                        self.listener.send(peer, AdapterChanges(changes))
+                    if self._status:
+                        self.listener.send(peer, self._status)
+                case AdapterChanges(changes) if self._adapters.merge(changes):
+                    self._broadcast(message)
                 case Call():
                     self._tasks.create_task(self._answer(peer, message))
                 case SaveResponse(tenant, response_id, response, earlier, own):
@@ -162,6 +170,11 @@ class SessionService:
             case queries.ReadDashboard(after, key_holder):
                 await self._sync()
                 return msgspec.json.encode(self._live.snapshot(after, key_holder))
+            case queries.ChangeAdapter(name, adapter, may_replace, call_id):
+                change = self._adapters.change(name, adapter, may_replace, call_id, time.time_ns())
+                self._broadcast(AdapterChanges([change]))
+                await self._sync()
+                return b""
         try:
             return await self._use_store(query)
         except ApiError:

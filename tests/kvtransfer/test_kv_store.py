@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from engine.backends.base import BackendOptions
 from engine.config import Shard, TransferSettings, WorkerSettings
+from engine.models.spec import LoraSpec
 from engine.protocol.address import Address
 from engine.protocol.kv_store import StoreAccess
 from engine.protocol.messages import Capacity
@@ -26,6 +27,7 @@ from kvtransfer.store.mooncake import StoreSettings
 from kvtransfer.store.ops import Find, Get, Outcome, Probe, Put, Remove
 from kvtransfer.store.spawn import spawn
 from tests.support import needs
+from tests.support.adapters import found, peft_oracle, write_adapter
 from tests.support.clusters import eventually, free_ports, is_free, paused
 from tests.support.engine_client import connected_client, generate
 from tests.support.lagging import lagging_backend
@@ -151,6 +153,28 @@ def test_new_workers_go_on_from_a_stored_checkpoint(
 
     assert tokens_fetched_for(first) == 0
     assert tokens_fetched_for(first + random_prompt(20, 1)) == 144
+
+
+def test_only_the_same_adapter_fetches_an_adapters_blocks(pool, tiny, oracle, tmp_path):
+    access = replace(pool.settings(None).kv_pool, always_fetch=True)
+    folder, prompt = write_adapter(tmp_path / "adapter", tiny), random_prompt(70, 0)
+    adapted = found(folder, engine_of(tiny).model), peft_oracle(tiny, folder)
+
+    def tokens_fetched_for(*askers):
+        async def ask():
+            async with connected_client(*(each[0].settings.address for each in workers)) as client:
+                for adapter, each in askers:
+                    assert await generate(client, prompt, 8, adapter) == each.greedy(prompt, 8)
+
+        scratch = Path(tempfile.mkdtemp(dir=tmp_path))
+        with workers_of(tiny, (1, 1), scratch, kv_pool=access, lora=LoraSpec(1, 16)) as workers:
+            asyncio.run(ask())
+            counters = workers[0][0].counters.kv_store
+            eventually(lambda: not counters.pending_blocks)
+        return counters.hit_tokens
+
+    assert tokens_fetched_for(adapted) == 0
+    assert tokens_fetched_for((None, oracle), adapted) == 64
 
 
 def test_values_are_apart_by_all_that_changes_their_bytes(pool, tiny):

@@ -104,6 +104,8 @@ def test_the_default_length_is_the_one_that_the_checkpoint_is_meant_for(tmp_path
         "model_impl=native",
         "attention_backend=sdpa",
         "batch_invariant=true",
+        "lora_modules={mine: org/adapter}",
+        "router.allow_runtime_lora_updating=true",
         "prefill.tensor_parallel_size=2",
         "prefill.data_parallel_size=2",
         "decode.speculative_config={method: suffix}",

@@ -10,10 +10,11 @@ from benchmarks.heavy_requests import agents_chat
 from engine.models.hf_config import GenerationDefaults
 from engine.models.tokenizer import read_tokenizer
 from router import client_json
+from router.adapter_table import AdapterTable
 from router.api.json_pieces import JsonArray, JsonString, encode_pieces
 from router.api.registry import dialects
 from router.api.tokenize import detokenize, tokenize
-from router.config import RouterConfig, ServedModel
+from router.config import RouterConfig, RouterSettings, ServedModel
 from router.errors import ApiError
 from router.frontend.generation import Generation
 from router.frontend.input_processor import InputProcessor, PoolTokens
@@ -93,11 +94,11 @@ def processor(tmp_path_factory):
 
 @pytest.mark.parametrize("path", BODIES)
 def test_any_body_is_prepared_or_refused(processor, path):
+    models = Models([processor], dict, AdapterTable(RouterSettings(RouterConfig(), ())))
+
     def prepare(data):
         if route := {"/tokenize": tokenize, "/detokenize": detokenize}.get(path):
-            return json.loads(
-                b"".join(encode_pieces(route(Models([processor], dict), data, lambda: None)))
-            )
+            return json.loads(b"".join(encode_pieces(route(models, data, lambda: None))))
         request = DIALECTS[path].to_request(body := DIALECTS[path].parse(data))
         prepared = processor.prepare(request, PoolTokens(None, None), lambda: None)
         return DIALECTS[path].encoder(body, Generation("id", request, prepared))

@@ -113,6 +113,8 @@ def _waiting(table):
 
 def _routes(dispatcher, request):
     routes = dispatcher._quarantine.isolate(request, dispatcher._routes(request))
+    if adapter := request.record.adapter:
+        routes = routes.among(lambda worker: dispatcher._slot_waits.has_slot(worker, adapter))
     is_following = request.group and not request.output
     return routes.preferring(request.group.prefill) if is_following else routes
 
@@ -166,6 +168,7 @@ def _worker_leftovers(worker, report):
         transfers=report.transfers_open,
         sequences=scheduler.waiting or scheduler.running,
         steps=scheduler.steps_in_flight,
+        lora_slots=any(slot.holders for slot in scheduler.adapters._slots),
     )
     if worker.settings.role == "prefill":
         yield from _named(

@@ -28,7 +28,8 @@ class Client:
             grammar = world.chance.choice(["", "any"]) if world.is_elaborate else ""
             params = SamplingParams(max_tokens, seed=seed, grammar=grammar)
         self._group.append(self)
-        self._record, self.curse = ResumeRecord(tuple(prompt_ids), params), None
+        adapter = first._record.adapter if first else None if only else shape.draw_adapter()
+        self._record, self.curse = ResumeRecord(tuple(prompt_ids), params, adapter=adapter), None
         if stops_at is not None:
             self._expect(0)
             params = replace(params, stop_token_ids=(self.answer[stops_at],))
@@ -55,7 +56,9 @@ class Client:
     def _expect(self, model_version):
         params, self.model_version = self._record.params, model_version
         seed = params.seed, self._group.index(self), model_version
-        self.answer = oracle(self._record.prompt_ids, seed, params.max_tokens, self._shape)
+        self.answer = oracle(
+            self._record.prompt_ids, seed, params.max_tokens, self._shape, self._record.adapter
+        )
         stops = [at for at, token_id in enumerate(self.answer) if token_id in params.stop_token_ids]
         self._reason = "stop" if stops else "length"
         if stops:

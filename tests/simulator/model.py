@@ -20,13 +20,20 @@ def _sample(layers, seed, position):
     return position % 2 if seed[0] == _LOOPING_SEED and drawn % 8 else drawn
 
 
-def oracle(prompt_ids, seed, count, shape):
+def adapted(token_ids, adapter):
+    """An adapter changes every value that a token leaves in the cache."""
+    return [
+        token_id + VOCABULARY * (int(adapter.digest) if adapter else 0) for token_id in token_ids
+    ]
+
+
+def oracle(prompt_ids, seed, count, shape, adapter=None):
     """The answer, with no blocks or handoff. `seed` is a request's, with its choice and model."""
     cache, pending, output = [[] for _ in shape.groups], prompt_ids, []
     firsts = [{"kv": 0, "window": -shape.window, "state": -1}[group] for group in shape.groups]
     for position in range(count):
         for layer, values in enumerate(cache):
-            for token_id in pending:
+            for token_id in adapted(pending, adapter):
                 values.append(_value(layer, token_id, values[-1] if values else 1))
         seen = [values[first:] for values, first in zip(cache, firsts, strict=True)]
         pending = [_sample(seen, seed, position)]

@@ -2,6 +2,8 @@
 
 from cluster.supervisor.rollout.machine import Rollout
 from engine.protocol.messages import Cancel
+from engine.scheduling.adapter_slots import AdapterSlots
+from engine.scheduling.block_pool import root_hash
 from engine.scheduling.core import EngineCore
 from engine.scheduling.scheduler import Scheduler
 from engine.scheduling.state_checkpoints import StateCheckpoints
@@ -111,3 +113,21 @@ def the_old_model_leaves_before_its_answers_end(monkeypatch):
     monkeypatch.setattr(
         Rollout, "_may_stop", lambda self, names, _, *rest: may_stop(self, names, None, *rest)
     )
+
+
+def adapters_share_cached_blocks(monkeypatch):
+    """A block's hash covers only its tokens."""
+    monkeypatch.setattr(
+        "engine.scheduling.scheduler.root_hash", lambda model, salt, _: root_hash(model, salt)
+    )
+
+
+def a_step_does_not_wait_for_its_adapter(monkeypatch):
+    """The first steps run with whatever was in the slot."""
+    acquire = AdapterSlots.acquire
+
+    def acquire_at_once(self, sequence):
+        acquire(self, sequence)
+        sequence.awaits_adapter = False
+
+    monkeypatch.setattr(AdapterSlots, "acquire", acquire_at_once)

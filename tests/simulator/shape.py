@@ -12,8 +12,9 @@ from engine.config import (
     TransportSettings,
     WorkerSettings,
 )
+from engine.models.spec import LoraSpec
 from engine.protocol.address import Address
-from engine.protocol.messages import Capacity
+from engine.protocol.messages import Adapter, Capacity
 from gpucheck.shapes import MAMBA2, dense_model, toy
 from router.config import RoleLimits, ScalingLimits, TenantConfig
 from tests.simulator.model import VOCABULARY
@@ -43,6 +44,11 @@ class Shape:
         self.groups, self.window = [aside(kinds) for _ in model.layers], aside([2, 3, 8, 17])
         layers = zip(model.layers, self.groups, strict=True)
         model = replace(model, layers=tuple(self._in_group(*each) for each in layers))
+        pick_lora = random.Random(hash(chance.getstate()[1]) + 6).choice
+        if slots := pick_lora([0] * 6 + [1, 2]):
+            model = replace(model, lora=LoraSpec(slots, 1))
+        adapters = [None, *(Adapter(name, name, 1, "") for name in ("123" if slots else ""))]
+        self.adapters = [pick_lora(adapters) for _ in range(23)]  # Requests take these in turn.
         self.engines = {
             role: replace(_engine(chance, model), max_state_checkpoints=aside([1, 3, None, None]))
             for role in self.replicas
@@ -95,6 +101,10 @@ class Shape:
             patience_s=pick([0.05, 0.2]),
         )
         self.scaling_limits = pick([None, None, None, limits])
+
+    def draw_adapter(self):
+        self.adapters.append(adapter := self.adapters.pop(0))
+        return adapter
 
     def pool_tokens(self, role):
         return self.engines[role].capacity.tokens

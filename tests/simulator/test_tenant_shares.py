@@ -21,6 +21,7 @@ def ratio_of_tokens(seed):
     shape = Shape(world.chance)
     shape.tenants = {name: TenantConfig(weight=weight) for name, weight in WEIGHTS.items()}
     shape.max_queued, shape.wait_s, shape.slack_tokens = 1000, 120, 64
+    shape.adapters = [None]  # Weights divide rows and blocks, but not LoRA slots.
     supervisor = Supervisor(world, Network(world, shape.latency_s), shape)
     rows = shape.engines["decode"].capacity.max_num_seqs * shape.replicas["decode"]
     backlog, live, tokens = 4 + rows * shape.groups_in["decode"], {}, Counter()

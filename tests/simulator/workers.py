@@ -12,6 +12,7 @@ from engine.scheduling.events import (
     CallEnded,
     CompileGrammar,
     LayerCached,
+    LoadAdapter,
     PoisonBlock,
     Received,
     RunStep,
@@ -26,7 +27,7 @@ from kvtransfer.handoff.protocol import Fingerprint, Remote
 from kvtransfer.transports.registry import transport_info
 from prefill.policy import PrefillPolicy
 from tests.simulator import audit
-from tests.simulator.model import Cache, checksum
+from tests.simulator.model import Cache, adapted, checksum
 from tests.simulator.network import DAMAGED
 from tests.simulator.process import Lane, Process
 from tests.simulator.world import require
@@ -45,6 +46,7 @@ class Worker(Process):
         self._on_error, self._collectives = on_error, collectives
         self.cache = Cache(shape, settings.engine)
         self._steps, self._copies, self._grammars = Lane(self), Lane(self), Lane(self)
+        self._adapter_reads, self._lora_slots = Lane(self), {}
         self._events = []
         self._sampled = []  # It outlives a step, as the runner's buffer does.
         self.staging = defaultdict(list)
@@ -102,6 +104,9 @@ class Worker(Process):
                 self.cache.scrub(block, group)
             case CompileGrammar():
                 self._grammars.submit(self._step_s(), reply, _MATCHER)
+            case LoadAdapter():
+                write = functools.partial(self._steps.submit, self._copy_s(), self._load, op, reply)
+                self._adapter_reads.submit(self._step_s(), write)
             case PackFrame():
                 self._copies.submit(self._copy_s(), self._pack, op, reply)
             case FetchFrame() if transport_info(op.frame.transport).is_read_in_place:
@@ -131,13 +136,14 @@ class Worker(Process):
             return
         if layers.start == 0:
             self.cache.update_tables(output.model_input)
-        for row in output.rows:
+        slots = output.model_input.adapter_slots or [None] * len(output.rows)
+        for row, slot in zip(output.rows, slots, strict=True):
             require(row.matcher or not row.params.grammar, f"{row.key} runs without its grammar")
             token_ids = row.token_ids
             if row.feed_row >= 0:
                 token_ids = [self._sampled[row.feed_row], *row.draft]
             for layer in layers:
-                self.cache.write(layer, row, token_ids)
+                self.cache.write(layer, row, adapted(token_ids, self._lora_slots.get(slot)))
         if is_watched:
             self._happens(LayerCached(output, layers[-1]))
 
@@ -153,6 +159,11 @@ class Worker(Process):
         self._sampled[: len(samples)] = samples
         elapsed_s = self._shape.step_s * (0.8 + 0.2 * output.tokens)
         self._happens(StepEnded(output, StepResult(samples), elapsed_s))
+
+    def _load(self, op, reply):
+        self.world.totals["adapters", "replaced" if op.slot in self._lora_slots else "loaded"] += 1
+        self._lora_slots[op.slot] = op.adapter
+        reply("")
 
     def _pack(self, op, reply):
         data = self.cache.pack(op.location, op.extent)

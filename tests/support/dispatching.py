@@ -23,14 +23,17 @@ from router.routing.registry import WorkerRegistry
 class Cluster:
     """It has one worker of each role. A choice's id is its request's name and a number."""
 
-    def __init__(self, rows=64, blocks=10_000, max_queued=1024, prefills_at_once=True, **options):
+    def __init__(
+        self, rows=64, blocks=10_000, max_queued=1024, prefills_at_once=True, slots=0, **options
+    ):
         roles = {"p": "prefill", "d": "decode"}
         entries = [WorkerEntry(name, role, Address(name, 1)) for name, role in roles.items()]
         self.dispatcher = Dispatcher(WorkerRegistry(entries), max_queued, 60, **options)
         empty = CacheChanges(b"", is_whole=True)
         for name, seqs in (("p", 16), ("d", rows)):
             capacity = Capacity(blocks, 16, seqs)
-            self.dispatcher.report(name, Report("epoch", capacity, Counters(), cache=empty))
+            report = Report("epoch", capacity, Counters(), cache=empty, adapter_slots=("",) * slots)
+            self.dispatcher.report(name, report)
         self._prefills_at_once = prefills_at_once
         self.decoding, self.preempted = {}, []
 

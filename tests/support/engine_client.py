@@ -51,11 +51,13 @@ async def connected_client(prefill, decode):
         connections.cancel()
 
 
-async def generate(client, prompt, count=8):
+async def generate(client, prompt, count=8, adapter=None):
     tokens = []
     name = str(hash(tuple(prompt)))
     events = client.readers[name] = asyncio.Queue()
-    client.dispatcher.submit([name], ResumeRecord(tuple(prompt), SamplingParams(count)))
+    client.dispatcher.submit(
+        [name], ResumeRecord(tuple(prompt), SamplingParams(count), adapter=adapter)
+    )
     try:
         client.act()
         while len(tokens) < count:

@@ -10,6 +10,7 @@ import safetensors.torch
 import tokenizers
 import torch
 import transformers
+from msgspec.structs import replace
 
 from engine.config import EngineSettings, TokenizerSource
 from engine.models.hf_config import describe_model
@@ -137,6 +138,7 @@ def engine_settings(folder, capacity, dtype=None, backend="cpu", **overrides):
         for key in {"dummy_weights", "quantization", "has_fp8_cache"} & set(overrides)
     }
     model = describe_model(folder, dtype, **keys)
+    model = replace(model, lora=overrides.pop("lora", None))
     defaults = {"max_model_len": 512, "max_num_batched_tokens": 32, "poison_free_blocks": True}
     return EngineSettings(model, backend, capacity, **defaults | overrides)
 
@@ -147,8 +149,8 @@ def random_prompt(size, seed, vocab=256):
 
 
 class Oracle:
-    def __init__(self, folder, dtype=torch.float32):
-        self._model = load_model(folder, dtype)
+    def __init__(self, folder, dtype=torch.float32, wrap=lambda model: model):
+        self._model = wrap(load_model(folder, dtype))
         self._greedy = functools.cache(self._generate)
 
     @torch.inference_mode()

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from decode.graphs import GraphRunner
 from decode.policy import DecodePolicy
+from engine.lora.files import read_adapter
 from engine.protocol.messages import AttemptId, Counters, ResumeRecord, Returned, SamplingParams
 from engine.runner.model_runner import ModelRunner
 from engine.sampling.grammar import Grammars
@@ -45,8 +46,11 @@ class Stepper:
         self.drafts = []  # Each is a sequence's tokens, and what its drafter's model proposed then.
         self._depth = 2 if settings.async_scheduling else 1
 
-    def generate(self, requests, **sampling):
-        """`requests` are (prompt, max_tokens). Preempted ones resume when another has ended."""
+    def generate(self, requests, adapters=None, **sampling):
+        """`requests` are (prompt, max_tokens). Preempted ones resume when another has ended.
+
+        `adapters` has each request's adapter, or None for the base.
+        """
         outputs, self.tokens = [[] for _ in requests], [[] for _ in requests]
         queued, live, plans, attempt = list(range(len(requests))), 0, deque(), 0
         has_capacity = True
@@ -55,12 +59,18 @@ class Stepper:
                 index, attempt, live = queued.pop(0), attempt + 1, live + 1
                 prompt, max_tokens = requests[index]
                 params = SamplingParams(max_tokens, **sampling)
-                record = ResumeRecord(tuple(prompt), params, tuple(outputs[index]))
+                record = ResumeRecord(
+                    tuple(prompt),
+                    params,
+                    tuple(outputs[index]),
+                    adapter=adapters and adapters[index],
+                )
                 sequence = self.scheduler.add(AttemptId(str(index), attempt), record, False)
                 if params.grammar:
                     sequence.use_grammar(self.grammars.matcher(params.grammar, record.output_ids))
             has_capacity = False
             self.scheduler.admit()
+            self._load_adapters()
             while len(plans) < self._depth and (plan := self.scheduler.schedule()):
                 plans.append((plan, self.graphs.start(plan)))
             if plans:
@@ -79,6 +89,12 @@ class Stepper:
                         live, has_capacity = live - 1, True
         assert self.pool.held == 0 and not any(each.pool.held for each in self.scheduler.kv.groups)
         return outputs
+
+    def _load_adapters(self):
+        slots = self.runner.loaded.lora
+        for load in self.scheduler.adapters.take_loads():
+            slots.write(load.slot, slots.shard(read_adapter(load.adapter, slots.targets)))
+            self.scheduler.adapters.end_load(load, has_failed=False)
 
     def _record(self, plan, pending):
         self.scheduler.record(result := pending())

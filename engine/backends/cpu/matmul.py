@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from engine.backends.arguments import ExpertWork
+from engine.backends.arguments import ExpertWork, LoraWeights
 from engine.backends.base import Matmul
 from engine.backends.cpu.ops import activation_arguments
 from engine.backends.cpu.packed_weights import PrivateWeights, WeightStore
@@ -94,6 +94,11 @@ class CpuMatmul(Matmul):
         self._call("expert_linear", *down, *choices, work.outputs, work.gate_up, True, *activation)
         terms = (work.outputs, weights, down.outputs, adds, work.down_bias, work.scales)
         self._call("sum_experts", *choices, out, *terms)
+
+    def add_lora(self, out: Tensor, x: Tensor, weights: LoraWeights, slots: Tensor) -> None:
+        _, parts, max_rank, depth = weights.a.shape
+        tensors = (out, x, slots, weights.a, weights.b, weights.ranks)
+        self._call("add_lora", *tensors, *out.shape, depth, max_rank, parts, *weights.part_ends)
 
     def _call(self, kernel: str, *arguments: Argument) -> None:
         is_quantized = any(isinstance(argument, Described) for argument in arguments)

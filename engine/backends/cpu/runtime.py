@@ -75,6 +75,9 @@ class CpuRuntime(Runtime):
         self._recording: _Recording | None = None
         self._between_kernels: Callable[[], None] = lambda: None
 
+    def weight_tensor(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return self.arena.zeros(shape, dtype)
+
     def capture(self, step: Callable[[], None], tokens_per_row: int = 1) -> Graph:
         self._recording = recording = _Recording(self._step_team)
         try:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from engine.backends.arguments import ExpertWork
+from engine.backends.arguments import ExpertWork, LoraWeights
 from engine.backends.base import EXACT_OUTPUTS, Matmul
 from engine.backends.reference.ops import activated
 from engine.quantization.weight import Weight
@@ -56,6 +56,15 @@ class ReferenceMatmul(Matmul):
         weights = weights if work.scales is None else weights * work.scales[ids]
         total = (outputs * weights[..., None]).sum(1)
         out.copy_(out + total if adds else total)
+
+    def add_lora(self, out: Tensor, x: Tensor, weights: LoraWeights, slots: Tensor) -> None:
+        for slot in slots[slots >= 0].unique().tolist():
+            (tokens,), first = torch.where(slots == slot), 0
+            for part, end in enumerate(weights.part_ends):
+                rank = int(weights.ranks[slot, part])
+                low = functional.linear(x[tokens], weights.a[slot, part, :rank])
+                out[tokens, first:end] += low @ weights.b[slot, :rank, first:end]
+                first = end
 
     def matrix_memory(self, stack: Any, index: int) -> list[Tensor]:
         return [stack[index]]

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from engine.backends.arguments import ExpertWork
+from engine.backends.arguments import ExpertWork, LoraWeights
 from engine.backends.base import Matmul
-from engine.backends.triton.kernels import experts, grouping, linear
+from engine.backends.triton.kernels import experts, grouping, linear, lora
 from engine.backends.triton.ops import TritonOps
 from engine.backends.triton.quantized import Pairs, QuantizedStack, pack_stack
 from engine.backends.triton.runtime import BLOCK, MOST_REGISTERS, TritonRuntime
@@ -22,6 +22,9 @@ from engine.quantization.weight import Weight
 
 # Up to this many blocks of pairs, one launch that scans them all is quicker than two that sort.
 _SCANNED_BLOCKS = 4
+# A LoRA tile has the fewest tokens and ranks that tensor cores take. Its first product has few
+# results, so programs divide the depth.
+_LORA_TILE, _LORA_SPLIT, _LORA_COLUMNS = 16, 1024, 128
 
 
 class TritonMatmul(Matmul):
@@ -95,6 +98,31 @@ class TritonMatmul(Matmul):
             ones = x.new_ones(ids.numel(), 1, dtype=torch.float32)
             by_expert = (ids.clamp(min=0), work.down_bias, None)
             self._ops.sum_experts(work.outputs, work.outputs, ones, False, by_expert)
+
+    def add_lora(self, out: Tensor, x: Tensor, weights: LoraWeights, slots: Tensor) -> None:
+        runtime, (tokens, width) = self._runtime, out.shape
+        (count, parts, max_rank, depth), ends = weights.a.shape, weights.part_ends
+        tiles, splits = cdiv(tokens, _LORA_TILE), cdiv(depth, _LORA_SPLIT)
+        pieces = parts * splits * cdiv(max_rank, _LORA_TILE)
+        low = runtime.workspace("lora", next_power_of_2(tokens * pieces * _LORA_TILE))
+        tile = {"TOKENS": _LORA_TILE, "RANKS": _LORA_TILE, "WIDEN": runtime.widens(x.dtype)}
+        runtime.launch(
+            lora.lora_shrink,
+            (tiles, min(count, tokens, _LORA_TILE), pieces),
+            *(low, x, slots, weights.a, weights.ranks, tokens, parts, max_rank, depth),
+            DEPTH=256 // x.element_size(),
+            SPLIT=_LORA_SPLIT,
+            **tile,
+        )
+        widest = max(end - start for start, end in zip((0, *ends), ends, strict=False))
+        runtime.launch(
+            lora.lora_expand,
+            (tiles, cdiv(widest, _LORA_COLUMNS), parts),
+            *(out, low, slots, weights.b, weights.ranks, tokens, splits, max_rank),
+            *(*ends, width, width)[:3],
+            COLUMNS=_LORA_COLUMNS,
+            **tile,
+        )
 
     def matrix_memory(self, stack: Any, index: int) -> list[Tensor]:
         arrays = stack.arrays if isinstance(stack, QuantizedStack) else (stack,)

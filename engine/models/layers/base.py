@@ -1,7 +1,7 @@
 """The pieces that layers are made of, and the two protocols that the decoder calls."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -12,6 +12,7 @@ from engine.backends.arguments import Batch
 from engine.backends.base import Matmul
 from engine.backends.runtime import Runtime
 from engine.distributed.ordered_sum import all_reduce_in_order, needs_ordered_sum
+from engine.lora.slots import Origin
 from engine.models.interface import Collectives
 from engine.quantization.weight import Weight
 
@@ -22,10 +23,14 @@ class Matrix:
 
     weight: Weight
     bias: Tensor | None = None
+    origins: tuple[Origin, ...] = ()  # If adapters may change it, its rows are those of these.
 
     def select_rows(self, rows: range) -> "Matrix":
-        bias = None if self.bias is None else self.bias[rows.start : rows.stop : rows.step]
-        return Matrix(self.weight.select_rows(rows), bias)
+        assert len(self.origins) <= 1, "a matrix is cut before it is joined to others"
+        chosen = slice(rows.start, rows.stop, rows.step)
+        bias = None if self.bias is None else self.bias[chosen]
+        origins = tuple(origin._replace(rows=origin.rows[chosen]) for origin in self.origins)
+        return Matrix(self.weight.select_rows(rows), bias, origins)
 
     def split_heads(self, heads: int, first_rows: int) -> tuple["Matrix", "Matrix"]:
         """Returns the first so many rows of every head, and then the other rows of every head."""
@@ -44,7 +49,8 @@ def concat(matrices: Sequence[Matrix]) -> Matrix:
         return first
     biases = [matrix.bias for matrix in matrices if matrix.bias is not None]
     weight = first.weight.concat([other.weight for other in others])
-    return Matrix(weight, torch.cat(biases) if biases else None)
+    origins = tuple(origin for matrix in matrices for origin in matrix.origins)
+    return Matrix(weight, torch.cat(biases) if biases else None, origins)
 
 
 def resize(buffers: Iterable[Tensor], rows: int) -> None:
@@ -58,10 +64,13 @@ class Linear:
     matmul: Matmul
     weight: Any
     bias: Tensor | None
+    add_lora: Callable[[Tensor, Tensor], None] | None = None
 
     def __call__(self, out: Tensor, x: Tensor) -> Tensor:
         """`out` may have more rows than `x`. Returns the rows that were written."""
         self.matmul.linear(out := out[: len(x)], x, self.weight, self.bias)
+        if self.add_lora:
+            self.add_lora(out, x)
         return out
 
 

@@ -1,6 +1,7 @@
 """Gives layers what their specs declare: this rank's part of the weights, and shared buffers."""
 
 import contextlib
+import functools
 import logging
 from collections.abc import Callable, Hashable
 from typing import Any, Generic, TypeVar
@@ -11,6 +12,7 @@ from torch import Tensor
 from engine.backends.arguments import Norm
 from engine.backends.base import Backend
 from engine.distributed.expert_parallel import ExpertParallel
+from engine.lora.slots import LoraSlots, Origin
 from engine.models.checkpoint import Checkpoint
 from engine.models.interface import Collectives
 from engine.models.layers.base import Linear, Matrix, StepCollectives
@@ -51,6 +53,7 @@ class ModelBuilder:
         self.spec, self.backend, self.rank, self.ranks = spec, backend, group.rank, group.size
         self.collectives = StepCollectives(group, backend.runtime, backend.options.batch_invariant)
         self.checkpoint = Checkpoint(spec, backend.device)
+        self.lora = LoraSlots(spec, backend) if spec.lora else None
         self._max_positions, self._max_tokens = max_positions, max_tokens
         self._buffers: dict[tuple[str, BufferSpec], Tensor] = {}
         self._cos_sin: dict[RopeSpec, Tensor] = {}
@@ -153,11 +156,17 @@ class SublayerBuilder(Generic[Spec]):
         # Where ranks divide the columns, only one term of their all-reduce may have the bias.
         if whole.has_bias and columns.start == 0:
             bias = checkpoint.read_tensor(f"{self.prefix}{name}.bias", shape[:1], rows)
-        return Matrix(weight.select_columns(columns), bias)
+        lora, module = self.model.lora, self.prefix + name
+        is_target = lora and module in lora.targets.modules
+        origins = (Origin(module, rows, columns),) if is_target else ()
+        return Matrix(weight.select_columns(columns), bias, origins)
 
     def linear(self, matrix: Matrix) -> Linear:
         bias = None if matrix.bias is None else self.model.on_device(matrix.bias)
-        return Linear(self.backend.matmul, self.model.prepare(matrix.weight), bias)
+        add_lora = None
+        if matrix.origins and (lora := self.model.lora):
+            add_lora = functools.partial(lora.add, weights=lora.allocate(matrix.origins))
+        return Linear(self.backend.matmul, self.model.prepare(matrix.weight), bias, add_lora)
 
     def stack(self, count: int, read: Callable[[int], Weight]) -> Any:
         """Matrices that are not all quantised alike make a dense stack."""

@@ -15,6 +15,7 @@ from engine.models.spec.cache import (
     item_bytes,
 )
 from engine.models.spec.layer import LayerSpec, MixerSpec
+from engine.models.spec.lora import LoraSpec
 from engine.models.spec.mixer import RopeScaling, RopeSpec
 from engine.models.spec.mla import MlaSpec
 from engine.models.spec.mlp import MlpSpec
@@ -38,6 +39,7 @@ __all__ = [
     "KVSpec",
     "LatentSpec",
     "LayerSpec",
+    "LoraSpec",
     "MatrixSpec",
     "MixerSpec",
     "MlaSpec",

@@ -11,6 +11,7 @@ from engine.models.spec.attention import AttentionSpec
 from engine.models.spec.cache import CacheDtype, CacheSpec, Dtype, KVSpec, StateSpec, item_bytes
 from engine.models.spec.fusion import Eagle3Spec, FusionSpec
 from engine.models.spec.layer import LayerSpec
+from engine.models.spec.lora import LoraSpec
 from engine.models.spec.mixer import RopeSpec
 from engine.models.spec.mla import MlaSpec
 from engine.models.spec.moe import MoeSpec
@@ -54,6 +55,7 @@ class ModelSpec(msgspec.Struct, frozen=True):
     # another writer puts in its place.
     other_names: tuple[tuple[str, str], ...] = ()
     has_transposed_experts: bool = False  # A 16-bit stack of experts is [experts, depth, outputs].
+    lora: LoraSpec | None = None  # engine/lora/targets.py has its matrices and their bytes.
     # The totals below count the drafter, but `layers`, `matrices` and `tensor_names` do not.
     drafter: "DrafterSpec | None" = None
     # Only a drafter's own spec has these two.
@@ -146,6 +148,8 @@ class ModelSpec(msgspec.Struct, frozen=True):
             features |= self.transformers.features()
         if self.has_fp8_cache and self.kv_token_bytes:
             features.add("fp8_cache")
+        if self.lora:
+            features.add("lora")
         if self.drafter:
             features |= self.drafter.model.features
         return frozenset(features)

@@ -116,6 +116,7 @@ class Model(Struct):
     created: int
     owned_by: str
     max_model_len: int
+    parent: str | None = None  # An adapter has its base model here.
 
 
 class ModelList(Struct):

@@ -41,7 +41,8 @@ class McpLoop:
             message = f"Give at most {_MAX_SERVERS} `mcp` tools, each with its own `server_label`."
             raise ApiError(400, message, "tools")
         # What is wrong with the request must show before any tool is called.
-        self._processor = services.models.choose(turn.body.model)  # All rounds have one model.
+        # All rounds have one model.
+        self._processor, self._adapter = services.models.choose_with_adapter(turn.body.model)
         replace(turn.body, tool_choice="auto").to_request(turn.items, turn.toolbox)
         self._approved = _approved_calls(turn.items, self._servers)
         self._encoder = ResponsesEncoder(turn, exchange.request_id)
@@ -52,7 +53,8 @@ class McpLoop:
     async def serve(self) -> None:
         exchange, encoder, is_stream = self._exchange, self._encoder, self._turn.body.stream
         exchange.hold(self._size_bytes + encoder.held_bytes)
-        encoder.response.model = self._processor.served.names[0]
+        adapter, base = self._adapter, self._processor.served.names[0]
+        encoder.response.model = adapter.name if adapter else base
         if not is_stream:
             await self._run()
             return await exchange.write_json(encoder.whole())
@@ -157,7 +159,7 @@ class McpLoop:
             request = replace(
                 request, prompt=replace(chat, tool_choice=AllowedTools(frozenset(names), False))
             )
-        prepared = self._processor.prepare(request, pools, checkpoint)
+        prepared = self._processor.prepare(request, pools, checkpoint, self._adapter)
         return Generation(request_id, request, prepared, self._exchange.caller)
 
     async def _make_calls(self) -> None:

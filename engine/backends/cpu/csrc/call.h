@@ -13,7 +13,7 @@ namespace kvbaton {
   X(sample) X(copy_cache) X(route) X(sum_experts) X(sigmoid_gate) X(latent_write)            \
   X(latent_attention) X(convolve) X(scan) X(gated_norm) X(penalize) X(activate) X(scale_add)  \
   X(multiply) X(soft_cap) X(sum_squares) X(norm_by_squares) X(index_write) X(score_keys)    \
-  X(choose_tokens)
+  X(choose_tokens) X(add_lora)
 #define KVBATON_KERNELS(X) KVBATON_WEIGHT_KERNELS(X) KVBATON_OTHER_KERNELS(X)
 
 // How weights and the KV cache are stored. Activations are always float32.

@@ -5,6 +5,7 @@
 #include "indexer.h"
 #include "latent.h"
 #include "linear.h"
+#include "lora.h"
 #include "penalize.h"
 #include "quantized.h"
 #include "recurrent.h"

@@ -1,0 +1,1 @@
+"""LoRA adapters: PEFT's files, the matrices that they may change, and their slots on a device."""
