@@ -6,7 +6,7 @@ Usage: python -m benchmarks.dispatcher_load
 import contextlib
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import zmq
 
@@ -45,8 +45,8 @@ class StandInRouters:
             record = ResumeRecord(prompt, SamplingParams(ANSWER_TOKENS, seed=seed))
             self._sockets[seed % ROUTERS].send(wire.encode(Submit([([f"{seed:032x}"], record)])))
 
-    def read_until(self, is_done: Callable[[], bool]) -> None:
-        while not is_done():
+    def read_until(self, tokens: int) -> None:
+        while self.tokens < tokens:
             if not (ready := self._poller.poll(60_000)):
                 raise TimeoutError("the dispatcher has stopped sending tokens")
             for socket, _ in ready:
@@ -60,16 +60,16 @@ def wave(dispatcher: ServiceProcess, workers: StandIns, routers: StandInRouters,
     opened_s = dispatcher.cpu_s()
     routers.submit(seeds)
     workers.admit(seeds)
-    routers.read_until(lambda: routers.tokens == STREAMS)
+    routers.read_until(STREAMS)
     first_s, started, steps = dispatcher.cpu_s(), time.monotonic(), ANSWER_TOKENS - 2
     for step in range(steps):
         for at in range(0, STREAMS, rows):
-            routers.read_until(lambda due=step * STREAMS + at + rows: routers.tokens >= due)
+            routers.read_until(step * STREAMS + at + rows)
             workers.step(seeds[at : at + rows])
-    routers.read_until(lambda: routers.tokens == (steps + 1) * STREAMS)
+    routers.read_until((steps + 1) * STREAMS)
     wall_s, streaming_s = time.monotonic() - started, dispatcher.cpu_s() - first_s
     workers.step(seeds)
-    routers.read_until(lambda: routers.tokens == ANSWER_TOKENS * STREAMS)
+    routers.read_until(ANSWER_TOKENS * STREAMS)
     workers.serve_until(lambda: not workers.running)
     all_in_us = 1e6 * (dispatcher.cpu_s() - opened_s) / routers.tokens
     tokens = steps * STREAMS
