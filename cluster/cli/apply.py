@@ -17,9 +17,9 @@ from cluster.config.tenant_keys import API_KEY_VARIABLE
 from cluster.host.machine import Machine
 from cluster.planning.changes import Comparison
 from cluster.planning.deployment import DeploymentPlan, plan_resources
-from cluster.planning.pooling import with_runner
+from cluster.planning.model.pooling import with_runner
 from cluster.supervisor import control
-from cluster.supervisor.proposal import Proposal
+from cluster.supervisor.rollout.proposal import Proposal
 from cluster.supervisor.state import ChangeStatus, ClusterError, State, StateFolder
 from engine.errors import ConfigErrors
 from engine.models.hub import fetch_weights

@@ -10,7 +10,7 @@ import msgspec
 
 from cluster.cli import display
 from cluster.planning.changes import Kind
-from cluster.supervisor.proposal import Proposal
+from cluster.supervisor.rollout.proposal import Proposal
 from cluster.supervisor.state import ChangeStatus
 
 Outcome = Literal["unchanged", "refused", "dry_run", "applied", "rolled_back", "failed"]

@@ -14,7 +14,6 @@ from cluster.config.schema import ClusterConfig
 from cluster.config.values import BadValue, size_bytes
 from cluster.host.machine import Machine
 from cluster.planning.autoscale import scaling_limits
-from cluster.planning.checkpoint import Checkpoint, find_checkpoint
 from cluster.planning.deployment import (
     DeploymentPlan,
     ResourcePlan,
@@ -22,11 +21,12 @@ from cluster.planning.deployment import (
     plan_resources,
 )
 from cluster.planning.described_hosts import AMPLE_MACHINE, DescribedHosts, gpu_backend, place_on
+from cluster.planning.model.checkpoint import Checkpoint, find_checkpoint
+from cluster.planning.model.pooling import with_runner
+from cluster.planning.node.slots import ROLES
+from cluster.planning.node.weight_copies import weight_copy_warnings
 from cluster.planning.placement import Placement
-from cluster.planning.pooling import with_runner
 from cluster.planning.role_summary import summarize
-from cluster.planning.slots import ROLES
-from cluster.planning.weight_copies import weight_copy_warnings
 from cluster.supervisor.state import StateFolder
 from engine.errors import ConfigError, ConfigErrors
 from engine.models.hub import fetch_weights, has_config_alone

@@ -15,17 +15,17 @@ from cluster.host.free_ports import (
     check_workers_free,
 )
 from cluster.host.machine import Machine, ephemeral_ports
-from cluster.planning.backend import auto_backend, takes_gpus
 from cluster.planning.deployment import plan_resources
-from cluster.planning.pooling import with_runner
-from cluster.planning.ports import (
+from cluster.planning.model.pooling import with_runner
+from cluster.planning.node.backend import auto_backend, takes_gpus
+from cluster.planning.node.ports import (
     dispatcher_host,
     ephemeral_warnings,
     plan_ports,
     plan_store_ports,
     worker_host,
 )
-from cluster.planning.slots import Slots
+from cluster.planning.node.slots import Slots
 from cluster.planning.tls import require_valid_now
 from cluster.supervisor import control
 from cluster.supervisor.state import ClusterError, State, StateFolder

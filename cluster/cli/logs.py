@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from cluster.cli import display
 from cluster.host.log_files import Position, files_of, logs_in, read_after
+from cluster.planning.node.slots import GROUP_MARK, generation_of, without_generation
 from cluster.planning.routers import DISPATCHER, ROUTER
-from cluster.planning.slots import GROUP_MARK, generation_of, without_generation
 from cluster.supervisor.run_logs import run_folders
 from cluster.supervisor.state import ClusterError, StateFolder
 from engine.errors import ConfigError

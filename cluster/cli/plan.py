@@ -8,7 +8,7 @@ import typer
 
 from cluster.cli.arguments import Itl, LengthScale, Overrides, Target, TimeScale, Ttft
 from cluster.config.loader import load_config
-from cluster.planning.pooling import require_generating
+from cluster.planning.model.pooling import require_generating
 from engine.errors import ConfigError
 
 _SIZES_A_WORKER = re.compile(

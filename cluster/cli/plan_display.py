@@ -7,16 +7,17 @@ from msgspec.structs import replace
 from cluster.cli.display import format_cpus, format_gpu, format_ranks, say, table, warn
 from cluster.config.schema import ClusterConfig
 from cluster.config.values import PortRange, format_bytes
-from cluster.planning import host_memory, kv_store
+from cluster.planning import kv_store
 from cluster.planning.autoscale import scaling_limits
 from cluster.planning.deployment import DeploymentPlan, ResourcePlan
-from cluster.planning.gpu_memory import GpuMemory
+from cluster.planning.node import host_memory
+from cluster.planning.node.gpu_memory import GpuMemory
+from cluster.planning.node.ports import PartPorts, plan_ports
+from cluster.planning.node.slots import ROLES, Slots
 from cluster.planning.placement import Placement
-from cluster.planning.ports import PartPorts, plan_ports
 from cluster.planning.replicas import PartPlan
 from cluster.planning.role_summary import summarize, unplaced_spec
 from cluster.planning.roles import RoleSpec, switch_obstacle
-from cluster.planning.slots import ROLES, Slots
 from cluster.planning.traces import find_collector
 from engine.backends.registry import attention_info, backend_info
 from engine.config import Slo

@@ -11,7 +11,7 @@ from cluster.cli.terminal import outlive_terminal
 from cluster.config.schema import ClusterConfig
 from cluster.host.machine import Machine
 from cluster.planning.deployment import ResourcePlan, plan_deployment, plan_resources
-from cluster.planning.pooling import with_runner
+from cluster.planning.model.pooling import with_runner
 from cluster.ray_runtime.bootstrap import token_path
 from cluster.supervisor.launch import Launch, interruptible
 from cluster.supervisor.state import State

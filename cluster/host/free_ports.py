@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 
 from cluster.config.values import PortRange
 from cluster.host.router_port import claim_port, port_owners
-from cluster.planning.ports import STORE_LIBRARY, PartPorts, StorePorts
+from cluster.planning.node.ports import STORE_LIBRARY, PartPorts, StorePorts
 from engine.errors import ConfigError
 from engine.protocol.address import Address
 from kvtransfer.transports.registry import TransportInfo, transport_info

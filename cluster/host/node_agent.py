@@ -22,10 +22,10 @@ from cluster.host.machine import Machine
 from cluster.host.pinning import pin
 from cluster.host.processes import ProcessId, kill_trees
 from cluster.planning.deployment import DeploymentPlan
-from cluster.planning.node_facts import NodeFacts, find_facts
-from cluster.planning.ports import PartPorts
-from cluster.planning.slots import generation_of
-from cluster.planning.weight_sources import WeightSource
+from cluster.planning.model.weight_sources import WeightSource
+from cluster.planning.node.facts import NodeFacts, find_facts
+from cluster.planning.node.ports import PartPorts
+from cluster.planning.node.slots import generation_of
 from engine.backends.cpu.shared_memory import create_memory_file
 from engine.models.digests import WeightDigests
 from engine.models.hub import fetch_weights, find_model

@@ -8,11 +8,11 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from cluster.config.schema import AutoscaleConfig, ClusterConfig
-from cluster.planning.checkpoint import Checkpoint
-from cluster.planning.layout import NodeLayout, lay_out
+from cluster.planning.model.checkpoint import Checkpoint
+from cluster.planning.node.layout import NodeLayout, lay_out
+from cluster.planning.node.slots import ROLES, Slots
 from cluster.planning.offers import rank_needs
 from cluster.planning.replicas import plan_parts
-from cluster.planning.slots import ROLES, Slots
 from engine.errors import ConfigError
 from engine.protocol.messages import Role
 from router.config import ScalingLimits

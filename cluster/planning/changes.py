@@ -17,9 +17,9 @@ from msgspec.structs import replace
 from cluster.config.schema import ClusterConfig
 from cluster.config.values import format_bytes
 from cluster.planning.autoscale import scaling_limits
-from cluster.planning.checkpoint import Checkpoint
 from cluster.planning.deployment import DeploymentPlan
-from cluster.planning.slots import ROLES
+from cluster.planning.model.checkpoint import Checkpoint
+from cluster.planning.node.slots import ROLES
 from engine.errors import ConfigError
 from engine.models.spec import LoraSpec
 from engine.protocol.messages import Role

@@ -1,9 +1,9 @@
 """From a cluster file to the plan of its deployment, refusing what cannot work.
 
 1. `plan_resources` checks the file and chooses the transport. If the cluster has one node, it also
-   takes that node's facts (node_facts.py) and divides its ports, cores and GPUs (layout.py). It
-   needs no model and takes milliseconds, so Ray can start during the next step.
-2. `plan_deployment` finds the model (checkpoint.py), works out each role's `auto` keys (roles.py),
+   takes that node's facts, and divides its ports, cores and GPUs (node/). It needs no model and
+   takes milliseconds, so Ray can start during the next step.
+2. `plan_deployment` finds the model (model/), works out each role's `auto` keys (roles.py),
    and fits the one node's workers into its memory (replicas.py). No weights load before it is done.
 3. The supervisor places any replica that has no node yet (placement.py), with the same functions.
    Those are all the replicas of a cluster on several nodes, and any that are added or moved later.
@@ -24,22 +24,23 @@ from cluster.host.free_ports import (
     check_workers_free,
 )
 from cluster.host.machine import Machine
-from cluster.planning import autoscale, host_memory, kv_store
-from cluster.planning.backend import takes_gpus
-from cluster.planning.batch_invariance import require_batch_invariance
-from cluster.planning.checkpoint import Checkpoint, find_checkpoint
-from cluster.planning.layout import Assignment, NodeLayout, lay_out
-from cluster.planning.node_facts import find_facts
-from cluster.planning.ports import (
+from cluster.planning import autoscale, kv_store
+from cluster.planning.model.batch_invariance import require_batch_invariance
+from cluster.planning.model.checkpoint import Checkpoint, find_checkpoint
+from cluster.planning.node import host_memory
+from cluster.planning.node.backend import takes_gpus
+from cluster.planning.node.facts import find_facts
+from cluster.planning.node.layout import Assignment, NodeLayout, lay_out
+from cluster.planning.node.ports import (
     StorePorts,
     dispatcher_host,
     plan_ports,
     plan_store_ports,
     worker_host,
 )
+from cluster.planning.node.slots import ROLES, Slots
 from cluster.planning.replicas import PartPlan, plan_parts
 from cluster.planning.routers import routers_on_head
-from cluster.planning.slots import ROLES, Slots
 from cluster.planning.tls import certificate_warnings, require_usable_certificate, router_url
 from cluster.planning.transport import choose_transport
 from cluster.planning.validation import drafting_warnings, exposure_warnings, require_consistent

@@ -8,12 +8,12 @@ from cluster.config.schema import ClusterConfig
 from cluster.config.values import PortRange, format_bytes
 from cluster.host.gpu_probe import Gpu
 from cluster.host.machine import Machine
-from cluster.planning.backend import BackendChoice, auto_backend, takes_gpus
 from cluster.planning.deployment import DeploymentPlan
-from cluster.planning.node_facts import NodeFacts
+from cluster.planning.node.backend import BackendChoice, auto_backend, takes_gpus
+from cluster.planning.node.facts import NodeFacts
+from cluster.planning.node.slots import ROLES, named_replicas
 from cluster.planning.offers import NodeOffer, rank_needs
 from cluster.planning.placement import Placement, place
-from cluster.planning.slots import ROLES, named_replicas
 from engine.errors import ConfigError
 
 # Only the GPUs are described. A host is taken to have enough of all else, and to run Linux.

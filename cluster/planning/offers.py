@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from cluster.config.schema import ClusterConfig
-from cluster.planning.gpu_assignment import whole_gpus_key
-from cluster.planning.slots import ROLES, Slots
+from cluster.planning.node.gpu_assignment import whole_gpus_key
+from cluster.planning.node.slots import ROLES, Slots
 from engine.protocol.messages import Role
 
 # A worker asks Ray for this much CPU, which keeps it off nodes with none, such as KubeRay's heads.

@@ -12,13 +12,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from cluster.config.schema import ClusterConfig
-from cluster.planning.cpu_affinity import CpuAffinity
 from cluster.planning.deployment import DeploymentPlan
-from cluster.planning.layout import NodeLayout, lay_out
-from cluster.planning.node_facts import LOCAL_NODE, NodeFacts
+from cluster.planning.node.cpu_affinity import CpuAffinity
+from cluster.planning.node.facts import LOCAL_NODE, NodeFacts
+from cluster.planning.node.layout import NodeLayout, lay_out
+from cluster.planning.node.slots import ROLES, Part, Slots
 from cluster.planning.offers import NodeOffer, describe_lack, free_ranks
 from cluster.planning.replicas import PartPlan, ReplicaPlan, plan_parts
-from cluster.planning.slots import ROLES, Part, Slots
 from engine.errors import ConfigError
 from engine.protocol.messages import Role
 

@@ -7,15 +7,15 @@ import msgspec
 from msgspec.structs import replace
 
 from cluster.config.schema import ClusterConfig
-from cluster.planning import host_memory
-from cluster.planning.batch_invariance import require_batch_invariance
-from cluster.planning.checkpoint import Checkpoint
-from cluster.planning.gpu_defaults import sized_for
-from cluster.planning.gpu_memory import GpuMemory, require_length
-from cluster.planning.layout import Assignment, NodeLayout
+from cluster.planning.model.batch_invariance import require_batch_invariance
+from cluster.planning.model.checkpoint import Checkpoint
+from cluster.planning.model.weight_sources import in_folders
+from cluster.planning.node import host_memory
+from cluster.planning.node.gpu_defaults import sized_for
+from cluster.planning.node.gpu_memory import GpuMemory, require_length
+from cluster.planning.node.layout import Assignment, NodeLayout
+from cluster.planning.node.slots import GROUP_MARK, ROLES
 from cluster.planning.roles import NO_MEETING, Meeting, RoleSpec, resolve_role
-from cluster.planning.slots import GROUP_MARK, ROLES
-from cluster.planning.weight_sources import in_folders
 from engine.config import EngineSettings, KVCacheBudget
 from engine.protocol.address import Address
 from engine.protocol.messages import Capacity, Role

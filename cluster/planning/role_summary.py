@@ -2,10 +2,10 @@
 
 import msgspec
 
-from cluster.planning import host_memory
-from cluster.planning.backend import auto_backend
 from cluster.planning.deployment import DeploymentPlan
-from cluster.planning.gpu_memory import GpuMemory
+from cluster.planning.node import host_memory
+from cluster.planning.node.backend import auto_backend
+from cluster.planning.node.gpu_memory import GpuMemory
 from cluster.planning.placement import Placement
 from cluster.planning.roles import RoleSpec, resolve_role
 from engine.protocol.messages import Role

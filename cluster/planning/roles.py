@@ -7,10 +7,10 @@ import msgspec
 
 from cluster.config.schema import ClusterConfig, RoleConfig, TransferConfig
 from cluster.config.values import PortRange, format_bytes
-from cluster.planning import graphs
-from cluster.planning.lora import lora_key
-from cluster.planning.parallelism import require_backend, role_model
-from cluster.planning.slots import ROLES
+from cluster.planning.model import graphs
+from cluster.planning.model.lora import lora_key
+from cluster.planning.model.parallelism import require_backend, role_model
+from cluster.planning.node.slots import ROLES
 from cluster.planning.transport import transport_within_host
 from engine.backends.registry import backend_info
 from engine.config import (

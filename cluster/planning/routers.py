@@ -8,8 +8,8 @@ import ipaddress
 from collections.abc import Iterator, Mapping, Sequence
 
 from cluster.config.schema import ClusterConfig
+from cluster.planning.node.slots import ROLES
 from cluster.planning.offers import NodeOffer
-from cluster.planning.slots import ROLES
 from router.config import RouterConfig
 
 ROUTER, DISPATCHER = "router", "dispatcher"

@@ -7,8 +7,8 @@ import msgspec
 from cluster.config.schema import KVStoreConfig
 from cluster.config.values import PortRange
 from cluster.planning.deployment import DeploymentPlan
-from cluster.planning.node_facts import LOCAL_NODE
-from cluster.planning.ports import rank_ports
+from cluster.planning.node.facts import LOCAL_NODE
+from cluster.planning.node.ports import rank_ports
 from cluster.planning.replicas import PartPlan, ReplicaPlan, process_name
 from cluster.planning.roles import Meeting
 from cluster.planning.traces import find_collector

@@ -6,12 +6,12 @@ import ipaddress
 from cluster.config import values
 from cluster.config.schema import ClusterConfig, RoleConfig
 from cluster.config.tenant_keys import tenant_problems
-from cluster.planning.attention import require_attention_for_file
-from cluster.planning.gpu_assignment import whole_gpus_key
-from cluster.planning.pooling import pooling_problems, require_roles
-from cluster.planning.ports import worker_host
+from cluster.planning.model.attention import require_attention_for_file
+from cluster.planning.model.pooling import pooling_problems, require_roles
+from cluster.planning.node.gpu_assignment import whole_gpus_key
+from cluster.planning.node.ports import worker_host
+from cluster.planning.node.slots import ROLES
 from cluster.planning.routers import router_problems
-from cluster.planning.slots import ROLES
 from cluster.planning.traces import find_collector
 from engine.errors import ConfigErrors
 

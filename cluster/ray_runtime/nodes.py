@@ -12,7 +12,7 @@ import msgspec
 from cluster.host.log_files import Position, append
 from cluster.host.node_agent import NodeAgent
 from cluster.host.processes import ProcessId
-from cluster.planning.node_facts import LOCAL_NODE
+from cluster.planning.node.facts import LOCAL_NODE
 from cluster.planning.offers import NodeOffer
 from cluster.ray_runtime.actors import Actor, ProcessDied
 from cluster.ray_runtime.detached import Detached

@@ -11,8 +11,8 @@ from pathlib import Path
 import msgspec
 
 from cluster.host.process_setup import raise_file_limit, start_logging
-from cluster.supervisor.standby import Inheritance, Standby
 from cluster.supervisor.state import StateFolder
+from cluster.supervisor.takeover.standby import Inheritance, Standby
 
 
 def main() -> None:

@@ -1,8 +1,8 @@
 """The controller that moves a cluster's running processes toward the wanted plan.
 
 It makes one change at a time. `cluster up`, `cluster scale`, the autoscaler and most of
-`cluster apply` end in `move_to`. A change of role (role_switches.py) and a rollout (rollout/) are
-made of the same moves (workers.py).
+`cluster apply` end in `move_to`. A change of role and a rollout (rollout/) are made of the same
+moves (workers/group.py).
 """
 
 import asyncio
@@ -12,26 +12,26 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from msgspec.structs import replace
 
 from cluster.planning.deployment import DeploymentPlan
+from cluster.planning.model.pooling import final_role, require_roles
+from cluster.planning.node.slots import ROLES, without_generation
 from cluster.planning.placement import Placement
-from cluster.planning.pooling import final_role, require_roles
 from cluster.planning.rollout.preview import Preview
-from cluster.planning.slots import ROLES, without_generation
 from cluster.ray_runtime.detached import Detached
 from cluster.ray_runtime.nodes import Nodes
-from cluster.supervisor.adoption import adopt_workers
-from cluster.supervisor.autoscale import Scaler
-from cluster.supervisor.dispatcher_feed import DispatcherFeed
-from cluster.supervisor.generation import Generation
 from cluster.supervisor.kv_store import MASTER, SEGMENT_SERVER, StoreSupervisor
-from cluster.supervisor.records import ControllerRecord
-from cluster.supervisor.replica import ReplicaSupervisor, SupervisorContext
 from cluster.supervisor.restarts import ProcessSupervisor, all_or_none
-from cluster.supervisor.role_switches import RoleSwitches
 from cluster.supervisor.rollout.plan_changer import PlanChanger
 from cluster.supervisor.routers.group import RouterGroup
-from cluster.supervisor.spares import SpareProcesses
 from cluster.supervisor.state import ClusterError, State
-from cluster.supervisor.workers import Workers
+from cluster.supervisor.takeover.adoption import adopt_workers
+from cluster.supervisor.takeover.records import ControllerRecord
+from cluster.supervisor.workers.autoscale import Scaler
+from cluster.supervisor.workers.dispatcher_feed import DispatcherFeed
+from cluster.supervisor.workers.generation import Generation
+from cluster.supervisor.workers.group import Workers
+from cluster.supervisor.workers.replica import ReplicaSupervisor, SupervisorContext
+from cluster.supervisor.workers.role_switches import RoleSwitches
+from cluster.supervisor.workers.spares import SpareProcesses
 from engine.errors import ConfigError
 from engine.protocol.messages import Role
 from router.config import Changes, ClusterView, DispatcherView, WorkerEntry

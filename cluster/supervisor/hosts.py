@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from cluster.config.schema import ClusterConfig
 from cluster.host.node_agent import NodeAgent
-from cluster.planning.backend import auto_backend, needs_real_gpus
+from cluster.planning.node.backend import auto_backend, needs_real_gpus
 from cluster.planning.offers import shortfall
 from cluster.planning.routers import router_shortfall
 from cluster.ray_runtime.nodes import Node, Nodes

@@ -16,7 +16,7 @@ from cluster.config.schema import ClusterConfig
 from cluster.host.free_ports import check_store_free
 from cluster.host.node_agent import NodeAgent
 from cluster.host.store_processes import StoreProcesses
-from cluster.planning.ports import StorePorts
+from cluster.planning.node.ports import StorePorts
 from cluster.ray_runtime.actors import Actor
 from cluster.ray_runtime.nodes import Node
 from cluster.supervisor.restarts import PROBE_S, ProcessSupervisor, allowed_silent_probes

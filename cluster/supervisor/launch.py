@@ -20,9 +20,9 @@ import psutil
 from cluster.host.process_setup import environment_for_other_folder
 from cluster.host.processes import ProcessId, kill_trees, wait_for_exit
 from cluster.supervisor import control
-from cluster.supervisor.leftovers import remove_from_shared_ray
 from cluster.supervisor.run_logs import begin_run
 from cluster.supervisor.state import FIRST_PROGRESS, ClusterError, State, StateFolder, require_room
+from cluster.supervisor.takeover.leftovers import remove_from_shared_ray
 from engine.errors import ConfigError
 
 _RAY_START_S = 120

@@ -30,18 +30,18 @@ from cluster.ray_runtime.health import until_ray_is_lost
 from cluster.ray_runtime.nodes import Nodes
 from cluster.ray_runtime.ray_logs import PRUNING_S, keep_ray_logs, prune_ray_logs
 from cluster.supervisor import control
-from cluster.supervisor.apply import Applier, ApplyCommand, WeightDigests
 from cluster.supervisor.controller import ReplicaController
 from cluster.supervisor.hosts import wait_for_hosts
 from cluster.supervisor.launch_input import LaunchInput
-from cluster.supervisor.leftovers import end_cluster, end_processes
 from cluster.supervisor.publisher import Publisher
 from cluster.supervisor.ray_connection import RayConnection
-from cluster.supervisor.records import ClusterRecord
 from cluster.supervisor.restarts import restart_delay_s
-from cluster.supervisor.standby import Standby
+from cluster.supervisor.rollout.apply import Applier, ApplyCommand, WeightDigests
 from cluster.supervisor.state import FIRST_PROGRESS, ClusterError, State, StateFolder
-from cluster.supervisor.succession import RayLost, Stopped, leaves_to_standby
+from cluster.supervisor.takeover.leftovers import end_cluster, end_processes
+from cluster.supervisor.takeover.records import ClusterRecord
+from cluster.supervisor.takeover.standby import Standby
+from cluster.supervisor.takeover.succession import RayLost, Stopped, leaves_to_standby
 from engine.errors import ConfigError
 from engine.models.spec.cache import CacheSizes
 from engine.protocol.messages import Role

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 
 from cluster.host.node_agent import NodeAgent
 from cluster.host.processes import ProcessId, with_descendants
-from cluster.supervisor.records import ClusterRecord
 from cluster.supervisor.state import ClusterError, State, StateFolder
+from cluster.supervisor.takeover.records import ClusterRecord
 
 log = logging.getLogger("cluster.supervisor")
 

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from cluster.host.gpu_probe import Gpu
 from cluster.host.machine import Machine
 from cluster.host.process_setup import return_home
-from cluster.planning.backend import takes_gpus
 from cluster.planning.deployment import ResourcePlan
+from cluster.planning.node.backend import takes_gpus
 from cluster.planning.routers import routers_on_head
 from cluster.ray_runtime import bootstrap
 from cluster.ray_runtime.ray_logs import log_ray_notices
-from cluster.supervisor.records import ClusterRecord
 from cluster.supervisor.state import SharedRay, State, StateFolder
+from cluster.supervisor.takeover.records import ClusterRecord
 
 
 class RayConnection:

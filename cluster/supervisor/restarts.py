@@ -14,8 +14,8 @@ from cluster.host.node_agent import NodeAgent
 from cluster.ray_runtime.actors import Actor, ProcessDied, Service
 from cluster.ray_runtime.detached import Detached
 from cluster.ray_runtime.nodes import Node, Unreachable
-from cluster.supervisor.records import ProcessRecord
 from cluster.supervisor.state import ClusterError, ProcessState, ProcessStatus
+from cluster.supervisor.takeover.records import ProcessRecord
 from engine.errors import ConfigError
 
 log = logging.getLogger(__name__)

@@ -15,10 +15,10 @@ from cluster.host.node_agent import NodeAgent
 from cluster.host.processes import ProcessId
 from cluster.ray_runtime.actors import ServeOnce
 from cluster.ray_runtime.detached import Detached
-from cluster.supervisor.records import ControllerRecord
 from cluster.supervisor.restarts import MAX_FAILED_STARTS
 from cluster.supervisor.state import ClusterError, State
-from cluster.supervisor.succession import RayLost, Stopped, leaves_to_standby
+from cluster.supervisor.takeover.records import ControllerRecord
+from cluster.supervisor.takeover.succession import RayLost, Stopped, leaves_to_standby
 from engine.errors import ConfigError
 from tests.cluster import test_controller
 from tests.cluster.test_controller import GROUPS, NO_PROCESS, RANKS, has_restarted

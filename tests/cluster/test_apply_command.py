@@ -21,7 +21,7 @@ from cluster.host.machine import Machine
 from cluster.host.processes import ProcessId
 from cluster.planning.deployment import plan_deployment, plan_resources
 from cluster.supervisor import control
-from cluster.supervisor.apply import Applier
+from cluster.supervisor.rollout.apply import Applier
 from cluster.supervisor.state import ClusterError, State, StateFolder
 from router.config import Changes
 from tests.support.clusters import eventually

@@ -8,9 +8,9 @@ from msgspec.structs import replace
 
 from cluster.config.loader import load_config
 from cluster.host.machine import Machine
-from cluster.planning.batch_invariance import require_batch_invariance
-from cluster.planning.checkpoint import find_checkpoint
 from cluster.planning.deployment import plan_for_checkpoint, plan_resources
+from cluster.planning.model.batch_invariance import require_batch_invariance
+from cluster.planning.model.checkpoint import find_checkpoint
 from engine.errors import ConfigError
 
 MACHINE = Machine(tuple((cpu,) for cpu in range(8)), 32 << 30)

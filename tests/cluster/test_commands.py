@@ -17,8 +17,9 @@ from cluster.host.hub_settings import apply_hub_settings
 from cluster.host.processes import ProcessId, kill_trees
 from cluster.ray_runtime.bootstrap import PrivateRay
 from cluster.ray_runtime.health import until_ray_is_lost
-from cluster.supervisor import control, launch, standby
+from cluster.supervisor import control, launch
 from cluster.supervisor.state import ClusterError, State, StateFolder
+from cluster.supervisor.takeover import standby
 from engine.models.spec.cache import CacheSizes
 from tests.support.clusters import ROOT, eventually, full_disk, paused
 from tests.support.virtual_time import now, run

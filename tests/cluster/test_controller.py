@@ -184,7 +184,7 @@ def make(tiny, tmp_path, monkeypatch):
         for module in ("replica", "routers.router", "routers.dispatcher", "spares"):
             actor = f"cluster.supervisor.{module}.Actor"
             monkeypatch.setattr(actor, lambda name, *_, **options: FakeActor(cluster, name))
-        monkeypatch.setattr("cluster.supervisor.replica.PlacementGroup", FakeGroup)
+        monkeypatch.setattr("cluster.supervisor.workers.replica.PlacementGroup", FakeGroup)
         return cluster
 
     return make

@@ -10,10 +10,10 @@ from cluster.config.loader import load_config
 from cluster.host.machine import Machine
 from cluster.planning import kv_store
 from cluster.planning.deployment import plan_deployment, plan_resources
+from cluster.planning.node.ports import plan_ports
+from cluster.planning.node.slots import Part, Slots
 from cluster.planning.placement import Placement
-from cluster.planning.ports import plan_ports
 from cluster.planning.settings import StartupInfo, rank_settings
-from cluster.planning.slots import Part, Slots
 from engine.errors import ConfigError
 from engine.protocol.address import Address
 from kvtransfer.transports import mooncake_setup

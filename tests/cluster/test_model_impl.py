@@ -6,7 +6,7 @@ import pytest
 
 from cluster.config.loader import load_config
 from cluster.config.vllm_import import import_cluster_file
-from cluster.planning.checkpoint import find_checkpoint
+from cluster.planning.model.checkpoint import find_checkpoint
 from engine.errors import ConfigError
 from scripts.tiny_models import tiny_config
 from tests.support.clusters import COMMAND, free_ports

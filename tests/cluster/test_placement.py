@@ -7,11 +7,11 @@ from cluster.host.gpu_probe import Gpu, Gpus
 from cluster.host.machine import Machine
 from cluster.host.node_agent import NodeAgent
 from cluster.planning.deployment import plan_deployment, plan_resources
-from cluster.planning.node_facts import LOCAL_NODE
+from cluster.planning.node.facts import LOCAL_NODE
+from cluster.planning.node.slots import engine_ids
 from cluster.planning.offers import NodeOffer, shortfall
 from cluster.planning.placement import FactsNeeded, Placement, place, release
 from cluster.planning.settings import StartupInfo, rank_settings
-from cluster.planning.slots import engine_ids
 from engine.errors import ConfigError
 from engine.models.spec import part_of
 from engine.protocol.address import Address

@@ -12,12 +12,12 @@ import pytest
 
 from cluster.config.loader import load_config
 from cluster.host.machine import Machine, cpu_limits, ephemeral_ports, memory_limits
-from cluster.planning import cpu_affinity, ports
-from cluster.planning.checkpoint import find_checkpoint
 from cluster.planning.deployment import DeploymentPlan, plan_deployment, plan_resources
-from cluster.planning.host_memory import token_counts_bytes
+from cluster.planning.model.checkpoint import find_checkpoint
+from cluster.planning.node import cpu_affinity, ports
+from cluster.planning.node.host_memory import token_counts_bytes
+from cluster.planning.node.slots import Slots
 from cluster.planning.settings import StartupInfo, rank_settings, router_settings
-from cluster.planning.slots import Slots
 from cluster.planning.transport import choose_transport, transport_within_host
 from engine.config import Shard, TokenizerSource, TransportSettings
 from engine.errors import ConfigError

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cluster.config.schema import DecodeConfig, SpeculativeConfig
-from cluster.planning.graphs import capture_sizes, speculative_tokens
+from cluster.planning.model.graphs import capture_sizes, speculative_tokens
 from decode.buckets import Buckets
 from decode.policy import DecodePolicy
 from decode.speculation.suffix import SuffixDrafter

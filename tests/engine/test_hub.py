@@ -12,7 +12,7 @@ import huggingface_hub
 import pytest
 
 from cluster.config.loader import load_config
-from cluster.planning.checkpoint import find_checkpoint
+from cluster.planning.model.checkpoint import find_checkpoint
 from engine.models.hub import fetch_weights, find_model
 from tests.support.models import TEMPLATE
 

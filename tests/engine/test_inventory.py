@@ -9,7 +9,7 @@ import torch
 from torch.testing import assert_close
 
 from cluster.config.loader import load_config
-from cluster.planning.checkpoint import find_checkpoint
+from cluster.planning.model.checkpoint import find_checkpoint
 from engine.errors import ConfigError
 from engine.models.digests import WeightDigests
 from engine.models.hf_config import describe_model

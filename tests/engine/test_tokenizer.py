@@ -8,7 +8,7 @@ import pytest
 import tokenizers
 
 from cluster.config.loader import load_config
-from cluster.planning.checkpoint import find_checkpoint
+from cluster.planning.model.checkpoint import find_checkpoint
 from engine.config import TokenizerSource
 from engine.errors import ConfigError
 from engine.models.hub import find_tokenizer

@@ -15,7 +15,7 @@ from cluster.config.loader import load_config
 from cluster.host.gpu_probe import Gpu, Gpus
 from cluster.host.machine import Machine
 from cluster.planning.deployment import plan_deployment, plan_resources
-from cluster.planning.gpu_memory import require_length
+from cluster.planning.node.gpu_memory import require_length
 from cluster.planning.settings import StartupInfo, rank_settings
 from cluster.ray_runtime import actors
 from engine.backends import registry

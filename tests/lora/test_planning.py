@@ -14,7 +14,7 @@ from cluster.config.vllm_import import import_cluster_file
 from cluster.host.machine import Machine
 from cluster.planning.changes import Kind, compare
 from cluster.planning.deployment import plan_deployment, plan_resources
-from cluster.planning.gpu_memory import GpuMemory
+from cluster.planning.node.gpu_memory import GpuMemory
 from engine.backends.info import BackendInfo
 from engine.errors import ConfigError
 from engine.lora.files import CONFIG, WEIGHTS, read_adapter

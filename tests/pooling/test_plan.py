@@ -11,7 +11,7 @@ from cluster.planning.autoscale import scaling_limits
 from cluster.planning.changes import compare
 from cluster.planning.deployment import plan_deployment, plan_resources
 from cluster.planning.described_hosts import AMPLE_MACHINE, DescribedHosts, place_on
-from cluster.planning.pooling import with_runner
+from cluster.planning.model.pooling import with_runner
 from engine.errors import ConfigError
 from engine.models.hub import fetch_weights
 from tests.support.pooling import POSITIONS, pooling_plan, write_pooling_model

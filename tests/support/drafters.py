@@ -16,7 +16,7 @@ from torch.nn import functional
 from transformers.models.llama import modeling_llama as llama
 
 from cluster.config.schema import ClusterConfig, DecodeConfig, SpeculativeConfig
-from cluster.planning.drafter import with_drafter
+from cluster.planning.model.drafter import with_drafter
 from decode.speculation import budget
 from decode.speculation.costs import SpeculationCosts
 from decode.speculation.model_drafter import Acceptance

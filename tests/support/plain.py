@@ -14,9 +14,9 @@ from msgspec.structs import replace
 from cluster.config.loader import load_config
 from cluster.host.machine import Machine
 from cluster.planning.deployment import plan_deployment, plan_resources
-from cluster.planning.pooling import with_runner
+from cluster.planning.model.pooling import with_runner
+from cluster.planning.node.slots import GROUP_MARK, ROLES
 from cluster.planning.settings import StartupInfo, rank_settings, router_settings
-from cluster.planning.slots import GROUP_MARK, ROLES
 from engine.protocol.address import Address
 from router.config import ClusterView, RouterEntry, WorkerEntry
 from router.frontend.tokenizer_source import tokenizer_source

@@ -15,7 +15,7 @@ import transformers
 from cluster.config.loader import load_config
 from cluster.host.machine import Machine
 from cluster.planning.deployment import plan_deployment, plan_resources
-from cluster.planning.pooling import with_runner
+from cluster.planning.model.pooling import with_runner
 from cluster.planning.settings import served_model
 from engine.protocol.messages import AttemptId, Counters
 from engine.runner.pooling_runner import PoolingRunner

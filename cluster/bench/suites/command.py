@@ -18,7 +18,7 @@ from cluster.bench.suites.trial import baseline_config, plan_here
 from cluster.bench.traces.formats import read_trace
 from cluster.cli import display
 from cluster.config.loader import load_config
-from cluster.planning.pooling import require_generating
+from cluster.planning.model.pooling import require_generating
 from cluster.supervisor.state import StateFolder
 from engine.errors import ConfigError
 

@@ -21,7 +21,7 @@ from cluster.bench.workloads import Request
 from cluster.config.schema import ClusterConfig
 from cluster.host.machine import Machine
 from cluster.planning.deployment import plan_deployment, plan_resources
-from cluster.planning.slots import ROLES
+from cluster.planning.node.slots import ROLES
 from cluster.sizing.costs import Costs, WorkerCosts
 from cluster.supervisor.state import State, state_root
 from engine.config import EngineSettings

@@ -13,9 +13,9 @@ from msgspec.structs import replace
 
 from cluster.config.schema import ClusterConfig
 from cluster.config.values import format_bytes
-from cluster.planning import host_memory
-from cluster.planning.gpu_assignment import GpuAssignment, fit_beside
-from cluster.planning.node_facts import NodeFacts
+from cluster.planning.node import host_memory
+from cluster.planning.node.facts import NodeFacts
+from cluster.planning.node.gpu_assignment import GpuAssignment, fit_beside
 from cluster.planning.offers import NodeOffer, rank_needs
 from cluster.planning.placement import Placement
 from cluster.planning.replicas import PartPlan

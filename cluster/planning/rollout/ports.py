@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Iterator
 from msgspec.structs import replace
 
 from cluster.config.values import PortRange
-from cluster.planning.ports import PartPorts
+from cluster.planning.node.ports import PartPorts
 from engine.errors import ConfigError
 
 

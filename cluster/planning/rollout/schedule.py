@@ -12,13 +12,13 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 
 from cluster.planning.deployment import DeploymentPlan
-from cluster.planning.node_facts import NodeFacts
+from cluster.planning.node.facts import NodeFacts
+from cluster.planning.node.slots import ROLES
 from cluster.planning.offers import NodeOffer
 from cluster.planning.placement import Placement, place
 from cluster.planning.replicas import PartPlan, ReplicaPlan
 from cluster.planning.rollout.neighbors import Neighbors
 from cluster.planning.rollout.step import Step
-from cluster.planning.slots import ROLES
 from engine.errors import ConfigError
 from engine.protocol.messages import Role
 

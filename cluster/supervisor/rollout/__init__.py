@@ -1,1 +1,1 @@
-"""Replacing all of a running cluster's workers: the decisions, and what carries them out."""
+"""The supervisor's side of `cluster apply`, up to replacing all of the workers."""

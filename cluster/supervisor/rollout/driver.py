@@ -5,7 +5,6 @@ import logging
 from collections.abc import Callable, Sequence
 
 from cluster.planning.deployment import DeploymentPlan
-from cluster.supervisor.dispatcher_feed import AWAITED_STARTS, QUICK_POLL_S, DispatcherFeed
 from cluster.supervisor.rollout.machine import (
     Commit,
     Finish,
@@ -17,7 +16,8 @@ from cluster.supervisor.rollout.machine import (
 )
 from cluster.supervisor.routers.group import RouterGroup
 from cluster.supervisor.state import ClusterError
-from cluster.supervisor.workers import Workers
+from cluster.supervisor.workers.dispatcher_feed import AWAITED_STARTS, QUICK_POLL_S, DispatcherFeed
+from cluster.supervisor.workers.group import Workers
 from engine.errors import ConfigError
 from router.config import ServedModel
 

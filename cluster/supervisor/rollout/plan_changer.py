@@ -16,15 +16,15 @@ from cluster.planning.placement import Placement
 from cluster.planning.rollout.preview import Preview, describe_replicas
 from cluster.planning.rollout.step import Step
 from cluster.ray_runtime.nodes import Nodes
-from cluster.supervisor.dispatcher_feed import DispatcherFeed
-from cluster.supervisor.generation import Generation
 from cluster.supervisor.hosts import choose_auto_backend
-from cluster.supervisor.records import ApplyRecord
 from cluster.supervisor.rollout.driver import RolloutDriver
 from cluster.supervisor.rollout.machine import Rollout
 from cluster.supervisor.routers.group import RouterGroup
 from cluster.supervisor.state import ClusterError, State
-from cluster.supervisor.workers import Workers
+from cluster.supervisor.takeover.records import ApplyRecord
+from cluster.supervisor.workers.dispatcher_feed import DispatcherFeed
+from cluster.supervisor.workers.generation import Generation
+from cluster.supervisor.workers.group import Workers
 from engine.errors import ConfigError
 from engine.protocol.messages import Role
 from router.config import Changes

@@ -6,13 +6,13 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from cluster.host.node_agent import NodeAgent
-from cluster.planning.ports import configured_ports, dispatcher_host
+from cluster.planning.node.ports import configured_ports, dispatcher_host
 from cluster.planning.routers import DISPATCHER
 from cluster.ray_runtime.actors import Actor, DispatcherService
 from cluster.ray_runtime.nodes import Node
 from cluster.supervisor.routers.server import ServerSupervisor, Wanted
-from cluster.supervisor.spares import SpareProcesses
 from cluster.supervisor.state import ClusterError
+from cluster.supervisor.workers.spares import SpareProcesses
 from engine.models.tokenizer import TokenizerSpec
 from engine.protocol.address import Address
 from router.config import ClusterView, DispatcherView, LinkTime, RouterSettings

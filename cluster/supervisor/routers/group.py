@@ -14,13 +14,13 @@ from cluster.planning.routers import DISPATCHER, router_names
 from cluster.planning.settings import router_settings
 from cluster.ray_runtime.detached import Detached
 from cluster.ray_runtime.nodes import Node, Nodes
-from cluster.supervisor.records import RoutersRecord
 from cluster.supervisor.restarts import ProcessSupervisor, all_or_none
 from cluster.supervisor.routers.dispatcher import DispatcherSupervisor
 from cluster.supervisor.routers.placer import RouterPlacer
 from cluster.supervisor.routers.router import RouterContext, RouterSupervisor
 from cluster.supervisor.routers.server import ServerSupervisor, Wanted
 from cluster.supervisor.state import ClusterError, State
+from cluster.supervisor.takeover.records import RoutersRecord
 from engine.errors import ConfigError
 from engine.protocol.address import Address
 from router.config import ClusterView, DispatcherView, LinkTime, RouterEntry, ServedModel

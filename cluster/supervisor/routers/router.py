@@ -12,10 +12,10 @@ from cluster.planning.routers import ROUTER
 from cluster.ray_runtime.actors import Actor, RouterService
 from cluster.ray_runtime.detached import Detached
 from cluster.ray_runtime.nodes import Node
-from cluster.supervisor.records import ProcessRecord
 from cluster.supervisor.restarts import PROBE_S
 from cluster.supervisor.routers.server import ServerSupervisor, Wanted
 from cluster.supervisor.state import ClusterError
+from cluster.supervisor.takeover.records import ProcessRecord
 from engine.protocol.address import Address
 from router.config import RouterSettings
 

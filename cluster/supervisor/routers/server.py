@@ -15,9 +15,9 @@ from cluster.config.schema import ClusterConfig
 from cluster.ray_runtime.actors import Actor, ConfigurableService, ProcessDied
 from cluster.ray_runtime.detached import Detached
 from cluster.ray_runtime.nodes import Node
-from cluster.supervisor.records import ProcessRecord
 from cluster.supervisor.restarts import PROBE_S, ProcessSupervisor, allowed_silent_probes
 from cluster.supervisor.state import ClusterError, ServerStatus
+from cluster.supervisor.takeover.records import ProcessRecord
 from router.config import RouterSettings
 
 T = TypeVar("T")

@@ -11,16 +11,16 @@ from cluster.config.loader import load_config
 from cluster.config.values import PortRange
 from cluster.host.gpu_probe import Gpu
 from cluster.host.machine import Machine
-from cluster.planning import host_memory
-from cluster.planning.backend import BackendChoice
 from cluster.planning.deployment import plan_deployment, plan_resources
-from cluster.planning.node_facts import LOCAL_NODE, NodeFacts
+from cluster.planning.node import host_memory
+from cluster.planning.node.backend import BackendChoice
+from cluster.planning.node.facts import LOCAL_NODE, NodeFacts
+from cluster.planning.node.slots import generation_of, named_replicas, without_generation
 from cluster.planning.offers import NodeOffer
 from cluster.planning.placement import Placement, place
 from cluster.planning.rollout.neighbors import Neighbors
 from cluster.planning.rollout.ports import own_ports
 from cluster.planning.rollout.schedule import Target, plan_steps
-from cluster.planning.slots import generation_of, named_replicas, without_generation
 from engine.errors import ConfigError
 from tests.support import needs
 from tests.support.clusters import ROOT

@@ -5,8 +5,8 @@ import msgspec
 from cluster.config.schema import ClusterConfig
 from cluster.host.gpu_probe import Gpu, Gpus
 from cluster.host.machine import Machine
-from cluster.planning.attention import require_attention_on_node
-from cluster.planning.slots import ROLES
+from cluster.planning.model.attention import require_attention_on_node
+from cluster.planning.node.slots import ROLES
 from engine.backends.registry import auto_backends, backend_info
 from engine.errors import ConfigError
 

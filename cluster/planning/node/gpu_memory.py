@@ -10,8 +10,8 @@ from collections.abc import Mapping
 
 from cluster.config.schema import RoleConfig
 from cluster.config.values import format_bytes
-from cluster.planning.gpu_assignment import GpuAssignment
-from cluster.planning.host_memory import token_counts_bytes
+from cluster.planning.node.gpu_assignment import GpuAssignment
+from cluster.planning.node.host_memory import token_counts_bytes
 from cluster.planning.roles import RoleSpec
 from decode.buckets import Buckets
 from engine.config import KVCacheBudget

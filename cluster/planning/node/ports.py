@@ -9,7 +9,7 @@ import msgspec
 
 from cluster.config.schema import ClusterConfig
 from cluster.config.values import PortRange
-from cluster.planning.slots import ROLES, Part, Slots
+from cluster.planning.node.slots import ROLES, Part, Slots
 from engine.errors import ConfigError, ConfigErrors
 from engine.models.spec import part_of
 from engine.protocol.messages import Role

@@ -9,9 +9,9 @@ from collections.abc import Mapping
 import msgspec
 
 from cluster.planning.deployment import DeploymentPlan
+from cluster.planning.node.slots import named_replicas
 from cluster.planning.placement import Placement
 from cluster.planning.settings import served_model
-from cluster.planning.slots import named_replicas
 from engine.config import TokenizerSource
 from engine.protocol.messages import Role
 from router.config import ServedModel

@@ -9,7 +9,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from cluster.config.schema import ClusterConfig
-from cluster.planning.slots import ROLES
+from cluster.planning.node.slots import ROLES
 from engine.errors import ConfigError
 from engine.models.drafters.describe import describe_draft_model, describe_eagle3, describe_mtp
 from engine.models.hub import find_model, read_json

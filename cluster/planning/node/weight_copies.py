@@ -5,8 +5,8 @@ from collections import defaultdict
 from cluster.config.auto_replicas import prefills_beside_decode
 from cluster.config.schema import ClusterConfig
 from cluster.config.values import format_bytes
-from cluster.planning.gpu_assignment import GpuAssignment
-from cluster.planning.gpu_memory import GpuMemory
+from cluster.planning.node.gpu_assignment import GpuAssignment
+from cluster.planning.node.gpu_memory import GpuMemory
 from cluster.planning.placement import Placement
 from cluster.planning.replicas import PartPlan
 

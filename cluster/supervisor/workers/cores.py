@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 from cluster.host.node_agent import NodeAgent
 from cluster.host.pinning import CAN_PIN, pin
-from cluster.planning.cpu_affinity import rank_cores
-from cluster.planning.node_facts import LOCAL_NODE
+from cluster.planning.node.cpu_affinity import rank_cores
+from cluster.planning.node.facts import LOCAL_NODE
 from cluster.planning.placement import Placement
-from cluster.supervisor.replica import ReplicaSupervisor
 from cluster.supervisor.state import ClusterError, State
+from cluster.supervisor.workers.replica import ReplicaSupervisor
 from engine.worker.cpu_yielding import DecodeRank, SharedCpus
 
 

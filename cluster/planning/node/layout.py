@@ -4,11 +4,11 @@ import msgspec
 
 from cluster.config.schema import ClusterConfig
 from cluster.host.gpu_probe import VISIBLE_VARIABLE
-from cluster.planning.cpu_affinity import CorePlan, CpuAffinity, plan_cores
-from cluster.planning.gpu_assignment import GpuAssignment, GpuPlan, plan_gpus
-from cluster.planning.node_facts import NodeFacts
-from cluster.planning.ports import PartPorts, ephemeral_warnings, plan_ports
-from cluster.planning.slots import ROLES, Slots
+from cluster.planning.node.cpu_affinity import CorePlan, CpuAffinity, plan_cores
+from cluster.planning.node.facts import NodeFacts
+from cluster.planning.node.gpu_assignment import GpuAssignment, GpuPlan, plan_gpus
+from cluster.planning.node.ports import PartPorts, ephemeral_warnings, plan_ports
+from cluster.planning.node.slots import ROLES, Slots
 from engine.errors import ConfigError
 from kvtransfer.transports.registry import transport_info
 

@@ -8,11 +8,11 @@ import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Sequence
 
-from cluster.supervisor.replica import ReplicaSupervisor
 from cluster.supervisor.restarts import PROBE_S, ProcessSupervisor
 from cluster.supervisor.routers.group import RouterGroup
 from cluster.supervisor.state import ClusterError, State
-from cluster.supervisor.workers import Workers
+from cluster.supervisor.workers.group import Workers
+from cluster.supervisor.workers.replica import ReplicaSupervisor
 from router.config import ClusterView, DispatcherView, WorkerEntry
 
 QUICK_POLL_S = 0.05  # This period applies while some process is about to become ready.

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from cluster.config.schema import ClusterConfig
-from cluster.planning.slots import ROLES
+from cluster.planning.node.slots import ROLES
 from engine.backends.registry import attention_info, backend_info
 from engine.errors import ConfigError
 from engine.models.spec import ModelSpec, MoeSpec

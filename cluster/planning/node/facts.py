@@ -5,7 +5,7 @@ import msgspec
 from cluster.config.schema import ClusterConfig
 from cluster.config.values import PortRange
 from cluster.host.machine import Core, Machine, ephemeral_ports
-from cluster.planning.backend import BackendChoice, choose_backend
+from cluster.planning.node.backend import BackendChoice, choose_backend
 from engine.errors import ConfigError
 from kvtransfer.transports.registry import transport_info
 

@@ -8,14 +8,14 @@ from msgspec.structs import replace
 
 from cluster.host.node_agent import NodeAgent
 from cluster.planning import kv_store
-from cluster.planning.backend import needs_real_gpus
-from cluster.planning.node_facts import LOCAL_NODE, NodeFacts
+from cluster.planning.node.backend import needs_real_gpus
+from cluster.planning.node.facts import LOCAL_NODE, NodeFacts
 from cluster.planning.placement import FactsNeeded, Placement, place
 from cluster.planning.replicas import PartPlan
 from cluster.planning.rollout.neighbors import Neighbors
 from cluster.planning.rollout.schedule import Schedule, Target, plan_steps
 from cluster.ray_runtime.nodes import Node, Nodes, Unreachable
-from cluster.supervisor.generation import Generation
+from cluster.supervisor.workers.generation import Generation
 from engine.errors import ConfigError
 from engine.protocol.messages import Role
 

@@ -6,13 +6,13 @@ import msgspec
 
 from cluster.config.schema import ClusterConfig, RoleConfig
 from cluster.config.values import WHOLE_CONTEXT
-from cluster.planning.attention import require_attention_for_model
-from cluster.planning.drafter import with_drafter
-from cluster.planning.lora import lora_warnings, with_lora
-from cluster.planning.parallelism import require_divisible
-from cluster.planning.pooling import describe_pooling_model, pools
-from cluster.planning.slots import ROLES
-from cluster.planning.weight_sources import WeightSource, weight_sources
+from cluster.planning.model.attention import require_attention_for_model
+from cluster.planning.model.drafter import with_drafter
+from cluster.planning.model.lora import lora_warnings, with_lora
+from cluster.planning.model.parallelism import require_divisible
+from cluster.planning.model.pooling import describe_pooling_model, pools
+from cluster.planning.model.weight_sources import WeightSource, weight_sources
+from cluster.planning.node.slots import ROLES
 from engine.errors import ConfigError
 from engine.models.hf_config import GenerationDefaults, describe_model, generation_defaults
 from engine.models.hub import find_model, find_tokenizer, weight_files

@@ -9,17 +9,17 @@ import logging
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
 from cluster.host.node_agent import NodeAgent
-from cluster.planning.gpu_memory import require_length
+from cluster.planning.node.gpu_memory import require_length
+from cluster.planning.node.slots import ROLES, generation_of
 from cluster.planning.placement import release
 from cluster.planning.replicas import ReplicaPlan
-from cluster.planning.slots import ROLES, generation_of
 from cluster.ray_runtime.nodes import Node, Nodes
-from cluster.supervisor.cores import pin_cluster
-from cluster.supervisor.generation import Generation
-from cluster.supervisor.placer import Placer
-from cluster.supervisor.replica import ReplicaSupervisor, SupervisorContext
 from cluster.supervisor.restarts import ProcessSupervisor, all_or_none
 from cluster.supervisor.state import ClusterError, State
+from cluster.supervisor.workers.cores import pin_cluster
+from cluster.supervisor.workers.generation import Generation
+from cluster.supervisor.workers.placer import Placer
+from cluster.supervisor.workers.replica import ReplicaSupervisor, SupervisorContext
 from engine.errors import ConfigError
 from engine.protocol.messages import Role
 
@@ -94,7 +94,7 @@ class Workers:
             loaded.append(worker)
             show(f"Loading the model ({len(loaded)} of {len(workers)} workers done)")
 
-        # Ray must see the largest shares first: see cluster/planning/gpu_assignment.py.
+        # Ray must see the largest shares first: see cluster/planning/node/gpu_assignment.py.
         await all_or_none(map(load, sorted(workers, key=lambda w: -w.plan.first.gpu_share)))
         # Of a replica's attention groups, the one with the smallest cache decides.
         reports = [

@@ -8,13 +8,13 @@ import logging
 from collections.abc import Mapping, Sequence
 
 from cluster.host.node_agent import NodeAgent
+from cluster.planning.node.slots import ROLES, engine_ids
 from cluster.planning.placement import release
 from cluster.planning.roles import switch_obstacle
-from cluster.planning.slots import ROLES, engine_ids
-from cluster.supervisor.replica import ReplicaSupervisor
 from cluster.supervisor.restarts import all_or_none
 from cluster.supervisor.state import ClusterError
-from cluster.supervisor.workers import Workers
+from cluster.supervisor.workers.group import Workers
+from cluster.supervisor.workers.replica import ReplicaSupervisor
 from engine.errors import ConfigError
 from engine.protocol.messages import Role
 from router.config import RoleLimits

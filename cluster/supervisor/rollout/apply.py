@@ -14,7 +14,7 @@ from cluster.planning.changes import Comparison, compare
 from cluster.planning.deployment import DeploymentPlan
 from cluster.supervisor import control
 from cluster.supervisor.controller import ReplicaController
-from cluster.supervisor.proposal import Proposal
+from cluster.supervisor.rollout.proposal import Proposal
 from cluster.supervisor.state import ChangeStatus, ClusterError, State
 from engine.errors import ConfigError
 

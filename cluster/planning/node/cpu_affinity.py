@@ -7,7 +7,7 @@ import msgspec
 
 from cluster.config.schema import ClusterConfig
 from cluster.host.machine import Core
-from cluster.planning.slots import ROLES, Slots
+from cluster.planning.node.slots import ROLES, Slots
 from engine.errors import ConfigError
 from engine.protocol.messages import Role
 

@@ -14,19 +14,19 @@ import msgspec
 
 from cluster.config.values import PortRange
 from cluster.host.node_agent import NodeAgent
+from cluster.planning.model.weight_sources import weight_sources
 from cluster.planning.offers import rank_needs
 from cluster.planning.replicas import PartPlan, ReplicaPlan, process_name
 from cluster.planning.roles import Meeting
 from cluster.planning.settings import StartupInfo, rank_settings
-from cluster.planning.weight_sources import weight_sources
 from cluster.ray_runtime.actors import Actor, PlacementGroup, RankService
 from cluster.ray_runtime.detached import Detached
 from cluster.ray_runtime.nodes import Node, Unreachable
-from cluster.supervisor.generation import Generation
-from cluster.supervisor.records import ProcessRecord
 from cluster.supervisor.restarts import ProcessSupervisor, all_or_none
-from cluster.supervisor.spares import SpareProcesses
 from cluster.supervisor.state import ClusterError, GroupStatus, WorkerStatus
+from cluster.supervisor.takeover.records import ProcessRecord
+from cluster.supervisor.workers.generation import Generation
+from cluster.supervisor.workers.spares import SpareProcesses
 from engine.config import WorkerSettings
 from engine.errors import ConfigError
 from engine.protocol.address import Address
@@ -49,7 +49,7 @@ class SupervisorContext:
     pin: Callable[[], Awaitable[None]]
     relocate: Callable[["ReplicaSupervisor"], Awaitable[None]]
     spares: SpareProcesses
-    # A replica holds this until Ray has chosen its GPUs: see cluster/planning/gpu_assignment.py.
+    # A replica holds this until Ray has chosen its GPUs: see planning/node/gpu_assignment.py.
     assigning_gpus: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 

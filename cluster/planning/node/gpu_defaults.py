@@ -3,8 +3,8 @@
 from msgspec.structs import replace
 
 from cluster.config.schema import ClusterConfig
-from cluster.planning.gpu_assignment import GpuAssignment
-from cluster.planning.gpu_memory import GpuMemory
+from cluster.planning.node.gpu_assignment import GpuAssignment
+from cluster.planning.node.gpu_memory import GpuMemory
 from cluster.planning.roles import RoleSpec
 from engine.config import MOST_SLOTS_BYTES
 

@@ -10,10 +10,10 @@ from collections.abc import Callable, Mapping
 from typing import Protocol
 
 from cluster.planning.autoscale import replica_bundles, scaling_limits
-from cluster.planning.backend import needs_real_gpus
 from cluster.planning.deployment import DeploymentPlan
+from cluster.planning.node.backend import needs_real_gpus
+from cluster.planning.node.slots import ROLES
 from cluster.planning.placement import Placement
-from cluster.planning.slots import ROLES
 from cluster.ray_runtime.demand import HostDemand
 from cluster.ray_runtime.nodes import Nodes
 from cluster.supervisor.routers.group import RouterGroup

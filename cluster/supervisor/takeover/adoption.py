@@ -3,8 +3,8 @@
 from cluster.planning.placement import release
 from cluster.ray_runtime.detached import Detached
 from cluster.supervisor.kv_store import StoreSupervisor
-from cluster.supervisor.records import ControllerRecord
-from cluster.supervisor.workers import Workers
+from cluster.supervisor.takeover.records import ControllerRecord
+from cluster.supervisor.workers.group import Workers
 
 
 def adopt_workers(

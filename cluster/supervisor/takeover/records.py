@@ -12,8 +12,8 @@ from cluster.host.machine import Core
 from cluster.planning.deployment import DeploymentPlan
 from cluster.ray_runtime.bootstrap import PrivateRay
 from cluster.ray_runtime.nodes import NodeRecord
-from cluster.supervisor.generation import Generation
 from cluster.supervisor.rollout.machine import Rollout
+from cluster.supervisor.workers.generation import Generation
 from engine.protocol.messages import Role
 from router.config import Changes
 

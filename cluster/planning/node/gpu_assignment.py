@@ -13,7 +13,7 @@ import msgspec
 
 from cluster.config.schema import ClusterConfig
 from cluster.host.gpu_probe import Gpu
-from cluster.planning.slots import ROLES, Slots
+from cluster.planning.node.slots import ROLES, Slots
 from engine.errors import ConfigError
 from engine.protocol.messages import Role
 

@@ -1,0 +1,1 @@
+"""What the plan takes from the model's files, and what it refuses for them."""

@@ -1,0 +1,1 @@
+"""How one node's ports, cores, GPUs and memory are divided."""

@@ -1,0 +1,1 @@
+"""How a new supervisor takes the place of one that has died."""
