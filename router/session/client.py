@@ -100,10 +100,7 @@ class DispatcherClient:
         submission = self._submissions.submit(message, events.put, time.monotonic())
         events.pause = functools.partial(self._submissions.pause, submission)
         try:
-            if isinstance(first := await events.get(), Failed):
-                self._refused_tenants.add(tenant)
-                raise first.error
-            self._refused_tenants.discard(tenant)
+            await self._await_admission(events, submission.parent_id, tenant)
             yield events
         finally:
             events.pause = None  # The cycle would keep the request until a full collection.
@@ -168,6 +165,18 @@ class DispatcherClient:
             self._send(Synced(self._stats.take()))
             with contextlib.suppress(ApiError):
                 await self.call(CheckLimits("", is_new=False), _GOODBYE_S)
+
+    async def _await_admission(self, events: EventQueue, request_id: str, tenant: str) -> None:
+        try:
+            first = await events.get()
+        except asyncio.CancelledError:  # Its client has hung up, and workers may have begun it.
+            self._stats.tenants[tenant].outcomes["abort"] += 1
+            log.info("request %s ended: abort, before the dispatcher had answered", request_id)
+            raise
+        if isinstance(first, Failed):
+            self._refused_tenants.add(tenant)
+            raise first.error
+        self._refused_tenants.discard(tenant)
 
     def _require_open(self) -> None:
         if self._closed_because:

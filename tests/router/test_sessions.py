@@ -11,7 +11,7 @@ import zmq
 from msgspec.structs import replace
 from prometheus_client.parser import text_string_to_metric_families
 
-from benchmarks.stand_in import Streams
+from benchmarks.stand_in import Streams, _post
 from engine.errors import ConfigError
 from engine.protocol.address import Address
 from router.config import ClusterView, TenantConfig
@@ -116,6 +116,17 @@ def test_a_new_dispatcher_ends_the_requests_for_which_no_worker_will_come(served
         workers.start_dispatcher(passes_canary=False)
         streams._read(b"0\r\n\r\n")
     assert b"No decode worker is available" in streams._received[0][-1]
+
+
+def test_a_hang_up_is_counted_even_before_the_dispatcher_has_answered(served):
+    address, workers = served
+    submissions = workers.routers[0]._dispatcher._submissions
+    workers.stop(workers.dispatcher)
+    with _post(address, COMPLETION):
+        workers.serve_until(lambda: submissions.live)
+    workers.serve_until(lambda: not submissions.live)
+    workers.start_dispatcher()
+    assert metric(address, "kvbaton_requests_aborted_total") == 1
 
 
 def test_every_router_shows_the_requests_of_all_even_of_one_that_has_left(served):
