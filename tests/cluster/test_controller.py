@@ -181,7 +181,7 @@ def make(tiny, tmp_path, monkeypatch):
         config = load_config(str(ROOT / "deploy/2p1d.yaml"), keys)
         plan = plan_deployment(plan_resources(config, MACHINE))
         cluster = FakeCluster(plan, FakeNodes(nodes, tmp_path))
-        for module in ("replica", "routers.router", "routers.dispatcher", "spares"):
+        for module in ("workers.replica", "workers.spares", "routers.router", "routers.dispatcher"):
             actor = f"cluster.supervisor.{module}.Actor"
             monkeypatch.setattr(actor, lambda name, *_, **options: FakeActor(cluster, name))
         monkeypatch.setattr("cluster.supervisor.workers.replica.PlacementGroup", FakeGroup)

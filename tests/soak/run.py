@@ -11,7 +11,7 @@ import psutil
 from tests.soak.load import Load, make_cases
 from tests.soak.noise import HOST, NoisyRelays
 from tests.support.clusters import ROOT, SHORT_SILENCE_S, Cluster, eventually, paused
-from tests.support.staging import mapped_regions
+from tests.support.staging import region_inodes
 
 # These live through the soak, so that a leak in them would show.
 SURVIVORS = ("router-0", "dispatcher", "prefill-0", "decode-0")
@@ -52,12 +52,14 @@ def footprint(cluster):
     cluster.wait_until_clean(timeout_s=15)
     processes = {name: psutil.Process(cluster.pid(name)) for name in SURVIVORS}
     processes["supervisor"] = psutil.Process(cluster.state()["supervisor"][0])
+    # A prefill worker adds a region when a decode worker is back before its old credits expire.
+    owned = region_inodes(cluster.pid("prefill-0")) | region_inodes(cluster.pid("prefill-1"))
     return {
         name: {
             "pid": process.pid,
             "mb": round(process.memory_info().rss / 1e6),
             "sockets": sum(c.laddr.port != cluster.base for c in process.net_connections()),
-            "regions": mapped_regions(process.pid),
+            "dead_regions": len(region_inodes(process.pid) - owned),
         }
         for name, process in processes.items()
     }
@@ -107,6 +109,6 @@ def complaints(result):
             found.append(f"{name} was restarted")
         if after["mb"] > before["mb"] + 25 or after["sockets"] > before["sockets"] + 6:
             found.append(f"{name} grew")
-        if after["regions"] > before["regions"]:
+        if after["dead_regions"]:
             found.append(f"{name} still maps a dead worker's slots")
     return found

@@ -9,8 +9,12 @@ _NAME, _FRAME_BYTES = "/memfd:kvbaton-frames", 4 << 20
 
 def mapped_regions(pid):
     """Returns how many regions a process has mapped, its own included."""
+    return len(region_inodes(pid))
+
+
+def region_inodes(pid):
     lines = Path(f"/proc/{pid}/maps").read_text().splitlines()
-    return len({line.split()[4] for line in lines if _NAME in line})
+    return {line.split()[4] for line in lines if _NAME in line}
 
 
 def flip_staged_bits(pid):
