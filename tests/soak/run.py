@@ -59,6 +59,7 @@ def footprint(cluster):
             "pid": process.pid,
             "mb": round(process.memory_info().rss / 1e6),
             "sockets": sum(c.laddr.port != cluster.base for c in process.net_connections()),
+            "regions": len(region_inodes(process.pid)),
             "dead_regions": len(region_inodes(process.pid) - owned),
         }
         for name, process in processes.items()
