@@ -8,7 +8,8 @@ def test_a_short_soak(tiny, tmp_path):
     assert complaints(result) == [], result
     assert result["restarts"] >= 3
     assert result["flipped_bits"] > 0 and result["damaged_slots"] > 0
-    assert result["after"]["decode-0"]["regions"] == 2
+    decode = result["after"]["decode-0"]  # A live prefill worker may have added a region.
+    assert (decode["regions"] >= 2, decode["dead_regions"]) == (True, 0)
 
 
 def test_a_short_soak_of_operations(tiny, tmp_path):
