@@ -91,6 +91,7 @@ class EngineSettings(msgspec.Struct, frozen=True):
     replica: Replica = Replica()
     attention_backend: str | None = None  # It takes the place of the backend's own attention.
     batch_invariant: bool = False  # See BackendOptions.
+    encodes_images: bool = False  # Then the first rank loads the tower of `model.vision`.
 
     @property
     def own_model(self) -> ModelSpec:

@@ -36,5 +36,9 @@ class ConfigErrors:
             raise ConfigError(*self.messages)
 
 
+class ImageError(Exception):
+    """An image cannot be used. The message says why, and calls the image "it"."""
+
+
 class AdapterError(Exception):
     """A LoRA adapter cannot be applied. The message says why, and calls the adapter "it"."""

@@ -123,8 +123,13 @@ def _auto_class(config: Any) -> Any:
     return transformers.AutoModelForCausalLM
 
 
-def random_model(architecture: str, **overrides: Any) -> Any:
-    """Every parameter is random, and large enough that a wrong cache changes the tokens."""
+def random_model(
+    architecture: str, wrapper: tuple[str, Keys] | None = None, **overrides: Any
+) -> Any:
+    """Every parameter is random, and large enough that a wrong cache changes the tokens.
+
+    `wrapper` has the type and the keys of a multimodal model around that architecture.
+    """
     sizes: Keys = {
         "vocab_size": VOCAB,
         "hidden_size": 96,
@@ -141,9 +146,10 @@ def random_model(architecture: str, **overrides: Any) -> Any:
     text_type, tower = _WRAPPERS.get(architecture, (architecture, None))
     own = FAMILIES.get(text_type) or ARCHITECTURES.get(text_type.removesuffix("_text"), {})
     sizes = copy.deepcopy(sizes | own | overrides)
-    if tower:
+    if wrapper := (architecture, {"vision_config": tower}) if tower else wrapper:
         tied = {"tie_word_embeddings": sizes["tie_word_embeddings"]}
-        sizes = {"text_config": sizes | {"model_type": text_type}, "vision_config": tower} | tied
+        architecture, keys = copy.deepcopy(wrapper)
+        sizes = {"text_config": sizes | {"model_type": text_type}} | keys | tied
     config = transformers.AutoConfig.for_model(architecture, **sizes)
     model = _auto_class(config).from_config(config)
     generator = torch.Generator().manual_seed(1)
@@ -151,7 +157,9 @@ def random_model(architecture: str, **overrides: Any) -> Any:
     buffers = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith(trained)]
     for name, parameter in [*model.named_parameters(), *buffers]:
         noise = torch.randn(parameter.shape, generator=generator)
-        if "norm" in name or name.endswith(_FACTORS):
+        if "patch_embed" in name and parameter.ndim > 2:  # It is a convolution.
+            parameter.data = noise / parameter[0].numel() ** 0.5
+        elif "norm" in name or name.endswith(_FACTORS):
             parameter.data = 1 + 0.3 * noise
         elif name.endswith("A_log"):  # From heads that forget at once to heads that hardly do.
             parameter.data = 1.5 * noise - 3

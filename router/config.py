@@ -8,6 +8,7 @@ from msgspec import Meta
 from engine.lora.targets import LoraTargets
 from engine.models.hf_config import GenerationDefaults
 from engine.models.spec.pooling import PoolingSpec
+from engine.models.spec.vision import VisionSpec
 from engine.models.tokenizer import TokenizerSpec
 from engine.protocol.address import Address
 from engine.protocol.messages import Adapter, Role
@@ -56,6 +57,7 @@ class RouterConfig(msgspec.Struct, frozen=True):
     response_store_size: Annotated[int, Meta(ge=0, extra={"format": "size"})] = 128 << 20
     response_store_ttl_s: Seconds = 86_400.0
     mcp_servers: tuple[Annotated[str, Meta(extra={"format": "url"})], ...] = ()
+    allowed_media_domains: tuple[Annotated[str, Meta(extra={"format": "domain"})], ...] = ()
     allow_runtime_lora_updating: bool = False
     keep_alive_s: Annotated[int, Meta(ge=1, le=86_400)] = 120
     sse_keep_alive_interval: Annotated[float, Meta(ge=0, le=86_400)] = 15.0  # In seconds; 0 is off.
@@ -216,6 +218,9 @@ class ServedModel(msgspec.Struct, frozen=True):
     adapters: tuple[Adapter, ...] = ()  # These are the cluster file's.
     version: int = 0  # Only workers with this `model_version` take its requests.
     pooling: PoolingSpec | None = None  # Such a model generates nothing.
+    vision: VisionSpec | None = None
+    max_images: int = 0  # One request may have so many.
+    text_only_reason: str = "it has no vision tower"  # Without `vision`, a refusal gives this.
 
 
 class RouterSettings(msgspec.Struct, frozen=True):

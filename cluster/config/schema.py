@@ -46,6 +46,7 @@ FORMATS: Mapping[str, Callable[[str], Any]] = MappingProxyType(
         "model_impl": choice("auto", "native", "transformers", vllm="native"),
         "name": values.name,
         "origin": values.origin,
+        "domain": values.domain,
         "otlp_endpoint": values.otlp_endpoint,
         "own_host": values.own_host,
         "policy": choice(*POLICIES),

@@ -171,6 +171,12 @@ def origin(value: str) -> str:
     return re.sub(r"^(http:.*):80$|^(https:.*):443$", r"\1\2", found[1] or "*")
 
 
+def domain(value: str) -> str:
+    if not re.fullmatch(r"[a-z0-9._:-]+", host := value.lower()):
+        raise BadValue("a host's name or address, such as `images.example.com`")
+    return host
+
+
 def url(value: str) -> str:
     if not re.fullmatch(r"https?://[\w.:\[\]-]+(/[!-~]*)?", value, re.ASCII):
         raise BadValue("an http or https URL, such as `http://127.0.0.1:9000/mcp`")

@@ -27,6 +27,7 @@ Feature = Literal[
     "state_checkpoints",
     "movable_experts",
     "lora",
+    "multimodal_rope",
 ]
 ALL_FEATURES: frozenset[Feature] = frozenset(get_args(Feature))
 # A plug-in of version 1 has at most these.

@@ -17,7 +17,7 @@ from engine.errors import AdapterError, ConfigError
 from engine.lora.peft_config import PeftConfig, parse_config
 from engine.lora.targets import LoraTargets, Target
 from engine.models.hub import fetch_files
-from engine.models.inventory import is_served
+from engine.models.inventory import bare_name, is_served
 from engine.protocol.messages import Adapter
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -139,7 +139,7 @@ def _checked_modules(
 
 def _target(module: str, targets: LoraTargets) -> Target:
     """A multimodal model's names have a longer prefix."""
-    if target := targets.modules.get(module.replace("language_model.", "")):
+    if target := targets.modules.get(bare_name(module)):
         return target
     kinds = sorted({each.name.rpartition(".")[2] for each in targets.modules.values()})
     raise AdapterError(

@@ -22,7 +22,8 @@ _SMALL_FILES = (
     "special_tokens_map.json", "added_tokens.json", "chat_template.jinja",
     "additional_chat_templates/*.jinja", f"{_MODELSLIM_WEIGHTS}.index.json", *SIDE_FILES,
     MODULES_FILE, "config_sentence_transformers.json", "sentence_*_config.json",
-    "[0-9]*_*/config.json",
+    "[0-9]*_*/config.json", "preprocessor_config.json", "processor_config.json",
+    "chat_template.json",
 )  # fmt: skip
 _OLDER_VOCABULARIES = ("*.model", "*.tiktoken", "vocab.json", "merges.txt", "vocab.txt")
 

@@ -19,11 +19,13 @@ from engine.models.spec import ModelSpec
 
 HEAD = "lm_head.weight"
 _EXPERT = re.compile(r"(.*\.experts\.)(\d+)\.(\w+)\.(weight|bias)")
+_TOWER = re.compile(
+    r"(model\.)?(visual|vision_(tower|model)|connector|mlp_AR|(mm_|multi_modal_)?projector)\."
+)
 # Other modalities, multi-token prediction and stored rotary tables are no part of the text model.
 # Nor are the scales that were calibrated for a KV cache.
 _NOT_SERVED = re.compile(
-    r"(model\.)?(visual|(vision|audio)_(tower|embedder)|embed_(vision|audio)|mtp)\."
-    r"|(model\.)?(mm|multi_modal)_projector\."
+    rf"{_TOWER.pattern}|(model\.)?((vision|audio)_embedder|audio_tower|embed_(vision|audio)|mtp)\."
     r"|.*rotary_emb\.|.*_attn\.(kv|[qkv])_(scale|zero)"
 )
 _MATRIX_SUFFIXES = (".weight_packed", ".qweight", ".weight")
@@ -44,7 +46,7 @@ def uncalled_for(spec: ModelSpec, names: Iterable[str]) -> list[str]:
     """Returns those of the names that lie within the model's layers, and that it does not read."""
     in_layers = _served(spec, (name for name in names if ".layers." in name))
     called_for = set(spec.tensor_names()) if in_layers else set()
-    return [name for name in in_layers if _bare(name) not in called_for]
+    return [name for name in in_layers if bare_name(name) not in called_for]
 
 
 def stored_names(spec: ModelSpec) -> Collection[str]:
@@ -61,13 +63,19 @@ def is_served(name: str) -> bool:
     return not _NOT_SERVED.match(name)
 
 
-def _bare(name: str) -> str:
-    return name.replace("language_model.", "")
+def is_of_tower(name: str) -> bool:
+    """Returns whether a tensor belongs to a vision tower, or to the projector that follows it."""
+    return bool(_TOWER.match(name))
+
+
+def bare_name(name: str) -> str:
+    """Returns what a part of a multimodal model would be called in its text model alone."""
+    return name.replace("language_model.", "").replace("text_model.", "")
 
 
 def _served(spec: ModelSpec, names: Iterable[str]) -> list[str]:
     spare = tuple(spec.spare_prefixes())
-    return [name for name in names if is_served(name) and not _bare(name).startswith(spare)]
+    return [name for name in names if is_served(name) and not bare_name(name).startswith(spare)]
 
 
 class Inventory:
@@ -97,6 +105,7 @@ class Inventory:
                 each.removeprefix(prefix),
                 prefix + each,
                 each.replace(prefix, f"{prefix}language_model.", 1),
+                each.replace(prefix, f"{prefix}text_model.", 1),
                 f"language_model.{each}",
                 f"language_model.{each.removeprefix(prefix)}",
             )

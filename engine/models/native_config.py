@@ -40,7 +40,7 @@ from engine.models.architectures.common import (
 )
 from engine.models.hub import read_json
 
-# The architectures, by their `model_type`. Of a multimodal one, the text model is served.
+# The architectures, by their `model_type`. Of a multimodal one, this is the text model.
 ARCHITECTURES: Mapping[str, Architecture] = MappingProxyType(
     {
         "llama": llama.LLAMA,
@@ -74,6 +74,14 @@ ARCHITECTURES: Mapping[str, Architecture] = MappingProxyType(
         "lfm2": lfm2.LFM2,
         "lfm2_moe": lfm2.LFM2_MOE,
         "lfm2_vl": lfm2.LFM2_VL,
+        "idefics3": llama.AROUND_LLAMA,
+        "smolvlm": llama.AROUND_LLAMA,
+        "llava": llama.AROUND_LLAMA,
+        "paddleocr_vl": llama.PADDLEOCR_VL,
+        "qwen2_vl": qwen.QWEN2,
+        "qwen2_5_vl": qwen.QWEN2,
+        "qwen3_vl": qwen.QWEN3,
+        "qwen3_vl_moe": qwen.QWEN3_VL_MOE,
     }
 )
 # An override may name these keys even if config.json lacks them.
@@ -128,7 +136,9 @@ def _text_model(wrapper_type: str, stored: dict[str, Any]) -> tuple[str, dict[st
     inherited = {key: stored[key] for key in _INHERITED if stored.get(key) is not None}
     # Gemma 3 names the end of a turn only in the wrapper.
     eos = {key: stored[key] for key in stored.keys() & {"eos_token_id"}}
-    keys = eos | stored["text_config"] | inherited
+    # The first configs of Qwen2-VL and PaddleOCR-VL have the text model's keys at the top.
+    text = stored.get("text_config") or {k: v for k, v in stored.items() if k != "vision_config"}
+    keys = eos | text | inherited
     if f"{wrapper_type}_text" in CONFIG_MAPPING:
         return f"{wrapper_type}_text", keys
     # Any other wrapper takes whichever text model its config names.

@@ -14,6 +14,8 @@ Role = Literal["prefill", "decode"]
 FinishReason = Literal["stop", "length"]
 
 DEFAULT_TENANT = "default"  # It has `router.api_key`, or every request if there are no keys.
+MAX_IMAGES_BYTES = 64 << 20  # The files of one request's images take at most this much together.
+MAX_IMAGES = 1024  # No cluster file can allow a request more.
 
 
 class PoolingParams(msgspec.Struct, frozen=True):
@@ -75,6 +77,20 @@ class Adapter(msgspec.Struct, frozen=True, array_like=True):
     commit: str | None = None  # A folder has none.
 
 
+class PromptImage(msgspec.Struct, frozen=True, array_like=True):
+    """An image, and the tokens of a prompt that stand for it."""
+
+    digest: bytes  # It is the file's SHA-256, and stands for the image in caches.
+    # Each is the first position and the end of a run of tokens that take the features, in order.
+    spans: tuple[tuple[int, int], ...]
+    grid: tuple[int, int] | None = None  # With M-RoPE, its one span has so many rows and columns.
+    data: bytes = b""  # This is the file. A worker that is handed the KV cache gets none.
+
+    @property
+    def tokens(self) -> int:
+        return sum(end - start for start, end in self.spans)
+
+
 class ResumeRecord(msgspec.Struct, frozen=True):
     """All that it takes to go on with a choice on any worker."""
 
@@ -90,6 +106,7 @@ class ResumeRecord(msgspec.Struct, frozen=True):
     tenant_weight: float = 1.0  # The dispatcher fills this in for each attempt.
     priority: int = 0  # Among a tenant's requests, the lower value goes first.
     adapter: Adapter | None = None
+    images: tuple[PromptImage, ...] = ()  # They are in the order of the prompt.
 
     @property
     def scores_prompt(self) -> bool:
@@ -251,6 +268,10 @@ class Counters(msgspec.Struct):
     dummy_steps: int = 0  # It had no work of its own in these, and only served its experts.
     expert_rebalances: int = 0
     adapter_loads: int = 0
+    encoded_images: int = 0
+    encoded_image_tokens: int = 0
+    image_encode_s: float = 0.0
+    image_cache_hits: int = 0  # So many images' features were needed, and not computed again.
     # The busiest rank's expert tokens over the mean, in the last window. It is None without EPLB.
     expert_load_imbalance: float | None = None
     kv_store: StoreCounters | None = None  # Only a worker with the KV store has these.
@@ -286,6 +307,7 @@ class Report(Message, frozen=True):
     waiting: int = 0  # So many prompts wait for their first step here.
     headroom: Headroom = Headroom()
     adapter_slots: tuple[str, ...] = ()  # Each has its adapter's digest, or "" if it is empty.
+    encodes_images: bool = False  # It holds the vision tower, so it can compute such prompts.
     # To go on from a cached prefix, it needs so many last blocks of each of these cache groups.
     lookbacks: dict[Group, int] = {}
     # These tell what has happened since the last Poll. A step is its tokens or rows, and its time.

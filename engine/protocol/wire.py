@@ -8,7 +8,7 @@ import msgspec
 
 from engine.protocol.messages import Message
 
-PROTOCOL_VERSION = 8
+PROTOCOL_VERSION = 9
 _SIGNATURE_BYTES = 16
 _HEAD_BYTES = 1 + _SIGNATURE_BYTES
 

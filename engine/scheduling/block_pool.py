@@ -1,11 +1,12 @@
 """Which KV blocks are free, who shares the others, and which prefixes they hold."""
 
 import hashlib
+import struct
 from array import array
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 
-from engine.protocol.messages import Adapter, CacheChanges
+from engine.protocol.messages import Adapter, CacheChanges, PromptImage
 
 # Padding rows write here. It is never allocated, and comes on top of a pool's capacity.
 SCRATCH_BLOCK = 0
@@ -16,9 +17,22 @@ def root_hash(model_identity: str, cache_salt: str, adapter: Adapter | None = No
     return hashlib.sha256(f"{weights}\0{cache_salt}".encode()).digest()
 
 
-def chain_hash(parent: bytes, token_ids: Sequence[int]) -> bytes:
-    """Names a block by its tokens and by everything before them."""
-    return hashlib.sha256(parent + array("i", token_ids).tobytes()).digest()
+def images_by_block(images: Sequence[PromptImage], block_size: int) -> dict[int, bytes]:
+    """Returns what a hash must cover beside its tokens, for each block in which an image begins.
+
+    All images of one size have the same tokens. A hash covers all that comes before its block, so
+    the later blocks of an image need nothing.
+    """
+    extras: dict[int, bytes] = {}
+    for image in images:
+        block, offset = divmod(image.spans[0][0], block_size)
+        extras[block] = extras.get(block, b"") + struct.pack("<i", offset) + image.digest
+    return extras
+
+
+def chain_hash(parent: bytes, token_ids: Sequence[int], images: bytes = b"") -> bytes:
+    """Names a block by its tokens and images, and by everything before them."""
+    return hashlib.sha256(parent + array("i", token_ids).tobytes() + images).digest()
 
 
 def block_key(block_hash: bytes) -> int:
@@ -26,11 +40,13 @@ def block_key(block_hash: bytes) -> int:
     return int.from_bytes(block_hash[:8])
 
 
-def block_keys(root: bytes, token_ids: Sequence[int], block_size: int) -> list[int]:
+def block_keys(
+    root: bytes, token_ids: Sequence[int], block_size: int, images: Sequence[PromptImage] = ()
+) -> list[int]:
     """Returns the keys of the full blocks."""
-    keys, parent = [], root
-    for end in range(block_size, len(token_ids) + 1, block_size):
-        parent = chain_hash(parent, token_ids[end - block_size : end])
+    keys, parent, extras = [], root, images_by_block(images, block_size)
+    for block, end in enumerate(range(block_size, len(token_ids) + 1, block_size)):
+        parent = chain_hash(parent, token_ids[end - block_size : end], extras.get(block, b""))
         keys.append(block_key(parent))
     return keys
 

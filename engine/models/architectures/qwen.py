@@ -1,4 +1,4 @@
-"""Qwen2, Qwen3 and Qwen3's mixtures of experts."""
+"""Qwen2, Qwen3 and Qwen3's mixtures of experts, which are also the text models of Qwen-VL."""
 
 from collections.abc import Iterator
 from itertools import repeat
@@ -68,6 +68,11 @@ def _qwen3_moe(config: Any) -> Body:
     return transformer(config, mixers, moe_mlps(config))
 
 
+def _qwen3_vl_moe(config: Any) -> Body:
+    return _qwen3_moe(config)._replace(has_transposed_experts=True)
+
+
 QWEN2 = Architecture(Keys, _qwen2, layer_types=(FULL, SLIDING))
 QWEN3 = Architecture(Keys, _qwen3, layer_types=(FULL, SLIDING))
 QWEN3_MOE = Architecture(MoeKeys, _qwen3_moe, layer_types=(FULL, SLIDING))
+QWEN3_VL_MOE = QWEN3_MOE._replace(describe=_qwen3_vl_moe)

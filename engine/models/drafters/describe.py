@@ -12,7 +12,7 @@ from engine.errors import ConfigError
 from engine.models.architectures.common import Keys, Size, UnsupportedModelError
 from engine.models.hf_config import describe_model, identity_of
 from engine.models.hub import read_json
-from engine.models.inventory import stored_names
+from engine.models.inventory import bare_name, stored_names
 from engine.models.limits import shape_problem
 from engine.models.native_config import ARCHITECTURES, load_config, one_line
 from engine.models.quantization import describe_quantization, on_load
@@ -45,7 +45,7 @@ def describe_mtp(target: ModelSpec, folder: Path, overrides: Mapping[str, Any]) 
     if next((key for key in _MTP_COUNTS if keys.get(key) == 0), None):
         raise ConfigError(f"{_METHOD}: config.json gives this model no MTP layer. {_OTHER_METHODS}")
     names, needed = stored_names(target), f"{spec.fusion.projection_name}.weight"
-    if names and not any(name.replace("language_model.", "").endswith(needed) for name in names):
+    if names and not any(bare_name(name).endswith(needed) for name in names):
         raise ConfigError(
             f"{_METHOD}: this checkpoint has no MTP layer (it lacks {needed}). {_OTHER_METHODS}"
         )

@@ -19,6 +19,7 @@ from engine.models.spec.per_layer_embedding import PerLayerEmbeddingSpec
 from engine.models.spec.pooling import PoolingSpec
 from engine.models.spec.sublayer import BufferSpec, MatrixSpec, NormSpec, SublayerSpec
 from engine.models.spec.transformers import TransformersSpec
+from engine.models.spec.vision import VisionSpec
 from engine.quantization.scheme import FORMATS, Quantization, Scheme
 
 
@@ -56,6 +57,7 @@ class ModelSpec(msgspec.Struct, frozen=True):
     other_names: tuple[tuple[str, str], ...] = ()
     has_transposed_experts: bool = False  # A 16-bit stack of experts is [experts, depth, outputs].
     lora: LoraSpec | None = None  # engine/lora/targets.py has its matrices and their bytes.
+    vision: VisionSpec | None = None  # No total below counts its tower, which few ranks hold.
     # The totals below count the drafter, but `layers`, `matrices` and `tensor_names` do not.
     drafter: "DrafterSpec | None" = None
     # Only a drafter's own spec has these two.
@@ -150,6 +152,8 @@ class ModelSpec(msgspec.Struct, frozen=True):
             features.add("fp8_cache")
         if self.lora:
             features.add("lora")
+        if self.vision and self.vision.mrope:
+            features.add("multimodal_rope")
         if self.drafter:
             features |= self.drafter.model.features
         return frozenset(features)

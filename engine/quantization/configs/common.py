@@ -39,8 +39,9 @@ def integer_format(method: str, bits: int) -> Format:
 
 
 def spellings(name: str) -> tuple[str, ...]:
-    """A multimodal checkpoint's config may name its text model's modules in three ways."""
-    return name, name.replace("model.", "model.language_model.", 1), f"language_model.{name}"
+    """A multimodal checkpoint's config may name its text model's modules in several ways."""
+    inner = (name.replace("model.", f"model.{at}_model.", 1) for at in ("language", "text"))
+    return name, *inner, f"language_model.{name}"
 
 
 def matches(pattern: str, name: str) -> bool:

@@ -1,0 +1,1 @@
+"""Images: their files, transformers' processors, and the vision towers that encode them."""
