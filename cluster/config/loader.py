@@ -19,7 +19,10 @@ from engine.errors import ConfigError, ConfigErrors
 from router.config import RouterConfig
 
 # The keys below these are the user's own, so they keep their spelling.
-_FREE_FORM = ("hf_overrides", "default_chat_template_kwargs", "env", "resources", "lora_modules")
+_FREE_FORM = (
+    "hf_overrides", "default_chat_template_kwargs", "mm_processor_kwargs", "env", "resources",
+    "lora_modules",
+)  # fmt: skip
 _MAX_OVERRIDES = 1000
 _MAX_OVERRIDE_DEPTH = 16
 

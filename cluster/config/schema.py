@@ -16,7 +16,7 @@ from decode.speculation.drafter import DRAFTERS
 from engine.config import EplbConfig, Slo
 from engine.models.spec import Dtype
 from engine.protocol.address import Address
-from engine.protocol.messages import Role
+from engine.protocol.messages import MAX_IMAGES, Role
 from engine.quantization.layouts import LAYOUTS, ON_LOAD, names_of
 from kvtransfer.transports.registry import TRANSPORTS
 from router.chat.reasoning import REASONING_FORMATS
@@ -38,6 +38,7 @@ FORMATS: Mapping[str, Callable[[str], Any]] = MappingProxyType(
         "address": values.address,
         "amount": values.amount,
         "context_length": values.context_length,
+        "domain": values.domain,
         "dtype": _dtype,
         "duration": values.duration,
         "host": values.host,
@@ -46,7 +47,6 @@ FORMATS: Mapping[str, Callable[[str], Any]] = MappingProxyType(
         "model_impl": choice("auto", "native", "transformers", vllm="native"),
         "name": values.name,
         "origin": values.origin,
-        "domain": values.domain,
         "otlp_endpoint": values.otlp_endpoint,
         "own_host": values.own_host,
         "policy": choice(*POLICIES),
@@ -130,6 +130,12 @@ class AutoscaleConfig(msgspec.Struct, frozen=True):
     scale_down_delay_s: _OrAuto[Seconds] = None
 
 
+class MediaLimits(msgspec.Struct, frozen=True):
+    """These are the keys under `limit_mm_per_prompt:`. vLLM's for videos and audio are dropped."""
+
+    image: _OrAuto[Annotated[int, Meta(ge=0, le=MAX_IMAGES)]] = None
+
+
 class RoleConfig(msgspec.Struct, frozen=True):
     replicas: Annotated[int, Meta(ge=1, le=512)] = 1
     kv_port: _OrAuto[_Ports] = None
@@ -205,6 +211,9 @@ class ClusterConfig(msgspec.Struct, frozen=True):
     lora_modules: dict[str, str] = {}  # Each adapter's name has its folder or its hub name.
     max_loras: _OrAuto[Annotated[int, Meta(ge=1, le=1024)]] = None
     max_lora_rank: _OrAuto[Annotated[int, Meta(ge=1, le=512)]] = None
+    limit_mm_per_prompt: MediaLimits = MediaLimits()
+    language_model_only: bool = False
+    mm_processor_kwargs: dict[str, Any] = {}
     backend: _OrAuto[str] = None
     attention_backend: _OrAuto[str] = None
     batch_invariant: bool = False

@@ -12,6 +12,7 @@ from typing import Any
 from cluster.config.schema import ClusterConfig, RoleConfig, SpeculativeConfig
 from cluster.config.vllm_drafting import adopt_drafting
 from cluster.config.vllm_lora import adopt_lora_modules
+from cluster.config.vllm_media import adopt_media_limits
 from cluster.config.yaml_reader import Text, normal_key, parse
 from engine.backends.registry import attention_names
 from engine.errors import ConfigError, ConfigErrors
@@ -21,7 +22,7 @@ Section = dict[Text, Any]
 _ROLES = ("prefill", "decode")
 _ROUTERS = (
     "host", "port", "api_key", "allowed_origins", "sse_keep_alive_interval", "ssl_certfile",
-    "ssl_keyfile", "allow_runtime_lora_updating",
+    "ssl_keyfile", "allow_runtime_lora_updating", "allowed_media_domains",
 )  # fmt: skip
 # vLLM has no roles, so at the top level these apply to both.
 WORKER_OPTIONS = frozenset(RoleConfig.__struct_fields__) - {
@@ -61,7 +62,7 @@ _HARMLESS: Mapping[str, str] = MappingProxyType(
     | _each(
         "that is always on",
         "enable_auto_tool_choice enable_prompt_tokens_details enable_request_id_headers"
-        " exclude_tools_when_tool_choice_none language_model_only",
+        " exclude_tools_when_tool_choice_none",
     )
     | _each(
         "prefill is always chunked, by `max_num_batched_tokens`",
@@ -84,8 +85,9 @@ _HARMLESS: Mapping[str, str] = MappingProxyType(
     | _each("ranks are placed on the hosts for you", PLACEMENT_OPTIONS)
     | _each("set HF_HOME and HF_TOKEN in the environment instead", "download_dir hf_token")
     | _each(
-        "only text is served",
-        "limit_mm_per_prompt mm_processor_cache_gb mm_encoder_tp_mode skip_mm_profiling",
+        "a worker's first rank encodes its images, and keeps the features of the latest",
+        "mm_processor_cache_gb mm_processor_cache_type disable_mm_preprocessor_cache"
+        " mm_encoder_tp_mode mm_encoder_attn_backend skip_mm_profiling",
     )
     | _each(
         "see `cluster logs` and /metrics",
@@ -119,6 +121,10 @@ _UNSUPPORTED: Mapping[str, tuple[tuple[str, ...], str]] = MappingProxyType(
         "cpu_offload_gb": (("0",), "The weights stay on their device. Remove it"),
         "lora_dtype": (("auto",), "Adapters are held in the model's `dtype`. Remove it"),
         "default_mm_loras": ((), "A request names its adapter in `model`. Remove it"),
+        "allowed_local_media_path": (
+            ("",),
+            "No request can read a local file. Send each image as a data URL",
+        ),
         "tokenizer_mode": (("auto", "hf"), "The model's tokenizer.json is used. Remove it"),
         "task": (("auto", "generate"), "For embeddings or scores, write `runner: pooling`"),
         "convert": (("auto", "none"), "For embeddings or scores, write `runner: pooling`"),
@@ -244,8 +250,12 @@ class _Adoption:
                 return ""
         if name == "eplb_config":
             value = section[key] = self._balancing(as_mapping(value, key.where), subject)
+        if role and name in ("limit_mm_per_prompt", "language_model_only"):
+            return "it is ignored here. Write it at the top level, for both roles"
         if role:
             return None
+        if name == "limit_mm_per_prompt":
+            section[key] = adopt_media_limits(value, key.where, subject, self._errors)
         if name == "lora_modules":
             section[key] = adopt_lora_modules(value, key.where, subject)
         if name == "api_server_count":

@@ -19,6 +19,7 @@ from cluster.config.values import format_bytes
 from cluster.planning.autoscale import scaling_limits
 from cluster.planning.deployment import DeploymentPlan
 from cluster.planning.model.checkpoint import Checkpoint
+from cluster.planning.model.vision import encodes_images
 from cluster.planning.node.slots import ROLES
 from engine.errors import ConfigError
 from engine.models.spec import LoraSpec
@@ -46,7 +47,7 @@ _KEYS = {
     Kind.AT_ONCE: (
         "version", "served_model_name", "chat_template", "tool_call_parser", "reasoning_parser",
         "default_chat_template_kwargs", "otlp_traces_endpoint", "autoscale", "router",
-        "lora_modules",
+        "lora_modules", "limit_mm_per_prompt",
     ),
     Kind.REPLICAS: ("prefill.replicas", "decode.replicas", "router.replicas"),
     Kind.WORKERS: (
@@ -57,6 +58,7 @@ _KEYS = {
         "model", "revision", "tokenizer", "hf_overrides", "load_format", "model_impl", "dtype",
         "quantization", "kv_cache_dtype", "backend", "attention_backend", "batch_invariant",
         "max_model_len", "chunked_scan", "expand_latents", "max_loras", "max_lora_rank",
+        "language_model_only", "mm_processor_kwargs",
     ),
     Kind.REFUSED: (
         "name", "runner", "failover", "ray", "router.host", "router.port", "router.resources",
@@ -70,6 +72,7 @@ _RESOLVED: Mapping[str, Callable[[DeploymentPlan], object]] = MappingProxyType(
     {
         "backend": lambda plan: plan.resources.backend,
         "dtype": lambda plan: plan.checkpoint.model.dtype,
+        "language_model_only": lambda plan: plan.checkpoint.model.vision,
         "max_lora_rank": lambda plan: plan.checkpoint.model.lora,
         "max_loras": lambda plan: plan.checkpoint.model.lora,
         "max_model_len": lambda plan: plan.checkpoint.max_model_len,
@@ -125,6 +128,7 @@ def compare(
     target = _target_replicas(old.resources.config, new.resources.config, replicas)
     changes = list(_changed_keys(old, new))
     changes += _changed_replicas(old, new, replicas, target)
+    changes += _changed_towers(old, new)
     changes += _changed_files(old, new, {change.key: change.kind for change in changes})
     return Comparison(tuple(changes), target)
 
@@ -165,6 +169,17 @@ def _changed_replicas(
             yield Change(key, Kind.REPLICAS, f"{now[role]} -> {target[role]}")
         elif before != after:
             yield Change(key, Kind.AT_ONCE, f"{before} -> {after} (the cluster keeps {now[role]})")
+
+
+def _changed_towers(old: DeploymentPlan, new: DeploymentPlan) -> Iterator[Change]:
+    """Decode workers hold the vision tower only if the file has no prefill workers."""
+    before, after = (
+        encodes_images(plan.resources.config, plan.checkpoint.model, "decode")
+        for plan in (old, new)
+    )
+    if before != after and old.checkpoint.model.vision and new.checkpoint.model.vision:
+        effect = "load" if after else "drop"
+        yield Change("decode", Kind.WORKERS, f"its workers {effect} the vision tower")
 
 
 def _changed_keys(old: DeploymentPlan, new: DeploymentPlan) -> Iterator[Change]:
@@ -235,6 +250,9 @@ def _model_difference(before: Checkpoint, after: Checkpoint) -> str | None:
         return f"its revision has moved from {before.commit[:8]} to {after.commit[:8]}"
     if before.model.drafter != after.model.drafter:
         return "its drafter is another"
+    if bool(before.model.vision) != bool(after.model.vision):
+        lost = f"it takes no more images, because {after.text_only_reason}"
+        return "it takes images now" if after.model.vision else lost
     model = replace(before.model, lora=after.model.lora)
     if (model, before.max_model_len) != (after.model, after.max_model_len):
         return "its weights or its config.json have changed"

@@ -10,6 +10,7 @@ from cluster.config.values import PortRange, format_bytes
 from cluster.planning.model import graphs
 from cluster.planning.model.lora import lora_key
 from cluster.planning.model.parallelism import require_backend, role_model
+from cluster.planning.model.vision import encodes_images
 from cluster.planning.node.slots import ROLES
 from cluster.planning.transport import transport_within_host
 from engine.backends.registry import backend_info
@@ -94,6 +95,7 @@ class RoleSpec(msgspec.Struct, frozen=True, kw_only=True):
     uses_store: bool
     slo: Slo
     state_checkpoints: int = 0
+    encodes_images: bool = False
     # A node's workers with the same key share one copy of the weights. With none, each has its own.
     weights_key: str | None = None
 
@@ -162,6 +164,7 @@ class RoleSpec(msgspec.Struct, frozen=True, kw_only=True):
             replica=replica,
             attention_backend=self.attention_backend,
             batch_invariant=self.batch_invariant,
+            encodes_images=self.encodes_images,
         )
 
     def transfer_settings(self, ports: PortRange | None = None) -> TransferSettings:
@@ -252,6 +255,7 @@ def resolve_role(
         uses_store=not decodes and config.kv_pool.size is not None,
         slo=config.slo,
         state_checkpoints=_checkpoints(role, section, model, backend, usual_checkpoints),
+        encodes_images=encodes_images(config, model, role),
     )
     _require_checkpoints(spec)
     return msgspec.structs.replace(spec, capacity=_capacity(role, section, spec.engine_settings()))

@@ -7,6 +7,7 @@ import msgspec
 from cluster.config.schema import KVStoreConfig
 from cluster.config.values import PortRange
 from cluster.planning.deployment import DeploymentPlan
+from cluster.planning.model.vision import max_images
 from cluster.planning.node.facts import LOCAL_NODE
 from cluster.planning.node.ports import rank_ports
 from cluster.planning.replicas import PartPlan, ReplicaPlan, process_name
@@ -114,6 +115,9 @@ def served_model(plan: DeploymentPlan, version: int = 0) -> ServedModel:
         adapters=checkpoint.adapters,
         version=version,
         pooling=checkpoint.model.pooling,
+        vision=checkpoint.model.vision,
+        max_images=max_images(config, checkpoint.model),
+        text_only_reason=checkpoint.text_only_reason,
     )
 
 

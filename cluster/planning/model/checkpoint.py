@@ -11,6 +11,7 @@ from cluster.planning.model.drafter import with_drafter
 from cluster.planning.model.lora import lora_warnings, with_lora
 from cluster.planning.model.parallelism import require_divisible
 from cluster.planning.model.pooling import describe_pooling_model, pools
+from cluster.planning.model.vision import plan_vision
 from cluster.planning.model.weight_sources import WeightSource, weight_sources
 from cluster.planning.node.slots import ROLES
 from engine.errors import ConfigError
@@ -37,6 +38,7 @@ class Checkpoint(msgspec.Struct, frozen=True):
     defaults: GenerationDefaults
     warnings: list[str]
     adapters: tuple[Adapter, ...] = ()
+    text_only_reason: str = ""  # It says why the model has no `vision`.
 
     @property
     def commit(self) -> str | None:
@@ -78,6 +80,7 @@ def find_checkpoint(config: ClusterConfig, needs_tokenizer: bool = True) -> Chec
     if limit and not config.max_model_len and max_model_len == model.max_positions:
         warnings.append(f"model: its context ends at {max_model_len} tokens, because {limit}")
     tokenizer = _tokenizer(config, folder, model) if needs_tokenizer else TokenizerSpec()
+    model, text_only_reason, of_vision = plan_vision(config, model, folder, tokenizer)
     return Checkpoint(
         name=config.model,
         folder=str(folder),
@@ -87,17 +90,24 @@ def find_checkpoint(config: ClusterConfig, needs_tokenizer: bool = True) -> Chec
         defaults=generation_defaults(
             folder, config.hf_overrides, tokenizer.eos_token_id, model.transformers
         ),
-        warnings=[*warnings, *tokenizer.warnings, *lora_warnings(config)],
+        warnings=[*warnings, *tokenizer.warnings, *lora_warnings(config), *of_vision],
         adapters=adapters,
+        text_only_reason=text_only_reason,
     )
 
 
 def _pooling_checkpoint(config: ClusterConfig, folder: Path, needs_tokenizer: bool) -> Checkpoint:
     model = describe_pooling_model(config, folder)
     tokenizer = _tokenizer(config, folder, model) if needs_tokenizer else TokenizerSpec()
-    length, warnings = _max_model_len(config, model), list(tokenizer.warnings)
     return Checkpoint(
-        config.model, str(folder), model, length, tokenizer, GenerationDefaults(), warnings
+        name=config.model,
+        folder=str(folder),
+        model=model,
+        max_model_len=_max_model_len(config, model),
+        tokenizer=tokenizer,
+        defaults=GenerationDefaults(),
+        warnings=list(tokenizer.warnings),
+        text_only_reason=plan_vision(config, model, folder, tokenizer).text_only_reason,
     )
 
 
