@@ -33,15 +33,16 @@ from router.dispatch.link_health import LinkHealth
 from router.dispatch.preemption import victims_for
 from router.dispatch.quarantine import HARMLESS_TOKENS, Quarantine
 from router.dispatch.request import History, ParentRequest, Request
+from router.dispatch.route_finder import RouteFinder, handoff_error
 from router.dispatch.slot_waits import SlotWaits
 from router.dispatch.table import Prompts, RequestTable
 from router.dispatch.tenant_queue import SLACK_TOKENS
-from router.errors import ApiError, no_worker
+from router.errors import ApiError
 from router.routing.autoscaler import Autoscaler
 from router.routing.candidates import Routes
 from router.routing.decision import Decision, RoutingContext
 from router.routing.policy import POLICIES
-from router.routing.prefix_index import BlockHasher, block_hasher
+from router.routing.prefix_index import BlockHasher, block_hasher, no_block_keys
 from router.routing.registry import WorkerRegistry
 from router.routing.request import RoutingRequest
 from router.routing.role_balancer import RoleBalancer
@@ -50,10 +51,9 @@ from router.tenants import TenantTable
 
 log = logging.getLogger(__name__)
 
-# After this many failed handoffs in a row, a decode worker prefills the request itself.
-_MAX_FAILED_HANDOFFS = 2
 # Placing a request takes the dispatcher about as long as hashing and sending this many more tokens.
 _PLACEMENT_TOKENS = 256
+_IMAGE_BYTES_PER_TOKEN = 64  # Signing and sending so much of a file takes as long as a token.
 
 
 class Dispatcher:
@@ -75,10 +75,19 @@ class Dispatcher:
         self.autoscaler = Autoscaler(registry, self.roles, routing.ttft_s)
         self._quarantine = Quarantine(registry)
         self._slot_waits = SlotWaits()
+        self._route_finder = RouteFinder(
+            registry,
+            self.link_health,
+            self.roles,
+            self.autoscaler,
+            self._quarantine,
+            self._slot_waits,
+            failover_timeout_s,
+        )
         self.tenants = tenants or TenantTable()
         self._requests = RequestTable(self.tenants, max_queued, slack_tokens)
         self.accounts = self._requests.accounts
-        self._failover_timeout_s, self._routing = failover_timeout_s, routing
+        self._routing = routing
         # The keys are model versions.
         self._hashers = {0: hasher or block_hasher(routing.model_identity)}
         self.closed: frozenset[str] = frozenset()  # A rollout is about to remove these workers.
@@ -112,7 +121,10 @@ class Dispatcher:
     ) -> None:
         """`identities` has those of the model versions that take new requests."""
         self._requests.max_queued, self.autoscaler.model.ttft_s = max_queued, routing.ttft_s
-        self._failover_timeout_s, self._routing = failover_timeout_s, routing
+        self._route_finder.failover_timeout_s, self._routing = failover_timeout_s, routing
+        # A version that takes no new requests still resumes its own, while it has workers.
+        running = {entry.model_version for entry in self.registry.entries.values()}
+        self._hashers = {v: hasher for v, hasher in self._hashers.items() if v in running}
         self._hashers |= {version: block_hasher(each) for version, each in identities.items()}
         self._reconsider()
 
@@ -134,7 +146,7 @@ class Dispatcher:
         """Queues a client's request. The caller has checked `require_capacity`."""
         self._requests.add_prompts(prompts, model_version, history)
         for _, record in prompts:
-            self.roles.demand.count_prompt(len(record.prompt_ids))
+            self.roles.demand.count_prompt(len(record.prompt_ids), record.images)
         # Each arrival pays for one placement, or a rest could fill the queue of an idle cluster.
         self._tokens_left = max(self._tokens_left, 1)
         self._needs_dispatch = True
@@ -236,7 +248,7 @@ class Dispatcher:
             request.output.append(token.token_id)
             self._actions.append(token)
             if token.position == 0 and token.key.choice == 0 and not request.pinned_to:
-                self.roles.demand.count_cached(token.cached_tokens)
+                self.roles.demand.count_cached(token.cached_tokens, request.record.images)
             if token.position == request.resumed_at:
                 for worker in self._workers_of(request):
                     worker.backlog.remove(token.key.request_id)
@@ -282,7 +294,10 @@ class Dispatcher:
             if request.prefill and request.decode:
                 self.link_health.handoff_failed(request.prefill, request.decode)
             failure = f"{engine_id} reports a failed handoff: {returned.detail}"
-            self._retry(request, "handoff_failed", failure)
+            if error := handoff_error(request, failure):
+                self._fail(request, error)
+            else:
+                self._retry(request, "handoff_failed", failure)
 
     # The event loop calls these methods.
 
@@ -337,7 +352,7 @@ class Dispatcher:
 
     def _dispatch(self, now: float) -> None:
         """Serves the queue until none of its candidates can be placed."""
-        queue = self._requests.queue
+        queue, finder = self._requests.queue, self._route_finder
         unroutable_since: dict[ParentRequest, float] = {}
         if self._routes_may_differ:
             # The dict is rebuilt, so that a wait ends even for a request that is not reached.
@@ -346,9 +361,9 @@ class Dispatcher:
             queue.unpark()
         while not self.is_out_of_budget:
             for request in queue.candidates():
-                if not (routes := self._routes(request)):
+                if not (routes := finder.routes(request, self.closed)):
                     self._await_workers(request, unroutable_since.get(request.parent, now), now)
-                elif not (routes := self._allowed_now(request, routes)):
+                elif not (routes := finder.allowed_now(request, routes)):
                     queue.park(request.parent)
                 elif free := self._find_room(request, routes):
                     self._place(request, self._decide(request, free, now))
@@ -359,13 +374,9 @@ class Dispatcher:
                 queue.note_full()
                 return
 
-    def _allowed_now(self, request: Request, routes: Routes) -> Routes:
-        routes = self._quarantine.isolate(request, routes)
-        return routes and self._slot_waits.with_slot(request, routes)
-
     def _await_workers(self, request: Request, since: float, now: float) -> None:
         self._unroutable_since[request.parent] = since
-        if error := self._failover_error(request, now - since):
+        if error := self._route_finder.failover_error(request, now - since):
             self._fail(request, error)
         else:
             self._requests.queue.park(request.parent)
@@ -394,42 +405,13 @@ class Dispatcher:
             free = routes.among(lambda worker: worker.has_capacity(tokens))
         return free.preferring(group.decode) if group else free
 
-    def _routes(self, request: Request) -> Routes:
-        """A closed worker gets a request only if no other could ever take it."""
-        barred = self.link_health.unchecked_workers
-        if leaving := self.roles.leaving or self.autoscaler.leaving:
-            barred = barred.union(leaving)
-        if self.closed and (routes := self._routes_without(request, barred | self.closed)):
-            return routes
-        return self._routes_without(request, barred)
-
-    def _routes_without(self, request: Request, barred: set[str]) -> Routes:
-        record, version = request.record, request.parent.model_version
-        workers = self.registry.workers.items()
-        return Routes.find(
-            [w for name, w in workers if w.model_version == version and name not in barred],
-            self.link_health.down_links,
-            request.tokens,
-            final_tokens=len(record.prompt_ids) + record.params.max_tokens,
-            may_hand_off=request.failed_handoffs < _MAX_FAILED_HANDOFFS,
-        )
-
-    def _failover_error(self, request: Request, waited_s: float) -> ApiError | None:
-        """Returns the error for a request that no worker can take, or None if it should wait."""
-        role, version = self.registry.final_role, request.parent.model_version
-        if not (self._failover_timeout_s and self.registry.expects_final_worker(version)):
-            return no_worker(role)
-        if waited_s >= self._failover_timeout_s:
-            return ApiError(503, f"No {role} worker came back in {self._failover_timeout_s:g} s.")
-        return None
-
     def _decide(self, request: Request, routes: Routes, now: float) -> Decision:
         request_id = request.key.request_id
         keys = request.group.block_keys if request.group and not request.output else {}
         must_hand_off = request.is_leader or request.was_given_back
         view = RoutingRequest(request_id, request.record, request.output, must_hand_off, keys)
-        # A new dispatcher may not know a model that is closed. It then only foresees no cache hits.
-        hasher = self._hashers.get(request.parent.model_version) or block_hasher("")
+        # A new dispatcher may not know a model that is closed.
+        hasher = self._hashers.get(request.parent.model_version, no_block_keys)
         context = RoutingContext(self._routing, self.registry.latency, hasher, now)
         decision = POLICIES[self._routing.policy](view, routes, context)
         self.registry.record(view, decision, now)
@@ -446,6 +428,8 @@ class Dispatcher:
                 worker.hold_adapter(request.key.request_id, record.adapter)
             if worker.decodes:
                 request.decode = name
+                if source and record.images:
+                    record = _without_files(record)
                 message = Decode(request.key, record, source, decision.handoff_s)
                 self._actions.append(Send(name, message))
             else:
@@ -457,6 +441,8 @@ class Dispatcher:
         log.info("%s sent to %s", request.key, " and ".join(names))
         request.resumed_at, request.overtaken_tokens = len(request.output), 0
         self._tokens_left -= request.tokens + _PLACEMENT_TOKENS
+        for image in request.record.images:
+            self._tokens_left -= len(image.data) // _IMAGE_BYTES_PER_TOKEN
         self._hold_blocks(request)
         self._quarantine.placed(request)
         if request.group and request.is_leader:
@@ -526,3 +512,8 @@ class Dispatcher:
         request.prefill = request.decode = None
         request.uneventful_output = 0
         self._needs_dispatch = True
+
+
+def _without_files(record: ResumeRecord) -> ResumeRecord:
+    """A worker that is handed the KV cache needs only the images' digests and places."""
+    return replace(record, images=tuple(replace(image, data=b"") for image in record.images))

@@ -67,7 +67,7 @@ def _soonest_first_token(
     output_tokens = min(request.record.params.max_tokens, _USUAL_OUTPUT_TOKENS)
     row_s = context.latency.decode.model.token_s * output_tokens
     predictions, best_s, leeway_s = {}, math.inf, 0.0
-    adapter = request.record.adapter
+    adapter, images = request.record.adapter, request.record.images
     for worker in workers:
         chunk_tokens = worker.chunk_tokens
         budget_s = best_s * (1 + _TOLERANCE) / worker.slowdown
@@ -76,7 +76,11 @@ def _soonest_first_token(
         uncached = tokens - prefix.expected_tokens(worker)
         own_s = worker.slowdown * prefill.prompt_s(uncached, chunk_tokens)
         others_s = row_s * worker.requests if worker.decodes else 0
-        if worker.backlog.prompts:
+        if images and (encode_s := context.encode_s(request, tokens - uncached)):
+            own_s += encode_s
+            # A worker encodes images in their order, so this prompt overtakes no other.
+            others_s += worker.backlog.wait_s(now, math.inf, math.inf, request.record.tenant)
+        elif worker.backlog.prompts:
             # A prompt that finds no free blocks overtakes no other prompt.
             priority_s = own_s if worker.has_blocks(tokens) else math.inf
             chunk_s = prefill.at(chunk_tokens)
@@ -102,6 +106,8 @@ def _local_prefill_cost(
     """Returns what the rest of a prompt costs a decode worker, or None if it is handed off."""
     if request.must_hand_off or not context.latency.is_measured:
         return None
+    if request.record.images and not worker.encodes_images:
+        return None
     least_tokens = _LOCAL_PREFILL_SHARE * request.tokens
     if not prefix.may_hold(worker, least_tokens):
         return None
@@ -112,6 +118,8 @@ def _local_prefill_cost(
     decode_step_s = context.latency.decode.model.at(rows)
     mixed_step_s = worker.slowdown * prefill.prompt_s(rows + uncached, worker.chunk_tokens)
     cost_s = max(mixed_step_s - decode_step_s, prefill.token_s * uncached)
+    if request.record.images:
+        cost_s += context.encode_s(request, cached)
     # The prompts that the worker has yet to compute may share the step, so they share the limit.
     if worker.backlog.total_s + cost_s >= context.settings.local_prefill_steps * decode_step_s:
         return None

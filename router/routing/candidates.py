@@ -39,6 +39,28 @@ class Routes:
         handoffs = cls._handoffs(decodes, prefills if may_hand_off else [], down_links)
         return handoffs or cls(decodes, [])
 
+    @classmethod
+    def find_for_images(
+        cls,
+        workers: Sequence[WorkerState],
+        down_links: Set[Link],
+        tokens: int,
+        final_tokens: int,
+        may_hand_off: bool,
+    ) -> "Routes":
+        """As `find`, but only a worker with the vision tower computes the prompt.
+
+        If no decode worker has one, the request is handed off whatever `may_hand_off` says.
+        """
+        encoders = [worker for worker in workers if worker.encodes_images]
+        if not may_hand_off and (
+            own := cls.find(encoders, down_links, tokens, final_tokens, False)
+        ):
+            return own
+        usable = [worker for worker in workers if worker.decodes or worker.encodes_images]
+        routes = cls.find(usable, down_links, tokens, final_tokens, may_hand_off=True)
+        return routes if routes.sources else routes.among(lambda worker: worker.encodes_images)
+
     def sources_for(self, target: WorkerState) -> list[WorkerState]:
         if not self.down_links:
             return self.sources

@@ -2,9 +2,11 @@
 
 import math
 import statistics
+from collections.abc import Sequence
 
-from engine.protocol.messages import Headroom
+from engine.protocol.messages import Headroom, PromptImage
 from router.routing.registry import WorkerRegistry
+from router.routing.request import uncached_image_tokens
 from router.routing.worker_state import WorkerState
 
 _MOST_GAP_LOAD = 1.5
@@ -23,18 +25,24 @@ class Demand:
         self.decode_room = 0.0  # This counts rows and blocks, but not the length of the steps.
         self.counts_backlog = False  # Whether prompts that arrived long ago still count.
         self._registry = registry
-        self._prompts = self._prompt_tokens = 0  # So many have arrived since the last measurement.
+        # So many have arrived since the last measurement.
+        self._prompts = self._prompt_tokens = self._image_tokens = 0
         self._typical_tokens = 0.0
         self._measured_at: float | None = None
 
-    def count_prompt(self, tokens: int) -> None:
+    def count_prompt(self, tokens: int, images: Sequence[PromptImage] = ()) -> None:
+        if images:
+            self._image_tokens += uncached_image_tokens(images, 0)
         self._prompts += 1
         self._prompt_tokens += tokens
         self._typical_tokens += (tokens - self._typical_tokens) / _REMEMBERED_PROMPTS
 
-    def count_cached(self, tokens: int) -> None:
+    def count_cached(self, tokens: int, images: Sequence[PromptImage] = ()) -> None:
         """Takes a prompt's cached tokens off the demand, once they are known."""
         self._prompt_tokens -= tokens
+        if images:
+            self._image_tokens += uncached_image_tokens(images, tokens)
+            self._image_tokens -= uncached_image_tokens(images, 0)
 
     def measure(self, now: float, smoothing_s: float, queued: int) -> None:
         """`queued` counts the requests for which no worker has room."""
@@ -47,11 +55,13 @@ class Demand:
         if (workers := prefills or decodes) and (fit := self._registry.latency.prefill).steps:
             chunk_tokens = workers[0].chunk_tokens
             work_s = self._prompt_tokens * fit.model.at(chunk_tokens) / chunk_tokens
+        images = self._registry.latency.images
+        work_s += self._image_tokens * images.miss_share * images.token_s
         self.prefill += weight * (work_s / elapsed_s - self.prefill)
         if self.counts_backlog and queued and all(len(w.backlog.prompts) > 1 for w in workers):
             self.prefill = max(self.prefill, len(workers))
         self.prompts_per_s += weight * (self._prompts / elapsed_s - self.prompts_per_s)
-        self._prompts = self._prompt_tokens = 0
+        self._prompts = self._prompt_tokens = self._image_tokens = 0
         room, decoding = self._decoding(prefills, decodes, queued) if decodes else (0, 0)
         self.decode_room += weight * (room - self.decode_room)
         self.decode += weight * (decoding - self.decode)

@@ -1,6 +1,6 @@
 """Learns the step time of a cluster, and the slowdown of each worker, from the workers' reports."""
 
-from engine.protocol.messages import Report
+from engine.protocol.messages import Counters, Report
 from engine.scheduling.step_time import LeastSquaresFit
 from router.routing.worker_state import WorkerState
 
@@ -11,6 +11,38 @@ _UNMEASURED_TOKEN_S = 0.001
 _FADING = 0.995
 # Until a worker has spent this long in steps, its own timings count for less than half.
 _PRIOR_S = 1.0
+# Each image scales the history of images by this factor, which halves it in 14 of them.
+_IMAGE_FADING = 0.95
+
+
+class ImageTimes:
+    """Learns from the workers' counters what their vision towers take."""
+
+    def __init__(self) -> None:
+        self._tokens = self._seconds = self._encoded = self._hits = 0.0
+
+    @property
+    def token_s(self) -> float:
+        """Returns the time to encode an image, for each of its tokens."""
+        return self._seconds / self._tokens if self._tokens else _UNMEASURED_TOKEN_S
+
+    @property
+    def miss_share(self) -> float:
+        """Returns the share of the images needed whose features the worker did not have."""
+        return self._encoded / (self._encoded + self._hits) if self._hits else 1.0
+
+    def learn(self, before: Counters, after: Counters) -> None:
+        encoded = after.encoded_images - before.encoded_images
+        hits = after.image_cache_hits - before.image_cache_hits
+        if encoded < 0 or hits < 0:  # The reports have come out of order.
+            return
+        kept = _IMAGE_FADING ** (encoded + hits)
+        self._encoded, self._hits = kept * self._encoded + encoded, kept * self._hits + hits
+        if encoded:
+            kept = _IMAGE_FADING**encoded
+            tokens = after.encoded_image_tokens - before.encoded_image_tokens
+            self._tokens = kept * self._tokens + tokens
+            self._seconds = kept * self._seconds + after.image_encode_s - before.image_encode_s
 
 
 class LatencyModel:
@@ -19,6 +51,7 @@ class LatencyModel:
     def __init__(self) -> None:
         self.prefill = LeastSquaresFit(_MEMORY_STEPS, _UNMEASURED_TOKEN_S, is_mostly_fixed=False)
         self.decode = LeastSquaresFit(_MEMORY_STEPS, 0.0, is_mostly_fixed=True)
+        self.images = ImageTimes()
 
     @property
     def is_measured(self) -> bool:

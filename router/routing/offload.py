@@ -32,11 +32,13 @@ def offload(
     for worker in targets:
         # The report may be from before the worker's last answer ended.
         tokens_per_s = worker.headroom.prompt_tokens_per_s if worker.requests else math.inf
-        if not tokens_per_s:
+        if not tokens_per_s or (record.images and not worker.encodes_images):
             continue
         uncached = request.tokens - prefix.expected_tokens(worker)
         whole_s = worker.slowdown * latency.prefill.model.prompt_s(uncached, worker.chunk_tokens)
         cost_s = max(whole_s, uncached / tokens_per_s)
+        if record.images:
+            cost_s += context.encode_s(request, request.tokens - uncached)
         total_s = cost_s + worker.backlog.wait_s(context.now, math.inf, 0, record.tenant)
         if total_s < best_s:
             best, best_s = Decision((worker,), PromptCost(cost_s, uncached, []), handoff_s), total_s

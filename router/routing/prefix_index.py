@@ -22,10 +22,15 @@ def block_hasher(model_identity: str) -> BlockHasher:
             record = request.record
             root = root_hash(model_identity, record.cache_salt, record.adapter)
             token_ids = (*record.prompt_ids, *request.output)[:-1]
-            request.block_keys[block_size] = block_keys(root, token_ids, block_size)
+            request.block_keys[block_size] = block_keys(root, token_ids, block_size, record.images)
         return request.block_keys[block_size]
 
     return hash_blocks
+
+
+def no_block_keys(request: RoutingRequest, block_size: int) -> list[int]:
+    """This hasher is for a model whose identity is not known, so no cache hit is foreseen."""
+    return []
 
 
 class PrefixLookup:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from engine.protocol.messages import Report, Role
+from engine.protocol.messages import Counters, Report, Role
 from router.config import WorkerEntry
 from router.routing.decision import Decision
 from router.routing.latency_model import LatencyModel
@@ -25,9 +25,10 @@ class WorkerRegistry:
         self._decisions = 0
         self._last_decode_pool_tokens: dict[int, int] = {}  # The keys are model versions.
 
-    def expects_final_worker(self, model_version: int = 0) -> bool:
+    def expected_workers(self, role: Role, model_version: int) -> int:
+        """Counts the workers that answer or may come to."""
         entries = (e for e in self.entries.values() if e.model_version == model_version)
-        return any(entry.role == self.final_role and entry.state != "failed" for entry in entries)
+        return sum(entry.role == role and entry.state != "failed" for entry in entries)
 
     def is_serving(self, engine_id: str) -> bool:
         return engine_id in self.entries and self.entries[engine_id].state == "serving"
@@ -80,10 +81,14 @@ class WorkerRegistry:
                 report.lookbacks,
                 entry.generation,
                 entry.model_version,
+                report.encodes_images,
             )
             if entry.role == "decode":
                 self._last_decode_pool_tokens[entry.model_version] = report.capacity.tokens
             self.version += 1
+        if report.encodes_images:
+            last = self.alive.get(engine_id)
+            self.latency.images.learn(last.counters if last else Counters(), report.counters)
         self.alive[engine_id] = report
         worker = self.workers[engine_id]
         worker.headroom = report.headroom

@@ -3,7 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from engine.protocol.messages import ResumeRecord
+from engine.protocol.messages import PromptImage, ResumeRecord
+
+
+def uncached_image_tokens(images: Sequence[PromptImage], cached_tokens: int) -> int:
+    """An image is encoded whole, unless the cached prefix covers all of it."""
+    return sum(image.tokens for image in images if image.spans[-1][1] > cached_tokens)
 
 
 @dataclass(frozen=True, slots=True)

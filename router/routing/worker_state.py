@@ -87,6 +87,7 @@ class WorkerState:
     lookbacks: dict[Group, int] = field(default_factory=dict)  # See Report.
     generation: int = 0  # See WorkerEntry for these two.
     model_version: int = 0
+    encodes_images: bool = False
     blocks: int = 0
     # This holds the keys of the cached blocks, and is None without prefix caching. It is a dict
     # because every full garbage collection would walk a set.

@@ -112,7 +112,9 @@ def _waiting(table):
 
 
 def _routes(dispatcher, request):
-    routes = dispatcher._quarantine.isolate(request, dispatcher._routes(request))
+    routes = dispatcher._quarantine.isolate(
+        request, dispatcher._route_finder.routes(request, dispatcher.closed)
+    )
     if adapter := request.record.adapter:
         routes = routes.among(lambda worker: dispatcher._slot_waits.has_slot(worker, adapter))
     is_following = request.group and not request.output
