@@ -140,6 +140,7 @@ class DecodePolicy:
                 count = int(min(count, bulk_left))
                 bulk_left -= count
             if count > 0:
+                count = sequence.fit_chunk(count)
                 chunks.append((sequence, count))
                 scheduled += count
         return chunks

@@ -16,6 +16,7 @@ _Duration = Annotated[float, msgspec.Meta(extra={"format": "duration"})]
 # Unless the plan says otherwise, a worker has this many saved states for each request row.
 CHECKPOINTS_PER_ROW = 4
 MOST_SLOTS_BYTES = 1 << 30
+IMAGE_CACHE_BYTES = 512 << 20  # A worker keeps so much of images' features, in the host's memory.
 
 
 class Slo(msgspec.Struct, frozen=True):
@@ -134,7 +135,14 @@ class EngineSettings(msgspec.Struct, frozen=True):
     def max_step_tokens(self) -> int:
         if self.model.pooling:  # An input is never cut into chunks.
             return max(self.max_num_batched_tokens, self.max_model_len)
-        return max(self.max_num_batched_tokens, self.capacity.max_num_seqs)
+        planned = max(self.max_num_batched_tokens, self.capacity.max_num_seqs)
+        return planned + self.bidirectional_tokens
+
+    @property
+    def bidirectional_tokens(self) -> int:
+        """Returns how far a step's last chunk may grow, so that it does not end inside an image."""
+        vision = self.model.vision
+        return vision.bidirectional_tokens if vision and self.encodes_images else 0
 
     @property
     def max_verified_tokens(self) -> int:

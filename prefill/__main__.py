@@ -6,6 +6,7 @@ from engine.runner.model_runner import LoadedModel
 from engine.runner.warm_up import reserve_pinned_memory
 from engine.scheduling.core import EngineCore
 from engine.worker.adapter_endpoint import attach_adapter_endpoint
+from engine.worker.image_endpoint import attach_image_endpoint
 from engine.worker.out_of_memory import advising_on_memory
 from engine.worker.rank import Rank
 from engine.worker.worker import Worker, run_as_process
@@ -31,6 +32,7 @@ def start_rank(settings: WorkerSettings, loaded: LoadedModel | None = None) -> W
         if store := StoreEndpoint(rank) if settings.kv_pool else None:
             rank.attach(store)
     attach_adapter_endpoint(rank)
+    attach_image_endpoint(rank)
     reserve_pinned_memory(settings.engine, rank.runner.runtime)
     if settings.engine.shard.rank:
         return Worker(rank)

@@ -35,7 +35,8 @@ class PrefillPolicy:
                 is_admitting = is_admitting and scheduler.allocate(sequence, sequence.prefill_end)
                 if not is_admitting or scheduler.is_held_back(sequence):
                     continue
-            count = min(sequence.prefill_end - sequence.num_computed_tokens, budget)
+            left = sequence.prefill_end - sequence.num_computed_tokens
+            count = sequence.fit_chunk(min(left, budget))
             chosen.append((sequence, count))
             scheduled += count
         return chosen

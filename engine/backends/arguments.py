@@ -11,6 +11,24 @@ from engine.models.spec import SWIGLU, Activation, KVSpec, LatentSpec, StateSpec
 
 
 @dataclass(frozen=True)
+class ImageSpan:
+    """Some tokens of a step that stand for an image. A prefix hit may cover the span's start."""
+
+    row: int
+    tokens: slice  # This is where they lie among the step's.
+    positions: range  # These are the whole span's, as far as the step goes.
+
+
+@dataclass(frozen=True)
+class BatchImages:
+    spans: tuple[ImageSpan, ...]
+    tokens: Tensor  # [image tokens]: the index of each among the step's tokens
+    # [1 + deepstack layers, image tokens, hidden], on the host. Only the first rank has them.
+    features: Tensor | None
+    coordinates: Tensor | None  # [image tokens, 3]: their positions on M-RoPE's axes
+
+
+@dataclass(frozen=True)
 class Batch:
     """One step's rows, their tokens laid end to end. A slot is block * block_size + offset.
 
@@ -37,6 +55,9 @@ class Batch:
     # The feature "lora" has these two. Each entry is an adapter's slot, or -1 for none.
     lora_slots: Tensor | None = None  # [tokens]
     sample_lora_slots: Tensor | None = None  # [samples]
+    # Only our layers read these two. Under M-RoPE, `rotary_write` gets the first as `positions`.
+    rope_positions: Tensor | None = None  # [tokens]
+    images: BatchImages | None = None
 
     def for_cache(self, spec: KVSpec) -> "Batch":
         if not (spec.window and self.windowed):

@@ -73,8 +73,13 @@ class Checkpoint:
     def _stored(self, name: str, shape: tuple[int, int], rows: range) -> StoredMatrix:
         name = self.inventory.find_matrix(name) or name
         if place := self._in_stack(name, shape, rows):
-            return StoredMatrix(self._files, *place, self._has_transposed_experts)
+            return StoredMatrix(self._files, *place, self._is_transposed(*place[:2]))
         return StoredMatrix(self._files, self._require(name), shape, [rows])
+
+    def _is_transposed(self, stack: str, shape: tuple[int, ...]) -> bool:
+        if self._has_transposed_experts is None:
+            return stack in self.inventory.file_of and tuple(self._files.shape(stack)) != shape
+        return self._has_transposed_experts
 
     def _require(self, name: str) -> str:
         if stored := self.inventory.find(name):

@@ -20,6 +20,7 @@ from engine.models.interface import Collectives
 from engine.models.layers.base import resize
 from engine.models.layers.builder import ModelBuilder
 from engine.models.layers.decoder_layer import DecoderLayer, Stream
+from engine.models.layers.image_inputs import ImageInputs
 from engine.models.layers.per_layer_embedding import PerLayerEmbedding
 from engine.models.layers.vocabulary import Vocabulary
 from engine.models.spec import AttentionSpec, ModelSpec
@@ -58,7 +59,7 @@ class Decoder:
         builder = ModelBuilder(spec, backend, group, max_positions, max_tokens, experts)
         self._spec, self._backend, self._group = spec, backend, group
         self._collectives, self._per_layer_embedding = builder.collectives, None
-        self.lora = builder.lora
+        self.lora, self._images = builder.lora, ImageInputs(builder) if spec.vision else None
         own = spec.shard(group.rank, group.size)
         inventory = builder.checkpoint.inventory
         for warning in inventory.warnings() if own.is_first_rank else ():
@@ -90,6 +91,8 @@ class Decoder:
         by_sample = self._kept_residual, self._kept_mixed, *self.vocabulary.sample_buffers.values()
         resize(self._all_token_buffers, max_tokens)
         resize(by_sample, max_samples)
+        if self._images:
+            self._images.resize(max_tokens)
 
     def forward(
         self,
@@ -102,7 +105,11 @@ class Decoder:
         # After the last mixer only the tokens that sample matter. Per-layer embeddings are looked
         # up for whole steps, so a model that has them keeps every token.
         keeps_all = bool(score or self._spec.per_layer_embedding or self._gives_states)
-        stream = self._embed(batch.token_ids)
+        stream, deepstack_layers = self._embed(batch.token_ids), 0
+        if self._images and batch.images:
+            self._images.embed(stream.residual, batch.images)
+            deepstack_layers = self._images.deepstack_layers
+            keeps_all |= deepstack_layers > self._last_mixer
         if self.lora:
             self.lora.select(batch.lora_slots)
         for index, (layer, use) in enumerate(zip(self._layers, self._cache_uses, strict=True)):
@@ -131,6 +138,8 @@ class Decoder:
                     if is_done:
                         return self.logits[:0]
             layer.add_mlp(stream)
+            if index < deepstack_layers and self._images and batch.images:
+                self._images.add_to_output(stream.residual, batch.images, index)
             if self._spec.per_layer_embedding:
                 self._add_per_layer_embedding(stream, batch.token_ids, index)
             if layer.scalar != 1:

@@ -12,9 +12,10 @@ import torch
 import xxhash
 from torch import Tensor
 
-from engine.backends.arguments import Batch
+from engine.backends.arguments import Batch, BatchImages
 from engine.backends.runtime import Runtime, Wait
 from engine.config import EngineSettings
+from engine.runner.batch_images import batch_images, image_spans, token_indices
 from engine.runner.block_tables import BlockTables
 from engine.sampling.sampler import SampleInputs
 from engine.scheduling.block_pool import SCRATCH_BLOCK
@@ -73,6 +74,11 @@ class InputBatch:
         self._has_lora = settings.model.lora is not None
         if self._has_lora:
             shapes |= {"lora_slots": (tokens,), "sample_lora_slots": (rows,)}
+        self._has_mrope = bool(settings.model.vision and settings.model.vision.mrope)
+        if self._has_mrope:
+            shapes["rope_positions"] = (tokens,)
+        self._max_positions = settings.max_model_len
+        self._images: BatchImages | None = None
         sizes = (_aligned(math.prod(shape)) for shape in shapes.values())
         *starts, size = itertools.accumulate(sizes, initial=0)
 
@@ -116,6 +122,9 @@ class InputBatch:
             self._fill_states(host.arrays, step, shape)
         if self._has_lora:
             _fill_lora_slots(host.arrays, step, shape)
+        if self._has_mrope:
+            self._fill_rope_positions(host.arrays, step, shape)
+        self._images = batch_images(output, self._runtime)
         if host.words is not self._words:
             self._runtime.copy(self._words, host.words)
             host.uploaded = self._runtime.record_event()
@@ -146,7 +155,19 @@ class InputBatch:
             decode_rows=decode_rows,
             lora_slots=tensors["lora_slots"][:tokens] if self._has_lora else None,
             sample_lora_slots=tensors["sample_lora_slots"][:samples] if self._has_lora else None,
+            rope_positions=tensors["rope_positions"][:tokens] if self._has_mrope else None,
+            images=self._images,
         )
+
+    def _fill_rope_positions(
+        self, arrays: dict[str, np.ndarray], step: ModelInput, shape: StepShape
+    ) -> None:
+        positions = arrays["rope_positions"]
+        positions[: shape.tokens] = arrays["positions"][: shape.tokens]
+        positions[: len(step.rope_positions)] = step.rope_positions
+        if step.image_runs:  # Their angles lie past the table's positions: see layers/mrope.py.
+            tokens = token_indices(image_spans(step))
+            positions[tokens] = self._max_positions + tokens
 
     def _fill_states(
         self, arrays: dict[str, np.ndarray], step: ModelInput, shape: StepShape

@@ -5,6 +5,7 @@ import itertools
 import logging
 import time
 from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from msgspec.structs import replace
@@ -31,6 +32,9 @@ from engine.sampling.logits_processors import LogitsProcessors
 from engine.sampling.logprobs import queue_log_softmax, queue_logprobs, queue_rows
 from engine.sampling.sampler import BatchSampler
 from engine.scheduling.output import Row, SchedulerOutput, StepResult
+
+if TYPE_CHECKING:
+    from engine.vision.tower import VisionTower
 
 log = logging.getLogger(__name__)
 
@@ -107,6 +111,8 @@ class ModelRunner:
             self._sampled,
             self._run_eagerly,
         )
+        # It belongs to a role, and must be on a GPU before the KV cache takes what is left.
+        self.tower = _load_tower(settings, self.backend) if self.group.rank == 0 else None
         self.capacity = self._profile(settings) if self.runtime.is_async else settings.capacity
         self._allocate_cache(self.capacity.blocks)
         if (experts := self.loaded.experts) and experts.eplb:
@@ -125,6 +131,8 @@ class ModelRunner:
         shape = self.fill(output)
         if output.model_input.scored_counts:
             self.launch(shape, layer_cached, score)
+        elif output.model_input.image_runs:  # Its calls depend on more than its shape.
+            self.launch(shape, layer_cached)
         else:
             launch = functools.partial(self.launch, shape)
             self._run_eagerly((shape, self._needs_host), launch, layer_cached)
@@ -301,6 +309,14 @@ class ModelRunner:
                 " of the GPU is free. Lower it, or stop the other programs that nvidia-smi lists"
             )
         return capacity
+
+
+def _load_tower(settings: EngineSettings, backend: Backend) -> "VisionTower | None":
+    if not (settings.model.vision and settings.encodes_images):
+        return None
+    from engine.vision.tower import VisionTower  # transformers takes seconds to import.
+
+    return VisionTower(settings, backend)
 
 
 def _sampling_rows(output: SchedulerOutput) -> list[Row]:

@@ -32,6 +32,7 @@ from engine.scheduling.events import (
     CallEnded,
     CompileGrammar,
     Event,
+    ImageEncoded,
     LayerCached,
     LoadAdapter,
     Outbox,
@@ -109,6 +110,7 @@ class EngineCore:
         while self._poll_connectors(now):
             self._schedule(now)
         self._start_adapter_loads()
+        self._start_image_encode()
         self._send_outputs()
 
         actions = self.outbox.copy()
@@ -130,6 +132,7 @@ class EngineCore:
             waiting=sum(sequence.waiting_since is not None for sequence in sequences),
             headroom=self.scheduler.policy.headroom(self.scheduler),
             adapter_slots=self.scheduler.adapters.digests,
+            encodes_images=self.settings.engine.encodes_images,
         )
 
     def _take_message(self, received: Received, now: float) -> None:
@@ -154,8 +157,11 @@ class EngineCore:
 
     def _add_request(self, request: Request, now: float) -> None:
         key, record = request.key, request.record
+        computes_prompt = not (request.remote_kv and self.scheduler.policy.decodes)
+        if record.images and computes_prompt and not self.settings.engine.encodes_images:
+            return self.scheduler.abort(Returned(key, "error", "it has no vision tower"))
         sequence = self.scheduler.add(key, record, request.remote_kv)
-        if not (request.remote_kv and self.scheduler.policy.decodes):
+        if computes_prompt:
             sequence.waiting_since = now
         if isinstance(request, Decode):
             sequence.handoff_s = request.handoff_s
@@ -183,6 +189,15 @@ class EngineCore:
             if self.scheduler.has(sequence.key) and (adapter := sequence.record.adapter):
                 detail = f"it cannot load the adapter `{adapter.name}`: {failure}"
                 self.scheduler.abort(Returned(sequence.key, "error", detail))
+
+    def _start_image_encode(self) -> None:
+        if op := self.scheduler.images.take_encode(self.scheduler.awaits_connector):
+            self.outbox.append(Call(0, op, self._end_encode))
+
+    def _end_encode(self, result: ImageEncoded | str, now: float) -> None:
+        for sequence in self.scheduler.images.end_encode(result):
+            detail = f"it cannot encode an image: {result}"
+            self.scheduler.abort(Returned(sequence.key, "error", detail))
 
     def _schedule(self, now: float) -> None:
         while (

@@ -11,8 +11,8 @@ import msgspec
 
 from engine.models.spec.cache import Group
 from engine.protocol.address import Address
-from engine.protocol.messages import Adapter, Message
-from engine.scheduling.output import SchedulerOutput, StepResult
+from engine.protocol.messages import Adapter, Message, PromptImage
+from engine.scheduling.output import ImageFeatures, SchedulerOutput, StepResult
 
 # A peer that has connected to this worker has a name. One that this worker dials has an address.
 Peer = bytes | Address
@@ -47,6 +47,17 @@ class LoadAdapter(Op, frozen=True):
     result_type: ClassVar[Any] = str
     slot: int
     adapter: Adapter
+
+
+class EncodeImage(Op, frozen=True):
+    """Gives an ImageEncoded, or the reason why there is none. Only the first rank takes it."""
+
+    image: PromptImage
+
+
+class ImageEncoded(msgspec.Struct, frozen=True):
+    features: ImageFeatures
+    elapsed_s: float
 
 
 class Send(msgspec.Struct, frozen=True):

@@ -32,6 +32,23 @@ class GrammarMatcher(Protocol):
     def look_ahead(self, draft: Sequence[int]) -> list[tuple[bytes, bool]]: ...
 
 
+class ImageFeatures(Protocol):
+    """The scheduler only hands an image's features to the steps that have its tokens."""
+
+    @property
+    def nbytes(self) -> int: ...
+
+
+class ImageRun(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """The tokens that one row has of one of an image's spans."""
+
+    start: int
+    end: int
+    span_start: int
+    first_feature: int  # Its first token takes this row of the image's features.
+    columns: int  # With M-RoPE, the image has so many tokens side by side.
+
+
 class KVLocation(msgspec.Struct, frozen=True, array_like=True):
     """Where a worker keeps one sequence's cache."""
 
@@ -76,6 +93,8 @@ class Row(msgspec.Struct, frozen=True, gc=False):
     # Saved states are numbered from 1. Unless this is 0, the row starts from that one.
     first_state: int = 0
     saved_states: Sequence[tuple[int, int]] = ()  # Each is a count of tokens, and the state for it.
+    images: Sequence[tuple[ImageRun, ImageFeatures]] = ()
+    rope_positions: Sequence[int] = ()  # Under M-RoPE, a request with images has these.
 
     @property
     def draft(self) -> list[int]:
@@ -136,6 +155,8 @@ class ModelInput(msgspec.Struct, frozen=True):
     sizes: Sequence[StepSize] = ()  # In lockstep, these are the steps of all the replica's groups.
     drafting: Drafting | None = None
     adapter_slots: Sequence[int] = ()  # If any row may have an adapter, each row has an entry.
+    image_runs: Sequence[tuple[int, ImageRun]] = ()  # Each comes with its row's index.
+    rope_positions: Sequence[int] = ()  # If any row has its own, each token has an entry.
 
     # A model without windows or recurrent layers leaves these empty.
     window_slots: Sequence[int] = ()
@@ -183,6 +204,8 @@ class SchedulerOutput(msgspec.Struct, frozen=True):
                     for end, state in row.saved_states
                 ],
             )
+        if any(row.images or row.rope_positions for row in rows):
+            model_input = _with_images(model_input, rows)
         return cls(rows, model_input)
 
     @property
@@ -204,6 +227,14 @@ class SchedulerOutput(msgspec.Struct, frozen=True):
     @property
     def decode_only(self) -> bool:
         return self.model_input.decode_only
+
+
+def _with_images(step: ModelInput, rows: Sequence[Row]) -> ModelInput:
+    runs = [(index, run) for index, row in enumerate(rows) for run, _ in row.images]
+    if not any(row.rope_positions for row in rows):
+        return replace(step, image_runs=runs)
+    by_row = (row.rope_positions or range(row.start, row.end) for row in rows)
+    return replace(step, image_runs=runs, rope_positions=[*itertools.chain.from_iterable(by_row)])
 
 
 def _slots(rows: Sequence[Row], tables: list[Sequence[int]], block_size: int) -> list[int]:

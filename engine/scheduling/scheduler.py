@@ -17,13 +17,14 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from engine.config import EngineSettings
+from engine.config import IMAGE_CACHE_BYTES, EngineSettings
 from engine.protocol.messages import AttemptId, Counters, Headroom, ResumeRecord, Returned, Token
 from engine.scheduling.adapter_slots import AdapterSlots
 from engine.scheduling.block_pool import BlockPool, root_hash
 from engine.scheduling.cache_group import Poison
 from engine.scheduling.connector import KVConnector
 from engine.scheduling.draft_planner import DraftPlanner
+from engine.scheduling.image_features import ImageFeatureCache
 from engine.scheduling.kv_manager import KVCacheManager
 from engine.scheduling.output import SCRATCH_ROW, Row, SchedulerOutput, StepResult, scratch_row
 from engine.scheduling.policy import PendingPrompt, PrefillSpeed, prompt_order
@@ -71,12 +72,14 @@ class Scheduler:
         self.capacity = replace(settings.capacity, blocks=pool.size)
         lora = settings.model.lora
         self.adapters = AdapterSlots(lora.slots if lora else 0, settings.shard.ranks)
+        self.images = ImageFeatureCache(IMAGE_CACHE_BYTES, counters)
         self.connectors: list[KVConnector] = []
         self.waiting: dict[AttemptId, Sequence] = {}
         self.running: dict[AttemptId, Sequence] = {}  # The oldest comes first.
         self.other_rows = 0  # In lockstep, the busiest other group has about so many in a step.
         self._settings = settings
         self._can_cache_prefixes = settings.can_cache_prefixes
+        self._bidirectional_tokens = settings.bidirectional_tokens
         self._free_rows = list(range(self.capacity.max_num_seqs, SCRATCH_ROW, -1))
         self._leaving: set[Sequence] = set()
         self._in_flight: deque[list[tuple[Sequence, Row]]] = deque()
@@ -105,13 +108,15 @@ class Scheduler:
         root = root_hash(self._settings.model.identity, salt, record.adapter)
         is_wanted = self._settings.enable_prefix_caching or bool(record.choice_group)
         caching = self.capacity.block_size, is_wanted and self._can_cache_prefixes
-        sequence = Sequence(key, record, remote_kv, root, self.counters.prefill_tokens, *caching)
+        arrived, is_bidirectional = self.counters.prefill_tokens, self._bidirectional_tokens > 0
+        sequence = Sequence(key, record, remote_kv, root, arrived, *caching, is_bidirectional)
         self.waiting[key] = sequence
         return sequence
 
     def end(self, key: AttemptId) -> None:
         """Lets go of an attempt, if it is still here."""
         self.policy.forget(key)
+        self.images.forget(key)
         for connector in self.connectors:
             connector.on_ended(key)
         self.waiting.pop(key, None)
@@ -214,6 +219,8 @@ class Scheduler:
         sequence.cached_tokens = sequence.num_computed_tokens
         self.counters.prefix_hit_tokens += sequence.cached_tokens
         self.running[sequence.key] = self.waiting.pop(sequence.key)
+        if sequence.images and not self._is_remote(sequence):
+            self.images.admit(sequence)
         for connector in self.connectors:
             connector.on_admitted(sequence)
         return True
@@ -247,7 +254,8 @@ class Scheduler:
         unfinished = [
             s
             for s in sequences
-            if s.num_computed_tokens < s.prefill_end and not (s.awaits_grammar or s.awaits_adapter)
+            if s.num_computed_tokens < s.prefill_end
+            and not (s.awaits_grammar or self._awaits_load(s))
         ]
         turns = self._shares.sort_keys([sequence.record for sequence in unfinished])
         if not unfinished:
@@ -261,7 +269,10 @@ class Scheduler:
         return [unfinished[index] for index in sorted(order, key=turns.__getitem__)]
 
     def is_held_back(self, sequence: Sequence) -> bool:
-        return sequence.awaits_adapter or any(each.holds_back(sequence) for each in self.connectors)
+        return self._awaits_load(sequence) or self.awaits_connector(sequence)
+
+    def awaits_connector(self, sequence: Sequence) -> bool:
+        return any(connector.holds_back(sequence) for connector in self.connectors)
 
     def expects_blocks(self) -> bool:
         """Returns whether blocks may come free when a step or copy in flight ends."""
@@ -378,6 +389,9 @@ class Scheduler:
         self._outputs.append(token)
         if token.finish_reason:
             self.end(sequence.key)
+
+    def _awaits_load(self, sequence: Sequence) -> bool:
+        return sequence.awaits_adapter or self.images.is_awaited_by(sequence)
 
     def _is_remote(self, sequence: Sequence) -> bool:
         """Returns whether another worker computes its prompt."""

@@ -2,10 +2,13 @@
 
 from array import array
 
-from engine.protocol.messages import AttemptId, Logprob, ResumeRecord
-from engine.scheduling.block_pool import chain_hash
+from msgspec.structs import replace
+
+from engine.protocol.messages import AttemptId, Logprob, PromptImage, ResumeRecord
+from engine.scheduling.block_pool import chain_hash, images_by_block
 from engine.scheduling.checkpoints import WantedCheckpoints
 from engine.scheduling.output import NO_ADAPTER, SCRATCH_ROW, GrammarMatcher, KVLocation, Row
+from engine.scheduling.prompt_images import PromptImages
 
 
 class Sequence:
@@ -18,6 +21,7 @@ class Sequence:
         arrived: int,
         block_size: int,
         caches_prefix: bool,
+        has_bidirectional_images: bool = False,
     ) -> None:
         self.key = key
         self.record = record
@@ -52,10 +56,14 @@ class Sequence:
         self.awaits_grammar = bool(record.params.grammar)
         self.adapter_slot = NO_ADAPTER
         self.awaits_adapter = False  # It has its slot, into which the adapter is being loaded.
+        self.images = (
+            PromptImages(record.images, has_bidirectional_images) if record.images else None
+        )
         self.prompt_logprobs: list[Logprob] | None = [] if record.scores_prompt else None
         self._prompt_end = len(record.prompt_ids)
         self._has_penalty = record.params.has_penalty
         self._hashes = [root_hash]  # Entry n names the first n blocks.
+        self._hashed_images = images_by_block(record.images, block_size)
         # These say what its request row holds, once the steps in flight have run.
         self._known_blocks = self._known_window_blocks = 0
         self._counted_tokens = 0
@@ -70,6 +78,14 @@ class Sequence:
 
     def use_grammar(self, matcher: GrammarMatcher) -> None:
         self.matcher, self.awaits_grammar = matcher, False
+
+    def missing_images(self) -> list[PromptImage]:
+        return self.images.missing(self.num_computed_tokens) if self.images else []
+
+    def fit_chunk(self, count: int) -> int:
+        """Returns the least number of tokens, from `count` on, that its next chunk may have."""
+        start = self.num_computed_tokens
+        return self.images.chunk_end(start + count) - start if self.images else count
 
     def add_blocks(self, blocks: list[int]) -> None:
         self.blocks = self.blocks + array("i", blocks)
@@ -89,7 +105,7 @@ class Sequence:
         hashes = self._hashes
         for block in range(len(hashes) - 1, index + 1):
             tokens = self.tokens[block * block_size : (block + 1) * block_size]
-            hashes.append(chain_hash(hashes[-1], tokens))
+            hashes.append(chain_hash(hashes[-1], tokens, self._hashed_images.get(block, b"")))
         return hashes[index + 1]
 
     def next_row(self, count: int) -> Row:
@@ -124,6 +140,11 @@ class Sequence:
             first_state=self.first_state,
             saved_states=tuple(self.saved_states.items()),
         )
+        if images := self.images:
+            positions = images.rope_positions(start, row.end)
+            row = replace(row, images=images.runs(start, end), rope_positions=positions)
+            if samples is not None:
+                images.features.clear()
         self.saved_states.clear()  # The row holds these states now, and its first one.
         self.first_state, self._known_window_blocks = 0, len(self.window_blocks)
         self.num_computed_tokens = end + len(self.draft)

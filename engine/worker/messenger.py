@@ -15,7 +15,7 @@ from engine.config import WorkerSettings
 from engine.errors import ConfigError
 from engine.protocol import wire
 from engine.protocol.address import Address
-from engine.protocol.messages import Counters, Message
+from engine.protocol.messages import MAX_IMAGES_BYTES, Counters, Message
 from engine.protocol.sockets import dial, open_socket
 from engine.scheduling.events import Peer, Received
 
@@ -148,6 +148,9 @@ def _longest_message_bytes(settings: WorkerSettings) -> int:
     engine = settings.engine
     blocks = engine.capacity.blocks_for(engine.max_model_len)
     if engine.shard.rank == 0:  # Its longest message is a request.
-        return _MESSAGE_BYTES + _ID_BYTES * engine.max_model_len
-    step_ids = engine.capacity.max_num_seqs * (12 + 2 * blocks) + 6 * engine.max_step_tokens
+        # Each of an image's spans has at least one token, and takes about as much as three ids.
+        ids = engine.max_model_len * (4 if engine.model.vision else 1)
+        return _MESSAGE_BYTES + _ID_BYTES * ids + (MAX_IMAGES_BYTES if engine.encodes_images else 0)
+    token_ids = engine.max_step_tokens * (14 if engine.model.vision else 6)
+    step_ids = engine.capacity.max_num_seqs * (12 + 2 * blocks) + token_ids
     return _MESSAGE_BYTES + _ID_BYTES * step_ids + _HASH_BYTES * 3 * blocks

@@ -12,6 +12,7 @@ from engine.protocol.messages import AttemptId, Counters, ResumeRecord, Returned
 from engine.runner.model_runner import ModelRunner
 from engine.sampling.grammar import Grammars
 from engine.scheduling.block_pool import BlockPool
+from engine.scheduling.events import ImageEncoded
 from engine.scheduling.output import Row, SchedulerOutput
 from engine.scheduling.scheduler import Scheduler
 from tests.support.models import tokenizer_source
@@ -36,6 +37,8 @@ class Stepper:
     def __init__(self, settings, backend=None):
         self.runner = ModelRunner(settings, backend)
         self.runner.cache.fill(float("nan"))
+        if self.runner.tower:
+            self.runner.tower.start(lambda: None)
         self.counters = Counters()
         self.graphs = GraphRunner(self.runner, settings.capture_sizes, self.counters)
         poison, policy = self.runner.cache.poison, DecodePolicy(settings)
@@ -46,10 +49,10 @@ class Stepper:
         self.drafts = []  # Each is a sequence's tokens, and what its drafter's model proposed then.
         self._depth = 2 if settings.async_scheduling else 1
 
-    def generate(self, requests, adapters=None, **sampling):
+    def generate(self, requests, adapters=None, images=None, **sampling):
         """`requests` are (prompt, max_tokens). Preempted ones resume when another has ended.
 
-        `adapters` has each request's adapter, or None for the base.
+        `adapters` has each request's adapter, or None for the base. `images` has its images.
         """
         outputs, self.tokens = [[] for _ in requests], [[] for _ in requests]
         queued, live, plans, attempt = list(range(len(requests))), 0, deque(), 0
@@ -64,6 +67,7 @@ class Stepper:
                     params,
                     tuple(outputs[index]),
                     adapter=adapters and adapters[index],
+                    images=images[index] if images else (),
                 )
                 sequence = self.scheduler.add(AttemptId(str(index), attempt), record, False)
                 if params.grammar:
@@ -71,6 +75,7 @@ class Stepper:
             has_capacity = False
             self.scheduler.admit()
             self._load_adapters()
+            self._encode_images()
             while len(plans) < self._depth and (plan := self.scheduler.schedule()):
                 plans.append((plan, self.graphs.start(plan)))
             if plans:
@@ -95,6 +100,10 @@ class Stepper:
         for load in self.scheduler.adapters.take_loads():
             slots.write(load.slot, slots.shard(read_adapter(load.adapter, slots.targets)))
             self.scheduler.adapters.end_load(load, has_failed=False)
+
+    def _encode_images(self):
+        if op := self.scheduler.images.take_encode(self.scheduler.awaits_connector):
+            self.scheduler.images.end_encode(ImageEncoded(self.runner.tower.encode(op.image), 0.0))
 
     def _record(self, plan, pending):
         self.scheduler.record(result := pending())

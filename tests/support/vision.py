@@ -1,18 +1,24 @@
 """Tiny checkpoints that see images, pictures for them, and transformers' answers as the oracle."""
 
 import base64
+import hashlib
 import io
+import itertools
 import json
 from unittest import mock
 
 import numpy as np
 import torch
 import transformers
+from msgspec.structs import replace
 from PIL import Image
 
+from engine.models.tokenizer import read_tokenizer
+from engine.protocol.messages import PromptImage
+from engine.vision.describe import with_vision
 from engine.vision.processor import import_processor
 from gpucheck.tiny_checkpoints import random_model
-from tests.support.models import EOS, SECOND_EOS, byte_tokenizer
+from tests.support.models import EOS, SECOND_EOS, byte_tokenizer, engine_settings
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 _FIRST_ID = 263  # The byte tokenizer has the ids below.
@@ -153,6 +159,12 @@ def write_vision_checkpoint(folder, family, dtype=torch.float32, **text_override
     return folder
 
 
+def vision_settings(folder, capacity, **overrides):
+    """Returns the settings of a worker that holds the tower."""
+    settings = engine_settings(folder, capacity, **{"encodes_images": True} | overrides)
+    return replace(settings, model=with_vision(settings.model, folder, read_tokenizer(folder)))
+
+
 def picture(seed, size=(56, 40), format="PNG"):
     """Returns a file's bytes. Every seed gives other pixels."""
     pixels = np.random.default_rng(seed).integers(256, size=(5, 7, 3), dtype=np.uint8)
@@ -220,6 +232,21 @@ class VisionOracle:
 
     def prompt_ids(self, *parts):
         return self.inputs(*parts)["input_ids"][0].tolist()
+
+    def prompt(self, *parts):
+        """Returns the ids and the images of a resume record, worked out without the router."""
+        ids, wanted = self.prompt_ids(*parts), self._model.config.image_token_id
+        places, images = (at for at, each in enumerate(ids) if each == wanted), []
+        for data in (part for part in parts if not isinstance(part, str)):
+            alone = self.inputs(data)
+            own = [*itertools.islice(places, int((alone["input_ids"] == wanted).sum()))]
+            starts = [at for at in own if at - 1 not in own]
+            ends = [at + 1 for at in own if at + 1 not in own]
+            grid = alone.get("image_grid_thw")
+            grid = None if grid is None else tuple((grid[0, 1:] // 2).tolist())
+            spans = tuple(zip(starts, ends, strict=True))
+            images.append(PromptImage(hashlib.sha256(data).digest(), spans, grid, data))
+        return ids, tuple(images)
 
     def answer(self, *parts, count):
         """Returns so many greedy tokens, past any EOS, and the log-probability of each."""

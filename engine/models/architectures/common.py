@@ -76,7 +76,7 @@ class Body(NamedTuple):
     logit_scale: float = 1.0
     logit_soft_cap: float | None = None
     other_names: tuple[tuple[str, str], ...] = ()
-    has_transposed_experts: bool = False
+    has_transposed_experts: bool | None = False
 
 
 class Architecture(NamedTuple):

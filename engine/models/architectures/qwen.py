@@ -69,7 +69,8 @@ def _qwen3_moe(config: Any) -> Body:
 
 
 def _qwen3_vl_moe(config: Any) -> Body:
-    return _qwen3_moe(config)._replace(has_transposed_experts=True)
+    """It is published with transposed experts, but transformers saves them the usual way."""
+    return _qwen3_moe(config)._replace(has_transposed_experts=None)
 
 
 QWEN2 = Architecture(Keys, _qwen2, layer_types=(FULL, SLIDING))

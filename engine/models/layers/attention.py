@@ -1,5 +1,6 @@
 """Grouped-query attention over paged keys and values."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from engine.backends.arguments import AttentionOptions, Batch, LayerCache
 from engine.models.layers.base import Matrix, concat
+from engine.models.layers.bidirectional import attend_both_ways
 from engine.models.layers.builder import SublayerBuilder
 from engine.models.spec import AttentionSpec, NormSpec
 
@@ -94,17 +96,27 @@ class Attention:
             self._norm = _NormOverHeads(builder, spec.qk_norms)
         self._cache = spec.attended_cache(builder.model.spec.cache_dtype)
         self._options = self._backend.attention.prepare_layer(self._cache, _options(builder))
+        vision = builder.model.spec.vision
+        self._has_mrope = builder.model.mrope is not None
+        self._is_bidirectional = bool(vision and vision.bidirectional_tokens)
 
     def write(self, x: Tensor, caches: Sequence[LayerCache], batch: Batch) -> None:
         qkv, batch = self._qkv(self._buffers["qkv"], x), batch.for_cache(self._cache)
         if self._norm:
             self._norm(qkv)
+        if self._has_mrope:
+            assert batch.rope_positions is not None
+            batch = replace(batch, positions=batch.rope_positions)
         self._backend.attention.rotary_write(qkv, caches[0], batch, self._options)
 
     def read(self, x: Tensor, caches: Sequence[LayerCache], batch: Batch) -> Tensor:
         qkv, mixed = self._buffers["qkv"][: len(x)], self._buffers["mixed"][: len(x)]
         batch = batch.for_cache(self._cache)
         self._backend.attention.paged_attention(mixed, qkv, caches[0], batch, self._options)
+        for span in batch.images.spans if batch.images and self._is_bidirectional else ():
+            arguments = (mixed, qkv, caches[0], batch, span, self._options.scale)
+            call = functools.partial(attend_both_ways, self._backend.attention, *arguments)
+            self._backend.runtime.host_call(call)
         if self._gate:
             self._backend.ops.sigmoid_gate(mixed, self._gate(self._buffers["gates"], x))
         return mixed

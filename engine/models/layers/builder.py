@@ -16,6 +16,7 @@ from engine.lora.slots import LoraSlots, Origin
 from engine.models.checkpoint import Checkpoint
 from engine.models.interface import Collectives
 from engine.models.layers.base import Linear, Matrix, StepCollectives
+from engine.models.layers.mrope import MropeTable
 from engine.models.rope import cos_sin_table, query_scale_table
 from engine.models.spec import (
     BufferSpec,
@@ -58,6 +59,10 @@ class ModelBuilder:
         self._buffers: dict[tuple[str, BufferSpec], Tensor] = {}
         self._cos_sin: dict[RopeSpec, Tensor] = {}
         self._query_scales: dict[QueryScaling, Tensor] = {}
+        self.mrope = None
+        if spec.vision and spec.vision.mrope:
+            (rope,) = spec.ropes
+            self.mrope = MropeTable(spec.vision.mrope, self.cos_sin(rope), max_tokens)
 
     @property
     def token_buffers(self) -> list[Tensor]:

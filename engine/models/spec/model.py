@@ -55,7 +55,8 @@ class ModelSpec(msgspec.Struct, frozen=True):
     # Layers have the names of published checkpoints. Each pair is a part of such a name, and what
     # another writer puts in its place.
     other_names: tuple[tuple[str, str], ...] = ()
-    has_transposed_experts: bool = False  # A 16-bit stack of experts is [experts, depth, outputs].
+    # Then a 16-bit stack of experts is [experts, depth, outputs]. With None, its shape tells.
+    has_transposed_experts: bool | None = False
     lora: LoraSpec | None = None  # engine/lora/targets.py has its matrices and their bytes.
     vision: VisionSpec | None = None  # No total below counts its tower, which few ranks hold.
     # The totals below count the drafter, but `layers`, `matrices` and `tensor_names` do not.

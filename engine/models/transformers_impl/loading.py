@@ -5,7 +5,7 @@ It is never given the folder, so it can read no other config, adapter or code fr
 
 import contextlib
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -27,7 +27,22 @@ log = logging.getLogger(__name__)
 def load_pretrained(spec: ModelSpec, own: TransformersSpec, experts: str | None) -> Any:
     """The model is on the host, and its tensors may still be views of the files."""
     kind, config = _class_and_config(spec, own)
-    tensors = _stored_tensors(spec) if spec.folder else _dummy_tensors(spec, own)
+    options = {"attn_implementation": "eager", "experts_implementation": experts}
+    return load_part(spec, kind, config, lambda name: True, own.unused_modules, **options)
+
+
+def load_part(
+    spec: ModelSpec,
+    kind: Any,
+    config: Any,
+    is_wanted: Callable[[str], bool],
+    unused_modules: Iterable[str] = (),
+    **options: Any,
+) -> Any:
+    """Builds a class from those of the checkpoint's tensors whose names are wanted."""
+    tensors = (
+        _stored_tensors(spec, is_wanted) if spec.folder else _dummy_tensors(spec, kind, config)
+    )
     # Whatever transformers adds to dummy weights must be the same in every worker.
     torch.default_generator.manual_seed(0)
     try:
@@ -37,18 +52,17 @@ def load_pretrained(spec: ModelSpec, own: TransformersSpec, experts: str | None)
                 config=config,
                 state_dict=tensors,
                 dtype=getattr(torch, spec.dtype),
-                attn_implementation="eager",
-                experts_implementation=experts,
                 use_kernels=False,  # Those would be code from the hub.
                 ignore_mismatched_sizes=True,  # They are refused below, by name.
                 output_loading_info=True,
+                **options,
             )
     except (RuntimeError, ValueError, OSError) as error:
         raise ConfigError(
             f"model: transformers cannot load the weights in {spec.folder} ({one_line(error)})"
         ) from error
     # transformers would go on with random values in place of these.
-    unused = tuple(f"{name}." for name in own.unused_modules)
+    unused = tuple(f"{name}." for name in unused_modules)
     for problem, names in (
         ("lack", report["missing_keys"]),
         ("have another shape for", [name for name, *_ in report["mismatched_keys"]]),
@@ -78,16 +92,16 @@ def _some(names: Iterable[str]) -> str:
     return f"{first} and {len(others)} more" if others else first
 
 
-def _stored_tensors(spec: ModelSpec) -> dict[str, Tensor]:
-    file_of = Inventory(spec).file_of
+def _stored_tensors(spec: ModelSpec, is_wanted: Callable[[str], bool]) -> dict[str, Tensor]:
+    file_of = {name: path for name, path in Inventory(spec).file_of.items() if is_wanted(name)}
     with contextlib.ExitStack() as stack:
         files = {path: stack.enter_context(safe_open(path, "pt")) for path in {*file_of.values()}}
         return {name: files[path].get_tensor(name) for name, path in file_of.items()}
 
 
-def _dummy_tensors(spec: ModelSpec, own: TransformersSpec) -> dict[str, Tensor]:
+def _dummy_tensors(spec: ModelSpec, kind: Any, config: Any) -> dict[str, Tensor]:
     """Buffers are left to transformers, which gives them the values of an untrained model."""
-    model = meta_model(*_class_and_config(spec, own))
+    model = meta_model(kind, config)
     checkpoint, tensors = Checkpoint(spec, torch.device("cpu")), {}
     for name, parameter in model.named_parameters():
         noise = checkpoint.read_tensor(name, (*parameter.shape,) or (1,)).view(parameter.shape)
