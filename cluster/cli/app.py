@@ -222,7 +222,7 @@ def scale(
     if prefill is None and decode is None:
         raise ConfigError("give --prefill N, --decode N, or both")
     state = running_cluster(name)
-    control.ask(state, control.Scale(prefill, decode))
+    display.warn(control.ask(state, control.Scale(prefill, decode)).warnings)
     display.show_workers(current_state(state.name))
 
 

@@ -23,6 +23,7 @@ from cluster.planning.deployment import (
 from cluster.planning.described_hosts import AMPLE_MACHINE, DescribedHosts, gpu_backend, place_on
 from cluster.planning.model.checkpoint import Checkpoint, find_checkpoint
 from cluster.planning.model.pooling import with_runner
+from cluster.planning.model.vision import max_images
 from cluster.planning.node.slots import ROLES
 from cluster.planning.node.weight_copies import weight_copy_warnings
 from cluster.planning.placement import Placement
@@ -122,6 +123,7 @@ def _show_json(plan: DeploymentPlan, placement: Placement, warnings: list[str]) 
         "name": resources.config.name,
         "model": resources.config.model,
         "runner": resources.config.runner or "generate",
+        "max_images": max_images(resources.config, plan.checkpoint.model),
         "backend": resources.backend or "auto",
         "attention_backend": resources.config.attention_backend or "auto",
         "transport": resources.transport,

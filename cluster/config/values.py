@@ -172,9 +172,14 @@ def origin(value: str) -> str:
 
 
 def domain(value: str) -> str:
-    if not re.fullmatch(r"[a-z0-9._:-]+", host := value.lower()):
-        raise BadValue("a host's name or address, such as `images.example.com`")
-    return host
+    """Reads one exact host, and returns it in the form in which it is looked up."""
+    with contextlib.suppress(ValueError):
+        return str(ipaddress.ip_address(value.removeprefix("[").removesuffix("]")))
+    with contextlib.suppress(UnicodeError):
+        name = value.removesuffix(".").encode("idna").decode().lower()
+        if re.fullmatch(r"([a-z0-9_-]+\.)*[a-z_][a-z0-9_-]*", name):
+            return name
+    raise BadValue("one host without a scheme, port or `*`, such as `images.example.com`")
 
 
 def url(value: str) -> str:

@@ -35,7 +35,13 @@ _QUOTE_OR_COMMENT = re.compile(r"""("(?:\\.|[^"\\])*"|'[^']*'|\\.)|(?<!\S)#[^\n]
 _SWITCH = re.compile(
     r"(enable|disable|no|enforce|trust|skip|async|exclude|fully|specialize)_|.*_(only|lb)$|headless$"
 )
-_LISTS = ("served_model_name", "api_key", "cudagraph_capture_sizes", "lora_modules")
+_LISTS = (
+    "served_model_name",
+    "api_key",
+    "cudagraph_capture_sizes",
+    "lora_modules",
+    "allowed_media_domains",
+)
 _RUNTIME_LORA = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
 _MAX_WORD_CHARS = 1 << 16
 _MAX_SERVERS = 512

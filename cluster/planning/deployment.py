@@ -11,6 +11,7 @@
 """
 
 import contextlib
+from collections.abc import Callable
 
 import msgspec
 from msgspec.structs import replace
@@ -27,6 +28,7 @@ from cluster.host.machine import Machine
 from cluster.planning import autoscale, kv_store
 from cluster.planning.model.batch_invariance import require_batch_invariance
 from cluster.planning.model.checkpoint import Checkpoint, find_checkpoint
+from cluster.planning.model.vision import images_key, text_only_warning
 from cluster.planning.node import host_memory
 from cluster.planning.node.backend import takes_gpus
 from cluster.planning.node.facts import find_facts
@@ -107,6 +109,9 @@ class DeploymentPlan(msgspec.Struct, frozen=True):
     warnings: list[str]
 
 
+_Planner = Callable[[ResourcePlan, Checkpoint], DeploymentPlan]
+
+
 def plan_resources(
     config: ClusterConfig, machine: Machine, for_other_hosts: bool = False
 ) -> ResourcePlan:
@@ -154,14 +159,30 @@ def plan_deployment(resources: ResourcePlan, needs_tokenizer: bool = True) -> De
 
 
 def plan_for_checkpoint(resources: ResourcePlan, checkpoint: Checkpoint) -> DeploymentPlan:
-    """A model with recurrent layers does without saved states if the default ones do not fit."""
+    """What the file does not ask for is left out if it does not fit: images, or saved states."""
     try:
         return _plan(resources, checkpoint)
-    except ConfigError:
+    except ConfigError as error:
+        simpler: list[tuple[_Planner, Checkpoint]] = []
         if checkpoint.model.state_bytes:
+            simpler.append((_plan_without_saved_states, checkpoint))
+        if checkpoint.model.vision and not images_key(resources.config):
+            as_text = _without_images(checkpoint, error)
+            simpler = [(_plan, as_text), *simpler, *((plan, as_text) for plan, _ in simpler)]
+        for plan, each in simpler:
             with contextlib.suppress(ConfigError):
-                return _plan_without_saved_states(resources, checkpoint)
+                return plan(resources, each)
         raise
+
+
+def _without_images(checkpoint: Checkpoint, error: ConfigError) -> Checkpoint:
+    reason = "the cluster has no room for its vision tower"
+    return replace(
+        checkpoint,
+        model=replace(checkpoint.model, vision=None),
+        warnings=[*checkpoint.warnings, f"{text_only_warning(reason)}. With it, {error}"],
+        text_only_reason=reason,
+    )
 
 
 def _plan_without_saved_states(resources: ResourcePlan, checkpoint: Checkpoint) -> DeploymentPlan:
@@ -193,7 +214,12 @@ def _plan(resources: ResourcePlan, checkpoint: Checkpoint) -> DeploymentPlan:
         require_batch_invariance(config, checkpoint.model, resources.backend, resources.replicas)
         workers, store_bytes = [], kv_store.memory_bytes(config)
         needed_bytes = host_memory.require_fit(
-            [], False, store_bytes, resources.memory_bytes, routers_on_head(config.router)
+            [],
+            False,
+            store_bytes,
+            resources.memory_bytes,
+            routers_on_head(config.router),
+            checkpoint.model,
         )
     warnings += [
         f"{role}.kv_cache_memory_bytes: the block pool holds {tokens} tokens, fewer than"

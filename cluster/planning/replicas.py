@@ -128,7 +128,7 @@ def plan_parts(
     ranks = [(part.spec, rank) for part in parts for rank in part.ranks]
     routers = 1 if config.ray.spans_hosts else config.router.replicas
     return parts, host_memory.require_fit(
-        ranks, on_gpu, facts.store_bytes, facts.memory_bytes, routers
+        ranks, on_gpu, facts.store_bytes, facts.memory_bytes, routers, model
     )
 
 

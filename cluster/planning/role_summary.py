@@ -6,6 +6,7 @@ from cluster.planning.deployment import DeploymentPlan
 from cluster.planning.node import host_memory
 from cluster.planning.node.backend import auto_backend
 from cluster.planning.node.gpu_memory import GpuMemory
+from cluster.planning.node.tower_memory import tower_memory
 from cluster.planning.placement import Placement
 from cluster.planning.roles import RoleSpec, resolve_role
 from engine.protocol.messages import Role
@@ -21,6 +22,7 @@ class RoleSummary(msgspec.Struct, frozen=True):
     weight_bytes_per_rank: int
     device_bytes_per_rank: int
     cache_tokens_per_replica: int
+    vision_tower_bytes: int  # These are among the first rank's weights. It is 0 without a tower.
 
 
 def unplaced_spec(plan: DeploymentPlan, role: Role) -> RoleSpec:
@@ -53,13 +55,15 @@ def summarize(plan: DeploymentPlan, placement: Placement, role: Role) -> RoleSum
     else:
         device_bytes = weight_bytes + host_memory.process_bytes(spec, 0, on_gpu=False)
     cache_tokens = 0 if spec.model.pooling else spec.groups * blocks * spec.capacity.block_size
+    tower_bytes = tower_memory(spec.engine_settings()).weight_bytes
     return RoleSummary(
         replicas=section.replicas,
         data_parallel_size=spec.groups,
         tensor_parallel_size=spec.ranks,
         ranks=section.replicas * spec.replica_ranks,
         hosts=len({part.host for part in parts}) or None,
-        weight_bytes_per_rank=weight_bytes,
+        weight_bytes_per_rank=weight_bytes + tower_bytes,
         device_bytes_per_rank=device_bytes,
         cache_tokens_per_replica=cache_tokens,
+        vision_tower_bytes=tower_bytes,
     )

@@ -50,6 +50,11 @@ _POOLING_BATCHES = MappingProxyType({False: (64, 1024), True: (256, 8192)})
 # max_state_checkpoints keeps its saved states within them too.
 _CPU_STATE_BYTES, _GPU_STATE_BYTES = 1 << 30, 8 << 30
 _LEAST_STATES = 4
+_TOWER_IMPORTS = (
+    "engine.vision.tower",
+    "transformers.modeling_utils",
+    "transformers.processing_utils",
+)
 _DEFAULT_CACHE_BYTES = MappingProxyType({"prefill": 192 << 20, "decode": 512 << 20})
 
 
@@ -108,6 +113,12 @@ class RoleSpec(msgspec.Struct, frozen=True, kw_only=True):
         """NCCL and IPC reach only the GPUs that a process sees."""
         is_ipc = self.transport_within_host or transport_info(self.transport).is_read_in_place
         return self.replica_ranks > 1 or bool(is_ipc)
+
+    @property
+    def late_imports(self) -> tuple[str, ...]:
+        """Returns the slow imports that only some models' workers make, as they load."""
+        modules = ("transformers.configuration_utils",) if self.model.uses_transformers else ()
+        return modules + (_TOWER_IMPORTS if self.encodes_images else ())
 
     def rank_model(self, rank: int) -> ModelSpec:
         """Returns the sizes of what one of a replica's ranks holds."""

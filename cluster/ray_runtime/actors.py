@@ -176,7 +176,7 @@ class ServiceActor:
     def claim_port(self, address: Address, cluster_id: str) -> None:
         self._port_claim = claim_router_port(address, cluster_id)
 
-    def preload(self) -> None:
+    def preload(self, imports: tuple[str, ...]) -> None:
         """Imports what a spare process will need, with the CPU time that nobody else wants."""
 
         def import_when_idle() -> None:
@@ -186,6 +186,8 @@ class ServiceActor:
                 import_roles()
             else:
                 pkgutil.resolve_name(_SERVICES[self._kind])
+            for module in imports:
+                pkgutil.resolve_name(module)
 
         gc.disable()
         with ThreadPoolExecutor(1) as own_thread:  # Only root could raise its priority again.
@@ -276,11 +278,14 @@ class Actor:
         log_path: str | None = None,
         environment: dict[str, str] | None = None,
         peer_gpus: tuple[str, ...] = (),
-        uses_transformers: bool = False,
+        imports: tuple[str, ...] = (),
         wants_fork: bool = False,
         **options: Any,
     ) -> None:
-        """`place` is a node's id, or a placement group and the index of a bundle in it."""
+        """`place` is a node's id, or a placement group and the index of a bundle in it.
+
+        A fork server makes the `imports` before it forks, so that later forks have them too.
+        """
         import ray
         from ray.util import scheduling_strategies as strategies
 
@@ -295,8 +300,7 @@ class Actor:
         wants_fork = wants_fork or kind in (*_ROLES, "spare", "dispatcher")
         can_fork = wants_fork and not (environment or options.get("num_gpus"))
         if can_fork and SOCKET_VARIABLE in os.environ:
-            modules = "transformers.configuration_utils" if uses_transformers else ""
-            options["runtime_env"] = {"env_vars": {FORK_VARIABLE: modules}}
+            options["runtime_env"] = {"env_vars": {FORK_VARIABLE: " ".join(imports)}}
         if isinstance(place, str):
             options["scheduling_strategy"] = strategies.NodeAffinitySchedulingStrategy(place, False)
         else:
@@ -330,8 +334,8 @@ class Actor:
     async def claim_port(self, address: Address, cluster_id: str) -> None:
         await self._result(self._handle.claim_port.remote(address, cluster_id))
 
-    async def preload(self) -> None:
-        await self._result(self._handle.preload.remote())
+    async def preload(self, imports: tuple[str, ...]) -> None:
+        await self._result(self._handle.preload.remote(imports))
 
     async def become(self, name: str, kind: str, log_path: str) -> None:
         self.name = name

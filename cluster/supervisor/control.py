@@ -77,6 +77,7 @@ class Reply(msgspec.Struct, frozen=True):
     state: State | None = None
     host: Host | None = None
     proposal: msgspec.Raw = msgspec.Raw(b"null")
+    warnings: list[str] = []
 
 
 def _path(state: State) -> str:

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from cluster.planning.deployment import DeploymentPlan
 from cluster.planning.model.pooling import final_role, require_roles
+from cluster.planning.model.vision import encodes_images
 from cluster.planning.node.slots import ROLES, without_generation
 from cluster.planning.placement import Placement
 from cluster.planning.rollout.preview import Preview
@@ -254,13 +255,17 @@ class ReplicaController:
             self._publish(progress)
 
     def _require_ready_worker(self, replicas: Mapping[Role, int]) -> None:
-        workers = self._workers.of(role := final_role(self.plan.resources.config))
-        kept = workers[: replicas[role]]
-        if kept != workers and all(worker.status.state != "ready" for worker in kept):
-            raise ClusterError(
-                f"that would leave no {role} worker that is ready: {kept[0].name} is"
-                f" {kept[0].status.state}. Wait for it, or revive it with `cluster drain`"
-            )
+        config, model = self.plan.resources.config, self.plan.checkpoint.model
+        for role in ROLES:
+            is_needed = role == final_role(config) or encodes_images(config, model, role)
+            workers = self._workers.of(role)
+            kept = workers[: replicas[role]]
+            is_cut = is_needed and 0 < len(kept) < len(workers)
+            if is_cut and all(worker.status.state != "ready" for worker in kept):
+                raise ClusterError(
+                    f"that would leave no {role} worker that is ready: {kept[0].name} is"
+                    f" {kept[0].status.state}. Wait for it, or revive it with `cluster drain`"
+                )
 
     async def _start(self, added: list[ReplicaSupervisor]) -> None:
         """Starts new workers, and the KV store and the routers if they have never been started."""

@@ -23,6 +23,7 @@ from cluster.host.machine import Machine
 from cluster.host.node_agent import NodeAgent
 from cluster.host.pinning import pin
 from cluster.planning.deployment import DeploymentPlan, ResourcePlan
+from cluster.planning.model.vision import scaling_warnings
 from cluster.planning.routers import DISPATCHER
 from cluster.ray_runtime import presence
 from cluster.ray_runtime.detached import Detached, remove_all
@@ -334,6 +335,9 @@ class Supervisor:
                 asked: dict[Role, int | None] = {"prefill": prefill, "decode": decode}
                 given = {role: count for role, count in asked.items() if count is not None}
                 await self._controller.reconcile(given)
+                plan, replicas = self._controller.plan, self._controller.replicas()
+                warnings = scaling_warnings(plan.resources.config, plan.checkpoint.model, replicas)
+                return control.Reply(warnings=warnings)
             case control.Drain(engine_id):
                 await self._controller.drain(engine_id)
             case control.TimeLinks():

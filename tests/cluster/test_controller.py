@@ -83,7 +83,7 @@ class FakeActor:
         self.settings, self.address = settings, address
         self.cluster.events.append(f"load {self.name}")
 
-    async def preload(self):
+    async def preload(self, imports):
         await asyncio.sleep(2)
 
     async def become(self, name, kind, log_path):

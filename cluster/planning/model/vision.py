@@ -1,9 +1,11 @@
 """Decides whether a model takes images, and which roles' workers hold its vision tower."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from cluster.config.schema import ClusterConfig
+from cluster.planning.model.processor_trial import require_usable_options
 from engine.backends.attention_info import ATTENTION_FEATURES
 from engine.backends.info import Feature
 from engine.backends.registry import attention_info, backend_info
@@ -40,6 +42,8 @@ def plan_vision(
     except TextOnlyError as error:
         plan = _without_tower(config, model, str(error))
         return plan._replace(warnings=(text_only_warning(str(error)),))
+    if config.mm_processor_kwargs and seeing.vision and tokenizer.definition:
+        require_usable_options(seeing.vision)
     return VisionPlan(seeing)
 
 
@@ -63,6 +67,18 @@ def max_images(config: ClusterConfig, model: ModelSpec) -> int:
 def encodes_images(config: ClusterConfig, model: ModelSpec, role: Role) -> bool:
     """The file decides, and not the workers that run, so a role's workers are always alike."""
     return bool(model.vision) and (role == "prefill" or not config.prefill.replicas)
+
+
+def scaling_warnings(
+    config: ClusterConfig, model: ModelSpec, replicas: Mapping[Role, int]
+) -> list[str]:
+    """Warns of numbers of workers among which none holds the vision tower."""
+    if not model.vision or any(replicas[r] and encodes_images(config, model, r) for r in replicas):
+        return []
+    return [
+        "prefill.replicas: only prefill workers hold the vision tower, so requests with images now"
+        " get 503. For decode workers to load it, run `cluster apply` with `prefill.replicas: 0`"
+    ]
 
 
 def _text_only_key(config: ClusterConfig) -> str | None:

@@ -11,7 +11,8 @@ from collections.abc import Mapping
 from cluster.config.schema import RoleConfig
 from cluster.config.values import format_bytes
 from cluster.planning.node.gpu_assignment import GpuAssignment
-from cluster.planning.node.host_memory import token_counts_bytes
+from cluster.planning.node.host_memory import token_counts_bytes, tower_fix
+from cluster.planning.node.tower_memory import tower_memory
 from cluster.planning.roles import RoleSpec
 from decode.buckets import Buckets
 from engine.config import KVCacheBudget
@@ -45,6 +46,7 @@ class GpuMemory:
         self._is_size_given = section.kv_cache_memory_bytes is not None
         utilization = section.gpu_memory_utilization or _DEFAULT_UTILIZATION
         self._utilization = 1.0 if self._is_size_given else utilization
+        self._tower = tower_memory(self._engine)
         self._reserved_bytes = self._count_reserved_bytes()
         # These take long to count for a large model, and depend on no length.
         self._weight_bytes = self._model.weight_bytes
@@ -63,12 +65,14 @@ class GpuMemory:
             states = f" and {format_bytes(of_states)} for states" if of_states else ""
             if self._lora_bytes:
                 states += f" and {format_bytes(self._lora_bytes)} for max_loras adapters"
+            if of_tower := self._tower.weight_bytes + self._tower.activation_bytes:
+                states += f" and {format_bytes(of_tower)} for the vision tower"
             raise ConfigError(
                 f"{role}.gpus: {engine_id} has"
                 f" {format_bytes(int(budget.gpu_share * on.gpu.memory_bytes))} of its GPU"
                 f" ({on.gpu}), but needs {format_bytes(needed)} before any KV cache,"
                 f" {format_bytes(model.weight_bytes)} of it for weights{states}. Use fewer"
-                f" replicas, {self._wider()} or a smaller model, {_FIXES}"
+                f" replicas, {self._wider()} or a smaller model, {_FIXES}" + tower_fix([self._spec])
             )
         if not self._is_size_given:
             return Capacity(blocks, given.block_size, given.max_num_seqs), budget
@@ -125,6 +129,7 @@ class GpuMemory:
         graphs = len(Buckets(engine, engine.capture_sizes).all)
         reserved = _CONTEXT_BYTES + _GRAPH_BYTES * graphs + self._spec.frame_memory().device_bytes
         reserved += _LOGIT_COPIES * 4 * engine.max_samples * engine.model.vocab_size
+        reserved += self._tower.activation_bytes  # The profiling run encodes no image.
         if engine.batch_invariant and self._spec.ranks > 2:
             # An ordered all-reduce holds a copy of a step's states, and its own piece in float32.
             states = engine.max_step_tokens * engine.model.hidden_size
@@ -146,7 +151,7 @@ class GpuMemory:
             activations += activations // 2
         # Dummy weights are put together on the GPU, which leaves holes between them.
         weights = self._weight_bytes + (0 if model.folder else self._weight_bytes // 16)
-        weights += self._lora_bytes
+        weights += self._lora_bytes + self._tower.weight_bytes
         return weights + activations + sampling + tables + self._dispatch_bytes + _WORKSPACE_BYTES
 
 
@@ -158,5 +163,5 @@ def require_length(tokens: Mapping[str, int], specs: Mapping[str, RoleSpec]) -> 
         fix = f"Write `max_model_len: {fits}`, or" if fits > 2 else "Use a smaller model, or"
         raise ConfigError(
             f"max_model_len: {spec.max_model_len} tokens do not fit in the KV cache that {name}'s"
-            f" GPU has room for. {fix} under `{spec.role}:` {_FIXES}"
+            f" GPU has room for. {fix} under `{spec.role}:` {_FIXES}" + tower_fix([spec])
         )

@@ -87,7 +87,8 @@ def _require_memory(parts: Sequence[PartPlan], facts: NodeFacts, routers: int) -
     ranks = [(part.spec, rank) for part in parts for rank in part.ranks]
     # If only one of the plans is for GPUs, its weights and caches count here too.
     together = host_memory.node_bytes(ranks, on_gpu=all(part.assignment.gpu for part in parts))
-    together += facts.store_bytes + host_memory.further_routers_bytes(routers)
+    of_routers = (host_memory.routers_bytes(routers, part.spec.model) for part in parts)
+    together += facts.store_bytes + max(of_routers, default=0)
     if together > facts.memory_bytes:
         raise ConfigError(
             f"memory: the running workers and the new ones need {format_bytes(together)} together,"

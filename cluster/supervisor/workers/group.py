@@ -182,7 +182,9 @@ class Workers:
         is_calm = not self.other and all(worker.status.state == "ready" for worker in self)
         if self.current.plan.resources.config.failover and is_calm:
             for node in self._nodes_for_spares:
-                self._context.spares.replenish(node)
+                specs = (worker.plan.first.spec for worker in self if worker.node is node)
+                imports = {module for spec in specs for module in spec.late_imports}
+                self._context.spares.replenish(node, tuple(sorted(imports)))
 
     async def release_unused(self, generations: Collection[int]) -> None:
         """Frees the weights and spares that no worker needs, and other generations' logs."""

@@ -239,13 +239,13 @@ class ReplicaSupervisor(ProcessSupervisor):
             self._group = PlacementGroup(ray_ids, resources | {"GPU": share})
         options: dict[str, Any] = {"num_cpus": resources.pop("CPU"), "num_gpus": share}
         options["resources"] = resources
-        uses_transformers = self.plan.first.spec.model.uses_transformers
+        imports = self.plan.first.spec.late_imports
         for rank, (name, log) in enumerate(logs.items()):
             place = (self._group, rank) if self._group else ray_ids[rank]
             part = self.plan.parts[self._ranks[name]]
             peer_gpus = part.host_gpus if part.spec.reads_other_gpus else ()
             self.actors[name] = Actor(
-                name, self.role, place, log, environment, peer_gpus, uses_transformers, **options
+                name, self.role, place, log, environment, peer_gpus, imports, **options
             )
 
     async def _load_part(self, node_id: str, meeting: Meeting) -> None:

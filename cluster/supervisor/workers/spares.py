@@ -21,10 +21,11 @@ class SpareProcesses:
         self._starting: set[Node] = set()
         self._ready: dict[Node, Actor] = {}
 
-    def replenish(self, node: Node) -> None:
+    def replenish(self, node: Node, imports: tuple[str, ...] = ()) -> None:
+        """A new spare process makes the `imports` beside those that its kind always needs."""
         if node not in self._starting and node not in self._ready:
             self._starting.add(node)
-            self._tasks.create_task(self._start(node))
+            self._tasks.create_task(self._start(node, imports))
 
     async def take(self, node: Node) -> list[Actor]:
         """Returns the node's spare process, or none if it is not ready or does not answer."""
@@ -44,13 +45,13 @@ class SpareProcesses:
             if actor := self._ready.pop(node, None):
                 await self._discard(node, actor)
 
-    async def _start(self, node: Node) -> None:
+    async def _start(self, node: Node, imports: tuple[str, ...]) -> None:
         name, cpus = self._name, 0 if self._kind else WORKER_CPUS
         actor = Actor(name, self._kind or name, node.ray_id, num_cpus=cpus)
         try:
             pid, _ = await actor.identify()
             node.processes[name] = await node.call(NodeAgent.adopt, name, pid)
-            await actor.preload()
+            await actor.preload(imports)
             self._ready[node] = actor
         except ClusterError:  # Without a spare, a restart only takes longer.
             await self._discard(node, actor)

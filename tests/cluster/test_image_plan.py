@@ -1,0 +1,201 @@
+"""The plan of a model with a vision tower: its keys, its roles, its memory and its changes."""
+
+import dataclasses
+import json
+import shutil
+
+import pytest
+from PIL import Image
+
+from cluster.config.loader import load_config
+from cluster.config.vllm_import import import_cluster_file
+from cluster.host.machine import Machine
+from cluster.planning.changes import Kind
+from cluster.planning.model import vision
+from cluster.planning.node.gpu_memory import GpuMemory
+from cluster.planning.node.tower_memory import most_image_tokens, tower_memory
+from cluster.planning.settings import served_model
+from engine.backends.registry import backend_info
+from engine.errors import ConfigError
+from engine.vision.processor import ImageProcessor
+from tests.cluster.test_changes import MACHINE, found, plan
+from tests.support.vision import write_vision_checkpoint
+
+TEXT_ONLY = "language_model_only=true"
+
+
+@pytest.fixture(scope="module")
+def qwen(tmp_path_factory):
+    return write_vision_checkpoint(tmp_path_factory.mktemp("qwen"), "qwen3_vl")
+
+
+def towers(planned):
+    return {each.engine_id: each.engine_settings().encodes_images for each in planned.workers}
+
+
+def test_prefill_holds_the_tower_and_decode_only_if_it_is_alone(qwen):
+    split, colocated = plan(qwen), plan(qwen, "prefill.replicas=0")
+    assert towers(split) == {"prefill-0": True, "decode-0": False}
+    assert towers(colocated) == {"decode-0": True}
+    assert [bool(each.spec.late_imports) for each in split.workers] == [True, False]
+    served = served_model(split)
+    assert (served.vision.placeholder, served.max_images) == ("<|image_pad|>", 999)
+    assert split.warnings == []
+
+    def warnings(planned, prefill):
+        replicas = {"prefill": prefill, "decode": 1}
+        return vision.scaling_warnings(planned.resources.config, planned.checkpoint.model, replicas)
+
+    assert warnings(split, 1) == warnings(colocated, 0) == warnings(plan(qwen, TEXT_ONLY), 0) == []
+    assert "requests with images now get 503" in warnings(split, 0)[0]
+
+
+@pytest.mark.parametrize("override", [TEXT_ONLY, "limit_mm_per_prompt.image=0"])
+def test_the_file_can_turn_images_off(qwen, override):
+    served = served_model(planned := plan(qwen, override))
+    assert (served.vision, served.max_images, planned.warnings) == (None, 0, [])
+    assert override.partition("=")[0].partition(".")[0] in served.text_only_reason
+    assert not any(towers(planned).values())
+
+
+def test_images_that_cannot_be_served_are_a_warning_unless_the_file_asks_for_them(
+    qwen, tiny, tmp_path, monkeypatch
+):
+    (broken := shutil.copytree(qwen, tmp_path / "broken")).joinpath(
+        "preprocessor_config.json"
+    ).unlink()
+    info = dataclasses.replace(backend_info("cpu"), features=frozenset())
+    monkeypatch.setattr(vision, "backend_info", lambda name: info)
+    for folder, overrides, reason in [
+        (tiny, [], "it has no vision tower"),
+        (broken, [], "its checkpoint lacks a preprocessor_config.json"),
+        (qwen, ["backend=reference"], "the backend reference lacks multimodal_rope"),
+    ]:
+        served = served_model(planned := plan(folder, *overrides))
+        assert (served.vision, served.text_only_reason) == (None, reason)
+        warned = [] if folder == tiny else [f"model: it takes no images, because {reason}"]
+        assert planned.warnings == warned
+        for asking in ("limit_mm_per_prompt.image=2", "mm_processor_kwargs.max_pixels=1024"):
+            with pytest.raises(ConfigError, match=f"^{asking.partition('.')[0]}: .*{reason}"):
+                plan(folder, *overrides, asking)
+
+
+def test_the_processors_options_are_tried_and_change_the_models_identity(qwen):
+    models = [
+        plan(qwen, *more).checkpoint.model for more in ([], ["mm_processor_kwargs.max_pixels=1024"])
+    ]
+    assert [most_image_tokens(each.vision) for each in models] == [64, 16]
+    assert models[0].identity != models[1].identity
+    with pytest.raises(ConfigError, match=r"^mm_processor_kwargs: .* fails with them"):
+        plan(qwen, "mm_processor_kwargs.max_pixels=many")
+
+
+@pytest.mark.parametrize("family", ["idefics3", "qwen3_vl", "gemma3", "mistral3"])
+def test_the_estimate_of_the_largest_image_is_the_processors(family, tmp_path):
+    spec = plan(write_vision_checkpoint(tmp_path, family)).checkpoint.model.vision
+    text = ImageProcessor(spec).process(Image.new("RGB", (512, 512))).text
+    assert most_image_tokens(spec) == text.count(spec.feature_token)
+
+
+def test_only_the_first_rank_of_a_worker_with_the_tower_pays_for_it(qwen):
+    plans = [plan(qwen, "prefill.tensor_parallel_size=2", *more) for more in ([], [TEXT_ONLY])]
+    tower = tower_memory(plans[0].workers[0].engine_settings())
+    assert min(tower) > 0
+    assert plans[0].memory_bytes - plans[1].memory_bytes == sum(tower) + (500 << 20)
+    for index, held in enumerate([tower, type(tower)()]):
+        seeing, text = (
+            GpuMemory(each.workers[index].spec, each.resources.config.prefill) for each in plans
+        )
+        assert seeing._reserved_bytes - text._reserved_bytes == held.activation_bytes
+        assert (
+            seeing.rank_bytes(1) - text.rank_bytes(1) == held.weight_bytes + held.activation_bytes
+        )
+
+
+def test_a_cluster_that_fits_only_without_the_tower_serves_text(qwen):
+    small = Machine(MACHINE.cores, plan(qwen, TEXT_ONLY).memory_bytes)
+    planned = plan(qwen, machine=small)
+    assert served_model(planned).text_only_reason == "the cluster has no room for its vision tower"
+    assert "With it, model: the plan needs" in planned.warnings[0]
+    assert not any(towers(planned).values())
+    with pytest.raises(ConfigError, match="`language_model_only: true`"):
+        plan(qwen, "limit_mm_per_prompt.image=1", machine=small)
+
+
+@pytest.mark.parametrize(
+    ("override", "kind"),
+    [
+        ("limit_mm_per_prompt.image=3", Kind.AT_ONCE),
+        ("router.allowed_media_domains=example.com", Kind.AT_ONCE),
+        ("prefill.replicas=2", Kind.REPLICAS),
+        ("prefill.replicas=0", Kind.WORKERS),
+        ("limit_mm_per_prompt.image=0", Kind.MODEL),
+        (TEXT_ONLY, Kind.MODEL),
+        ("mm_processor_kwargs.max_pixels=1024", Kind.MODEL),
+    ],
+)
+def test_a_change_replaces_workers_only_if_their_towers_change(qwen, override, kind):
+    old, new = plan(qwen), plan(qwen, override)
+    for changes in (found(old, new), found(new, old)):
+        assert max((each for _, each, _ in changes), key=list(Kind).index) is kind
+
+
+def test_check_says_where_the_tower_is(qwen, command):
+    assert (
+        "images     up to 999 a request" in command("check", str(qwen), "--gpus-per-host", "2")[1]
+    )
+    _, output = command("check", str(qwen), "--json", "--gpus-per-host", "2")
+    shown = json.loads(output[output.index("{\n") :].rpartition("}")[0] + "}")
+    prefill, decode = shown["roles"]["prefill"], shown["roles"]["decode"]
+    more_bytes = prefill["weight_bytes_per_rank"] - decode["weight_bytes_per_rank"]
+    assert more_bytes == prefill["vision_tower_bytes"] > decode["vision_tower_bytes"] == 0
+    assert shown["max_images"] == 999
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        "{image: 4, video: 0, audio: 0}",
+        """'{"image": {"count": 4, "width": 512}, "video": {"count": 0}}' """,
+        "'image=4, video=0'",
+    ],
+)
+def test_vllms_spellings_of_the_limit_are_read(written):
+    assert load_config("org/m", [f"limit-mm-per-prompt={written}"]).limit_mm_per_prompt.image == 4
+
+
+@pytest.mark.parametrize(
+    ("override", "error"),
+    [
+        ("limit_mm_per_prompt.video=1", "limit_mm_per_prompt.video: only text and images"),
+        ("limit_mm_per_prompt.image=2000", "a whole number from 0 to 1024"),
+        ("limit_mm_per_prompt.images=2", "Did you mean `image`"),
+        ("limit_mm_per_prompt=4", "such as `limit_mm_per_prompt: {image: ...}`"),
+        *(
+            (f"router.allowed_media_domains='{host}'", "one host without a scheme, port or")
+            for host in ("*.example.com", "https://example.com", "example.com:80", "a..b", "127.1")
+        ),
+    ],
+)
+def test_a_bad_value_is_refused_with_the_fix(override, error):
+    with pytest.raises(ConfigError) as refusal:
+        load_config("org/m", [override])
+    assert error in str(refusal.value)
+
+
+def test_a_vllm_command_keeps_its_options_for_images_except_local_files(tmp_path):
+    (script := tmp_path / "serve.sh").write_text(
+        "vllm serve org/m --limit-mm-per-prompt.image 4 --limit-mm-per-prompt.video 1"
+        """ --mm-processor-kwargs '{"max_pixels": 1024}' --allowed-local-media-path /data"""
+        " --allowed-media-domains Bücher.Example. 0::1 --language-model-only"
+    )
+    text, left_out = import_cluster_file(script, None)
+    (file := tmp_path / "cluster.yaml").write_text(text)
+    config = load_config(str(file))
+    assert (config.limit_mm_per_prompt.image, config.language_model_only) == (4, True)
+    assert config.mm_processor_kwargs == {"max_pixels": 1024}
+    assert config.router.allowed_media_domains == ("xn--bcher-kva.example", "::1")
+    assert [line.split()[2] for line in left_out] == [
+        "limit_mm_per_prompt.video:",
+        "allowed_local_media_path:",
+    ]
