@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from engine.protocol.messages import Counters
 from router.config import WorkerEntry
 from router.dispatch.link_health import LinkHealth
 from router.monitor.kv_store import store_samples
@@ -19,6 +20,13 @@ def bytes_by_source(registry: WorkerRegistry, decode: str) -> dict[str, int]:
     generation, entries = registry.workers[decode].generation, registry.entries.values()
     prefills = (e for e in entries if e.role == "prefill" and e.generation == generation)
     return {entry.engine_id: landed.get(str(entry.address), 0) for entry in prefills}
+
+
+def _image_samples(counts: Counters) -> Iterator[_Sample]:
+    yield "images_encoded_total", "Images through the vision tower.", {}, counts.encoded_images
+    yield "image_tokens_encoded_total", "Those images' tokens.", {}, counts.encoded_image_tokens
+    yield "image_encode_seconds_total", "Time spent on those images.", {}, counts.image_encode_s
+    yield "image_cache_hits_total", "Images with cached features.", {}, counts.image_cache_hits
 
 
 class WorkerCollector(Collector):
@@ -71,6 +79,8 @@ class WorkerCollector(Collector):
             held = len(registry.workers[name].held_adapters)
             yield "lora_adapters_held", "Adapters that its requests use.", {}, held
             yield "lora_loads_total", "Adapters read into a slot.", {}, counts.adapter_loads
+        if report.encodes_images:
+            yield from _image_samples(counts)
         if counts.kv_store:
             yield from store_samples(counts.kv_store)
         if worker.role != "decode":

@@ -1,3 +1,5 @@
+import json
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -10,6 +12,7 @@ from router.dispatch.actions import Interrupted, Placed
 from router.monitor.metrics import Metrics
 from router.monitor.stats import RequestStats
 from router.monitor.timer import RequestTimer
+from tests.support.clusters import ROOT
 from tests.support.engine_client import DirectClient
 
 
@@ -101,3 +104,21 @@ def test_the_queue_time_has_every_wait_in_the_router_and_on_a_worker(monkeypatch
     assert "queue 41.500 s, first token 1.000 s, the rest 2.500 s" in timer.end("stop")
     sums = [f"vllm:request_{stage}_time_seconds_sum" for stage in ("queue", "prefill", "inference")]
     assert [value(metrics, name) for name in sums] == [41.5, 1, 3.5]
+
+
+def test_a_worker_with_a_tower_has_the_metrics_that_the_images_dashboard_shows():
+    metrics = make([WorkerEntry(name, "prefill", Address(name, 1)) for name in ("p0", "p1")])
+    counters = Counters(
+        encoded_images=2, encoded_image_tokens=128, image_encode_s=1.5, image_cache_hits=3
+    )
+    for name in ("p0", "p1"):
+        report = Report("epoch", Capacity(8, 16, 1), counters, encodes_images=name == "p0")
+        metrics._dispatcher.report(name, report)
+    dashboard = (ROOT / "deploy/monitoring/grafana/dashboards/optional/images.json").read_text()
+    names = set(re.findall(r"kvbaton_image\w+", str(json.loads(dashboard)["panels"])))
+    assert {name.removeprefix("kvbaton_"): value(metrics, name) for name in names} == {
+        "images_encoded_total": 2,
+        "image_tokens_encoded_total": 128,
+        "image_encode_seconds_total": 1.5,
+        "image_cache_hits_total": 3,
+    }
