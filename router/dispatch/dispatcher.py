@@ -146,7 +146,9 @@ class Dispatcher:
         """Queues a client's request. The caller has checked `require_capacity`."""
         self._requests.add_prompts(prompts, model_version, history)
         for _, record in prompts:
-            self.roles.demand.count_prompt(len(record.prompt_ids), record.images)
+            self.roles.demand.count_prompt(len(record.prompt_ids))
+            if record.images:
+                self.roles.demand.count_images(record)
         # Each arrival pays for one placement, or a rest could fill the queue of an idle cluster.
         self._tokens_left = max(self._tokens_left, 1)
         self._needs_dispatch = True
@@ -248,7 +250,7 @@ class Dispatcher:
             request.output.append(token.token_id)
             self._actions.append(token)
             if token.position == 0 and token.key.choice == 0 and not request.pinned_to:
-                self.roles.demand.count_cached(token.cached_tokens, request.record.images)
+                self.roles.demand.count_cached(token.cached_tokens, request.record)
             if token.position == request.resumed_at:
                 for worker in self._workers_of(request):
                     worker.backlog.remove(token.key.request_id)

@@ -76,9 +76,9 @@ def _soonest_first_token(
         uncached = tokens - prefix.expected_tokens(worker)
         own_s = worker.slowdown * prefill.prompt_s(uncached, chunk_tokens)
         others_s = row_s * worker.requests if worker.decodes else 0
-        if images and (encode_s := context.encode_s(request, tokens - uncached)):
+        if images and (encode_s := context.encode_s(request, worker, tokens - uncached)):
             own_s += encode_s
-            # A worker encodes images in their order, so this prompt overtakes no other.
+            # A worker encodes one image at a time, so this prompt is taken to overtake no other.
             others_s += worker.backlog.wait_s(now, math.inf, math.inf, request.record.tenant)
         elif worker.backlog.prompts:
             # A prompt that finds no free blocks overtakes no other prompt.
@@ -119,7 +119,7 @@ def _local_prefill_cost(
     mixed_step_s = worker.slowdown * prefill.prompt_s(rows + uncached, worker.chunk_tokens)
     cost_s = max(mixed_step_s - decode_step_s, prefill.token_s * uncached)
     if request.record.images:
-        cost_s += context.encode_s(request, cached)
+        cost_s += context.encode_s(request, worker, cached)
     # The prompts that the worker has yet to compute may share the step, so they share the limit.
     if worker.backlog.total_s + cost_s >= context.settings.local_prefill_steps * decode_step_s:
         return None

@@ -7,7 +7,7 @@ from router.config import RoutingSettings
 from router.routing.candidates import Routes
 from router.routing.latency_model import LatencyModel
 from router.routing.prefix_index import BlockHasher
-from router.routing.request import RoutingRequest, uncached_image_tokens
+from router.routing.request import RoutingRequest
 from router.routing.worker_state import PromptCost, WorkerState
 
 
@@ -17,9 +17,9 @@ class RoutingContext(NamedTuple):
     hasher: BlockHasher
     now: float
 
-    def encode_s(self, request: RoutingRequest, cached_tokens: int) -> float:
-        """Predicts the time of the vision tower for a prompt."""
-        tokens = uncached_image_tokens(request.record.images, cached_tokens)
+    def encode_s(self, request: RoutingRequest, worker: WorkerState, cached_tokens: int) -> float:
+        """Predicts the time of a worker's vision tower for a prompt."""
+        tokens = worker.images.tokens_to_encode(request.record, cached_tokens)
         return tokens * self.latency.images.token_s
 
 

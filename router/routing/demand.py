@@ -2,11 +2,10 @@
 
 import math
 import statistics
-from collections.abc import Sequence
 
-from engine.protocol.messages import Headroom, PromptImage
+from engine.protocol.messages import Headroom, ResumeRecord
+from router.routing.image_index import uncached_images
 from router.routing.registry import WorkerRegistry
-from router.routing.request import uncached_image_tokens
 from router.routing.worker_state import WorkerState
 
 _MOST_GAP_LOAD = 1.5
@@ -30,19 +29,19 @@ class Demand:
         self._typical_tokens = 0.0
         self._measured_at: float | None = None
 
-    def count_prompt(self, tokens: int, images: Sequence[PromptImage] = ()) -> None:
-        if images:
-            self._image_tokens += uncached_image_tokens(images, 0)
+    def count_prompt(self, tokens: int) -> None:
         self._prompts += 1
         self._prompt_tokens += tokens
         self._typical_tokens += (tokens - self._typical_tokens) / _REMEMBERED_PROMPTS
 
-    def count_cached(self, tokens: int, images: Sequence[PromptImage] = ()) -> None:
+    def count_images(self, record: ResumeRecord) -> None:
+        self._image_tokens += _image_tokens(record, 0)
+
+    def count_cached(self, tokens: int, record: ResumeRecord) -> None:
         """Takes a prompt's cached tokens off the demand, once they are known."""
         self._prompt_tokens -= tokens
-        if images:
-            self._image_tokens += uncached_image_tokens(images, tokens)
-            self._image_tokens -= uncached_image_tokens(images, 0)
+        if record.images:
+            self._image_tokens -= _image_tokens(record, 0) - _image_tokens(record, tokens)
 
     def measure(self, now: float, smoothing_s: float, queued: int) -> None:
         """`queued` counts the requests for which no worker has room."""
@@ -86,6 +85,10 @@ class Demand:
             coming += queued / capacity.max_num_seqs
         load = _with_step_times(filled, [worker.headroom for worker in decodes])
         return filled * count + coming, load * count + coming
+
+
+def _image_tokens(record: ResumeRecord, cached_tokens: int) -> int:
+    return sum(image.tokens for image in uncached_images(record, cached_tokens))
 
 
 def _with_step_times(filled: float, workers: list[Headroom]) -> float:

@@ -38,7 +38,7 @@ def offload(
         whole_s = worker.slowdown * latency.prefill.model.prompt_s(uncached, worker.chunk_tokens)
         cost_s = max(whole_s, uncached / tokens_per_s)
         if record.images:
-            cost_s += context.encode_s(request, request.tokens - uncached)
+            cost_s += context.encode_s(request, worker, request.tokens - uncached)
         total_s = cost_s + worker.backlog.wait_s(context.now, math.inf, 0, record.tenant)
         if total_s < best_s:
             best, best_s = Decision((worker,), PromptCost(cost_s, uncached, []), handoff_s), total_s

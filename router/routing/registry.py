@@ -111,3 +111,6 @@ class WorkerRegistry:
             tenant = request.record.tenant
             decision.workers[0].backlog.add(request.request_id, decision.cost, now, tenant)
             decision.workers[0].recent_prefill_tokens += decision.cost.tokens
+            if request.record.images:
+                cached_tokens = request.tokens - decision.cost.tokens
+                decision.workers[0].images.add(request.record, cached_tokens)

@@ -3,12 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from engine.protocol.messages import PromptImage, ResumeRecord
-
-
-def uncached_image_tokens(images: Sequence[PromptImage], cached_tokens: int) -> int:
-    """An image is encoded whole, unless the cached prefix covers all of it."""
-    return sum(image.tokens for image in images if image.spans[-1][1] > cached_tokens)
+from engine.protocol.messages import ResumeRecord
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from engine.models.spec.cache import Group
 from engine.protocol.messages import DEFAULT_TENANT, Adapter, CacheChanges, Capacity, Headroom
+from router.routing.image_index import ImageIndex
 
 # A decode worker holds slots for up to two steps of tokens that the dispatcher has not seen yet.
 _UNSEEN_TOKENS = 2
@@ -106,6 +107,7 @@ class WorkerState:
     adapter_slots: int = 0
     held_adapters: Counter[str] = field(default_factory=Counter)
     loaded_adapters: set[str] = field(default_factory=set)
+    images: ImageIndex = field(default_factory=ImageIndex)
     _adapter_by_request: dict[str, str] = field(default_factory=dict)
     _blocks_by_request: dict[str, int] = field(default_factory=dict)
 
