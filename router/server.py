@@ -14,6 +14,7 @@ from router.executor import SizedExecutor
 from router.frontend.generation import Services
 from router.frontend.input_processor import InputProcessor
 from router.frontend.models import Models
+from router.images.loader import import_fetcher
 from router.memory import MemoryBudget
 from router.monitor.stats import RequestStats
 from router.monitor.traces import Traces
@@ -87,7 +88,10 @@ class Router:
             self._executor,
             config.sse_keep_alive_interval,
             traces,
+            frozenset(config.allowed_media_domains),
         )
+        if services.media_domains:
+            import_fetcher()
         revision = Revision(build_app(settings, self._tenants, services), processors)
 
         def take_effect() -> None:

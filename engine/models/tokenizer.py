@@ -25,6 +25,7 @@ class TokenizerSpec(msgspec.Struct, frozen=True):
     chat_template: str | dict[str, str] | None = None  # Several templates have a name each.
     eos_token_id: int | None = None
     warnings: tuple[str, ...] = ()
+    processor_template: str | None = None  # A model that sees images may have a second one.
 
 
 def read_tokenizer(folder: Path, vocab_size: int | None = None) -> TokenizerSpec:
@@ -49,7 +50,17 @@ def read_tokenizer(folder: Path, vocab_size: int | None = None) -> TokenizerSpec
         loaded.chat_template,
         backend.token_to_id(special["eos_token"]) if "eos_token" in special else None,
         _renumbered_tokens(folder, backend),
+        _processor_template(folder),
     )
+
+
+def _processor_template(folder: Path) -> str | None:
+    """transformers' processors read these files, and its tokenizers do not."""
+    for name in ("chat_template.json", "processor_config.json"):
+        with contextlib.suppress(ConfigError):  # The tokenizer's own template may be enough.
+            if isinstance(template := read_json(folder / name).get("chat_template"), str):
+                return template
+    return None
 
 
 def _load(folder: Path) -> Any:

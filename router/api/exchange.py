@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import math
 import time
 from collections.abc import AsyncIterator, Callable, Iterable
@@ -16,12 +17,15 @@ from router.api.json_pieces import PIECE_BYTES
 from router.errors import ApiError, over_limit
 from router.executor import Checkpoint
 from router.frontend.generation import Services
+from router.frontend.image_step import AfterImages
+from router.images.loader import ImageLoader
 from router.memory import Reservation
 from router.monitor.traces import TRACE_HEADERS, Caller
 
 T = TypeVar("T")
 
 MAX_BODY_BYTES = 16 << 20
+MAX_VISION_BODY_BYTES = 64 << 20  # A router whose model sees images has this limit instead.
 BODY_TIMEOUT_S = 120
 _STREAM_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -48,6 +52,9 @@ class _Body:
         self._chunks = [b"".join(self._chunks)]
         return self._chunks[0]
 
+    def clear(self) -> None:
+        self._chunks = [b""]
+
 
 class Exchange:
     def __init__(self, http: Request, send: Send, services: Services) -> None:
@@ -59,6 +66,9 @@ class Exchange:
         self.request_id = self._record.request_id
         self.caller = Caller(self._record.caller_id, context)
         self.tenant: str = http.scope["tenant"]
+        self._media_domains = services.media_domains
+        has_vision = services.models.has_vision
+        self._max_body_bytes = MAX_VISION_BODY_BYTES if has_vision else MAX_BODY_BYTES
         self._reservation = Reservation(self._end)
         self._deadline = asyncio.timeout(None)
         self._ending: ApiError | None = None
@@ -115,14 +125,14 @@ class Exchange:
     async def read_body(self) -> None:
         """A body that says how long it is gets its memory, or a refusal, before it is read."""
         held_bytes = int(self._http.headers.get("content-length", 0))
-        _require_short(held_bytes)
+        self._require_short(held_bytes)
         self.hold(held_bytes)
         self._memory.begin_wait(self._reservation)
         try:
             async with asyncio.timeout(BODY_TIMEOUT_S):
                 async for chunk in self._http.stream():
                     self._body.add(chunk)
-                    _require_short(size_bytes := self._body.size_bytes)
+                    self._require_short(size_bytes := self._body.size_bytes)
                     if size_bytes > held_bytes:
                         self.hold(size_bytes - held_bytes)
                         held_bytes = size_bytes
@@ -132,7 +142,9 @@ class Exchange:
         self._memory.end_wait(self._reservation)
         self._tasks.append(asyncio.create_task(self._listen()))
 
-    async def work_on_body(self, job: Callable[[bytes, Checkpoint], T], weight: int = 1) -> T:
+    async def work_on_body(
+        self, job: Callable[[bytes, Checkpoint], T | AfterImages[T]], weight: int = 1
+    ) -> T:
         """Runs a job off the event loop, and then frees the body.
 
         The job waits among those for bodies that are `weight` times as large.
@@ -140,8 +152,15 @@ class Exchange:
         body, self._body = self._body, _Body()
         size = body.size_bytes
         result = await self._executor.run(weight * size, lambda check: job(body.join(), check))
+        if isinstance(result, AfterImages):
+            body.clear()
+            result = await self._finish_with_images(result, size, weight)
         self.hold(-size)
         return result
+
+    def image_loader(self) -> ImageLoader:
+        """The request holds the memory for what it loads."""
+        return ImageLoader(self._executor, self._media_domains, self.tenant, self.hold)
 
     def keep_alive(self) -> None:
         """From now on, a silence begins the stream and adds a comment, or a proxy would hang up."""
@@ -188,6 +207,22 @@ class Exchange:
         )
         await self.write_pieces(pieces, is_last=True)
 
+    async def _finish_with_images(self, rest: AfterImages[T], body_bytes: int, weight: int) -> T:
+        """The caller must hold the memory for any files that the result keeps."""
+        source_bytes = sum(len(image.source) for image in rest.wanted.images)
+        self.hold(stored_bytes := max(source_bytes - body_bytes, 0))  # A stored response has these.
+        images = await (loader := self.image_loader()).load(rest.wanted)
+        text_bytes = max(body_bytes - source_bytes, 0) + sum(len(i.layout.text) for i in images)
+        result = await self._executor.run(
+            weight * text_bytes, functools.partial(rest.finish, images)
+        )
+        self.hold(-stored_bytes - loader.held_bytes)
+        return result
+
+    def _require_short(self, size_bytes: int) -> None:
+        if size_bytes > (most := self._max_body_bytes):
+            raise over_limit(413, f"The body is larger than {most >> 20} MiB.", "body_size")
+
     def _flush_chunks(self) -> None:
         self.chunks.flush(time.monotonic())
         self._record.sent_bytes += self.chunks.sent_bytes
@@ -212,8 +247,3 @@ class Exchange:
         if self._deadline.when() is None:
             self._ending = error
             self._deadline.reschedule(0)
-
-
-def _require_short(size_bytes: int) -> None:
-    if size_bytes > MAX_BODY_BYTES:
-        raise over_limit(413, f"The body is larger than {MAX_BODY_BYTES >> 20} MiB.", "body_size")

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 from msgspec.structs import replace
@@ -14,8 +15,12 @@ from router.api.exchange import Exchange
 from router.api.writer import ReplyWriter
 from router.executor import Checkpoint
 from router.frontend.generation import Generation, Services
+from router.frontend.image_step import AfterImages, after_images
 from router.frontend.input_processor import InputProcessor
+from router.images.loader import LoadedImage
 from router.monitor.timer import RequestTimer
+
+_Ready = tuple[InputProcessor, Generation, ReplyEncoder]
 
 
 class GenerateHandler:
@@ -44,7 +49,8 @@ class GenerateHandler:
                 timer = RequestTimer(services.stats, exchange.request_id, exchange.tenant)
                 await services.dispatcher.require_room(exchange.tenant)
                 job = functools.partial(self._prepare, exchange)
-                if not isinstance(ready := await exchange.work_on_body(job), tuple):
+                ready: _Ready | ToolLoop = await exchange.work_on_body(job)
+                if not isinstance(ready, tuple):
                     admission.close()
                     return await ready.serve()  # It takes these steps for each of its generations.
                 processor, generation, encoder = ready
@@ -65,16 +71,22 @@ class GenerateHandler:
 
     def _prepare(
         self, exchange: Exchange, data: bytes, checkpoint: Checkpoint
-    ) -> tuple[InputProcessor, Generation, ReplyEncoder] | ToolLoop:
-        """Runs off the event loop. Nothing that it returns keeps the prompt's text."""
+    ) -> _Ready | ToolLoop | AfterImages[_Ready]:
+        """Runs off the event loop. A request that is ready no longer keeps the prompt's text."""
         # 1. The dialect converts its body to the internal request.
         body = self._dialect.parse(data, exchange.tenant)
         if tool_loop := self._dialect.tool_loop(body, exchange, self._services):
             return tool_loop
         request = replace(self._dialect.to_request(body), tenant=exchange.tenant)
-        # 2. The chat is rendered, the prompts are tokenized, and every limit is checked.
         models = self._services.models
         processor, adapter = models.choose_with_adapter(request.model)
-        prepared = processor.prepare(request, models.pool_tokens(processor), checkpoint, adapter)
-        generation = Generation(exchange.request_id, request, prepared, exchange.caller)
-        return processor, generation, self._dialect.encoder(body, generation)
+
+        def finish(images: Sequence[LoadedImage], checkpoint: Checkpoint) -> _Ready:
+            pools = models.pool_tokens(processor)
+            prepared = processor.prepare(request, pools, checkpoint, adapter, images)
+            generation = Generation(exchange.request_id, request, prepared, exchange.caller)
+            return processor, generation, self._dialect.encoder(body, generation)
+
+        # 2. Images are loaded, the chat is rendered and tokenized, and every limit is checked.
+        must_fit = request.truncate_prompt_tokens is None
+        return after_images(processor.wanted_images(request.prompt, must_fit), finish, checkpoint)

@@ -1,6 +1,6 @@
 """vLLM's routes /tokenize and /detokenize."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
@@ -12,12 +12,13 @@ from router.api.json_pieces import JsonString, encode_pieces
 from router.api.openai.chat_body import ChatBody, ChatMessage
 from router.api.openai.fields import REFUSED
 from router.api.parsing import convert, parse_body
-from router.chat.conversation import Conversation
 from router.client_json import parse_object
 from router.errors import ApiError
 from router.executor import Checkpoint
 from router.frontend.generation import Services
+from router.frontend.image_step import AfterImages, after_images
 from router.frontend.models import Models
+from router.images.loader import LoadedImage
 
 # The context does not limit these routes' tokens, so they cost more than a prompt of their size.
 _WEIGHT = 4
@@ -50,7 +51,7 @@ class Detokenized(Struct):
 
 
 class TokenizerRoute:
-    """The ASGI application of a route whose whole work is one job off the event loop."""
+    """The ASGI application of a route whose whole work is a job off the event loop."""
 
     def __init__(self, job: Callable[[Models, bytes, Checkpoint], Any], services: Services) -> None:
         self._job, self._services = job, services
@@ -59,8 +60,10 @@ class TokenizerRoute:
         services = self._services
         exchange = Exchange(Request(scope, receive), send, services)
 
-        def job(data: bytes, checkpoint: Checkpoint) -> list[bytes]:
-            return encode_pieces(self._job(services.models, data, checkpoint))
+        def job(data: bytes, checkpoint: Checkpoint) -> list[bytes] | AfterImages[list[bytes]]:
+            if not isinstance(result := self._job(services.models, data, checkpoint), AfterImages):
+                return encode_pieces(result)
+            return AfterImages(result.wanted, lambda *given: encode_pieces(result.finish(*given)))
 
         async with exchange.open():
             await exchange.read_body()
@@ -69,18 +72,24 @@ class TokenizerRoute:
             await exchange.write_json(pieces)
 
 
-def tokenize(models: Models, data: bytes, checkpoint: Checkpoint) -> Tokenized:
+def tokenize(
+    models: Models, data: bytes, checkpoint: Checkpoint
+) -> Tokenized | AfterImages[Tokenized]:
     fields = parse_object(data)
     body = convert(fields, TokenizeBody, {})
     if (body.prompt is None) == (body.messages is None):
         raise ApiError(400, "Give either `prompt` or `messages`.", "prompt")
-    prompt: str | Conversation | None = body.prompt
-    if prompt is None:
-        prompt = convert(fields, ChatBody, REFUSED).conversation()
+    prompt = (
+        convert(fields, ChatBody, REFUSED).conversation() if body.prompt is None else body.prompt
+    )
     processor = models.choose(body.model)
-    ids = processor.tokenize(prompt, body.add_special_tokens, checkpoint)
-    names = processor.token_names(ids) if body.return_token_strs else None
-    return Tokenized(len(ids), processor.max_model_len, ids, names)
+
+    def finish(images: Sequence[LoadedImage], checkpoint: Checkpoint) -> Tokenized:
+        ids = processor.tokenize(prompt, body.add_special_tokens, checkpoint, images)
+        names = processor.token_names(ids) if body.return_token_strs else None
+        return Tokenized(len(ids), processor.max_model_len, ids, names)
+
+    return after_images(processor.wanted_images(prompt), finish, checkpoint)
 
 
 def detokenize(models: Models, data: bytes, checkpoint: Checkpoint) -> Detokenized:

@@ -33,9 +33,25 @@ class EarlierCall(msgspec.Struct, frozen=True):
     arguments: Any  # This is an object, its JSON text, or whatever else the client kept.
 
 
+class ChatImage(msgspec.Struct, frozen=True, eq=False):
+    """An image as the client has named it. Each equals only itself, so it is a cheap key."""
+
+    source: str  # This is a URL, unless `is_base64` says that it is the file itself.
+    is_base64: bool = False
+
+
+MessageContent = str | tuple[str | ChatImage, ...]  # Only content with an image is in parts.
+
+
+def content_of(parts: Sequence[str | ChatImage]) -> MessageContent:
+    """Beside an image, the template gets the parts as they came, as it does in transformers."""
+    texts = [part for part in parts if isinstance(part, str)]
+    return "\n".join(texts) if len(texts) == len(parts) else tuple(parts)
+
+
 class ConversationMessage(msgspec.Struct):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str = ""
+    content: MessageContent = ""
     name: str = ""
     tool_calls: list[EarlierCall] = []
     tool_call_id: str = ""
@@ -54,6 +70,11 @@ class Conversation(msgspec.Struct, frozen=True):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     template_kwargs: dict[str, Any] = {}
+
+    @property
+    def images(self) -> list[ChatImage]:
+        contents = (m.content for m in self.messages if not isinstance(m.content, str))
+        return [part for parts in contents for part in parts if isinstance(part, ChatImage)]
 
     @property
     def requires_call(self) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 
 from engine.errors import ConfigError
 from router.chat.conversation import ConversationMessage, EarlierCall
+from router.chat.image_marks import marked_text, template_content
 from router.chat.tools.base import Tool
 from router.client_json import Json, parse_object
 from router.errors import ApiError
@@ -17,6 +18,7 @@ from router.executor import Checkpoint
 TemplateMessage = dict[str, Any]
 
 _CALLS_PER_CHECKPOINT = 256
+_PROBE = "Shows the content."
 # These are arguments of transformers' own function, through which a client could run a template.
 _RESERVED_KWARGS = frozenset(
     [
@@ -59,6 +61,8 @@ class ChatTemplate:
         if override:
             hf_tokenizer.chat_template = override
         self.source = str(hf_tokenizer.chat_template or "")
+        self._list_roles: set[str] = set()  # The template takes their content only as a list.
+        self._find_list_roles()
         if override:
             try:
                 self.render([{"role": "user", "content": "Hello"}], {})
@@ -89,6 +93,10 @@ class ChatTemplate:
             )
         if reserved := sorted(_RESERVED_KWARGS & kwargs.keys()):
             raise ApiError(400, f"`{reserved[0]}` cannot be set here.", "chat_template_kwargs")
+        messages = [
+            m | {"content": template_content(m["content"], m["role"] in self._list_roles)}
+            for m in messages
+        ]
         try:
             with _interruptible(checkpoint):
                 text = self._hf_tokenizer.apply_chat_template(
@@ -99,11 +107,29 @@ class ChatTemplate:
                     **kwargs,
                 )
         except Exception as error:  # A template is a program, and may raise anything.
-            raise ApiError(400, f"The chat template failed: {error}", "messages") from error
+            reason = str(error).encode(errors="replace").decode()  # It may quote an image's mark.
+            raise ApiError(400, f"The chat template failed: {reason}", "messages") from error
         return str(text)
 
+    def _find_list_roles(self) -> None:
+        """Some templates of models that see images silently leave out content that is a string."""
+        question, answer = ({"role": role, "content": "Hello"} for role in ("user", "assistant"))
+        for role, before, after in (
+            ("user", [], []),
+            ("assistant", [question], [question]),
+            ("system", [], [question]),
+            ("tool", [question, answer], []),
+        ):
+            chat = [*before, {"role": role, "content": _PROBE}, *after]
+            if _PROBE not in self.sample(chat):
+                self._list_roles.add(role)
+                if _PROBE not in self.sample(chat):
+                    self._list_roles.remove(role)
+        if "system" in self._list_roles:
+            self._list_roles.add("developer")
 
-def template_message(message: ConversationMessage) -> TemplateMessage:
+
+def template_message(message: ConversationMessage, image_numbers: Iterator[int]) -> TemplateMessage:
     optional = {
         "name": message.name,
         "tool_calls": [_template_call(call) for call in message.tool_calls],
@@ -114,7 +140,7 @@ def template_message(message: ConversationMessage) -> TemplateMessage:
         "thinking": message.reasoning,
     }
     given = {key: value for key, value in optional.items() if value}
-    return {"role": message.role, "content": message.content, **given}
+    return {"role": message.role, "content": marked_text(message.content, image_numbers), **given}
 
 
 def template_tool(tool: Tool) -> Json:

@@ -6,8 +6,10 @@ import re
 from collections.abc import Callable
 
 from router.chat import history, prompted_tools
+from router.chat.image_marks import PLACEHOLDER, image_mark
 from router.chat.plain_schemas import with_plain_schemas
 from router.chat.template import ChatTemplate, TemplateMessage
+from router.chat.template_images import with_results_images_after
 from router.chat.tools.base import ToolFormat
 from router.chat.tools.registry import HARMONY_FORMAT, LATER_VERSIONS, PROMPTED_FORMAT, TOOL_FORMATS
 from router.client_json import Json
@@ -44,6 +46,17 @@ class TemplateTools:
         self._needs_plain_schemas = self.is_harmony or self._shows_only_plain_schemas()
         self.lists_tools = self._takes_tools or self._takes_tools_in_message
         self._rewrites = [*self._rewrites_before(), self._calls_rewrite() if name else self._spelt]
+
+    @functools.cached_property
+    def _shows_images_in_results(self) -> bool:
+        *call, result = self._chat("a")
+        return PLACEHOLDER in self._render(
+            self.rewrite([*call, result | {"content": image_mark(0)}])
+        )
+
+    def fit_images(self, messages: list[TemplateMessage]) -> list[TemplateMessage]:
+        """Takes messages that `rewrite` has returned."""
+        return messages if self._shows_images_in_results else with_results_images_after(messages)
 
     def rewrite(self, messages: list[TemplateMessage]) -> list[TemplateMessage]:
         """Puts a chat's earlier calls and results into the form that the template needs."""

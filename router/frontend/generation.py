@@ -36,6 +36,7 @@ class Services:
     executor: SizedExecutor
     sse_keep_alive_s: float
     traces: Traces
+    media_domains: frozenset[str]
 
 
 class Generation:

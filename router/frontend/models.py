@@ -24,6 +24,7 @@ class Models:
         """The newest model comes last. `rooms` says what the workers of each version can take."""
         self.processors, self._rooms, self._adapters = processors, rooms, adapters
         self.by_name = {name: each for each in processors for name in each.served.names}
+        self.has_vision = any(each.served.vision for each in processors)
 
     @property
     def by_adapter(self) -> dict[str, InputProcessor]:

@@ -1,13 +1,16 @@
 """The model's tokenizer, loaded once and shared by every request."""
 
 from collections.abc import Collection
+from typing import Any
 
 import tokenizers
 from transformers import PreTrainedTokenizerBase
 
 from engine.models.tokenizer import TokenizerSpec
 from router.chat.default_template import default_template
+from router.chat.image_marks import PLACEHOLDER
 from router.chat.template import ChatTemplate
+from router.chat.template_images import shows_images
 from router.chat.tools.registry import DSML
 from router.frontend.detokenizer import Vocabulary
 
@@ -18,10 +21,35 @@ class Tokenizer:
         self.longest_token = max(map(len, self._backend.get_vocab()))
         self._added = self._backend.get_added_tokens_decoder()
         self._vocabularies: dict[tuple[bool, tuple[int, ...]], Vocabulary] = {}
-        source = default_template(spec.chat_template, has_dsml_token=bool(self.added_ids([DSML])))
+        published = spec.chat_template or spec.processor_template
+        source = default_template(published, has_dsml_token=bool(self.added_ids([DSML])))
         # This class renders templates, and holds no second copy of the vocabulary.
         renderer = PreTrainedTokenizerBase(chat_template=source, **spec.special_tokens)
         self.chat_template = ChatTemplate(renderer, chat_template)
+        self._special_tokens = spec.special_tokens
+        self._source = chat_template or source
+        self._processor_source = None if chat_template else spec.processor_template
+
+    def image_template(self, placeholder: str) -> ChatTemplate:
+        """Returns the template for chats with images. As in transformers, the processor's wins.
+
+        It writes a mark for each image, so a placeholder in a client's text is never taken for one.
+        """
+
+        def marked(source: Any) -> Any:
+            if isinstance(source, dict):
+                return {name: marked(text) for name, text in source.items()}
+            return source and source.replace(placeholder, PLACEHOLDER)
+
+        def template(source: Any) -> ChatTemplate:
+            tokens = marked(self._special_tokens)
+            return ChatTemplate(
+                PreTrainedTokenizerBase(chat_template=marked(source), **tokens), None
+            )
+
+        if self._processor_source and shows_images(own := template(self._processor_source)):
+            return own
+        return template(self._source)
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # The batch form releases the GIL.

@@ -40,7 +40,7 @@ def chat_request(**fields):
 def render(tiny):
     def render(template, messages=ASK, parsers=(None, None), **fields):
         renderer = ChatRenderer(Tokenizer(read_tokenizer(tiny), template).chat_template, *parsers)
-        return renderer.render(chat_request(messages=messages, **fields).prompt)
+        return renderer.render(chat_request(messages=messages, **fields).prompt)[:2]
 
     return render
 
@@ -129,7 +129,7 @@ def accepts(request, tiny, smollm):
         tokenizer, grammars, eos = load(template)
         renderer = ChatRenderer(tokenizer.chat_template, None, None)
         chat = chat_request(messages=ASK, **fields)
-        _, expected = renderer.render(chat.prompt)
+        expected = renderer.render(chat.prompt).expected
         grammar = grammar_for(chat.output_format, expected, tokenizer.added_ids(renderer.markers))
         token_ids = [*tokenizer.encode(text, False), eos]
         return grammars.matcher(grammar.text)._matcher.validate_tokens(token_ids) == len(token_ids)

@@ -83,7 +83,7 @@ def test_an_error_about_the_conversation_names_the_clients_field(path, field):
 )
 def test_an_earlier_call_is_taken_as_the_client_kept_it(call, call_id, name, arguments):
     request = request_of(CHAT, messages=[{"role": "assistant", "tool_calls": [call]}])
-    [passed] = template_message(request.prompt.messages[0])["tool_calls"]
+    [passed] = template_message(request.prompt.messages[0], iter(()))["tool_calls"]
     assert (passed["id"], passed["function"]) == (call_id, {"name": name, "arguments": arguments})
 
 

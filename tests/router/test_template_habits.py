@@ -33,7 +33,7 @@ PLAIN = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
 def render(source, messages=HISTORY, parsers=(None, None), **fields):
     chat_template = ChatTemplate(PreTrainedTokenizerBase(chat_template=source), None)
     request = chat_request(messages=messages, **fields)
-    return ChatRenderer(chat_template, *parsers).render(request.prompt)
+    return ChatRenderer(chat_template, *parsers).render(request.prompt)[:2]
 
 
 @pytest.mark.parametrize(

@@ -458,7 +458,7 @@ def render(tmp_path_factory):
         tools = [{"function": {"name": "f", "description": "Does it."}}]
         template = Tokenizer(read_tokenizer(folder), source).chat_template
         renderer = ChatRenderer(template, parser, None)
-        return renderer.render(chat_request(messages=messages, tools=tools).prompt)
+        return renderer.render(chat_request(messages=messages, tools=tools).prompt)[:2]
 
     return render
 

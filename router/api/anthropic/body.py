@@ -1,6 +1,6 @@
 """The body of /v1/messages, and its conversion to the internal request."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import MappingProxyType
 from typing import Annotated, Any, Literal
 
@@ -10,11 +10,14 @@ from msgspec import Meta
 from router.api.openai.fields import Count, Name, Stops
 from router.api.parsing import Refused
 from router.chat.conversation import (
+    ChatImage,
     Conversation,
     ConversationMessage,
     EarlierCall,
     ForcedTool,
+    MessageContent,
     ToolChoice,
+    content_of,
 )
 from router.chat.tools.base import MAX_TOOLS, Tool
 from router.client_json import Json
@@ -32,6 +35,16 @@ _BILLING_LINE = "x-anthropic-billing-header:"
 _SKIPPED = ("redacted_thinking", "server_tool_use", "web_search_tool_result")
 
 
+class Source(msgspec.Struct, frozen=True):
+    """It says where an image or a document is. The format of an image is read from its file."""
+
+    type: str = ""
+    data: str | None = None
+    media_type: str | None = None
+    url: str | None = None
+    content: Any = None
+
+
 class Block(msgspec.Struct, frozen=True):
     """It has the fields of every type of content block that we read."""
 
@@ -47,7 +60,7 @@ class Block(msgspec.Struct, frozen=True):
     is_error: bool | None = None
     title: str | None = None
     context: str | None = None
-    source: Any = None
+    source: Source | str | None = None
 
 
 class InputMessage(msgspec.Struct, frozen=True):
@@ -56,20 +69,21 @@ class InputMessage(msgspec.Struct, frozen=True):
 
     def to_messages(self) -> Iterator[ConversationMessage]:
         """A user's tool results become messages of their own, ahead of the user's text."""
-        message, texts, has_results = ConversationMessage(self.role), [], False
+        message, has_results = ConversationMessage(self.role), False
+        parts: list[str | ChatImage] = []
         for block in _blocks(self.content):
             if block.type == "tool_result":
-                text = ("Error: " if block.is_error else "") + _joined(block.content)
-                yield ConversationMessage("tool", text, tool_call_id=block.tool_use_id)
+                result = _content(block.content, "Error: " if block.is_error else "")
+                yield ConversationMessage("tool", result, tool_call_id=block.tool_use_id)
                 has_results = True
             elif block.type == "tool_use":
                 message.tool_calls.append(EarlierCall(block.id, block.name, block.input))
             elif block.type == "thinking":
                 message.reasoning += block.thinking
             elif block.type not in _SKIPPED:
-                texts.append(_text(block))
-        message.content = "\n".join(texts)
-        if texts or not has_results:
+                parts += _parts(block)
+        message.content = content_of(parts)
+        if parts or not has_results:
             yield message
 
 
@@ -189,6 +203,30 @@ def _blocks(content: Any) -> list[Block]:
         ) from None
 
 
+def _content(content: Any, prefix: str = "") -> MessageContent:
+    whole = content_of([part for block in _blocks(content) for part in _parts(block)])
+    return prefix + whole if isinstance(whole, str) else (prefix, *whole)
+
+
+def _parts(block: Block) -> Sequence[str | ChatImage]:
+    match block.type, block.source:
+        case "image", Source(type="base64", data=str(data)):
+            return [ChatImage(data, is_base64=True)]
+        case "image", Source(type="url", url=str(url)):
+            return [ChatImage(url)]
+        case "image", Source(type="file"):
+            raise unsupported("An image's `file_id`", "messages")
+        case "image", _:
+            message = "An image needs a `source` of type 'base64' with `data`, or 'url' with `url`."
+            raise ApiError(400, message, "messages")
+        case "document", Source(type="content", content=content):
+            heading = _lines(block.title, block.context)
+            if isinstance(inner := _content(content), str):
+                return [_lines(heading, inner)]
+            return [heading and f"{heading}\n", *inner]
+    return [_text(block)]
+
+
 def _joined(content: Any) -> str:
     return "\n".join(map(_text, _blocks(content)))
 
@@ -200,11 +238,13 @@ def _text(block: Block) -> str:
         case "tool_reference", _:
             return f"The tool {block.tool_name} is available."
         case "search_result", str(source):
-            texts = [block.title, source, _joined(block.content)]
-        case "document", {"type": "text", "data": str(data)}:
-            texts = [block.title, block.context, data]
-        case "document", {"type": "content", "content": content}:
-            texts = [block.title, block.context, _joined(content)]
-        case _:
-            raise unsupported(f"Content of type {block.type[:100]!r}", "messages")
+            return _lines(block.title, source, _joined(block.content))
+        case "document", Source(type="text", data=str(data)):
+            return _lines(block.title, block.context, data)
+        case "document", Source(type="content", content=content):
+            return _lines(block.title, block.context, _joined(content))
+    raise unsupported(f"Content of type {block.type[:100]!r}", "messages")
+
+
+def _lines(*texts: str | None) -> str:
     return "\n".join(filter(None, texts))

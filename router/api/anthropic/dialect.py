@@ -15,6 +15,7 @@ from router.client_json import Json, parse_object
 from router.errors import ApiError
 from router.executor import Checkpoint
 from router.frontend.generation import Generation
+from router.frontend.image_step import AfterImages, after_images
 from router.frontend.models import Models
 from router.frontend.output_processor import OutputDelta
 
@@ -189,10 +190,16 @@ def message_error(error: ApiError) -> MessageError:
     return MessageError(MessageErrorDetails(kind, text))
 
 
-def count_tokens(models: Models, data: bytes, checkpoint: Checkpoint) -> TokenCount:
+def count_tokens(
+    models: Models, data: bytes, checkpoint: Checkpoint
+) -> TokenCount | AfterImages[TokenCount]:
     body = parse_body(data, CountTokensBody, REFUSED_IN_MESSAGES)
-    processor = models.choose(body.served_model)
-    return TokenCount(len(processor.tokenize(body.conversation(), False, checkpoint)))
+    processor, chat = models.choose(body.served_model), body.conversation()
+    return after_images(
+        processor.wanted_images(chat),
+        lambda images, check: TokenCount(len(processor.tokenize(chat, False, check, images))),
+        checkpoint,
+    )
 
 
 MESSAGES = Dialect(

@@ -5,14 +5,16 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
+from router.api.openai.content import ContentPart, message_content
 from router.api.openai.custom_tools import CustomFormat, custom_tool
-from router.api.openai.fields import GenerationBody, Name, TextPart, TopLogprobs, joined
+from router.api.openai.fields import GenerationBody, Name, TopLogprobs
 from router.chat.conversation import (
     AllowedTools,
     Conversation,
     ConversationMessage,
     EarlierCall,
     ForcedTool,
+    MessageContent,
     ToolChoice,
     ToolMode,
 )
@@ -20,8 +22,6 @@ from router.chat.tools.base import MAX_TOOLS, Tool
 from router.client_json import Json
 from router.errors import ApiError, unsupported
 from router.frontend.request import GenerateRequest
-
-_TEXT_KINDS = ("text", "input_text", "output_text", "refusal")
 
 
 class CalledFunction(msgspec.Struct, frozen=True):
@@ -50,7 +50,7 @@ class ToolCall(msgspec.Struct, frozen=True):
 
 class ChatMessage(msgspec.Struct, frozen=True):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str | list[TextPart | str] | None = None
+    content: str | list[ContentPart | str] | None = None
     name: str | None = None
     refusal: str | None = None
     tool_calls: list[ToolCall] | None = None
@@ -61,18 +61,21 @@ class ChatMessage(msgspec.Struct, frozen=True):
     reasoning_content: Any = None
 
     def to_message(self) -> ConversationMessage:
-        content, thoughts = self.content or self.refusal, []
-        if isinstance(content, list):
-            parts = [TextPart("text", part) if isinstance(part, str) else part for part in content]
+        sent = self.content or self.refusal or ""
+        content: MessageContent
+        if isinstance(sent, str):
+            content, thoughts = sent, []
+        else:
+            parts = [ContentPart("text", part) if isinstance(part, str) else part for part in sent]
             thoughts = [part.thinking or "" for part in parts if part.type == "thinking"]
-            content = joined([p for p in parts if p.type != "thinking"], _TEXT_KINDS, "messages")
+            content = message_content([p for p in parts if p.type != "thinking"], "messages")
         given = (self.reasoning, self.reasoning_content, "\n".join(thoughts))
         calls = self.tool_calls or [ToolCall(function=self.function_call)] * bool(
             self.function_call
         )
         return ConversationMessage(
             role="tool" if self.role == "function" else self.role,
-            content=content or "",
+            content=content,
             name=self.name or "",
             tool_calls=[call.to_call() for call in calls],
             tool_call_id=self.tool_call_id or "",

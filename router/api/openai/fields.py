@@ -188,18 +188,3 @@ class GenerationBody(SamplingFields, frozen=True, kw_only=True):
             "guided_choice": StructuredOutputs(choice=self.guided_choice),
             "response_format": given.as_structured("response_format") if given else None,
         }
-
-
-class TextPart(msgspec.Struct, frozen=True, omit_defaults=True):
-    type: str
-    text: str | None = None
-    refusal: str | None = None
-    thinking: str | None = None
-
-
-def joined(content: str | list[TextPart] | None, kinds: tuple[str, ...], field: str) -> str:
-    if not isinstance(content, list):
-        return content or ""
-    if other := [part.type for part in content if part.type not in kinds]:
-        raise unsupported(f"Content of type {other[0][:100]!r}", field)
-    return "\n".join(part.text or part.refusal or "" for part in content)

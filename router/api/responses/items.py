@@ -5,13 +5,13 @@ from typing import Any, Literal
 
 import msgspec
 
-from router.api.openai.fields import TextPart, joined
+from router.api.openai.content import ContentPart, message_content, part_text
 from router.api.responses.tools import ToolDefinition, flat_name
 from router.chat.conversation import ConversationMessage, EarlierCall
 from router.client_json import Json
 from router.errors import ApiError, unsupported
 
-_TEXT_KINDS = ("input_text", "output_text", "text", "refusal")
+_REASONING_KINDS = ("reasoning_text", "summary_text", "text")
 # These say nothing that a model could use, or are read elsewhere.
 _SKIPPED = (
     *("web_search_call", "file_search_call", "additional_tools"),
@@ -25,14 +25,14 @@ class InputItem(msgspec.Struct, frozen=True, omit_defaults=True):
     type: str | None = None
     id: str | None = None
     role: Literal["system", "developer", "user", "assistant"] | None = None
-    content: str | list[TextPart] | None = None
-    summary: list[TextPart] | None = None
+    content: str | list[ContentPart] | None = None
+    summary: list[ContentPart] | None = None
     call_id: str | None = None
     name: str | None = None
     namespace: str | None = None
     arguments: str | Json | None = None
     input: str | None = None
-    output: str | list[TextPart] | Json | None = None
+    output: str | list[ContentPart] | Json | None = None
     tools: list[Json] | None = None
     server_label: str | None = None
     error: Any = None
@@ -43,6 +43,12 @@ class InputItem(msgspec.Struct, frozen=True, omit_defaults=True):
     @property
     def is_reference(self) -> bool:
         return self.type == "item_reference" or bool(self.id and not (self.type or self.role))
+
+    @property
+    def image_bytes(self) -> int:
+        """The URLs of its images have this size together."""
+        lists = (each for each in (self.content, self.output) if isinstance(each, list))
+        return sum(len(part.url) for parts in lists for part in parts)
 
     def need(self, name: str) -> Any:
         if (value := getattr(self, name)) is None:
@@ -87,13 +93,12 @@ def to_messages(items: list[InputItem]) -> list[ConversationMessage]:
 def _messages(item: InputItem, requests: dict[str | None, InputItem]) -> list[ConversationMessage]:
     match kind := "message" if item.type is None else item.type:
         case "message":
-            text = joined(item.need("content"), _TEXT_KINDS, "input")
-            return [ConversationMessage(item.need("role"), text)]
+            content = message_content(item.need("content"), "input")
+            return [ConversationMessage(item.need("role"), content)]
         case "reasoning":
-            text = joined(
-                item.content or item.summary, ("reasoning_text", "summary_text", "text"), "input"
-            )
-            return [ConversationMessage("assistant", reasoning=text)]
+            if not isinstance(given := item.content or item.summary or "", str):
+                given = "\n".join(part_text(part, "input", _REASONING_KINDS) for part in given)
+            return [ConversationMessage("assistant", reasoning=given)]
         case "function_call":
             return [_call(item.need("call_id"), item.namespace, item, item.arguments)]
         case "custom_tool_call":
@@ -101,9 +106,11 @@ def _messages(item: InputItem, requests: dict[str | None, InputItem]) -> list[Co
             return [_call(item.need("call_id"), item.namespace, item, arguments)]
         case "function_call_output" | "custom_tool_call_output":
             if isinstance(output := item.need("output"), dict):
-                raise ApiError(400, "A function's `output` must be text.", "input")
-            text = joined(output, _TEXT_KINDS, "input")
-            return [ConversationMessage("tool", text, tool_call_id=item.call_id or "")]
+                raise ApiError(
+                    400, "A function's `output` must be text or a list of parts.", "input"
+                )
+            content = message_content(output, "input")
+            return [ConversationMessage("tool", content, tool_call_id=item.call_id or "")]
         case "mcp_call":
             error = (
                 item.error

@@ -21,6 +21,7 @@ from router.errors import ApiError
 from router.executor import Checkpoint
 from router.frontend.generation import Generation, Services
 from router.frontend.input_processor import PoolTokens
+from router.images.loader import LoadedImage
 from router.monitor.timer import RequestTimer
 
 MAX_CALLS = 32  # A request's `max_tool_calls` may lower this.
@@ -43,7 +44,9 @@ class McpLoop:
         # What is wrong with the request must show before any tool is called.
         # All rounds have one model.
         self._processor, self._adapter = services.models.choose_with_adapter(turn.body.model)
-        replace(turn.body, tool_choice="auto").to_request(turn.items, turn.toolbox)
+        request = replace(turn.body, tool_choice="auto").to_request(turn.items, turn.toolbox)
+        self._wanted_images = self._processor.wanted_images(request.prompt, must_fit=True)
+        self._images: list[LoadedImage] = []  # No round adds one, so they are loaded once.
         self._approved = _approved_calls(turn.items, self._servers)
         self._encoder = ResponsesEncoder(turn, exchange.request_id)
         self._size_bytes = held_bytes([turn.items, turn.body])
@@ -53,6 +56,8 @@ class McpLoop:
     async def serve(self) -> None:
         exchange, encoder, is_stream = self._exchange, self._encoder, self._turn.body.stream
         exchange.hold(self._size_bytes + encoder.held_bytes)
+        if self._wanted_images:
+            self._images = await exchange.image_loader().load(self._wanted_images)
         adapter, base = self._adapter, self._processor.served.names[0]
         encoder.response.model = adapter.name if adapter else base
         if not is_stream:
@@ -126,7 +131,9 @@ class McpLoop:
         pools = services.models.pool_tokens(self._processor)
         job = functools.partial(self._prepare, request_id, index == 0, pools)
         generation = await services.executor.run(self._size_bytes, job)
-        exchange.hold(generation.held_bytes)
+        # The request holds its images' files from one round to the next.
+        round_bytes = generation.held_bytes - generation.prepared.image_bytes
+        exchange.hold(round_bytes)
         async with (
             generation.submit(services, self._processor, is_new=index == 0) as events,
             contextlib.aclosing(generation.run(services, events, timer, lambda: None)) as deltas,
@@ -136,7 +143,7 @@ class McpLoop:
                 self._hold(len(delta.text) + encoder.token_bytes)
                 if pieces := encoder.stream_delta(delta):
                     await exchange.write_pieces(pieces)
-        exchange.hold(-generation.held_bytes)
+        exchange.hold(-round_bytes)
 
     def _prepare(
         self, request_id: str, is_first: bool, pools: PoolTokens, checkpoint: Checkpoint
@@ -159,7 +166,7 @@ class McpLoop:
             request = replace(
                 request, prompt=replace(chat, tool_choice=AllowedTools(frozenset(names), False))
             )
-        prepared = self._processor.prepare(request, pools, checkpoint, self._adapter)
+        prepared = self._processor.prepare(request, pools, checkpoint, self._adapter, self._images)
         return Generation(request_id, request, prepared, self._exchange.caller)
 
     async def _make_calls(self) -> None:

@@ -6,10 +6,11 @@ from router.api.responses.body import ResponsesBody
 from router.api.responses.items import InputItem, added_tools
 from router.api.responses.store import StoreClient
 from router.api.responses.tools import Toolbox
-from router.errors import over_limit
+from router.errors import ApiError, over_limit
 
 # The limits on a body's JSON do not cover what it refers to.
 MAX_CONVERSATION_BYTES = 16 << 20
+MAX_STORED_IMAGES_BYTES = 64 << 20  # Data URLs may take this much in addition.
 MAX_ITEMS = 1 << 16
 _ITEMS = msgspec.json.Decoder(list[InputItem])
 
@@ -19,7 +20,7 @@ class Turn:
 
     def __init__(self, body: ResponsesBody, store: StoreClient) -> None:
         self.body, self.store = body, store
-        self._stored_bytes = self._stored_items = 0
+        self._stored_bytes = self._stored_items = self._image_bytes = 0
         previous = body.previous_response_id
         earlier = store.conversation(previous) if previous else {}
         self.earlier_keys = tuple(earlier)
@@ -37,10 +38,18 @@ class Turn:
 
     def _decoded(self, data: bytes) -> list[InputItem]:
         self._stored_bytes += len(data)
-        if self._stored_bytes > MAX_CONVERSATION_BYTES or self._stored_items > MAX_ITEMS:
-            limit = f"{MAX_CONVERSATION_BYTES >> 20} MiB or {MAX_ITEMS:,} items"
-            message = f"The stored conversation has more than {limit}."
-            raise over_limit(400, message, "conversation_size", "input")
+        if self._stored_items > MAX_ITEMS:
+            raise _too_large(f"{MAX_ITEMS:,} items")
         items = _ITEMS.decode(data)
         self._stored_items += len(items)
+        self._image_bytes += sum(item.image_bytes for item in items)
+        if self._image_bytes > MAX_STORED_IMAGES_BYTES:
+            raise _too_large(f"{MAX_STORED_IMAGES_BYTES >> 20} MiB of data URLs")
+        if self._stored_bytes - self._image_bytes > MAX_CONVERSATION_BYTES:
+            raise _too_large(f"{MAX_CONVERSATION_BYTES >> 20} MiB besides its images")
         return items
+
+
+def _too_large(limit: str) -> ApiError:
+    message = f"The stored conversation has more than {limit}."
+    return over_limit(400, message, "conversation_size", "input")

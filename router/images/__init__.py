@@ -1,0 +1,1 @@
+"""From the images that a chat names to their checked files."""
