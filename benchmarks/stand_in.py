@@ -109,7 +109,9 @@ class StandIns:
     def _take(self, listener: "zmq.Socket[bytes]", message: Message) -> None:
         match message:
             case Poll():
-                self._send(listener, Report("stand-in", _CAPACITY, Counters()))
+                encodes = listener is self._prefill
+                report = Report("stand-in", _CAPACITY, Counters(), encodes_images=encodes)
+                self._send(listener, report)
             case Prefill(key, record):
                 self._send(listener, Tokens([self._token(key, record, len(record.output_ids))]))
                 self._first_tokens += 1

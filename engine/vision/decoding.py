@@ -23,8 +23,8 @@ _BROKEN_HEADER = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8|RIFF....WEBP|....ftypav
 _OTHER_FORMATS = MappingProxyType(
     {
         "HEIC": rb"....ftyp(hei[cxms]|hev[cx]|mif1|msf1)",
-        "SVG": rb"(\xef\xbb\xbf)?\s*(<[?!].*)?<svg",
         "HTML": rb"\s*<(?i:!doctype html|html)",
+        "SVG": rb"(\xef\xbb\xbf)?\s*(<[?!].*)?<svg",
         "PDF": rb"%PDF",
         "PostScript": rb"%!PS|\xc5\xd0\xd3\xc6",
         "TIFF": rb"II[*+]\0|MM\0[*+]",

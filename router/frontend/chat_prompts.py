@@ -32,8 +32,8 @@ class ChatPrompts:
         """Refuses a chat with too many images, unless it lets its oldest turns be left out."""
         served = self._served
         if not served.vision and chat.images:
-            reason = served.text_only_reason.rstrip(".")
-            message = f"Images are not supported by the model `{served.names[0]}`: {reason}."
+            name, reason = served.names[0], served.text_only_reason
+            message = f"The model `{name}` takes no images, because {reason}."
             raise ApiError(400, message, "messages", "unsupported_parameter")
         while (count := len(chat.images)) > served.max_images:
             if not (shorter := chat.may_drop_turns and chat.without_oldest_turns()):

@@ -10,6 +10,7 @@ from benchmarks.stand_in import StandIns
 from engine.models.hf_config import GenerationDefaults
 from engine.models.tokenizer import read_tokenizer
 from engine.protocol.address import Address
+from engine.protocol.messages import Prefill
 from router.config import ClusterView, RouterConfig, RouterSettings, ServedModel
 from router.dispatcher_server import DispatcherServer
 from router.server import Router
@@ -24,6 +25,7 @@ class Served(StandIns):
         super().__init__(port, script)
         self.settings, self.dispatcher, self.routers = None, None, []
         self._threads, self._restarts = {}, -1
+        self.prefilled = None  # This is the record of the latest prompt.
 
     def start_dispatcher(self, passes_canary=True):
         self.dispatcher = self._start(DispatcherServer(self.settings, Address("127.0.0.1", 0)))
@@ -58,6 +60,11 @@ class Served(StandIns):
             self.stop(service)
         super().close()
 
+    def _take(self, listener, message):
+        if isinstance(message, Prefill):
+            self.prefilled = message.record
+        super()._take(listener, message)
+
     def _start(self, service):
         self._threads[service] = threading.Thread(target=service.serve)
         self._threads[service].start()
@@ -65,12 +72,13 @@ class Served(StandIns):
 
 
 @contextlib.contextmanager
-def stand_in_router(folder, collector=None, **config):
-    """Yields the router's address, and the workers. The context has 128k tokens."""
+def stand_in_router(folder, collector=None, model=None, **config):
+    """Yields the router's address, and the workers. The default model's context has 128k tokens."""
     base, switch_interval_s = free_ports(), sys.getswitchinterval()
-    byte_tokenizer().save_pretrained(folder)
     address, script = Address("127.0.0.1", base), random.Random(0).choices(range(VOCAB), k=999)
-    model = ServedModel(("m",), VOCAB, 1 << 17, GenerationDefaults(), read_tokenizer(folder))
+    if not model:
+        byte_tokenizer().save_pretrained(folder)
+        model = ServedModel(("m",), VOCAB, 1 << 17, GenerationDefaults(), read_tokenizer(folder))
     config = RouterConfig(host=address.host, port=address.port, drain_timeout_s=0, **config)
     try:
         with contextlib.closing(Served(base + 1, script)) as workers:
