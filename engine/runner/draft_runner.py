@@ -139,7 +139,7 @@ class DraftRunner:
 
     def _launch(self, plan: _Pass, on_layer: OnLayerCached = ignore_layer) -> None:
         """Queues one pass's kernels. This is what a graph captures."""
-        step = replace(self._step_inputs.batch(plan.shape), windowed=None)
+        step = replace(self._step_inputs.batch(plan.shape), windowed=None, images=None)
         logits = self._model.forward(
             self._prepare(plan, step),
             self._caches,

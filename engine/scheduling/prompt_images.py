@@ -26,8 +26,8 @@ class PromptImages:
 
     def missing(self, position: int) -> list[PromptImage]:
         """Returns the images whose features it lacks to compute the prompt from `position` on."""
-        ahead = (image for image in self._images if image.spans[-1][1] > position)
-        return [image for image in ahead if image.digest not in self.features]
+        ahead = {image.digest: image for image in self._images if image.spans[-1][1] > position}
+        return [image for digest, image in ahead.items() if digest not in self.features]
 
     def chunk_end(self, end: int) -> int:
         """Tokens that attend to each other must share a step, so a chunk may have to grow."""

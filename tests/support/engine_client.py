@@ -51,12 +51,12 @@ async def connected_client(prefill, decode):
         connections.cancel()
 
 
-async def generate(client, prompt, count=8, adapter=None):
+async def generate(client, prompt, count=8, adapter=None, images=()):
     tokens = []
     name = str(hash(tuple(prompt)))
     events = client.readers[name] = asyncio.Queue()
     client.dispatcher.submit(
-        [name], ResumeRecord(tuple(prompt), SamplingParams(count), adapter=adapter)
+        [name], ResumeRecord(tuple(prompt), SamplingParams(count), adapter=adapter, images=images)
     )
     try:
         client.act()

@@ -103,14 +103,15 @@ class PlainCluster(ClusterClient):
             for name in list(self._children):
                 self._kill(name)
 
-    def restart(self, name):
-        """Kills a replica and starts it again, as the supervisor would after its death."""
-        old = {group: entry for group, entry in self._entries.items() if entry.replica == name}
+    def restart(self, *names):
+        """Kills replicas and starts them again, as the supervisor would after their death."""
+        old = {group: entry for group, entry in self._entries.items() if entry.replica in names}
         for group, entry in old.items():
             self._kill(group)
             self._entries[group] = replace(entry, state="starting")
         self._tell_router()
-        self._start_replica(name)
+        for name in names:
+            self._start_replica(name)
         for group, entry in old.items():
             counts = {"starts": entry.starts + 1, "restarts": entry.restarts + 1}
             self._entries[group] = replace(entry, **counts)

@@ -36,7 +36,15 @@ def serving(settings, loaded=None):
 
 @contextlib.contextmanager
 def workers_of(
-    folder, tp_sizes, scratch, loaded=None, kv_pool=None, drafter=None, transport="ipc", **options
+    folder,
+    tp_sizes,
+    scratch,
+    loaded=None,
+    kv_pool=None,
+    drafter=None,
+    transport="ipc",
+    settings_of=engine_settings,
+    **options,
 ):
     """A prefill and a decode worker, each as a list of ranks. They differ in block size.
 
@@ -52,7 +60,7 @@ def workers_of(
             own = {"shard": shard, "capture_sizes": (1, 4) if role == "decode" else ()}
             store = kv_pool if role == "prefill" else None
             own["uses_store"] = bool(store)
-            engine = engine_settings(folder, Capacity(64, block_size, 4), **own | options)
+            engine = settings_of(folder, Capacity(64, block_size, 4), **own | options)
             if drafter:
                 engine = with_method(engine, *drafter, tokens=3 if role == "decode" else 0)
             address = Address("127.0.0.1", base + 10 * index + rank)

@@ -168,6 +168,7 @@ def _mtp_layer(target: ModelSpec) -> ModelSpec:
         final_norm=final_norm,
         quantization=None,
         prediction_layers=0,
+        vision=None,  # It sees an image through the states of the model, at plain positions.
         fusion=MtpSpec(embedding_norm, hidden_norm, prefix + names[3]),
     )
 

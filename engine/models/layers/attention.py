@@ -1,6 +1,5 @@
 """Grouped-query attention over paged keys and values."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -114,9 +113,7 @@ class Attention:
         batch = batch.for_cache(self._cache)
         self._backend.attention.paged_attention(mixed, qkv, caches[0], batch, self._options)
         for span in batch.images.spans if batch.images and self._is_bidirectional else ():
-            arguments = (mixed, qkv, caches[0], batch, span, self._options.scale)
-            call = functools.partial(attend_both_ways, self._backend.attention, *arguments)
-            self._backend.runtime.host_call(call)
+            attend_both_ways(self._backend, mixed, qkv, caches[0], batch, span, self._options.scale)
         if self._gate:
             self._backend.ops.sigmoid_gate(mixed, self._gate(self._buffers["gates"], x))
         return mixed
