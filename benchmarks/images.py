@@ -83,8 +83,9 @@ def measure(client: openai.OpenAI, pictures: list[Path]) -> list[Answer]:
         again, moved = ask(client, picture), ask(client, picture, "Here is a picture.")
         assert again.token_ids == answer.token_ids
         print(
-            f"{picture.name}: first token in {answer.first_token_s:.1f} s, in"
-            f" {again.first_token_s:.2f} s again, and in {moved.first_token_s:.1f} s after other text"
+            f"{picture.name}: first token in {answer.first_token_s:.1f} s,"
+            f" in {again.first_token_s:.2f} s again,"
+            f" and in {moved.first_token_s:.1f} s after other text"
         )
     return answers
 

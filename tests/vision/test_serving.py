@@ -1,6 +1,8 @@
 """Images through two prefill workers and a decode worker, with the OpenAI SDK."""
 
 import itertools
+import os
+import signal
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -22,19 +24,18 @@ def cluster(family, tmp_path_factory):
         yield cluster
 
 
-def stream(cluster, chat, count, **fields):
+def stream(cluster, chat, count):
     extra = {"ignore_eos": True, "return_token_ids": True}
-    chunks = cluster.client.chat.completions.create(
+    with cluster.client.chat.completions.create(
         model="",
         messages=chat_of(*chat),
         max_tokens=count,
         temperature=0,
         stream=True,
         extra_body=extra,
-        **fields,
-    )
-    for chunk in chunks:
-        yield from getattr(chunk.choices[0], "token_ids", None) or ()
+    ) as chunks:
+        for chunk in chunks:
+            yield from getattr(chunk.choices[0], "token_ids", None) or ()
 
 
 def test_each_picture_gets_its_own_answer_and_is_encoded_once(cluster, family):
@@ -62,10 +63,10 @@ def test_all_choices_see_the_picture(cluster, family):
 
 def test_an_answer_outlives_every_worker_that_has_seen_its_picture(cluster, family):
     chat = ("Is ", picture(8), " like ", picture(9, (30, 50)), "?")
-    tokens = stream(cluster, chat, 400)
-    first = [*itertools.islice(tokens, 3)]
+    os.kill(cluster.pid("decode-0"), signal.SIGSTOP)  # A tiny model's answer would be over at once.
+    first = next(tokens := stream(cluster, chat, 20))
     cluster.restart("decode-0", "prefill-0", "prefill-1")
-    assert [*first, *tokens] == family("qwen3_vl")[1].answer(*chat, count=400)[0]
+    assert [first, *tokens] == family("qwen3_vl")[1].answer(*chat, count=20)[0]
     assert cluster.metric("kvbaton_requests_resumed_total") == 1
 
 
@@ -79,8 +80,10 @@ def test_a_real_model_gives_the_tokens_of_transformers_after_its_decode_worker_d
     expected, _ = oracle.answer(*chat, count=40)
     assert "uniform" in oracle.processor.decode(expected)
     with PlainCluster(tmp_path, SMOLVLM, settings | {"max_model_len": 512}).up() as cluster:
-        tokens = stream(cluster, chat, 40)
+        assert [*stream(cluster, chat, 8)] == expected[:8]
+        tokens = stream(cluster, chat, 400)  # It must not end before the worker does.
         first = [*itertools.islice(tokens, 3)]
         cluster.restart("decode-0")
-        assert [*first, *tokens] == expected
+        assert [*first, *itertools.islice(tokens, 37)] == expected
+        tokens.close()
         assert cluster.metric("kvbaton_requests_resumed_total") == 1
