@@ -170,6 +170,7 @@ def _worker_leftovers(worker, report):
         transfers=report.transfers_open,
         sequences=scheduler.waiting or scheduler.running,
         steps=scheduler.steps_in_flight,
+        prompts_awaiting_images=scheduler.images._waiting,
         lora_slots=any(slot.holders for slot in scheduler.adapters._slots),
     )
     if worker.settings.role == "prefill":

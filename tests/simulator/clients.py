@@ -8,7 +8,8 @@ from engine.protocol.messages import DEFAULT_TENANT, ResumeRecord, SamplingParam
 from router.dispatch.actions import Failed, Interrupted, Placed, request_id_of
 from router.session.messages import Submit
 from router.session.submissions import MAX_LOST_DISPATCHERS
-from tests.simulator.model import oracle
+from tests.simulator.images import poisoned
+from tests.simulator.model import oracle, with_images
 from tests.simulator.world import Violation, require
 
 _RETRY_S = 0.2
@@ -16,7 +17,16 @@ _RETRY_S = 0.2
 
 class Client:
     def __init__(
-        self, world, shape, supervisor, prompt_ids, max_tokens, stops_at=None, only=(), first=None
+        self,
+        world,
+        shape,
+        supervisor,
+        prompt_ids,
+        max_tokens,
+        stops_at=None,
+        only=(),
+        first=None,
+        images=(),
     ):
         """With `first`, it is a further choice of that client's request."""
         self._world, self._shape, self._supervisor = world, shape, supervisor
@@ -29,7 +39,9 @@ class Client:
             params = SamplingParams(max_tokens, seed=seed, grammar=grammar)
         self._group.append(self)
         adapter = first._record.adapter if first else None if only else shape.draw_adapter()
-        self._record, self.curse = ResumeRecord(tuple(prompt_ids), params, adapter=adapter), None
+        images = first._record.images if first else images
+        self._record = ResumeRecord(tuple(prompt_ids), params, adapter=adapter, images=images)
+        self.curse = None
         if stops_at is not None:
             self._expect(0)
             params = replace(params, stop_token_ids=(self.answer[stops_at],))
@@ -42,6 +54,7 @@ class Client:
         self.outcome = self.router = self._submission = None
         self.workers = {}  # The attempt that each holds.
         self.lost_epochs = set()  # Of the workers that were lost with it, and never heard again.
+        self.failed_handoffs = self._dispatched_tokens = 0
         self._has_started = self._is_placed = self._was_placed = False
         self._backlog = None  # A count while it is not reading.
 
@@ -53,12 +66,17 @@ class Client:
         self._record = replace(self._record, tenant=tenant, priority=priority)
         return self
 
+    def poison_an_image(self):
+        """Its worker then dies before the prompt's first step, and not in its last."""
+        if self._record.images and len(self._group) == 1:
+            self._record = replace(self._record, images=poisoned(self._record.images))
+            self._expect(self.model_version)
+
     def _expect(self, model_version):
         params, self.model_version = self._record.params, model_version
         seed = params.seed, self._group.index(self), model_version
-        self.answer = oracle(
-            self._record.prompt_ids, seed, params.max_tokens, self._shape, self._record.adapter
-        )
+        prompt = with_images(self._record.prompt_ids, self._record.images)
+        self.answer = oracle(prompt, seed, params.max_tokens, self._shape, self._record.adapter)
         stops = [at for at, token_id in enumerate(self.answer) if token_id in params.stop_token_ids]
         self._reason = "stop" if stops else "length"
         if stops:
@@ -186,6 +204,8 @@ class Client:
 
     def judge(self, event, dispatcher):
         self._was_placed |= isinstance(event, Placed)
+        if isinstance(event, Token):
+            self._dispatched_tokens = event.position + 1
         if not isinstance(event, Failed):
             return
         try:
@@ -238,9 +258,13 @@ class Client:
             cause, is_fair = "500, lost two workers", len(lost) >= 2 and lost != killed
         elif "not finite" in text:
             cause, is_fair = "500, logits not finite", self.curse == "nan"
+        elif "encode this request's images" in text:
+            cause, is_fair = "503, no vision tower", self._lacks_tower(text, dispatcher)
         elif "came back" in text:
+            had_at = dispatcher.had_tower_at if self._record.images else dispatcher.had_decode_at
             cause = "503, no decode worker in time"
-            is_fair = self._world.now - dispatcher.had_decode_at[self.model_version] >= shape.wait_s
+            is_fair = self._world.now - had_at[self.model_version] >= shape.wait_s
+            is_fair |= bool(self._record.images) and self._has_outgrown_prefill
         else:
             decodes = (e for e in dispatcher.registry.entries.values() if e.role == "decode")
             states = {e.state for e in decodes if e.model_version == self.model_version}
@@ -251,6 +275,26 @@ class Client:
         deaths = f"Lost with it: {sorted(lost)}; by poison: {sorted(killed)}"
         require(is_fair, f"unfair error: {self.name} got {error.status}: {text} {deaths}")
         return cause
+
+    def _lacks_tower(self, text, dispatcher):
+        shape, version = self._shape, self.model_version
+        if not self._record.images or not shape.replicas["prefill"]:
+            return False
+        if "times in a row" in text:
+            return self.failed_handoffs >= 5
+        if self._has_outgrown_prefill:
+            return True
+        if "has waited" in text:
+            return self._world.now - dispatcher.had_tower_at[version] >= shape.wait_s
+        entries = (e for e in dispatcher.registry.entries.values() if e.model_version == version)
+        is_expected = any(e.role == "prefill" and e.state != "failed" for e in entries)
+        is_lacking = version not in dispatcher.find_versions_with_tower()
+        return is_lacking and not (shape.wait_s and is_expected)
+
+    @property
+    def _has_outgrown_prefill(self):
+        tokens = len(self._record.prompt_ids) + self._dispatched_tokens
+        return tokens > self._shape.pool_tokens("prefill")
 
 
 def _tokens(requests, output_of):
@@ -271,7 +315,9 @@ def draw_clients(world, shape, supervisor):
             prompt[chance.randrange(len(prompt))] = chance.randrange(100, 999)
         max_tokens = min(chance.choice([1, 2, 3, 6, 10, 16, 24]), limit - len(prompt))
         stops_at = chance.randrange(max_tokens) if chance.random() < 0.2 else None
-        clients.append(first := Client(world, shape, supervisor, prompt, max_tokens, stops_at))
+        images = shape.images.draw(len(prompt)) if shape.images else ()
+        first = Client(world, shape, supervisor, prompt, max_tokens, stops_at, images=images)
+        clients.append(first)
         first.send_as(aside([*shape.tenants] or [DEFAULT_TENANT]), aside(shape.priorities))
         for _ in range(chance.choice([0] * 16 + [1, 1, 3, 3, 9]) if world.is_elaborate else 0):
             clients.append(Client(world, shape, supervisor, prompt, max_tokens, first=first))
@@ -279,4 +325,6 @@ def draw_clients(world, shape, supervisor):
         if chance.random() < 0.2:
             position = chance.choice([0, chance.randrange(len(client.answer))])
             client.curse = supervisor.curses[client.name, position] = curse
+            if curse == "poison" and not position:
+                client.poison_an_image()
     return clients

@@ -69,6 +69,7 @@ class DispatcherProcess(Process):
         self.is_open = False
         self.had_decode_at = defaultdict(float)  # The keys are model versions.
         self.versions_with_decode = set()
+        self.had_tower_at, self._versions_with_tower = defaultdict(float), set()
         self._on_silent, self._on_switching = on_silent, on_switching
         self._shape, self._on_scaling = shape, on_scaling
         network.listen(ADDRESS, self)
@@ -134,6 +135,8 @@ class DispatcherProcess(Process):
                 self.dispatcher.tokens(engine_id, message)
             case Returned():
                 self.world.totals["returned", message.cause] += 1
+                if message.cause == "handoff" and (client := self._client(message.key.request_id)):
+                    client.failed_handoffs += client.workers.get(engine_id) == message.key
                 self.dispatcher.returned(engine_id, message)
             case Report():
                 last = self.registry.alive.get(engine_id)
@@ -154,6 +157,7 @@ class DispatcherProcess(Process):
     def act(self):
         now = self.world.now
         self.had_decode_at |= dict.fromkeys(self.versions_with_decode, now)
+        self.had_tower_at |= dict.fromkeys(self._versions_with_tower, now)
         while True:
             if self.link_health.needs_review(now):
                 self.dispatcher.review_links(now)
@@ -178,6 +182,8 @@ class DispatcherProcess(Process):
             self._is_resting = True
             self.world.after(_DISPATCH_REST_S, self.post, self._renew_budget)
         self.versions_with_decode = self.find_versions_with_decode()
+        if self._shape.images:
+            self._versions_with_tower = self.find_versions_with_tower()
         if self.versions_with_decode and not self.is_open:
             self.is_open = True
             self._publish_status()
@@ -186,6 +192,20 @@ class DispatcherProcess(Process):
         workers, unchecked = self.registry.workers.items(), self.link_health.unchecked_workers
         return {
             each.model_version for name, each in workers if each.decodes and name not in unchecked
+        }
+
+    def find_versions_with_tower(self):
+        """Each has an open decode worker that holds a tower, or that a prefill worker can reach."""
+        barred = {*self.dispatcher.roles.leaving, *self.dispatcher.autoscaler.leaving}
+        barred |= self.link_health.unchecked_workers
+        workers = [each for name, each in self.registry.workers.items() if name not in barred]
+        prefills = [each.engine_id for each in workers if not each.decodes]
+        down = self.link_health.down_links
+        return {
+            each.model_version
+            for each in workers
+            if each.decodes
+            if each.encodes_images or any((name, each.engine_id) not in down for name in prefills)
         }
 
     def holdings(self):
@@ -255,6 +275,8 @@ class DispatcherProcess(Process):
         if source := getattr(message, "source", None):
             ends = (self.registry.entries[name] for name in (source.address.host, engine_id))
             require(len({end.generation for end in ends}) == 1, "a handoff joins two generations")
+            has_file = any(image.data for image in message.record.images)
+            require(not has_file, "a worker that is handed the KV cache is sent a file")
         if getattr(message, "handoff_s", None):
             self.world.totals["elastic", "offloaded"] += 1
         if client := self._clients.get(message.key.request_id):

@@ -27,6 +27,20 @@ def adapted(token_ids, adapter):
     ]
 
 
+def with_feature(token_id, digest, feature):
+    """So does an image, and each row of its features in another way."""
+    return token_id + VOCABULARY * hash((int(digest), feature))
+
+
+def with_images(prompt_ids, images):
+    embedded = list(prompt_ids)
+    for image in images:
+        positions = (position for span in image.spans for position in range(*span))
+        for feature, position in enumerate(positions):
+            embedded[position] = with_feature(embedded[position], image.digest, feature)
+    return embedded
+
+
 def oracle(prompt_ids, seed, count, shape, adapter=None):
     """The answer, with no blocks or handoff. `seed` is a request's, with its choice and model."""
     cache, pending, output = [[] for _ in shape.groups], prompt_ids, []

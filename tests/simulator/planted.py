@@ -5,11 +5,13 @@ from engine.protocol.messages import Cancel
 from engine.scheduling.adapter_slots import AdapterSlots
 from engine.scheduling.block_pool import root_hash
 from engine.scheduling.core import EngineCore
+from engine.scheduling.prompt_images import PromptImages
 from engine.scheduling.scheduler import Scheduler
 from engine.scheduling.state_checkpoints import StateCheckpoints
 from engine.scheduling.window_blocks import WindowBlocks
 from router.dispatch.fair_queue import FairQueue
 from router.routing.autoscaler import Autoscaler
+from router.routing.candidates import Routes
 from router.routing.registry import WorkerRegistry
 
 
@@ -131,3 +133,18 @@ def a_step_does_not_wait_for_its_adapter(monkeypatch):
         sequence.awaits_adapter = False
 
     monkeypatch.setattr(AdapterSlots, "acquire", acquire_at_once)
+
+
+def images_share_cached_blocks(monkeypatch):
+    """A block's hash covers only its tokens, which are the same for all images of one size."""
+    monkeypatch.setattr("engine.scheduling.sequence.images_by_block", lambda *_: {})
+
+
+def a_chunk_ends_inside_a_bidirectional_image(monkeypatch):
+    """The image's first tokens never see its last."""
+    monkeypatch.setattr(PromptImages, "chunk_end", lambda self, end: end)
+
+
+def an_image_falls_back_to_decode(monkeypatch):
+    """Without a prefill worker, the prompt goes to a worker that has no vision tower."""
+    monkeypatch.setattr(Routes, "find_for_images", Routes.find)

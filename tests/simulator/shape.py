@@ -17,6 +17,7 @@ from engine.protocol.address import Address
 from engine.protocol.messages import Adapter, Capacity
 from gpucheck.shapes import MAMBA2, dense_model, toy
 from router.config import RoleLimits, ScalingLimits, TenantConfig
+from tests.simulator.images import Images
 from tests.simulator.model import VOCABULARY
 
 
@@ -49,6 +50,9 @@ class Shape:
             model = replace(model, lora=LoraSpec(slots, 1))
         adapters = [None, *(Adapter(name, name, 1, "") for name in ("123" if slots else ""))]
         self.adapters = [pick_lora(adapters) for _ in range(23)]  # Requests take these in turn.
+        pick_images = random.Random(hash(chance.getstate()[1]) + 7).choice
+        self.images = Images(pick_images) if pick_images([False] * 4 + [True]) else None
+        model = replace(model, vision=self.images and self.images.vision)
         self.engines = {
             role: replace(_engine(chance, model), max_state_checkpoints=aside([1, 3, None, None]))
             for role in self.replicas
@@ -112,11 +116,12 @@ class Shape:
     def settings(self, engine_id, role, replica=None):
         peers = max(1, self.replicas["decode" if role == "prefill" else "prefill"])
         transfer = TransferSettings(peers, self._timeout_s, self._transport)
+        encodes = bool(self.images) and (role == "prefill" or not self.replicas["prefill"])
         return WorkerSettings(
             engine_id,
             role,
             Address(engine_id, 1),
-            replace(self.engines[role], replica=replica or Replica()),
+            replace(self.engines[role], replica=replica or Replica(), encodes_images=encodes),
             transfer,
             dispatcher_timeout_s=self.dispatcher_timeout_s,
         )

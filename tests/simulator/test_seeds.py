@@ -17,7 +17,8 @@ from tests.simulator.shape import Shape
 SEEDS = range(330)
 FIRST_SEEDS = {
     planted.half_a_window_block_is_cached: 230,
-    planted.a_suspect_is_kept_apart_by_group_alone: 160,
+    planted.a_suspect_is_kept_apart_by_group_alone: 190,
+    planted.the_old_model_leaves_before_its_answers_end: 260,
     planted.no_choice_is_preempted_for_another_request: 145,
 }
 KINDS = {
@@ -36,6 +37,7 @@ KINDS = {
         "503, no decode worker in time",
         "503, no decode worker to wait for",
         "503, no dispatcher in time",
+        "503, no vision tower",
     },
     "returned": {
         "error",
@@ -55,6 +57,7 @@ KINDS = {
         "rolled back",
     },
     "adapters": {"loaded", "replaced"},
+    "images": {"encoded", "killed a worker"},
     "lockstep": {"dummy steps"},
     "elastic": {"offloaded", "prefill switched", "decode switched"},
     "autoscale": {"prefill added", "prefill removed", "decode added", "decode removed"},
@@ -110,6 +113,20 @@ def test_a_planted_autoscaling_bug_is_caught(monkeypatch):
     planted.an_absent_worker_counts_as_capacity(monkeypatch)
     seeds = (seed for seed in SEEDS[150:] if Shape(random.Random(seed)).scaling_limits)
     assert any("worker is closed" in failure_of(seed) for seed in seeds)
+
+
+@pytest.mark.parametrize(
+    ("plant", "symptom"),
+    [
+        (planted.images_share_cached_blocks, "wrong token"),
+        (planted.a_chunk_ends_inside_a_bidirectional_image, "ends inside an image"),
+        (planted.an_image_falls_back_to_decode, "it has no vision tower"),
+    ],
+)
+def test_a_planted_bug_with_images_is_caught(plant, symptom, monkeypatch):
+    plant(monkeypatch)
+    seeds = (seed for seed in SEEDS if Shape(random.Random(seed)).images)
+    assert any(symptom in failure_of(seed) for seed in seeds)
 
 
 def failure_of(seed):

@@ -11,6 +11,8 @@ from engine.scheduling.events import (
     Call,
     CallEnded,
     CompileGrammar,
+    EncodeImage,
+    ImageEncoded,
     LayerCached,
     LoadAdapter,
     PoisonBlock,
@@ -27,6 +29,7 @@ from kvtransfer.handoff.protocol import Fingerprint, Remote
 from kvtransfer.transports.registry import transport_info
 from prefill.policy import PrefillPolicy
 from tests.simulator import audit
+from tests.simulator.images import POISON, Features, with_features
 from tests.simulator.model import Cache, adapted, checksum
 from tests.simulator.network import DAMAGED
 from tests.simulator.process import Lane, Process
@@ -47,6 +50,7 @@ class Worker(Process):
         self.cache = Cache(shape, settings.engine)
         self._steps, self._copies, self._grammars = Lane(self), Lane(self), Lane(self)
         self._adapter_reads, self._lora_slots = Lane(self), {}
+        self._encodes = Lane(self)
         self._events = []
         self._sampled = []  # It outlives a step, as the runner's buffer does.
         self.staging = defaultdict(list)
@@ -107,6 +111,12 @@ class Worker(Process):
             case LoadAdapter():
                 write = functools.partial(self._steps.submit, self._copy_s(), self._load, op, reply)
                 self._adapter_reads.submit(self._step_s(), write)
+            case EncodeImage(image):
+                require(self.settings.engine.encodes_images, f"{self.name} has no vision tower")
+                # A slow one outlasts a handoff's deadline.
+                late_s = self.settings.transfer.timeout_s * self.world.befalls("slow step")
+                elapsed_s = late_s + self.world.about(self._shape.images.encode_s)
+                self._encodes.submit(elapsed_s, self._encode, image, elapsed_s, reply)
             case PackFrame():
                 self._copies.submit(self._copy_s(), self._pack, op, reply)
             case FetchFrame() if transport_info(op.frame.transport).is_read_in_place:
@@ -142,6 +152,8 @@ class Worker(Process):
             token_ids = row.token_ids
             if row.feed_row >= 0:
                 token_ids = [self._sampled[row.feed_row], *row.draft]
+            if row.images:
+                token_ids = with_features(row, token_ids, self._shape.images.bidirectional_tokens)
             for layer in layers:
                 self.cache.write(layer, row, adapted(token_ids, self._lora_slots.get(slot)))
         if is_watched:
@@ -164,6 +176,13 @@ class Worker(Process):
         self.world.totals["adapters", "replaced" if op.slot in self._lora_slots else "loaded"] += 1
         self._lora_slots[op.slot] = op.adapter
         reply("")
+
+    def _encode(self, image, elapsed_s, reply):
+        if image.data == POISON:
+            self.world.totals["images", "killed a worker"] += 1
+            return self._on_poisoned(self)
+        self.world.totals["images", "encoded"] += 1
+        reply(ImageEncoded(Features(image.data), elapsed_s))
 
     def _pack(self, op, reply):
         data = self.cache.pack(op.location, op.extent)
