@@ -12,8 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 from tests.soak.kills import ONLY_ONCE, Killer
 from tests.soak.load import make_cases
 from tests.soak.witness import WitnessedLoad
-from tests.support.clusters import COMMAND, SHORT_SILENCE_S, Cluster, eventually, is_free
-from tests.support.hosts import two_hosts
+from tests.support.clusters import COMMAND, SHORT_SILENCE_S, Cluster, eventually
+from tests.support.hosts import two_hosts, up_with_join
 from tests.support.models import write_checkpoint
 
 CHANGES = ("keys and routers", "workers", "broken", "model", "replicas")
@@ -100,11 +100,9 @@ def on_two_hosts(model, home, settings):
         node = Cluster(home / "other", "", command=[*other.prefix, COMMAND], env=environment)
         stack.callback(node.run, "down")
         stack.callback(cluster.run, "down")
-        starting = cluster.spawn("up", *cluster.arguments, "--detach")
-        eventually(lambda: not is_free(6379, head.address), 60)
-        node.run("join", f"{head.address}:6379", "--resources", "prefill=4", "--detach")
-        printed, _ = starting.communicate(timeout=240)
-        assert starting.returncode == 0, printed
+        joining = up_with_join(cluster, head, node, "--resources", "prefill=4", "--detach")
+        printed, _ = joining.communicate(timeout=60)
+        assert joining.returncode == 0, printed
         with cluster.connected():
             yield cluster, node
 

@@ -5,7 +5,9 @@ import ctypes
 import os
 import subprocess
 
+from cluster.config.values import RAY_PORT
 from tests.support import needs
+from tests.support.clusters import eventually, is_free
 
 _NETWORK = 0x40000000  # CLONE_NEWNET
 
@@ -64,3 +66,13 @@ def two_hosts():
             for device in ("lo", "cable"):
                 _ip("-n", host.name, "link", "set", device, "up")
         yield hosts
+
+
+def up_with_join(cluster, head, node, *options):
+    """Starts a cluster that waits for a second host, and returns that host's `cluster join`."""
+    starting = cluster.spawn("up", *cluster.arguments, "--detach")
+    eventually(lambda: not is_free(RAY_PORT, head.address), 60)
+    joined = node.spawn("join", f"{head.address}:{RAY_PORT}", *options)
+    printed, _ = starting.communicate(timeout=240)
+    assert starting.returncode == 0, printed
+    return joined

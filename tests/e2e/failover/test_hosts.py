@@ -21,9 +21,8 @@ from tests.support.clusters import (
     Cluster,
     ClusterClient,
     eventually,
-    is_free,
 )
-from tests.support.hosts import two_hosts
+from tests.support.hosts import two_hosts, up_with_join
 from tests.support.models import random_prompt
 
 TOKEN = "the test's own token"
@@ -99,11 +98,8 @@ def test_a_cut_link_costs_no_answer(hosts, tiny, oracle, tmp_path, transport, ra
         stack.callback(beside.run, "down")
         stack.callback(cluster.run, "down")
 
-        starting = cluster.spawn("up", *cluster.arguments, "--detach")
-        eventually(lambda: not is_free(6379, head.address), 60)
-        joined = node.spawn("join", address, "--resources", "prefill=1", "--resources", "router=1")
-        printed, _ = starting.communicate(timeout=240)
-        assert starting.returncode == 0, printed
+        offers = "--resources", "prefill=1", "--resources", "router=1"
+        joined = up_with_join(cluster, head, node, *offers)
         stack.enter_context(cluster.connected())
         status = cluster.status()
         assert status["transport"] == transport

@@ -14,9 +14,9 @@ import psutil
 import pytest
 
 from tests.support import needs
-from tests.support.clusters import COMMAND, SHORT_SILENCE_S, Cluster, eventually, is_free
+from tests.support.clusters import COMMAND, SHORT_SILENCE_S, Cluster, eventually
 from tests.support.drafters import add_mtp
-from tests.support.hosts import two_hosts
+from tests.support.hosts import two_hosts, up_with_join
 from tests.support.models import Oracle, in_block_fp8, random_prompt, write_checkpoint
 
 pytestmark = pytest.mark.timeout(600)  # Each test starts 20 ranks, counting the restarts.
@@ -121,12 +121,7 @@ def test_grouped_queries_with_eplb_across_two_hosts(tmp_path):
         node = Cluster(tmp_path / "other", "", command=[*other.prefix, COMMAND], env=token)
         stack.callback(node.run, "down")
         stack.callback(cluster.run, "down")
-        starting = cluster.spawn("up", *cluster.arguments, "--detach")
-        eventually(lambda: not is_free(6379, head.address), 60)
-        offers = ["--resources", "p=1", "--resources", "d=2"]
-        joined = node.spawn("join", f"{head.address}:6379", *offers)
-        printed, _ = starting.communicate(timeout=240)
-        assert starting.returncode == 0, printed
+        joined = up_with_join(cluster, head, node, "--resources", "p=1", "--resources", "d=2")
         stack.enter_context(cluster.connected())
 
         prefill, decode = cluster.status()["workers"]
