@@ -17,6 +17,7 @@ ATTENTION_FEATURES: frozenset[Feature] = frozenset(
         "any_head_size",
         "rotary_options",
         "sparse_attention",
+        "multimodal_rope",
     }
 )
 

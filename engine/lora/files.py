@@ -17,7 +17,7 @@ from engine.errors import AdapterError, ConfigError
 from engine.lora.peft_config import PeftConfig, parse_config
 from engine.lora.targets import LoraTargets, Target
 from engine.models.hub import fetch_files
-from engine.models.inventory import bare_name, is_served
+from engine.models.inventory import bare_name, is_of_tower, is_served
 from engine.protocol.messages import Adapter
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -44,15 +44,18 @@ class StoredModule(NamedTuple):
 
 def find_adapter(name: str, source: str, targets: LoraTargets) -> Adapter:
     """`source` is an absolute path or a hub name. It reads all of the adapter, to check it."""
-    modules = _read_modules(folder := _folder(source, None), targets)
+    tensors, config = _read_files(folder := _folder(source, None), targets)
+    modules = _checked_modules(tensors, config, targets)
+    changes_tower = any(is_of_tower(stored.removeprefix(_PEFT_PREFIX)) for stored in tensors)
     rank = max(module.a.shape[0] for module in modules)
     commit = None if Path(source).is_absolute() else folder.name
-    return Adapter(name, _digest(modules), rank, source, commit)
+    return Adapter(name, _digest(modules), rank, source, commit, changes_tower)
 
 
 def read_adapter(adapter: Adapter, targets: LoraTargets) -> list[StoredModule]:
     """Returns the very content that `find_adapter` saw, on whichever host that was."""
-    modules = _read_modules(_folder(adapter.source, adapter.commit), targets)
+    tensors, config = _read_files(_folder(adapter.source, adapter.commit), targets)
+    modules = _checked_modules(tensors, config, targets)
     if _digest(modules) != adapter.digest:
         raise AdapterError(
             "its files have changed since it was added. Add it again, or run `cluster apply`"
@@ -83,7 +86,7 @@ def _folder(source: str, commit: str | None) -> Path:
     return folder
 
 
-def _read_modules(folder: Path, targets: LoraTargets) -> list[StoredModule]:
+def _read_files(folder: Path, targets: LoraTargets) -> tuple[dict[str, _Tensor], PeftConfig]:
     config = parse_config(_read_file(folder / CONFIG, _MOST_CONFIG_BYTES, "a config can take"))
     values = sum(target.rows + target.columns for target in set(targets.modules.values()))
     most_bytes = 4 * targets.max_rank * values + _SPARE_BYTES
@@ -94,7 +97,7 @@ def _read_modules(folder: Path, targets: LoraTargets) -> list[StoredModule]:
         raise AdapterError(
             f"its {WEIGHTS} is damaged or cut short ({error}). Download or save it again"
         ) from None
-    return _checked_modules(tensors, config, targets)
+    return tensors, config
 
 
 def _read_file(path: Path, most_bytes: int, limit: str) -> bytes:

@@ -139,6 +139,9 @@ def _text_model(wrapper_type: str, stored: dict[str, Any]) -> tuple[str, dict[st
     # The first configs of Qwen2-VL and PaddleOCR-VL have the text model's keys at the top.
     text = stored.get("text_config") or {k: v for k, v in stored.items() if k != "vision_config"}
     keys = eos | text | inherited
+    # Either may be the one that transformers heeds. A stored head that differs is used anyway.
+    if text.get("tie_word_embeddings") is True:
+        keys["tie_word_embeddings"] = True
     if f"{wrapper_type}_text" in CONFIG_MAPPING:
         return f"{wrapper_type}_text", keys
     # Any other wrapper takes whichever text model its config names.

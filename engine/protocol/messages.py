@@ -75,6 +75,8 @@ class Adapter(msgspec.Struct, frozen=True, array_like=True):
     rank: int  # This is the largest among its modules.
     source: str  # It is an absolute path or a hub name.
     commit: str | None = None  # A folder has none.
+    # It has matrices for the vision tower too. Those are never applied, so it takes no images.
+    changes_tower: bool = False
 
 
 class PromptImage(msgspec.Struct, frozen=True, array_like=True):

@@ -1,7 +1,6 @@
 """A model's vision tower and projector, which are transformers' own modules."""
 
 import contextlib
-import json
 from collections.abc import Callable
 from typing import Any
 
@@ -63,6 +62,8 @@ class VisionTower:
     def encode(self, image: PromptImage) -> Tensor:
         """Returns [1 + deepstack layers, tokens, hidden] on the host, or raises an ImageError."""
         features = self.features(self._processor.process(decode_image(image.data)).inputs)
+        if (size := features.shape[2]) != self._settings.model.hidden_size:
+            raise ImageError(f"the vision tower's features have {size} values, unlike the model's")
         if features.shape[1] != image.tokens:
             raise ImageError(
                 f"the vision tower gives it {features.shape[1]} features for {image.tokens} tokens,"
@@ -87,7 +88,7 @@ def _load(spec: ModelSpec) -> Any:
     """Returns the checkpoint's multimodal model, without its text model and its output head."""
     assert spec.vision
     config = build_config(spec.vision.config)
-    family = FAMILIES[json.loads(spec.vision.config)["model_type"]]
+    family = FAMILIES[config.model_type]
     whole: Any = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
 
     def build(self: Any, config: Any) -> None:

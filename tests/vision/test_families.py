@@ -19,7 +19,13 @@ from tests.support.drafters import add_mtp, always_draft, with_method
 from tests.support.lagging import lagging_backend
 from tests.support.models import edit_json
 from tests.support.stepping import Stepper
-from tests.support.vision import VISION_FAMILIES, VisionOracle, picture, vision_settings
+from tests.support.vision import (
+    VISION_FAMILIES,
+    VisionOracle,
+    picture,
+    vision_settings,
+    write_vision_checkpoint,
+)
 
 CAPACITY = Capacity(96, 16, 4)
 COUNT = 8
@@ -130,6 +136,11 @@ def test_an_adapter_of_the_text_model_gives_pefts_answers(family, tmp_path, name
     settings = vision_settings(folder, CAPACITY, lora=LoraSpec(1, 16))
     adapters = [found(tmp_path, settings.model)]
     assert_answers(Stepper(settings), oracle, [TWO_IMAGES], adapters=adapters)
+    assert not adapters[0].changes_tower
+    config = peft.LoraConfig(r=4, target_modules="all-linear")
+    base = transformers.AutoModelForImageTextToText.from_pretrained(folder)
+    peft.get_peft_model(base, config).save_pretrained(tmp_path, save_embedding_layers=False)
+    assert found(tmp_path, settings.model).changes_tower
 
 
 @pytest.mark.parametrize("name", ["gemma3", "qwen3_vl"])
@@ -170,6 +181,25 @@ def test_qwen3_vls_experts_are_read_as_they_are_published(family, tmp_path):
     assert stacks
     save_file(tensors | stacks, folder / "model.safetensors")
     assert_answers(Stepper(vision_settings(folder, CAPACITY)), family("qwen3_vl_moe")[1], CHATS[:1])
+
+
+def test_gemmas_tower_is_read_under_its_published_names(family, tmp_path):
+    folder = shutil.copytree(family("gemma3")[0], tmp_path / "older")
+    tensors = load_file(folder / "model.safetensors")
+    older = {
+        n.replace("vision_tower.", "vision_tower.vision_model."): t for n, t in tensors.items()
+    }
+    assert older.keys() != tensors.keys()
+    save_file(older, folder / "model.safetensors")
+    assert_answers(Stepper(vision_settings(folder, CAPACITY)), family("gemma3")[1], CHATS[:1])
+
+
+def test_embeddings_that_only_the_text_config_ties_are_tied(tmp_path):
+    folder = write_vision_checkpoint(tmp_path, "qwen2_5_vl", tie_word_embeddings=True)
+    edit_json(folder / "config.json", tie_word_embeddings=False)
+    text = json.loads((folder / "config.json").read_text())["text_config"]
+    edit_json(folder / "config.json", text_config=text | {"tie_word_embeddings": True})
+    assert_answers(Stepper(vision_settings(folder, CAPACITY)), VisionOracle(folder), CHATS[:1])
 
 
 def test_a_tower_that_lacks_a_tensor_is_refused_by_name(family, tmp_path):
