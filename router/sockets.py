@@ -5,6 +5,7 @@ They are watched by hand, because zmq.asyncio costs more for each message than i
 
 import asyncio
 import logging
+from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import Any, cast
 
@@ -89,11 +90,19 @@ class Connection:
         # close whichever socket had taken its memory, and ZMQ's thread would block on that one.
         self._monitor = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
         self._reader = SocketReader(self._socket, self._take_message)
+        self._unsent: deque[asyncio.Future[bytes]] = deque()  # They are in the order of `send`.
 
-    def send(self, message: Message) -> None:
-        """Queues a message without blocking."""
-        self._socket.send(wire.encode(message, self._secret))
-        self._reader.look_again()
+    def send(self, message: Message, is_large: bool = False) -> None:
+        """Queues a message without blocking. A large one is encoded and signed in a thread."""
+        if not (is_large or self._unsent):
+            return self._write(wire.encode(message, self._secret))
+        loop = asyncio.get_running_loop()
+        if is_large:
+            data = loop.run_in_executor(None, wire.encode, message, self._secret)
+        else:
+            (data := loop.create_future()).set_result(wire.encode(message, self._secret))
+        self._unsent.append(data)
+        data.add_done_callback(self._write_encoded)
 
     async def run(self, work: Awaitable[object]) -> None:
         """Reads messages until `work` has ended."""
@@ -105,9 +114,18 @@ class Connection:
                 for task in reading:
                     task.cancel()
         finally:
+            self._unsent.clear()
             self._socket.disable_monitor()
             self._monitor.close()
             self._socket.close()
+
+    def _write(self, data: bytes) -> None:
+        self._socket.send(data)
+        self._reader.look_again()
+
+    def _write_encoded(self, _: object) -> None:
+        while self._unsent and self._unsent[0].done():
+            self._write(self._unsent.popleft().result())
 
     def _take_message(self) -> None:
         try:

@@ -27,6 +27,7 @@ from router.session.queries import (
     ForgetResponse,
     Query,
     Reply,
+    SaveResponse,
     Sync,
     Synced,
 )
@@ -36,6 +37,7 @@ from router.sockets import Connection
 
 log = logging.getLogger(__name__)
 
+_LARGE_BYTES = 1 << 20  # Signing this much takes about a millisecond.
 _TICK_S = 0.25
 _REDIAL_S = 0.02
 _CALL_TIMEOUT_S = 30  # This covers a frozen dispatcher's replacement.
@@ -207,7 +209,7 @@ class DispatcherClient:
 
     def _send(self, message: Message) -> None:
         if self._connection:
-            self._connection.send(message)
+            self._connection.send(message, _file_bytes(message) > _LARGE_BYTES)
 
     def _take(self, message: Message) -> None:
         match message:
@@ -252,3 +254,10 @@ class DispatcherClient:
         for call in self._calls.values():
             if not call.done():
                 call.set_result(None)
+
+
+def _file_bytes(message: Message) -> int:
+    """Returns the size of the parts that can hold images."""
+    if isinstance(message, Submit):
+        return sum(len(image.data) for _, record in message.prompts for image in record.images)
+    return sum(map(len, message.own.values())) if isinstance(message, SaveResponse) else 0

@@ -1,11 +1,13 @@
 import asyncio
+import threading
 
 import zmq
 import zmq.asyncio
 
 from engine.protocol import wire
 from engine.protocol.address import Address
-from engine.protocol.messages import Tokens
+from engine.protocol.messages import Poll, Tokens
+from router.sockets import Connection
 from router.workers.connection import WorkerConnection
 
 MESSAGES = 200
@@ -73,3 +75,30 @@ def test_an_ended_connection_keeps_no_pointer_to_its_freed_monitor(monkeypatch):
     )
     asyncio.run(burst_then_close())
     assert [monitor.underlying for monitor in monitors] == [0]
+
+
+def test_a_large_message_is_encoded_beside_the_loop_and_keeps_its_place(monkeypatch):
+    encode, loop_has_run = wire.encode, threading.Event()
+
+    def slow_encode(message, secret):
+        assert message != Poll(1) or loop_has_run.wait(30)
+        return encode(message, secret)
+
+    async def received():
+        with zmq.Context() as context, zmq.asyncio.Context() as theirs:
+            with theirs.socket(zmq.ROUTER) as peer:
+                address = Address("127.0.0.1", peer.bind_to_random_port("tcp://127.0.0.1"))
+                connection, seen = Connection(context, address, "a", Tokens, "", None, None), []
+
+                async def work():
+                    for number in range(5):
+                        connection.send(Poll(number), is_large=number % 2 == 1)
+                    for _ in range(5):
+                        seen.append(wire.Decoder(Poll).decode((await peer.recv_multipart())[1]))
+                        loop_has_run.set()
+
+                await connection.run(work())
+                return seen
+
+    monkeypatch.setattr(wire, "encode", slow_encode)
+    assert asyncio.run(received()) == [*map(Poll, range(5))]
