@@ -85,20 +85,23 @@ def test_a_large_message_is_encoded_beside_the_loop_and_keeps_its_place(monkeypa
         return encode(message, secret)
 
     async def received():
-        with zmq.Context() as context, zmq.asyncio.Context() as theirs:
-            with theirs.socket(zmq.ROUTER) as peer:
-                address = Address("127.0.0.1", peer.bind_to_random_port("tcp://127.0.0.1"))
-                connection, seen = Connection(context, address, "a", Tokens, "", None, None), []
+        with (
+            zmq.Context() as context,
+            zmq.asyncio.Context() as theirs,
+            theirs.socket(zmq.ROUTER) as peer,
+        ):
+            address = Address("127.0.0.1", peer.bind_to_random_port("tcp://127.0.0.1"))
+            connection, seen = Connection(context, address, "a", Tokens, "", None, None), []
 
-                async def work():
-                    for number in range(5):
-                        connection.send(Poll(number), is_large=number % 2 == 1)
-                    for _ in range(5):
-                        seen.append(wire.Decoder(Poll).decode((await peer.recv_multipart())[1]))
-                        loop_has_run.set()
+            async def work():
+                for number in range(5):
+                    connection.send(Poll(number), is_large=number % 2 == 1)
+                for _ in range(5):
+                    seen.append(wire.Decoder(Poll).decode((await peer.recv_multipart())[1]))
+                    loop_has_run.set()
 
-                await connection.run(work())
-                return seen
+            await connection.run(work())
+            return seen
 
     monkeypatch.setattr(wire, "encode", slow_encode)
     assert asyncio.run(received()) == [*map(Poll, range(5))]

@@ -16,6 +16,7 @@ import pytest
 from msgspec.structs import replace
 
 from engine.vision.inspection import INSPECTOR_MODULE
+from tests.router.test_body_fuzz import ROUNDS, mutated
 from tests.support.clusters import eventually
 from tests.support.image_server import image_server
 from tests.support.mcp_server import mcp_server
@@ -196,6 +197,26 @@ def test_what_cannot_be_taken_is_refused_by_name(routes, path, parts, reason):
     reply = routes.post(f"/v1/{path}", **fields)
     assert reply.status_code == 400
     assert reason in reply.json()["error"]["message"]
+
+
+@pytest.mark.parametrize("path", ["chat/completions", "responses", "messages"])
+def test_any_parts_are_answered_or_refused(routes, path):
+    small, rng = picture(5, (8, 8)), random.Random(path)
+    parts = [input_image(small), *chat_of("a", small)[0]["content"]]
+    if path == "messages":
+        parts = [image_block(small), {"type": "tool_result", "content": [image_block(small)]}]
+    names = ["type", "text", "image_url", "url", "detail", "file_id", "source", "data", "content"]
+
+    def statuses():
+        with httpx.Client(base_url=routes.url, timeout=120, trust_env=False) as client:
+            for _ in range(ROUNDS // 20):
+                chat = user(*(mutated(rng, p, names) if rng.random() < 0.5 else p for p in parts))
+                body = (
+                    RESPONSE | {"input": chat} if path == "responses" else CHAT | {"messages": chat}
+                )
+                yield client.post(f"/v1/{path}", json=body).status_code
+
+    assert answered(routes.served, lambda: set(statuses())) == {200, 400}
 
 
 def test_files_count_in_the_routers_memory(routes):
