@@ -24,8 +24,8 @@ class Demand:
         self.decode_room = 0.0  # This counts rows and blocks, but not the length of the steps.
         self.counts_backlog = False  # Whether prompts that arrived long ago still count.
         self._registry = registry
-        # So many have arrived since the last measurement.
-        self._prompts = self._prompt_tokens = self._image_tokens = 0
+        self._prompts = self._prompt_tokens = 0  # So many have arrived since the last measurement.
+        self._image_tokens = 0.0  # These have arrived, and are not yet part of the demand.
         self._typical_tokens = 0.0
         self._measured_at: float | None = None
 
@@ -54,16 +54,27 @@ class Demand:
         if (workers := prefills or decodes) and (fit := self._registry.latency.prefill).steps:
             chunk_tokens = workers[0].chunk_tokens
             work_s = self._prompt_tokens * fit.model.at(chunk_tokens) / chunk_tokens
-        images = self._registry.latency.images
-        work_s += self._image_tokens * images.miss_share * images.token_s
+        work_s += self._take_image_work_s(elapsed_s)
         self.prefill += weight * (work_s / elapsed_s - self.prefill)
         if self.counts_backlog and queued and all(len(w.backlog.prompts) > 1 for w in workers):
             self.prefill = max(self.prefill, len(workers))
         self.prompts_per_s += weight * (self._prompts / elapsed_s - self.prompts_per_s)
-        self._prompts = self._prompt_tokens = self._image_tokens = 0
+        self._prompts = self._prompt_tokens = 0
         room, decoding = self._decoding(prefills, decodes, queued) if decodes else (0, 0)
         self.decode_room += weight * (room - self.decode_room)
         self.decode += weight * (decoding - self.decode)
+
+    def _take_image_work_s(self, elapsed_s: float) -> float:
+        """Spreads an image's work over about the time that it takes.
+
+        On a CPU that is seconds, and a steady stream of images would otherwise make the demand
+        swing so far that no load ever stayed high.
+        """
+        images = self._registry.latency.images
+        share = 1 - math.exp(-elapsed_s / images.image_s) if images.image_s else 1
+        tokens = share * self._image_tokens
+        self._image_tokens -= tokens
+        return tokens * images.miss_share * images.token_s
 
     def _decoding(
         self, prefills: list[WorkerState], decodes: list[WorkerState], queued: int

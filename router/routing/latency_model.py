@@ -19,12 +19,18 @@ class ImageTimes:
     """Learns from the workers' counters what their vision towers take."""
 
     def __init__(self) -> None:
-        self._tokens = self._seconds = self._encoded = self._hits = 0.0
+        self._images = self._tokens = self._seconds = 0.0
+        self._encoded = self._hits = 0.0  # These fade with hits too, unlike the timings.
 
     @property
     def token_s(self) -> float:
         """Returns the time to encode an image, for each of its tokens."""
         return self._seconds / self._tokens if self._tokens else _UNMEASURED_TOKEN_S
+
+    @property
+    def image_s(self) -> float:
+        """Returns the mean time to encode an image, or 0 before the first."""
+        return self._seconds / self._images if self._images else 0.0
 
     @property
     def miss_share(self) -> float:
@@ -41,6 +47,7 @@ class ImageTimes:
         if encoded:
             kept = _IMAGE_FADING**encoded
             tokens = after.encoded_image_tokens - before.encoded_image_tokens
+            self._images = kept * self._images + encoded
             self._tokens = kept * self._tokens + tokens
             self._seconds = kept * self._seconds + after.image_encode_s - before.image_encode_s
 

@@ -15,7 +15,7 @@ from engine.protocol.messages import (
     Tokens,
 )
 from engine.scheduling.block_pool import block_keys, root_hash
-from router.config import RoutingSettings
+from router.config import RoleLimits, RoutingSettings
 from router.dispatch.actions import Failed
 from router.routing.image_index import ImageIndex
 from router.routing.policy import POLICIES
@@ -222,11 +222,24 @@ def test_the_demand_counts_the_towers_time_for_images_that_no_prefix_covers():
         (measured := cluster.dispatcher.roles.demand).measure(0, 1e-9, 0)
         prefill, _ = cluster.route("a", CAT)
         cluster.dispatcher.token(prefill, Token(AttemptId("a"), 0, 7, cached_tokens=cached_tokens))
-        measured.measure(10, 1e-9, 0)
-        return measured.prefill
+        measured.measure(1000, 1e-9, 0)
+        return 1000 * measured.prefill
 
-    assert [demand(cached) for cached in (0, 304, 320)] == pytest.approx([3, 3, 0])
-    assert demand(0, replace(SLOW_TOWER, image_cache_hits=2)) == pytest.approx(1)
+    assert [demand(cached) for cached in (0, 304, 320)] == pytest.approx([30, 30, 0])
+    assert demand(0, replace(SLOW_TOWER, image_cache_hits=2)) == pytest.approx(10)
+
+
+def test_a_steady_stream_of_slow_images_gets_a_worker_from_decode_and_prefill_keeps_its_last():
+    cluster = ImageCluster("p0 d0 d1", timings={})
+    cluster.hear("p0", counters=replace(SLOW_TOWER, image_encode_s=4.0))
+    roles, leaving = cluster.dispatcher.roles, set()
+    roles.limits = RoleLimits(planned_prefill=1)
+    for tick in range(1500):
+        if tick < 200 and tick % 20 == 0:
+            roles.demand.count_images(ResumeRecord(PROMPT, SamplingParams(1), images=(CAT,)))
+        cluster.dispatcher.review_roles(tick / 5)
+        leaving.update(roles.leaving)
+    assert leaving == {"d1"}
 
 
 def test_a_models_hasher_is_dropped_once_its_workers_are_gone():
