@@ -18,17 +18,15 @@ from engine.protocol.messages import (
     DEFAULT_TENANT,
     AttemptId,
     Cancel,
-    Decode,
-    Prefill,
     Report,
     ResumeRecord,
     Returned,
-    Source,
     Token,
     Tokens,
 )
 from router.config import RoutingSettings
 from router.dispatch.actions import Action, Cause, Failed, Interrupted, Landed, Placed, Send
+from router.dispatch.attempt_messages import attempt_messages, placement_tokens
 from router.dispatch.link_health import LinkHealth
 from router.dispatch.preemption import victims_for
 from router.dispatch.quarantine import HARMLESS_TOKENS, Quarantine
@@ -50,10 +48,6 @@ from router.routing.worker_state import WorkerState
 from router.tenants import TenantTable
 
 log = logging.getLogger(__name__)
-
-# Placing a request takes the dispatcher about as long as hashing and sending this many more tokens.
-_PLACEMENT_TOKENS = 256
-_IMAGE_BYTES_PER_TOKEN = 64  # Signing and sending so much of a file takes as long as a token.
 
 
 class Dispatcher:
@@ -421,30 +415,19 @@ class Dispatcher:
 
     def _place(self, request: Request, decision: Decision) -> None:
         workers, weight = decision.workers, self.accounts[request.parent.tenant].weight
-        record = replace(request.record, output_ids=tuple(request.output), tenant_weight=weight)
-        hands_off, source = len(workers) == 2, None
-        self._requests.move(request, "place_pair" if hands_off else "place")
+        self._requests.move(request, "place_pair" if len(workers) == 2 else "place")
+        self._actions += attempt_messages(request, decision, self.registry, weight)
         for worker in workers:
-            name = worker.engine_id
-            if record.adapter:
-                worker.hold_adapter(request.key.request_id, record.adapter)
+            if adapter := request.record.adapter:
+                worker.hold_adapter(request.key.request_id, adapter)
             if worker.decodes:
-                request.decode = name
-                if source and record.images:
-                    record = _without_files(record)
-                message = Decode(request.key, record, source, decision.handoff_s)
-                self._actions.append(Send(name, message))
+                request.decode = worker.engine_id
             else:
-                request.prefill = name
-                address = self.registry.entries[name].address
-                source = Source(address, self.registry.alive[name].epoch)
-                self._actions.append(Send(name, Prefill(request.key, record, hands_off)))
+                request.prefill = worker.engine_id
         names = tuple(worker.engine_id for worker in workers)
         log.info("%s sent to %s", request.key, " and ".join(names))
         request.resumed_at, request.overtaken_tokens = len(request.output), 0
-        self._tokens_left -= request.tokens + _PLACEMENT_TOKENS
-        for image in request.record.images:
-            self._tokens_left -= len(image.data) // _IMAGE_BYTES_PER_TOKEN
+        self._tokens_left -= placement_tokens(request)
         self._hold_blocks(request)
         self._quarantine.placed(request)
         if request.group and request.is_leader:
@@ -514,8 +497,3 @@ class Dispatcher:
         request.prefill = request.decode = None
         request.uneventful_output = 0
         self._needs_dispatch = True
-
-
-def _without_files(record: ResumeRecord) -> ResumeRecord:
-    """A worker that is handed the KV cache needs only the images' digests and places."""
-    return replace(record, images=tuple(replace(image, data=b"") for image in record.images))
