@@ -10,7 +10,7 @@ from cluster.config.values import PortRange, format_bytes
 from cluster.planning import kv_store
 from cluster.planning.autoscale import scaling_limits
 from cluster.planning.deployment import DeploymentPlan, ResourcePlan
-from cluster.planning.model.vision import max_images
+from cluster.planning.model.vision import encodes_images, max_images
 from cluster.planning.node import host_memory
 from cluster.planning.node.gpu_memory import GpuMemory
 from cluster.planning.node.ports import PartPorts, plan_ports
@@ -56,6 +56,14 @@ def _attention_rows(resources: ResourcePlan) -> list[tuple[str, str, str]]:
     return [("attention", name, note)]
 
 
+def show_images(plan: DeploymentPlan) -> None:
+    config, model = plan.resources.config, plan.checkpoint.model
+    if model.vision:
+        holder = "decode" if encodes_images(config, model, "decode") else "prefill"
+        tower = f"a vision tower of about {format_bytes(model.vision.weight_bytes)}"
+        say(f"images     up to {max_images(config, model)} a request, with {tower} on {holder}")
+
+
 def show_plan(plan: DeploymentPlan, placement: Placement) -> None:
     resources, config, model = plan.resources, plan.resources.config, plan.checkpoint.model
     length = plan.checkpoint.max_model_len
@@ -71,10 +79,7 @@ def show_plan(plan: DeploymentPlan, placement: Placement) -> None:
         say(f"pooling    {_pooling(model.pooling)}")
     else:
         say(f"cache      {_caches(specs[-1].model, [spec.state_checkpoints for spec in specs])}")
-    if vision := model.vision:
-        holders = " and ".join(spec.role for spec in specs if spec.encodes_images)
-        tower = f"a vision tower of about {format_bytes(vision.weight_bytes)}"
-        say(f"images     up to {max_images(config, model)} a request, with {tower} on {holders}")
+    show_images(plan)
     if lora := model.lora:
         held = format_bytes(max(lora_bytes(spec.rank_model(0)) for spec in specs))
         say(f"adapters   {', '.join(config.lora_modules) or 'none yet'}")

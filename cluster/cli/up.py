@@ -6,7 +6,7 @@ from pathlib import Path
 import psutil
 
 from cluster.cli import display
-from cluster.cli.plan_display import show_resources
+from cluster.cli.plan_display import show_images, show_resources
 from cluster.cli.terminal import outlive_terminal
 from cluster.config.schema import ClusterConfig
 from cluster.host.machine import Machine
@@ -55,6 +55,7 @@ def _start(launch: Launch, resources: ResourcePlan) -> bool:
     show_resources(resources)
     display.say("Reading the model's files", "dim")
     plan = plan_deployment(resources)
+    show_images(plan)
     display.warn(plan.warnings)
     config = resources.config
     # On several nodes, each fetches a hub model's weights for itself.
