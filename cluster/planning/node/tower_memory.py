@@ -38,26 +38,31 @@ def most_image_tokens(vision: VisionSpec) -> int:
     options = json.loads(spec.options) | json.loads(spec.image_options)
     try:
         return math.ceil(_most_tokens(vision, {k: v for k, v in options.items() if v is not None}))
-    except (KeyError, TypeError, ZeroDivisionError):  # The checkpoint leaves a limit to a default.
+    except (
+        KeyError,
+        TypeError,
+        ValueError,
+        ZeroDivisionError,
+    ):  # The checkpoint leaves a limit to a default.
         return _MOST_IMAGE_TOKENS
 
 
-def _most_tokens(vision: VisionSpec, options: dict[str, Any]) -> Any:
+def _most_tokens(vision: VisionSpec, options: dict[str, Any]) -> float:
     if vision.bidirectional_tokens:  # Each crop has so many, and so has the whole image.
-        crops = options.get("pan_and_scan_max_num_crops", 4)
+        crops: int = options.get("pan_and_scan_max_num_crops", 4)
         return vision.bidirectional_tokens * (1 + crops if options.get("do_pan_and_scan") else 1)
     if vision.mrope:  # These limit an image's area, even under the name of an edge.
-        pixels = options.get("max_pixels") or options["size"]["longest_edge"]
-        return pixels / (options["patch_size"] * vision.mrope.merge_size) ** 2
+        pixels: int = options.get("max_pixels") or options["size"]["longest_edge"]
+        return pixels / float(options["patch_size"] * vision.mrope.merge_size) ** 2
     if "max_tiles" in options:  # A thumbnail follows the tiles.
         side = options["encoder_patch_size"] * options.get("downsample_factor", 2)
         tiles = options["max_tiles"] * (options["tile_size"] / side) ** 2
-        return tiles + options["max_image_tokens"]
+        return float(tiles + options["max_image_tokens"])
     edge = options["size"]["longest_edge"]
     if "max_image_size" in options:
         tiles = math.ceil(edge / options["max_image_size"]["longest_edge"]) ** 2
         tiles = tiles if options.get("do_image_splitting", True) else 0
-        return (tiles + 1) * options["image_seq_len"]
+        return float((tiles + 1) * options["image_seq_len"])
     patch, merged = options["patch_size"], options.get("spatial_merge_size", 1)
     side = merged * (patch["height"] if isinstance(patch, dict) else patch)
-    return math.ceil(edge / side) ** 2
+    return float(math.ceil(edge / side) ** 2)
