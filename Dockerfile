@@ -1,6 +1,6 @@
 # This image is untested: it has never been built. See docs/hosts.md. To build and run it:
-#   docker build -t kvbaton:0.6.0 .
-#   docker run --gpus all --shm-size 1g -p 8000:8000 -e KVBATON_API_KEY kvbaton:0.6.0 \
+#   docker build -t kvbaton:0.7.0 .
+#   docker run --gpus all --shm-size 1g -p 8000:8000 -e KVBATON_API_KEY kvbaton:0.7.0 \
 #     cluster up deploy/2p1d-gpu.yaml --set router.host=0.0.0.0
 FROM python:3.12-slim-bookworm
 

@@ -53,7 +53,7 @@ spec:
         securityContext: &cache-owner {fsGroup: 1000, fsGroupChangePolicy: OnRootMismatch}
         containers:
           - name: head
-            image: &image kvbaton:0.6.0
+            image: &image kvbaton:0.7.0
             # `cluster up` is the container's process. Its errors are in the pod's log, SIGTERM
             # drains it, and the container restarts if it ends.
             command: [bash, -ec]
