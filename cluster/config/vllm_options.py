@@ -255,7 +255,7 @@ class _Adoption:
         if role:
             return None
         if name == "limit_mm_per_prompt":
-            section[key] = adopt_media_limits(value, key.where, subject, self._errors)
+            section[key] = adopt_media_limits(value, key.where, subject, self.notes)
         if name == "lora_modules":
             section[key] = adopt_lora_modules(value, key.where, subject)
         if name == "api_server_count":

@@ -28,7 +28,7 @@ from cluster.host.machine import Machine
 from cluster.planning import autoscale, kv_store
 from cluster.planning.model.batch_invariance import require_batch_invariance
 from cluster.planning.model.checkpoint import Checkpoint, find_checkpoint
-from cluster.planning.model.vision import images_key, text_only_warning
+from cluster.planning.model.vision import asks_for_images, text_only_warning
 from cluster.planning.node import host_memory
 from cluster.planning.node.backend import takes_gpus
 from cluster.planning.node.facts import find_facts
@@ -166,7 +166,7 @@ def plan_for_checkpoint(resources: ResourcePlan, checkpoint: Checkpoint) -> Depl
         simpler: list[tuple[_Planner, Checkpoint]] = []
         if checkpoint.model.state_bytes:
             simpler.append((_plan_without_saved_states, checkpoint))
-        if checkpoint.model.vision and not images_key(resources.config):
+        if checkpoint.model.vision and not asks_for_images(resources.config):
             as_text = _without_images(checkpoint, error)
             simpler = [(_plan, as_text), *simpler, *((plan, as_text) for plan, _ in simpler)]
         for plan, each in simpler:

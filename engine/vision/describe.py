@@ -55,7 +55,10 @@ def with_vision(
 
     dropped = ("quantization_config", "compression_config")
     text = json.dumps({key: value for key, value in keys.items() if key not in dropped})
-    config = build_config(text)
+    try:
+        config = build_config(text)
+    except ConfigError as error:
+        raise TextOnlyError(f"transformers cannot read its tower's config ({error})") from error
     if family.tower_type not in (None, kind := config.vision_config.model_type):
         raise TextOnlyError(f"a vision tower of the type {kind!r} is not supported")
     placeholder, feature_token = (

@@ -7,7 +7,7 @@ import shutil
 import pytest
 from PIL import Image
 
-from cluster.config.loader import load_config
+from cluster.config.loader import load_config, read_config
 from cluster.config.vllm_import import import_cluster_file
 from cluster.host.machine import Machine
 from cluster.planning.changes import Kind
@@ -16,7 +16,7 @@ from cluster.planning.node.gpu_memory import GpuMemory
 from cluster.planning.node.tower_memory import most_image_tokens, tower_memory
 from cluster.planning.settings import served_model
 from engine.backends.registry import backend_info
-from engine.errors import ConfigError
+from engine.errors import ConfigError, ConfigErrors
 from engine.vision.processor import ImageProcessor
 from tests.cluster.test_changes import MACHINE, found, plan
 from tests.support.vision import write_vision_checkpoint
@@ -75,9 +75,10 @@ def test_images_that_cannot_be_served_are_a_warning_unless_the_file_asks_for_the
         assert (served.vision, served.text_only_reason) == (None, reason)
         warned = [] if folder == tiny else [f"model: it takes no images, because {reason}"]
         assert planned.warnings == warned
-        for asking in ("limit_mm_per_prompt.image=2", "mm_processor_kwargs.max_pixels=1024"):
-            with pytest.raises(ConfigError, match=f"^{asking.partition('.')[0]}: .*{reason}"):
-                plan(folder, *overrides, asking)
+        (warning,) = plan(folder, *overrides, "limit_mm_per_prompt.image=2").warnings
+        assert warning.endswith(reason)
+        with pytest.raises(ConfigError, match=f"^mm_processor_kwargs: .*{reason}"):
+            plan(folder, *overrides, "mm_processor_kwargs.max_pixels=1024")
 
 
 def test_the_processors_options_are_tried_and_change_the_models_identity(qwen):
@@ -119,7 +120,7 @@ def test_a_cluster_that_fits_only_without_the_tower_serves_text(qwen):
     assert "With it, model: the plan needs" in planned.warnings[0]
     assert not any(towers(planned).values())
     with pytest.raises(ConfigError, match="`language_model_only: true`"):
-        plan(qwen, "limit_mm_per_prompt.image=1", machine=small)
+        plan(qwen, "mm_processor_kwargs.max_pixels=4096", machine=small)
 
 
 @pytest.mark.parametrize(
@@ -165,22 +166,29 @@ def test_vllms_spellings_of_the_limit_are_read(written):
 
 
 @pytest.mark.parametrize(
-    ("override", "error"),
+    ("written", "limit", "note"),
     [
-        ("limit_mm_per_prompt.video=1", "limit_mm_per_prompt.video: only text and images"),
-        ("limit_mm_per_prompt.image=2000", "a whole number from 0 to 1024"),
-        ("limit_mm_per_prompt.images=2", "Did you mean `image`"),
-        ("limit_mm_per_prompt=4", "such as `limit_mm_per_prompt: {image: ...}`"),
-        *(
-            (f"router.allowed_media_domains='{host}'", "one host without a scheme, port or")
-            for host in ("*.example.com", "https://example.com", "example.com:80", "a..b", "127.1")
-        ),
+        ("{image: 3, video: 1}", 3, "video: it is ignored: only text and images are served"),
+        ("{image: 2000}", 1024, "image: it is lowered to 1024"),
+        ("{image: many}", None, "image: it is ignored, because it is not a whole number"),
+        ("{images: 2}", None, "images: it is ignored"),
+        ("4", None, "it is not of the form {image: 4}"),
+        ("'{image'", None, "it is not of the form {image: 4}"),
     ],
 )
-def test_a_bad_value_is_refused_with_the_fix(override, error):
-    with pytest.raises(ConfigError) as refusal:
-        load_config("org/m", [override])
-    assert error in str(refusal.value)
+def test_a_limit_that_earlier_releases_ignored_still_opens(written, limit, note):
+    overrides, errors = [f"limit_mm_per_prompt={written}"], ConfigErrors()
+    config, notes = read_config("org/m", overrides, errors)
+    assert (config.limit_mm_per_prompt.image, errors.messages) == (limit, [])
+    assert [note in each for each in notes] == [True]
+
+
+@pytest.mark.parametrize(
+    "host", ["*.example.com", "https://example.com", "example.com:80", "a..b", "127.1"]
+)
+def test_a_domain_must_be_one_host(host):
+    with pytest.raises(ConfigError, match="one host without a scheme, port or"):
+        load_config("org/m", [f"router.allowed_media_domains='{host}'"])
 
 
 def test_a_vllm_command_keeps_its_options_for_images_except_local_files(tmp_path):
@@ -195,7 +203,5 @@ def test_a_vllm_command_keeps_its_options_for_images_except_local_files(tmp_path
     assert (config.limit_mm_per_prompt.image, config.language_model_only) == (4, True)
     assert config.mm_processor_kwargs == {"max_pixels": 1024}
     assert config.router.allowed_media_domains == ("xn--bcher-kva.example", "::1")
-    assert [line.split()[2] for line in left_out] == [
-        "limit_mm_per_prompt.video:",
-        "allowed_local_media_path:",
-    ]
+    assert [line.split()[2] for line in left_out] == ["allowed_local_media_path:"]
+    assert "# limit_mm_per_prompt.video: it is ignored" in text

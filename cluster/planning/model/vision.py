@@ -47,13 +47,9 @@ def plan_vision(
     return VisionPlan(seeing)
 
 
-def images_key(config: ClusterConfig) -> str | None:
-    """Returns the key that asks for images, if any does."""
-    if _text_only_key(config):
-        return None
-    if config.limit_mm_per_prompt.image:
-        return "limit_mm_per_prompt"
-    return "mm_processor_kwargs" if config.mm_processor_kwargs else None
+def asks_for_images(config: ClusterConfig) -> bool:
+    """`limit_mm_per_prompt` does not, since a file of version 1 may have it for any model."""
+    return bool(config.mm_processor_kwargs) and not _text_only_key(config)
 
 
 def text_only_warning(reason: str) -> str:
@@ -88,9 +84,11 @@ def _text_only_key(config: ClusterConfig) -> str | None:
 
 
 def _without_tower(config: ClusterConfig, model: ModelSpec, reason: str) -> VisionPlan:
-    if key := images_key(config):
-        raise ConfigError(f"{key}: this model takes no images, because {reason}. Remove the key")
-    return VisionPlan(model, reason)
+    problem = f"this model takes no images, because {reason}"
+    if asks_for_images(config):
+        raise ConfigError(f"mm_processor_kwargs: {problem}. Remove the key")
+    unused = f"limit_mm_per_prompt: it has no effect: {problem}"
+    return VisionPlan(model, reason, (unused,) if config.limit_mm_per_prompt.image else ())
 
 
 def _require_features(config: ClusterConfig, needed: frozenset[Feature]) -> None:

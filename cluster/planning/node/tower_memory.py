@@ -1,5 +1,6 @@
 """Estimates what a vision tower takes of the memory of the rank that holds it."""
 
+import contextlib
 import json
 import math
 from typing import Any, NamedTuple
@@ -36,15 +37,10 @@ def most_image_tokens(vision: VisionSpec) -> int:
     """Reads it from the processor's options, since the processor itself would need torch."""
     spec = vision.processor
     options = json.loads(spec.options) | json.loads(spec.image_options)
-    try:
+    # The checkpoint may leave a limit to the processor's default.
+    with contextlib.suppress(KeyError, TypeError, ValueError, ZeroDivisionError):
         return math.ceil(_most_tokens(vision, {k: v for k, v in options.items() if v is not None}))
-    except (
-        KeyError,
-        TypeError,
-        ValueError,
-        ZeroDivisionError,
-    ):  # The checkpoint leaves a limit to a default.
-        return _MOST_IMAGE_TOKENS
+    return _MOST_IMAGE_TOKENS
 
 
 def _most_tokens(vision: VisionSpec, options: dict[str, Any]) -> float:
