@@ -6,14 +6,17 @@ import threading
 
 
 class ImageServer(http.server.ThreadingHTTPServer):
-    def __init__(self):
+    def __init__(self, tls):
         super().__init__(("127.0.0.1", 0), _Handler)
+        self._scheme = "https" if tls else "http"
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True)
         self.requests = []  # Each is a path with its headers.
         self.replies = {}
         self.stopping = threading.Event()
 
     def url(self, path, host="127.0.0.1"):
-        return f"http://{host}:{self.server_port}{path}"
+        return f"{self._scheme}://{host}:{self.server_port}{path}"
 
     def add(self, path, body=b"", status=200, **headers):
         """Returns the URL. A body that is not bytes is called for its pieces, and has no length."""
@@ -39,8 +42,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
 
 @contextlib.contextmanager
-def image_server():
-    with ImageServer() as server:
+def image_server(tls=None):
+    with ImageServer(tls) as server:
         thread = threading.Thread(target=server.serve_forever, args=(0.01,))
         thread.start()
         try:

@@ -5,6 +5,7 @@ import base64
 import gzip
 import itertools
 import random
+import ssl
 import textwrap
 from urllib.parse import quote
 
@@ -17,6 +18,7 @@ from router.errors import ApiError
 from router.executor import SizedExecutor
 from router.images import data_url, loader
 from router.images.loader import ImageLoader, WantedImages
+from tests.support.certificates import write_certificate
 from tests.support.image_server import image_server
 
 FILE = random.Random(0).randbytes(1000)
@@ -157,6 +159,14 @@ def test_a_host_that_does_not_deliver_is_named(server):
     }.items():
         assert reason in refusal(url)
     assert sum(path.startswith("/loop") for path, _ in server.requests) == 6
+
+
+def test_a_host_whose_certificate_is_not_trusted_is_not_asked(tmp_path):
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(*write_certificate(tmp_path).values())
+    with image_server(tls) as server:
+        assert "certificate of the host '127.0.0.1'" in refusal(server.add("/secret", FILE))
+    assert not server.requests
 
 
 def test_a_fetch_ends_at_the_limits_of_size_and_time(server, monkeypatch):
