@@ -110,7 +110,9 @@ class StandIns:
         match message:
             case Poll():
                 encodes = listener is self._prefill
-                report = Report("stand-in", _CAPACITY, Counters(), encodes_images=encodes)
+                report = Report(
+                    "stand-in", _CAPACITY, Counters(), adapter_slots=("",), encodes_images=encodes
+                )
                 self._send(listener, report)
             case Prefill(key, record):
                 self._send(listener, Tokens([self._token(key, record, len(record.output_ids))]))

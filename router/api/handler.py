@@ -89,4 +89,5 @@ class GenerateHandler:
 
         # 2. Images are loaded, the chat is rendered and tokenized, and every limit is checked.
         must_fit = request.truncate_prompt_tokens is None
-        return after_images(processor.wanted_images(request.prompt, must_fit), finish, checkpoint)
+        wanted = processor.wanted_images(request.prompt, must_fit, adapter)
+        return after_images(wanted, finish, checkpoint)

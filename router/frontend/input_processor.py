@@ -90,7 +90,10 @@ class InputProcessor:
         self.pooling = served.pooling and PoolingProcessor(served, served.pooling, self._tokenizer)
 
     def wanted_images(
-        self, prompt: Conversation | RawPrompts | str, must_fit: bool = False
+        self,
+        prompt: Conversation | RawPrompts | str,
+        must_fit: bool = False,
+        adapter: Adapter | None = None,
     ) -> WantedImages | None:
         """Returns the images that must be loaded before the prompt is prepared or tokenized."""
         if not isinstance(prompt, Conversation):
@@ -98,6 +101,12 @@ class InputProcessor:
         images = self._chats.within_image_limit(prompt).images
         if not (images and self._inspector):
             return None
+        if adapter and adapter.changes_tower:
+            message = (
+                f"The adapter `{adapter.name}` takes no images, because it changes the vision"
+                " tower, to which adapters are not applied. Merge the adapter into the model."
+            )
+            raise ApiError(400, message, "model", "unsupported_parameter")
         max_tokens = self.max_model_len if must_fit and not prompt.may_drop_turns else None
         return WantedImages(images, self._inspector, max_tokens)
 

@@ -45,7 +45,9 @@ class McpLoop:
         # All rounds have one model.
         self._processor, self._adapter = services.models.choose_with_adapter(turn.body.model)
         request = replace(turn.body, tool_choice="auto").to_request(turn.items, turn.toolbox)
-        self._wanted_images = self._processor.wanted_images(request.prompt, must_fit=True)
+        self._wanted_images = self._processor.wanted_images(
+            request.prompt, must_fit=True, adapter=self._adapter
+        )
         self._images: list[LoadedImage] = []  # No round adds one, so they are loaded once.
         self._approved = _approved_calls(turn.items, self._servers)
         self._encoder = ResponsesEncoder(turn, exchange.request_id)

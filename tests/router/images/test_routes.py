@@ -15,6 +15,7 @@ import psutil
 import pytest
 from msgspec.structs import replace
 
+from engine.protocol.messages import Adapter
 from engine.vision.inspection import INSPECTOR_MODULE
 from tests.router.test_body_fuzz import ROUNDS, mutated
 from tests.support.clusters import eventually
@@ -33,7 +34,10 @@ RESPONSE = {"model": "m", "max_output_tokens": 2}
 class Routes:
     def __init__(self, served, files, mcp_url):
         self.served, self.files, self.mcp_url = served, files, mcp_url
-        self.url, options = f"http://{served[0]}", {"api_key": "none", "max_retries": 0}
+        self.url, options = (
+            f"http://{served[0]}",
+            {"api_key": "none", "max_retries": 0, "timeout": 120},
+        )
         self.openai = openai.OpenAI(base_url=f"{self.url}/v1", **options)
         self.anthropic = anthropic.Anthropic(base_url=self.url, **options)
 
@@ -43,7 +47,7 @@ class Routes:
 
     def chat(self, *parts, **fields):
         return self.ask(
-            self.openai.chat.completions.create, messages=chat_of(*parts), **CHAT, **fields
+            self.openai.chat.completions.create, messages=chat_of(*parts), **CHAT | fields
         )
 
     def post(self, path, **fields):
@@ -52,7 +56,8 @@ class Routes:
 
 @pytest.fixture(scope="module")
 def routes(vision_folder, described):
-    model = described(vision_folder("qwen2_vl"))
+    adapters = Adapter("text", "a", 8, "/a"), Adapter("tower", "b", 8, "/b", changes_tower=True)
+    model = replace(described(vision_folder("qwen2_vl")), adapters=adapters)
     with image_server() as files, mcp_server() as (mcp_url, _):
         config = {"allowed_media_domains": ("127.0.0.1",), "mcp_servers": (mcp_url,)}
         with stand_in_router(None, model=model, **config) as served:
@@ -217,6 +222,17 @@ def test_any_parts_are_answered_or_refused(routes, path):
                 yield client.post(f"/v1/{path}", json=body).status_code
 
     assert answered(routes.served, lambda: set(statuses())) == {200, 400}
+
+
+def test_an_adapter_takes_images_unless_it_changes_the_tower(routes):
+    _, record = routes.chat(WIDE, model="text")
+    assert (record.adapter.name, files_of(record)) == ("text", [WIDE])
+    assert routes.chat("Hi", model="tower")[1].adapter.name == "tower"
+    with pytest.raises(openai.BadRequestError, match=r"`tower` takes no images.*Merge the adapter"):
+        routes.chat(WIDE, model="tower")
+    tool = {"type": "mcp", "server_label": "w", "server_url": routes.mcp_url}
+    with pytest.raises(openai.BadRequestError, match="`tower` takes no images"):
+        routes.openai.responses.create(model="tower", input=user(input_image(WIDE)), tools=[tool])
 
 
 def test_files_count_in_the_routers_memory(routes):
