@@ -7,7 +7,7 @@ import asyncio
 import logging
 from collections import deque
 from collections.abc import Awaitable, Callable
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import zmq
 
@@ -18,6 +18,9 @@ from engine.protocol.sockets import dial
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
+LARGE_BYTES = 1 << 20  # Signing so much takes a millisecond, and no stream should wait for more.
 _READABLE = int(zmq.POLLIN)  # Arithmetic on the enum is slow.
 
 
@@ -27,7 +30,7 @@ class SocketReader:
     def __init__(self, socket: "zmq.Socket[bytes]", take: Callable[[], None]) -> None:
         self._socket, self._take = socket, take
         self._failure: asyncio.Future[None] | None = None  # `run` waits for it.
-        self._will_look = False
+        self._will_look = self._is_paused = False
 
     def look_again(self) -> None:
         """ZMQ signals input only once, and a send can use that up. So this follows each send."""
@@ -41,6 +44,17 @@ class SocketReader:
             return False
         self._take()
         return True
+
+    def finish_in_thread(self, work: Callable[[], T], then: Callable[[T], None]) -> None:
+        """Lets `take` leave slow work to a thread. No further message is read before `then`."""
+
+        def resume(result: "asyncio.Future[T]") -> None:
+            self._is_paused = False
+            self._guarded(lambda: then(result.result()))
+            self.look_again()
+
+        self._is_paused = True
+        asyncio.get_running_loop().run_in_executor(None, work).add_done_callback(resume)
 
     async def run(self) -> None:
         """Raises what `take` raises. It reads in callbacks, which cost less than waking a task."""
@@ -59,13 +73,17 @@ class SocketReader:
         self._look()
 
     def _look(self) -> None:
-        if self._will_look or not self._failure or self._failure.done():
-            return
-        try:
-            if self.take_one():
-                self.look_again()  # The tokens go out before the next message is read.
-        except Exception as error:
-            self._failure.set_exception(error)
+        if not (self._will_look or self._is_paused) and self._guarded(self.take_one):
+            self.look_again()  # The tokens go out before the next message is read.
+
+    def _guarded(self, call: Callable[[], T]) -> T | None:
+        """Makes the call only while `run` waits, which then raises any error."""
+        if self._failure and not self._failure.done():
+            try:
+                return call()
+            except Exception as error:
+                self._failure.set_exception(error)
+        return None
 
 
 class Connection:
@@ -92,8 +110,9 @@ class Connection:
         self._reader = SocketReader(self._socket, self._take_message)
         self._unsent: deque[asyncio.Future[bytes]] = deque()  # They are in the order of `send`.
 
-    def send(self, message: Message, is_large: bool = False) -> None:
-        """Queues a message without blocking. A large one is encoded and signed in a thread."""
+    def send(self, message: Message, file_bytes: int = 0) -> None:
+        """Queues a message without blocking. One with large files is signed in a thread."""
+        is_large = file_bytes > LARGE_BYTES
         if not (is_large or self._unsent):
             return self._write(wire.encode(message, self._secret))
         loop = asyncio.get_running_loop()

@@ -111,6 +111,10 @@ class ResumeRecord(msgspec.Struct, frozen=True):
     images: tuple[PromptImage, ...] = ()  # They are in the order of the prompt.
 
     @property
+    def file_bytes(self) -> int:
+        return sum(len(image.data) for image in self.images) if self.images else 0
+
+    @property
     def scores_prompt(self) -> bool:
         """The scores travel with the first token, so a resumed choice has had them."""
         return self.params.prompt_logprobs is not None and not self.output_ids

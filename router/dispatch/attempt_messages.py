@@ -31,7 +31,4 @@ def attempt_messages(
 
 def placement_tokens(request: Request) -> int:
     """Returns what one attempt takes of the dispatcher's budget."""
-    tokens = request.tokens + _PLACEMENT_TOKENS
-    for image in request.record.images:
-        tokens += len(image.data) // _IMAGE_BYTES_PER_TOKEN
-    return tokens
+    return request.tokens + _PLACEMENT_TOKENS + request.record.file_bytes // _IMAGE_BYTES_PER_TOKEN

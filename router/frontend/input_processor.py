@@ -62,7 +62,7 @@ class PreparedRequest(msgspec.Struct, frozen=True):
 
     @property
     def image_bytes(self) -> int:
-        return sum(len(image.data) for record in self.records for image in record.images)
+        return sum(record.file_bytes for record in self.records)
 
     @property
     def held_bytes(self) -> int:

@@ -37,7 +37,6 @@ from router.sockets import Connection
 
 log = logging.getLogger(__name__)
 
-_LARGE_BYTES = 1 << 20  # Signing this much takes about a millisecond.
 _TICK_S = 0.25
 _REDIAL_S = 0.02
 _CALL_TIMEOUT_S = 30  # This covers a frozen dispatcher's replacement.
@@ -209,7 +208,7 @@ class DispatcherClient:
 
     def _send(self, message: Message) -> None:
         if self._connection:
-            self._connection.send(message, _file_bytes(message) > _LARGE_BYTES)
+            self._connection.send(message, _file_bytes(message))
 
     def _take(self, message: Message) -> None:
         match message:
@@ -259,5 +258,5 @@ class DispatcherClient:
 def _file_bytes(message: Message) -> int:
     """Returns the size of the parts that can hold images."""
     if isinstance(message, Submit):
-        return sum(len(image.data) for _, record in message.prompts for image in record.images)
+        return sum(record.file_bytes for _, record in message.prompts)
     return sum(map(len, message.own.values())) if isinstance(message, SaveResponse) else 0

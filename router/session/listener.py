@@ -1,6 +1,7 @@
 """The dispatcher's socket for the routers."""
 
 import asyncio
+import functools
 import logging
 from collections.abc import Callable
 
@@ -13,7 +14,7 @@ from engine.protocol.messages import Message
 from engine.protocol.sockets import open_socket
 from router.session.messages import Hello, Pause, Submit, Withdraw
 from router.session.queries import AdapterChanges, Call, SaveResponse, Synced
-from router.sockets import SocketReader
+from router.sockets import LARGE_BYTES, SocketReader
 
 log = logging.getLogger(__name__)
 
@@ -69,12 +70,17 @@ class Listener:
 
     def _take_message(self) -> None:
         peer, data, *_ = self._socket.recv_multipart()
+        if len(data) > LARGE_BYTES:
+            then = functools.partial(self._on_message, peer)
+            self._reader.finish_in_thread(functools.partial(self._decode, data), then)
+        else:
+            self._on_message(peer, self._decode(data))
+
+    def _decode(self, data: bytes) -> Message | None:
         try:
-            message = self._decoder.decode(data)
+            return self._decoder.decode(data)
         except wire.WireError as error:
             self._rejected += 1
             if self._rejected.bit_count() == 1:  # It logs ever more rarely, to spare the disk.
                 log.warning("dropped a message (%d so far): %s", self._rejected, error)
-            self._on_message(peer, None)
-        else:
-            self._on_message(peer, message)
+            return None

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import zmq
 
 from engine.protocol.address import Address
-from engine.protocol.messages import Message, Poll, Report, Returned, Tokens
+from engine.protocol.messages import Message, Poll, Report, Request, Returned, Tokens
 from router.sockets import Connection
 
 _POLL_INTERVAL_S = 0.25
@@ -35,7 +35,8 @@ class WorkerConnection:
         return self._unanswered >= self._silent_polls
 
     def send(self, message: Message) -> None:
-        self._connection.send(message)
+        file_bytes = message.record.file_bytes if isinstance(message, Request) else 0
+        self._connection.send(message, file_bytes)
 
     def poll(self) -> None:
         self.send(Poll(self._losses))

@@ -7,7 +7,9 @@ import zmq.asyncio
 from engine.protocol import wire
 from engine.protocol.address import Address
 from engine.protocol.messages import Poll, Tokens
-from router.sockets import Connection
+from router.session.listener import Listener
+from router.session.messages import Withdraw
+from router.sockets import LARGE_BYTES, Connection
 from router.workers.connection import WorkerConnection
 
 MESSAGES = 200
@@ -95,7 +97,7 @@ def test_a_large_message_is_encoded_beside_the_loop_and_keeps_its_place(monkeypa
 
             async def work():
                 for number in range(5):
-                    connection.send(Poll(number), is_large=number % 2 == 1)
+                    connection.send(Poll(number), number % 2 * 2 * LARGE_BYTES)
                 for _ in range(5):
                     seen.append(wire.Decoder(Poll).decode((await peer.recv_multipart())[1]))
                     loop_has_run.set()
@@ -105,3 +107,32 @@ def test_a_large_message_is_encoded_beside_the_loop_and_keeps_its_place(monkeypa
 
     monkeypatch.setattr(wire, "encode", slow_encode)
     assert asyncio.run(received()) == [*map(Poll, range(5))]
+
+
+def test_a_large_message_is_checked_beside_the_dispatchers_loop_and_keeps_its_place(monkeypatch):
+    decode, loop_has_run = wire.Decoder.decode, threading.Event()
+    large, small = Withdraw(["x" * LARGE_BYTES]), Withdraw(["y"])
+
+    async def received():
+        loop, seen = asyncio.get_running_loop(), asyncio.Queue()
+
+        def slow_decode(decoder, data):
+            if len(data) > LARGE_BYTES:
+                loop.call_soon_threadsafe(loop.call_later, 0.02, loop_has_run.set)
+                assert loop_has_run.wait(30)
+            return decode(decoder, data)
+
+        monkeypatch.setattr(wire.Decoder, "decode", slow_decode)
+        listener = Listener(Address("127.0.0.1", 0), "", lambda _, m: seen.put_nowait(m), None)
+        with zmq.Context() as context, context.socket(zmq.DEALER) as peer:
+            peer.connect(f"tcp://{listener.address}")
+            for data in (wire.encode(large), wire.encode(large, "other"), wire.encode(small)):
+                peer.send(data)
+            async with asyncio.TaskGroup() as tasks:
+                reading = tasks.create_task(listener.run())
+                messages = [await seen.get() for _ in range(3)]
+                reading.cancel()
+        listener.close()
+        return messages
+
+    assert asyncio.run(received()) == [large, None, small]
