@@ -26,6 +26,11 @@ class Served(StandIns):
         self.settings, self.dispatcher, self.routers = None, None, []
         self._threads, self._restarts = {}, -1
         self.prefilled = None  # This is the record of the latest prompt.
+        self._prefilled_keys = set()
+
+    def has_kv(self, order):
+        """A prompt with large files reaches prefill later than its `Decode` reaches decode."""
+        return not order.source or order.key in self._prefilled_keys
 
     def start_dispatcher(self, passes_canary=True):
         self.dispatcher = self._start(DispatcherServer(self.settings, Address("127.0.0.1", 0)))
@@ -63,6 +68,7 @@ class Served(StandIns):
     def _take(self, listener, message):
         if isinstance(message, Prefill):
             self.prefilled = message.record
+            self._prefilled_keys.add(message.key)
         super()._take(listener, message)
 
     def _start(self, service):
@@ -99,7 +105,7 @@ def answered(served, work):
         result = pool.submit(work)
         while not result.done():
             workers.serve(1)
-            running = workers.running.items()
+            running = [each for each in workers.running.items() if workers.has_kv(each[1][0])]
             workers.step([s for s, (order, at) in running if at < order.record.params.max_tokens])
     workers.serve_until(lambda: not workers.running)
     return result.result()
