@@ -31,7 +31,7 @@ from engine.protocol.messages import (
     Token,
 )
 from engine.runner.model_runner import ModelRunner
-from engine.scheduling.block_pool import BlockPool
+from engine.scheduling.kv.block_pool import BlockPool
 from engine.scheduling.scheduler import Scheduler
 
 QUESTIONS = (

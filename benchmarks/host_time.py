@@ -25,7 +25,7 @@ from engine.protocol.messages import (
     Token,
 )
 from engine.runner.model_runner import ModelRunner
-from engine.scheduling.block_pool import BlockPool
+from engine.scheduling.kv.block_pool import BlockPool
 from engine.scheduling.scheduler import Scheduler
 from gpucheck.shapes import dense_model
 

@@ -19,7 +19,7 @@ from engine.models.hub import fetch_weights, find_model
 from engine.protocol.messages import AttemptId, Capacity, Counters, ResumeRecord, SamplingParams
 from engine.runner.model_runner import ModelRunner, PendingResult
 from engine.sampling.grammar import Grammars
-from engine.scheduling.block_pool import BlockPool
+from engine.scheduling.kv.block_pool import BlockPool
 from engine.scheduling.scheduler import Scheduler
 from router.structured.lark import Lark
 

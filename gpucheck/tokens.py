@@ -28,7 +28,7 @@ from engine.protocol.messages import (
     Token,
 )
 from engine.runner.model_runner import ModelRunner, PendingResult
-from engine.scheduling.block_pool import BlockPool
+from engine.scheduling.kv.block_pool import BlockPool
 from engine.scheduling.scheduler import Scheduler
 
 # So many tokens are asked for after prompts of these lengths. The second outgrows the windows as it

@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 from engine.protocol.address import Address
 from router.api.app import build_app
-from router.api.http_server import HttpServer
 from router.api.revisions import Revision, Revisions
+from router.api.server.http_server import HttpServer
 from router.config import RouterSettings, RouterStatus
 from router.executor import SizedExecutor
 from router.frontend.generation import Services

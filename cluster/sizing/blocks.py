@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 
 from cluster.bench.workloads import Request
-from engine.scheduling.block_pool import BlockPool
+from engine.scheduling.kv.block_pool import BlockPool
 
 
 def block_hashes(request: Request, index: int, block_size: int) -> list[bytes]:

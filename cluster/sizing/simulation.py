@@ -29,7 +29,7 @@ from engine.protocol.messages import (
     Token,
     Tokens,
 )
-from engine.scheduling.block_pool import block_key
+from engine.scheduling.kv.block_pool import block_key
 from router.config import RoleLimits, RoutingSettings, ScalingLimits, WorkerEntry
 from router.dispatch.actions import Failed, Placed, Send
 from router.dispatch.dispatcher import Dispatcher

@@ -26,7 +26,7 @@ from engine.protocol.messages import (
     Returned,
     Token,
 )
-from engine.scheduling.block_pool import BlockPool
+from engine.scheduling.kv.block_pool import BlockPool
 from engine.scheduling.policy import (
     PendingPrompt,
     PrefillSpeed,

@@ -13,7 +13,7 @@ from decode.speculation.model_drafter import Acceptance, ModelDrafter
 from engine.config import EngineSettings
 from engine.protocol.messages import AttemptId
 from engine.scheduling.draft_planner import DraftPlanner, Step
-from engine.scheduling.kv_manager import KVCacheManager
+from engine.scheduling.kv.manager import KVCacheManager
 from engine.scheduling.output import Draft, Drafting, Row, SchedulerOutput
 from engine.scheduling.scheduler import Scheduler
 from engine.scheduling.sequence import Sequence

@@ -20,7 +20,7 @@ from engine.models.interface import Collectives
 from engine.models.layers.base import resize
 from engine.models.layers.builder import ModelBuilder
 from engine.models.layers.decoder_layer import DecoderLayer, Stream
-from engine.models.layers.image_inputs import ImageInputs
+from engine.models.layers.images.inputs import ImageInputs
 from engine.models.layers.per_layer_embedding import PerLayerEmbedding
 from engine.models.layers.vocabulary import Vocabulary
 from engine.models.spec import AttentionSpec, ModelSpec

@@ -14,7 +14,7 @@ from engine.backends.arguments import Batch
 from engine.backends.runtime import Runtime
 from engine.config import EngineSettings
 from engine.runner.input_batch import noise_key
-from engine.scheduling.block_pool import SCRATCH_BLOCK
+from engine.scheduling.kv.block_pool import SCRATCH_BLOCK
 from engine.scheduling.output import Drafting, SchedulerOutput
 
 

@@ -18,7 +18,7 @@ from engine.config import EngineSettings
 from engine.runner.batch_images import batch_images, image_spans, token_indices
 from engine.runner.block_tables import BlockTables
 from engine.sampling.sampler import SampleInputs
-from engine.scheduling.block_pool import SCRATCH_BLOCK
+from engine.scheduling.kv.block_pool import SCRATCH_BLOCK
 from engine.scheduling.output import NO_ADAPTER, SCRATCH_ROW, ModelInput, SchedulerOutput
 
 _ALIGNMENT_WORDS = 16  # Triton compiles another kernel for a pointer that is not aligned.
@@ -165,7 +165,7 @@ class InputBatch:
         positions = arrays["rope_positions"]
         positions[: shape.tokens] = arrays["positions"][: shape.tokens]
         positions[: len(step.rope_positions)] = step.rope_positions
-        if step.image_runs:  # Their angles lie past the table's positions: see layers/mrope.py.
+        if step.image_runs:  # Their angles lie past the table's positions: see images/mrope.py.
             tokens = token_indices(image_spans(step))
             positions[tokens] = self._max_positions + tokens
 

@@ -13,7 +13,7 @@ from engine.backends.runtime import Runtime
 from engine.config import EngineSettings
 from engine.protocol.messages import SamplingParams
 from engine.runner.input_batch import even_shares
-from engine.scheduling.block_pool import SCRATCH_BLOCK
+from engine.scheduling.kv.block_pool import SCRATCH_BLOCK
 from engine.scheduling.output import Drafting, Row, SchedulerOutput, scratch_row
 
 _ALTERNATIVES = 20  # A request may ask for so many log-probabilities beside its token's.

@@ -24,7 +24,6 @@ from engine.protocol.messages import (
     Token,
     Tokens,
 )
-from engine.scheduling.block_pool import BlockPool
 from engine.scheduling.connector import KVConnector
 from engine.scheduling.events import (
     Action,
@@ -43,6 +42,7 @@ from engine.scheduling.events import (
     Send,
     StepEnded,
 )
+from engine.scheduling.kv.block_pool import BlockPool
 from engine.scheduling.lockstep import Lockstep, Votes
 from engine.scheduling.output import GrammarMatcher, SchedulerOutput
 from engine.scheduling.policy import times_prefill

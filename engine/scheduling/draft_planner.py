@@ -1,6 +1,6 @@
 """The scheduler's side of a drafter that has a model. engine/runner/draft_runner.py runs it."""
 
-from engine.scheduling.kv_manager import KVCacheManager
+from engine.scheduling.kv.manager import KVCacheManager
 from engine.scheduling.output import Draft, Drafting, Row, SchedulerOutput
 from engine.scheduling.sequence import Sequence
 

@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from engine.protocol.messages import AttemptId, Logprob, Returned, SamplingParams
-from engine.scheduling.block_pool import SCRATCH_BLOCK
+from engine.scheduling.kv.block_pool import SCRATCH_BLOCK
 
 # Padding and warm-up steps use this request row. No request is ever given it.
 SCRATCH_ROW = 0

@@ -20,12 +20,12 @@ from msgspec.structs import replace
 from engine.config import IMAGE_CACHE_BYTES, EngineSettings
 from engine.protocol.messages import AttemptId, Counters, Headroom, ResumeRecord, Returned, Token
 from engine.scheduling.adapter_slots import AdapterSlots
-from engine.scheduling.block_pool import BlockPool, root_hash
-from engine.scheduling.cache_group import Poison
 from engine.scheduling.connector import KVConnector
 from engine.scheduling.draft_planner import DraftPlanner
 from engine.scheduling.image_features import ImageFeatureCache
-from engine.scheduling.kv_manager import KVCacheManager
+from engine.scheduling.kv.block_pool import BlockPool, root_hash
+from engine.scheduling.kv.cache_group import Poison
+from engine.scheduling.kv.manager import KVCacheManager
 from engine.scheduling.output import SCRATCH_ROW, Row, SchedulerOutput, StepResult, scratch_row
 from engine.scheduling.policy import PendingPrompt, PrefillSpeed, prompt_order
 from engine.scheduling.sequence import Sequence

@@ -5,8 +5,8 @@ from array import array
 from msgspec.structs import replace
 
 from engine.protocol.messages import AttemptId, Logprob, PromptImage, ResumeRecord
-from engine.scheduling.block_pool import chain_hash, images_by_block
-from engine.scheduling.checkpoints import WantedCheckpoints
+from engine.scheduling.kv.block_pool import chain_hash, images_by_block
+from engine.scheduling.kv.checkpoints import WantedCheckpoints
 from engine.scheduling.output import NO_ADAPTER, SCRATCH_ROW, GrammarMatcher, KVLocation, Row
 from engine.scheduling.prompt_images import PromptImages
 

@@ -13,7 +13,7 @@ from engine.config import WorkerSettings
 from engine.models.spec import CacheSpec
 from engine.runner.kv_cache import KVCache
 from engine.runner.model_runner import ModelRunner
-from engine.scheduling.block_pool import SCRATCH_BLOCK
+from engine.scheduling.kv.block_pool import SCRATCH_BLOCK
 from engine.scheduling.output import KVLocation
 from kvtransfer.handoff.layout import Extent, Layout
 from kvtransfer.handoff.links import CREDITS_PER_PEER, Links

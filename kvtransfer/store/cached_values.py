@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from engine.scheduling.kv_manager import KVCacheManager
+from engine.scheduling.kv.manager import KVCacheManager
 from kvtransfer.store.layout import Place, Slice, StoreLayout, parse_name
 
 

@@ -1,6 +1,6 @@
 """How a prompt is looked up in the KV store, and how its checkpoint is fetched from there.
 
-engine/scheduling/checkpoints.py says what a checkpoint is. A model whose layers all keep every
+engine/scheduling/kv/checkpoints.py says what a checkpoint is. A model whose layers all keep every
 token has no cache groups, so any stored prefix serves it.
 """
 
@@ -8,8 +8,8 @@ import functools
 import itertools
 from collections.abc import Sequence as Items
 
-from engine.scheduling.cache_group import CacheGroup
-from engine.scheduling.checkpoints import last_checkpoint
+from engine.scheduling.kv.cache_group import CacheGroup
+from engine.scheduling.kv.checkpoints import last_checkpoint
 from engine.scheduling.sequence import Sequence
 from kvtransfer.store.layout import Slice, StoreLayout, slice_name
 

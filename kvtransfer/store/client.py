@@ -15,7 +15,7 @@ import msgspec
 from engine.config import WorkerSettings
 from engine.protocol.kv_store import StoreCounters
 from engine.protocol.messages import AttemptId
-from engine.scheduling.kv_manager import KVCacheManager
+from engine.scheduling.kv.manager import KVCacheManager
 from kvtransfer.store.cached_values import CachedValues
 from kvtransfer.store.cost_model import FetchCostModel
 from kvtransfer.store.layout import Place, StoreLayout

@@ -5,7 +5,7 @@ import logging
 import queue
 from typing import get_args
 
-from engine.scheduling.block_pool import SCRATCH_BLOCK
+from engine.scheduling.kv.block_pool import SCRATCH_BLOCK
 from engine.worker.rank import Endpoint, Operations, Rank, Reply
 from engine.worker.serial_executor import SerialExecutor
 from kvtransfer.store.block_copier import BlockCopier

@@ -13,7 +13,7 @@ import msgspec
 from engine.config import WorkerSettings
 from engine.models.spec import ModelSpec, divisions, part_of
 from engine.models.spec.cache import CacheSizes, Group
-from engine.scheduling.checkpoints import window_lookback
+from engine.scheduling.kv.checkpoints import window_lookback
 
 CHECKSUM_BYTES = 8
 # One call moves this much. More is no faster, and a lookup may have to wait for one such call.

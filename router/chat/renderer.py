@@ -8,12 +8,12 @@ from msgspec.structs import replace
 from router.chat.conversation import ChatImage, Conversation
 from router.chat.image_marks import image_numbers
 from router.chat.reasoning import HARMONY
-from router.chat.roles import TemplateRoles
 from router.chat.splitter import Channels, ExpectedParts, ToolUse
-from router.chat.template import ChatTemplate, template_message, template_tool
-from router.chat.template_images import require_all_shown
-from router.chat.template_probe import TemplateTools
-from router.chat.template_reasoning import TemplateReasoning, reasoning_format
+from router.chat.templates.images import require_all_shown
+from router.chat.templates.probe import TemplateTools
+from router.chat.templates.reasoning import TemplateReasoning, reasoning_format
+from router.chat.templates.roles import TemplateRoles
+from router.chat.templates.template import ChatTemplate, template_message, template_tool
 from router.chat.tools.registry import HARMONY_FORMAT
 from router.client_json import Json
 from router.executor import Checkpoint

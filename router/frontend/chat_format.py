@@ -1,7 +1,7 @@
 """A chat template's renderer, with the tokens that mark the parts and the end of its answers."""
 
 from router.chat.renderer import ChatRenderer
-from router.chat.template import ChatTemplate
+from router.chat.templates.template import ChatTemplate
 from router.config import ServedModel
 from router.frontend.tokenizer import Tokenizer
 

@@ -7,10 +7,10 @@ import tokenizers
 from transformers import PreTrainedTokenizerBase
 
 from engine.models.tokenizer import TokenizerSpec
-from router.chat.default_template import default_template
 from router.chat.image_marks import PLACEHOLDER
-from router.chat.template import ChatTemplate
-from router.chat.template_images import shows_images
+from router.chat.templates.default import default_template
+from router.chat.templates.images import shows_images
+from router.chat.templates.template import ChatTemplate
 from router.chat.tools.registry import DSML
 from router.frontend.detokenizer import Vocabulary
 

@@ -5,8 +5,8 @@ import functools
 import itertools
 from collections.abc import Callable
 
-from engine.scheduling.block_pool import block_keys, root_hash
-from engine.scheduling.checkpoints import KEY_MASKS, last_checkpoint
+from engine.scheduling.kv.block_pool import block_keys, root_hash
+from engine.scheduling.kv.checkpoints import KEY_MASKS, last_checkpoint
 from router.routing.request import RoutingRequest
 from router.routing.worker_state import WorkerState
 

@@ -11,7 +11,7 @@ from decode.speculation.costs import SpeculationCosts
 from decode.speculation.model_drafter import Acceptance
 from engine.models.spec import DrafterSpec
 from engine.protocol.messages import AttemptId, Capacity, Counters, ResumeRecord, SamplingParams
-from engine.scheduling.block_pool import BlockPool
+from engine.scheduling.kv.block_pool import BlockPool
 from engine.scheduling.output import Draft, StepResult
 from engine.scheduling.scheduler import Scheduler
 from tests.support.models import engine_settings, write_checkpoint

@@ -22,7 +22,7 @@ from engine.protocol.messages import (
     Returned,
     SamplingParams,
 )
-from engine.scheduling.block_pool import BlockPool
+from engine.scheduling.kv.block_pool import BlockPool
 from engine.scheduling.output import StepResult
 from engine.scheduling.scheduler import Scheduler
 from tests.support.models import engine_settings

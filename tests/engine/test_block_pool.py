@@ -1,4 +1,4 @@
-from engine.scheduling.block_pool import SCRATCH_BLOCK, BlockPool, chain_hash, root_hash
+from engine.scheduling.kv.block_pool import SCRATCH_BLOCK, BlockPool, chain_hash, root_hash
 
 
 def cache(pool, *hashes):

@@ -8,7 +8,7 @@ import pytest
 from engine.models.hf_config import describe_model
 from engine.models.spec.cache import CacheSizes
 from engine.protocol.messages import Capacity
-from engine.scheduling.checkpoints import last_checkpoint
+from engine.scheduling.kv.checkpoints import last_checkpoint
 from tests.decode.test_speculation import foresee
 from tests.support.engine_client import connected_client, generate
 from tests.support.models import engine_settings, random_prompt

@@ -4,7 +4,7 @@ import pytest
 
 from engine.config import Slo
 from engine.protocol.messages import AttemptId, Capacity, Counters, ResumeRecord, SamplingParams
-from engine.scheduling.block_pool import BlockPool
+from engine.scheduling.kv.block_pool import BlockPool
 from engine.scheduling.output import StepResult
 from engine.scheduling.scheduler import Scheduler
 from prefill.policy import PrefillPolicy

@@ -3,7 +3,7 @@ import threading
 
 import pytest
 
-from router.chat.template import ChatTemplate
+from router.chat.templates.template import ChatTemplate
 from router.errors import ApiError
 from router.executor import SizeClass, SizedExecutor
 from tests.support.models import byte_tokenizer

@@ -14,7 +14,7 @@ from engine.protocol.messages import (
     Token,
     Tokens,
 )
-from engine.scheduling.block_pool import block_keys, root_hash
+from engine.scheduling.kv.block_pool import block_keys, root_hash
 from router.config import RoleLimits, RoutingSettings
 from router.dispatch.actions import Failed
 from router.routing.image_index import ImageIndex

@@ -12,9 +12,10 @@ import pytest
 from benchmarks.heavy_requests import HEAVY_REQUESTS, agents_chat, post, read_outcome, send
 from benchmarks.stand_in import Streams
 from router import memory
-from router.api import connections, exchange
+from router.api import exchange
 from router.api.openai.chat import ChatAnswer
 from router.api.responses.encoder import ResponsesEncoder
+from router.api.server import connections
 from router.frontend.tokenizer import Tokenizer
 from tests.support.clusters import eventually
 from tests.support.stand_in_router import answered, stand_in_router

@@ -8,7 +8,7 @@ from router.api.openai.chat import CHAT
 from router.api.openai.completions import COMPLETIONS
 from router.api.small_replies import error_response
 from router.chat.conversation import ConversationMessage
-from router.chat.template import template_message, template_tool
+from router.chat.templates.template import template_message, template_tool
 from router.config import RouterConfig
 from router.errors import ApiError
 from tests.support.responses import LocalResponses

@@ -1,7 +1,7 @@
 import pytest
 
-from router.chat.roles import TemplateRoles
-from router.chat.template import ChatTemplate
+from router.chat.templates.roles import TemplateRoles
+from router.chat.templates.template import ChatTemplate
 from tests.support.models import byte_tokenizer
 
 FAIL, LATER_SYSTEM = "{{ raise_exception('No') }}", "m.role == 'system' and not loop.first"

@@ -18,8 +18,8 @@ from engine.protocol.messages import (
     Token,
     Tokens,
 )
-from engine.scheduling.block_pool import BlockPool, block_keys, chain_hash, root_hash
-from engine.scheduling.checkpoints import KEY_MASKS
+from engine.scheduling.kv.block_pool import BlockPool, block_keys, chain_hash, root_hash
+from engine.scheduling.kv.checkpoints import KEY_MASKS
 from router.config import RoutingSettings, WorkerEntry
 from router.dispatch.actions import Placed
 from router.dispatch.dispatcher import Dispatcher

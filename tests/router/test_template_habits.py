@@ -3,9 +3,9 @@
 import pytest
 from transformers import PreTrainedTokenizerBase
 
-from router.chat.default_template import default_template
 from router.chat.renderer import ChatRenderer
-from router.chat.template import ChatTemplate
+from router.chat.templates.default import default_template
+from router.chat.templates.template import ChatTemplate
 from router.chat.tools.registry import TOOL_FORMATS, deepseek_marker
 from tests.router.test_chat_renderer import ASK, HISTORY, TOOLS, chat_request
 from tests.router.test_tool_formats import each_call, template, write

@@ -3,7 +3,7 @@
 import functools
 from collections import Counter
 
-from engine.scheduling.block_pool import block_key
+from engine.scheduling.kv.block_pool import block_key
 from engine.scheduling.policy import PATIENCE
 from tests.simulator.world import require
 

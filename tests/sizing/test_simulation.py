@@ -12,7 +12,7 @@ from cluster.sizing.simulation import Elasticity, Layout, Simulation
 from cluster.sizing.worker import Worker
 from decode.policy import DecodePolicy
 from engine.protocol.messages import AttemptId, Capacity, Counters, ResumeRecord, SamplingParams
-from engine.scheduling.block_pool import BlockPool, block_keys
+from engine.scheduling.kv.block_pool import BlockPool, block_keys
 from engine.scheduling.output import StepResult
 from engine.scheduling.scheduler import Scheduler
 from engine.scheduling.step_time import LinearTime, StepCurve

@@ -19,7 +19,7 @@ from cluster.planning.model.pooling import with_runner
 from cluster.planning.settings import served_model
 from engine.protocol.messages import AttemptId, Counters
 from engine.runner.pooling_runner import PoolingRunner
-from engine.scheduling.block_pool import BlockPool
+from engine.scheduling.kv.block_pool import BlockPool
 from engine.scheduling.scheduler import Scheduler
 from prefill.policy import PoolingPolicy
 from router.api.json_pieces import encode_pieces

@@ -11,8 +11,8 @@ from engine.lora.files import read_adapter
 from engine.protocol.messages import AttemptId, Counters, ResumeRecord, Returned, SamplingParams
 from engine.runner.model_runner import ModelRunner
 from engine.sampling.grammar import Grammars
-from engine.scheduling.block_pool import BlockPool
 from engine.scheduling.events import ImageEncoded
+from engine.scheduling.kv.block_pool import BlockPool
 from engine.scheduling.output import Row, SchedulerOutput
 from engine.scheduling.scheduler import Scheduler
 from tests.support.models import tokenizer_source

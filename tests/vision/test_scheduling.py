@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 from engine.protocol.messages import AttemptId, Counters, PromptImage, ResumeRecord, SamplingParams
-from engine.scheduling.block_pool import block_keys
 from engine.scheduling.events import ImageEncoded
 from engine.scheduling.image_features import ImageFeatureCache
+from engine.scheduling.kv.block_pool import block_keys
 from engine.scheduling.sequence import Sequence
 
 

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from engine.backends.arguments import AttentionOptions, Batch, LayerCache
 from engine.models.layers.base import Matrix, concat
-from engine.models.layers.bidirectional import attend_both_ways
 from engine.models.layers.builder import SublayerBuilder
+from engine.models.layers.images.bidirectional import attend_both_ways
 from engine.models.spec import AttentionSpec, NormSpec
 
 

@@ -16,7 +16,7 @@ from engine.lora.slots import LoraSlots, Origin
 from engine.models.checkpoint import Checkpoint
 from engine.models.interface import Collectives
 from engine.models.layers.base import Linear, Matrix, StepCollectives
-from engine.models.layers.mrope import MropeTable
+from engine.models.layers.images.mrope import MropeTable
 from engine.models.rope import cos_sin_table, query_scale_table
 from engine.models.spec import (
     BufferSpec,

@@ -8,7 +8,7 @@ block of tokens that it follows.
 from collections.abc import Iterator
 
 from engine.config import EngineSettings
-from engine.scheduling.cache_group import CacheGroup, Poison
+from engine.scheduling.kv.cache_group import CacheGroup, Poison
 from engine.scheduling.output import Row
 from engine.scheduling.sequence import Sequence
 

@@ -5,8 +5,8 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from router.chat.history import with_calls_as_content
-from router.chat.template import TemplateMessage
+from router.chat.templates.history import with_calls_as_content
+from router.chat.templates.template import TemplateMessage
 from router.chat.tools.base import ToolFormat
 
 

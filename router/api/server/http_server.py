@@ -13,8 +13,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from engine.errors import ConfigError
 from engine.protocol.address import Address
-from router.api.connections import ConnectionTable, HttpConnection
-from router.api.tls_connection import TlsConnection
+from router.api.server.connections import ConnectionTable, HttpConnection
+from router.api.server.tls_connection import TlsConnection
 from router.config import RouterConfig
 from router.tls import ServerTls
 

@@ -5,11 +5,11 @@ import json
 import re
 from collections.abc import Callable
 
-from router.chat import history, prompted_tools
 from router.chat.image_marks import PLACEHOLDER, image_mark
-from router.chat.plain_schemas import with_plain_schemas
-from router.chat.template import ChatTemplate, TemplateMessage
-from router.chat.template_images import with_results_images_after
+from router.chat.templates import history, prompted_tools
+from router.chat.templates.images import with_results_images_after
+from router.chat.templates.plain_schemas import with_plain_schemas
+from router.chat.templates.template import ChatTemplate, TemplateMessage
 from router.chat.tools.base import ToolFormat
 from router.chat.tools.registry import HARMONY_FORMAT, LATER_VERSIONS, PROMPTED_FORMAT, TOOL_FORMATS
 from router.client_json import Json

@@ -8,8 +8,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 from engine.models.spec.cache import Group
-from engine.scheduling.block_pool import BlockPool
-from engine.scheduling.checkpoints import KEY_MASKS
+from engine.scheduling.kv.block_pool import BlockPool
+from engine.scheduling.kv.checkpoints import KEY_MASKS
 from engine.scheduling.output import Row
 from engine.scheduling.sequence import Sequence
 

@@ -1,7 +1,7 @@
 """What a chat template does with reasoning, and what a prompt's end says of the answer's."""
 
 from router.chat.reasoning import HARMONY, REASONING_FORMATS, ReasoningFormat, Thinking
-from router.chat.template import ChatTemplate, TemplateMessage
+from router.chat.templates.template import ChatTemplate, TemplateMessage
 from router.chat.tools.formats.harmony_calls import NEXT_MESSAGE
 from router.client_json import Json
 

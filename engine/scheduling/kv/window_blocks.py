@@ -8,9 +8,9 @@ from array import array
 
 from engine.config import EngineSettings
 from engine.models.spec.cache import window_start
-from engine.scheduling.block_pool import SCRATCH_BLOCK
-from engine.scheduling.cache_group import CacheGroup, Poison
-from engine.scheduling.checkpoints import first_window_block, window_lookback
+from engine.scheduling.kv.block_pool import SCRATCH_BLOCK
+from engine.scheduling.kv.cache_group import CacheGroup, Poison
+from engine.scheduling.kv.checkpoints import first_window_block, window_lookback
 from engine.scheduling.output import Row
 from engine.scheduling.sequence import Sequence
 

@@ -6,7 +6,7 @@ same prompt as its last one, and finds that in the prefix cache.
 
 import itertools
 
-from router.chat.template import ChatTemplate, TemplateMessage
+from router.chat.templates.template import ChatTemplate, TemplateMessage
 
 _QUESTION = {"role": "user", "content": "Hello"}
 _CALL = {"id": "call00000", "type": "function", "function": {"name": "f", "arguments": {}}}

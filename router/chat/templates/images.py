@@ -3,7 +3,7 @@
 import itertools
 
 from router.chat.image_marks import PLACEHOLDER, image_mark, image_numbers, without_images
-from router.chat.template import ChatTemplate, TemplateMessage
+from router.chat.templates.template import ChatTemplate, TemplateMessage
 from router.errors import ApiError
 
 _MOVED = "(The image follows.)"

@@ -6,7 +6,7 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from router.chat.template import TemplateMessage
+from router.chat.templates.template import TemplateMessage
 from router.chat.tools.base import ToolFormat
 
 

@@ -7,13 +7,13 @@ from collections.abc import Iterable
 
 from engine.config import EngineSettings
 from engine.protocol.messages import CacheChanges
-from engine.scheduling.block_pool import BlockPool
-from engine.scheduling.cache_group import CacheGroup, Poison
-from engine.scheduling.checkpoints import last_checkpoint
+from engine.scheduling.kv.block_pool import BlockPool
+from engine.scheduling.kv.cache_group import CacheGroup, Poison
+from engine.scheduling.kv.checkpoints import last_checkpoint
+from engine.scheduling.kv.state_checkpoints import StateCheckpoints
+from engine.scheduling.kv.window_blocks import WindowBlocks
 from engine.scheduling.output import Row
 from engine.scheduling.sequence import Sequence
-from engine.scheduling.state_checkpoints import StateCheckpoints
-from engine.scheduling.window_blocks import WindowBlocks
 
 
 class KVCacheManager:

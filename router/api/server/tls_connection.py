@@ -8,7 +8,7 @@ from typing import Any
 
 from uvloop.loop import SSLProtocol  # type: ignore[attr-defined]
 
-from router.api.connections import ConnectionTable, HttpConnection
+from router.api.server.connections import ConnectionTable, HttpConnection
 from router.errors import ApiError
 from router.tls import ServerTls
 

@@ -1,0 +1,1 @@
+"""What the decoder's layers do for the tokens of images."""

@@ -1,0 +1,1 @@
+"""A worker's blocks: its pools, its prefix cache and its checkpoints."""
