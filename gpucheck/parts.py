@@ -90,6 +90,13 @@ PARTS = (
         joins_previous=True,
     ),
     Part(
+        "images",
+        "gpucheck.images:check_images",
+        240,
+        "does what `tokens` does for prompts with images",
+        joins_previous=True,
+    ),
+    Part(
         "handoff-zmq",
         "gpucheck.handoff:check_zmq_handoff",
         120,

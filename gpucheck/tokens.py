@@ -8,7 +8,7 @@ import re
 import tempfile
 import traceback
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,7 @@ from engine.protocol.messages import (
     Token,
 )
 from engine.runner.model_runner import ModelRunner, PendingResult
+from engine.scheduling.events import ImageEncoded
 from engine.scheduling.kv.block_pool import BlockPool
 from engine.scheduling.scheduler import Scheduler
 
@@ -45,11 +46,22 @@ def check_tokens(shard: slice) -> dict[str, Any]:
     chosen = families()
     if is_interpreted():
         chosen = {"llama": {"num_hidden_layers": 1, "num_attention_heads": 2}}
-    failures, names = {}, list(chosen)[shard]
     sizes = _REHEARSAL if is_interpreted() else _ON_A_GPU
+    return compare_each(
+        list(chosen)[shard], lambda name: compare_family(name, chosen[name], "triton", *sizes)
+    )
+
+
+def compare_each(families: Iterable[str], compare: Callable[[str], None]) -> dict[str, Any]:
+    """One family's failure does not keep the others from being compared."""
+    from transformers.utils.logging import disable_progress_bar, set_verbosity_error
+
+    disable_progress_bar()
+    set_verbosity_error()  # It would advise on faster kernels for each recurrent model.
+    failures, names = {}, list(families)
     for name in names:
         try:
-            compare_family(name, chosen[name], "triton", *sizes)
+            compare(name)
         except Exception as error:
             traceback.print_exc()
             failures[name] = f"{type(error).__name__}: {error}"
@@ -82,12 +94,8 @@ def families() -> dict[str, dict[str, Any]]:
 def compare_family(
     name: str, keys: dict[str, Any], backend: str, count: int, lengths: Sequence[int]
 ) -> None:
-    from transformers.utils.logging import disable_progress_bar, set_verbosity_error
-
     from gpucheck.tiny_checkpoints import load_model, random_model
 
-    disable_progress_bar()
-    set_verbosity_error()  # It would advise on faster kernels for each recurrent model.
     generator = random.Random(name)
     prompts = [generator.choices(range(256), k=length) for length in lengths]
     with tempfile.TemporaryDirectory() as folder:
@@ -102,19 +110,26 @@ def compare_family(
             capture_sizes=(1, len(prompts)),
             async_scheduling=True,
         )
-        answers = _generate(settings, prompts, count)
+        answers = generate(
+            settings, [ResumeRecord(tuple(p), SamplingParams(count)) for p in prompts]
+        )
     for prompt, answer in zip(prompts, answers, strict=True):
         with torch.inference_mode():
             given = torch.tensor([prompt + answer[:-1]])
             logits = theirs(given, use_cache=False).logits[0, len(prompt) - 1 :]
-        gaps = logits.amax(1) - logits[range(count), answer]
-        assert (gaps < _NEAR_TIE).all(), (
-            f"after a prompt of {len(prompt)} tokens we give {answer}, and transformers would"
-            f" choose {logits.argmax(1).tolist()} at those places"
-        )
+        require_best(answer, logits, len(prompt))
 
 
-def _generate(settings: EngineSettings, prompts: list[list[int]], count: int) -> list[list[int]]:
+def require_best(answer: list[int], logits: torch.Tensor, prompt_tokens: int) -> None:
+    """`logits` are transformers', with a row for each token of the answer."""
+    gaps = logits.amax(1) - logits[range(len(answer)), answer]
+    assert (gaps < _NEAR_TIE).all(), (
+        f"after a prompt of {prompt_tokens} tokens we give {answer}, and transformers would"
+        f" choose {logits.argmax(1).tolist()} at those places"
+    )
+
+
+def generate(settings: EngineSettings, records: Sequence[ResumeRecord]) -> list[list[int]]:
     """Runs the requests as a decode worker would: in chunks and graphs, with two steps queued."""
     runner, counters = ModelRunner(settings), Counters()
     runner.cache.fill(torch.nan)  # Whatever reads a slot before its write then gives no token.
@@ -122,12 +137,16 @@ def _generate(settings: EngineSettings, prompts: list[list[int]], count: int) ->
     pool, policy = BlockPool(settings.capacity.blocks), DecodePolicy(settings)
     scheduler = Scheduler(settings, pool, counters, policy)
     answers: dict[AttemptId, list[int]] = {}
-    for index, prompt in enumerate(prompts):
+    for index, record in enumerate(records):
         answers[key := AttemptId(str(index))] = []
-        scheduler.add(key, ResumeRecord(tuple(prompt), SamplingParams(count)), remote_kv=False)
+        scheduler.add(key, record, remote_kv=False)
     queued: deque[PendingResult] = deque()
-    while any(len(answer) < count for answer in answers.values()):
+    if tower := runner.tower:
+        tower.start(lambda: None)
+    while scheduler.waiting or scheduler.running:
         scheduler.admit()
+        while tower and (op := scheduler.images.take_encode(scheduler.awaits_connector)):
+            scheduler.images.end_encode(ImageEncoded(tower.encode(op.image), 0.0))
         while len(queued) < 2 and (step := scheduler.schedule()):
             queued.append(graphs.start(step))
         scheduler.record(queued.popleft()())

@@ -75,9 +75,9 @@ def test_other_backends_agree(family, name, backend):
     assert_answers(Stepper(settings, queued), oracle, CHATS[:2], count=3)
 
 
-@pytest.mark.parametrize("name", ["gemma3", "qwen3_vl"])
-def test_tritons_kernels_agree(family, name):
-    folder, oracle = family(name)
+def test_tritons_cache_serves_attention_within_an_image(family):
+    """tests/gpu/test_check_tokens.py has M-RoPE on those kernels."""
+    folder, oracle = family("gemma3")
     stepper = Stepper(vision_settings(folder, CAPACITY, backend="triton"))
     assert_answers(stepper, oracle, [(picture(3, (24, 16)),)], count=2)
 
