@@ -33,11 +33,18 @@ class ImageProcessor:
 
     def __init__(self, vision: VisionSpec) -> None:
         spec, self._mrope = vision.processor, vision.mrope
+        image_options = json.loads(spec.image_options)
+        # Gemma's processor hides its image processor's values of these, unless a call names them.
+        self._call_options = {
+            key: value
+            for key, value in image_options.items()
+            if "pan_and_scan" in key and value is not None
+        }
         with quietly():
             images = getattr(transformers, spec.image_processor_class)
             self._processor = _processor_class(spec.processor_class).from_dict(
                 json.loads(spec.options),
-                image_processor=images.from_dict(json.loads(spec.image_options)),
+                image_processor=images.from_dict(image_options),
                 tokenizer=_special_tokens_alone(spec.special_tokens),
             )
 
@@ -48,6 +55,7 @@ class ImageProcessor:
                 text=[self._processor.image_token],
                 return_tensors="pt",
                 return_text_replacement_offsets=True,
+                **self._call_options,
             )
         except (ValueError, RuntimeError, ZeroDivisionError, IndexError) as error:
             size = f"{image.width} by {image.height} pixels"

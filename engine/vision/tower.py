@@ -78,7 +78,7 @@ class VisionTower:
                 **{name: self._on_device(value) for name, value in inputs.items()}, return_dict=True
             )
             layers = (output.pooler_output, *(getattr(output, "deepstack_features", None) or ()))
-            return torch.stack([torch.cat(list(parts)) for parts in layers]).cpu()
+            return torch.stack([torch.cat(list(parts)).flatten(0, -2) for parts in layers]).cpu()
 
     def _on_device(self, value: Tensor) -> Tensor:
         return value.to(self._device, self._dtype if value.is_floating_point() else None)
@@ -95,11 +95,17 @@ def _load(spec: ModelSpec) -> Any:
         whole.__init__(self, config)
         del self.lm_head
         delattr(self.model, family.text_module)
-        self.all_tied_weights_keys = {}
+        self._tied_weights_keys, self.all_tied_weights_keys = {}, {}
 
     # transformers finds the older names of a class's tensors by the name and module of the class.
     tower = type(whole.__name__, (whole,), {"__init__": build, "__module__": whole.__module__})
     try:
-        return load_part(spec, tower, config, is_of_tower).model
+        model = load_part(spec, tower, config, is_of_tower).model
     except ConfigError as error:
         raise ConfigError(f"{error}. {_TEXT_ONLY}") from error
+    if config.model_type == "mistral3":
+        # transformers squeezes the result, which would lose the only token of a small image.
+        model.multi_modal_projector.register_forward_hook(
+            lambda _, __, rows: rows[None] if rows.shape[:-1] == (1,) else rows
+        )
+    return model

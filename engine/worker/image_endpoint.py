@@ -79,6 +79,11 @@ class _ImageEndpoint(Endpoint):
         except (torch.OutOfMemoryError, MemoryError):
             log.error("no memory is left for an image of %d tokens", op.image.tokens)
             return f"no memory is left for its {op.image.tokens} tokens"
+        except (RuntimeError, ValueError, IndexError) as error:
+            # A tower may not take every size that its processor does. If the device itself has
+            # failed, the next step ends the worker.
+            log.exception("the vision tower has failed on an image of %d tokens", op.image.tokens)
+            return f"the vision tower fails on it ({type(error).__name__})"
         finally:
             self._progressed_at = None
 

@@ -13,7 +13,9 @@ from safetensors.torch import load_file, save_file
 from engine.backends.base import BackendOptions
 from engine.errors import ConfigError, ImageError
 from engine.models.spec import LoraSpec
+from engine.models.tokenizer import read_tokenizer
 from engine.protocol.messages import Capacity
+from engine.vision.describe import with_vision
 from tests.support.adapters import found
 from tests.support.drafters import add_mtp, always_draft, with_method
 from tests.support.lagging import lagging_backend
@@ -154,8 +156,11 @@ def test_narrower_numbers_stay_close(family, name, options):
     assert logprobs == pytest.approx(oracle.answer(*TWO_IMAGES, count=1)[1], abs=0.25)
 
 
-def test_dummy_towers_are_alike_in_every_worker(family):
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_dummy_towers_are_alike_in_every_worker(family, tmp_path, is_tied):
     folder, oracle = family("qwen3_vl")
+    folder = shutil.copytree(folder, tmp_path / "dummy")
+    edit_json(folder / "config.json", tie_word_embeddings=is_tied)
     settings = vision_settings(folder, CAPACITY, dummy_weights=True)
     first, second = (answers(Stepper(settings), oracle, CHATS[:2]) for _ in range(2))
     assert first == second
@@ -200,6 +205,24 @@ def test_embeddings_that_only_the_text_config_ties_are_tied(tmp_path):
     text = json.loads((folder / "config.json").read_text())["text_config"]
     edit_json(folder / "config.json", text_config=text | {"tie_word_embeddings": True})
     assert_answers(Stepper(vision_settings(folder, CAPACITY)), VisionOracle(folder), CHATS[:1])
+
+
+def test_mistrals_tower_takes_an_image_of_one_token(family):
+    folder, oracle = family("mistral3")
+    (image,) = oracle.prompt(picture(1, (5, 5)))[1]
+    features = Stepper(vision_settings(folder, CAPACITY)).runner.tower.encode(image)
+    assert (image.tokens, features.shape[:2]) == (1, (1, 1))
+
+
+def test_gemmas_crops_can_be_switched_on(family):
+    folder, _ = family("gemma3")
+    options, chat = {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 16}, (picture(1), "?")
+    oracle = VisionOracle(folder)
+    oracle.processor.images_kwargs = oracle.processor.images_kwargs | options
+    assert len(oracle.prompt(*chat)[1][0].spans) == 3
+    settings = vision_settings(folder, CAPACITY)
+    model = with_vision(settings.model, folder, read_tokenizer(folder), options)
+    assert_answers(Stepper(replace(settings, model=model)), oracle, [chat], count=2)
 
 
 def test_a_tower_that_lacks_a_tensor_is_refused_by_name(family, tmp_path):

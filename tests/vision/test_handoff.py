@@ -1,6 +1,7 @@
 """Prompts with images go from a prefill worker to a decode worker that has no vision tower."""
 
 import asyncio
+from unittest import mock
 
 import pytest
 from msgspec.structs import replace
@@ -64,7 +65,11 @@ def test_an_image_that_a_worker_cannot_encode_fails_only_its_own_request(family,
     ids, (image,) = oracle.prompt(*CHATS[1])
     broken = replace(image, digest=bytes(32), data=image.data[:200])
     with workers_of(folder, (1, 1), tmp_path, settings_of=settings_of) as workers:
-        error, tokens = answers(workers, [(ids, (broken,)), (ids, (image,))])
+        tower = workers[0][0].rank.runner.tower
+        tower.features = mock.Mock(wraps=tower.features, side_effect=[RuntimeError, mock.DEFAULT])
+        prompts = [(ids, (each,)) for each in (broken, image, image)]
+        error, failure, tokens = answers(workers, prompts)
+    assert "the vision tower fails on it" in failure
     assert "it cannot encode an image" in error
     assert tokens == oracle.answer(*CHATS[1], count=COUNT)[0]
 
