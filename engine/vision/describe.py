@@ -154,7 +154,7 @@ def _checked(kwargs: Mapping[str, Any], stored: dict[str, Any], family: Family) 
 
 
 def _mrope(spec: ModelSpec, family: Family, config: Any) -> MropeSpec | None:
-    if not family.mrope:
+    if not (family.mrope and spec.ropes):  # A hybrid that is cut short may have no attention.
         return None
     (rope,) = spec.ropes
     pairs, parameters = rope.size // 2, config.text_config.rope_parameters

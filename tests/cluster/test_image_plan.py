@@ -50,6 +50,12 @@ def test_prefill_holds_the_tower_and_decode_only_if_it_is_alone(qwen):
     assert "requests with images now get 503" in warnings(split, 0)[0]
 
 
+def test_a_hybrid_that_is_cut_to_its_recurrent_layers_needs_no_mrope(tmp_path):
+    folder = write_vision_checkpoint(tmp_path, "qwen3_5")
+    model = plan(folder, "load_format=dummy", "hf_overrides.num_hidden_layers=1").checkpoint.model
+    assert model.vision and not (model.ropes or model.vision.mrope)
+
+
 @pytest.mark.parametrize("override", [TEXT_ONLY, "limit_mm_per_prompt.image=0"])
 def test_the_file_can_turn_images_off(qwen, override):
     served = served_model(planned := plan(qwen, override))
