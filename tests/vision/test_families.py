@@ -162,8 +162,10 @@ def test_dummy_towers_are_alike_in_every_worker(family, tmp_path, is_tied):
     folder = shutil.copytree(folder, tmp_path / "dummy")
     edit_json(folder / "config.json", tie_word_embeddings=is_tied)
     settings = vision_settings(folder, CAPACITY, dummy_weights=True)
-    first, second = (answers(Stepper(settings), oracle, CHATS[:2]) for _ in range(2))
-    assert first == second
+    first, second = Stepper(settings), Stepper(settings)
+    assert answers(first, oracle, CHATS[:2]) == answers(second, oracle, CHATS[:2])
+    # Eager attention would need many times the memory that the plan allows for a large image.
+    assert first.runner.tower._model.visual.config._attn_implementation == "sdpa"
 
 
 @pytest.mark.parametrize("name", ["qwen2_5_vl", "paddleocr_vl"])

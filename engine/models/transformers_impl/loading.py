@@ -6,6 +6,7 @@ It is never given the folder, so it can read no other config, adapter or code fr
 import contextlib
 import logging
 from collections.abc import Callable, Iterable
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -101,7 +102,7 @@ def _stored_tensors(spec: ModelSpec, is_wanted: Callable[[str], bool]) -> dict[s
 
 def _dummy_tensors(spec: ModelSpec, kind: Any, config: Any) -> dict[str, Tensor]:
     """Buffers are left to transformers, which gives them the values of an untrained model."""
-    model = meta_model(kind, config)
+    model = meta_model(kind, deepcopy(config))  # It would leave the config with eager attention.
     checkpoint, tensors = Checkpoint(spec, torch.device("cpu")), {}
     for name, parameter in model.named_parameters():
         noise = checkpoint.read_tensor(name, (*parameter.shape,) or (1,)).view(parameter.shape)
