@@ -108,6 +108,8 @@ def load_config(
 
     try:
         if model_type in CONFIG_MAPPING and "text_config" in CONFIG_MAPPING[model_type].sub_configs:
+            outer = wrapper_overrides(stored, overrides)
+            overrides = {key: overrides[key] for key in overrides if key not in outer}
             model_type, stored = _text_model(model_type, stored)
             architecture = _architecture(model_type)
         if (config_type := architecture.config_type or model_type) not in CONFIG_MAPPING:
@@ -129,6 +131,14 @@ def load_config(
     return architecture, keys, config
 
 
+def wrapper_overrides(stored: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns those for a multimodal config's own keys, which the text model never reads."""
+    text = stored.get("text_config")
+    own = stored.keys() - {*text, "text_config"} if text else stored.keys() & {"vision_config"}
+    own -= {*_INHERITED, *_ALSO_READ, *Keys.__struct_fields__}
+    return {key: value for key, value in overrides.items() if key in own}
+
+
 def _text_model(wrapper_type: str, stored: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     """Returns the type and the keys of a multimodal config's text model."""
     from transformers import CONFIG_MAPPING
@@ -139,9 +149,8 @@ def _text_model(wrapper_type: str, stored: dict[str, Any]) -> tuple[str, dict[st
     # The first configs of Qwen2-VL and PaddleOCR-VL have the text model's keys at the top.
     text = stored.get("text_config") or {k: v for k, v in stored.items() if k != "vision_config"}
     keys = eos | text | inherited
-    # Either may be the one that transformers heeds. A stored head that differs is used anyway.
-    if text.get("tie_word_embeddings") is True:
-        keys["tie_word_embeddings"] = True
+    if text.get(tied := "tie_word_embeddings") and not keys[tied]:  # Some wrappers then give way.
+        keys[tied] = getattr(CONFIG_MAPPING[wrapper_type].from_dict(deepcopy(stored)), tied)
     if f"{wrapper_type}_text" in CONFIG_MAPPING:
         return f"{wrapper_type}_text", keys
     # Any other wrapper takes whichever text model its config names.

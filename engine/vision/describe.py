@@ -12,6 +12,7 @@ import msgspec
 from engine.errors import ConfigError
 from engine.models.hub import read_json
 from engine.models.inventory import is_of_tower, stored_names
+from engine.models.native_config import wrapper_overrides
 from engine.models.spec import ModelSpec, item_bytes
 from engine.models.spec.vision import ImageProcessorSpec, MropeSpec, VisionSpec
 from engine.models.tokenizer import TokenizerSpec
@@ -43,6 +44,7 @@ def with_vision(
     folder: Path,
     tokenizer: TokenizerSpec,
     processor_kwargs: Mapping[str, Any] | None = None,
+    overrides: Mapping[str, Any] | None = None,
 ) -> ModelSpec:
     """Raises a TextOnlyError if the model's images cannot be served.
 
@@ -50,6 +52,9 @@ def with_vision(
     """
     keys = read_json(folder / "config.json")
     family = _family(spec, keys)
+    keys |= wrapper_overrides(keys, overrides or {})
+    if tokenizer.definition and (unnamed := {*family.named_tokens} - {*tokenizer.special_tokens}):
+        raise TextOnlyError(f"its tokenizer_config.json names no {min(unnamed)}")
     _require_plain_tower(spec)
     from engine.models.transformers_impl.config import build_config  # It takes seconds to import.
 

@@ -17,6 +17,7 @@ class Family(NamedTuple):
     image_processor_class: str
     text_module: str = "language_model"  # The model's other modules make up the vision tower.
     placeholder_key: str = "image_token_id"  # The config has the placeholder's id under this key.
+    named_tokens: tuple[str, ...] = ()  # The processor reads these from the tokenizer.
     mrope: Mrope | None = None
     is_bidirectional: bool = False
     tower_type: str | None = None  # It is set for a wrapper that takes other towers too.
@@ -52,6 +53,7 @@ FAMILIES: Mapping[str, Family] = MappingProxyType(
             "gemma3.Gemma3Processor",
             "Gemma3ImageProcessorPil",
             placeholder_key="boi_token_index",
+            named_tokens=("boi_token", "eoi_token"),
             is_bidirectional=True,
         ),
         "llava": _PIXTRAL,

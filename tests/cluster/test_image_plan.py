@@ -87,6 +87,20 @@ def test_images_that_cannot_be_served_are_a_warning_unless_the_file_asks_for_the
             plan(folder, *overrides, "mm_processor_kwargs.max_pixels=1024")
 
 
+def test_an_override_of_the_wrappers_own_key_reaches_the_tower(qwen):
+    tower = json.loads((qwen / "config.json").read_text())["vision_config"]
+    shallow = json.dumps(tower | {"deepstack_visual_indexes": [0]})
+    overrides = f"hf_overrides.vision_config={shallow}", "hf_overrides.num_hidden_layers=2"
+    model = plan(qwen, *overrides).checkpoint.model
+    assert (model.num_layers, model.vision.deepstack_layers) == (2, 1)
+
+
+def test_gemma_is_served_as_text_if_its_tokenizer_does_not_name_the_image_tokens(tmp_path):
+    path = write_vision_checkpoint(tmp_path, "gemma3") / "tokenizer_config.json"
+    path.write_text(path.read_text().replace('"eoi_token"', '"other_token"'))
+    assert plan(tmp_path).checkpoint.text_only_reason.endswith("names no eoi_token")
+
+
 def test_the_processors_options_are_tried_and_change_the_models_identity(qwen):
     models = [
         plan(qwen, *more).checkpoint.model for more in ([], ["mm_processor_kwargs.max_pixels=1024"])

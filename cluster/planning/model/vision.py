@@ -37,7 +37,9 @@ def plan_vision(
         warnings = (unused,) if config.mm_processor_kwargs else ()
         return VisionPlan(model, f"its cluster file says {key}", warnings)
     try:
-        seeing = with_vision(model, folder, tokenizer, config.mm_processor_kwargs)
+        seeing = with_vision(
+            model, folder, tokenizer, config.mm_processor_kwargs, config.hf_overrides
+        )
         _require_features(config, seeing.features - model.features)
     except TextOnlyError as error:
         plan = _without_tower(config, model, str(error))
