@@ -1,9 +1,9 @@
 """Works out from a checkpoint's small files how its model reads images. It loads no weights."""
 
 import hashlib
-import importlib.util
 import json
 from collections.abc import Mapping
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -97,7 +97,7 @@ def _family(spec: ModelSpec, keys: dict[str, Any]) -> Family:
         raise TextOnlyError(f"images are not supported for the model type {model_type!r}")
     if spec.transformers:
         raise TextOnlyError("it runs on transformers, where only its text model is loaded")
-    if family.needs_torchvision and not importlib.util.find_spec("torchvision"):
+    if family.needs_torchvision and not find_spec("torchvision"):
         raise TextOnlyError(
             "transformers' processor for its images needs torchvision."
             ' Run `pip install ".[torchvision]"` in kvbaton\'s folder'
@@ -145,9 +145,11 @@ def _processor(
 def _checked(kwargs: Mapping[str, Any], stored: dict[str, Any], family: Family) -> dict[str, Any]:
     if not kwargs:
         return {}
-    import transformers
+    known = stored  # Planning runs without torch, and so without a class that needs torchvision.
+    if not family.needs_torchvision:
+        import transformers
 
-    known = getattr(transformers, family.image_processor_class).valid_kwargs.__annotations__
+        known = getattr(transformers, family.image_processor_class).valid_kwargs.__annotations__
     if unknown := [key for key in kwargs if key not in known and key not in stored]:
         raise ConfigError(
             f"mm_processor_kwargs.{unknown[0]}: this model's image processor has no such option."

@@ -17,6 +17,9 @@ from cluster.planning.node.tower_memory import most_image_tokens, tower_memory
 from cluster.planning.settings import served_model
 from engine.backends.registry import backend_info
 from engine.errors import ConfigError, ConfigErrors
+from engine.models.hf_config import describe_model
+from engine.models.tokenizer import read_tokenizer
+from engine.vision import describe
 from engine.vision.processor import ImageProcessor
 from tests.cluster.test_changes import MACHINE, found, plan
 from tests.support.vision import write_vision_checkpoint
@@ -99,6 +102,19 @@ def test_gemma_is_served_as_text_if_its_tokenizer_does_not_name_the_image_tokens
     path = write_vision_checkpoint(tmp_path, "gemma3") / "tokenizer_config.json"
     path.write_text(path.read_text().replace('"eoi_token"', '"other_token"'))
     assert plan(tmp_path).checkpoint.text_only_reason.endswith("names no eoi_token")
+
+
+def test_lfm2_vl_asks_for_torchvision_and_plans_without_importing_it(tmp_path, monkeypatch):
+    folder = write_vision_checkpoint(tmp_path, "lfm2_vl")
+    model, tokenizer = describe_model(folder), read_tokenizer(folder)
+    monkeypatch.setattr(describe, "find_spec", lambda name: None)
+    with pytest.raises(describe.TextOnlyError, match=r"pip install \"\.\[torchvision\]\""):
+        describe.with_vision(model, folder, tokenizer)
+    monkeypatch.setattr(describe, "find_spec", lambda name: name)
+    seeing = describe.with_vision(model, folder, tokenizer, {"max_tiles": 2})
+    assert most_image_tokens(seeing.vision) == 3 * 16
+    with pytest.raises(ConfigError, match=r"mm_processor_kwargs\.tiles: .* no such option"):
+        describe.with_vision(model, folder, tokenizer, {"tiles": 2})
 
 
 def test_the_processors_options_are_tried_and_change_the_models_identity(qwen):
