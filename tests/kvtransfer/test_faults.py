@@ -127,7 +127,7 @@ def test_malformed_messages_are_counted_and_do_no_harm(fleet, oracle):
                     with context.socket(zmq.DEALER) as stranger:
                         stranger.connect(f"tcp://127.0.0.1:{port}")
                         poll = wire.encode(Poll())
-                        for data in (b"", poll[:-1], b"\x09" + poll[1:]):
+                        for data in (b"", poll[:-1], bytes([poll[0] + 1]) + poll[1:]):
                             stranger.send(data)
             prompt = random_prompt(20, "malformed")
             assert await generate(client, prompt) == oracle.greedy(prompt, 8)

@@ -134,7 +134,9 @@ def test_grouped_queries_with_eplb_across_two_hosts(tmp_path):
 
         check_a_decode_fault(cluster, oracle, 0, signal.SIGSTOP, "dp0 froze|group 0 was silent")
         check_a_decode_fault(cluster, oracle, 3, signal.SIGKILL, "decode-0-dp3 died")
-        eventually(lambda: cluster.metric("kvbaton_expert_rebalances_total"))
+        # A restarted worker has no such sample until it has reported on its experts.
+        name = "kvbaton_expert_rebalances_total"
+        eventually(lambda: any(each.name == name and each.value for each in cluster.samples()))
         check_a_prefill_fault(cluster, oracle, 3, signal.SIGKILL, "prefill-0-dp1.1 died")
         cluster.wait_until_clean()
         cluster.run("down")
