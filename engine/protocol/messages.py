@@ -2,6 +2,7 @@
 
 import math
 import struct
+from collections.abc import Iterable, Iterator
 from typing import Literal
 
 import msgspec
@@ -89,8 +90,21 @@ class PromptImage(msgspec.Struct, frozen=True, array_like=True):
     data: bytes = b""  # This is the file. A worker that is handed the KV cache gets none.
 
     @property
+    def start(self) -> int:
+        return self.spans[0][0]
+
+    @property
+    def end(self) -> int:
+        return self.spans[-1][1]
+
+    @property
     def tokens(self) -> int:
         return sum(end - start for start, end in self.spans)
+
+
+def uncached_images(images: Iterable[PromptImage], cached_tokens: int) -> Iterator[PromptImage]:
+    """A prompt needs an image's features unless the tokens that are computed cover all of it."""
+    return (image for image in images if image.end > cached_tokens)
 
 
 class ResumeRecord(msgspec.Struct, frozen=True):

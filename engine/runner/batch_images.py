@@ -12,7 +12,7 @@ from engine.backends.runtime import Runtime
 from engine.scheduling.output import ModelInput, SchedulerOutput
 
 
-def image_spans(step: ModelInput) -> tuple[ImageSpan, ...]:
+def _spans(step: ModelInput) -> tuple[ImageSpan, ...]:
     firsts = [*itertools.accumulate(step.token_counts, initial=0)]
 
     def span(row: int, start: int, end: int, span_start: int) -> ImageSpan:
@@ -22,15 +22,12 @@ def image_spans(step: ModelInput) -> tuple[ImageSpan, ...]:
     return tuple(span(row, run.start, run.end, run.span_start) for row, run in step.image_runs)
 
 
-def token_indices(spans: tuple[ImageSpan, ...]) -> np.ndarray:
-    return np.concatenate([np.arange(span.tokens.start, span.tokens.stop) for span in spans])
-
-
 def batch_images(output: SchedulerOutput, runtime: Runtime) -> BatchImages | None:
     step = output.model_input
     if not step.image_runs:
         return None
-    tokens = token_indices(spans := image_spans(step))
+    spans = _spans(step)
+    tokens = np.concatenate([np.arange(span.tokens.start, span.tokens.stop) for span in spans])
     parts = [
         cast(Tensor, features).narrow(1, run.first_feature, run.end - run.start)
         for row in output.rows

@@ -15,7 +15,7 @@ from torch import Tensor
 from engine.backends.arguments import Batch, BatchImages
 from engine.backends.runtime import Runtime, Wait
 from engine.config import EngineSettings
-from engine.runner.batch_images import batch_images, image_spans, token_indices
+from engine.runner.batch_images import batch_images
 from engine.runner.block_tables import BlockTables
 from engine.sampling.sampler import SampleInputs
 from engine.scheduling.kv.block_pool import SCRATCH_BLOCK
@@ -122,9 +122,9 @@ class InputBatch:
             self._fill_states(host.arrays, step, shape)
         if self._has_lora:
             _fill_lora_slots(host.arrays, step, shape)
+        self._images = batch_images(output, self._runtime)
         if self._has_mrope:
             self._fill_rope_positions(host.arrays, step, shape)
-        self._images = batch_images(output, self._runtime)
         if host.words is not self._words:
             self._runtime.copy(self._words, host.words)
             host.uploaded = self._runtime.record_event()
@@ -165,9 +165,10 @@ class InputBatch:
         positions = arrays["rope_positions"]
         positions[: shape.tokens] = arrays["positions"][: shape.tokens]
         positions[: len(step.rope_positions)] = step.rope_positions
-        if step.image_runs:  # Their angles lie past the table's positions: see images/mrope.py.
-            tokens = token_indices(image_spans(step))
-            positions[tokens] = self._max_positions + tokens
+        # The angles of an image's tokens lie past the table's positions: see images/mrope.py.
+        for span in self._images.spans if self._images else ():
+            tokens = span.tokens
+            positions[tokens] = self._max_positions + np.arange(tokens.start, tokens.stop)
 
     def _fill_states(
         self, arrays: dict[str, np.ndarray], step: ModelInput, shape: StepShape

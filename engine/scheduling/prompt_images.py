@@ -2,7 +2,7 @@
 
 import bisect
 
-from engine.protocol.messages import PromptImage
+from engine.protocol.messages import PromptImage, uncached_images
 from engine.scheduling.output import ImageFeatures, ImageRun
 
 
@@ -26,7 +26,7 @@ class PromptImages:
 
     def missing(self, position: int) -> list[PromptImage]:
         """Returns the images whose features it lacks to compute the prompt from `position` on."""
-        ahead = {image.digest: image for image in self._images if image.spans[-1][1] > position}
+        ahead = {image.digest: image for image in uncached_images(self._images, position)}
         return [image for digest, image in ahead.items() if digest not in self.features]
 
     def chunk_end(self, end: int) -> int:

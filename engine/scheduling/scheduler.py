@@ -79,7 +79,6 @@ class Scheduler:
         self.other_rows = 0  # In lockstep, the busiest other group has about so many in a step.
         self._settings = settings
         self._can_cache_prefixes = settings.can_cache_prefixes
-        self._bidirectional_tokens = settings.bidirectional_tokens
         self._free_rows = list(range(self.capacity.max_num_seqs, SCRATCH_ROW, -1))
         self._leaving: set[Sequence] = set()
         self._in_flight: deque[list[tuple[Sequence, Row]]] = deque()
@@ -108,7 +107,8 @@ class Scheduler:
         root = root_hash(self._settings.model.identity, salt, record.adapter)
         is_wanted = self._settings.enable_prefix_caching or bool(record.choice_group)
         caching = self.capacity.block_size, is_wanted and self._can_cache_prefixes
-        arrived, is_bidirectional = self.counters.prefill_tokens, self._bidirectional_tokens > 0
+        arrived = self.counters.prefill_tokens
+        is_bidirectional = self._settings.bidirectional_tokens > 0
         sequence = Sequence(key, record, remote_kv, root, arrived, *caching, is_bidirectional)
         self.waiting[key] = sequence
         return sequence

@@ -66,10 +66,8 @@ def with_vision(
         raise TextOnlyError(f"transformers cannot read its tower's config ({error})") from error
     if family.tower_type not in (None, kind := config.vision_config.model_type):
         raise TextOnlyError(f"a vision tower of the type {kind!r} is not supported")
-    placeholder, feature_token = (
-        _token_text(tokenizer, getattr(config, key))
-        for key in (family.placeholder_key, "image_token_id")
-    )
+    placeholder_id = getattr(config, family.placeholder_key)
+    placeholder, feature_token = _token_texts(tokenizer, placeholder_id, config.image_token_id)
     deepstack_layers = len(getattr(config.vision_config, "deepstack_visual_indexes", ()))
     weights, activations = _tower_sizes(config, spec.hidden_size, deepstack_layers)
     tokens = tokenizer.special_tokens | {"image_token": feature_token}
@@ -114,13 +112,16 @@ def _require_plain_tower(spec: ModelSpec) -> None:
         raise TextOnlyError("a quantised vision tower is not supported")
 
 
-def _token_text(tokenizer: TokenizerSpec, token_id: int) -> str:
+def _token_texts(tokenizer: TokenizerSpec, *token_ids: int) -> list[str]:
     if not tokenizer.definition:
-        return ""
+        return [""] * len(token_ids)
     added = msgspec.json.decode(tokenizer.definition, type=_Tokenizer).added_tokens
-    if not (text := next((token.content for token in added if token.id == token_id), "")):
-        raise TextOnlyError(f"its tokenizer lacks the special token {token_id}, which marks images")
-    return text
+    texts = {token.id: token.content for token in added}
+    if lacking := [token_id for token_id in token_ids if not texts.get(token_id)]:
+        raise TextOnlyError(
+            f"its tokenizer lacks the special token {lacking[0]}, which marks images"
+        )
+    return [texts[token_id] for token_id in token_ids]
 
 
 def _processor(

@@ -21,16 +21,15 @@ class Prompt(NamedTuple):
     def cut(self, start: int, end: int) -> "Prompt":
         """Keeps the tokens between two positions. An image that would be cut is left out whole."""
         for image in self.images:
-            first, last = image.spans[0][0], image.spans[-1][1]
-            start = last if first < start < last else start
-            end = first if first < end < last else end
+            start = image.end if image.start < start < image.end else start
+            end = image.start if image.start < end < image.end else end
         if self.images and start >= end:
             message = "`truncate_prompt_tokens` would leave only a part of an image."
             raise ApiError(400, message, "truncate_prompt_tokens")
         images = (
             replace(image, spans=tuple((a - start, b - start) for a, b in image.spans))
             for image in self.images
-            if start <= image.spans[0][0] < end
+            if start <= image.start < end
         )
         return Prompt(self.ids[start:end], tuple(images))
 

@@ -3,8 +3,7 @@
 import math
 import statistics
 
-from engine.protocol.messages import Headroom, ResumeRecord
-from router.routing.image_index import uncached_images
+from engine.protocol.messages import Headroom, ResumeRecord, uncached_images
 from router.routing.registry import WorkerRegistry
 from router.routing.worker_state import WorkerState
 
@@ -99,7 +98,7 @@ class Demand:
 
 
 def _image_tokens(record: ResumeRecord, cached_tokens: int) -> int:
-    return sum(image.tokens for image in uncached_images(record, cached_tokens))
+    return sum(image.tokens for image in uncached_images(record.images, cached_tokens))
 
 
 def _with_step_times(filled: float, workers: list[Headroom]) -> float:

@@ -1,18 +1,12 @@
 """Remembers which images a worker was sent last, since it keeps those images' features."""
 
 from collections import OrderedDict
-from collections.abc import Iterator
 
-from engine.protocol.messages import PromptImage, ResumeRecord
+from engine.protocol.messages import ResumeRecord, uncached_images
 
 # A worker's cache is bounded in bytes, and holds about this many tokens' features of a large model.
 # A wrong guess costs only a worse prediction.
 _REMEMBERED_TOKENS = 1 << 15
-
-
-def uncached_images(record: ResumeRecord, cached_tokens: int) -> Iterator[PromptImage]:
-    """A prompt needs an image's features unless the cached prefix covers all of the image."""
-    return (image for image in record.images if image.spans[-1][1] > cached_tokens)
 
 
 class ImageIndex:
@@ -22,12 +16,13 @@ class ImageIndex:
         self._tokens = 0
 
     def tokens_to_encode(self, record: ResumeRecord, cached_tokens: int) -> int:
-        needed = {image.digest: image.tokens for image in uncached_images(record, cached_tokens)}
+        images = uncached_images(record.images, cached_tokens)
+        needed = {image.digest: image.tokens for image in images}
         salt = record.cache_salt
         return sum(n for digest, n in needed.items() if (digest, salt) not in self._images)
 
     def add(self, record: ResumeRecord, cached_tokens: int) -> None:
-        for image in uncached_images(record, cached_tokens):
+        for image in uncached_images(record.images, cached_tokens):
             key = image.digest, record.cache_salt
             self._tokens += image.tokens - self._images.pop(key, 0)
             self._images[key] = image.tokens

@@ -25,7 +25,7 @@ def images_by_block(images: Sequence[PromptImage], block_size: int) -> dict[int,
     """
     extras: dict[int, bytes] = {}
     for image in images:
-        block, offset = divmod(image.spans[0][0], block_size)
+        block, offset = divmod(image.start, block_size)
         extras[block] = extras.get(block, b"") + struct.pack("<i", offset) + image.digest
     return extras
 
