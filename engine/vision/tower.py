@@ -61,7 +61,7 @@ class VisionTower:
 
     def encode(self, image: PromptImage) -> Tensor:
         """Returns [1 + deepstack layers, tokens, hidden] on the host, or raises an ImageError."""
-        features = self._features(self._processor.process(decode_image(image.data)).inputs)
+        features = self.features(self._processor.process(decode_image(image.data)).inputs)
         if (size := features.shape[2]) != self._settings.model.hidden_size:
             raise ImageError(f"the vision tower's features have {size} values, unlike the model's")
         if features.shape[1] != image.tokens:
@@ -71,7 +71,7 @@ class VisionTower:
             )
         return features
 
-    def _features(self, inputs: dict[str, Tensor]) -> Tensor:
+    def features(self, inputs: dict[str, Tensor]) -> Tensor:
         stream = torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext()
         with torch.inference_mode(), stream:
             output = self._model.get_image_features(
